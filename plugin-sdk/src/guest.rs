@@ -1,0 +1,87 @@
+//! The WebAssembly side of `wit/plugin.wit`. Plugins reach it only through `export!`.
+#![allow(missing_docs)]
+
+use std::cell::RefCell;
+use std::marker::PhantomData;
+
+use self::cdc_run::plugin::host as imports;
+use crate::driver::{self, Driver, LINE};
+use crate::host::{Entry, Host, Write};
+use crate::{Level, Transform};
+
+wit_bindgen::generate!({
+    world: "transform",
+    pub_export_macro: true,
+    export_macro_name: "export_world",
+});
+
+thread_local! {
+    static DRIVER: RefCell<Option<Box<dyn Driver>>> = const { RefCell::new(None) };
+}
+
+pub struct Plugin<T>(PhantomData<T>);
+
+impl<T: Transform> Guest for Plugin<T> {
+    fn configure(setup: Setup) -> Result<Traits, String> {
+        std::panic::set_hook(Box::new(|panic| imports::panicked(&panic.to_string(), LINE.get())));
+        let (driver, traits) = driver::configure::<T>(
+            &setup.config,
+            setup.files,
+            &setup.tables,
+            setup.tables_complete,
+        )
+        .map_err(|error| format!("{error:#}"))?;
+        DRIVER.set(Some(driver));
+        Ok(Traits {
+            stateful: traits.fingerprint.is_some(),
+            fingerprint: traits.fingerprint.unwrap_or_default(),
+            needs_full: traits
+                .needs_full
+                .into_iter()
+                .map(|name| (name.schema, name.table))
+                .collect(),
+        })
+    }
+
+    fn process(events: Vec<u8>) -> Result<(), Failure> {
+        let outcome = DRIVER.with_borrow_mut(|driver| match driver {
+            Some(driver) => driver.process(str::from_utf8(&events)?, &Imports),
+            None => anyhow::bail!("the plugin was not configured"),
+        });
+        outcome.map_err(|error| Failure { message: format!("{error:#}"), line: LINE.get() })
+    }
+}
+
+struct Imports;
+
+impl Host for Imports {
+    fn emit(&self, events: &str) {
+        imports::emit(events.as_bytes());
+    }
+
+    fn get(&self, keys: &[Vec<u8>]) -> Vec<Option<Vec<u8>>> {
+        imports::state_get(keys)
+    }
+
+    fn write(&self, writes: &[Write]) {
+        imports::state_write(writes);
+    }
+
+    fn scan(&self, start: &[u8], end: Option<&[u8]>, limit: u32) -> Vec<Entry> {
+        imports::state_scan(start, end, limit)
+    }
+
+    fn clear(&self, start: &[u8], end: Option<&[u8]>) {
+        imports::state_clear(start, end);
+    }
+}
+
+pub(crate) fn log(level: Level, message: &str) {
+    let level = match level {
+        Level::Debug => imports::Level::Debug,
+        Level::Info => imports::Level::Info,
+        Level::Warn => imports::Level::Warn,
+        Level::Error => imports::Level::Error,
+    };
+    imports::log(level, message);
+}

@@ -1,0 +1,90 @@
+//! Write transforms for `cdc-run`.
+//!
+//! Most plugins think in rows, and implement [`RowTransform`]:
+//!
+//! ```
+//! use plugin_sdk::{NoConfig, Result, Row, RowContext, RowTransform, Setup};
+//!
+//! struct HideEmail;
+//!
+//! impl RowTransform for HideEmail {
+//!     type Config = NoConfig;
+//!
+//!     fn new(_: NoConfig, _: &Setup) -> Result<Self> {
+//!         Ok(HideEmail)
+//!     }
+//!
+//!     fn row<'a>(&mut self, mut row: Row<'a>, _: &RowContext) -> Result<Option<Row<'a>>> {
+//!         match row.get::<Option<String>>("EMAIL")? {
+//!             Some(email) if email.ends_with(".test") => return Ok(None),
+//!             Some(_) => row.set("EMAIL", "hidden"),
+//!             None => {}
+//!         }
+//!         Ok(Some(row))
+//!     }
+//! }
+//!
+//! plugin_sdk::export_rows!(HideEmail);
+//! ```
+//!
+//! A plugin that keeps state, or turns one event into many, implements [`Transform`].
+//! Build either as a `cdylib` with `cargo build --release --target wasm32-unknown-unknown`,
+//! and try it natively with [`testing::Harness`].
+#![warn(missing_docs)]
+
+mod decimal;
+mod driver;
+mod event;
+#[cfg(target_arch = "wasm32")]
+#[doc(hidden)]
+pub mod guest;
+mod host;
+mod moment;
+pub mod names;
+mod row;
+mod rows;
+mod scan;
+mod shape;
+mod state;
+mod table;
+pub mod testing;
+mod transform;
+mod value;
+
+pub use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+pub use decimal::Decimal;
+pub use event::{Event, Head, Op};
+pub use host::{Level, log};
+pub use moment::{Moment, Zone};
+pub use row::{Absent, Row};
+pub use rows::{RowContext, RowTransform, Rows};
+pub use shape::{Column, Shape, Type};
+pub use state::{Scan, State};
+pub use table::{TableMap, TableName};
+pub use transform::{NoConfig, Output, Setup, Traits, Transform};
+pub use value::{Bytes, FromValue, Kind, Value};
+
+/// Makes a [`Transform`] the plugin that this crate compiles to.
+#[macro_export]
+macro_rules! export {
+    ($transform:ty) => {
+        #[cfg(target_arch = "wasm32")]
+        const _: () = {
+            type Exported = $crate::guest::Plugin<$transform>;
+    $crate::guest::export_world!(Exported with_types_in $crate::guest);
+        };
+        // Natively nothing is exported, but the same code is checked and counts as used.
+        #[cfg(not(target_arch = "wasm32"))]
+        const _: () = {
+            let _ = $crate::testing::Harness::new::<$transform>;
+        };
+    };
+}
+
+/// Makes a [`RowTransform`] the plugin that this crate compiles to.
+#[macro_export]
+macro_rules! export_rows {
+    ($transform:ty) => {
+        $crate::export!($crate::Rows<$transform>);
+    };
+}

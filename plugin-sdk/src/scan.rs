@@ -1,0 +1,293 @@
+//! A strict JSON scanner that finds where values begin and end, and builds no tree.
+
+use std::borrow::Cow;
+
+use anyhow::{Error, Result, anyhow};
+
+const MAX_DEPTH: u32 = 100;
+
+pub(crate) struct Scanner<'a> {
+    text: &'a str,
+    at: usize,
+}
+
+impl<'a> Scanner<'a> {
+    pub fn new(text: &'a str) -> Self {
+        Self { text, at: 0 }
+    }
+
+    /// Skips blanks, and gives the position of what follows.
+    pub fn position(&mut self) -> usize {
+        self.peek();
+        self.at
+    }
+
+    pub fn since(&self, start: usize) -> &'a str {
+        &self.text[start..self.at]
+    }
+
+    /// The next byte that is not blank. A line feed is no blank: it would split a JSON Line.
+    #[inline]
+    pub fn peek(&mut self) -> Option<u8> {
+        loop {
+            match self.byte() {
+                Some(b' ' | b'\t' | b'\r') => self.at += 1,
+                other => return other,
+            }
+        }
+    }
+
+    pub fn end(&mut self) -> Result<()> {
+        match self.peek() {
+            None => Ok(()),
+            Some(_) => Err(self.expected("the end of the line")),
+        }
+    }
+
+    /// Calls `member` with each name, for it to read the value.
+    #[inline]
+    pub fn object(
+        &mut self,
+        mut member: impl FnMut(&mut Self, Cow<'a, str>) -> Result<()>,
+    ) -> Result<()> {
+        self.list(b'{', b'}', |scanner| {
+            let name = scanner.name()?;
+            member(scanner, name)
+        })
+    }
+
+    #[inline]
+    pub fn list(
+        &mut self,
+        open: u8,
+        close: u8,
+        mut item: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        self.require(open)?;
+        if self.take(close) {
+            return Ok(());
+        }
+        loop {
+            item(self)?;
+            if !self.take(b',') {
+                return self.require(close);
+            }
+        }
+    }
+
+    /// A member's name and its colon.
+    #[inline]
+    pub fn name(&mut self) -> Result<Cow<'a, str>> {
+        let name = self.string()?;
+        self.require(b':')?;
+        Ok(name)
+    }
+
+    #[inline]
+    pub fn string(&mut self) -> Result<Cow<'a, str>> {
+        let start = self.position();
+        if self.skip_string()? {
+            Ok(Cow::Owned(serde_json::from_str(self.since(start))?))
+        } else {
+            Ok(Cow::Borrowed(&self.text[start + 1..self.at - 1]))
+        }
+    }
+
+    /// The text of the next value, checked.
+    #[inline]
+    pub fn value(&mut self) -> Result<&'a str> {
+        let start = self.position();
+        self.skip_value(0)?;
+        Ok(self.since(start))
+    }
+
+    #[inline]
+    pub fn take(&mut self, byte: u8) -> bool {
+        let found = self.peek() == Some(byte);
+        self.at += usize::from(found);
+        found
+    }
+
+    #[inline]
+    pub fn require(&mut self, byte: u8) -> Result<()> {
+        if self.take(byte) { Ok(()) } else { Err(self.expected(char::from(byte))) }
+    }
+
+    pub fn word(&mut self, word: &str) -> Result<()> {
+        if !self.text.as_bytes()[self.at..].starts_with(word.as_bytes()) {
+            return Err(self.expected(word));
+        }
+        self.at += word.len();
+        Ok(())
+    }
+
+    fn skip_value(&mut self, depth: u32) -> Result<()> {
+        match self.peek() {
+            Some(b'"') => self.skip_string().map(drop),
+            Some(b'-' | b'0'..=b'9') => self.skip_number(),
+            Some(b'n') => self.word("null"),
+            Some(b't') => self.word("true"),
+            Some(b'f') => self.word("false"),
+            Some(b'{' | b'[') if depth == MAX_DEPTH => {
+                Err(anyhow!("JSON is nested more than {MAX_DEPTH} deep"))
+            }
+            Some(b'{') => self.list(b'{', b'}', |scanner| {
+                scanner.skip_string()?;
+                scanner.require(b':')?;
+                scanner.skip_value(depth + 1)
+            }),
+            Some(b'[') => self.list(b'[', b']', |scanner| scanner.skip_value(depth + 1)),
+            _ => Err(self.expected("a value")),
+        }
+    }
+
+    /// Says whether the string holds an escape.
+    #[inline]
+    fn skip_string(&mut self) -> Result<bool> {
+        self.require(b'"')?;
+        let mut escaped = false;
+        loop {
+            self.at += plain_run(&self.text.as_bytes()[self.at..]);
+            match self.byte() {
+                Some(b'"') => {
+                    self.at += 1;
+                    return Ok(escaped);
+                }
+                Some(b'\\') => {
+                    escaped = true;
+                    self.skip_escape()?;
+                }
+                _ => return Err(self.expected("the end of a string")),
+            }
+        }
+    }
+
+    fn skip_escape(&mut self) -> Result<()> {
+        let rest = &self.text.as_bytes()[self.at..];
+        self.at += match (rest.get(1), utf16_escape(rest)) {
+            (Some(b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't'), _) => 2,
+            (_, Some(0..0xD800 | 0xE000..)) => 6,
+            (_, Some(0xD800..0xDC00))
+                if matches!(utf16_escape(&rest[6..]), Some(0xDC00..0xE000)) =>
+            {
+                12
+            }
+            _ => return Err(self.expected("a valid escape")),
+        };
+        Ok(())
+    }
+
+    fn skip_number(&mut self) -> Result<()> {
+        self.take_any(b"-");
+        if !self.take_any(b"0") {
+            self.digits()?;
+        }
+        if self.take_any(b".") {
+            self.digits()?;
+        }
+        if self.take_any(b"eE") {
+            self.take_any(b"+-");
+            self.digits()?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn digits(&mut self) -> Result<()> {
+        let start = self.at;
+        while self.byte().is_some_and(|byte| byte.is_ascii_digit()) {
+            self.at += 1;
+        }
+        if self.at > start { Ok(()) } else { Err(self.expected("a digit")) }
+    }
+
+    #[inline]
+    fn take_any<const N: usize>(&mut self, bytes: &[u8; N]) -> bool {
+        let found = bytes.iter().any(|byte| self.byte() == Some(*byte));
+        self.at += usize::from(found);
+        found
+    }
+
+    #[inline]
+    fn byte(&self) -> Option<u8> {
+        self.text.as_bytes().get(self.at).copied()
+    }
+
+    #[cold]
+    fn expected(&self, what: impl std::fmt::Display) -> Error {
+        anyhow!("broken JSON: expected {what} at byte {}", self.at)
+    }
+}
+
+fn utf16_escape(bytes: &[u8]) -> Option<u32> {
+    let digits = bytes.strip_prefix(b"\\u")?.get(..4)?;
+    digits.iter().try_fold(0, |unit, digit| Some(unit * 16 + char::from(*digit).to_digit(16)?))
+}
+
+/// How many leading bytes stand in a JSON string as they are. Looks at eight at a time.
+#[inline]
+fn plain_run(bytes: &[u8]) -> usize {
+    const ONES: u64 = u64::MAX / 255;
+    let below = |word: u64, limit: u64| word.wrapping_sub(ONES * limit) & !word & (ONES * 0x80);
+    let (words, tail) = bytes.as_chunks::<8>();
+    for (index, word) in words.iter().enumerate() {
+        let word = u64::from_le_bytes(*word);
+        let special =
+            below(word, 0x20) | below(word ^ (ONES * 0x22), 1) | below(word ^ (ONES * 0x5C), 1);
+        if special != 0 {
+            return index * 8 + special.trailing_zeros() as usize / 8;
+        }
+    }
+    let plain = |byte: &&u8| !matches!(byte, 0..0x20 | b'"' | b'\\');
+    words.len() * 8 + tail.iter().take_while(plain).count()
+}
+
+pub(crate) fn write_string(text: &str, out: &mut String) {
+    if plain_run(text.as_bytes()) == text.len() {
+        out.push('"');
+        out.push_str(text);
+        out.push('"');
+    } else {
+        out.push_str(&serde_json::Value::from(text).to_string());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn accepts(text: &str) -> bool {
+        let mut scanner = Scanner::new(text);
+        scanner.value().is_ok() && scanner.end().is_ok()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(20_000))]
+
+        #[test]
+        fn accepts_what_serde_json_accepts(
+            text in r#"([\[\]{}:,"\\ 01.é-]|"a"|"a":|null|true|e1 |\\u00e9|\\ud83d|\\ude00){0,7}"#
+        ) {
+            let reference = serde_json::from_str::<serde_json::Value>(&text).is_ok();
+            prop_assert_eq!(accepts(&text), reference);
+        }
+
+        #[test]
+        fn strings_come_back_whole(text in any::<String>(), control in 0u8..0x30) {
+            let text = format!("{text}{}{text}", char::from(control));
+            let mut json = String::new();
+            write_string(&text, &mut json);
+            prop_assert_eq!(&serde_json::from_str::<String>(&json).unwrap(), &text);
+            prop_assert_eq!(Scanner::new(&json).string().unwrap(), text);
+        }
+    }
+
+    #[test]
+    fn refuses_deep_nesting() {
+        assert!(accepts(&format!("{}{}", "[".repeat(100), "]".repeat(100))));
+        let error = Scanner::new(&"[".repeat(1_000_000)).value().unwrap_err();
+        assert_eq!(error.to_string(), "JSON is nested more than 100 deep");
+    }
+}

@@ -1,0 +1,276 @@
+//! A table's columns and key.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::{Kind, Row, TableName, Value, names};
+
+/// A column's type, which decides how sinks store it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Type {
+    /// `true` or `false`.
+    Boolean,
+    /// A whole number, of `precision` digits if that is given, else of 64 bits.
+    Integer,
+    /// An exact number, of `precision` and `scale` if they are given.
+    Decimal,
+    /// A 32-bit float.
+    Float,
+    /// A 64-bit float.
+    Double,
+    /// Text, of at most `length` characters if that is given.
+    Text,
+    /// Bytes as base64, at most `length` of them if that is given.
+    Bytes,
+    /// `2020-07-30`.
+    Date,
+    /// `15:22:00`, or a signed duration in that form.
+    Time,
+    /// `2020-07-30T15:22:00`, with no zone.
+    Datetime,
+    /// An instant: `2020-07-30T15:22:00+08:00`.
+    Timestamp,
+    /// An ISO 8601 duration.
+    Interval,
+    /// JSON: its text in a string, or an array or object as it is.
+    Json,
+}
+
+impl Type {
+    /// Whether values of this type are JSON numbers.
+    pub fn is_numeric(self) -> bool {
+        matches!(self, Self::Integer | Self::Decimal | Self::Float | Self::Double)
+    }
+
+    /// A type wide enough for any value like this one; none for NULL.
+    pub fn of(value: &Value) -> Option<Self> {
+        match value.kind() {
+            Kind::Null => None,
+            Kind::Boolean => Some(Self::Boolean),
+            Kind::Number => Some(Self::Decimal),
+            Kind::String => Some(Self::Text),
+            Kind::Nested => Some(Self::Json),
+        }
+    }
+}
+
+/// One column of a [`Shape`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Column {
+    /// The name, spelt as rows spell it.
+    pub name: String,
+    /// The type.
+    #[serde(rename = "type")]
+    pub kind: Type,
+    /// Digits of a number, or fraction digits of a time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub precision: Option<u32>,
+    /// Digits of a decimal after the point.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scale: Option<u32>,
+    /// The most characters or bytes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub length: Option<u32>,
+    /// Whether it may hold NULL.
+    #[serde(default = "yes")]
+    pub nullable: bool,
+    /// Filled up with blanks to its length, as Oracle's CHAR is; comparisons ignore them.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub padded: bool,
+    /// The name that it had before the source's latest DDL.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub renamed_from: Option<String>,
+    /// Made from event metadata, so it says nothing of which row this is.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub volatile: bool,
+    /// Added by DDL with a default, which older rows got with no event.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub backfilled: bool,
+    /// Added by a plugin that did not declare it, so rows need not carry it.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub inferred: bool,
+    /// Inferred from nothing but NULLs so far, so its type means nothing yet.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub untyped: bool,
+    /// Its name when it came into this plugin, if the plugin has renamed it.
+    #[serde(skip)]
+    input_name: Option<String>,
+}
+
+fn yes() -> bool {
+    true
+}
+
+fn is_false(flag: &bool) -> bool {
+    !flag
+}
+
+impl Column {
+    /// A nullable column with no limits.
+    pub fn new(name: &str, kind: Type) -> Self {
+        Self {
+            name: name.to_owned(),
+            kind,
+            precision: None,
+            scale: None,
+            length: None,
+            nullable: true,
+            padded: false,
+            renamed_from: None,
+            volatile: false,
+            backfilled: false,
+            inferred: false,
+            untyped: false,
+            input_name: None,
+        }
+    }
+
+    /// A nullable column of this one's type, under another name.
+    #[must_use]
+    pub fn copy_as(&self, name: &str) -> Self {
+        let name = name.to_owned();
+        Self {
+            name,
+            nullable: true,
+            renamed_from: None,
+            backfilled: false,
+            input_name: None,
+            ..self.clone()
+        }
+    }
+
+    pub(crate) fn input_name(&self) -> &str {
+        self.input_name.as_deref().unwrap_or(&self.name)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct NoSuchColumn(String);
+
+impl std::fmt::Display for NoSuchColumn {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for NoSuchColumn {}
+
+/// A table's name, key and columns. Sinks create tables and mappings from it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Shape {
+    /// The table's schema and name.
+    pub name: TableName,
+    /// The names of the key's columns; none for a keyless table.
+    pub key: Vec<String>,
+    /// The columns, in order.
+    pub columns: Vec<Column>,
+    /// The name that the table had before the source's latest DDL.
+    pub renamed_from: Option<String>,
+}
+
+impl Shape {
+    /// A table with these columns.
+    pub fn new(name: TableName, key: Vec<String>, columns: Vec<Column>) -> Self {
+        Self { name, key, columns, renamed_from: None }
+    }
+
+    /// The column that a user means by `name`, or an error that lists the near misses.
+    pub fn column(&self, name: &str) -> Result<&Column> {
+        self.find(name)?.ok_or_else(|| {
+            let hint = names::suggest(name, self.column_names());
+            NoSuchColumn(format!("{} has no column `{name}`{hint}", self.name)).into()
+        })
+    }
+
+    /// The column that a user means by `name`, if there is one.
+    pub fn find(&self, name: &str) -> Result<Option<&Column>> {
+        let index = names::find(name, self.column_names()).with_context(|| self.name.clone())?;
+        Ok(index.map(|index| &self.columns[index]))
+    }
+
+    /// The column spelt exactly so.
+    pub fn exact(&self, name: &str) -> Option<&Column> {
+        self.columns.iter().find(|column| column.name == name)
+    }
+
+    /// The columns' names, in order.
+    pub fn column_names(&self) -> impl Iterator<Item = &str> + Clone {
+        self.columns.iter().map(|column| column.name.as_str())
+    }
+
+    /// Adds a column. If there is one of that name, it takes the new type and keeps its spelling.
+    pub fn set_column(&mut self, column: Column) -> Result<()> {
+        match names::find(&column.name, self.column_names())? {
+            Some(index) => {
+                let old = &mut self.columns[index];
+                let (name, input_name) = (old.name.clone(), old.input_name.take());
+                *old = Column { name, input_name, ..column };
+            }
+            None => self.columns.push(column),
+        }
+        Ok(())
+    }
+
+    /// Drops a column that is not part of the key.
+    pub fn drop_column(&mut self, name: &str) -> Result<()> {
+        let name = self.column(name)?.name.clone();
+        ensure!(
+            !self.key.contains(&name),
+            "{name} is part of the key of {} and cannot be dropped; give the table another key \
+             first, with extract-id",
+            self.name
+        );
+        self.columns.retain(|column| column.name != name);
+        Ok(())
+    }
+
+    /// Renames a column, in the key too.
+    pub fn rename_column(&mut self, name: &str, to: &str) -> Result<()> {
+        let name = self.column(name)?.name.clone();
+        self.rename_columns(|own| if own == name { to } else { own }.to_owned());
+        Ok(())
+    }
+
+    /// Renames all columns at once, in the key too.
+    pub fn rename_columns(&mut self, rename: impl Fn(&str) -> String) {
+        for column in &mut self.columns {
+            let new = rename(&column.name);
+            let old = std::mem::replace(&mut column.name, new);
+            column.input_name.get_or_insert(old);
+            let earlier = column.renamed_from.as_deref().map(&rename);
+            column.renamed_from = earlier.filter(|earlier| *earlier != column.name);
+        }
+        for name in &mut self.key {
+            *name = rename(name);
+        }
+    }
+
+    /// The first declared column that `row` does not carry.
+    pub fn first_absent(&self, row: &Row) -> Option<&Column> {
+        if row.iter().map(|(name, _)| name).eq(self.column_names()) {
+            return None;
+        }
+        self.columns.iter().find(|column| !column.inferred && row.exact(&column.name).is_none())
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let mut seen = BTreeSet::new();
+        for name in self.column_names() {
+            ensure!(!name.is_empty(), "{} would have a column with no name", self.name);
+            ensure!(seen.insert(name), "{} would have two columns named {name}", self.name);
+        }
+        for name in &self.key {
+            ensure!(
+                seen.remove(&**name),
+                "the key of {} must name each of its columns once, and {name} is none or is repeated",
+                self.name
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,96 @@
+//! The transform's own ordered key-value state.
+
+use std::collections::BTreeMap;
+
+use crate::host::{Host, Write};
+
+/// How many entries cross to or from the host in one call.
+const PAGE: u32 = 256;
+
+/// An ordered map that the host checkpoints together with the source position. After a crash it
+/// is as it was at the first event that is given again.
+///
+/// Only a plugin whose [`Traits`](crate::Traits) say that it is stateful may use it.
+pub struct State<'h> {
+    host: &'h dyn Host,
+    unsent: BTreeMap<Vec<u8>, Option<Vec<u8>>>,
+    unsent_bytes: usize,
+}
+
+/// A place in a walk over the keys with one prefix; see [`State::next_page`].
+#[derive(Debug)]
+pub struct Scan {
+    start: Vec<u8>,
+    end: Option<Vec<u8>>,
+}
+
+impl Scan {
+    /// Before the first key that starts with `prefix`.
+    pub fn prefix(prefix: &[u8]) -> Self {
+        let last = prefix.iter().rposition(|byte| *byte < u8::MAX);
+        let end = last.map(|last| [&prefix[..last], &[prefix[last] + 1]].concat());
+        Self { start: prefix.to_vec(), end }
+    }
+}
+
+impl<'h> State<'h> {
+    pub(crate) fn new(host: &'h dyn Host) -> Self {
+        Self { host, unsent: BTreeMap::new(), unsent_bytes: 0 }
+    }
+
+    /// The value under `key`.
+    pub fn get(&mut self, key: &[u8]) -> Option<Vec<u8>> {
+        match self.unsent.get(key) {
+            Some(value) => value.clone(),
+            None => self.host.get(&[key.to_vec()]).pop().flatten(),
+        }
+    }
+
+    /// The value under each key, in one call to the host.
+    pub fn get_many(&mut self, keys: &[Vec<u8>]) -> Vec<Option<Vec<u8>>> {
+        self.flush();
+        self.host.get(keys)
+    }
+
+    /// Stores `value` under `key`.
+    pub fn put(&mut self, key: impl Into<Vec<u8>>, value: impl Into<Vec<u8>>) {
+        self.write(key.into(), Some(value.into()));
+    }
+
+    /// Removes `key`, if it is there.
+    pub fn delete(&mut self, key: impl Into<Vec<u8>>) {
+        self.write(key.into(), None);
+    }
+
+    /// Removes every key that starts with `prefix`.
+    pub fn clear(&mut self, prefix: &[u8]) {
+        self.flush();
+        let Scan { start, end } = Scan::prefix(prefix);
+        self.host.clear(&start, end.as_deref());
+    }
+
+    /// The next keys and values of `scan` in order, or `None` at its end. State may be changed
+    /// between pages.
+    pub fn next_page(&mut self, scan: &mut Scan) -> Option<Vec<(Vec<u8>, Vec<u8>)>> {
+        self.flush();
+        let page = self.host.scan(&scan.start, scan.end.as_deref(), PAGE);
+        scan.start = [page.last()?.0.as_slice(), &[0]].concat();
+        Some(page)
+    }
+
+    fn write(&mut self, key: Vec<u8>, value: Option<Vec<u8>>) {
+        self.unsent_bytes += key.len() + value.as_ref().map_or(0, Vec::len);
+        self.unsent.insert(key, value);
+        if self.unsent.len() >= PAGE as usize || self.unsent_bytes >= 1 << 20 {
+            self.flush();
+        }
+    }
+
+    pub(crate) fn flush(&mut self) {
+        if !self.unsent.is_empty() {
+            let writes: Vec<Write> = std::mem::take(&mut self.unsent).into_iter().collect();
+            self.host.write(&writes);
+            self.unsent_bytes = 0;
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Runs a plugin natively, for plain `cargo test`.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use crate::driver::{self, Driver};
+use crate::host::{Entry, Host, Write};
+use crate::{Column, Event, Op, Shape, TableName, Traits, Transform, Type};
+
+type Configure = Box<dyn Fn() -> Result<(Box<dyn Driver>, Traits)>>;
+
+/// A plugin with its state in memory. Wrap a row-level plugin in [`Rows`](crate::Rows).
+pub struct Harness {
+    configure: Configure,
+    driver: Box<dyn Driver>,
+    traits: Traits,
+    host: Memory,
+    inputs: BTreeMap<String, Shape>,
+    outputs: BTreeMap<String, Shape>,
+}
+
+impl Harness {
+    /// Configures the plugin with `config`, as JSON, and gives it the shapes of `tables`.
+    pub fn new<T: Transform>(config: &str, tables: &[Shape]) -> Result<Self> {
+        let (config, shapes) = (config.to_owned(), shape_lines(tables)?);
+        let configure: Configure =
+            Box::new(move || driver::configure::<T>(&config, Vec::new(), &shapes, true));
+        let (driver, traits) = configure()?;
+        let (inputs, outputs) = Default::default();
+        let mut harness =
+            Self { configure, driver, traits, host: Memory::default(), inputs, outputs };
+        for shape in tables {
+            harness.reshape(shape)?;
+        }
+        Ok(harness)
+    }
+
+    /// Gives the plugin events as JSON Lines, and returns all that it emits.
+    pub fn process(&mut self, events: &str) -> Result<Vec<String>> {
+        let outcome = self.driver.process(events, &self.host);
+        let output = self.host.output.take();
+        outcome?;
+        for line in output.lines().filter(|line| !line.is_empty()) {
+            let event = Event::parse(line)?;
+            if event.op == Op::Shape {
+                self.outputs.insert(event.table.to_string(), event.shape()?);
+            }
+        }
+        Ok(output.lines().map(str::to_owned).collect())
+    }
+
+    /// Gives the plugin one event in short form, and returns what it emits in the same form:
+    /// op, table and the images that there are, as in `u ORDERS {"ID":1} {"ID":2}`.
+    /// A truncate's image is its scope.
+    pub fn change(&mut self, short: &str) -> Result<Vec<String>> {
+        let mut words = short.splitn(3, ' ');
+        let (op, table) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
+        let shape = self.inputs.get(table).ok_or_else(|| anyhow::anyhow!("no table {table}"))?;
+        let images = serde_json::Deserializer::from_str(words.next().unwrap_or_default());
+        let members: &[&str] = match op {
+            "u" => &["before", "after"],
+            "d" => &["before"],
+            "t" => &["scope"],
+            _ => &["after"],
+        };
+        let (schema, key) = (&shape.name.schema, &shape.key);
+        let mut line = serde_json::json!({
+            "op": op, "schema": schema, "table": table, "key": key, "source": {"ts_ms": 0},
+        })
+        .to_string();
+        line.pop();
+        for (member, image) in
+            members.iter().zip(images.into_iter::<&serde_json::value::RawValue>())
+        {
+            line += &format!(",\"{member}\":{}", image?);
+        }
+        self.process(&format!("{line}}}\n"))?.iter().map(|line| short_form(line)).collect()
+    }
+
+    /// Gives the plugin a table's new shape.
+    pub fn reshape(&mut self, shape: &Shape) -> Result<()> {
+        self.inputs.insert(shape.name.table.clone(), shape.clone());
+        self.process(&shape_lines([shape])?).map(drop)
+    }
+
+    /// Starts the plugin anew, as after a crash: only its state is kept.
+    pub fn restart(&mut self) -> Result<()> {
+        self.driver = (self.configure)()?.0;
+        self.process(&shape_lines(self.inputs.values())?).map(drop)
+    }
+
+    /// The latest shape that the plugin emitted for `table`.
+    pub fn shape(&self, table: &str) -> Option<&Shape> {
+        self.outputs.get(table)
+    }
+
+    /// What the plugin says of its state.
+    pub fn traits(&self) -> &Traits {
+        &self.traits
+    }
+}
+
+/// The shape of a table in the schema `TEST`.
+pub fn table(name: &str, key: &[&str], columns: &[(&str, Type)]) -> Shape {
+    Shape::new(
+        TableName::new("TEST", name),
+        key.iter().map(|name| (*name).to_owned()).collect(),
+        columns.iter().map(|(name, kind)| Column::new(name, *kind)).collect(),
+    )
+}
+
+fn shape_lines<'s>(shapes: impl IntoIterator<Item = &'s Shape>) -> Result<String> {
+    let mut lines = String::new();
+    for shape in shapes {
+        Event::of_shape(shape)?.write_line(&mut lines);
+    }
+    Ok(lines)
+}
+
+fn short_form(line: &str) -> Result<String> {
+    let event = Event::parse(line)?;
+    let mut short = format!("{} {}", event.op.letter(), event.table);
+    for image in [&event.before, &event.after, &event.scope()?].into_iter().flatten() {
+        short.push(' ');
+        image.write(&mut short);
+    }
+    Ok(short)
+}
+
+#[derive(Default)]
+struct Memory {
+    output: RefCell<String>,
+    state: RefCell<BTreeMap<Vec<u8>, Vec<u8>>>,
+}
+
+impl Host for Memory {
+    fn emit(&self, events: &str) {
+        self.output.borrow_mut().push_str(events);
+    }
+
+    fn get(&self, keys: &[Vec<u8>]) -> Vec<Option<Vec<u8>>> {
+        keys.iter().map(|key| self.state.borrow().get(key).cloned()).collect()
+    }
+
+    fn write(&self, writes: &[Write]) {
+        let mut state = self.state.borrow_mut();
+        for (key, value) in writes {
+            match value {
+                Some(value) => state.insert(key.clone(), value.clone()),
+                None => state.remove(key),
+            };
+        }
+    }
+
+    fn scan(&self, start: &[u8], end: Option<&[u8]>, limit: u32) -> Vec<Entry> {
+        let state = self.state.borrow();
+        let entries = state.range(start.to_vec()..).take_while(|(key, _)| is_before(key, end));
+        entries.take(limit as usize).map(|(key, value)| (key.clone(), value.clone())).collect()
+    }
+
+    fn clear(&self, start: &[u8], end: Option<&[u8]>) {
+        self.state.borrow_mut().retain(|key, _| key.as_slice() < start || !is_before(key, end));
+    }
+}
+
+fn is_before(key: &[u8], end: Option<&[u8]>) -> bool {
+    end.is_none_or(|end| key < end)
+}

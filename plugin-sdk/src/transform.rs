@@ -1,0 +1,151 @@
+//! The event-level trait, and what it is given.
+
+use anyhow::{Result, anyhow, bail};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::host::Host;
+use crate::names::{TablePattern, suggest};
+use crate::{Event, Level, Shape, State, TableName, log};
+
+/// Output is handed over in pieces of about this size, so that any amount fits in memory.
+const PIECE_BYTES: usize = 256 << 10;
+
+/// A plugin that sees whole events.
+///
+/// What it may assume:
+/// - Events come in commit order, one at a time, and a table's shape comes before its rows, on
+///   every start and whenever it changes.
+/// - Around a snapshot a change may repeat: `r`, `c` and `u` are upserts, `d` may name an unknown
+///   row, and a row in [`State`] is to be trusted over `before`.
+///
+/// What it owes:
+/// - The same output for the same events and state, because a crash replays them. Fields of
+///   `self` are lost in a crash, so they may hold config, shapes and caches, and no more.
+/// - Every event that should go on is given to `out`, shapes and truncates too.
+pub trait Transform: Sized + 'static {
+    /// The transform's `config` table.
+    type Config: DeserializeOwned;
+
+    /// Checks the config. An error here stops the pipeline before any row moves.
+    fn new(config: Self::Config, setup: &Setup) -> Result<Self>;
+
+    /// What the host must know of the plugin's state. By default it has none.
+    fn traits(&self) -> Traits {
+        Traits::default()
+    }
+
+    /// Handles one event. An error stops the pipeline, and nothing of the batch counts.
+    fn event(&mut self, event: Event, out: &mut Output, state: &mut State) -> Result<()>;
+}
+
+/// The config of a plugin that takes none.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NoConfig {}
+
+/// What a plugin says of its state.
+#[derive(Clone, Debug, Default)]
+pub struct Traits {
+    pub(crate) fingerprint: Option<String>,
+    pub(crate) needs_full: Vec<TableName>,
+}
+
+impl Traits {
+    /// The plugin keeps state. `fingerprint` names all that the stored state depends on (the
+    /// layout's version, parts of the config), so that the host can refuse state that is wrong.
+    pub fn stateful(fingerprint: impl Into<String>) -> Self {
+        Self { fingerprint: Some(fingerprint.into()), needs_full: Vec::new() }
+    }
+
+    /// The state is right only if it has seen every row of this table.
+    #[must_use]
+    pub fn needs_full(mut self, table: TableName) -> Self {
+        self.needs_full.push(table);
+        self
+    }
+
+    /// The fingerprint of a stateful plugin.
+    pub fn fingerprint(&self) -> Option<&str> {
+        self.fingerprint.as_deref()
+    }
+}
+
+/// What a plugin is told at start, beside its config.
+#[derive(Debug)]
+pub struct Setup {
+    pub(crate) files: Vec<(String, Vec<u8>)>,
+    pub(crate) tables: Vec<Shape>,
+    pub(crate) tables_complete: bool,
+}
+
+impl Setup {
+    /// The contents of one of the transform's `files`.
+    pub fn file(&self, name: &str) -> Result<&[u8]> {
+        let file = self.files.iter().find(|(own, _)| own == name);
+        file.map(|(_, contents)| contents.as_slice()).ok_or_else(|| {
+            let hint = suggest(name, self.files.iter().map(|(own, _)| own));
+            anyhow!("the transform's `files` has no `{name}`{hint}")
+        })
+    }
+
+    /// The tables that the transform takes, as far as they are known at start.
+    pub fn tables(&self) -> &[Shape] {
+        &self.tables
+    }
+
+    /// Reads a table pattern from the config, with the shapes of the tables that it takes now.
+    pub fn pattern(&self, text: &str) -> Result<(TablePattern, Vec<&Shape>)> {
+        let mut pattern = TablePattern::parse(text)?;
+        let known: Vec<&TableName> = self.tables.iter().map(|shape| &shape.name).collect();
+        let taken = pattern.bind(&known)?;
+        if taken.is_empty() {
+            self.unknown_name(pattern.no_match(&known))?;
+        }
+        Ok((pattern, self.tables.iter().filter(|shape| taken.contains(&&shape.name)).collect()))
+    }
+
+    /// Checks that one of the tables has this column.
+    pub fn require_column(&self, name: &str) -> Result<()> {
+        for shape in &self.tables {
+            if shape.find(name)?.is_some() {
+                return Ok(());
+            }
+        }
+        let known: std::collections::BTreeSet<&str> =
+            self.tables.iter().flat_map(Shape::column_names).collect();
+        self.unknown_name(format!("no table has a column `{name}`{}", suggest(name, known)))
+    }
+
+    /// An error, or only a warning where an earlier plugin may yet produce the name.
+    fn unknown_name(&self, message: String) -> Result<()> {
+        if self.tables_complete {
+            bail!(message);
+        }
+        log(Level::Warn, &message);
+        Ok(())
+    }
+}
+
+/// Where a plugin's events go. One input may give any number of them.
+pub struct Output<'h> {
+    pub(crate) host: &'h dyn Host,
+    pub(crate) piece: &'h mut String,
+}
+
+impl Output<'_> {
+    /// Sends `event` on.
+    pub fn emit(&mut self, event: &Event) {
+        event.write_line(self.piece);
+        if self.piece.len() >= PIECE_BYTES {
+            self.flush();
+        }
+    }
+
+    pub(crate) fn flush(&mut self) {
+        if !self.piece.is_empty() {
+            self.host.emit(self.piece);
+            self.piece.clear();
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! What one change to either side does to the state and to the joined rows.
+
+use plugin_sdk::{Context, Event, Op, Output, Result, Row, Scan, Shape, State, Value, bail};
+
+use super::Join;
+use crate::JoinKind;
+use crate::extras::Extras;
+use crate::side::Side;
+
+pub struct Changes<'c, 'o, 's> {
+    pub join: &'c Join,
+    pub cause: &'c Event<'c>,
+    pub extras: &'c Extras,
+    pub out: &'c mut Output<'o>,
+    pub state: &'c mut State<'s>,
+}
+
+/// The stored rows that a change replaces, which are trusted over its `before`.
+struct Replaced {
+    /// The row under the change's old key.
+    own: Option<Vec<u8>>,
+    /// Another row under its new key, as when a change repeats after a snapshot.
+    other: Option<Vec<u8>>,
+}
+
+impl<'c> Changes<'c, '_, '_> {
+    pub fn left(mut self) -> Result<()> {
+        let (cause, side) = (self.cause, self.left_side()?);
+        if cause.op == Op::Truncate {
+            return self.truncate_left();
+        }
+        let Replaced { own, other } = self.replaced(side)?;
+        if let Some(other) = side.decode_any(&other)? {
+            self.store_left(Some(&other), None)?;
+            self.emit_left(Some(other), None)?;
+        }
+        let (stored, mut new) = (side.decode_any(&own)?, cause.after.clone());
+        if let (Some(new), Some(stored)) = (&mut new, &stored) {
+            new.fill_from(stored);
+        }
+        self.store_left(stored.as_ref(), new.as_ref())?;
+        self.emit_left(stored.or_else(|| cause.before.clone()), new)
+    }
+
+    pub fn right(mut self) -> Result<()> {
+        let side = self.right_side()?;
+        if self.cause.op == Op::Truncate {
+            self.for_each_truncated(side, |changes, row| changes.replace_right(Some(row), None))?;
+            return Ok(());
+        }
+        let Replaced { own, other } = self.replaced(side)?;
+        self.replace_right(side.decode_any(&other)?, None)?;
+        let (stored, mut new) = (side.decode_any(&own)?, self.cause.after.clone());
+        if let Some(new) = &mut new {
+            let plan = &self.join.plan;
+            let joined_on = |name: &str| plan.right_on.0.iter().any(|column| column.name == name);
+            new.retain(|name| joined_on(name) || plan.copied.iter().any(|copied| copied == name));
+            new.fill_from(stored.as_ref().unwrap_or(&Row::new()));
+        }
+        self.replace_right(stored, new)
+    }
+
+    fn replaced(&mut self, side: &Side) -> Result<Replaced> {
+        let key = |image: &Option<Row>| image.as_ref().map(|row| side.state_key(row)).transpose();
+        Ok(match (key(&self.cause.before)?, key(&self.cause.after)?) {
+            (Some(old), Some(new)) if old != new => {
+                Replaced { own: self.state.get(&old), other: self.state.get(&new) }
+            }
+            (old, new) => {
+                Replaced { own: old.or(new).and_then(|key| self.state.get(&key)), other: None }
+            }
+        })
+    }
+
+    fn store_left(&mut self, old: Option<&Row>, new: Option<&Row>) -> Result<()> {
+        let (side, on) = (self.left_side()?, &self.join.plan.left_on);
+        let keys = |row: &Row| -> Result<_> {
+            let key = side.state_key(row)?;
+            Ok((on.key(b'I', row)?.map(|index| [&*index, &*key].concat()), key))
+        };
+        let (old_keys, new_keys) = (old.map(keys).transpose()?, new.map(keys).transpose()?);
+        let moved = old_keys != new_keys;
+        if let Some((index, key)) = old_keys.filter(|_| moved) {
+            index.into_iter().chain([key]).for_each(|key| self.state.delete(key));
+        }
+        if let Some(((index, key), row)) = new_keys.zip(new) {
+            self.state.put(key, side.encode(row));
+            if let Some(index) = index.filter(|_| moved) {
+                self.state.put(index, []);
+            }
+        }
+        Ok(())
+    }
+
+    fn emit_left(&mut self, old: Option<Row>, new: Option<Row>) -> Result<()> {
+        let on = &self.join.plan.left_on;
+        let key = |row: &Option<Row>| row.as_ref().map_or(Ok(None), |row| on.key(b'J', row));
+        let (old_key, new_key) = (key(&old)?, key(&new)?);
+        let old_match = old_key.as_ref().and_then(|key| self.state.get(key));
+        let new_match = match new_key {
+            _ if new_key == old_key => old_match.clone(),
+            key => key.and_then(|key| self.state.get(&key)),
+        };
+        let decode = |stored| match stored {
+            &None => Ok(None),
+            stored => self.right_side()?.decode_any(stored),
+        };
+        let (old_match, new_match) = (decode(&old_match)?, decode(&new_match)?);
+        let was_there = old.is_some();
+        let (before, after) =
+            (self.joined(old, old_match.as_ref())?, self.joined(new, new_match.as_ref())?);
+        self.emit(before, after, was_there)
+    }
+
+    fn replace_right(&mut self, old: Option<Row>, new: Option<Row>) -> Result<()> {
+        let (side, on) = (self.right_side()?, &self.join.plan.right_on);
+        for (row, keep) in [(&old, false), (&new, true)] {
+            let Some(row) = row else { continue };
+            for key in on.key(b'J', row)?.into_iter().chain([side.state_key(row)?]) {
+                if keep { self.state.put(key, side.encode(row)) } else { self.state.delete(key) }
+            }
+        }
+        let index = |row: &Option<Row>| row.as_ref().map_or(Ok(None), |row| on.key(b'I', row));
+        let (old_index, new_index) = (index(&old)?, index(&new)?);
+        if old_index != new_index {
+            self.rejoin(old_index, old.as_ref(), None)?;
+            return self.rejoin(new_index, None, new.as_ref());
+        }
+        let differs = |name: &String| {
+            old.as_ref().and_then(|row| row.exact(name))
+                != new.as_ref().and_then(|row| row.exact(name))
+        };
+        if self.join.plan.copied.iter().any(differs) {
+            self.rejoin(new_index, old.as_ref(), new.as_ref())?;
+        }
+        Ok(())
+    }
+
+    /// Rewrites the joined row of every left row under `index`.
+    fn rejoin(
+        &mut self,
+        index: Option<Vec<u8>>,
+        old: Option<&Row>,
+        new: Option<&Row>,
+    ) -> Result<()> {
+        let Some(index) = index else { return Ok(()) };
+        let mut scan = Scan::prefix(&index);
+        while let Some(page) = self.state.next_page(&mut scan) {
+            let keys: Vec<Vec<u8>> =
+                page.iter().map(|(key, _)| key[index.len()..].to_vec()).collect();
+            // A few at a time, since each row may hold LOBs.
+            for keys in keys.chunks(16) {
+                for stored in self.state.get_many(keys) {
+                    let left = self.left_side()?.decode_any(&stored)?;
+                    let (before, after) =
+                        (self.joined(left.clone(), old)?, self.joined(left, new)?);
+                    self.emit(before, after, true)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn truncate_left(&mut self) -> Result<()> {
+        let side = self.left_side()?;
+        if self.cause.scope()?.is_some() {
+            self.for_each_truncated(side, |changes, row| changes.store_left(Some(&row), None))?;
+        } else {
+            self.state.clear(&side.prefix());
+            self.state.clear(b"I");
+        }
+        let mut truncate = self.cause.clone();
+        truncate.move_to(self.output()?);
+        self.out.emit(&truncate);
+        Ok(())
+    }
+
+    fn for_each_truncated(
+        &mut self,
+        side: &Side,
+        mut remove: impl FnMut(&mut Self, Row) -> Result<()>,
+    ) -> Result<()> {
+        let scope = self.cause.scope()?.unwrap_or_default();
+        let mut scan = Scan::prefix(&side.prefix());
+        while let Some(page) = self.state.next_page(&mut scan) {
+            for (_, stored) in &page {
+                let row = side.decode(stored)?;
+                let mut within = true;
+                for (name, value) in scope.iter() {
+                    within &= row.require(name)?.canonical() == value.canonical();
+                }
+                if within {
+                    remove(self, row)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn joined<'r>(
+        &self,
+        left: Option<Row<'r>>,
+        right: Option<&Row<'r>>,
+    ) -> Result<Option<Row<'r>>> {
+        let Some(mut row) = left.filter(|_| right.is_some() || self.join.kind == JoinKind::Left)
+        else {
+            return Ok(None);
+        };
+        for (index, (name, _)) in self.join.columns.iter().enumerate() {
+            let copied = right.zip(self.join.plan.copied.get(index));
+            let value = copied.map(|(right, from)| right.require(from).cloned()).transpose()?;
+            row.set_exact(name, value.unwrap_or(Value::NULL));
+        }
+        Ok(Some(row))
+    }
+
+    /// `was_there` says that the left row is not new, so that `after` may lack columns that it has.
+    fn emit(&mut self, before: Option<Row>, after: Option<Row>, was_there: bool) -> Result<()> {
+        if let (None, Some(after), true) = (&before, &after, was_there)
+            && let Some(column) = self.left_side()?.shape.first_absent(after)
+        {
+            bail!(
+                "a row enters the join, but the log never gave its column {}. Drop the column \
+                 with rename before this transform",
+                column.name
+            );
+        }
+        if let Some(mut event) = self.cause.derive(self.output()?, before, after) {
+            self.extras.add_constants(&mut event);
+            self.out.emit(&event);
+        }
+        Ok(())
+    }
+
+    fn left_side(&self) -> Result<&'c Side> {
+        self.join.left.as_ref().context("the shape of `table` did not come before its rows")
+    }
+
+    fn right_side(&self) -> Result<&'c Side> {
+        self.join.right.as_ref().context("the shape of `with` did not come before its rows")
+    }
+
+    fn output(&self) -> Result<&'c Shape> {
+        self.join.plan.output.as_ref().context("the shape of `table` did not come before its rows")
+    }
+}

@@ -1,0 +1,100 @@
+//! Gives rows a new key: some of their columns, or a new column made from a template.
+
+use plugin_sdk::{
+    Column, Context, Result, Row, RowContext, RowTransform, Setup, Shape, TableMap, Type, Value,
+    bail, ensure,
+};
+use serde::Deserialize;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Config {
+    #[serde(default)]
+    columns: Vec<String>,
+    template: Option<String>,
+    into: Option<String>,
+}
+
+struct ExtractId {
+    columns: Vec<String>,
+    template: Option<Template>,
+    /// `columns` as each table spells them.
+    spelt: TableMap<Vec<String>>,
+}
+
+struct Template {
+    /// The text before each column, and then the text after the last.
+    texts: Vec<String>,
+    into: String,
+}
+
+impl RowTransform for ExtractId {
+    type Config = Config;
+
+    fn new(config: Config, _: &Setup) -> Result<Self> {
+        let (columns, template) = match config {
+            Config { columns, template: None, into: None } => (columns, None),
+            Config { columns, template: Some(template), into } if columns.is_empty() => {
+                let (columns, texts) = parse(&template)?;
+                (columns, Some(Template { texts, into: into.unwrap_or_else(|| "id".into()) }))
+            }
+            _ => bail!("give either `columns`, or `template` and `into`"),
+        };
+        ensure!(!columns.is_empty(), "name a column in `columns`, or as {{column}} in `template`");
+        Ok(Self { columns, template, spelt: TableMap::default() })
+    }
+
+    fn shape(&mut self, shape: &mut Shape) -> Result<()> {
+        let spelt = self.columns.iter().map(|name| Ok(shape.column(name)?.name.clone()));
+        shape.key = spelt.collect::<Result<_>>()?;
+        self.spelt.insert(&shape.name, shape.key.clone());
+        if let Some(Template { into, .. }) = &self.template {
+            let free = shape.find(into)?.is_none();
+            ensure!(free, "{} already has a column {into}; choose another `into`", shape.name);
+            shape.columns.push(Column::new(into, Type::Text));
+            shape.key = vec![into.clone()];
+        }
+        for column in shape.columns.iter_mut().filter(|column| shape.key.contains(&column.name)) {
+            column.nullable = false;
+        }
+        Ok(())
+    }
+
+    fn row<'a>(&mut self, mut row: Row<'a>, context: &RowContext) -> Result<Option<Row<'a>>> {
+        let table = &context.table().name;
+        let columns = self.spelt.get(&table.schema, &table.table).context("unknown table")?;
+        let parts: Vec<&Value> =
+            columns.iter().map(|name| row.require(name)).collect::<Result<_>>()?;
+        if let Some(null) = parts.iter().position(|part| part.is_null()) {
+            bail!("{} is null, so the row has no id; filter such rows out first", columns[null]);
+        }
+        if let Some(Template { texts, into }) = &self.template {
+            let mut id = texts[0].clone();
+            for (part, text) in parts.iter().zip(&texts[1..]) {
+                id += &part.canonical();
+                id += text;
+            }
+            row.set_exact(into, id);
+        }
+        Ok(Some(row))
+    }
+}
+
+/// Splits `{region}-{id}` into its columns and the texts around them.
+fn parse(template: &str) -> Result<(Vec<String>, Vec<String>)> {
+    let (mut columns, mut texts, mut rest) = (Vec::new(), Vec::new(), template);
+    while let Some((text, tail)) = rest.split_once('{') {
+        let (column, tail) = tail.split_once('}').context("`template` has a { with no }")?;
+        texts.push(text.to_owned());
+        columns.push(column.trim().to_owned());
+        rest = tail;
+    }
+    texts.push(rest.to_owned());
+    ensure!(!texts.concat().contains('}'), "`template` has a }} with no {{");
+    Ok((columns, texts))
+}
+
+plugin_sdk::export_rows!(ExtractId);
+
+#[cfg(test)]
+mod tests;

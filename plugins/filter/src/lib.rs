@@ -1,0 +1,47 @@
+//! Keeps the rows that meet a SQL condition.
+
+use plugin_sdk::{Absent, Context, Result, Row, RowContext, RowTransform, Setup, Shape, TableMap};
+use serde::Deserialize;
+use sql_expr::{Condition, Sql};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Config {
+    r#where: String,
+}
+
+struct Filter {
+    sql: Sql,
+    conditions: TableMap<Condition>,
+}
+
+impl RowTransform for Filter {
+    type Config = Config;
+
+    fn new(config: Config, _: &Setup) -> Result<Self> {
+        let sql = Sql::parse(&config.r#where).context("`where`")?;
+        Ok(Self { sql, conditions: TableMap::default() })
+    }
+
+    fn shape(&mut self, shape: &mut Shape) -> Result<()> {
+        self.conditions.insert(&shape.name, self.sql.condition(shape).context("`where`")?);
+        Ok(())
+    }
+
+    fn row<'a>(&mut self, row: Row<'a>, context: &RowContext) -> Result<Option<Row<'a>>> {
+        let Shape { name, key, .. } = context.table();
+        let condition = self.conditions.get(&name.schema, &name.table).context("unknown table")?;
+        let keep = match condition.holds(&row) {
+            // A LOB's old value is never logged. By key, it does no harm to replace or delete a
+            // row that the targets do not hold.
+            Err(error) if error.is::<Absent>() && context.is_old() && !key.is_empty() => true,
+            outcome => outcome?,
+        };
+        Ok(keep.then_some(row))
+    }
+}
+
+plugin_sdk::export_rows!(Filter);
+
+#[cfg(test)]
+mod tests;

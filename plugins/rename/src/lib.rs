@@ -1,0 +1,143 @@
+//! Renames and drops columns, renames tables, and merges shards into one table.
+
+mod merge;
+
+use std::collections::BTreeMap;
+
+use plugin_sdk::{
+    Context, Event, Result, Row, RowContext, RowTransform, Setup, Shape, TableMap, TableName,
+    ensure,
+};
+use serde::Deserialize;
+
+use crate::merge::Merger;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Config {
+    #[serde(default)]
+    columns: BTreeMap<String, String>,
+    #[serde(default)]
+    drop: Vec<String>,
+    keep: Option<Vec<String>>,
+    case: Option<Case>,
+    table: Option<String>,
+    schema: Option<String>,
+    origin: Option<String>,
+    #[serde(default)]
+    keys_disjoint: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Case {
+    Lower,
+    Upper,
+}
+
+/// Each changed column's new name, or `None` where it is dropped.
+type Changes = BTreeMap<String, Option<String>>;
+
+struct Rename {
+    config: Config,
+    changes: TableMap<Changes>,
+    merger: Merger,
+}
+
+impl RowTransform for Rename {
+    type Config = Config;
+
+    fn new(config: Config, setup: &Setup) -> Result<Self> {
+        for name in config.columns.keys().chain(&config.drop).chain(config.keep.iter().flatten()) {
+            setup.require_column(name)?;
+        }
+        for template in config.table.iter().chain(&config.schema) {
+            TableName::check_template(template)?;
+        }
+        let merger = Merger::new(&config, setup.tables())?;
+        let mut rename = Self { config, changes: TableMap::default(), merger };
+        // Unite the shards now, so that the first shape to go out is already whole.
+        for shape in setup.tables() {
+            rename.shape(&mut shape.clone())?;
+        }
+        Ok(rename)
+    }
+
+    fn shape(&mut self, shape: &mut Shape) -> Result<()> {
+        let input = shape.name.clone();
+        let changes = self.config.changes(shape)?;
+        for (name, _) in changes.iter().filter(|(_, new)| new.is_none()) {
+            shape.drop_column(name)?;
+        }
+        shape.rename_columns(|name| match changes.get(name) {
+            Some(Some(new)) => new.clone(),
+            _ => self.config.recase(name),
+        });
+        if let Some(template) = &self.config.table {
+            let old_name = |old: String| TableName::new(&input.schema, &old).fill(template);
+            shape.name.table = input.fill(template);
+            shape.renamed_from = shape.renamed_from.take().map(old_name);
+        }
+        if let Some(template) = &self.config.schema {
+            shape.name.schema = input.fill(template);
+        }
+        self.changes.insert(&input, changes);
+        self.merger.shape(&input, shape)
+    }
+
+    fn row<'a>(&mut self, mut row: Row<'a>, context: &RowContext) -> Result<Option<Row<'a>>> {
+        let input = &context.table().name;
+        let changes = self.changes.get(&input.schema, &input.table).context("unknown table")?;
+        if !changes.is_empty() {
+            row.retain(|name| match changes.get(name.as_ref()) {
+                Some(new) => new.clone().map(|new| *name = new.into()).is_some(),
+                None => true,
+            });
+        }
+        self.merger.row(input, &mut row);
+        Ok(Some(row))
+    }
+
+    fn truncate(&mut self, event: &mut Event, input: &Shape) -> Result<()> {
+        self.merger.truncate(&input.name, event)
+    }
+}
+
+impl Config {
+    fn changes(&self, shape: &Shape) -> Result<Changes> {
+        let spelt = |name: &str| Ok(shape.find(name)?.map(|column| column.name.clone()));
+        let all = |names: &[String]| -> Result<Vec<String>> {
+            names.iter().filter_map(|name| spelt(name).transpose()).collect()
+        };
+        let (dropped, kept) = (all(&self.drop)?, self.keep.as_deref().map(all).transpose()?);
+        let mut changes = Changes::new();
+        for (name, new) in &self.columns {
+            let Some(name) = spelt(name)? else { continue };
+            let once = !dropped.contains(&name) && !changes.contains_key(&name);
+            ensure!(once, "column {name} is named twice in `columns` and `drop`");
+            changes.insert(name, Some(new.clone()));
+        }
+        for name in shape.columns.iter().map(|column| &column.name) {
+            let keep =
+                !dropped.contains(name) && kept.as_ref().is_none_or(|kept| kept.contains(name));
+            let new = keep.then(|| self.recase(name));
+            if new.as_ref() != Some(name) {
+                changes.entry(name.clone()).or_insert(new);
+            }
+        }
+        Ok(changes)
+    }
+
+    fn recase(&self, name: &str) -> String {
+        match self.case {
+            Some(Case::Lower) => name.to_lowercase(),
+            Some(Case::Upper) => name.to_uppercase(),
+            None => name.to_owned(),
+        }
+    }
+}
+
+plugin_sdk::export_rows!(Rename);
+
+#[cfg(test)]
+mod tests;

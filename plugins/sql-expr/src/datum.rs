@@ -1,0 +1,159 @@
+//! The values that expressions work on.
+
+use std::borrow::Cow;
+use std::cmp::Ordering;
+use std::fmt;
+
+use plugin_sdk::{Context, Decimal, Kind, Moment, Result, Type, Value, bail};
+
+/// What an expression gives, as far as that is known before any row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sort {
+    /// The literal NULL, which fits anywhere.
+    Null,
+    Bool,
+    Number,
+    Text,
+    Date,
+    Time,
+    /// Bytes, intervals and JSON, which can only be tested for NULL.
+    Opaque,
+}
+
+impl Sort {
+    pub fn of(kind: Type) -> Self {
+        match kind {
+            Type::Boolean => Self::Bool,
+            Type::Text => Self::Text,
+            Type::Date | Type::Datetime | Type::Timestamp => Self::Date,
+            Type::Time => Self::Time,
+            _ if kind.is_numeric() => Self::Number,
+            _ => Self::Opaque,
+        }
+    }
+}
+
+impl fmt::Display for Sort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Null => "NULL",
+            Self::Bool => "a condition",
+            Self::Number => "a number",
+            Self::Text => "text",
+            Self::Date => "a date",
+            Self::Time => "a time",
+            Self::Opaque => "bytes, an interval or JSON",
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Datum<'a> {
+    Null,
+    Bool(bool),
+    /// A number too, in the form that needs no allocation.
+    Int(i64),
+    Number(Decimal),
+    /// NaN or an infinity, from a float column.
+    NotFinite(f64),
+    Text(Cow<'a, str>),
+    Date(Moment),
+    /// Seconds since midnight.
+    Time(Decimal),
+    Opaque,
+}
+
+impl<'a> Datum<'a> {
+    pub fn read(value: &'a Value, sort: Sort) -> Result<Self> {
+        Ok(match (sort, value.kind()) {
+            (_, Kind::Null) => Self::Null,
+            (Sort::Bool, _) => Self::Bool(value.get()?),
+            (Sort::Number, Kind::Number) => Self::number(value.json())?,
+            (Sort::Number, _) => Self::NotFinite(value.get()?),
+            (Sort::Text, _) => Self::Text(value.text()),
+            (Sort::Date, _) => Self::Date(value.get()?),
+            (Sort::Time, _) => Self::time(&value.text())?,
+            (Sort::Null | Sort::Opaque, _) => Self::Opaque,
+        })
+    }
+
+    pub fn number(text: &str) -> Result<Self> {
+        text.parse().map(Self::Int).or_else(|_| text.parse().map(Self::Number))
+    }
+
+    pub fn time(text: &str) -> Result<Self> {
+        let parts: Result<Vec<Decimal>> = text.split(':').map(str::parse).collect();
+        let Ok([hours, minutes, seconds]) = parts.as_deref() else {
+            bail!("{text:?} is not a time such as 15:22:00");
+        };
+        let total = hours.abs() * 3600.into() + minutes.clone() * 60.into() + seconds.clone();
+        Ok(Self::Time(if text.starts_with('-') { -total } else { total }))
+    }
+
+    pub fn is_null(&self) -> bool {
+        matches!(self, Self::Null)
+    }
+
+    pub fn truth(&self) -> Option<bool> {
+        match self {
+            Self::Bool(truth) => Some(*truth),
+            _ => None,
+        }
+    }
+
+    pub fn decimal(&self) -> Result<Decimal> {
+        match self {
+            Self::Int(number) => Ok((*number).into()),
+            Self::Number(number) => Ok(number.clone()),
+            _ => bail!("there is no arithmetic on NaN or an infinity"),
+        }
+    }
+
+    pub fn integer(&self) -> Result<i64> {
+        Value::from(self.decimal()?).get()
+    }
+
+    pub fn text(&self) -> Cow<'_, str> {
+        match self {
+            Self::Text(text) => Cow::Borrowed(text),
+            Self::Int(number) => number.to_string().into(),
+            Self::Number(number) => number.to_string().into(),
+            Self::NotFinite(number) => Value::from(*number).text().into_owned().into(),
+            _ => Cow::default(),
+        }
+    }
+
+    /// `None` if either is NULL. Text is ordered by code point, and NaN comes last, as in Oracle.
+    pub fn compare(&self, other: &Self) -> Result<Option<Ordering>> {
+        let rank = |datum: &Self| if let Self::NotFinite(number) = datum { *number } else { 0.0 };
+        Ok(Some(match (self, other) {
+            (Self::Null, _) | (_, Self::Null) => return Ok(None),
+            (Self::Bool(a), Self::Bool(b)) => a.cmp(b),
+            (Self::Int(a), Self::Int(b)) => a.cmp(b),
+            (Self::Text(a), Self::Text(b)) => a.cmp(b),
+            (Self::Date(a), Self::Date(b)) => a.unix_nanos().cmp(&b.unix_nanos()),
+            (Self::Time(a), Self::Time(b)) => a.cmp(b),
+            (Self::NotFinite(_), _) | (_, Self::NotFinite(_)) => rank(self).total_cmp(&rank(other)),
+            _ => self.decimal()?.cmp(&other.decimal().context("the values cannot be compared")?),
+        }))
+    }
+
+    pub fn borrowed(&self) -> Datum<'_> {
+        match self {
+            Self::Text(text) => Datum::Text(Cow::Borrowed(text)),
+            other => other.clone(),
+        }
+    }
+}
+
+impl From<Option<bool>> for Datum<'_> {
+    fn from(truth: Option<bool>) -> Self {
+        truth.map_or(Self::Null, Self::Bool)
+    }
+}
+
+impl From<String> for Datum<'_> {
+    fn from(text: String) -> Self {
+        Self::Text(text.into())
+    }
+}

@@ -1,0 +1,74 @@
+//! A checked expression, and its value for a row.
+
+use std::cmp::Ordering;
+
+use plugin_sdk::{Context, Result, Row};
+
+use crate::datum::{Datum, Sort};
+use crate::functions::Apply;
+use crate::like::Pattern;
+
+#[derive(Clone)]
+pub enum Node {
+    Literal(Datum<'static>),
+    Column(String, Sort),
+    Not(Box<Node>),
+    /// AND if `decider` is false, OR if it is true.
+    Junction {
+        decider: bool,
+        terms: Vec<Node>,
+    },
+    /// `IS NULL`, `IS TRUE` or `IS FALSE`.
+    Is(Box<Node>, Option<bool>),
+    Compare(Box<[Node; 2]>, fn(Ordering) -> bool),
+    Distinct(Box<[Node; 2]>),
+    Like(Box<Node>, Pattern),
+    Coalesce(Vec<Node>),
+    /// NULL if any argument is.
+    Call(Apply, Vec<Node>),
+}
+
+impl Node {
+    pub fn eval<'a>(&'a self, row: &'a Row) -> Result<Datum<'a>> {
+        Ok(match self {
+            Self::Literal(datum) => datum.borrowed(),
+            Self::Column(name, sort) => {
+                Datum::read(row.require(name)?, *sort).with_context(|| format!("column {name}"))?
+            }
+            Self::Not(inner) => inner.eval(row)?.truth().map(|truth| !truth).into(),
+            Self::Junction { decider, terms } => {
+                let mut outcome = Some(!decider);
+                for term in terms {
+                    match term.eval(row)?.truth() {
+                        Some(truth) if truth == *decider => return Ok(Datum::Bool(truth)),
+                        Some(_) => {}
+                        None => outcome = None,
+                    }
+                }
+                outcome.into()
+            }
+            Self::Is(inner, None) => Datum::Bool(inner.eval(row)?.is_null()),
+            Self::Is(inner, truth) => Datum::Bool(inner.eval(row)?.truth() == *truth),
+            Self::Compare(sides, holds) => {
+                sides[0].eval(row)?.compare(&sides[1].eval(row)?)?.map(holds).into()
+            }
+            Self::Distinct(sides) => {
+                let (a, b) = (sides[0].eval(row)?, sides[1].eval(row)?);
+                Datum::Bool(a.compare(&b)?.map_or(a.is_null() != b.is_null(), Ordering::is_ne))
+            }
+            Self::Like(text, pattern) => match text.eval(row)? {
+                Datum::Null => Datum::Null,
+                text => Datum::Bool(pattern.matches(&text.text())),
+            },
+            Self::Coalesce(choices) => {
+                let mut values = choices.iter().map(|choice| choice.eval(row));
+                values.find(|value| !matches!(value, Ok(Datum::Null))).unwrap_or(Ok(Datum::Null))?
+            }
+            Self::Call(apply, arguments) => {
+                let values: Vec<Datum> =
+                    arguments.iter().map(|argument| argument.eval(row)).collect::<Result<_>>()?;
+                if values.iter().any(Datum::is_null) { Datum::Null } else { apply(&values)? }
+            }
+        })
+    }
+}

@@ -1,0 +1,73 @@
+//! The state folder: where the pipeline stands, and its plugins' state at that point.
+
+mod state;
+mod store;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use plugin_sdk::{Shape, TableName};
+use serde::{Deserialize, Serialize};
+
+pub use self::state::{Layer, PluginState};
+pub use self::store::{Journal, Store};
+use crate::event::Mark;
+
+/// Stored as JSON. A later release may add fields that have a default, and nothing else.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Checkpoint {
+    /// Random, and also kept by MySQL sinks: tells this history from any other.
+    pub lineage: String,
+    /// Which database the position belongs to.
+    pub source: String,
+    /// The last batch that every sink has acknowledged.
+    pub mark: Option<Mark>,
+    pub source_tables: BTreeSet<TableName>,
+    pub transforms: Vec<TransformRecord>,
+    /// The tables that came out of the last transform.
+    pub output_tables: BTreeSet<TableName>,
+    pub sinks: BTreeMap<String, SinkRecord>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TransformRecord {
+    pub name: String,
+    /// The plugin's name, if it is a stock one.
+    pub stock: Option<String>,
+    pub module_sha256: String,
+    pub config: String,
+    /// Covers `tables` and the contents of `files`.
+    pub inputs_sha256: String,
+    /// Present where the transform keeps state.
+    pub fingerprint: Option<String>,
+    /// The output tables that have columns which the plugin did not declare.
+    pub inferred: Vec<Shape>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct SinkRecord {
+    /// The sequence of the last mark that the target itself stored; 0 for none.
+    pub stored: u64,
+    /// The tables or indices that hold all rows so far.
+    pub targets: BTreeSet<String>,
+}
+
+impl Checkpoint {
+    pub fn new(source: String) -> Self {
+        let (source_tables, transforms, output_tables, sinks) = Default::default();
+        let lineage = uuid::Uuid::new_v4().to_string();
+        Self { lineage, source, mark: None, source_tables, transforms, output_tables, sinks }
+    }
+
+    pub fn sequence(&self) -> u64 {
+        self.mark.as_ref().map_or(0, |mark| mark.sequence)
+    }
+}
+
+impl TransformRecord {
+    /// Whether the user changed nothing. A stock plugin's module changes with each release.
+    pub fn same_as(&self, other: &Self) -> bool {
+        let same_plugin = self.stock == other.stock
+            && (self.stock.is_some() || self.module_sha256 == other.module_sha256);
+        same_plugin && self.config == other.config && self.inputs_sha256 == other.inputs_sha256
+    }
+}

@@ -1,0 +1,220 @@
+//! A transform's state as the plugin sees it: the checkpointed table, under one layer of writes
+//! for each batch since. Layers reach the disk only once the sinks have their batch.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::iter::Peekable;
+use std::ops::Bound;
+use std::sync::Arc;
+
+use anyhow::Result;
+use redb::{ReadableTable, Table};
+
+use super::Store;
+use super::store::StateTable;
+
+/// A scan answers with no more than this, however many entries were asked for.
+const PAGE_BYTES: usize = 1 << 20;
+
+type Entry = (Vec<u8>, Vec<u8>);
+/// A key's new value, or its removal.
+type Write = (Vec<u8>, Option<Vec<u8>>);
+type Bounds<'k> = (Bound<&'k [u8]>, Bound<&'k [u8]>);
+
+/// The writes of one batch.
+#[derive(Default)]
+pub struct Layer {
+    pub(super) transform: String,
+    sequence: u64,
+    /// Ranges that were cleared before any of `writes`.
+    cleared: Vec<(Vec<u8>, Option<Vec<u8>>)>,
+    writes: BTreeMap<Vec<u8>, Option<Vec<u8>>>,
+}
+
+impl Layer {
+    fn hides(&self, key: &[u8]) -> bool {
+        self.cleared
+            .iter()
+            .any(|(start, end)| **start <= *key && end.as_deref().is_none_or(|end| key < end))
+    }
+
+    pub(super) fn apply(&self, table: &mut Table<&[u8], &[u8]>) -> Result<()> {
+        for (start, end) in &self.cleared {
+            table.retain_in(bounds(start, end.as_deref()), |_, _| false)?;
+        }
+        for (key, value) in &self.writes {
+            match value {
+                Some(value) => table.insert(key.as_slice(), value.as_slice())?,
+                None => table.remove(key.as_slice())?,
+            };
+        }
+        Ok(())
+    }
+}
+
+/// An end before the start gives an empty range, where the maps would panic.
+fn bounds<'k>(start: &'k [u8], end: Option<&'k [u8]>) -> Bounds<'k> {
+    (Bound::Included(start), end.map_or(Bound::Unbounded, |end| Bound::Excluded(end.max(start))))
+}
+
+pub struct PluginState {
+    transform: String,
+    store: Store,
+    table: Option<StateTable>,
+    /// Oldest first.
+    sealed: VecDeque<Arc<Layer>>,
+    open: Layer,
+}
+
+impl PluginState {
+    pub fn new(store: Store, transform: &str) -> Self {
+        let (sealed, open) = Default::default();
+        Self { transform: transform.to_owned(), store, table: None, sealed, open }
+    }
+
+    /// Starts a batch, on top of the latest checkpoint.
+    pub fn begin(&mut self) -> Result<()> {
+        let (stored, table) = self.store.state(&self.transform)?;
+        self.table = table;
+        self.sealed.retain(|layer| layer.sequence > stored);
+        Ok(())
+    }
+
+    /// Ends the batch, and returns its writes for the checkpoint.
+    pub fn seal(&mut self, sequence: u64) -> Option<Arc<Layer>> {
+        self.table = None;
+        let open = std::mem::take(&mut self.open);
+        if open.writes.is_empty() && open.cleared.is_empty() {
+            return None;
+        }
+        self.sealed.push_back(Arc::new(Layer {
+            transform: self.transform.clone(),
+            sequence,
+            ..open
+        }));
+        self.sealed.back().cloned()
+    }
+
+    pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        for layer in self.newest_first() {
+            match layer.writes.get(key) {
+                Some(value) => return Ok(value.clone()),
+                None if layer.hides(key) => return Ok(None),
+                None => {}
+            }
+        }
+        let Some(table) = &self.table else { return Ok(None) };
+        Ok(table.get(key)?.map(|value| value.value().to_vec()))
+    }
+
+    pub fn write(&mut self, writes: Vec<Write>) {
+        self.open.writes.extend(writes);
+    }
+
+    pub fn clear(&mut self, start: Vec<u8>, end: Option<Vec<u8>>) {
+        let range =
+            (Bound::Included(start.clone()), bounds(&start, end.as_deref()).1.map(<[u8]>::to_vec));
+        self.open.writes.extract_if(range, |_, _| true).for_each(drop);
+        self.open.cleared.push((start, end));
+    }
+
+    pub fn scan(&self, start: &[u8], end: Option<&[u8]>, limit: usize) -> Result<Vec<Entry>> {
+        let range = bounds(start, end);
+        let layers: Vec<&Layer> = self.newest_first().collect();
+        let mut levels: Vec<Peekable<Box<dyn Iterator<Item = Result<Write>>>>> = Vec::new();
+        for layer in &layers {
+            let writes = layer.writes.range::<[u8], _>(range);
+            let writes = writes.map(|(key, value)| Ok((key.clone(), value.clone())));
+            levels.push((Box::new(writes) as Box<dyn Iterator<Item = _>>).peekable());
+        }
+        if let Some(table) = &self.table {
+            let entries = table.range(range)?.map(|entry| {
+                let (key, value) = entry?;
+                Ok((key.value().to_vec(), Some(value.value().to_vec())))
+            });
+            levels.push((Box::new(entries) as Box<dyn Iterator<Item = _>>).peekable());
+        }
+        let (mut page, mut bytes, mut previous) = (Vec::new(), 0, None);
+        while page.len() < limit && bytes < PAGE_BYTES {
+            // The least key, from the newest level that has it. An error sorts before any key.
+            let heads = levels.iter_mut().enumerate().filter_map(|(depth, level)| {
+                Some((level.peek()?.as_ref().ok().map(|(key, _)| key), depth))
+            });
+            let Some((_, depth)) = heads.min() else { break };
+            let Some((key, value)) = levels[depth].next().transpose()? else { break };
+            if previous.as_ref() == Some(&key) {
+                continue;
+            }
+            if let Some(value) =
+                value.filter(|_| !layers[..depth].iter().any(|layer| layer.hides(&key)))
+            {
+                bytes += key.len() + value.len();
+                page.push((key.clone(), value));
+            }
+            previous = Some(key);
+        }
+        Ok(page)
+    }
+
+    fn newest_first(&self) -> impl Iterator<Item = &Layer> {
+        std::iter::once(&self.open).chain(self.sealed.iter().rev().map(Arc::as_ref))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::checkpoint::{Checkpoint, TransformRecord};
+    use crate::event::Mark;
+
+    #[test]
+    fn layers_read_like_one_map_and_a_crash_keeps_only_the_checkpoint() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path()).unwrap();
+        let mut checkpoint = Checkpoint::new(String::new());
+        let record = r#"{"name":"t","module_sha256":"","config":"","inputs_sha256":"","fingerprint":"","inferred":[]}"#;
+        checkpoint.transforms.push(serde_json::from_str::<TransformRecord>(record).unwrap());
+        let mut state = PluginState::new(store.clone(), "t");
+        let (mut model, mut saved) = (BTreeMap::<Vec<u8>, Vec<u8>>::new(), BTreeMap::new());
+        let (mut random, mut unsaved) = (fastrand::Rng::with_seed(1), Vec::new());
+        for sequence in 1..300 {
+            state.begin().unwrap();
+            for _ in 0..20 {
+                let (key, other) = (vec![random.u8(..40)], vec![random.u8(..40)]);
+                match random.u8(..40) {
+                    0 => {
+                        model.retain(|own, _| !(&key..&other).contains(&own));
+                        state.clear(key.clone(), Some(other.clone()));
+                    }
+                    1..10 => {
+                        model.remove(&key);
+                        state.write(vec![(key.clone(), None)]);
+                    }
+                    _ => {
+                        model.insert(key.clone(), other.clone());
+                        state.write(vec![(key.clone(), Some(other.clone()))]);
+                    }
+                }
+                assert_eq!(state.get(&other).unwrap().as_ref(), model.get(&other));
+                let expected =
+                    model.clone().into_iter().filter(|(own, _)| (&key..&other).contains(&own));
+                assert_eq!(
+                    state.scan(&key, Some(&other), 5).unwrap(),
+                    expected.take(5).collect::<Vec<_>>()
+                );
+            }
+            unsaved.extend(state.seal(sequence));
+            match random.u8(..10) {
+                0..3 => {
+                    checkpoint.mark = Some(Mark { sequence, position: 0.into() });
+                    store.save(&checkpoint, &std::mem::take(&mut unsaved)).unwrap();
+                    saved = model.clone();
+                }
+                3 => {
+                    (state, model, unsaved) =
+                        (PluginState::new(store.clone(), "t"), saved.clone(), Vec::new())
+                }
+                _ => {}
+            }
+        }
+    }
+}

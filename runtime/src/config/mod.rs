@@ -1,0 +1,71 @@
+//! The pipeline file. Each source, sink and transform keeps its own settings beside its code.
+
+mod secret;
+mod section;
+mod selector;
+mod variables;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+pub use self::secret::Secret;
+pub use self::section::{Place, Section};
+pub use self::selector::Selector;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+pub struct PipelineFile<'t> {
+    pub name: String,
+    /// The folder that the file's paths are relative to.
+    pub folder: PathBuf,
+    pub state_dir: PathBuf,
+    pub source: Section<'t>,
+    pub transforms: Vec<Section<'t>>,
+    pub sinks: Vec<Section<'t>>,
+    pub place: Place,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Top {
+    name: Option<String>,
+    state_dir: Option<PathBuf>,
+}
+
+pub fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{} is larger than 1 MiB", path.display());
+    String::from_utf8(bytes)
+        .with_context(|| format!("{} is not UTF-8; save it as UTF-8", path.display()))
+}
+
+impl<'t> PipelineFile<'t> {
+    pub fn parse(path: &Path, text: &'t str) -> Result<Self> {
+        let mut top = Section::parse(path, text)?;
+        let source = top.take_table("source")?;
+        let (transforms, sinks) = (top.take_tables("transform")?, top.take_tables("sink")?);
+        top.expand_variables(|_| true)?;
+        let place = top.place().clone();
+        let Top { name, state_dir } = top.read()?;
+        let source = source.with_context(|| format!("{place}: there is no [source]"))?;
+
+        let name =
+            name.unwrap_or_else(|| path.file_stem().unwrap_or_default().to_string_lossy().into());
+        let plain = !name.contains(['/', '\\']) && !name.starts_with('.');
+        ensure!(
+            plain && (1..=200).contains(&name.len()),
+            "{}: `name` must have 1 to 200 bytes, with no slash and no leading dot",
+            place.of("name")
+        );
+        let folder = path.parent().unwrap_or(path).to_owned();
+        let state_dir = folder.join(state_dir.unwrap_or_else(|| Path::new(".cdc").join(&name)));
+        Ok(Self { name, folder, state_dir, source, transforms, sinks, place })
+    }
+}

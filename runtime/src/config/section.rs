@@ -1,0 +1,234 @@
+//! One table of the pipeline file, which knows the line of everything in it.
+
+use std::fmt;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Error, Result, anyhow, bail};
+use plugin_sdk::Value;
+use plugin_sdk::names::suggest;
+use serde::de::DeserializeOwned;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::variables;
+
+pub struct Section<'t> {
+    table: DeTable<'t>,
+    place: Place,
+    /// Keys that were read apart from the rest, for the suggestions after a misspelling.
+    taken: Vec<&'static str>,
+}
+
+/// Where a section stands. It shows as `file:line`.
+#[derive(Clone)]
+pub struct Place {
+    file: Arc<SourceFile>,
+    offset: usize,
+    /// Each key and string in the section, with its offset.
+    words: Vec<(String, usize)>,
+}
+
+struct SourceFile {
+    name: String,
+    line_feeds: Vec<usize>,
+}
+
+impl SourceFile {
+    fn at(&self, offset: usize) -> String {
+        format!("{}:{}", self.name, self.line_feeds.partition_point(|feed| *feed < offset) + 1)
+    }
+}
+
+impl Place {
+    /// `file:line` of a key or a string in the section.
+    pub fn of(&self, word: &str) -> String {
+        self.file.at(self.find(word).unwrap_or(self.offset))
+    }
+
+    /// Puts before `error` the line of the first word that it has in backquotes, and turns
+    /// serde's list of keys into the nearest one.
+    pub fn blame(&self, error: impl Into<Error>) -> Error {
+        let message = nearest_key(&format!("{:#}", error.into()), &[]);
+        let named = message.split('`').skip(1).step_by(2).find_map(|word| self.find(word));
+        anyhow!("{}: {message}", self.file.at(named.unwrap_or(self.offset)))
+    }
+
+    fn find(&self, word: &str) -> Option<usize> {
+        self.words.iter().find(|(own, _)| own == word).map(|(_, offset)| *offset)
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.file.at(self.offset))
+    }
+}
+
+impl<'t> Section<'t> {
+    pub fn parse(path: &Path, text: &'t str) -> Result<Self> {
+        let line_feeds = text.match_indices('\n').map(|(offset, _)| offset).collect();
+        let file = Arc::new(SourceFile { name: path.display().to_string(), line_feeds });
+        // The parser's full message would show the line, and with it a password.
+        let table = DeTable::parse(text).map_err(|error| {
+            anyhow!("{}: {}", file.at(error.span().map_or(0, |span| span.start)), error.message())
+        })?;
+        Ok(Self::new(file, 0..0, table.into_inner()))
+    }
+
+    fn new(file: Arc<SourceFile>, span: Range<usize>, table: DeTable<'t>) -> Self {
+        let mut words = Vec::new();
+        for (key, value) in &table {
+            words.push((key.get_ref().to_string(), key.span().start));
+            collect_words(value, &mut words);
+        }
+        Self { table, place: Place { file, offset: span.start, words }, taken: Vec::new() }
+    }
+
+    pub fn place(&self) -> &Place {
+        &self.place
+    }
+
+    /// Expands variables everywhere. One that is not set is an error under a `needed` key.
+    pub fn expand_variables(&mut self, needed: impl Fn(&str) -> bool) -> Result<()> {
+        for (key, value) in &mut self.table {
+            let expanded = expand(value, &self.place.file);
+            if needed(key.get_ref()) {
+                expanded?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads one key apart from the rest.
+    pub fn take<T: DeserializeOwned>(&mut self, key: &'static str) -> Result<Option<T>> {
+        let Some(value) = self.remove(key) else { return Ok(None) };
+        let read = T::deserialize(toml::de::ValueDeserializer::from(value));
+        read.map(Some).map_err(|error| self.explain(&error, &[]))
+    }
+
+    /// Reads `type`, which must be one of `T`'s variants.
+    pub fn take_type<T: DeserializeOwned>(&mut self) -> Result<T> {
+        self.take("type")?.with_context(|| format!("{}: this section has no `type`", self.place))
+    }
+
+    /// Reads a table as a JSON object, with numbers' digits as they were typed.
+    pub fn take_json(&mut self, key: &'static str) -> Result<Option<String>> {
+        let Some(Self { table, .. }) = self.take_table(key)? else { return Ok(None) };
+        to_json(&DeValue::Table(table)).map(Some).map_err(|error| self.place.blame(error))
+    }
+
+    pub fn take_table(&mut self, key: &'static str) -> Result<Option<Self>> {
+        self.remove(key)
+            .map(|value| self.child(value, &format!("`{key}` must be one table")))
+            .transpose()
+    }
+
+    pub fn take_tables(&mut self, key: &'static str) -> Result<Vec<Self>> {
+        let fault = format!("write [[{key}]], with two brackets, before each {key}");
+        match self.remove(key).map(Spanned::into_inner) {
+            None => Ok(Vec::new()),
+            Some(DeValue::Array(items)) => {
+                items.into_iter().map(|item| self.child(item, &fault)).collect()
+            }
+            Some(_) => bail!("{}: {fault}", self.place.of(key)),
+        }
+    }
+
+    /// Reads all keys that are left.
+    pub fn read<T: DeserializeOwned>(mut self) -> Result<T> {
+        let span = self.place.offset..self.place.offset;
+        let table = Spanned::new(span, std::mem::take(&mut self.table));
+        T::deserialize(toml::Deserializer::from(table))
+            .map_err(|error| self.explain(&error, &self.taken))
+    }
+
+    fn remove(&mut self, key: &'static str) -> Option<Spanned<DeValue<'t>>> {
+        self.taken.push(key);
+        self.table.remove(key)
+    }
+
+    fn child(&self, value: Spanned<DeValue<'t>>, fault: &str) -> Result<Self> {
+        let (file, span) = (self.place.file.clone(), value.span());
+        match value.into_inner() {
+            DeValue::Table(table) => Ok(Self::new(file, span, table)),
+            _ => bail!("{}: {fault}", file.at(span.start)),
+        }
+    }
+
+    fn explain(&self, error: &toml::de::Error, other_keys: &[&str]) -> Error {
+        let offset = error.span().map_or(self.place.offset, |span| span.start);
+        anyhow!("{}: {}", self.place.file.at(offset), nearest_key(error.message(), other_keys))
+    }
+}
+
+/// Rewrites serde's "unknown field `x`, expected one of `a`, `b`".
+fn nearest_key(message: &str, other_keys: &[&str]) -> String {
+    for (theirs, ours) in
+        [("unknown field `", "unknown key"), ("unknown variant `", "unknown value")]
+    {
+        if let Some((context, rest)) = message.split_once(theirs)
+            && let Some((name, expected)) = rest.split_once("`, ")
+        {
+            let others = other_keys.iter().filter(|_| ours == "unknown key").copied();
+            let known = expected.split('`').skip(1).step_by(2).chain(others);
+            return format!("{context}{ours} `{name}`{}", suggest(name, known));
+        }
+    }
+    message.replace("missing field", "missing key")
+}
+
+fn collect_words(value: &Spanned<DeValue>, words: &mut Vec<(String, usize)>) {
+    match value.get_ref() {
+        DeValue::String(text) => words.push((text.to_string(), value.span().start)),
+        DeValue::Array(items) => items.iter().for_each(|item| collect_words(item, words)),
+        DeValue::Table(table) => {
+            for (key, value) in table {
+                words.push((key.get_ref().to_string(), key.span().start));
+                collect_words(value, words);
+            }
+        }
+        _ => {}
+    }
+}
+
+fn expand(value: &mut Spanned<DeValue>, file: &SourceFile) -> Result<()> {
+    let offset = value.span().start;
+    match value.get_mut() {
+        DeValue::String(text) => {
+            let expanded = variables::expand(text, |name| std::env::var(name).ok());
+            *text = expanded.with_context(|| file.at(offset))?.into();
+        }
+        DeValue::Array(items) => items.iter_mut().try_for_each(|item| expand(item, file))?,
+        DeValue::Table(table) => table.iter_mut().try_for_each(|(_, value)| expand(value, file))?,
+        _ => {}
+    }
+    Ok(())
+}
+
+fn to_json(value: &DeValue) -> Result<String> {
+    let string = |text: &str| Value::from(text).json().to_owned();
+    Ok(match value {
+        DeValue::String(text) => string(text),
+        DeValue::Datetime(time) => string(&time.to_string()),
+        DeValue::Boolean(truth) => truth.to_string(),
+        DeValue::Integer(number) => {
+            i128::from_str_radix(number.as_str(), number.radix())?.to_string()
+        }
+        DeValue::Float(number) => {
+            let digits = Value::parse(number.as_str().trim_start_matches('+'));
+            digits.ok().context("a config cannot hold inf or nan")?.json().to_owned()
+        }
+        DeValue::Array(items) => {
+            let items: Result<Vec<_>> = items.iter().map(|item| to_json(item.get_ref())).collect();
+            format!("[{}]", items?.join(","))
+        }
+        DeValue::Table(table) => {
+            let member = |(key, value): (&Spanned<toml::de::DeString>, &Spanned<DeValue>)| {
+                Ok(format!("{}:{}", string(key.get_ref()), to_json(value.get_ref())?))
+            };
+            format!("{{{}}}", table.iter().map(member).collect::<Result<Vec<_>>>()?.join(","))
+        }
+    })
+}

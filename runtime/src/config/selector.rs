@@ -1,0 +1,73 @@
+//! A `tables` list.
+
+use anyhow::{Result, bail, ensure};
+use plugin_sdk::TableName;
+use plugin_sdk::names::TablePattern;
+use tracing::warn;
+
+use super::{Place, Section};
+
+/// Takes the tables that match a pattern and no `!pattern`.
+#[derive(Clone)]
+pub struct Selector {
+    included: Vec<TablePattern>,
+    excluded: Vec<TablePattern>,
+    /// The list as it was typed.
+    pub text: String,
+    place: Place,
+}
+
+impl Selector {
+    /// Reads the section's `tables`; with none, it takes every table.
+    pub fn take_from(section: &mut Section) -> Result<Self> {
+        let texts: Option<Vec<String>> = section.take("tables")?;
+        let place = section.place().clone();
+        let (mut included, mut excluded) = (Vec::new(), Vec::new());
+        ensure!(
+            texts.as_ref().is_none_or(|texts| !texts.is_empty()),
+            "{}: `tables` is empty",
+            place.of("tables")
+        );
+        for text in texts.iter().flatten().map(|text| text.trim()) {
+            let (list, text) = match text.strip_prefix('!') {
+                Some(text) => (&mut excluded, text),
+                None => (&mut included, text),
+            };
+            list.push(TablePattern::parse(text).map_err(|error| place.blame(error))?);
+        }
+        Ok(Self { included, excluded, text: texts.unwrap_or_default().join("\n"), place })
+    }
+
+    pub fn all(place: &Place) -> Self {
+        Self {
+            included: Vec::new(),
+            excluded: Vec::new(),
+            text: String::new(),
+            place: place.clone(),
+        }
+    }
+
+    pub fn takes_all(&self) -> bool {
+        self.included.is_empty() && self.excluded.is_empty()
+    }
+
+    pub fn takes(&self, schema: &str, table: &str) -> bool {
+        let any = |patterns: &[TablePattern]| patterns.iter().any(|p| p.matches(schema, table));
+        (self.included.is_empty() || any(&self.included)) && !any(&self.excluded)
+    }
+
+    /// Checks the patterns against the tables known at start. Unless that list is `complete`, a
+    /// name that matches nothing only warns.
+    pub fn bind(&mut self, known: &[&TableName], complete: bool) -> Result<()> {
+        for pattern in self.included.iter_mut().chain(&mut self.excluded) {
+            if pattern.bind(known).map_err(|error| self.place.blame(error))?.is_empty() {
+                let fault = self.place.blame(anyhow::anyhow!(pattern.no_match(known)));
+                if complete && !pattern.is_wild() {
+                    bail!(fault);
+                }
+                warn!("{fault}");
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,31 @@
+//! What travels between the stages. Single events are read through `plugin_sdk`, as in plugins.
+
+mod budget;
+mod spool;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::budget::{Budget, Permit};
+pub use self::spool::Spool;
+
+/// The largest event, as JSON. A plugin must be able to hold a few copies of one.
+pub const MAX_EVENT_BYTES: usize = 32 << 20;
+
+/// A source's own account of which of its events have gone by. Nothing else looks inside.
+pub type Position = serde_json::Value;
+
+/// The end of a batch.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mark {
+    /// Counts batches from 1 within a lineage, which orders marks where positions cannot be.
+    pub sequence: u64,
+    pub position: Position,
+}
+
+/// Events that the sinks acknowledge, and that are checkpointed, as one.
+pub struct Batch {
+    pub mark: Mark,
+    pub events: Spool,
+    /// The batch's share of a queue's memory.
+    pub permit: Permit,
+}

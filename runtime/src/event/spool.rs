@@ -1,0 +1,127 @@
+//! Any number of events as JSON Lines: in memory up to a point, and on disk beyond it.
+
+use std::borrow::Cow;
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use plugin_sdk::{Event, Shape};
+
+/// A piece is one call to a plugin.
+const PIECE_BYTES: usize = 256 << 10;
+const MEMORY_BYTES: usize = 16 << 20;
+
+pub struct Spool {
+    folder: Arc<Path>,
+    in_memory: Vec<String>,
+    /// An unnamed file, with the length of each piece in it.
+    on_disk: Option<(File, Vec<usize>)>,
+    open_piece: String,
+    bytes: usize,
+    changes: u64,
+    shapes: Vec<Shape>,
+}
+
+impl Spool {
+    /// `folder` takes what does not fit in memory.
+    pub fn new(folder: Arc<Path>) -> Self {
+        let (in_memory, open_piece, shapes) = Default::default();
+        Self { folder, in_memory, on_disk: None, open_piece, bytes: 0, changes: 0, shapes }
+    }
+
+    /// Hands over the contents, and leaves an empty spool.
+    pub fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::new(self.folder.clone()))
+    }
+
+    /// Adds a row or truncate event; `line` has no line feed.
+    pub fn push_change(&mut self, line: &str) -> Result<()> {
+        self.changes += 1;
+        self.push(line)
+    }
+
+    /// Adds a shape event.
+    pub fn push_shape(&mut self, event: &Event) -> Result<()> {
+        self.shapes.push(event.shape()?);
+        let mut line = String::new();
+        event.write_line(&mut line);
+        self.push(line.trim_end())
+    }
+
+    fn push(&mut self, line: &str) -> Result<()> {
+        if self.open_piece.len() + line.len() >= PIECE_BYTES && !self.open_piece.is_empty() {
+            self.close_piece()
+                .with_context(|| format!("cannot spool to {}", self.folder.display()))?;
+        }
+        self.open_piece.push_str(line);
+        self.open_piece.push('\n');
+        self.bytes += line.len() + 1;
+        Ok(())
+    }
+
+    fn close_piece(&mut self) -> Result<()> {
+        let piece = std::mem::replace(&mut self.open_piece, String::with_capacity(PIECE_BYTES));
+        if self.bytes <= MEMORY_BYTES {
+            self.in_memory.push(piece);
+            return Ok(());
+        }
+        let (file, lengths) = match &mut self.on_disk {
+            Some(on_disk) => on_disk,
+            none => none.insert((tempfile::tempfile_in(&self.folder)?, Vec::new())),
+        };
+        lengths.push(piece.len());
+        Ok(file.write_all(piece.as_bytes())?)
+    }
+
+    /// The events in order, as runs of whole lines. They can be read any number of times.
+    pub fn pieces(&self) -> impl Iterator<Item = Result<Cow<'_, str>>> + Send {
+        let stored = self.on_disk.iter().flat_map(|(file, lengths)| {
+            lengths.iter().scan(0, move |offset, length| {
+                let start = std::mem::replace(offset, *offset + *length as u64);
+                Some(read_piece(file, start, *length).map(Cow::Owned))
+            })
+        });
+        let held = self.in_memory.iter().map(|piece| Ok(Cow::Borrowed(piece.as_str())));
+        let open =
+            (!self.open_piece.is_empty()).then(|| Ok(Cow::Borrowed(self.open_piece.as_str())));
+        held.chain(stored).chain(open)
+    }
+
+    /// What the shape events say, in order.
+    pub fn shapes(&self) -> &[Shape] {
+        &self.shapes
+    }
+
+    /// How many events are not shapes.
+    pub fn changes(&self) -> u64 {
+        self.changes
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+fn read_piece(file: &File, start: u64, length: usize) -> Result<String> {
+    let mut piece = vec![0; length];
+    file.read_exact_at(&mut piece, start).context("cannot read spooled events")?;
+    Ok(String::from_utf8(piece)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lines_past_the_memory_limit_come_back_in_order() {
+        let mut spool = Spool::new(std::env::temp_dir().into());
+        let line = |number: usize| format!("{number:0>1000}");
+        (0..20_000).for_each(|number| spool.push_change(&line(number)).unwrap());
+        assert!(spool.on_disk.is_some());
+        let text: String = spool.pieces().map(Result::unwrap).collect();
+        assert!(text.lines().eq((0..20_000).map(line)));
+    }
+}

@@ -1,0 +1,117 @@
+//! Stores a batch's position and plugin state once every sink has acknowledged it.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+
+use anyhow::{Context, Error, Result};
+use plugin_sdk::TableName;
+use tracing::info;
+
+use super::router::Seen;
+use crate::checkpoint::{Checkpoint, Layer, SinkRecord, Store, TransformRecord};
+use crate::event::{Mark, Permit};
+
+pub enum Report {
+    /// Comes before any sink has the batch.
+    Processed(Processed),
+    Acknowledged {
+        sink: usize,
+        stored: u64,
+        changes: u64,
+    },
+    /// No batch follows. The outcome is the run's, once the earlier ones are checkpointed.
+    Ended(Result<()>),
+    /// Nothing more can be checkpointed.
+    Failed(Error),
+}
+
+pub struct Processed {
+    pub mark: Mark,
+    pub layers: Vec<Arc<Layer>>,
+    /// Present on a run's first batch, and where the batch has shapes.
+    pub layout: Option<Box<Layout>>,
+    /// Holds the source back until this is stored.
+    pub _permit: Permit,
+}
+
+pub struct Layout {
+    pub source_tables: BTreeSet<TableName>,
+    pub transforms: Vec<TransformRecord>,
+    pub outputs: Seen,
+}
+
+pub struct Checkpointer {
+    store: Store,
+    checkpoint: Checkpoint,
+    waiting: VecDeque<Processed>,
+    sinks: Vec<Progress>,
+}
+
+struct Progress {
+    name: String,
+    /// For each waiting batch that the sink has acknowledged, what its target then stored.
+    acknowledged: VecDeque<u64>,
+    changes: u64,
+}
+
+impl Checkpointer {
+    pub fn new(store: Store, checkpoint: Checkpoint, sinks: Vec<String>) -> Self {
+        let sinks = sinks.into_iter().map(|name| Progress {
+            name,
+            acknowledged: VecDeque::new(),
+            changes: 0,
+        });
+        Self { store, checkpoint, waiting: VecDeque::new(), sinks: sinks.collect() }
+    }
+
+    pub fn run(mut self, reports: &Receiver<Report>) -> Result<()> {
+        let mut outcome = None;
+        while outcome.is_none() || !self.waiting.is_empty() {
+            let first = reports.recv().context("the pipeline's threads have ended")?;
+            // All that came during the last write shares the next one.
+            for report in std::iter::once(first).chain(reports.try_iter()) {
+                match report {
+                    Report::Processed(batch) => self.waiting.push_back(batch),
+                    Report::Acknowledged { sink, stored, changes } => {
+                        self.sinks[sink].acknowledged.push_back(stored);
+                        self.sinks[sink].changes += changes;
+                    }
+                    Report::Ended(end) => outcome = outcome.or(Some(end)),
+                    Report::Failed(error) => return self.save().and(Err(error)),
+                }
+            }
+            self.save()?;
+        }
+        for Progress { name, changes, .. } in &self.sinks {
+            info!("sink {name} took {changes} changes");
+        }
+        outcome.unwrap_or(Ok(()))
+    }
+
+    fn save(&mut self) -> Result<()> {
+        let count = self.sinks.iter().map(|sink| sink.acknowledged.len()).min().unwrap_or(0);
+        if count == 0 {
+            return Ok(());
+        }
+        let mut batches: Vec<Processed> = self.waiting.drain(..count).collect();
+        let mut layers = Vec::new();
+        for batch in &mut batches {
+            layers.append(&mut batch.layers);
+            self.checkpoint.mark = Some(batch.mark.clone());
+            if let Some(layout) = batch.layout.take() {
+                let Layout { source_tables, transforms, outputs } = *layout;
+                let record = |(name, targets)| (name, SinkRecord { stored: 0, targets });
+                self.checkpoint.sinks = outputs.targets.into_iter().map(record).collect();
+                self.checkpoint.output_tables = outputs.tables;
+                self.checkpoint.source_tables = source_tables;
+                self.checkpoint.transforms = transforms;
+            }
+        }
+        for sink in &mut self.sinks {
+            let stored = sink.acknowledged.drain(..count).next_back().unwrap_or(0);
+            self.checkpoint.sinks.entry(sink.name.clone()).or_default().stored = stored;
+        }
+        self.store.save(&self.checkpoint, &layers)
+    }
+}

@@ -1,0 +1,124 @@
+//! Which table lands in which target.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, ensure};
+use plugin_sdk::{Shape, TableName};
+use tracing::info;
+
+use crate::START_OVER;
+use crate::checkpoint::{Checkpoint, SinkRecord};
+use crate::plugin::Tables;
+use crate::sink::{Route, Target};
+
+pub struct Router {
+    routes: Vec<Route>,
+    /// The table and the sink that each target belongs to, by server and lower-case name.
+    owners: BTreeMap<(String, String), (TableName, String)>,
+    /// What the checkpoint that this run began from says.
+    earlier_tables: BTreeSet<TableName>,
+    earlier_sinks: BTreeMap<String, SinkRecord>,
+    pub seen: Seen,
+}
+
+/// What has come out of the chain in this run.
+#[derive(Clone, Default)]
+pub struct Seen {
+    pub tables: BTreeSet<TableName>,
+    /// By sink.
+    pub targets: BTreeMap<String, BTreeSet<String>>,
+}
+
+impl Router {
+    pub fn new(mut routes: Vec<Route>, tables: &Tables, checkpoint: &Checkpoint) -> Result<Self> {
+        let names: Vec<&TableName> = tables.shapes.iter().map(|shape| &shape.name).collect();
+        for route in &mut routes {
+            route.tables.bind(&names, tables.complete)?;
+        }
+        let (earlier_tables, earlier_sinks) =
+            (checkpoint.output_tables.clone(), checkpoint.sinks.clone());
+        let mut router = Self {
+            routes,
+            owners: BTreeMap::new(),
+            earlier_tables,
+            earlier_sinks,
+            seen: Seen::default(),
+        };
+        for shape in &tables.shapes {
+            router.claim_targets(shape)?;
+        }
+        Ok(router)
+    }
+
+    pub fn routes(&self) -> &[Route] {
+        &self.routes
+    }
+
+    /// Refuses a target that has missed the table's earlier rows.
+    pub fn check_targets_are_filled(&self, shapes: &[Shape]) -> Result<()> {
+        for shape in shapes.iter().filter(|shape| self.earlier_tables.contains(&shape.name)) {
+            for (route, target) in targets(&self.routes, shape)? {
+                ensure!(
+                    self.earlier_sinks
+                        .get(&route.name)
+                        .is_some_and(|sink| sink.targets.contains(&target.name)),
+                    "sink {}: {} is a new target for {}, whose earlier rows have gone by. Give it \
+                     a pipeline of its own, or {START_OVER}",
+                    route.name,
+                    target.name,
+                    shape.name
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks and notes the shapes of a batch, before any sink gets it.
+    pub fn admit(&mut self, shapes: &[Shape]) -> Result<()> {
+        self.check_targets_are_filled(shapes)?;
+        for shape in shapes {
+            self.claim_targets(shape)?;
+            for (route, target) in targets(&self.routes, shape)? {
+                self.seen.targets.entry(route.name.clone()).or_default().insert(target.name);
+            }
+            let is_new = self.seen.tables.insert(shape.name.clone());
+            if is_new && !self.routes.iter().any(|route| route.takes(&shape.name)) {
+                info!("{} reaches no sink", shape.name);
+            }
+        }
+        Ok(())
+    }
+
+    fn claim_targets(&mut self, shape: &Shape) -> Result<()> {
+        for (route, Target { server, name }) in targets(&self.routes, shape)? {
+            let claim = (shape.name.clone(), route.name.clone());
+            let owner =
+                self.owners.entry((server, name.to_lowercase())).or_insert_with(|| claim.clone());
+            let (table, sink) = &*owner;
+            let renamed = shape.renamed_from.as_ref() == Some(&table.table)
+                && table.schema == shape.name.schema;
+            ensure!(
+                *table == shape.name || renamed,
+                "{}: {table} and {} would both land in {name}. Tell them apart with {{schema}} in \
+                 the target's name, or merge them with the rename plugin",
+                route.place,
+                shape.name
+            );
+            ensure!(
+                *sink == route.name,
+                "{}: the sink {sink} writes {table} to {name} as well",
+                route.place
+            );
+            *owner = claim;
+        }
+        Ok(())
+    }
+}
+
+fn targets<'r>(routes: &'r [Route], shape: &Shape) -> Result<Vec<(&'r Route, Target)>> {
+    let taking = routes.iter().filter(|route| route.takes(&shape.name));
+    let named = taking.filter_map(|route| Some((route, route.target_of.as_ref()?(shape))));
+    named
+        .map(|(route, target)| Ok((route, target.with_context(|| route.place.to_string())?)))
+        .collect()
+}

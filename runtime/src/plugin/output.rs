@@ -1,0 +1,159 @@
+//! Checks what a plugin emits, and merges it with the events that passed it by.
+//!
+//! What leaves here keeps the promise that every later stage relies on: each event is well
+//! formed, and is described by the latest shape of its table.
+
+use std::collections::VecDeque;
+
+use anyhow::{Context, Result, ensure};
+use plugin_sdk::{Column, Event, Head, Op, Row, Shape, TableMap, Type};
+
+use crate::event::{MAX_EVENT_BYTES, Spool};
+
+pub struct Output {
+    pub events: Spool,
+    /// The lines that each bookmark still to come stands for.
+    pub bypassed: VecDeque<String>,
+    tables: TableMap<Table>,
+    /// The tables whose events pass by.
+    bypassing: TableMap<()>,
+}
+
+struct Table {
+    shape: Shape,
+    /// False for a shape from the checkpoint, which has not gone out in this run.
+    announced: bool,
+}
+
+impl Output {
+    /// `inferred` is what [`Self::inferred`] gave in an earlier run.
+    pub fn new(events: Spool, inferred: &[Shape]) -> Self {
+        let mut tables = TableMap::default();
+        for shape in inferred {
+            tables.insert(&shape.name, Table { shape: shape.clone(), announced: false });
+        }
+        Self { events, bypassed: VecDeque::new(), tables, bypassing: TableMap::default() }
+    }
+
+    /// The shapes that have undeclared columns.
+    pub fn inferred(&self) -> Vec<Shape> {
+        let shapes = self.tables.values().map(|table| &table.shape);
+        shapes.filter(|shape| shape.columns.iter().any(|column| column.inferred)).cloned().collect()
+    }
+
+    pub fn accept(&mut self, piece: &[u8]) -> Result<()> {
+        let piece = str::from_utf8(piece).context("it emitted text that is not UTF-8")?;
+        for line in piece.split_terminator('\n') {
+            if line.is_empty() {
+                let lines =
+                    self.bypassed.pop_front().context("it emitted an empty line of its own")?;
+                self.pass_by(&lines)?;
+                continue;
+            }
+            ensure!(line.len() <= MAX_EVENT_BYTES, "it emitted an event larger than 32 MiB");
+            let event = Event::parse(line).context("it emitted a malformed event")?;
+            self.event(line, event)?;
+        }
+        Ok(())
+    }
+
+    pub fn check_finished(&self) -> Result<()> {
+        ensure!(self.bypassed.is_empty(), "it did not emit the empty lines of its input");
+        Ok(())
+    }
+
+    pub fn pass_by(&mut self, lines: &str) -> Result<()> {
+        for line in lines.split_terminator('\n') {
+            if Head::parse(line)?.op == Op::Shape {
+                let event = Event::parse(line)?;
+                self.bypassing.insert(&event.table_name(), ());
+                self.check_name_is_free(&event)?;
+                self.events.push_shape(&event)?;
+            } else {
+                self.events.push_change(line)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn event(&mut self, line: &str, event: Event) -> Result<()> {
+        let known = self.tables.get(&event.schema, &event.table);
+        if event.op == Op::Shape {
+            let mut shape = event.shape().context("it emitted a malformed shape")?;
+            for column in known.iter().flat_map(|table| &table.shape.columns) {
+                if column.inferred && shape.exact(&column.name).is_none() {
+                    shape.columns.push(column.clone());
+                }
+            }
+            return self.announce(shape, event);
+        }
+        let images = || [&event.before, &event.after].into_iter().flatten();
+        let fits =
+            |table: &&Table| table.announced && images().all(|row| describes(&table.shape, row));
+        let table = match known.filter(fits) {
+            Some(table) => table,
+            None => {
+                let shape = infer(known.map(|table| &table.shape), &event)?;
+                self.announce(shape.clone(), Event::of_shape(&shape)?)?;
+                return self.event(line, event);
+            }
+        };
+        let key = &table.shape.key;
+        let same_key = event.key().iter().eq(key);
+        ensure!(same_key, "it emitted {} with another key than its shape has", event.describe());
+        if let Some(name) = key.iter().find(|name| images().any(|row| row.exact(name).is_none())) {
+            anyhow::bail!("it emitted {} without its key column {name}", event.describe());
+        }
+        self.events.push_change(line)
+    }
+
+    fn announce(&mut self, shape: Shape, mut event: Event) -> Result<()> {
+        event.set_shape(&shape)?;
+        self.tables.insert(&event.table_name(), Table { shape, announced: true });
+        self.check_name_is_free(&event)?;
+        self.events.push_shape(&event)
+    }
+
+    fn check_name_is_free(&self, event: &Event) -> Result<()> {
+        let emitted =
+            self.tables.get(&event.schema, &event.table).is_some_and(|table| table.announced);
+        ensure!(
+            !emitted || self.bypassing.get(&event.schema, &event.table).is_none(),
+            "it emits the table {}, and another table of that name passes it by; to merge them, \
+             give both to one rename",
+            event.table_name()
+        );
+        Ok(())
+    }
+}
+
+fn describes(shape: &Shape, row: &Row) -> bool {
+    row.iter().enumerate().all(|(index, (name, value))| {
+        let aligned = shape.columns.get(index).filter(|column| column.name == name);
+        aligned
+            .or_else(|| shape.exact(name))
+            .is_some_and(|column| !column.untyped || value.is_null())
+    })
+}
+
+/// The table's shape, with a wide column for each that the event has and the plugin did not declare.
+fn infer(known: Option<&Shape>, event: &Event) -> Result<Shape> {
+    ensure!(
+        known.is_some() || event.op != Op::Truncate,
+        "it emitted a truncate of {} before the table's shape",
+        event.table_name()
+    );
+    let key = || event.key().into_iter().map(Into::into).collect();
+    let mut shape =
+        known.cloned().unwrap_or_else(|| Shape::new(event.table_name(), key(), Vec::new()));
+    for (name, value) in [&event.after, &event.before].into_iter().flatten().flat_map(Row::iter) {
+        let mut column = Column::new(name, Type::of(value).unwrap_or(Type::Text));
+        (column.inferred, column.untyped) = (true, value.is_null());
+        match shape.columns.iter_mut().find(|own| own.name == name) {
+            Some(own) if own.untyped => *own = column,
+            Some(_) => {}
+            None => shape.columns.push(column),
+        }
+    }
+    Ok(shape)
+}

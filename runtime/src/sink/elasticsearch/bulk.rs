@@ -1,0 +1,149 @@
+//! Bulk requests, sent until every item is settled.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail, ensure};
+use elasticsearch::http::Method;
+use plugin_sdk::{Row, Value};
+use serde::Deserialize;
+use tracing::warn;
+
+use super::client::{self, Client};
+use super::index::Index;
+use crate::sink::fold::describe;
+
+const REQUEST_BYTES: usize = 5 << 20;
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+
+pub struct Write<'r> {
+    pub id: String,
+    /// None deletes.
+    pub document: Option<String>,
+    pub row: &'r Row<'r>,
+}
+
+pub struct Bulk {
+    /// Grows with each request, so that one which timed out cannot land on top of a later one.
+    version: u64,
+    /// Shrinks to what the server, or a proxy before it, accepts.
+    request_bytes: usize,
+}
+
+#[derive(Deserialize)]
+struct Items {
+    items: Vec<Item>,
+}
+
+#[derive(Deserialize)]
+struct Item {
+    #[serde(alias = "delete")]
+    index: Outcome,
+}
+
+#[derive(Deserialize)]
+struct Outcome {
+    status: u16,
+    error: Option<serde_json::Value>,
+}
+
+impl Default for Bulk {
+    fn default() -> Self {
+        Self { version: 0, request_bytes: REQUEST_BYTES }
+    }
+}
+
+impl Bulk {
+    /// The ids must differ, since items that are tried again change places.
+    pub async fn send(
+        &mut self,
+        client: &Client,
+        index: &Index,
+        mut writes: Vec<Write<'_>>,
+    ) -> Result<()> {
+        let path = format!("{}/_bulk?filter_path=items.*.status,items.*.error", index.path);
+        let mut pause = FIRST_PAUSE;
+        while let Some(first) = writes.first() {
+            let (body, count) = self.body(&writes);
+            let answer = client.send(Method::Post, &path, Some(&body)).await?;
+            if answer.status == 413 {
+                ensure!(
+                    count > 1,
+                    "{} has {} bytes, more than the server takes; raise http.max_content_length, or a proxy's limit",
+                    describe(&index.shape, first.row),
+                    body.len()
+                );
+                self.request_bytes = body.len() / 2;
+                continue;
+            }
+            let Items { items } =
+                answer.read().with_context(|| format!("cannot write to {}", index.name))?;
+            ensure!(
+                items.len() == count,
+                "the server answered for {} of {count} documents",
+                items.len()
+            );
+            let (mut again, mut busy) = (Vec::new(), None);
+            for (write, Item { index: outcome }) in writes.drain(..count).zip(items) {
+                let settled =
+                    matches!((outcome.status, &write.document), (200 | 201, _) | (404, None));
+                if settled && outcome.error.is_none() {
+                    continue;
+                }
+                let reason = client::reason(&outcome.error.unwrap_or_default());
+                match stored_version(&reason) {
+                    // The clock has gone back since that was written.
+                    Some(version) if outcome.status == 409 => {
+                        self.version = self.version.max(version)
+                    }
+                    _ if client::passes(outcome.status) => busy = Some(reason),
+                    _ => bail!(
+                        "{} refused {} with {}: {reason:.500}. Mend the index's mapping, or the value in a \
+                         plugin, and run again",
+                        index.name,
+                        describe(&index.shape, write.row),
+                        outcome.status
+                    ),
+                }
+                again.push(write);
+            }
+            if let Some(reason) = busy {
+                warn!(
+                    "{} put off {} documents ({reason:.200}); trying again in {pause:?}",
+                    index.name,
+                    again.len()
+                );
+                tokio::time::sleep(pause).await;
+                pause = LONGEST_PAUSE.min(pause * 2);
+            }
+            writes.splice(..0, again);
+        }
+        Ok(())
+    }
+
+    /// A request for the first writes, and how many they are.
+    fn body(&mut self, writes: &[Write]) -> (String, usize) {
+        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64);
+        self.version = now.max(self.version.saturating_add(1));
+        let versioned =
+            format!(",\"version\":{},\"version_type\":\"external_gte\"}}}}\n", self.version);
+        let mut body = String::new();
+        for (count, Write { id, document, .. }) in writes.iter().enumerate() {
+            let start = body.len();
+            body += if document.is_some() { r#"{"index":{"_id":"# } else { r#"{"delete":{"_id":"# };
+            Value::write_text(id, &mut body);
+            body += &versioned;
+            body.extend(document.iter().flat_map(|document| [document, "\n"]));
+            if body.len() > self.request_bytes && count > 0 {
+                body.truncate(start);
+                return (body, count);
+            }
+        }
+        (body, writes.len())
+    }
+}
+
+/// Reads "…: version conflict, current version [7] is higher than the one provided [5]".
+fn stored_version(reason: &str) -> Option<u64> {
+    reason.rsplit_once("current version [")?.1.split_once(']')?.0.parse().ok()
+}

@@ -1,0 +1,349 @@
+//! Reduces a run of changes to the least that a target must do: one action for each key.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use indexmap::IndexMap;
+use plugin_sdk::{Event, Op, Row, Shape, TableMap, TableName};
+
+use super::delivery::{Delivery, Portion};
+use crate::START_OVER;
+
+/// What becomes of one key.
+#[derive(Debug)]
+pub enum Action<'a> {
+    /// Replace the row, or create it. A column that it does not carry is NULL.
+    Put(Row<'a>),
+    /// Set the columns that it carries, in a row that must exist.
+    Patch(Row<'a>),
+    Delete(Row<'a>),
+}
+
+/// One table's steps must be taken in order.
+#[derive(Debug)]
+pub enum Step<'a> {
+    /// Actions on different keys, in any order.
+    Keyed(IndexMap<String, Action<'a>>),
+    /// A key change that must keep the columns which it does not carry.
+    Move { before: Row<'a>, after: Row<'a> },
+    /// Remove the rows that have these values; with none, all.
+    Truncate(Row<'static>),
+    /// New rows of a keyless table.
+    Append(Vec<Row<'a>>),
+    /// Change or remove one row of a keyless table.
+    Replace { before: Row<'a>, after: Option<Row<'a>> },
+}
+
+pub struct Folded<'a> {
+    pub tables: IndexMap<TableName, Vec<Step<'a>>>,
+    pub changes: u64,
+}
+
+#[derive(Default)]
+pub struct Folder {
+    shapes: TableMap<Shape>,
+    moves: Moves,
+    /// The latest batch's sequence, and `moves` as it found them, in case it comes again.
+    at_start: (u64, Moves),
+}
+
+/// The rows that changed their key in the latest transaction. A key that a plugin made can be
+/// taken before its holder gives it up, as when two rows swap theirs.
+#[derive(Clone, Default)]
+struct Moves {
+    transaction: Option<String>,
+    by_new_key: HashMap<(TableName, String), Row<'static>>,
+}
+
+struct Table<'f> {
+    shape: &'f Shape,
+    moves: &'f mut Moves,
+}
+
+impl Action<'_> {
+    pub fn row(&self) -> &Row<'_> {
+        match self {
+            Self::Put(row) | Self::Patch(row) | Self::Delete(row) => row,
+        }
+    }
+}
+
+impl Folder {
+    /// Starts a batch, or starts it again.
+    pub fn begin(&mut self, delivery: &Delivery) {
+        for shape in delivery.shapes() {
+            self.shapes.insert(&shape.name, shape.clone());
+        }
+        match delivery.mark().sequence {
+            again if again == self.at_start.0 => self.moves = self.at_start.1.clone(),
+            sequence => self.at_start = (sequence, self.moves.clone()),
+        }
+    }
+
+    pub fn fold<'a>(&mut self, portion: &'a Portion) -> Result<Folded<'a>> {
+        self.fold_events(portion.changes())
+    }
+
+    fn fold_events<'a>(
+        &mut self,
+        events: impl Iterator<Item = Result<Event<'a>>>,
+    ) -> Result<Folded<'a>> {
+        let mut folded = Folded { tables: IndexMap::new(), changes: 0 };
+        for event in events {
+            let event = event?;
+            let shape = self.shapes.get(&event.schema, &event.table);
+            let shape =
+                shape.with_context(|| format!("{} came before its shape", event.describe()))?;
+            let index = match folded.tables.get_index_of(&shape.name) {
+                Some(index) => index,
+                None => folded.tables.insert_full(shape.name.clone(), Vec::new()).0,
+            };
+            Table { shape, moves: &mut self.moves }.fold(event, &mut folded.tables[index])?;
+            folded.changes += 1;
+        }
+        Ok(folded)
+    }
+}
+
+impl Table<'_> {
+    fn fold<'a>(&mut self, event: Event<'a>, steps: &mut Vec<Step<'a>>) -> Result<()> {
+        if event.op == Op::Truncate {
+            let scope = event.scope()?.unwrap_or_default().into_owned();
+            if scope.is_empty() {
+                steps.clear();
+            }
+            steps.push(Step::Truncate(scope));
+            return Ok(());
+        }
+        if self.shape.key.is_empty() {
+            return fold_keyless(event, steps);
+        }
+        let key = |row: &Option<Row>| row.as_ref().map(|row| self.key_of(row)).transpose();
+        let keys = key(&event.before).and_then(|old| Ok((old, key(&event.after)?)));
+        let (mut old, new) = keys.with_context(|| event.describe())?;
+        let whole = |row: &Row| event.op != Op::Update || self.shape.first_absent(row).is_none();
+        let whole = event.after.as_ref().is_none_or(whole);
+
+        if (!self.moves.by_new_key.is_empty() || (old.is_some() && new.is_some() && old != new))
+            && self.was_displaced(&event, old.as_ref(), new.as_ref())?
+        {
+            ensure!(
+                whole,
+                "{} gives up a key that another row has taken, and {}",
+                event.describe(),
+                self.lacks(&event)
+            );
+            if old == new {
+                return Ok(());
+            }
+            old = None;
+        }
+        let old = old.filter(|old| Some(old) != new.as_ref()).zip(event.before);
+        self.fold_keyed(old, new.zip(event.after), whole, steps)
+    }
+
+    /// Whether the event is about a row whose key another has already taken.
+    fn was_displaced(
+        &mut self,
+        event: &Event,
+        old: Option<&String>,
+        new: Option<&String>,
+    ) -> Result<bool> {
+        let transaction =
+            event.source()?.exact("txId").filter(|id| !id.is_null()).map(|id| id.json().to_owned());
+        if transaction.is_none() || transaction != self.moves.transaction {
+            *self.moves = Moves { transaction, ..Moves::default() };
+        }
+        let (Some(old), Some(before)) = (old, &event.before) else { return Ok(false) };
+        let (moved, at) =
+            (&mut self.moves.by_new_key, |key: &String| (self.shape.name.clone(), key.clone()));
+        let displaced =
+            moved.get(&at(old)).is_some_and(|holder| differ(self.shape, holder, before));
+        let had_moved = !displaced && moved.remove(&at(old)).is_some();
+        if let (Some(new), Some(after)) = (new, &event.after)
+            && (had_moved || new != old)
+        {
+            moved.insert(at(new), after.clone().into_owned());
+        }
+        Ok(displaced)
+    }
+
+    fn fold_keyed<'a>(
+        &self,
+        removed: Option<(String, Row<'a>)>,
+        written: Option<(String, Row<'a>)>,
+        whole: bool,
+        steps: &mut Vec<Step<'a>>,
+    ) -> Result<()> {
+        let mut actions = match steps.pop_if(|step| matches!(step, Step::Keyed(_))) {
+            Some(Step::Keyed(actions)) => actions,
+            _ => IndexMap::new(),
+        };
+        let mut moved = None;
+        match (removed, written) {
+            (removed, Some((key, mut row))) if !whole => {
+                let earlier = actions.get(removed.as_ref().map_or(&key, |(old, _)| old));
+                if let Some(Action::Put(earlier) | Action::Patch(earlier)) = earlier {
+                    row.fill_from(earlier);
+                }
+                match (earlier, removed) {
+                    (Some(Action::Delete(_)), _) => bail!(missing_row(self.shape, &row)),
+                    (Some(Action::Put(_)), removed) => {
+                        actions.extend(removed.map(|(old, before)| (old, Action::Delete(before))));
+                        actions.insert(key, Action::Put(row));
+                    }
+                    (_, Some((_, before))) => moved = Some(Step::Move { before, after: row }),
+                    (_, None) => drop(actions.insert(key, Action::Patch(row))),
+                }
+            }
+            (removed, written) => {
+                actions.extend(removed.map(|(key, row)| (key, Action::Delete(row))));
+                actions.extend(written.map(|(key, row)| (key, Action::Put(row))));
+            }
+        }
+        steps
+            .extend((!actions.is_empty()).then_some(Step::Keyed(actions)).into_iter().chain(moved));
+        Ok(())
+    }
+
+    fn key_of(&self, row: &Row) -> Result<String> {
+        let mut key = String::new();
+        for name in &self.shape.key {
+            let value = row.require(name)?;
+            ensure!(!value.is_null(), "the key column {name} is null");
+            let part = value.canonical();
+            key.extend([itoa::Buffer::new().format(part.len()), ":", &part]);
+        }
+        Ok(key)
+    }
+
+    fn lacks(&self, event: &Event) -> String {
+        let column = event.after.as_ref().and_then(|row| self.shape.first_absent(row));
+        format!("does not carry {}; {START_OVER}", column.map_or("", |column| &column.name))
+    }
+}
+
+fn fold_keyless<'a>(event: Event<'a>, steps: &mut Vec<Step<'a>>) -> Result<()> {
+    let findable = event.op != Op::Update || event.before.is_some();
+    ensure!(
+        findable,
+        "an update of {} has no `before`, and the table has no key",
+        event.describe()
+    );
+    match (event.before, event.after, steps.last_mut()) {
+        (Some(before), after, _) => steps.push(Step::Replace { before, after }),
+        (None, after, Some(Step::Append(rows))) => rows.extend(after),
+        (None, after, _) => steps.push(Step::Append(after.into_iter().collect())),
+    }
+    Ok(())
+}
+
+fn differ(shape: &Shape, one: &Row, other: &Row) -> bool {
+    let mut telling = shape.columns.iter().filter(|column| !column.volatile && !column.inferred);
+    telling.any(|column| match (one.exact(&column.name), other.exact(&column.name)) {
+        (Some(one), Some(other)) => {
+            one.kind() != other.kind() || one.canonical() != other.canonical()
+        }
+        _ => false,
+    })
+}
+
+/// Names a row for a message, as in `SHOP.ORDERS (ORDER_ID=7)`.
+pub fn describe(shape: &Shape, row: &Row) -> String {
+    let parts = row
+        .iter()
+        .filter(|(name, _)| shape.key.is_empty() || shape.key.iter().any(|key| key == name));
+    let parts: Vec<String> = parts.take(8).map(|(name, value)| format!("{name}={value}")).collect();
+    format!("{} ({})", shape.name, parts.join(", "))
+}
+
+/// The fault of an update that would have to create a row from a part of it.
+pub fn missing_row(shape: &Shape, row: &Row) -> String {
+    format!(
+        "{} is not in the target, and its update does not carry {}. Put the row there, or {START_OVER}",
+        describe(shape, row),
+        shape.first_absent(row).map_or("every column", |column| &column.name)
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use plugin_sdk::{Column, Type};
+
+    use super::*;
+
+    /// Folds `(before, after)` pairs of one transaction, and lists the steps.
+    fn steps(changes: &[(&str, &str)]) -> Result<Vec<String>> {
+        let columns = ["K", "V", "LOB"].map(|name| Column::new(name, Type::Integer));
+        let mut folder = Folder::default();
+        let name = TableName::new("S", "T");
+        folder.shapes.insert(&name, Shape::new(name.clone(), vec!["K".into()], columns.into()));
+        let image = |values: &str| {
+            let members = ["K", "V", "LOB"]
+                .iter()
+                .zip(values.split_whitespace())
+                .map(|(n, v)| format!("\"{n}\":{v}"));
+            if values.is_empty() {
+                "null".into()
+            } else {
+                format!("{{{}}}", members.collect::<Vec<_>>().join(","))
+            }
+        };
+        let line = |(before, after): &(&str, &str)| {
+            let op = if before.is_empty() {
+                'c'
+            } else if after.is_empty() {
+                'd'
+            } else {
+                'u'
+            };
+            let (before, after) = (image(before), image(after));
+            format!(
+                r#"{{"op":"{op}","schema":"S","table":"T","before":{before},"after":{after},"source":{{"txId":"1"}}}}"#
+            )
+        };
+        let lines: Vec<String> = changes.iter().map(line).collect();
+        let folded = folder.fold_events(lines.iter().map(|line| Event::parse(line)))?;
+        let values =
+            |row: &Row| row.iter().map(|(_, value)| value.json()).collect::<Vec<_>>().join(" ");
+        let show = |step: &Step| match step {
+            Step::Keyed(actions) => (actions.values())
+                .map(|action| match action {
+                    Action::Put(row) => format!("put {}", values(row)),
+                    Action::Patch(row) => format!("patch {}", values(row)),
+                    Action::Delete(row) => format!("delete {}", row.exact("K").unwrap()),
+                })
+                .collect(),
+            Step::Move { after, .. } => vec![format!("move {}", values(after))],
+            other => vec![format!("{other:?}")],
+        };
+        Ok(folded.tables[0].iter().flat_map(show).collect())
+    }
+
+    #[test]
+    fn the_last_action_on_a_key_wins_however_the_number_is_spelt() {
+        assert_eq!(steps(&[("", "7 1 1"), ("7.0 1 1", ""), ("", "7 2 2")]).unwrap(), ["put 7 2 2"]);
+    }
+
+    #[test]
+    fn an_absent_column_keeps_its_value() {
+        assert_eq!(steps(&[("", "1 1 9"), ("1 1", "2 5")]).unwrap(), ["delete 1", "put 2 5 9"]);
+        assert_eq!(steps(&[("1 1", "1 2"), ("1 2", "3 2")]).unwrap(), ["patch 1 2", "move 3 2"]);
+        assert!(
+            steps(&[("1 1", ""), ("1 1", "1 2")])
+                .unwrap_err()
+                .to_string()
+                .contains("does not carry LOB")
+        );
+    }
+
+    #[test]
+    fn a_removal_cancels_only_the_row_that_it_names() {
+        let shift = [("10 1 0", "11 1 0"), ("11 2 0", "12 2 0")];
+        assert_eq!(steps(&shift).unwrap(), ["delete 10", "put 11 1 0", "put 12 2 0"]);
+        let swap = [("1 1 0", "2 1 0"), ("2 2 0", "1 2 0")];
+        assert_eq!(steps(&swap).unwrap(), ["put 1 2 0", "put 2 1 0"]);
+        let twice = [("1 1 0", "2 1 0"), ("2 1 0", "3 1 0")];
+        assert_eq!(steps(&twice).unwrap(), ["delete 1", "delete 2", "put 3 1 0"]);
+    }
+}

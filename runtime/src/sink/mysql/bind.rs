@@ -1,0 +1,238 @@
+//! An event's value as a parameter for one target column. The server would round or merge many
+//! values without a word, even in strict mode, so those are refused here.
+
+use std::borrow::Cow;
+
+use anyhow::{Context, Result, bail, ensure};
+use mysql_async::Value as Parameter;
+use plugin_sdk::{Bytes, Column, Decimal, Kind, Moment, Type, Value, Zone};
+
+use crate::sink::options::Options;
+
+/// A target column's type, as far as binding goes.
+#[derive(Clone, Copy)]
+pub enum Storage {
+    Integer,
+    Decimal {
+        digits: usize,
+        scale: usize,
+    },
+    Float {
+        scale: Option<usize>,
+    },
+    Double {
+        scale: Option<usize>,
+    },
+    Date,
+    Datetime {
+        fraction: usize,
+    },
+    Timestamp {
+        fraction: usize,
+    },
+    Time {
+        fraction: usize,
+    },
+    /// It drops trailing blanks.
+    Char,
+    Text,
+    /// It fills up with zero bytes.
+    Binary {
+        length: usize,
+    },
+    Blob,
+    Json,
+}
+
+pub struct Binding {
+    pub source: Column,
+    pub quoted: String,
+    pub declared: String,
+    pub storage: Storage,
+    pub is_key: bool,
+    /// Whether its collation takes `a` and `a ` for equal.
+    pub ignores_blanks: bool,
+    pub may_round: bool,
+    pub options: Options,
+}
+
+impl Storage {
+    pub fn parse(declared: &str) -> Self {
+        let mut words = declared.split(['(', ',', ')', ' ']);
+        let name = words.next().unwrap_or_default();
+        let mut size = || words.next().and_then(|word| word.parse::<usize>().ok());
+        let (first, second) = (size().unwrap_or(0), size());
+        match name {
+            "tinyint" | "smallint" | "mediumint" | "int" | "bigint" | "year" | "bit" => {
+                Self::Integer
+            }
+            "decimal" => Self::Decimal { digits: first, scale: second.unwrap_or(0) },
+            "float" => Self::Float { scale: second },
+            "double" => Self::Double { scale: second },
+            "date" => Self::Date,
+            "datetime" => Self::Datetime { fraction: first },
+            "timestamp" => Self::Timestamp { fraction: first },
+            "time" => Self::Time { fraction: first },
+            "char" => Self::Char,
+            "binary" => Self::Binary { length: first },
+            "varbinary" | "tinyblob" | "blob" | "mediumblob" | "longblob" => Self::Blob,
+            "json" => Self::Json,
+            _ => Self::Text,
+        }
+    }
+}
+
+impl Binding {
+    /// A parameter to compare the column with. Mixed types would be compared as doubles.
+    pub fn placeholder(&self) -> String {
+        match self.storage {
+            Storage::Integer if self.may_round => "CAST(? AS DECIMAL(65,0))".into(),
+            Storage::Decimal { scale, .. } => format!("CAST(? AS DECIMAL(65,{scale}))"),
+            Storage::Datetime { fraction } | Storage::Timestamp { fraction } => {
+                format!("CAST(? AS DATETIME({fraction}))")
+            }
+            Storage::Time { fraction } => format!("CAST(? AS TIME({fraction}))"),
+            Storage::Binary { length } => format!("CAST(? AS BINARY({length}))"),
+            Storage::Json => "CAST(? AS JSON)".into(),
+            _ => "?".into(),
+        }
+    }
+
+    /// The condition that the column has a parameter's very value, or that both are NULL.
+    pub fn identical(&self) -> String {
+        match self.storage {
+            Storage::Char | Storage::Text => {
+                format!("CAST(CONVERT({} USING utf8mb4) AS BINARY) <=> ?", self.quoted)
+            }
+            _ => format!("{} <=> {}", self.quoted, self.placeholder()),
+        }
+    }
+
+    pub fn bind(&self, value: &Value) -> Result<Parameter> {
+        if value.is_null() {
+            return Ok(Parameter::NULL);
+        }
+        self.convert(value).with_context(|| {
+            format!("{} is {value}, and its column is {}", self.source.name, self.declared)
+        })
+    }
+
+    fn convert(&self, value: &Value) -> Result<Parameter> {
+        Ok(match self.storage {
+            Storage::Integer => {
+                let digits = self.number(value, Some(0))?;
+                let whole = digits
+                    .parse()
+                    .map(Parameter::Int)
+                    .or_else(|_| digits.parse().map(Parameter::UInt));
+                whole.unwrap_or_else(|_| digits.as_ref().into())
+            }
+            Storage::Decimal { digits, scale } => {
+                let number = self.number(value, Some(scale))?;
+                // In a comparison the server would clip it to the greatest value.
+                let whole =
+                    number.split('.').next().unwrap_or_default().trim_start_matches(['-', '0']);
+                ensure!(whole.len() + scale <= digits, "it is too large. {}", self.widen());
+                number.as_ref().into()
+            }
+            Storage::Float { scale } => Parameter::Float(self.float(value, scale)?),
+            Storage::Double { scale } => Parameter::Double(self.float(value, scale)?),
+            Storage::Date => {
+                let moment = self.moment(value.get()?)?;
+                self.check_kept(
+                    moment.split_once(' ').is_some_and(|(_, time)| time == "00:00:00"),
+                )?;
+                moment.split(' ').next().into()
+            }
+            Storage::Datetime { fraction } => self.time(self.moment(value.get()?)?, fraction)?,
+            Storage::Timestamp { fraction } => {
+                self.time(self.moment(self.options.instant(value.get()?)?)?, fraction)?
+            }
+            Storage::Time { fraction } => self.time(value.get()?, fraction)?,
+            Storage::Char | Storage::Text => self.text(value)?,
+            Storage::Binary { .. } | Storage::Blob if self.source.kind == Type::Bytes => {
+                value.get::<Bytes>()?.0.into()
+            }
+            Storage::Binary { .. } | Storage::Blob => value.canonical().as_ref().into(),
+            Storage::Json => value.text().as_ref().into(),
+        })
+    }
+
+    /// Plain digits.
+    fn number<'v>(&self, value: &'v Value, scale: Option<usize>) -> Result<Cow<'v, str>> {
+        let digits = match value.kind() {
+            Kind::Boolean => Cow::Borrowed(if value.get()? { "1" } else { "0" }),
+            Kind::Number if !value.json().contains(['e', 'E']) => Cow::Borrowed(value.json()),
+            _ => match value.text().parse::<Decimal>() {
+                Ok(number) => Cow::Owned(number.to_string()),
+                Err(_) => bail!("MySQL has no such number. {}", self.make_text()),
+            },
+        };
+        let merges = self.is_key && value.kind() == Kind::String && digits != value.text();
+        ensure!(!merges, "as a number it would be the same key as {digits}. {}", self.make_text());
+        self.check_kept(scale.is_none_or(|scale| fraction_digits(&digits) <= scale))?;
+        Ok(digits)
+    }
+
+    fn float<F>(&self, value: &Value, scale: Option<usize>) -> Result<F>
+    where
+        F: std::str::FromStr + Copy + Into<f64> + Into<Value<'static>>,
+    {
+        let digits = self.number(value, scale)?;
+        let float = digits.parse::<F>().ok().filter(|float| Into::<f64>::into(*float).is_finite());
+        let float = float.with_context(|| format!("it is too large. {}", self.widen()))?;
+        let fits = self.source.kind == Type::Float
+            || (self.source.kind == Type::Double && size_of::<F>() == 8);
+        self.check_kept(
+            fits || Into::<Value>::into(float).canonical() == Value::parse(&digits)?.canonical(),
+        )?;
+        Ok(float)
+    }
+
+    /// In UTC, if it has a zone.
+    fn moment(&self, moment: Moment) -> Result<String> {
+        let moment = Moment { zone: Zone::None, ..moment.in_zone(Zone::Utc)? };
+        ensure!(moment.year >= 0, "MySQL has no years before 0. {}", self.make_text());
+        Ok(moment.to_string().replace('T', " "))
+    }
+
+    fn time(&self, text: String, fraction: usize) -> Result<Parameter> {
+        self.check_kept(fraction_digits(&text) <= fraction)?;
+        Ok(text.into())
+    }
+
+    fn text(&self, value: &Value) -> Result<Parameter> {
+        let text = if self.is_key { value.canonical() } else { value.text() };
+        let is_char = matches!(self.storage, Storage::Char);
+        ensure!(
+            !(self.is_key
+                && (is_char || self.ignores_blanks)
+                && !self.source.padded
+                && text.ends_with(' ')),
+            "the column cannot tell it from the same key with no trailing blank. Make it a VARCHAR \
+             with the collation utf8mb4_0900_bin (in MariaDB, utf8mb4_nopad_bin)"
+        );
+        Ok(if is_char { text.trim_end_matches(' ') } else { &text }.into())
+    }
+
+    fn check_kept(&self, kept: bool) -> Result<()> {
+        let or_allow = if self.is_key { "" } else { ", or set allow_rounding = true on the sink" };
+        ensure!(kept || self.may_round, "it would be rounded. {}{or_allow}", self.widen());
+        Ok(())
+    }
+
+    fn widen(&self) -> String {
+        format!("Give {} a wider type, or a text type, with ALTER TABLE", self.quoted)
+    }
+
+    fn make_text(&self) -> String {
+        format!(
+            "Give {} a text type with ALTER TABLE, or change the value in a plugin",
+            self.quoted
+        )
+    }
+}
+
+fn fraction_digits(text: &str) -> usize {
+    text.split_once('.').map_or(0, |(_, fraction)| fraction.trim_end_matches('0').len())
+}

@@ -1,0 +1,152 @@
+//! The connection, the server's names, and which of its faults pass.
+
+use std::fmt;
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result};
+use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, DriverError, Opts, OptsBuilder};
+use plugin_sdk::names;
+use tracing::info;
+
+use crate::sink::Transient;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const KEEPALIVE: Duration = Duration::from_secs(30);
+/// Strict, but zero dates and a zero key stay as they are. With no foreign key checks, tables can
+/// be written in any order, and rewriting a parent leaves its children alone.
+const SESSION: [&str; 2] = [
+    "SET NAMES utf8mb4",
+    "SET time_zone = '+00:00', foreign_key_checks = 0, autocommit = 1, \
+     sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION'",
+];
+/// They tell `ab` from `AB` and from `ab `: MySQL's and TiDB's, then MariaDB's.
+pub const EXACT_COLLATIONS: [&str; 2] = ["utf8mb4_0900_bin", "utf8mb4_nopad_bin"];
+
+pub struct Link {
+    pub connection: Conn,
+    /// The server's `max_allowed_packet`.
+    pub packet_bytes: usize,
+    pub key_collation: Option<&'static str>,
+}
+
+#[derive(Clone)]
+pub struct Name {
+    pub database: String,
+    pub table: String,
+}
+
+impl Name {
+    pub fn quoted(&self) -> String {
+        format!("{}.{}", quote(&self.database), quote(&self.table))
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.database, self.table)
+    }
+}
+
+pub fn quote(identifier: &str) -> String {
+    format!("`{}`", identifier.replace('`', "``"))
+}
+
+pub fn address(server: &Opts) -> String {
+    format!("{}:{}", server.ip_or_hostname(), server.tcp_port())
+}
+
+impl Link {
+    pub async fn connect(server: &Opts) -> Result<Self> {
+        let options = OptsBuilder::from_opts(server.clone())
+            // The database may not exist yet.
+            .db_name(None::<String>)
+            // Else the driver would move to whichever local server has the same socket path.
+            .prefer_socket(false)
+            .client_found_rows(true)
+            .tcp_keepalive(Some(KEEPALIVE))
+            .stmt_cache_size(128)
+            .setup(SESSION.into());
+        let connect = async {
+            let connection = tokio::time::timeout(CONNECT_TIMEOUT, Conn::new(options)).await;
+            anyhow::Ok(connection.map_err(|_| Transient("it does not answer".into()))??)
+        };
+        let mut connection = connect.await.with_context(|| {
+            format!(
+                "cannot connect to MySQL at {}; check that it runs, and the sink's `url`",
+                address(server)
+            )
+        })?;
+        let packet_bytes =
+            connection.query_first("SELECT @@max_allowed_packet").await?.unwrap_or(4 << 20);
+        let collations: Vec<String> =
+            connection.query("SELECT COLLATION_NAME FROM information_schema.COLLATIONS").await?;
+        let key_collation =
+            EXACT_COLLATIONS.into_iter().find(|exact| collations.iter().any(|own| own == exact));
+        Ok(Self { connection, packet_bytes, key_collation })
+    }
+
+    /// The server's spelling of a name, as far as it has one, and whether the table exists.
+    pub async fn locate(&mut self, wanted: &Name) -> Result<(Name, bool)> {
+        let Some(database) = self.find("SHOW DATABASES", &wanted.database).await? else {
+            return Ok((wanted.clone(), false));
+        };
+        let table =
+            self.find(&format!("SHOW TABLES FROM {}", quote(&database)), &wanted.table).await?;
+        let exists = table.is_some();
+        Ok((Name { database, table: table.unwrap_or_else(|| wanted.table.clone()) }, exists))
+    }
+
+    /// Creates a table, and its database if that is missing.
+    pub async fn create(&mut self, name: &Name, definition: &str) -> Result<()> {
+        if self.find("SHOW DATABASES", &name.database).await?.is_none() {
+            self.define(&format!("CREATE DATABASE IF NOT EXISTS {}", quote(&name.database)))
+                .await?;
+        }
+        let table = name.quoted();
+        self.define(&format!(
+            "CREATE TABLE IF NOT EXISTS {table} ({definition}) ENGINE=InnoDB CHARSET=utf8mb4"
+        ))
+        .await?;
+        info!("created the table {name}");
+        Ok(())
+    }
+
+    pub async fn define(&mut self, statement: &str) -> Result<()> {
+        self.connection
+            .query_drop(statement)
+            .await
+            .with_context(|| format!("cannot run {statement}"))
+    }
+
+    pub async fn has_row(&mut self, name: &Name, condition: &str) -> Result<bool> {
+        let query = format!("SELECT 1 FROM {} WHERE {condition} LIMIT 1", name.quoted());
+        Ok(self.connection.query_first::<u8, _>(query).await?.is_some())
+    }
+
+    async fn find(&mut self, listing: &str, wanted: &str) -> Result<Option<String>> {
+        let mut listed: Vec<String> = self.connection.query(listing).await?;
+        Ok(names::find(wanted, listed.iter().map(String::as_str))?
+            .map(|index| listed.swap_remove(index)))
+    }
+}
+
+/// Marks the faults after which the whole transaction can be tried again.
+pub fn judge(error: Error) -> Error {
+    let passes = match error.downcast_ref() {
+        Some(
+            mysql_async::Error::Io(_) | mysql_async::Error::Driver(DriverError::ConnectionClosed),
+        ) => true,
+        Some(mysql_async::Error::Server(fault)) => match fault.code {
+            // Lock wait timeout; deadlock.
+            1205 | 1213 => true,
+            // Too many connections; shutting down; killed; closed as idle.
+            1040 | 1053 | 1317 | 1927 | 4031 => true,
+            // TiDB: write conflicts, a schema change, and storage nodes that are away.
+            8002 | 8022 | 8028 | 9001..=9005 | 9007 => true,
+            _ => false,
+        },
+        _ => false,
+    };
+    if passes { Transient(format!("{error:#}")).into() } else { error }
+}

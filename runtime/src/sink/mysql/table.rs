@@ -1,0 +1,98 @@
+//! A source table matched to its target, column by column.
+
+use anyhow::{Context, Result, ensure};
+use plugin_sdk::names::same_but_for_case;
+use plugin_sdk::{Shape, Type};
+
+use super::Settings;
+use super::bind::{Binding, Storage};
+use super::layout::Layout;
+use super::link::{EXACT_COLLATIONS, Name, quote};
+use crate::START_OVER;
+
+pub struct Table {
+    pub name: Name,
+    pub shape: Shape,
+    /// The columns that are written, in the shape's order.
+    pub columns: Vec<Binding>,
+    /// The target's other columns, quoted, which keep their values.
+    pub unsent: Vec<String>,
+    /// Whether rows with different keys can clash in some unique index.
+    pub can_clash: bool,
+}
+
+impl Table {
+    pub fn new(name: Name, shape: &Shape, layout: &Layout, settings: &Settings) -> Result<Self> {
+        let mut columns = Vec::new();
+        for column in shape.columns.iter().filter(|column| !column.untyped) {
+            let target = layout
+                .column(&column.name)
+                .with_context(|| format!("{name} has no column {}", column.name))?;
+            let is_key = shape.key.contains(&column.name);
+            ensure!(
+                !is_key || !target.generated,
+                "the key column {} of {name} is generated; make it a plain one",
+                target.name
+            );
+            let storage = Storage::parse(&target.declared);
+            let collation = target.collation.as_deref().filter(|collation| *collation != "binary");
+            if let Some(collation) =
+                collation.filter(|_| is_key && matches!(column.kind, Type::Text | Type::Bytes))
+            {
+                ensure!(
+                    collation.ends_with("_bin"),
+                    "the key column {} of {name} has the collation {collation}, under which keys that \
+                     differ in the source would overwrite each other. Run ALTER TABLE {} MODIFY {} {} \
+                     COLLATE {} NOT NULL (in MariaDB, {})",
+                    target.name,
+                    name.quoted(),
+                    quote(&target.name),
+                    target.declared,
+                    EXACT_COLLATIONS[0],
+                    EXACT_COLLATIONS[1]
+                );
+            }
+            if !target.generated {
+                columns.push(Binding {
+                    source: column.clone(),
+                    quoted: quote(&target.name),
+                    declared: target.declared.clone(),
+                    storage,
+                    is_key,
+                    ignores_blanks: collation
+                        .is_some_and(|own| !own.contains("0900") && !own.contains("nopad")),
+                    may_round: settings.allow_rounding && !is_key,
+                    options: settings.options.clone(),
+                });
+            }
+        }
+
+        let has_key = |parts: &&Vec<Option<String>>| {
+            shape
+                .key
+                .iter()
+                .all(|key| parts.iter().flatten().any(|part| same_but_for_case(part, key)))
+        };
+        ensure!(
+            shape.key.is_empty()
+                || layout.unique.iter().filter(has_key).any(|parts| parts.len() == shape.key.len()),
+            "{name} has no primary or unique key on exactly ({}), the key of {}. Give it one, on whole \
+             columns, or {START_OVER}",
+            shape.key.join(", "),
+            shape.name
+        );
+        let can_clash = !layout.unique.iter().all(|parts| has_key(&parts));
+        let stored = layout
+            .columns
+            .iter()
+            .filter(|column| !column.generated)
+            .map(|column| quote(&column.name));
+        let unsent =
+            stored.filter(|name| columns.iter().all(|sent| sent.quoted != *name)).collect();
+        Ok(Self { name, shape: shape.clone(), columns, unsent, can_clash })
+    }
+
+    pub fn key(&self) -> Vec<&Binding> {
+        self.columns.iter().filter(|column| column.is_key).collect()
+    }
+}

@@ -1,0 +1,335 @@
+//! The statements that apply one table's folded changes.
+
+use anyhow::{Context, Error, Result, bail, ensure};
+use mysql_async::Value as Parameter;
+use mysql_async::prelude::Queryable;
+use plugin_sdk::{Row, Value};
+
+use super::bind::Binding;
+use super::link::Link;
+use super::table::Table;
+use crate::START_OVER;
+use crate::sink::fold::{Action, Step, describe, missing_row};
+
+/// Well below the protocol's 65,535; longer statements are no faster.
+const MOST_PARAMETERS: usize = 16_384;
+/// With many more, the optimiser gives up on the index.
+const MOST_KEYS: usize = 512;
+const STATEMENT_BYTES: usize = 4 << 20;
+/// A parameter's type and length.
+const PARAMETER_BYTES: usize = 12;
+
+pub struct Writer<'w> {
+    pub link: &'w mut Link,
+    pub table: &'w Table,
+}
+
+impl<'w> Writer<'w> {
+    pub async fn apply(&mut self, steps: &[Step<'_>]) -> Result<()> {
+        for step in steps {
+            match step {
+                Step::Keyed(actions) if self.table.can_clash => {
+                    self.rewrite(actions.values()).await?
+                }
+                Step::Keyed(actions) => self.upsert(actions.values()).await?,
+                Step::Move { before, after } => self.patch(before, after).await?,
+                Step::Truncate(scope) => self.truncate(scope).await?,
+                Step::Append(rows) => self.insert(&rows.iter().collect::<Vec<_>>(), "").await?,
+                Step::Replace { before, after } => self.replace(before, after.as_ref()).await?,
+            }
+        }
+        Ok(())
+    }
+
+    async fn upsert(&mut self, actions: impl Iterator<Item = &Action<'_>>) -> Result<()> {
+        let (mut puts, mut deletes) = (Vec::new(), Vec::new());
+        for action in actions {
+            match action {
+                Action::Put(row) => puts.push(row),
+                Action::Delete(row) => deletes.push(row),
+                Action::Patch(row) => self.patch(row, row).await?,
+            }
+        }
+        self.delete(&deletes).await?;
+        let sets =
+            list(&self.table.columns, ", ", |column| format!("{0} = VALUES({0})", column.quoted));
+        self.insert(&puts, &format!(" ON DUPLICATE KEY UPDATE {sets}")).await
+    }
+
+    /// For a table with a second unique index, where an upsert could overwrite another key's row,
+    /// and where rows may trade values: all old rows go first.
+    async fn rewrite(&mut self, actions: impl Iterator<Item = &Action<'_>> + Clone) -> Result<()> {
+        let (table, key) = (self.table, self.table.key());
+        let (mut whole, mut merged) = (Vec::new(), Vec::new());
+        for action in actions.clone().filter(|action| !matches!(action, Action::Delete(_))) {
+            let (row, is_patch) = (action.row(), matches!(action, Action::Patch(_)));
+            let (sent, absent): (Vec<_>, Vec<_>) = table
+                .columns
+                .iter()
+                .partition(|column| !is_patch || row.exact(&column.source.name).is_some());
+            let kept: Vec<&String> =
+                absent.iter().map(|column| &column.quoted).chain(&table.unsent).collect();
+            let mut old = None;
+            if !kept.is_empty() || is_patch {
+                let kept = list(kept.iter().copied().chain([&"1".to_owned()]), ", ", String::clone);
+                let query = format!(
+                    "SELECT {kept} FROM {} WHERE {} FOR UPDATE",
+                    table.name.quoted(),
+                    equal(&key)
+                );
+                old = self
+                    .link
+                    .connection
+                    .exec_first::<mysql_async::Row, _, _>(query, self.bind(&key, row)?)
+                    .await?;
+            }
+            match old {
+                None if is_patch => bail!(missing_row(&table.shape, row)),
+                None => whole.push(row),
+                Some(old) => {
+                    let mut values = self.bind(&sent, row)?;
+                    values.extend(old.unwrap().into_iter().take(kept.len()));
+                    merged.push((
+                        row,
+                        list(
+                            sent.iter().map(|column| &column.quoted).chain(kept),
+                            ", ",
+                            String::clone,
+                        ),
+                        values,
+                    ));
+                }
+            }
+        }
+        self.delete(&actions.map(Action::row).collect::<Vec<_>>()).await?;
+        for (row, names, values) in merged {
+            let places = vec!["?"; values.len()].join(", ");
+            self.run(
+                format!("INSERT INTO {} ({names}) VALUES ({places})", table.name.quoted()),
+                values,
+                &[row],
+            )
+            .await?;
+        }
+        self.insert(&whole, "").await
+    }
+
+    async fn patch(&mut self, before: &Row<'_>, after: &Row<'_>) -> Result<()> {
+        let key = self.table.key();
+        let found = self.update(after, &equal(&key), self.bind(&key, before)?).await?;
+        ensure!(found, missing_row(&self.table.shape, after));
+        Ok(())
+    }
+
+    /// Changes or removes one of the rows that are like `before`, in a table with no key.
+    async fn replace(&mut self, before: &Row<'_>, after: Option<&Row<'_>>) -> Result<()> {
+        let (table, shape) = (self.table.name.quoted(), &self.table.shape);
+        let mut telling = self.carried(before);
+        telling.retain(|column| !column.source.volatile);
+        let (condition, values) = (identical(&telling), self.bind(&telling, before)?);
+        if let Some(absent) = shape.first_absent(before) {
+            let query = format!("SELECT 1 FROM {table} WHERE {condition} LIMIT 2 FOR UPDATE");
+            let matches: Vec<u8> = self.link.connection.exec(query, values.clone()).await?;
+            ensure!(
+                matches.len() < 2,
+                "{} has no key, its change does not carry {}, and several rows are alike in all else. \
+                 Give the table a key, or drop that column with the rename plugin; then {START_OVER}",
+                describe(shape, before),
+                absent.name
+            );
+        }
+        let Some(after) = after else {
+            return self
+                .run(format!("DELETE FROM {table} WHERE {condition} LIMIT 1"), values, &[before])
+                .await;
+        };
+        if !self.update(after, &condition, values).await? {
+            ensure!(shape.first_absent(after).is_none(), missing_row(shape, after));
+            self.insert(&[after], "").await?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether there was a row to update.
+    async fn update(
+        &mut self,
+        row: &Row<'_>,
+        condition: &str,
+        compared: Vec<Parameter>,
+    ) -> Result<bool> {
+        // An undeclared column that the row lacks is NULL, where a declared one is unchanged.
+        let columns = self.table.columns.iter();
+        let sent: Vec<_> = columns
+            .filter(|own| own.source.inferred || row.exact(&own.source.name).is_some())
+            .collect();
+        let sets = list(&sent, ", ", |column| format!("{} = ?", column.quoted));
+        let statement =
+            format!("UPDATE {} SET {sets} WHERE {condition} LIMIT 1", self.table.name.quoted());
+        self.run(statement, [self.bind(&sent, row)?, compared].concat(), &[row]).await?;
+        Ok(self.link.connection.affected_rows() > 0)
+    }
+
+    /// TRUNCATE would commit, and so part the rows from their position.
+    async fn truncate(&mut self, scope: &Row<'_>) -> Result<()> {
+        let columns = self.carried(scope);
+        ensure!(
+            columns.len() == scope.len(),
+            "the scope of a truncate, {}, names a column that it lacks",
+            scope.to_json()
+        );
+        let statement =
+            format!("DELETE FROM {} WHERE {}", self.table.name.quoted(), identical(&columns));
+        self.run(statement, self.bind(&columns, scope)?, &[]).await
+    }
+
+    async fn insert(&mut self, rows: &[&Row<'_>], ending: &str) -> Result<()> {
+        let (table, columns) =
+            (self.table.name.quoted(), self.table.columns.iter().collect::<Vec<_>>());
+        let names = list(&columns, ", ", |column| column.quoted.clone());
+        let places = format!("({})", vec!["?"; columns.len()].join(","));
+        let statement = |count| {
+            format!(
+                "INSERT INTO {table} ({names}) VALUES {}{ending}",
+                vec![&*places; count].join(",")
+            )
+        };
+        self.run_in_chunks(rows, &columns, MOST_PARAMETERS / columns.len().max(1), statement).await
+    }
+
+    async fn delete(&mut self, rows: &[&Row<'_>]) -> Result<()> {
+        let (table, key) = (self.table.name.quoted(), self.table.key());
+        let statement = |count| match key[..] {
+            [only] => format!(
+                "DELETE FROM {table} WHERE {} IN ({})",
+                only.quoted,
+                vec![only.placeholder(); count].join(",")
+            ),
+            _ => format!("DELETE FROM {table} WHERE ({})", vec![equal(&key); count].join(") OR (")),
+        };
+        self.run_in_chunks(rows, &key, MOST_KEYS, statement).await
+    }
+
+    /// Chunks are powers of two, so that few statements need preparing.
+    async fn run_in_chunks(
+        &mut self,
+        mut rows: &[&Row<'_>],
+        columns: &[&Binding],
+        most: usize,
+        statement: impl Fn(usize) -> String,
+    ) -> Result<()> {
+        let budget = STATEMENT_BYTES.min(self.link.packet_bytes / 2);
+        let mut values = Vec::new();
+        while !rows.is_empty() {
+            let mut count = 1 << rows.len().min(most.max(1)).ilog2();
+            for row in rows.iter().take(count).skip(values.len() / columns.len().max(1)) {
+                values.append(&mut self.bind(columns, row)?);
+            }
+            while count > 1 && size(&values[..count * columns.len()]) > budget {
+                count /= 2;
+            }
+            self.run(
+                statement(count),
+                values.drain(..count * columns.len()).collect(),
+                &rows[..count],
+            )
+            .await?;
+            rows = &rows[count..];
+        }
+        Ok(())
+    }
+
+    async fn run(
+        &mut self,
+        statement: String,
+        values: Vec<Parameter>,
+        rows: &[&Row<'_>],
+    ) -> Result<()> {
+        let (bytes, limit) = (size(&values) + 64, self.link.packet_bytes);
+        // The server would only hang up, and the batch be tried again for ever.
+        if let Some(row) = rows.first().filter(|_| bytes > limit) {
+            let row = describe(&self.table.shape, row);
+            bail!(
+                "{row} has {bytes} bytes, and the server's max_allowed_packet is {limit}; raise that"
+            );
+        }
+        self.link
+            .connection
+            .exec_drop(statement, values)
+            .await
+            .map_err(|error| self.blame(error, rows))
+    }
+
+    /// Adds the row that the server means, and what to do.
+    fn blame(&self, error: mysql_async::Error, rows: &[&Row]) -> Error {
+        let mysql_async::Error::Server(fault) = &error else { return error.into() };
+        let number = fault
+            .message
+            .rsplit_once(" at row ")
+            .and_then(|(_, number)| number.parse::<usize>().ok());
+        let index =
+            if rows.len() == 1 { Some(0) } else { number.and_then(|number| number.checked_sub(1)) };
+        let row = index.and_then(|index| rows.get(index));
+        let row = row.map_or_else(
+            || format!("a row of {}", self.table.shape.name),
+            |row| describe(&self.table.shape, row),
+        );
+        let remedy = match fault.code {
+            1062 => " clashes with another row; remove that row or the unique index, and run again",
+            1048 | 1264 | 1265 | 1292 | 1364 | 1366 | 1406 | 3140 | 3819 => {
+                " does not fit; alter the column, and run again"
+            }
+            8025 => " is over TiDB's txn-entry-size-limit; raise that, and run again",
+            _ => " was not written",
+        };
+        Error::from(error).context(format!("{row}{remedy}"))
+    }
+
+    fn carried(&self, row: &Row) -> Vec<&'w Binding> {
+        self.table
+            .columns
+            .iter()
+            .filter(|column| row.exact(&column.source.name).is_some())
+            .collect()
+    }
+
+    /// A column that the row does not carry is NULL.
+    fn bind(&self, columns: &[&Binding], row: &Row) -> Result<Vec<Parameter>> {
+        let mut fields = row.iter();
+        let mut bind = |column: &&Binding| {
+            let name = &column.source.name;
+            let in_order = fields.next().filter(|(own, _)| own == name).map(|(_, value)| value);
+            column.bind(in_order.or_else(|| row.exact(name)).unwrap_or(&Value::NULL))
+        };
+        columns
+            .iter()
+            .map(&mut bind)
+            .collect::<Result<_>>()
+            .with_context(|| describe(&self.table.shape, row))
+    }
+}
+
+fn list<T>(
+    items: impl IntoIterator<Item = T>,
+    separator: &str,
+    show: impl Fn(T) -> String,
+) -> String {
+    items.into_iter().map(show).collect::<Vec<_>>().join(separator)
+}
+
+fn equal(key: &[&Binding]) -> String {
+    list(key, " AND ", |column| format!("{} = {}", column.quoted, column.placeholder()))
+}
+
+fn identical(columns: &[&Binding]) -> String {
+    if columns.is_empty() {
+        "TRUE".into()
+    } else {
+        list(columns, " AND ", |column| column.identical())
+    }
+}
+
+fn size(values: &[Parameter]) -> usize {
+    let content =
+        |value: &Parameter| if let Parameter::Bytes(bytes) = value { bytes.len() } else { 0 };
+    values.iter().map(|value| content(value) + PARAMETER_BYTES).sum()
+}

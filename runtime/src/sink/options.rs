@@ -1,0 +1,103 @@
+//! The settings that every sink with targets has.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use jiff::civil::DateTime;
+use jiff::tz::{Offset, TimeZone};
+use plugin_sdk::names::same_but_for_case;
+use plugin_sdk::{Moment, TableName, Zone};
+use serde::Deserialize;
+
+use crate::config::Section;
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Case {
+    #[default]
+    Keep,
+    Lower,
+    Upper,
+}
+
+pub struct Keys {
+    case: Option<Case>,
+    types: Option<BTreeMap<String, String>>,
+    timezone: Option<String>,
+}
+
+#[derive(Clone)]
+pub struct Options {
+    case: Case,
+    /// By `column` or `table.column`.
+    types: BTreeMap<String, String>,
+    /// None for UTC.
+    timezone: Option<TimeZone>,
+}
+
+impl Keys {
+    pub fn take_from(section: &mut Section) -> Result<Self> {
+        Ok(Self {
+            case: section.take("case")?,
+            types: section.take("types")?,
+            timezone: section.take("timezone")?,
+        })
+    }
+
+    pub fn resolve(self) -> Result<Options> {
+        let timezone = self.timezone.map(|name| {
+            let zone = jiff::fmt::temporal::DateTimeParser::new().parse_time_zone(&name).ok();
+            zone.with_context(|| format!("`{name}` is no time zone such as Europe/Paris or +08:00"))
+        });
+        let (case, types) = (self.case.unwrap_or_default(), self.types.unwrap_or_default());
+        Ok(Options { case, types, timezone: timezone.transpose()? })
+    }
+}
+
+impl Options {
+    /// The spelling of a table or column that the sink creates.
+    pub fn spell(&self, name: &str) -> String {
+        match self.case {
+            Case::Keep => name.to_owned(),
+            Case::Lower => name.to_lowercase(),
+            Case::Upper => name.to_uppercase(),
+        }
+    }
+
+    /// The type that the user wants for a column.
+    pub fn type_of(&self, table: &TableName, column: &str) -> Option<&str> {
+        let find =
+            |wanted: &str| self.types.iter().find(|(name, _)| same_but_for_case(name, wanted));
+        find(&format!("{}.{column}", table.table))
+            .or_else(|| find(column))
+            .map(|(_, kind)| kind.as_str())
+    }
+
+    pub fn types(&self) -> impl Iterator<Item = &str> {
+        self.types.values().map(String::as_str)
+    }
+
+    pub fn has_timezone(&self) -> bool {
+        self.timezone.is_some()
+    }
+
+    /// The instant that a time stands for. One that occurs twice is the first of the two.
+    pub fn instant(&self, moment: Moment) -> Result<Moment> {
+        let Moment { year, month, day, hour, minute, second, nanosecond, zone } = moment;
+        let civil = DateTime::new(year, month, day, hour, minute, second, nanosecond);
+        let (Some(timezone), Zone::None, Ok(civil)) = (&self.timezone, zone, civil) else {
+            return Ok(moment);
+        };
+        let utc = Offset::UTC.to_datetime(timezone.to_timestamp(civil)?);
+        Ok(Moment {
+            year: utc.year(),
+            month: utc.month(),
+            day: utc.day(),
+            hour: utc.hour(),
+            minute: utc.minute(),
+            second: utc.second(),
+            nanosecond,
+            zone: Zone::Utc,
+        })
+    }
+}

@@ -1,0 +1,85 @@
+//! A sink that writes to stdout.
+
+use std::fmt::{self, Write as _};
+use std::io::{self, ErrorKind, Write as _};
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use clap::ValueEnum;
+use plugin_sdk::{Event, Op, Row};
+use serde::Deserialize;
+
+use super::{Delivery, Sink};
+
+#[derive(Clone, Copy, Default, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    /// One event a line
+    #[default]
+    Json,
+    /// +I, -U, +U and -D rows
+    Table,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Print {
+    #[serde(default)]
+    pub format: Format,
+}
+
+/// Whoever read stdout, `head` perhaps, has closed it.
+#[derive(Debug)]
+pub struct ReaderLeft;
+
+impl fmt::Display for ReaderLeft {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("stdout was closed")
+    }
+}
+
+impl std::error::Error for ReaderLeft {}
+
+#[async_trait(?Send)]
+impl Sink for Print {
+    async fn write(&mut self, delivery: &Delivery) -> Result<u64> {
+        let mut changes = 0;
+        for portion in delivery.portions() {
+            let mut text = String::new();
+            for line in portion?.lines() {
+                let (op, line) = line?;
+                changes += u64::from(op != Op::Shape);
+                match self.format {
+                    Format::Json => writeln!(text, "{line}")?,
+                    Format::Table => write_rows(&Event::parse(line)?, &mut text)?,
+                }
+            }
+            match io::stdout().lock().write_all(text.as_bytes()) {
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => {
+                    return Err(ReaderLeft.into());
+                }
+                written => written.context("cannot write to stdout")?,
+            }
+        }
+        Ok(changes)
+    }
+}
+
+fn write_rows(event: &Event, text: &mut String) -> Result<()> {
+    let scope = event.scope()?.unwrap_or_default();
+    let rows: &[(&str, Option<&Row>)] = match event.op {
+        Op::Shape => &[],
+        Op::Truncate => &[("-T", Some(&scope))],
+        Op::Update => &[("-U", event.before.as_ref()), ("+U", event.after.as_ref())],
+        _ => &[("-D", event.before.as_ref()), ("+I", event.after.as_ref())],
+    };
+    for (sign, row) in rows.iter().filter_map(|(sign, row)| Some((sign, (*row)?))) {
+        // Values stay JSON, so that no row can hold a line feed or a terminal's control codes.
+        write!(text, "{sign} {}", event.table.escape_debug())?;
+        for (name, value) in row.iter() {
+            write!(text, "  {}={}", name.escape_debug(), value.json())?;
+        }
+        text.push('\n');
+    }
+    Ok(())
+}

@@ -1,0 +1,379 @@
+//! Decodes a committed transaction into changes of whole rows, with their LOBs put together.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use plugin_sdk::TableName;
+
+use super::column::OracleType;
+use super::image::{Change, Image, Values};
+use super::lob::{Lob, check_size};
+use super::raw::Storage;
+use super::redo::lob::{self as plsql, Call, Locator};
+use super::redo::{Literal, Pairs, dml};
+use super::row::Operation;
+use super::table::Table;
+use super::transaction::{Entry, Transaction};
+use super::value;
+use crate::START_OVER;
+
+/// A change's index and a column's.
+type Cell = (usize, usize);
+
+pub fn decode(transaction: &Transaction, storage: &Storage) -> Result<(Vec<Change>, Values)> {
+    if let Some(undo) = &transaction.stray_undo {
+        let fault =
+            undo.fault.unwrap_or("a change was rolled back, and the redo does not show which");
+        return Err(stop(&undo.table, undo.scn, &anyhow::anyhow!(fault)));
+    }
+    let mut builder = Builder::default();
+    for entry in &transaction.entries {
+        builder.add(entry, storage).map_err(|error| stop(&entry.table, entry.scn, &error))?;
+    }
+    if let Some(last) = transaction.entries.last() {
+        builder.end_writes().map_err(|error| stop(&last.table, last.scn, &error))?;
+    }
+    if let Some((index, column)) = builder.lobs.keys().next() {
+        let Change { table, scn, .. } = &builder.changes[*index];
+        let column = table.column_name(*column);
+        return Err(stop(
+            table,
+            *scn,
+            &anyhow::anyhow!(
+                "only a part of the LOB {column} was written, and the redo lacks the rest"
+            ),
+        ));
+    }
+    Ok((builder.changes, builder.values))
+}
+
+pub fn stop(table: &Table, scn: u64, cause: &anyhow::Error) -> anyhow::Error {
+    anyhow::anyhow!(
+        "{} at SCN {scn}: {cause:#}. To get past this change, {START_OVER}",
+        table.shape.name
+    )
+}
+
+#[derive(Default)]
+struct Builder<'t> {
+    changes: Vec<Change>,
+    values: Values,
+    /// For tables with LOBs, the latest change of each row, by the row's identity before or after.
+    latest: HashMap<(TableName, String), usize>,
+    /// The change of the same row before each of those.
+    previous: HashMap<usize, usize>,
+    /// The latest change has only a placeholder for a ROWID, so its statement may go on.
+    is_open: bool,
+    /// The LOBs being written, and those that the writes have left in part unknown.
+    lobs: BTreeMap<Cell, Lob>,
+    /// What the latest locator names, and whether its statement may go on.
+    locator: Option<(Cell, bool)>,
+    /// A BasicFile's writes, which can come before their INSERT.
+    unlocated: Vec<Call<'t>>,
+    /// An XML document or a long string on its way; `None` within is NULL.
+    document: Option<(Cell, Option<Vec<u8>>)>,
+}
+
+impl<'t> Builder<'t> {
+    fn add(&mut self, entry: &'t Entry, storage: &Storage) -> Result<()> {
+        if let Some(fault) = entry.fault {
+            bail!(fault);
+        }
+        let sql = str::from_utf8(&entry.sql).context("the redo text is not UTF-8")?;
+        match entry.operation {
+            Operation::LobLocator | Operation::LobCall => {
+                plsql::calls(sql)?
+                    .into_iter()
+                    .try_for_each(|call| self.call(call, entry, storage))?;
+            }
+            Operation::XmlBegin => {
+                self.begin_document(plsql::document_locator(sql)?, entry, storage)?
+            }
+            Operation::LongStringBegin => {
+                self.begin_document(
+                    plsql::document_locator(&plsql::long_string_statement(sql)?)?,
+                    entry,
+                    storage,
+                )?;
+            }
+            Operation::XmlWrite => self.extend_document(plsql::xml_piece(sql)?)?,
+            Operation::LongStringWrite => self.extend_document(plsql::long_string_piece(sql)?)?,
+            Operation::DocumentEnd => self.end_document()?,
+            Operation::Ddl => self.push(entry, None, None),
+            _ => self.statement(sql, entry, storage)?,
+        }
+        if entry.closed {
+            if let Some(change) = self.changes.last_mut().filter(|_| self.is_open) {
+                change.row_id = entry.row_id;
+            }
+            (self.is_open, self.locator) = (false, self.locator.map(|(cell, _)| (cell, false)));
+        }
+        Ok(())
+    }
+
+    fn statement(&mut self, sql: &str, entry: &Entry, storage: &Storage) -> Result<()> {
+        let table = &*entry.table;
+        let is_extended = |name: &str| matches!(table.find(name, 0), Ok(Some(named)) if table.fields[named.index].extended);
+        let has_extended = table.fields.iter().any(|field| field.extended);
+        let dml::Dml { assigned, conditions } =
+            dml::parse(sql, &|name| has_extended && is_extended(name))?;
+        let verb = sql.trim_ascii_start().get(..6).unwrap_or_default();
+        ensure!(
+            verb.eq_ignore_ascii_case(name_of(entry.operation)),
+            "the redo text does not fit its operation code"
+        );
+
+        let before = (entry.operation != Operation::Insert)
+            .then(|| self.values.conditions(table, conditions, storage));
+        let before = before.transpose()?;
+        let mut after = (entry.operation != Operation::Delete)
+            .then(|| before.clone().unwrap_or_else(|| vec![None; table.fields.len()]));
+        if let Some(after) = &mut after {
+            self.values.assign(table, after, &assigned, storage)?;
+        }
+        for image in before.iter().chain(after.iter().filter(|_| !table.key.is_empty())) {
+            self.values.check_identifies(table, image)?;
+        }
+        if !table.has_lobs() {
+            self.push(entry, before, after);
+            return Ok(());
+        }
+        self.locator = self.locator.map(|(cell, _)| (cell, false));
+        match (&before, &after) {
+            (Some(before), Some(after)) if self.fills_open_change(table, before, &assigned) => {
+                self.merge(entry, after, &assigned)?
+            }
+            _ => self.push(entry, before, after),
+        }
+        self.place_unlocated(table, &assigned)
+    }
+
+    /// Whether an UPDATE only gives the LOBs of the INSERT or UPDATE before it.
+    fn fills_open_change(&self, table: &Table, before: &Image, assigned: &Pairs) -> bool {
+        let is_lob = |name: &str| matches!(table.find(name, 0), Ok(Some(named)) if table.fields[named.index].out_of_line);
+        let open =
+            self.changes.last().filter(|last| self.is_open && std::ptr::eq(&*last.table, table));
+        let same_row = |after: &Image| {
+            self.values.identity(table, after) == self.values.identity(table, before)
+        };
+        open.and_then(|last| last.after.as_ref()).is_some_and(same_row)
+            && assigned.iter().all(|(name, _)| is_lob(name))
+    }
+
+    fn merge(&mut self, entry: &Entry, after: &Image, assigned: &Pairs) -> Result<()> {
+        let index = self.changes.len() - 1;
+        for (name, _) in assigned {
+            if let Some(named) = entry.table.find(name, 0)? {
+                self.lobs.remove(&(index, named.index));
+                self.set((index, named.index), after[named.index].clone());
+            }
+        }
+        self.changes[index].row_id = entry.row_id;
+        self.is_open = entry.row_id.is_none();
+        Ok(())
+    }
+
+    fn push(&mut self, entry: &Entry, before: Option<Image>, after: Option<Image>) {
+        let (table, index) = (entry.table.clone(), self.changes.len());
+        if table.has_lobs() {
+            for (image, is_before) in [(&before, true), (&after, false)] {
+                let Some(image) = image else { continue };
+                let earlier = self
+                    .latest
+                    .insert((table.shape.name.clone(), self.values.identity(&table, image)), index);
+                self.previous.extend(
+                    earlier
+                        .filter(|_| is_before && !table.key.is_empty())
+                        .map(|earlier| (index, earlier)),
+                );
+            }
+        }
+        self.is_open = entry.row_id.is_none();
+        self.changes.push(Change { table, before, after, scn: entry.scn, row_id: entry.row_id });
+    }
+
+    fn set(&mut self, (index, column): Cell, value: Option<std::ops::Range<usize>>) {
+        if let Some(after) = &mut self.changes[index].after {
+            after[column] = value;
+        }
+    }
+
+    /// Finds the change that a locator's writes belong to, or makes an update for them.
+    fn locate(&mut self, locator: Locator, entry: &Entry, storage: &Storage) -> Result<Cell> {
+        let table = &entry.table;
+        let named = table
+            .find(locator.column, 0)?
+            .filter(|named| !named.raw && table.fields[named.index].out_of_line);
+        let column = named
+            .with_context(|| format!("the redo writes to {} as to a LOB", locator.column))?
+            .index;
+        let row = self.values.conditions(table, locator.row, storage)?;
+        self.values.check_identifies(table, &row)?;
+        let identity = (table.shape.name.clone(), self.values.identity(table, &row));
+        let latest = self
+            .latest
+            .get(&identity)
+            .copied()
+            .filter(|index| Arc::ptr_eq(&self.changes[*index].table, table));
+        let is_last = latest.is_some_and(|index| index + 1 == self.changes.len());
+        match latest.map(|index| (index, &self.changes[index].after)) {
+            Some((index, Some(_))) if is_last => return Ok((index, column)),
+            // Without a key it could be any of several equal rows.
+            _ if table.key.is_empty() => {}
+            Some((index, Some(after))) if self.values.identity(table, after) == identity.1 => {
+                return Ok((index, column));
+            }
+            Some(_) => bail!("the redo writes a LOB of a row that is gone"),
+            None => {}
+        }
+        let mut after = row.clone();
+        after[column] = None;
+        self.push(entry, Some(row), Some(after));
+        Ok((self.changes.len() - 1, column))
+    }
+
+    fn call(&mut self, call: Call<'t>, entry: &Entry, storage: &Storage) -> Result<()> {
+        let begins = matches!(call, Call::Write { offset: 1, .. });
+        match (call, self.locator) {
+            (Call::Select(locator), _) => {
+                self.apply_unlocated()?;
+                let cell = self.locate(locator, entry, storage)?;
+                if self.locator.is_some_and(|((index, _), _)| index != cell.0) {
+                    self.store_whole_lobs()?;
+                }
+                self.locator = Some((cell, true));
+            }
+            (call, Some((cell, goes_on))) if self.unlocated.is_empty() && (goes_on || !begins) => {
+                ensure!(
+                    Arc::ptr_eq(&self.changes[cell.0].table, &entry.table),
+                    "a LOB write follows another table's locator"
+                );
+                self.apply(cell, &call)?;
+            }
+            (call, _) => self.unlocated.push(call),
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, cell: Cell, call: &Call) -> Result<()> {
+        let mut lob = match self.lobs.remove(&cell) {
+            Some(lob) => lob,
+            None => self.lob_before_writes(cell)?,
+        };
+        match call {
+            Call::Write { length, offset, data, .. } => lob.write(*length, *offset, data)?,
+            Call::Trim { length } => lob.trim(*length)?,
+            Call::Erase { length, offset } => lob.erase(*length, *offset)?,
+            Call::Select(_) => {}
+        }
+        self.lobs.insert(cell, lob);
+        Ok(())
+    }
+
+    fn lob_before_writes(&self, (index, column): Cell) -> Result<Lob> {
+        let binary = is_binary(&self.changes[index].table, column);
+        for index in std::iter::successors(Some(index), |index| self.previous.get(index).copied()) {
+            if let Some(lob) = self.lobs.get(&(index, column)) {
+                return Ok(lob.clone());
+            }
+            let Change { before, after, .. } = &self.changes[index];
+            if let Some(json) = [after, before]
+                .into_iter()
+                .flatten()
+                .find_map(|image| self.values.get(image, column))
+            {
+                return Lob::new(binary, Some(json));
+            }
+        }
+        Lob::new(binary, None)
+    }
+
+    /// Gives waiting writes to the one empty LOB of their kind in the statement just read.
+    fn place_unlocated(&mut self, table: &Table, assigned: &Pairs) -> Result<()> {
+        let Some(Call::Write { binary, .. }) = self.unlocated.first() else {
+            return self.apply_unlocated();
+        };
+        let empty = assigned.iter().filter(|(_, value)| *value == Literal::Empty);
+        let columns = empty.filter_map(|(name, _)| Some(table.find(name, 0).ok()??.index));
+        match columns.filter(|column| is_binary(table, *column) == *binary).collect::<Vec<_>>()[..]
+        {
+            [] => {}
+            [column] => self.locator = Some(((self.changes.len() - 1, column), true)),
+            _ => bail!("LOB writes came with no locator, and could belong to several columns"),
+        }
+        self.apply_unlocated()
+    }
+
+    /// Writes that no INSERT has claimed belong to the latest locator.
+    fn apply_unlocated(&mut self) -> Result<()> {
+        for call in std::mem::take(&mut self.unlocated) {
+            self.apply(
+                self.locator.context("a LOB write does not say which row it belongs to")?.0,
+                &call,
+            )?;
+        }
+        Ok(())
+    }
+
+    fn store_whole_lobs(&mut self) -> Result<()> {
+        for (cell, lob) in self.lobs.extract_if(.., |_, lob| lob.is_whole()).collect::<Vec<_>>() {
+            let json = self.values.add(|out| {
+                lob.write_json(out);
+                Ok(())
+            })?;
+            self.set(cell, Some(json));
+        }
+        Ok(())
+    }
+
+    fn end_writes(&mut self) -> Result<()> {
+        ensure!(self.document.is_none(), "an XML document or a long string has no end");
+        self.apply_unlocated()?;
+        self.store_whole_lobs()
+    }
+
+    fn begin_document(&mut self, locator: Locator, entry: &Entry, storage: &Storage) -> Result<()> {
+        self.end_writes()?;
+        self.document = Some((self.locate(locator, entry, storage)?, Some(Vec::new())));
+        Ok(())
+    }
+
+    fn extend_document(&mut self, piece: Option<Vec<u8>>) -> Result<()> {
+        let (_, bytes) =
+            self.document.as_mut().context("an XML document or a long string has no beginning")?;
+        match (bytes.as_mut(), piece) {
+            (Some(bytes), Some(piece)) => bytes.extend(piece),
+            (_, piece) => *bytes = piece,
+        }
+        check_size(bytes.as_ref().map_or(0, Vec::len))
+    }
+
+    fn end_document(&mut self) -> Result<()> {
+        let (cell, bytes) =
+            self.document.take().context("an XML document or a long string has no beginning")?;
+        let table = &self.changes[cell.0].table;
+        let literal = match bytes.filter(|bytes| !bytes.is_empty()) {
+            None => Literal::Null,
+            Some(bytes) if is_binary(table, cell.1) => Literal::Bytes(bytes),
+            Some(bytes) => {
+                Literal::Text(String::from_utf8(bytes).context("the text is not UTF-8")?.into())
+            }
+        };
+        let json = self.values.add(|out| value::write(table.fields[cell.1].kind, &literal, out))?;
+        self.set(cell, Some(json));
+        Ok(())
+    }
+}
+
+fn is_binary(table: &Table, column: usize) -> bool {
+    matches!(table.fields[column].kind, OracleType::Blob | OracleType::Raw)
+}
+
+fn name_of(operation: Operation) -> &'static str {
+    match operation {
+        Operation::Insert => "insert",
+        Operation::Delete => "delete",
+        _ => "update",
+    }
+}

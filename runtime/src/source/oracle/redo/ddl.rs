@@ -1,0 +1,159 @@
+//! What a DDL statement does to a table's rows. The text is as the user typed it, and may hold
+//! secrets, so none of it goes into a message.
+
+use super::scanner::Scanner;
+
+#[derive(Debug, PartialEq)]
+pub enum Ddl {
+    Truncate,
+    /// Rows come or go with no redo.
+    MovesRows,
+    Alters(Vec<Alteration>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Alteration {
+    /// A new column that existing rows get a value in.
+    AddWithValues(String),
+    RenameColumn {
+        from: String,
+        to: String,
+    },
+    DropColumn,
+    RenameTable(String),
+    DropTable,
+}
+
+#[derive(PartialEq)]
+enum Token {
+    /// In upper case.
+    Word(String),
+    Quoted(String),
+    Mark(char),
+}
+
+pub fn classify(sql: &str) -> Ddl {
+    let tokens = tokens(sql);
+    let words: Vec<&str> = tokens.iter().map(Token::word).collect();
+    let name = |index: usize| tokens.get(index).map(Token::name).unwrap_or_default();
+    let alteration = match words[..] {
+        ["TRUNCATE", "TABLE" | "CLUSTER", ..] => return Ddl::Truncate,
+        ["DROP", "TABLE", ..] => Alteration::DropTable,
+        ["RENAME", _, "TO", ..] => Alteration::RenameTable(name(3)),
+        ["ALTER", "TABLE", ..] => {
+            let start = if words.get(2..4) == Some(&["IF", "EXISTS"]) { 5 } else { 3 };
+            let start =
+                if tokens.get(start) == Some(&Token::Mark('.')) { start + 2 } else { start };
+            match *words.get(start..).unwrap_or_default() {
+                [
+                    "DROP" | "TRUNCATE" | "EXCHANGE",
+                    "PARTITION" | "SUBPARTITION" | "PARTITIONS" | "SUBPARTITIONS",
+                    ..,
+                ] => {
+                    return Ddl::MovesRows;
+                }
+                ["RENAME", "COLUMN", ..] => {
+                    Alteration::RenameColumn { from: name(start + 2), to: name(start + 4) }
+                }
+                ["RENAME", "TO", ..] => Alteration::RenameTable(name(start + 2)),
+                ["DROP", "COLUMN" | "UNUSED" | "", ..] => Alteration::DropColumn,
+                ref clauses if clauses.windows(2).any(|pair| pair == ["INCLUDING", "ROWS"]) => {
+                    return Ddl::MovesRows;
+                }
+                _ => {
+                    return Ddl::Alters(added_with_values(tokens.get(start..).unwrap_or_default()));
+                }
+            }
+        }
+        _ => return Ddl::Alters(Vec::new()),
+    };
+    Ddl::Alters(vec![alteration])
+}
+
+/// Finds `ADD name … DEFAULT x` and `ADD (name … DEFAULT x, …)`, and identity columns. The
+/// catalog passes over a name that is not of a new column.
+fn added_with_values(clauses: &[Token]) -> Vec<Alteration> {
+    let (mut found, mut column, mut depth) = (Vec::new(), None, 0_usize);
+    for (index, token) in clauses.iter().enumerate() {
+        let next = |ahead: usize| clauses.get(index + ahead);
+        let list_opens = index > 0 && clauses[index - 1].word() == "ADD";
+        match token {
+            Token::Mark('(') if list_opens => (column, depth) = (next(1), 0),
+            Token::Mark('(') => depth += 1,
+            Token::Mark(')') => depth = depth.saturating_sub(1),
+            Token::Mark(',') if depth == 0 => column = next(1),
+            _ if token.word() == "ADD" => column = next(1),
+            _ if token.word() == "MODIFY" => column = None,
+            _ if token.word() == "IDENTITY"
+                || (token.word() == "DEFAULT" && next(1).map(Token::word) != Some("NULL")) =>
+            {
+                found.extend(column.take().map(|column| Alteration::AddWithValues(column.name())));
+            }
+            _ => {}
+        }
+    }
+    found
+}
+
+fn tokens(sql: &str) -> Vec<Token> {
+    let (mut scanner, mut tokens) = (Scanner::new(sql), Vec::new());
+    while let Some(first) = scanner.rest().chars().next() {
+        tokens.push(match (first, scanner.word()) {
+            ('"', _) => Token::Quoted(scanner.quoted_name().unwrap_or_default().into()),
+            ('\'', _) => Token::Quoted(scanner.string().unwrap_or_default().into()),
+            (mark, "") => {
+                scanner.advance(mark.len_utf8());
+                Token::Mark(mark)
+            }
+            (_, word) => Token::Word(word.to_uppercase()),
+        });
+    }
+    tokens
+}
+
+impl Token {
+    /// Empty for all but a word.
+    fn word(&self) -> &str {
+        if let Self::Word(word) = self { word } else { "" }
+    }
+
+    fn name(&self) -> String {
+        if let Self::Quoted(name) = self { name } else { self.word() }.to_owned()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Alteration::*;
+    use super::*;
+
+    #[test]
+    fn statements_are_read_as_users_type_them() {
+        let alters = |alteration| Ddl::Alters(vec![alteration]);
+        let nothing = || Ddl::Alters(Vec::new());
+        for (sql, expected) in [
+            ("/* night job */ Truncate\n TABLE \"S\".\"T\" drop storage", Ddl::Truncate),
+            ("-- old\nalter table s.t truncate partition p1", Ddl::MovesRows),
+            ("ALTER TABLE t EXCHANGE PARTITION p WITH TABLE u", Ddl::MovesRows),
+            (
+                "alter table t add partition p9 values (default)",
+                alters(AddWithValues("PARTITION".into())),
+            ),
+            (
+                "alter table t rename column a to \"b\"",
+                alters(RenameColumn { from: "A".into(), to: "b".into() }),
+            ),
+            ("rename t to u", alters(RenameTable("U".into()))),
+            ("alter table t drop (a, b)", alters(DropColumn)),
+            (
+                "alter table t add (a number(9,2), b number(9,2) default 0, c date default null)",
+                alters(AddWithValues("B".into())),
+            ),
+            ("alter table t modify (a default 1)", nothing()),
+            ("comment on table t is 'truncate table t'", nothing()),
+            ("alter table", nothing()),
+        ] {
+            assert_eq!(classify(sql), expected, "{sql}");
+        }
+    }
+}

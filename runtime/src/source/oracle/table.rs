@@ -1,0 +1,124 @@
+//! One version of a table's definition.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, ensure};
+use plugin_sdk::{Event, Shape, TableName, Value};
+use serde::Deserialize;
+
+use super::column::{ColumnDefinition, OracleType};
+
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub struct TableDefinition {
+    pub owner: String,
+    pub table_name: String,
+    pub object_id: Option<u64>,
+    /// The ids of its partitions, and of an index-organized table's index.
+    #[serde(default)]
+    pub partition_ids: Vec<u64>,
+    #[serde(default)]
+    primary_key: Vec<String>,
+    /// Whether two rows may share a key until the commit.
+    #[serde(default)]
+    pub key_deferrable: bool,
+    columns: Vec<ColumnDefinition>,
+}
+
+pub struct Table {
+    pub definition: TableDefinition,
+    pub shape: Shape,
+    /// One for each of the shape's columns.
+    pub fields: Vec<Field>,
+    pub key: Vec<usize>,
+    /// `,"schema":…,"table":…,"key":[…]`
+    pub routing_json: String,
+    /// `,"schema":…,"table":…`
+    pub source_json: String,
+    /// `None` for a column that events leave out.
+    by_name: HashMap<String, Option<usize>>,
+    by_segment_position: HashMap<usize, Option<usize>>,
+}
+
+pub struct Field {
+    pub kind: OracleType,
+    pub out_of_line: bool,
+    pub extended: bool,
+    /// `"NAME":`
+    pub member_json: String,
+}
+
+/// What a name in the redo stands for.
+pub struct Named {
+    pub index: usize,
+    /// It was `COL n`, so the value is in Oracle's internal form.
+    pub raw: bool,
+}
+
+impl Table {
+    pub fn new(definition: TableDefinition) -> Result<Self> {
+        ensure!(!definition.table_name.is_empty(), "TABLE_NAME is empty");
+        let captured = || definition.columns.iter().filter(|column| column.is_captured());
+        let name = TableName::new(&definition.owner, &definition.table_name);
+        ensure!(captured().next().is_some(), "{name} has no columns");
+        let columns = captured().map(ColumnDefinition::column).collect();
+        let shape = Shape::new(name, definition.primary_key.clone(), columns);
+        Event::of_shape(&shape)?;
+
+        let index_of = |name: &str| shape.column_names().position(|own| own == name);
+        let entry =
+            |column: &ColumnDefinition| (column.column_name.clone(), index_of(&column.column_name));
+        let by_name: HashMap<_, _> = definition.columns.iter().map(entry).collect();
+        let numbered = definition.columns.iter().any(|column| column.segment_column_id.is_some());
+        let stored = definition.columns.iter().filter(|column| !column.is_virtual()).zip(1..);
+        let by_segment_position = stored.filter_map(|(column, count)| {
+            Some((
+                if numbered { column.segment_column_id? } else { count },
+                *by_name.get(&column.column_name)?,
+            ))
+        });
+        let fields = captured().map(|column| Field {
+            kind: column.kind(),
+            out_of_line: column.is_out_of_line(),
+            extended: column.is_extended(),
+            member_json: format!("{}:", Value::from(column.column_name.as_str()).json()),
+        });
+        let (schema, table) =
+            (Value::from(shape.name.schema.as_str()), Value::from(shape.name.table.as_str()));
+        let source_json = format!(",\"schema\":{},\"table\":{}", schema.json(), table.json());
+        Ok(Self {
+            fields: fields.collect(),
+            key: shape.key.iter().filter_map(|name| index_of(name)).collect(),
+            routing_json: format!("{source_json},\"key\":{}", serde_json::to_string(&shape.key)?),
+            source_json,
+            by_segment_position: by_segment_position.collect(),
+            by_name,
+            shape,
+            definition,
+        })
+    }
+
+    /// Finds a column of the redo, which is most often the one at `guess`. `None` is a column that
+    /// events leave out.
+    pub fn find(&self, name: &str, guess: usize) -> Result<Option<Named>> {
+        if self.shape.columns.get(guess).is_some_and(|column| column.name == name) {
+            return Ok(Some(Named { index: guess, raw: false }));
+        }
+        let numbered = || {
+            Some((self.by_segment_position.get(&name.strip_prefix("COL ")?.parse().ok()?)?, true))
+        };
+        let (index, raw) = (self.by_name.get(name).map(|index| (index, false)).or_else(numbered))
+            .with_context(|| {
+            format!("the redo names the column {name}, which the table's definition lacks")
+        })?;
+        Ok(index.map(|index| Named { index, raw }))
+    }
+
+    pub fn column_name(&self, index: usize) -> &str {
+        &self.shape.columns[index].name
+    }
+
+    pub fn has_lobs(&self) -> bool {
+        self.fields.iter().any(|field| field.out_of_line)
+    }
+}

@@ -1,0 +1,94 @@
+//! Gathers a source's events into batches.
+
+use std::collections::VecDeque;
+
+use anyhow::Result;
+use plugin_sdk::{Event, Shape};
+
+use crate::event::{Batch, Budget, Mark, Position, Spool};
+
+/// A batch of this size ends at the next commit.
+const BATCH_BYTES: usize = 1 << 20;
+/// A batch of this size ends within its transaction.
+const SPLIT_BYTES: usize = 16 << 20;
+/// How far the source may run ahead of the checkpoint.
+const AHEAD_BYTES: usize = 32 << 20;
+
+pub struct Outlet {
+    send: Box<dyn FnMut(Batch) -> Result<()> + Send>,
+    budget: Budget,
+    events: Spool,
+    sequence: u64,
+    landmarks: VecDeque<Mark>,
+    /// The shapes at the position where this run began, until something else goes out.
+    opening: Vec<Shape>,
+}
+
+impl Outlet {
+    /// `sequence` is the checkpoint's, and `landmarks` are where sinks stand beyond it, in order.
+    pub fn new(
+        events: Spool,
+        sequence: u64,
+        landmarks: Vec<Mark>,
+        opening: Vec<Shape>,
+        send: impl FnMut(Batch) -> Result<()> + Send + 'static,
+    ) -> Self {
+        let (send, budget) = (Box::new(send), Budget::new(AHEAD_BYTES));
+        Self { send, budget, events, sequence, landmarks: landmarks.into(), opening }
+    }
+
+    /// Where the batch must end, so that a sink which is ahead has either all of it or none.
+    pub fn landmark(&self) -> Option<&Position> {
+        self.landmarks.front().map(|mark| &mark.position)
+    }
+
+    pub fn change(&mut self, line: &str) -> Result<()> {
+        self.send_opening()?;
+        self.events.push_change(line)
+    }
+
+    pub fn new_table(&mut self, shape: &Shape) -> Result<()> {
+        self.send_opening()?;
+        self.events.push_shape(&Event::of_shape(shape)?)
+    }
+
+    /// Sends a table's next shape; `before` is the position just before it.
+    ///
+    /// A target's DDL cannot be undone, so all that had the older shape is checkpointed first.
+    pub fn altered_table(&mut self, shape: &Shape, before: Position) -> Result<()> {
+        if self.events.bytes() > 0 && self.landmarks.is_empty() {
+            self.end_batch(before)?;
+        }
+        self.budget.wait_until_unused();
+        // The last run may have altered the target already, and the older shape would undo that.
+        let older = |own: &Shape| {
+            own.name.schema == shape.name.schema
+                && own.name.table == *shape.renamed_from.as_ref().unwrap_or(&shape.name.table)
+        };
+        self.opening.retain(|own| !older(own));
+        self.new_table(shape)
+    }
+
+    pub fn has_events(&self) -> bool {
+        self.events.bytes() > 0
+    }
+
+    pub fn is_full(&self, at_commit: bool) -> bool {
+        self.events.bytes() >= if at_commit { BATCH_BYTES } else { SPLIT_BYTES }
+    }
+
+    /// Sends the batch, which may be empty. It waits while the sinks are too far behind.
+    pub fn end_batch(&mut self, position: Position) -> Result<()> {
+        self.send_opening()?;
+        self.sequence = self.landmarks.pop_front().map_or(self.sequence + 1, |mark| mark.sequence);
+        let permit = self.budget.take(self.events.bytes());
+        let mark = Mark { sequence: self.sequence, position };
+        (self.send)(Batch { mark, events: self.events.take(), permit })
+    }
+
+    fn send_opening(&mut self) -> Result<()> {
+        self.opening
+            .drain(..)
+            .try_for_each(|shape| self.events.push_shape(&Event::of_shape(&shape)?))
+    }
+}

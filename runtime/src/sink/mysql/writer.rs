@@ -1,6 +1,7 @@
 //! The statements that apply one table's folded changes.
 
 use anyhow::{Context, Error, Result, bail, ensure};
+use indexmap::map::Values;
 use mysql_async::Value as Parameter;
 use mysql_async::prelude::Queryable;
 use plugin_sdk::{Row, Value};
@@ -41,7 +42,7 @@ impl<'w> Writer<'w> {
         Ok(())
     }
 
-    async fn upsert(&mut self, actions: impl Iterator<Item = &Action<'_>>) -> Result<()> {
+    async fn upsert(&mut self, actions: Values<'_, String, Action<'_>>) -> Result<()> {
         let (mut puts, mut deletes) = (Vec::new(), Vec::new());
         for action in actions {
             match action {
@@ -58,7 +59,7 @@ impl<'w> Writer<'w> {
 
     /// For a table with a second unique index, where an upsert could overwrite another key's row,
     /// and where rows may trade values: all old rows go first.
-    async fn rewrite(&mut self, actions: impl Iterator<Item = &Action<'_>> + Clone) -> Result<()> {
+    async fn rewrite(&mut self, actions: Values<'_, String, Action<'_>>) -> Result<()> {
         let (table, key) = (self.table, self.table.key());
         let (mut whole, mut merged) = (Vec::new(), Vec::new());
         for action in actions.clone().filter(|action| !matches!(action, Action::Delete(_))) {

@@ -1,0 +1,60 @@
+# shellcheck shell=bash
+# Finds or installs the programs that ./dev needs.
+
+RUST_PACKAGES=(rust=1.96.0 rust-std-wasm32-unknown-unknown=1.96.0)
+OLDEST_RUST_MINOR=95
+
+# OpenSearch will not run as root, and its user cannot read root's home.
+if ((EUID == 0)); then
+    TOOLS=${CDC_DEV_TOOLS:-/var/cache/cdc-run}
+else
+    TOOLS=${CDC_DEV_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/cdc-run}
+fi
+
+say() { printf '\n== %s\n' "$*" >&2; }
+
+fail() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+# install_packages NAME PACKAGE…: leaves them in $TOOLS/NAME.
+install_packages() {
+    local folder=$TOOLS/$1 packages=("${@:2}")
+    [[ -f $folder/.packages && $(<"$folder/.packages") == "${packages[*]}" ]] && return
+    command -v micromamba >/dev/null ||
+        fail "install micromamba (https://mamba.readthedocs.io), which fetches ${packages[*]}"
+    say "Installing ${packages[*]} in $folder"
+    rm -rf "$folder"
+    (
+        umask 022
+        micromamba create --yes --quiet --prefix "$folder" \
+            --override-channels --channel conda-forge "${packages[@]}" >&2
+    )
+    echo "${packages[*]}" >"$folder/.packages"
+}
+
+# use_package NAME PROGRAM
+use_package() {
+    command -v "$2" >/dev/null && return
+    install_packages "$1" "$2"
+    PATH=$TOOLS/$1/bin:$PATH
+}
+
+# use_compiler [CARGO-COMMAND…]: the user's own Rust if it will do.
+use_compiler() {
+    command -v cc >/dev/null || fail "install a C compiler; on Debian, the package build-essential"
+    own_rust_will_do "$@" 2>/dev/null && return
+    install_packages compiler "${RUST_PACKAGES[@]}"
+    PATH=$TOOLS/compiler/bin:$PATH
+}
+
+own_rust_will_do() {
+    local minor command
+    minor=$(rustc --version | cut -d. -f2) || return
+    ((minor >= OLDEST_RUST_MINOR)) || return
+    [[ -d $(rustc --print target-libdir --target wasm32-unknown-unknown) ]] || return
+    for command; do
+        cargo "$command" --version >/dev/null || return
+    done
+}

@@ -21,7 +21,6 @@ pub struct Spool {
     on_disk: Option<(File, Vec<usize>)>,
     open_piece: String,
     bytes: usize,
-    changes: u64,
     shapes: Vec<Shape>,
 }
 
@@ -29,7 +28,7 @@ impl Spool {
     /// `folder` takes what does not fit in memory.
     pub fn new(folder: Arc<Path>) -> Self {
         let (in_memory, open_piece, shapes) = Default::default();
-        Self { folder, in_memory, on_disk: None, open_piece, bytes: 0, changes: 0, shapes }
+        Self { folder, in_memory, on_disk: None, open_piece, bytes: 0, shapes }
     }
 
     /// Hands over the contents, and leaves an empty spool.
@@ -39,7 +38,6 @@ impl Spool {
 
     /// Adds a row or truncate event; `line` has no line feed.
     pub fn push_change(&mut self, line: &str) -> Result<()> {
-        self.changes += 1;
         self.push(line)
     }
 
@@ -93,11 +91,6 @@ impl Spool {
     /// What the shape events say, in order.
     pub fn shapes(&self) -> &[Shape] {
         &self.shapes
-    }
-
-    /// How many events are not shapes.
-    pub fn changes(&self) -> u64 {
-        self.changes
     }
 
     pub fn bytes(&self) -> usize {

@@ -1,0 +1,15 @@
+//! Tests of the built binary. Those that need a server fail without it; `./dev test` starts both.
+#![expect(clippy::unwrap_used, clippy::panic, reason = "a helper's panic is its test's failure")]
+
+mod bad_input;
+mod convergence;
+mod elasticsearch_sink;
+mod examples;
+mod mysql_faults;
+mod mysql_sink;
+mod oracle_cases;
+mod oracle_ddl;
+mod oracle_redo;
+mod own_plugin;
+mod resume;
+mod support;

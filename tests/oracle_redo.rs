@@ -1,0 +1,150 @@
+//! Kinds of redo beyond those in `oracle-cases`.
+
+use crate::support::{Capture, Job, Outcome, Redo, Table};
+
+fn docs() -> Table {
+    Table::new("S.DOCS", "ID", "ID NUMBER(9); N NUMBER(9); BODY CLOB")
+}
+
+fn decode(table: &Table, rows: impl IntoIterator<Item = Redo>) -> Outcome {
+    Job::new("").print(Capture::of(&[table]).commit(rows))
+}
+
+/// A block in the form of Oracle 23, with a `select` of its own.
+fn lob_call(table: &Table, row: &str, call: &str) -> Redo {
+    let (name, condition) = (table.quoted(), table.condition(row));
+    let select = format!("select \"BODY\" into loc_c from {name} where {condition} for update;");
+    table.redo(10, &format!("DECLARE loc_c CLOB; buf_c VARCHAR2(6174); BEGIN {select} {call} END;"))
+}
+
+fn write(offset: usize, text: &str) -> String {
+    format!("buf_c := '{text}'; dbms_lob.write(loc_c, {}, {offset}, buf_c);", text.chars().count())
+}
+
+#[test]
+fn lob_writes_count_code_points_and_may_overlap_or_leave_holes() {
+    let docs = docs();
+    let calls =
+        [write(1, "😀bcd"), write(2, "X"), write(7, "g"), "dbms_lob.erase(loc_c, 1, 4);".into()];
+    let calls = calls.map(|call| lob_call(&docs, "1|1|_", &call));
+    decode(&docs, [docs.insert("1|1|EMPTY_CLOB()")].into_iter().chain(calls))
+        .prints(&[r#"+I DOCS  ID=1  N=1  BODY="😀Xc   g""#]);
+}
+
+#[test]
+fn a_lob_that_is_known_only_in_part_stops_the_run() {
+    let docs = docs();
+    decode(&docs, [lob_call(&docs, "1|1|_", &write(5, "tail"))]).stops(&[
+        "S.DOCS at SCN 2",
+        "LOB BODY",
+        "start over",
+    ]);
+    decode(&docs, [docs.redo(10, &write(1, "orphan"))]).stops(&["S.DOCS", "which row"]);
+}
+
+#[test]
+fn writes_that_come_before_their_insert_find_it_and_are_undone_with_it() {
+    let docs = docs();
+    let early = |id: u32| {
+        [
+            docs.redo(10, &write(1, &format!("text {id}"))),
+            docs.insert(&format!("{id}|1|EMPTY_CLOB()")),
+        ]
+    };
+    let undo = docs.delete("1|_|_").at(1).undoing();
+    decode(&docs, early(1).into_iter().chain([undo]).chain(early(2)))
+        .prints(&[r#"+I DOCS  ID=2  N=1  BODY="text 2""#]);
+}
+
+#[test]
+fn an_undo_among_consecutive_lob_calls_is_not_guessed() {
+    let docs = docs();
+    let rows = [
+        docs.insert("1|1|EMPTY_CLOB()"),
+        docs.update("1|1|_", "1|1|abc").at(1),
+        lob_call(&docs, "1|1|_", &write(4, "d")),
+        lob_call(&docs, "1|1|_", &write(5, "e")),
+        docs.update("1|1|_", "1|1|abcd").at(1).undoing(),
+    ];
+    decode(&docs, rows).stops(&["S.DOCS", "rolled back"]);
+}
+
+#[test]
+fn an_undo_that_finds_no_change_stops_its_commit() {
+    let docs = docs();
+    decode(&docs, [docs.insert("1|1|NULL").at(1), docs.delete("2|1|_").at(2).undoing()])
+        .stops(&["S.DOCS", "rolled back"]);
+}
+
+#[test]
+fn xml_and_long_strings_are_joined_before_they_are_decoded() {
+    let table = Table::new("S.T", "ID", "ID NUMBER(9); X XMLTYPE; L VARCHAR2(32767)");
+    let rows = [
+        table.insert("1|_|NULL"),
+        table.redo(68, r#"XML DOC BEGIN:  select "X" from "S"."T" where "ID" = '1'"#),
+        table.redo(70, "XML_REDO := HEXTORAW('3c613ec3'):4"),
+        table.redo(70, "XML_REDO := HEXTORAW('a93c2f613e):5"),
+        table.redo(71, "XML DOC END"),
+        table.redo(
+            91,
+            r#"DECLARE Stmt CLOB; BEGIN Stmt := 'update "S"."T" set "L" = :L where "ID" = ''1''';"#,
+        ),
+        table.redo(92, "TempLob := 'it''s ';"),
+        table.redo(92, "TempLob := 'long';"),
+        table.redo(93, "END;"),
+    ];
+    decode(&table, rows).prints(&[r#"+I T  ID=1  X="<a>é</a>"  L="it's long""#]);
+}
+
+#[test]
+fn a_key_is_given_up_before_it_is_taken() {
+    let table = Table::new("S.T", "ID", "ID NUMBER(9); V VARCHAR2(9)");
+    decode(&table, [table.update("10|a", "11|a").at(1), table.update("11|b", "12|b").at(2)])
+        .prints(&[
+            r#"-U T  ID=11  V="b""#,
+            r#"+U T  ID=12  V="b""#,
+            r#"-U T  ID=10  V="a""#,
+            r#"+U T  ID=11  V="a""#,
+        ]);
+    decode(&table, [table.update("1|a", "2|a").at(1), table.update("2|b", "1|b").at(2)]).prints(&[
+        r#"-D T  ID=1  V="a""#,
+        r#"-U T  ID=2  V="b""#,
+        r#"+U T  ID=1  V="b""#,
+        r#"+I T  ID=2  V="a""#,
+    ]);
+}
+
+#[test]
+fn one_xid_in_two_containers_is_two_transactions() {
+    let docs = docs();
+    let (mut capture, xid) = (Capture::of(&[&docs]), "0100020003000000");
+    let end = |code: u16| Redo(serde_json::json!({ "OPERATION_CODE": code }));
+    for (row, container) in [
+        (docs.insert("1|1|NULL"), "A"),
+        (docs.insert("2|2|NULL"), "B"),
+        (end(36), "A"),
+        (end(7), "B"),
+    ] {
+        capture.add(xid, row.with("SRC_CON_NAME", container));
+    }
+    Job::new("").print(&capture).prints(&["+I DOCS  ID=2  N=2  BODY=null"]);
+}
+
+#[test]
+fn a_statement_that_is_cut_short_or_of_an_unknown_kind_stops_the_run() {
+    let docs = docs();
+    decode(&docs, [docs.insert("1|1|NULL").with("CSF", 1)]).stops(&["SCN 2", "CSF=1"]);
+    decode(&docs, [docs.redo(77, "something new")]).stops(&["S.DOCS at SCN 2", "cannot decode"]);
+}
+
+#[test]
+fn an_event_says_where_it_came_from() {
+    let (docs, job) = (docs(), Job::new(""));
+    let mut capture = Capture::default();
+    capture.line(r#"{"CAPTURE":{"VERSION":1,"DB":"XE","SERVER_TIME_ZONE":"+01:00"}}"#);
+    job.write("capture.jsonl", &capture.define(&docs).commit([docs.delete("1|2|_")]).text);
+    job.spawn(&["--replay", "capture.jsonl", "--print"]).wait().prints(&[
+        r#"{"op":"s","schema":"S","table":"DOCS","key":["ID"],"columns":[{"name":"ID","type":"integer","precision":9,"nullable":true},{"name":"N","type":"integer","precision":9,"nullable":true},{"name":"BODY","type":"text","nullable":true}]}"#,
+        r#"{"op":"d","schema":"S","table":"DOCS","key":["ID"],"before":{"ID":1,"N":2},"after":null,"source":{"connector":"oracle","name":"job","db":"XE","schema":"S","table":"DOCS","txId":"0000000100100000","scn":"2","commit_scn":"3","snapshot":"false","ts_ms":1772438400000},"ts_ms":1772438400000}"#,
+    ]);
+}

@@ -1,0 +1,99 @@
+//! Checkpoints, signals, and what may change between runs.
+
+use crate::support::{Capture, Job, Mysql, Table};
+
+const PRINT: &str = "[[sink]]\ntype = \"print\"\nformat = \"table\"\n";
+const JOIN: &str = r#"[[transform]]
+plugin = "enrich"
+config = { table = "orders", with = "items", on = { ITEM = "ID" }, columns = { LABEL = "NAME" } }
+"#;
+
+fn shop() -> (Table, Table, Capture) {
+    let orders = Table::new("S.ORDERS", "ID", "ID NUMBER(9); ITEM NUMBER(9)");
+    let items = Table::new("S.ITEMS", "ID", "ID NUMBER(9); NAME VARCHAR2(9)");
+    let mut capture = Capture::of(&[&orders, &items]);
+    capture.commit([items.insert("7|pot"), orders.insert("1|7")]);
+    (orders, items, capture)
+}
+
+#[test]
+fn a_second_run_goes_on_with_plugin_state_and_open_transactions() {
+    let (orders, items, mut capture) = shop();
+    let (job, open) = (Job::new(&format!("{JOIN}{PRINT}tables = [\"orders\"]")), capture.begin());
+    job.run(capture.add(&open, orders.insert("2|7")))
+        .prints(&[r#"+I ORDERS  ID=1  ITEM=7  LABEL="pot""#]);
+    job.run(capture.commit([items.update("7|pot", "7|pan")]).end(&open, true)).prints(&[
+        r#"-U ORDERS  ID=1  ITEM=7  LABEL="pot""#,
+        r#"+U ORDERS  ID=1  ITEM=7  LABEL="pan""#,
+        r#"+I ORDERS  ID=2  ITEM=7  LABEL="pan""#,
+    ]);
+    job.run(&capture).prints(&[]);
+}
+
+#[test]
+fn a_signal_checkpoints_and_exits_cleanly_and_a_second_process_is_refused() {
+    for signal in ["TERM", "INT"] {
+        let ((orders, _, mut capture), job) = (shop(), Job::new(PRINT));
+        let mut running = job.start_piped();
+        running.feed(&capture.text);
+        running.until("it has printed", |run| run.printed().lines().count() == 2);
+        job.run(&capture).stops(&["already running"]);
+        running.signal(signal);
+        running.exit().succeeds();
+        job.run(capture.commit([orders.insert("2|7")])).prints(&["+I ORDERS  ID=2  ITEM=7"]);
+    }
+}
+
+#[test]
+fn what_came_before_a_bad_line_is_delivered_once() {
+    let ((orders, _, mut capture), job) = (shop(), Job::new(PRINT));
+    assert_eq!(job.run(capture.clone().line("{\"SCN\":")).stops(&[]).stdout.lines().count(), 2);
+    job.run(capture.commit([orders.insert("2|7")])).prints(&["+I ORDERS  ID=2  ITEM=7"]);
+}
+
+#[test]
+fn another_capture_is_noticed() {
+    let ((orders, items, capture), job) = (shop(), Job::new(PRINT));
+    job.run(&capture).succeeds();
+    let mut other = Capture::of(&[&orders, &items]);
+    other.commit([items.insert("8|pot"), orders.insert("1|8")]);
+    job.run(&other).stops(&["does not begin with the lines", "start over"]);
+}
+
+#[test]
+fn a_change_that_would_leave_rows_out_is_refused() {
+    let (_, _, capture) = shop();
+    for (old, new, cause) in [
+        ("[[sink]]", &*format!("{JOIN}[[sink]]"), "keeps state"),
+        ("#", "table = \"new_{table}\" #", "new target"),
+        ("\"!s.orders\"", "\"s.orders\"", "new in the source's `tables`"),
+    ] {
+        let mysql = Mysql::new();
+        let job = Job::new(&mysql.sink("#"));
+        if old.contains('!') {
+            job.edit("\"*.*\"", &format!("\"*.*\", {old}"));
+        }
+        job.run(&capture).succeeds();
+        job.edit(old, new);
+        job.run(&capture).stops(&[cause, "start over"]);
+    }
+}
+
+#[test]
+fn a_changed_filter_applies_to_later_changes_with_a_warning() {
+    let (orders, _, mut capture) = shop();
+    let job = Job::new(&format!(
+        "[[transform]]\nplugin = \"filter\"\nconfig = {{ where = \"ID < 9\" }}\n{PRINT}"
+    ));
+    job.run(&capture).succeeds();
+    job.edit("ID < 9", "ID > 9");
+    let outcome = job.run(capture.commit([orders.insert("2|7"), orders.insert("10|7")]));
+    assert!(outcome.stderr.contains("affects later changes only"));
+    outcome.prints(&["+I ORDERS  ID=10  ITEM=7"]);
+}
+
+#[test]
+fn the_discard_sink_counts() {
+    let log = Job::new("[[sink]]\ntype = \"discard\"").run(&shop().2).succeeds().stderr;
+    assert!(log.contains("sink discard took 2 changes"), "{log}");
+}

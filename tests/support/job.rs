@@ -1,0 +1,196 @@
+//! Runs the binary on a pipeline file in a folder of its own.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+
+use tempfile::{NamedTempFile, TempDir};
+
+use super::{Capture, wait_until};
+
+const SOURCE: &str = "[source]\ntype = \"oracle\"\ntables = [\"*.*\"]\n";
+
+pub struct Job {
+    folder: TempDir,
+    variables: Vec<(String, String)>,
+}
+
+pub struct Running {
+    child: Child,
+    stdout: NamedTempFile,
+    stderr: NamedTempFile,
+}
+
+pub struct Outcome {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Job {
+    /// A pipeline with these transforms and sinks, and a source that takes every table.
+    pub fn new(sections: &str) -> Self {
+        Self::from_file(format!("{SOURCE}{sections}"))
+    }
+
+    pub fn from_file(pipeline: impl AsRef<[u8]>) -> Self {
+        let job = Self { folder: TempDir::new().unwrap(), variables: Vec::new() };
+        job.write("job.toml", pipeline);
+        job
+    }
+
+    pub fn set(mut self, variable: &str, value: &str) -> Self {
+        self.variables.push((variable.into(), value.into()));
+        self
+    }
+
+    pub fn edit(&self, old: &str, new: &str) {
+        let pipeline = fs::read_to_string(self.path("job.toml")).unwrap();
+        assert!(pipeline.contains(old), "the pipeline has no {old}");
+        self.write("job.toml", pipeline.replacen(old, new, 1));
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    /// A copy of the state folder. To put it back is to crash before the later checkpoints.
+    pub fn state(&self) -> Vec<u8> {
+        fs::read(self.path(".cdc/job/replay/state.redb")).unwrap()
+    }
+
+    pub fn restore(&self, state: &[u8]) {
+        self.write(".cdc/job/replay/state.redb", state);
+    }
+
+    pub fn run(&self, capture: &Capture) -> Outcome {
+        self.start(capture).wait()
+    }
+
+    pub fn start(&self, capture: &Capture) -> Running {
+        self.write("capture.jsonl", &capture.text);
+        self.spawn(&["--replay", "capture.jsonl"])
+    }
+
+    /// A dry run, with its output as `+I` rows.
+    pub fn print(&self, capture: &Capture) -> Outcome {
+        self.write("capture.jsonl", &capture.text);
+        self.spawn(&["--replay", "capture.jsonl", "--print=table"]).wait()
+    }
+
+    /// A run that reads what [`Running::feed`] gives it.
+    pub fn start_piped(&self) -> Running {
+        self.spawn(&["--replay", "/dev/stdin"])
+    }
+
+    pub fn spawn(&self, arguments: &[&str]) -> Running {
+        let (stdout, stderr) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
+        let child = Command::new(env!("CARGO_BIN_EXE_cdc-run"))
+            .arg("job.toml")
+            .args(arguments)
+            .current_dir(self.folder.path())
+            .env_clear()
+            // Compiled plugins are kept there.
+            .env("HOME", env!("CARGO_TARGET_TMPDIR"))
+            .envs(self.variables.iter().cloned())
+            .stdin(Stdio::piped())
+            .stdout(File::create(&stdout).unwrap())
+            .stderr(File::create(&stderr).unwrap())
+            .spawn()
+            .unwrap();
+        Running { child, stdout, stderr }
+    }
+}
+
+impl Running {
+    pub fn feed(&mut self, lines: &str) {
+        let fed = self.child.stdin.as_mut().unwrap().write_all(lines.as_bytes());
+        assert!(fed.is_ok(), "it has exited: {}", self.log());
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.stderr).unwrap()
+    }
+
+    pub fn printed(&self) -> String {
+        fs::read_to_string(&self.stdout).unwrap()
+    }
+
+    /// Fails at once where the process ends first.
+    #[track_caller]
+    pub fn until(&mut self, what: &str, mut done: impl FnMut(&Self) -> bool) {
+        wait_until(what, || {
+            let exited = self.child.try_wait().unwrap().is_some();
+            let is_done = done(self);
+            assert!(is_done || !exited, "it exited before {what}: {}", self.log());
+            is_done
+        });
+    }
+
+    /// Sends a signal such as `TERM`.
+    pub fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.child.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    }
+
+    /// Ends its input, and waits for its exit.
+    pub fn wait(mut self) -> Outcome {
+        drop(self.child.stdin.take());
+        self.exit()
+    }
+
+    pub fn exit(mut self) -> Outcome {
+        wait_until("cdc-run exits", || self.child.try_wait().unwrap().is_some());
+        let status = self.child.wait().unwrap().code();
+        let outcome = Outcome { status, stdout: self.printed(), stderr: self.log() };
+        assert!(!outcome.stderr.contains("panicked at runtime/"), "{}", outcome.stderr);
+        outcome
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        drop(self.child.kill());
+        drop(self.child.wait());
+    }
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn succeeds(self) -> Self {
+        assert_eq!(self.status, Some(0), "{}", self.stderr);
+        self
+    }
+
+    /// It failed while running, with all these words in its message.
+    #[track_caller]
+    pub fn stops(self, words: &[&str]) -> Self {
+        self.fails(1, words)
+    }
+
+    /// It took the configuration for bad.
+    #[track_caller]
+    pub fn refuses(self, words: &[&str]) -> Self {
+        self.fails(2, words)
+    }
+
+    #[track_caller]
+    pub fn prints(self, rows: &[&str]) {
+        assert_eq!(self.succeeds().stdout.lines().collect::<Vec<_>>(), rows);
+    }
+
+    #[track_caller]
+    fn fails(self, status: i32, words: &[&str]) -> Self {
+        assert_eq!(self.status, Some(status), "{}", self.stderr);
+        let message = self.stderr.split_once("error: ").map_or("", |(_, message)| message);
+        for word in words {
+            assert!(message.contains(word), "no {word:?} in: {}", self.stderr);
+        }
+        self
+    }
+}

@@ -1,0 +1,38 @@
+mod capture;
+mod job;
+mod mysql;
+pub mod proxy;
+mod search;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use self::capture::{Capture, Redo, Table};
+pub use self::job::{Job, Outcome, Running};
+pub use self::mysql::Mysql;
+pub use self::search::Search;
+
+pub fn in_repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().join(path)
+}
+
+/// The limit only keeps a broken test from hanging.
+#[track_caller]
+pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !done() {
+        assert!(start.elapsed() < Duration::from_secs(300), "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+fn server_url(variable: &str) -> String {
+    std::env::var(variable).unwrap_or_else(|_| {
+        panic!("{variable} is not set: run ./dev test, or ./dev up and what it prints")
+    })
+}
+
+/// For a database or an index that no other test uses.
+fn unique_name() -> String {
+    format!("test_{:016x}", fastrand::u64(..))
+}

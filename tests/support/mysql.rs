@@ -1,0 +1,80 @@
+//! A database of a test's own on the real server.
+
+use std::cell::RefCell;
+
+use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, Opts, OptsBuilder, Row, Value};
+use tokio::runtime::{Builder, Runtime};
+
+use super::{Job, server_url, unique_name};
+
+pub struct Mysql {
+    pub database: String,
+    pub url: String,
+    connection: RefCell<Conn>,
+    runtime: Runtime,
+}
+
+impl Mysql {
+    pub fn new() -> Self {
+        let (server, database) = (server_url("CDC_TEST_MYSQL"), unique_name());
+        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        let options = OptsBuilder::from_opts(Opts::from_url(&server).unwrap()).prefer_socket(false);
+        let connection = RefCell::new(runtime.block_on(Conn::new(options)).unwrap());
+        let mysql = Self { url: format!("{server}/{database}"), database, connection, runtime };
+        mysql.run(&format!(
+            "CREATE DATABASE {0}; USE {0}; SET time_zone = '+00:00'",
+            mysql.database
+        ));
+        mysql
+    }
+
+    /// A sink into this database, with more keys.
+    pub fn sink(&self, keys: &str) -> String {
+        format!("[[sink]]\ntype = \"mysql\"\nurl = \"{}\"\n{keys}\n", self.url)
+    }
+
+    pub fn job(&self) -> Job {
+        Job::new(&self.sink(""))
+    }
+
+    #[track_caller]
+    pub fn run(&self, statements: &str) {
+        self.runtime.block_on(self.connection.borrow_mut().query_drop(statements)).unwrap();
+    }
+
+    /// Each as `7|kettle|NULL`.
+    #[track_caller]
+    pub fn rows(&self, query: &str) -> Vec<String> {
+        self.try_rows(query).unwrap()
+    }
+
+    /// None where the query fails, as it does before its table exists.
+    pub fn number(&self, query: &str) -> Option<u64> {
+        self.try_rows(query).ok()?.first()?.parse().ok()
+    }
+
+    /// Each column of a table, as `name type`.
+    pub fn columns(&self, table: &str) -> Vec<String> {
+        self.rows(&format!(
+            "SELECT CONCAT(COLUMN_NAME, ' ', COLUMN_TYPE) FROM information_schema.COLUMNS \
+             WHERE TABLE_SCHEMA = DATABASE() AND TABLE_NAME = '{table}' ORDER BY ORDINAL_POSITION"
+        ))
+    }
+
+    fn try_rows(&self, query: &str) -> mysql_async::Result<Vec<String>> {
+        let rows: Vec<Row> = self.runtime.block_on(self.connection.borrow_mut().query(query))?;
+        let text = |value| match value {
+            Value::Bytes(bytes) => String::from_utf8(bytes).unwrap(),
+            _ => "NULL".to_owned(),
+        };
+        let line = |row: Row| row.unwrap().into_iter().map(text).collect::<Vec<_>>().join("|");
+        Ok(rows.into_iter().map(line).collect())
+    }
+}
+
+impl Drop for Mysql {
+    fn drop(&mut self) {
+        drop(self.try_rows(&format!("DROP DATABASE {}", self.database)));
+    }
+}

@@ -1,0 +1,103 @@
+//! Loopback proxies that put faults between cdc-run and a real server.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use url::Url;
+
+use super::search::request;
+
+/// What becomes of a packet from a MySQL client.
+pub enum Fate {
+    Pass,
+    /// The link is cut before the server gets it.
+    Lost,
+    /// The server gets it, and the client no answer.
+    Unanswered,
+}
+
+/// Returns `url` with the proxy's port.
+pub fn mysql(url: &str, decide: impl FnMut(&[u8]) -> Fate + Send + 'static) -> String {
+    let address = Url::parse(url).unwrap().socket_addrs(|| None).unwrap()[0];
+    let decide = Mutex::new(decide);
+    listen(url, move |mut client| {
+        let mut server = TcpStream::connect(address)?;
+        let (mut answers, mut back) = (server.try_clone()?, client.try_clone()?);
+        thread::spawn(move || io::copy(&mut answers, &mut back));
+        loop {
+            let mut packet = vec![0; 4];
+            let fate = client.read_exact(&mut packet).map_or(Ok(Fate::Lost), |()| {
+                let length = u32::from_le_bytes([packet[0], packet[1], packet[2], 0]);
+                (&mut client).take(length.into()).read_to_end(&mut packet)?;
+                io::Result::Ok(decide.lock().unwrap()(&packet[4..]))
+            })?;
+            match fate {
+                Fate::Pass => server.write_all(&packet)?,
+                Fate::Lost => {
+                    return server.shutdown(Shutdown::Both).and(client.shutdown(Shutdown::Both));
+                }
+                Fate::Unanswered => {
+                    client.shutdown(Shutdown::Both)?;
+                    server.write_all(&packet)?;
+                    return server.shutdown(Shutdown::Write);
+                }
+            }
+        }
+    })
+}
+
+pub type Answer = (u16, String);
+
+/// Gives each bulk request's body to `handle`, with a way to send one to the server.
+pub fn bulks(
+    url: &str,
+    handle: impl FnMut(&str, &dyn Fn(&str) -> Answer) -> Answer + Send + 'static,
+) -> String {
+    let (server, handle) = (url.to_owned(), Mutex::new(handle));
+    listen(url, move |mut client| {
+        let mut reader = BufReader::new(client.try_clone()?);
+        let head: Vec<String> = (&mut reader)
+            .lines()
+            .map_while(Result::ok)
+            .take_while(|line| !line.is_empty())
+            .collect();
+        let length =
+            head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+        let body = io::read_to_string(reader.take(length.unwrap_or(0)))?;
+        let mut words = head.iter().flat_map(|line| line.split(' '));
+        let Some((method, path)) = words.next().zip(words.next()) else { return Ok(()) };
+        let send = |body: &str| request(method, &format!("{server}{path}"), body).unwrap();
+        let (status, text) = if path.contains("/_bulk") {
+            handle.lock().unwrap()(&body, &send)
+        } else {
+            send(&body)
+        };
+        let length = text.len();
+        write!(
+            client,
+            "HTTP/1.1 {status} -\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n{text}"
+        )
+    })
+}
+
+fn listen(
+    url: &str,
+    serve: impl Fn(TcpStream) -> io::Result<()> + Send + Sync + 'static,
+) -> String {
+    let (listener, serve) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(serve));
+    let port = Url::parse(url).unwrap().port().unwrap();
+    let url = url.replacen(
+        &format!(":{port}"),
+        &format!(":{}", listener.local_addr().unwrap().port()),
+        1,
+    );
+    thread::spawn(move || {
+        for client in listener.incoming().flatten() {
+            let serve = serve.clone();
+            thread::spawn(move || client.set_nodelay(true).and_then(|()| serve(client)));
+        }
+    });
+    url
+}

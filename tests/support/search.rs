@@ -1,0 +1,104 @@
+//! Indices of a test's own on the real server.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+use ureq::Agent;
+use ureq::http::Request;
+
+use super::{Job, server_url, unique_name};
+
+pub struct Search {
+    pub url: String,
+    /// Begins the name of each of the test's indices.
+    pub prefix: String,
+}
+
+/// Returns the status and the body.
+pub fn request(method: &str, url: &str, body: &str) -> Result<(u16, String), ureq::Error> {
+    let agent: Agent =
+        Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
+    let request = Request::builder().method(method).uri(url);
+    let mut answer = match body {
+        "" => agent.run(request.body(())?),
+        _ => agent.run(request.header("content-type", "application/json").body(body)?),
+    }?;
+    Ok((answer.status().as_u16(), answer.body_mut().with_config().limit(1 << 30).read_to_string()?))
+}
+
+impl Search {
+    pub fn new() -> Self {
+        Self { url: server_url("CDC_TEST_ELASTICSEARCH"), prefix: unique_name() + "_" }
+    }
+
+    /// A sink into these indices, with more keys.
+    pub fn sink(&self, keys: &str) -> String {
+        let Self { url, prefix } = self;
+        format!(
+            "[[sink]]\ntype = \"elasticsearch\"\nurl = \"{url}\"\nindex = \"{prefix}{{table}}\"\n{keys}\n"
+        )
+    }
+
+    pub fn job(&self) -> Job {
+        Job::new(&self.sink(""))
+    }
+
+    /// `path` begins with the name of an index, less the prefix.
+    #[track_caller]
+    pub fn call(&self, method: &str, path: &str, body: &str) -> Value {
+        serde_json::from_str(&self.text(method, path, body)).unwrap()
+    }
+
+    /// The ids of the documents that match, in order.
+    pub fn find(&self, index: &str, query: Value) -> Vec<String> {
+        self.search(index, &query).into_keys().collect()
+    }
+
+    /// Every document's exact text, by id.
+    pub fn documents(&self, index: &str) -> BTreeMap<String, String> {
+        self.search(index, &json!({ "match_all": {} }))
+    }
+
+    pub fn sources(&self, index: &str) -> Vec<String> {
+        self.documents(index).into_values().collect()
+    }
+
+    fn search(&self, index: &str, query: &Value) -> BTreeMap<String, String> {
+        #[derive(Deserialize)]
+        struct Hits<T> {
+            hits: T,
+        }
+        #[derive(Deserialize)]
+        struct Hit {
+            _id: String,
+            _source: Box<RawValue>,
+            sort: Value,
+        }
+        self.call("POST", &format!("{index}/_refresh"), "");
+        let (mut found, mut body) =
+            (BTreeMap::new(), json!({ "query": query, "size": 10_000, "sort": "_id" }));
+        loop {
+            let text = self.text("POST", &format!("{index}/_search"), &body.to_string());
+            let page = serde_json::from_str::<Hits<Hits<Vec<Hit>>>>(&text).unwrap().hits.hits;
+            let Some(last) = page.last() else { return found };
+            body["search_after"] = last.sort.clone();
+            found.extend(page.into_iter().map(|hit| (hit._id, hit._source.get().to_owned())));
+        }
+    }
+
+    #[track_caller]
+    fn text(&self, method: &str, path: &str, body: &str) -> String {
+        let (status, text) =
+            request(method, &format!("{}/{}{path}", self.url, self.prefix), body).unwrap();
+        assert!(status < 300, "{method} {path}: {text}");
+        text
+    }
+}
+
+impl Drop for Search {
+    fn drop(&mut self) {
+        drop(request("DELETE", &format!("{}/{}*", self.url, self.prefix), ""));
+    }
+}

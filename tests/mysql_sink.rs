@@ -86,7 +86,10 @@ fn keys_that_differ_in_the_source_are_different_rows() {
 fn an_existing_table_that_could_merge_or_lose_rows_is_refused() {
     let table = Table::new("APP.T", "CODE", "CODE VARCHAR2(9); N NUMBER(9)");
     for (definition, words) in [
-        ("(code VARCHAR(9) PRIMARY KEY, n INT)", ["utf8mb4_0900_ai_ci", "ALTER TABLE"]),
+        (
+            "(code VARCHAR(9) COLLATE utf8mb4_0900_ai_ci PRIMARY KEY, n INT)",
+            ["utf8mb4_0900_ai_ci", "ALTER TABLE"],
+        ),
         ("(code VARBINARY(9), n INT PRIMARY KEY)", ["no primary or unique key", "(CODE)"]),
         (
             "(code VARBINARY(9), n INT, PRIMARY KEY (code(3)))",

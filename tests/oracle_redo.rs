@@ -144,7 +144,7 @@ fn an_event_says_where_it_came_from() {
     capture.line(r#"{"CAPTURE":{"VERSION":1,"DB":"XE","SERVER_TIME_ZONE":"+01:00"}}"#);
     job.write("capture.jsonl", &capture.define(&docs).commit([docs.delete("1|2|_")]).text);
     job.spawn(&["--replay", "capture.jsonl", "--print"]).wait().prints(&[
-        r#"{"op":"s","schema":"S","table":"DOCS","key":["ID"],"columns":[{"name":"ID","type":"integer","precision":9,"nullable":true},{"name":"N","type":"integer","precision":9,"nullable":true},{"name":"BODY","type":"text","nullable":true}]}"#,
+        r#"{"op":"s","schema":"S","table":"DOCS","key":["ID"],"before":null,"after":null,"columns":[{"name":"ID","type":"integer","precision":9,"nullable":true},{"name":"N","type":"integer","precision":9,"nullable":true},{"name":"BODY","type":"text","nullable":true}]}"#,
         r#"{"op":"d","schema":"S","table":"DOCS","key":["ID"],"before":{"ID":1,"N":2},"after":null,"source":{"connector":"oracle","name":"job","db":"XE","schema":"S","table":"DOCS","txId":"0000000100100000","scn":"2","commit_scn":"3","snapshot":"false","ts_ms":1772438400000},"ts_ms":1772438400000}"#,
     ]);
 }

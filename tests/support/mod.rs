@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use self::capture::{Capture, Redo, Table};
-pub use self::job::{Job, Outcome, Running};
+pub use self::job::{Job, Outcome};
 pub use self::mysql::Mysql;
 pub use self::search::Search;
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use wasmtime::component::{Component, HasSelf, Linker};
-use wasmtime::{Cache, CacheConfig, Config};
+use wasmtime::{Cache, CacheConfig, Config, Module};
 use wit_component::ComponentEncoder;
 
 use super::instance::{Sandbox, Transform, TransformPre};
@@ -43,6 +43,8 @@ impl Engine {
         ensure!(wasm.starts_with(WASM_MAGIC), "the file is not WebAssembly");
         let link = || -> Result<_> {
             let component = if wasm[WASM_MAGIC.len()..].starts_with(CORE_MODULE_VERSION) {
+                // The encoder panics on a module that is cut short.
+                Module::validate(self.linker.engine(), wasm)?;
                 Cow::Owned(ComponentEncoder::default().module(wasm)?.encode()?)
             } else {
                 Cow::Borrowed(wasm)

@@ -64,7 +64,8 @@ fn what_the_target_has_beyond_the_checkpoint_is_not_written_again() {
 
 #[test]
 fn a_target_that_does_not_fit_the_state_folder_is_refused() {
-    let faults: [(fn(&Mysql, &Job), &str); 3] = [
+    type Damage = fn(&Mysql, &Job);
+    let faults: [(Damage, &str); 3] = [
         (|_, job| std::fs::remove_dir_all(job.path(".cdc")).unwrap(), "another state folder"),
         (|mysql, _| mysql.run("DELETE FROM _cdc_run_position"), "behind the checkpoint"),
         (|mysql, _| mysql.run("UPDATE _cdc_run_position SET format = 2"), "newer cdc-run"),

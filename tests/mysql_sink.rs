@@ -265,3 +265,18 @@ fn columns_follow_the_sources_ddl() {
     assert_eq!(mysql.rows("SELECT ID, B, C, D FROM T"), ["1|10|NULL|7", "2|20|200|7"]);
     assert_eq!(mysql.columns("T").len(), 4);
 }
+
+#[test]
+fn a_key_change_that_the_snapshot_already_held_is_no_fault() {
+    let (table, mysql) = (users(), Mysql::new());
+    let (job, mut capture) = (mysql.job(), Capture::of(&[&table]));
+    job.run(capture.snapshot(&table, r#"{"ID":2,"LOGIN":"a","BIO":"text"}"#)).succeeds();
+    job.run(capture.commit([table.update("1|a|_", "2|a|_")])).succeeds();
+    assert_eq!(mysql.rows("SELECT * FROM USERS"), ["2|a|text"]);
+}
+
+#[test]
+fn a_type_for_an_unknown_column_is_refused() {
+    let job = Job::new(&Mysql::new().sink(r#"types = { LOGON = "text" }"#));
+    job.run(&Capture::of(&[&users()])).refuses(&["job.toml:", "`LOGON`", "LOGIN"]);
+}

@@ -148,3 +148,18 @@ fn an_event_says_where_it_came_from() {
         r#"{"op":"d","schema":"S","table":"DOCS","key":["ID"],"before":{"ID":1,"N":2},"after":null,"source":{"connector":"oracle","name":"job","db":"XE","schema":"S","table":"DOCS","txId":"0000000100100000","scn":"2","commit_scn":"3","snapshot":"false","ts_ms":1772438400000},"ts_ms":1772438400000}"#,
     ]);
 }
+
+#[test]
+fn an_xml_column_that_an_insert_leaves_out_is_null() {
+    let table = Table::new("S.T", "ID", "ID NUMBER(9); X XMLTYPE");
+    let job = Job::new("");
+    job.print(Capture::of(&[&table]).commit([table.insert("1|_")])).prints(&["+I T  ID=1  X=null"]);
+}
+
+#[test]
+fn a_value_that_logminer_withholds_is_warned_of_once() {
+    let table = Table::new("S.T", "ID", "ID NUMBER(9); G SDO_GEOMETRY");
+    let update = table.redo(3, r#"update "S"."T" set "G" = Unsupported Type where "ID" = '1';"#);
+    let outcome = Job::new("").print(Capture::of(&[&table]).commit([update.clone(), update]));
+    assert_eq!(outcome.succeeds().stderr.matches("the values of G in S.T").count(), 1);
+}

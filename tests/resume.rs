@@ -1,6 +1,6 @@
 //! Checkpoints, signals, and what may change between runs.
 
-use crate::support::{Capture, Job, Mysql, Table};
+use crate::support::{Capture, Job, Mysql, Search, Table, transform};
 
 const PRINT: &str = "[[sink]]\ntype = \"print\"\nformat = \"table\"\n";
 const JOIN: &str = r#"[[transform]]
@@ -66,6 +66,7 @@ fn a_change_that_would_leave_rows_out_is_refused() {
     for (old, new, cause) in [
         ("[[sink]]", &*format!("{JOIN}[[sink]]"), "keeps state"),
         ("#", "table = \"new_{table}\" #", "new target"),
+        ("[[sink]]", &(transform("rename", r#"table = "x_{table}""#) + "[[sink]]"), "new target"),
         ("\"!s.orders\"", "\"s.orders\"", "new in the source's `tables`"),
     ] {
         let mysql = Mysql::new();
@@ -90,6 +91,25 @@ fn a_changed_filter_applies_to_later_changes_with_a_warning() {
     let outcome = job.run(capture.commit([orders.insert("2|7"), orders.insert("10|7")]));
     assert!(outcome.stderr.contains("affects later changes only"));
     outcome.prints(&["+I ORDERS  ID=10  ITEM=7"]);
+}
+
+#[test]
+fn an_index_notices_a_lost_state_folder() {
+    let (search, (_, _, capture)) = (Search::new(), shop());
+    search.call("PUT", "orders", r#"{"mappings":{"_meta":{"owner":"sales"}}}"#);
+    search.job().run(&capture).succeeds();
+    search.job().run(&capture).stops(&["another state folder", "start over"]);
+    let mappings = search.call("GET", "orders/_mapping", "");
+    assert_eq!(mappings[search.prefix.clone() + "orders"]["mappings"]["_meta"]["owner"], "sales");
+}
+
+#[test]
+fn a_keyless_table_is_cleared_when_its_snapshot_restarts() {
+    let log = Table::new("S.LOG", "", "N NUMBER(9)");
+    let mut capture = Capture::of(&[&log]);
+    capture.snapshot(&log, r#"{"N":1}"#).define(&log);
+    capture.snapshot(&log, r#"{"N":1}"#).snapshot(&log, r#"{"N":2}"#);
+    Job::new("").print(&capture).prints(&["+I LOG  N=1", "-T LOG", "+I LOG  N=1", "+I LOG  N=2"]);
 }
 
 #[test]

@@ -233,12 +233,22 @@ impl<'a> Event<'a> {
         self.rest.set_exact("scope", Value::checked(scope.to_json()));
     }
 
+    /// Whether a plugin has [presumed](crate::RowContext::presume) that the targets hold `before`.
+    pub fn is_presumed(&self) -> bool {
+        self.rest.exact("presumed").is_some()
+    }
+
+    pub(crate) fn set_presumed(&mut self) {
+        self.rest.set_exact("presumed", true);
+    }
+
     /// What a shape event says.
     pub fn shape(&self) -> Result<Shape> {
         let columns = self.rest.exact("columns").context("the shape event has no columns")?;
         let key = self.key().into_iter().map(Cow::into_owned).collect();
         let mut shape = Shape::new(self.table_name(), key, columns.to_serde()?);
         shape.renamed_from = self.rest.exact("renamed_from").map_or(Ok(None), Value::get)?;
+        shape.rekeyed = self.rest.exact("rekeyed").is_some();
         shape.check()?;
         Ok(shape)
     }
@@ -246,6 +256,12 @@ impl<'a> Event<'a> {
     /// Makes this a shape event that says `shape`.
     pub fn set_shape(&mut self, shape: &Shape) -> Result<()> {
         shape.check()?;
+        let is_blank = self.table.is_empty();
+        let new_key = !is_blank && !shape.keeps_key(&self.key());
+        match !shape.key.is_empty() && (shape.rekeyed || new_key) {
+            true => self.rest.set_exact("rekeyed", true),
+            false => drop(self.rest.remove("rekeyed")),
+        }
         self.move_to(shape);
         (self.op, self.before, self.after) = (Op::Shape, None, None);
         self.rest.set_exact("columns", Value::from_serde(&shape.columns)?);

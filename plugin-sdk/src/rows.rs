@@ -1,5 +1,7 @@
 //! The row-level trait, and how events follow from it.
 
+use std::cell::Cell;
+
 use anyhow::{Context, Result, anyhow, bail};
 use serde::de::DeserializeOwned;
 
@@ -40,6 +42,7 @@ pub struct RowContext<'c> {
     event: &'c Event<'c>,
     input: &'c Shape,
     old: bool,
+    presumed: &'c Cell<bool>,
 }
 
 impl RowContext<'_> {
@@ -51,6 +54,12 @@ impl RowContext<'_> {
     /// Whether this is the image before the change.
     pub fn is_old(&self) -> bool {
         self.old
+    }
+
+    /// Says that an old image is let through for want of the column that would decide. That does no
+    /// harm under the table's present key; if a later plugin gives it another, the run stops.
+    pub fn presume(&self) {
+        self.presumed.set(true);
     }
 
     /// The event's [`source`](Event::source). A column made from it is
@@ -139,8 +148,11 @@ impl Table {
         if old_unknown {
             before.clone_from(&after);
         }
+        let presumed = &Cell::new(false);
         let mut map = |image, old| match image {
-            Some(row) => transform.row(row, &RowContext { event, input: &self.input, old }),
+            Some(row) => {
+                transform.row(row, &RowContext { event, input: &self.input, old, presumed })
+            }
             None => Ok(None),
         };
         let (before, mut after) = (map(before, true)?, map(after, false)?);
@@ -157,6 +169,9 @@ impl Table {
             return Ok(false);
         };
         (event.op, event.before, event.after) = (op, before, after);
+        if presumed.get() {
+            event.set_presumed();
+        }
         Ok(true)
     }
 

@@ -1,6 +1,8 @@
 //! A table's columns and key.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
+use std::fmt::Write;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -90,6 +92,9 @@ pub struct Column {
     /// Added by DDL with a default, which older rows got with no event.
     #[serde(default, skip_serializing_if = "is_false")]
     pub backfilled: bool,
+    /// DDL has given the name to another column, so what a target holds under it is wrong.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub stale: bool,
     /// Added by a plugin that did not declare it, so rows need not carry it.
     #[serde(default, skip_serializing_if = "is_false")]
     pub inferred: bool,
@@ -123,6 +128,7 @@ impl Column {
             renamed_from: None,
             volatile: false,
             backfilled: false,
+            stale: false,
             inferred: false,
             untyped: false,
             input_name: None,
@@ -138,6 +144,7 @@ impl Column {
             nullable: true,
             renamed_from: None,
             backfilled: false,
+            stale: false,
             input_name: None,
             ..self.clone()
         }
@@ -171,12 +178,17 @@ pub struct Shape {
     pub columns: Vec<Column>,
     /// The name that the table had before the source's latest DDL.
     pub renamed_from: Option<String>,
+    /// Rows that had different keys when they came into this plugin can now have the same, for a
+    /// while within a transaction. The host then puts their changes in a safe order. It is set for
+    /// you where the key's columns change; set it where you merge tables or rewrite key values.
+    #[serde(skip)]
+    pub rekeyed: bool,
 }
 
 impl Shape {
     /// A table with these columns.
     pub fn new(name: TableName, key: Vec<String>, columns: Vec<Column>) -> Self {
-        Self { name, key, columns, renamed_from: None }
+        Self { name, key, columns, renamed_from: None, rekeyed: false }
     }
 
     /// The column that a user means by `name`, or an error that lists the near misses.
@@ -185,6 +197,19 @@ impl Shape {
             let hint = names::suggest(name, self.column_names());
             NoSuchColumn(format!("{} has no column `{name}`{hint}", self.name)).into()
         })
+    }
+
+    /// As [`column`](Self::column), for a key or a condition, which needs the column's old value too.
+    pub fn stable_column(&self, name: &str) -> Result<&Column> {
+        let column = self.column(name)?;
+        ensure!(
+            !column.volatile,
+            "{} of {} is made from event metadata, so its old value is never known; it cannot be \
+             part of a key or a condition",
+            column.name,
+            self.name
+        );
+        Ok(column)
     }
 
     /// The column that a user means by `name`, if there is one.
@@ -258,6 +283,24 @@ impl Shape {
         self.columns.iter().find(|column| !column.inferred && row.exact(&column.name).is_none())
     }
 
+    /// Text that is the same for two rows only if their keys are.
+    pub fn key_of(&self, row: &Row) -> Result<String> {
+        let mut key = String::new();
+        for name in &self.key {
+            let value = row.require(name)?;
+            ensure!(!value.is_null(), "the key column {name} is null");
+            let part = value.canonical();
+            write!(key, "{}:{part}", part.len())?;
+        }
+        Ok(key)
+    }
+
+    /// Whether the key takes in all of the key that the table came into this plugin with.
+    pub(crate) fn keeps_key(&self, input: &[Cow<str>]) -> bool {
+        let own = || self.key.iter().filter_map(|name| self.exact(name));
+        !input.is_empty() && input.iter().all(|old| own().any(|column| column.input_name() == old))
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let mut seen = BTreeSet::new();
         for name in self.column_names() {
@@ -270,6 +313,7 @@ impl Shape {
                 "the key of {} must name each of its columns once, and {name} is none or is repeated",
                 self.name
             );
+            self.stable_column(name)?;
         }
         Ok(())
     }

@@ -16,6 +16,11 @@ pub fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().join(path)
 }
 
+/// A `[[transform]]` section; `config` is the inside of an inline table.
+pub fn transform(plugin: &str, config: &str) -> String {
+    format!("[[transform]]\nplugin = \"{plugin}\"\nconfig = {{ {config} }}\n")
+}
+
 /// The limit only keeps a broken test from hanging.
 #[track_caller]
 pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {

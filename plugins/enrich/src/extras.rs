@@ -20,6 +20,9 @@ const SOURCE_FIELDS: [&str; 11] = [
     "txId",
 ];
 
+/// The same in each of a row's events.
+const STABLE_FIELDS: [&str; 5] = ["connector", "db", "name", "schema", "table"];
+
 pub struct Extras {
     constants: Vec<(String, Value<'static>)>,
     source_fields: Vec<(String, String)>,
@@ -51,8 +54,14 @@ impl Extras {
         for (name, field) in &self.source_fields {
             if event.op == Op::Shape {
                 let mut column = Column::new(name, source_field_type(field));
-                column.volatile = true;
+                column.volatile = !STABLE_FIELDS.contains(&field.as_str());
                 let mut shape = event.shape()?;
+                ensure!(
+                    field != "table" || shape.renamed_from.is_none(),
+                    "a table was renamed to {}, and its earlier rows have the old name in {name}; \
+                     start the pipeline over, from a snapshot",
+                    shape.name
+                );
                 declare(&mut shape, column)?;
                 event.set_shape(&shape)?;
                 continue;

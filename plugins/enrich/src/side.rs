@@ -1,6 +1,6 @@
 //! The stored rows of one side of a join, which outlive changes to their table's columns.
 
-use plugin_sdk::{Context, Result, Row, Shape, State, Value, ensure};
+use plugin_sdk::{Context, Result, Row, Shape, State, Value, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 pub struct Side {
@@ -32,6 +32,15 @@ impl Side {
         let columns: Vec<String> = shape.column_names().map(str::to_owned).collect();
         let stored = state.get(&[b'H', tag]).map(|json| serde_json::from_slice(&json));
         let mut history: History = stored.transpose()?.unwrap_or_default();
+        let mut reused = shape.columns.iter().filter(|column| column.stale);
+        if let Some(column) = reused.find(|column| history.columns.contains(&column.name)) {
+            bail!(
+                "{} of {} is now another column, so the join's stored rows no longer fit; start \
+                 the pipeline over, from a snapshot",
+                column.name,
+                shape.name
+            );
+        }
         if !history.columns.is_empty() && history.columns != columns {
             let migration = Migration::between(&history.columns, &shape);
             for name in &mut history.key {

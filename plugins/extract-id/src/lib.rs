@@ -45,7 +45,7 @@ impl RowTransform for ExtractId {
     }
 
     fn shape(&mut self, shape: &mut Shape) -> Result<()> {
-        let spelt = self.columns.iter().map(|name| Ok(shape.column(name)?.name.clone()));
+        let spelt = self.columns.iter().map(|name| Ok(shape.stable_column(name)?.name.clone()));
         shape.key = spelt.collect::<Result<_>>()?;
         self.spelt.insert(&shape.name, shape.key.clone());
         if let Some(Template { into, .. }) = &self.template {

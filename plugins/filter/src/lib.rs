@@ -32,9 +32,11 @@ impl RowTransform for Filter {
         let Shape { name, key, .. } = context.table();
         let condition = self.conditions.get(&name.schema, &name.table).context("unknown table")?;
         let keep = match condition.holds(&row) {
-            // A LOB's old value is never logged. By key, it does no harm to replace or delete a
-            // row that the targets do not hold.
-            Err(error) if error.is::<Absent>() && context.is_old() && !key.is_empty() => true,
+            // A LOB's old value is never logged.
+            Err(error) if error.is::<Absent>() && context.is_old() && !key.is_empty() => {
+                context.presume();
+                true
+            }
             outcome => outcome?,
         };
         Ok(keep.then_some(row))

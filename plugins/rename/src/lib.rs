@@ -66,6 +66,7 @@ impl RowTransform for Rename {
     fn shape(&mut self, shape: &mut Shape) -> Result<()> {
         let input = shape.name.clone();
         let changes = self.config.changes(shape)?;
+        self.config.follow_renames(shape, &changes)?;
         for (name, _) in changes.iter().filter(|(_, new)| new.is_none()) {
             shape.drop_column(name)?;
         }
@@ -126,6 +127,33 @@ impl Config {
             }
         }
         Ok(changes)
+    }
+
+    /// Refuses a column that the source has renamed out of the config's reach.
+    fn follow_renames(&self, shape: &mut Shape, changes: &Changes) -> Result<()> {
+        let mut earlier = shape.clone();
+        for column in &mut earlier.columns {
+            column.name = column.renamed_from.take().unwrap_or_else(|| column.name.clone());
+        }
+        let earlier_changes = self.changes(&earlier)?;
+        for column in &mut shape.columns {
+            let Some(old) = &column.renamed_from else { continue };
+            let chosen = |changes: &Changes, name: &str| {
+                changes.get(name).filter(|new| **new != Some(self.recase(name))).cloned()
+            };
+            let fate = chosen(&earlier_changes, old);
+            ensure!(
+                fate == chosen(changes, &column.name),
+                "the source renamed {old} of {} to {}, which the config treats differently. Give \
+                 both names the same entries, and run again",
+                shape.name,
+                column.name
+            );
+            if fate.is_some() {
+                column.renamed_from = None;
+            }
+        }
+        Ok(())
     }
 
     fn recase(&self, name: &str) -> String {

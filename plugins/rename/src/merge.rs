@@ -36,7 +36,13 @@ impl Merger {
         if let Some(schema) = &self.schema {
             shape.name.schema.clone_from(schema);
         }
+        shape.rekeyed = self.keys_disjoint;
         if let Some(origin) = &self.origin {
+            ensure!(
+                shape.renamed_from.is_none(),
+                "a table was renamed to {input}, and its earlier rows have the old name in \
+                 {origin}; start the pipeline over, from a snapshot"
+            );
             ensure!(shape.find(origin)?.is_none(), "{input} already has a column {origin}");
             let mut column = Column::new(origin, Type::Text);
             (column.length, column.nullable) = (Some(ORIGIN_LENGTH), false);
@@ -56,6 +62,14 @@ impl Merger {
              `keys_disjoint = true` if no key is in both",
             shape.name
         );
+        let refilled = |column: &&Column| column.backfilled || column.renamed_from.is_some();
+        if let Some(Column { name, .. }) = shape.columns.iter().find(refilled) {
+            bail!(
+                "DDL has renamed or filled {name} in {input}, whose earlier rows are merged with \
+                 others' in {}; start the pipeline over, from a snapshot",
+                shape.name
+            );
+        }
         for (other, other_shape) in others {
             ensure!(other_shape.key == shape.key, "{other} and {input} have different keys");
             unite(shape, other_shape)?;

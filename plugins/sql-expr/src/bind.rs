@@ -174,7 +174,7 @@ impl Binder<'_> {
     }
 
     fn column(&self, name: &str) -> Result<Typed> {
-        let column = self.0.column(name)?;
+        let column = self.0.stable_column(name)?;
         let sort = if column.untyped { Sort::Null } else { Sort::of(column.kind) };
         Ok(Typed { node: Node::Column(column.name.clone(), sort), sort, padded: column.padded })
     }
@@ -294,7 +294,7 @@ fn convert(value: Typed, sort: Sort) -> Result<Node> {
     }
     Ok(Node::Literal(match (&value.node, sort) {
         (Node::Literal(Datum::Text(text)), Sort::Number) => Datum::number(text.trim())?,
-        (Node::Literal(Datum::Text(text)), Sort::Date) => Datum::Date(text.parse()?),
+        (Node::Literal(Datum::Text(text)), Sort::Date) => Datum::date(text)?,
         (Node::Literal(Datum::Text(text)), Sort::Time) => Datum::time(text)?,
         (Node::Literal(Datum::Bool(truth)), Sort::Number) => Datum::Int((*truth).into()),
         (Node::Literal(Datum::Int(bit @ (0 | 1))), Sort::Bool) => Datum::Bool(*bit == 1),

@@ -122,6 +122,7 @@ fn mistakes_are_named() {
         ("N > 1 T", "Expected: EOF"),
         ("N IN (SELECT 1)", "is not supported"),
         ("D < CURRENT_TIMESTAMP", "is not supported"),
+        ("DATE '2024-02-30' IS NULL", "no day of the calendar"),
         ("N / 0 > 1", "division by zero"),
         ("N > 1e999999999", "more than 1000 digits"),
     ] {

@@ -54,14 +54,13 @@ struct Pipeline {
     chain: Chain,
     router: Router,
     sinks: Vec<Box<dyn Sink>>,
-    outputs: Vec<Shape>,
 }
 
 pub fn run(path: &Path, options: &Options) -> Result<(), Failure> {
     let blame = |error: Error| {
         if error.is::<BadInput>() { Failure::Run(error) } else { Failure::Config(error) }
     };
-    let Parts { name, state_dir, source, transforms, sinks } =
+    let Parts { name, state_dir, mut source, transforms, sinks } =
         read(path, options).map_err(blame)?;
 
     let mode = if options.replay.is_some() { "replay" } else { "live" };
@@ -73,15 +72,17 @@ pub fn run(path: &Path, options: &Options) -> Result<(), Failure> {
     let checkpoint = store.checkpoint().map_err(Failure::Run)?;
     let checkpoint = checkpoint.unwrap_or_else(|| Checkpoint::new(source.identity()));
 
+    let opening = resume::seek(&checkpoint, &mut *source).map_err(Failure::Run)?;
+
     let (shapes, complete) = source.tables();
-    let started =
-        Chain::start(transforms, Tables { shapes, complete }, &checkpoint.transforms, &store);
+    let tables = Tables { shapes, opening: opening.clone(), complete };
+    let started = Chain::start(transforms, tables, &checkpoint.transforms, &store);
     let (chain, tables) = started.map_err(Failure::Config)?;
     let (routes, sinks) = sinks.into_iter().unzip();
     let router = Router::new(routes, &tables, &checkpoint).map_err(Failure::Config)?;
 
-    let outputs = tables.shapes;
-    match (Pipeline { name, mode, store, checkpoint, source, chain, router, sinks, outputs }).run()
+    match (Pipeline { name, mode, store, checkpoint, source, chain, router, sinks })
+        .run(opening, &tables)
     {
         Err(error) if options.print.is_some() && error.is::<ReaderLeft>() => Ok(()),
         outcome => outcome.map_err(Failure::Run),
@@ -101,14 +102,10 @@ fn read(path: &Path, options: &Options) -> Result<Parts> {
 }
 
 impl Pipeline {
-    fn run(mut self) -> Result<()> {
-        resume::check_source(&self.checkpoint, &self.source.identity())?;
-        resume::check_transforms(&self.checkpoint, &self.chain.records(), &self.outputs)?;
-        self.router.check_targets_are_filled(&self.outputs)?;
-        let position = self.checkpoint.mark.as_ref().map(|mark| &mark.position);
-        let opening =
-            position.map(|position| self.source.seek(position)).transpose()?.unwrap_or_default();
-        resume::check_tables(&self.checkpoint, &opening)?;
+    /// `opening` are the source's tables at the checkpoint.
+    fn run(mut self, opening: Vec<Shape>, outputs: &Tables) -> Result<()> {
+        resume::check_transforms(&self.checkpoint, &self.chain.records(), &outputs.opening)?;
+        self.router.check_targets_are_filled(&outputs.opening)?;
         self.checkpoint.source = self.source.identity();
         // No sink may hold a lineage that the state folder does not.
         self.store.save(&self.checkpoint, &[])?;
@@ -120,7 +117,7 @@ impl Pipeline {
     }
 
     fn deliver(self, runtime: &Runtime, opening: Vec<Shape>) -> Result<()> {
-        let Self { name, mode, store, checkpoint, source, chain, router, mut sinks, .. } = self;
+        let Self { name, mode, store, checkpoint, source, chain, router, mut sinks } = self;
         let mut landmarks = Vec::new();
         for (route, sink) in router.routes().iter().zip(&mut sinks) {
             let history = History {

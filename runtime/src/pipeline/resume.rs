@@ -6,27 +6,27 @@ use tracing::warn;
 
 use crate::START_OVER;
 use crate::checkpoint::{Checkpoint, TransformRecord};
+use crate::source::Source;
 
-pub fn check_source(checkpoint: &Checkpoint, identity: &str) -> Result<()> {
+/// Moves the source to the checkpoint, and returns the tables that exist there.
+pub fn seek(checkpoint: &Checkpoint, source: &mut dyn Source) -> Result<Vec<Shape>> {
+    let Some(mark) = &checkpoint.mark else { return Ok(Vec::new()) };
+    let identity = source.identity();
     ensure!(
-        checkpoint.source == identity || checkpoint.mark.is_none(),
+        checkpoint.source == identity,
         "the checkpoint belongs to {}, and the source is now {identity}. Go back to that source, \
          or {START_OVER}",
         checkpoint.source
     );
-    Ok(())
-}
-
-/// `opening` are the tables that existed at the checkpoint's position.
-pub fn check_tables(checkpoint: &Checkpoint, opening: &[Shape]) -> Result<()> {
-    for Shape { name, .. } in opening {
+    let opening = source.seek(&mark.position)?;
+    for Shape { name, .. } in &opening {
         ensure!(
             checkpoint.source_tables.contains(name),
             "{name} is new in the source's `tables`, and its earlier rows have gone by. Take it \
              out and give it a pipeline of its own, or {START_OVER}"
         );
     }
-    Ok(())
+    Ok(opening)
 }
 
 pub fn check_transforms(
@@ -58,6 +58,13 @@ pub fn check_transforms(
              for {} stay as they are; to redo them, {START_OVER}",
             names.join(", ")
         );
+        for shape in outputs.iter().filter(|shape| shape.key.is_empty()) {
+            warn!(
+                "{} has no key: if its rows now come out differently, later updates and deletes \
+                 will miss the rows already written",
+                shape.name
+            );
+        }
     }
     Ok(())
 }

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
+use plugin_sdk::names::{same_but_for_case, suggest};
 use plugin_sdk::{Shape, TableName};
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::START_OVER;
 use crate::checkpoint::{Checkpoint, SinkRecord};
@@ -34,6 +35,7 @@ impl Router {
         let names: Vec<&TableName> = tables.shapes.iter().map(|shape| &shape.name).collect();
         for route in &mut routes {
             route.tables.bind(&names, tables.complete)?;
+            check_typed_columns(route, tables)?;
         }
         let (earlier_tables, earlier_sinks) =
             (checkpoint.output_tables.clone(), checkpoint.sinks.clone());
@@ -54,9 +56,12 @@ impl Router {
         &self.routes
     }
 
-    /// Refuses a target that has missed the table's earlier rows.
-    pub fn check_targets_are_filled(&self, shapes: &[Shape]) -> Result<()> {
-        for shape in shapes.iter().filter(|shape| self.earlier_tables.contains(&shape.name)) {
+    /// Refuses a target that has missed the earlier rows of one of these tables.
+    pub fn check_targets_are_filled<'s>(
+        &self,
+        shapes: impl IntoIterator<Item = &'s Shape>,
+    ) -> Result<()> {
+        for shape in shapes {
             for (route, target) in targets(&self.routes, shape)? {
                 ensure!(
                     self.earlier_sinks
@@ -75,7 +80,8 @@ impl Router {
 
     /// Checks and notes the shapes of a batch, before any sink gets it.
     pub fn admit(&mut self, shapes: &[Shape]) -> Result<()> {
-        self.check_targets_are_filled(shapes)?;
+        let had_rows = |shape: &&Shape| self.earlier_tables.contains(&shape.name);
+        self.check_targets_are_filled(shapes.iter().filter(had_rows))?;
         for shape in shapes {
             self.claim_targets(shape)?;
             for (route, target) in targets(&self.routes, shape)? {
@@ -113,6 +119,24 @@ impl Router {
         }
         Ok(())
     }
+}
+
+fn check_typed_columns(route: &Route, tables: &Tables) -> Result<()> {
+    let mut known = BTreeSet::new();
+    for shape in tables.shapes.iter().filter(|shape| route.takes(&shape.name)) {
+        for column in shape.column_names() {
+            known.extend([column.to_owned(), format!("{}.{column}", shape.name.table)]);
+        }
+    }
+    for name in &route.typed_columns {
+        if !known.iter().any(|known| same_but_for_case(known, name)) {
+            let (place, hint) = (route.place.of("types"), suggest(name, &known));
+            let message = format!("{place}: no table of this sink has a column `{name}`{hint}");
+            ensure!(!tables.complete, message);
+            warn!("{message}");
+        }
+    }
+    Ok(())
 }
 
 fn targets<'r>(routes: &'r [Route], shape: &Shape) -> Result<Vec<(&'r Route, Target)>> {

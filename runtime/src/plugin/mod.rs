@@ -4,6 +4,7 @@ mod config;
 mod engine;
 mod instance;
 mod output;
+mod settle;
 mod stage;
 
 use std::path::Path;
@@ -26,6 +27,8 @@ pub struct Chain {
 /// The tables at some point of the chain, as far as they are known at start.
 pub struct Tables {
     pub shapes: Vec<Shape>,
+    /// Those that exist at the checkpoint, and so may have had rows.
+    pub opening: Vec<Shape>,
     /// False after a custom plugin, which may yet produce others.
     pub complete: bool,
 }
@@ -46,9 +49,9 @@ impl Chain {
             return Ok((Self { stages }, tables));
         }
         let (engine, folder) = (Engine::new()?, Arc::<Path>::from(store.folder()));
-        for config in configs {
+        for (index, config) in configs.into_iter().enumerate() {
             let place = config.place.clone();
-            let stage = Stage::start(&engine, config, &mut tables, earlier, store, &folder)?;
+            let stage = Stage::start(&engine, index, config, &mut tables, earlier, store, &folder)?;
             let record = stage.record();
             let twin = |other: &Stage| other.is_stateful() && other.record().name == record.name;
             ensure!(
@@ -70,9 +73,9 @@ impl Chain {
     ) -> Result<(Spool, Vec<Arc<Layer>>)> {
         let mut layers = Vec::new();
         for stage in &mut self.stages {
-            let layer;
-            (events, layer) = stage.process(sequence, &events)?;
-            layers.extend(layer);
+            let written;
+            (events, written) = stage.process(sequence, &events)?;
+            layers.extend(written);
         }
         Ok((events, layers))
     }

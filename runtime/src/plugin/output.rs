@@ -14,6 +14,8 @@ pub struct Output {
     pub events: Spool,
     /// The lines that each bookmark still to come stands for.
     pub bypassed: VecDeque<String>,
+    /// The tables that the plugin has given other keys.
+    pub rekeyed: TableMap<()>,
     tables: TableMap<Table>,
     /// The tables whose events pass by.
     bypassing: TableMap<()>,
@@ -32,7 +34,8 @@ impl Output {
         for shape in inferred {
             tables.insert(&shape.name, Table { shape: shape.clone(), announced: false });
         }
-        Self { events, bypassed: VecDeque::new(), tables, bypassing: TableMap::default() }
+        let (bypassed, rekeyed, bypassing) = Default::default();
+        Self { events, bypassed, rekeyed, tables, bypassing }
     }
 
     /// The shapes that have undeclared columns.
@@ -84,6 +87,9 @@ impl Output {
                 if column.inferred && shape.exact(&column.name).is_none() {
                     shape.columns.push(column.clone());
                 }
+            }
+            if std::mem::take(&mut shape.rekeyed) {
+                self.rekeyed.insert(&shape.name, ());
             }
             return self.announce(shape, event);
         }

@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256};
 use super::engine::Engine;
 use super::instance::{Instance, Setup};
 use super::output::Output;
+use super::settle::Settler;
 use super::{Tables, TransformConfig};
 use crate::checkpoint::{Layer, PluginState, Store, TransformRecord};
 use crate::config::Selector;
@@ -19,6 +20,7 @@ use crate::event::Spool;
 pub struct Stage {
     tables: Selector,
     instance: Instance,
+    settler: Settler,
     record: TransformRecord,
 }
 
@@ -26,6 +28,7 @@ impl Stage {
     /// Starts the transform, and turns `tables` into those that come out of it.
     pub fn start(
         engine: &Engine,
+        index: usize,
         mut config: TransformConfig,
         tables: &mut Tables,
         earlier: &[TransformRecord],
@@ -61,32 +64,40 @@ impl Stage {
                 traits.stateful.then(|| PluginState::new(store.clone(), state_name));
             let fingerprint = traits.stateful.then_some(traits.fingerprint);
             let record = TransformRecord { fingerprint, ..record.clone() };
-            Ok(Self { tables: config.tables.clone(), instance, record })
+            let settler = Settler::new(PluginState::new(store.clone(), &format!("\0keys {index}")));
+            Ok(Self { tables: config.tables.clone(), instance, settler, record })
         };
 
-        // A trial instance, with empty state that is never stored.
-        let trial = start(None, "\0trial")
-            .and_then(|mut trial| trial.run(&spool_of(&tables.shapes, folder)?));
-        let latest: BTreeMap<TableName, Shape> = trial
-            .map_err(blame)?
-            .shapes()
-            .iter()
-            .map(|shape| (shape.name.clone(), shape.clone()))
-            .collect();
-        tables.shapes = latest.into_values().collect();
+        // On a trial instance, with empty state that is never stored.
+        let output_of = |shapes: &[Shape]| -> Result<Vec<Shape>> {
+            let output = start(None, "\0trial")?.run(&spool_of(shapes, folder)?)?;
+            let by_name = output.shapes().iter().map(|shape| (&shape.name, shape.clone()));
+            Ok(by_name.collect::<BTreeMap<_, _>>().into_values().collect())
+        };
+        tables.shapes = output_of(&tables.shapes).map_err(blame)?;
+        tables.opening = output_of(&tables.opening).map_err(blame)?;
         tables.complete &= config.stock.is_some();
         start(Some(name), name).map_err(blame)
     }
 
-    pub fn process(&mut self, sequence: u64, input: &Spool) -> Result<(Spool, Option<Arc<Layer>>)> {
-        if let Some(state) = &mut self.instance.sandbox_mut().state {
-            state.begin()?;
+    /// Returns the output, and the state that it wrote.
+    pub fn process(&mut self, sequence: u64, input: &Spool) -> Result<(Spool, Vec<Arc<Layer>>)> {
+        self.states().try_for_each(PluginState::begin)?;
+        let output = self.run(input).and_then(|output| self.settle(output));
+        let output = output.with_context(|| format!("transform {}", self.record.name))?;
+        Ok((output, self.states().filter_map(|state| state.seal(sequence)).collect()))
+    }
+
+    fn states(&mut self) -> impl Iterator<Item = &mut PluginState> {
+        self.instance.sandbox_mut().state.iter_mut().chain([&mut self.settler.taken])
+    }
+
+    fn settle(&mut self, mut output: Spool) -> Result<Spool> {
+        let rekeyed = &self.instance.sandbox().output.rekeyed;
+        if rekeyed.values().next().is_some() {
+            self.settler.settle(&mut output, rekeyed)?;
         }
-        let output = self.run(input).with_context(|| format!("transform {}", self.record.name))?;
-        Ok((
-            output,
-            self.instance.sandbox_mut().state.as_mut().and_then(|state| state.seal(sequence)),
-        ))
+        Ok(output)
     }
 
     fn run(&mut self, input: &Spool) -> Result<Spool> {

@@ -1,7 +1,5 @@
 //! Reduces a run of changes to the least that a target must do: one action for each key.
 
-use std::collections::HashMap;
-
 use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
 use plugin_sdk::{Event, Op, Row, Shape, TableMap, TableName};
@@ -42,22 +40,6 @@ pub struct Folded<'a> {
 #[derive(Default)]
 pub struct Folder {
     shapes: TableMap<Shape>,
-    moves: Moves,
-    /// The latest batch's sequence, and `moves` as it found them, in case it comes again.
-    at_start: (u64, Moves),
-}
-
-/// The rows that changed their key in the latest transaction. A key that a plugin made can be
-/// taken before its holder gives it up, as when two rows swap theirs.
-#[derive(Clone, Default)]
-struct Moves {
-    transaction: Option<String>,
-    by_new_key: HashMap<(TableName, String), Row<'static>>,
-}
-
-struct Table<'f> {
-    shape: &'f Shape,
-    moves: &'f mut Moves,
 }
 
 impl Action<'_> {
@@ -69,23 +51,18 @@ impl Action<'_> {
 }
 
 impl Folder {
-    /// Starts a batch, or starts it again.
     pub fn begin(&mut self, delivery: &Delivery) {
         for shape in delivery.shapes() {
             self.shapes.insert(&shape.name, shape.clone());
         }
-        match delivery.mark().sequence {
-            again if again == self.at_start.0 => self.moves = self.at_start.1.clone(),
-            sequence => self.at_start = (sequence, self.moves.clone()),
-        }
     }
 
-    pub fn fold<'a>(&mut self, portion: &'a Portion) -> Result<Folded<'a>> {
+    pub fn fold<'a>(&self, portion: &'a Portion) -> Result<Folded<'a>> {
         self.fold_events(portion.changes())
     }
 
     fn fold_events<'a>(
-        &mut self,
+        &self,
         events: impl Iterator<Item = Result<Event<'a>>>,
     ) -> Result<Folded<'a>> {
         let mut folded = Folded { tables: IndexMap::new(), changes: 0 };
@@ -98,129 +75,69 @@ impl Folder {
                 Some(index) => index,
                 None => folded.tables.insert_full(shape.name.clone(), Vec::new()).0,
             };
-            Table { shape, moves: &mut self.moves }.fold(event, &mut folded.tables[index])?;
+            fold_event(shape, event, &mut folded.tables[index])?;
             folded.changes += 1;
         }
         Ok(folded)
     }
 }
 
-impl Table<'_> {
-    fn fold<'a>(&mut self, event: Event<'a>, steps: &mut Vec<Step<'a>>) -> Result<()> {
-        if event.op == Op::Truncate {
-            let scope = event.scope()?.unwrap_or_default().into_owned();
-            if scope.is_empty() {
-                steps.clear();
-            }
-            steps.push(Step::Truncate(scope));
-            return Ok(());
+fn fold_event<'a>(shape: &Shape, event: Event<'a>, steps: &mut Vec<Step<'a>>) -> Result<()> {
+    if event.op == Op::Truncate {
+        let scope = event.scope()?.unwrap_or_default().into_owned();
+        if scope.is_empty() {
+            steps.clear();
         }
-        if self.shape.key.is_empty() {
-            return fold_keyless(event, steps);
-        }
-        let key = |row: &Option<Row>| row.as_ref().map(|row| self.key_of(row)).transpose();
-        let keys = key(&event.before).and_then(|old| Ok((old, key(&event.after)?)));
-        let (mut old, new) = keys.with_context(|| event.describe())?;
-        let whole = |row: &Row| event.op != Op::Update || self.shape.first_absent(row).is_none();
-        let whole = event.after.as_ref().is_none_or(whole);
-
-        if (!self.moves.by_new_key.is_empty() || (old.is_some() && new.is_some() && old != new))
-            && self.was_displaced(&event, old.as_ref(), new.as_ref())?
-        {
-            ensure!(
-                whole,
-                "{} gives up a key that another row has taken, and {}",
-                event.describe(),
-                self.lacks(&event)
-            );
-            if old == new {
-                return Ok(());
-            }
-            old = None;
-        }
-        let old = old.filter(|old| Some(old) != new.as_ref()).zip(event.before);
-        self.fold_keyed(old, new.zip(event.after), whole, steps)
+        steps.push(Step::Truncate(scope));
+        return Ok(());
     }
-
-    /// Whether the event is about a row whose key another has already taken.
-    fn was_displaced(
-        &mut self,
-        event: &Event,
-        old: Option<&String>,
-        new: Option<&String>,
-    ) -> Result<bool> {
-        let transaction =
-            event.source()?.exact("txId").filter(|id| !id.is_null()).map(|id| id.json().to_owned());
-        if transaction.is_none() || transaction != self.moves.transaction {
-            *self.moves = Moves { transaction, ..Moves::default() };
-        }
-        let (Some(old), Some(before)) = (old, &event.before) else { return Ok(false) };
-        let (moved, at) =
-            (&mut self.moves.by_new_key, |key: &String| (self.shape.name.clone(), key.clone()));
-        let displaced =
-            moved.get(&at(old)).is_some_and(|holder| differ(self.shape, holder, before));
-        let had_moved = !displaced && moved.remove(&at(old)).is_some();
-        if let (Some(new), Some(after)) = (new, &event.after)
-            && (had_moved || new != old)
-        {
-            moved.insert(at(new), after.clone().into_owned());
-        }
-        Ok(displaced)
+    if shape.key.is_empty() {
+        return fold_keyless(event, steps);
     }
+    let key = |row: &Option<Row>| row.as_ref().map(|row| shape.key_of(row)).transpose();
+    let keys = key(&event.before).and_then(|old| Ok((old, key(&event.after)?)));
+    let (old, new) = keys.with_context(|| event.describe())?;
+    let whole = |row: &Row| event.op != Op::Update || shape.first_absent(row).is_none();
+    let whole = event.after.as_ref().is_none_or(whole);
+    let old = old.filter(|old| Some(old) != new.as_ref()).zip(event.before);
+    fold_keyed(shape, old, new.zip(event.after), whole, steps)
+}
 
-    fn fold_keyed<'a>(
-        &self,
-        removed: Option<(String, Row<'a>)>,
-        written: Option<(String, Row<'a>)>,
-        whole: bool,
-        steps: &mut Vec<Step<'a>>,
-    ) -> Result<()> {
-        let mut actions = match steps.pop_if(|step| matches!(step, Step::Keyed(_))) {
-            Some(Step::Keyed(actions)) => actions,
-            _ => IndexMap::new(),
-        };
-        let mut moved = None;
-        match (removed, written) {
-            (removed, Some((key, mut row))) if !whole => {
-                let earlier = actions.get(removed.as_ref().map_or(&key, |(old, _)| old));
-                if let Some(Action::Put(earlier) | Action::Patch(earlier)) = earlier {
-                    row.fill_from(earlier);
+fn fold_keyed<'a>(
+    shape: &Shape,
+    removed: Option<(String, Row<'a>)>,
+    written: Option<(String, Row<'a>)>,
+    whole: bool,
+    steps: &mut Vec<Step<'a>>,
+) -> Result<()> {
+    let mut actions = match steps.pop_if(|step| matches!(step, Step::Keyed(_))) {
+        Some(Step::Keyed(actions)) => actions,
+        _ => IndexMap::new(),
+    };
+    let mut moved = None;
+    match (removed, written) {
+        (removed, Some((key, mut row))) if !whole => {
+            let earlier = actions.get(removed.as_ref().map_or(&key, |(old, _)| old));
+            if let Some(Action::Put(earlier) | Action::Patch(earlier)) = earlier {
+                row.fill_from(earlier);
+            }
+            match (earlier, removed) {
+                (Some(Action::Delete(_)), _) => bail!(missing_row(shape, &row)),
+                (Some(Action::Put(_)), removed) => {
+                    actions.extend(removed.map(|(old, before)| (old, Action::Delete(before))));
+                    actions.insert(key, Action::Put(row));
                 }
-                match (earlier, removed) {
-                    (Some(Action::Delete(_)), _) => bail!(missing_row(self.shape, &row)),
-                    (Some(Action::Put(_)), removed) => {
-                        actions.extend(removed.map(|(old, before)| (old, Action::Delete(before))));
-                        actions.insert(key, Action::Put(row));
-                    }
-                    (_, Some((_, before))) => moved = Some(Step::Move { before, after: row }),
-                    (_, None) => drop(actions.insert(key, Action::Patch(row))),
-                }
-            }
-            (removed, written) => {
-                actions.extend(removed.map(|(key, row)| (key, Action::Delete(row))));
-                actions.extend(written.map(|(key, row)| (key, Action::Put(row))));
+                (_, Some((_, before))) => moved = Some(Step::Move { before, after: row }),
+                (_, None) => drop(actions.insert(key, Action::Patch(row))),
             }
         }
-        steps
-            .extend((!actions.is_empty()).then_some(Step::Keyed(actions)).into_iter().chain(moved));
-        Ok(())
-    }
-
-    fn key_of(&self, row: &Row) -> Result<String> {
-        let mut key = String::new();
-        for name in &self.shape.key {
-            let value = row.require(name)?;
-            ensure!(!value.is_null(), "the key column {name} is null");
-            let part = value.canonical();
-            key.extend([itoa::Buffer::new().format(part.len()), ":", &part]);
+        (removed, written) => {
+            actions.extend(removed.map(|(key, row)| (key, Action::Delete(row))));
+            actions.extend(written.map(|(key, row)| (key, Action::Put(row))));
         }
-        Ok(key)
     }
-
-    fn lacks(&self, event: &Event) -> String {
-        let column = event.after.as_ref().and_then(|row| self.shape.first_absent(row));
-        format!("does not carry {}; {START_OVER}", column.map_or("", |column| &column.name))
-    }
+    steps.extend((!actions.is_empty()).then_some(Step::Keyed(actions)).into_iter().chain(moved));
+    Ok(())
 }
 
 fn fold_keyless<'a>(event: Event<'a>, steps: &mut Vec<Step<'a>>) -> Result<()> {
@@ -236,16 +153,6 @@ fn fold_keyless<'a>(event: Event<'a>, steps: &mut Vec<Step<'a>>) -> Result<()> {
         (None, after, _) => steps.push(Step::Append(after.into_iter().collect())),
     }
     Ok(())
-}
-
-fn differ(shape: &Shape, one: &Row, other: &Row) -> bool {
-    let mut telling = shape.columns.iter().filter(|column| !column.volatile && !column.inferred);
-    telling.any(|column| match (one.exact(&column.name), other.exact(&column.name)) {
-        (Some(one), Some(other)) => {
-            one.kind() != other.kind() || one.canonical() != other.canonical()
-        }
-        _ => false,
-    })
 }
 
 /// Names a row for a message, as in `SHOP.ORDERS (ORDER_ID=7)`.
@@ -272,7 +179,7 @@ mod tests {
 
     use super::*;
 
-    /// Folds `(before, after)` pairs of one transaction, and lists the steps.
+    /// Folds `(before, after)` pairs, and lists the steps.
     fn steps(changes: &[(&str, &str)]) -> Result<Vec<String>> {
         let columns = ["K", "V", "LOB"].map(|name| Column::new(name, Type::Integer));
         let mut folder = Folder::default();
@@ -298,9 +205,7 @@ mod tests {
                 'u'
             };
             let (before, after) = (image(before), image(after));
-            format!(
-                r#"{{"op":"{op}","schema":"S","table":"T","before":{before},"after":{after},"source":{{"txId":"1"}}}}"#
-            )
+            format!(r#"{{"op":"{op}","schema":"S","table":"T","before":{before},"after":{after}}}"#)
         };
         let lines: Vec<String> = changes.iter().map(line).collect();
         let folded = folder.fold_events(lines.iter().map(|line| Event::parse(line)))?;
@@ -335,15 +240,5 @@ mod tests {
                 .to_string()
                 .contains("does not carry LOB")
         );
-    }
-
-    #[test]
-    fn a_removal_cancels_only_the_row_that_it_names() {
-        let shift = [("10 1 0", "11 1 0"), ("11 2 0", "12 2 0")];
-        assert_eq!(steps(&shift).unwrap(), ["delete 10", "put 11 1 0", "put 12 2 0"]);
-        let swap = [("1 1 0", "2 1 0"), ("2 2 0", "1 2 0")];
-        assert_eq!(steps(&swap).unwrap(), ["put 1 2 0", "put 2 1 0"]);
-        let twice = [("1 1 0", "2 1 0"), ("2 1 0", "3 1 0")];
-        assert_eq!(steps(&twice).unwrap(), ["delete 1", "delete 2", "put 3 1 0"]);
     }
 }

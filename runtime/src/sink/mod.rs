@@ -81,6 +81,8 @@ pub struct Route {
     pub name: String,
     pub place: Place,
     pub tables: Selector,
+    /// The names in its `types`.
+    pub typed_columns: Vec<String>,
     /// None where the sink keeps no rows.
     pub target_of: Option<TargetOf>,
 }
@@ -101,6 +103,7 @@ enum Kind {
 }
 
 type Built = (Box<dyn Sink>, Option<TargetOf>);
+type Build = Box<dyn FnOnce() -> Result<Built>>;
 
 /// Reads the `[[sink]]` sections. A `dry_run` checks their keys, and prints in their place.
 pub fn read_all(
@@ -115,7 +118,7 @@ pub fn read_all(
         kinds.push(kind);
         let name = section.take("name")?.unwrap_or_else(|| default_name(kind, &kinds));
         let tables = Selector::take_from(&mut section)?;
-        let build = read_keys(kind, section)?;
+        let (typed_columns, build) = read_keys(kind, section)?;
         if dry_run.is_none() {
             ensure!(
                 (1..=200).contains(&name.len()),
@@ -127,7 +130,7 @@ pub fn read_all(
                 "{place}: two sinks are called {name}"
             );
             let (sink, target_of) = build().map_err(|error| place.blame(error))?;
-            sinks.push((Route { name, place, tables, target_of }, sink));
+            sinks.push((Route { name, place, tables, typed_columns, target_of }, sink));
         }
     }
     if let Some(format) = dry_run {
@@ -135,6 +138,7 @@ pub fn read_all(
             name: "print".into(),
             place: file.clone(),
             tables: Selector::all(file),
+            typed_columns: Vec::new(),
             target_of: None,
         };
         sinks.push((route, Box::new(Print { format })));
@@ -142,23 +146,23 @@ pub fn read_all(
     Ok(sinks)
 }
 
-fn read_keys(kind: Kind, mut section: Section) -> Result<Box<dyn FnOnce() -> Result<Built>>> {
+fn read_keys(kind: Kind, mut section: Section) -> Result<(Vec<String>, Build)> {
     Ok(match kind {
         Kind::Mysql => {
             let (options, keys) = (options::Keys::take_from(&mut section)?, section.read()?);
-            Box::new(|| mysql::build(keys, options.resolve()?))
+            (options.typed_columns(), Box::new(|| mysql::build(keys, options.resolve()?)))
         }
         Kind::Elasticsearch => {
             let (options, keys) = (options::Keys::take_from(&mut section)?, section.read()?);
-            Box::new(|| elasticsearch::build(keys, options.resolve()?))
+            (options.typed_columns(), Box::new(|| elasticsearch::build(keys, options.resolve()?)))
         }
         Kind::Print => {
             let sink: Print = section.read()?;
-            Box::new(|| Ok((Box::new(sink), None)))
+            (Vec::new(), Box::new(|| Ok((Box::new(sink), None))))
         }
         Kind::Discard => {
             let sink: discard::Discard = section.read()?;
-            Box::new(|| Ok((Box::new(sink), None)))
+            (Vec::new(), Box::new(|| Ok((Box::new(sink), None))))
         }
     })
 }

@@ -44,6 +44,10 @@ impl Keys {
         })
     }
 
+    pub fn typed_columns(&self) -> Vec<String> {
+        self.types.iter().flat_map(BTreeMap::keys).cloned().collect()
+    }
+
     pub fn resolve(self) -> Result<Options> {
         let timezone = self.timezone.map(|name| {
             let zone = jiff::fmt::temporal::DateTimeParser::new().parse_time_zone(&name).ok();

@@ -97,7 +97,7 @@ impl Join {
         if event.op == Op::Shape {
             open(&mut self.left, b'L', &event, state)?;
             self.plan = Plan::new(self, extras)?;
-            return self.emit_shape(&event, out);
+            return self.emit_shape(out);
         }
         Changes { join: self, cause: &event, extras, out, state }.left()
     }
@@ -113,19 +113,14 @@ impl Join {
             open(&mut self.right, b'R', event, state)?;
             let plan = Plan::new(self, extras)?;
             let earlier = std::mem::replace(&mut self.plan, plan);
-            return if earlier.output == self.plan.output {
-                Ok(())
-            } else {
-                self.emit_shape(event, out)
-            };
+            return if earlier.output == self.plan.output { Ok(()) } else { self.emit_shape(out) };
         }
         Changes { join: self, cause: event, extras, out, state }.right()
     }
 
-    fn emit_shape(&self, cause: &Event, out: &mut Output) -> Result<()> {
-        let mut event = cause.clone();
-        event.set_shape(self.plan.output.as_ref().context("the join has no left table")?)?;
-        out.emit(&event);
+    fn emit_shape(&self, out: &mut Output) -> Result<()> {
+        let shape = self.plan.output.as_ref().context("the join has no left table")?;
+        out.emit(&Event::of_shape(shape)?);
         Ok(())
     }
 }

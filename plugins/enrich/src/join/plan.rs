@@ -1,6 +1,6 @@
 //! The join's config, resolved against the two tables' present shapes.
 
-use plugin_sdk::{Column, Result, Row, Shape, Value, ensure};
+use plugin_sdk::{Column, Moment, Result, Row, Shape, Type, Value, ensure};
 
 use super::Join;
 use crate::extras::{Extras, declare};
@@ -20,6 +20,10 @@ pub struct Plan {
 pub struct JoinColumns(pub Vec<Column>);
 
 impl JoinColumns {
+    fn of<'n>(shape: Option<&Shape>, names: impl Iterator<Item = &'n String>) -> Result<Self> {
+        resolve(shape, names, Shape::stable_column).map(Self)
+    }
+
     /// The row's join key after `tag`, or `None` if a part is NULL, which matches nothing.
     pub fn key(&self, tag: u8, row: &Row) -> Result<Option<Vec<u8>>> {
         let mut key = vec![tag];
@@ -28,7 +32,10 @@ impl JoinColumns {
             if value.is_null() {
                 return Ok(None);
             }
-            let text = value.canonical();
+            let text = match column.kind {
+                Type::Timestamp => value.get::<Moment>()?.unix_nanos().to_string().into(),
+                _ => value.canonical(),
+            };
             push_part(&mut key, if column.padded { text.trim_end_matches(' ') } else { &text });
         }
         Ok(Some(key))
@@ -40,8 +47,8 @@ impl Plan {
         let left = join.left.as_ref().map(|side| &side.shape);
         let right = join.right.as_ref().map(|side| &side.shape).or(join.expected_right.as_ref());
         let mut plan = Self {
-            left_on: JoinColumns(resolve(left, join.on.iter().map(|(left, _)| left))?),
-            right_on: JoinColumns(resolve(right, join.on.iter().map(|(_, right)| right))?),
+            left_on: JoinColumns::of(left, join.on.iter().map(|(left, _)| left))?,
+            right_on: JoinColumns::of(right, join.on.iter().map(|(_, right)| right))?,
             ..Self::default()
         };
         if let Some(right) = right {
@@ -63,7 +70,7 @@ impl Plan {
                 b.kind
             );
         }
-        let copied = resolve(right, join.columns.iter().map(|(_, from)| from))?;
+        let copied = resolve(right, join.columns.iter().map(|(_, from)| from), Shape::column)?;
         plan.copied = copied.iter().map(|column| column.name.clone()).collect();
         if let Some(left) = left {
             let mut output = left.clone();
@@ -81,7 +88,8 @@ impl Plan {
 fn resolve<'n>(
     shape: Option<&Shape>,
     names: impl Iterator<Item = &'n String>,
+    find: for<'s> fn(&'s Shape, &str) -> Result<&'s Column>,
 ) -> Result<Vec<Column>> {
     let Some(shape) = shape else { return Ok(Vec::new()) };
-    names.map(|name| shape.column(name).cloned()).collect()
+    names.map(|name| find(shape, name).cloned()).collect()
 }

@@ -16,9 +16,9 @@ use tracing::info;
 use super::client::{self, Client};
 use super::mapping;
 use crate::START_OVER;
-use crate::sink::Transient;
 use crate::sink::fold::describe;
 use crate::sink::options::Options;
+use crate::sink::{History, Transient};
 
 const CLEAR_TIMEOUT: Duration = Duration::from_secs(3600);
 
@@ -54,6 +54,7 @@ impl Index {
         name: String,
         shape: &Shape,
         options: &Options,
+        history: &History,
         was_filled: bool,
     ) -> Result<Self> {
         let path = format!("/{}", utf8_percent_encode(&name, NON_ALPHANUMERIC));
@@ -67,7 +68,10 @@ impl Index {
             options,
             verbatim: false,
         };
-        index.fit(client, was_filled).await.with_context(|| format!("index {}", index.name))?;
+        index
+            .fit(client, history, was_filled)
+            .await
+            .with_context(|| format!("index {}", index.name))?;
         let is_converted = |column: &Column| match column.kind {
             Type::Json => true,
             Type::Datetime => index.options.has_timezone(),
@@ -78,7 +82,7 @@ impl Index {
         Ok(index)
     }
 
-    async fn fit(&mut self, client: &Client, was_filled: bool) -> Result<()> {
+    async fn fit(&mut self, client: &Client, history: &History, was_filled: bool) -> Result<()> {
         let mut existing = self.read_mappings(client).await?;
         if existing.is_none() {
             ensure!(
@@ -102,6 +106,7 @@ impl Index {
         }
         let existing = existing.unwrap_or_default();
         self.check_key(&existing["_meta"]["cdc_run"]["key"])?;
+        self.claim(client, &existing["_meta"], history).await?;
         collect_fields("", &existing, &mut self.mappings);
 
         let mut added = Map::new();
@@ -114,6 +119,11 @@ impl Index {
                 self.mappings.keys().map(String::as_str).filter(free).collect();
             let found = names::find(&spelt, candidates.iter().copied())?
                 .map(|index| candidates[index].to_owned());
+            ensure!(
+                found.is_none() || !column.stale || self.is_empty(client).await?,
+                "after the source's DDL, the stored documents hold the wrong values in {spelt}; \
+                 {START_OVER}"
+            );
             if found.is_none() && !column.untyped {
                 self.check_new_field(client, column).await?;
                 let chosen = self.options.type_of(&self.shape.name, &column.name);
@@ -131,11 +141,7 @@ impl Index {
             self.fields.push(field);
         }
         if !added.is_empty() {
-            let body = json!({ "properties": added }).to_string();
-            client
-                .send(Method::Put, &format!("{}/_mapping", self.path), Some(&body))
-                .await?
-                .read::<IgnoredAny>()?;
+            self.put_mappings(client, &json!({ "properties": added })).await?;
             self.mappings.append(&mut added);
         }
         Ok(())
@@ -179,17 +185,47 @@ impl Index {
             }
             None => return Ok(()),
         };
-        self.refresh(client).await?;
-        let counted: Json =
-            client.send(Method::Get, &format!("{}/_count", self.path), None).await?.read()?;
         ensure!(
-            counted["count"] == 0,
+            self.is_empty(client).await?,
             "{} of {} {cause}, and the stored documents lack it. Give it to them with \
              _update_by_query and run again, or {START_OVER}",
             column.name,
             self.shape.name
         );
         Ok(())
+    }
+
+    async fn is_empty(&self, client: &Client) -> Result<bool> {
+        self.refresh(client).await?;
+        let counted: Json =
+            client.send(Method::Get, &format!("{}/_count", self.path), None).await?.read()?;
+        Ok(counted["count"] == 0)
+    }
+
+    /// Leaves the lineage in the index, so that a state folder which has been lost is noticed.
+    async fn claim(&self, client: &Client, meta: &Json, history: &History) -> Result<()> {
+        let writer = format!("{}/{}", history.mode, history.pipeline);
+        let stored = &meta["cdc_run"]["lineages"][&writer];
+        if *stored == history.lineage {
+            return Ok(());
+        }
+        ensure!(
+            stored.is_null() || self.is_empty(client).await?,
+            "it was written with another state folder, and would keep rows that the source has \
+             since deleted. Put that folder back, or {START_OVER}"
+        );
+        // The server replaces `_meta` whole, and the rest of it is the user's.
+        let object = |json: &Json| Json::Object(json.as_object().cloned().unwrap_or_default());
+        let (mut all, mut own) = (object(meta), object(&meta["cdc_run"]));
+        own["lineages"] = object(&own["lineages"]);
+        own["lineages"][writer] = history.lineage.as_str().into();
+        all["cdc_run"] = own;
+        self.put_mappings(client, &json!({ "_meta": all })).await
+    }
+
+    async fn put_mappings(&self, client: &Client, mappings: &Json) -> Result<()> {
+        let (path, body) = (format!("{}/_mapping", self.path), mappings.to_string());
+        client.send(Method::Put, &path, Some(&body)).await?.read::<IgnoredAny>().map(drop)
     }
 
     /// Stops where the index has been deleted, since a write would quietly create a new one.

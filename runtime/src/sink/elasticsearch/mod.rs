@@ -87,15 +87,14 @@ impl Sink for Elasticsearch {
     }
 
     async fn write(&mut self, delivery: &Delivery) -> Result<u64> {
+        let history = self.history.as_ref().context("the sink was not opened")?;
         for shape in delivery.shapes() {
             let name = index::name(&self.template, &shape.name)?;
-            let was_filled =
-                self.history.as_ref().is_some_and(|history| history.record.targets.contains(&name))
-                    || self.indices.get(&shape.name.schema, &shape.name.table).is_some();
-            self.indices.insert(
-                &shape.name,
-                Index::prepare(&self.client, name, shape, &self.options, was_filled).await?,
-            );
+            let was_filled = history.record.targets.contains(&name)
+                || self.indices.get(&shape.name.schema, &shape.name.table).is_some();
+            let index =
+                Index::prepare(&self.client, name, shape, &self.options, history, was_filled);
+            self.indices.insert(&shape.name, index.await?);
         }
         self.folder.begin(delivery);
         let mut changes = 0;

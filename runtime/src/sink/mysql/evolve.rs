@@ -10,6 +10,20 @@ use super::link::{Link, Name, quote};
 use crate::START_OVER;
 use crate::sink::options::Options;
 
+/// Refuses a table whose rows have another column's values under one of the shape's names.
+pub async fn check_not_stale(link: &mut Link, name: &Name, shape: &Shape) -> Result<()> {
+    for column in shape.columns.iter().filter(|column| column.stale) {
+        let exists = Layout::read(link, name).await?.column(&column.name).is_some();
+        ensure!(
+            !exists || !link.has_row(name, "TRUE").await?,
+            "after the source's DDL, {name} holds the wrong values in {}. Drop or rename that \
+             column as the source did, and run again, or {START_OVER}",
+            column.name
+        );
+    }
+    Ok(())
+}
+
 /// Returns the layout that results.
 pub async fn fit(link: &mut Link, name: &Name, shape: &Shape, options: &Options) -> Result<Layout> {
     let (layout, table) = (Layout::read(link, name).await?, name.quoted());

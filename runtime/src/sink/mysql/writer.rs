@@ -33,7 +33,7 @@ impl<'w> Writer<'w> {
                     self.rewrite(actions.values()).await?
                 }
                 Step::Keyed(actions) => self.upsert(actions.values()).await?,
-                Step::Move { before, after } => self.patch(before, after).await?,
+                Step::Move { before, after } => self.change_key(before, after).await?,
                 Step::Truncate(scope) => self.truncate(scope).await?,
                 Step::Append(rows) => self.insert(&rows.iter().collect::<Vec<_>>(), "").await?,
                 Step::Replace { before, after } => self.replace(before, after.as_ref()).await?,
@@ -113,6 +113,19 @@ impl<'w> Writer<'w> {
             .await?;
         }
         self.insert(&whole, "").await
+    }
+
+    /// Where the change repeats what a snapshot held, the row is already under its new key.
+    async fn change_key(&mut self, before: &Row<'_>, after: &Row<'_>) -> Result<()> {
+        let key = self.table.key();
+        let query = format!("SELECT 1 FROM {} WHERE {}", self.table.name.quoted(), equal(&key));
+        let found: Option<u8> =
+            self.link.connection.exec_first(query, self.bind(&key, after)?).await?;
+        if found.is_none() || self.bind(&key, before)? == self.bind(&key, after)? {
+            return self.patch(before, after).await;
+        }
+        self.delete(&[before]).await?;
+        self.patch(after, after).await
     }
 
     async fn patch(&mut self, before: &Row<'_>, after: &Row<'_>) -> Result<()> {

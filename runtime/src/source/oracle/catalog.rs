@@ -1,6 +1,6 @@
 //! The captured tables as they are at the present point of the log.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -18,6 +18,17 @@ pub struct Catalog {
     by_object_id: HashMap<u64, TableName>,
     /// The DDL that each table has had since its latest definition.
     pending: BTreeMap<TableName, Vec<Alteration>>,
+    pasts: BTreeMap<TableName, Past>,
+    /// A shape to send again, since DDL has come after the definition that it led to.
+    pub correction: Option<Shape>,
+}
+
+/// What a table's earlier definitions have left in the targets.
+#[derive(Default)]
+struct Past {
+    dropped: BTreeSet<String>,
+    /// The columns that the latest change of definition added as plain, empty ones.
+    added: BTreeSet<String>,
 }
 
 /// What a definition changes.
@@ -36,6 +47,8 @@ impl Catalog {
             tables: TableMap::default(),
             by_object_id: HashMap::new(),
             pending: BTreeMap::new(),
+            pasts: BTreeMap::new(),
+            correction: None,
         }
     }
 
@@ -62,12 +75,21 @@ impl Catalog {
     }
 
     pub fn note(&mut self, table: &TableName, alteration: Alteration) {
+        if let Alteration::AddWithValues(name) | Alteration::RenameColumn { to: name, .. } =
+            &alteration
+            && self.pasts.get_mut(table).is_some_and(|past| past.added.remove(name))
+            && let Some(present) = self.get(&table.schema, &table.table).cloned()
+        {
+            let shape = self.correction.get_or_insert_with(|| present.shape.clone());
+            shape.columns.iter_mut().for_each(|column| column.stale |= column.name == *name);
+        }
         self.pending.entry(table.clone()).or_default().push(alteration);
     }
 
     /// Whether DDL has moved the table's columns, and no definition has said where to.
     pub fn positions_are_stale(&self, table: &TableName) -> bool {
-        self.pending.get(table).is_some_and(|pending| pending.contains(&Alteration::DropColumn))
+        let mut pending = self.pending.get(table).into_iter().flatten();
+        pending.any(|ddl| matches!(ddl, Alteration::RemoveColumns { moves_others: true, .. }))
     }
 
     pub fn define(&mut self, definition: TableDefinition) -> Result<Defined> {
@@ -93,6 +115,8 @@ impl Catalog {
             );
             earlier = self.tables.insert(old_name, None).flatten();
             pending = self.pending.remove(old_name).unwrap_or_default();
+            let past = self.pasts.remove(old_name).unwrap_or_default();
+            self.pasts.insert(name.clone(), past);
             shape.renamed_from = Some(old_name.table.clone());
         }
         let ids = table.definition.object_id.iter().chain(&table.definition.partition_ids);
@@ -111,21 +135,51 @@ impl Catalog {
             "{name} was renamed, and another table took its name; {START_OVER}"
         );
         mark_columns(&mut shape, &earlier.shape, &pending);
+        if shape != earlier.shape {
+            self.pasts.entry(name).or_default().follow(&mut shape, &earlier.shape);
+        }
         Ok(if shape == earlier.shape { Defined::Nothing } else { Defined::Altered(shape) })
     }
 }
 
-/// Says which of the new columns are old ones renamed, and which came with values.
+impl Past {
+    fn follow(&mut self, shape: &mut Shape, earlier: &Shape) {
+        self.added.clear();
+        for column in &mut shape.columns {
+            column.stale |= self.dropped.remove(&column.name);
+            let is_plain = !column.backfilled && column.renamed_from.is_none();
+            if is_plain && earlier.exact(&column.name).is_none() {
+                self.added.insert(column.name.clone());
+            }
+        }
+        let gone = earlier.column_names().filter(|name| shape.exact(name).is_none());
+        self.dropped.extend(gone.map(str::to_owned));
+    }
+}
+
+/// Says which columns are old ones renamed, which came with values, and which took another's name.
 fn mark_columns(shape: &mut Shape, earlier: &Shape, ddl: &[Alteration]) {
-    for column in shape.columns.iter_mut().filter(|column| earlier.exact(&column.name).is_none()) {
-        let mut name = &column.name;
+    for column in &mut shape.columns {
+        let (mut origin, mut backfilled) = (Some(&column.name), false);
         for alteration in ddl.iter().rev() {
+            let Some(name) = origin else { break };
             match alteration {
-                Alteration::RenameColumn { from, to } if to == name => name = from,
-                Alteration::AddWithValues(added) if added == name => column.backfilled = true,
+                Alteration::RenameColumn { from, to } if to == name => origin = Some(from),
+                // Where `earlier` has the new name, the DDL repeats what a snapshot held.
+                Alteration::RenameColumn { from, to } if from == name => {
+                    origin = origin.filter(|_| earlier.exact(to).is_some())
+                }
+                Alteration::RemoveColumns { names, .. } if names.contains(name) => origin = None,
+                Alteration::AddWithValues(added) if added == name => backfilled = true,
                 _ => {}
             }
         }
-        column.renamed_from = earlier.exact(name).map(|old| old.name.clone());
+        let old = origin.and_then(|name| earlier.exact(name)).map(|old| old.name.clone());
+        let renamed_from = old.filter(|old| *old != column.name);
+        let is_new = earlier.exact(&column.name).is_none();
+        column.stale = !is_new && (origin.is_none() || renamed_from.is_some());
+        if is_new || column.stale {
+            (column.renamed_from, column.backfilled) = (renamed_from, backfilled);
+        }
     }
 }

@@ -20,10 +20,13 @@ const SKIPPED_CORRUPTION: u32 = 1343;
 const UNSUPPORTED: &str = "LogMiner cannot decode changes to this table. It may have a BOOLEAN, JSON, VECTOR \
     or BFILE column, or a name of more than 30 characters; change that, or take it out of `tables`";
 
+/// Open transactions by undo slot; the newest is last.
+type Slots = HashMap<[u8; 4], Vec<(Xid, Transaction)>>;
+
 pub struct Decoder {
     pub catalog: Catalog,
-    /// By container, then by undo slot; the newest is last.
-    open: HashMap<String, HashMap<[u8; 4], Vec<(Xid, Transaction)>>>,
+    /// By container.
+    open: HashMap<String, Slots>,
     /// The row whose text goes on in the next one.
     unfinished: Option<Unfinished>,
 }

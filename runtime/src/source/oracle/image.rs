@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
+use super::column::OracleType;
 use super::raw::{self, Storage};
 use super::redo::{Literal, Pairs};
 use super::row::RowId;
@@ -52,6 +53,16 @@ impl Values {
         self.assign(table, &mut image, &pairs, storage).map(|()| image)
     }
 
+    /// An INSERT leaves out its XML columns, and those that are not NULL follow.
+    pub fn null_documents(&mut self, table: &Table, image: &mut Image) -> Result<()> {
+        for (field, value) in table.fields.iter().zip(image) {
+            if field.kind == OracleType::Xml {
+                *value = Some(self.add(|out| value::write(field.kind, &Literal::Null, out))?);
+            }
+        }
+        Ok(())
+    }
+
     pub fn assign(
         &mut self,
         table: &Table,
@@ -64,7 +75,10 @@ impl Values {
             let Some(named) = table.find(name, guess)? else { continue };
             let kind = table.fields[named.index].kind;
             let written = match literal {
-                Literal::Unknown => None,
+                Literal::Unknown => {
+                    table.warn_unsupported(named.index);
+                    None
+                }
                 Literal::Bytes(bytes) if named.raw => {
                     Some(self.add(|out| raw::write(kind, bytes, storage, out)))
                 }

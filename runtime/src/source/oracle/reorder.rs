@@ -49,6 +49,10 @@ fn net_changes<'c>(
                 earlier = earlier.or(same_row(&rows[*row], change, values)?.then_some(place));
             }
             clashed |= earlier.is_none() && !holders.is_empty();
+            // A row that holds a deferrable key only for a while may hide its lasting holder.
+            clashed |= change.table.definition.key_deferrable
+                && earlier.is_some()
+                && key(change, &change.before, values) != key(change, &change.after, values);
             earlier = earlier.map(|place| holders.remove(place));
         }
         let index = earlier.unwrap_or(rows.len());

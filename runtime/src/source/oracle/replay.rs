@@ -1,7 +1,7 @@
 //! A capture as a source. It is always read from its first line, which rebuilds the open
 //! transactions; what the position covers is not decoded or sent again.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -60,6 +60,8 @@ struct Player {
     header: Header,
     /// The SCN of each keyless table's snapshot, which holds all that was committed by then.
     snapshots: BTreeMap<TableName, u64>,
+    /// Those of them that have had a TABLE line since, so that a further row begins a new snapshot.
+    redefined: BTreeSet<TableName>,
     place: Place,
     /// Where the latest batch of this run ended.
     sent: Option<Place>,
@@ -210,6 +212,7 @@ impl Player {
             header: header.clone(),
             tables,
             snapshots: BTreeMap::new(),
+            redefined: BTreeSet::new(),
             place: Place::default(),
             sent: None,
         })
@@ -222,13 +225,20 @@ impl Player {
                 "this CAPTURE line differs from the file's first line"
             ),
             Line::Table(definition) => {
+                let name = TableName::new(&definition.owner, &definition.table_name);
+                self.redefined.extend(self.snapshots.contains_key(&name).then_some(name));
                 let defined = self.decoder.catalog.define(definition)?;
                 outlet.map(|outlet| self.send_shape(defined, outlet)).transpose()?;
             }
             Line::Row(row) => self.snapshot_row(&row, outlet)?,
             Line::Mined(row) => {
-                if let Some((commit, outlet)) = self.decoder.feed(row)?.zip(outlet) {
-                    self.commit(commit, outlet)?;
+                let commit = self.decoder.feed(row)?;
+                let correction = self.decoder.catalog.correction.take();
+                if let Some(outlet) = outlet {
+                    correction
+                        .map(|shape| self.send_shape(Defined::Altered(shape), outlet))
+                        .transpose()?;
+                    commit.map(|commit| self.commit(commit, outlet)).transpose()?;
                 }
             }
         }
@@ -260,8 +270,12 @@ impl Player {
         if table.key.is_empty() {
             self.snapshots.insert(table.shape.name.clone(), row.scn);
         }
+        let restarts = self.redefined.remove(&table.shape.name) && table.key.is_empty();
         let Some(outlet) = outlet else { return Ok(()) };
         let values = Row::parse(row.values.get()).context("VALUES must be a JSON object")?;
+        if restarts {
+            outlet.change(self.writer.emptied(table)?)?;
+        }
         let event = self.writer.snapshot_row(
             table,
             &values,

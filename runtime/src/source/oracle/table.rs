@@ -1,10 +1,12 @@
 //! One version of a table's definition.
 
 use std::collections::HashMap;
+use std::sync::Once;
 
 use anyhow::{Context, Result, ensure};
 use plugin_sdk::{Event, Shape, TableName, Value};
 use serde::Deserialize;
+use tracing::warn;
 
 use super::column::{ColumnDefinition, OracleType};
 
@@ -46,6 +48,7 @@ pub struct Field {
     pub extended: bool,
     /// `"NAME":`
     pub member_json: String,
+    warned: Once,
 }
 
 /// What a name in the redo stands for.
@@ -81,6 +84,7 @@ impl Table {
             kind: column.kind(),
             out_of_line: column.is_out_of_line(),
             extended: column.is_extended(),
+            warned: Once::new(),
             member_json: format!("{}:", Value::from(column.column_name.as_str()).json()),
         });
         let (schema, table) =
@@ -116,6 +120,17 @@ impl Table {
 
     pub fn column_name(&self, index: usize) -> &str {
         &self.shape.columns[index].name
+    }
+
+    pub fn warn_unsupported(&self, index: usize) {
+        self.fields[index].warned.call_once(|| {
+            warn!(
+                "LogMiner does not give the values of {} in {}, so targets will not have them \
+                 right; drop that column with the rename plugin",
+                self.column_name(index),
+                self.shape.name
+            )
+        });
     }
 
     pub fn has_lobs(&self) -> bool {

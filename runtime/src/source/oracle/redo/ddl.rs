@@ -19,7 +19,11 @@ pub enum Alteration {
         from: String,
         to: String,
     },
-    DropColumn,
+    /// Columns that are dropped or set unused. The list may hold other words too.
+    RemoveColumns {
+        names: Vec<String>,
+        moves_others: bool,
+    },
     RenameTable(String),
     DropTable,
 }
@@ -56,7 +60,11 @@ pub fn classify(sql: &str) -> Ddl {
                     Alteration::RenameColumn { from: name(start + 2), to: name(start + 4) }
                 }
                 ["RENAME", "TO", ..] => Alteration::RenameTable(name(start + 2)),
-                ["DROP", "COLUMN" | "UNUSED" | "", ..] => Alteration::DropColumn,
+                ["DROP", "COLUMN" | "UNUSED" | "", ..] | ["SET", "UNUSED", ..] => {
+                    let names = (start + 1..tokens.len()).map(name).filter(|name| !name.is_empty());
+                    let moves_others = words[start..].contains(&"DROP");
+                    Alteration::RemoveColumns { names: names.collect(), moves_others }
+                }
                 ref clauses if clauses.windows(2).any(|pair| pair == ["INCLUDING", "ROWS"]) => {
                     return Ddl::MovesRows;
                 }
@@ -144,7 +152,10 @@ mod tests {
                 alters(RenameColumn { from: "A".into(), to: "b".into() }),
             ),
             ("rename t to u", alters(RenameTable("U".into()))),
-            ("alter table t drop (a, b)", alters(DropColumn)),
+            (
+                "alter table t drop (a, b)",
+                alters(RemoveColumns { names: vec!["A".into(), "B".into()], moves_others: true }),
+            ),
             (
                 "alter table t add (a number(9,2), b number(9,2) default 0, c date default null)",
                 alters(AddWithValues("B".into())),

@@ -109,21 +109,19 @@ impl Index {
         self.claim(client, &existing["_meta"], history).await?;
         collect_fields("", &existing, &mut self.mappings);
 
-        let mut added = Map::new();
-        for column in &self.shape.columns {
-            let spelt = self.options.spell(&column.name);
-            let free = |field: &&str| {
-                *field == spelt || *field == column.name || self.shape.exact(field).is_none()
-            };
-            let candidates: Vec<&str> =
-                self.mappings.keys().map(String::as_str).filter(free).collect();
-            let found = names::find(&spelt, candidates.iter().copied())?
-                .map(|index| candidates[index].to_owned());
+        // First, because the remedy for a missing field would not cure this.
+        for column in self.shape.columns.iter().filter(|column| column.stale) {
+            let Some(field) = self.find_field(column)? else { continue };
             ensure!(
-                found.is_none() || !column.stale || self.is_empty(client).await?,
-                "after the source's DDL, the stored documents hold the wrong values in {spelt}; \
+                self.is_empty(client).await?,
+                "after the source's DDL, the stored documents hold the wrong values in {field}; \
                  {START_OVER}"
             );
+        }
+
+        let mut added = Map::new();
+        for column in &self.shape.columns {
+            let (spelt, found) = (self.options.spell(&column.name), self.find_field(column)?);
             if found.is_none() && !column.untyped {
                 self.check_new_field(client, column).await?;
                 let chosen = self.options.type_of(&self.shape.name, &column.name);
@@ -145,6 +143,16 @@ impl Index {
             self.mappings.append(&mut added);
         }
         Ok(())
+    }
+
+    fn find_field(&self, column: &Column) -> Result<Option<String>> {
+        let spelt = self.options.spell(&column.name);
+        let free = |field: &&str| {
+            *field == spelt || *field == column.name || self.shape.exact(field).is_none()
+        };
+        let candidates: Vec<&str> = self.mappings.keys().map(String::as_str).filter(free).collect();
+        let found = names::find(&spelt, candidates.iter().copied())?;
+        Ok(found.map(|index| candidates[index].to_owned()))
     }
 
     async fn read_mappings(&self, client: &Client) -> Result<Option<Json>> {

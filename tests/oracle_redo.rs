@@ -150,10 +150,10 @@ fn an_event_says_where_it_came_from() {
 }
 
 #[test]
-fn an_xml_column_that_an_insert_leaves_out_is_null() {
+fn an_xml_column_that_an_insert_leaves_out_is_absent() {
     let table = Table::new("S.T", "ID", "ID NUMBER(9); X XMLTYPE");
     let job = Job::new("");
-    job.print(Capture::of(&[&table]).commit([table.insert("1|_")])).prints(&["+I T  ID=1  X=null"]);
+    job.print(Capture::of(&[&table]).commit([table.insert("1|_")])).prints(&["+I T  ID=1"]);
 }
 
 #[test]

@@ -130,9 +130,6 @@ impl<'t> Builder<'t> {
         let mut after = (entry.operation != Operation::Delete)
             .then(|| before.clone().unwrap_or_else(|| vec![None; table.fields.len()]));
         if let Some(after) = &mut after {
-            if before.is_none() {
-                self.values.null_documents(table, after)?;
-            }
             self.values.assign(table, after, &assigned, storage)?;
         }
         for image in before.iter().chain(after.iter().filter(|_| !table.key.is_empty())) {

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::column::OracleType;
 use super::raw::{self, Storage};
 use super::redo::{Literal, Pairs};
 use super::row::RowId;
@@ -51,16 +50,6 @@ impl Values {
         pairs.retain(|(_, literal)| *literal != Literal::Empty);
         let mut image = vec![None; table.fields.len()];
         self.assign(table, &mut image, &pairs, storage).map(|()| image)
-    }
-
-    /// An INSERT leaves out its XML columns, and those that are not NULL follow.
-    pub fn null_documents(&mut self, table: &Table, image: &mut Image) -> Result<()> {
-        for (field, value) in table.fields.iter().zip(image) {
-            if field.kind == OracleType::Xml {
-                *value = Some(self.add(|out| value::write(field.kind, &Literal::Null, out))?);
-            }
-        }
-        Ok(())
     }
 
     pub fn assign(

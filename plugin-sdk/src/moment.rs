@@ -55,6 +55,11 @@ impl Moment {
         month.duration_since(EPOCH.date()).as_nanos() + nanos + i128::from(self.nanosecond)
     }
 
+    /// Whether the calendar has this day, which it does not for a zero date or 30 February.
+    pub fn is_real_day(&self) -> bool {
+        Date::new(self.year, self.month, self.day).is_ok()
+    }
+
     /// The same instant in another zone. A time with no zone counts as UTC.
     pub fn in_zone(&self, zone: Zone) -> Result<Self> {
         let target = Self { zone, ..*self };

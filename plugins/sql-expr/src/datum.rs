@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::fmt;
 
-use plugin_sdk::{Context, Decimal, Kind, Moment, Result, Type, Value, Zone, bail, ensure};
+use plugin_sdk::{Context, Decimal, Kind, Moment, Result, Type, Value, bail, ensure};
 
 /// What an expression gives, as far as that is known before any row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,10 +84,7 @@ impl<'a> Datum<'a> {
     /// A day of the calendar, or one of MySQL's zero dates.
     pub fn date(text: &str) -> Result<Self> {
         let moment: Moment = text.parse()?;
-        // Only a real day can be moved to another zone.
-        let is_real =
-            Moment { zone: Zone::Utc, hour: 12, ..moment }.in_zone(Zone::Offset(1)).is_ok();
-        ensure!(is_real || moment.day == 0, "'{text}' is no day of the calendar");
+        ensure!(moment.is_real_day() || moment.day == 0, "'{text}' is no day of the calendar");
         Ok(Self::Date(moment))
     }
 

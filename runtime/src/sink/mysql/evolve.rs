@@ -11,11 +11,15 @@ use crate::START_OVER;
 use crate::sink::options::Options;
 
 /// Refuses a table whose rows have another column's values under one of the shape's names.
-pub async fn check_not_stale(link: &mut Link, name: &Name, shape: &Shape) -> Result<()> {
+pub async fn check_not_stale(
+    link: &mut Link,
+    name: &Name,
+    layout: &Layout,
+    shape: &Shape,
+) -> Result<()> {
     for column in shape.columns.iter().filter(|column| column.stale) {
-        let exists = Layout::read(link, name).await?.column(&column.name).is_some();
         ensure!(
-            !exists || !link.has_row(name, "TRUE").await?,
+            layout.column(&column.name).is_none() || !link.has_row(name, "TRUE").await?,
             "after the source's DDL, {name} holds the wrong values in {}. Drop or rename that \
              column as the source did, and run again, or {START_OVER}",
             column.name
@@ -25,8 +29,14 @@ pub async fn check_not_stale(link: &mut Link, name: &Name, shape: &Shape) -> Res
 }
 
 /// Returns the layout that results.
-pub async fn fit(link: &mut Link, name: &Name, shape: &Shape, options: &Options) -> Result<Layout> {
-    let (layout, table) = (Layout::read(link, name).await?, name.quoted());
+pub async fn fit(
+    link: &mut Link,
+    name: &Name,
+    layout: Layout,
+    shape: &Shape,
+    options: &Options,
+) -> Result<Layout> {
+    let table = name.quoted();
     let mut changes = Vec::new();
     for (column, definition) in create::columns(shape, options, link.key_collation)? {
         let left_behind =

@@ -184,10 +184,12 @@ impl Mysql {
                 &create::definition(shape, &self.settings.options, link.key_collation)?,
             )
             .await?;
-        } else if !covered {
-            evolve::check_not_stale(link, &name, shape).await?;
         }
-        let layout = evolve::fit(link, &name, shape, &self.settings.options).await?;
+        let layout = layout::Layout::read(link, &name).await?;
+        if exists && !covered {
+            evolve::check_not_stale(link, &name, &layout, shape).await?;
+        }
+        let layout = evolve::fit(link, &name, layout, shape, &self.settings.options).await?;
         Table::new(name, shape, &layout, &self.settings)
     }
 }

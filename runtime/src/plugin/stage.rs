@@ -75,7 +75,9 @@ impl Stage {
             Ok(by_name.collect::<BTreeMap<_, _>>().into_values().collect())
         };
         tables.shapes = output_of(&tables.shapes).map_err(blame)?;
-        tables.opening = output_of(&tables.opening).map_err(blame)?;
+        if !tables.opening.is_empty() {
+            tables.opening = output_of(&tables.opening).map_err(blame)?;
+        }
         tables.complete &= config.stock.is_some();
         start(Some(name), name).map_err(blame)
     }

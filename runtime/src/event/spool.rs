@@ -36,20 +36,16 @@ impl Spool {
         std::mem::replace(self, Self::new(self.folder.clone()))
     }
 
-    /// Adds a row or truncate event; `line` has no line feed.
-    pub fn push_change(&mut self, line: &str) -> Result<()> {
-        self.push(line)
-    }
-
     /// Adds a shape event.
     pub fn push_shape(&mut self, event: &Event) -> Result<()> {
         self.shapes.push(event.shape()?);
         let mut line = String::new();
         event.write_line(&mut line);
-        self.push(line.trim_end())
+        self.push_line(line.trim_end())
     }
 
-    fn push(&mut self, line: &str) -> Result<()> {
+    /// Adds an event with no line feed. A shape needs [`push_shape`](Self::push_shape).
+    pub fn push_line(&mut self, line: &str) -> Result<()> {
         if self.open_piece.len() + line.len() >= PIECE_BYTES && !self.open_piece.is_empty() {
             self.close_piece()
                 .with_context(|| format!("cannot spool to {}", self.folder.display()))?;
@@ -112,7 +108,7 @@ mod tests {
     fn lines_past_the_memory_limit_come_back_in_order() {
         let mut spool = Spool::new(std::env::temp_dir().into());
         let line = |number: usize| format!("{number:0>1000}");
-        (0..20_000).for_each(|number| spool.push_change(&line(number)).unwrap());
+        (0..20_000).for_each(|number| spool.push_line(&line(number)).unwrap());
         assert!(spool.on_disk.is_some());
         let text: String = spool.pieces().map(Result::unwrap).collect();
         assert!(text.lines().eq((0..20_000).map(line)));

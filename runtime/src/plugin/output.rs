@@ -73,7 +73,7 @@ impl Output {
                 self.check_name_is_free(&event)?;
                 self.events.push_shape(&event)?;
             } else {
-                self.events.push_change(line)?;
+                self.events.push_line(line)?;
             }
         }
         Ok(())
@@ -110,7 +110,7 @@ impl Output {
         if let Some(name) = key.iter().find(|name| images().any(|row| row.exact(name).is_none())) {
             anyhow::bail!("it emitted {} without its key column {name}", event.describe());
         }
-        self.events.push_change(line)
+        self.events.push_line(line)
     }
 
     fn announce(&mut self, shape: Shape, mut event: Event) -> Result<()> {

@@ -84,7 +84,7 @@ impl Settler {
                 part.places.entry(name).or_default().push(part.lines.len());
             }
         }
-        let Some(part) = &mut self.part else { return out.push_change(line) };
+        let Some(part) = &mut self.part else { return out.push_line(line) };
         part.lines.push(line.to_owned());
         part.bytes += line.len();
         if part.bytes > PART_BYTES { self.end_part(true, out) } else { Ok(()) }
@@ -119,7 +119,7 @@ impl Settler {
             }
         }
         let mut lines = lines.iter().flat_map(|text| text.split_terminator('\n'));
-        lines.try_for_each(|line| out.push_change(line))
+        lines.try_for_each(|line| out.push_line(line))
     }
 }
 

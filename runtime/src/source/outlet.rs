@@ -44,7 +44,7 @@ impl Outlet {
 
     pub fn change(&mut self, line: &str) -> Result<()> {
         self.send_opening()?;
-        self.events.push_change(line)
+        self.events.push_line(line)
     }
 
     pub fn new_table(&mut self, shape: &Shape) -> Result<()> {

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::support::proxy::{self, Answer};
-use crate::support::{Capture, Job, Search, Table};
+use crate::support::{Capture, Job, Search, Table, transform};
 
 fn notes() -> Table {
     Table::new("APP.NOTES", "ID", "ID NUMBER(9); N NUMBER(9); BODY CLOB")
@@ -93,8 +93,7 @@ fn an_absent_lob_is_kept_and_a_replay_over_its_delete_converges() {
 fn a_truncate_empties_only_its_own_shard() {
     let shard = |name| Table::new(name, "ID", "ID NUMBER(9)");
     let (search, one, two) = (Search::new(), shard("EU.T"), shard("US.T"));
-    let merge =
-        "[[transform]]\nplugin = \"rename\"\nconfig = { table = \"all\", origin = \"SHARD\" }\n";
+    let merge = transform("rename", r#"table = "all", origin = "SHARD""#);
     let (job, mut capture) =
         (Job::new(&format!("{merge}{}", search.sink(""))), Capture::of(&[&one, &two]));
     job.run(capture.commit([one.insert("1"), one.insert("2"), two.insert("1")])).succeeds();

@@ -1,6 +1,6 @@
 //! What the MySQL sink creates and writes, on the real server.
 
-use crate::support::{Capture, Job, Mysql, Table};
+use crate::support::{Capture, Job, Mysql, Table, transform};
 
 fn users() -> Table {
     Table::new("APP.USERS", "ID", "ID NUMBER(9); LOGIN VARCHAR2(20); BIO CLOB")
@@ -240,8 +240,7 @@ fn merged_shards_keep_their_own_rows_through_a_truncate() {
         .commit([one.truncate()])
         .commit([one.insert("2")]);
     mysql.job().run(&capture).refuses(&["EU.T and US.T would both land in", "rename"]);
-    let merge =
-        "[[transform]]\nplugin = \"rename\"\nconfig = { table = \"all\", origin = \"SHARD\" }\n";
+    let merge = transform("rename", r#"table = "all", origin = "SHARD""#);
     Job::new(&format!("{merge}{}", mysql.sink(""))).run(&capture).succeeds();
     assert_eq!(mysql.rows("SELECT SHARD, ID FROM `all` ORDER BY 1"), ["EU.T|2", "US.T|1"]);
 }

@@ -83,9 +83,7 @@ fn a_change_that_would_leave_rows_out_is_refused() {
 #[test]
 fn a_changed_filter_applies_to_later_changes_with_a_warning() {
     let (orders, _, mut capture) = shop();
-    let job = Job::new(&format!(
-        "[[transform]]\nplugin = \"filter\"\nconfig = {{ where = \"ID < 9\" }}\n{PRINT}"
-    ));
+    let job = Job::new(&(transform("filter", r#"where = "ID < 9""#) + PRINT));
     job.run(&capture).succeeds();
     job.edit("ID < 9", "ID > 9");
     let outcome = job.run(capture.commit([orders.insert("2|7"), orders.insert("10|7")]));

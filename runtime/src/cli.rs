@@ -1,25 +1,58 @@
 //! The command line, the log and the exit status.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
-use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{Args, Parser, Subcommand};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use crate::pipeline::{self, Failure, Options};
 use crate::sink::print::Format;
+use crate::source::Recording;
 
 /// Captures database changes, passes them through WASM plugins, and writes them to MySQL or
 /// Elasticsearch.
 #[derive(Parser)]
 #[command(
     version,
+    args_conflicts_with_subcommands = true,
     after_help = "Exit status: 0 done, 1 failed while running, 2 bad usage or configuration."
 )]
 struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    run: Option<Run>,
+    /// Log more, plugins' debug lines too
+    #[arg(long, short, global = true)]
+    verbose: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Test the pipeline file, its plugins, source and sinks, and print how to fix each fault
+    Check {
+        /// The pipeline file
+        #[arg(value_name = "PIPELINE.toml")]
+        pipeline: PathBuf,
+        /// Read a capture in place of the Oracle connection
+        #[arg(long, value_name = "FILE")]
+        replay: Option<PathBuf>,
+    },
+    /// Write what Oracle returns to a capture, for --replay; with no limit, until Ctrl-C
+    Record {
+        /// The pipeline file
+        #[arg(value_name = "PIPELINE.toml")]
+        pipeline: PathBuf,
+        #[command(flatten)]
+        recording: Recording,
+    },
+}
+
+#[derive(Args)]
+struct Run {
     /// The pipeline file
     #[arg(value_name = "PIPELINE.toml")]
     pipeline: PathBuf,
@@ -32,21 +65,38 @@ struct Arguments {
     /// Exit when all that was committed at start is delivered, as a replay always does
     #[arg(long)]
     once: bool,
-    /// Log more, plugins' debug lines too
-    #[arg(long, short)]
-    verbose: bool,
 }
 
-pub fn main() -> ExitCode {
-    let Arguments { pipeline, replay, print, once: _, verbose } = Arguments::parse();
+pub fn main() -> ! {
+    let Arguments { command, run, verbose } = Arguments::parse();
     start_log(verbose);
-    let (error, status) = match pipeline::run(&pipeline, &Options { replay, print }) {
-        Ok(()) => return ExitCode::SUCCESS,
+    let outcome = match (command, run) {
+        (Some(Command::Check { pipeline, replay }), _) => {
+            pipeline::check(&pipeline, &Options { replay, ..Options::default() })
+        }
+        (Some(Command::Record { pipeline, recording }), _) => {
+            pipeline::record(&pipeline, &recording)
+        }
+        (None, Some(Run { pipeline, replay, print, once })) => {
+            pipeline::run(&pipeline, &Options { replay, print, once })
+        }
+        (None, None) => Err(Failure::Config(anyhow::anyhow!("name a pipeline file"))),
+    };
+    let (error, status) = match outcome {
+        Ok(()) => exit(0),
         Err(Failure::Run(error)) => (error, 1),
         Err(Failure::Config(error)) => (error, 2),
     };
     eprintln!("error: {error:#}");
-    ExitCode::from(status)
+    exit(status)
+}
+
+/// Runs no exit handlers: Oracle's would free the client under a call that the source is still in.
+#[expect(unsafe_code, reason = "std has no exit without the handlers")]
+fn exit(status: i32) -> ! {
+    drop(io::stdout().flush());
+    // SAFETY: `_exit` has no precondition.
+    unsafe { libc::_exit(status) }
 }
 
 fn start_log(verbose: bool) {

@@ -10,6 +10,7 @@ mod checkpoint;
 pub mod cli;
 mod config;
 mod event;
+mod findings;
 mod pipeline;
 mod plugin;
 mod sink;

@@ -88,10 +88,22 @@ impl Job {
         self.spawn(&["--replay", "/dev/stdin"])
     }
 
+    /// A live run, until all that is committed now is delivered.
+    pub fn once(&self) -> Outcome {
+        self.spawn(&["--once"]).wait()
+    }
+
     pub fn spawn(&self, arguments: &[&str]) -> Running {
+        self.command(&[&["job.toml"], arguments].concat())
+    }
+
+    pub fn check(&self) -> Outcome {
+        self.command(&["check", "job.toml"]).wait()
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Running {
         let (stdout, stderr) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
         let child = Command::new(env!("CARGO_BIN_EXE_cdc-run"))
-            .arg("job.toml")
             .args(arguments)
             .current_dir(self.folder.path())
             .env_clear()
@@ -130,6 +142,22 @@ impl Running {
             assert!(is_done || !exited, "it exited before {what}: {}", self.log());
             is_done
         });
+    }
+
+    #[track_caller]
+    pub fn until_printed(&mut self, text: &str) {
+        self.until(&format!("it prints {text}"), |own| own.printed().contains(text));
+    }
+
+    #[track_caller]
+    pub fn until_logged(&mut self, text: &str) {
+        self.until(&format!("it logs {text}"), |own| own.log().contains(text));
+    }
+
+    /// Asks it to stop, and waits for that.
+    pub fn stop(self) -> Outcome {
+        self.signal("TERM");
+        self.exit()
     }
 
     /// Sends a signal such as `TERM`.

@@ -1,6 +1,7 @@
 mod capture;
 mod job;
 mod mysql;
+mod oracle;
 pub mod proxy;
 mod search;
 
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 pub use self::capture::{Capture, Redo, Table};
 pub use self::job::{Job, Outcome};
 pub use self::mysql::Mysql;
+pub use self::oracle::{Oracle, PRINT};
 pub use self::search::Search;
 
 pub fn in_repository(path: &str) -> PathBuf {

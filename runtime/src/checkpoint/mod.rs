@@ -1,5 +1,6 @@
 //! The state folder: where the pipeline stands, and its plugins' state at that point.
 
+mod backlog;
 mod state;
 mod store;
 
@@ -8,6 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use plugin_sdk::{Shape, TableName};
 use serde::{Deserialize, Serialize};
 
+pub use self::backlog::{Backlog, Notes, Stored};
 pub use self::state::{Layer, PluginState};
 pub use self::store::{Journal, Store};
 use crate::event::Mark;
@@ -51,13 +53,16 @@ pub struct SinkRecord {
     pub targets: BTreeSet<String>,
 }
 
-impl Checkpoint {
-    pub fn new(source: String) -> Self {
-        let (source_tables, transforms, output_tables, sinks) = Default::default();
+/// The beginning of a new lineage.
+impl Default for Checkpoint {
+    fn default() -> Self {
+        let (source, source_tables, transforms, output_tables, sinks) = Default::default();
         let lineage = uuid::Uuid::new_v4().to_string();
         Self { lineage, source, mark: None, source_tables, transforms, output_tables, sinks }
     }
+}
 
+impl Checkpoint {
     pub fn sequence(&self) -> u64 {
         self.mark.as_ref().map_or(0, |mark| mark.sequence)
     }

@@ -170,7 +170,7 @@ mod tests {
     fn layers_read_like_one_map_and_a_crash_keeps_only_the_checkpoint() {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(folder.path()).unwrap();
-        let mut checkpoint = Checkpoint::new(String::new());
+        let mut checkpoint = Checkpoint::default();
         let record = r#"{"name":"t","module_sha256":"","config":"","inputs_sha256":"","fingerprint":"","inferred":[]}"#;
         checkpoint.transforms.push(serde_json::from_str::<TransformRecord>(record).unwrap());
         let mut state = PluginState::new(store.clone(), "t");

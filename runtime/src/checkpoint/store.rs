@@ -1,23 +1,25 @@
 //! The file that holds the checkpoint and the plugins' state.
 
+use std::fmt;
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use redb::{
-    Database, DatabaseError, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition,
-    TableError, TableHandle, WriteTransaction,
+    Database, DatabaseError, Key, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition,
+    TableError, TableHandle, Value, WriteTransaction,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Checkpoint, Layer};
+use super::{Checkpoint, Layer, backlog};
 use crate::START_OVER;
 use crate::event::Mark;
 
 const FORMAT: u32 = 1;
+const FILE: &str = "state.redb";
 const CACHE_BYTES: usize = 48 << 20;
 /// `format`, `checkpoint`, its `sequence` and `journal/<sink>`, each as JSON.
 const META: TableDefinition<&str, &str> = TableDefinition::new("meta");
@@ -32,6 +34,17 @@ pub struct Store {
     folder: PathBuf,
 }
 
+#[derive(Debug)]
+struct InUse(PathBuf);
+
+impl fmt::Display for InUse {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "this pipeline is already running: another process holds {}", self.0.display())
+    }
+}
+
+impl std::error::Error for InUse {}
+
 impl Store {
     /// Opens or creates the store, and keeps every other process out of it.
     pub fn open(folder: &Path) -> Result<Self> {
@@ -39,12 +52,9 @@ impl Store {
         // It holds rows and configs.
         let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
         created.with_context(|| format!("cannot create the state folder {shown}"))?;
-        let opened =
-            Database::builder().set_cache_size(CACHE_BYTES).create(folder.join("state.redb"));
+        let opened = Database::builder().set_cache_size(CACHE_BYTES).create(folder.join(FILE));
         let database = match opened {
-            Err(DatabaseError::DatabaseAlreadyOpen) => {
-                bail!("this pipeline is already running: another process holds {shown}")
-            }
+            Err(DatabaseError::DatabaseAlreadyOpen) => return Err(InUse(folder.into()).into()),
             opened => opened.with_context(|| {
                 format!("cannot open the state in {shown}. If it is damaged, {START_OVER}")
             })?,
@@ -58,6 +68,15 @@ impl Store {
             ),
         }
         Ok(store)
+    }
+
+    pub fn open_existing(folder: &Path) -> Result<Option<Self>> {
+        folder.join(FILE).exists().then(|| Self::open(folder)).transpose()
+    }
+
+    /// Whether an error from opening says that another process has the store.
+    pub fn is_in_use(error: &Error) -> bool {
+        error.is::<InUse>()
     }
 
     pub fn folder(&self) -> &Path {
@@ -84,6 +103,7 @@ impl Store {
                     transaction.delete_table(table)?;
                 }
             }
+            backlog::trim(transaction, checkpoint.sequence())?;
             put(transaction, "sequence", &checkpoint.sequence())?;
             put(transaction, "checkpoint", checkpoint)
         })
@@ -107,12 +127,19 @@ impl Store {
         Ok((sequence.transpose()?.unwrap_or(0), table))
     }
 
+    pub(super) fn table<K: Key + 'static, V: Value + 'static>(
+        &self,
+        definition: TableDefinition<K, V>,
+    ) -> Result<Option<ReadOnlyTable<K, V>>> {
+        match self.database.begin_read()?.open_table(definition) {
+            Err(TableError::TableDoesNotExist(_)) => Ok(None),
+            table => Ok(Some(table?)),
+        }
+    }
+
     fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let read = || -> Result<_> {
-            let table = match self.database.begin_read()?.open_table(META) {
-                Err(TableError::TableDoesNotExist(_)) => return Ok(None),
-                table => table?,
-            };
+            let Some(table) = self.table(META)? else { return Ok(None) };
             Ok(table.get(key)?.map(|json| serde_json::from_str(json.value())).transpose()?)
         };
         read().with_context(|| {
@@ -124,7 +151,7 @@ impl Store {
         self.write(|transaction| put(transaction, key, value))
     }
 
-    fn write(&self, fill: impl FnOnce(&WriteTransaction) -> Result<()>) -> Result<()> {
+    pub(super) fn write(&self, fill: impl FnOnce(&WriteTransaction) -> Result<()>) -> Result<()> {
         let write = || -> Result<()> {
             let mut transaction = self.database.begin_write()?;
             // Else the first start after a crash reads the whole file.

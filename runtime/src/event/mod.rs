@@ -26,6 +26,8 @@ pub struct Mark {
 pub struct Batch {
     pub mark: Mark,
     pub events: Spool,
+    /// Its rows only fill the plugins' state, and reach no sink.
+    pub silent: bool,
     /// The batch's share of a queue's memory.
     pub permit: Permit,
 }

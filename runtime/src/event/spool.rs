@@ -36,6 +36,12 @@ impl Spool {
         std::mem::replace(self, Self::new(self.folder.clone()))
     }
 
+    /// Leaves only the shape events.
+    pub fn drop_changes(&mut self) -> Result<()> {
+        let shapes = self.take().shapes;
+        shapes.iter().try_for_each(|shape| self.push_shape(&Event::of_shape(shape)?))
+    }
+
     /// Adds a shape event.
     pub fn push_shape(&mut self, event: &Event) -> Result<()> {
         self.shapes.push(event.shape()?);

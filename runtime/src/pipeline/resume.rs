@@ -5,28 +5,62 @@ use plugin_sdk::Shape;
 use tracing::warn;
 
 use crate::START_OVER;
-use crate::checkpoint::{Checkpoint, TransformRecord};
-use crate::source::Source;
+use crate::checkpoint::{Backlog, Checkpoint, Store, Stored, TransformRecord};
+use crate::event::Mark;
+use crate::source::{Memory, Source};
 
-/// Moves the source to the checkpoint, and returns the tables that exist there.
-pub fn seek(checkpoint: &Checkpoint, source: &mut dyn Source) -> Result<Vec<Shape>> {
-    let Some(mark) = &checkpoint.mark else { return Ok(Vec::new()) };
-    let identity = source.identity();
-    ensure!(
-        checkpoint.source == identity,
-        "the checkpoint belongs to {}, and the source is now {identity}. Go back to that source, \
-         or {START_OVER}",
-        checkpoint.source
-    );
-    let opening = source.seek(&mark.position)?;
-    for Shape { name, .. } in &opening {
-        ensure!(
-            checkpoint.source_tables.contains(name),
-            "{name} is new in the source's `tables`, and its earlier rows have gone by. Take it \
-             out and give it a pipeline of its own, or {START_OVER}"
-        );
+/// Where the state folder says that the pipeline stands.
+pub struct Standing {
+    pub checkpoint: Checkpoint,
+    backlog: Vec<Stored>,
+}
+
+impl Standing {
+    pub fn read(store: &Store) -> Result<Self> {
+        let checkpoint = store.checkpoint()?.unwrap_or_default();
+        Ok(Self { checkpoint, backlog: Backlog(store.clone()).batches()? })
     }
-    Ok(opening)
+
+    pub fn memory(&self, store: &Store) -> Result<Memory> {
+        Ok(Memory { folder: store.folder().into(), notes: Backlog(store.clone()).notes()? })
+    }
+
+    /// Moves the source past all that is stored. Returns the tables that exist at the checkpoint,
+    /// less those whose shapes come with the backlog.
+    pub fn seek(&mut self, source: &mut dyn Source) -> Result<Vec<Shape>> {
+        let (checkpoint, identity) = (&mut self.checkpoint, source.identity());
+        let latest = self.backlog.last().map(|stored| &stored.mark);
+        let Some(mark) = latest.or(checkpoint.mark.as_ref()) else {
+            checkpoint.source = identity;
+            return Ok(Vec::new());
+        };
+        ensure!(
+            checkpoint.source == identity,
+            "the checkpoint belongs to {}, and the source is now {identity}. Go back to that source, \
+             or {START_OVER}",
+            checkpoint.source
+        );
+        let mut opening = source.seek(&mark.position)?;
+        opening.retain(|own| !self.backlog.iter().any(|batch| batch.shaped.contains(&own.name)));
+        for Shape { name, .. } in opening.iter().filter(|_| source.repeats()) {
+            ensure!(
+                checkpoint.source_tables.contains(name),
+                "{name} is new in the source's `tables`, and its earlier rows have gone by. Take it \
+                 out and give it a pipeline of its own, or {START_OVER}"
+            );
+        }
+        Ok(opening)
+    }
+
+    /// Refuses a sink's mark that the backlog will not bring again.
+    pub fn check_backlog_has(&self, mark: &Mark) -> Result<()> {
+        ensure!(
+            self.backlog.iter().any(|stored| stored.mark == *mark),
+            "a target has rows that the state folder knows nothing of, so that folder is an old \
+             copy. Bring back the newest, or {START_OVER}"
+        );
+        Ok(())
+    }
 }
 
 pub fn check_transforms(

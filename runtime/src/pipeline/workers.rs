@@ -19,7 +19,6 @@ use crate::config::Selector;
 use crate::event::{Batch, Budget};
 use crate::plugin::Chain;
 use crate::sink::{Delivery, Sink, Transient};
-use crate::source::{Outlet, Source};
 
 /// How far the chain may run ahead of the slowest sink.
 const OUTPUT_BYTES: usize = 32 << 20;
@@ -73,11 +72,11 @@ impl Workers {
         move |batch| input.send(Input::Batch(batch)).ok().context("the run has ended")
     }
 
-    pub fn start_source(&self, mut source: Box<dyn Source>, mut outlet: Outlet) -> Result<()> {
+    pub fn start_source(&self, run: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
         let input = self.input.clone();
         self.spawn("source", move || {
             // Where the chain has ended first, its outcome is the run's.
-            drop(input.send(Input::End(source.run(&mut outlet))));
+            drop(input.send(Input::End(run())));
             Ok(())
         })
     }
@@ -128,13 +127,16 @@ fn run_chain(
 ) -> Result<()> {
     let (budget, mut source_tables) = (Budget::new(OUTPUT_BYTES), BTreeSet::new());
     for (count, input) in inputs.iter().enumerate() {
-        let Batch { mark, events, permit } = match input {
+        let Batch { mark, events, silent, permit } = match input {
             Input::Batch(batch) => batch,
             Input::End(outcome) => return outcome,
         };
         let has_source_shapes = !events.shapes().is_empty();
         source_tables.extend(events.shapes().iter().map(|shape| shape.name.clone()));
-        let (events, layers) = chain.process(mark.sequence, events)?;
+        let (mut events, layers) = chain.process(mark.sequence, events)?;
+        if silent {
+            events.drop_changes()?;
+        }
         router.admit(events.shapes())?;
 
         let layout = (count == 0 || has_source_shapes || !events.shapes().is_empty()).then(|| {
@@ -145,7 +147,7 @@ fn run_chain(
             reporter,
             Report::Processed(Processed { mark: mark.clone(), layers, layout, _permit: permit }),
         );
-        let batch = Arc::new(Batch { mark, permit: budget.take(events.bytes()), events });
+        let batch = Arc::new(Batch { mark, permit: budget.take(events.bytes()), events, silent });
         // A sink that has failed says so itself.
         queues.iter().for_each(|queue| drop(queue.send(batch.clone())));
     }

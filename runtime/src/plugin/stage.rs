@@ -18,7 +18,8 @@ use crate::config::Selector;
 use crate::event::Spool;
 
 pub struct Stage {
-    tables: Selector,
+    pub tables: Selector,
+    pub needs_full: Vec<TableName>,
     instance: Instance,
     settler: Settler,
     record: TransformRecord,
@@ -65,7 +66,10 @@ impl Stage {
             let fingerprint = traits.stateful.then_some(traits.fingerprint);
             let record = TransformRecord { fingerprint, ..record.clone() };
             let settler = Settler::new(PluginState::new(store.clone(), &format!("\0keys {index}")));
-            Ok(Self { tables: config.tables.clone(), instance, settler, record })
+            let needs_full = traits.needs_full.iter();
+            let needs_full =
+                needs_full.map(|(schema, table)| TableName::new(schema, table)).collect();
+            Ok(Self { tables: config.tables.clone(), needs_full, instance, settler, record })
         };
 
         // On a trial instance, with empty state that is never stored.

@@ -27,6 +27,11 @@ use crate::event::Mark;
 /// the target must end up as if each change had come once.
 #[async_trait(?Send)]
 pub trait Sink: Send {
+    /// Tests what `open` would, and changes nothing. There is no history while the pipeline runs.
+    async fn check(&mut self, _history: Option<&History>) -> Result<()> {
+        Ok(())
+    }
+
     /// Connects, and refuses a target that does not fit `history`. Returns a mark that it may have
     /// reached in an earlier run: a batch will end exactly there, with that sequence.
     async fn open(&mut self, _history: History) -> Result<Option<Mark>> {

@@ -3,17 +3,23 @@
 mod oracle;
 mod outlet;
 
+use std::collections::BTreeSet;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
-use plugin_sdk::Shape;
+use plugin_sdk::{Shape, TableName};
 use serde::Deserialize;
 
+pub use self::oracle::{Recording, record};
 pub use self::outlet::Outlet;
-use crate::config::Section;
+use crate::checkpoint::Notes;
+use crate::config::{Section, Selector};
 use crate::event::Position;
+use crate::findings::Findings;
 
-/// Gives committed changes in commit order, and the same ones again from the same position.
+/// Gives committed changes in commit order. Around a snapshot, those of a table with a key may
+/// repeat what the snapshot held.
 ///
 /// Each event is well formed, carries its key, and follows its table's shape. Within a
 /// transaction a key is given up before it is taken again. A change that cannot be decoded is an
@@ -25,16 +31,47 @@ pub trait Source: Send {
     /// The tables to check the pipeline's names against, and whether there can be no others.
     fn tables(&self) -> (Vec<Shape>, bool);
 
+    /// Whether it gives the same events again from the same position, and ends a batch exactly at
+    /// each of the outlet's landmarks and nowhere before the last. If not, the outlet stores its
+    /// batches, and it is never asked for anything twice.
+    fn repeats(&self) -> bool;
+
     /// Moves to just after `position`, and returns the shapes that hold there. Not called on a
     /// first run.
     fn seek(&mut self, position: &Position) -> Result<Vec<Shape>>;
 
-    /// Sends every later change. It ends a batch exactly at each of the outlet's landmarks, and
-    /// nowhere before the last of them.
-    fn run(&mut self, outlet: &mut Outlet) -> Result<()>;
+    /// Tests that it can go on from where it stands.
+    fn check(&mut self, _findings: &mut Findings) -> Result<()> {
+        Ok(())
+    }
+
+    /// Sends every later change.
+    fn run(self: Box<Self>, outlet: &mut Outlet, demands: &Demands) -> Result<()>;
 }
 
-/// Marks an error from [`open`] as a fault of the data, where the others are of the pipeline file.
+/// What the rest of the pipeline needs of a source.
+#[derive(Default)]
+pub struct Demands {
+    /// It ends once all that was committed at its start is sent.
+    pub once: bool,
+    /// The changes of these tables must carry every column, where that can be had.
+    pub whole: Vec<Selector>,
+    /// Where a first run takes no snapshot, it copies these in silent batches.
+    pub primed: BTreeSet<TableName>,
+}
+
+/// What the state folder has for a source.
+pub struct Memory {
+    /// Takes what does not fit in memory.
+    pub folder: Arc<Path>,
+    pub notes: Notes,
+}
+
+/// Reaches the source, and tests what it needs. It may succeed with faults among the findings.
+pub type Opener = Box<dyn FnOnce(Memory, &mut Findings) -> Result<Box<dyn Source>>>;
+
+/// Marks an error from an [`Opener`] as a fault of the data or the server, where the others are of
+/// the pipeline file.
 #[derive(Debug)]
 pub struct BadInput(pub anyhow::Error);
 
@@ -52,12 +89,8 @@ enum Kind {
     Oracle,
 }
 
-pub fn open(
-    mut section: Section,
-    pipeline: &str,
-    replay: Option<&Path>,
-) -> Result<Box<dyn Source>> {
+pub fn read(mut section: Section, pipeline: &str, replay: Option<&Path>) -> Result<Opener> {
     match section.take_type()? {
-        Kind::Oracle => oracle::open(section, pipeline, replay),
+        Kind::Oracle => oracle::read(section, pipeline, replay),
     }
 }

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 
 use anyhow::Result;
-use plugin_sdk::{Event, Shape};
+use plugin_sdk::{Event, Head, Op, Shape, TableMap};
 
+use crate::checkpoint::{Backlog, Notes, Stored};
 use crate::event::{Batch, Budget, Mark, Position, Spool};
 
 /// A batch of this size ends at the next commit.
@@ -22,6 +23,11 @@ pub struct Outlet {
     landmarks: VecDeque<Mark>,
     /// The shapes at the position where this run began, until something else goes out.
     opening: Vec<Shape>,
+    backlog: Option<Backlog>,
+    /// Those that are stored with the next batch.
+    notes: Notes,
+    /// Whether the next batch only fills the plugins' state.
+    pub silent: bool,
 }
 
 impl Outlet {
@@ -34,7 +40,47 @@ impl Outlet {
         send: impl FnMut(Batch) -> Result<()> + Send + 'static,
     ) -> Self {
         let (send, budget) = (Box::new(send), Budget::new(AHEAD_BYTES));
-        Self { send, budget, events, sequence, landmarks: landmarks.into(), opening }
+        let (landmarks, notes) = (landmarks.into(), Notes::new());
+        Self {
+            send,
+            budget,
+            events,
+            sequence,
+            landmarks,
+            opening,
+            backlog: None,
+            notes,
+            silent: false,
+        }
+    }
+
+    /// Sends the backlog's batches again, less the events of tables that are not among `tables`.
+    /// Later batches join the backlog.
+    pub fn resume(&mut self, backlog: Backlog, tables: &[Shape]) -> Result<()> {
+        let mut taken = TableMap::default();
+        tables.iter().for_each(|shape| _ = taken.insert(&shape.name, ()));
+        for Stored { mark, silent, .. } in backlog.batches()? {
+            self.send_opening()?;
+            backlog.read(mark.sequence, |line| match Head::parse(line)? {
+                head if taken.get(&head.schema, &head.table).is_none() => Ok(()),
+                Head { op: Op::Shape, .. } => self.events.push_shape(&Event::parse(line)?),
+                _ => self.events.push_line(line),
+            })?;
+            (self.sequence, self.silent) = (mark.sequence - 1, silent);
+            self.end_batch(mark.position)?;
+        }
+        (self.backlog, self.silent) = (Some(backlog), false);
+        Ok(())
+    }
+
+    /// Stores a note, as one with the next batch.
+    pub fn note(&mut self, key: String, value: String) {
+        self.notes.insert(key, value);
+    }
+
+    /// Waits until all batches so far are checkpointed.
+    pub fn drain(&self) {
+        self.budget.wait_until_unused();
     }
 
     /// Where the batch must end, so that a sink which is ahead has either all of it or none.
@@ -59,7 +105,7 @@ impl Outlet {
         if self.events.bytes() > 0 && self.landmarks.is_empty() {
             self.end_batch(before)?;
         }
-        self.budget.wait_until_unused();
+        self.drain();
         // The last run may have altered the target already, and the older shape would undo that.
         let older = |own: &Shape| {
             own.name.schema == shape.name.schema
@@ -83,7 +129,10 @@ impl Outlet {
         self.sequence = self.landmarks.pop_front().map_or(self.sequence + 1, |mark| mark.sequence);
         let permit = self.budget.take(self.events.bytes());
         let mark = Mark { sequence: self.sequence, position };
-        (self.send)(Batch { mark, events: self.events.take(), permit })
+        let batch = Batch { mark, events: self.events.take(), silent: self.silent, permit };
+        let notes = std::mem::take(&mut self.notes);
+        self.backlog.iter().try_for_each(|backlog| backlog.append(&batch, &notes))?;
+        (self.send)(batch)
     }
 
     fn send_opening(&mut self) -> Result<()> {

@@ -78,6 +78,10 @@ pub fn build(keys: Keys, options: Options) -> Result<Built> {
 
 #[async_trait(?Send)]
 impl Sink for Elasticsearch {
+    async fn check(&mut self, _history: Option<&History>) -> Result<()> {
+        self.client.greet().await
+    }
+
     async fn open(&mut self, history: History) -> Result<Option<Mark>> {
         self.client.greet().await?;
         let reached = history.journal.read()?;

@@ -102,6 +102,14 @@ impl Settings {
 
 #[async_trait(?Send)]
 impl Sink for Mysql {
+    async fn check(&mut self, history: Option<&History>) -> Result<()> {
+        let mut link = Link::connect(&self.server).await?;
+        if let Some(history) = history {
+            self.position.verify(&mut link, history).await?;
+        }
+        Ok(())
+    }
+
     async fn open(&mut self, history: History) -> Result<Option<Mark>> {
         let link = self.link.insert(Link::connect(&self.server).await?);
         let mark = self.position.open(link, &history).await?;

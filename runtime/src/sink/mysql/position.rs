@@ -40,19 +40,17 @@ impl Position {
     }
 
     /// Returns the stored mark, once it is known to belong to the state folder's history.
-    pub async fn open(&mut self, link: &mut Link, history: &History) -> Result<Option<Mark>> {
+    pub async fn verify(&mut self, link: &mut Link, history: &History) -> Result<Option<Mark>> {
         let exists;
         (self.table, exists) = link.locate(&self.table).await?;
-        if !exists {
-            link.create(&self.table, DEFINITION).await?;
-        }
         self.key = vec![
             history.pipeline.as_str().into(),
             history.mode.into(),
             history.sink.as_str().into(),
         ];
         self.lineage.clone_from(&history.lineage);
-        let stored = self.read(link).await?.filter(|(_, mark)| mark.sequence > 0);
+        let stored = if exists { self.read(link).await? } else { None };
+        let stored = stored.filter(|(_, mark)| mark.sequence > 0);
         let table = &self.table;
         ensure!(
             stored.as_ref().is_none_or(|(lineage, _)| *lineage == self.lineage),
@@ -68,7 +66,16 @@ impl Position {
             "{table} is behind the checkpoint, so the target has lost rows: it was emptied, restored \
              from a backup, or is another server. Go back to the right target, or {START_OVER}"
         );
+        Ok(mark)
+    }
+
+    /// Verifies, and makes sure that the pipeline has its row.
+    pub async fn open(&mut self, link: &mut Link, history: &History) -> Result<Option<Mark>> {
+        let (mark, table) = (self.verify(link, history).await?, &self.table);
         if mark.is_none() {
+            if !link.locate(table).await?.1 {
+                link.create(table, DEFINITION).await?;
+            }
             let statement = format!(
                 "INSERT INTO {} (`pipeline`, `mode`, `sink`, `format`, `lineage`, `sequence`, `position`) \
                  VALUES (?, ?, ?, {FORMAT}, ?, 0, 'null') \

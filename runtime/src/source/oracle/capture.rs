@@ -5,28 +5,30 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::row::MinedRow;
 use super::table::TableDefinition;
 use crate::event::MAX_EVENT_BYTES;
 
-const VERSION: u32 = 1;
-const MAX_LINE_BYTES: usize = MAX_EVENT_BYTES + (1 << 20);
+pub const VERSION: u32 = 1;
+pub const MAX_LINE_BYTES: usize = MAX_EVENT_BYTES + (1 << 20);
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 pub enum Line<'a> {
     Header(Header),
     Table(TableDefinition),
     Row(SnapshotRow<'a>),
+    Cut(Cut),
+    Lobs(Lobs<'a>),
     Mined(MinedRow<'a>),
 }
 
-#[derive(Clone, Default, PartialEq, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub struct Header {
-    version: Option<u32>,
+    pub version: Option<u32>,
     pub db: Option<String>,
     /// The zone of the server's clock, in which `TIMESTAMP` is given.
     pub server_time_zone: Option<String>,
@@ -35,7 +37,7 @@ pub struct Header {
     pub nchar_characterset: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub struct SnapshotRow<'a> {
     pub owner: String,
@@ -46,13 +48,42 @@ pub struct SnapshotRow<'a> {
     pub values: &'a RawValue,
 }
 
-#[derive(Deserialize)]
+/// From here on, the table's changes count only in transactions that commit after `scn`.
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
-enum Tagged<'a> {
+pub struct Cut {
+    pub owner: String,
+    pub table_name: String,
+    /// With none, no change counts yet.
+    pub scn: Option<u64>,
+    /// Its snapshot starts again.
+    #[serde(default)]
+    pub empties: bool,
+}
+
+/// A row's LOBs as they were read for the next commit.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub struct Lobs<'a> {
+    pub owner: String,
+    pub table_name: String,
+    #[serde(borrow)]
+    pub key: Vec<&'a RawValue>,
+    /// None where the row was gone.
+    #[serde(borrow)]
+    pub values: Option<&'a RawValue>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum Tagged<'a> {
     Capture(Header),
     Table(TableDefinition),
     #[serde(borrow)]
     Row(SnapshotRow<'a>),
+    Cut(Cut),
+    #[serde(borrow)]
+    Lobs(Lobs<'a>),
 }
 
 /// The name of a line's only member, where that says what the line is.
@@ -60,7 +91,7 @@ pub fn tag(line: &[u8]) -> Option<&'static str> {
     let name = line.strip_prefix(b"{")?.trim_ascii_start().strip_prefix(b"\"")?;
     let is =
         |tag: &&str| name.strip_prefix(tag.as_bytes()).is_some_and(|rest| rest.starts_with(b"\""));
-    ["CAPTURE", "TABLE", "ROW"].into_iter().find(is)
+    ["CAPTURE", "TABLE", "ROW", "CUT", "LOBS"].into_iter().find(is)
 }
 
 pub fn parse(line: &[u8]) -> Result<Line<'_>> {
@@ -77,6 +108,8 @@ pub fn parse(line: &[u8]) -> Result<Line<'_>> {
         Tagged::Capture(header) => Line::Header(header),
         Tagged::Table(definition) => Line::Table(definition),
         Tagged::Row(row) => Line::Row(row),
+        Tagged::Cut(cut) => Line::Cut(cut),
+        Tagged::Lobs(lobs) => Line::Lobs(lobs),
     })
 }
 

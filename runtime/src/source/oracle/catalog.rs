@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use plugin_sdk::{Shape, TableMap, TableName};
+use serde::{Deserialize, Serialize};
 
 use super::redo::ddl::Alteration;
 use super::row::{MinedRow, text};
@@ -18,14 +19,14 @@ pub struct Catalog {
     by_object_id: HashMap<u64, TableName>,
     /// The DDL that each table has had since its latest definition.
     pending: BTreeMap<TableName, Vec<Alteration>>,
-    pasts: BTreeMap<TableName, Past>,
+    pub pasts: BTreeMap<TableName, Past>,
     /// A shape to send again, since DDL has come after the definition that it led to.
     pub correction: Option<Shape>,
 }
 
 /// What a table's earlier definitions have left in the targets.
-#[derive(Default)]
-struct Past {
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Past {
     dropped: BTreeSet<String>,
     /// The columns that the latest change of definition added as plain, empty ones.
     added: BTreeSet<String>,
@@ -57,21 +58,41 @@ impl Catalog {
     }
 
     pub fn shapes(&self) -> Vec<Shape> {
-        self.tables.values().flatten().map(|table| table.shape.clone()).collect()
+        self.tables().map(|table| table.shape.clone()).collect()
     }
 
     /// The captured table that a row belongs to. One that was dropped or renamed since the redo
     /// was written has lost its name, and is known by its object id.
     pub fn table_of(&self, row: &MinedRow) -> Option<&Arc<Table>> {
         let name = text(&row.table_name);
-        self.get(text(&row.seg_owner), name).or_else(|| {
-            let id = row.object_id.filter(|id| *id != 0);
-            let id = id.or_else(|| name.strip_prefix("OBJ#")?.trim().parse().ok());
+        let named = self.get(text(&row.seg_owner), name);
+        let id = row.object_id.filter(|id| *id != 0);
+        let id = id.or_else(|| name.strip_prefix("OBJ#")?.trim().parse().ok());
+        let by_id = || {
             let TableName { schema, table } = self.by_object_id.get(&id?)?;
             // Object ids are unique only within a container.
             let nameless = matches!(text(&row.seg_owner), "" | "UNKNOWN");
             self.get(schema, table).filter(|_| nameless || text(&row.seg_owner) == schema)
-        })
+        };
+        match named {
+            Some(table) if table.definition.object_id.is_none_or(|own| Some(own) == id) => named,
+            // Another table may have taken the name since.
+            _ => by_id()
+                .filter(|table| named.is_none() || table.definition.object_id == id)
+                .or(named),
+        }
+    }
+
+    pub fn tables(&self) -> impl Iterator<Item = &Arc<Table>> {
+        self.tables.values().flatten()
+    }
+
+    /// Takes a table out, as if it had never been defined.
+    pub fn forget(&mut self, table: &TableName) {
+        self.tables.insert(table, None);
+        self.by_object_id.retain(|_, own| own != table);
+        self.pending.remove(table);
+        self.pasts.remove(table);
     }
 
     pub fn note(&mut self, table: &TableName, alteration: Alteration) {
@@ -93,7 +114,7 @@ impl Catalog {
     }
 
     pub fn define(&mut self, definition: TableDefinition) -> Result<Defined> {
-        let name = TableName::new(&definition.owner, &definition.table_name);
+        let name = definition.name();
         let renamed = Alteration::RenameTable(name.table.clone());
         let was_renamed = |(old, pending): &(&TableName, &Vec<_>)| {
             old.schema == name.schema && pending.contains(&renamed)
@@ -119,8 +140,7 @@ impl Catalog {
             self.pasts.insert(name.clone(), past);
             shape.renamed_from = Some(old_name.table.clone());
         }
-        let ids = table.definition.object_id.iter().chain(&table.definition.partition_ids);
-        self.by_object_id.extend(ids.map(|id| (*id, name.clone())));
+        self.by_object_id.extend(table.definition.ids().map(|id| (id, name.clone())));
 
         let Some(earlier) = earlier else { return Ok(Defined::New(shape)) };
         let restored = earlier.definition.object_id.is_some()

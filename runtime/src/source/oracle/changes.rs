@@ -1,12 +1,14 @@
 //! Decodes a committed transaction into changes of whole rows, with their LOBs put together.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use plugin_sdk::TableName;
 
 use super::column::OracleType;
+use super::entries::{Entry, Fault};
 use super::image::{Change, Image, Values};
 use super::lob::{Lob, check_size};
 use super::raw::Storage;
@@ -14,45 +16,56 @@ use super::redo::lob::{self as plsql, Call, Locator};
 use super::redo::{Literal, Pairs, dml};
 use super::row::Operation;
 use super::table::Table;
-use super::transaction::{Entry, Transaction};
 use super::value;
 use crate::START_OVER;
 
 /// A change's index and a column's.
 type Cell = (usize, usize);
 
-pub fn decode(transaction: &Transaction, storage: &Storage) -> Result<(Vec<Change>, Values)> {
-    if let Some(undo) = &transaction.stray_undo {
-        let fault =
-            undo.fault.unwrap_or("a change was rolled back, and the redo does not show which");
-        return Err(stop(&undo.table, undo.scn, &anyhow::anyhow!(fault)));
-    }
-    let mut builder = Builder::default();
-    for entry in &transaction.entries {
+/// `locator` is the latest entry before these that named a LOB.
+pub fn decode<'t>(
+    entries: &'t [Entry],
+    locator: Option<&'t Entry>,
+    storage: &Storage,
+) -> Result<(Vec<Change>, Values)> {
+    let mut builder = Builder { earlier_locator: locator, ..Builder::default() };
+    for entry in entries {
         builder.add(entry, storage).map_err(|error| stop(&entry.table, entry.scn, &error))?;
     }
-    if let Some(last) = transaction.entries.last() {
-        builder.end_writes().map_err(|error| stop(&last.table, last.scn, &error))?;
+    if let Some(last) = entries.last() {
+        let ended = builder.locate_as_earlier(storage).and_then(|()| builder.end_writes());
+        ended.map_err(|error| stop(&last.table, last.scn, &error))?;
     }
-    if let Some((index, column)) = builder.lobs.keys().next() {
-        let Change { table, scn, .. } = &builder.changes[*index];
+    for (index, column) in builder.lobs.keys() {
+        let Change { table, gap, .. } = &mut builder.changes[*index];
         let column = table.column_name(*column);
-        return Err(stop(
-            table,
-            *scn,
-            &anyhow::anyhow!(
-                "only a part of the LOB {column} was written, and the redo lacks the rest"
-            ),
-        ));
+        gap.get_or_insert_with(|| {
+            format!("only a part of the LOB {column} was written, and the redo lacks the rest")
+                .into()
+        });
     }
     Ok((builder.changes, builder.values))
 }
 
+/// A change that cannot be delivered.
+#[derive(Debug)]
+pub struct Undeliverable {
+    pub table: TableName,
+    /// With the table and the SCN.
+    pub cause: String,
+}
+
+impl fmt::Display for Undeliverable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}. To get past this change, {START_OVER}", self.cause)
+    }
+}
+
+impl std::error::Error for Undeliverable {}
+
 pub fn stop(table: &Table, scn: u64, cause: &anyhow::Error) -> anyhow::Error {
-    anyhow::anyhow!(
-        "{} at SCN {scn}: {cause:#}. To get past this change, {START_OVER}",
-        table.shape.name
-    )
+    let table = table.shape.name.clone();
+    Undeliverable { cause: format!("{table} at SCN {scn}: {cause:#}"), table }.into()
 }
 
 #[derive(Default)]
@@ -69,6 +82,7 @@ struct Builder<'t> {
     lobs: BTreeMap<Cell, Lob>,
     /// What the latest locator names, and whether its statement may go on.
     locator: Option<(Cell, bool)>,
+    earlier_locator: Option<&'t Entry>,
     /// A BasicFile's writes, which can come before their INSERT.
     unlocated: Vec<Call<'t>>,
     /// An XML document or a long string on its way; `None` within is NULL.
@@ -77,8 +91,10 @@ struct Builder<'t> {
 
 impl<'t> Builder<'t> {
     fn add(&mut self, entry: &'t Entry, storage: &Storage) -> Result<()> {
-        if let Some(fault) = entry.fault {
-            bail!(fault);
+        match entry.fault {
+            Some(Fault::LobsInDoubt) => return self.doubt(entry, storage),
+            Some(fault) => bail!(fault.cause()),
+            None => {}
         }
         let sql = str::from_utf8(&entry.sql).context("the redo text is not UTF-8")?;
         match entry.operation {
@@ -108,6 +124,33 @@ impl<'t> Builder<'t> {
                 change.row_id = entry.row_id;
             }
             (self.is_open, self.locator) = (false, self.locator.map(|(cell, _)| (cell, false)));
+        }
+        Ok(())
+    }
+
+    /// Forgets all that is known of the LOBs of the row that the entry names.
+    fn doubt(&mut self, entry: &Entry, storage: &Storage) -> Result<()> {
+        let cause = Fault::LobsInDoubt.cause();
+        self.apply_unlocated()?;
+        let cell = self.locate(entry.lob_locator().context(cause)?, entry, storage)?;
+        self.locator = Some((cell, false));
+        for (column, _) in entry.table.fields.iter().enumerate().filter(|(_, own)| own.out_of_line)
+        {
+            self.lobs.insert((cell.0, column), Lob::new(is_binary(&entry.table, column), None)?);
+        }
+        self.changes[cell.0].gap = Some(cause.into());
+        Ok(())
+    }
+
+    /// Gives writes that nothing here has claimed to the LOB that an earlier piece named.
+    fn locate_as_earlier(&mut self, storage: &Storage) -> Result<()> {
+        if self.locator.is_none()
+            && !self.unlocated.is_empty()
+            && let Some(entry) = self.earlier_locator
+            && let Some(locator) = entry.lob_locator()
+        {
+            self.locator = Some((self.locate(locator, entry, storage)?, true));
+            self.apply_unlocated()?;
         }
         Ok(())
     }
@@ -190,7 +233,8 @@ impl<'t> Builder<'t> {
             }
         }
         self.is_open = entry.row_id.is_none();
-        self.changes.push(Change { table, before, after, scn: entry.scn, row_id: entry.row_id });
+        let Entry { scn, row_id, .. } = *entry;
+        self.changes.push(Change { table, before, after, scn, row_id, gap: None });
     }
 
     fn set(&mut self, (index, column): Cell, value: Option<std::ops::Range<usize>>) {
@@ -237,6 +281,7 @@ impl<'t> Builder<'t> {
         let begins = matches!(call, Call::Write { offset: 1, .. });
         match (call, self.locator) {
             (Call::Select(locator), _) => {
+                self.locate_as_earlier(storage)?;
                 self.apply_unlocated()?;
                 let cell = self.locate(locator, entry, storage)?;
                 if self.locator.is_some_and(|((index, _), _)| index != cell.0) {
@@ -251,7 +296,13 @@ impl<'t> Builder<'t> {
                 );
                 self.apply(cell, &call)?;
             }
-            (call, _) => self.unlocated.push(call),
+            (call, _) => {
+                let goes_on = self.unlocated.is_empty() && !begins;
+                self.unlocated.push(call);
+                if goes_on {
+                    self.locate_as_earlier(storage)?;
+                }
+            }
         }
         Ok(())
     }

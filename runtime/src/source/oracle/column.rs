@@ -1,22 +1,22 @@
 //! Oracle's column types, and what they become in events.
 
 use plugin_sdk::{Column, Type};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 /// A row of `ALL_TAB_COLS`.
-#[derive(Clone, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub struct ColumnDefinition {
     pub column_name: String,
-    data_type: String,
-    data_length: Option<u32>,
-    char_length: Option<u32>,
-    data_precision: Option<u32>,
-    data_scale: Option<i32>,
-    nullable: Option<String>,
-    virtual_column: Option<String>,
-    hidden_column: Option<String>,
-    user_generated: Option<String>,
+    pub data_type: String,
+    pub data_length: Option<u32>,
+    pub char_length: Option<u32>,
+    pub data_precision: Option<u32>,
+    pub data_scale: Option<i32>,
+    pub nullable: Option<String>,
+    pub virtual_column: Option<String>,
+    pub hidden_column: Option<String>,
+    pub user_generated: Option<String>,
     pub segment_column_id: Option<usize>,
 }
 
@@ -63,6 +63,10 @@ impl ColumnDefinition {
         !self.is_virtual() && !system
     }
 
+    pub fn is_rowid(&self) -> bool {
+        matches!(self.data_type.as_str(), "ROWID" | "UROWID")
+    }
+
     pub fn is_extended(&self) -> bool {
         let inline = match self.data_type.as_str() {
             "VARCHAR2" | "NVARCHAR2" => INLINE_TEXT_BYTES,
@@ -76,6 +80,11 @@ impl ColumnDefinition {
     pub fn is_out_of_line(&self) -> bool {
         let lob = matches!(self.kind(), OracleType::Clob | OracleType::Blob | OracleType::Xml);
         lob || self.is_extended() || self.data_type.starts_with("LONG")
+    }
+
+    /// About the most bytes that it adds to a change's text and images.
+    pub fn width(&self) -> usize {
+        100 + 2 * self.data_length.unwrap_or(INLINE_TEXT_BYTES).min(INLINE_TEXT_BYTES) as usize
     }
 
     pub fn kind(&self) -> OracleType {

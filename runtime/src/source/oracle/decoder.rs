@@ -6,25 +6,26 @@ use anyhow::{Context, Result, bail, ensure};
 use tracing::warn;
 
 use super::catalog::Catalog;
+use super::entries::{Entry, Fault};
 use super::redo::ddl::{self, Alteration, Ddl};
 use super::row::{MinedRow, Operation, Xid, text};
-use super::transaction::{Entry, Transaction};
+use super::spill::Spill;
+use super::transaction::Transaction;
 use crate::START_OVER;
 use crate::event::MAX_EVENT_BYTES;
 
 /// Hex digits double a value's size, and an update has two images.
-const MAX_STATEMENT_BYTES: usize = 4 * MAX_EVENT_BYTES;
+pub const MAX_STATEMENT_BYTES: usize = 4 * MAX_EVENT_BYTES;
 const CORRUPT_BLOCK: u32 = 4;
 const HOLE_IN_LOGS: u32 = 1291;
 const SKIPPED_CORRUPTION: u32 = 1343;
-const UNSUPPORTED: &str = "LogMiner cannot decode changes to this table. It may have a BOOLEAN, JSON, VECTOR \
-    or BFILE column, or a name of more than 30 characters; change that, or take it out of `tables`";
 
 /// Open transactions by undo slot; the newest is last.
 type Slots = HashMap<[u8; 4], Vec<(Xid, Transaction)>>;
 
 pub struct Decoder {
     pub catalog: Catalog,
+    pub spill: Spill,
     /// By container.
     open: HashMap<String, Slots>,
     /// The row whose text goes on in the next one.
@@ -47,16 +48,15 @@ pub struct Committed {
 }
 
 impl Decoder {
-    pub fn new(catalog: Catalog) -> Self {
-        Self { catalog, open: HashMap::new(), unfinished: None }
+    pub fn new(catalog: Catalog, spill: Spill) -> Self {
+        Self { catalog, spill, open: HashMap::new(), unfinished: None }
     }
 
     /// Takes the next row, in the order that LogMiner gave it.
     pub fn feed(&mut self, mut row: MinedRow) -> Result<Option<Committed>> {
-        let (scn, status) = (row.scn, row.status.unwrap_or(0));
+        let scn = row.scn;
         ensure!(
-            row.operation != Operation::MissingScn
-                && ![CORRUPT_BLOCK, HOLE_IN_LOGS, SKIPPED_CORRUPTION].contains(&status),
+            !shows_lost_redo(&row),
             "redo is missing or corrupt at SCN {scn}, so changes may be lost. Restore the archived \
              log and capture it again, or {START_OVER}"
         );
@@ -81,6 +81,17 @@ impl Decoder {
             _ => self.buffer(row)?,
         }
         Ok(None)
+    }
+
+    pub fn open_transactions(&self) -> impl Iterator<Item = &(Xid, Transaction)> {
+        self.open.values().flat_map(HashMap::values).flatten()
+    }
+
+    /// Forgets the open transactions that are not to be kept.
+    pub fn retain(&mut self, mut keep: impl FnMut(Xid, &Transaction) -> bool) {
+        for slot in self.open.values_mut().flat_map(HashMap::values_mut) {
+            slot.retain(|(xid, transaction)| keep(*xid, transaction));
+        }
     }
 
     /// Refuses to end within a statement.
@@ -143,23 +154,29 @@ impl Decoder {
                     return Ok(());
                 }
             }
-            Operation::Other(_) => entry.fault = Some(UNSUPPORTED),
+            Operation::Other(_) => entry.fault = Some(Fault::Unsupported),
             _ if entry.sql.starts_with(b"/* No SQL_REDO for temporary tables") => return Ok(()),
             _ if row.status == Some(2)
                 && self.catalog.positions_are_stale(&entry.table.shape.name) =>
             {
-                entry.fault =
-                    Some("a column was dropped, and no TABLE line gives the new definition");
+                entry.fault = Some(Fault::ColumnsMoved);
+            }
+            _ if row.status == Some(2)
+                && entry.table.definition.since_scn.is_some_and(|since| row.scn < since)
+                && memchr::memmem::find(&entry.sql, b"\"COL ").is_some() =>
+            {
+                entry.fault = Some(Fault::LayoutUnknown);
             }
             _ => {}
         }
+        let spill = self.spill.clone();
         let transaction = self.transaction(&row)?;
         if row.rollback {
-            transaction.undo(entry)
+            transaction.undo(entry)?;
         } else {
-            transaction.entries.push(entry)
+            transaction.entries.push(entry);
         }
-        Ok(())
+        transaction.entries.spill(&spill)
     }
 
     /// Notes a DDL statement, and says whether its commit must be delivered.
@@ -170,10 +187,7 @@ impl Decoder {
             &sql.with_context(|| format!("DDL on {name} at SCN {} is not UTF-8", entry.scn))?,
         ) {
             Ddl::Truncate => return Ok(true),
-            Ddl::MovesRows => {
-                entry.fault =
-                    Some("partition DDL added or removed rows, and the redo does not say which")
-            }
+            Ddl::MovesRows => entry.fault = Some(Fault::PartitionDdl),
             Ddl::Alters(alterations) => {
                 if alterations.contains(&Alteration::DropTable) {
                     warn!("{name} was dropped at SCN {}; its targets keep their rows", entry.scn);
@@ -184,7 +198,8 @@ impl Decoder {
         Ok(entry.fault.is_some())
     }
 
-    fn transaction(&mut self, row: &MinedRow) -> Result<&mut Transaction> {
+    /// Opens it, if it is not open.
+    pub fn transaction(&mut self, row: &MinedRow) -> Result<&mut Transaction> {
         let xid = row.xid()?;
         let slot = self
             .open
@@ -193,10 +208,12 @@ impl Decoder {
             .entry(xid.slot())
             .or_default();
         let index = find(slot, xid).unwrap_or_else(|| {
-            slot.push((xid, Transaction::default()));
+            slot.push((xid, Transaction { first_scn: row.scn, ..Transaction::default() }));
             slot.len() - 1
         });
-        Ok(&mut slot[index].1)
+        let (_, transaction) = &mut slot[index];
+        transaction.first_scn = transaction.first_scn.min(row.scn);
+        Ok(transaction)
     }
 
     fn close(&mut self, row: &MinedRow) -> Result<Option<(Xid, Transaction)>> {
@@ -205,6 +222,11 @@ impl Decoder {
             self.open.get_mut(text(&row.src_con_name)).and_then(|slots| slots.get_mut(&xid.slot()));
         Ok(slot.and_then(|slot| find(slot, xid).map(|index| slot.remove(index))))
     }
+}
+
+pub fn shows_lost_redo(row: &MinedRow) -> bool {
+    row.operation == Operation::MissingScn
+        || [CORRUPT_BLOCK, HOLE_IN_LOGS, SKIPPED_CORRUPTION].contains(&row.status.unwrap_or(0))
 }
 
 fn find(slot: &[(Xid, Transaction)], xid: Xid) -> Option<usize> {

@@ -16,7 +16,7 @@ pub struct EventWriter {
     /// `,"source":{"connector":…,"name":…,"db":…`
     source_json: String,
     /// The zone of the server's clock.
-    clock: TimeZone,
+    pub clock: TimeZone,
     /// What the present transaction's events hold before their SCN, and after it.
     around_scn: (String, String),
     line: String,
@@ -80,8 +80,7 @@ impl EventWriter {
     }
 
     pub fn snapshot_row(&mut self, table: &Table, row: &Row, scn: u64, time: &str) -> Result<&str> {
-        let (mut values, mut image, time) =
-            (Values::default(), vec![None; table.fields.len()], self.millis(time)?);
+        let (mut values, mut image) = (Values::default(), vec![None; table.fields.len()]);
         for (guess, (name, value)) in row.iter().enumerate() {
             let named = table
                 .find(name, guess)
@@ -96,10 +95,21 @@ impl EventWriter {
             let given = values.get(&image, *index).is_some_and(|json| json != "null");
             ensure!(given, "the row has no value for the key column {}", table.column_name(*index));
         }
-        self.begin("r", table);
-        self.line.push_str(r#","before":null,"after":"#);
+        self.line.clear();
         self.image(table, &image, &values);
-        self.line.extend([&*self.source_json, &table.source_json]);
+        let row = std::mem::take(&mut self.line);
+        self.copied_row(table, &row, scn, &self.millis(time)?)
+    }
+
+    /// `row` is a JSON object in the form that events have, and `time` comes from `millis`.
+    pub fn copied_row(&mut self, table: &Table, row: &str, scn: u64, time: &str) -> Result<&str> {
+        self.begin("r", table);
+        self.line.extend([
+            r#","before":null,"after":"#,
+            row,
+            &self.source_json,
+            &table.source_json,
+        ]);
         write!(
             self.line,
             r#","txId":null,"scn":"{scn}","commit_scn":null,"snapshot":"true","ts_ms":{time}}},"ts_ms":{time}}}"#
@@ -133,7 +143,7 @@ impl EventWriter {
     }
 
     /// JSON for a time on the server's clock, which a capture may leave out.
-    fn millis(&self, time: &str) -> Result<String> {
+    pub fn millis(&self, time: &str) -> Result<String> {
         if time.is_empty() {
             return Ok("null".into());
         }
@@ -147,7 +157,7 @@ impl EventWriter {
 }
 
 /// Checks a value against its column, and spells it as the log would.
-fn write_snapshot_value(kind: Type, value: &Value, out: &mut String) -> Result<()> {
+pub fn write_snapshot_value(kind: Type, value: &Value, out: &mut String) -> Result<()> {
     let respelt: Value = match kind {
         _ if value.is_null() => Value::NULL,
         Type::Integer | Type::Decimal => {

@@ -22,6 +22,8 @@ pub struct Change {
     pub after: Option<Image>,
     pub scn: u64,
     pub row_id: Option<RowId>,
+    /// Why its LOBs must be read again.
+    pub gap: Option<Arc<str>>,
 }
 
 #[derive(Default)]
@@ -37,6 +39,20 @@ impl Values {
     pub fn add(&mut self, write: impl FnOnce(&mut String) -> Result<()>) -> Result<Range<usize>> {
         let start = self.json.len();
         write(&mut self.json).map(|()| start..self.json.len())
+    }
+
+    pub fn add_json(&mut self, json: &str) -> Range<usize> {
+        self.json.push_str(json);
+        self.json.len() - json.len()..self.json.len()
+    }
+
+    pub fn len(&self) -> usize {
+        self.json.len()
+    }
+
+    /// Forgets what was added since it had this length.
+    pub fn truncate(&mut self, length: usize) {
+        self.json.truncate(length);
     }
 
     /// The row that a `where` names.

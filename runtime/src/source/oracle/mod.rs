@@ -1,74 +1,56 @@
 //! Oracle, through LogMiner.
 //!
 //! ```text
-//! capture ─► decoder ─► transaction ─► changes ─► reorder ─► events
-//!            (rows)     (undo)         (redo text, LOBs)
+//! live ────┬─► decoder ─► transaction ─► commit: changes ─► reorder ─► reread ─► events
+//! replay ──┘   (rows)     (undo, spill)          (redo text, LOBs)
 //! ```
 
 mod capture;
 mod catalog;
 mod changes;
 mod column;
+mod commit;
 mod decoder;
+mod entries;
 mod events;
 mod image;
+mod live;
 mod lob;
+mod net;
+mod player;
 mod raw;
 mod redo;
 mod reorder;
 mod replay;
+mod reread;
 mod row;
+mod settings;
+mod spill;
 mod table;
 mod transaction;
 mod value;
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
+use anyhow::Result;
 
+use self::live::Live;
+pub use self::live::{Recording, record};
 use self::replay::Replay;
-use super::Source;
-use crate::config::{Secret, Section, Selector};
+use self::settings::Settings;
+use super::Opener;
+use crate::config::Section;
 
-/// The settings of a connection, which a replay checks and does not need.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-#[expect(dead_code, reason = "a replay makes no connection")]
-struct Keys {
-    connect: Option<String>,
-    pdb: Option<String>,
-    user: Option<String>,
-    password: Option<Secret>,
-    start: Option<Start>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[expect(dead_code, reason = "a replay begins where its capture does")]
-enum Start {
-    Snapshot,
-    Latest,
-    Scn(u64),
-}
-
-pub fn open(
-    mut section: Section,
-    pipeline: &str,
-    replay: Option<&Path>,
-) -> Result<Box<dyn Source>> {
-    let place = section.place().clone();
-    section.expand_variables(|key| key == "tables")?;
-    let tables = Selector::take_from(&mut section)?;
-    section.read::<Keys>()?;
-    ensure!(
-        !tables.takes_all(),
-        "{place}: the source has no `tables`; for all of a schema, write [\"shop.*\"]"
-    );
-    let path = replay.with_context(|| {
-        format!(
-            "{place}: this release cannot connect to Oracle; give it a capture with --replay FILE"
-        )
-    })?;
-    Ok(Box::new(Replay::open(path, pipeline, tables)?))
+pub fn read(section: Section, pipeline: &str, replay: Option<&Path>) -> Result<Opener> {
+    let pipeline = pipeline.to_owned();
+    let Some(path) = replay.map(Path::to_owned) else {
+        let settings = Settings::read(section)?;
+        return Ok(Box::new(move |memory, findings| {
+            Ok(Box::new(Live::open(settings, &pipeline, memory, findings)?))
+        }));
+    };
+    let tables = Settings::read_tables(section)?;
+    Ok(Box::new(move |memory, _| {
+        Ok(Box::new(Replay::open(&path, &pipeline, tables, memory.folder)?))
+    }))
 }

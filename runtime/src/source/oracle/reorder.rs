@@ -10,23 +10,29 @@ use super::changes::stop;
 use super::image::{Change, Image, Values};
 
 pub fn reorder(mut changes: Vec<Change>, values: &Values) -> Result<Vec<Change>> {
-    let may_clash = |change: &&Change| match (&change.before, &change.after) {
+    let suspects = changes.iter().filter(|change| may_clash(change, values));
+    let suspects: BTreeSet<TableName> =
+        suspects.map(|change| change.table.shape.name.clone()).collect();
+    for name in suspects {
+        let is_own = |change: &Change| change.table.shape.name == name;
+        if let Some(rows) = net_changes(changes.iter().filter(|change| is_own(change)), values)? {
+            changes.retain(|change| !is_own(change));
+            changes.extend(in_order(rows, values));
+        }
+    }
+    Ok(changes)
+}
+
+/// Whether the change may take a key that another row still has.
+pub fn may_clash(change: &Change, values: &Values) -> bool {
+    match (&change.before, &change.after) {
+        (None, None) => false,
         _ if change.table.definition.key_deferrable => true,
         (Some(before), Some(after)) => {
             change.table.key.iter().any(|i| values.get(before, *i) != values.get(after, *i))
         }
         _ => false,
-    };
-    let suspects: BTreeSet<TableName> =
-        changes.iter().filter(may_clash).map(|change| change.table.shape.name.clone()).collect();
-    for name in suspects {
-        let is_own = |change: &Change| change.table.shape.name == name;
-        if let Some(rows) = net_changes(changes.iter().filter(|change| is_own(change)), values)? {
-            changes.retain(|change| !is_own(change));
-            changes.extend(in_order(rows, values)?);
-        }
     }
-    Ok(changes)
 }
 
 fn key(change: &Change, image: &Option<Image>, values: &Values) -> Option<String> {
@@ -64,7 +70,8 @@ fn net_changes<'c>(
                     .as_ref()
                     .zip(row.after.as_ref())
                     .map(|(new, old)| new.iter().zip(old).map(fill).collect());
-                *row = Change { before: row.before.take(), after, ..change.clone() };
+                let gap = row.gap.take().or_else(|| change.gap.clone());
+                *row = Change { before: row.before.take(), after, gap, ..change.clone() };
             }
             None => rows.push(change.clone()),
         }
@@ -79,7 +86,7 @@ fn net_changes<'c>(
 }
 
 /// Whether `next` changes the row that `earlier` left under the same key.
-fn same_row(earlier: &Change, next: &Change, values: &Values) -> Result<bool> {
+pub fn same_row(earlier: &Change, next: &Change, values: &Values) -> Result<bool> {
     let (Some(left), Some(found)) = (&earlier.after, &next.before) else { return Ok(false) };
     let pairs =
         || (0..found.len()).map(|index| (values.get(left, index), values.get(found, index)));
@@ -97,7 +104,7 @@ fn same_row(earlier: &Change, next: &Change, values: &Values) -> Result<bool> {
     }
 }
 
-fn in_order(rows: Vec<Change>, values: &Values) -> Result<Vec<Change>> {
+fn in_order(rows: Vec<Change>, values: &Values) -> Vec<Change> {
     let leaving = rows
         .iter()
         .enumerate()
@@ -121,15 +128,12 @@ fn in_order(rows: Vec<Change>, values: &Values) -> Result<Vec<Change>> {
         // A ring is broken by deleting one row first, and inserting it last.
         if let Some(row) = chain.first_mut().filter(|_| next == Some(first)) {
             if row.after.iter().flatten().any(Option::is_none) {
-                return Err(stop(
-                    &row.table,
-                    row.scn,
-                    &anyhow!("rows swapped keys, and the redo does not carry all their columns"),
-                ));
+                row.gap =
+                    Some("rows swapped keys, and the redo does not carry all their columns".into());
             }
             ordered.push(Change { before: row.before.take(), after: None, ..row.clone() });
         }
         ordered.extend(chain.into_iter().rev());
     }
-    Ok(ordered)
+    ordered
 }

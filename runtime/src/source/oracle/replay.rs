@@ -1,27 +1,26 @@
 //! A capture as a source. It is always read from its first line, which rebuilds the open
 //! transactions; what the position covers is not decoded or sent again.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use jiff::fmt::temporal::DateTimeParser;
 use plugin_sdk::{Row, Shape, TableName};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::capture::{self, Header, Line, Reader, SnapshotRow};
-use super::catalog::{Catalog, Defined};
-use super::changes::{self, stop};
-use super::decoder::{Committed, Decoder};
-use super::events::EventWriter;
-use super::raw::Storage;
-use super::reorder::reorder;
+use super::capture::{self, Cut, Header, Line, Lobs, Reader, SnapshotRow};
+use super::catalog::Defined;
+use super::commit::Recipient;
+use super::events::write_snapshot_value;
+use super::player::Player;
+use super::reread::{Reread, Rereader};
 use super::table::Table;
 use crate::START_OVER;
 use crate::config::Selector;
 use crate::event::Position;
-use crate::source::{BadInput, Outlet, Source};
+use crate::source::{BadInput, Demands, Outlet, Source};
 
 /// The stored form of a position.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -41,7 +40,7 @@ pub struct Replay {
     /// The lines that were read from a pipe to learn its tables, with their numbers.
     read_ahead: VecDeque<(u64, Vec<u8>)>,
     survey: Survey,
-    player: Player,
+    playback: Playback,
 }
 
 /// What the header and the TABLE lines say, read before the run.
@@ -52,23 +51,44 @@ struct Survey {
     shapes: BTreeMap<TableName, Shape>,
 }
 
-struct Player {
-    tables: Selector,
-    decoder: Decoder,
-    writer: EventWriter,
-    storage: Storage,
+struct Playback {
+    player: Player,
     header: Header,
-    /// The SCN of each keyless table's snapshot, which holds all that was committed by then.
-    snapshots: BTreeMap<TableName, u64>,
-    /// Those of them that have had a TABLE line since, so that a further row begins a new snapshot.
+    /// For some tables, the SCN up to which a snapshot stands for the commits.
+    cuts: BTreeMap<TableName, u64>,
+    /// Those of them that have had a TABLE line since, so that a further row of a keyless one
+    /// begins a new snapshot.
     redefined: BTreeSet<TableName>,
+    /// What was read for the next commit, by table and key; `None` where the row was gone.
+    lobs: BTreeMap<TableName, HashMap<String, Option<String>>>,
+    progress: Progress,
+}
+
+struct Progress {
+    /// The source's `tables`.
+    tables: String,
     place: Place,
     /// Where the latest batch of this run ended.
     sent: Option<Place>,
 }
 
+/// Takes one commit's changes.
+struct Listener<'l> {
+    scn: u64,
+    count: usize,
+    cuts: &'l BTreeMap<TableName, u64>,
+    lobs: &'l BTreeMap<TableName, HashMap<String, Option<String>>>,
+    progress: &'l mut Progress,
+    outlet: &'l mut Outlet,
+}
+
 impl Replay {
-    pub fn open(path: &Path, pipeline: &str, mut tables: Selector) -> Result<Self> {
+    pub fn open(
+        path: &Path,
+        pipeline: &str,
+        mut tables: Selector,
+        folder: Arc<Path>,
+    ) -> Result<Self> {
         let (file, mut reader) = (path.display().to_string(), Reader::open(path)?);
         let (mut survey, mut read_ahead) = (Survey::default(), VecDeque::new());
         let surveyed = survey.read(&mut reader, &mut read_ahead);
@@ -78,19 +98,19 @@ impl Replay {
         }
         tables.bind(&survey.shapes.keys().collect::<Vec<_>>(), reader.is_file)?;
         survey.shapes.retain(|name, _| tables.takes(&name.schema, &name.table));
-        let player = Player::new(pipeline, tables, &survey.header)
+        let playback = Playback::new(pipeline, tables, &survey.header, folder)
             .with_context(|| file.clone())
             .map_err(BadInput)?;
-        Ok(Self { file, reader, read_ahead, survey, player })
+        Ok(Self { file, reader, read_ahead, survey, playback })
     }
 
     /// Plays one line, and says whether there was one. With no outlet, its events are dropped.
     fn step(&mut self, outlet: Option<&mut Outlet>) -> Result<bool> {
         let (number, played) = match self.read_ahead.pop_front() {
-            Some((number, line)) => (number, self.player.play(&line, outlet).map(|()| true)),
+            Some((number, line)) => (number, self.playback.play(&line, outlet).map(|()| true)),
             None => {
                 let played = match self.reader.advance() {
-                    Ok(true) => self.player.play(self.reader.line(), outlet).map(|()| true),
+                    Ok(true) => self.playback.play(self.reader.line(), outlet).map(|()| true),
                     ended => ended,
                 };
                 (self.reader.number, played)
@@ -102,9 +122,10 @@ impl Replay {
     fn play_to_end(&mut self, outlet: &mut Outlet) -> Result<()> {
         while self.step(Some(outlet))? {
             let idle = self.read_ahead.is_empty() && outlet.has_events() && self.reader.may_wait();
-            self.player.end_batch_if(idle || outlet.is_full(true), outlet)?;
+            self.playback.progress.end_batch_if(idle || outlet.is_full(true), outlet)?;
         }
-        self.player
+        self.playback
+            .player
             .decoder
             .check_finished()
             .with_context(|| format!("{}:{}", self.file, self.reader.number))?;
@@ -125,27 +146,31 @@ impl Source for Replay {
         (self.survey.shapes.values().cloned().collect(), self.reader.is_file)
     }
 
+    fn repeats(&self) -> bool {
+        true
+    }
+
     fn seek(&mut self, position: &Position) -> Result<Vec<Shape>> {
         let Place { lines, digest, within } = Place::deserialize(position)?;
-        while self.player.place.lines < lines && self.step(None)? {}
+        while self.playback.progress.place.lines < lines && self.step(None)? {}
         ensure!(
-            self.player.place == Place { lines, digest, within: None },
+            self.playback.progress.place == Place { lines, digest, within: None },
             another_capture(&self.file)
         );
         ensure!(
-            within.as_ref().is_none_or(|(_, tables)| *tables == self.player.tables.text),
+            within.as_ref().is_none_or(|(_, tables)| *tables == self.playback.progress.tables),
             "the last run ended within a transaction; run once more with the source's `tables` as they were"
         );
-        self.player.place.within = within;
-        Ok(self.player.decoder.catalog.shapes())
+        self.playback.progress.place.within = within;
+        Ok(self.playback.player.decoder.catalog.shapes())
     }
 
-    fn run(&mut self, outlet: &mut Outlet) -> Result<()> {
+    fn run(mut self: Box<Self>, outlet: &mut Outlet, _: &Demands) -> Result<()> {
         let outcome = self.play_to_end(outlet);
         // What came before a bad line is sound, and is delivered.
-        let unsent = self.player.sent.as_ref() != Some(&self.player.place);
+        let unsent = self.playback.progress.sent.as_ref() != Some(&self.playback.progress.place);
         if unsent && outlet.landmark().is_none() {
-            outlet.end_batch(serde_json::to_value(&self.player.place)?)?;
+            outlet.end_batch(serde_json::to_value(&self.playback.progress.place)?)?;
         }
         outcome
     }
@@ -169,7 +194,9 @@ impl Survey {
             // The first line shows whether this is a capture at all.
             match (describes || count == 0).then(|| capture::parse(reader.line())).transpose()? {
                 Some(Line::Header(header)) if count == 0 => self.header = header,
-                Some(Line::Table(definition)) => self.add(Table::new(definition)?.shape),
+                Some(Line::Table(definition)) => {
+                    Table::unite(&mut self.shapes, Table::new(definition)?.shape)
+                }
                 _ => {}
             }
             if !reader.is_file && !describes {
@@ -180,42 +207,15 @@ impl Survey {
         }
         Ok(())
     }
-
-    fn add(&mut self, shape: Shape) {
-        let first = self.shapes.entry(shape.name.clone()).or_insert_with(|| shape.clone());
-        let later: Vec<_> = shape
-            .columns
-            .into_iter()
-            .filter(|column| first.exact(&column.name).is_none())
-            .collect();
-        first.columns.extend(later);
-    }
 }
 
-impl Player {
-    fn new(pipeline: &str, tables: Selector, header: &Header) -> Result<Self> {
-        let or =
-            |value: &Option<String>, default: &str| value.clone().unwrap_or_else(|| default.into());
-        let clock = DateTimeParser::new().parse_time_zone(or(&header.server_time_zone, "UTC"));
-        Ok(Self {
-            decoder: Decoder::new(Catalog::new(tables.clone())),
-            writer: EventWriter::new(
-                pipeline,
-                header.db.as_deref(),
-                clock.context("SERVER_TIME_ZONE")?,
-            ),
-            storage: Storage {
-                charset: or(&header.characterset, "AL32UTF8"),
-                national_charset: or(&header.nchar_characterset, "AL16UTF16"),
-                time_zone: or(&header.db_time_zone, "UTC"),
-            },
-            header: header.clone(),
-            tables,
-            snapshots: BTreeMap::new(),
-            redefined: BTreeSet::new(),
-            place: Place::default(),
-            sent: None,
-        })
+impl Playback {
+    fn new(pipeline: &str, tables: Selector, header: &Header, folder: Arc<Path>) -> Result<Self> {
+        let progress =
+            Progress { tables: tables.text.clone(), place: Place::default(), sent: None };
+        let (cuts, redefined, lobs) = Default::default();
+        let player = Player::new(pipeline, tables, header, folder)?;
+        Ok(Self { player, header: header.clone(), cuts, redefined, lobs, progress })
     }
 
     fn play(&mut self, line: &[u8], outlet: Option<&mut Outlet>) -> Result<()> {
@@ -225,94 +225,75 @@ impl Player {
                 "this CAPTURE line differs from the file's first line"
             ),
             Line::Table(definition) => {
-                let name = TableName::new(&definition.owner, &definition.table_name);
-                self.redefined.extend(self.snapshots.contains_key(&name).then_some(name));
-                let defined = self.decoder.catalog.define(definition)?;
+                let name = definition.name();
+                self.redefined.extend(self.cuts.contains_key(&name).then_some(name));
+                let defined = self.player.decoder.catalog.define(definition)?;
                 outlet.map(|outlet| self.send_shape(defined, outlet)).transpose()?;
             }
             Line::Row(row) => self.snapshot_row(&row, outlet)?,
+            Line::Cut(cut) => self.cut(&cut, outlet)?,
+            Line::Lobs(Lobs { owner, table_name, key, values }) => {
+                let key: Vec<&str> = key.iter().map(|value| value.get()).collect();
+                let rows = self.lobs.entry(TableName::new(&owner, &table_name)).or_default();
+                rows.insert(key.join(","), values.map(|values| values.get().into()));
+            }
             Line::Mined(row) => {
-                let commit = self.decoder.feed(row)?;
-                let correction = self.decoder.catalog.correction.take();
+                let commit = self.player.decoder.feed(row)?;
+                let lobs = commit.as_ref().map(|_| std::mem::take(&mut self.lobs));
+                let correction = self.player.decoder.catalog.correction.take();
                 if let Some(outlet) = outlet {
                     correction
                         .map(|shape| self.send_shape(Defined::Altered(shape), outlet))
                         .transpose()?;
-                    commit.map(|commit| self.commit(commit, outlet)).transpose()?;
+                    if let Some((commit, lobs)) = commit.zip(lobs.as_ref()) {
+                        let Self { player, cuts, progress, .. } = self;
+                        let mut listener =
+                            Listener { scn: commit.scn, count: 0, cuts, lobs, progress, outlet };
+                        player.deliver(&commit, &mut listener)?;
+                    }
                 }
             }
         }
-        self.place = Place {
-            lines: self.place.lines + 1,
-            digest: xxh3_64_with_seed(line, self.place.digest),
-            within: None,
-        };
+        let Place { lines, digest, .. } = self.progress.place;
+        self.progress.place =
+            Place { lines: lines + 1, digest: xxh3_64_with_seed(line, digest), within: None };
         Ok(())
     }
 
     fn send_shape(&mut self, defined: Defined, outlet: &mut Outlet) -> Result<()> {
-        let before = serde_json::to_value(&self.place)?;
-        match defined {
-            Defined::Nothing => Ok(()),
-            Defined::New(shape) => outlet.new_table(&shape),
-            Defined::Altered(shape) => outlet.altered_table(&shape, before),
-            Defined::Recreated(table) => {
-                outlet.altered_table(&table.shape, before)?;
-                outlet.change(self.writer.emptied(&table)?)
-            }
-        }
+        self.player.send_shape(defined, serde_json::to_value(&self.progress.place)?, outlet)
+    }
+
+    fn cut(&mut self, cut: &Cut, outlet: Option<&mut Outlet>) -> Result<()> {
+        let Player { decoder, writer, .. } = &mut self.player;
+        let Some(table) = decoder.catalog.get(&cut.owner, &cut.table_name) else { return Ok(()) };
+        self.cuts.insert(table.shape.name.clone(), cut.scn.unwrap_or(u64::MAX));
+        self.redefined.remove(&table.shape.name);
+        let emptied = outlet.filter(|_| cut.empties);
+        emptied.map_or(Ok(()), |outlet| outlet.change(writer.emptied(table)?))
     }
 
     fn snapshot_row(&mut self, row: &SnapshotRow, outlet: Option<&mut Outlet>) -> Result<()> {
-        let Some(table) = self.decoder.catalog.get(&row.owner, &row.table_name) else {
+        let Player { decoder, writer, .. } = &mut self.player;
+        let Some(table) = decoder.catalog.get(&row.owner, &row.table_name) else {
             return Ok(());
         };
         if table.key.is_empty() {
-            self.snapshots.insert(table.shape.name.clone(), row.scn);
+            self.cuts.insert(table.shape.name.clone(), row.scn);
         }
         let restarts = self.redefined.remove(&table.shape.name) && table.key.is_empty();
         let Some(outlet) = outlet else { return Ok(()) };
         let values = Row::parse(row.values.get()).context("VALUES must be a JSON object")?;
         if restarts {
-            outlet.change(self.writer.emptied(table)?)?;
+            outlet.change(writer.emptied(table)?)?;
         }
-        let event = self.writer.snapshot_row(
-            table,
-            &values,
-            row.scn,
-            row.timestamp.as_deref().unwrap_or_default(),
-        );
+        let time = row.timestamp.as_deref().unwrap_or_default();
+        let event = writer.snapshot_row(table, &values, row.scn, time);
         outlet.change(event.with_context(|| table.shape.name.clone())?)
     }
+}
 
-    fn commit(&mut self, mut commit: Committed, outlet: &mut Outlet) -> Result<()> {
-        let in_snapshot = |table: &Table| {
-            self.snapshots.get(&table.shape.name).is_some_and(|scn| commit.scn <= *scn)
-        };
-        commit.transaction.entries.retain(|entry| !in_snapshot(&entry.table));
-        let (changes, values) = changes::decode(&commit.transaction, &self.storage)?;
-        let changes = reorder(changes, &values)?;
-        if !changes.is_empty() {
-            self.writer.begin_transaction(&commit)?;
-        }
-        let gone_by = self.place.within.as_ref().map_or(0, |(events, _)| *events);
-        for (index, change) in changes.iter().enumerate().skip(gone_by) {
-            let event = self
-                .writer
-                .change(change, &values)
-                .map_err(|error| stop(&change.table, change.scn, &error))?;
-            outlet.change(event)?;
-            match &mut self.place.within {
-                Some((events, _)) => *events = index + 1,
-                none => *none = Some((index + 1, self.tables.text.clone())),
-            }
-            if index + 1 < changes.len() {
-                self.end_batch_if(outlet.is_full(false), outlet)?;
-            }
-        }
-        Ok(())
-    }
-
+impl Progress {
     /// Ends the batch at a landmark, or, with none ahead, where that is `wanted`.
     fn end_batch_if(&mut self, wanted: bool, outlet: &mut Outlet) -> Result<()> {
         let ends = outlet.landmark().map_or(Ok(wanted), |landmark| {
@@ -323,5 +304,55 @@ impl Player {
             self.sent = Some(self.place.clone());
         }
         Ok(())
+    }
+}
+
+impl Recipient for Listener<'_> {
+    fn takes(&self, table: &Table) -> bool {
+        self.cuts.get(&table.shape.name).is_none_or(|cut| self.scn > *cut)
+    }
+
+    fn has(&mut self, _: &Table) -> Result<bool> {
+        let gone_by = self.progress.place.within.as_ref().map_or(0, |(events, _)| *events);
+        self.count += 1;
+        if self.count > gone_by && gone_by > 0 {
+            self.progress.end_batch_if(self.outlet.is_full(false), self.outlet)?;
+        }
+        Ok(self.count <= gone_by)
+    }
+
+    fn send(&mut self, _: &Table, event: Option<&str>) -> Result<()> {
+        event.map(|event| self.outlet.change(event)).transpose()?;
+        match &mut self.progress.place.within {
+            Some((events, _)) => *events = self.count,
+            none => *none = Some((self.count, self.progress.tables.clone())),
+        }
+        Ok(())
+    }
+}
+
+impl Rereader for Listener<'_> {
+    fn can_reread(&self, table: &Table) -> bool {
+        self.lobs.contains_key(&table.shape.name)
+    }
+
+    fn needs_whole_rows(&self, _: &Table) -> bool {
+        true
+    }
+
+    fn reread(&mut self, table: &Table, key: &[&str], _: u64) -> Result<Reread> {
+        let read = self.lobs.get(&table.shape.name).and_then(|rows| rows.get(&key.join(",")));
+        let Some(read) = read else { return Ok(Reread::Unknown) };
+        let Some(values) = read else { return Ok(Reread::Gone) };
+        let values = Row::parse(values).context("the VALUES of a LOBS line must be an object")?;
+        let lobs = (0..table.fields.len()).filter(|index| table.fields[*index].out_of_line);
+        let found = lobs.map(|index| {
+            let (column, mut json) = (&table.shape.columns[index], String::new());
+            let value = values.exact(&column.name).context("a LOBS line lacks it");
+            let written =
+                value.and_then(|value| write_snapshot_value(column.kind, value, &mut json));
+            written.map(|()| (index, json)).with_context(|| format!("column {}", column.name))
+        });
+        Ok(Reread::Found(found.collect::<Result<_>>()?))
     }
 }

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use anyhow::{Context, Result};
-use serde::{Deserialize, Deserializer, de};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
@@ -43,7 +43,7 @@ pub struct MinedRow<'a> {
 
 /// Lets serde borrow from within an `Option`.
 #[derive(Deserialize)]
-pub struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
 /// NULL reads as empty, as it does in Oracle.
 pub fn text<'r>(field: &'r Option<Text>) -> &'r str {
@@ -115,6 +115,14 @@ impl From<u16> for Operation {
 }
 
 impl Operation {
+    /// One of the codes that read as this.
+    pub fn code(self) -> u16 {
+        match self {
+            Self::Other(code) => code,
+            _ => (0..u16::MAX).find(|code| Self::from(*code) == self).unwrap_or_default(),
+        }
+    }
+
     /// Whether it names the column that the rows after it fill.
     pub fn begins_lob(self) -> bool {
         matches!(self, Self::LobLocator | Self::XmlBegin | Self::LongStringBegin)
@@ -130,7 +138,7 @@ impl Operation {
 }
 
 /// A real ROWID, and never one of the placeholders that LogMiner gives rows with LOBs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RowId([u8; 18]);
 
 impl RowId {
@@ -143,7 +151,16 @@ impl RowId {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Xid([u8; 8]);
 
+/// The `RS_ID` of a row that stands for no redo record.
+pub const NO_ADDRESS: &str = "0x000000.00000000.0000";
+
 impl Xid {
+    pub fn parse(digits: &str) -> Result<Self> {
+        let mut xid = [0; 8];
+        hex::decode_to_slice(digits, &mut xid).ok().context("XID must be 16 hex digits")?;
+        Ok(Self(xid))
+    }
+
     /// The undo segment and slot, which hold one live transaction at a time.
     pub fn slot(self) -> [u8; 4] {
         [self.0[0], self.0[1], self.0[2], self.0[3]]
@@ -166,15 +183,10 @@ impl MinedRow<'_> {
     }
 
     pub fn xid(&self) -> Result<Xid> {
-        let mut xid = [0; 8];
-        hex::decode_to_slice(text(&self.xid), &mut xid)
-            .ok()
-            .context("XID must be 16 hex digits")?;
-        Ok(Xid(xid))
+        Xid::parse(text(&self.xid))
     }
 
-    /// False for the all-zero `RS_ID` of a row that stands for no redo record.
     pub fn has_address(&self) -> bool {
-        text(&self.rs_id).trim() != "0x000000.00000000.0000"
+        text(&self.rs_id).trim() != NO_ADDRESS
     }
 }

@@ -1,16 +1,19 @@
 //! One version of a table's definition.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Once;
 
 use anyhow::{Context, Result, ensure};
 use plugin_sdk::{Event, Shape, TableName, Value};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use super::column::{ColumnDefinition, OracleType};
 
-#[derive(Clone, PartialEq, Deserialize)]
+/// What a change takes besides its columns.
+const CHANGE_BYTES: usize = 300;
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub struct TableDefinition {
     pub owner: String,
@@ -20,11 +23,25 @@ pub struct TableDefinition {
     #[serde(default)]
     pub partition_ids: Vec<u64>,
     #[serde(default)]
-    primary_key: Vec<String>,
+    pub primary_key: Vec<String>,
     /// Whether two rows may share a key until the commit.
     #[serde(default)]
     pub key_deferrable: bool,
-    columns: Vec<ColumnDefinition>,
+    /// Older redo may be from before an `ALTER TABLE`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub since_scn: Option<u64>,
+    pub columns: Vec<ColumnDefinition>,
+}
+
+impl TableDefinition {
+    pub fn name(&self) -> TableName {
+        TableName::new(&self.owner, &self.table_name)
+    }
+
+    /// Every id under which the redo may name it.
+    pub fn ids(&self) -> impl Iterator<Item = u64> {
+        self.object_id.iter().chain(&self.partition_ids).copied()
+    }
 }
 
 pub struct Table {
@@ -33,6 +50,8 @@ pub struct Table {
     /// One for each of the shape's columns.
     pub fields: Vec<Field>,
     pub key: Vec<usize>,
+    /// About the most bytes that one change takes while it is decoded, LOBs aside.
+    pub width: usize,
     /// `,"schema":…,"table":…,"key":[…]`
     pub routing_json: String,
     /// `,"schema":…,"table":…`
@@ -62,7 +81,7 @@ impl Table {
     pub fn new(definition: TableDefinition) -> Result<Self> {
         ensure!(!definition.table_name.is_empty(), "TABLE_NAME is empty");
         let captured = || definition.columns.iter().filter(|column| column.is_captured());
-        let name = TableName::new(&definition.owner, &definition.table_name);
+        let name = definition.name();
         ensure!(captured().next().is_some(), "{name} has no columns");
         let columns = captured().map(ColumnDefinition::column).collect();
         let shape = Shape::new(name, definition.primary_key.clone(), columns);
@@ -92,6 +111,7 @@ impl Table {
         let source_json = format!(",\"schema\":{},\"table\":{}", schema.json(), table.json());
         Ok(Self {
             fields: fields.collect(),
+            width: CHANGE_BYTES + captured().map(ColumnDefinition::width).sum::<usize>(),
             key: shape.key.iter().filter_map(|name| index_of(name)).collect(),
             routing_json: format!("{source_json},\"key\":{}", serde_json::to_string(&shape.key)?),
             source_json,
@@ -100,6 +120,13 @@ impl Table {
             shape,
             definition,
         })
+    }
+
+    /// Adds a table's first shape, or to that the columns of a later one.
+    pub fn unite(shapes: &mut BTreeMap<TableName, Shape>, mut shape: Shape) {
+        let first = shapes.entry(shape.name.clone()).or_insert_with(|| shape.clone());
+        shape.columns.retain(|column| first.exact(&column.name).is_none());
+        first.columns.append(&mut shape.columns);
     }
 
     /// Finds a column of the redo, which is most often the one at `guess`. `None` is a column that

@@ -1,38 +1,46 @@
 //! An open transaction's rows, less those that it has undone.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use super::redo::lob::{self, Call};
+use anyhow::Result;
+
+use super::entries::{Entries, Entry, Fault};
+use super::redo::lob::{self, Call, Locator};
 use super::redo::{Literal, dml};
 use super::row::{Operation, RowId};
 use super::table::Table;
 
-/// A row of a captured table, with its whole text, not yet decoded.
-pub struct Entry {
-    pub table: Arc<Table>,
-    pub operation: Operation,
-    pub scn: u64,
-    pub row_id: Option<RowId>,
-    pub sql: Vec<u8>,
-    /// Its statement is known to end here.
-    pub closed: bool,
-    /// Why the transaction cannot be delivered while this is in it.
-    pub fault: Option<&'static str>,
-}
-
 #[derive(Default)]
 pub struct Transaction {
-    pub entries: Vec<Entry>,
+    pub entries: Entries,
     /// Its START row was seen, so every undo must find its change.
     pub started: bool,
-    /// An undo that found none.
-    pub stray_undo: Option<Entry>,
+    /// For each table that has one, an undo that found none.
+    pub stray_undos: Vec<Entry>,
+    /// The lowest SCN of its rows, from which it can be mined again whole.
+    pub first_scn: u64,
 }
 
 impl Entry {
     fn text(&self) -> &str {
         str::from_utf8(&self.sql).unwrap_or_default()
+    }
+
+    /// The LOB that a locator row, or a call with a `select` of its own, writes to.
+    pub fn lob_locator(&self) -> Option<Locator<'_>> {
+        let has_calls = matches!(self.operation, Operation::LobLocator | Operation::LobCall);
+        match has_calls.then(|| lob::calls(self.text()))?.ok()?.into_iter().next()? {
+            Call::Select(locator) => Some(locator),
+            _ => None,
+        }
+    }
+
+    pub fn names_lob(&self) -> bool {
+        self.lob_locator().is_some()
+    }
+
+    fn sets_only_lobs(&self) -> bool {
+        self.assignments().iter().all(|(column, _)| self.table.fields[*column].out_of_line)
     }
 
     fn same_table(&self, other: &Self) -> bool {
@@ -77,28 +85,46 @@ impl Transaction {
     }
 
     /// Cancels the one change that a compensating row stands for, with its LOB rows.
-    pub fn undo(&mut self, undo: Entry) {
-        let cancelled = match undo.operation {
-            Operation::Delete => self.insert_undone_by(&undo),
-            Operation::Update => {
-                match self.newest(&undo, |other| other == Operation::Update || other.is_lob()) {
-                    Some(last) if self.entries[last].operation.is_lob() => {
-                        return self.undo_lob_writes(last, undo);
-                    }
-                    last => last.map(|last| last..last + 1),
+    pub fn undo(&mut self, undo: Entry) -> Result<()> {
+        // A statement has a row that begins it, and at most one more for each LOB.
+        let begins = |entry: &&Entry| !entry.operation.is_lob() || entry.operation.begins_lob();
+        while undo.table.has_lobs()
+            && self.entries.iter().rev().filter(begins).nth(undo.table.fields.len()).is_none()
+            && self.entries.reload()?
+        {}
+        if undo.operation.is_lob() {
+            let locator = undo.names_lob().then(|| undo.sql.clone());
+            self.doubt(undo, locator);
+            return Ok(());
+        }
+        let cancelled = loop {
+            let only = |inverse: Operation| self.newest(&undo, |other| other == inverse);
+            let last = match undo.operation {
+                Operation::Delete => None,
+                Operation::Update => {
+                    self.newest(&undo, |other| other == Operation::Update || other.is_lob())
                 }
+                Operation::Insert => only(Operation::Delete),
+                own => only(own),
+            };
+            let cancelled = match last {
+                Some(last) if self.entries[last].operation.is_lob() => {
+                    return self.undo_lob_writes(last, undo);
+                }
+                None if undo.operation == Operation::Delete => self.insert_undone_by(&undo),
+                last => last.map(|last| last..last + 1),
+            };
+            if cancelled.is_some() || !self.entries.reload()? {
+                break cancelled;
             }
-            Operation::Insert => {
-                self.newest(&undo, |other| other == Operation::Delete).map(|last| last..last + 1)
-            }
-            own if own.is_lob() => return self.doubt(undo),
-            own => self.newest(&undo, |other| other == own).map(|last| last..last + 1),
         };
         match cancelled {
-            Some(range) => drop(self.entries.drain(range)),
-            None if self.started || undo.fault.is_some() => self.stray_undo = Some(undo),
+            Some(range) => drop(self.entries.remove(range)?),
+            None if self.stray_undos.iter().any(|stray| stray.same_table(&undo)) => {}
+            None if self.started || undo.fault.is_some() => self.stray_undos.push(undo),
             None => {}
         }
+        Ok(())
     }
 
     /// The newest entry if it can be the undone one, else the latest with the same real ROWID.
@@ -126,11 +152,7 @@ impl Transaction {
         }
         // A BasicFile's writes can come before their INSERT, with no locator.
         let unlocated = |entry: &&Entry| {
-            let selects = || {
-                lob::calls(entry.text())
-                    .is_ok_and(|calls| matches!(calls.first(), Some(Call::Select(_))))
-            };
-            entry.operation == Operation::LobCall && !entry.closed && !selects()
+            entry.operation == Operation::LobCall && !entry.closed && !entry.names_lob()
         };
         let start = insert - earlier.iter().rev().take_while(unlocated).count();
         let has_locator =
@@ -138,7 +160,7 @@ impl Transaction {
         Some(if has_locator { insert } else { start }..last + 1)
     }
 
-    fn undo_lob_writes(&mut self, last: usize, undo: Entry) {
+    fn undo_lob_writes(&mut self, last: usize, undo: Entry) -> Result<()> {
         let undone = undo.assignments();
         let mut segments = vec![self.segment_ending_at(last)];
         // One UPDATE may have set several LOBs of the row.
@@ -170,10 +192,21 @@ impl Transaction {
                 certain = false;
             }
         }
-        certain &= self.entries.drain(start..=last).all(|entry| entry.fault.is_none());
-        if !certain {
-            self.doubt(undo);
+        let removed = self.entries.remove(start..last + 1)?;
+        if !certain || removed.iter().any(|entry| entry.fault.is_some()) {
+            let is_of_lobs = |entry: &Entry| {
+                entry.fault.is_none_or(|fault| fault == Fault::LobsInDoubt)
+                    && entry.sets_only_lobs()
+            };
+            let mut locators = removed.iter().filter(|entry| entry.names_lob());
+            let row = |entry: &Entry| entry.lob_locator().map(|at| format!("{:?}", at.row));
+            let locator = locators.next().filter(|first| {
+                removed.iter().chain([&undo]).all(is_of_lobs)
+                    && locators.all(|other| row(other) == row(first))
+            });
+            self.doubt(undo, locator.map(|entry| entry.sql.clone()));
         }
+        Ok(())
     }
 
     /// The entry before `index`, if it may belong to the same statement.
@@ -242,9 +275,10 @@ impl Transaction {
     }
 
     /// Only the undo of the row's INSERT, or a rollback of everything, takes this out again.
-    fn doubt(&mut self, undo: Entry) {
-        let fault =
-            Some("some of the writes to a LOB were rolled back, and the redo does not say which");
-        self.entries.push(Entry { operation: Operation::LobCall, sql: Vec::new(), fault, ..undo });
+    /// `locator` names the row, where nothing but its LOBs is in doubt.
+    fn doubt(&mut self, undo: Entry, locator: Option<Vec<u8>>) {
+        let fault = Some(if locator.is_some() { Fault::LobsInDoubt } else { Fault::LobUndone });
+        let sql = locator.unwrap_or_default();
+        self.entries.push(Entry { operation: Operation::LobCall, sql, fault, ..undo });
     }
 }

@@ -29,7 +29,7 @@ pub enum Alteration {
 }
 
 #[derive(PartialEq)]
-enum Token {
+pub(super) enum Token {
     /// In upper case.
     Word(String),
     Quoted(String),
@@ -78,6 +78,14 @@ pub fn classify(sql: &str) -> Ddl {
     Ddl::Alters(vec![alteration])
 }
 
+/// Whether it keeps every row, and does away with some partitions' object ids.
+pub fn regroups_partitions(sql: &str) -> bool {
+    tokens(sql).windows(2).any(|pair| {
+        matches!(pair[0].word(), "SPLIT" | "MERGE" | "COALESCE")
+            && pair[1].word().contains("PARTITION")
+    })
+}
+
 /// Finds `ADD name … DEFAULT x` and `ADD (name … DEFAULT x, …)`, and identity columns. The
 /// catalog passes over a name that is not of a new column.
 fn added_with_values(clauses: &[Token]) -> Vec<Alteration> {
@@ -103,7 +111,7 @@ fn added_with_values(clauses: &[Token]) -> Vec<Alteration> {
     found
 }
 
-fn tokens(sql: &str) -> Vec<Token> {
+pub(super) fn tokens(sql: &str) -> Vec<Token> {
     let (mut scanner, mut tokens) = (Scanner::new(sql), Vec::new());
     while let Some(first) = scanner.rest().chars().next() {
         tokens.push(match (first, scanner.word()) {
@@ -121,11 +129,11 @@ fn tokens(sql: &str) -> Vec<Token> {
 
 impl Token {
     /// Empty for all but a word.
-    fn word(&self) -> &str {
+    pub(super) fn word(&self) -> &str {
         if let Self::Word(word) = self { word } else { "" }
     }
 
-    fn name(&self) -> String {
+    pub(super) fn name(&self) -> String {
         if let Self::Quoted(name) = self { name } else { self.word() }.to_owned()
     }
 }

@@ -2,6 +2,7 @@
 //! value's look.
 
 pub mod ddl;
+pub mod declare;
 pub mod dml;
 pub mod lob;
 mod scanner;

@@ -1,0 +1,77 @@
+//! `cdc-run check`: all that a run tests at its start, with nothing written anywhere.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use tokio::runtime::Builder;
+
+use super::resume::{self, Standing};
+use super::router::Router;
+use super::{Failure, Options, Parts, history, read};
+use crate::checkpoint::Store;
+use crate::findings::Findings;
+use crate::plugin::{Chain, Tables};
+use crate::source::BadInput;
+
+pub fn check(path: &Path, options: &Options) -> Result<(), Failure> {
+    let parts = read(path, options).map_err(Failure::Config)?;
+    let mut findings = Findings::default();
+    findings.fine(format!("{} is well formed", path.display()));
+    let outcome = examine(parts, options.mode(), &mut findings);
+    print!("{findings}");
+    outcome?;
+    match findings.faults().count() {
+        0 => Ok(()),
+        1 => Err(Failure::Run(anyhow!("the check found a fault"))),
+        count => Err(Failure::Run(anyhow!("the check found {count} faults"))),
+    }
+}
+
+fn examine(parts: Parts, mode: &'static str, findings: &mut Findings) -> Result<(), Failure> {
+    let Parts { name, state_dir, source, transforms, sinks } = parts;
+    let scratch = tempfile::tempdir().context("cannot create a temporary folder");
+    let scratch = scratch.map_err(Failure::Run)?;
+    let stored = Store::open_existing(&state_dir.join(mode)).transpose();
+    let is_in_use = matches!(&stored, Some(Err(error)) if Store::is_in_use(error));
+    if is_in_use {
+        findings.warning("the pipeline is running, so its position was not checked", "");
+    }
+    let stored = stored.filter(|_| !is_in_use).and_then(|stored| findings.note(stored));
+    let store = stored.map_or_else(|| Store::open(scratch.path()), Ok).map_err(Failure::Run)?;
+    let mut standing = Standing::read(&store).map_err(Failure::Run)?;
+
+    let opened = match source(standing.memory(&store).map_err(Failure::Run)?, findings) {
+        Err(error) if !error.is::<BadInput>() => return Err(Failure::Config(error)),
+        opened => findings.note(opened),
+    };
+    let mut tables = Tables { shapes: Vec::new(), opening: Vec::new(), complete: false };
+    if let Some(mut source) = opened {
+        (tables.shapes, tables.complete) = source.tables();
+        if let Some(opening) = findings.note(standing.seek(&mut *source)) {
+            tables.opening = opening;
+            let checked = source.check(findings);
+            findings.note(checked);
+        }
+    }
+
+    let checkpoint = &standing.checkpoint;
+    let started = Chain::start(transforms, tables, &checkpoint.transforms, &store);
+    let (chain, tables) = started.map_err(Failure::Config)?;
+    let records = chain.records();
+    records.iter().for_each(|record| findings.fine(format!("transform {} loads", record.name)));
+    findings.note(resume::check_transforms(checkpoint, &records, &tables.opening));
+    let (routes, mut sinks): (_, Vec<_>) = sinks.into_iter().unzip();
+    let router = Router::new(routes, &tables, checkpoint).map_err(Failure::Config)?;
+    findings.note(router.check_targets_are_filled(&tables.opening));
+
+    let runtime = Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(|error| Failure::Run(error.into()))?;
+    for (route, sink) in router.routes().iter().zip(&mut sinks) {
+        let history = (!is_in_use).then(|| history(&name, mode, route, checkpoint, &store));
+        let checked = runtime.block_on(sink.check(history.as_ref()));
+        if findings.note(checked.with_context(|| format!("sink {}", route.name))).is_some() {
+            findings.fine(format!("sink {} is ready", route.name));
+        }
+    }
+    Ok(())
+}

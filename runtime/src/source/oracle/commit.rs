@@ -1,0 +1,215 @@
+//! Turns a committed transaction into events, a bounded piece at a time.
+
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+
+use anyhow::{Result, anyhow};
+use plugin_sdk::TableName;
+
+use super::changes::{self, stop};
+use super::decoder::Committed;
+use super::entries::Entry;
+use super::events::EventWriter;
+use super::image::{Change, Values};
+use super::net::NetChanges;
+use super::raw::Storage;
+use super::reorder::{may_clash, reorder};
+use super::reread::{Rereader, complete};
+use super::row::Operation;
+use super::spill::Spill;
+use super::table::Table;
+
+/// By declared widths and not by the text, which DDL can change between two readings of the redo.
+/// A restart counts on the same pieces.
+const PIECE_BYTES: usize = 16 << 20;
+const LOB_ROW_BYTES: usize = 8 << 10;
+/// A statement that goes on past this is cut, and its LOBs are read again.
+const LONGEST_PIECE_BYTES: usize = 4 * PIECE_BYTES;
+
+/// Takes one transaction's changes.
+pub trait Recipient: Rereader {
+    /// False where a snapshot holds this transaction's changes to the table.
+    fn takes(&self, table: &Table) -> bool;
+
+    /// Comes before each change, and says whether an earlier run has sent it.
+    fn has(&mut self, table: &Table) -> Result<bool>;
+
+    /// `None` for a change that has come to nothing.
+    fn send(&mut self, table: &Table, event: Option<&str>) -> Result<()>;
+}
+
+pub struct Delivery<'d, R> {
+    pub commit: &'d Committed,
+    pub storage: &'d Storage,
+    pub spill: &'d Spill,
+    pub writer: &'d mut EventWriter,
+    pub recipient: &'d mut R,
+}
+
+/// Gives the entries that a recipient takes.
+struct Pieces<'t> {
+    runs: Box<dyn Iterator<Item = Result<Cow<'t, [Entry]>>> + 't>,
+    run: Cow<'t, [Entry]>,
+    next: usize,
+    /// The latest entry of the earlier pieces that named a LOB.
+    locator: Option<Entry>,
+    may_cut: bool,
+}
+
+struct Piece {
+    entries: Vec<Entry>,
+    locator: Option<Entry>,
+    is_last: bool,
+}
+
+impl<R: Recipient> Delivery<'_, R> {
+    pub fn run(mut self) -> Result<()> {
+        let strays = &self.commit.transaction.stray_undos;
+        if let Some(undo) = strays.iter().find(|undo| self.recipient.takes(&undo.table)) {
+            let lost = "a change was rolled back, and the redo does not show which";
+            let cause = undo.fault.map_or(lost, |fault| fault.cause());
+            return Err(stop(&undo.table, undo.scn, &anyhow!(cause)));
+        }
+        let mut piece = Pieces::new(self.commit, true).next(self.recipient)?;
+        if piece.entries.is_empty() {
+            return Ok(());
+        }
+        self.writer.begin_transaction(self.commit)?;
+        if !piece.is_last {
+            drop(piece);
+            match self.survey()? {
+                Some(suspects) => return self.send_in_pieces(&suspects),
+                None => piece = Pieces::new(self.commit, false).next(self.recipient)?,
+            }
+        }
+        let (changes, mut values) = piece.decode(self.storage)?;
+        reorder(changes, &values)?.into_iter().try_for_each(|change| self.send(change, &mut values))
+    }
+
+    /// The tables in which two rows may have had one key. `None` where the pieces depend on each
+    /// other's LOBs, and nothing can read those again.
+    fn survey(&mut self) -> Result<Option<BTreeSet<TableName>>> {
+        let (mut pieces, mut suspects) = (Pieces::new(self.commit, true), BTreeSet::new());
+        let is_plain = |entry: &Entry| {
+            matches!(entry.operation, Operation::Insert | Operation::Delete)
+                && !entry.table.definition.key_deferrable
+        };
+        loop {
+            let piece = pieces.next(self.recipient)?;
+            if !piece.entries.iter().all(is_plain) {
+                let (changes, values) = piece.decode(self.storage)?;
+                for change in &changes {
+                    let suspect = may_clash(change, &values);
+                    suspects.extend(suspect.then(|| change.table.shape.name.clone()));
+                    let needs_lobs = change.gap.is_some() || (suspect && change.table.has_lobs());
+                    if needs_lobs && !self.recipient.can_reread(&change.table) {
+                        return Ok(None);
+                    }
+                }
+            }
+            if piece.is_last {
+                return Ok(Some(suspects));
+            }
+        }
+    }
+
+    fn send_in_pieces(&mut self, suspects: &BTreeSet<TableName>) -> Result<()> {
+        let mut net = None;
+        if !suspects.is_empty() {
+            let net = net.insert(NetChanges::new(&self.spill.folder)?);
+            self.for_each_piece(|_, changes, values| {
+                let suspect = |change: &&Change| suspects.contains(&change.table.shape.name);
+                net.add(changes.iter().filter(suspect), values)
+            })?;
+        }
+        self.for_each_piece(|this, changes, values| {
+            let is_netted =
+                |change: &Change| net.as_ref().is_some_and(|net| net.replaces(&change.table));
+            let mut kept = changes.into_iter().filter(|change| !is_netted(change));
+            kept.try_for_each(|change| this.send(change, values))
+        })?;
+        net.map_or(Ok(()), |net| net.for_each(|change, values| self.send(change, values)))
+    }
+
+    fn for_each_piece(
+        &mut self,
+        mut take: impl FnMut(&mut Self, Vec<Change>, &mut Values) -> Result<()>,
+    ) -> Result<()> {
+        let (mut pieces, mut is_last) = (Pieces::new(self.commit, true), false);
+        while !is_last {
+            let piece = pieces.next(self.recipient)?;
+            let (changes, mut values) = piece.decode(self.storage)?;
+            is_last = piece.is_last;
+            drop(piece);
+            take(self, changes, &mut values)?;
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, change: Change, values: &mut Values) -> Result<()> {
+        let (table, scn, length) = (change.table.clone(), change.scn, values.len());
+        if self.recipient.has(&table)? {
+            return Ok(());
+        }
+        let event = complete(change, values, self.recipient)?
+            .map(|change| self.writer.change(&change, values))
+            .transpose()
+            .map_err(|error| stop(&table, scn, &error))?;
+        // The LOBs that were read again would add up.
+        values.truncate(length);
+        self.recipient.send(&table, event)
+    }
+}
+
+impl<'t> Pieces<'t> {
+    fn new(commit: &'t Committed, may_cut: bool) -> Self {
+        let runs = Box::new(commit.transaction.entries.runs());
+        Self { runs, run: Cow::default(), next: 0, locator: None, may_cut }
+    }
+
+    fn next(&mut self, recipient: &impl Recipient) -> Result<Piece> {
+        let mut piece =
+            Piece { entries: Vec::new(), locator: self.locator.clone(), is_last: false };
+        let mut bytes = 0;
+        loop {
+            let Some(entry) = self.run.get(self.next) else {
+                let Some(run) = self.runs.next() else {
+                    return Ok(Piece { is_last: true, ..piece });
+                };
+                (self.run, self.next) = (run?, 0);
+                continue;
+            };
+            if recipient.takes(&entry.table) {
+                let ends = |last: &Entry| ends_piece(last, entry, bytes);
+                if self.may_cut && piece.entries.last().is_some_and(ends) {
+                    let locator = piece.entries.iter().rfind(|entry| entry.names_lob());
+                    self.locator = locator.cloned().or(self.locator.take());
+                    return Ok(piece);
+                }
+                bytes += if entry.operation.is_lob() { LOB_ROW_BYTES } else { entry.table.width };
+                piece.entries.push(entry.clone());
+            }
+            self.next += 1;
+        }
+    }
+}
+
+impl Piece {
+    fn decode(&self, storage: &Storage) -> Result<(Vec<Change>, Values)> {
+        changes::decode(&self.entries, self.locator.as_ref(), storage)
+    }
+}
+
+fn ends_piece(last: &Entry, next: &Entry, bytes: usize) -> bool {
+    if bytes < PIECE_BYTES {
+        return false;
+    }
+    let begins_statement = match next.operation {
+        _ if last.closed || !last.table.has_lobs() => true,
+        // A BasicFile's writes can come before their INSERT.
+        Operation::Insert => last.operation != Operation::LobCall || last.names_lob(),
+        Operation::Update => last.row_id.is_some(),
+        operation => operation == Operation::Delete,
+    };
+    begins_statement || (bytes >= LONGEST_PIECE_BYTES && next.names_lob())
+}

@@ -1,0 +1,255 @@
+//! The snapshot: rounds of chunks, each round as of a fresh SCN, with no lock.
+//!
+//! Changes to a table with a key count from its first chunk on. Those that a later chunk already
+//! holds come again, and converge. A keyless table is read in one go, which gives an exact cut.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::mpsc::{self, SyncSender};
+use std::thread;
+
+use anyhow::{Context, Result, bail};
+use plugin_sdk::TableName;
+use tracing::info;
+
+use super::Parts;
+use super::faults::{Action, Doubt, Patience, brief, has_code};
+use super::layout;
+use super::ledger::Note;
+use super::link::Session;
+use super::select::{self, Selection};
+use super::stream::Stream;
+use crate::START_OVER;
+use crate::source::oracle::table::Table;
+
+/// A reader hands its rows over in groups of this size.
+const GROUP_BYTES: usize = 256 << 10;
+
+#[derive(Default)]
+pub struct Copier {
+    sessions: Vec<Session>,
+    /// For each table, its failures since it last got further.
+    patience: BTreeMap<TableName, Patience>,
+    /// Of the latest round. The targets are consistent once the stream has passed it.
+    pub latest_scn: u64,
+}
+
+struct Chunk {
+    table: Arc<Table>,
+    scn: u64,
+    after: Option<Vec<String>>,
+    rows: u32,
+}
+
+enum Message {
+    /// With the last one's key.
+    Rows(Vec<String>, Vec<String>),
+    /// Says whether the table has no more rows.
+    End(Result<bool>),
+}
+
+impl Stream<'_> {
+    pub(super) fn is_copying(&self) -> bool {
+        self.out.ledger.notes().values().any(|note| note.copy.is_some())
+    }
+
+    /// Until that is done, a plugin would join changes with rows that it lacks.
+    pub(super) fn is_priming(&self) -> bool {
+        self.out.ledger.notes().values().any(is_silent)
+    }
+
+    /// Reads one chunk each of a few tables, and says whether there were any.
+    pub(super) fn copy_round(&mut self) -> Result<bool> {
+        let silent = self.is_priming();
+        let is_due = |(name, note): &(&TableName, &Note)| {
+            note.copy.is_some()
+                && is_silent(note) == silent
+                && (silent || !self.review.awaits_ddl(name))
+        };
+        let due = self.out.ledger.notes().iter().filter(is_due).map(|(name, _)| name.clone());
+        let due: Vec<TableName> = due.take(self.parts.settings.copy_connections).collect();
+        self.copier.sessions.resize_with(due.len(), || self.parts.session.sibling(None));
+        if due.is_empty() {
+            return Ok(false);
+        }
+        // One at a time, so that a changed password is tried once.
+        self.copier.sessions.iter_mut().try_for_each(|session| session.persist(|_| Ok(())))?;
+        let Parts { session, dictionary, .. } = &mut self.parts;
+        let ((scn, time), present) =
+            session.persist(|link| Ok((link.now()?, dictionary.describe(link, &due)?)))?;
+        self.copier.latest_scn = scn;
+
+        self.set_silent(silent)?;
+        let mut chunks = Vec::new();
+        for name in &due {
+            let table = self.parts.player.decoder.catalog.get(&name.schema, &name.table).cloned();
+            let fits = |table: &Arc<Table>| {
+                present.iter().any(|own| layout::is_same(own, &table.definition))
+            };
+            match table.filter(fits) {
+                Some(table) => chunks.push(self.begin_chunk(table, scn)?),
+                None if silent => {
+                    bail!("{name} was altered while the plugins were loading it; {START_OVER}")
+                }
+                None => self.review.look_soon_at(name),
+            }
+        }
+        let has_chunks = !chunks.is_empty();
+        self.read_chunks(&chunks, &time)?;
+        self.set_silent(false).map(|()| has_chunks)
+    }
+
+    fn set_silent(&mut self, silent: bool) -> Result<()> {
+        if self.out.outlet.silent != silent {
+            self.out.flush()?;
+            self.out.outlet.silent = silent;
+        }
+        Ok(())
+    }
+
+    fn begin_chunk(&mut self, table: Arc<Table>, mut scn: u64) -> Result<Chunk> {
+        let Note { copy, cut, .. } = self.out.ledger.edit(&table.shape.name)?;
+        let copy = copy.as_mut().context("the table is not being copied")?;
+        let (after, empties, earlier_cut) =
+            (copy.after.clone(), std::mem::take(&mut copy.empties), *cut);
+        match (table.key.is_empty(), *cut) {
+            (true, Some(start)) if copy.silent => scn = start,
+            // Until its last row is sent, it must be read again, and no change can count.
+            (true, _) => *cut = None,
+            // A commit at that very SCN does no harm twice.
+            (false, None) => *cut = Some(scn - 1),
+            (false, Some(_)) => {}
+        }
+        let cut = *cut;
+        if empties {
+            self.out.outlet.change(self.parts.player.writer.emptied(&table)?)?;
+        }
+        if empties || cut != earlier_cut {
+            self.out.record(|recorder| recorder.cut(&table.shape.name, cut, empties))?;
+        }
+        Ok(Chunk { table, scn, after, rows: self.parts.settings.chunk_rows })
+    }
+
+    fn read_chunks(&mut self, chunks: &[Chunk], time: &str) -> Result<()> {
+        let (mut sessions, mut failures) = (std::mem::take(&mut self.copier.sessions), Vec::new());
+        thread::scope(|scope| {
+            let (sender, messages) = mpsc::sync_channel(chunks.len());
+            for (index, (chunk, session)) in chunks.iter().zip(&mut sessions).enumerate() {
+                let sender = sender.clone();
+                thread::Builder::new().spawn_scoped(scope, move || {
+                    let end = Message::End(chunk.read(session, index, &sender));
+                    // Nobody listens once the run has failed.
+                    drop(sender.send((index, end)));
+                })?;
+            }
+            drop(sender);
+            for (index, message) in messages {
+                match message {
+                    Message::Rows(rows, last) => {
+                        self.send_rows(&chunks[index], &rows, last, time)?
+                    }
+                    Message::End(Ok(is_last)) => self.end_chunk(&chunks[index], is_last)?,
+                    Message::End(Err(error)) => failures.push((index, error)),
+                }
+                if self.out.is_recording_done() {
+                    break;
+                }
+            }
+            anyhow::Ok(())
+        })?;
+        for (index, error) in failures {
+            let name = &chunks[index].table.shape.name;
+            let error = match has_code(&error, &[904, 942]) {
+                // The next round sees whether DDL has changed it.
+                true => Doubt(Action::Retry, format!("{}. Check its grants", brief(&error))).into(),
+                false => error,
+            };
+            let patience = self.copier.patience.entry(name.clone()).or_default();
+            // Waiting cannot help a chunk that must be read at the start SCN.
+            let may_pass = chunks[index].scn == self.copier.latest_scn;
+            sessions[index]
+                .recover(patience.bear(error.context(format!("cannot copy {name}")), may_pass)?);
+        }
+        self.copier.sessions = sessions;
+        Ok(())
+    }
+
+    fn send_rows(
+        &mut self,
+        chunk: &Chunk,
+        rows: &[String],
+        last: Vec<String>,
+        time: &str,
+    ) -> Result<()> {
+        let (Chunk { table, scn, .. }, writer) = (chunk, &mut self.parts.player.writer);
+        let (name, millis) = (&table.shape.name, writer.millis(time)?);
+        if let Some(copy) = &mut self.out.ledger.edit(name)?.copy {
+            copy.empties = table.key.is_empty();
+        }
+        for row in rows {
+            let event = writer.copied_row(table, row, *scn, &millis);
+            self.out.outlet.change(event.with_context(|| format!("cannot copy {name}"))?)?;
+            self.out.record(|recorder| recorder.row(name, *scn, time, row))?;
+        }
+        if let Some(copy) =
+            self.out.ledger.edit(name)?.copy.as_mut().filter(|_| !table.key.is_empty())
+        {
+            copy.after = Some(last);
+            self.copier.patience.remove(name);
+        }
+        self.out.flush_if_full(true)
+    }
+
+    fn end_chunk(&mut self, Chunk { table, scn, .. }: &Chunk, is_last: bool) -> Result<()> {
+        let name = &table.shape.name;
+        self.copier.patience.remove(name);
+        if !is_last {
+            return Ok(());
+        }
+        info!("{name} is copied");
+        let note = self.out.ledger.edit(name)?;
+        (note.copy, note.whole_until) = (None, note.whole_until.max(*scn));
+        if note.cut.is_none() {
+            note.cut = Some(*scn);
+            self.out.record(|recorder| recorder.cut(name, Some(*scn), false))?;
+        }
+        Ok(())
+    }
+}
+
+fn is_silent(note: &Note) -> bool {
+    note.copy.as_ref().is_some_and(|copy| copy.silent)
+}
+
+impl Chunk {
+    /// Says whether it was the table's last.
+    fn read(
+        &self,
+        session: &mut Session,
+        index: usize,
+        out: &SyncSender<(usize, Message)>,
+    ) -> Result<bool> {
+        let selection = Selection::new(&self.table, |_| true);
+        let query = selection.chunk(self.scn, self.after.as_deref(), self.rows)?;
+        let (mut rows, mut key, mut bytes, mut count) = (Vec::new(), Vec::new(), 0, 0_u64);
+        let send = |rows: Vec<String>, key: &[String]| {
+            out.send((index, Message::Rows(rows, key.into()))).ok().context("the run has ended")
+        };
+        let outcome = selection.read(session.link()?, &query, |values| {
+            let value = |index: &usize| values.iter().find(|(own, _)| own == index);
+            key = self.table.key.iter().filter_map(value).map(|(_, json)| json.clone()).collect();
+            rows.push(select::object(&self.table, values));
+            (bytes, count) = (bytes + rows.last().map_or(0, String::len), count + 1);
+            if bytes >= GROUP_BYTES {
+                bytes = 0;
+                send(std::mem::take(&mut rows), &key)?;
+            }
+            Ok(())
+        });
+        // Even before a fault, so that the next try begins behind them.
+        if !rows.is_empty() {
+            send(rows, &key)?;
+        }
+        outcome.map(|()| self.table.key.is_empty() || count < self.rows.into())
+    }
+}

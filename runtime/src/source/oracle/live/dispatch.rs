@@ -1,0 +1,48 @@
+//! Sends batches, each with the position and the tables' notes as of its end.
+
+use anyhow::Result;
+
+use super::ledger::Ledger;
+use super::progress::Progress;
+use super::recorder::Recorder;
+use crate::source::Outlet;
+
+pub struct Dispatch<'o> {
+    pub outlet: &'o mut Outlet,
+    pub progress: Progress,
+    pub ledger: Ledger,
+    pub recorder: Option<Recorder>,
+    /// The start SCN of the latest batch's position.
+    pub sent_start: Option<u64>,
+}
+
+impl Dispatch<'_> {
+    /// Ends the batch, unless it would say nothing new. While tables are idle, only a new start
+    /// SCN is worth a write.
+    pub fn flush(&mut self) -> Result<()> {
+        let start = Some(self.progress.place.start);
+        if !self.outlet.has_events() && !self.ledger.has_changed() && self.sent_start == start {
+            return Ok(());
+        }
+        self.sent_start = start;
+        self.ledger.store(self.outlet)?;
+        self.outlet.end_batch(self.progress.position()?)
+    }
+
+    pub fn flush_if_full(&mut self, at_commit: bool) -> Result<()> {
+        if self.outlet.is_full(at_commit) { self.flush() } else { Ok(()) }
+    }
+
+    /// Waits until all so far is checkpointed.
+    pub fn drain(&mut self) -> Result<()> {
+        self.flush().map(|()| self.outlet.drain())
+    }
+
+    pub fn record(&mut self, write: impl FnOnce(&mut Recorder) -> Result<()>) -> Result<()> {
+        self.recorder.as_mut().map_or(Ok(()), write)
+    }
+
+    pub fn is_recording_done(&self) -> bool {
+        self.recorder.as_ref().is_some_and(Recorder::is_full)
+    }
+}

@@ -1,0 +1,134 @@
+//! Follows DDL on the captured tables.
+
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use plugin_sdk::TableName;
+use tracing::warn;
+
+use super::Parts;
+use super::layout;
+use super::ledger::Copy;
+use super::staged::Fetched;
+use super::stream::Stream;
+use crate::source::oracle::catalog::Defined;
+use crate::source::oracle::changes::stop;
+use crate::source::oracle::redo::ddl::{self, Alteration, Ddl};
+use crate::source::oracle::table::{Table, TableDefinition};
+
+/// DDL that may change a captured table's definition.
+pub struct Statement {
+    table: Arc<Table>,
+    sql: String,
+    alterations: Vec<Alteration>,
+}
+
+impl Stream<'_> {
+    /// Takes a DDL row whose transaction commits at `scn`, and is yet to be delivered.
+    pub(super) fn take_ddl(&mut self, row: &Fetched, scn: u64) -> Result<Option<Statement>> {
+        if row.info.starts_with("INTERNAL DDL") {
+            return Ok(None);
+        }
+        let Parts { player, settings, .. } = &mut self.parts;
+        // Only names and keywords count. For a captured table the decoder refuses other bytes.
+        let sql = String::from_utf8_lossy(row.sql_redo).into_owned();
+        let alterations = if let Ddl::Alters(own) = ddl::classify(&sql) { Some(own) } else { None };
+        let Some(table) = player.decoder.catalog.table_of(&row.heading()).cloned() else {
+            let renames =
+                alterations.iter().flatten().any(|own| matches!(own, Alteration::RenameTable(_)));
+            if renames || settings.tables.takes(row.seg_owner, row.table_name) {
+                self.review.look_soon_at(&TableName::new(row.seg_owner, row.table_name));
+            }
+            return Ok(None);
+        };
+        let Some(note) = self.out.ledger.notes().get(&table.shape.name) else { return Ok(None) };
+        let is_missed =
+            self.out.progress.place.nameless > note.partitions_at.max(note.cut.unwrap_or(u64::MAX));
+        if is_missed && ddl::regroups_partitions(&sql) {
+            let cause = "partitions were split or merged, and some changes to them may have lost their table's name";
+            return Err(stop(&table, row.scn, &anyhow!(cause)));
+        }
+        if alterations.is_some() && scn <= note.known_at {
+            return Ok(None);
+        }
+        self.out.record(|recorder| recorder.mined(row))?;
+        player.decoder.feed(row.mined())?;
+        Ok(alterations.map(|alterations| Statement { table, sql, alterations }))
+    }
+
+    pub(super) fn follow_ddl(&mut self, statement: &Statement, scn: u64) -> Result<()> {
+        let Statement { table, sql, alterations } = statement;
+        let (name, Parts { session, dictionary, player, .. }) =
+            (&table.shape.name, &mut self.parts);
+        let Some(note) = self.out.ledger.notes().get(name) else { return Ok(()) };
+        if alterations.contains(&Alteration::DropTable) {
+            return self.depart(name);
+        }
+        let old = &note.definition;
+        let present = session.persist(|link| dictionary.find(link, old.object_id.unwrap_or(0)))?;
+        let new = layout::after(old, sql, alterations, present.as_ref());
+        if let Some(shape) = player.decoder.catalog.correction.take() {
+            self.send_shape(Defined::Altered(shape))?;
+        }
+        self.review.forget(name);
+        if !present.is_some_and(|present| layout::is_same(&present, &new)) {
+            self.review.look_soon_at(name);
+        }
+        let new_name = new.name();
+        if !self.parts.settings.tables.takes(&new_name.schema, &new_name.table) {
+            warn!(
+                "{name} was renamed to {new_name}, which `tables` does not take; its targets keep their rows"
+            );
+            self.out.record(|recorder| recorder.table(&new))?;
+            return self.depart(name);
+        }
+        self.redefine(name, new)?;
+        let note = self.out.ledger.edit(&new_name)?;
+        note.partitions_at = note.partitions_at.max(scn);
+        Ok(())
+    }
+
+    /// Gives the table `name` another definition, which may rename it.
+    pub(super) fn redefine(&mut self, name: &TableName, definition: TableDefinition) -> Result<()> {
+        let (new_name, catalog) = (definition.name(), &mut self.parts.player.decoder.catalog);
+        let defined = catalog.define(definition.clone())?;
+        let past = catalog.pasts.get(&new_name).cloned().unwrap_or_default();
+        self.out.record(|recorder| recorder.table(&definition))?;
+        self.send_shape(defined)?;
+        if new_name != *name {
+            self.out.ledger.rename(name, &new_name);
+        }
+        let note = self.out.ledger.edit(&new_name)?;
+        let key_positions = |own: &TableDefinition| -> Vec<_> {
+            let position =
+                |name: &String| own.columns.iter().position(|column| column.column_name == *name);
+            own.primary_key.iter().map(position).collect()
+        };
+        let has_same_key = definition.primary_key == note.definition.primary_key
+            || key_positions(&definition) == key_positions(&note.definition);
+        if let Some(copy) = note.copy.as_mut().filter(|copy| copy.after.is_some() && !has_same_key)
+        {
+            (*copy, note.cut) = (Copy { after: None, empties: true, ..*copy }, None);
+        }
+        (note.definition, note.past) = (definition, past);
+        Ok(())
+    }
+
+    /// The backlog must not outlive the table's shape, so its rows are checkpointed first.
+    pub(super) fn depart(&mut self, name: &TableName) -> Result<()> {
+        self.out.drain()?;
+        self.out.ledger.depart(name);
+        self.parts.player.decoder.catalog.forget(name);
+        self.review.forget(name);
+        // Another table may have its name by now.
+        self.review.look_soon_at(name);
+        Ok(())
+    }
+
+    fn send_shape(&mut self, defined: Defined) -> Result<()> {
+        if !matches!(defined, Defined::Nothing) {
+            self.out.drain()?;
+        }
+        self.parts.player.send_shape(defined, self.out.progress.position()?, self.out.outlet)
+    }
+}

@@ -1,0 +1,129 @@
+//! The redo threads and their logs, as the server lists them.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use super::link::Link;
+use super::sql::Sql;
+
+const THREADS: &str = "SELECT THREAD#, STATUS, ENABLED, ENABLE_CHANGE#, DISABLE_CHANGE#, \
+    CHECKPOINT_CHANGE#, LAST_REDO_CHANGE# FROM V$THREAD WHERE SEQUENCE# > 0";
+/// The current log's `NEXT_CHANGE#` is a sentinel that differs between releases.
+const ONLINE: &str = "SELECT L.THREAD#, L.SEQUENCE#, L.FIRST_CHANGE#, \
+    CASE WHEN L.STATUS <> 'CURRENT' THEN L.NEXT_CHANGE# END, L.BYTES, L.ARCHIVED, \
+    (SELECT MIN(F.MEMBER) FROM V$LOGFILE F WHERE F.GROUP# = L.GROUP# AND F.STATUS IS NULL) \
+    FROM V$LOG L WHERE L.SEQUENCE# > 0 AND L.STATUS NOT IN ('UNUSED', 'CLEARING')";
+const OF_THIS_INCARNATION: &str = "FROM V$ARCHIVED_LOG A, V$DATABASE D \
+    WHERE A.RESETLOGS_CHANGE# = D.RESETLOGS_CHANGE# AND A.RESETLOGS_TIME = D.RESETLOGS_TIME \
+    AND A.STANDBY_DEST = 'NO'";
+
+#[derive(Default)]
+pub struct Thread {
+    pub number: u32,
+    /// For one that is closed, the SCN that its logs must reach.
+    pub ended: Option<u64>,
+    pub enabled_at: u64,
+    pub last_redo: Option<u64>,
+    /// The highest sequence whose log is known to end at or before the start.
+    pub passed: Option<u64>,
+    /// Those that end after the start, by sequence, deleted ones too.
+    pub logs: BTreeMap<u64, Log>,
+}
+
+#[derive(Clone, Default, Debug)]
+pub struct Log {
+    pub thread: u32,
+    pub sequence: u64,
+    pub first: u64,
+    /// The SCN after its last; `u64::MAX` while it is written.
+    pub next: u64,
+    pub bytes: u64,
+    /// Whether or not a copy is still there.
+    pub is_archived: bool,
+    /// The copies that should be there.
+    pub archives: Vec<String>,
+    /// Until its group is reused.
+    pub online: Option<String>,
+}
+
+type Number = Option<u64>;
+type Text = Option<String>;
+
+/// Lists what mining from `start` needs.
+pub fn list(link: &Link, start: u64) -> Result<Vec<Thread>> {
+    let mut threads = BTreeMap::<u32, Thread>::new();
+    for row in link.rows::<(u32, String, String, Number, Number, Number, Number)>(THREADS)? {
+        let (number, status, enabled, enabled_at, disabled_at, checkpoint, last_redo) = row;
+        let ended = if enabled == "DISABLED" { disabled_at } else { checkpoint };
+        let ended = (status != "OPEN").then(|| ended.unwrap_or(0));
+        let enabled_at = enabled_at.unwrap_or(0);
+        threads
+            .insert(number, Thread { number, ended, enabled_at, last_redo, ..Thread::default() });
+    }
+    // These first: a log that is reused in between is by then among the archived ones.
+    for row in link.rows::<(u32, u64, u64, Number, u64, String, Text)>(ONLINE)? {
+        let (thread, sequence, first, next, bytes, archived, online) = row;
+        let (next, is_archived) = (next.unwrap_or(u64::MAX), archived == "YES");
+        let log =
+            Log { thread, sequence, first, next, bytes, is_archived, online, archives: Vec::new() };
+        add(&mut threads, log, start);
+    }
+    let archived = Sql::build(|sql| {
+        format!(
+            "SELECT A.THREAD#, A.SEQUENCE#, A.FIRST_CHANGE#, A.NEXT_CHANGE#, A.BLOCKS * A.BLOCK_SIZE, \
+             CASE WHEN A.ARCHIVED = 'YES' AND A.STATUS = 'A' THEN A.NAME END {OF_THIS_INCARNATION} \
+             AND A.NEXT_CHANGE# > {} ORDER BY A.DEST_ID",
+            sql.bind(start)
+        )
+    });
+    for (thread, sequence, first, next, bytes, name) in
+        link.rows::<(u32, u64, u64, u64, u64, Text)>(archived)?
+    {
+        let archives = name.into_iter().collect();
+        let log =
+            Log { thread, sequence, first, next, bytes, is_archived: true, archives, online: None };
+        add(&mut threads, log, start);
+    }
+    let begins_late = |own: &Thread| own.logs.values().next().is_some_and(|log| log.first > start);
+    if threads.values().any(begins_late) {
+        let passed = Sql::build(|sql| {
+            format!(
+                "SELECT A.THREAD#, MAX(A.SEQUENCE#) {OF_THIS_INCARNATION} AND A.NEXT_CHANGE# <= {} \
+                 GROUP BY A.THREAD#",
+                sql.bind(start)
+            )
+        });
+        for (number, sequence) in link.rows::<(u32, Number)>(passed)? {
+            threads.entry(number).and_modify(|thread| thread.passed = thread.passed.max(sequence));
+        }
+    }
+    Ok(threads.into_values().collect())
+}
+
+fn add(threads: &mut BTreeMap<u32, Thread>, mut log: Log, start: u64) {
+    // A thread that `V$THREAD` did not show has just been enabled, or was dropped long ago.
+    let unlisted =
+        Thread { number: log.thread, ended: Some(0), enabled_at: log.first, ..Thread::default() };
+    let thread = threads.entry(log.thread).or_insert(unlisted);
+    let earlier = thread.logs.remove(&log.sequence);
+    if log.next <= start {
+        thread.passed = thread.passed.max(Some(log.sequence));
+        return;
+    }
+    if let Some(earlier) = earlier {
+        log.archives.splice(..0, earlier.archives);
+        log.online = earlier.online;
+    }
+    thread.logs.insert(log.sequence, log);
+}
+
+/// The lowest SCN at which redo that was held back can still appear.
+pub fn floor(link: &Link) -> Result<Option<u64>> {
+    link.row("SELECT MIN(FIRST_CHANGE#) FROM V$LOG WHERE ARCHIVED = 'NO' AND SEQUENCE# > 0")
+}
+
+/// The thread and sequence that each online group holds now.
+pub fn online_now(link: &Link) -> Result<Vec<(u32, u64)>> {
+    link.rows("SELECT THREAD#, SEQUENCE# FROM V$LOG WHERE STATUS NOT IN ('UNUSED', 'CLEARING')")
+}

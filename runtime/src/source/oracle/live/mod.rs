@@ -1,0 +1,179 @@
+//! A running database as a source. It takes no lock, and writes nothing.
+
+mod checks;
+mod copy;
+mod courier;
+mod coverage;
+mod cursor;
+mod dictionary;
+mod dispatch;
+mod faults;
+mod follow;
+mod layout;
+mod ledger;
+mod link;
+mod logs;
+mod miner;
+mod open;
+mod orphans;
+mod progress;
+mod record;
+mod recorder;
+mod review;
+mod select;
+mod server;
+mod sift;
+mod sql;
+mod staged;
+mod stream;
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use plugin_sdk::{Shape, TableName};
+use serde::Deserialize;
+use tracing::warn;
+
+use self::dictionary::Dictionary;
+use self::dispatch::Dispatch;
+use self::ledger::{Copy, Ledger};
+use self::link::{Incarnation, Session, check_incarnation};
+use self::miner::Miner;
+use self::progress::{Place, Progress};
+pub use self::record::{Recording, record};
+use self::recorder::Recorder;
+use self::review::Review;
+use self::server::Server;
+use self::stream::{End, Stream};
+use super::capture::Header;
+use super::player::Player;
+use super::settings::{Settings, Start};
+use crate::START_OVER;
+use crate::event::Position;
+use crate::findings::Findings;
+use crate::source::{Demands, Outlet, Source};
+
+pub struct Live {
+    parts: Parts,
+    identity: String,
+    incarnation: Incarnation,
+    header: Header,
+    ledger: Ledger,
+    review: Review,
+    /// The tables that the state folder does not have yet.
+    fresh: BTreeSet<TableName>,
+    /// As at the position, with the columns that each has got since.
+    shapes: Vec<Shape>,
+    /// The SCN at which it was opened.
+    opened_at: u64,
+    /// Where it stands; `None` on a first run, until that is checked.
+    place: Option<Place>,
+    is_first_run: bool,
+}
+
+/// What the stream works with.
+struct Parts {
+    settings: Settings,
+    server: Server,
+    dictionary: Dictionary,
+    miner: Miner,
+    /// Inside the captured container, for its catalog and its rows.
+    session: Session,
+    player: Player,
+}
+
+impl Source for Live {
+    fn identity(&self) -> String {
+        self.identity.clone()
+    }
+
+    fn tables(&self) -> (Vec<Shape>, bool) {
+        (self.shapes.clone(), true)
+    }
+
+    fn repeats(&self) -> bool {
+        false
+    }
+
+    fn seek(&mut self, position: &Position) -> Result<Vec<Shape>> {
+        let place = Place::deserialize(position)
+            .with_context(|| format!("the position is damaged; {START_OVER}"))?;
+        check_incarnation((self.incarnation.0, place.resetlogs), self.incarnation)?;
+        (self.place, self.is_first_run) = (Some(place), false);
+        let mut shapes = self.parts.player.decoder.catalog.shapes();
+        shapes.retain(|shape| !self.fresh.contains(&shape.name));
+        Ok(shapes)
+    }
+
+    fn check(&mut self, findings: &mut Findings) -> Result<()> {
+        self.check_retention(findings).map_err(faults::with_remedy)
+    }
+
+    fn run(self: Box<Self>, outlet: &mut Outlet, demands: &Demands) -> Result<()> {
+        let end = self.end(demands);
+        self.stream(outlet, demands, end, None)
+    }
+}
+
+impl Live {
+    fn end(&self, demands: &Demands) -> End {
+        if demands.once { End::Settled(self.opened_at) } else { End::Never }
+    }
+
+    fn stream(
+        mut self,
+        outlet: &mut Outlet,
+        demands: &Demands,
+        end: End,
+        recorder: Option<Recorder>,
+    ) -> Result<()> {
+        if self.is_first_run {
+            self.begin_without_snapshot(demands)?;
+        }
+        let Self { mut parts, ledger, review, fresh, place, .. } = self;
+        (parts.session.under_way, parts.miner.session.under_way) = (true, true);
+        for table in
+            parts.player.decoder.catalog.tables().filter(|own| fresh.contains(&own.shape.name))
+        {
+            outlet.new_table(&table.shape)?;
+        }
+        if let Some(recorder) = &recorder {
+            for (name, note) in ledger.notes() {
+                recorder
+                    .table(&note.definition)
+                    .and_then(|()| recorder.cut(name, note.cut, false))?;
+            }
+        }
+        let progress = Progress::new(place.context("the source was not checked")?);
+        let mut out = Dispatch { outlet, progress, ledger, recorder, sent_start: None };
+        out.flush()?;
+        let mut stream = Stream::new(parts, out, review, demands.whole.clone());
+        stream.look_at_catalog()?;
+        stream.run(end)
+    }
+
+    fn begin_without_snapshot(&mut self, demands: &Demands) -> Result<()> {
+        let cut = match self.parts.settings.start {
+            Start::Snapshot => return Ok(()),
+            Start::Latest => self.opened_at,
+            Start::Scn(scn) => {
+                warn!(
+                    "of a transaction that was open at SCN {scn} and has ended, the changes before it are left out"
+                );
+                scn
+            }
+        };
+        for name in &self.fresh {
+            let note = self.ledger.edit(name)?;
+            note.copy =
+                demands.primed.contains(name).then(|| Copy { silent: true, ..Copy::default() });
+            // The targets may lack any row.
+            (note.cut, note.whole_until) = (Some(cut), u64::MAX);
+            if cut < self.opened_at {
+                note.definition.since_scn = Some(self.opened_at);
+                self.parts.player.decoder.catalog.define(note.definition.clone())?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,131 @@
+//! `cdc-run check`, and the same checks at the start of a run.
+
+use oracle_double::Flavor;
+
+use crate::support::{Job, Mysql, Oracle, Outcome, PRINT, transform};
+
+#[track_caller]
+fn says(outcome: &Outcome, status: i32, lines: &[&str]) {
+    assert_eq!(outcome.status, Some(status), "{}{}", outcome.stdout, outcome.stderr);
+    for line in lines {
+        assert!(outcome.stdout.contains(line), "no {line:?} in:\n{}", outcome.stdout);
+    }
+}
+
+fn with_table(flavor: Flavor) -> Oracle {
+    let oracle = Oracle::double(flavor, 1);
+    oracle.create("T", "ID NUMBER(9) PRIMARY KEY");
+    oracle
+}
+
+#[test]
+fn a_sound_pipeline_passes_and_nothing_is_written() {
+    let (oracle, mysql) = (Oracle::any(), Mysql::new());
+    oracle.create("T", "ID NUMBER(9) PRIMARY KEY");
+    let job = oracle.job(&["t"], &(transform("filter", "where = \"ID > 0\"") + &mysql.sink("")));
+    says(
+        &job.check(),
+        0,
+        &["ok       LogMiner runs", "transform filter loads", "sink mysql is ready"],
+    );
+    assert!(mysql.rows("SHOW TABLES").is_empty() && !job.path(".cdc").exists());
+
+    let mut run = job.spawn(&[]);
+    run.until_logged("starts from");
+    says(&job.check(), 0, &["the pipeline is running"]);
+    run.stop().succeeds();
+    says(&job.check(), 0, &["the logs hold all redo from SCN"]);
+}
+
+#[test]
+fn every_fault_is_listed_with_the_statement_that_fixes_it() {
+    let oracle = with_table(Flavor::Root);
+    oracle.run("CREATE TABLE BARE (ID NUMBER(9))");
+    oracle.create(
+        "ODD",
+        "A_NAME_OF_MORE_THAN_THIRTY_BYTES NUMBER, FLAG BOOLEAN, PLACE SDO_GEOMETRY, BODY CLOB",
+    );
+    let settings = [
+        ("LOG_MODE", "NOARCHIVELOG"),
+        ("SUPPLEMENTAL_LOG_DATA_MIN", "NO"),
+        ("FORCE_LOGGING", "NO"),
+    ];
+    oracle.database().settings.extend(settings);
+    oracle.database().denied.insert("FLASHBACK".into());
+    let job = oracle.job(&["*"], PRINT);
+    let faults = [
+        "ALTER DATABASE ARCHIVELOG;",
+        "ALTER DATABASE ADD SUPPLEMENTAL LOG DATA;",
+        "ALTER SESSION SET CONTAINER = \"SHOPPDB\";",
+        "ALTER TABLE \"SHOP\".\"BARE\" ADD SUPPLEMENTAL LOG DATA (ALL) COLUMNS;",
+        "GRANT SELECT, FLASHBACK ON \"SHOP\".\"T\" TO \"CDC\";",
+        "RENAME COLUMN \"A_NAME_OF_MORE_THAN_THIRTY_BYTES\"",
+        "SHOP.ODD.FLAG is BOOLEAN",
+    ];
+    let warnings =
+        ["FORCE LOGGING;", "warning  SHOP.ODD.PLACE is SDO_GEOMETRY", "LOBs and no primary key"];
+    says(&job.check(), 1, &[&faults[..], &warnings].concat());
+    job.once().stops(&faults);
+}
+
+#[test]
+fn grants_are_spelt_for_the_kind_of_database() {
+    for (flavor, view, mining) in [
+        (
+            Flavor::Release11,
+            "GRANT SELECT ON SYS.GV_$TRANSACTION TO \"CDC\";",
+            "GRANT SELECT ANY TRANSACTION TO \"CDC\";",
+        ),
+        (
+            Flavor::Root,
+            "GV_$TRANSACTION TO \"CDC\" CONTAINER = ALL;",
+            "GRANT LOGMINING TO \"CDC\" CONTAINER = ALL;",
+        ),
+        (
+            Flavor::Rds,
+            "grant_sys_object('GV_$TRANSACTION', 'CDC', 'SELECT');",
+            "('DBMS_LOGMNR', 'CDC', 'EXECUTE');",
+        ),
+    ] {
+        let oracle = with_table(flavor);
+        for (denied, fix) in [("GV$TRANSACTION", view), ("DBMS_LOGMNR", mining)] {
+            oracle.database().denied = [denied.into()].into();
+            says(&oracle.job(&["t"], PRINT).check(), 1, &[fix]);
+        }
+    }
+}
+
+#[test]
+fn a_missing_client_library_says_what_to_install_and_the_rest_is_still_checked() {
+    let oracle = with_table(Flavor::NonCdb);
+    let job = oracle.job(&["t"], PRINT);
+    std::fs::remove_file(job.path("libclntsh.so")).unwrap();
+    // A machine that runs the scenarios on a real server may have it on the system's path.
+    if std::env::var_os("CDC_TEST_ORACLE").is_none() {
+        job.once().stops(&["Install Oracle Instant Client", "--replay"]);
+        says(&job.check(), 1, &["Install Oracle Instant Client", "sink print is ready"]);
+    }
+}
+
+#[test]
+fn settings_that_do_not_fit_are_refused_by_name() {
+    let oracle = with_table(Flavor::Root);
+    let edited = |old: &str, new: &str| -> Job {
+        let job = oracle.job(&["t"], PRINT);
+        job.edit(old, new);
+        job
+    };
+    for (old, new, words) in [
+        ("pdb = \"shoppdb\"", "", &["root of a container database", "`pdb`"][..]),
+        ("shop.t", "shop.tt", &["no table matches `shop.tt`", "`SHOP.T`", "grant SELECT"]),
+        ("user = \"CDC\"", "", &["job.toml:1", "no `user`", "--replay"]),
+        ("connect = \"", "connect = \"cdc/hunter2@", &["job.toml:3", "keys of their own"]),
+        ("tables", "timeout = \"-1s\"\ntables", &["`timeout`"]),
+        ("tables", "chunk_rows = 0\ntables", &["`chunk_rows`"]),
+    ] {
+        assert!(!edited(old, new).once().refuses(words).stderr.contains("hunter2"));
+    }
+    edited("shoppdb", "nowhere").once().stops(&["NOWHERE", "`pdb`"]);
+    edited("tables", "start = { scn = 99999999 }\ntables").once().stops(&["SCN 99999999"]);
+    edited("connect = \"", "connect = \"jdbc:oracle:thin:@").once().prints(&[]);
+}

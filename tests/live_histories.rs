@@ -1,0 +1,247 @@
+//! Seeded random histories on the double, with faults and SIGKILLs. MySQL must end up with the
+//! source's rows. `CDC_TEST_HISTORIES` says how many, and `CDC_TEST_SEED` which is the first.
+
+use std::sync::{Arc, Mutex};
+
+use fastrand::Rng;
+use oracle_double::{Archive, Call, Database, Fault, Flavor};
+
+use crate::support::{Mysql, Oracle};
+
+const TABLES: [(&str, &str); 5] = [
+    ("ITEMS", "ID NUMBER(9) PRIMARY KEY, V NUMBER(9), NAME VARCHAR2(20)"),
+    (
+        "PAIRS",
+        "ID NUMBER(9), V NUMBER(9), NOTE VARCHAR2(4000), REGION VARCHAR2(9), PRIMARY KEY (REGION, ID)",
+    ),
+    ("VISITS", "ID NUMBER(9), V NUMBER(9)"),
+    ("DOCS", "ID NUMBER(9) PRIMARY KEY, V NUMBER(9), BODY CLOB"),
+    ("OTHER", "ID NUMBER(9), V NUMBER(9)"),
+];
+const SESSIONS: u32 = 4;
+const STEPS: usize = 500;
+const KILLS: usize = 3;
+/// A run that cannot make its first connection ends at once, so that gets no fault.
+const CALM_CALLS: usize = 6;
+
+struct History {
+    random: Rng,
+    threads: usize,
+    tables: Vec<String>,
+    /// Each transaction, since its savepoint, has written a LOB.
+    has_written_lob: [bool; SESSIONS as usize],
+    steps: usize,
+    /// Since the run began.
+    calls: usize,
+    /// A log that the control file does not show yet: its thread, sequence, and for how many calls.
+    hidden: Option<(usize, u64, usize)>,
+}
+
+impl History {
+    fn on_call(&mut self, database: &mut Database, call: &Call) -> Option<Fault> {
+        self.calls += 1;
+        if let Some((thread, sequence, _)) =
+            self.hidden.take_if(|(.., until)| self.calls % 25 == *until)
+        {
+            database.set_archive(thread, sequence, Archive::Available);
+        }
+        let burst = if self.random.u8(..40) == 0 { 15 } else { self.random.usize(..2) };
+        (0..burst.min(STEPS.saturating_sub(self.steps))).for_each(|_| self.step(database));
+        let is_mining = call.sql.contains("V$LOGMNR_CONTENTS WHERE (");
+        match self.random.u16(..1000) {
+            _ if self.calls <= CALM_CALLS => None,
+            0..6 => Some(Fault::Drop),
+            6 if self.random.u8(..3) == 0 => Some(Fault::Hang),
+            10..60 if is_mining => Some(Fault::Error(self.pick(&[310, 1368, 4036, 1291]))),
+            10..60 if call.sql.contains(" C0") && call.sql.contains("AS OF") => {
+                Some(Fault::Error(1555))
+            }
+            _ => None,
+        }
+    }
+
+    fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
+        choices[self.random.usize(..choices.len())].clone()
+    }
+
+    fn step(&mut self, database: &mut Database) {
+        self.steps += 1;
+        (database.holds_redo_back, database.shares_scns) =
+            (self.random.bool(), self.random.u8(..4) == 0);
+        database.writes_late = self.random.u8(..3) == 0;
+        let (session, thread) = (self.random.u32(..SESSIONS), self.random.usize(..self.threads));
+        let statement = match self.random.u16(..1000) {
+            0..40 => return _ = database.switch_log(thread),
+            40..50 => return self.lose_track_of_a_log(database, thread),
+            50..80 => return database.archive_logs(),
+            80..100 => return database.write_log_buffers(),
+            100..106 => return database.undo_from = database.scn,
+            106..108 if self.calls > CALM_CALLS => return database.crash_and_restart(),
+            110..120 if database.flavor == Flavor::Root => {
+                return database.commit_in_another_pdb("ITEMS");
+            }
+            120..150 => return self.ddl(database),
+            150..330 => "COMMIT".into(),
+            330..350 => "ROLLBACK".into(),
+            350..390 => "SAVEPOINT S".into(),
+            // The redo would not say which of several LOB writes that undid, which stops a run.
+            390..430 if !self.has_written_lob[session as usize] => "ROLLBACK TO S".into(),
+            _ => self.dml(database),
+        };
+        let has_written_lob = &mut self.has_written_lob[session as usize];
+        *has_written_lob =
+            statement.contains("SET BODY") || (*has_written_lob && statement != "COMMIT");
+        // Where it would wait for a lock or break a key, it does nothing.
+        drop(database.run(session, &statement));
+    }
+
+    /// The redo goes through the whole ring, and its oldest log is for a while not to be found.
+    fn lose_track_of_a_log(&mut self, database: &mut Database, thread: usize) {
+        let sequence = database.switch_log(thread);
+        (0..2).for_each(|_| _ = database.switch_log(thread));
+        if self.random.bool() {
+            database.set_archive(thread, sequence, Archive::FirstCopyLost);
+        } else if self.hidden.is_none() {
+            database.set_archive(thread, sequence, Archive::Unlisted);
+            self.hidden = Some((thread, sequence, (self.calls - self.calls.min(1)) % 25));
+        }
+    }
+
+    fn dml(&mut self, database: &Database) -> String {
+        let table = self.pick(&self.tables.clone());
+        let (id, value) = (self.random.u8(..12), self.random.u8(..3));
+        let some = if self.random.bool() { " AND ROWNUM = 1" } else { "" };
+        let mut text = || match self.random.u8(..5) {
+            0 => "NULL".into(),
+            1 => format!("RPAD('{}', {}, 'é€')", self.steps, self.random.u16(900..1500)),
+            _ => format!("'it''s {}'", self.steps),
+        };
+        let text = text();
+        match (self.random.u8(..20), &*table) {
+            (0..8, _) => {
+                let value = |name: &String| match &**name {
+                    "ID" => id.to_string(),
+                    "NOTE" | "BODY" => text.clone(),
+                    "REGION" => ["'a'", "'B'", "'a '"][usize::from(value)].into(),
+                    _ => value.to_string(),
+                };
+                let values: Vec<String> = database.columns(&table).iter().map(value).collect();
+                format!("INSERT INTO {table} VALUES ({})", values.join(", "))
+            }
+            (8..10, _) => format!("DELETE FROM {table} WHERE ID = {id}{some}"),
+            (10, _) => format!("UPDATE {table} SET ID = ID {} 1", self.pick(&['+', '-'])),
+            (11, _) => format!("UPDATE {table} SET ID = {} WHERE ID = {id}", self.random.u8(..12)),
+            (12..14, "DOCS") => format!("UPDATE DOCS SET BODY = {text} WHERE ID = {id}"),
+            (14..16, "DOCS") => {
+                format!("UPDATE DOCS SET BODY = BODY || '+{value}' WHERE V = {value}{some}")
+            }
+            (12..16, "PAIRS") => format!("UPDATE PAIRS SET NOTE = {text} WHERE V = {value}{some}"),
+            _ => format!("UPDATE {table} SET V = {value} WHERE ID = {id}{some}"),
+        }
+    }
+
+    fn ddl(&mut self, database: &mut Database) {
+        let (table, name) = (self.pick(&["ITEMS", "VISITS", "OTHER"]), format!("X{}", self.steps));
+        let extra = database.columns(table).into_iter().find(|column| column.starts_with('X'));
+        let statement = match (self.random.u8(..8), extra) {
+            (0, _) => format!("TRUNCATE TABLE {table}"),
+            (1, _) if self.tables.len() < 7 => {
+                let key = self.pick(&["", " PRIMARY KEY"]);
+                return self.create(database, &name, &format!("ID NUMBER(9){key}, V NUMBER(9)"));
+            }
+            (2, Some(extra)) => format!("ALTER TABLE {table} DROP COLUMN {extra}"),
+            (3, Some(extra)) => format!("ALTER TABLE {table} SET UNUSED ({extra})"),
+            (4, Some(extra)) => format!("ALTER TABLE {table} RENAME COLUMN {extra} TO {name}"),
+            _ => format!(
+                "ALTER TABLE {table} ADD ({name} {})",
+                self.pick(&["NUMBER(5)", "VARCHAR2(9)"])
+            ),
+        };
+        if self.random.bool() {
+            commit_all(database);
+        }
+        drop(database.run(SESSIONS, &statement));
+    }
+
+    fn create(&mut self, database: &mut Database, table: &str, columns: &str) {
+        database.run(SESSIONS, &format!("CREATE TABLE {table} ({columns})")).unwrap();
+        database
+            .run(SESSIONS, &format!("ALTER TABLE {table} ADD SUPPLEMENTAL LOG DATA (ALL) COLUMNS"))
+            .unwrap();
+        self.tables.push(table.into());
+    }
+}
+
+fn commit_all(database: &mut Database) {
+    (0..SESSIONS).for_each(|session| database.run(session, "COMMIT").unwrap());
+}
+
+fn play(seed: u64) {
+    let mut random = Rng::with_seed(seed);
+    let flavor = [Flavor::NonCdb, Flavor::Root, Flavor::Pdb, Flavor::Release11][seed as usize % 4];
+    let threads = random.usize(1..=2);
+    let (oracle, mysql) = (Oracle::double(flavor, threads as u64), Mysql::new());
+    let (tables, has_written_lob) = Default::default();
+    let mut history = History {
+        random: random.fork(),
+        threads,
+        tables,
+        has_written_lob,
+        steps: 0,
+        calls: 0,
+        hidden: None,
+    };
+    oracle.database().mines_in_log_order = random.bool();
+    TABLES
+        .iter()
+        .for_each(|(table, columns)| history.create(&mut oracle.database(), table, columns));
+    (0..STEPS / 3).for_each(|_| history.step(&mut oracle.database()));
+
+    let keys = format!("timeout = \"2s\"\nchunk_rows = {}\n{}", random.u8(1..6), mysql.sink(""));
+    let (job, history) = (oracle.job(&["*", "!other"], &keys), Arc::new(Mutex::new(history)));
+    let hooked = history.clone();
+    oracle.on_call(move |database, call| hooked.lock().unwrap().on_call(database, call));
+    for kill in 0..=KILLS {
+        let calls = random.usize(60..250);
+        let mut run = job.spawn(&[]);
+        run.until(&format!("the history {seed} has gone on"), |_| {
+            let history = history.lock().unwrap();
+            history.calls >= calls && (kill < KILLS || history.steps >= STEPS)
+        });
+        drop(run);
+        history.lock().unwrap().calls = 0;
+    }
+
+    oracle.on_call(|_, _| None);
+    let (history, mut database) = (history.lock().unwrap(), oracle.database());
+    history
+        .hidden
+        .map(|(thread, sequence, _)| database.set_archive(thread, sequence, Archive::Available));
+    commit_all(&mut database);
+    database.write_log_buffers();
+    drop(database);
+    let outcome = job.once();
+    assert_eq!(outcome.status, Some(0), "history {seed}: {}", outcome.stderr);
+    for table in history.tables.iter().filter(|table| *table != "OTHER") {
+        let columns = oracle.database().columns(table);
+        let mut rows = mysql.rows(&format!("SELECT {} FROM {table}", columns.join(", ")));
+        rows.sort();
+        let expected =
+            oracle.database().rows(table, &Vec::from_iter(columns.iter().map(String::as_str)));
+        assert_eq!(rows, expected, "history {seed}: {table} has other rows");
+    }
+}
+
+#[test]
+fn after_faults_and_kills_the_targets_hold_the_sources_rows() {
+    let setting = |name: &str, default: u64| {
+        std::env::var(name).map_or(default, |text| text.parse().unwrap())
+    };
+    let first = setting("CDC_TEST_SEED", 0);
+    let seeds = Mutex::new(first..first + setting("CDC_TEST_HISTORIES", 16));
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| std::iter::from_fn(|| seeds.lock().unwrap().next()).for_each(play));
+        }
+    });
+}

@@ -1,0 +1,129 @@
+//! `SQL_REDO`, as the online catalog gives it.
+
+use std::sync::Arc;
+
+use super::database::SCHEMA;
+use super::redo::{Change, Record};
+use super::table::{Column, Row, Table, Type};
+use crate::number;
+
+/// What a session with other settings than a source needs would get for any time.
+pub const DEFAULT_FORMAT: &str = "09-MAR-24";
+
+/// Redo from before an `ALTER TABLE` or a `DROP TABLE` has no names, and its values are bytes.
+pub fn is_mismatched(table: &Table, change: &Change) -> bool {
+    table.is_dropped || !Arc::ptr_eq(&table.columns, &change.columns)
+}
+
+pub fn statement(record: &Record, table: &Table, change: &Change, has_formats: bool) -> String {
+    let is_raw = is_mismatched(table, change);
+    let target = match table.is_dropped {
+        true => format!("\"UNKNOWN\".\"OBJ# {}\"", table.id),
+        false => format!("\"{SCHEMA}\".\"{}\"", table.name),
+    };
+    let pairs = |row: &Row, wanted: &dyn Fn(&Column) -> bool| -> Vec<(String, Option<String>)> {
+        let pair = |(position, column): (u32, &Column)| {
+            let name =
+                if is_raw { format!("\"COL {position}\"") } else { format!("\"{}\"", column.name) };
+            let value = row.get(&column.id);
+            (
+                name,
+                value.map(|own| {
+                    if is_raw { raw(column, own) } else { literal(column, own, has_formats) }
+                }),
+            )
+        };
+        (1..)
+            .zip(change.columns.iter())
+            .filter(|(_, own)| !own.is_unused && wanted(own))
+            .map(pair)
+            .collect()
+    };
+    let condition = || {
+        let terms = pairs(&change.before, &|own| change.logged.contains(&own.id)).into_iter();
+        let terms = terms.map(|(name, value)| {
+            value.map_or(format!("{name} IS NULL"), |own| format!("{name} = {own}"))
+        });
+        terms.collect::<Vec<_>>().join(" and ")
+    };
+    let or_null = |value: Option<String>| value.unwrap_or("NULL".into());
+    match (record.operation, &change.lob_call) {
+        (_, Some((id, call))) => {
+            let column = change.columns.iter().find(|own| own.id == *id).unwrap();
+            let suffix = if column.kind() == Type::Blob { "_b" } else { "_c" };
+            let call = call.replacen("buf :=", &format!("buf{suffix} :="), 1);
+            let call = call
+                .replace("(loc,", &format!("(loc{suffix},"))
+                .replace(", buf);", &format!(", buf{suffix});"));
+            format!(
+                "DECLARE \n loc_c CLOB; \n buf_c VARCHAR2(6174); \n loc_b BLOB; \n buf_b RAW(6174); \nBEGIN\n \
+                 select \"{}\" into loc{suffix} from {target} where {} for update;\n\n {call}\nEND;",
+                column.name,
+                condition()
+            )
+        }
+        (1, _) => {
+            let (names, values): (Vec<_>, Vec<_>) =
+                pairs(&change.after, &|_| true).into_iter().unzip();
+            let values: Vec<String> = values.into_iter().map(or_null).collect();
+            format!("insert into {target}({}) values ({})", names.join(","), values.join(","))
+        }
+        (2, _) if record.is_undo => format!("delete from {target}"),
+        (2, _) => format!("delete from {target} where {}", condition()),
+        _ => {
+            let set = pairs(&change.after, &|own| change.set.contains(&own.id)).into_iter();
+            let set: Vec<String> =
+                set.map(|(name, value)| format!("{name} = {}", or_null(value))).collect();
+            let condition =
+                if record.is_undo { String::new() } else { format!(" where {}", condition()) };
+            format!("update {target} set {}{condition}", set.join(", "))
+        }
+    }
+}
+
+fn literal(column: &Column, value: &str, has_formats: bool) -> String {
+    let time = if has_formats { value } else { DEFAULT_FORMAT };
+    match column.kind() {
+        Type::Clob if value.is_empty() => "EMPTY_CLOB()".into(),
+        Type::Blob if value.is_empty() => "EMPTY_BLOB()".into(),
+        Type::Number if value.trim_start_matches('-').starts_with("0.") => {
+            format!("'{}'", value.replacen('0', "", 1))
+        }
+        Type::Number | Type::Float | Type::Text | Type::Clob => {
+            format!("'{}'", value.replace('\'', "''"))
+        }
+        Type::NationalText => {
+            format!(
+                "UNISTR('{}')",
+                value.encode_utf16().map(|unit| format!("\\{unit:04X}")).collect::<String>()
+            )
+        }
+        Type::Raw | Type::Blob => format!("HEXTORAW('{value}')"),
+        Type::Date => format!("TO_DATE('{time}', 'SYYYY-MM-DD HH24:MI:SS')"),
+        Type::Timestamp => format!("TO_TIMESTAMP('{time}')"),
+        Type::ZonedTimestamp => format!("TO_TIMESTAMP_TZ('{time}')"),
+        Type::LocalTimestamp => format!("TO_TIMESTAMP_TZ('{}')", time.trim_end_matches(" +00:00")),
+        Type::YearToMonth => format!("TO_YMINTERVAL('{value}')"),
+        Type::DayToSecond => format!("TO_DSINTERVAL('{value}')"),
+        Type::Other => "Unsupported Type".into(),
+    }
+}
+
+fn raw(column: &Column, value: &str) -> String {
+    let bytes = match column.kind() {
+        Type::Number => number::encode(value),
+        Type::Text | Type::Clob => value.into(),
+        Type::Date => {
+            let parts: Vec<u16> =
+                value.trim().split(['-', ' ', ':']).map(|own| own.parse().unwrap()).collect();
+            let [year, month, day, hour, minute, second] = parts[..] else {
+                panic!("{value} is no date")
+            };
+            [year / 100 + 100, year % 100 + 100, month, day, hour + 1, minute + 1, second + 1]
+                .map(|own| own as u8)
+                .into()
+        }
+        _ => panic!("the double has no internal form for {}", column.data_type),
+    };
+    format!("HEXTORAW('{}')", hex::encode(bytes))
+}

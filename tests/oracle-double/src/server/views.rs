@@ -1,0 +1,307 @@
+//! The V$ and catalog views, with the columns that a source has a use for.
+
+use rusqlite::types::Value;
+
+use super::database::SCHEMA;
+use super::query::{TIME, tagged};
+use super::redo::{Archive, Log, Thread};
+use super::table::{Column, Table, Type};
+use super::{Database, Flavor, USER};
+
+pub trait IntoValue {
+    fn into_value(self) -> Value;
+}
+
+impl IntoValue for u64 {
+    fn into_value(self) -> Value {
+        self.try_into().map_or(Value::Real(self as f64), Value::Integer)
+    }
+}
+
+macro_rules! into_value {
+    ($($kind:ty),*) => {$(
+        impl IntoValue for $kind {
+            fn into_value(self) -> Value {
+                self.into()
+            }
+        }
+    )*};
+}
+
+into_value!(i64, String, Vec<u8>);
+
+impl IntoValue for &str {
+    fn into_value(self) -> Value {
+        Value::Text(self.into())
+    }
+}
+
+impl<T: IntoValue> IntoValue for Option<T> {
+    fn into_value(self) -> Value {
+        self.map_or(Value::Null, T::into_value)
+    }
+}
+
+macro_rules! values {
+    ($($value:expr),*) => { vec![$($crate::server::views::IntoValue::into_value($value)),*] };
+}
+
+pub(super) use values;
+
+type View = (&'static str, Vec<Vec<Value>>);
+
+pub fn member_name(thread: &Thread, log: &Log) -> String {
+    format!("/oradata/redo{}.log", log.group(thread))
+}
+
+pub fn archive_name(thread: &Thread, log: &Log, destination: u64) -> String {
+    format!("/archive{destination}/{}_{}.arc", thread.number, log.sequence)
+}
+
+fn yes(truth: bool) -> &'static str {
+    if truth { "YES" } else { "NO" }
+}
+
+pub fn dynamic(database: &Database, name: &str) -> Option<View> {
+    let threads = || database.threads.iter();
+    let online =
+        || threads().flat_map(|thread| thread.online().iter().map(move |log| (thread, log)));
+    let setting =
+        |name: &str, default: &'static str| database.settings.get(name).copied().unwrap_or(default);
+    Some(match name {
+        "DUAL" => ("DUMMY", vec![values!["X"]]),
+        "V$DATABASE" => (
+            "DBID, NAME, CURRENT_SCN, RESETLOGS_CHANGE#, RESETLOGS_TIME, OPEN_MODE, LOG_MODE, \
+             SUPPLEMENTAL_LOG_DATA_MIN, SUPPLEMENTAL_LOG_DATA_ALL, FORCE_LOGGING",
+            vec![values![
+                database.dbid,
+                "DOUBLE",
+                database.scn,
+                database.resetlogs,
+                tagged('D', TIME),
+                setting("OPEN_MODE", "READ WRITE"),
+                setting("LOG_MODE", "ARCHIVELOG"),
+                setting("SUPPLEMENTAL_LOG_DATA_MIN", "IMPLICIT"),
+                "NO",
+                setting("FORCE_LOGGING", "YES")
+            ]],
+        ),
+        "V$THREAD" => {
+            let row = |thread: &Thread| {
+                let written =
+                    thread.unwritten.iter().map(|own| own.scn).min().unwrap_or(database.scn + 1);
+                let (log, enabled) = (thread.logs.last().unwrap(), thread.logs[0].first);
+                values![
+                    thread.number,
+                    "OPEN",
+                    "PUBLIC",
+                    log.sequence,
+                    enabled,
+                    0_u64,
+                    log.first,
+                    written
+                ]
+            };
+            let unused = values![9_u64, "CLOSED", "DISABLED", 0_u64, 0_u64, 0_u64, 0_u64, 0_u64];
+            (
+                "THREAD#, STATUS, ENABLED, SEQUENCE#, ENABLE_CHANGE#, DISABLE_CHANGE#, CHECKPOINT_CHANGE#, LAST_REDO_CHANGE#",
+                threads().map(row).chain([unused]).collect(),
+            )
+        }
+        "V$LOG" => {
+            let row = |(thread, log): (&Thread, &Log)| {
+                let (status, next) =
+                    log.next.map_or(("CURRENT", u64::MAX), |next| ("INACTIVE", next));
+                let archived = yes(log.archive != Archive::Pending);
+                values![
+                    log.group(thread),
+                    thread.number,
+                    log.sequence,
+                    log.bytes(),
+                    archived,
+                    status,
+                    log.first,
+                    next
+                ]
+            };
+            let unused = values![99_u64, 1_u64, 0_u64, 512_u64, "YES", "UNUSED", 0_u64, 0_u64];
+            (
+                "GROUP#, THREAD#, SEQUENCE#, BYTES, ARCHIVED, STATUS, FIRST_CHANGE#, NEXT_CHANGE#",
+                online().map(row).chain([unused]).collect(),
+            )
+        }
+        "V$LOGFILE" => {
+            let members = |(thread, log): (&Thread, &Log)| {
+                let group = log.group(thread);
+                [
+                    values![group, Some("INVALID"), "/lost/mirror.log"],
+                    values![group, None::<&str>, member_name(thread, log)],
+                ]
+            };
+            ("GROUP#, STATUS, MEMBER", online().flat_map(members).collect())
+        }
+        "V$ARCHIVED_LOG" => (
+            "NAME, DEST_ID, THREAD#, SEQUENCE#, RESETLOGS_CHANGE#, RESETLOGS_TIME, FIRST_CHANGE#, NEXT_CHANGE#, \
+             BLOCKS, BLOCK_SIZE, STANDBY_DEST, ARCHIVED, STATUS",
+            threads().flat_map(|thread| archived_logs(database, thread)).collect(),
+        ),
+        "V$ARCHIVE_DEST_STATUS" => (
+            "DEST_ID, STATUS, TYPE",
+            vec![
+                values![1_u64, "VALID", "LOCAL"],
+                values![2_u64, "VALID", "LOCAL"],
+                values![3_u64, "VALID", "PHYSICAL"],
+            ],
+        ),
+        "GV$TRANSACTION" => {
+            let open = database.transactions.values();
+            (
+                "XID, START_SCN",
+                open.map(|own| values![tagged('R', &hex::encode(own.xid)), own.start]).collect(),
+            )
+        }
+        "NLS_DATABASE_PARAMETERS" => (
+            "PARAMETER, VALUE",
+            vec![
+                values!["NLS_CHARACTERSET", "AL32UTF8"],
+                values!["NLS_NCHAR_CHARACTERSET", "AL16UTF16"],
+            ],
+        ),
+        _ => return None,
+    })
+}
+
+/// Each for two local destinations and a standby, and as a log of an earlier incarnation.
+fn archived_logs(database: &Database, thread: &Thread) -> Vec<Vec<Value>> {
+    let mut rows = Vec::new();
+    for log in thread.logs.iter().filter(|log| log.archive != Archive::Pending) {
+        for destination in (1..=4).filter(|own| *own > 2 || log.archive != Archive::Unlisted) {
+            let is_there = destination > 2 || log.archive != Archive::Deleted;
+            rows.push(values![
+                is_there.then(|| archive_name(thread, log, destination)),
+                destination,
+                thread.number,
+                log.sequence,
+                database.resetlogs - u64::from(destination == 4),
+                tagged('D', TIME),
+                log.first,
+                log.next,
+                log.bytes() / 512,
+                512_u64,
+                yes(destination == 3),
+                "YES",
+                if is_there { "A" } else { "D" }
+            ]);
+        }
+    }
+    rows
+}
+
+/// The root's catalog does not show a PDB's tables.
+pub fn catalog(database: &Database, name: &str, in_root: bool) -> Option<View> {
+    let is_seen =
+        |table: &&Table| !in_root && !table.is_dropped && !database.denied.contains(&table.name);
+    let tables = || database.tables.values().filter(is_seen);
+    let keyed = || tables().filter(|table| !table.key.is_empty());
+    // The last column of these two came with release 12.
+    let since_12 = |columns: &'static str, mut rows: Vec<Vec<Value>>| {
+        if database.flavor != Flavor::Release11 {
+            return (columns, rows);
+        }
+        rows.iter_mut().for_each(|row| drop(row.pop()));
+        (columns.rsplit_once(", ").unwrap().0, rows)
+    };
+    Some(match name {
+        "ALL_USERS" => {
+            let rds = (database.flavor == Flavor::Rds).then(|| values!["RDSADMIN", "Y"]);
+            let users = [values!["SYS", "Y"], values![SCHEMA, "N"], values![USER, "N"]];
+            since_12("USERNAME, ORACLE_MAINTAINED", users.into_iter().chain(rds).collect())
+        }
+        "ALL_TABLES" => {
+            let row =
+                |owner: &str, name: &str| values![owner, name, "N", "N", "NO", "NO", None::<&str>];
+            let rows = tables().map(|table| row(SCHEMA, &table.name)).chain([row("SYS", "DUAL")]);
+            ("OWNER, TABLE_NAME, TEMPORARY, SECONDARY, NESTED, DROPPED, IOT_NAME", rows.collect())
+        }
+        "ALL_EXTERNAL_TABLES" => ("OWNER, TABLE_NAME", Vec::new()),
+        "ALL_OBJECTS" => {
+            // Its seconds are too coarse to tell one statement from the next.
+            let row = |owner: &str, name: &str, id: u64| {
+                values![owner, name, id, "TABLE", tagged('D', TIME)]
+            };
+            let rows = tables()
+                .map(|table| row(SCHEMA, &table.name, table.id))
+                .chain([row("SYS", "DUAL", 143)]);
+            ("OWNER, OBJECT_NAME, OBJECT_ID, OBJECT_TYPE, LAST_DDL_TIME", rows.collect())
+        }
+        "ALL_TAB_COLS" => since_12(
+            "OWNER, TABLE_NAME, COLUMN_NAME, DATA_TYPE, DATA_LENGTH, CHAR_LENGTH, DATA_PRECISION, DATA_SCALE, \
+             NULLABLE, VIRTUAL_COLUMN, HIDDEN_COLUMN, SEGMENT_COLUMN_ID, INTERNAL_COLUMN_ID, USER_GENERATED",
+            tables()
+                .flat_map(|table| (1..).zip(table.columns.iter()).map(|own| column(table, own)))
+                .collect(),
+        ),
+        "ALL_CONSTRAINTS" => {
+            let row = |table: &Table| {
+                values![
+                    SCHEMA,
+                    format!("PK{}", table.id),
+                    "P",
+                    &*table.name,
+                    "ENABLED",
+                    "NOT DEFERRABLE"
+                ]
+            };
+            (
+                "OWNER, CONSTRAINT_NAME, CONSTRAINT_TYPE, TABLE_NAME, STATUS, DEFERRABLE",
+                keyed().map(row).collect(),
+            )
+        }
+        "ALL_CONS_COLUMNS" => {
+            let rows = keyed().flat_map(|table| {
+                table.columns.iter().filter_map(|column| {
+                    let position = 1 + table.key.iter().position(|id| *id == column.id)? as u64;
+                    Some(values![SCHEMA, format!("PK{}", table.id), &*column.name, position])
+                })
+            });
+            ("OWNER, CONSTRAINT_NAME, COLUMN_NAME, POSITION", rows.collect())
+        }
+        "ALL_LOG_GROUPS" => {
+            let logged = tables().filter(|table| table.logs_all_columns);
+            (
+                "OWNER, TABLE_NAME, LOG_GROUP_TYPE",
+                logged.map(|own| values![SCHEMA, &*own.name, "ALL COLUMN LOGGING"]).collect(),
+            )
+        }
+        _ => return None,
+    })
+}
+
+fn column(table: &Table, (position, column): (u64, &Column)) -> Vec<Value> {
+    let (bytes, characters, (precision, scale)) = match column.kind() {
+        Type::Number => (22, 0, column.size),
+        Type::Text | Type::NationalText => {
+            (column.size.0.unwrap(), column.size.0.unwrap(), (None, None))
+        }
+        Type::Clob | Type::Blob => (4000, 0, (None, None)),
+        _ => (column.size.0.unwrap_or(11), 0, (None, None)),
+    };
+    let nullable = if table.key.contains(&column.id) { "N" } else { "Y" };
+    let (name, data_type, hidden) = (&*column.name, &*column.data_type, column.is_unused);
+    values![
+        SCHEMA,
+        &*table.name,
+        name,
+        data_type,
+        bytes,
+        characters,
+        precision,
+        scale,
+        nullable,
+        "NO",
+        yes(hidden),
+        position,
+        position,
+        yes(!hidden)
+    ]
+}

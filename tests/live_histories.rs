@@ -71,7 +71,10 @@ impl History {
         database.writes_late = self.random.u8(..3) == 0;
         let (session, thread) = (self.random.u32(..SESSIONS), self.random.usize(..self.threads));
         let statement = match self.random.u16(..1000) {
-            0..40 => return _ = database.switch_log(thread),
+            0..40 => {
+                database.switch_log(thread);
+                return;
+            }
             40..50 => return self.lose_track_of_a_log(database, thread),
             50..80 => return database.archive_logs(),
             80..100 => return database.write_log_buffers(),

@@ -22,7 +22,7 @@ fn a_capture_replays_as_the_database_gave_it() {
     oracle.create("VISITS", "N NUMBER(9)");
     oracle.run("INSERT INTO DOCS VALUES (1, 'one'); INSERT INTO VISITS VALUES (1)");
     oracle.on(1, "INSERT INTO VISITS VALUES (2)");
-    let job = oracle.job(&["*", "!secrets"], &format!("copy_connections = 1\n{PRINT}"));
+    let job = oracle.job(&["*", "!secret*"], &format!("copy_connections = 1\n{PRINT}"));
     let mut run = job.command(&["record", "job.toml", "-o", "out.jsonl", "--rows", "6"]);
     run.until_logged("VISITS is copied");
     oracle.on(1, "COMMIT");

@@ -8,7 +8,8 @@ use crate::wire::Kind;
 const STATEMENT: u32 = 4;
 const BIND: u32 = 5;
 const DEFINE: u32 = 6;
-const PARAMETER: u32 = 53;
+/// ODPI-C passes a column as a describe handle.
+const PARAMETER: u32 = 7;
 const AL32UTF8: u16 = 873;
 
 #[unsafe(no_mangle)]
@@ -52,8 +53,8 @@ extern "C" fn OCIAttrGet(
         (PARAMETER, 32) => out.cast().put(1 + u8::from(column() == Kind::NationalText)),
         // CHARSET_ID and NCHARSET_ID
         (_, 31 | 262) => out.cast().put(AL32UTF8),
-        // ERROR_IS_RECOVERABLE and TRANSACTION_IN_PROGRESS
-        (_, 472 | 484) => out.cast().put(0_i32),
+        // ERROR_IS_RECOVERABLE, TRANSACTION_IN_PROGRESS and STMTCACHESIZE
+        (_, 472 | 484 | 176) => out.cast().put(0_i32),
         // SERVER_STATUS and CALL_TIMEOUT
         (_, 143) => out.cast().put(1_u32),
         (_, 531) => out.cast().put(handle.cast::<Handle>().get().timeout_millis),

@@ -50,6 +50,8 @@ impl Session {
         match &tokens[..] {
             ["SELECT", ..] => {
                 let kinds;
+                // To ask for the SCN moves it on, as a rule.
+                database.scn += u64::from(tokens.contains(&"CURRENT_SCN") && !database.shares_scns);
                 database.seen_scn = database.scn;
                 (kinds, self.rows) = query::run(self, database, &tokens, &binds)?;
                 return Ok(Answer::Columns(kinds));

@@ -80,7 +80,7 @@ impl Live {
             listing.keys().chain(ledger.notes().keys()).chain(ledger.departed()).collect();
         settings.tables.bind(&Vec::from_iter(known), true).map_err(|error| {
             anyhow!(
-                "{error:#}. {} sees only the tables that it has the grant SELECT on",
+                "{error:#} ({} sees only the tables that it has the grant SELECT on)",
                 server.user
             )
         })?;

@@ -265,6 +265,28 @@ fn a_lob_whose_undo_is_gone_is_read_as_it_is_now() {
 }
 
 #[test]
+fn a_lob_is_read_again_after_an_unclear_undo_and_across_the_pieces_of_a_transaction() {
+    let (oracle, mysql) = (Oracle::double(Flavor::NonCdb, 1), Mysql::new());
+    oracle.create("DOCS", "ID NUMBER(9) PRIMARY KEY, BODY CLOB");
+    oracle.create(
+        "WIDE",
+        &Vec::from_iter((0..40).map(|at| format!("C{at} VARCHAR2(4000)"))).join(", "),
+    );
+    oracle.run("INSERT INTO DOCS VALUES (1, 'a')");
+    let job = oracle.job(&["*"], &mysql.sink("tables = [\"docs\"]"));
+    job.once().succeeds();
+    let append = |text: &str| format!("UPDATE DOCS SET BODY = BODY || '{text}'");
+    oracle.run(&format!("{}; SAVEPOINT S; {}; ROLLBACK TO S", append("b"), append("never")));
+    job.once().succeeds();
+    assert_eq!(mysql.rows("SELECT * FROM DOCS"), ["1|ab"]);
+    oracle.on(0, "INSERT INTO DOCS VALUES (2, 'x')");
+    (0..200).for_each(|_| oracle.on(0, "INSERT INTO WIDE VALUES ('w')"));
+    oracle.run(&append("c"));
+    job.once().succeeds();
+    assert_eq!(mysql.rows("SELECT * FROM DOCS ORDER BY ID"), ["1|abc", "2|xc"]);
+}
+
+#[test]
 fn kills_within_a_pass_and_within_a_transaction_neither_lose_nor_double_a_row() {
     let (oracle, mysql) = (Oracle::double(Flavor::NonCdb, 1), Mysql::new());
     oracle.create("T", "N NUMBER(9), V VARCHAR2(2000)");

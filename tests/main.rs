@@ -5,6 +5,7 @@ mod bad_input;
 mod convergence;
 mod elasticsearch_sink;
 mod examples;
+mod large_transactions;
 mod live_check;
 mod live_faults;
 mod live_histories;

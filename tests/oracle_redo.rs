@@ -115,6 +115,21 @@ fn a_key_is_given_up_before_it_is_taken() {
 }
 
 #[test]
+fn a_lob_write_finds_its_row_after_keys_have_moved_up() {
+    let docs = docs();
+    let rows = [
+        docs.insert("1|1|one").at(1),
+        docs.insert("2|2|two").at(2),
+        docs.update("1|1|_", "2|1|_").at(1),
+        docs.update("2|2|_", "3|2|_").at(2),
+        lob_call(&docs, "2|1|_", &write(4, "+")),
+        lob_call(&docs, "3|2|_", &write(4, "+")),
+    ];
+    decode(&docs, rows)
+        .prints(&[r#"+I DOCS  ID=2  N=1  BODY="one+""#, r#"+I DOCS  ID=3  N=2  BODY="two+""#]);
+}
+
+#[test]
 fn one_xid_in_two_containers_is_two_transactions() {
     let docs = docs();
     let (mut capture, xid) = (Capture::of(&[&docs]), "0100020003000000");

@@ -14,6 +14,7 @@ use super::lob::{Lob, check_size};
 use super::raw::Storage;
 use super::redo::lob::{self as plsql, Call, Locator};
 use super::redo::{Literal, Pairs, dml};
+use super::reorder::same_row;
 use super::row::Operation;
 use super::table::Table;
 use super::value;
@@ -72,8 +73,9 @@ pub fn stop(table: &Table, scn: u64, cause: &anyhow::Error) -> anyhow::Error {
 struct Builder<'t> {
     changes: Vec<Change>,
     values: Values,
-    /// For tables with LOBs, the latest change of each row, by the row's identity before or after.
-    latest: HashMap<(TableName, String), usize>,
+    /// For tables with LOBs, the latest change of each row that has an identity; none where rows
+    /// have only given it up. Within a statement, two rows may have one key.
+    holders: HashMap<(TableName, String), Vec<usize>>,
     /// The change of the same row before each of those.
     previous: HashMap<usize, usize>,
     /// The latest change has only a placeholder for a ROWID, so its statement may go on.
@@ -218,23 +220,23 @@ impl<'t> Builder<'t> {
     }
 
     fn push(&mut self, entry: &Entry, before: Option<Image>, after: Option<Image>) {
-        let (table, index) = (entry.table.clone(), self.changes.len());
-        if table.has_lobs() {
-            for (image, is_before) in [(&before, true), (&after, false)] {
-                let Some(image) = image else { continue };
-                let earlier = self
-                    .latest
-                    .insert((table.shape.name.clone(), self.values.identity(&table, image)), index);
-                self.previous.extend(
-                    earlier
-                        .filter(|_| is_before && !table.key.is_empty())
-                        .map(|earlier| (index, earlier)),
-                );
-            }
+        let (Entry { table, scn, row_id, .. }, index) = (entry, self.changes.len());
+        let change =
+            Change { table: table.clone(), before, after, scn: *scn, row_id: *row_id, gap: None };
+        let name = |image: &Image| (table.shape.name.clone(), self.values.identity(table, image));
+        if let Some(before) = change.before.as_ref().filter(|_| table.has_lobs()) {
+            let holders = self.holders.entry(name(before)).or_default();
+            let is_own =
+                |own: &usize| same_row(&self.changes[*own], &change, &self.values).unwrap_or(false);
+            let earlier = holders.iter().rposition(is_own).map(|place| holders.remove(place));
+            self.previous
+                .extend(earlier.filter(|_| !table.key.is_empty()).map(|earlier| (index, earlier)));
         }
-        self.is_open = entry.row_id.is_none();
-        let Entry { scn, row_id, .. } = *entry;
-        self.changes.push(Change { table, before, after, scn, row_id, gap: None });
+        if let Some(after) = change.after.as_ref().filter(|_| table.has_lobs()) {
+            self.holders.entry(name(after)).or_default().push(index);
+        }
+        self.is_open = row_id.is_none();
+        self.changes.push(change);
     }
 
     fn set(&mut self, (index, column): Cell, value: Option<std::ops::Range<usize>>) {
@@ -255,20 +257,14 @@ impl<'t> Builder<'t> {
         let row = self.values.conditions(table, locator.row, storage)?;
         self.values.check_identifies(table, &row)?;
         let identity = (table.shape.name.clone(), self.values.identity(table, &row));
-        let latest = self
-            .latest
-            .get(&identity)
-            .copied()
-            .filter(|index| Arc::ptr_eq(&self.changes[*index].table, table));
-        let is_last = latest.is_some_and(|index| index + 1 == self.changes.len());
-        match latest.map(|index| (index, &self.changes[index].after)) {
-            Some((index, Some(_))) if is_last => return Ok((index, column)),
+        let latest = self.holders.get(&identity).map(|holders| holders.last().copied());
+        match latest {
+            Some(Some(index)) if !Arc::ptr_eq(&self.changes[index].table, table) => {}
+            Some(Some(index)) if index + 1 == self.changes.len() => return Ok((index, column)),
             // Without a key it could be any of several equal rows.
             _ if table.key.is_empty() => {}
-            Some((index, Some(after))) if self.values.identity(table, after) == identity.1 => {
-                return Ok((index, column));
-            }
-            Some(_) => bail!("the redo writes a LOB of a row that is gone"),
+            Some(Some(index)) => return Ok((index, column)),
+            Some(None) => bail!("the redo writes a LOB of a row that is gone"),
             None => {}
         }
         let mut after = row.clone();

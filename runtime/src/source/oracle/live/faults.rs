@@ -105,7 +105,15 @@ const RULES: &[(&[u32], Action, &str)] = &[
 const PASSING_BUGS: [&str; 3] = ["krvrdGetUID", "krvrdccs10", "krvrdccs30"];
 
 fn message(error: &Error) -> String {
-    error.downcast_ref::<oracle::Error>().map(ToString::to_string).unwrap_or_default()
+    error.downcast_ref::<oracle::Error>().map(|own| one_line(&own.to_string())).unwrap_or_default()
+}
+
+fn one_line(text: &str) -> String {
+    let mut lines: Vec<&str> = text.lines().filter(|line| !line.starts_with("Help: ")).collect();
+    // ODPI-C 5.4 ends the next line of these two with stray bytes of its heap.
+    let wrapper = lines.iter().position(|line| names_code(line, &[101_067, 101_080]));
+    lines.truncate(wrapper.map_or(usize::MAX, |last| last + 1));
+    lines.join("; ")
 }
 
 /// Whether Oracle's message has one of these codes; the cause may be nested under another.
@@ -148,8 +156,7 @@ pub fn with_remedy(error: Error) -> Error {
 
 /// On one line.
 pub fn brief(error: &Error) -> String {
-    let text = format!("{error:#}").replace("OCI Error: ", "").replace("DPI Error: ", "");
-    text.lines().filter(|line| !line.starts_with("Help: ")).collect::<Vec<_>>().join("; ")
+    one_line(&format!("{error:#}")).replace("OCI Error: ", "").replace("DPI Error: ", "")
 }
 
 /// Counts the failures of one piece of work.

@@ -1,6 +1,7 @@
 //! Connections, and sessions that outlive them.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -8,13 +9,14 @@ use oracle::sql_type::InnerValue;
 use oracle::{Connection, Row, RowValue, Statement};
 use tracing::debug;
 
-use super::faults::{Action, Patience};
+use super::faults::{Action, Doubt, Patience};
 use super::sql::{Sql, quote};
 use crate::START_OVER;
 use crate::source::oracle::settings::Login;
 
 /// A long session's memory on the server only grows.
 const LONGEST_SESSION: Duration = Duration::from_secs(1800);
+const LONGEST_LOGIN: Duration = Duration::from_secs(60);
 /// The redo is rendered with these, whatever the client's environment or a logon trigger has set.
 const SETTINGS: [&str; 3] = [
     "ALTER SESSION SET NLS_CALENDAR = 'GREGORIAN' NLS_SORT = 'BINARY' NLS_COMP = 'BINARY'",
@@ -162,8 +164,8 @@ impl Session {
     }
 
     fn connect(&self) -> Result<Link> {
-        let Login { connect, user, password, timeout, .. } = &self.login;
-        let connection = Connection::connect(user, password.reveal(), connect)
+        let Login { connect, timeout, .. } = &self.login;
+        let connection = log_in(&self.login)
             .with_context(|| format!("cannot connect to Oracle at {connect}"))?;
         if let Err(error) = connection.set_call_timeout(Some(*timeout)) {
             debug!("a client before release 18 has no timeout: {error}");
@@ -181,4 +183,15 @@ impl Session {
         }
         Ok(link)
     }
+}
+
+/// The client's timeout begins only with the session, so a thread that may be left behind waits.
+fn log_in(login: &Login) -> Result<Connection> {
+    let (Login { connect, user, password, timeout, .. }, (sender, answer)) =
+        (login.clone(), mpsc::channel());
+    thread::Builder::new()
+        .spawn(move || drop(sender.send(Connection::connect(user, password.reveal(), connect))))?;
+    let silent =
+        |_| Doubt(Action::Reconnect, "it does not answer. Check the source's `connect`".into());
+    Ok(answer.recv_timeout(timeout.min(LONGEST_LOGIN)).map_err(silent)??)
 }

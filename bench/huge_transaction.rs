@@ -1,0 +1,93 @@
+//! The peak memory of `cdc-run` while one transaction goes from the Oracle double through a filter
+//! into a `discard` sink, beside that for a transaction a tenth the size.
+
+use std::os::unix::fs::symlink;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use anyhow::{Context, Error, Result, ensure};
+use oracle_double::{Database, Flavor, PASSWORD, Server, USER};
+
+const ROWS: u64 = 5_000_000;
+const ROWS_PER_LOG: u64 = 500_000;
+const TABLE: [&str; 2] = [
+    "CREATE TABLE T (ID NUMBER(12) PRIMARY KEY, NAME VARCHAR2(60), PRICE NUMBER(9,2))",
+    "ALTER TABLE T ADD SUPPLEMENTAL LOG DATA (ALL) COLUMNS",
+];
+
+/// An operation code, and the redo for one row.
+type Work = fn(u64) -> (u16, String);
+
+fn insert(id: u64) -> (u16, String) {
+    (
+        1,
+        format!(
+            r#"insert into "SHOP"."T"("ID","NAME","PRICE") values ('{id}','customer {id:040}','29.71')"#
+        ),
+    )
+}
+
+/// Each row takes the key of the next, which is the most work that a transaction can make.
+fn renumber(id: u64) -> (u16, String) {
+    let row = format!(r#""ID" = '{id}' and "NAME" = 'customer {id:040}' and "PRICE" = '29.71'"#);
+    (3, format!(r#"update "SHOP"."T" set "ID" = '{}' where {row}"#, id + 1))
+}
+
+fn main() -> Result<()> {
+    let rows = env::args().find_map(|argument| argument.parse().ok()).unwrap_or(ROWS);
+    for (name, work) in [("INSERT", insert as Work), ("UPDATE … SET ID = ID + 1", renumber)] {
+        let (small, large) = (peak_megabytes(work, rows / 10)?, peak_megabytes(work, rows)?);
+        println!(
+            "{name}: {large:.0} MB for {rows} rows, {:.2} times the {small:.0} MB for a tenth",
+            large / small
+        );
+    }
+    Ok(())
+}
+
+fn peak_megabytes(work: Work, rows: u64) -> Result<f64> {
+    let mut database = Database::new(Flavor::NonCdb, 1);
+    TABLE.into_iter().try_for_each(|statement| database.run(0, statement)).map_err(Error::msg)?;
+    let start = database.scn;
+    for id in 1..=rows {
+        let (operation, text) = work(id);
+        database.write_redo(0, "T", operation, text);
+        if id % ROWS_PER_LOG == 0 {
+            database.switch_log(0);
+        }
+    }
+    database.run(0, "COMMIT").map_err(Error::msg)?;
+    let (server, folder) = (Server::start(database), tempfile::tempdir()?);
+    symlink(
+        env::current_exe()?.with_file_name("liboracle_double.so"),
+        folder.path().join("libclntsh.so"),
+    )?;
+    let pipeline = format!(
+        "[source]\ntype = 'oracle'\nconnect = '{}'\nuser = '{USER}'\npassword = '{PASSWORD}'\n\
+         tables = ['shop.t']\nstart = {{ scn = {start} }}\n\
+         [[transform]]\nplugin = 'filter'\nconfig = {{ where = 'PRICE > 10' }}\n[[sink]]\ntype = 'discard'\n",
+        server.connect()
+    );
+    fs::write(folder.path().join("job.toml"), pipeline)?;
+    let mut child = Command::new(env!("CARGO_BIN_EXE_cdc-run"))
+        .args(["job.toml", "--once"])
+        .current_dir(&folder)
+        .env("LD_LIBRARY_PATH", folder.path())
+        .stderr(Stdio::piped())
+        .spawn()?;
+    let mut kilobytes = None;
+    while child.try_wait()?.is_none() {
+        // The kernel's own high-water mark of resident memory.
+        let status = fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap_or_default();
+        let peak =
+            status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
+        kilobytes = peak.and_then(|peak| peak.parse::<f64>().ok()).or(kilobytes);
+        thread::sleep(Duration::from_millis(5));
+    }
+    let log = String::from_utf8(child.wait_with_output()?.stderr)?;
+    // Renumbering also frees the lowest key.
+    let took = |count: u64| log.contains(&format!("took {count} changes"));
+    ensure!(took(rows) || took(rows + 1), "not all rows were delivered:\n{log}");
+    Ok(kilobytes.context("it ended at once")? * 1024.0 / 1e6)
+}

@@ -1,8 +1,11 @@
 //! `cdc-run check`, and the same checks at the start of a run.
 
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+
 use oracle_double::Flavor;
 
-use crate::support::{Job, Mysql, Oracle, Outcome, PRINT, transform};
+use crate::support::{Job, Mysql, Oracle, Outcome, PRINT, in_repository, transform};
 
 #[track_caller]
 fn says(outcome: &Outcome, status: i32, lines: &[&str]) {
@@ -92,6 +95,24 @@ fn grants_are_spelt_for_the_kind_of_database() {
             oracle.database().denied = [denied.into()].into();
             says(&oracle.job(&["t"], PRINT).check(), 1, &[fix]);
         }
+    }
+}
+
+#[test]
+fn the_manual_grants_just_the_views_that_a_run_reads() {
+    let (oracle, read) = (with_table(Flavor::NonCdb), Arc::new(Mutex::new(String::new())));
+    let noted = read.clone();
+    oracle.on_call(move |_, call| {
+        noted.lock().unwrap().push_str(&format!("{} ", call.sql.replace(',', " ")));
+        None
+    });
+    oracle.job(&["t"], PRINT).once().succeeds();
+    let read = read.lock().unwrap();
+    let views: BTreeSet<&str> = read.split(' ').filter(|word| word.contains("V$")).collect();
+    for file in ["docs/oracle.md", "tests/oracle-free/setup.sql"] {
+        let text = std::fs::read_to_string(in_repository(file)).unwrap().replace("_$", "$");
+        let granted = text.lines().filter_map(|line| line.strip_prefix("GRANT SELECT ON SYS.")?.split(' ').next());
+        assert_eq!(BTreeSet::from_iter(granted), views, "{file}");
     }
 }
 

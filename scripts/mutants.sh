@@ -1,0 +1,37 @@
+# shellcheck shell=bash
+# Shows that the seeded histories have teeth: without any one of these safeguards, they fail.
+
+LIVE=runtime/src/source/oracle/live
+
+# Takes a name, and then any number of a file, its text and what replaces that.
+mutant() {
+    local name=$1 copy=$SERVERS/mutant text
+    shift
+    rm -rf "$copy" && mkdir "$copy"
+    git ls-files -z | xargs -0 cp --parents --target-directory "$copy"
+    while (($#)); do
+        text=$(<"$LIVE/$1")
+        [[ $text == *"$2"* ]] || { say "$1 no longer has: $2" && return 1; }
+        echo "${text/"$2"/"$3"}" >"$copy/$LIVE/$1"
+        shift 3
+    done
+    (cd "$copy" && cargo test --quiet --locked --workspace --no-run 2>/dev/null)
+    if (cd "$copy" && cargo test --locked --workspace --test end-to-end live_histories) &>"$copy/log"; then
+        say "SURVIVED: $name"
+        return 1
+    fi
+    say "Caught: $name"
+    grep --only-matching --max-count 2 -E 'history [0-9]+: .* has other rows|error: .{0,90}' "$copy/log"
+}
+
+mutants() {
+    use_compiler
+    use_servers
+    export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target} CDC_TEST_HISTORIES=${CDC_TEST_HISTORIES:-60}
+    mutant "a cursor of the SCN alone" cursor.rs 'terms.join(" OR ")' 'terms[0]'
+    mutant "no check of log coverage" \
+        coverage.rs 'hole(thread, start))' 'hole(thread, start)).take(0)' \
+        miner.rs 'STATUS <> 0' '1 = 0'
+    mutant "no check for a reused log" miner.rs '!online.is_empty()' 'false'
+    mutant "no floor under the start SCN" coverage.rs 'unarchived.fold(' 'unarchived.take(0).fold('
+}

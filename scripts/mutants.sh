@@ -31,7 +31,7 @@ mutants() {
     mutant "a cursor of the SCN alone" cursor.rs 'terms.join(" OR ")' 'terms[0]'
     mutant "no check of log coverage" \
         coverage.rs 'hole(thread, start))' 'hole(thread, start)).take(0)' \
-        miner.rs 'STATUS <> 0' '1 = 0'
+        miner.rs 'STATUS NOT IN (0, 1, 2)' '1 = 0'
     mutant "no check for a reused log" miner.rs '!online.is_empty()' 'false'
     mutant "no floor under the start SCN" coverage.rs 'unarchived.fold(' 'unarchived.take(0).fold('
 }

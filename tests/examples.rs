@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use crate::support::{Capture, Job, Mysql, Search, in_repository};
+use oracle_double::Flavor;
+
+use crate::support::{Capture, Job, Mysql, Oracle, Search, in_repository};
 
 const ORDERS: [&str; 3] = [
     "10001|2026-03-01 10:08:22.000|corner bakery|50.50000|102|0",
@@ -71,6 +73,31 @@ fn orders_fills_both_servers() {
         r#"{"order_id":10005,"order_date":"2026-03-02T09:01:05","customer":"river hostel","price":30,"product_id":102,"product_description":"hand-cranked, for coffee","product_name":"burr grinder"}"#
     );
     assert!(documents["10001"].contains("burr grinder"));
+}
+
+#[test]
+fn orders_runs_live_as_it_stands() {
+    let (oracle, mysql, search) = (Oracle::double(Flavor::NonCdb, 1), Mysql::new(), Search::new());
+    oracle.create("PRODUCTS", "ID NUMBER(9) PRIMARY KEY, NAME VARCHAR2(40), DESCRIPTION CLOB");
+    oracle.create(
+        "ORDERS",
+        "ORDER_ID NUMBER(9) PRIMARY KEY, CUSTOMER_NAME VARCHAR2(40), PRICE NUMBER(10,5), \
+         PRODUCT_ID NUMBER(9), ORDER_STATUS NUMBER(1)",
+    );
+    oracle.run("INSERT INTO PRODUCTS VALUES (7, 'kettle', 'steel'); INSERT INTO ORDERS VALUES (1, 'bakery', 50.5, 7, 0)");
+    let job = oracle.equip(orders(&mysql, &search));
+    job.check().succeeds();
+    job.once().succeeds();
+    oracle
+        .run("UPDATE PRODUCTS SET NAME = 'pot'; INSERT INTO ORDERS VALUES (2, 'hostel', 5, 7, 0)");
+    job.once().succeeds();
+    assert_eq!(mysql.rows("SELECT * FROM products"), ["7|pot|steel"]);
+    assert_eq!(
+        Vec::from_iter(search.documents("enriched_orders").into_values()),
+        [
+            r#"{"order_id":1,"customer":"bakery","price":50.5,"product_id":7,"product_description":"steel","product_name":"pot"}"#
+        ]
+    );
 }
 
 #[test]

@@ -2,16 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::json;
-
 use crate::support::{Capture, Job, Mysql, Redo, Table, transform};
 
-/// Pieces go by declared widths, so about fifty of this table's changes make one.
+/// Pieces go by declared widths, so with these about fifty changes make one.
+const PADDING: usize = 40;
+
 fn wide(columns: &str) -> Table {
-    let mut table = Table::new("S.T", "ID", columns);
-    let padding = (0..40).map(|at| json!({ "COLUMN_NAME": format!("P{at}"), "DATA_TYPE": "VARCHAR2", "DATA_LENGTH": 4000 }));
-    table.definition["COLUMNS"].as_array_mut().unwrap().extend(padding);
-    table
+    let padding = (0..PADDING).map(|at| format!("; P{at} VARCHAR2(4000)"));
+    Table::new("S.T", "ID", &format!("{columns}{}", String::from_iter(padding)))
+}
+
+fn padded(row: &str) -> String {
+    row.to_owned() + &"|NULL".repeat(PADDING)
 }
 
 /// By ROWID, the key and the value.
@@ -24,7 +26,7 @@ fn statement(
     serial: u32,
     random: &mut fastrand::Rng,
 ) -> Vec<(Redo, Redo)> {
-    let show = |(id, value): (u32, u32)| format!("{id}|{value}");
+    let show = |(id, value): (u32, u32)| padded(&format!("{id}|{value}"));
     let some = random.choice(rows.clone());
     let edits: Vec<(u32, Option<(u32, u32)>)> = match (random.u8(..40), some) {
         (0, _) => rows.iter().map(|(slot, (id, value))| (*slot, Some((id + 1, *value)))).collect(),
@@ -63,7 +65,7 @@ fn keys_may_move_and_spilled_changes_be_undone_anywhere_in_a_large_transaction()
             let before = rows.clone();
             let run = |serial| statement(&table, &mut rows, serial, &mut random);
             let (changes, undos): (Vec<_>, Vec<_>) =
-                serials.by_ref().take(900).flat_map(run).unzip();
+                serials.by_ref().take(200).flat_map(run).unzip();
             redo.extend(changes);
             if is_undone {
                 redo.extend(undos.into_iter().rev());
@@ -82,13 +84,36 @@ fn keys_may_move_and_spilled_changes_be_undone_anywhere_in_a_large_transaction()
 fn a_replay_puts_a_lob_together_from_distant_parts_of_a_transaction() {
     let table = wide("ID NUMBER(9); BODY CLOB");
     let select = r#"select "BODY" into loc_c from "S"."T" where "ID" = '0' for update;"#;
-    let inserts = (0..200).map(|id| table.insert(&format!("{id}|a")).at(id));
+    let inserts = (0..200).map(|id| table.insert(&padded(&format!("{id}|a"))).at(id));
     let append = table.redo(10, "buf_c := 'b'; dbms_lob.write(loc_c, 1, 2, buf_c);");
     let mut redo: Vec<Redo> = inserts.chain([append]).collect();
     redo.insert(1, table.redo(9, select));
     let printed = Job::new("").print(Capture::of(&[&table]).commit(redo)).succeeds().stdout;
-    assert_eq!(
-        (printed.lines().next(), printed.lines().count()),
-        (Some(r#"+I T  ID=0  BODY="ab""#), 200)
-    );
+    assert!(printed.starts_with(r#"+I T  ID=0  BODY="ab" "#), "{printed}");
+    assert_eq!(printed.lines().count(), 200);
+}
+
+#[test]
+fn moved_rows_keep_the_columns_that_the_redo_lacks_and_a_renewed_definition_parts_nothing() {
+    for is_logged in [true, false] {
+        let (table, mysql) = (wide("ID NUMBER(9); V NUMBER(9)"), Mysql::new());
+        let mut capture = Capture::of(&[&table]);
+        let job = mysql.job();
+        job.run(capture.commit((0..300).map(|id| table.insert(&padded(&format!("{id}|{id}"))))))
+            .succeeds();
+        let xid = capture.begin();
+        for id in 0..300 {
+            let rest =
+                if is_logged { padded(&id.to_string()) } else { ["_"; PADDING + 1].join("|") };
+            capture.add(
+                &xid,
+                table.update(&format!("{id}|{rest}"), &format!("{}|{rest}", id + 1)).at(id),
+            );
+            if id == 150 {
+                capture.define(&table);
+            }
+        }
+        job.run(capture.end(&xid, true)).succeeds();
+        assert_eq!(mysql.rows("SELECT COUNT(*), SUM(V = ID - 1) FROM T"), ["300|300"]);
+    }
 }

@@ -52,6 +52,7 @@ fn every_fault_is_listed_with_the_statement_that_fixes_it() {
         ("LOG_MODE", "NOARCHIVELOG"),
         ("SUPPLEMENTAL_LOG_DATA_MIN", "NO"),
         ("FORCE_LOGGING", "NO"),
+        ("VALIDATED", "NOT VALIDATED"),
     ];
     oracle.database().settings.extend(settings);
     oracle.database().denied.insert("FLASHBACK".into());
@@ -64,6 +65,7 @@ fn every_fault_is_listed_with_the_statement_that_fixes_it() {
         "GRANT SELECT, FLASHBACK ON \"SHOP\".\"T\" TO \"CDC\";",
         "RENAME COLUMN \"A_NAME_OF_MORE_THAN_THIRTY_BYTES\"",
         "SHOP.ODD.FLAG is BOOLEAN",
+        "ALTER TABLE \"SHOP\".\"T\" MODIFY PRIMARY KEY VALIDATE;",
     ];
     let warnings =
         ["FORCE LOGGING;", "warning  SHOP.ODD.PLACE is SDO_GEOMETRY", "LOBs and no primary key"];
@@ -100,7 +102,7 @@ fn grants_are_spelt_for_the_kind_of_database() {
 
 #[test]
 fn the_manual_grants_just_the_views_that_a_run_reads() {
-    let (oracle, read) = (with_table(Flavor::NonCdb), Arc::new(Mutex::new(String::new())));
+    let (oracle, read) = (with_table(Flavor::Pdb), Arc::new(Mutex::new(String::new())));
     let noted = read.clone();
     oracle.on_call(move |_, call| {
         noted.lock().unwrap().push_str(&format!("{} ", call.sql.replace(',', " ")));
@@ -111,7 +113,9 @@ fn the_manual_grants_just_the_views_that_a_run_reads() {
     let views: BTreeSet<&str> = read.split(' ').filter(|word| word.contains("V$")).collect();
     for file in ["docs/oracle.md", "tests/oracle-free/setup.sql"] {
         let text = std::fs::read_to_string(in_repository(file)).unwrap().replace("_$", "$");
-        let granted = text.lines().filter_map(|line| line.strip_prefix("GRANT SELECT ON SYS.")?.split(' ').next());
+        let granted = text
+            .lines()
+            .filter_map(|line| line.strip_prefix("GRANT SELECT ON SYS.")?.split(' ').next());
         assert_eq!(BTreeSet::from_iter(granted), views, "{file}");
     }
 }

@@ -136,6 +136,20 @@ fn a_resetlogs_or_another_database_stops_the_run() {
     job.once().stops(&["RESETLOGS", "start over"]);
     oracle.database().dbid = 99;
     job.once().stops(&["DBID 4711", "DBID 99"]);
+
+    let (oracle, job) = started(Flavor::Root, 1, "");
+    oracle.database().pdb_resetlogs = 5000;
+    job.once().stops(&["RESETLOGS at SCN 5000"]);
+}
+
+#[test]
+fn another_tables_partition_may_not_take_a_captured_tables_rows_unseen() {
+    let (oracle, job) = started(Flavor::NonCdb, 1, "");
+    ["ARCHIVE", "STAGE"].into_iter().for_each(|table| oracle.create(table, "ID NUMBER(9)"));
+    oracle.run("ALTER TABLE ARCHIVE EXCHANGE PARTITION P WITH TABLE STAGE");
+    job.once().prints(&[]);
+    oracle.run("ALTER TABLE ARCHIVE EXCHANGE PARTITION P WITH TABLE shop.t");
+    job.once().stops(&["SHOP.T at SCN", "partition DDL"]);
 }
 
 #[test]

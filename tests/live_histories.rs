@@ -144,7 +144,8 @@ impl History {
     }
 
     fn ddl(&mut self, database: &mut Database) {
-        let (table, name) = (self.pick(&["ITEMS", "VISITS", "OTHER"]), format!("X{}", self.steps));
+        let (table, name) =
+            (self.pick(&["ITEMS", "VISITS", "DOCS", "OTHER"]), format!("X{}", self.steps));
         let extra = database.columns(table).into_iter().find(|column| column.starts_with('X'));
         let statement = match (self.random.u8(..8), extra) {
             (0, _) => format!("TRUNCATE TABLE {table}"),

@@ -224,4 +224,7 @@ fn a_lob_is_read_again_where_the_redo_lacks_it_and_it_is_needed() {
     ];
     assert_eq!(news(&plain), [&["+U DOCS  ID=1  N=2"], &later[..]].concat());
     assert_eq!(news(&filtered), [&[r#"+U DOCS  ID=1  N=2  BODY="text""#], &later[..]].concat());
+    oracle.run("UPDATE DOCS SET BODY = 'from before the DDL'");
+    oracle.run("ALTER TABLE DOCS ADD (M NUMBER(9))");
+    assert_eq!(news(&plain), [r#"+U DOCS  ID=2  N=2  BODY="from before the DDL""#]);
 }

@@ -49,7 +49,7 @@ fn examine(parts: Parts, mode: &'static str, findings: &mut Findings) -> Result<
         (tables.shapes, tables.complete) = source.tables();
         if let Some(opening) = findings.note(standing.seek(&mut *source)) {
             tables.opening = opening;
-            let checked = source.check(findings);
+            let checked = if is_in_use { Ok(()) } else { source.check(findings) };
             findings.note(checked);
         }
     }

@@ -179,8 +179,10 @@ impl Pipeline<'_> {
         let from = if checkpoint.mark.is_some() { "its checkpoint" } else { "the beginning" };
         info!("{name} starts from {from}");
 
-        let demands =
-            Demands { once: options.once, whole: chain.selectors(), primed: chain.primed.clone() };
+        // Later, a new stateful transform is refused.
+        let primed =
+            if checkpoint.mark.is_none() { chain.primed.clone() } else { Default::default() };
+        let demands = Demands { once: options.once, whole: chain.selectors(), primed };
         let (reporter, reports) = mpsc::channel();
         let names = router.routes().iter().map(|route| route.name.clone()).collect();
         let workers = Workers::start(runtime.handle().clone(), reporter, chain, router, sinks)?;

@@ -1,8 +1,6 @@
 //! Decodes a committed transaction into changes of whole rows, with their LOBs put together.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fmt;
-use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use plugin_sdk::TableName;
@@ -16,9 +14,11 @@ use super::redo::lob::{self as plsql, Call, Locator};
 use super::redo::{Literal, Pairs, dml};
 use super::reorder::same_row;
 use super::row::Operation;
+use super::stop::stop;
 use super::table::Table;
 use super::value;
-use crate::START_OVER;
+
+const RAW_LOB: &str = "a LOB cannot be read without the dictionary of its time";
 
 /// A change's index and a column's.
 type Cell = (usize, usize);
@@ -46,27 +46,6 @@ pub fn decode<'t>(
         });
     }
     Ok((builder.changes, builder.values))
-}
-
-/// A change that cannot be delivered.
-#[derive(Debug)]
-pub struct Undeliverable {
-    pub table: TableName,
-    /// With the table and the SCN.
-    pub cause: String,
-}
-
-impl fmt::Display for Undeliverable {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}. To get past this change, {START_OVER}", self.cause)
-    }
-}
-
-impl std::error::Error for Undeliverable {}
-
-pub fn stop(table: &Table, scn: u64, cause: &anyhow::Error) -> anyhow::Error {
-    let table = table.shape.name.clone();
-    Undeliverable { cause: format!("{table} at SCN {scn}: {cause:#}"), table }.into()
 }
 
 #[derive(Default)]
@@ -136,11 +115,16 @@ impl<'t> Builder<'t> {
         self.apply_unlocated()?;
         let cell = self.locate(entry.lob_locator().context(cause)?, entry, storage)?;
         self.locator = Some((cell, false));
-        for (column, _) in entry.table.fields.iter().enumerate().filter(|(_, own)| own.out_of_line)
-        {
-            self.lobs.insert((cell.0, column), Lob::new(is_binary(&entry.table, column), None)?);
+        self.forget_lobs(cell.0, cause)
+    }
+
+    /// Has all of a change's LOBs read again.
+    fn forget_lobs(&mut self, index: usize, cause: &str) -> Result<()> {
+        let Change { table, gap, .. } = &mut self.changes[index];
+        *gap = Some(cause.into());
+        for (column, _) in table.fields.iter().enumerate().filter(|(_, own)| own.out_of_line) {
+            self.lobs.insert((index, column), Lob::new(is_binary(table, column), None)?);
         }
-        self.changes[cell.0].gap = Some(cause.into());
         Ok(())
     }
 
@@ -191,14 +175,17 @@ impl<'t> Builder<'t> {
             }
             _ => self.push(entry, before, after),
         }
+        let is_raw_lob = |(name, literal): &(&str, Literal)| matches!(table.find(name, 0), Ok(Some(named)) if table.is_raw_lob(&named, literal));
+        if assigned.iter().any(is_raw_lob) {
+            self.forget_lobs(self.changes.len() - 1, RAW_LOB)?;
+        }
         self.place_unlocated(table, &assigned)
     }
 
     /// Whether an UPDATE only gives the LOBs of the INSERT or UPDATE before it.
     fn fills_open_change(&self, table: &Table, before: &Image, assigned: &Pairs) -> bool {
         let is_lob = |name: &str| matches!(table.find(name, 0), Ok(Some(named)) if table.fields[named.index].out_of_line);
-        let open =
-            self.changes.last().filter(|last| self.is_open && std::ptr::eq(&*last.table, table));
+        let open = self.changes.last().filter(|last| self.is_open && last.table.is(table));
         let same_row = |after: &Image| {
             self.values.identity(table, after) == self.values.identity(table, before)
         };
@@ -248,29 +235,36 @@ impl<'t> Builder<'t> {
     /// Finds the change that a locator's writes belong to, or makes an update for them.
     fn locate(&mut self, locator: Locator, entry: &Entry, storage: &Storage) -> Result<Cell> {
         let table = &entry.table;
-        let named = table
-            .find(locator.column, 0)?
-            .filter(|named| !named.raw && table.fields[named.index].out_of_line);
-        let column = named
-            .with_context(|| format!("the redo writes to {} as to a LOB", locator.column))?
-            .index;
+        let named =
+            table.find(locator.column, 0)?.filter(|named| table.fields[named.index].out_of_line);
+        let named =
+            named.with_context(|| format!("the redo writes to {} as to a LOB", locator.column))?;
         let row = self.values.conditions(table, locator.row, storage)?;
+        let index = self.change_of(row, named.index, entry)?;
+        if named.raw {
+            self.forget_lobs(index, RAW_LOB)?;
+        }
+        Ok((index, named.index))
+    }
+
+    fn change_of(&mut self, row: Image, column: usize, entry: &Entry) -> Result<usize> {
+        let table = &entry.table;
         self.values.check_identifies(table, &row)?;
         let identity = (table.shape.name.clone(), self.values.identity(table, &row));
         let latest = self.holders.get(&identity).map(|holders| holders.last().copied());
         match latest {
-            Some(Some(index)) if !Arc::ptr_eq(&self.changes[index].table, table) => {}
-            Some(Some(index)) if index + 1 == self.changes.len() => return Ok((index, column)),
+            Some(Some(index)) if !self.changes[index].table.is(table) => {}
+            Some(Some(index)) if index + 1 == self.changes.len() => return Ok(index),
             // Without a key it could be any of several equal rows.
             _ if table.key.is_empty() => {}
-            Some(Some(index)) => return Ok((index, column)),
+            Some(Some(index)) => return Ok(index),
             Some(None) => bail!("the redo writes a LOB of a row that is gone"),
             None => {}
         }
         let mut after = row.clone();
         after[column] = None;
         self.push(entry, Some(row), Some(after));
-        Ok((self.changes.len() - 1, column))
+        Ok(self.changes.len() - 1)
     }
 
     fn call(&mut self, call: Call<'t>, entry: &Entry, storage: &Storage) -> Result<()> {
@@ -287,7 +281,7 @@ impl<'t> Builder<'t> {
             }
             (call, Some((cell, goes_on))) if self.unlocated.is_empty() && (goes_on || !begins) => {
                 ensure!(
-                    Arc::ptr_eq(&self.changes[cell.0].table, &entry.table),
+                    self.changes[cell.0].table.is(&entry.table),
                     "a LOB write follows another table's locator"
                 );
                 self.apply(cell, &call)?;
@@ -304,6 +298,9 @@ impl<'t> Builder<'t> {
     }
 
     fn apply(&mut self, cell: Cell, call: &Call) -> Result<()> {
+        if self.changes[cell.0].gap.is_some() {
+            return Ok(());
+        }
         let mut lob = match self.lobs.remove(&cell) {
             Some(lob) => lob,
             None => self.lob_before_writes(cell)?,

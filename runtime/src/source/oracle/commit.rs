@@ -6,18 +6,19 @@ use std::collections::BTreeSet;
 use anyhow::{Result, anyhow};
 use plugin_sdk::TableName;
 
-use super::changes::{self, stop};
+use super::changes;
 use super::decoder::Committed;
 use super::entries::Entry;
 use super::events::EventWriter;
-use super::image::{Change, Values};
+use super::image::{Change, Image, Values};
 use super::net::NetChanges;
 use super::raw::Storage;
 use super::reorder::{may_clash, reorder};
 use super::reread::{Rereader, complete};
 use super::row::Operation;
 use super::spill::Spill;
-use super::table::Table;
+use super::stop::stop;
+use super::table::{Field, Table};
 
 /// By declared widths and not by the text, which DDL can change between two readings of the redo.
 /// A restart counts on the same pieces.
@@ -30,6 +31,11 @@ const LONGEST_PIECE_BYTES: usize = 4 * PIECE_BYTES;
 pub trait Recipient: Rereader {
     /// False where a snapshot holds this transaction's changes to the table.
     fn takes(&self, table: &Table) -> bool;
+
+    /// False where it has counted this transaction's changes as they come in one piece.
+    fn takes_pieces(&self) -> bool {
+        true
+    }
 
     /// Comes before each change, and says whether an earlier run has sent it.
     fn has(&mut self, table: &Table) -> Result<bool>;
@@ -70,7 +76,8 @@ impl<R: Recipient> Delivery<'_, R> {
             let cause = undo.fault.map_or(lost, |fault| fault.cause());
             return Err(stop(&undo.table, undo.scn, &anyhow!(cause)));
         }
-        let mut piece = Pieces::new(self.commit, true).next(self.recipient)?;
+        let mut piece =
+            Pieces::new(self.commit, self.recipient.takes_pieces()).next(self.recipient)?;
         if piece.entries.is_empty() {
             return Ok(());
         }
@@ -83,11 +90,20 @@ impl<R: Recipient> Delivery<'_, R> {
             }
         }
         let (changes, mut values) = piece.decode(self.storage)?;
-        reorder(changes, &values)?.into_iter().try_for_each(|change| self.send(change, &mut values))
+        let changes = reorder(changes, &values)?;
+        // Before any of it is sent.
+        for Change { table, gap, scn, after, .. } in &changes {
+            if let Some(gap) =
+                gap.as_ref().filter(|_| after.is_some() && !self.recipient.can_reread(table))
+            {
+                return Err(stop(table, *scn, &anyhow!("{gap}")));
+            }
+        }
+        changes.into_iter().try_for_each(|change| self.send(change, &mut values))
     }
 
     /// The tables in which two rows may have had one key. `None` where the pieces depend on each
-    /// other's LOBs, and nothing can read those again.
+    /// other for values that nothing can read again.
     fn survey(&mut self) -> Result<Option<BTreeSet<TableName>>> {
         let (mut pieces, mut suspects) = (Pieces::new(self.commit, true), BTreeSet::new());
         let is_plain = |entry: &Entry| {
@@ -101,8 +117,14 @@ impl<R: Recipient> Delivery<'_, R> {
                 for change in &changes {
                     let suspect = may_clash(change, &values);
                     suspects.extend(suspect.then(|| change.table.shape.name.clone()));
-                    let needs_lobs = change.gap.is_some() || (suspect && change.table.has_lobs());
-                    if needs_lobs && !self.recipient.can_reread(&change.table) {
+                    let can_reread = self.recipient.can_reread(&change.table);
+                    let is_lost = |(field, value): (&Field, &Option<_>)| {
+                        value.is_none() && !(field.out_of_line && can_reread)
+                    };
+                    let lacks = |after: &Image| change.table.fields.iter().zip(after).any(is_lost);
+                    let moves_in_part =
+                        change.moves(&values) && change.after.as_ref().is_some_and(lacks);
+                    if moves_in_part || (change.gap.is_some() && !can_reread) {
                         return Ok(None);
                     }
                 }

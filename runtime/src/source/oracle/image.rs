@@ -26,6 +26,18 @@ pub struct Change {
     pub gap: Option<Arc<str>>,
 }
 
+impl Change {
+    /// Whether it gives a row another key.
+    pub fn moves(&self, values: &Values) -> bool {
+        self.before.as_ref().zip(self.after.as_ref()).is_some_and(|(before, after)| {
+            self.table
+                .key
+                .iter()
+                .any(|index| values.get(before, *index) != values.get(after, *index))
+        })
+    }
+}
+
 #[derive(Default)]
 pub struct Values {
     json: String,
@@ -84,6 +96,7 @@ impl Values {
                     table.warn_unsupported(named.index);
                     None
                 }
+                _ if table.is_raw_lob(&named, literal) => None,
                 Literal::Bytes(bytes) if named.raw => {
                     Some(self.add(|out| raw::write(kind, bytes, storage, out)))
                 }

@@ -26,6 +26,7 @@ mod reread;
 mod row;
 mod settings;
 mod spill;
+mod stop;
 mod table;
 mod transaction;
 mod value;

@@ -60,7 +60,7 @@ impl NetChanges {
         transaction.set_durability(Durability::None)?;
         let mut keys = transaction.open_table(KEYS)?;
         for change in changes {
-            let known = self.tables.iter().position(|(own, _)| Arc::ptr_eq(own, &change.table));
+            let known = self.tables.iter().position(|(own, _)| own.is(&change.table));
             let number = known.unwrap_or_else(|| {
                 self.tables.push((change.table.clone(), false));
                 self.tables.len() - 1
@@ -72,8 +72,8 @@ impl NetChanges {
     }
 
     /// Whether the table's changes come from here.
-    pub fn replaces(&self, table: &Arc<Table>) -> bool {
-        self.tables.iter().any(|(own, clashed)| *clashed && Arc::ptr_eq(own, table))
+    pub fn replaces(&self, table: &Table) -> bool {
+        self.tables.iter().any(|(own, clashed)| *clashed && own.is(table))
     }
 
     pub fn for_each(self, mut take: impl FnMut(Change, &mut Values) -> Result<()>) -> Result<()> {

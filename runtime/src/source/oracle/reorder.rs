@@ -6,8 +6,8 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::{Result, anyhow};
 use plugin_sdk::TableName;
 
-use super::changes::stop;
 use super::image::{Change, Image, Values};
+use super::stop::stop;
 
 pub fn reorder(mut changes: Vec<Change>, values: &Values) -> Result<Vec<Change>> {
     let suspects = changes.iter().filter(|change| may_clash(change, values));
@@ -25,14 +25,8 @@ pub fn reorder(mut changes: Vec<Change>, values: &Values) -> Result<Vec<Change>>
 
 /// Whether the change may take a key that another row still has.
 pub fn may_clash(change: &Change, values: &Values) -> bool {
-    match (&change.before, &change.after) {
-        (None, None) => false,
-        _ if change.table.definition.key_deferrable => true,
-        (Some(before), Some(after)) => {
-            change.table.key.iter().any(|i| values.get(before, *i) != values.get(after, *i))
-        }
-        _ => false,
-    }
+    let is_truncate = change.before.is_none() && change.after.is_none();
+    change.moves(values) || (change.table.definition.key_deferrable && !is_truncate)
 }
 
 fn key(change: &Change, image: &Option<Image>, values: &Values) -> Option<String> {

@@ -32,6 +32,9 @@ struct Place {
     /// How many events of the next line, a commit, have gone by, and under which `tables`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     within: Option<(usize, String)>,
+    /// Those were counted with a large transaction cut into pieces, which orders them otherwise.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    in_pieces: bool,
 }
 
 pub struct Replay {
@@ -76,6 +79,7 @@ struct Progress {
 struct Listener<'l> {
     scn: u64,
     count: usize,
+    in_pieces: bool,
     cuts: &'l BTreeMap<TableName, u64>,
     lobs: &'l BTreeMap<TableName, HashMap<String, Option<String>>>,
     progress: &'l mut Progress,
@@ -151,17 +155,17 @@ impl Source for Replay {
     }
 
     fn seek(&mut self, position: &Position) -> Result<Vec<Shape>> {
-        let Place { lines, digest, within } = Place::deserialize(position)?;
+        let Place { lines, digest, within, in_pieces } = Place::deserialize(position)?;
         while self.playback.progress.place.lines < lines && self.step(None)? {}
         ensure!(
-            self.playback.progress.place == Place { lines, digest, within: None },
+            self.playback.progress.place == Place { lines, digest, ..Place::default() },
             another_capture(&self.file)
         );
         ensure!(
             within.as_ref().is_none_or(|(_, tables)| *tables == self.playback.progress.tables),
             "the last run ended within a transaction; run once more with the source's `tables` as they were"
         );
-        self.playback.progress.place.within = within;
+        self.playback.progress.place = Place { lines, digest, within, in_pieces };
         Ok(self.playback.player.decoder.catalog.shapes())
     }
 
@@ -247,8 +251,9 @@ impl Playback {
                         .transpose()?;
                     if let Some((commit, lobs)) = commit.zip(lobs.as_ref()) {
                         let Self { player, cuts, progress, .. } = self;
+                        let (scn, in_pieces) = (commit.scn, progress.counts_in_pieces(outlet)?);
                         let mut listener =
-                            Listener { scn: commit.scn, count: 0, cuts, lobs, progress, outlet };
+                            Listener { scn, count: 0, in_pieces, cuts, lobs, progress, outlet };
                         player.deliver(&commit, &mut listener)?;
                     }
                 }
@@ -256,7 +261,7 @@ impl Playback {
         }
         let Place { lines, digest, .. } = self.progress.place;
         self.progress.place =
-            Place { lines: lines + 1, digest: xxh3_64_with_seed(line, digest), within: None };
+            Place { lines: lines + 1, digest: xxh3_64_with_seed(line, digest), ..Place::default() };
         Ok(())
     }
 
@@ -294,6 +299,14 @@ impl Playback {
 }
 
 impl Progress {
+    /// False where the position or a sink stands within the next commit, as counted in one piece.
+    fn counts_in_pieces(&self, outlet: &Outlet) -> Result<bool> {
+        let landmark = outlet.landmark().map(Place::deserialize).transpose()?;
+        let mut places = landmark.iter().chain([&self.place]);
+        Ok(!places
+            .any(|own| own.lines == self.place.lines && own.within.is_some() && !own.in_pieces))
+    }
+
     /// Ends the batch at a landmark, or, with none ahead, where that is `wanted`.
     fn end_batch_if(&mut self, wanted: bool, outlet: &mut Outlet) -> Result<()> {
         let ends = outlet.landmark().map_or(Ok(wanted), |landmark| {
@@ -312,6 +325,10 @@ impl Recipient for Listener<'_> {
         self.cuts.get(&table.shape.name).is_none_or(|cut| self.scn > *cut)
     }
 
+    fn takes_pieces(&self) -> bool {
+        self.in_pieces
+    }
+
     fn has(&mut self, _: &Table) -> Result<bool> {
         let gone_by = self.progress.place.within.as_ref().map_or(0, |(events, _)| *events);
         self.count += 1;
@@ -323,6 +340,7 @@ impl Recipient for Listener<'_> {
 
     fn send(&mut self, _: &Table, event: Option<&str>) -> Result<()> {
         event.map(|event| self.outlet.change(event)).transpose()?;
+        self.progress.place.in_pieces = self.in_pieces;
         match &mut self.progress.place.within {
             Some((events, _)) => *events = self.count,
             none => *none = Some((self.count, self.progress.tables.clone())),

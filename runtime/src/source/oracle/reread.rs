@@ -2,8 +2,8 @@
 
 use anyhow::{Result, anyhow};
 
-use super::changes::stop;
 use super::image::{Change, Values};
+use super::stop::stop;
 use super::table::Table;
 
 pub enum Reread {
@@ -33,16 +33,13 @@ pub fn complete(
     values: &mut Values,
     rereader: &mut impl Rereader,
 ) -> Result<Option<Change>> {
-    let table = &*change.table;
+    let (table, moves) = (&*change.table, change.moves(values));
     let Some(after) = change.after.as_mut().filter(|_| change.gap.is_some() || table.has_lobs())
     else {
         return Ok(Some(change));
     };
     let lacks = table.fields.iter().zip(&*after).any(|(own, at)| own.out_of_line && at.is_none());
-    let moves = |before| values.identity(table, before) != values.identity(table, after);
-    let wanted = change.gap.is_some()
-        || (lacks
-            && (change.before.as_ref().is_some_and(moves) || rereader.needs_whole_rows(table)));
+    let wanted = change.gap.is_some() || (lacks && (moves || rereader.needs_whole_rows(table)));
     let mut found = Reread::Unknown;
     if wanted && rereader.can_reread(table) {
         let key = table.key.iter().map(|index| values.get(after, *index).unwrap_or("null"));

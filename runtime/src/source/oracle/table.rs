@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use super::column::{ColumnDefinition, OracleType};
+use super::redo::Literal;
 
 /// What a change takes besides its columns.
 const CHANGE_BYTES: usize = 300;
@@ -158,6 +159,19 @@ impl Table {
                 self.shape.name
             )
         });
+    }
+
+    /// A definition is also renewed for what leaves its columns alone, such as a new partition.
+    pub fn is(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other) || self.shape == other.shape
+    }
+
+    /// Whether the value is a LOB in Oracle's internal form, which may be no more than its locator.
+    pub fn is_raw_lob(&self, named: &Named, literal: &Literal) -> bool {
+        let Field { kind, extended, .. } = self.fields[named.index];
+        let is_lob =
+            extended || matches!(kind, OracleType::Clob | OracleType::Blob | OracleType::Xml);
+        named.raw && is_lob && matches!(literal, Literal::Bytes(_))
     }
 
     pub fn has_lobs(&self) -> bool {

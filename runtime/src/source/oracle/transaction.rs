@@ -114,7 +114,13 @@ impl Transaction {
                 None if undo.operation == Operation::Delete => self.insert_undone_by(&undo),
                 last => last.map(|last| last..last + 1),
             };
-            if cancelled.is_some() || !self.entries.reload()? {
+            // Twice as many each time, since each search begins at the end again.
+            let searched = self.entries.len();
+            while cancelled.is_none()
+                && self.entries.len() <= 2 * searched
+                && self.entries.reload()?
+            {}
+            if self.entries.len() == searched {
                 break cancelled;
             }
         };

@@ -28,11 +28,12 @@ pub struct Database {
     pub scn: u64,
     pub dbid: u64,
     pub resetlogs: u64,
+    pub pdb_resetlogs: u64,
     /// No flashback reaches below this.
     pub undo_from: u64,
     /// Views, tables and `DBMS_LOGMNR`, as far as the user may not use them; `FLASHBACK` too.
     pub denied: BTreeSet<String>,
-    /// Columns of `V$DATABASE` that are not as a source needs them.
+    /// Columns of `V$DATABASE`, and `VALIDATED` of primary keys, that are not as a source needs them.
     pub settings: BTreeMap<&'static str, &'static str>,
     /// Whether the next transactions hold their redo back, until they end or the log switches.
     pub holds_redo_back: bool,

@@ -43,6 +43,8 @@ impl Database {
             ("ALTER", ["RENAME", "COLUMN", old, "TO", new]) => {
                 columns[position(old)].name = bare(new)
             }
+            // Only its redo is modelled.
+            ("ALTER", ["EXCHANGE", "PARTITION", ..]) => {}
             ("ALTER", ["RENAME", "TO", new]) => table.name = bare(new),
             _ => panic!("the double does not know {sql}"),
         }

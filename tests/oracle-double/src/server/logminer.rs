@@ -105,15 +105,19 @@ impl LogMiner {
         if was_idle { Err(error(1307, "no LogMiner session is currently active")) } else { Ok(()) }
     }
 
-    /// `LOW_SCN` and `STATUS`. A log that is missing between two others has status 4.
+    /// `LOW_SCN` and `STATUS`, which is 1 for the first log and 4 for one missing between others.
     pub fn logs(&self, database: &Database) -> Vec<Vec<Value>> {
         let status = |(own, _, log): (File, &Thread, &Log)| {
             let has = |fits: &dyn Fn(usize) -> bool| {
                 self.files.iter().any(|file| file.thread == own.thread && fits(file.index))
             };
             let is_within = has(&|index| index <= own.index) && has(&|index| index >= own.index);
+            let is_first = !has(&|index| index < own.index);
             is_within.then(|| {
-                values![log.first, if has(&|index| index == own.index) { 0_u64 } else { 4 }]
+                values![
+                    log.first,
+                    if has(&|index| index == own.index) { u64::from(is_first) } else { 4 }
+                ]
             })
         };
         all_logs(database).filter_map(status).collect()

@@ -86,6 +86,10 @@ pub fn dynamic(database: &Database, name: &str) -> Option<View> {
                 setting("FORCE_LOGGING", "YES")
             ]],
         ),
+        "V$PDB_INCARNATION" if !matches!(database.flavor, Flavor::Release11 | Flavor::NonCdb) => (
+            "CON_ID, STATUS, END_RESETLOGS_SCN",
+            vec![values!["3", "CURRENT", database.pdb_resetlogs], values!["3", "ORPHAN", u64::MAX]],
+        ),
         "V$THREAD" => {
             let row = |thread: &Thread| {
                 let written =
@@ -223,6 +227,9 @@ pub fn catalog(database: &Database, name: &str, in_root: bool) -> Option<View> {
             let rows = tables().map(|table| row(SCHEMA, &table.name)).chain([row("SYS", "DUAL")]);
             ("OWNER, TABLE_NAME, TEMPORARY, SECONDARY, NESTED, DROPPED, IOT_NAME", rows.collect())
         }
+        "ALL_INDEXES" => {
+            ("OWNER, INDEX_NAME, INDEX_TYPE, TABLE_OWNER, TABLE_NAME, UNIQUENESS", Vec::new())
+        }
         "ALL_EXTERNAL_TABLES" => ("OWNER, TABLE_NAME", Vec::new()),
         "ALL_OBJECTS" => {
             // Its seconds are too coarse to tell one statement from the next.
@@ -249,11 +256,13 @@ pub fn catalog(database: &Database, name: &str, in_root: bool) -> Option<View> {
                     "P",
                     &*table.name,
                     "ENABLED",
-                    "NOT DEFERRABLE"
+                    "NOT DEFERRABLE",
+                    database.settings.get("VALIDATED").copied().unwrap_or("VALIDATED"),
+                    "PK"
                 ]
             };
             (
-                "OWNER, CONSTRAINT_NAME, CONSTRAINT_TYPE, TABLE_NAME, STATUS, DEFERRABLE",
+                "OWNER, CONSTRAINT_NAME, CONSTRAINT_TYPE, TABLE_NAME, STATUS, DEFERRABLE, VALIDATED, INDEX_NAME",
                 keyed().map(row).collect(),
             )
         }

@@ -50,7 +50,7 @@ impl Server {
     /// Says whether all can be read.
     pub fn check_views(&self, link: &Link, findings: &mut Findings) -> Result<bool> {
         let mut fixes = Vec::new();
-        for view in VIEWS {
+        for view in VIEWS.into_iter().chain(self.has_pdb().then_some("V$PDB_INCARNATION")) {
             match link.rows::<u8>(&*format!("SELECT 1 FROM {view} WHERE 1 = 0")) {
                 Err(error) if has_code(&error, &NOT_GRANTED) => {
                     fixes.push(self.grant_on_sys("SELECT", &view.replace('$', "_$")));
@@ -86,10 +86,7 @@ impl Server {
             "SELECT COUNT(*) FROM V$ARCHIVE_DEST_STATUS WHERE STATUS = 'VALID' AND TYPE = 'LOCAL'",
         )?;
         let faults = findings.faults().count();
-        let in_root = match self.container {
-            Container::Root(_) | Container::Pdb(_) if !self.is_rds => "-- In CDB$ROOT\n",
-            _ => "",
-        };
+        let in_root = if self.has_pdb() && !self.is_rds { "-- In CDB$ROOT\n" } else { "" };
         let fix =
             |own: &str, rds: &str| format!("{in_root}{}", if self.is_rds { rds } else { own });
         if open_mode != "READ WRITE" {
@@ -144,6 +141,12 @@ impl Server {
         let logged: BTreeSet<(String, String)> = BTreeSet::from_iter(link.rows(
             "SELECT OWNER, TABLE_NAME FROM ALL_LOG_GROUPS WHERE LOG_GROUP_TYPE = 'ALL COLUMN LOGGING'",
         )?);
+        let unproven: BTreeSet<(String, String)> = BTreeSet::from_iter(link.rows(
+            "SELECT C.OWNER, C.TABLE_NAME FROM ALL_CONSTRAINTS C WHERE C.CONSTRAINT_TYPE = 'P' \
+             AND C.STATUS = 'ENABLED' AND C.VALIDATED <> 'VALIDATED' AND NOT EXISTS (SELECT 1 \
+             FROM ALL_INDEXES I WHERE I.TABLE_OWNER = C.OWNER AND I.INDEX_NAME = C.INDEX_NAME \
+             AND I.UNIQUENESS = 'UNIQUE')",
+        )?);
         let (scn, mut faulty) = (link.now()?.0, BTreeSet::new());
         let inside =
             self.tenant().map(|pdb| format!("ALTER SESSION SET CONTAINER = {};\n", quote(pdb)));
@@ -151,7 +154,14 @@ impl Server {
         for table in tables {
             let (name, faults) = (table.name(), findings.faults().count());
             let quoted = quote_table(&name);
-            if logs_all != "YES" && !logged.contains(&(name.schema.clone(), name.table.clone())) {
+            let pair = (name.schema.clone(), name.table.clone());
+            if unproven.contains(&pair) {
+                findings.fault(
+                    format!("the primary key of {name} is not validated, so rows may share a key"),
+                    &format!("{inside}ALTER TABLE {quoted} MODIFY PRIMARY KEY VALIDATE;"),
+                );
+            }
+            if logs_all != "YES" && !logged.contains(&pair) {
                 findings.fault(
                     format!("{name} does not log whole rows"),
                     &format!(

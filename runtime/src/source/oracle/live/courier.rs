@@ -11,14 +11,14 @@ use super::progress::Within;
 use super::select::Selection;
 use super::staged::Fetched;
 use crate::config::Selector;
-use crate::source::oracle::changes::stop;
 use crate::source::oracle::column::ColumnDefinition;
 use crate::source::oracle::commit::Recipient;
 use crate::source::oracle::reread::{Reread, Rereader};
+use crate::source::oracle::stop::stop;
 use crate::source::oracle::table::Table;
 
 /// The undo is gone, or the table was altered since.
-const NO_FLASHBACK: [u32; 6] = [1555, 1466, 8180, 8181, 22924, 30052];
+const NO_FLASHBACK: [u32; 8] = [1555, 1466, 1410, 8103, 8180, 8181, 22924, 30052];
 /// The column or the table is gone.
 const NO_COLUMN: [u32; 2] = [904, 942];
 

@@ -127,6 +127,15 @@ impl Dictionary {
             tables.entry(row.get(0)?).and_modify(|table| table.columns.push(column));
             Ok(())
         })?;
+        // The redo of an index-organized table has the ids of its index.
+        let indexes = "SELECT T.TABLE_NAME, O.OBJECT_ID FROM ALL_INDEXES T JOIN ALL_OBJECTS O \
+            ON O.OWNER = T.OWNER AND O.OBJECT_NAME = T.INDEX_NAME \
+            WHERE O.OBJECT_TYPE IN ('INDEX', 'INDEX PARTITION') AND T.INDEX_TYPE = 'IOT - TOP' AND";
+        for (name, id) in
+            link.rows::<(String, u64)>(query(indexes, "T.TABLE_NAME", "O.OBJECT_ID"))?
+        {
+            tables.entry(name).and_modify(|table| table.partition_ids.push(id));
+        }
         let keys = "SELECT T.TABLE_NAME, C.COLUMN_NAME, T.DEFERRABLE FROM ALL_CONSTRAINTS T \
             JOIN ALL_CONS_COLUMNS C ON C.OWNER = T.OWNER AND C.CONSTRAINT_NAME = T.CONSTRAINT_NAME \
             WHERE T.CONSTRAINT_TYPE = 'P' AND T.STATUS = 'ENABLED' AND";
@@ -141,6 +150,7 @@ impl Dictionary {
         let mut tables: Vec<TableDefinition> = tables.into_values().collect();
         tables.retain(|table| table.object_id.is_some() && !table.columns.is_empty());
         for table in &mut tables {
+            table.partition_ids.sort_unstable();
             // The redo has no value for a key on a virtual column.
             let is_stored = |name: &String| {
                 table.columns.iter().any(|own| own.column_name == *name && own.is_captured())

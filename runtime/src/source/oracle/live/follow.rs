@@ -12,8 +12,9 @@ use super::ledger::Copy;
 use super::staged::Fetched;
 use super::stream::Stream;
 use crate::source::oracle::catalog::Defined;
-use crate::source::oracle::changes::stop;
+use crate::source::oracle::entries::Fault;
 use crate::source::oracle::redo::ddl::{self, Alteration, Ddl};
+use crate::source::oracle::stop::stop;
 use crate::source::oracle::table::{Table, TableDefinition};
 
 /// DDL that may change a captured table's definition.
@@ -33,6 +34,14 @@ impl Stream<'_> {
         // Only names and keywords count. For a captured table the decoder refuses other bytes.
         let sql = String::from_utf8_lossy(row.sql_redo).into_owned();
         let alterations = if let Ddl::Alters(own) = ddl::classify(&sql) { Some(own) } else { None };
+        if let Some((schema, name)) = ddl::exchanged_table(&sql)
+            && let Some(other) =
+                player.decoder.catalog.get(schema.as_deref().unwrap_or(row.seg_owner), &name)
+            && let Some(note) = self.out.ledger.notes().get(&other.shape.name)
+            && note.cut.is_some_and(|cut| scn > cut)
+        {
+            return Err(stop(other, row.scn, &anyhow!(Fault::PartitionDdl.cause())));
+        }
         let Some(table) = player.decoder.catalog.table_of(&row.heading()).cloned() else {
             let renames =
                 alterations.iter().flatten().any(|own| matches!(own, Alteration::RenameTable(_)));

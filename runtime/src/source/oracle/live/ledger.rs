@@ -28,6 +28,8 @@ pub struct Note {
     pub copy: Option<Copy>,
     /// Up to this SCN an update may find no row in the targets, so it must carry its LOBs.
     pub whole_until: u64,
+    /// The first run neither copied it nor loaded it into the plugins.
+    pub is_unread: bool,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -82,8 +84,16 @@ impl Ledger {
         let name = definition.name();
         let copy = Some(Copy { empties: self.departed.remove(&name), ..Copy::default() });
         let (past, partitions_at) = (Past::default(), known_at);
-        let note =
-            Note { definition, past, known_at, partitions_at, cut: None, copy, whole_until: 0 };
+        let note = Note {
+            definition,
+            past,
+            known_at,
+            partitions_at,
+            cut: None,
+            copy,
+            whole_until: 0,
+            is_unread: false,
+        };
         self.notes.insert(name.clone(), note);
         self.changed.insert(name);
     }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use oracle::sql_type::InnerValue;
 use oracle::{Connection, Row, RowValue, Statement};
+use serde::{Deserialize, Serialize};
 use tracing::debug;
 
 use super::faults::{Action, Doubt, Patience};
@@ -32,8 +33,14 @@ pub struct Link {
     pub opened: Instant,
 }
 
-/// `DBID` and `RESETLOGS_CHANGE#`.
-pub type Incarnation = (u64, u64);
+/// Which history of which database a position belongs to.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Incarnation {
+    pub dbid: u64,
+    resetlogs: u64,
+    /// A PDB has its own, after a flashback or a recovery to a point in time.
+    pdb_resetlogs: Option<u64>,
+}
 
 /// Connects when it is first used, and again after a fault.
 pub struct Session {
@@ -45,6 +52,7 @@ pub struct Session {
     link: Option<Link>,
     /// Before that, an outage is an error.
     pub under_way: bool,
+    pub in_pdb: bool,
 }
 
 impl Link {
@@ -80,8 +88,15 @@ impl Link {
         self.row("SELECT CURRENT_SCN, TO_CHAR(SYSDATE, 'YYYY-MM-DD HH24:MI:SS') FROM V$DATABASE")
     }
 
-    pub fn incarnation(&self) -> Result<Incarnation> {
-        self.row("SELECT DBID, RESETLOGS_CHANGE# FROM V$DATABASE")
+    pub fn incarnation(&self, in_pdb: bool) -> Result<Incarnation> {
+        let (dbid, resetlogs) = self.row("SELECT DBID, RESETLOGS_CHANGE# FROM V$DATABASE")?;
+        let own = "SELECT COALESCE(MAX(END_RESETLOGS_SCN), 0) FROM V$PDB_INCARNATION \
+            WHERE STATUS = 'CURRENT' AND CON_ID = SYS_CONTEXT('USERENV', 'CON_ID')";
+        Ok(Incarnation {
+            dbid,
+            resetlogs,
+            pdb_resetlogs: in_pdb.then(|| self.row(own)).transpose()?,
+        })
     }
 
     fn prepare(&self, sql: &Sql, array: u32) -> Result<Statement> {
@@ -105,24 +120,32 @@ pub fn bytes(row: &Row, index: usize) -> Result<&[u8]> {
 
 pub fn check_incarnation(known: Incarnation, found: Incarnation) -> Result<()> {
     ensure!(
-        known.0 == found.0,
+        known.dbid == found.dbid,
         "`connect` now leads to another database, with DBID {}. Go back to the one with DBID {}, \
          or {START_OVER}",
-        found.0,
-        known.0
+        found.dbid,
+        known.dbid
     );
     ensure!(
-        known.1 == found.1,
+        known.resetlogs == found.resetlogs
+            && found.pdb_resetlogs.is_none_or(|own| Some(own) == known.pdb_resetlogs),
         "the database was opened with RESETLOGS at SCN {}, which may have undone changes that the \
          targets have; {START_OVER}",
-        found.1
+        found.resetlogs.max(found.pdb_resetlogs.unwrap_or(0))
     );
     Ok(())
 }
 
 impl Session {
     pub fn new(login: Login) -> Self {
-        Self { login, container: None, incarnation: Arc::default(), link: None, under_way: false }
+        Self {
+            login,
+            container: None,
+            incarnation: Arc::default(),
+            link: None,
+            under_way: false,
+            in_pdb: false,
+        }
     }
 
     /// Another session with the same database, inside `container` or else in this one's.
@@ -133,6 +156,7 @@ impl Session {
             incarnation: self.incarnation.clone(),
             link: None,
             under_way: self.under_way,
+            in_pdb: self.in_pdb,
         }
     }
 
@@ -179,7 +203,7 @@ impl Session {
         SETTINGS.into_iter().try_for_each(|setting| link.run(setting))?;
         // A RESETLOGS or a failover ends every session, so this sees them all.
         if let Some(known) = self.incarnation.get() {
-            check_incarnation(*known, link.incarnation()?)?;
+            check_incarnation(*known, link.incarnation(self.in_pdb)?)?;
         }
         Ok(link)
     }

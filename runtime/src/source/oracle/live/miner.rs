@@ -157,7 +157,9 @@ impl LogMiner {
                 sql.bind(window.end)
             )
         }))?;
-        let missing = "SELECT MIN(LOW_SCN), COUNT(*) FROM V$LOGMNR_LOGS WHERE STATUS <> 0";
+        // Those three mean to be read, to be read first, and not needed.
+        let missing =
+            "SELECT MIN(LOW_SCN), COUNT(*) FROM V$LOGMNR_LOGS WHERE STATUS NOT IN (0, 1, 2)";
         if let (scn, 1..) = link.row::<(Option<u64>, u64)>(missing)? {
             let scn = scn.unwrap_or(window.start);
             let text = format!("LogMiner lacks a log with the redo from SCN {scn} on");

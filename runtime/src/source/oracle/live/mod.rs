@@ -29,7 +29,7 @@ mod stream;
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use plugin_sdk::{Shape, TableName};
 use serde::Deserialize;
 use tracing::warn;
@@ -98,7 +98,7 @@ impl Source for Live {
     fn seek(&mut self, position: &Position) -> Result<Vec<Shape>> {
         let place = Place::deserialize(position)
             .with_context(|| format!("the position is damaged; {START_OVER}"))?;
-        check_incarnation((self.incarnation.0, place.resetlogs), self.incarnation)?;
+        check_incarnation(place.incarnation, self.incarnation)?;
         (self.place, self.is_first_run) = (Some(place), false);
         let mut shapes = self.parts.player.decoder.catalog.shapes();
         shapes.retain(|shape| !self.fresh.contains(&shape.name));
@@ -129,6 +129,13 @@ impl Live {
     ) -> Result<()> {
         if self.is_first_run {
             self.begin_without_snapshot(demands)?;
+        }
+        let is_unread =
+            |name: &&TableName| self.ledger.notes().get(name).is_some_and(|note| note.is_unread);
+        if let Some(name) = demands.primed.iter().find(is_unread) {
+            bail!(
+                "a transform needs all of {name}, which the first run did not read; {START_OVER}"
+            );
         }
         let Self { mut parts, ledger, review, fresh, place, .. } = self;
         (parts.session.under_way, parts.miner.session.under_way) = (true, true);
@@ -167,6 +174,7 @@ impl Live {
             let note = self.ledger.edit(name)?;
             note.copy =
                 demands.primed.contains(name).then(|| Copy { silent: true, ..Copy::default() });
+            note.is_unread = note.copy.is_none();
             // The targets may lack any row.
             (note.cut, note.whole_until) = (Some(cut), u64::MAX);
             if cut < self.opened_at {

@@ -11,7 +11,7 @@ use super::checks::NOT_GRANTED;
 use super::dictionary::{Dictionary, Stamp};
 use super::faults::{Action, Doubt, has_code, with_remedy};
 use super::ledger::Ledger;
-use super::link::{Link, Session};
+use super::link::{Incarnation, Link, Session};
 use super::miner::{Miner, lost};
 use super::progress::Place;
 use super::review::{Review, newcomers};
@@ -60,6 +60,7 @@ impl Live {
         }
         let (mut session, dictionary) =
             (root.sibling(server.tenant()), Dictionary::new(&server.container));
+        session.in_pdb = server.has_pdb();
         let database = session.persist(|link| server.database(link)).map_err(of_server)?;
         root.hold_to(database.incarnation);
         let can_mine =
@@ -93,7 +94,7 @@ impl Live {
             Player::new(pipeline, settings.tables.clone(), &database.header, memory.folder);
         let player = player.map_err(of_server)?;
         let place =
-            earliest.map(|earliest| first_place(earliest, settings.start, database.incarnation.1));
+            earliest.map(|earliest| first_place(earliest, settings.start, database.incarnation));
         let mut live = Self {
             parts: Parts { settings, server, dictionary, miner, session, player },
             identity: database.identity,
@@ -169,7 +170,7 @@ impl Live {
         }
         let place = self
             .place
-            .get_or_insert_with(|| first_place(self.opened_at, settings.start, self.incarnation.1));
+            .get_or_insert_with(|| first_place(self.opened_at, settings.start, self.incarnation));
         let start = place.start;
         let covered = miner.session.persist(|link| {
             let threads = logs::list(link, start)?;
@@ -245,7 +246,7 @@ fn earliest_open_redo(link: &Link) -> Result<u64> {
     Err(Doubt(Action::Retry, text.into()).into())
 }
 
-fn first_place(earliest: u64, start: Start, resetlogs: u64) -> Place {
+fn first_place(earliest: u64, start: Start, incarnation: Incarnation) -> Place {
     let start = if let Start::Scn(scn) = start { scn.min(earliest) } else { earliest };
-    Place { start, resetlogs, ..Place::default() }
+    Place { start, incarnation, ..Place::default() }
 }

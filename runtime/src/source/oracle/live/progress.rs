@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::cursor::Cursor;
+use super::link::Incarnation;
 use super::staged::Fetched;
 use crate::event::Position;
 
@@ -14,7 +15,7 @@ use crate::event::Position;
 pub struct Place {
     /// No transaction that is yet to be delivered has redo below this.
     pub start: u64,
-    pub resetlogs: u64,
+    pub incarnation: Incarnation,
     /// Every commit that one of these covers was delivered. They cannot be merged into one.
     pub marks: Vec<Cursor>,
     /// So were these, given as SCN and XID.

@@ -11,7 +11,7 @@ use tracing::{info, warn};
 use super::Parts;
 use super::dictionary::Stamp;
 use super::layout;
-use super::ledger::Ledger;
+use super::ledger::{Ledger, Note};
 use super::stream::Stream;
 use crate::config::Selector;
 use crate::findings::Findings;
@@ -25,6 +25,8 @@ const GRACE: Duration = Duration::from_secs(2);
 pub struct Review {
     /// With none, the next look is due at once.
     looked: Option<Instant>,
+    /// The SCN of the latest look.
+    looked_at: u64,
     seen: BTreeMap<TableName, Stamp>,
     expected: BTreeMap<TableName, Expected>,
     /// The names that renamed tables have in the catalog, under which LogMiner gives their rows.
@@ -109,6 +111,10 @@ impl Stream<'_> {
         let Parts { session, dictionary, .. } = &mut self.parts;
         let (scn, listing) = session.persist(|link| Ok((link.now()?.0, dictionary.list(link)?)))?;
         self.review.looked = Some(Instant::now());
+        let earlier = std::mem::replace(&mut self.review.looked_at, scn);
+        if self.reached.is_some_and(|reached| reached >= earlier) {
+            self.clear_of_nameless_rows(&listing)?;
+        }
         let has_changed = |name: &&TableName| {
             !self.review.awaits_ddl(name)
                 && listing.get(*name).is_none_or(|stamp| self.review.seen.get(*name) != Some(stamp))
@@ -120,6 +126,24 @@ impl Stream<'_> {
         // A capture cannot mine its open transactions again.
         if self.out.recorder.is_none() {
             self.admit_newcomers(&listing, scn)?;
+        }
+        Ok(())
+    }
+
+    /// A table with no DDL since the last look, which the stream has passed, has lost no partition.
+    fn clear_of_nameless_rows(&mut self, listing: &BTreeMap<TableName, Stamp>) -> Result<()> {
+        let nameless = self.out.progress.place.nameless;
+        let is_cleared = |(name, note): &(&TableName, &Note)| {
+            !note.definition.partition_ids.is_empty()
+                && note.partitions_at < nameless
+                && listing
+                    .get(*name)
+                    .is_some_and(|stamp| self.review.seen.get(*name) == Some(stamp))
+        };
+        let cleared =
+            self.out.ledger.notes().iter().filter(is_cleared).map(|(name, _)| name.clone());
+        for name in cleared.collect::<Vec<_>>() {
+            self.out.ledger.edit(&name)?.partitions_at = nameless;
         }
         Ok(())
     }

@@ -46,6 +46,10 @@ impl Server {
         Ok(choose(container, pdb).map(|container| Self { container, user, is_rds: rds > 0 }))
     }
 
+    pub fn has_pdb(&self) -> bool {
+        matches!(self.container, Container::Root(_) | Container::Pdb(_))
+    }
+
     /// The PDB that other sessions must move into.
     pub fn tenant(&self) -> Option<&str> {
         if let Container::Root(pdb) = &self.container { Some(pdb) } else { None }
@@ -53,10 +57,10 @@ impl Server {
 
     /// `link` is inside the captured container.
     pub fn database(&self, link: &Link) -> Result<Database> {
-        let incarnation = link.incarnation()?;
+        let incarnation = link.incarnation(self.has_pdb())?;
         let (mut name, db_time_zone, server_time_zone): (String, _, _) =
             link.row("SELECT NAME, DBTIMEZONE, TO_CHAR(SYSTIMESTAMP, 'TZH:TZM') FROM V$DATABASE")?;
-        let mut identity = format!("the Oracle database with DBID {}", incarnation.0);
+        let mut identity = format!("the Oracle database with DBID {}", incarnation.dbid);
         if let Container::Root(pdb) | Container::Pdb(pdb) = &self.container {
             let id: u64 = link.row("SELECT SYS_CONTEXT('USERENV', 'CON_DBID') FROM DUAL")?;
             identity = format!("the PDB with DBID {id} in {identity}");

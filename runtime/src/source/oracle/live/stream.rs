@@ -20,8 +20,8 @@ use super::review::Review;
 use super::staged::Fetched;
 use crate::START_OVER;
 use crate::config::Selector;
-use crate::source::oracle::changes::Undeliverable;
 use crate::source::oracle::row::{Operation, Xid};
+use crate::source::oracle::stop::Undeliverable;
 
 /// Between passes, while changes come and while none do.
 const BUSY_PAUSE: Duration = Duration::from_millis(20);
@@ -204,7 +204,8 @@ impl<'o> Stream<'o> {
             let tables = (&*settings.tables.text, &*self.whole);
             let mut courier = Courier::new(row, &mut self.out, session, tables);
             outcome = player.deliver(&commit, &mut courier);
-            if outcome.is_err() {
+            // Either may end the batch before the commit is done.
+            if outcome.is_err() || !statements.is_empty() {
                 courier.note_progress();
             }
         }

@@ -86,6 +86,19 @@ pub fn regroups_partitions(sql: &str) -> bool {
     })
 }
 
+/// The schema, if it is given, and the table that trades its rows with a partition.
+pub fn exchanged_table(sql: &str) -> Option<(Option<String>, String)> {
+    let tokens = tokens(sql);
+    let mut rest = &tokens[tokens.iter().position(|token| token.word() == "EXCHANGE")?..];
+    rest = &rest[rest
+        .windows(2)
+        .position(|pair| (pair[0].word(), pair[1].word()) == ("WITH", "TABLE"))?..];
+    match rest {
+        [_, _, schema, Token::Mark('.'), table, ..] => Some((Some(schema.name()), table.name())),
+        _ => Some((None, rest.get(2)?.name())),
+    }
+}
+
 /// Finds `ADD name … DEFAULT x` and `ADD (name … DEFAULT x, …)`, and identity columns. The
 /// catalog passes over a name that is not of a new column.
 fn added_with_values(clauses: &[Token]) -> Vec<Alteration> {

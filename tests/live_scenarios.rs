@@ -196,6 +196,9 @@ fn rows_between_several_ddl_statements_get_the_columns_of_their_time() {
         "+I T  ID=5  V=3",
         "+I TT  ID=6  V=4",
     ]);
+    oracle.run("INSERT INTO TT VALUES (7, 5)");
+    oracle.run("DROP TABLE TT");
+    job.once().prints(&["+I TT  ID=7  V=5"]);
 }
 
 #[test]

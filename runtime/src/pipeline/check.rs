@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use tokio::runtime::Builder;
+use tracing::subscriber::{self, NoSubscriber};
 
 use super::resume::{self, Standing};
 use super::router::Router;
@@ -45,6 +46,8 @@ fn examine(parts: Parts, mode: &'static str, findings: &mut Findings) -> Result<
         opened => findings.note(opened),
     };
     let mut tables = Tables { shapes: Vec::new(), opening: Vec::new(), complete: false };
+    // With no tables to go by, every name in the file would be warned of.
+    let _quiet = opened.is_none().then(|| subscriber::set_default(NoSubscriber::new()));
     if let Some(mut source) = opened {
         (tables.shapes, tables.complete) = source.tables();
         if let Some(opening) = findings.note(standing.seek(&mut *source)) {

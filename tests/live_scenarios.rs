@@ -202,6 +202,20 @@ fn rows_between_several_ddl_statements_get_the_columns_of_their_time() {
 }
 
 #[test]
+fn a_column_that_came_and_went_later_does_not_shift_the_earlier_ones() {
+    let (oracle, job) = copied();
+    oracle.run(
+        "ALTER TABLE T DROP COLUMN V; ALTER TABLE T ADD (W NUMBER(3)); INSERT INTO T VALUES (2, 7)",
+    );
+    oracle.run("ALTER TABLE T SET UNUSED (W)");
+    job.once().prints(&["+I T  ID=2  W=7"]);
+    oracle.run("ALTER TABLE T ADD (X NUMBER(3)); ALTER TABLE T SET UNUSED (X)");
+    oracle.run("ALTER TABLE T ADD (Y NUMBER(3)); INSERT INTO T VALUES (3, 8)");
+    oracle.run("ALTER TABLE T DROP COLUMN Y");
+    job.once().prints(&["+I T  ID=3  Y=8"]);
+}
+
+#[test]
 fn a_lob_is_read_again_where_the_redo_lacks_it_and_it_is_needed() {
     let oracle = Oracle::any();
     oracle.create("DOCS", "ID NUMBER(9) PRIMARY KEY, N NUMBER(9), BODY CLOB");

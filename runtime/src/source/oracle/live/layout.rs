@@ -48,8 +48,17 @@ pub fn after(
             && own.kind() == real.kind()
             && [Some(UNKNOWN_POSITION), real.segment_column_id].contains(&own.segment_column_id)
     };
-    if derived.len() == real.len() && derived.iter().zip(&real).all(fits) {
+    let unused = |own: &TableDefinition| own.columns.iter().filter(|own| is_unused(own)).count();
+    if derived.len() == real.len()
+        && derived.iter().zip(&real).all(fits)
+        && unused(&new) == unused(present)
+    {
+        let last = new.columns.iter().chain(&real).filter_map(|own| own.segment_column_id).max();
         new = TableDefinition { table_name: new.table_name, ..present.clone() };
+        // A hidden column behind all that are known may be from later DDL.
+        for column in new.columns.iter_mut().filter(|own| own.segment_column_id > last) {
+            column.segment_column_id = Some(UNKNOWN_POSITION);
+        }
     }
     with_ids(with_ids(new, old), present)
 }
@@ -82,11 +91,12 @@ fn alter(table: &mut TableDefinition, alteration: &Alteration) {
     }
 }
 
+fn is_unused(column: &ColumnDefinition) -> bool {
+    !column.is_captured() && column.column_name.starts_with(UNUSED_PREFIX)
+}
+
 fn drop_unused(columns: &mut Vec<ColumnDefinition>) {
-    let is_unused = |own: &mut ColumnDefinition| {
-        !own.is_captured() && own.column_name.starts_with(UNUSED_PREFIX)
-    };
-    let dropped: Vec<ColumnDefinition> = columns.extract_if(.., is_unused).collect();
+    let dropped: Vec<ColumnDefinition> = columns.extract_if(.., |own| is_unused(own)).collect();
     let is_plain = dropped
         .iter()
         .all(|own| own.segment_column_id != Some(UNKNOWN_POSITION) && !has_hidden_columns(own));

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use fastrand::Rng;
 use oracle_double::{Archive, Call, Database, Fault, Flavor};
 
-use crate::support::{Mysql, Oracle};
+use crate::support::{Mysql, Oracle, transform};
 
 const TABLES: [(&str, &str); 5] = [
     ("ITEMS", "ID NUMBER(9) PRIMARY KEY, V NUMBER(9), NAME VARCHAR2(20)"),
@@ -18,6 +18,7 @@ const TABLES: [(&str, &str); 5] = [
     ("DOCS", "ID NUMBER(9) PRIMARY KEY, V NUMBER(9), BODY CLOB"),
     ("OTHER", "ID NUMBER(9), V NUMBER(9)"),
 ];
+const JOIN: &str = r#"table = "pairs", with = "docs", on = { V = "ID" }, columns = { BODY = "BODY" }, into = "JOINED""#;
 const SESSIONS: u32 = 4;
 const STEPS: usize = 500;
 const KILLS: usize = 3;
@@ -201,7 +202,14 @@ fn play(seed: u64) {
         .for_each(|(table, columns)| history.create(&mut oracle.database(), table, columns));
     (0..STEPS / 3).for_each(|_| history.step(&mut oracle.database()));
 
-    let keys = format!("timeout = \"2s\"\nchunk_rows = {}\n{}", random.u8(1..6), mysql.sink(""));
+    let join = if seed.is_multiple_of(3) { transform("enrich", JOIN) } else { String::new() };
+    let keys = format!(
+        "timeout = \"2s\"
+chunk_rows = {}
+{join}{}",
+        random.u8(1..6),
+        mysql.sink("")
+    );
     let (job, history) = (oracle.job(&["*", "!other"], &keys), Arc::new(Mutex::new(history)));
     let hooked = history.clone();
     oracle.on_call(move |database, call| hooked.lock().unwrap().on_call(database, call));
@@ -233,6 +241,12 @@ fn play(seed: u64) {
         let expected =
             oracle.database().rows(table, &Vec::from_iter(columns.iter().map(String::as_str)));
         assert_eq!(rows, expected, "history {seed}: {table} has other rows");
+    }
+    if !join.is_empty() {
+        let expected =
+            "SELECT P.*, D.BODY FROM PAIRS P LEFT JOIN DOCS D ON D.ID = P.V ORDER BY REGION, P.ID";
+        let joined = mysql.rows("SELECT * FROM JOINED ORDER BY REGION, ID");
+        assert_eq!(joined, mysql.rows(expected), "history {seed}: the join has other rows");
     }
 }
 

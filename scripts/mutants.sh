@@ -16,19 +16,19 @@ mutant() {
         shift 3
     done
     (cd "$copy" && cargo test --quiet --locked --workspace --no-run 2>/dev/null)
-    if (cd "$copy" && cargo test --locked --workspace --test end-to-end live_histories) &>"$copy/log"; then
-        say "SURVIVED: $name"
-        return 1
-    fi
-    say "Caught: $name"
-    grep --only-matching --max-count 2 -E 'history [0-9]+: .* has other rows|error: .{0,90}' "$copy/log"
+    (cd "$copy" && cargo test --locked --workspace --test end-to-end live_histories) &>"$copy/log" || true
+    say "With $name"
+    # Only a wrong row counts, since a mutant that merely stops shows nothing.
+    grep --only-matching -E 'history [0-9]+: .* has other rows' "$copy/log" ||
+        { say "No history ended with a wrong row" && return 1; }
 }
 
 mutants() {
     use_compiler
     use_servers
-    export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target} CDC_TEST_HISTORIES=${CDC_TEST_HISTORIES:-60}
-    mutant "a cursor of the SCN alone" cursor.rs 'terms.join(" OR ")' 'terms[0]'
+    export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target} CDC_TEST_HISTORIES=${CDC_TEST_HISTORIES:-200}
+    mutant "a cursor of the SCN alone" \
+        cursor.rs 'terms.join(" OR ")' 'format!("{} AND ({})", terms[0], terms.join(" OR "))'
     mutant "no check of log coverage" \
         coverage.rs 'hole(thread, start))' 'hole(thread, start)).take(0)' \
         miner.rs 'STATUS NOT IN (0, 1, 2)' '1 = 0'

@@ -2,10 +2,12 @@
 # Shows that the seeded histories have teeth: without any one of these safeguards, they fail.
 
 LIVE=runtime/src/source/oracle/live
+# Any other setting keeps the mutant's build apart from the real one in the shared target folder.
+TEST=(cargo test --locked --workspace --test end-to-end --config profile.dev.package.cdc-run.codegen-units=255)
 
 # Takes a name, and then any number of a file, its text and what replaces that.
 mutant() {
-    local name=$1 copy=$SERVERS/mutant text
+    local name=$1 copy=$SERVERS/mutant text wrong
     shift
     rm -rf "$copy" && mkdir "$copy"
     git ls-files -z | xargs -0 cp --parents --target-directory "$copy"
@@ -15,12 +17,13 @@ mutant() {
         echo "${text/"$2"/"$3"}" >"$copy/$LIVE/$1"
         shift 3
     done
-    (cd "$copy" && cargo test --quiet --locked --workspace --no-run 2>/dev/null)
-    (cd "$copy" && cargo test --locked --workspace --test end-to-end live_histories) &>"$copy/log" || true
+    (cd "$copy" && "${TEST[@]}" --quiet --no-run)
+    (cd "$copy" && "${TEST[@]}" live_histories) &>"$copy/log" || true
     say "With $name"
     # Only a wrong row counts, since a mutant that merely stops shows nothing.
-    grep --only-matching -E 'history [0-9]+: .* has other rows' "$copy/log" ||
-        { say "No history ended with a wrong row" && return 1; }
+    wrong=$(grep --count 'has other rows' "$copy/log") || true
+    echo "$wrong of $CDC_TEST_HISTORIES histories ended with a wrong row"
+    ((wrong > 0))
 }
 
 mutants() {

@@ -257,9 +257,13 @@ fn after_faults_and_kills_the_targets_hold_the_sources_rows() {
     };
     let first = setting("CDC_TEST_SEED", 0);
     let seeds = Mutex::new(first..first + setting("CDC_TEST_HISTORIES", 16));
-    std::thread::scope(|scope| {
-        for _ in 0..4 {
-            scope.spawn(|| std::iter::from_fn(|| seeds.lock().unwrap().next()).for_each(play));
+    let failed = Mutex::new(Vec::new());
+    let work = || {
+        for seed in std::iter::from_fn(|| seeds.lock().unwrap().next()) {
+            let outcome = std::panic::catch_unwind(|| play(seed));
+            failed.lock().unwrap().extend(outcome.is_err().then_some(seed));
         }
-    });
+    };
+    std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(work))));
+    assert_eq!(failed.into_inner().unwrap(), [0; 0], "these seeds failed");
 }

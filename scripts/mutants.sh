@@ -29,7 +29,7 @@ mutant() {
 mutants() {
     use_compiler
     use_servers
-    export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target} CDC_TEST_HISTORIES=${CDC_TEST_HISTORIES:-200}
+    export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target} CDC_TEST_HISTORIES=${CDC_TEST_HISTORIES:-64}
     mutant "a cursor of the SCN alone" \
         cursor.rs 'terms.join(" OR ")' 'format!("{} AND ({})", terms[0], terms.join(" OR "))'
     mutant "no check of log coverage" \

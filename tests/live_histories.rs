@@ -20,7 +20,7 @@ const TABLES: [(&str, &str); 5] = [
 ];
 const JOIN: &str = r#"table = "pairs", with = "docs", on = { V = "ID" }, columns = { BODY = "BODY" }, into = "JOINED""#;
 const SESSIONS: u32 = 4;
-const STEPS: usize = 500;
+const STEPS: usize = 800;
 const KILLS: usize = 3;
 /// A run that cannot make its first connection ends at once, so that gets no fault.
 const CALM_CALLS: usize = 6;
@@ -46,7 +46,15 @@ impl History {
         {
             database.set_archive(thread, sequence, Archive::Available);
         }
-        let burst = if self.random.u8(..40) == 0 { 15 } else { self.random.usize(..2) };
+        // Most of the work falls between passes, or the start and the copy would use it all up.
+        let begins_pass =
+            call.sql.contains("CURRENT_SCN, TO_CHAR(SYSTIMESTAMP") && call.fetches == 0;
+        let burst = match self.random.u16(..400) {
+            _ if begins_pass => self.random.usize(..12),
+            0 => 25,
+            1..60 => 1,
+            _ => 0,
+        };
         (0..burst.min(STEPS.saturating_sub(self.steps))).for_each(|_| self.step(database));
         let is_mining = call.sql.contains("V$LOGMNR_CONTENTS WHERE (");
         match self.random.u16(..1000) {
@@ -200,7 +208,7 @@ fn play(seed: u64) {
     TABLES
         .iter()
         .for_each(|(table, columns)| history.create(&mut oracle.database(), table, columns));
-    (0..STEPS / 3).for_each(|_| history.step(&mut oracle.database()));
+    (0..STEPS / 6).for_each(|_| history.step(&mut oracle.database()));
 
     let join = if seed.is_multiple_of(3) { transform("enrich", JOIN) } else { String::new() };
     let keys = format!(
@@ -214,7 +222,7 @@ chunk_rows = {}
     let hooked = history.clone();
     oracle.on_call(move |database, call| hooked.lock().unwrap().on_call(database, call));
     for kill in 0..=KILLS {
-        let calls = random.usize(60..250);
+        let calls = if random.bool() { random.usize(60..250) } else { random.usize(250..700) };
         let mut run = job.spawn(&[]);
         run.until(&format!("the history {seed} has gone on"), |_| {
             let history = history.lock().unwrap();
@@ -264,6 +272,6 @@ fn after_faults_and_kills_the_targets_hold_the_sources_rows() {
             failed.lock().unwrap().extend(outcome.is_err().then_some(seed));
         }
     };
-    std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(work))));
+    std::thread::scope(|scope| (0..8).for_each(|_| drop(scope.spawn(work))));
     assert_eq!(failed.into_inner().unwrap(), [0; 0], "these seeds failed");
 }

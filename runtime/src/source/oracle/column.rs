@@ -42,6 +42,12 @@ pub enum OracleType {
     Other,
 }
 
+impl OracleType {
+    pub fn is_lob(self) -> bool {
+        matches!(self, Self::Clob | Self::Blob | Self::Xml)
+    }
+}
+
 /// `DATA_LENGTH` beyond which text and raw columns are stored as LOBs are.
 const INLINE_TEXT_BYTES: u32 = 4000;
 const INLINE_RAW_BYTES: u32 = 2000;
@@ -63,8 +69,9 @@ impl ColumnDefinition {
         !self.is_virtual() && !system
     }
 
-    pub fn is_rowid(&self) -> bool {
-        matches!(self.data_type.as_str(), "ROWID" | "UROWID")
+    /// Whether LogMiner gives its values.
+    pub fn is_readable(&self) -> bool {
+        self.kind() != OracleType::Other || matches!(self.data_type.as_str(), "ROWID" | "UROWID")
     }
 
     pub fn is_extended(&self) -> bool {
@@ -78,8 +85,7 @@ impl ColumnDefinition {
 
     /// Whether the redo leaves it out unless it changes.
     pub fn is_out_of_line(&self) -> bool {
-        let lob = matches!(self.kind(), OracleType::Clob | OracleType::Blob | OracleType::Xml);
-        lob || self.is_extended() || self.data_type.starts_with("LONG")
+        self.kind().is_lob() || self.is_extended() || self.data_type.starts_with("LONG")
     }
 
     /// About the most bytes that it adds to a change's text and images.

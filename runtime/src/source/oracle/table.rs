@@ -169,9 +169,7 @@ impl Table {
     /// Whether the value is a LOB in Oracle's internal form, which may be no more than its locator.
     pub fn is_raw_lob(&self, named: &Named, literal: &Literal) -> bool {
         let Field { kind, extended, .. } = self.fields[named.index];
-        let is_lob =
-            extended || matches!(kind, OracleType::Clob | OracleType::Blob | OracleType::Xml);
-        named.raw && is_lob && matches!(literal, Literal::Bytes(_))
+        named.raw && (extended || kind.is_lob()) && matches!(literal, Literal::Bytes(_))
     }
 
     pub fn has_lobs(&self) -> bool {

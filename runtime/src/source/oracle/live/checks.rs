@@ -10,7 +10,7 @@ use super::link::Link;
 use super::server::{Container, Server};
 use super::sql::{Sql, quote, quote_table};
 use crate::findings::Findings;
-use crate::source::oracle::column::{ColumnDefinition, OracleType};
+use crate::source::oracle::column::ColumnDefinition;
 use crate::source::oracle::table::TableDefinition;
 
 const VIEWS: [&str; 9] = [
@@ -216,7 +216,7 @@ fn check_columns(table: &TableDefinition, findings: &mut Findings) {
                  Change its type, or add \"!{name}\" to `tables`"
             );
             findings.fault(text, "");
-        } else if column.kind() == OracleType::Other && !column.is_rowid() {
+        } else if !column.is_readable() {
             let text = format!(
                 "{name}.{column_name} is {data_type}, whose values LogMiner does not give, so events \
                  lack it. Drop that column with the rename plugin"

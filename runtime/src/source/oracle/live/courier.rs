@@ -78,8 +78,7 @@ fn id(table: &Table) -> u64 {
 
 impl Recipient for Courier<'_, '_> {
     fn takes(&self, table: &Table) -> bool {
-        let note = self.out.ledger.notes().get(&table.shape.name);
-        note.and_then(|note| note.cut).is_some_and(|cut| self.commit.scn > cut)
+        self.out.ledger.counts(&table.shape.name, self.commit.scn)
     }
 
     fn has(&mut self, table: &Table) -> Result<bool> {

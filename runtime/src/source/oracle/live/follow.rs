@@ -37,8 +37,7 @@ impl Stream<'_> {
         if let Some((schema, name)) = ddl::exchanged_table(&sql)
             && let Some(other) =
                 player.decoder.catalog.get(schema.as_deref().unwrap_or(row.seg_owner), &name)
-            && let Some(note) = self.out.ledger.notes().get(&other.shape.name)
-            && note.cut.is_some_and(|cut| scn > cut)
+            && self.out.ledger.counts(&other.shape.name, scn)
         {
             return Err(stop(other, row.scn, &anyhow!(Fault::PartitionDdl.cause())));
         }

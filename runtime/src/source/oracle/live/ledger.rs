@@ -70,6 +70,11 @@ impl Ledger {
         &self.notes
     }
 
+    /// Whether a commit at `scn` lies behind the table's cut.
+    pub fn counts(&self, name: &TableName, scn: u64) -> bool {
+        self.notes.get(name).and_then(|note| note.cut).is_some_and(|cut| scn > cut)
+    }
+
     pub fn departed(&self) -> &BTreeSet<TableName> {
         &self.departed
     }

@@ -118,9 +118,11 @@ fn add(threads: &mut BTreeMap<u32, Thread>, mut log: Log, start: u64) {
     thread.logs.insert(log.sequence, log);
 }
 
-/// The lowest SCN at which redo that was held back can still appear.
-pub fn floor(link: &Link) -> Result<Option<u64>> {
-    link.row("SELECT MIN(FIRST_CHANGE#) FROM V$LOG WHERE ARCHIVED = 'NO' AND SEQUENCE# > 0")
+/// The lowest SCN, up to `now`, at which redo that was held back can still appear.
+pub fn floor(link: &Link, now: u64) -> Result<u64> {
+    let first: Option<u64> =
+        link.row("SELECT MIN(FIRST_CHANGE#) FROM V$LOG WHERE ARCHIVED = 'NO' AND SEQUENCE# > 0")?;
+    Ok(first.map_or(now, |first| first.min(now)))
 }
 
 /// The thread and sequence that each online group holds now.

@@ -103,11 +103,9 @@ impl Miner {
     pub fn try_out(&mut self, mut judge: impl FnMut(&anyhow::Error) -> bool) -> Result<()> {
         self.session.persist(|link| {
             let end = link.now()?.0;
-            let start = logs::floor(link)?.map_or(end, |floor| floor.min(end));
+            let start = logs::floor(link, end)?;
             let wish = Wish { start, reached: start, end, bytes: 0 };
-            let window =
-                coverage::plan(&logs::list(link, start)?, &wish).map_err(|hole| lost(&hole))?;
-            let Some(window) = window else { return Ok(()) };
+            let Some(window) = plan(link, &wish)? else { return Ok(()) };
             let tried = (self.logminer.start(link, &window)).and_then(|_| {
                 link.rows::<u64>("SELECT SCN FROM V$LOGMNR_CONTENTS WHERE ROWNUM <= 1")
             });
@@ -124,9 +122,7 @@ impl LogMiner {
         let (now, offset): (u64, String) =
             link.row("SELECT CURRENT_SCN, TO_CHAR(SYSTIMESTAMP, 'TZH:TZM') FROM V$DATABASE")?;
         let wish = Wish { start, reached, end: now.min(limit), bytes: self.window_bytes };
-        let window =
-            coverage::plan(&logs::list(link, start)?, &wish).map_err(|hole| lost(&hole))?;
-        let Some(window) = window else { return Ok(None) };
+        let Some(window) = plan(link, &wish)? else { return Ok(None) };
         let online = self.start(link, &window)?;
 
         let mut sifter = Sifter::new(&self.folder, cursor, decoder, window.floor);
@@ -213,6 +209,10 @@ impl LogMiner {
             )
         })
     }
+}
+
+fn plan(link: &Link, wish: &Wish) -> Result<Option<Window>> {
+    Ok(coverage::plan(&logs::list(link, wish.start)?, wish).map_err(|hole| lost(&hole))?)
 }
 
 /// Registers the first copy that can be opened, and says whether that is the online one.

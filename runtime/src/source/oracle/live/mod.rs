@@ -37,7 +37,7 @@ use tracing::warn;
 use self::dictionary::Dictionary;
 use self::dispatch::Dispatch;
 use self::ledger::{Copy, Ledger};
-use self::link::{Incarnation, Session, check_incarnation};
+use self::link::{Session, check_incarnation};
 use self::miner::Miner;
 use self::progress::{Place, Progress};
 pub use self::record::{Recording, record};
@@ -56,7 +56,6 @@ use crate::source::{Demands, Outlet, Source};
 pub struct Live {
     parts: Parts,
     identity: String,
-    incarnation: Incarnation,
     header: Header,
     ledger: Ledger,
     review: Review,
@@ -66,8 +65,8 @@ pub struct Live {
     shapes: Vec<Shape>,
     /// The SCN at which it was opened.
     opened_at: u64,
-    /// Where it stands; `None` on a first run, until that is checked.
-    place: Option<Place>,
+    /// Where a first run begins, until `seek` says otherwise.
+    place: Place,
     is_first_run: bool,
 }
 
@@ -98,8 +97,8 @@ impl Source for Live {
     fn seek(&mut self, position: &Position) -> Result<Vec<Shape>> {
         let place = Place::deserialize(position)
             .with_context(|| format!("the position is damaged; {START_OVER}"))?;
-        check_incarnation(place.incarnation, self.incarnation)?;
-        (self.place, self.is_first_run) = (Some(place), false);
+        check_incarnation(place.incarnation, self.place.incarnation)?;
+        (self.place, self.is_first_run) = (place, false);
         let mut shapes = self.parts.player.decoder.catalog.shapes();
         shapes.retain(|shape| !self.fresh.contains(&shape.name));
         Ok(shapes)
@@ -151,7 +150,7 @@ impl Live {
                     .and_then(|()| recorder.cut(name, note.cut, false))?;
             }
         }
-        let progress = Progress::new(place.context("the source was not checked")?);
+        let progress = Progress::new(place);
         let mut out = Dispatch { outlet, progress, ledger, recorder, sent_start: None };
         out.flush()?;
         let mut stream = Stream::new(parts, out, review, demands.whole.clone());

@@ -94,11 +94,10 @@ impl Live {
             Player::new(pipeline, settings.tables.clone(), &database.header, memory.folder);
         let player = player.map_err(of_server)?;
         let place =
-            earliest.map(|earliest| first_place(earliest, settings.start, database.incarnation));
+            first_place(earliest.unwrap_or(opened_at), settings.start, database.incarnation);
         let mut live = Self {
             parts: Parts { settings, server, dictionary, miner, session, player },
             identity: database.identity,
-            incarnation: database.incarnation,
             header: database.header,
             ledger,
             review: Review::default(),
@@ -168,10 +167,7 @@ impl Live {
                 self.opened_at
             );
         }
-        let place = self
-            .place
-            .get_or_insert_with(|| first_place(self.opened_at, settings.start, self.incarnation));
-        let start = place.start;
+        let start = self.place.start;
         let covered = miner.session.persist(|link| {
             let threads = logs::list(link, start)?;
             if let Some(hole) =
@@ -233,8 +229,7 @@ fn try_mining(miner: &mut Miner, server: &Server, findings: &mut Findings) {
 
 /// No transaction that is open now, or whose redo is yet to be written, has any below this.
 fn earliest_open_redo(link: &Link) -> Result<u64> {
-    let now = link.now()?.0;
-    let floor = logs::floor(link)?.map_or(now, |floor| floor.min(now));
+    let floor = logs::floor(link, link.now()?.0)?;
     // One that is just beginning shows 0.
     for _ in 0..5 {
         match link.row::<Option<u64>>("SELECT MIN(START_SCN) FROM GV$TRANSACTION")? {

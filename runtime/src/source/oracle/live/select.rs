@@ -32,11 +32,9 @@ impl<'t> Selection<'t> {
     /// Leaves out the types whose values the redo does not give.
     pub fn new(table: &'t Table, wanted: impl Fn(&ColumnDefinition) -> bool) -> Self {
         let captured = table.definition.columns.iter().filter(|own| own.is_captured()).enumerate();
-        let is_readable =
-            |own: &ColumnDefinition| own.kind() != OracleType::Other || own.is_rowid();
         Self {
             table,
-            columns: captured.filter(|(_, own)| is_readable(own) && wanted(own)).collect(),
+            columns: captured.filter(|(_, own)| own.is_readable() && wanted(own)).collect(),
         }
     }
 
@@ -151,7 +149,7 @@ fn expressions(column: &ColumnDefinition) -> Vec<String> {
 fn write(column: &ColumnDefinition, row: &Row, place: &mut usize, out: &mut String) -> Result<()> {
     let mut next = || std::mem::replace(place, *place + 1);
     let (kind, mut is_null) = (column.kind(), None);
-    if matches!(kind, OracleType::Clob | OracleType::Blob | OracleType::Xml) {
+    if kind.is_lob() {
         let length: Option<usize> = row.get(next())?;
         check_size(length.unwrap_or(0))?;
         is_null = Some(length.is_none());

@@ -1,4 +1,4 @@
-//! Compiles the stock plugins to WebAssembly, for the binary to embed.
+//! Compiles the stock plugins to WebAssembly, and lists the SDK's files, for the binary to embed.
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
@@ -20,6 +20,7 @@ fn main() {
 fn build() -> Result<(), Box<dyn Error>> {
     require_wasm_target()?;
     let out = PathBuf::from(env::var("OUT_DIR")?);
+    list_sdk(&out)?;
     // Beside `debug` and `release`, so that they and clippy share one build.
     let target_dir = out.ancestors().nth(4).unwrap_or(&out).join("plugins");
     let status = Command::new(env::var("CARGO")?)
@@ -40,6 +41,26 @@ fn build() -> Result<(), Box<dyn Error>> {
         entries += &format!("({name:?}, include_bytes!({:?})),", out.join(&file));
     }
     Ok(fs::write(out.join("stock.rs"), format!("&[{entries}]"))?)
+}
+
+fn list_sdk(out: &Path) -> Result<(), Box<dyn Error>> {
+    let (sdk, mut entries) = (fs::canonicalize("../plugin-sdk")?, Vec::new());
+    let mut folders = vec![sdk.join("src"), sdk.join("wit")];
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(folder)? {
+            let path = entry?.path();
+            match path.extension().and_then(|extension| extension.to_str()) {
+                _ if path.is_dir() => folders.push(path),
+                Some("rs" | "wit") => {
+                    entries
+                        .push(format!("({:?}, include_str!({path:?})),", path.strip_prefix(&sdk)?));
+                }
+                _ => {}
+            }
+        }
+    }
+    entries.sort();
+    Ok(fs::write(out.join("sdk.rs"), format!("&[{}]", entries.concat()))?)
 }
 
 fn require_wasm_target() -> Result<(), Box<dyn Error>> {

@@ -2,13 +2,17 @@
 
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
+use std::thread;
 
-use clap::{Args, Parser, Subcommand};
+use anyhow::anyhow;
+use clap::{Args, Parser, Subcommand, ValueEnum};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+use crate::author;
 use crate::pipeline::{self, Failure, Options};
+use crate::plugin::THREAD_STACK_BYTES;
 use crate::sink::print::Format;
 use crate::source::Recording;
 
@@ -49,6 +53,22 @@ enum Command {
         #[command(flatten)]
         recording: Recording,
     },
+    /// Make, build, test and compare plugins
+    #[command(subcommand)]
+    Plugin(author::Command),
+    /// Show the events that were set aside
+    DeadLetters {
+        /// The pipeline file
+        #[arg(value_name = "PIPELINE.toml")]
+        pipeline: PathBuf,
+        action: LetterAction,
+    },
+}
+
+#[derive(Clone, ValueEnum)]
+enum LetterAction {
+    /// Print them as JSON Lines
+    List,
 }
 
 #[derive(Args)]
@@ -70,17 +90,12 @@ struct Run {
 pub fn main() -> ! {
     let Arguments { command, run, verbose } = Arguments::parse();
     start_log(verbose);
-    let outcome = match (command, run) {
-        (Some(Command::Check { pipeline, replay }), _) => {
-            pipeline::check(&pipeline, &Options { replay, ..Options::default() })
-        }
-        (Some(Command::Record { pipeline, recording }), _) => {
-            pipeline::record(&pipeline, &recording)
-        }
-        (None, Some(Run { pipeline, replay, print, once })) => {
-            pipeline::run(&pipeline, &Options { replay, print, once })
-        }
-        (None, None) => Err(Failure::Config(anyhow::anyhow!("name a pipeline file"))),
+    let work =
+        thread::Builder::new().stack_size(THREAD_STACK_BYTES).spawn(|| perform(command, run));
+    let outcome = match work.map(|work| work.join()) {
+        Ok(Ok(outcome)) => outcome,
+        Ok(Err(_)) => Err(Failure::Run(anyhow!("it crashed, which is a bug in cdc-run"))),
+        Err(error) => Err(Failure::Run(error.into())),
     };
     let (error, status) = match outcome {
         Ok(()) => exit(0),
@@ -89,6 +104,25 @@ pub fn main() -> ! {
     };
     eprintln!("error: {error:#}");
     exit(status)
+}
+
+fn perform(command: Option<Command>, run: Option<Run>) -> Result<(), Failure> {
+    match (command, run) {
+        (Some(Command::Check { pipeline, replay }), _) => {
+            pipeline::check(&pipeline, &Options { replay, ..Options::default() })
+        }
+        (Some(Command::Record { pipeline, recording }), _) => {
+            pipeline::record(&pipeline, &recording)
+        }
+        (Some(Command::Plugin(command)), _) => command.run(),
+        (Some(Command::DeadLetters { pipeline, action: LetterAction::List }), _) => {
+            pipeline::list_dead_letters(&pipeline)
+        }
+        (None, Some(Run { pipeline, replay, print, once })) => {
+            pipeline::run(&pipeline, &Options { replay, print, once })
+        }
+        (None, None) => Err(Failure::Config(anyhow!("name a pipeline file"))),
+    }
 }
 
 /// Runs no exit handlers: Oracle's would free the client under a call that the source is still in.

@@ -6,6 +6,7 @@
 //!    └────────────── checkpoint ◄────────┘
 //! ```
 
+mod author;
 mod checkpoint;
 pub mod cli;
 mod config;

@@ -26,6 +26,8 @@ pub type Notes = BTreeMap<String, String>;
 pub struct Stored {
     pub mark: Mark,
     pub silent: bool,
+    #[serde(default)]
+    pub split: bool,
     /// The tables whose shapes are in it.
     pub shaped: Vec<TableName>,
 }
@@ -34,10 +36,14 @@ pub struct Backlog(pub Store);
 
 impl Backlog {
     pub fn append(&self, batch: &Batch, notes: &Notes) -> Result<()> {
-        let Batch { mark, events, silent, .. } = batch;
+        let Batch { mark, events, silent, split, .. } = batch;
         let shaped = events.shapes().iter().map(|shape| shape.name.clone()).collect();
-        let stored =
-            serde_json::to_string(&Stored { mark: mark.clone(), silent: *silent, shaped })?;
+        let stored = serde_json::to_string(&Stored {
+            mark: mark.clone(),
+            silent: *silent,
+            split: *split,
+            shaped,
+        })?;
         self.0.write(|transaction| {
             transaction.open_table(BATCHES)?.insert(mark.sequence, &*stored)?;
             let mut pieces = transaction.open_table(PIECES)?;

@@ -1,6 +1,8 @@
 //! The state folder: where the pipeline stands, and its plugins' state at that point.
 
+mod archive;
 mod backlog;
+mod letters;
 mod state;
 mod store;
 
@@ -9,10 +11,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use plugin_sdk::{Shape, TableName};
 use serde::{Deserialize, Serialize};
 
+pub use self::archive::Archive;
 pub use self::backlog::{Backlog, Notes, Stored};
+pub use self::letters::DeadLetters;
 pub use self::state::{Layer, PluginState};
 pub use self::store::{Journal, Store};
 use crate::event::Mark;
+
+/// The plugin host's own account of a chain of transforms. Nothing else looks inside.
+pub type Pinned = serde_json::Value;
 
 /// Stored as JSON. A later release may add fields that have a default, and nothing else.
 #[derive(Clone, Serialize, Deserialize)]
@@ -28,6 +35,16 @@ pub struct Checkpoint {
     /// The tables that came out of the last transform.
     pub output_tables: BTreeSet<TableName>,
     pub sinks: BTreeMap<String, SinkRecord>,
+    /// The mark lies within a source transaction.
+    #[serde(default)]
+    pub split: bool,
+    /// The transforms whose output a sink may have had since the mark. A run that ends with no
+    /// such work left, or on a fault that other transforms may cure, leaves none.
+    #[serde(default)]
+    pub pinned: Option<Pinned>,
+    /// The output tables that have rows from transforms which have changed since.
+    #[serde(default)]
+    pub stale: BTreeSet<TableName>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -58,7 +75,19 @@ impl Default for Checkpoint {
     fn default() -> Self {
         let (source, source_tables, transforms, output_tables, sinks) = Default::default();
         let lineage = uuid::Uuid::new_v4().to_string();
-        Self { lineage, source, mark: None, source_tables, transforms, output_tables, sinks }
+        let (mark, split, pinned, stale) = Default::default();
+        Self {
+            lineage,
+            source,
+            mark,
+            source_tables,
+            transforms,
+            output_tables,
+            sinks,
+            split,
+            pinned,
+            stale,
+        }
     }
 }
 
@@ -69,6 +98,12 @@ impl Checkpoint {
 }
 
 impl TransformRecord {
+    /// What this same transform has inferred, if it is among `earlier`.
+    pub fn inferred_in<'e>(&self, earlier: &'e [Self]) -> &'e [Shape] {
+        let same = earlier.iter().find(|other| other.name == self.name && other.same_as(self));
+        same.map_or(&[], |same| &same.inferred)
+    }
+
     /// Whether the user changed nothing. A stock plugin's module changes with each release.
     pub fn same_as(&self, other: &Self) -> bool {
         let same_plugin = self.stock == other.stock

@@ -10,10 +10,12 @@ use anyhow::Result;
 use redb::{ReadableTable, Table};
 
 use super::Store;
-use super::store::StateTable;
+use super::store::{HOSTS_OWN, StateTable};
 
 /// A scan answers with no more than this, however many entries were asked for.
 const PAGE_BYTES: usize = 1 << 20;
+/// About what a write takes in memory beside its bytes.
+const WRITE_BYTES: usize = 96;
 
 type Entry = (Vec<u8>, Vec<u8>);
 /// A key's new value, or its removal.
@@ -28,6 +30,11 @@ pub struct Layer {
     /// Ranges that were cleared before any of `writes`.
     cleared: Vec<(Vec<u8>, Option<Vec<u8>>)>,
     writes: BTreeMap<Vec<u8>, Option<Vec<u8>>>,
+    bytes: usize,
+}
+
+fn weight(key: &[u8], value: &Option<Vec<u8>>) -> usize {
+    WRITE_BYTES + key.len() + value.as_ref().map_or(0, Vec::len)
 }
 
 impl Layer {
@@ -71,6 +78,20 @@ impl PluginState {
         Self { transform: transform.to_owned(), store, table: None, sealed, open }
     }
 
+    /// State that the host keeps for itself.
+    pub fn of_host(store: Store, name: &str) -> Self {
+        Self::new(store, &format!("{HOSTS_OWN}{name}"))
+    }
+
+    /// The memory that this batch's writes take.
+    pub fn unsealed_bytes(&self) -> usize {
+        self.open.bytes
+    }
+
+    pub fn undo_unsealed(&mut self) {
+        self.open = Layer::default();
+    }
+
     /// Starts a batch, on top of the latest checkpoint.
     pub fn begin(&mut self) -> Result<()> {
         let (stored, table) = self.store.state(&self.transform)?;
@@ -107,13 +128,20 @@ impl PluginState {
     }
 
     pub fn write(&mut self, writes: Vec<Write>) {
-        self.open.writes.extend(writes);
+        for (key, value) in writes {
+            self.open.bytes += weight(&key, &value);
+            let key_bytes = key.len();
+            let replaced = self.open.writes.insert(key, value);
+            self.open.bytes -= replaced.map_or(0, |old| key_bytes + weight(&[], &old));
+        }
     }
 
     pub fn clear(&mut self, start: Vec<u8>, end: Option<Vec<u8>>) {
         let range =
             (Bound::Included(start.clone()), bounds(&start, end.as_deref()).1.map(<[u8]>::to_vec));
-        self.open.writes.extract_if(range, |_, _| true).for_each(drop);
+        let removed = self.open.writes.extract_if(range, |_, _| true);
+        self.open.bytes -= removed.map(|(key, value)| weight(&key, &value)).sum::<usize>();
+        self.open.bytes += weight(&start, &end);
         self.open.cleared.push((start, end));
     }
 
@@ -165,6 +193,21 @@ mod tests {
     use super::*;
     use crate::checkpoint::{Checkpoint, TransformRecord};
     use crate::event::Mark;
+
+    #[test]
+    fn the_hosts_own_state_outlives_a_checkpoint_and_a_removed_transforms_does_not() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path()).unwrap();
+        let states =
+            || [PluginState::of_host(store.clone(), "t"), PluginState::new(store.clone(), "t")];
+        let layers = states().map(|mut state| {
+            state.write(vec![(vec![1], Some(vec![2]))]);
+            state.seal(1).unwrap()
+        });
+        store.save(&Checkpoint::default(), &layers).unwrap();
+        let kept = states().map(|mut state| state.begin().and_then(|()| state.get(&[1])).unwrap());
+        assert_eq!(kept, [Some(vec![2]), None]);
+    }
 
     #[test]
     fn layers_read_like_one_map_and_a_crash_keeps_only_the_checkpoint() {

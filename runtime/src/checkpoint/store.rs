@@ -25,6 +25,8 @@ const CACHE_BYTES: usize = 48 << 20;
 const META: TableDefinition<&str, &str> = TableDefinition::new("meta");
 /// Each stateful transform has a table, named by this and its own name.
 const STATE_PREFIX: &str = "state/";
+/// Begins the name of state that is no transform's.
+pub(super) const HOSTS_OWN: char = '\0';
 
 pub(super) type StateTable = ReadOnlyTable<&'static [u8], &'static [u8]>;
 
@@ -97,7 +99,9 @@ impl Store {
             }
             let stateful =
                 checkpoint.transforms.iter().filter(|record| record.fingerprint.is_some());
-            let unused = |name: &str| !stateful.clone().any(|record| record.name == name);
+            let unused = |name: &str| {
+                !name.starts_with(HOSTS_OWN) && !stateful.clone().any(|record| record.name == name)
+            };
             for table in transaction.list_tables()?.collect::<Vec<_>>() {
                 if table.name().strip_prefix(STATE_PREFIX).is_some_and(unused) {
                     transaction.delete_table(table)?;

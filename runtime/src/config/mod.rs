@@ -1,5 +1,6 @@
 //! The pipeline file. Each source, sink and transform keeps its own settings beside its code.
 
+mod reads;
 mod secret;
 mod section;
 mod selector;
@@ -12,6 +13,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
+pub use self::reads::Reads;
 pub use self::secret::Secret;
 pub use self::section::{Place, Section};
 pub use self::selector::Selector;
@@ -44,6 +46,16 @@ pub fn read_text(path: &Path) -> Result<String> {
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{} is larger than 1 MiB", path.display());
     String::from_utf8(bytes)
         .with_context(|| format!("{} is not UTF-8; save it as UTF-8", path.display()))
+}
+
+/// Whether two pipeline files, both well formed, say the same outside `[[transform]]`.
+pub fn same_but_for_transforms(one: &str, other: &str) -> Result<bool> {
+    let rest = |text| {
+        let mut file = Section::parse(Path::new(""), text)?;
+        file.take_tables("transform")?;
+        file.read::<toml::Table>()
+    };
+    Ok(rest(one)? == rest(other)?)
 }
 
 impl<'t> PipelineFile<'t> {

@@ -32,12 +32,14 @@ pub struct Place {
 
 struct SourceFile {
     name: String,
-    line_feeds: Vec<usize>,
+    /// `None` for text that the user did not type as lines.
+    line_feeds: Option<Vec<usize>>,
 }
 
 impl SourceFile {
     fn at(&self, offset: usize) -> String {
-        format!("{}:{}", self.name, self.line_feeds.partition_point(|feed| *feed < offset) + 1)
+        let Some(line_feeds) = &self.line_feeds else { return self.name.clone() };
+        format!("{}:{}", self.name, line_feeds.partition_point(|feed| *feed < offset) + 1)
     }
 }
 
@@ -68,8 +70,17 @@ impl fmt::Display for Place {
 
 impl<'t> Section<'t> {
     pub fn parse(path: &Path, text: &'t str) -> Result<Self> {
-        let line_feeds = text.match_indices('\n').map(|(offset, _)| offset).collect();
-        let file = Arc::new(SourceFile { name: path.display().to_string(), line_feeds });
+        let line_feeds = Some(text.match_indices('\n').map(|(offset, _)| offset).collect());
+        Self::parse_from(SourceFile { name: path.display().to_string(), line_feeds }, text)
+    }
+
+    /// Reads a section that was put together from the command line.
+    pub fn parse_arguments(text: &'t str) -> Result<Self> {
+        Self::parse_from(SourceFile { name: "the command line".into(), line_feeds: None }, text)
+    }
+
+    fn parse_from(file: SourceFile, text: &'t str) -> Result<Self> {
+        let file = Arc::new(file);
         // The parser's full message would show the line, and with it a password.
         let table = DeTable::parse(text).map_err(|error| {
             anyhow!("{}: {}", file.at(error.span().map_or(0, |span| span.start)), error.message())

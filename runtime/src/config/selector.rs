@@ -21,21 +21,25 @@ impl Selector {
     /// Reads the section's `tables`; with none, it takes every table.
     pub fn take_from(section: &mut Section) -> Result<Self> {
         let texts: Option<Vec<String>> = section.take("tables")?;
-        let place = section.place().clone();
-        let (mut included, mut excluded) = (Vec::new(), Vec::new());
+        let place = section.place();
         ensure!(
             texts.as_ref().is_none_or(|texts| !texts.is_empty()),
             "{}: `tables` is empty",
             place.of("tables")
         );
-        for text in texts.iter().flatten().map(|text| text.trim()) {
+        Self::new(&texts.iter().flatten().map(String::as_str).collect::<Vec<_>>(), place)
+    }
+
+    pub fn new(texts: &[&str], place: &Place) -> Result<Self> {
+        let mut selector = Self { text: texts.join("\n"), ..Self::all(place) };
+        for text in texts.iter().map(|text| text.trim()) {
             let (list, text) = match text.strip_prefix('!') {
-                Some(text) => (&mut excluded, text),
-                None => (&mut included, text),
+                Some(text) => (&mut selector.excluded, text),
+                None => (&mut selector.included, text),
             };
             list.push(TablePattern::parse(text).map_err(|error| place.blame(error))?);
         }
-        Ok(Self { included, excluded, text: texts.unwrap_or_default().join("\n"), place })
+        Ok(selector)
     }
 
     pub fn all(place: &Place) -> Self {

@@ -1,11 +1,13 @@
 //! What travels between the stages. Single events are read through `plugin_sdk`, as in plugins.
 
 mod budget;
+mod shapes;
 mod spool;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::budget::{Budget, Permit};
+pub use self::shapes::Shapes;
 pub use self::spool::Spool;
 
 /// The largest event, as JSON. A plugin must be able to hold a few copies of one.
@@ -28,6 +30,8 @@ pub struct Batch {
     pub events: Spool,
     /// Its rows only fill the plugins' state, and reach no sink.
     pub silent: bool,
+    /// It ends within a source transaction.
+    pub split: bool,
     /// The batch's share of a queue's memory.
     pub permit: Permit,
 }

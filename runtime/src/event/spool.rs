@@ -31,6 +31,23 @@ impl Spool {
         Self { folder, in_memory, on_disk: None, open_piece, bytes: 0, shapes }
     }
 
+    pub fn of_shapes<'s>(
+        shapes: impl IntoIterator<Item = &'s Shape>,
+        folder: &Arc<Path>,
+    ) -> Result<Self> {
+        let mut spool = Self::new(folder.clone());
+        shapes.into_iter().try_for_each(|shape| spool.push_shape(&Event::of_shape(shape)?))?;
+        Ok(spool)
+    }
+
+    pub fn append(&mut self, other: &Self) -> Result<()> {
+        self.shapes.extend_from_slice(&other.shapes);
+        for piece in other.pieces() {
+            piece?.split_terminator('\n').try_for_each(|line| self.push_line(line))?;
+        }
+        Ok(())
+    }
+
     /// Hands over the contents, and leaves an empty spool.
     pub fn take(&mut self) -> Self {
         std::mem::replace(self, Self::new(self.folder.clone()))
@@ -38,8 +55,8 @@ impl Spool {
 
     /// Leaves only the shape events.
     pub fn drop_changes(&mut self) -> Result<()> {
-        let shapes = self.take().shapes;
-        shapes.iter().try_for_each(|shape| self.push_shape(&Event::of_shape(shape)?))
+        *self = Self::of_shapes(&self.shapes, &self.folder)?;
+        Ok(())
     }
 
     /// Adds a shape event.

@@ -11,7 +11,7 @@ use super::router::Router;
 use super::{Failure, Options, Parts, history, read};
 use crate::checkpoint::Store;
 use crate::findings::Findings;
-use crate::plugin::{Chain, Tables};
+use crate::plugin::{Chain, Compiler, Tables};
 use crate::source::BadInput;
 
 pub fn check(path: &Path, options: &Options) -> Result<(), Failure> {
@@ -29,7 +29,7 @@ pub fn check(path: &Path, options: &Options) -> Result<(), Failure> {
 }
 
 fn examine(parts: Parts, mode: &'static str, findings: &mut Findings) -> Result<(), Failure> {
-    let Parts { name, state_dir, source, transforms, sinks } = parts;
+    let Parts { name, state_dir, source, reading, sinks, .. } = parts;
     let scratch = tempfile::tempdir().context("cannot create a temporary folder");
     let scratch = scratch.map_err(Failure::Run)?;
     let stored = Store::open_existing(&state_dir.join(mode)).transpose();
@@ -58,11 +58,15 @@ fn examine(parts: Parts, mode: &'static str, findings: &mut Findings) -> Result<
     }
 
     let checkpoint = &standing.checkpoint;
-    let started = Chain::start(transforms, tables, &checkpoint.transforms, &store);
+    let compiler = &mut Compiler::default();
+    let started =
+        Chain::start(compiler, &reading.transforms, tables, &checkpoint.transforms, &store);
     let (chain, tables) = started.map_err(Failure::Config)?;
     let records = chain.records();
     records.iter().for_each(|record| findings.fine(format!("transform {} loads", record.name)));
-    findings.note(resume::check_transforms(checkpoint, &records, &tables.opening));
+    if findings.note(resume::check_transforms(checkpoint, &records)) == Some(true) {
+        resume::warn_of_stale_rows(&tables.opening.iter().collect::<Vec<_>>());
+    }
     let (routes, mut sinks): (_, Vec<_>) = sinks.into_iter().unzip();
     let router = Router::new(routes, &tables, checkpoint).map_err(Failure::Config)?;
     findings.note(router.check_targets_are_filled(&tables.opening));

@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{Receiver, Sender};
+use std::time::Instant;
 
 use anyhow::{Context, Error, Result};
 use plugin_sdk::TableName;
 use tracing::info;
 
 use super::router::Seen;
-use crate::checkpoint::{Checkpoint, Layer, SinkRecord, Store, TransformRecord};
+use crate::checkpoint::{Checkpoint, Layer, Pinned, SinkRecord, Store, TransformRecord};
 use crate::event::{Mark, Permit};
 
 pub enum Report {
@@ -24,10 +25,22 @@ pub enum Report {
     Ended(Result<()>),
     /// Nothing more can be checkpointed.
     Failed(Error),
+    /// The same, through no fault: the next run is to go on as after a crash.
+    Interrupted(Error),
+    /// No batch follows until this is stored.
+    Swap(Swap),
+}
+
+pub struct Swap {
+    pub pinned: Pinned,
+    pub stale: BTreeSet<TableName>,
+    /// Once it is stored, gets the time by which the earlier batches were checkpointed.
+    pub reply: Sender<Instant>,
 }
 
 pub struct Processed {
     pub mark: Mark,
+    pub split: bool,
     pub layers: Vec<Arc<Layer>>,
     /// Present on a run's first batch, and where the batch has shapes.
     pub layout: Option<Box<Layout>>,
@@ -66,7 +79,7 @@ impl Checkpointer {
     }
 
     pub fn run(mut self, reports: &Receiver<Report>) -> Result<()> {
-        let mut outcome = None;
+        let (mut outcome, mut swap) = (None, None);
         while outcome.is_none() || !self.waiting.is_empty() {
             let first = reports.recv().context("the pipeline's threads have ended")?;
             // All that came during the last write shares the next one.
@@ -78,15 +91,37 @@ impl Checkpointer {
                         self.sinks[sink].changes += changes;
                     }
                     Report::Ended(end) => outcome = outcome.or(Some(end)),
-                    Report::Failed(error) => return self.save().and(Err(error)),
+                    Report::Failed(error) => return self.save().and(self.end(Err(error))),
+                    Report::Interrupted(error) => return self.save().and(Err(error)),
+                    Report::Swap(next) => swap = Some(next),
                 }
             }
             self.save()?;
+            if let Some(Swap { pinned, stale, reply }) = swap.take_if(|_| self.waiting.is_empty()) {
+                let drained = Instant::now();
+                self.checkpoint.pinned = Some(pinned);
+                self.checkpoint.stale.extend(stale);
+                self.store.save(&self.checkpoint, &[])?;
+                _ = reply.send(drained);
+            }
         }
         for Progress { name, changes, .. } in &self.sinks {
             info!("sink {name} took {changes} changes");
         }
-        outcome.unwrap_or(Ok(()))
+        self.end(outcome.unwrap_or(Ok(())))
+    }
+
+    /// Frees the next run to start with other transforms, unless these have a transaction to finish.
+    /// After a fault it is always free, as they may be the cause.
+    fn end(&mut self, outcome: Result<()>) -> Result<()> {
+        if outcome.is_ok() && self.checkpoint.split {
+            return outcome;
+        }
+        // What a failed write has left in memory must not be stored without its state.
+        let stored = self.store.checkpoint().and_then(|stored| {
+            self.store.save(&Checkpoint { pinned: None, ..stored.unwrap_or_default() }, &[])
+        });
+        outcome.and(stored)
     }
 
     fn save(&mut self) -> Result<()> {
@@ -98,7 +133,7 @@ impl Checkpointer {
         let mut layers = Vec::new();
         for batch in &mut batches {
             layers.append(&mut batch.layers);
-            self.checkpoint.mark = Some(batch.mark.clone());
+            (self.checkpoint.mark, self.checkpoint.split) = (Some(batch.mark.clone()), batch.split);
             if let Some(layout) = batch.layout.take() {
                 let Layout { source_tables, transforms, outputs } = *layout;
                 let record = |(name, targets)| (name, SinkRecord { stored: 0, targets });

@@ -3,31 +3,35 @@
 
 mod check;
 mod checkpointer;
+mod launch;
+mod reload;
 mod resume;
 mod router;
+mod transformer;
+mod watch;
 mod workers;
 
 use std::path::{Path, PathBuf};
-use std::sync::mpsc;
 
 use anyhow::{Context, Error, Result, ensure};
-use plugin_sdk::Shape;
 use tokio::runtime::{Builder, Runtime};
-use tracing::info;
 
 pub use self::check::check;
-use self::checkpointer::Checkpointer;
+use self::launch::Pipeline;
+use self::reload::Reading;
 use self::resume::Standing;
 use self::router::Router;
-use self::workers::Workers;
-use crate::checkpoint::{Backlog, Checkpoint, Store};
-use crate::config::{self, PipelineFile};
-use crate::event::Spool;
+use self::watch::Watch;
+use crate::checkpoint::{Checkpoint, DeadLetters, Store};
+use crate::config::{self, PipelineFile, Place, Reads};
 use crate::findings::Findings;
-use crate::plugin::{Chain, Tables, TransformConfig};
-use crate::sink::print::{Format, ReaderLeft};
+use crate::plugin::{Chain, Compiler, Tables, TransformConfig};
+use crate::sink::print::{self, Format, ReaderLeft};
 use crate::sink::{self, History, Route, Sink};
-use crate::source::{self, BadInput, Demands, Opener, Outlet, Recording, Source};
+use crate::source::{self, BadInput, Opener, Recording};
+
+const LIVE: &str = "live";
+const REPLAY: &str = "replay";
 
 #[derive(Default)]
 pub struct Options {
@@ -38,7 +42,7 @@ pub struct Options {
 
 impl Options {
     fn mode(&self) -> &'static str {
-        if self.replay.is_some() { "replay" } else { "live" }
+        if self.replay.is_some() { REPLAY } else { LIVE }
     }
 }
 
@@ -48,7 +52,7 @@ pub enum Failure {
 }
 
 impl Failure {
-    fn of_opening(error: Error) -> Self {
+    pub fn of_opening(error: Error) -> Self {
         if error.is::<BadInput>() { Self::Run(error) } else { Self::Config(error) }
     }
 }
@@ -58,25 +62,25 @@ struct Parts {
     name: String,
     state_dir: PathBuf,
     source: Opener,
-    transforms: Vec<TransformConfig>,
+    reading: Reading,
+    place: Place,
     sinks: Vec<(Route, Box<dyn Sink>)>,
 }
 
-/// A pipeline whose names have all been checked.
-struct Pipeline<'o> {
-    name: String,
-    options: &'o Options,
-    store: Store,
-    standing: Standing,
-    source: Box<dyn Source>,
-    chain: Chain,
-    router: Router,
-    sinks: Vec<Box<dyn Sink>>,
+pub fn run(path: &Path, options: &Options) -> Result<(), Failure> {
+    let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build();
+    let runtime = runtime.map_err(|error| Failure::Run(error.into()))?;
+    let outcome = run_on(&runtime, path, options);
+    runtime.shutdown_background();
+    outcome
 }
 
-pub fn run(path: &Path, options: &Options) -> Result<(), Failure> {
-    let Parts { name, state_dir, source, transforms, sinks } =
+fn run_on(runtime: &Runtime, path: &Path, options: &Options) -> Result<(), Failure> {
+    // First of all, as SIGHUP would end the process until then.
+    let mut watch = Watch::start(runtime.handle()).map_err(Failure::Run)?;
+    let Parts { name, state_dir, source, reading, place, sinks } =
         read(path, options).map_err(Failure::Config)?;
+    watch.follow(&reading.reads);
 
     let scratch = options.print.map(|_| tempfile::tempdir()).transpose();
     let scratch = scratch.context("cannot create a temporary folder").map_err(Failure::Run)?;
@@ -95,15 +99,27 @@ pub fn run(path: &Path, options: &Options) -> Result<(), Failure> {
 
     let checkpoint = &standing.checkpoint;
     let (shapes, complete) = source.tables();
-    let tables = Tables { shapes, opening: opening.clone(), complete };
-    let started = Chain::start(transforms, tables, &checkpoint.transforms, &store);
-    let (chain, tables) = started.map_err(Failure::Config)?;
+    let (inputs, mut compiler) = (Tables { shapes, opening, complete }, Compiler::default());
+    let earlier = &checkpoint.transforms;
+    let started = Chain::start(&mut compiler, &reading.transforms, inputs.clone(), earlier, &store);
+    let (chain, outputs) = started.map_err(Failure::Config)?;
     let (routes, sinks) = sinks.into_iter().unzip();
-    let router = Router::new(routes, &tables, checkpoint).map_err(Failure::Config)?;
+    let router = Router::new(routes, &outputs, checkpoint).map_err(Failure::Config)?;
 
-    match (Pipeline { name, options, store, standing, source, chain, router, sinks })
-        .run(opening, &tables)
-    {
+    let pipeline = Pipeline {
+        name,
+        options,
+        reading,
+        place,
+        store,
+        standing,
+        source,
+        inputs,
+        compiler,
+        router,
+        sinks,
+    };
+    match pipeline.run(chain, &outputs, runtime, watch) {
         Err(error) if options.print.is_some() && error.is::<ReaderLeft>() => Ok(()),
         outcome => outcome.map_err(Failure::Run),
     }
@@ -116,16 +132,28 @@ pub fn record(path: &Path, recording: &Recording) -> Result<(), Failure> {
     source::record(file.source, &file.name, recording).map_err(Failure::of_opening)
 }
 
+/// Prints the events that were set aside, a replay's after a live run's.
+pub fn list_dead_letters(path: &Path) -> Result<(), Failure> {
+    let text = config::read_text(path).map_err(Failure::Config)?;
+    let state_dir = PipelineFile::parse(path, &text).map_err(Failure::Config)?.state_dir;
+    let list = |mode| DeadLetters::list(&state_dir.join(mode), print::write);
+    match [LIVE, REPLAY].into_iter().try_for_each(list) {
+        Err(error) if !error.is::<ReaderLeft>() => Err(Failure::Run(error)),
+        _ => Ok(()),
+    }
+}
+
 fn read(path: &Path, options: &Options) -> Result<Parts> {
-    let text = config::read_text(path)?;
+    let mut reads = Reads::default();
+    let text = config::read_text(reads.note(path.into()))?;
     let PipelineFile { name, folder, state_dir, source, transforms, sinks, place } =
         PipelineFile::parse(path, &text)?;
-    let transforms = transforms.into_iter().map(|section| TransformConfig::read(section, &folder));
-    let transforms = transforms.collect::<Result<_>>()?;
+    let transforms = TransformConfig::read_all(transforms, &folder, &mut reads)?;
     let sinks = sink::read_all(sinks, options.print, &place)?;
     ensure!(!sinks.is_empty(), "{place}: there is no [[sink]]; add one, or run with --print");
     let source = source::read(source, &name, options.replay.as_deref())?;
-    Ok(Parts { name, state_dir, source, transforms, sinks })
+    let reading = Reading { path: path.into(), text, reads, transforms };
+    Ok(Parts { name, state_dir, source, reading, place, sinks })
 }
 
 fn history(
@@ -142,57 +170,5 @@ fn history(
         lineage: checkpoint.lineage.clone(),
         record: checkpoint.sinks.get(&route.name).cloned().unwrap_or_default(),
         journal: store.journal(&route.name),
-    }
-}
-
-impl Pipeline<'_> {
-    /// `opening` are the source's tables at the checkpoint.
-    fn run(self, opening: Vec<Shape>, outputs: &Tables) -> Result<()> {
-        let checkpoint = &self.standing.checkpoint;
-        resume::check_transforms(checkpoint, &self.chain.records(), &outputs.opening)?;
-        self.router.check_targets_are_filled(&outputs.opening)?;
-        // No sink may hold a lineage that the state folder does not.
-        self.store.save(checkpoint, &[])?;
-
-        let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        let outcome = self.deliver(&runtime, opening);
-        runtime.shutdown_background();
-        outcome
-    }
-
-    fn deliver(self, runtime: &Runtime, opening: Vec<Shape>) -> Result<()> {
-        let Self { name, options, store, standing, source, chain, router, mut sinks } = self;
-        let (checkpoint, mut landmarks) = (&standing.checkpoint, Vec::new());
-        for (route, sink) in router.routes().iter().zip(&mut sinks) {
-            let reached = runtime
-                .block_on(sink.open(history(&name, options.mode(), route, checkpoint, &store)))
-                .with_context(|| format!("sink {}", route.name))?;
-            landmarks.extend(reached.filter(|mark| mark.sequence > checkpoint.sequence()));
-        }
-        landmarks.sort_by_key(|mark| mark.sequence);
-        landmarks.dedup();
-        let backlog =
-            (!source.repeats() && options.print.is_none()).then(|| Backlog(store.clone()));
-        if backlog.is_some() {
-            landmarks.drain(..).try_for_each(|mark| standing.check_backlog_has(&mark))?;
-        }
-        let from = if checkpoint.mark.is_some() { "its checkpoint" } else { "the beginning" };
-        info!("{name} starts from {from}");
-
-        // Later, a new stateful transform is refused.
-        let primed =
-            if checkpoint.mark.is_none() { chain.primed.clone() } else { Default::default() };
-        let demands = Demands { once: options.once, whole: chain.selectors(), primed };
-        let (reporter, reports) = mpsc::channel();
-        let names = router.routes().iter().map(|route| route.name.clone()).collect();
-        let workers = Workers::start(runtime.handle().clone(), reporter, chain, router, sinks)?;
-        let spool = Spool::new(store.folder().into());
-        let mut outlet =
-            Outlet::new(spool, checkpoint.sequence(), landmarks, opening, workers.intake());
-        workers.start_source(move || {
-            backlog.map(|backlog| outlet.resume(backlog, &source.tables().0)).transpose()?;
-            source.run(&mut outlet, &demands)
-        })?;
-        Checkpointer::new(store, standing.checkpoint, names).run(&reports)
     }
 }

@@ -52,6 +52,11 @@ impl Standing {
         Ok(opening)
     }
 
+    /// The last batch that an earlier run may have given to a sink, as far as the backlog knows.
+    pub fn horizon(&self) -> u64 {
+        self.backlog.last().map_or(self.checkpoint.sequence(), |stored| stored.mark.sequence)
+    }
+
     /// Refuses a sink's mark that the backlog will not bring again.
     pub fn check_backlog_has(&self, mark: &Mark) -> Result<()> {
         ensure!(
@@ -63,13 +68,10 @@ impl Standing {
     }
 }
 
-pub fn check_transforms(
-    checkpoint: &Checkpoint,
-    records: &[TransformRecord],
-    outputs: &[Shape],
-) -> Result<()> {
+/// Says whether they have changed since rows were written.
+pub fn check_transforms(checkpoint: &Checkpoint, records: &[TransformRecord]) -> Result<bool> {
     if checkpoint.mark.is_none() {
-        return Ok(());
+        return Ok(false);
     }
     let earlier = &checkpoint.transforms;
     for record in records.iter().filter(|record| record.fingerprint.is_some()) {
@@ -83,22 +85,24 @@ pub fn check_transforms(
             record.name
         );
     }
-    if earlier.len() != records.len()
-        || !earlier.iter().zip(records).all(|(old, new)| old.same_as(new))
-    {
-        let names: Vec<String> = outputs.iter().map(|shape| shape.name.to_string()).collect();
+    Ok(earlier.len() != records.len()
+        || !earlier.iter().zip(records).all(|(old, new)| old.same_as(new)))
+}
+
+pub fn warn_of_stale_rows(outputs: &[&Shape]) {
+    let names: Vec<String> = outputs.iter().map(|shape| shape.name.to_string()).collect();
+    if !names.is_empty() {
         warn!(
             "the transforms have changed, which affects later changes only. Rows already written \
-             for {} stay as they are; to redo them, {START_OVER}",
+             for {} stay as they are, and may be stale; to redo them, {START_OVER}",
             names.join(", ")
         );
-        for shape in outputs.iter().filter(|shape| shape.key.is_empty()) {
-            warn!(
-                "{} has no key: if its rows now come out differently, later updates and deletes \
-                 will miss the rows already written",
-                shape.name
-            );
-        }
     }
-    Ok(())
+    for shape in outputs.iter().filter(|shape| shape.key.is_empty()) {
+        warn!(
+            "{} has no key: if its rows now come out differently, later updates and deletes will \
+             miss the rows already written",
+            shape.name
+        );
+    }
 }

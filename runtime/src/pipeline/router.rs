@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use plugin_sdk::names::{same_but_for_case, suggest};
-use plugin_sdk::{Shape, TableName};
+use plugin_sdk::{Column, Shape, TableName};
 use tracing::{info, warn};
 
 use crate::START_OVER;
 use crate::checkpoint::{Checkpoint, SinkRecord};
+use crate::event::Shapes;
 use crate::plugin::Tables;
 use crate::sink::{Route, Target};
 
@@ -20,6 +21,8 @@ pub struct Router {
     earlier_tables: BTreeSet<TableName>,
     earlier_sinks: BTreeMap<String, SinkRecord>,
     pub seen: Seen,
+    /// As the sinks last got them, or would at start.
+    shapes: Shapes,
 }
 
 /// What has come out of the chain in this run.
@@ -45,6 +48,7 @@ impl Router {
             earlier_tables,
             earlier_sinks,
             seen: Seen::default(),
+            shapes: tables.opening.iter().collect(),
         };
         for shape in &tables.shapes {
             router.claim_targets(shape)?;
@@ -63,10 +67,10 @@ impl Router {
     ) -> Result<()> {
         for shape in shapes {
             for (route, target) in targets(&self.routes, shape)? {
+                let earlier = self.earlier_sinks.get(&route.name).map(|sink| &sink.targets);
+                let mut filled = earlier.into_iter().chain(self.seen.targets.get(&route.name));
                 ensure!(
-                    self.earlier_sinks
-                        .get(&route.name)
-                        .is_some_and(|sink| sink.targets.contains(&target.name)),
+                    filled.any(|targets| targets.contains(&target.name)),
                     "sink {}: {} is a new target for {}, whose earlier rows have gone by. Give it \
                      a pipeline of its own, or {START_OVER}",
                     route.name,
@@ -84,6 +88,7 @@ impl Router {
         self.check_targets_are_filled(shapes.iter().filter(had_rows))?;
         for shape in shapes {
             self.claim_targets(shape)?;
+            self.shapes.note(shape);
             for (route, target) in targets(&self.routes, shape)? {
                 self.seen.targets.entry(route.name.clone()).or_default().insert(target.name);
             }
@@ -93,6 +98,28 @@ impl Router {
             }
         }
         Ok(())
+    }
+
+    /// Refuses the output of a chain that is to take over, where the targets as they are could not
+    /// take it. A refusal leaves the router as it was.
+    pub fn make_way(&mut self, tables: &Tables) -> Result<()> {
+        let names: Vec<&TableName> = tables.shapes.iter().map(|shape| &shape.name).collect();
+        for route in &self.routes {
+            route.tables.clone().bind(&names, tables.complete)?;
+            check_typed_columns(route, tables)?;
+        }
+        self.check_targets_are_filled(&tables.opening)?;
+        for new in tables.opening.iter().filter(|shape| self.is_kept(shape)) {
+            self.shapes.get(&new.name).map(|old| check_fits(old, new)).transpose()?;
+        }
+        let owners = self.owners.clone();
+        let claimed = tables.shapes.iter().try_for_each(|shape| self.claim_targets(shape));
+        claimed.inspect_err(|_| self.owners = owners)
+    }
+
+    /// Whether some sink keeps the table's rows.
+    pub fn is_kept(&self, shape: &Shape) -> bool {
+        self.routes.iter().any(|route| route.target_of.is_some() && route.takes(&shape.name))
     }
 
     fn claim_targets(&mut self, shape: &Shape) -> Result<()> {
@@ -119,6 +146,28 @@ impl Router {
         }
         Ok(())
     }
+}
+
+fn check_fits(old: &Shape, new: &Shape) -> Result<()> {
+    let (name, old_key, new_key) = (&new.name, old.key.join(", "), new.key.join(", "));
+    ensure!(
+        same_but_for_case(&old_key, &new_key),
+        "the key of {name} would change from ({old_key}) to ({new_key}), under which the rows so \
+         far would not be found. To make that change, {START_OVER}"
+    );
+    let is_typed = |column: &&Column| !column.untyped && !column.inferred;
+    for column in new.columns.iter().filter(is_typed) {
+        let Some(earlier) = old.find(&column.name)?.filter(is_typed) else { continue };
+        ensure!(
+            earlier.kind == column.kind,
+            "{} of {name} would change from {:?} to {:?}. Stop the pipeline, make the targets fit \
+             that, and start it again",
+            column.name,
+            earlier.kind,
+            column.kind
+        );
+    }
+    Ok(())
 }
 
 fn check_typed_columns(route: &Route, tables: &Tables) -> Result<()> {

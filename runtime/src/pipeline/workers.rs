@@ -1,7 +1,6 @@
 //! The stages' threads. None is ever joined: a run that fails ends as a crash would, which every
 //! stage must survive anyway.
 
-use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -13,27 +12,20 @@ use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
-use super::checkpointer::{Layout, Processed, Report};
-use super::router::Router;
+use super::checkpointer::Report;
+use super::transformer::{Input, Transformer};
 use crate::config::Selector;
-use crate::event::{Batch, Budget};
-use crate::plugin::Chain;
+use crate::event::Batch;
+use crate::plugin::THREAD_STACK_BYTES;
 use crate::sink::{Delivery, Sink, Transient};
 
-/// How far the chain may run ahead of the slowest sink.
-const OUTPUT_BYTES: usize = 32 << 20;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
-
-enum Input {
-    Batch(Batch),
-    End(Result<()>),
-}
 
 pub struct Workers {
     runtime: Handle,
     reporter: Sender<Report>,
-    input: Sender<Input>,
+    pub input: Sender<Input>,
 }
 
 impl Workers {
@@ -41,15 +33,14 @@ impl Workers {
     pub fn start(
         runtime: Handle,
         reporter: Sender<Report>,
-        chain: Chain,
-        router: Router,
+        transformer: Transformer,
         sinks: Vec<Box<dyn Sink>>,
     ) -> Result<Self> {
         let (input, inputs) = mpsc::channel();
         let workers = Self { runtime, reporter, input };
         workers.watch_signals()?;
         let mut queues = Vec::new();
-        for (index, (route, sink)) in router.routes().iter().zip(sinks).enumerate() {
+        for (index, (route, sink)) in transformer.router.routes().iter().zip(sinks).enumerate() {
             let (queue, batches) = mpsc::channel();
             queues.push(queue);
             let (name, tables) = (format!("sink {}", route.name), route.tables.clone());
@@ -59,8 +50,7 @@ impl Workers {
         }
         let reporter = workers.reporter.clone();
         workers.spawn("chain", move || {
-            let outcome = run_chain(chain, router, &inputs, &queues, &reporter);
-            report(&reporter, Report::Ended(outcome));
+            report(&reporter, Report::Ended(transformer.run(&inputs, &queues)));
             Ok(())
         })?;
         Ok(workers)
@@ -93,7 +83,7 @@ impl Workers {
             tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
             report(
                 &reporter,
-                Report::Failed(anyhow!(
+                Report::Interrupted(anyhow!(
                     "stopped at once; the next run resumes from the checkpoint"
                 )),
             );
@@ -101,10 +91,14 @@ impl Workers {
         Ok(())
     }
 
-    fn spawn(&self, name: &str, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
+    pub fn spawn(
+        &self,
+        name: &str,
+        work: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Result<()> {
         let (reporter, crashed) =
             (self.reporter.clone(), anyhow!("{name} crashed, which is a bug in cdc-run"));
-        thread::Builder::new().spawn(move || {
+        thread::Builder::new().stack_size(THREAD_STACK_BYTES).spawn(move || {
             if let Err(error) = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(crashed)) {
                 report(&reporter, Report::Failed(error));
             }
@@ -116,42 +110,6 @@ impl Workers {
 /// Nobody listens only once the run is over.
 fn report(reporter: &Sender<Report>, report: Report) {
     drop(reporter.send(report));
-}
-
-fn run_chain(
-    mut chain: Chain,
-    mut router: Router,
-    inputs: &Receiver<Input>,
-    queues: &[Sender<Arc<Batch>>],
-    reporter: &Sender<Report>,
-) -> Result<()> {
-    let (budget, mut source_tables) = (Budget::new(OUTPUT_BYTES), BTreeSet::new());
-    for (count, input) in inputs.iter().enumerate() {
-        let Batch { mark, events, silent, permit } = match input {
-            Input::Batch(batch) => batch,
-            Input::End(outcome) => return outcome,
-        };
-        let has_source_shapes = !events.shapes().is_empty();
-        source_tables.extend(events.shapes().iter().map(|shape| shape.name.clone()));
-        let (mut events, layers) = chain.process(mark.sequence, events)?;
-        if silent {
-            events.drop_changes()?;
-        }
-        router.admit(events.shapes())?;
-
-        let layout = (count == 0 || has_source_shapes || !events.shapes().is_empty()).then(|| {
-            let (source_tables, outputs) = (source_tables.clone(), router.seen.clone());
-            Box::new(Layout { source_tables, transforms: chain.records(), outputs })
-        });
-        report(
-            reporter,
-            Report::Processed(Processed { mark: mark.clone(), layers, layout, _permit: permit }),
-        );
-        let batch = Arc::new(Batch { mark, permit: budget.take(events.bytes()), events, silent });
-        // A sink that has failed says so itself.
-        queues.iter().for_each(|queue| drop(queue.send(batch.clone())));
-    }
-    Ok(())
 }
 
 struct SinkWorker {

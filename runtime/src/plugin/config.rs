@@ -5,29 +5,46 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
 use plugin_sdk::names::suggest;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
-use crate::config::{Place, Section, Selector};
+use super::limits::{Limits, raise};
+use crate::config::{Place, Reads, Section, Selector};
 
 const STOCK: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/stock.rs"));
 const MAX_FILE: ByteSize = ByteSize::mib(128);
 
+#[derive(Clone)]
 pub struct TransformConfig {
     pub place: Place,
     /// Names the transform in messages, and its state in the checkpoint.
     pub name: String,
     pub stock: Option<String>,
-    pub module: Cow<'static, [u8]>,
+    pub module: Contents,
     pub tables: Selector,
     /// A JSON object.
     pub config: String,
-    pub files: Vec<(String, Vec<u8>)>,
+    pub files: BTreeMap<String, Contents>,
     pub limits: Limits,
+    pub on_error: OnError,
+}
+
+#[derive(Clone)]
+pub struct Contents {
+    pub bytes: Cow<'static, [u8]>,
+    pub sha256: String,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum OnError {
+    #[default]
+    Stop,
+    DeadLetter,
 }
 
 #[derive(Deserialize)]
@@ -35,85 +52,85 @@ pub struct TransformConfig {
 struct Keys {
     plugin: String,
     name: Option<String>,
+    sha256: Option<String>,
     #[serde(default)]
     files: BTreeMap<String, PathBuf>,
     #[serde(default)]
     limits: Limits,
-}
-
-#[derive(Clone, Copy, Deserialize)]
-#[serde(deny_unknown_fields, default)]
-pub struct Limits {
-    /// The default has room for several copies of the largest event.
-    pub memory: ByteSize,
-    /// How long the plugin may run without handing over output.
-    #[serde(with = "jiff::fmt::serde::unsigned_duration::friendly::compact::required")]
-    pub deadline: Duration,
-    /// What one call may emit. It spools to disk, which an endless plugin would fill.
-    pub output: ByteSize,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            memory: ByteSize::mib(256),
-            deadline: Duration::from_secs(10),
-            output: ByteSize::gib(16),
-        }
-    }
+    #[serde(default)]
+    on_error: OnError,
 }
 
 impl TransformConfig {
-    /// Reads the section, and the files that it names relative to `folder`.
-    pub fn read(mut section: Section, folder: &Path) -> Result<Self> {
+    /// Reads the sections, and the files that they name relative to `folder`.
+    pub fn read_all(sections: Vec<Section>, folder: &Path, reads: &mut Reads) -> Result<Vec<Self>> {
+        sections.into_iter().map(|section| Self::read(section, folder, reads)).collect()
+    }
+
+    pub fn read(mut section: Section, folder: &Path, reads: &mut Reads) -> Result<Self> {
         section.expand_variables(|_| true)?;
         let place = section.place().clone();
         let tables = Selector::take_from(&mut section)?;
         let config = section.take_json("config")?.unwrap_or_else(|| "{}".into());
-        let Keys { plugin, name, files, limits } = section.read()?;
+        let Keys { plugin, name, sha256, files, limits, on_error } = section.read()?;
+        limits.check().map_err(|error| place.blame(error))?;
 
-        let stock = (!plugin.to_lowercase().ends_with(".wasm")).then(|| plugin.clone());
+        let stock = (!is_module_path(&plugin)).then(|| plugin.clone());
         let module = match &stock {
-            Some(name) => stock_module(name).map(Cow::Borrowed),
-            None => read_file(&folder.join(&plugin)).map(Cow::Owned),
+            Some(name) => Contents::of_stock(name),
+            None => Contents::of_module(reads.note(folder.join(&plugin)), &limits),
         };
         let module = module.with_context(|| place.of("plugin"))?;
+        if let Some(pinned) = sha256 {
+            let place = place.of("sha256");
+            ensure!(stock.is_none(), "{place}: `sha256` pins a file, and {plugin} is built in");
+            ensure!(
+                pinned.trim().eq_ignore_ascii_case(&module.sha256),
+                "{place}: {plugin} is not the file that `sha256` pins; its own is {}",
+                module.sha256
+            );
+        }
         let read = |(name, path): (String, PathBuf)| {
-            let contents = read_file(&folder.join(path)).with_context(|| place.of(&name))?;
-            Ok((name, contents))
+            let contents = Contents::read(reads.note(folder.join(path)), MAX_FILE, "");
+            Ok((name.clone(), contents.with_context(|| place.of(&name))?))
         };
         let files = files.into_iter().map(read).collect::<Result<_>>()?;
         let stem = || Path::new(&plugin).file_stem().unwrap_or_default().to_string_lossy().into();
-        Ok(Self {
-            name: name.unwrap_or_else(stem),
-            place,
-            stock,
-            module,
-            tables,
-            config,
-            files,
-            limits,
-        })
+        let name: String = name.unwrap_or_else(stem);
+        let is_plain = !name.contains(char::is_control);
+        ensure!(is_plain, "{}: `name` cannot hold a control character", place.of("name"));
+        Ok(Self { name, place, stock, module, tables, config, files, limits, on_error })
     }
 }
 
-fn stock_module(name: &str) -> Result<&'static [u8]> {
-    let module = STOCK.iter().find(|(own, _)| *own == name).map(|(_, module)| *module);
-    module.ok_or_else(|| {
-        let hint = suggest(name, STOCK.iter().map(|(own, _)| own));
-        anyhow!("`{name}` is neither a path ending in .wasm nor a stock plugin{hint}")
-    })
+pub fn is_module_path(plugin: &str) -> bool {
+    plugin.to_lowercase().ends_with(".wasm")
 }
 
-fn read_file(path: &Path) -> Result<Vec<u8>> {
-    let mut contents = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE.as_u64() + 1).read_to_end(&mut contents))
-        .with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(
-        contents.len() as u64 <= MAX_FILE.as_u64(),
-        "{} is larger than {MAX_FILE}",
-        path.display()
-    );
-    Ok(contents)
+impl Contents {
+    pub fn new(bytes: impl Into<Cow<'static, [u8]>>) -> Self {
+        let bytes = bytes.into();
+        Self { sha256: hex::encode(Sha256::digest(&bytes)), bytes }
+    }
+
+    pub fn of_module(path: &Path, limits: &Limits) -> Result<Self> {
+        Self::read(path, limits.module, &format!("; {}", raise("module")))
+    }
+
+    pub(super) fn of_stock(name: &str) -> Result<Self> {
+        let module = STOCK.iter().find(|(own, _)| *own == name);
+        module.map(|(_, module)| Self::new(*module)).ok_or_else(|| {
+            let hint = suggest(name, STOCK.iter().map(|(own, _)| own));
+            anyhow!("`{name}` is neither a path ending in .wasm nor a stock plugin{hint}")
+        })
+    }
+
+    fn read(path: &Path, limit: ByteSize, remedy: &str) -> Result<Self> {
+        let (mut bytes, shown) = (Vec::new(), path.display());
+        File::open(path)
+            .and_then(|file| file.take(limit.as_u64().saturating_add(1)).read_to_end(&mut bytes))
+            .with_context(|| format!("cannot read {shown}"))?;
+        ensure!(bytes.len() as u64 <= limit.as_u64(), "{shown} is larger than {limit}{remedy}");
+        Ok(Self::new(bytes))
+    }
 }

@@ -1,60 +1,138 @@
 //! Compiles plugins, and keeps the clock that their deadlines need.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use wasmparser::{Parser, Payload};
+use wasmtime::component::types::ComponentItem;
 use wasmtime::component::{Component, HasSelf, Linker};
-use wasmtime::{Cache, CacheConfig, Config, Module};
+use wasmtime::{Cache, CacheConfig, Config, Engine, Module};
 use wit_component::ComponentEncoder;
 
-use super::instance::{Sandbox, Transform, TransformPre};
+use super::config::{Contents, TransformConfig};
+use super::limits::Limits;
+use super::log::printable;
+use super::sandbox::{Sandbox, Transform, TransformPre};
+use super::wasi;
 
 /// How often a running plugin looks at its deadline.
 const TICK: Duration = Duration::from_millis(100);
 const WASM_MAGIC: &[u8] = b"\0asm";
-const CORE_MODULE_VERSION: &[u8] = &[1, 0, 0, 0];
+const HOST: &str = "cdc-run:plugin/host@1.0.0";
+const NO_PLUGIN: &str = "the file is not a plugin that this release can load. If it is whole, build \
+    a cdylib that calls plugin_sdk::export! or export_rows!, for wasm32-unknown-unknown";
 
-pub struct Engine {
-    linker: Linker<Sandbox>,
+#[derive(Default)]
+pub struct Compiler {
+    /// By stack size, which wasmtime sets for a whole engine.
+    engines: HashMap<u64, Engine>,
+    /// By stack size and SHA-256.
+    compiled: HashMap<(u64, String), TransformPre<Sandbox>>,
 }
 
-impl Engine {
-    pub fn new() -> Result<Self> {
-        let mut config = Config::new();
-        config.epoch_interruption(true).relaxed_simd_deterministic(true);
-        // Where the user's cache folder cannot be written, starting only takes longer.
-        config.cache(Cache::new(CacheConfig::new()).ok());
-        let engine = wasmtime::Engine::new(&config)?;
-        let clock = engine.weak();
-        thread::Builder::new().name("deadlines".into()).spawn(move || {
-            while clock.upgrade().inspect(wasmtime::Engine::increment_epoch).is_some() {
-                thread::sleep(TICK);
-            }
-        })?;
-        let mut linker = Linker::new(&engine);
-        Transform::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?;
-        Ok(Self { linker })
+impl Compiler {
+    /// Takes a component, or a core module as `cargo build` leaves it.
+    pub(super) fn compile(
+        &mut self,
+        module: &Contents,
+        limits: &Limits,
+    ) -> Result<TransformPre<Sandbox>> {
+        let stack = limits.stack.as_u64();
+        let engine = match self.engines.entry(stack) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(start_engine(stack.try_into()?)?),
+        };
+        Ok(match self.compiled.entry((stack, module.sha256.clone())) {
+            Entry::Occupied(entry) => entry.get().clone(),
+            Entry::Vacant(entry) => entry.insert(link(&component(engine, &module.bytes)?)?).clone(),
+        })
     }
 
-    /// Takes a component, or a core module as `cargo build` leaves it.
-    pub fn compile(&self, wasm: &[u8]) -> Result<TransformPre<Sandbox>> {
-        ensure!(wasm.starts_with(WASM_MAGIC), "the file is not WebAssembly");
-        let link = || -> Result<_> {
-            let component = if wasm[WASM_MAGIC.len()..].starts_with(CORE_MODULE_VERSION) {
-                // The encoder panics on a module that is cut short.
-                Module::validate(self.linker.engine(), wasm)?;
-                Cow::Owned(ComponentEncoder::default().module(wasm)?.encode()?)
-            } else {
-                Cow::Borrowed(wasm)
-            };
-            let component = Component::new(self.linker.engine(), component)?;
-            Ok(TransformPre::new(self.linker.instantiate_pre(&component)?)?)
-        };
-        link().context(
-            "the file is not a plugin that this release can load; build a cdylib that calls \
-             plugin_sdk::export! or export_rows!, for wasm32-unknown-unknown",
-        )
+    /// Whether the file loads. That also leaves its code in the cache.
+    pub fn check(&mut self, module: &Contents) -> Result<()> {
+        self.compile(module, &Limits::default()).map(drop)
     }
+
+    /// Frees the code of all other plugins.
+    pub fn retain(&mut self, configs: &[TransformConfig]) {
+        self.compiled
+            .retain(|(_, sha256), _| configs.iter().any(|own| own.module.sha256 == *sha256));
+    }
+}
+
+fn start_engine(stack: usize) -> Result<Engine> {
+    let mut config = Config::new();
+    config.epoch_interruption(true).relaxed_simd_deterministic(true);
+    // Nothing runs async, but wasmtime checks the one size against the other.
+    config.max_wasm_stack(stack).async_stack_size(stack);
+    // Where the user's cache folder cannot be written, starting only takes longer.
+    config.cache(Cache::new(CacheConfig::new()).ok());
+    let engine = Engine::new(&config)?;
+    let clock = engine.weak();
+    thread::Builder::new().name("deadlines".into()).spawn(move || {
+        while clock.upgrade().inspect(Engine::increment_epoch).is_some() {
+            thread::sleep(TICK);
+        }
+    })?;
+    Ok(engine)
+}
+
+fn component(engine: &Engine, wasm: &[u8]) -> Result<Component> {
+    ensure!(wasm.starts_with(WASM_MAGIC), "the file is not WebAssembly");
+    let mut wasm = Cow::Borrowed(wasm);
+    if Parser::is_core_wasm(&wasm) {
+        // The encoder panics on a module that is cut short.
+        Module::validate(engine, &wasm).map_err(anyhow::Error::from).context(NO_PLUGIN)?;
+        check_module_imports(&wasm)?;
+        let wrapped = ComponentEncoder::default().module(&wasm).and_then(|mut own| own.encode());
+        wasm = wrapped.context(NO_PLUGIN)?.into();
+    }
+    Component::new(engine, wasm).map_err(anyhow::Error::from).context(NO_PLUGIN)
+}
+
+fn check_module_imports(wasm: &[u8]) -> Result<()> {
+    for payload in Parser::new(0).parse_all(wasm) {
+        let Payload::ImportSection(imports) = payload? else { continue };
+        for import in imports.into_imports() {
+            let import = import?;
+            // A name with a colon is an interface's, which is judged in the component.
+            if !import.module.contains(':') && import.module != "$root" {
+                bail!(not_offered(&format!("{}.{}", import.module, import.name)));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn link(component: &Component) -> Result<TransformPre<Sandbox>> {
+    let mut linker = Linker::new(component.engine());
+    Transform::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)?;
+    for (name, import) in component.component_type().imports(component.engine()) {
+        match import.ty {
+            ComponentItem::Type(_) => {}
+            _ if name == HOST => {}
+            ComponentItem::ComponentInstance(interface) if name.starts_with("wasi:") => {
+                wasi::define(&mut linker, name, &interface)?;
+            }
+            _ if name.starts_with("cdc-run:") => bail!(
+                "it imports `{}`, and this release offers {HOST}; run a newer cdc-run",
+                printable(name)
+            ),
+            _ => bail!(not_offered(name)),
+        }
+    }
+    let linked = linker.instantiate_pre(component).and_then(TransformPre::new);
+    linked.map_err(anyhow::Error::from).context(NO_PLUGIN)
+}
+
+fn not_offered(import: &str) -> String {
+    format!(
+        "it imports `{}`, which cdc-run does not offer: a plugin has no files, network, clock or \
+         randomness. Leave out the code that needs it, and build for wasm32-unknown-unknown",
+        printable(import)
+    )
 }

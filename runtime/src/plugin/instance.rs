@@ -1,75 +1,44 @@
-//! One running plugin in its sandbox, and the calls that it may make.
+//! One running plugin, and why a call to it failed.
 
-use std::time::Instant;
+use anyhow::{Error, Result};
+use wasmtime::{Store, Trap};
 
-use anyhow::{Error, Result, anyhow};
-use plugin_sdk::Event;
-use tracing::{debug, error, info, warn};
-use wasmtime::{ResourceLimiter, Store, UpdateDeadline, format_err};
-
-use self::cdc_run::plugin::host::{Host, Level};
-use super::config::Limits;
-use super::output::Output;
-use crate::checkpoint::PluginState;
-
-wasmtime::component::bindgen!({
-    path: "../plugin-sdk/wit",
-    world: "transform",
-    imports: { default: trappable },
-});
-
-const MAX_TABLE_ELEMENTS: usize = 1 << 20;
+use super::limits::raise;
+use super::log::printable;
+use super::sandbox::{Call, Failure, Sandbox, Setup, Traits, Transform, TransformPre};
 
 pub struct Instance {
     store: Store<Sandbox>,
     exports: Transform,
 }
 
-pub struct Sandbox {
-    /// What the plugin's log lines are headed with; `None` drops them.
-    log_name: Option<String>,
-    limits: Limits,
-    memory_used: usize,
-    /// When the call began, or last handed over output.
-    since: Instant,
-    emitted: u64,
-    panic: Option<Failure>,
-    pub output: Output,
-    pub state: Option<PluginState>,
+pub struct Fault {
+    pub cause: String,
+    /// The input line (from 0), where the plugin names it.
+    pub line: Option<u32>,
+    /// Neither the plugin nor the event is to blame.
+    pub is_hosts: bool,
 }
 
 impl Instance {
-    pub fn new(
+    /// Starts and configures the plugin.
+    pub fn start(
         plugin: &TransformPre<Sandbox>,
-        log_name: Option<&str>,
-        limits: Limits,
-        output: Output,
-    ) -> Result<Self> {
-        let sandbox = Sandbox {
-            log_name: log_name.map(str::to_owned),
-            limits,
-            memory_used: 0,
-            since: Instant::now(),
-            emitted: 0,
-            panic: None,
-            output,
-            state: None,
-        };
+        sandbox: Sandbox,
+        setup: &Setup,
+    ) -> Result<(Self, Traits)> {
         let mut store = Store::new(plugin.engine(), sandbox);
         store.limiter(|sandbox| sandbox);
         store.set_epoch_deadline(1);
-        store.epoch_deadline_callback(|store| {
-            let Sandbox { since, limits, .. } = store.data();
-            if since.elapsed() <= limits.deadline {
-                return Ok(UpdateDeadline::Continue(1));
-            }
-            Err(format_err!(
-                "it ran past its deadline of {:?}; if it is only slow, raise limits.deadline",
-                limits.deadline
-            ))
+        store.epoch_deadline_callback(|store| store.data().check_deadline());
+        let started = plugin.instantiate(&mut store).and_then(|exports| {
+            Ok(exports.call_configure(&mut store, setup)?.map(|traits| (exports, traits)))
         });
-        let exports = plugin.instantiate(&mut store).map_err(|trap| cause(&trap))?;
-        Ok(Self { store, exports })
+        match started {
+            Ok(Ok((exports, traits))) => Ok((Self { store, exports }, traits)),
+            Ok(Err(message)) => Err(Error::msg(printable(&message))),
+            Err(trap) => Err(Error::msg(printable(&explain(store.data_mut(), &trap).message))),
+        }
     }
 
     pub fn sandbox(&self) -> &Sandbox {
@@ -80,139 +49,50 @@ impl Instance {
         self.store.data_mut()
     }
 
-    pub fn configure(&mut self, setup: &Setup) -> Result<Traits> {
-        self.begin_call();
-        match self.exports.call_configure(&mut self.store, setup) {
-            Ok(answer) => answer.map_err(Error::msg),
-            Err(trap) => Err(Error::msg(self.explain(&trap).message)),
-        }
-    }
-
-    /// After an error the instance must be thrown away, with its output and its state writes.
-    pub fn process(&mut self, events: &str) -> Result<()> {
-        self.begin_call();
-        let Failure { message, line } =
-            match self.exports.call_process(&mut self.store, events.as_bytes()) {
-                Ok(Ok(())) => return self.sandbox().output.check_finished(),
-                Ok(Err(failure)) => failure,
-                Err(trap) => self.explain(&trap),
-            };
-        let line = line.and_then(|line| events.lines().nth(line as usize));
-        Err(match line.and_then(|line| Event::parse(line).ok()) {
-            Some(event) => anyhow!("{}: {message}", event.describe()),
-            None => Error::msg(message),
-        })
-    }
-
-    fn begin_call(&mut self) {
+    /// After a fault the instance must be thrown away, with its output and its state writes.
+    pub fn process(&mut self, events: &str) -> Result<(), Fault> {
         let sandbox = self.sandbox_mut();
-        (sandbox.since, sandbox.emitted) = (Instant::now(), 0);
-    }
-
-    fn explain(&mut self, trap: &wasmtime::Error) -> Failure {
-        let panic = self.sandbox_mut().panic.take();
-        panic.unwrap_or_else(|| Failure { message: cause(trap).to_string(), line: None })
+        sandbox.call = Call::begin();
+        sandbox.wasi.last_words.clear();
+        let outcome = self.exports.call_process(&mut self.store, events.as_bytes());
+        let sandbox = self.sandbox_mut();
+        let Failure { message, line } = match outcome {
+            Ok(Ok(())) if sandbox.output.bypassed.is_empty() => return Ok(()),
+            Ok(Ok(())) => Failure {
+                message: "it did not emit the empty lines of its input".into(),
+                line: None,
+            },
+            Ok(Err(failure)) => failure,
+            Err(trap) => explain(sandbox, &trap),
+        };
+        Err(Fault { cause: printable(&message), line, is_hosts: sandbox.call.let_down })
     }
 }
 
 /// Leaves out the backtrace, which has no names in a release build.
-fn cause(trap: &wasmtime::Error) -> Error {
-    Error::msg(trap.root_cause().to_string())
+fn explain(sandbox: &mut Sandbox, trap: &wasmtime::Error) -> Failure {
+    if let Some(panic) = sandbox.call.panic.take() {
+        return panic;
+    }
+    let (stack, printed) = (sandbox.limits.stack, &sandbox.wasi.last_words);
+    let message = match trap.downcast_ref() {
+        Some(Trap::StackOverflow) => {
+            format!("its calls nest deeper than its {stack} of stack; {}", raise("stack"))
+        }
+        // Rust keeps a second stack at the bottom of the plugin's memory.
+        Some(Trap::MemoryOutOfBounds) => {
+            "it reached outside its memory, as it does when calls nest without end".into()
+        }
+        Some(Trap::UnreachableCodeReached) if !printed.is_empty() => {
+            format!("it crashed, after printing: {printed}")
+        }
+        _ => trap.root_cause().to_string(),
+    };
+    Failure { message, line: None }
 }
 
-fn trap(error: Error) -> wasmtime::Error {
-    format_err!("{error:#}")
-}
-
-impl Sandbox {
-    fn state(&mut self) -> wasmtime::Result<&mut PluginState> {
-        self.state
-            .as_mut()
-            .ok_or_else(|| format_err!("it used state, but its traits say that it keeps none"))
-    }
-}
-
-impl Host for Sandbox {
-    fn log(&mut self, level: Level, message: String) -> wasmtime::Result<()> {
-        if let Some(name) = &self.log_name {
-            match level {
-                Level::Debug => debug!("transform {name}: {message}"),
-                Level::Info => info!("transform {name}: {message}"),
-                Level::Warn => warn!("transform {name}: {message}"),
-                Level::Error => error!("transform {name}: {message}"),
-            }
-        }
-        Ok(())
-    }
-
-    fn emit(&mut self, events: Vec<u8>) -> wasmtime::Result<()> {
-        self.emitted += events.len() as u64;
-        if self.emitted > self.limits.output.as_u64() {
-            let limit = self.limits.output;
-            wasmtime::bail!(
-                "one call emitted more than {limit}; if that is right, raise limits.output"
-            );
-        }
-        self.output.accept(&events).map_err(trap)?;
-        if !events.is_empty() {
-            self.since = Instant::now();
-        }
-        Ok(())
-    }
-
-    fn panicked(&mut self, message: String, line: Option<u32>) -> wasmtime::Result<()> {
-        self.panic = Some(Failure { message: message.replace('\n', " "), line });
-        Ok(())
-    }
-
-    fn state_get(&mut self, keys: Vec<Vec<u8>>) -> wasmtime::Result<Vec<Option<Vec<u8>>>> {
-        let state = self.state()?;
-        keys.iter().map(|key| state.get(key).map_err(trap)).collect()
-    }
-
-    fn state_write(&mut self, writes: Vec<(Vec<u8>, Option<Vec<u8>>)>) -> wasmtime::Result<()> {
-        self.state()?.write(writes);
-        Ok(())
-    }
-
-    fn state_scan(
-        &mut self,
-        start: Vec<u8>,
-        end: Option<Vec<u8>>,
-        limit: u32,
-    ) -> wasmtime::Result<Vec<(Vec<u8>, Vec<u8>)>> {
-        self.state()?.scan(&start, end.as_deref(), limit as usize).map_err(trap)
-    }
-
-    fn state_clear(&mut self, start: Vec<u8>, end: Option<Vec<u8>>) -> wasmtime::Result<()> {
-        self.state()?.clear(start, end);
-        Ok(())
-    }
-}
-
-impl ResourceLimiter for Sandbox {
-    fn memory_growing(
-        &mut self,
-        current: usize,
-        desired: usize,
-        _: Option<usize>,
-    ) -> wasmtime::Result<bool> {
-        self.memory_used = self.memory_used.saturating_add(desired - current);
-        let limit = self.limits.memory;
-        if self.memory_used as u64 > limit.as_u64() {
-            wasmtime::bail!(
-                "it needs more than its {limit} of memory; if that is right, raise limits.memory"
-            );
-        }
-        Ok(true)
-    }
-
-    fn table_growing(
-        &mut self,
-        _: usize,
-        desired: usize,
-        _: Option<usize>,
-    ) -> wasmtime::Result<bool> {
-        Ok(desired <= MAX_TABLE_ELEMENTS)
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self { cause: format!("{error:#}"), line: None, is_hosts: true }
     }
 }

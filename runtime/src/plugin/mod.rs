@@ -3,22 +3,29 @@
 mod config;
 mod engine;
 mod instance;
+mod limits;
+mod log;
 mod output;
+pub mod recipe;
+mod runner;
+mod sandbox;
 mod settle;
 mod stage;
+mod succession;
+mod wasi;
 
 use std::collections::BTreeSet;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use plugin_sdk::names::same_but_for_case;
 use plugin_sdk::{Shape, TableName};
 
-pub use self::config::TransformConfig;
-use self::engine::Engine;
+pub use self::config::{Contents, TransformConfig, is_module_path};
+pub use self::engine::Compiler;
+pub use self::limits::{Limits, THREAD_STACK_BYTES};
 use self::stage::Stage;
-use crate::checkpoint::{Layer, Store, TransformRecord};
+use crate::checkpoint::{DeadLetters, Layer, Store, TransformRecord};
 use crate::config::Selector;
 use crate::event::Spool;
 
@@ -30,6 +37,7 @@ pub struct Chain {
 }
 
 /// The tables at some point of the chain, as far as they are known at start.
+#[derive(Clone)]
 pub struct Tables {
     pub shapes: Vec<Shape>,
     /// Those that exist at the checkpoint, and so may have had rows.
@@ -44,32 +52,34 @@ impl Chain {
     ///
     /// `earlier` is what the checkpoint says of the transforms, and `store` takes their state.
     pub fn start(
-        configs: Vec<TransformConfig>,
+        compiler: &mut Compiler,
+        configs: &[TransformConfig],
         mut tables: Tables,
         earlier: &[TransformRecord],
         store: &Store,
     ) -> Result<(Self, Tables)> {
-        let (mut stages, mut primed) = (Vec::<Stage>::new(), BTreeSet::new());
-        let sources = tables.names();
-        if configs.is_empty() {
-            return Ok((Self { stages, primed }, tables));
-        }
-        let (engine, folder) = (Engine::new()?, Arc::<Path>::from(store.folder()));
-        for (index, config) in configs.into_iter().enumerate() {
-            let (place, inputs) = (config.place.clone(), tables.names());
-            let stage = Stage::start(&engine, index, config, &mut tables, earlier, store, &folder)?;
-            let record = stage.record();
-            let twin = |other: &Stage| other.is_stateful() && other.record().name == record.name;
+        let (mut chain, sources) =
+            (Self { stages: Vec::new(), primed: BTreeSet::new() }, tables.names());
+        for (index, config) in configs.iter().enumerate() {
+            let (TransformConfig { place, name, .. }, inputs) = (config, tables.names());
+            let stage = Stage::start(compiler, index, config, &mut tables, earlier, store)?;
             ensure!(
-                !(stage.is_stateful() && stages.iter().any(twin)),
-                "{place}: two transforms that keep state are both called {}; give each a `name`",
-                record.name
+                stage.fingerprint().is_none() || chain.stateful().all(|other| other.name() != name),
+                "{place}: two transforms that keep state are both called {name}; give each a `name`"
             );
-            primed
-                .extend(stage.needs_full.iter().flat_map(|name| feeders(name, &sources, &inputs)));
-            stages.push(stage);
+            let needed = stage.needs_full.iter();
+            chain.primed.extend(needed.flat_map(|name| feeders(name, &sources, &inputs)));
+            chain.stages.push(stage);
         }
-        Ok((Self { stages, primed }, tables))
+        Ok((chain, tables))
+    }
+
+    /// Tries the source's shapes against the stored state, and changes nothing.
+    pub fn rehearse(&self, shapes: Vec<Shape>, store: &Store) -> Result<()> {
+        self.stages
+            .iter()
+            .try_fold(shapes, |shapes, stage| stage.rehearse(&shapes, store))
+            .map(drop)
     }
 
     /// Runs one batch through every transform. Returns the output, and the state that it wrote.
@@ -78,11 +88,12 @@ impl Chain {
         &mut self,
         sequence: u64,
         mut events: Spool,
+        letters: &mut DeadLetters,
     ) -> Result<(Spool, Vec<Arc<Layer>>)> {
         let mut layers = Vec::new();
         for stage in &mut self.stages {
             let written;
-            (events, written) = stage.process(sequence, &events)?;
+            (events, written) = stage.process(sequence, &events, letters)?;
             layers.extend(written);
         }
         Ok((events, layers))
@@ -90,11 +101,21 @@ impl Chain {
 
     /// Which tables each transform takes.
     pub fn selectors(&self) -> Vec<Selector> {
-        self.stages.iter().map(|stage| stage.tables.clone()).collect()
+        self.stages.iter().map(|stage| stage.tables().clone()).collect()
     }
 
     pub fn records(&self) -> Vec<TransformRecord> {
         self.stages.iter().map(Stage::record).collect()
+    }
+
+    /// The transforms' names for the log, each with the start of its file's SHA-256.
+    pub fn versions(&self) -> String {
+        let version = |record: TransformRecord| match record.stock {
+            Some(_) => record.name,
+            None => format!("{} ({:.12})", record.name, record.module_sha256),
+        };
+        let versions: Vec<String> = self.records().into_iter().map(version).collect();
+        if versions.is_empty() { "none".into() } else { versions.join(", ") }
     }
 }
 

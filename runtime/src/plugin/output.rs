@@ -4,16 +4,28 @@
 //! formed, and is described by the latest shape of its table.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
 use plugin_sdk::{Column, Event, Head, Op, Row, Shape, TableMap, Type};
 
+use super::limits::raise;
 use crate::event::{MAX_EVENT_BYTES, Spool};
 
 pub struct Output {
-    pub events: Spool,
+    events: Spool,
     /// The lines that each bookmark still to come stands for.
     pub bypassed: VecDeque<String>,
+    /// Shared, so that it costs nothing to keep a copy for going back to.
+    pub known: Arc<Known>,
+    /// Shapes never go to disk, so they count against the plugin's memory.
+    shape_limit: ByteSize,
+    shape_bytes: usize,
+}
+
+#[derive(Clone, Default)]
+pub struct Known {
     /// The tables that the plugin has given other keys.
     pub rekeyed: TableMap<()>,
     tables: TableMap<Table>,
@@ -21,6 +33,7 @@ pub struct Output {
     bypassing: TableMap<()>,
 }
 
+#[derive(Clone)]
 struct Table {
     shape: Shape,
     /// False for a shape from the checkpoint, which has not gone out in this run.
@@ -28,19 +41,35 @@ struct Table {
 }
 
 impl Output {
-    /// `inferred` is what [`Self::inferred`] gave in an earlier run.
-    pub fn new(events: Spool, inferred: &[Shape]) -> Self {
-        let mut tables = TableMap::default();
+    pub fn new(events: Spool, inferred: &[Shape], shape_limit: ByteSize) -> Self {
+        let (bypassed, known) = Default::default();
+        let mut output = Self { events, bypassed, known, shape_limit, shape_bytes: 0 };
+        output.remember(inferred);
+        output
+    }
+
+    /// Takes what [`Self::inferred`] gave earlier.
+    pub fn remember(&mut self, inferred: &[Shape]) {
         for shape in inferred {
-            tables.insert(&shape.name, Table { shape: shape.clone(), announced: false });
+            self.learn()
+                .tables
+                .insert(&shape.name, Table { shape: shape.clone(), announced: false });
         }
-        let (bypassed, rekeyed, bypassing) = Default::default();
-        Self { events, bypassed, rekeyed, tables, bypassing }
+    }
+
+    /// Hands over the events so far.
+    pub fn take(&mut self) -> Spool {
+        self.shape_bytes = 0;
+        self.events.take()
+    }
+
+    fn learn(&mut self) -> &mut Known {
+        Arc::make_mut(&mut self.known)
     }
 
     /// The shapes that have undeclared columns.
     pub fn inferred(&self) -> Vec<Shape> {
-        let shapes = self.tables.values().map(|table| &table.shape);
+        let shapes = self.known.tables.values().map(|table| &table.shape);
         shapes.filter(|shape| shape.columns.iter().any(|column| column.inferred)).cloned().collect()
     }
 
@@ -60,16 +89,11 @@ impl Output {
         Ok(())
     }
 
-    pub fn check_finished(&self) -> Result<()> {
-        ensure!(self.bypassed.is_empty(), "it did not emit the empty lines of its input");
-        Ok(())
-    }
-
     pub fn pass_by(&mut self, lines: &str) -> Result<()> {
         for line in lines.split_terminator('\n') {
             if Head::parse(line)?.op == Op::Shape {
                 let event = Event::parse(line)?;
-                self.bypassing.insert(&event.table_name(), ());
+                self.learn().bypassing.insert(&event.table_name(), ());
                 self.check_name_is_free(&event)?;
                 self.events.push_shape(&event)?;
             } else {
@@ -80,7 +104,7 @@ impl Output {
     }
 
     fn event(&mut self, line: &str, event: Event) -> Result<()> {
-        let known = self.tables.get(&event.schema, &event.table);
+        let known = self.known.tables.get(&event.schema, &event.table);
         if event.op == Op::Shape {
             let mut shape = event.shape().context("it emitted a malformed shape")?;
             for column in known.iter().flat_map(|table| &table.shape.columns) {
@@ -89,7 +113,7 @@ impl Output {
                 }
             }
             if std::mem::take(&mut shape.rekeyed) {
-                self.rekeyed.insert(&shape.name, ());
+                self.learn().rekeyed.insert(&shape.name, ());
             }
             return self.announce(shape, event);
         }
@@ -115,16 +139,26 @@ impl Output {
 
     fn announce(&mut self, shape: Shape, mut event: Event) -> Result<()> {
         event.set_shape(&shape)?;
-        self.tables.insert(&event.table_name(), Table { shape, announced: true });
+        self.shape_bytes += size_of::<Shape>() + shape.columns.len() * size_of::<Column>();
+        self.learn().tables.insert(&event.table_name(), Table { shape, announced: true });
         self.check_name_is_free(&event)?;
-        self.events.push_shape(&event)
+        let earlier = self.events.bytes();
+        self.events.push_shape(&event)?;
+        self.shape_bytes += self.events.bytes() - earlier;
+        ensure!(
+            self.shape_bytes as u64 <= self.shape_limit.as_u64(),
+            "it emitted more than {} of table shapes for one batch; {}",
+            self.shape_limit,
+            raise("memory")
+        );
+        Ok(())
     }
 
     fn check_name_is_free(&self, event: &Event) -> Result<()> {
         let emitted =
-            self.tables.get(&event.schema, &event.table).is_some_and(|table| table.announced);
+            self.known.tables.get(&event.schema, &event.table).is_some_and(|table| table.announced);
         ensure!(
-            !emitted || self.bypassing.get(&event.schema, &event.table).is_none(),
+            !emitted || self.known.bypassing.get(&event.schema, &event.table).is_none(),
             "it emits the table {}, and another table of that name passes it by; to merge them, \
              give both to one rename",
             event.table_name()

@@ -1,26 +1,31 @@
-//! One transform of the chain: which events go to its plugin, and what is kept of it.
+//! One transform of the chain: its plugin, its state, and what is kept of it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use plugin_sdk::{Event, Head, Shape, TableName};
+use plugin_sdk::{Shape, TableName};
 use sha2::{Digest, Sha256};
+use tracing::warn;
 
-use super::engine::Engine;
-use super::instance::{Instance, Setup};
-use super::output::Output;
+use super::config::OnError;
+use super::log::Log;
+use super::runner::{Blueprint, Runner};
+use super::sandbox::Setup;
 use super::settle::Settler;
-use super::{Tables, TransformConfig};
-use crate::checkpoint::{Layer, PluginState, Store, TransformRecord};
+use super::{Compiler, Tables, TransformConfig};
+use crate::checkpoint::{DeadLetters, Layer, PluginState, Store, TransformRecord};
 use crate::config::Selector;
 use crate::event::Spool;
 
 pub struct Stage {
-    pub tables: Selector,
     pub needs_full: Vec<TableName>,
-    instance: Instance,
+    /// The tables that go into the plugin and that come out of it, as far as is known at start.
+    pub takes: BTreeSet<TableName>,
+    pub gives: BTreeSet<TableName>,
+    runner: Runner,
+    on_error: OnError,
     settler: Settler,
     record: TransformRecord,
 }
@@ -28,151 +33,172 @@ pub struct Stage {
 impl Stage {
     /// Starts the transform, and turns `tables` into those that come out of it.
     pub fn start(
-        engine: &Engine,
+        compiler: &mut Compiler,
         index: usize,
-        mut config: TransformConfig,
+        config: &TransformConfig,
         tables: &mut Tables,
         earlier: &[TransformRecord],
         store: &Store,
-        folder: &Arc<Path>,
     ) -> Result<Self> {
-        let names: Vec<&TableName> = tables.shapes.iter().map(|shape| &shape.name).collect();
-        config.tables.bind(&names, tables.complete)?;
-        let mut record = record_of(&config);
-        if let Some(same) =
-            earlier.iter().find(|other| other.name == record.name && other.same_as(&record))
-        {
-            record.inferred.clone_from(&same.inferred);
-        }
-        let TransformConfig { place, name, .. } = &config;
-        let blame = |error: anyhow::Error| place.blame(error.context(format!("transform {name}")));
-        let plugin = engine.compile(&config.module).map_err(blame)?;
+        let (inputs, mut selector) = (tables.names(), config.tables.clone());
+        selector.bind(&inputs.iter().collect::<Vec<_>>(), tables.complete)?;
+        let (takes, passing): (BTreeSet<_>, _) =
+            inputs.into_iter().partition(|name| selector.takes(&name.schema, &name.table));
+        let mut record = record_of(config);
+        record.inferred = record.inferred_in(earlier).into();
 
-        let taken = |shape: &&Shape| config.tables.takes(&shape.name.schema, &shape.name.table);
+        let TransformConfig { place, name, limits, .. } = config;
+        let blame = |error: anyhow::Error| place.blame(error.context(format!("transform {name}")));
+        let plugin = compiler.compile(&config.module, limits).map_err(blame)?;
+        let folder = Arc::<Path>::from(store.folder());
+        let taken = tables.shapes.iter().filter(|shape| takes.contains(&shape.name));
         let setup = Setup {
             config: config.config.clone(),
-            files: config.files.clone(),
-            tables: spool_of(tables.shapes.iter().filter(taken), folder)?
-                .pieces()
-                .collect::<Result<_>>()?,
+            files: config
+                .files
+                .iter()
+                .map(|(name, own)| (name.clone(), own.bytes.to_vec()))
+                .collect(),
+            tables: Spool::of_shapes(taken, &folder)?.pieces().collect::<Result<_>>()?,
             tables_complete: tables.complete,
         };
-        let start = |log_name: Option<&str>, state_name: &str| -> Result<Self> {
-            let output = Output::new(Spool::new(folder.clone()), &record.inferred);
-            let mut instance = Instance::new(&plugin, log_name, config.limits, output)?;
-            let traits = instance.configure(&setup)?;
-            instance.sandbox_mut().state =
-                traits.stateful.then(|| PluginState::new(store.clone(), state_name));
-            let fingerprint = traits.stateful.then_some(traits.fingerprint);
-            let record = TransformRecord { fingerprint, ..record.clone() };
-            let settler = Settler::new(PluginState::new(store.clone(), &format!("\0keys {index}")));
-            let needs_full = traits.needs_full.iter();
-            let needs_full =
-                needs_full.map(|(schema, table)| TableName::new(schema, table)).collect();
-            Ok(Self { tables: config.tables.clone(), needs_full, instance, settler, record })
-        };
+        let blueprint =
+            Arc::new(Blueprint { plugin, setup, limits: *limits, tables: selector, folder });
 
-        // On a trial instance, with empty state that is never stored.
-        let output_of = |shapes: &[Shape]| -> Result<Vec<Shape>> {
-            let output = start(None, "\0trial")?.run(&spool_of(shapes, folder)?)?;
-            let by_name = output.shapes().iter().map(|shape| (&shape.name, shape.clone()));
-            Ok(by_name.collect::<BTreeMap<_, _>>().into_values().collect())
-        };
-        tables.shapes = output_of(&tables.shapes).map_err(blame)?;
+        // With empty state that is never stored.
+        let tried =
+            |shapes: &[Shape]| output_of(&blueprint, shapes, &record.inferred, store, "\0trial");
+        tables.shapes = tried(&tables.shapes).map_err(blame)?;
         if !tables.opening.is_empty() {
-            tables.opening = output_of(&tables.opening).map_err(blame)?;
+            tables.opening = tried(&tables.opening).map_err(blame)?;
         }
         tables.complete &= config.stock.is_some();
-        start(Some(name), name).map_err(blame)
+
+        let log = Some(Log::new(name, limits.log_rate));
+        let (mut runner, traits) =
+            Runner::start(blueprint, log, &record.inferred).map_err(blame)?;
+        runner.instance.sandbox_mut().state =
+            traits.stateful.then(|| PluginState::new(store.clone(), name));
+        record.fingerprint = traits.stateful.then_some(traits.fingerprint);
+        if traits.stateful && config.on_error == OnError::DeadLetter {
+            let place = place.of("on_error");
+            warn!(
+                "{place}: {name} keeps state, which must miss no event, so a fault in it stops the run"
+            );
+        }
+        let needs_full = traits.needs_full.iter();
+        Ok(Self {
+            needs_full: needs_full.map(|(schema, table)| TableName::new(schema, table)).collect(),
+            gives: &tables.names() - &passing,
+            takes,
+            runner,
+            on_error: if traits.stateful { OnError::Stop } else { config.on_error },
+            settler: Settler::new(PluginState::of_host(store.clone(), &format!("keys {index}"))),
+            record,
+        })
+    }
+
+    /// The shapes that these would become, given the stored state, which is left as it is.
+    pub fn rehearse(&self, shapes: &[Shape], store: &Store) -> Result<Vec<Shape>> {
+        let TransformRecord { name, inferred, .. } = &self.record;
+        output_of(&self.runner.blueprint, shapes, inferred, store, name)
+            .with_context(|| format!("transform {name}"))
+    }
+
+    /// Before its first batch, learns what the same transform has inferred in another chain.
+    pub fn inherit(&mut self, earlier: &[TransformRecord]) {
+        self.runner.instance.sandbox_mut().output.remember(self.record.inferred_in(earlier));
     }
 
     /// Returns the output, and the state that it wrote.
-    pub fn process(&mut self, sequence: u64, input: &Spool) -> Result<(Spool, Vec<Arc<Layer>>)> {
+    pub fn process(
+        &mut self,
+        sequence: u64,
+        input: &Spool,
+        letters: &mut DeadLetters,
+    ) -> Result<(Spool, Vec<Arc<Layer>>)> {
         self.states().try_for_each(PluginState::begin)?;
-        let output = self.run(input).and_then(|output| self.settle(output));
+        let output = match self.on_error {
+            OnError::Stop => self.runner.run(input),
+            OnError::DeadLetter => self.runner.sift(input, &mut |event, cause| {
+                letters.add(sequence, &self.record.name, event, cause)
+            }),
+        };
+        let output = output.and_then(|output| self.settle(output));
         let output = output.with_context(|| format!("transform {}", self.record.name))?;
         Ok((output, self.states().filter_map(|state| state.seal(sequence)).collect()))
     }
 
     fn states(&mut self) -> impl Iterator<Item = &mut PluginState> {
-        self.instance.sandbox_mut().state.iter_mut().chain([&mut self.settler.taken])
+        self.runner.instance.sandbox_mut().state.iter_mut().chain([&mut self.settler.taken])
     }
 
     fn settle(&mut self, mut output: Spool) -> Result<Spool> {
-        let rekeyed = &self.instance.sandbox().output.rekeyed;
+        let rekeyed = &self.runner.instance.sandbox().output.known.rekeyed;
         if rekeyed.values().next().is_some() {
             self.settler.settle(&mut output, rekeyed)?;
         }
         Ok(output)
     }
 
-    fn run(&mut self, input: &Spool) -> Result<Spool> {
-        for piece in input.pieces() {
-            let piece = piece?;
-            if self.tables.takes_all() {
-                self.instance.process(&piece)?;
-            } else {
-                self.run_selected(&piece)?;
-            }
-        }
-        Ok(self.instance.sandbox_mut().output.events.take())
+    pub fn name(&self) -> &str {
+        &self.record.name
     }
 
-    /// Gives the plugin its own tables' events in one call, with a bookmark for each run of others.
-    fn run_selected(&mut self, piece: &str) -> Result<()> {
-        let output = &mut self.instance.sandbox_mut().output;
-        let (mut taken, mut others) = (String::new(), String::new());
-        for line in piece.split_inclusive('\n') {
-            let head = Head::parse(line.trim_end())?;
-            if !self.tables.takes(&head.schema, &head.table) {
-                others.push_str(line);
-                continue;
-            }
-            if !others.is_empty() {
-                output.bypassed.push_back(std::mem::take(&mut others));
-                taken.push('\n');
-            }
-            taken.push_str(line);
-        }
-        if !taken.is_empty() {
-            self.instance.process(&taken)?;
-        }
-        self.instance.sandbox_mut().output.pass_by(&others)
+    pub fn tables(&self) -> &Selector {
+        &self.runner.blueprint.tables
     }
 
-    pub fn is_stateful(&self) -> bool {
-        self.record.fingerprint.is_some()
+    pub fn fingerprint(&self) -> Option<&str> {
+        self.record.fingerprint.as_deref()
+    }
+
+    /// Whether the two would give the same output.
+    pub fn same_as(&self, other: &Self) -> bool {
+        self.record.same_as(&other.record)
     }
 
     pub fn record(&self) -> TransformRecord {
-        TransformRecord {
-            inferred: self.instance.sandbox().output.inferred(),
-            ..self.record.clone()
-        }
+        let inferred = self.runner.instance.sandbox().output.inferred();
+        TransformRecord { inferred, ..self.record.clone() }
     }
+}
+
+/// Runs shapes through an instance of their own, on top of the state that is stored as `state`.
+fn output_of(
+    blueprint: &Arc<Blueprint>,
+    shapes: &[Shape],
+    inferred: &[Shape],
+    store: &Store,
+    state: &str,
+) -> Result<Vec<Shape>> {
+    let (mut runner, traits) = Runner::start(blueprint.clone(), None, inferred)?;
+    if traits.stateful {
+        runner
+            .instance
+            .sandbox_mut()
+            .state
+            .insert(PluginState::new(store.clone(), state))
+            .begin()?;
+    }
+    let output = runner.run(&Spool::of_shapes(shapes, &blueprint.folder)?)?;
+    let by_name = output.shapes().iter().map(|shape| (&shape.name, shape.clone()));
+    Ok(by_name.collect::<BTreeMap<_, _>>().into_values().collect())
 }
 
 fn record_of(config: &TransformConfig) -> TransformRecord {
     let mut inputs = Sha256::new_with_prefix(&config.tables.text);
     for (name, contents) in &config.files {
         inputs.update(Sha256::digest(name));
-        inputs.update(Sha256::digest(contents));
+        inputs.update(Sha256::digest(&contents.bytes));
     }
     TransformRecord {
         name: config.name.clone(),
         stock: config.stock.clone(),
-        module_sha256: hex::encode(Sha256::digest(&config.module)),
+        module_sha256: config.module.sha256.clone(),
         config: config.config.clone(),
         inputs_sha256: hex::encode(inputs.finalize()),
         fingerprint: None,
         inferred: Vec::new(),
     }
-}
-
-fn spool_of<'s>(shapes: impl IntoIterator<Item = &'s Shape>, folder: &Arc<Path>) -> Result<Spool> {
-    let mut spool = Spool::new(folder.clone());
-    for shape in shapes {
-        spool.push_shape(&Event::of_shape(shape)?)?;
-    }
-    Ok(spool)
 }

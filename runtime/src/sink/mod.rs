@@ -16,6 +16,7 @@ use plugin_sdk::{Shape, TableName};
 use serde::Deserialize;
 
 pub use self::delivery::Delivery;
+pub use self::fold::describe as describe_row;
 use self::print::{Format, Print};
 use crate::checkpoint::{Journal, SinkRecord};
 use crate::config::{Place, Section, Selector};

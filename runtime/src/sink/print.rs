@@ -21,6 +21,15 @@ pub enum Format {
     Table,
 }
 
+impl Format {
+    pub fn write(self, event: &str, text: &mut String) -> Result<()> {
+        match self {
+            Self::Json => Ok(writeln!(text, "{event}")?),
+            Self::Table => write_rows(&Event::parse(event)?, text),
+        }
+    }
+}
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Print {
@@ -49,19 +58,18 @@ impl Sink for Print {
             for line in portion?.lines() {
                 let (op, line) = line?;
                 changes += u64::from(op != Op::Shape);
-                match self.format {
-                    Format::Json => writeln!(text, "{line}")?,
-                    Format::Table => write_rows(&Event::parse(line)?, &mut text)?,
-                }
+                self.format.write(line, &mut text)?;
             }
-            match io::stdout().lock().write_all(text.as_bytes()) {
-                Err(error) if error.kind() == ErrorKind::BrokenPipe => {
-                    return Err(ReaderLeft.into());
-                }
-                written => written.context("cannot write to stdout")?,
-            }
+            write(&text)?;
         }
         Ok(changes)
+    }
+}
+
+pub fn write(text: &str) -> Result<()> {
+    match io::stdout().lock().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(ReaderLeft.into()),
+        written => written.context("cannot write to stdout"),
     }
 }
 

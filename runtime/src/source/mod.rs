@@ -5,7 +5,7 @@ mod outlet;
 
 use std::collections::BTreeSet;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use anyhow::Result;
 use plugin_sdk::{Shape, TableName};
@@ -54,10 +54,25 @@ pub trait Source: Send {
 pub struct Demands {
     /// It ends once all that was committed at its start is sent.
     pub once: bool,
-    /// The changes of these tables must carry every column, where that can be had.
-    pub whole: Vec<Selector>,
+    pub whole: Whole,
     /// Where a first run takes no snapshot, it copies these in silent batches.
     pub primed: BTreeSet<TableName>,
+}
+
+/// The tables whose changes must carry every column, where that can be had. A swap adds to them.
+#[derive(Clone, Default)]
+pub struct Whole(Arc<RwLock<Vec<Selector>>>);
+
+impl Whole {
+    pub fn extend(&self, selectors: Vec<Selector>) {
+        let mut all = self.0.write().unwrap_or_else(PoisonError::into_inner);
+        all.retain(|old| selectors.iter().all(|new| new.text != old.text));
+        all.extend(selectors);
+    }
+
+    fn selectors(&self) -> RwLockReadGuard<'_, Vec<Selector>> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 /// What the state folder has for a source.

@@ -28,6 +28,8 @@ pub struct Outlet {
     notes: Notes,
     /// Whether the next batch only fills the plugins' state.
     pub silent: bool,
+    /// Whether the next batch ends within a transaction.
+    pub split: bool,
 }
 
 impl Outlet {
@@ -51,6 +53,7 @@ impl Outlet {
             backlog: None,
             notes,
             silent: false,
+            split: false,
         }
     }
 
@@ -59,14 +62,14 @@ impl Outlet {
     pub fn resume(&mut self, backlog: Backlog, tables: &[Shape]) -> Result<()> {
         let mut taken = TableMap::default();
         tables.iter().for_each(|shape| _ = taken.insert(&shape.name, ()));
-        for Stored { mark, silent, .. } in backlog.batches()? {
+        for Stored { mark, silent, split, .. } in backlog.batches()? {
             self.send_opening()?;
             backlog.read(mark.sequence, |line| match Head::parse(line)? {
                 head if taken.get(&head.schema, &head.table).is_none() => Ok(()),
                 Head { op: Op::Shape, .. } => self.events.push_shape(&Event::parse(line)?),
                 _ => self.events.push_line(line),
             })?;
-            (self.sequence, self.silent) = (mark.sequence - 1, silent);
+            (self.sequence, self.silent, self.split) = (mark.sequence - 1, silent, split);
             self.end_batch(mark.position)?;
         }
         (self.backlog, self.silent) = (Some(backlog), false);
@@ -129,7 +132,8 @@ impl Outlet {
         self.sequence = self.landmarks.pop_front().map_or(self.sequence + 1, |mark| mark.sequence);
         let permit = self.budget.take(self.events.bytes());
         let mark = Mark { sequence: self.sequence, position };
-        let batch = Batch { mark, events: self.events.take(), silent: self.silent, permit };
+        let Self { silent, split, .. } = *self;
+        let batch = Batch { mark, events: self.events.take(), silent, split, permit };
         let notes = std::mem::take(&mut self.notes);
         self.backlog.iter().try_for_each(|backlog| backlog.append(&batch, &notes))?;
         (self.send)(batch)

@@ -125,7 +125,8 @@ impl Replay {
 
     fn play_to_end(&mut self, outlet: &mut Outlet) -> Result<()> {
         while self.step(Some(outlet))? {
-            let idle = self.read_ahead.is_empty() && outlet.has_events() && self.reader.may_wait();
+            let has_news = outlet.has_events() || outlet.split;
+            let idle = self.read_ahead.is_empty() && has_news && self.reader.may_wait();
             self.playback.progress.end_batch_if(idle || outlet.is_full(true), outlet)?;
         }
         self.playback
@@ -172,9 +173,9 @@ impl Source for Replay {
     fn run(mut self: Box<Self>, outlet: &mut Outlet, _: &Demands) -> Result<()> {
         let outcome = self.play_to_end(outlet);
         // What came before a bad line is sound, and is delivered.
-        let unsent = self.playback.progress.sent.as_ref() != Some(&self.playback.progress.place);
-        if unsent && outlet.landmark().is_none() {
-            outlet.end_batch(serde_json::to_value(&self.playback.progress.place)?)?;
+        let progress = &mut self.playback.progress;
+        if progress.sent.as_ref() != Some(&progress.place) && outlet.landmark().is_none() {
+            progress.end_batch_if(true, outlet)?;
         }
         outcome
     }
@@ -266,6 +267,7 @@ impl Playback {
     }
 
     fn send_shape(&mut self, defined: Defined, outlet: &mut Outlet) -> Result<()> {
+        outlet.split = self.progress.place.within.is_some();
         self.player.send_shape(defined, serde_json::to_value(&self.progress.place)?, outlet)
     }
 
@@ -313,6 +315,7 @@ impl Progress {
             Place::deserialize(landmark).map(|at| at == self.place)
         })?;
         if ends {
+            outlet.split = self.place.within.is_some();
             outlet.end_batch(serde_json::to_value(&self.place)?)?;
             self.sent = Some(self.place.clone());
         }

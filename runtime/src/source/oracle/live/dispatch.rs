@@ -21,10 +21,12 @@ impl Dispatch<'_> {
     /// SCN is worth a write.
     pub fn flush(&mut self) -> Result<()> {
         let start = Some(self.progress.place.start);
-        if !self.outlet.has_events() && !self.ledger.has_changed() && self.sent_start == start {
+        let split = !self.progress.place.within.is_empty();
+        let is_same = (self.sent_start, self.outlet.split) == (start, split);
+        if !self.outlet.has_events() && !self.ledger.has_changed() && is_same {
             return Ok(());
         }
-        self.sent_start = start;
+        (self.sent_start, self.outlet.split) = (start, split);
         self.ledger.store(self.outlet)?;
         self.outlet.end_batch(self.progress.position()?)
     }

@@ -16,7 +16,7 @@ use crate::config::{Section, Selector};
 use crate::event::Spool;
 use crate::findings::Findings;
 use crate::source::oracle::settings::{Settings, Start};
-use crate::source::{BadInput, Demands, Kind, Memory, Outlet, Source};
+use crate::source::{BadInput, Demands, Kind, Memory, Outlet, Source, Whole};
 
 #[derive(clap::Args)]
 pub struct Recording {
@@ -53,7 +53,8 @@ fn duration(text: &str) -> Result<Duration, jiff::Error> {
 pub fn record(mut section: Section, pipeline: &str, recording: &Recording) -> Result<()> {
     let Kind::Oracle = section.take_type()?;
     // Any plugin may be tried on it, so every row is to be whole.
-    let whole = vec![Selector::all(section.place())];
+    let whole = Whole::default();
+    whole.extend(vec![Selector::all(section.place())]);
     let mut settings = Settings::read(section)?;
     settings.start = match *recording {
         Recording { from_scn: Some(scn), .. } => Start::Scn(scn),

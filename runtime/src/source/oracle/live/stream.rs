@@ -19,7 +19,7 @@ use super::orphans::Orphans;
 use super::review::Review;
 use super::staged::Fetched;
 use crate::START_OVER;
-use crate::config::Selector;
+use crate::source::Whole;
 use crate::source::oracle::row::{Operation, Xid};
 use crate::source::oracle::stop::Undeliverable;
 
@@ -44,7 +44,7 @@ pub struct Stream<'o> {
     pub(super) out: Dispatch<'o>,
     pub(super) copier: Copier,
     pub(super) review: Review,
-    whole: Vec<Selector>,
+    whole: Whole,
     /// What has been read since mining last began at the start SCN.
     cursor: Cursor,
     /// Where the last pass ended; `None` before the first.
@@ -56,12 +56,7 @@ pub struct Stream<'o> {
 }
 
 impl<'o> Stream<'o> {
-    pub(super) fn new(
-        parts: Parts,
-        out: Dispatch<'o>,
-        review: Review,
-        whole: Vec<Selector>,
-    ) -> Self {
+    pub(super) fn new(parts: Parts, out: Dispatch<'o>, review: Review, whole: Whole) -> Self {
         let (copier, cursor, held, orphans) = Default::default();
         Self {
             parts,
@@ -201,7 +196,8 @@ impl<'o> Stream<'o> {
         let Parts { player, session, settings, .. } = &mut self.parts;
         let mut outcome = Ok(());
         if let Some(commit) = player.decoder.feed(row.heading())? {
-            let tables = (&*settings.tables.text, &*self.whole);
+            let whole = self.whole.selectors();
+            let tables = (&*settings.tables.text, whole.as_slice());
             let mut courier = Courier::new(row, &mut self.out, session, tables);
             outcome = player.deliver(&commit, &mut courier);
             // Either may end the batch before the commit is done.

@@ -1,0 +1,222 @@
+//! `cdc-run plugin diff`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::thread;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::Args;
+use plugin_sdk::names::suggest;
+use plugin_sdk::{Row, Shape, TableName};
+
+use super::offline::{Offline, scratch_folder};
+use super::targets::{Table, Targets, changed_columns, differences};
+use crate::config::{self, PipelineFile, Reads, Selector};
+use crate::event::{Batch, Spool};
+use crate::findings::Findings;
+use crate::pipeline::Failure;
+use crate::plugin::{Contents, TransformConfig, is_module_path};
+use crate::sink::{describe_row, print};
+use crate::source::{self, Demands, Memory, Opener, Outlet};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The pipeline as it is
+    #[arg(value_name = "PIPELINE.toml")]
+    pipeline: PathBuf,
+    /// The new plugin's .wasm, or a pipeline file with the new transforms
+    new: PathBuf,
+    /// The capture to run through both
+    #[arg(long, value_name = "FILE")]
+    replay: PathBuf,
+    /// Which transform the .wasm is for, where there is a choice
+    #[arg(long, value_name = "NAME")]
+    transform: Option<String>,
+    /// How many rows to show of each table
+    #[arg(long, value_name = "N", default_value_t = 20)]
+    rows: usize,
+}
+
+struct Version {
+    source: Opener,
+    transforms: Vec<TransformConfig>,
+    /// Each sink's `tables`.
+    sinks: Vec<Selector>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<(), Failure> {
+    let (old, new) = arguments.versions().map_err(Failure::Config)?;
+    let (old, new) = (old.play("the old version")?, new.play("the new version")?);
+    let mut text = String::new();
+    let names: BTreeSet<&TableName> = old.0.keys().chain(new.0.keys()).collect();
+    let mut differing = 0;
+    for name in &names {
+        let differs = report([old.0.get(name), new.0.get(name)], name, arguments.rows, &mut text);
+        differing += usize::from(differs.map_err(Failure::Run)?);
+    }
+    print::write(&text).map_err(Failure::Run)?;
+    match differing {
+        0 => Ok(()),
+        _ => Err(Failure::Run(anyhow!("{differing} of {} tables would differ", names.len()))),
+    }
+}
+
+impl Arguments {
+    fn versions(&self) -> Result<(Version, Version)> {
+        let old = Version::read(&self.pipeline, &self.replay)?;
+        ensure!(
+            self.replay.is_file(),
+            "{} is no file; the capture is read twice",
+            self.replay.display()
+        );
+        if !is_module_path(&self.new.to_string_lossy()) {
+            ensure!(self.transform.is_none(), "--transform goes with a .wasm");
+            return Ok((old, Version::read(&self.new, &self.replay)?));
+        }
+        let mut new = Version::read(&self.pipeline, &self.replay)?;
+        let is_meant = |own: &&mut TransformConfig| {
+            self.transform.as_ref().map_or(own.stock.is_none(), |name| own.name == *name)
+        };
+        let names = old.transforms.iter().map(|own| &own.name);
+        let mut meant: Vec<_> = new.transforms.iter_mut().filter(is_meant).collect();
+        match (&mut meant[..], &self.transform) {
+            ([one], _) => {
+                (one.module, one.stock) = (Contents::of_module(&self.new, &one.limits)?, None)
+            }
+            ([], Some(name)) => bail!("no transform is called `{name}`{}", suggest(name, names)),
+            (_, Some(name)) => bail!("several transforms are called `{name}`; give one a `name`"),
+            (_, None) => {
+                bail!("say with --transform which one the .wasm is for{}", suggest("", names))
+            }
+        }
+        Ok((old, new))
+    }
+}
+
+impl Version {
+    fn read(path: &Path, capture: &Path) -> Result<Self> {
+        let text = config::read_text(path)?;
+        let file = PipelineFile::parse(path, &text)?;
+        let transforms =
+            TransformConfig::read_all(file.transforms, &file.folder, &mut Reads::default())?;
+        let mut sinks = Vec::new();
+        for mut section in file.sinks {
+            section.expand_variables(|key| key == "tables")?;
+            sinks.push(Selector::take_from(&mut section)?);
+        }
+        Ok(Self {
+            source: source::read(file.source, &file.name, Some(capture))?,
+            transforms,
+            sinks,
+        })
+    }
+
+    /// Returns the tables that reach a sink; with no sink, all.
+    fn play(self, label: &'static str) -> Result<Targets, Failure> {
+        let Self { source, transforms, sinks } = self;
+        let scratch = scratch_folder().map_err(Failure::Run)?;
+        let memory = Memory { folder: scratch.path().into(), notes: BTreeMap::new() };
+        let source = source(memory, &mut Findings::default()).map_err(Failure::of_opening)?;
+        let started = Offline::start(&transforms, source.tables()).context(label);
+        let mut offline = started.map_err(Failure::Config)?;
+
+        let (sender, batches) = mpsc::channel::<Batch>();
+        let send = move |batch| sender.send(batch).ok().context("the run has ended");
+        let mut outlet =
+            Outlet::new(Spool::new(scratch.path().into()), 0, Vec::new(), Vec::new(), send);
+        let reading = thread::spawn(move || source.run(&mut outlet, &Demands::default()));
+        let mut targets = Targets::default();
+        for batch in batches {
+            let applied = offline.process(batch.events).and_then(|output| targets.apply(&output));
+            applied.context(label).map_err(Failure::Run)?;
+        }
+        let read = reading
+            .join()
+            .unwrap_or_else(|_| bail!("the source crashed, which is a bug in cdc-run"));
+        read.map_err(Failure::Run)?;
+        let is_taken =
+            |name: &TableName| sinks.iter().any(|own| own.takes(&name.schema, &name.table));
+        targets.0.retain(|name, _| sinks.is_empty() || is_taken(name));
+        Ok(targets)
+    }
+}
+
+/// Says whether the table differs.
+fn report(
+    tables: [Option<&Table>; 2],
+    name: &TableName,
+    limit: usize,
+    text: &mut String,
+) -> Result<bool> {
+    let notes = match tables.map(|table| table.map(|own| &own.shape)) {
+        [Some(old), Some(new)] => shape_changes(old, new),
+        [None, _] => vec!["only the new version gives this table".into()],
+        [_, None] => vec!["only the old version gives this table".into()],
+    };
+    let keys: BTreeSet<&String> = tables.iter().flatten().flat_map(|own| own.rows.keys()).collect();
+    let (mut lines, mut by_column) = (Vec::new(), BTreeMap::<String, u64>::new());
+    let (mut kept, mut changed, mut added, mut removed) = (0, 0, 0, 0);
+    for key in keys {
+        let [old, new] = tables.map(|table| {
+            let ((json, count), shape) =
+                table.and_then(|own| Some((own.rows.get(key)?, &own.shape)))?;
+            Some((Row::parse(json).ok()?, *count, shape))
+        });
+        let [before, after] =
+            [&old, &new].map(|side| side.as_ref().map_or(0, |(_, count, _)| *count));
+        (added, removed) =
+            (added + after.saturating_sub(before), removed + before.saturating_sub(after));
+        let line = match (&old, &new) {
+            (Some((old, ..)), Some((new, _, shape))) if before == after => {
+                let columns = changed_columns(old, new);
+                *(if columns.is_empty() { &mut kept } else { &mut changed }) += after;
+                columns
+                    .iter()
+                    .for_each(|(name, _)| *by_column.entry((*name).into()).or_default() += after);
+                let line = || {
+                    format!("~ {}  {}", describe_row(shape, new), differences(old, new).join(", "))
+                };
+                (!columns.is_empty()).then(line)
+            }
+            _ => {
+                kept += before.min(after);
+                let (sign, side) = if after > before { ('+', &new) } else { ('-', &old) };
+                side.as_ref().map(|(row, _, shape)| format!("{sign} {}", describe_row(shape, row)))
+            }
+        };
+        let has_room = lines.len() <= limit;
+        lines.extend(line.filter(|_| has_room));
+    }
+    writeln!(text, "{name}: {changed} changed, {added} added, {removed} removed, {kept} the same")?;
+    let counts = by_column.iter().map(|(name, count)| format!("column {name} differs in {count}"));
+    let more = (lines.len() > limit).then(|| "… and more; --rows shows them".to_owned());
+    for line in notes.iter().cloned().chain(counts).chain(lines.into_iter().take(limit)).chain(more)
+    {
+        writeln!(text, "  {}", line.replace(char::is_control, " "))?;
+    }
+    Ok(changed + added + removed > 0 || !notes.is_empty())
+}
+
+fn shape_changes(old: &Shape, new: &Shape) -> Vec<String> {
+    let mut notes = Vec::new();
+    if old.key != new.key {
+        notes.push(format!(
+            "the key changes from ({}) to ({})",
+            old.key.join(", "),
+            new.key.join(", ")
+        ));
+    }
+    for column in &new.columns {
+        match old.exact(&column.name).map(|own| own.kind) {
+            None => notes.push(format!("column {} is new", column.name)),
+            Some(kind) if kind == column.kind => {}
+            Some(kind) => notes
+                .push(format!("column {} changes from {kind:?} to {:?}", column.name, column.kind)),
+        }
+    }
+    let gone = old.column_names().filter(|name| new.exact(name).is_none());
+    notes.extend(gone.map(|name| format!("column {name} is gone")));
+    notes
+}

@@ -1,0 +1,134 @@
+//! The events that were set aside, as JSON Lines that can be read while the pipeline runs.
+//!
+//! A letter is durable before its batch reaches a sink, and not with the checkpoint: a sink that is
+//! ahead skips the batch on a replay, in which the same event need not fail again.
+
+use std::collections::HashMap;
+use std::fs::{File, OpenOptions};
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use tracing::warn;
+use xxhash_rust::xxh3::xxh3_128;
+
+const FORMAT: u32 = 1;
+const FILE: &str = "dead-letters.jsonl";
+
+/// A later release may add fields that have a default, and nothing else.
+#[derive(Serialize, Deserialize)]
+struct Letter<'l> {
+    format: u32,
+    at: Timestamp,
+    batch: u64,
+    transform: String,
+    cause: String,
+    /// As the transform got it.
+    #[serde(borrow)]
+    event: &'l RawValue,
+}
+
+pub struct DeadLetters {
+    path: PathBuf,
+    file: Option<File>,
+    /// The bytes up to the end of the last batch's letters.
+    committed: u64,
+    /// By digest, how many letters an earlier run wrote for events that will now come again.
+    replayed: HashMap<u128, u64>,
+    /// This batch's count, and its first letter's transform and cause.
+    added: Option<(u64, String)>,
+}
+
+impl DeadLetters {
+    /// `sequence` is the checkpoint's.
+    pub fn open(state_folder: &Path, sequence: u64) -> Result<Self> {
+        let (mut committed, mut replayed) = (0, HashMap::new());
+        read(state_folder, |line, letter| {
+            committed += line.len() as u64;
+            if letter.batch > sequence {
+                *replayed.entry(digest(&letter.transform, letter.event.get())).or_default() += 1;
+            }
+            Ok(())
+        })?;
+        Ok(Self { path: state_folder.join(FILE), file: None, committed, replayed, added: None })
+    }
+
+    /// Gives each letter's line, oldest first.
+    pub fn list(state_folder: &Path, mut take: impl FnMut(&str) -> Result<()>) -> Result<()> {
+        read(state_folder, |line, _| take(line))
+    }
+
+    pub fn add(&mut self, batch: u64, transform: &str, event: &str, cause: &str) -> Result<()> {
+        if let Some(left @ 1..) = self.replayed.get_mut(&digest(transform, event)) {
+            *left -= 1;
+            return Ok(());
+        }
+        self.added.get_or_insert_with(|| (0, format!("transform {transform}: {cause}"))).0 += 1;
+        let (at, event) = (Timestamp::now(), serde_json::from_str(event)?);
+        let (transform, cause) = (transform.to_owned(), cause.to_owned());
+        let letter = Letter { format: FORMAT, at, batch, transform, cause, event };
+        let line = serde_json::to_string(&letter)? + "\n";
+        self.write(|file| file.write_all(line.as_bytes()))
+    }
+
+    /// Makes the batch's letters durable.
+    pub fn commit(&mut self) -> Result<()> {
+        let Some((count, first)) = self.added.take() else { return Ok(()) };
+        self.committed = self.write(|file| file.sync_all().and(file.metadata()))?.len();
+        match count {
+            1 => warn!("an event is set aside in {}: {first}", self.path.display()),
+            _ => {
+                warn!("{count} events are set aside in {}; the first: {first}", self.path.display())
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes back the letters of a batch that reaches no sink. Any that stay do no harm.
+    pub fn abandon(&mut self) {
+        self.file.iter().for_each(|file| drop(file.set_len(self.committed)));
+    }
+
+    fn write<T>(&mut self, work: impl FnOnce(&mut File) -> io::Result<T>) -> Result<T> {
+        let open = || -> io::Result<File> {
+            let file = OpenOptions::new().create(true).append(true).open(&self.path)?;
+            // A crash may have left half a line.
+            file.set_len(self.committed.min(file.metadata()?.len()))?;
+            self.path.parent().map(|folder| File::open(folder)?.sync_all()).transpose()?;
+            Ok(file)
+        };
+        let file = self.file.take().map_or_else(open, Ok);
+        let outcome = file.and_then(|file| work(self.file.insert(file)));
+        outcome.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+fn read(state_folder: &Path, mut take: impl FnMut(&str, &Letter) -> Result<()>) -> Result<()> {
+    let path = state_folder.join(FILE);
+    let mut reader = match File::open(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        file => BufReader::new(file.with_context(|| format!("cannot read {}", path.display()))?),
+    };
+    let mut line = Vec::new();
+    for number in 1.. {
+        line.clear();
+        reader.read_until(b'\n', &mut line)?;
+        if !line.ends_with(b"\n") {
+            break;
+        }
+        let place = format!("{}:{number}", path.display());
+        let damaged = || format!("{place} is damaged; mend or remove that line");
+        let line = str::from_utf8(&line).with_context(damaged)?;
+        let letter: Letter = serde_json::from_str(line).with_context(damaged)?;
+        ensure!(letter.format <= FORMAT, "{place} is from a newer cdc-run; run that release");
+        take(line, &letter)?;
+    }
+    Ok(())
+}
+
+fn digest(transform: &str, event: &str) -> u128 {
+    xxh3_128(format!("{transform}\n{event}").as_bytes())
+}

@@ -1,0 +1,37 @@
+//! Each table's present shape, for a plugin that starts in the middle of a run.
+
+use indexmap::IndexMap;
+use plugin_sdk::{Shape, TableName};
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Shapes(IndexMap<TableName, Shape>);
+
+impl Shapes {
+    /// Leaves out what the shape says of the latest DDL, which must be acted on only once.
+    pub fn note(&mut self, shape: &Shape) {
+        let mut shape = shape.clone();
+        if let Some(old) = shape.renamed_from.take() {
+            self.0.shift_remove(&TableName::new(&shape.name.schema, &old));
+        }
+        for column in &mut shape.columns {
+            (column.renamed_from, column.backfilled, column.stale) = (None, false, false);
+        }
+        self.0.insert(shape.name.clone(), shape);
+    }
+
+    pub fn get(&self, name: &TableName) -> Option<&Shape> {
+        self.0.get(name)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Shape> {
+        self.0.values()
+    }
+}
+
+impl<'s> FromIterator<&'s Shape> for Shapes {
+    fn from_iter<I: IntoIterator<Item = &'s Shape>>(shapes: I) -> Self {
+        let mut all = Self::default();
+        shapes.into_iter().for_each(|shape| all.note(shape));
+        all
+    }
+}

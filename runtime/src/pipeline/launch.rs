@@ -1,0 +1,157 @@
+//! Opens the sinks, settles which transforms go first, and starts the threads.
+
+use std::sync::{Arc, Mutex, mpsc};
+
+use anyhow::{Context, Result};
+use tokio::runtime::Runtime;
+use tracing::{info, warn};
+
+use super::checkpointer::Checkpointer;
+use super::reload::{Reading, Reloader};
+use super::resume::{self, Standing};
+use super::router::Router;
+use super::transformer::{Outset, Successor, Transformer};
+use super::watch::Watch;
+use super::workers::Workers;
+use super::{Options, history};
+use crate::checkpoint::{Archive, Backlog, Pinned, Store};
+use crate::config::Place;
+use crate::event::{Mark, Spool};
+use crate::plugin::{Chain, Compiler, Tables, recipe};
+use crate::sink::Sink;
+use crate::source::{Demands, Outlet, Source, Whole};
+
+/// A pipeline whose names have all been checked.
+pub struct Pipeline<'o> {
+    pub name: String,
+    pub options: &'o Options,
+    pub reading: Reading,
+    pub place: Place,
+    pub store: Store,
+    pub standing: Standing,
+    pub source: Box<dyn Source>,
+    /// The source's tables.
+    pub inputs: Tables,
+    pub compiler: Compiler,
+    pub router: Router,
+    pub sinks: Vec<Box<dyn Sink>>,
+}
+
+impl Pipeline<'_> {
+    /// `chain` is the pipeline file's, and `outputs` come out of it.
+    pub fn run(
+        mut self,
+        chain: Chain,
+        outputs: &Tables,
+        runtime: &Runtime,
+        watch: Watch,
+    ) -> Result<()> {
+        let (checkpoint, records) = (&mut self.standing.checkpoint, chain.records());
+        let has_changed = resume::check_transforms(checkpoint, &records)?;
+        self.router.check_targets_are_filled(&outputs.opening)?;
+        // No sink may hold a lineage that the state folder does not.
+        self.store.save(checkpoint, &[])?;
+        if has_changed {
+            resume::warn_of_stale_rows(&outputs.opening.iter().collect::<Vec<_>>());
+            checkpoint.stale.extend(outputs.opening.iter().map(|shape| shape.name.clone()));
+        }
+        // Later, a new stateful transform is refused.
+        let primed =
+            if checkpoint.mark.is_none() { chain.primed.clone() } else { Default::default() };
+        let demands = Demands { once: self.options.once, whole: Whole::default(), primed };
+        demands.whole.extend(chain.selectors());
+
+        let mut landmarks = self.open_sinks(runtime)?;
+        let horizon =
+            landmarks.iter().map(|mark| mark.sequence).fold(self.standing.horizon(), u64::max);
+        let backlog = (!self.source.repeats() && self.options.print.is_none())
+            .then(|| Backlog(self.store.clone()));
+        if backlog.is_some() {
+            landmarks.drain(..).try_for_each(|mark| self.standing.check_backlog_has(&mark))?;
+        }
+        let outset = self.outset(chain, horizon)?;
+
+        let Self {
+            name, reading, store, standing, source, inputs, compiler, router, sinks, ..
+        } = self;
+        let from =
+            if standing.checkpoint.mark.is_some() { "its checkpoint" } else { "the beginning" };
+        info!("{name} starts from {from}");
+        let (reporter, reports) = mpsc::channel();
+        let names = router.routes().iter().map(|route| route.name.clone()).collect();
+        let shapes = Arc::new(Mutex::new(inputs.opening.iter().collect()));
+        let transformer =
+            Transformer::new(outset, router, store.clone(), shapes.clone(), reporter.clone())?;
+        let workers = Workers::start(runtime.handle().clone(), reporter, transformer, sinks)?;
+
+        let (whole, input) = (demands.whole.clone(), workers.input.clone());
+        let tables = (inputs.shapes, inputs.complete);
+        let reloader = Reloader {
+            reading,
+            records,
+            compiler,
+            store: store.clone(),
+            tables,
+            shapes,
+            whole,
+            input,
+        };
+        workers.spawn("the file watch", move || reloader.run(watch))?;
+
+        let (spool, sequence) = (Spool::new(store.folder().into()), standing.checkpoint.sequence());
+        let mut outlet = Outlet::new(spool, sequence, landmarks, inputs.opening, workers.intake());
+        workers.start_source(move || {
+            backlog.map(|backlog| outlet.resume(backlog, &source.tables().0)).transpose()?;
+            source.run(&mut outlet, &demands)
+        })?;
+        Checkpointer::new(store, standing.checkpoint, names).run(&reports)
+    }
+
+    /// Returns where sinks stand beyond the checkpoint, in order.
+    fn open_sinks(&mut self, runtime: &Runtime) -> Result<Vec<Mark>> {
+        let (checkpoint, mut landmarks) = (&self.standing.checkpoint, Vec::new());
+        for (route, sink) in self.router.routes().iter().zip(&mut self.sinks) {
+            let history = history(&self.name, self.options.mode(), route, checkpoint, &self.store);
+            let reached = runtime
+                .block_on(sink.open(history))
+                .with_context(|| format!("sink {}", route.name))?;
+            landmarks.extend(reached.filter(|mark| mark.sequence > checkpoint.sequence()));
+        }
+        landmarks.sort_by_key(|mark| mark.sequence);
+        landmarks.dedup();
+        Ok(landmarks)
+    }
+
+    /// What an earlier run began with other transforms is finished with those.
+    fn outset(&mut self, chain: Chain, horizon: u64) -> Result<Outset> {
+        let (archive, checkpoint) = (Archive::new(self.store.folder()), &self.standing.checkpoint);
+        let (sequence, split) = (checkpoint.sequence(), checkpoint.split);
+        let pinned = recipe::pin(&self.reading.transforms)?;
+        recipe::archive(&self.reading.transforms, &archive)?;
+        let unfinished =
+            checkpoint.pinned.clone().filter(|old| *old != pinned && (split || horizon > sequence));
+        match unfinished.map(|old| self.revive(&old, &archive)) {
+            Some(Ok(old)) => {
+                info!(
+                    "the last run's transforms finish what they began, before the changed ones take over"
+                );
+                let successor = Some(Successor { chain, pinned, offer: None });
+                return Ok(Outset { chain: old, successor, sequence, split, horizon });
+            }
+            Some(Err(error)) => warn!(
+                "the last run's transforms cannot finish what they began, so the changed ones do: {error:#}"
+            ),
+            None => {}
+        }
+        self.standing.checkpoint.pinned = Some(pinned);
+        self.store.save(&self.standing.checkpoint, &[])?;
+        recipe::prune(&self.reading.transforms, &archive)?;
+        Ok(Outset { chain, successor: None, sequence, split, horizon })
+    }
+
+    fn revive(&mut self, pinned: &Pinned, archive: &Archive) -> Result<Chain> {
+        let transforms = recipe::unpin(pinned, archive, &self.place)?;
+        let (inputs, earlier) = (self.inputs.clone(), &self.standing.checkpoint.transforms);
+        Ok(Chain::start(&mut self.compiler, &transforms, inputs, earlier, &self.store)?.0)
+    }
+}

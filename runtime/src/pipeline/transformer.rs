@@ -1,0 +1,234 @@
+//! The chain's thread: it runs each batch through the transforms, and swaps them in between.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use anyhow::{Context, Error, Result};
+use plugin_sdk::{Head, Op, Shape, TableName};
+use tracing::info;
+
+use super::checkpointer::{Layout, Processed, Report, Swap};
+use super::resume::warn_of_stale_rows;
+use super::router::Router;
+use crate::checkpoint::{DeadLetters, Pinned, Store};
+use crate::event::{Batch, Budget, Shapes, Spool};
+use crate::plugin::{Chain, Tables};
+
+/// How far the chain may run ahead of the slowest sink.
+const OUTPUT_BYTES: usize = 32 << 20;
+
+pub enum Input {
+    Batch(Batch),
+    Swap(Box<Successor>),
+    End(Result<()>),
+}
+
+/// A chain that is ready to take over.
+pub struct Successor {
+    pub chain: Chain,
+    pub pinned: Pinned,
+    /// `None` for the pipeline file's chain at start, which has passed a start's checks.
+    pub offer: Option<Offer>,
+}
+
+pub struct Offer {
+    /// The source's tables that it was configured for.
+    pub shapes: Shapes,
+    pub outputs: Tables,
+    pub reply: Sender<Answer>,
+}
+
+pub enum Answer {
+    /// With the old chain, which takes a while to free.
+    Taken(Chain),
+    Refused(Error),
+    /// The source's tables have changed meanwhile.
+    Outdated,
+}
+
+/// Where a run begins.
+pub struct Outset {
+    pub chain: Chain,
+    pub successor: Option<Successor>,
+    pub sequence: u64,
+    pub split: bool,
+    /// The last batch that an earlier run may have given to a sink.
+    pub horizon: u64,
+}
+
+pub struct Transformer {
+    chain: Chain,
+    successors: VecDeque<Successor>,
+    /// Of the latest batch.
+    sequence: u64,
+    split: bool,
+    horizon: u64,
+    /// The chain has had no batch yet.
+    is_new: bool,
+    pub router: Router,
+    store: Store,
+    letters: DeadLetters,
+    shapes: Arc<Mutex<Shapes>>,
+    source_tables: BTreeSet<TableName>,
+    budget: Budget,
+    reporter: Sender<Report>,
+}
+
+impl Transformer {
+    /// It keeps `shapes`, the source's, up to date.
+    pub fn new(
+        outset: Outset,
+        router: Router,
+        store: Store,
+        shapes: Arc<Mutex<Shapes>>,
+        reporter: Sender<Report>,
+    ) -> Result<Self> {
+        let Outset { chain, successor, sequence, split, horizon } = outset;
+        Ok(Self {
+            chain,
+            successors: successor.into_iter().collect(),
+            sequence,
+            split,
+            horizon,
+            is_new: true,
+            router,
+            letters: DeadLetters::open(store.folder(), sequence)?,
+            store,
+            shapes,
+            source_tables: BTreeSet::new(),
+            budget: Budget::new(OUTPUT_BYTES),
+            reporter,
+        })
+    }
+
+    pub fn run(mut self, inputs: &Receiver<Input>, sinks: &[Sender<Arc<Batch>>]) -> Result<()> {
+        for input in inputs {
+            match input {
+                Input::Batch(batch) => {
+                    let batch = Arc::new(self.process(batch).map_err(|error| self.explain(error))?);
+                    // A sink that has failed says so itself.
+                    sinks.iter().for_each(|sink| drop(sink.send(batch.clone())));
+                }
+                Input::Swap(successor) => self.successors.push_back(*successor),
+                Input::End(outcome) => return outcome,
+            }
+            let may_swap = self.sequence >= self.horizon && !self.split;
+            while let Some(successor) = self.successors.pop_front_if(|_| may_swap) {
+                self.consider(successor)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn process(&mut self, batch: Batch) -> Result<Batch> {
+        let Batch { mark, mut events, silent, split, permit } = batch;
+        let is_new = std::mem::take(&mut self.is_new);
+        // A run's first batch has the shapes from the source.
+        if is_new && !self.source_tables.is_empty() {
+            events = self.after_shapes(&events)?;
+        }
+        let has_source_shapes = !events.shapes().is_empty();
+        for shape in events.shapes() {
+            self.shapes().note(shape);
+            self.source_tables.insert(shape.name.clone());
+        }
+        let (mut events, layers) = self.chain.process(mark.sequence, events, &mut self.letters)?;
+        if silent {
+            events.drop_changes()?;
+        }
+        self.router.admit(events.shapes())?;
+        self.letters.commit()?;
+        (self.sequence, self.split) = (mark.sequence, split);
+
+        let layout = (is_new || has_source_shapes || !events.shapes().is_empty()).then(|| {
+            let (source_tables, outputs) = (self.source_tables.clone(), self.router.seen.clone());
+            Box::new(Layout { source_tables, transforms: self.chain.records(), outputs })
+        });
+        let processed = Processed { mark: mark.clone(), split, layers, layout, _permit: permit };
+        drop(self.reporter.send(Report::Processed(processed)));
+        Ok(Batch { mark, permit: self.budget.take(events.bytes()), events, silent, split })
+    }
+
+    fn explain(&mut self, error: Error) -> Error {
+        self.letters.abandon();
+        if self.successors.is_empty() {
+            return error;
+        }
+        error.context("the next run takes the changed transforms, but the old ones failed first")
+    }
+
+    /// Puts before the events each table's shape, unless they begin with a newer one.
+    fn after_shapes(&self, events: &Spool) -> Result<Spool> {
+        let mut leading = 0;
+        'pieces: for piece in events.pieces() {
+            for line in piece?.lines() {
+                if Head::parse(line)?.op != Op::Shape {
+                    break 'pieces;
+                }
+                leading += 1;
+            }
+        }
+        let mut shapes = self.shapes().clone();
+        let newer: Vec<&Shape> = events.shapes().iter().take(leading).collect();
+        newer.iter().for_each(|shape| shapes.note(shape));
+        let others = shapes.iter().filter(|own| newer.iter().all(|new| new.name != own.name));
+        let mut all = Spool::of_shapes(others, &self.store.folder().into())?;
+        all.append(events)?;
+        Ok(all)
+    }
+
+    fn consider(&mut self, Successor { chain, pinned, offer }: Successor) -> Result<()> {
+        let Some(Offer { shapes, outputs, reply }) = offer else {
+            self.take_over(chain, pinned, BTreeSet::new())?;
+            return Ok(());
+        };
+        let answer = if shapes != *self.shapes() {
+            Answer::Outdated
+        } else if let Err(error) = self.vet(&chain, &outputs) {
+            Answer::Refused(error)
+        } else {
+            let stale = chain.stale_after(&self.chain);
+            let is_stale = |shape: &&Shape| stale.contains(&shape.name);
+            let stale: Vec<&Shape> = outputs.opening.iter().filter(is_stale).collect();
+            let names = stale.iter().map(|shape| shape.name.clone()).collect();
+            let old = self.take_over(chain, pinned, names)?;
+            warn_of_stale_rows(&stale);
+            Answer::Taken(old)
+        };
+        drop(reply.send(answer));
+        Ok(())
+    }
+
+    fn vet(&mut self, chain: &Chain, outputs: &Tables) -> Result<()> {
+        chain.check_follows(&self.chain)?;
+        self.router.make_way(outputs)
+    }
+
+    /// Returns the old chain.
+    fn take_over(
+        &mut self,
+        mut chain: Chain,
+        pinned: Pinned,
+        stale: BTreeSet<TableName>,
+    ) -> Result<Chain> {
+        let ((reply, stored), began) = (mpsc::channel(), Instant::now());
+        drop(self.reporter.send(Report::Swap(Swap { pinned, stale, reply })));
+        let drained = stored.recv().context("the run has ended")?;
+        chain.inherit(&self.chain);
+        let old = std::mem::replace(&mut self.chain, chain);
+        self.is_new = true;
+        info!(
+            "swapped the transforms, in {:.1} ms after {:.1} ms of draining the sinks; now running: {}",
+            drained.elapsed().as_secs_f64() * 1e3,
+            drained.duration_since(began).as_secs_f64() * 1e3,
+            self.chain.versions()
+        );
+        Ok(old)
+    }
+
+    fn shapes(&self) -> MutexGuard<'_, Shapes> {
+        self.shapes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

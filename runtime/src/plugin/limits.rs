@@ -1,0 +1,73 @@
+//! What one transform may use.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize, Serializer};
+
+const MAX_STACK: ByteSize = ByteSize::mib(64);
+/// What a thread that calls plugins must have: theirs, and room for the host's calls.
+pub const THREAD_STACK_BYTES: usize = MAX_STACK.0 as usize + (8 << 20);
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Limits {
+    /// The default has room for several copies of the largest event.
+    #[serde(serialize_with = "exactly")]
+    pub memory: ByteSize,
+    /// Entries in the plugin's tables of functions, which lie outside its memory.
+    pub table: u64,
+    #[serde(serialize_with = "exactly")]
+    pub stack: ByteSize,
+    /// How long the plugin may run without handing over output.
+    #[serde(with = "jiff::fmt::serde::unsigned_duration::friendly::compact::required")]
+    pub deadline: Duration,
+    /// What one call may emit. It spools to disk, which an endless plugin would fill.
+    #[serde(serialize_with = "exactly")]
+    pub output: ByteSize,
+    /// A key and its value. The default has room for the largest row.
+    #[serde(serialize_with = "exactly")]
+    pub state_value: ByteSize,
+    /// What one batch may write. It waits in the host's memory for the checkpoint.
+    #[serde(serialize_with = "exactly")]
+    pub state_writes: ByteSize,
+    /// Lines a second.
+    pub log_rate: u32,
+    #[serde(serialize_with = "exactly")]
+    pub module: ByteSize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            memory: ByteSize::mib(256),
+            table: 1 << 20,
+            stack: ByteSize::mib(1),
+            deadline: Duration::from_secs(10),
+            output: ByteSize::gib(16),
+            state_value: ByteSize::mib(64),
+            state_writes: ByteSize::gib(2),
+            log_rate: 100,
+            module: ByteSize::mib(128),
+        }
+    }
+}
+
+impl Limits {
+    pub fn check(&self) -> Result<()> {
+        let allowed = ByteSize::kib(16)..=MAX_STACK;
+        ensure!(allowed.contains(&self.stack), "`stack` must be from 16 KiB to {MAX_STACK}");
+        Ok(())
+    }
+}
+
+/// The end of a message about a broken limit.
+pub fn raise(key: &str) -> String {
+    format!("if that is right, raise limits.{key}")
+}
+
+/// `ByteSize` would round.
+fn exactly<S: Serializer>(size: &ByteSize, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_u64(size.as_u64())
+}

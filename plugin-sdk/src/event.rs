@@ -7,6 +7,9 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::scan::{Scanner, write_string};
 use crate::{Row, Shape, TableName, Value};
 
+/// The members that only a truncate or a shape has.
+const NOT_OF_ROWS: [&str; 4] = ["scope", "columns", "renamed_from", "rekeyed"];
+
 /// What happened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -173,7 +176,7 @@ impl<'a> Event<'a> {
     ) -> Option<Event<'b>> {
         let op = self.op_between(before.is_some(), after.is_some())?;
         let mut rest = Row::new();
-        for (name, value) in self.rest.iter().filter(|(name, _)| *name != "scope") {
+        for (name, value) in self.rest.iter().filter(|(name, _)| !NOT_OF_ROWS.contains(name)) {
             rest.push(name.into(), value.borrowed());
         }
         let (schema, table) = (shape.name.schema.as_str().into(), shape.name.table.as_str().into());
@@ -238,7 +241,8 @@ impl<'a> Event<'a> {
         self.rest.exact("presumed").is_some()
     }
 
-    pub(crate) fn set_presumed(&mut self) {
+    /// Says that the targets may or may not hold `before`; see [`is_presumed`](Self::is_presumed).
+    pub fn set_presumed(&mut self) {
         self.rest.set_exact("presumed", true);
     }
 

@@ -58,7 +58,7 @@ pub use host::{Level, log};
 pub use moment::{Moment, Zone};
 pub use row::{Absent, Row};
 pub use rows::{RowContext, RowTransform, Rows};
-pub use shape::{Column, Shape, Type};
+pub use shape::{Column, NoSuchColumn, Shape, Type};
 pub use state::{Scan, State};
 pub use table::{TableMap, TableName};
 pub use transform::{NoConfig, Output, Setup, Traits, Transform};

@@ -7,7 +7,7 @@ use anyhow::{Context, Error, Result};
 use jiff::SignedDuration;
 use jiff::civil::{Date, DateTime};
 
-use crate::{FromValue, Kind, Value};
+use crate::{FromValue, Kind, Type, Value};
 
 const EPOCH: DateTime = DateTime::constant(1970, 1, 1, 0, 0, 0, 0);
 
@@ -70,6 +70,18 @@ impl Moment {
         let Self { year, month, day, hour, minute, second, nanosecond, .. } = *self;
         let civil = DateTime::new(year, month, day, hour, minute, second, nanosecond)?;
         Ok(Self::from_civil(civil.checked_add(SignedDuration::from_mins(shift))?, zone))
+    }
+
+    /// The value for a column of this type. A time with no zone counts as UTC; it is an error
+    /// where a zone or a time of day would be lost.
+    pub fn to_value(&self, kind: Type) -> Result<Value<'static>> {
+        let (text, has_zone) = (self.to_string(), self.zone != Zone::None);
+        Ok(match (kind, text.strip_suffix("T00:00:00")) {
+            (Type::Date, Some(day)) => day.into(),
+            (Type::Datetime, _) if !has_zone => text.into(),
+            (Type::Timestamp, _) => if has_zone { text } else { text + "Z" }.into(),
+            _ => anyhow::bail!("{text} does not fit the type {kind:?}"),
+        })
     }
 
     fn from_civil(civil: DateTime, zone: Zone) -> Self {

@@ -155,8 +155,9 @@ impl Column {
     }
 }
 
+/// The error of asking a [`Shape`] for a column that it does not have.
 #[derive(Debug)]
-pub(crate) struct NoSuchColumn(String);
+pub struct NoSuchColumn(String);
 
 impl std::fmt::Display for NoSuchColumn {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::driver::{self, Driver};
 use crate::host::{Entry, Host, Write};
@@ -24,9 +24,20 @@ pub struct Harness {
 impl Harness {
     /// Configures the plugin with `config`, as JSON, and gives it the shapes of `tables`.
     pub fn new<T: Transform>(config: &str, tables: &[Shape]) -> Result<Self> {
+        Self::with_files::<T>(config, tables, &[])
+    }
+
+    /// As [`new`](Self::new), with the names and contents of the transform's `files`.
+    pub fn with_files<T: Transform>(
+        config: &str,
+        tables: &[Shape],
+        files: &[(&str, &[u8])],
+    ) -> Result<Self> {
         let (config, shapes) = (config.to_owned(), shape_lines(tables)?);
+        let files: Vec<_> =
+            files.iter().map(|(name, bytes)| ((*name).to_owned(), bytes.to_vec())).collect();
         let configure: Configure =
-            Box::new(move || driver::configure::<T>(&config, Vec::new(), &shapes, true));
+            Box::new(move || driver::configure::<T>(&config, files.clone(), &shapes, true));
         let (driver, traits) = configure()?;
         let (inputs, outputs) = Default::default();
         let mut harness =
@@ -37,11 +48,17 @@ impl Harness {
         Ok(harness)
     }
 
-    /// Gives the plugin events as JSON Lines, and returns all that it emits.
+    /// Gives the plugin events as JSON Lines, and returns all that it emits. After an error its
+    /// state is as it was.
     pub fn process(&mut self, events: &str) -> Result<Vec<String>> {
+        let earlier = self.host.state.borrow().clone();
         let outcome = self.driver.process(events, &self.host);
         let output = self.host.output.take();
-        outcome?;
+        outcome.inspect_err(|_| *self.host.state.get_mut() = earlier)?;
+        ensure!(
+            self.traits.fingerprint.is_some() || self.host.state.borrow().is_empty(),
+            "the plugin used state, but its traits say that it keeps none"
+        );
         for line in output.lines().filter(|line| !line.is_empty()) {
             let event = Event::parse(line)?;
             if event.op == Op::Shape {
@@ -94,6 +111,18 @@ impl Harness {
     /// The latest shape that the plugin emitted for `table`.
     pub fn shape(&self, table: &str) -> Option<&Shape> {
         self.outputs.get(table)
+    }
+
+    /// The plugin's state.
+    pub fn state(&self) -> BTreeMap<Vec<u8>, Vec<u8>> {
+        self.host.state.borrow().clone()
+    }
+
+    /// Goes back to an earlier [`state`](Self::state) and restarts, as after a crash that lost the
+    /// later checkpoints. The events since then are to be given again.
+    pub fn rewind(&mut self, state: BTreeMap<Vec<u8>, Vec<u8>>) -> Result<()> {
+        *self.host.state.get_mut() = state;
+        self.restart()
     }
 
     /// What the plugin says of its state.

@@ -94,6 +94,11 @@ impl Setup {
         &self.tables
     }
 
+    /// False where an earlier plugin may yet add tables or columns that [`tables`](Self::tables) lacks.
+    pub fn tables_complete(&self) -> bool {
+        self.tables_complete
+    }
+
     /// Reads a table pattern from the config, with the shapes of the tables that it takes now.
     pub fn pattern(&self, text: &str) -> Result<(TablePattern, Vec<&Shape>)> {
         let mut pattern = TablePattern::parse(text)?;

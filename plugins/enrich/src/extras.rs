@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 
 use plugin_sdk::names::suggest;
-use plugin_sdk::{Column, Context, Event, Kind, Moment, Op, Result, Shape, Type, Value, ensure};
+use plugin_sdk::{
+    Column, Context, Event, Kind, Moment, Op, Result, Row, Shape, Type, Value, ensure,
+};
 use serde_json::value::RawValue;
+use stored_rows::declare;
 
 const SOURCE_FIELDS: [&str; 11] = [
     "commit_scn",
@@ -92,9 +95,13 @@ impl Extras {
 
     pub fn add_constants(&self, event: &mut Event) {
         for image in [&mut event.before, &mut event.after].into_iter().flatten() {
-            for (name, value) in &self.constants {
-                image.set_exact(name, value.clone());
-            }
+            self.add_constants_to(image);
+        }
+    }
+
+    pub fn add_constants_to(&self, row: &mut Row) {
+        for (name, value) in &self.constants {
+            row.set_exact(name, value.clone());
         }
     }
 }
@@ -105,16 +112,4 @@ fn source_field_type(field: &str) -> Type {
         "commit_time" => Type::Timestamp,
         _ => Type::Text,
     }
-}
-
-/// Adds a column, and never hides one that is there.
-pub fn declare(shape: &mut Shape, column: Column) -> Result<()> {
-    ensure!(
-        shape.find(&column.name)?.is_none(),
-        "{} already has a column {}; choose another name, or drop it with rename first",
-        shape.name,
-        column.name
-    );
-    shape.columns.push(column);
-    Ok(())
 }

@@ -1,24 +1,26 @@
-//! Adds columns to a table's rows: from another table, from the event's source, and constants.
+//! Adds columns to a table's rows: from another table or a file, from the event's source, and constants.
 
 mod extras;
 mod join;
-mod side;
+mod lookup;
 
 use std::collections::BTreeMap;
 
 use plugin_sdk::names::TablePattern;
 use plugin_sdk::{
-    Event, Op, Output, Result, Setup, Shape, State, TableMap, Traits, Transform, bail, ensure,
+    Event, Op, Output, Result, Rows, Setup, Shape, State, TableMap, Traits, Transform, Type, ensure,
 };
 use serde::Deserialize;
 use serde_json::value::RawValue;
+use stored_rows::{check_is_free, move_into, one_table};
 
 use crate::extras::Extras;
 use crate::join::Join;
+use crate::lookup::Lookup;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Config {
+pub struct Config {
     table: Option<String>,
     with: Option<String>,
     #[serde(default)]
@@ -31,6 +33,9 @@ struct Config {
     set: BTreeMap<String, Box<RawValue>>,
     #[serde(default)]
     from_source: BTreeMap<String, String>,
+    #[serde(default)]
+    types: BTreeMap<String, Type>,
+    delimiter: Option<char>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -45,6 +50,7 @@ struct Enrich {
     into: Option<String>,
     extras: Extras,
     join: Option<Join>,
+    lookup: Option<Rows<Lookup>>,
     /// With no join: each table's output shape.
     outputs: TableMap<Shape>,
 }
@@ -53,32 +59,22 @@ impl Transform for Enrich {
     type Config = Config;
 
     fn new(config: Config, setup: &Setup) -> Result<Self> {
-        let (table, taken) = match (&config.table, &config.with) {
-            (Some(table), _) => setup.pattern(table)?,
-            (None, None) => (TablePattern::parse("*")?, setup.tables().iter().collect()),
-            (None, Some(_)) => bail!("a join needs `table`, whose rows get the columns"),
+        let pattern = config.table.as_deref().unwrap_or("*");
+        let table = match (&config.table, &config.into) {
+            (_, Some(into)) => {
+                check_is_free(setup, into).and(one_table(setup, "table", pattern))?.0
+            }
+            (Some(_), None) => setup.pattern(pattern)?.0,
+            (None, None) => TablePattern::parse(pattern)?,
         };
-        if let [a, b, ..] = taken[..]
-            && (config.with.is_some() || config.into.is_some())
-        {
-            bail!(
-                "`table` matches both {} and {}; name one, or merge them with rename",
-                a.name,
-                b.name
-            );
-        }
-        if let Some(into) = &config.into {
-            let (name, tables) = (TablePattern::parse(into)?, setup.tables());
-            let clash =
-                tables.iter().find(|shape| name.matches(&shape.name.schema, &shape.name.table));
-            ensure!(clash.is_none(), "`into` names {into}, which is already a table");
-        }
         let extras = Extras::new(&config.set, &config.from_source)?;
-        let join = config.with.as_ref().map(|with| Join::new(&config, with, setup)).transpose()?;
-        let stray = !config.on.is_empty() || !config.columns.is_empty() || config.join.is_some();
-        ensure!(join.is_some() || !stray, "`on`, `columns` and `join` need `with`");
-        ensure!(join.is_some() || !extras.is_empty(), "give `with`, `set` or `from_source`");
-        Ok(Self { table, into: config.into, extras, join, outputs: TableMap::default() })
+        let is_file = config.with.as_ref().is_some_and(|with| setup.file(with).is_ok());
+        config.check(is_file, &extras)?;
+        let with = config.with.as_ref().filter(|_| !is_file);
+        let join = with.map(|with| Join::new(&config, with, setup)).transpose()?;
+        let into = config.into.clone();
+        let lookup = is_file.then(|| Rows::new(config, setup)).transpose()?;
+        Ok(Self { table, into, extras, join, lookup, outputs: TableMap::default() })
     }
 
     fn traits(&self) -> Traits {
@@ -100,6 +96,9 @@ impl Transform for Enrich {
         if let Some(join) = &mut self.join {
             return join.left_event(event, &self.extras, out, state);
         }
+        if let Some(lookup) = &mut self.lookup {
+            return lookup.event(event, out, state);
+        }
         if event.op == Op::Shape {
             let mut shape = event.shape()?;
             self.extras.declare_constants(&mut shape)?;
@@ -115,9 +114,23 @@ impl Transform for Enrich {
     }
 }
 
-fn move_into(shape: &mut Shape, into: Option<&str>) {
-    if let Some(into) = into {
-        (shape.name.table, shape.renamed_from) = (into.to_owned(), None);
+impl Config {
+    fn check(&self, is_file: bool, extras: &Extras) -> Result<()> {
+        let reads_file = !self.types.is_empty() || self.delimiter.is_some();
+        ensure!(
+            is_file || !reads_file,
+            "`types` and `delimiter` need a `with` that names one of `files`"
+        );
+        if self.with.is_none() {
+            let stray = !self.on.is_empty() || !self.columns.is_empty() || self.join.is_some();
+            ensure!(!stray, "`on`, `columns` and `join` need `with`");
+            ensure!(!extras.is_empty(), "give `with`, `set` or `from_source`");
+            return Ok(());
+        }
+        ensure!(!self.on.is_empty(), "a join needs `on`, such as {{ PRODUCT_ID = \"ID\" }}");
+        let useful = !self.columns.is_empty() || self.join == Some(JoinKind::Inner);
+        ensure!(useful, "a left join needs `columns`, such as {{ PRODUCT_NAME = \"NAME\" }}");
+        Ok(())
     }
 }
 

@@ -1,8 +1,11 @@
-use std::collections::BTreeMap;
+#[path = "../../stored-rows/testing/history.rs"]
+mod history;
 
 use plugin_sdk::testing::{Harness, table};
 use plugin_sdk::{Column, Result, Shape, Type};
 use serde_json::{Value, json};
+
+use self::history::Maker;
 
 const JOIN: &str = r#""table":"o","with":"p","on":{"pid":"id"},"columns":{"PN":"name"}"#;
 
@@ -111,46 +114,59 @@ fn a_join_that_could_be_wrong_is_refused() {
     }
 }
 
-type Table = BTreeMap<String, Value>;
-
-/// Applies a joined event as a sink would, and checks that its old image is what the sink holds.
-fn apply(target: &mut Table, event: &str) {
-    let mut images = serde_json::Deserializer::from_str(&event[3..]).into_iter::<Value>().flatten();
-    if event.starts_with('t') {
-        target.clear();
-    }
-    if event.starts_with(['u', 'd']) {
-        let before = images.next().unwrap();
-        assert_eq!(target.remove(&before["ID"].to_string()), Some(before));
-    }
-    if let Some(after) = images.next() {
-        assert_eq!(target.insert(after["ID"].to_string(), after), None);
-    }
+fn lookup(config: &str, file: &[u8]) -> Result<Harness> {
+    let config = format!(
+        r#"{{"table":"o","with":"list","on":{{"pid":"id"}},"columns":{{"PN":"name"}}{config}}}"#
+    );
+    Harness::with_files::<super::Enrich>(&config, &[orders(), products()], &[("list", file)])
 }
 
-fn random_change(
-    random: &mut fastrand::Rng,
-    name: &str,
-    rows: &mut Table,
-    make: impl Fn(&mut fastrand::Rng) -> (String, Value),
-) -> String {
-    if random.u8(..100) == 0 {
-        rows.clear();
-        return format!("t {name}");
-    }
-    let ((old_key, _), (key, row)) = (make(random), make(random));
-    let old_key = if rows.contains_key(&key) { key.clone() } else { old_key };
-    match rows.remove(&old_key) {
-        Some(old) if random.u8(..4) == 0 => format!("d {name} {old}"),
-        old => {
-            rows.insert(key, row.clone());
-            old.map_or(format!("c {name} {row}"), |old| format!("u {name} {old} {row}"))
-        }
+#[test]
+fn a_file_gives_the_same_rows_however_it_was_saved() {
+    for (config, file) in [
+        ("", "id,name\n7,saw\n8,\n"),
+        ("", "\u{feff}ID,Name\r\n007,\"saw\"\r\n\r\n8.0,\r\n,\r\n"),
+        ("", "name , id,\n saw , 7,\n,8,x"),
+        (r#","delimiter":";""#, "id;name\n7;saw\n8;\n"),
+    ] {
+        let mut plugin = lookup(config, file.as_bytes()).unwrap();
+        assert_eq!(plugin.traits().fingerprint(), None);
+        assert_eq!(
+            plugin.change(r#"u O {"ID":1,"PID":8} {"ID":1,"PID":7.0}"#).unwrap(),
+            [r#"u O {"ID":1,"PID":8,"PN":null} {"ID":1,"PID":7.0,"PN":"saw"}"#],
+            "{file}"
+        );
     }
 }
 
 #[test]
-fn a_composite_join_equals_a_recomputation_under_random_changes_and_restarts() {
+fn an_inner_lookup_drops_rows_and_its_columns_can_have_types() {
+    let config = r#","join":"inner","into":"E","types":{"name":"decimal"},"set":{"V":2}"#;
+    let mut plugin = lookup(config, b"id,name\n7,.50").unwrap();
+    let change = r#"u O {"ID":1,"PID":7} {"ID":1,"PID":9}"#;
+    assert_eq!(plugin.change(change).unwrap(), [change, r#"d E {"ID":1,"PID":7,"PN":0.5,"V":2}"#]);
+    assert_eq!(plugin.shape("E").unwrap().column("PN").unwrap().kind, Type::Decimal);
+}
+
+#[test]
+fn a_file_that_could_be_misread_is_refused() {
+    for (file, message) in [
+        (&b"id,name\r\n7,a\r\n\r\n7.0,b"[..], "lines 2 and 4 have the same key"),
+        (b"id,name\n7,a,b", "line 2 has 3 fields"),
+        (b"id,name\n7,\"a\n8,b\n", "has no partner"),
+        (b"id,name\nseven,a", "line 2, column id: \"seven\" is not a number"),
+        (b"id;name\n7;a", "set `delimiter`"),
+        (b"id,name,name\n7,a,b", "two columns named name"),
+        (b"id,name\n7,caf\xe9", "not UTF-8"),
+        (b"", "it is empty"),
+    ] {
+        let error = format!("{:#}", lookup("", file).err().unwrap());
+        assert!(error.contains(message) && error.contains("`list`"), "{message}: {error}");
+    }
+}
+
+#[test]
+fn a_composite_join_equals_a_recomputation_under_random_changes_replays_and_restarts() {
     let text =
         |names: &[&'static str]| names.iter().map(|name| (*name, Type::Text)).collect::<Vec<_>>();
     let tables = [
@@ -158,38 +174,31 @@ fn a_composite_join_equals_a_recomputation_under_random_changes_and_restarts() {
         table("P", &["A", "B"], &text(&["A", "B", "NAME"])),
     ];
     // Parts that would collide if they were only run together.
-    let part = |random: &mut fastrand::Rng| ["", "x", "xx"][random.usize(..3)];
+    fn part(random: &mut fastrand::Rng) -> &'static str {
+        ["", "x", "xx"][random.usize(..3)]
+    }
+    let makers: [Maker; 2] = [
+        ("O", |random| {
+            let (id, b) =
+                (json!(random.u8(..20).to_string()), (random.u8(..8) > 0).then(|| part(random)));
+            (id.to_string(), json!({"ID": id, "A": part(random), "B": b}))
+        }),
+        ("P", |random| {
+            let (a, b) = (part(random), part(random));
+            (json!([a, b]).to_string(), json!({"A": a, "B": b, "NAME": part(random)}))
+        }),
+    ];
     for (seed, kind) in (0..40).zip(["left", "inner"].into_iter().cycle()) {
         let config = json!({"table": "o", "with": "p", "on": {"a": "a", "b": "b"}, "columns": {"PN": "name"}, "join": kind});
         let mut plugin = Harness::new::<super::Enrich>(&config.to_string(), &tables).unwrap();
-        let random = &mut fastrand::Rng::with_seed(seed);
-        let (mut orders, mut products, mut target) = (Table::new(), Table::new(), Table::new());
-        for _ in 0..400 {
-            let change = if random.bool() {
-                random_change(random, "O", &mut orders, |random| {
-                    let (id, b) = (
-                        json!(random.u8(..20).to_string()),
-                        (random.u8(..8) > 0).then(|| part(random)),
-                    );
-                    (id.to_string(), json!({"ID": id, "A": part(random), "B": b}))
-                })
-            } else {
-                random_change(random, "P", &mut products, |random| {
-                    let (a, b) = (part(random), part(random));
-                    (json!([a, b]).to_string(), json!({"A": a, "B": b, "NAME": part(random)}))
-                })
-            };
-            joined(&mut plugin, &change).iter().for_each(|event| apply(&mut target, event));
-            if random.u8(..30) == 0 {
-                plugin.restart().unwrap();
-            }
-            let expected = orders.iter().filter_map(|(id, order)| {
+        history::check(&mut plugin, seed, makers, |[orders, products]| {
+            let joined = orders.iter().filter_map(|(id, order)| {
                 let product = products.get(&json!([order["A"], order["B"]]).to_string());
                 let mut row = order.clone();
                 row["PN"] = product.map_or(Value::Null, |product| product["NAME"].clone());
                 (product.is_some() || kind == "left").then(|| (id.clone(), row))
             });
-            assert_eq!(target, expected.collect(), "seed {seed}, after {change}");
-        }
+            joined.collect()
+        });
     }
 }

@@ -1,35 +1,33 @@
 //! Resolves an expression's names against a table and checks its types, so that a mistake stops
 //! the pipeline at start instead of passing the wrong rows.
 
+use std::cell::RefCell;
 use std::cmp::Ordering;
 
-use plugin_sdk::{Context, Result, Shape, bail, ensure};
+use plugin_sdk::{Column, Context, Result, Shape, Type, bail, ensure};
 use sqlparser::ast::{
-    BinaryOperator as Operator, CeilFloorKind, DataType, DateTimeField, Expr, Function,
-    FunctionArg, FunctionArgExpr, FunctionArguments, InTarget, TrimWhereField, UnaryOperator,
-    Value,
+    BinaryOperator as Operator, CaseWhen, CastKind, CeilFloorKind, DataType, DateTimeField, Expr,
+    Function, FunctionArg, FunctionArgExpr, FunctionArguments, InTarget, TrimWhereField,
+    UnaryOperator,
 };
 
+use crate::cast::Cast;
 use crate::datum::{Datum, Sort};
 use crate::eval::Node;
-use crate::functions;
 use crate::like::Pattern;
+use crate::typed::{Typed, common_sort};
 
-pub struct Binder<'t>(pub &'t Shape);
-
-#[derive(Clone)]
-struct Typed {
-    node: Node,
-    sort: Sort,
-    /// A CHAR column, whose trailing blanks do not count in a comparison.
-    padded: bool,
+pub struct Binder<'t> {
+    table: &'t Shape,
+    /// The columns that the expression reads.
+    pub inputs: RefCell<Vec<Column>>,
 }
 
-fn typed(node: Node, sort: Sort) -> Typed {
-    Typed { node, sort, padded: false }
-}
+impl<'t> Binder<'t> {
+    pub fn new(table: &'t Shape) -> Self {
+        Self { table, inputs: RefCell::default() }
+    }
 
-impl Binder<'_> {
     pub fn condition(&self, expr: &Expr) -> Result<Node> {
         let not = |node, negated: bool| if negated { Node::Not(Box::new(node)) } else { node };
         let is = |inner, truth| {
@@ -74,7 +72,7 @@ impl Binder<'_> {
             }
             _ => match self.operand(expr)? {
                 Some(operand) => {
-                    convert(operand, Sort::Bool).with_context(|| format!("in `{expr}`"))?
+                    operand.convert(Sort::Bool).with_context(|| format!("in `{expr}`"))?.node
                 }
                 None => bail!("`{expr}` is not supported"),
             },
@@ -110,13 +108,13 @@ impl Binder<'_> {
         let escape = escape.map(|escape| fold(&literal(escape)?).parse().context("in ESCAPE"));
         let pattern = Pattern::parse(&fold(&literal(pattern)?), escape.transpose()?)?;
         let text = if any_case { self.call("LOWER", &[text])? } else { self.value(text)? };
-        Ok(Node::Like(Box::new(convert(text, Sort::Text).context("in LIKE")?), pattern))
+        Ok(Node::Like(Box::new(text.convert(Sort::Text).context("in LIKE")?.node), pattern))
     }
 
-    fn value(&self, expr: &Expr) -> Result<Typed> {
+    pub fn value(&self, expr: &Expr) -> Result<Typed> {
         match self.operand(expr)? {
             Some(operand) => Ok(operand),
-            None => Ok(typed(self.condition(expr)?, Sort::Bool)),
+            None => Ok(Typed::new(self.condition(expr)?, Sort::Bool)),
         }
     }
 
@@ -126,22 +124,42 @@ impl Binder<'_> {
         Ok(Some(match expr {
             Expr::Nested(inner) => self.value(inner)?,
             Expr::Identifier(name) => self.column(&name.value)?,
-            Expr::Value(value) => literal(&value.value)?,
+            Expr::Value(value) => Typed::literal(&value.value)?,
             Expr::TypedString(literal_of_type) => {
                 let sort = match literal_of_type.data_type {
                     DataType::Date | DataType::Datetime(_) | DataType::Timestamp(..) => Sort::Date,
                     DataType::Time(..) => Sort::Time,
                     _ => return Ok(None),
                 };
-                typed(convert(literal(&literal_of_type.value.value)?, sort)?, sort)
+                let mut literal = Typed::literal(&literal_of_type.value.value)?.convert(sort)?;
+                if literal.column.kind == Type::Date && literal_of_type.data_type != DataType::Date
+                {
+                    literal.column.kind = Type::Datetime;
+                }
+                literal
             }
             Expr::UnaryOp { op: op @ (UnaryOperator::Minus | UnaryOperator::Plus), expr } => {
-                let zero = typed(Node::Literal(Datum::Int(0)), Sort::Number);
-                apply(&op.to_string(), vec![zero, self.value(expr)?])?
+                let zero = Typed::new(Node::Literal(Datum::Int(0)), Sort::Number);
+                Typed::call(&op.to_string(), vec![zero, self.value(expr)?])?
             }
             Expr::BinaryOp { left, op, right } if is_arithmetic(op) => self
                 .call(&op.to_string(), &[left, right])
                 .with_context(|| format!("in `{expr}`"))?,
+            Expr::Case { operand, conditions, else_result, .. } => self
+                .case(operand.as_deref(), conditions, else_result.as_deref())
+                .context("in CASE")?,
+            Expr::Cast { kind, expr: inner, data_type, format: None } => {
+                let Typed { node, sort, column } = self.value(inner)?;
+                let cast = Cast::new(
+                    &column,
+                    sort,
+                    data_type,
+                    matches!(kind, CastKind::TryCast | CastKind::SafeCast),
+                );
+                let cast = cast.with_context(|| format!("in `{expr}`"))?;
+                let (sort, column) = (Sort::of(cast.to.kind), cast.to.clone());
+                Typed { node: Node::Cast(Box::new((node, cast))), sort, column }
+            }
             Expr::Function(function) => self.function(function)?,
             Expr::Substring { expr, substring_from: Some(from), substring_for, .. } => {
                 let arguments = [Some(expr), Some(from), substring_for.as_ref()];
@@ -174,9 +192,28 @@ impl Binder<'_> {
     }
 
     fn column(&self, name: &str) -> Result<Typed> {
-        let column = self.0.stable_column(name)?;
+        let column = self.table.column(name)?;
+        self.inputs.borrow_mut().push(column.clone());
         let sort = if column.untyped { Sort::Null } else { Sort::of(column.kind) };
-        Ok(Typed { node: Node::Column(column.name.clone(), sort), sort, padded: column.padded })
+        Ok(Typed { node: Node::Column(column.name.clone(), sort), sort, column: column.clone() })
+    }
+
+    fn case(
+        &self,
+        operand: Option<&Expr>,
+        arms: &[CaseWhen],
+        otherwise: Option<&Expr>,
+    ) -> Result<Typed> {
+        let test = |arm: &CaseWhen| match operand {
+            Some(operand) => {
+                Ok(Node::Compare(self.sides(operand, &arm.condition)?, Ordering::is_eq))
+            }
+            None => self.condition(&arm.condition),
+        };
+        let tests = arms.iter().map(test).collect::<Result<_>>()?;
+        let results = arms.iter().map(|arm| &arm.result).chain(otherwise);
+        let results = results.map(|result| self.value(result)).collect::<Result<_>>()?;
+        Typed::one_of(results, |results| Node::Case { tests, results })
     }
 
     fn function(&self, function: &Function) -> Result<Typed> {
@@ -189,7 +226,9 @@ impl Binder<'_> {
                 })
                 .collect(),
             // A bare word such as USER, which is also a common name for a column.
-            FunctionArguments::None if self.0.find(&name)?.is_some() => return self.column(&name),
+            FunctionArguments::None if self.table.find(&name)?.is_some() => {
+                return self.column(&name);
+            }
             _ => None,
         };
         let arguments = arguments.with_context(|| format!("`{function}` is not supported"))?;
@@ -197,7 +236,18 @@ impl Binder<'_> {
     }
 
     fn call(&self, name: &str, arguments: &[&Expr]) -> Result<Typed> {
-        apply(name, arguments.iter().map(|argument| self.value(argument)).collect::<Result<_>>()?)
+        if name == "NULLIF" {
+            let [value, unwanted] = arguments else { bail!("NULLIF takes two arguments") };
+            let tests = vec![Node::Distinct(self.sides(value, unwanted)?)];
+            return Typed::one_of(vec![self.value(value)?], |results| Node::Case {
+                tests,
+                results,
+            });
+        }
+        Typed::call(
+            name,
+            arguments.iter().map(|argument| self.value(argument)).collect::<Result<_>>()?,
+        )
     }
 
     /// Two values brought to one sort.
@@ -206,11 +256,11 @@ impl Binder<'_> {
         let sort = common_sort(&sides);
         let context = || format!("`{a}` cannot be compared with `{b}`");
         ensure!(sort != Sort::Opaque, "{}: {sort} can only be tested with IS NULL", context());
-        let padded = sides.iter().any(|side| side.padded)
-            && sides.iter().all(|side| side.padded || matches!(side.node, Node::Literal(_)));
+        let padded = sides.iter().any(|side| side.column.padded)
+            && sides.iter().all(|side| side.column.padded || matches!(side.node, Node::Literal(_)));
         let [a, b] = sides.map(|side| {
-            let side = if padded { apply("RTRIM", vec![side])? } else { side };
-            convert(side, sort).with_context(context)
+            let side = if padded { Typed::call("RTRIM", vec![side])? } else { side };
+            side.convert(sort).map(|side| side.node).with_context(context)
         });
         Ok(Box::new([a?, b?]))
     }
@@ -231,73 +281,4 @@ fn comparison(operator: &Operator) -> Option<fn(Ordering) -> bool> {
 fn is_arithmetic(operator: &Operator) -> bool {
     use Operator::{Divide, Minus, Modulo, Multiply, Plus, StringConcat};
     matches!(operator, Plus | Minus | Multiply | Divide | Modulo | StringConcat)
-}
-
-fn literal(value: &Value) -> Result<Typed> {
-    let (datum, sort) = match value {
-        Value::Null => (Datum::Null, Sort::Null),
-        Value::Boolean(truth) => (Datum::Bool(*truth), Sort::Bool),
-        Value::Number(digits, _) => (Datum::number(digits)?, Sort::Number),
-        Value::SingleQuotedString(text) | Value::NationalStringLiteral(text) => {
-            (text.clone().into(), Sort::Text)
-        }
-        _ => bail!("`{value}` is not supported"),
-    };
-    Ok(typed(Node::Literal(datum), sort))
-}
-
-fn apply(name: &str, mut arguments: Vec<Typed>) -> Result<Typed> {
-    match name {
-        "COALESCE" | "NVL" | "IFNULL" => {
-            let sort = common_sort(&arguments);
-            let choices = arguments.into_iter().map(|choice| convert(choice, sort));
-            return Ok(typed(Node::Coalesce(choices.collect::<Result<_>>()?), sort));
-        }
-        "CONCAT" => {
-            let empty = typed(Node::Literal(String::new().into()), Sort::Text);
-            return arguments.into_iter().try_fold(empty, |all, part| apply("||", vec![all, part]));
-        }
-        "||" => {
-            for number in arguments.iter_mut().filter(|argument| argument.sort == Sort::Number) {
-                number.sort = Sort::Text;
-            }
-        }
-        _ => {}
-    }
-    let function = functions::find(name)?;
-    let allowed = function.required..=function.parameters.len();
-    ensure!(
-        allowed.contains(&arguments.len()),
-        "{name} does not take {} arguments",
-        arguments.len()
-    );
-    let arguments = arguments.into_iter().zip(function.parameters);
-    let nodes =
-        arguments.map(|(argument, sort)| convert(argument, *sort)).collect::<Result<_>>()?;
-    Ok(typed(Node::Call(function.apply, nodes), function.gives))
-}
-
-/// Literals adapt to what they meet, so the first value that is none decides.
-fn common_sort(values: &[Typed]) -> Sort {
-    let firmness = |value: &&Typed| match (&value.node, value.sort) {
-        (Node::Literal(_), Sort::Null) => 0,
-        (Node::Literal(_), Sort::Text) => 1,
-        (Node::Literal(_), _) => 2,
-        _ => 3,
-    };
-    values.iter().rev().max_by_key(firmness).map_or(Sort::Null, |value| value.sort)
-}
-
-fn convert(value: Typed, sort: Sort) -> Result<Node> {
-    if value.sort == sort || value.sort == Sort::Null {
-        return Ok(value.node);
-    }
-    Ok(Node::Literal(match (&value.node, sort) {
-        (Node::Literal(Datum::Text(text)), Sort::Number) => Datum::number(text.trim())?,
-        (Node::Literal(Datum::Text(text)), Sort::Date) => Datum::date(text)?,
-        (Node::Literal(Datum::Text(text)), Sort::Time) => Datum::time(text)?,
-        (Node::Literal(Datum::Bool(truth)), Sort::Number) => Datum::Int((*truth).into()),
-        (Node::Literal(Datum::Int(bit @ (0 | 1))), Sort::Bool) => Datum::Bool(*bit == 1),
-        _ => bail!("expected {sort}, found {}", value.sort),
-    }))
 }

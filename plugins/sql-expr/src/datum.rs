@@ -60,7 +60,7 @@ pub enum Datum<'a> {
     Date(Moment),
     /// Seconds since midnight.
     Time(Decimal),
-    Opaque,
+    Opaque(Value<'a>),
 }
 
 impl<'a> Datum<'a> {
@@ -73,7 +73,7 @@ impl<'a> Datum<'a> {
             (Sort::Text, _) => Self::Text(value.text()),
             (Sort::Date, _) => Self::Date(value.get()?),
             (Sort::Time, _) => Self::time(&value.text())?,
-            (Sort::Null | Sort::Opaque, _) => Self::Opaque,
+            (Sort::Null | Sort::Opaque, _) => Self::Opaque(value.borrowed()),
         })
     }
 
@@ -143,6 +143,29 @@ impl<'a> Datum<'a> {
             (Self::NotFinite(_), _) | (_, Self::NotFinite(_)) => rank(self).total_cmp(&rank(other)),
             _ => self.decimal()?.cmp(&other.decimal().context("the values cannot be compared")?),
         }))
+    }
+
+    /// The value for a column of this type.
+    pub fn to_value(&self, kind: Type) -> Result<Value<'static>> {
+        Ok(match (self, kind) {
+            (Self::Null, _) => Value::NULL,
+            (Self::Bool(truth), _) => (*truth).into(),
+            (Self::NotFinite(number), _) => (*number).into(),
+            (Self::Int(_) | Self::Number(_), Type::Float) => self.text().parse::<f32>()?.into(),
+            (Self::Int(_) | Self::Number(_), Type::Double) => self.text().parse::<f64>()?.into(),
+            (Self::Int(number), _) => (*number).into(),
+            (Self::Number(number), _) => number.clone().into(),
+            (Self::Text(text), _) => text.as_ref().into(),
+            (Self::Date(moment), _) => moment.to_value(kind)?,
+            (Self::Time(seconds), _) => {
+                let (sign, all) = (if *seconds < 0.into() { "-" } else { "" }, seconds.abs());
+                let whole: i64 = Value::from(all.floor()).get()?;
+                let fraction = (all - whole.into()).to_string();
+                let (hours, minutes, seconds) = (whole / 3600, whole / 60 % 60, whole % 60);
+                format!("{sign}{hours:02}:{minutes:02}:{seconds:02}{}", &fraction[1..]).into()
+            }
+            (Self::Opaque(value), _) => value.clone().into_owned(),
+        })
     }
 
     pub fn borrowed(&self) -> Datum<'_> {

@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 
 use plugin_sdk::{Context, Result, Row};
 
+use crate::cast::Cast;
 use crate::datum::{Datum, Sort};
 use crate::functions::Apply;
 use crate::like::Pattern;
@@ -24,6 +25,12 @@ pub enum Node {
     Distinct(Box<[Node; 2]>),
     Like(Box<Node>, Pattern),
     Coalesce(Vec<Node>),
+    /// The result after the last test's is that of ELSE.
+    Case {
+        tests: Vec<Node>,
+        results: Vec<Node>,
+    },
+    Cast(Box<(Node, Cast)>),
     /// NULL if any argument is.
     Call(Apply, Vec<Node>),
 }
@@ -64,6 +71,14 @@ impl Node {
                 let mut values = choices.iter().map(|choice| choice.eval(row));
                 values.find(|value| !matches!(value, Ok(Datum::Null))).unwrap_or(Ok(Datum::Null))?
             }
+            Self::Case { tests, results } => {
+                let mut passed = 0;
+                while passed < tests.len() && tests[passed].eval(row)?.truth() != Some(true) {
+                    passed += 1;
+                }
+                results.get(passed).map_or(Ok(Datum::Null), |result| result.eval(row))?
+            }
+            Self::Cast(cast) => cast.1.apply(&cast.0.eval(row)?)?,
             Self::Call(apply, arguments) => {
                 let values: Vec<Datum> =
                     arguments.iter().map(|argument| argument.eval(row)).collect::<Result<_>>()?;

@@ -1,20 +1,23 @@
 //! SQL expressions over rows: parsed once, type-checked per table, then run on each row.
 
 mod bind;
+mod cast;
 mod datum;
 mod eval;
 mod functions;
 mod like;
 #[cfg(test)]
 mod tests;
+mod typed;
 
-use plugin_sdk::{Result, Row, Shape, ensure};
+use plugin_sdk::{Column, Result, Row, Shape, Value, ensure};
 use sqlparser::ast::Expr;
 use sqlparser::dialect::AnsiDialect;
 use sqlparser::parser::Parser;
 use sqlparser::tokenizer::Token;
 
-use crate::datum::Datum;
+use crate::bind::Binder;
+use crate::datum::{Datum, Sort};
 
 const MAX_SQL_BYTES: usize = 256 << 10;
 
@@ -23,6 +26,13 @@ pub struct Sql(Expr);
 
 /// An expression that is true, false or unknown for each row of one table.
 pub struct Condition(eval::Node);
+
+/// An expression that gives a value for each row of one table.
+pub struct Formula {
+    node: eval::Node,
+    column: Column,
+    inputs: Vec<String>,
+}
 
 /// Standard SQL, plus MySQL's backquotes and the letters that Oracle allows in a name.
 #[derive(Debug)]
@@ -38,10 +48,14 @@ impl sqlparser::dialect::Dialect for Dialect {
     }
 }
 
+fn parser(text: &str) -> Result<Parser<'static>> {
+    Ok(Parser::new(&Dialect).try_with_sql(text)?)
+}
+
 impl Sql {
     pub fn parse(text: &str) -> Result<Self> {
         ensure!(text.len() <= MAX_SQL_BYTES, "the expression is longer than 256 KiB");
-        let mut parser = Parser::new(&Dialect).try_with_sql(text)?;
+        let mut parser = parser(text)?;
         let expr = parser.parse_expr()?;
         parser.expect_token(&Token::EOF)?;
         Ok(Self(expr))
@@ -49,7 +63,45 @@ impl Sql {
 
     /// Checks the names and types against a table.
     pub fn condition(&self, table: &Shape) -> Result<Condition> {
-        Ok(Condition(bind::Binder(table).condition(&self.0)?))
+        let binder = Binder::new(table);
+        let node = binder.condition(&self.0)?;
+        binder.inputs.take().iter().try_for_each(|own| table.stable_column(&own.name).map(drop))?;
+        Ok(Condition(node))
+    }
+
+    /// Checks the names and types against a table, and works out the result's.
+    pub fn formula(&self, table: &Shape) -> Result<Formula> {
+        let binder = Binder::new(table);
+        let (typed, inputs) = (binder.value(&self.0)?, binder.inputs.take());
+        let mut column = typed.column.copy_as("");
+        column.inferred = false;
+        // An input's type is not known yet, and a new shape comes once it is.
+        column.untyped = typed.sort == Sort::Null && inputs.iter().any(|own| own.untyped);
+        column.volatile = inputs.iter().any(|own| own.volatile);
+        column.stale = inputs.iter().any(|own| own.stale);
+        Ok(Formula {
+            node: typed.node,
+            column,
+            inputs: inputs.into_iter().map(|own| own.name).collect(),
+        })
+    }
+}
+
+impl Formula {
+    /// A column that can hold its values.
+    pub fn column(&self, name: &str) -> Column {
+        let mut column = self.column.clone();
+        column.name = name.to_owned();
+        column
+    }
+
+    /// The columns that it may read.
+    pub fn inputs(&self) -> &[String] {
+        &self.inputs
+    }
+
+    pub fn value(&self, row: &Row) -> Result<Value<'static>> {
+        self.node.eval(row)?.to_value(self.column.kind)
     }
 }
 

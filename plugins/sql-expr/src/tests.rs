@@ -6,7 +6,7 @@ use super::*;
 const ROW: &str = r#"{"N":0.1,"BIG":9007199254740993,"T":"Grüße 100%","NIL":null,"CODE":"A7   ",
     "D":"2024-03-09T14:05:00","TS":"2024-01-01T01:00:00+02:00","F":"NaN","USER":"u","SEQ#":7}"#;
 
-fn evaluate(sql: &str) -> Result<Option<bool>> {
+fn shape() -> Shape {
     let mut shape = table(
         "T",
         &[],
@@ -25,8 +25,82 @@ fn evaluate(sql: &str) -> Result<Option<bool>> {
         ],
     );
     shape.columns[0].padded = true;
+    shape
+}
+
+fn evaluate(sql: &str) -> Result<Option<bool>> {
     let json = ROW.replace('\n', "");
-    Ok(Sql::parse(sql)?.condition(&shape)?.0.eval(&Row::parse(&json)?)?.truth())
+    Ok(Sql::parse(sql)?.condition(&shape())?.0.eval(&Row::parse(&json)?)?.truth())
+}
+
+/// The value and its column's type, as in `1.5 Decimal 4 2`.
+fn compute(sql: &str) -> Result<String> {
+    let formula = Sql::parse(sql)?.formula(&shape())?;
+    let Column { kind, precision, scale, length, .. } = formula.column("X");
+    let sizes: String =
+        [precision, scale, length].iter().flatten().map(|size| format!(" {size}")).collect();
+    Ok(format!("{} {kind:?}{sizes}", formula.value(&Row::parse(&ROW.replace('\n', ""))?)?))
+}
+
+#[test]
+fn a_formula_has_a_value_and_a_type() {
+    for (sql, expected) in [
+        ("BIG + 1", "9007199254740994 Integer"),
+        ("SEQ# / 2", "3.5 Decimal"),
+        ("N * 3", "0.3 Decimal"),
+        ("LENGTH(T)", "10 Integer"),
+        ("N > 0", "true Boolean"),
+        ("F", r#""NaN" Double"#),
+        ("CASE WHEN NIL > 0 THEN 'a' WHEN N > 0 THEN 'b' ELSE 'c' END", r#""b" Text"#),
+        ("CASE CODE WHEN 'A7' THEN 1 ELSE 0.5 END", "1 Decimal"),
+        ("CASE NIL WHEN NULL THEN 1 END", "null Integer"),
+        ("CASE WHEN N < 0 THEN 1 / 0 ELSE 2 END", "2 Decimal"),
+        ("CASE WHEN N > 0 THEN 1 ELSE 0 END + 1", "2 Integer"),
+        ("COALESCE(NULL, NIL, N)", "0.1 Decimal"),
+        ("COALESCE(D, TS)", r#""2024-03-09T14:05:00Z" Timestamp"#),
+        ("COALESCE(DATE '2024-01-02', D)", r#""2024-01-02T00:00:00" Datetime"#),
+        ("NULLIF(SEQ#, 7)", "null Integer"),
+        ("NULLIF(SEQ#, NIL)", "7 Integer"),
+        ("CAST(2.5 AS INT)", "3 Integer"),
+        ("CAST(' -12 ' AS BIGINT)", "-12 Integer"),
+        ("CAST(2 / 3 AS DECIMAL(4, 2))", "0.67 Decimal 4 2"),
+        ("CAST(N AS number(3))", "0 Decimal 3 0"),
+        ("CAST(1 / 3 AS DOUBLE)", "0.3333333333333333 Double"),
+        ("CAST(BIG AS VARCHAR2(20))", r#""9007199254740993" Text 20"#),
+        ("CAST(TS AS VARCHAR)", r#""2024-01-01T01:00:00+02:00" Text"#),
+        ("CAST(TS AS DATE)", r#""2024-01-01" Date"#),
+        ("CAST(CAST(D AS DATE) AS TEXT)", r#""2024-03-09" Text"#),
+        (
+            "CAST('2024-01-02 03:04:05.678' AS TIMESTAMP(1))",
+            r#""2024-01-02T03:04:05.6" Datetime 1"#,
+        ),
+        ("CAST(D AS TIMESTAMP WITH TIME ZONE)", r#""2024-03-09T14:05:00Z" Timestamp"#),
+        ("CAST('-1:02:03.5' AS TIME)", r#""-01:02:03.5" Time"#),
+        ("CAST('Y' AS BOOLEAN)", "true Boolean"),
+        ("CAST(N > 1 AS INT)", "0 Integer"),
+        ("TRY_CAST(T AS INT)", "null Integer"),
+        ("CAST(NULL AS DATE)", "null Date"),
+    ] {
+        assert_eq!(compute(sql).unwrap_or_else(|error| format!("{error:#}")), expected, "{sql}");
+    }
+}
+
+#[test]
+fn a_cast_loses_nothing_but_a_fraction() {
+    for (sql, message) in [
+        ("CAST(T AS INT)", "is not a number"),
+        ("CAST(T AS VARCHAR(3))", "too long"),
+        ("CAST(99.995 AS DECIMAL(4, 2))", "does not fit DECIMAL(4, 2)"),
+        ("CAST(BIG * BIG AS BIGINT)", "a whole number that fits"),
+        ("CAST(1e300 AS REAL)", "too large"),
+        ("CAST('2023-02-29' AS DATE)", "no day of the calendar"),
+        ("CAST(D AS INT)", "a date cannot become a number"),
+        ("CAST(N AS DECIMAL(2, 3))", "there is no CAST to"),
+        ("CASE WHEN N > 0 THEN T ELSE N END", "expected text, found a number"),
+    ] {
+        let error = format!("{:#}", compute(sql).unwrap_err());
+        assert!(error.contains(message), "{sql}: {error}");
+    }
 }
 
 fn assert_all(expected: Option<bool>, conditions: &[&str]) {

@@ -1,11 +1,11 @@
 //! What one change to either side does to the state and to the joined rows.
 
 use plugin_sdk::{Context, Event, Op, Output, Result, Row, Scan, Shape, State, Value, bail};
+use stored_rows::{Matches, Replaced, Side, is_within};
 
 use super::Join;
 use crate::JoinKind;
 use crate::extras::Extras;
-use crate::side::Side;
 
 pub struct Changes<'c, 'o, 's> {
     pub join: &'c Join,
@@ -15,21 +15,13 @@ pub struct Changes<'c, 'o, 's> {
     pub state: &'c mut State<'s>,
 }
 
-/// The stored rows that a change replaces, which are trusted over its `before`.
-struct Replaced {
-    /// The row under the change's old key.
-    own: Option<Vec<u8>>,
-    /// Another row under its new key, as when a change repeats after a snapshot.
-    other: Option<Vec<u8>>,
-}
-
 impl<'c> Changes<'c, '_, '_> {
     pub fn left(mut self) -> Result<()> {
         let (cause, side) = (self.cause, self.left_side()?);
         if cause.op == Op::Truncate {
             return self.truncate_left();
         }
-        let Replaced { own, other } = self.replaced(side)?;
+        let Replaced { own, other } = side.replaced(self.cause, self.state)?;
         if let Some(other) = side.decode_any(&other)? {
             self.store_left(Some(&other), None)?;
             self.emit_left(Some(other), None)?;
@@ -45,10 +37,9 @@ impl<'c> Changes<'c, '_, '_> {
     pub fn right(mut self) -> Result<()> {
         let side = self.right_side()?;
         if self.cause.op == Op::Truncate {
-            self.for_each_truncated(side, |changes, row| changes.replace_right(Some(row), None))?;
-            return Ok(());
+            return self.truncate_right();
         }
-        let Replaced { own, other } = self.replaced(side)?;
+        let Replaced { own, other } = side.replaced(self.cause, self.state)?;
         self.replace_right(side.decode_any(&other)?, None)?;
         let (stored, mut new) = (side.decode_any(&own)?, self.cause.after.clone());
         if let Some(new) = &mut new {
@@ -60,36 +51,8 @@ impl<'c> Changes<'c, '_, '_> {
         self.replace_right(stored, new)
     }
 
-    fn replaced(&mut self, side: &Side) -> Result<Replaced> {
-        let key = |image: &Option<Row>| image.as_ref().map(|row| side.state_key(row)).transpose();
-        Ok(match (key(&self.cause.before)?, key(&self.cause.after)?) {
-            (Some(old), Some(new)) if old != new => {
-                Replaced { own: self.state.get(&old), other: self.state.get(&new) }
-            }
-            (old, new) => {
-                Replaced { own: old.or(new).and_then(|key| self.state.get(&key)), other: None }
-            }
-        })
-    }
-
     fn store_left(&mut self, old: Option<&Row>, new: Option<&Row>) -> Result<()> {
-        let (side, on) = (self.left_side()?, &self.join.plan.left_on);
-        let keys = |row: &Row| -> Result<_> {
-            let key = side.state_key(row)?;
-            Ok((on.key(b'I', row)?.map(|index| [&*index, &*key].concat()), key))
-        };
-        let (old_keys, new_keys) = (old.map(keys).transpose()?, new.map(keys).transpose()?);
-        let moved = old_keys != new_keys;
-        if let Some((index, key)) = old_keys.filter(|_| moved) {
-            index.into_iter().chain([key]).for_each(|key| self.state.delete(key));
-        }
-        if let Some(((index, key), row)) = new_keys.zip(new) {
-            self.state.put(key, side.encode(row));
-            if let Some(index) = index.filter(|_| moved) {
-                self.state.put(index, []);
-            }
-        }
-        Ok(())
+        self.left_side()?.store((b'I', &self.join.plan.left_on), old, new, self.state)
     }
 
     fn emit_left(&mut self, old: Option<Row>, new: Option<Row>) -> Result<()> {
@@ -143,56 +106,43 @@ impl<'c> Changes<'c, '_, '_> {
         old: Option<&Row>,
         new: Option<&Row>,
     ) -> Result<()> {
-        let Some(index) = index else { return Ok(()) };
-        let mut scan = Scan::prefix(&index);
-        while let Some(page) = self.state.next_page(&mut scan) {
-            let keys: Vec<Vec<u8>> =
-                page.iter().map(|(key, _)| key[index.len()..].to_vec()).collect();
-            // A few at a time, since each row may hold LOBs.
-            for keys in keys.chunks(16) {
-                for stored in self.state.get_many(keys) {
-                    let left = self.left_side()?.decode_any(&stored)?;
-                    let (before, after) =
-                        (self.joined(left.clone(), old)?, self.joined(left, new)?);
-                    self.emit(before, after, true)?;
-                }
-            }
+        let Some(mut matches) = index.as_deref().map(Matches::of) else { return Ok(()) };
+        while let Some(stored) = matches.next(self.state) {
+            let left = Some(self.left_side()?.decode(&stored)?);
+            let (before, after) = (self.joined(left.clone(), old)?, self.joined(left, new)?);
+            self.emit(before, after, true)?;
         }
         Ok(())
     }
 
     fn truncate_left(&mut self) -> Result<()> {
-        let side = self.left_side()?;
-        if self.cause.scope()?.is_some() {
-            self.for_each_truncated(side, |changes, row| changes.store_left(Some(&row), None))?;
-        } else {
-            self.state.clear(&side.prefix());
-            self.state.clear(b"I");
-        }
+        let index = (b'I', &self.join.plan.left_on);
+        self.left_side()?.truncate(index, self.cause.scope()?.as_ref(), self.state)?;
         let mut truncate = self.cause.clone();
         truncate.move_to(self.output()?);
         self.out.emit(&truncate);
         Ok(())
     }
 
-    fn for_each_truncated(
-        &mut self,
-        side: &Side,
-        mut remove: impl FnMut(&mut Self, Row) -> Result<()>,
-    ) -> Result<()> {
-        let scope = self.cause.scope()?.unwrap_or_default();
-        let mut scan = Scan::prefix(&side.prefix());
+    fn truncate_right(&mut self) -> Result<()> {
+        let (side, on, cause) = (self.right_side()?, &self.join.plan.right_on, self.cause);
+        let (scope, mut scan) = (cause.scope()?, Scan::prefix(&side.prefix()));
         while let Some(page) = self.state.next_page(&mut scan) {
             for (_, stored) in &page {
                 let row = side.decode(stored)?;
-                let mut within = true;
-                for (name, value) in scope.iter() {
-                    within &= row.require(name)?.canonical() == value.canonical();
-                }
-                if within {
-                    remove(self, row)?;
+                match &scope {
+                    // Each removal on its own would wait in the host's memory.
+                    None => self.rejoin(on.key(b'I', &row)?, Some(&row), None)?,
+                    Some(scope) if is_within(scope, &row)? => {
+                        self.replace_right(Some(row), None)?
+                    }
+                    Some(_) => {}
                 }
             }
+        }
+        if scope.is_none() {
+            self.state.clear(&side.prefix());
+            self.state.clear(b"J");
         }
         Ok(())
     }

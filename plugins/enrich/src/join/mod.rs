@@ -14,12 +14,12 @@ mod changes;
 mod plan;
 
 use plugin_sdk::names::TablePattern;
-use plugin_sdk::{Context, Event, Op, Output, Result, Setup, Shape, State, Traits, bail, ensure};
+use plugin_sdk::{Context, Event, Op, Output, Result, Setup, Shape, State, Traits, ensure};
+use stored_rows::{Side, one_table};
 
 use self::changes::Changes;
 use self::plan::Plan;
 use crate::extras::Extras;
-use crate::side::Side;
 use crate::{Config, JoinKind};
 
 pub struct Join {
@@ -40,20 +40,12 @@ pub struct Join {
 
 impl Join {
     pub fn new(config: &Config, with: &str, setup: &Setup) -> Result<Self> {
-        ensure!(!config.on.is_empty(), "a join needs `on`, such as {{ PRODUCT_ID = \"ID\" }}");
         let kind = config.join.unwrap_or(JoinKind::Left);
-        let useful = !config.columns.is_empty() || kind == JoinKind::Inner;
-        ensure!(useful, "a left join needs `columns`, such as {{ PRODUCT_NAME = \"NAME\" }}");
-        let table = config.table.as_deref().unwrap_or_default();
-        let ((_, lefts), (pattern, rights)) = (setup.pattern(table)?, setup.pattern(with)?);
-        if let [a, b, ..] = rights[..] {
-            bail!(
-                "`with` matches both {} and {}; name one, or merge them with rename",
-                a.name,
-                b.name
-            );
-        }
-        let to_itself = !lefts.is_empty() && lefts == rights;
+        let table =
+            config.table.as_deref().context("a join needs `table`, whose rows get the columns")?;
+        let ((_, left), (pattern, right)) =
+            (one_table(setup, "table", table)?, one_table(setup, "with", with)?);
+        let to_itself = left.is_some() && left == right;
         ensure!(!to_itself || config.into.is_some(), "a table joined to itself needs `into`");
 
         // In the order of the state's keys, which must not depend on how the names are typed.
@@ -64,7 +56,7 @@ impl Join {
         copied.sort();
         let fingerprint =
             serde_json::json!([1, table, with, on, copied]).to_string().to_lowercase();
-        let tables = lefts.iter().chain(&rights).map(|shape| shape.name.clone());
+        let tables = left.into_iter().chain(right).map(|shape| shape.name.clone());
         Ok(Self {
             with: pattern,
             on,
@@ -72,7 +64,7 @@ impl Join {
             kind,
             into: config.into.clone(),
             traits: tables.fold(Traits::stateful(fingerprint), Traits::needs_full),
-            expected_right: rights.first().map(|shape| (*shape).clone()),
+            expected_right: right.cloned(),
             left: None,
             right: None,
             plan: Plan::default(),
@@ -95,7 +87,7 @@ impl Join {
         state: &mut State,
     ) -> Result<()> {
         if event.op == Op::Shape {
-            open(&mut self.left, b'L', &event, state)?;
+            Side::reopen(&mut self.left, b'L', &event, state)?;
             self.plan = Plan::new(self, extras)?;
             return self.emit_shape(out);
         }
@@ -110,7 +102,7 @@ impl Join {
         state: &mut State,
     ) -> Result<()> {
         if event.op == Op::Shape {
-            open(&mut self.right, b'R', event, state)?;
+            Side::reopen(&mut self.right, b'R', event, state)?;
             let plan = Plan::new(self, extras)?;
             let earlier = std::mem::replace(&mut self.plan, plan);
             return if earlier.output == self.plan.output { Ok(()) } else { self.emit_shape(out) };
@@ -123,18 +115,4 @@ impl Join {
         out.emit(&Event::of_shape(shape)?);
         Ok(())
     }
-}
-
-fn open(side: &mut Option<Side>, tag: u8, event: &Event, state: &mut State) -> Result<()> {
-    let shape = event.shape()?;
-    let name = &shape.name;
-    ensure!(
-        !shape.key.is_empty(),
-        "{name} has no key, which a join needs; give it one with extract-id"
-    );
-    if let Some(other) = side.as_ref().map(|side| &side.shape.name).filter(|other| *other != name) {
-        bail!("one side of the join matches both {other} and {name}; merge them with rename");
-    }
-    *side = Some(Side::open(tag, shape, state)?);
-    Ok(())
 }

@@ -1,11 +1,10 @@
 //! The join's config, resolved against the two tables' present shapes.
 
-use plugin_sdk::{Column, Moment, Result, Row, Shape, Type, Value, ensure};
+use plugin_sdk::{Column, Result, Shape, ensure};
+use stored_rows::{JoinColumns, declare, move_into};
 
 use super::Join;
-use crate::extras::{Extras, declare};
-use crate::move_into;
-use crate::side::push_part;
+use crate::extras::Extras;
 
 #[derive(Default)]
 pub struct Plan {
@@ -14,32 +13,6 @@ pub struct Plan {
     /// For each of the join's `columns`, the right column as its table spells it.
     pub copied: Vec<String>,
     pub output: Option<Shape>,
-}
-
-#[derive(Default)]
-pub struct JoinColumns(pub Vec<Column>);
-
-impl JoinColumns {
-    fn of<'n>(shape: Option<&Shape>, names: impl Iterator<Item = &'n String>) -> Result<Self> {
-        resolve(shape, names, Shape::stable_column).map(Self)
-    }
-
-    /// The row's join key after `tag`, or `None` if a part is NULL, which matches nothing.
-    pub fn key(&self, tag: u8, row: &Row) -> Result<Option<Vec<u8>>> {
-        let mut key = vec![tag];
-        for column in &self.0 {
-            let value: &Value = row.require(&column.name)?;
-            if value.is_null() {
-                return Ok(None);
-            }
-            let text = match column.kind {
-                Type::Timestamp => value.get::<Moment>()?.unix_nanos().to_string().into(),
-                _ => value.canonical(),
-            };
-            push_part(&mut key, if column.padded { text.trim_end_matches(' ') } else { &text });
-        }
-        Ok(Some(key))
-    }
 }
 
 impl Plan {
@@ -60,17 +33,10 @@ impl Plan {
                 right.key.join(", ")
             );
         }
-        for (a, b) in plan.left_on.0.iter().zip(&plan.right_on.0) {
-            ensure!(
-                a.kind == b.kind || (a.kind.is_numeric() && b.kind.is_numeric()),
-                "`on` pairs {} ({:?}) with {} ({:?}), whose values cannot be compared",
-                a.name,
-                a.kind,
-                b.name,
-                b.kind
-            );
-        }
-        let copied = resolve(right, join.columns.iter().map(|(_, from)| from), Shape::column)?;
+        plan.left_on.check_comparable(&plan.right_on)?;
+        let copied =
+            right.iter().flat_map(|right| join.columns.iter().map(|(_, from)| right.column(from)));
+        let copied: Vec<&Column> = copied.collect::<Result<_>>()?;
         plan.copied = copied.iter().map(|column| column.name.clone()).collect();
         if let Some(left) = left {
             let mut output = left.clone();
@@ -83,13 +49,4 @@ impl Plan {
         }
         Ok(plan)
     }
-}
-
-fn resolve<'n>(
-    shape: Option<&Shape>,
-    names: impl Iterator<Item = &'n String>,
-    find: for<'s> fn(&'s Shape, &str) -> Result<&'s Column>,
-) -> Result<Vec<Column>> {
-    let Some(shape) = shape else { return Ok(Vec::new()) };
-    names.map(|name| find(shape, name).cloned()).collect()
 }

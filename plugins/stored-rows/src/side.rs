@@ -1,7 +1,20 @@
 //! The stored rows of one side of a join, which outlive changes to their table's columns.
 
-use plugin_sdk::{Context, Result, Row, Shape, State, Value, bail, ensure};
+use plugin_sdk::{Context, Event, Result, Row, Scan, Shape, State, Value, bail, ensure};
 use serde::{Deserialize, Serialize};
+
+use crate::{JoinColumns, is_within, push_part};
+
+/// The first byte of an index's keys, and its columns.
+type Index<'i> = (u8, &'i JoinColumns);
+
+/// The stored rows that a change replaces, which are trusted over its `before`.
+pub struct Replaced {
+    /// The row under the change's old key.
+    pub own: Option<Vec<u8>>,
+    /// Another row under its new key, as when a change repeats after a snapshot.
+    pub other: Option<Vec<u8>>,
+}
 
 pub struct Side {
     /// The first byte of this side's keys in the state.
@@ -28,7 +41,28 @@ struct Migration {
 }
 
 impl Side {
-    pub fn open(tag: u8, shape: Shape, state: &mut State) -> Result<Self> {
+    /// Puts into `side` the table as a shape event has it.
+    pub fn reopen<'s>(
+        side: &'s mut Option<Self>,
+        tag: u8,
+        event: &Event,
+        state: &mut State,
+    ) -> Result<&'s Self> {
+        let shape = event.shape()?;
+        let name = &shape.name;
+        ensure!(
+            !shape.key.is_empty(),
+            "{name} has no key, which a join needs; give it one with extract-id"
+        );
+        if let Some(other) =
+            side.as_ref().map(|side| &side.shape.name).filter(|other| *other != name)
+        {
+            bail!("one side of the join matches both {other} and {name}; merge them with rename");
+        }
+        Ok(side.insert(Self::open(tag, shape, state)?))
+    }
+
+    fn open(tag: u8, shape: Shape, state: &mut State) -> Result<Self> {
         let columns: Vec<String> = shape.column_names().map(str::to_owned).collect();
         let stored = state.get(&[b'H', tag]).map(|json| serde_json::from_slice(&json));
         let mut history: History = stored.transpose()?.unwrap_or_default();
@@ -72,17 +106,83 @@ impl Side {
         Ok(key)
     }
 
+    pub fn replaced(&self, change: &Event, state: &mut State) -> Result<Replaced> {
+        let key = |image: &Option<Row>| image.as_ref().map(|row| self.state_key(row)).transpose();
+        Ok(match (key(&change.before)?, key(&change.after)?) {
+            (Some(old), Some(new)) if old != new => {
+                Replaced { own: state.get(&old), other: state.get(&new) }
+            }
+            (old, new) => {
+                Replaced { own: old.or(new).and_then(|key| state.get(&key)), other: None }
+            }
+        })
+    }
+
+    /// Puts `new` in the place of the stored row `old`, in the index too.
+    pub fn store(
+        &self,
+        (tag, on): Index,
+        old: Option<&Row>,
+        new: Option<&Row>,
+        state: &mut State,
+    ) -> Result<()> {
+        let keys = |row: &Row| -> Result<_> {
+            let key = self.state_key(row)?;
+            Ok((on.key(tag, row)?.map(|index| [&*index, &*key].concat()), key))
+        };
+        let (old_keys, new_keys) = (old.map(keys).transpose()?, new.map(keys).transpose()?);
+        let moved = old_keys != new_keys;
+        if let Some((index, key)) = old_keys.filter(|_| moved) {
+            index.into_iter().chain([key]).for_each(|key| state.delete(key));
+        }
+        if let Some(((index, key), row)) = new_keys.zip(new) {
+            state.put(key, self.encode(row));
+            if let Some(index) = index.filter(|_| moved) {
+                state.put(index, []);
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes the rows within `scope`; with none, all.
+    pub fn truncate(&self, index: Index, scope: Option<&Row>, state: &mut State) -> Result<()> {
+        let Some(scope) = scope else {
+            [self.tag, index.0].iter().for_each(|tag| state.clear(&[*tag]));
+            return Ok(());
+        };
+        let mut scan = Scan::prefix(&self.prefix());
+        while let Some(page) = state.next_page(&mut scan) {
+            for (_, stored) in &page {
+                let row = self.decode(stored)?;
+                if is_within(scope, &row)? {
+                    self.store(index, Some(&row), None, state)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// How often the table's columns have changed.
+    pub fn version(&self) -> usize {
+        self.history.migrations.len()
+    }
+
     pub fn encode(&self, row: &Row) -> String {
-        let mut stored = self.history.migrations.len().to_string();
+        let mut stored = self.version().to_string();
         row.write(&mut stored);
         stored
     }
 
     pub fn decode<'a>(&self, stored: &'a [u8]) -> Result<Row<'a>> {
+        self.decode_as(stored, self.version())
+    }
+
+    /// The row with the columns of a version that is no older than it.
+    pub fn decode_as<'a>(&self, stored: &'a [u8], version: usize) -> Result<Row<'a>> {
         let stored = str::from_utf8(stored)?;
         let (had, json) = stored.split_at(stored.find('{').context("a stored row is damaged")?);
         let mut row = Row::parse(json)?;
-        for migration in self.history.migrations.iter().skip(had.parse()?) {
+        for migration in self.history.migrations.iter().take(version).skip(had.parse()?) {
             migration.apply(&mut row);
         }
         Ok(row)
@@ -91,12 +191,6 @@ impl Side {
     pub fn decode_any<'a>(&self, stored: &'a Option<Vec<u8>>) -> Result<Option<Row<'a>>> {
         stored.as_deref().map(|stored| self.decode(stored)).transpose()
     }
-}
-
-/// Appends one part of a key. No UTF-8 holds the byte that ends it.
-pub fn push_part(key: &mut Vec<u8>, part: &str) {
-    key.extend_from_slice(part.as_bytes());
-    key.push(0xFF);
 }
 
 impl Migration {

@@ -1,0 +1,84 @@
+//! Makes columns from SQL expressions.
+
+use std::collections::BTreeMap;
+
+use plugin_sdk::{
+    Absent, Context, Result, Row, RowContext, RowTransform, Setup, Shape, TableMap, Value, ensure,
+};
+use serde::Deserialize;
+use sql_expr::{Formula, Sql};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Config {
+    columns: BTreeMap<String, String>,
+}
+
+struct Compute {
+    columns: Vec<(String, Sql)>,
+    /// By the name of the column, as its table spells it.
+    formulas: TableMap<Vec<(String, Formula)>>,
+}
+
+impl RowTransform for Compute {
+    type Config = Config;
+
+    fn new(config: Config, _: &Setup) -> Result<Self> {
+        ensure!(
+            !config.columns.is_empty(),
+            "`columns` is empty; write {{ TOTAL = \"PRICE * QTY\" }}"
+        );
+        let parse = |(name, text): (String, String)| {
+            Ok((name.clone(), Sql::parse(&text).with_context(|| format!("`{name}`"))?))
+        };
+        let columns = config.columns.into_iter().map(parse).collect::<Result<_>>()?;
+        Ok(Self { columns, formulas: TableMap::default() })
+    }
+
+    fn shape(&mut self, shape: &mut Shape) -> Result<()> {
+        let (input, mut formulas) = (shape.clone(), Vec::<(String, Formula)>::new());
+        for (name, sql) in &self.columns {
+            let formula = sql.formula(&input).with_context(|| format!("`{name}`"))?;
+            let mut column = formula.column(name);
+            column.renamed_from = input.find(name)?.and_then(|own| own.renamed_from.clone());
+            shape.set_column(column)?;
+            let name = shape.column(name)?.name.clone();
+            ensure!(formulas.iter().all(|(own, _)| *own != name), "`columns` names {name} twice");
+            shape.rekeyed |= shape.key.contains(&name);
+            formulas.push((name, formula));
+        }
+        self.formulas.insert(&shape.name, formulas);
+        Ok(())
+    }
+
+    fn row<'a>(&mut self, mut row: Row<'a>, context: &RowContext) -> Result<Option<Row<'a>>> {
+        let table = context.table();
+        let formulas =
+            self.formulas.get(&table.name.schema, &table.name.table).context("unknown table")?;
+        let mut values: Vec<Option<Value>> = Vec::with_capacity(formulas.len());
+        for (name, formula) in formulas {
+            // Made only of what has not changed, it has not changed either; and no old image is
+            // complete where the table has LOBs.
+            let may_be_absent = || {
+                let is_unchanged = formula.inputs().iter().all(|own| row.exact(own).is_none());
+                (context.is_old() || is_unchanged) && !table.key.contains(name)
+            };
+            values.push(match formula.value(&row) {
+                Err(error) if error.is::<Absent>() && may_be_absent() => None,
+                value => Some(value.with_context(|| name.clone())?),
+            });
+        }
+        for ((name, _), value) in formulas.iter().zip(values) {
+            match value {
+                Some(value) => row.set_exact(name, value),
+                None => row.retain(|own| own != name),
+            }
+        }
+        Ok(Some(row))
+    }
+}
+
+plugin_sdk::export_rows!(Compute);
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,147 @@
+//! Keeps one table's rows, the lines, as an array in those of another, the parents.
+//!
+//! The state holds, by the first byte of its keys:
+//!
+//! | Key                 | Value                                    |
+//! |---------------------|------------------------------------------|
+//! | `P` parent's key    | the parent                               |
+//! | `I` join key, `P` … | nothing: finds the parents of a key      |
+//! | `L` line's key      | the line                                 |
+//! | `J` join key, `L` … | nothing: finds the lines of a key        |
+//! | `H` side            | that side's column history               |
+//! | `A`                 | the layout of the arrays that went out   |
+
+mod array;
+mod changes;
+
+use std::collections::BTreeMap;
+
+use plugin_sdk::names::TablePattern;
+use plugin_sdk::{
+    Column, Event, Op, Output, Result, Setup, Shape, State, Traits, Transform, Type, ensure,
+};
+use serde::Deserialize;
+use stored_rows::{JoinColumns, Side, check_is_free, declare, move_into, one_table};
+
+use crate::array::Layout;
+use crate::changes::Changes;
+
+const PARENTS: u8 = b'P';
+const PARENTS_BY_JOIN: u8 = b'I';
+const LINES: u8 = b'L';
+const LINES_BY_JOIN: u8 = b'J';
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Config {
+    table: String,
+    with: String,
+    on: BTreeMap<String, String>,
+    r#as: String,
+    columns: Option<Vec<String>>,
+    #[serde(default)]
+    order_by: Vec<String>,
+    into: Option<String>,
+}
+
+struct Nest {
+    config: Config,
+    table: TablePattern,
+    with: TablePattern,
+    /// Pairs of a parent's and a line's column.
+    on: Vec<(String, String)>,
+    traits: Traits,
+    parents: Option<Side>,
+    lines: Option<Side>,
+    parent_on: JoinColumns,
+    line_on: JoinColumns,
+    layout: Layout,
+    output: Option<Shape>,
+}
+
+impl Transform for Nest {
+    type Config = Config;
+
+    fn new(config: Config, setup: &Setup) -> Result<Self> {
+        ensure!(!config.on.is_empty(), "`on` is empty; write {{ ID = \"ORDER_ID\" }}");
+        ensure!(config.columns.as_ref().is_none_or(|own| !own.is_empty()), "`columns` is empty");
+        let (table, parents) = one_table(setup, "table", &config.table)?;
+        let (with, lines) = one_table(setup, "with", &config.with)?;
+        config.into.iter().try_for_each(|into| check_is_free(setup, into))?;
+        let in_itself = parents.is_some() && parents == lines;
+        ensure!(!in_itself || config.into.is_some(), "a table nested in itself needs `into`");
+
+        // In the order of the state's keys, which must not depend on how the names are typed.
+        let mut on: Vec<_> = config.on.clone().into_iter().collect();
+        on.sort_by_key(|(parent, _)| parent.to_lowercase());
+        let fingerprint = serde_json::json!(["nest", 1, config.table, config.with, on]).to_string();
+        let needed = parents.into_iter().chain(lines).map(|shape| shape.name.clone());
+        let traits = needed.fold(Traits::stateful(fingerprint.to_lowercase()), Traits::needs_full);
+        let (parents, lines, parent_on, line_on, layout, output) = Default::default();
+        Ok(Self {
+            config,
+            table,
+            with,
+            on,
+            traits,
+            parents,
+            lines,
+            parent_on,
+            line_on,
+            layout,
+            output,
+        })
+    }
+
+    fn traits(&self) -> Traits {
+        self.traits.clone()
+    }
+
+    fn event(&mut self, event: Event, out: &mut Output, state: &mut State) -> Result<()> {
+        let is_parent = self.table.matches(&event.schema, &event.table);
+        let is_line = self.with.matches(&event.schema, &event.table);
+        if !is_parent || self.config.into.is_some() {
+            out.emit(&event);
+        }
+        if event.op == Op::Shape {
+            if is_parent {
+                self.open_parents(&event, out, state)?;
+            }
+            if is_line {
+                self.open_lines(&event, state)?;
+            }
+            self.parent_on.check_comparable(&self.line_on)?;
+        }
+        let mut changes = Changes { nest: self, cause: &event, out, state };
+        match event.op {
+            Op::Shape if is_parent || is_line => changes.follow_layout(),
+            _ => {
+                is_line.then(|| changes.line()).transpose()?;
+                is_parent.then(|| changes.parent()).transpose().map(drop)
+            }
+        }
+    }
+}
+
+impl Nest {
+    fn open_parents(&mut self, event: &Event, out: &mut Output, state: &mut State) -> Result<()> {
+        let mut output = Side::reopen(&mut self.parents, PARENTS, event, state)?.shape.clone();
+        self.parent_on = JoinColumns::of(Some(&output), self.on.iter().map(|(parent, _)| parent))?;
+        move_into(&mut output, self.config.into.as_deref());
+        declare(&mut output, Column::new(&self.config.r#as, Type::Json))?;
+        out.emit(&Event::of_shape(self.output.insert(output))?);
+        Ok(())
+    }
+
+    fn open_lines(&mut self, event: &Event, state: &mut State) -> Result<()> {
+        let lines = Side::reopen(&mut self.lines, LINES, event, state)?;
+        self.line_on = JoinColumns::of(Some(&lines.shape), self.on.iter().map(|(_, line)| line))?;
+        self.layout = Layout::new(lines, &self.config)?;
+        Ok(())
+    }
+}
+
+plugin_sdk::export!(Nest);
+
+#[cfg(test)]
+mod tests;

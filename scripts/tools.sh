@@ -3,6 +3,7 @@
 
 RUST_PACKAGES=(rust=1.96.0 rust-std-wasm32-unknown-unknown=1.96.0)
 OLDEST_RUST_MINOR=95
+PYTHON_PACKAGES=(componentize-py==0.25.1 mypy==2.5.0 ruff==0.17.8)
 
 # OpenSearch will not run as root, and its user cannot read root's home.
 if ((EUID == 0)); then
@@ -39,6 +40,17 @@ use_package() {
     command -v "$2" >/dev/null && return
     install_packages "$1" "$2"
     PATH=$TOOLS/$1/bin:$PATH
+}
+
+# The tools that build and check the plugins in Python.
+use_python() {
+    local folder=$TOOLS/python
+    install_packages python python=3.12 pip
+    if [[ ! -f $folder/.tools || $(<"$folder/.tools") != "${PYTHON_PACKAGES[*]}" ]]; then
+        "$folder/bin/python" -m pip install --quiet --root-user-action=ignore "${PYTHON_PACKAGES[@]}" >&2
+        echo "${PYTHON_PACKAGES[*]}" >"$folder/.tools"
+    fi
+    PATH=$folder/bin:$PATH
 }
 
 # use_compiler [CARGO-COMMAND…]: the user's own Rust if it will do.

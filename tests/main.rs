@@ -3,6 +3,7 @@
 
 mod bad_input;
 mod convergence;
+mod dead_letters;
 mod elasticsearch_sink;
 mod examples;
 mod large_transactions;
@@ -17,7 +18,10 @@ mod mysql_sink;
 mod oracle_cases;
 mod oracle_ddl;
 mod oracle_redo;
-mod own_plugin;
+mod plugin_authors;
+mod plugin_sandbox;
 mod resume;
 mod schema_changes;
+mod stock_plugins;
 mod support;
+mod swaps;

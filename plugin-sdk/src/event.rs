@@ -99,6 +99,17 @@ impl<'a> Head<'a> {
 }
 
 /// One change. What a plugin does not touch is copied to the output as it came.
+///
+/// ```
+/// # use plugin_sdk::{Event, Op};
+/// let event = Event::parse(
+///     r#"{"op":"d","schema":"S","table":"T","key":["ID"],"before":{"ID":7},"source":{"scn":"9"}}"#,
+/// )?;
+/// assert!(event.op == Op::Delete && event.after.is_none());
+/// assert_eq!(event.source()?.get::<String>("scn")?, "9");
+/// assert_eq!(event.describe(), "S.T (ID=7) at SCN 9");
+/// # Ok::<(), plugin_sdk::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Event<'a> {
     /// What happened.

@@ -28,8 +28,8 @@
 //! ```
 //!
 //! A plugin that keeps state, or turns one event into many, implements [`Transform`].
-//! Build either as a `cdylib` with `cargo build --release --target wasm32-unknown-unknown`,
-//! and try it natively with [`testing::Harness`].
+//! `cdc-run plugin new` makes a crate for either, and `cdc-run plugin build` builds it, as a `cdylib`
+//! for `wasm32-unknown-unknown`. Try it natively with [`testing::Harness`].
 #![warn(missing_docs)]
 
 mod decimal;

@@ -15,6 +15,14 @@ const EPOCH: DateTime = DateTime::constant(1970, 1, 1, 0, 0, 0, 0);
 ///
 /// It is kept as fields, because databases hold days that no calendar type does: `0000-00-00`,
 /// or the Julian `1500-02-29`.
+///
+/// ```
+/// # use plugin_sdk::{Moment, Row, Zone};
+/// let mut row = Row::parse(r#"{"AT":"2026-03-01T01:30:00+08:00"}"#)?;
+/// row.set("AT", row.get::<Moment>("AT")?.in_zone(Zone::Utc)?);
+/// assert_eq!(row.to_json(), r#"{"AT":"2026-02-28T17:30:00Z"}"#);
+/// # Ok::<(), plugin_sdk::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct Moment {

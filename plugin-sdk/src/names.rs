@@ -59,6 +59,13 @@ pub fn suggest(name: &str, candidates: impl IntoIterator<Item = impl AsRef<str>>
 }
 
 /// `table` or `schema.table`, with `*` for any text. Double quotes keep a part's case and dots.
+///
+/// ```
+/// # use plugin_sdk::names::TablePattern;
+/// let pattern = TablePattern::parse("shop.order*")?;
+/// assert!(pattern.matches("SHOP", "ORDER_LINES") && !pattern.matches("ERP", "ORDERS"));
+/// # Ok::<(), plugin_sdk::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct TablePattern {
     text: String,

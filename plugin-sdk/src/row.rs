@@ -15,6 +15,18 @@ use crate::{FromValue, Value};
 ///
 /// Names match in any letter case, an exact spelling first. A column that the source's log did
 /// not carry is *absent*, which is not NULL: sinks keep the value that they have.
+///
+/// ```
+/// # use plugin_sdk::{Absent, Row};
+/// let mut row = Row::parse(r#"{"ID":7,"NAME":"pot","NOTE":null}"#)?;
+/// assert_eq!(row.get::<i64>("id")?, 7);
+/// assert_eq!(row.get::<Option<String>>("NOTE")?, None);
+/// assert!(row.get::<Option<String>>("PHOTO").unwrap_err().is::<Absent>());
+/// row.set("NAME", row.get::<String>("NAME")?.to_uppercase());
+/// row.remove("NOTE");
+/// assert_eq!(row.to_json(), r#"{"ID":7,"NAME":"POT"}"#);
+/// # Ok::<(), plugin_sdk::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Row<'a> {
     fields: Vec<(Cow<'a, str>, Value<'a>)>,
@@ -70,6 +82,19 @@ impl<'a> Row<'a> {
     }
 
     /// The row as a serde struct. Simple, but it decodes every field.
+    ///
+    /// ```
+    /// # use plugin_sdk::Row;
+    /// #[derive(serde::Serialize, serde::Deserialize)]
+    /// #[serde(rename_all = "UPPERCASE")]
+    /// struct Line {
+    ///     qty: u32,
+    /// }
+    ///
+    /// let line: Line = Row::parse(r#"{"QTY":2}"#)?.to_serde()?;
+    /// assert_eq!(Row::from_serde(&Line { qty: line.qty + 1 })?.to_json(), r#"{"QTY":3}"#);
+    /// # Ok::<(), plugin_sdk::Error>(())
+    /// ```
     pub fn to_serde<T: DeserializeOwned>(&self) -> Result<T> {
         Ok(serde_json::from_str(&self.to_json())?)
     }

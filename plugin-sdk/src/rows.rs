@@ -13,6 +13,33 @@ use crate::{Event, Level, Op, Output, Row, Setup, Shape, State, TableMap, Transf
 /// It runs on both images of a change, and the event follows: a row that stops coming out is
 /// deleted from the targets, and one that starts to is created. For that to be right, the result
 /// must depend on the row and the config alone.
+///
+/// ```
+/// # use plugin_sdk::testing::{Harness, table};
+/// # use plugin_sdk::*;
+/// #[derive(serde::Deserialize)]
+/// struct AtLeast {
+///     qty: i64,
+/// }
+///
+/// impl RowTransform for AtLeast {
+///     type Config = Self;
+///
+///     fn new(config: Self, setup: &Setup) -> Result<Self> {
+///         setup.require_column("QTY").map(|()| config)
+///     }
+///
+///     fn row<'a>(&mut self, row: Row<'a>, _: &RowContext) -> Result<Option<Row<'a>>> {
+///         Ok((row.get::<i64>("QTY")? >= self.qty).then_some(row))
+///     }
+/// }
+///
+/// let stock = table("T", &[], &[("QTY", Type::Integer)]);
+/// let mut plugin = Harness::new::<Rows<AtLeast>>(r#"{"qty":5}"#, &[stock])?;
+/// assert_eq!(plugin.change(r#"u T {"QTY":5} {"QTY":4}"#)?, [r#"d T {"QTY":5}"#]);
+/// assert_eq!(plugin.change(r#"u T {"QTY":4} {"QTY":6}"#)?, [r#"c T {"QTY":6}"#]);
+/// # Ok::<(), plugin_sdk::Error>(())
+/// ```
 pub trait RowTransform: Sized + 'static {
     /// The transform's `config` table.
     type Config: DeserializeOwned;

@@ -101,6 +101,9 @@ pub struct Column {
     /// Inferred from nothing but NULLs so far, so its type means nothing yet.
     #[serde(default, skip_serializing_if = "is_false")]
     pub untyped: bool,
+    /// For JSON that holds an object or an array of objects, their members, where those are known.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub members: Vec<Column>,
     /// Its name when it came into this plugin, if the plugin has renamed it.
     #[serde(skip)]
     input_name: Option<String>,
@@ -131,6 +134,7 @@ impl Column {
             stale: false,
             inferred: false,
             untyped: false,
+            members: Vec::new(),
             input_name: None,
         }
     }
@@ -168,6 +172,18 @@ impl std::fmt::Display for NoSuchColumn {
 impl std::error::Error for NoSuchColumn {}
 
 /// A table's name, key and columns. Sinks create tables and mappings from it.
+///
+/// ```
+/// # use plugin_sdk::{Column, Type, testing::table};
+/// let mut shape = table("ORDERS", &["ID"], &[("ID", Type::Integer), ("CARD", Type::Text)]);
+/// shape.drop_column("card")?;
+/// shape.rename_column("id", "order_id")?;
+/// let mut total = Column::new("total", Type::Decimal);
+/// (total.precision, total.scale) = (Some(12), Some(2));
+/// shape.set_column(total)?;
+/// assert!(shape.column_names().eq(["order_id", "total"]) && shape.key == ["order_id"]);
+/// # Ok::<(), plugin_sdk::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Shape {

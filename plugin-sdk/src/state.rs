@@ -10,7 +10,8 @@ const PAGE: u32 = 256;
 /// An ordered map that the host checkpoints together with the source position. After a crash it
 /// is as it was at the first event that is given again.
 ///
-/// Only a plugin whose [`Traits`](crate::Traits) say that it is stateful may use it.
+/// Only a plugin whose [`Traits`](crate::Traits) say that it is stateful may use it;
+/// [`Transform`](crate::Transform) and [`Scan`] have examples.
 pub struct State<'h> {
     host: &'h dyn Host,
     unsent: BTreeMap<Vec<u8>, Option<Vec<u8>>>,
@@ -18,6 +19,30 @@ pub struct State<'h> {
 }
 
 /// A place in a walk over the keys with one prefix; see [`State::next_page`].
+///
+/// ```
+/// # use plugin_sdk::testing::{Harness, table};
+/// # use plugin_sdk::*;
+/// # struct Sample;
+/// # impl Transform for Sample {
+/// #     type Config = NoConfig;
+/// #     fn new(_: NoConfig, _: &Setup) -> Result<Self> { Ok(Sample) }
+/// #     fn traits(&self) -> Traits { Traits::stateful("1") }
+/// #     fn event(&mut self, _: Event, _: &mut Output, state: &mut State) -> Result<()> {
+/// state.put("order 1/b", "saw");
+/// state.put("order 1/a", "axe");
+/// state.put("order 2/a", "awl");
+/// let (mut scan, mut values) = (Scan::prefix(b"order 1/"), Vec::new());
+/// while let Some(page) = state.next_page(&mut scan) {
+///     values.extend(page.into_iter().map(|(_, value)| value));
+/// }
+/// assert_eq!(values, [b"axe", b"saw"]);
+/// #         Ok(())
+/// #     }
+/// # }
+/// # Harness::new::<Sample>("{}", &[table("T", &[], &[])])?;
+/// # Ok::<(), plugin_sdk::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Scan {
     start: Vec<u8>,

@@ -12,6 +12,7 @@ use crate::{Column, Event, Op, Shape, TableName, Traits, Transform, Type};
 type Configure = Box<dyn Fn() -> Result<(Box<dyn Driver>, Traits)>>;
 
 /// A plugin with its state in memory. Wrap a row-level plugin in [`Rows`](crate::Rows).
+/// [`RowTransform`](crate::RowTransform) and [`Transform`] have examples.
 pub struct Harness {
     configure: Configure,
     driver: Box<dyn Driver>,

@@ -23,6 +23,43 @@ const PIECE_BYTES: usize = 256 << 10;
 /// - The same output for the same events and state, because a crash replays them. Fields of
 ///   `self` are lost in a crash, so they may hold config, shapes and caches, and no more.
 /// - Every event that should go on is given to `out`, shapes and truncates too.
+///
+/// ```
+/// # use plugin_sdk::testing::{Harness, table};
+/// # use plugin_sdk::*;
+/// /// Numbers each table's new rows.
+/// struct Count;
+///
+/// impl Transform for Count {
+///     type Config = NoConfig;
+///
+///     fn new(_: NoConfig, _: &Setup) -> Result<Self> {
+///         Ok(Count)
+///     }
+///
+///     fn traits(&self) -> Traits {
+///         Traits::stateful("a count for each table")
+///     }
+///
+///     fn event(&mut self, mut event: Event, out: &mut Output, state: &mut State) -> Result<()> {
+///         let key = event.table_name().to_string();
+///         if let (Op::Create, Some(row)) = (event.op, &mut event.after) {
+///             let stored = state.get(key.as_bytes()).and_then(|bytes| bytes.try_into().ok());
+///             let count = stored.map_or(0, u64::from_be_bytes) + 1;
+///             state.put(key, count.to_be_bytes());
+///             row.set("NUMBER", count);
+///         }
+///         out.emit(&event);
+///         Ok(())
+///     }
+/// }
+///
+/// let mut plugin = Harness::new::<Count>("{}", &[table("T", &["ID"], &[("ID", Type::Integer)])])?;
+/// plugin.change(r#"c T {"ID":7}"#)?;
+/// plugin.restart()?;
+/// assert_eq!(plugin.change(r#"c T {"ID":8}"#)?, [r#"c T {"ID":8,"NUMBER":2}"#]);
+/// # Ok::<(), plugin_sdk::Error>(())
+/// ```
 pub trait Transform: Sized + 'static {
     /// The transform's `config` table.
     type Config: DeserializeOwned;
@@ -35,7 +72,8 @@ pub trait Transform: Sized + 'static {
         Traits::default()
     }
 
-    /// Handles one event. An error stops the pipeline, and nothing of the batch counts.
+    /// Handles one event. An error stops the pipeline, or makes the event a dead letter; what the
+    /// call has emitted or stored does not count.
     fn event(&mut self, event: Event, out: &mut Output, state: &mut State) -> Result<()>;
 }
 

@@ -15,6 +15,15 @@ use crate::scan::{Scanner, write_string};
 /// A JSON value. Make one with `From`, and read it with [`Value::get`].
 ///
 /// `==` compares the text; [`Value::canonical`] makes `7` and `7.0` equal.
+///
+/// ```
+/// # use plugin_sdk::{Bytes, Value};
+/// assert_eq!(Value::from("say \"hi\"").json(), r#""say \"hi\"""#);
+/// assert_eq!(Value::from(Bytes(vec![255])).text(), "/w==");
+/// assert_eq!(Value::parse("7.0")?.get::<u8>()?, 7);
+/// assert!(Value::parse("7.5")?.get::<u8>().is_err());
+/// # Ok::<(), plugin_sdk::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Value<'a>(Cow<'a, str>);
 

@@ -2,42 +2,87 @@
 
 use std::hint::black_box;
 
-use plugin_sdk::{Event, NoConfig, Output, Result, Setup, State, Traits, Transform, bail};
+use plugin_sdk::guest::cdc_run::plugin::host;
+use plugin_sdk::{
+    Column, Event, Level, Op, Output, Result, Setup, Shape, State, Traits, Transform, Type, bail,
+    log,
+};
 
-struct Unruly;
+#[derive(serde::Deserialize)]
+struct Unruly {
+    #[serde(default)]
+    stateful: bool,
+}
 
 impl Transform for Unruly {
-    type Config = NoConfig;
+    type Config = Self;
 
-    fn new(_: NoConfig, _: &Setup) -> Result<Self> {
-        Ok(Self)
+    fn new(config: Self, _: &Setup) -> Result<Self> {
+        Ok(config)
     }
 
     fn traits(&self) -> Traits {
-        Traits::stateful("1")
+        if self.stateful { Traits::stateful("1") } else { Traits::default() }
     }
 
     fn event(&mut self, mut event: Event, out: &mut Output, state: &mut State) -> Result<()> {
-        let mut copies = 1;
-        if let Some(row) = &mut event.after {
+        let Some(row) = &mut event.after else {
+            if event.op == Op::Truncate
+                || (event.op == Op::Shape && event.shape()?.exact("BAD").is_some())
+            {
+                bail!("it takes no such event");
+            }
+            out.emit(&event);
+            return Ok(());
+        };
+        if self.stateful {
             let count = state.get(b"count").map_or(1, |count| count[0] + 1);
             state.put("count", [count]);
             row.set("COUNT", i64::from(count));
-            match &*row.get::<String>("DO")? {
-                "fail" => bail!("it was told to"),
-                "panic" => panic!("it was told to"),
-                "loop" => while black_box(true) {},
-                "grow" => loop {
-                    black_box(vec![1_u8; 1 << 20].leak());
-                },
-                "lose key" => drop(row.remove("ID")),
-                "multiply" => copies = 300_000,
-                _ => {}
-            }
         }
-        (0..copies).for_each(|_| out.emit(&event));
+        match &*row.get::<String>("DO")? {
+            "fail" => bail!("it was told to"),
+            "panic" => panic!("it was told to"),
+            "loop" => while black_box(true) {},
+            "grow" => loop {
+                black_box(vec![1_u8; 1 << 20].leak());
+            },
+            "leak" => drop(black_box(vec![1_u8; 10 << 20].leak())),
+            "recurse" => drop(black_box(descend(black_box(30_000)))),
+            "lose key" => drop(row.remove("ID")),
+            "multiply" => (1..300_000).for_each(|_| out.emit(&event)),
+            "emit, fail" => {
+                row.set("STRAY", 1);
+                (0..3000).for_each(|_| out.emit(&event));
+                bail!("it has emitted first");
+            }
+            "add" => row.set("STRAY", 2),
+            "bad json" => host::emit(b"{\"op\":\"c\",\n"),
+            "bad event" => host::emit(b"{\"op\":\"d\",\"table\":\"T\",\"after\":{}}\n"),
+            "bad text" => host::emit(b"\xff\n"),
+            "bookmark" => host::emit(b"\n"),
+            "shapes" => loop {
+                let columns = vec![Column::new("ID", Type::Integer)];
+                out.emit(&Event::of_shape(&Shape::new(event.table_name(), Vec::new(), columns))?);
+            },
+            "chatter" => (0..100_000).for_each(|_| log(Level::Info, "one\nERROR \x1b[2Jforged")),
+            "big value" => state.put("big", vec![0; 2 << 20]),
+            "hoard" => (0_u64..).for_each(|key| state.put(key.to_be_bytes(), [0; 100])),
+            "big read" => {
+                state.put("big", vec![0; 1 << 20]);
+                state.get_many(&vec![b"big".to_vec(); 100_000]);
+            }
+            _ => {}
+        }
+        out.emit(&event);
         Ok(())
     }
+}
+
+/// It has no variable in memory, so it uses only the engine's stack.
+#[inline(never)]
+fn descend(depth: u32) -> u32 {
+    if depth == 0 { 1 } else { descend(depth - 1).rotate_left(depth) ^ depth }
 }
 
 plugin_sdk::export!(Unruly);

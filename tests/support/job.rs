@@ -176,7 +176,7 @@ impl Running {
         wait_until("cdc-run exits", || self.child.try_wait().unwrap().is_some());
         let status = self.child.wait().unwrap().code();
         let outcome = Outcome { status, stdout: self.printed(), stderr: self.log() };
-        assert!(!outcome.stderr.contains("RUST_BACKTRACE"), "{}", outcome.stderr);
+        assert!(!outcome.stderr.contains("\nnote: run with `RUST_BACKTRACE"), "{}", outcome.stderr);
         outcome
     }
 }

@@ -2,6 +2,7 @@ mod capture;
 mod job;
 mod mysql;
 mod oracle;
+pub mod plugins;
 pub mod proxy;
 mod search;
 
@@ -9,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use self::capture::{Capture, Redo, Table};
-pub use self::job::{Job, Outcome};
+pub use self::job::{Job, Outcome, Running};
 pub use self::mysql::Mysql;
 pub use self::oracle::{Oracle, PRINT};
 pub use self::search::Search;

@@ -11,13 +11,15 @@ use stored_rows::{JoinColumns, declare, move_into};
 use crate::extras::Extras;
 use crate::{Config, JoinKind};
 
+/// A line's number, and its fields in the order of the lookup's `file`.
+type Record = (u64, Vec<String>);
+
 pub struct Lookup {
     config: Config,
     extras: Extras,
     /// The file as a table, of the columns that the config names.
     file: Shape,
-    /// Each record's line, and its fields in the order of `file`.
-    records: Vec<(u64, Vec<String>)>,
+    records: Vec<Record>,
     tables: TableMap<Index>,
 }
 
@@ -97,7 +99,7 @@ impl Lookup {
     }
 }
 
-fn read(bytes: &[u8], config: &Config) -> Result<(Shape, Vec<(u64, Vec<String>)>)> {
+fn read(bytes: &[u8], config: &Config) -> Result<(Shape, Vec<Record>)> {
     let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     let text = text.context("it is not UTF-8; save it as \"CSV UTF-8\"")?;
     let delimiter = config.delimiter.unwrap_or(',');

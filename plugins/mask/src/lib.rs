@@ -70,7 +70,7 @@ impl RowTransform for Mask {
                 shape.name
             );
             let mut column = input.clone();
-            (column.padded, column.untyped) = (false, false);
+            (column.padded, column.untyped, column.members) = (false, false, Vec::new());
             let replacement = if is_hashed {
                 (column.kind, column.precision, column.scale) = (Type::Text, None, None);
                 column.length = Some(HASH_CHARS);

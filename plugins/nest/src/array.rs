@@ -2,9 +2,8 @@
 
 use std::cmp::Ordering;
 
-use plugin_sdk::{Column, Decimal, Kind, Moment, Result, Row, Type, Value, bail, ensure};
+use plugin_sdk::{Column, Decimal, Kind, Moment, Result, Row, Shape, Type, Value, bail, ensure};
 use serde::{Deserialize, Serialize};
-use stored_rows::Side;
 
 use crate::Config;
 
@@ -27,8 +26,7 @@ enum Rank {
 }
 
 impl Layout {
-    pub fn new(lines: &Side, config: &Config) -> Result<Self> {
-        let shape = &lines.shape;
+    pub fn new(shape: &Shape, version: usize, config: &Config) -> Result<Self> {
         let columns: Vec<Column> = match &config.columns {
             Some(names) => {
                 names.iter().map(|name| shape.column(name).cloned()).collect::<Result<_>>()?
@@ -49,7 +47,7 @@ impl Layout {
             order.push((column.clone(), descends));
         }
         order.extend(shape.key.iter().filter_map(|name| Some((shape.exact(name)?.clone(), false))));
-        Ok(Self { version: lines.version(), columns, order })
+        Ok(Self { version, columns, order })
     }
 
     pub fn array(&self, lines: &[Row]) -> Result<Value<'static>> {

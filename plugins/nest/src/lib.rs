@@ -51,6 +51,8 @@ struct Nest {
     /// Pairs of a parent's and a line's column.
     on: Vec<(String, String)>,
     traits: Traits,
+    /// The lines' table as it was known at start, for a parent's shape that comes before its own.
+    expected_lines: Option<Shape>,
     parents: Option<Side>,
     lines: Option<Side>,
     parent_on: JoinColumns,
@@ -77,6 +79,7 @@ impl Transform for Nest {
         let fingerprint = serde_json::json!(["nest", 1, config.table, config.with, on]).to_string();
         let needed = parents.into_iter().chain(lines).map(|shape| shape.name.clone());
         let traits = needed.fold(Traits::stateful(fingerprint.to_lowercase()), Traits::needs_full);
+        let expected_lines = lines.cloned();
         let (parents, lines, parent_on, line_on, layout, output) = Default::default();
         Ok(Self {
             config,
@@ -84,6 +87,7 @@ impl Transform for Nest {
             with,
             on,
             traits,
+            expected_lines,
             parents,
             lines,
             parent_on,
@@ -103,14 +107,18 @@ impl Transform for Nest {
         if !is_parent || self.config.into.is_some() {
             out.emit(&event);
         }
-        if event.op == Op::Shape {
-            if is_parent {
-                self.open_parents(&event, out, state)?;
+        if event.op == Op::Shape && (is_parent || is_line) {
+            is_parent
+                .then(|| Side::reopen(&mut self.parents, PARENTS, &event, state))
+                .transpose()?;
+            is_line.then(|| Side::reopen(&mut self.lines, LINES, &event, state)).transpose()?;
+            let earlier = self.output.take();
+            self.plan()?;
+            for shape in
+                self.output.iter().filter(|own| is_parent || Some(*own) != earlier.as_ref())
+            {
+                out.emit(&Event::of_shape(shape)?);
             }
-            if is_line {
-                self.open_lines(&event, state)?;
-            }
-            self.parent_on.check_comparable(&self.line_on)?;
         }
         let mut changes = Changes { nest: self, cause: &event, out, state };
         match event.op {
@@ -124,19 +132,23 @@ impl Transform for Nest {
 }
 
 impl Nest {
-    fn open_parents(&mut self, event: &Event, out: &mut Output, state: &mut State) -> Result<()> {
-        let mut output = Side::reopen(&mut self.parents, PARENTS, event, state)?.shape.clone();
-        self.parent_on = JoinColumns::of(Some(&output), self.on.iter().map(|(parent, _)| parent))?;
+    /// Resolves the config against the two tables' present shapes.
+    fn plan(&mut self) -> Result<()> {
+        let parents = self.parents.as_ref().map(|side| &side.shape);
+        let lines = self.lines.as_ref().map(|side| &side.shape).or(self.expected_lines.as_ref());
+        self.parent_on = JoinColumns::of(parents, self.on.iter().map(|(parent, _)| parent))?;
+        self.line_on = JoinColumns::of(lines, self.on.iter().map(|(_, line)| line))?;
+        self.parent_on.check_comparable(&self.line_on)?;
+        if let Some(lines) = lines {
+            self.layout =
+                Layout::new(lines, self.lines.as_ref().map_or(0, Side::version), &self.config)?;
+        }
+        let Some(mut output) = parents.cloned() else { return Ok(()) };
+        let mut array = Column::new(&self.config.r#as, Type::Json);
+        array.members = self.layout.columns.iter().map(|own| own.copy_as(&own.name)).collect();
         move_into(&mut output, self.config.into.as_deref());
-        declare(&mut output, Column::new(&self.config.r#as, Type::Json))?;
-        out.emit(&Event::of_shape(self.output.insert(output))?);
-        Ok(())
-    }
-
-    fn open_lines(&mut self, event: &Event, state: &mut State) -> Result<()> {
-        let lines = Side::reopen(&mut self.lines, LINES, event, state)?;
-        self.line_on = JoinColumns::of(Some(&lines.shape), self.on.iter().map(|(_, line)| line))?;
-        self.layout = Layout::new(lines, &self.config)?;
+        declare(&mut output, array)?;
+        self.output = Some(output);
         Ok(())
     }
 }

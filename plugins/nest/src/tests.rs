@@ -62,7 +62,7 @@ fn ddl_on_the_lines_rewrites_the_arrays_or_stops() {
     (shape.columns[2].name, shape.columns[2].renamed_from) = ("ITEM".into(), Some("SKU".into()));
     shape.columns.push(Column::new("QTY", Type::Integer));
     assert_eq!(
-        reshape(&shape).unwrap()[1],
+        reshape(&shape).unwrap()[2],
         r#"{"op":"u","schema":"TEST","table":"O","key":["ID"],"before":{"ID":1,"NOTE":"n","LINES":[{"N":1,"OID":1,"SKU":"saw"}]},"after":{"ID":1,"NOTE":"n","LINES":[{"N":1,"OID":1,"ITEM":"saw","QTY":null}]}}"#
     );
     assert_eq!(reshape(&shape).unwrap().len(), 1);

@@ -177,7 +177,8 @@ fn compare(output: &str, expected: &[(String, Event)]) -> Result<()> {
     if let Some(extra) = output.get(expected.len()) {
         bail!("after all that was expected, the output has {}", summary(extra));
     }
-    print::write(&format!("the output is as expected: {} events\n", output.len()))
+    let (count, plural) = (output.len(), if output.len() == 1 { "" } else { "s" });
+    print::write(&format!("the output is as expected: {count} event{plural}\n"))
 }
 
 fn contents<'e>(event: &'e Event) -> Result<[(&'static str, Row<'e>); 4]> {

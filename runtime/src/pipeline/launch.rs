@@ -85,7 +85,7 @@ impl Pipeline<'_> {
         let workers = Workers::start(runtime.handle().clone(), reporter, transformer, sinks)?;
 
         let (whole, input) = (demands.whole.clone(), workers.input.clone());
-        let tables = (inputs.shapes, inputs.complete);
+        let tables = inputs.shapes;
         let reloader = Reloader {
             reading,
             records,

@@ -32,7 +32,7 @@ pub struct Reloader {
     pub compiler: Compiler,
     pub store: Store,
     /// As the source gave them at start.
-    pub tables: (Vec<Shape>, bool),
+    pub tables: Vec<Shape>,
     /// The source's tables as they have come to the chain.
     pub shapes: Arc<Mutex<Shapes>>,
     pub whole: Whole,
@@ -96,6 +96,7 @@ impl Reloader {
             let (pinned, offer) =
                 (recipe::pin(&transforms)?, Some(Offer { shapes, outputs, reply }));
             drop(self.input.send(Input::Swap(Box::new(Successor { chain, pinned, offer }))));
+            info!("the changed transforms are ready, and are offered at the end of a transaction");
             match answers.recv().context("the run is ending")? {
                 Answer::Outdated => {}
                 Answer::Refused(error) => return Err(error),
@@ -115,11 +116,11 @@ impl Reloader {
         transforms: &[TransformConfig],
         shapes: &Shapes,
     ) -> Result<(Chain, Tables)> {
-        let (at_start, complete) = &self.tables;
-        let yet_to_come = at_start.iter().filter(|own| shapes.get(&own.name).is_none());
+        let yet_to_come = self.tables.iter().filter(|own| shapes.get(&own.name).is_none());
         let opening: Vec<Shape> = shapes.iter().cloned().collect();
         let all = opening.iter().chain(yet_to_come).cloned().collect();
-        let tables = Tables { shapes: all, opening: opening.clone(), complete: *complete };
+        // A slip in a name must be refused now, and not stop the run at the next row.
+        let tables = Tables { shapes: all, opening: opening.clone(), complete: true };
         let (chain, outputs) =
             Chain::start(&mut self.compiler, transforms, tables, &self.records, &self.store)?;
         chain.rehearse(opening, &self.store)?;

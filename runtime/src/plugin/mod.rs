@@ -34,6 +34,8 @@ pub struct Chain {
     stages: Vec<Stage>,
     /// The source's tables that some transform must have seen in full.
     pub primed: BTreeSet<TableName>,
+    /// The tables that come out, as far as is known at start.
+    outputs: BTreeSet<TableName>,
 }
 
 /// The tables at some point of the chain, as far as they are known at start.
@@ -58,8 +60,8 @@ impl Chain {
         earlier: &[TransformRecord],
         store: &Store,
     ) -> Result<(Self, Tables)> {
-        let (mut chain, sources) =
-            (Self { stages: Vec::new(), primed: BTreeSet::new() }, tables.names());
+        let (stages, primed, outputs) = Default::default();
+        let (mut chain, sources) = (Self { stages, primed, outputs }, tables.names());
         for (index, config) in configs.iter().enumerate() {
             let (TransformConfig { place, name, .. }, inputs) = (config, tables.names());
             let stage = Stage::start(compiler, index, config, &mut tables, earlier, store)?;
@@ -71,6 +73,7 @@ impl Chain {
             chain.primed.extend(needed.flat_map(|name| feeders(name, &sources, &inputs)));
             chain.stages.push(stage);
         }
+        chain.outputs = tables.names();
         Ok((chain, tables))
     }
 

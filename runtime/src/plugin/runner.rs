@@ -74,8 +74,15 @@ impl Runner {
             if self.attempt(&piece, has_shapes, &mut output)?.is_none() {
                 continue;
             }
+            let mut is_worn = false;
             for line in piece.split_inclusive('\n') {
-                let Some(cause) = self.attempt(line, has_shapes, &mut output)? else { continue };
+                let mut cause = self.attempt(line, has_shapes, &mut output)?;
+                // The fault may be of the instance, which earlier events have worn out.
+                if cause.is_some() && is_worn {
+                    cause = self.attempt(line, has_shapes, &mut output)?;
+                }
+                is_worn = cause.is_none();
+                let Some(cause) = cause else { continue };
                 if matches!(Head::parse(line.trim_end())?.op, Op::Shape | Op::Truncate) {
                     return Err(anyhow!("{cause} (a shape or a truncate is never set aside)"));
                 }

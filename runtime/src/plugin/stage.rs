@@ -66,8 +66,15 @@ impl Stage {
             Arc::new(Blueprint { plugin, setup, limits: *limits, tables: selector, folder });
 
         // With empty state that is never stored.
-        let tried =
-            |shapes: &[Shape]| output_of(&blueprint, shapes, &record.inferred, store, "\0trial");
+        let tried = |shapes: &[Shape]| {
+            output_of(
+                &blueprint,
+                shapes,
+                &record.inferred,
+                PluginState::of_host(store.clone(), "trial"),
+                None,
+            )
+        };
         tables.shapes = tried(&tables.shapes).map_err(blame)?;
         if !tables.opening.is_empty() {
             tables.opening = tried(&tables.opening).map_err(blame)?;
@@ -101,8 +108,15 @@ impl Stage {
     /// The shapes that these would become, given the stored state, which is left as it is.
     pub fn rehearse(&self, shapes: &[Shape], store: &Store) -> Result<Vec<Shape>> {
         let TransformRecord { name, inferred, .. } = &self.record;
-        output_of(&self.runner.blueprint, shapes, inferred, store, name)
-            .with_context(|| format!("transform {name}"))
+        let (blueprint, state) = (&self.runner.blueprint, PluginState::new(store.clone(), name));
+        output_of(
+            blueprint,
+            shapes,
+            inferred,
+            state,
+            Some(Log::new(name, blueprint.limits.log_rate)),
+        )
+        .with_context(|| format!("transform {name}"))
     }
 
     /// Before its first batch, learns what the same transform has inferred in another chain.
@@ -164,23 +178,18 @@ impl Stage {
     }
 }
 
-/// Runs shapes through an instance of their own, on top of the state that is stored as `state`.
+/// Runs shapes through an instance of their own.
 fn output_of(
     blueprint: &Arc<Blueprint>,
     shapes: &[Shape],
     inferred: &[Shape],
-    store: &Store,
-    state: &str,
+    mut state: PluginState,
+    log: Option<Log>,
 ) -> Result<Vec<Shape>> {
     let (mut runner, traits) = Runner::start(blueprint.clone(), None, inferred)?;
-    if traits.stateful {
-        runner
-            .instance
-            .sandbox_mut()
-            .state
-            .insert(PluginState::new(store.clone(), state))
-            .begin()?;
-    }
+    state.begin()?;
+    let sandbox = runner.instance.sandbox_mut();
+    (sandbox.state, sandbox.log) = (traits.stateful.then_some(state), log);
     let output = runner.run(&Spool::of_shapes(shapes, &blueprint.folder)?)?;
     let by_name = output.shapes().iter().map(|shape| (&shape.name, shape.clone()));
     Ok(by_name.collect::<BTreeMap<_, _>>().into_values().collect())

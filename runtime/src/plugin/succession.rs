@@ -10,7 +10,7 @@ use super::stage::Stage;
 use crate::START_OVER;
 
 impl Chain {
-    /// Refuses a change that the running chain's state would not survive.
+    /// Refuses a change that the running chain's state or tables would not survive.
     pub fn check_follows(&self, running: &Self) -> Result<()> {
         for new in self.stateful() {
             let name = new.name();
@@ -31,6 +31,14 @@ impl Chain {
             ensure!(
                 self.stateful().any(|new| new.name() == name),
                 "the state of the transform {name} would be lost for good. If that is meant, \
+                 restart the pipeline"
+            );
+        }
+        // So it looks where a transform waits for a column that an earlier plugin might add.
+        if let Some(table) = running.outputs.difference(&self.outputs).next() {
+            ensure!(
+                !self.outputs.is_subset(&running.outputs),
+                "{table} would no longer come out; a warning above may say why. If that is meant, \
                  restart the pipeline"
             );
         }

@@ -1,7 +1,7 @@
 //! The mapping of the fields that the sink creates. `_source` always has the exact value.
 
 use plugin_sdk::{Column, Type};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 /// Every decimal of this many digits has a double of its own.
 const DOUBLE_DIGITS: u32 = 15;
@@ -12,6 +12,13 @@ pub fn field(column: &Column, is_key: bool, chosen: Option<&str>) -> Value {
     let plain = |kind: &str| json!({ "type": kind });
     // NaN and zero dates cannot be searched, but they must not stop the run.
     let lenient = |kind: &str| json!({ "type": kind, "ignore_malformed": true });
+    if !column.members.is_empty() && matches!(chosen, None | Some("object" | "nested")) {
+        let typed = column.members.iter().filter(|member| !member.untyped);
+        let members: Map<_, _> =
+            typed.map(|own| (own.name.clone(), field(own, false, None))).collect();
+        // A guess from a later member's first value could refuse its second.
+        return json!({ "type": chosen.unwrap_or("object"), "dynamic": false, "properties": members });
+    }
     if let Some(kind) = chosen {
         return plain(kind);
     }

@@ -2,14 +2,13 @@
 //! into a `discard` sink, beside that for a transaction a tenth the size.
 
 use std::os::unix::fs::symlink;
-use std::process::{Command, Stdio};
-use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, fs};
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Error, Result, ensure};
 use oracle_double::{Database, Flavor, PASSWORD, Server, USER};
 
-const ROWS: u64 = 5_000_000;
+use crate::process::{command, compare_with_a_tenth, peak_megabytes};
+
 const ROWS_PER_LOG: u64 = 500_000;
 const TABLE: [&str; 2] = [
     "CREATE TABLE T (ID NUMBER(12) PRIMARY KEY, NAME VARCHAR2(60), PRICE NUMBER(9,2))",
@@ -34,19 +33,12 @@ fn renumber(id: u64) -> (u16, String) {
     (3, format!(r#"update "SHOP"."T" set "ID" = '{}' where {row}"#, id + 1))
 }
 
-fn main() -> Result<()> {
-    let rows = env::args().find_map(|argument| argument.parse().ok()).unwrap_or(ROWS);
-    for (name, work) in [("INSERT", insert as Work), ("UPDATE … SET ID = ID + 1", renumber)] {
-        let (small, large) = (peak_megabytes(work, rows / 10)?, peak_megabytes(work, rows)?);
-        println!(
-            "{name}: {large:.0} MB for {rows} rows, {:.2} times the {small:.0} MB for a tenth",
-            large / small
-        );
-    }
-    Ok(())
+pub fn run(rows: u64) -> Result<()> {
+    compare_with_a_tenth("INSERT", rows, |rows| peak(insert, rows))?;
+    compare_with_a_tenth("UPDATE … SET ID = ID + 1", rows, |rows| peak(renumber, rows))
 }
 
-fn peak_megabytes(work: Work, rows: u64) -> Result<f64> {
+fn peak(work: Work, rows: u64) -> Result<f64> {
     let mut database = Database::new(Flavor::NonCdb, 1);
     TABLE.into_iter().try_for_each(|statement| database.run(0, statement)).map_err(Error::msg)?;
     let start = database.scn;
@@ -70,24 +62,11 @@ fn peak_megabytes(work: Work, rows: u64) -> Result<f64> {
         server.connect()
     );
     fs::write(folder.path().join("job.toml"), pipeline)?;
-    let mut child = Command::new(env!("CARGO_BIN_EXE_cdc-run"))
-        .args(["job.toml", "--once"])
-        .current_dir(&folder)
-        .env("LD_LIBRARY_PATH", folder.path())
-        .stderr(Stdio::piped())
-        .spawn()?;
-    let mut kilobytes = None;
-    while child.try_wait()?.is_none() {
-        // The kernel's own high-water mark of resident memory.
-        let status = fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap_or_default();
-        let peak =
-            status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
-        kilobytes = peak.and_then(|peak| peak.parse::<f64>().ok()).or(kilobytes);
-        thread::sleep(Duration::from_millis(5));
-    }
-    let log = String::from_utf8(child.wait_with_output()?.stderr)?;
+    let child =
+        command(folder.path(), &["--once"]).env("LD_LIBRARY_PATH", folder.path()).spawn()?;
+    let (megabytes, log) = peak_megabytes(child)?;
     // Renumbering also frees the lowest key.
     let took = |count: u64| log.contains(&format!("took {count} changes"));
     ensure!(took(rows) || took(rows + 1), "not all rows were delivered:\n{log}");
-    Ok(kilobytes.context("it ended at once")? * 1024.0 / 1e6)
+    Ok(megabytes)
 }

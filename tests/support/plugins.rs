@@ -1,0 +1,77 @@
+//! Builds the sources in `tests/plugins` outside the workspace, as a user would.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use super::{Capture, Job, Table, in_repository};
+
+pub static UNRULY: LazyLock<Vec<u8>> = LazyLock::new(|| build("unruly"));
+static STAMP: LazyLock<Vec<u8>> = LazyLock::new(|| build("stamp"));
+
+/// Cargo's folder, for one test at a time.
+pub fn target_folder() -> (MutexGuard<'static, ()>, PathBuf) {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    (turn, Path::new(env!("CARGO_TARGET_TMPDIR")).join("plugins"))
+}
+
+pub fn build(name: &str) -> Vec<u8> {
+    let ((_turn, target), folder) = (target_folder(), tempfile::tempdir().unwrap());
+    let manifest = format!(
+        "[package]\nname = {name:?}\nedition = '2024'\n[lib]\ncrate-type = ['cdylib']\n[dependencies]\n\
+         plugin-sdk.path = {:?}\nserde = '1'\nwit-bindgen = {{ version = '0.60', default-features = false }}",
+        in_repository("plugin-sdk")
+    );
+    fs::write(folder.path().join("Cargo.toml"), manifest).unwrap();
+    fs::create_dir(folder.path().join("src")).unwrap();
+    for (from, to) in [
+        // The versions that the workspace has already fetched.
+        ("Cargo.lock", "Cargo.lock"),
+        (&format!("tests/plugins/{name}.rs"), "src/lib.rs"),
+        ("tests/plugins/frozen-1.0.0.wit", "frozen-1.0.0.wit"),
+    ] {
+        fs::copy(in_repository(from), folder.path().join(to)).unwrap();
+    }
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["build", "--offline", "--release", "--target", "wasm32-unknown-unknown"]);
+    run(cargo.env("CARGO_TARGET_DIR", &target).current_dir(&folder));
+    fs::read(target.join(format!("wasm32-unknown-unknown/release/{name}.wasm"))).unwrap()
+}
+
+/// `path` is in the repository.
+pub fn build_python(path: &str) -> Vec<u8> {
+    let folder = tempfile::tempdir().unwrap();
+    fs::copy(in_repository(path), folder.path().join("app.py")).unwrap();
+    let mut tool = Command::new("componentize-py");
+    tool.arg("--wit-path").arg(in_repository("plugin-sdk/wit")).args(["--world", "transform"]);
+    run(tool.args(["componentize", "app", "--output", "app.wasm"]).current_dir(&folder));
+    fs::read(folder.path().join("app.wasm")).unwrap()
+}
+
+/// Returns what it prints.
+#[track_caller]
+pub fn run(command: &mut Command) -> String {
+    let output =
+        command.output().unwrap_or_else(|error| panic!("{command:?}: {error}; run ./dev test"));
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// The stamp plugin, with another letter for its version.
+pub fn stamp(version: u8) -> Vec<u8> {
+    let (mut module, marker) = (STAMP.clone(), b"STAMP-VERSION-");
+    let at = module.windows(marker.len()).position(|bytes| bytes == marker).unwrap();
+    module[at + marker.len()] = version;
+    module
+}
+
+/// A job that starts with the plugin `p`, and a table whose rows tell it what to do.
+pub fn obeying(module: &[u8], rest: &str) -> (Job, Table, Capture) {
+    let job = Job::new(&format!("[[transform]]\nplugin = \"p.wasm\"\n{rest}\n"));
+    job.write("p.wasm", module);
+    let table = Table::new("S.T", "ID", "ID NUMBER(9); DO VARCHAR2(20)");
+    let capture = Capture::of(&[&table]);
+    (job, table, capture)
+}

@@ -89,6 +89,10 @@ fn test_names_the_first_difference() {
     test(EVENTS, &right.replace("\"T\"", "\"U\"")).stops(&["out.jsonl:1", "expected c U"]);
     test(EVENTS, right.lines().next().unwrap()).stops(&["the output has u T"]);
     test(EVENTS, &right.repeat(2)).stops(&["out.jsonl:3", "the output has ended"]);
+    let nested =
+        |number| format!(r#"{{"op":"c","table":"T","after":{{"N":0,"J":[{{"A":{number}}}]}}}}"#);
+    test(&nested("1.5"), &nested("1.50")).succeeds();
+    test(&nested("12345678901234567.11"), &nested("12345678901234567.12")).stops(&["J: "]);
     test(&EVENTS.replace("2.5}", "2.5"), "").refuses(&["in.jsonl:2"]);
     test(&EVENTS.replace("\"N\"", "\"M\""), "").refuses(&["the command line", "no column `N`"]);
 }

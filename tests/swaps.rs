@@ -288,7 +288,19 @@ fn an_edit_that_state_or_targets_would_not_survive_is_refused() {
         (join.clone() + &on("t", "rename", "table = \"U\""), ["is a new target", "start over"]),
         (
             join.clone() + &on("t", "mask", "hash = [\"B\"], key = \"k\""),
-            ["B of S.T would change from Integer to Text", "Stop"],
+            ["B of S.T would change from integer(9) to text(64)", "Stop"],
+        ),
+        (
+            join.clone() + &on("items", "mask", "hash = [\"NAME\"], key = \"k\""),
+            ["from text(9) to text(64)", "Stop"],
+        ),
+        (
+            join.clone() + &on("t", "compute", "columns.ID = \"ID + 1\""),
+            ["ID of S.T would have other values", "start over"],
+        ),
+        (
+            on("t", "compute", "columns.A = \"A + 1\"") + &join,
+            ["the key or `on` columns of S.T", "start the"],
         ),
         (join.clone() + &on("t", "filter", "where = \"C > 1\""), ["no column `C`", "job.toml:"]),
     ] {
@@ -307,6 +319,21 @@ fn an_edit_that_state_or_targets_would_not_survive_is_refused() {
     run.commit([items.update("7|pan", "7|wok")]);
     run.running.wait().succeeds();
     assert_eq!(mysql.rows("SELECT * FROM T"), ["1|7|8|WOK"]);
+}
+
+#[test]
+fn another_key_for_a_hashed_join_column_is_refused_between_runs_too() {
+    let ((_, table, mut capture), codes) =
+        (obeying(&[], ""), Table::new("S.C", "DO", "DO VARCHAR2(9)"));
+    let join =
+        transform("enrich", r#"table = "t", with = "c", on = { DO = "DO" }, join = "inner""#);
+    let job = Job::new(&(transform("mask", r#"hash = ["DO"], key = "one""#) + &join + PRINT));
+    job.run(capture.define(&codes).commit([codes.insert("a")])).succeeds();
+    job.edit("one", "two");
+    job.run(capture.commit([table.insert("1|a")]))
+        .stops(&["other values in the key or `on` columns"]);
+    job.edit("two", "one");
+    assert!(job.run(&capture).succeeds().stdout.starts_with("+I T  ID=1"));
 }
 
 #[test]

@@ -101,6 +101,10 @@ pub struct Column {
     /// Inferred from nothing but NULLs so far, so its type means nothing yet.
     #[serde(default, skip_serializing_if = "is_false")]
     pub untyped: bool,
+    /// Where a plugin made the values: text that changes whenever they would. A change is refused
+    /// where it would leave stored rows under keys that no longer find them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub made_by: Option<String>,
     /// For JSON that holds an object or an array of objects, their members, where those are known.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub members: Vec<Column>,
@@ -134,6 +138,7 @@ impl Column {
             stale: false,
             inferred: false,
             untyped: false,
+            made_by: None,
             members: Vec::new(),
             input_name: None,
         }
@@ -152,6 +157,13 @@ impl Column {
             input_name: None,
             ..self.clone()
         }
+    }
+
+    /// Sets [`made_by`](Self::made_by) to `method`, and to how its `inputs` were made.
+    pub fn set_made_by<'c>(&mut self, method: &str, inputs: impl IntoIterator<Item = &'c Self>) {
+        let earlier: BTreeSet<&str> =
+            inputs.into_iter().filter_map(|own| own.made_by.as_deref()).collect();
+        self.made_by = Some([method].into_iter().chain(earlier).collect::<Vec<_>>().join(" < "));
     }
 
     pub(crate) fn input_name(&self) -> &str {

@@ -57,14 +57,12 @@ impl RowTransform for Compute {
             self.formulas.get(&table.name.schema, &table.name.table).context("unknown table")?;
         let mut values: Vec<Option<Value>> = Vec::with_capacity(formulas.len());
         for (name, formula) in formulas {
-            // Made only of what has not changed, it has not changed either; and no old image is
-            // complete where the table has LOBs.
-            let may_be_absent = || {
-                let is_unchanged = formula.inputs().iter().all(|own| row.exact(own).is_none());
-                (context.is_old() || is_unchanged) && !table.key.contains(name)
-            };
+            let is_unchanged = || formula.inputs().iter().all(|own| row.exact(own).is_none());
             values.push(match formula.value(&row) {
-                Err(error) if error.is::<Absent>() && may_be_absent() => None,
+                Err(error) if table.key.contains(name) => return Err(error.context(name.clone())),
+                Err(error) if error.is::<Absent>() && (context.is_old() || is_unchanged()) => None,
+                // The change that mends or deletes a bad row must get through.
+                Err(_) if context.is_old() && !table.key.is_empty() => None,
                 value => Some(value.with_context(|| name.clone())?),
             });
         }

@@ -33,6 +33,16 @@ fn a_column_made_of_an_unchanged_lob_is_absent_and_one_that_needs_it_stops() {
 }
 
 #[test]
+fn a_bad_row_can_be_mended() {
+    let mut plugin = compute(r#""N":"1 / PRICE""#).unwrap();
+    assert!(plugin.change(r#"c T {"ID":1,"PRICE":0}"#).is_err());
+    assert_eq!(
+        plugin.change(r#"u T {"ID":1,"PRICE":0} {"ID":1,"PRICE":2}"#).unwrap(),
+        [r#"u T {"ID":1,"PRICE":0} {"ID":1,"PRICE":2,"N":0.5}"#]
+    );
+}
+
+#[test]
 fn a_computed_key_is_declared_to_the_host() {
     let mut line = String::new();
     Event::of_shape(&items()).unwrap().write_line(&mut line);

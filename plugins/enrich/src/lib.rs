@@ -1,6 +1,7 @@
 //! Adds columns to a table's rows: from another table or a file, from the event's source, and constants.
 
 mod extras;
+mod file;
 mod join;
 mod lookup;
 

@@ -78,6 +78,20 @@ fn stored_rows_follow_ddl() {
 }
 
 #[test]
+fn a_column_that_an_earlier_transform_renames_or_brings_back_is_absent_and_not_null() {
+    let (mut renamed, mut dropped) = (orders(), orders());
+    renamed.columns[2].name = "note".into();
+    dropped.columns.pop();
+    for shapes in [vec![renamed], vec![dropped, orders()]] {
+        let mut plugin = enrich(JOIN).unwrap();
+        plugin.change(r#"c O {"ID":1,"PID":7,"NOTE":"n"}"#).unwrap();
+        shapes.iter().for_each(|shape| plugin.reshape(shape).unwrap());
+        let output = joined(&mut plugin, r#"c P {"ID":7,"NAME":"saw"}"#);
+        assert!(output[0].ends_with(r#"{"ID":1,"PID":7,"PN":"saw"}"#), "{output:?}");
+    }
+}
+
+#[test]
 fn a_scoped_truncate_forgets_only_its_rows() {
     let mut plugin = enrich(JOIN).unwrap();
     plugin.change(r#"c O {"ID":1,"PID":7,"NOTE":"a"}"#).unwrap();
@@ -126,7 +140,7 @@ fn a_file_gives_the_same_rows_however_it_was_saved() {
     for (config, file) in [
         ("", "id,name\n7,saw\n8,\n"),
         ("", "\u{feff}ID,Name\r\n007,\"saw\"\r\n\r\n8.0,\r\n,\r\n"),
-        ("", "name , id,\n saw , 7,\n,8,x"),
+        ("", "name , id,\n saw , 7,\n,8,5\" x"),
         (r#","delimiter":";""#, "id;name\n7;saw\n8;\n"),
     ] {
         let mut plugin = lookup(config, file.as_bytes()).unwrap();
@@ -153,7 +167,9 @@ fn a_file_that_could_be_misread_is_refused() {
     for (file, message) in [
         (&b"id,name\r\n7,a\r\n\r\n7.0,b"[..], "lines 2 and 4 have the same key"),
         (b"id,name\n7,a,b", "line 2 has 3 fields"),
-        (b"id,name\n7,\"a\n8,b\n", "has no partner"),
+        (b"id,name\n7,\"a\n8,b\n", "line 2 opens a quote"),
+        (b"id,name\n7, \"a\"", "line 2 has a blank before a quote"),
+        (b"id,name\n7,\"a\n8,5\" disk", "line 3 has text after a closing quote"),
         (b"id,name\nseven,a", "line 2, column id: \"seven\" is not a number"),
         (b"id;name\n7;a", "set `delimiter`"),
         (b"id,name,name\n7,a,b", "two columns named name"),

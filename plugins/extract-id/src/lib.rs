@@ -48,10 +48,15 @@ impl RowTransform for ExtractId {
         let spelt = self.columns.iter().map(|name| Ok(shape.stable_column(name)?.name.clone()));
         shape.key = spelt.collect::<Result<_>>()?;
         self.spelt.insert(&shape.name, shape.key.clone());
-        if let Some(Template { into, .. }) = &self.template {
+        if let Some(Template { into, texts }) = &self.template {
             let free = shape.find(into)?.is_none();
             ensure!(free, "{} already has a column {into}; choose another `into`", shape.name);
-            shape.columns.push(Column::new(into, Type::Text));
+            let (mut column, parts) = (Column::new(into, Type::Text), &shape.key);
+            column.set_made_by(
+                &format!("{parts:?} in {texts:?}"),
+                parts.iter().filter_map(|own| shape.exact(own)),
+            );
+            shape.columns.push(column);
             shape.key = vec![into.clone()];
         }
         for column in shape.columns.iter_mut().filter(|column| shape.key.contains(&column.name)) {

@@ -1,6 +1,6 @@
 //! Keeps the rows that meet a SQL condition.
 
-use plugin_sdk::{Absent, Context, Result, Row, RowContext, RowTransform, Setup, Shape, TableMap};
+use plugin_sdk::{Context, Result, Row, RowContext, RowTransform, Setup, Shape, TableMap};
 use serde::Deserialize;
 use sql_expr::{Condition, Sql};
 
@@ -32,8 +32,8 @@ impl RowTransform for Filter {
         let Shape { name, key, .. } = context.table();
         let condition = self.conditions.get(&name.schema, &name.table).context("unknown table")?;
         let keep = match condition.holds(&row) {
-            // A LOB's old value is never logged.
-            Err(error) if error.is::<Absent>() && context.is_old() && !key.is_empty() => {
+            // A LOB's old value is never logged, and the change that mends a bad row must get through.
+            Err(_) if context.is_old() && !key.is_empty() => {
                 context.presume();
                 true
             }

@@ -4,7 +4,7 @@ use hmac::{Hmac, KeyInit, Mac};
 use plugin_sdk::names::same_but_for_case;
 use plugin_sdk::{
     Column, Context, Event, Moment, Result, Row, RowContext, RowTransform, Setup, Shape, TableMap,
-    Type, Value, ensure,
+    Type, Value, bail, ensure,
 };
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -82,6 +82,12 @@ impl RowTransform for Mask {
                 column.nullable = true;
                 Some(Value::NULL)
             };
+            let method = match &replacement {
+                Some(value) => value.json().to_owned(),
+                // Tells one key from another, and no more of it than any hashed value does.
+                None => format!("hash {:.8}", self.hash(&"".into(), &column)?.text()),
+            };
+            column.set_made_by(&method, [&input]);
             shape.set_column(column)?;
             masked.push((input, replacement));
         }
@@ -90,11 +96,18 @@ impl RowTransform for Mask {
             .iter()
             .filter(|own| masked.iter().all(|(other, _)| other.name != own.name))
         {
+            if let Some(name) = self.config.names().find(|name| holds(column, name)) {
+                bail!(
+                    "`{name}` is also within {} of {}, and would go out unmasked there; put mask before nest",
+                    column.name,
+                    shape.name
+                );
+            }
             let Some(old) = &column.renamed_from else { continue };
             ensure!(
                 !self.config.names().any(|name| same_but_for_case(name, old)),
                 "the source renamed {old} of {} to {}, which would go out unmasked. Name both in \
-                 the config, and run again",
+                 the config and run again; later, take the old name out",
                 shape.name,
                 column.name
             );
@@ -148,6 +161,10 @@ impl Mask {
         let text = if column.padded { text.trim_end_matches(' ') } else { &text };
         Ok(hex::encode(self.hasher.clone().chain_update(text).finalize().into_bytes()).into())
     }
+}
+
+fn holds(column: &Column, name: &str) -> bool {
+    column.members.iter().any(|own| same_but_for_case(&own.name, name) || holds(own, name))
 }
 
 impl Config {

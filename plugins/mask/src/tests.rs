@@ -51,6 +51,14 @@ fn a_masked_column_that_the_source_renames_stops_the_run() {
 }
 
 #[test]
+fn a_column_that_is_also_nested_is_refused() {
+    let mut shape = people();
+    shape.columns[2].members = people().columns;
+    let error = mask(r#""redact":["name"]"#).unwrap().reshape(&shape).unwrap_err();
+    assert!(error.to_string().contains("put mask before nest"), "{error}");
+}
+
+#[test]
 fn mistakes_are_named_and_the_key_is_not() {
     for (config, message) in [
         (r#""redact":["id"]"#, "hash it instead"),

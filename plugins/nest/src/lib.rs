@@ -114,6 +114,11 @@ impl Transform for Nest {
             is_line.then(|| Side::reopen(&mut self.lines, LINES, &event, state)).transpose()?;
             let earlier = self.output.take();
             self.plan()?;
+            for (side, on) in
+                [(&mut self.parents, &self.parent_on), (&mut self.lines, &self.line_on)]
+            {
+                side.iter_mut().try_for_each(|side| side.check_made_alike(on, state))?;
+            }
             for shape in
                 self.output.iter().filter(|own| is_parent || Some(*own) != earlier.as_ref())
             {

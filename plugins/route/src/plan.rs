@@ -1,7 +1,7 @@
 //! The rules as they apply to one table.
 
 use plugin_sdk::names::same_but_for_case;
-use plugin_sdk::{Absent, Context, Event, Op, Output, Result, Row, Shape, TableName, bail, ensure};
+use plugin_sdk::{Context, Event, Op, Output, Result, Row, Shape, TableName, bail, ensure};
 use sql_expr::{Condition, Sql};
 
 use crate::Config;
@@ -72,8 +72,8 @@ impl Plan {
         let choose = |image: &Option<Row>| image.as_ref().map_or(Ok(None), |row| self.choose(row));
         let to = choose(&event.after)?;
         let from = match choose(&event.before) {
-            // A LOB's old value is never logged.
-            Err(error) if error.is::<Absent>() && !self.input.key.is_empty() => {
+            // A LOB's old value is never logged, and the change that mends a bad row must get through.
+            Err(_) if !self.input.key.is_empty() => {
                 return self.send_from_anywhere(event, to, out);
             }
             Ok(_) if event.op == Op::Update && event.before.is_none() => {

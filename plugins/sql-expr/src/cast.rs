@@ -119,8 +119,8 @@ fn column_of(declared: &DataType) -> Option<Column> {
                 (Type::Decimal, Some(digits), Some(scale.try_into().ok()?))
             }
         },
-        Sql::Float(_) | Sql::Real => (Type::Float, None, None),
-        Sql::Double(_) | Sql::DoublePrecision => (Type::Double, None, None),
+        Sql::Float(ExactNumberInfo::Precision(..=24)) | Sql::Real => (Type::Float, None, None),
+        Sql::Float(_) | Sql::Double(_) | Sql::DoublePrecision => (Type::Double, None, None),
         Sql::Text | Sql::Clob(_) | Sql::String(None) => (Type::Text, None, None),
         Sql::Char(length)
         | Sql::Varchar(length)

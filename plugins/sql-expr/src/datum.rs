@@ -6,6 +6,9 @@ use std::fmt;
 
 use plugin_sdk::{Context, Decimal, Kind, Moment, Result, Type, Value, bail, ensure};
 
+/// Just past MySQL's longest TIME.
+const MAX_HOURS: i64 = 839;
+
 /// What an expression gives, as far as that is known before any row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sort {
@@ -90,7 +93,9 @@ impl<'a> Datum<'a> {
 
     pub fn time(text: &str) -> Result<Self> {
         let parts: Result<Vec<Decimal>> = text.split(':').map(str::parse).collect();
-        let Ok([hours, minutes, seconds]) = parts.as_deref() else {
+        let fits = |part: &Decimal, bound: i64| (0.into()..bound.into()).contains(part);
+        let is_time = |parts: &&[Decimal]| matches!(parts, [h, m, s] if fits(&h.abs(), MAX_HOURS) && fits(m, 60) && fits(s, 60));
+        let Some([hours, minutes, seconds]) = parts.as_deref().ok().filter(is_time) else {
             bail!("{text:?} is not a time such as 15:22:00");
         };
         let total = hours.abs() * 3600.into() + minutes.clone() * 60.into() + seconds.clone();

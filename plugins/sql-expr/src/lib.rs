@@ -75,6 +75,7 @@ impl Sql {
         let (typed, inputs) = (binder.value(&self.0)?, binder.inputs.take());
         let mut column = typed.column.copy_as("");
         column.inferred = false;
+        column.set_made_by(&self.0.to_string(), &inputs);
         // An input's type is not known yet, and a new shape comes once it is.
         column.untyped = typed.sort == Sort::Null && inputs.iter().any(|own| own.untyped);
         column.volatile = inputs.iter().any(|own| own.volatile);

@@ -30,24 +30,27 @@ struct History {
     key: Vec<String>,
     columns: Vec<String>,
     migrations: Vec<Migration>,
+    /// How plugins made the columns that rows are found by.
+    #[serde(default)]
+    made_by: Option<Vec<Option<String>>>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 struct Migration {
     dropped: Vec<String>,
     renamed: Vec<(String, String)>,
-    /// New columns that are NULL in older rows. Those with a default stay absent: it is not known.
+    /// New columns that are NULL in older rows. One whose values are not known stays absent.
     added: Vec<String>,
 }
 
 impl Side {
     /// Puts into `side` the table as a shape event has it.
-    pub fn reopen<'s>(
-        side: &'s mut Option<Self>,
+    pub fn reopen(
+        side: &mut Option<Self>,
         tag: u8,
         event: &Event,
         state: &mut State,
-    ) -> Result<&'s Self> {
+    ) -> Result<()> {
         let shape = event.shape()?;
         let name = &shape.name;
         ensure!(
@@ -59,7 +62,8 @@ impl Side {
         {
             bail!("one side of the join matches both {other} and {name}; merge them with rename");
         }
-        Ok(side.insert(Self::open(tag, shape, state)?))
+        *side = Some(Self::open(tag, shape, state)?);
+        Ok(())
     }
 
     fn open(tag: u8, shape: Shape, state: &mut State) -> Result<Self> {
@@ -76,7 +80,7 @@ impl Side {
             );
         }
         if !history.columns.is_empty() && history.columns != columns {
-            let migration = Migration::between(&history.columns, &shape);
+            let migration = Migration::between(&history, &shape);
             for name in &mut history.key {
                 migration.rename(name);
             }
@@ -91,6 +95,21 @@ impl Side {
         (history.key, history.columns) = (shape.key.clone(), columns);
         state.put([b'H', tag], serde_json::to_vec(&history)?);
         Ok(Self { tag, shape, history })
+    }
+
+    /// Refuses a table whose key or `on` columns are now made in another way than the stored rows'.
+    pub fn check_made_alike(&mut self, on: &JoinColumns, state: &mut State) -> Result<()> {
+        let key = self.shape.key.iter().filter_map(|name| self.shape.exact(name));
+        let made_by: Vec<_> = key.chain(&on.0).map(|column| column.made_by.clone()).collect();
+        ensure!(
+            self.history.made_by.replace(made_by.clone()).is_none_or(|earlier| earlier == made_by),
+            "an earlier transform now gives other values in the key or `on` columns of {}, so the \
+             join's stored rows no longer fit. Change it back, or start the pipeline over, from a \
+             snapshot",
+            self.shape.name
+        );
+        state.put([b'H', self.tag], serde_json::to_vec(&self.history)?);
+        Ok(())
     }
 
     pub fn prefix(&self) -> [u8; 1] {
@@ -194,8 +213,8 @@ impl Side {
 }
 
 impl Migration {
-    fn between(old: &[String], shape: &Shape) -> Self {
-        let mut migration = Self::default();
+    fn between(history: &History, shape: &Shape) -> Self {
+        let (mut migration, old) = (Self::default(), &history.columns);
         for column in shape.columns.iter().filter(|column| !old.contains(&column.name)) {
             match column.renamed_from.as_ref().filter(|name| old.contains(name)) {
                 Some(name) => migration.renamed.push((name.clone(), column.name.clone())),
@@ -206,6 +225,10 @@ impl Migration {
         let renamed = |name: &String| migration.renamed.iter().any(|(from, _)| from == name);
         let gone = old.iter().filter(|name| shape.exact(name).is_none() && !renamed(name));
         migration.dropped = gone.cloned().collect();
+        // So it looks when an earlier transform renames a column, or lets one through again.
+        let was_dropped =
+            |name: &String| history.migrations.iter().any(|own| own.dropped.contains(name));
+        migration.added.retain(|name| migration.dropped.is_empty() && !was_dropped(name));
         migration
     }
 

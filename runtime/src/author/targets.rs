@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use indexmap::IndexMap;
-use plugin_sdk::{Event, Op, Row, Shape, TableName, Value};
+use plugin_sdk::{Event, Kind, Op, Row, Shape, TableName, Value};
+use serde_json::value::RawValue;
 
 use crate::event::Spool;
 
@@ -125,10 +126,18 @@ pub fn differences(old: &Row, new: &Row) -> Vec<String> {
     changed_columns(old, new).into_iter().map(line).collect()
 }
 
+/// Numbers are compared by value, and never through a float.
 fn same(one: &Value, other: &Value) -> bool {
-    let tree = |value: &Value| value.to_serde::<serde_json::Value>().ok();
-    match (one.kind(), other.kind()) {
-        (plugin_sdk::Kind::Nested, plugin_sdk::Kind::Nested) => tree(one) == tree(other),
-        (a, b) => a == b && one.canonical() == other.canonical(),
+    let items = |value: &Value| value.to_serde::<Vec<Box<RawValue>>>();
+    if one.kind() != Kind::Nested || other.kind() != Kind::Nested {
+        return one.kind() == other.kind() && one.canonical() == other.canonical();
     }
+    if let (Ok(one), Ok(other)) = (items(one), items(other)) {
+        let [one, other] =
+            [&one, &other].map(|all| all.iter().filter_map(|own| Value::parse(own.get()).ok()));
+        return one.clone().count() == other.clone().count()
+            && one.zip(other).all(|(a, b)| same(&a, &b));
+    }
+    let rows = Row::parse(one.json()).ok().zip(Row::parse(other.json()).ok());
+    rows.is_some_and(|(one, other)| changed_columns(&one, &other).is_empty())
 }

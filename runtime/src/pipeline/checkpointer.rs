@@ -23,6 +23,8 @@ pub enum Report {
     },
     /// No batch follows. The outcome is the run's, once the earlier ones are checkpointed.
     Ended(Result<()>),
+    /// The same, as a transform has failed.
+    ChainFailed(Error),
     /// Nothing more can be checkpointed.
     Failed(Error),
     /// The same, through no fault: the next run is to go on as after a crash.
@@ -79,7 +81,7 @@ impl Checkpointer {
     }
 
     pub fn run(mut self, reports: &Receiver<Report>) -> Result<()> {
-        let (mut outcome, mut swap) = (None, None);
+        let (mut outcome, mut swap, mut chain_failed) = (None, None, false);
         while outcome.is_none() || !self.waiting.is_empty() {
             let first = reports.recv().context("the pipeline's threads have ended")?;
             // All that came during the last write shares the next one.
@@ -91,7 +93,14 @@ impl Checkpointer {
                         self.sinks[sink].changes += changes;
                     }
                     Report::Ended(end) => outcome = outcome.or(Some(end)),
-                    Report::Failed(error) => return self.save().and(self.end(Err(error))),
+                    Report::ChainFailed(error) => {
+                        (outcome, chain_failed) = (Some(Err(error)), true)
+                    }
+                    Report::Failed(error) => {
+                        let saved = self.save();
+                        drop(self.unpin());
+                        return saved.and(Err(error));
+                    }
                     Report::Interrupted(error) => return self.save().and(Err(error)),
                     Report::Swap(next) => swap = Some(next),
                 }
@@ -108,20 +117,15 @@ impl Checkpointer {
         for Progress { name, changes, .. } in &self.sinks {
             info!("sink {name} took {changes} changes");
         }
-        self.end(outcome.unwrap_or(Ok(())))
+        let has_work_left = self.checkpoint.split && !chain_failed;
+        outcome.unwrap_or(Ok(())).and(if has_work_left { Ok(()) } else { self.unpin() })
     }
 
-    /// Frees the next run to start with other transforms, unless these have a transaction to finish.
-    /// After a fault it is always free, as they may be the cause.
-    fn end(&mut self, outcome: Result<()>) -> Result<()> {
-        if outcome.is_ok() && self.checkpoint.split {
-            return outcome;
-        }
+    /// Frees the next run to start with other transforms, which may be the cure for a fault.
+    fn unpin(&self) -> Result<()> {
         // What a failed write has left in memory must not be stored without its state.
-        let stored = self.store.checkpoint().and_then(|stored| {
-            self.store.save(&Checkpoint { pinned: None, ..stored.unwrap_or_default() }, &[])
-        });
-        outcome.and(stored)
+        let stored = self.store.checkpoint()?.unwrap_or_default();
+        self.store.save(&Checkpoint { pinned: None, ..stored }, &[])
     }
 
     fn save(&mut self) -> Result<()> {

@@ -3,6 +3,7 @@
 
 mod check;
 mod checkpointer;
+mod fit;
 mod launch;
 mod reload;
 mod resume;

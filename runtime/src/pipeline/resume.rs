@@ -94,7 +94,9 @@ pub fn warn_of_stale_rows(outputs: &[&Shape]) {
     if !names.is_empty() {
         warn!(
             "the transforms have changed, which affects later changes only. Rows already written \
-             for {} stay as they are, and may be stale; to redo them, {START_OVER}",
+             for {} stay as they are, and may be stale: a later change misses one that would now be \
+             dropped or go elsewhere, and a join goes on using those that it has stored. To redo \
+             them, {START_OVER}",
             names.join(", ")
         );
     }

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use plugin_sdk::names::{same_but_for_case, suggest};
-use plugin_sdk::{Column, Shape, TableName};
+use plugin_sdk::{Shape, TableName};
 use tracing::{info, warn};
 
+use super::fit::check_fits;
 use crate::START_OVER;
 use crate::checkpoint::{Checkpoint, SinkRecord};
 use crate::event::Shapes;
@@ -88,7 +89,7 @@ impl Router {
         self.check_targets_are_filled(shapes.iter().filter(had_rows))?;
         for shape in shapes {
             self.claim_targets(shape)?;
-            self.shapes.note(shape);
+            self.remember(shape);
             for (route, target) in targets(&self.routes, shape)? {
                 self.seen.targets.entry(route.name.clone()).or_default().insert(target.name);
             }
@@ -117,8 +118,16 @@ impl Router {
         claimed.inspect_err(|_| self.owners = owners)
     }
 
+    /// A column that no longer comes stays in the targets, with its type.
+    fn remember(&mut self, shape: &Shape) {
+        let (mut all, earlier) = (shape.clone(), self.shapes.get(&shape.name));
+        let left = earlier.iter().flat_map(|own| &own.columns);
+        all.columns.extend(left.filter(|own| matches!(shape.find(&own.name), Ok(None))).cloned());
+        self.shapes.note(&all);
+    }
+
     /// Whether some sink keeps the table's rows.
-    pub fn is_kept(&self, shape: &Shape) -> bool {
+    fn is_kept(&self, shape: &Shape) -> bool {
         self.routes.iter().any(|route| route.target_of.is_some() && route.takes(&shape.name))
     }
 
@@ -146,28 +155,6 @@ impl Router {
         }
         Ok(())
     }
-}
-
-fn check_fits(old: &Shape, new: &Shape) -> Result<()> {
-    let (name, old_key, new_key) = (&new.name, old.key.join(", "), new.key.join(", "));
-    ensure!(
-        same_but_for_case(&old_key, &new_key),
-        "the key of {name} would change from ({old_key}) to ({new_key}), under which the rows so \
-         far would not be found. To make that change, {START_OVER}"
-    );
-    let is_typed = |column: &&Column| !column.untyped && !column.inferred;
-    for column in new.columns.iter().filter(is_typed) {
-        let Some(earlier) = old.find(&column.name)?.filter(is_typed) else { continue };
-        ensure!(
-            earlier.kind == column.kind,
-            "{} of {name} would change from {:?} to {:?}. Stop the pipeline, make the targets fit \
-             that, and start it again",
-            column.name,
-            earlier.kind,
-            column.kind
-        );
-    }
-    Ok(())
 }
 
 fn check_typed_columns(route: &Route, tables: &Tables) -> Result<()> {

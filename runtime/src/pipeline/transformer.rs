@@ -103,7 +103,12 @@ impl Transformer {
         })
     }
 
-    pub fn run(mut self, inputs: &Receiver<Input>, sinks: &[Sender<Arc<Batch>>]) -> Result<()> {
+    /// Unless it fails itself, returns how the source has ended.
+    pub fn run(
+        mut self,
+        inputs: &Receiver<Input>,
+        sinks: &[Sender<Arc<Batch>>],
+    ) -> Result<Result<()>> {
         for input in inputs {
             match input {
                 Input::Batch(batch) => {
@@ -112,14 +117,14 @@ impl Transformer {
                     sinks.iter().for_each(|sink| drop(sink.send(batch.clone())));
                 }
                 Input::Swap(successor) => self.successors.push_back(*successor),
-                Input::End(outcome) => return outcome,
+                Input::End(outcome) => return Ok(outcome),
             }
             let may_swap = self.sequence >= self.horizon && !self.split;
             while let Some(successor) = self.successors.pop_front_if(|_| may_swap) {
                 self.consider(successor)?;
             }
         }
-        Ok(())
+        Ok(Ok(()))
     }
 
     fn process(&mut self, batch: Batch) -> Result<Batch> {

@@ -50,7 +50,8 @@ impl Workers {
         }
         let reporter = workers.reporter.clone();
         workers.spawn("chain", move || {
-            report(&reporter, Report::Ended(transformer.run(&inputs, &queues)));
+            let outcome = transformer.run(&inputs, &queues);
+            report(&reporter, outcome.map_or_else(Report::ChainFailed, Report::Ended));
             Ok(())
         })?;
         Ok(workers)

@@ -89,6 +89,9 @@ impl Join {
         if event.op == Op::Shape {
             Side::reopen(&mut self.left, b'L', &event, state)?;
             self.plan = Plan::new(self, extras)?;
+            self.left
+                .iter_mut()
+                .try_for_each(|side| side.check_made_alike(&self.plan.left_on, state))?;
             return self.emit_shape(out);
         }
         Changes { join: self, cause: &event, extras, out, state }.left()
@@ -104,6 +107,9 @@ impl Join {
         if event.op == Op::Shape {
             Side::reopen(&mut self.right, b'R', event, state)?;
             let plan = Plan::new(self, extras)?;
+            self.right
+                .iter_mut()
+                .try_for_each(|side| side.check_made_alike(&plan.right_on, state))?;
             let earlier = std::mem::replace(&mut self.plan, plan);
             return if earlier.output == self.plan.output { Ok(()) } else { self.emit_shape(out) };
         }

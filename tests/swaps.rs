@@ -5,6 +5,7 @@ use std::io::Write;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use crate::support::plugins::{obeying, stamp};
 use crate::support::proxy::{self, Fate};
@@ -89,7 +90,7 @@ fn a_hundred_swaps_under_load_lose_double_reorder_and_split_nothing() {
         let ids = rows + 1..=rows + random.u64(1..30);
         (rows, transactions) = (*ids.end(), transactions + 1);
         run.commit(ids.map(|id| table.insert(&format!("{id}|{transactions}"))));
-        thread::sleep(std::time::Duration::from_millis(2));
+        thread::sleep(Duration::from_millis(2));
     };
     work(&mut run);
     run.running.until_printed("V=\"A\"");
@@ -206,6 +207,38 @@ fn a_live_source_replays_its_backlog_with_the_version_of_the_last_swap() {
     for mysql in [quick, slow] {
         assert_eq!(mysql.rows("SELECT ID, V FROM T"), ["1|A", "2|B", "3|C"]);
     }
+}
+
+#[test]
+fn kills_among_swaps_leave_two_targets_alike_and_no_transaction_split() {
+    let (oracle, targets, mut random) =
+        (Oracle::any(), [Mysql::new(), Mysql::new()], fastrand::Rng::with_seed(2));
+    oracle.create("T", "ID NUMBER(9), TX NUMBER(9)");
+    let sinks = targets[0].sink("") + &targets[1].sink("");
+    let job = oracle.job(&["t"], &(transform("p.wasm", "fingerprint = \"1\"") + &sinks));
+    job.write("p.wasm", stamp(b'A'));
+    job.once().succeeds();
+    let mut transactions = 0..;
+    for version in (b'A'..=b'C').cycle().skip(1).take(20) {
+        let mut running = job.spawn(&[]);
+        running.until_logged("starts from");
+        let (steps, swap_at) = (random.u32(10..40), random.u32(..10));
+        for (step, tx) in (0..steps).zip(&mut transactions) {
+            oracle.run(&format!("INSERT INTO T VALUES (1, {tx}); INSERT INTO T VALUES (2, {tx})"));
+            if step == swap_at {
+                job.write("p.wasm", stamp(version));
+                running.signal("HUP");
+            }
+            thread::sleep(Duration::from_millis(random.u64(..15)));
+        }
+    }
+    job.once().succeeds();
+    let [one, other] = targets.each_ref().map(|own| own.rows("SELECT * FROM T ORDER BY N"));
+    assert_eq!((one.len(), &one), (transactions.start * 2, &other));
+    let wrong =
+        "SELECT TX FROM T GROUP BY TX HAVING COUNT(DISTINCT V) > 1 OR SUM(N - ID) <> TX * 4";
+    assert_eq!(targets[0].rows(wrong), [""; 0]);
+    assert!(targets[0].number("SELECT COUNT(DISTINCT V) FROM T") > Some(1));
 }
 
 #[test]

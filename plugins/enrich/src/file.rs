@@ -1,5 +1,6 @@
 //! Reads a CSV file as a table.
 
+use plugin_sdk::names::same_but_for_case;
 use plugin_sdk::{
     Column, Context, Decimal, Moment, Result, Shape, TableName, Type, Value, anyhow, bail, ensure,
 };
@@ -13,7 +14,7 @@ pub type Record = (u64, Vec<String>);
 pub fn read(bytes: &[u8], config: &Config) -> Result<(Shape, Vec<Record>)> {
     let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     let text = text.context("it is not UTF-8; save it as \"CSV UTF-8\"")?;
-    let delimiter = config.delimiter.unwrap_or(',');
+    let delimiter = config.delimiter.unwrap_or_else(|| usual_delimiter(text, config));
     ensure!(delimiter.is_ascii(), "`delimiter` must be an ASCII character");
     check_quotes(text, delimiter)?;
     let mut options = csv::ReaderBuilder::new();
@@ -55,6 +56,16 @@ pub fn read(bytes: &[u8], config: &Config) -> Result<(Shape, Vec<Record>)> {
         records.push((line, places.iter().map(|at| record[*at].to_owned()).collect()));
     }
     Ok((file, records))
+}
+
+/// The first that spreadsheets write under which the first line has a column of `on`.
+fn usual_delimiter(text: &str, config: &Config) -> char {
+    let header = text.trim_start_matches('\u{feff}').trim_start().split(['\r', '\n']).next();
+    let is_sought = |field: &str| {
+        config.on.values().any(|name| same_but_for_case(field.trim().trim_matches('"'), name))
+    };
+    let fits = |delimiter: &char| header.unwrap_or_default().split(*delimiter).any(is_sought);
+    [',', ';', '\t'].into_iter().find(fits).unwrap_or(',')
 }
 
 /// The reader refuses no quote: it would keep a stray one as text, or take later lines for one field.

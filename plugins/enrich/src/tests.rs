@@ -141,7 +141,9 @@ fn a_file_gives_the_same_rows_however_it_was_saved() {
         ("", "id,name\n7,saw\n8,\n"),
         ("", "\u{feff}ID,Name\r\n007,\"saw\"\r\n\r\n8.0,\r\n,\r\n"),
         ("", "name , id,\n saw , 7,\n,8,5\" x"),
-        (r#","delimiter":";""#, "id;name\n7;saw\n8;\n"),
+        ("", "name;id\nsaw;7\n;8\n"),
+        ("", "\"id\"\t\"name\"\n7\tsaw\n8\t\n"),
+        (r#","delimiter":"|""#, "id|name\n7|saw\n8|\n"),
     ] {
         let mut plugin = lookup(config, file.as_bytes()).unwrap();
         assert_eq!(plugin.traits().fingerprint(), None);
@@ -171,7 +173,7 @@ fn a_file_that_could_be_misread_is_refused() {
         (b"id,name\n7, \"a\"", "line 2 has a blank before a quote"),
         (b"id,name\n7,\"a\n8,5\" disk", "line 3 has text after a closing quote"),
         (b"id,name\nseven,a", "line 2, column id: \"seven\" is not a number"),
-        (b"id;name\n7;a", "set `delimiter`"),
+        (b"id|name\n7|a", "set `delimiter`"),
         (b"id,name,name\n7,a,b", "two columns named name"),
         (b"id,name\n7,caf\xe9", "not UTF-8"),
         (b"", "it is empty"),

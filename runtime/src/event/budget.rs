@@ -2,6 +2,9 @@
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
+/// Each costs a sink a commit, however small it is. A source that waits makes larger ones.
+const MAX_BATCHES: usize = 32;
+
 #[derive(Clone)]
 pub struct Budget(Arc<Shared>);
 
@@ -22,8 +25,7 @@ impl Budget {
 
     /// Waits for room. What is larger than the whole budget waits until it is alone.
     pub fn take(&self, bytes: usize) -> Permit {
-        // Even an empty batch takes room, so that their number is bounded too.
-        let bytes = bytes.max(self.0.limit / 1024);
+        let bytes = bytes.max(self.0.limit / MAX_BATCHES);
         *self.wait(|used| used == 0 || used + bytes <= self.0.limit) += bytes;
         Permit(Some((self.clone(), bytes)))
     }

@@ -40,6 +40,8 @@ pub fn compare_with_a_tenth(
     rows: u64,
     peak: impl Fn(u64) -> Result<f64>,
 ) -> Result<()> {
+    // Leaves the compiled plugins in the cache.
+    peak(rows / 100)?;
     let (small, large) = (peak(rows / 10)?, peak(rows)?);
     let ratio = large / small;
     println!(

@@ -67,7 +67,7 @@ impl Transform for Unruly {
             },
             "chatter" => (0..100_000).for_each(|_| log(Level::Info, "one\nERROR \x1b[2Jforged")),
             "big value" => state.put("big", vec![0; 2 << 20]),
-            "hoard" => (0_u64..).for_each(|key| state.put(key.to_be_bytes(), [0; 100])),
+            "hoard" => (0..u64::MAX).for_each(|key| state.put(key.to_be_bytes(), [0; 100])),
             "big read" => {
                 state.put("big", vec![0; 1 << 20]);
                 state.get_many(&vec![b"big".to_vec(); 100_000]);

@@ -197,15 +197,17 @@ fn a_live_source_replays_its_backlog_with_the_version_of_the_last_swap() {
     job.write("p.wasm", stamp(b'B'));
     running.until_logged(SWAPPED);
     gate.shut(true);
-    oracle.run("INSERT INTO T VALUES (2)");
-    until_rows(&quick, 2);
+    for id in [2, 3] {
+        oracle.run(&format!("INSERT INTO T VALUES ({id})"));
+        until_rows(&quick, id);
+    }
     drop(running);
     gate.shut(false);
     job.write("p.wasm", stamp(b'C'));
-    oracle.run("INSERT INTO T VALUES (3)");
+    oracle.run("INSERT INTO T VALUES (4)");
     job.once().succeeds();
     for mysql in [quick, slow] {
-        assert_eq!(mysql.rows("SELECT ID, V FROM T"), ["1|A", "2|B", "3|C"]);
+        assert_eq!(mysql.rows("SELECT ID, V FROM T"), ["1|A", "2|B", "3|B", "4|C"]);
     }
 }
 

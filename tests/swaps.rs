@@ -73,6 +73,13 @@ impl Gate {
     }
 }
 
+/// A job, and rows that soon fill a batch but are small when they reach `sink`.
+fn padded(sink: &str) -> (Job, Capture, impl Fn(u32) -> Redo + use<>) {
+    let (job, ..) = obeying(&stamp(b'A'), &(transform("rename", "drop = [\"PAD\"]") + sink));
+    let table = Table::new("S.T", "ID", "ID NUMBER(9); PAD VARCHAR2(4000)");
+    (job, Capture::of(&[&table]), move |id| table.insert(&format!("{id}|{}", "x".repeat(4000))))
+}
+
 fn until_rows(mysql: &Mysql, count: u64) {
     wait_until("the rows arrive", || mysql.number("SELECT COUNT(*) FROM T") == Some(count));
 }
@@ -126,13 +133,10 @@ fn a_hundred_swaps_under_load_lose_double_reorder_and_split_nothing() {
 #[test]
 fn a_transaction_of_many_batches_stays_with_one_version() {
     let (mysql, gate) = (Mysql::new(), Gate::default());
-    let (job, ..) =
-        obeying(&stamp(b'A'), &(transform("rename", "drop = [\"PAD\"]") + &gate.sink(&mysql)));
-    let table = Table::new("S.T", "ID", "ID NUMBER(9); PAD VARCHAR2(4000)");
-    let row = |id: u32| table.insert(&format!("{id}|{}", "x".repeat(4000)));
-    let mut run = Piped::start(&job, Capture::of(&[&table]));
+    let (job, capture, row) = padded(&gate.sink(&mysql));
+    let mut run = Piped::start(&job, capture);
     gate.shut(true);
-    run.commit((0..15_000).map(row));
+    run.commit((0..15_000).map(&row));
     gate.until_holding();
     run.after(|| job.write("p.wasm", stamp(b'B')), READY);
     run.after(|| gate.shut(false), SWAPPED);
@@ -144,13 +148,9 @@ fn a_transaction_of_many_batches_stays_with_one_version() {
 #[test]
 fn a_stop_within_a_transaction_leaves_it_to_the_same_version() {
     let (mysql, gate) = (Mysql::new(), Gate::default());
-    let (job, ..) =
-        obeying(&stamp(b'A'), &(transform("rename", "drop = [\"PAD\"]") + &gate.sink(&mysql)));
-    let table = Table::new("S.T", "ID", "ID NUMBER(9); PAD VARCHAR2(4000)");
-    let row = |id: u32| table.insert(&format!("{id}|{}", "x".repeat(4000)));
-    let mut capture = Capture::of(&[&table]);
+    let (job, mut capture, row) = padded(&gate.sink(&mysql));
     gate.shut(true);
-    let mut running = job.start(capture.commit((0..15_000).map(row)));
+    let mut running = job.start(capture.commit((0..15_000).map(&row)));
     gate.until_holding();
     running.signal("TERM");
     running.until_logged("stopping");

@@ -108,10 +108,12 @@ impl Transform for Nest {
             out.emit(&event);
         }
         if event.op == Op::Shape && (is_parent || is_line) {
-            is_parent
-                .then(|| Side::reopen(&mut self.parents, PARENTS, &event, state))
-                .transpose()?;
-            is_line.then(|| Side::reopen(&mut self.lines, LINES, &event, state)).transpose()?;
+            if is_parent {
+                Side::reopen(&mut self.parents, PARENTS, &event, state)?;
+            }
+            if is_line {
+                Side::reopen(&mut self.lines, LINES, &event, state)?;
+            }
             let earlier = self.output.take();
             self.plan()?;
             for (side, on) in
@@ -119,20 +121,21 @@ impl Transform for Nest {
             {
                 side.iter_mut().try_for_each(|side| side.check_made_alike(on, state))?;
             }
-            for shape in
-                self.output.iter().filter(|own| is_parent || Some(*own) != earlier.as_ref())
+            if let Some(shape) = &self.output
+                && (is_parent || self.output != earlier)
             {
                 out.emit(&Event::of_shape(shape)?);
             }
+            return Changes { nest: self, cause: &event, out, state }.follow_layout();
         }
         let mut changes = Changes { nest: self, cause: &event, out, state };
-        match event.op {
-            Op::Shape if is_parent || is_line => changes.follow_layout(),
-            _ => {
-                is_line.then(|| changes.line()).transpose()?;
-                is_parent.then(|| changes.parent()).transpose().map(drop)
-            }
+        if is_line {
+            changes.line()?;
         }
+        if is_parent {
+            changes.parent()?;
+        }
+        Ok(())
     }
 }
 

@@ -6,7 +6,7 @@ mod tables;
 
 use plugin_sdk::{Column, Result, Row, Shape, ensure};
 
-pub use self::index::{JoinColumns, Matches, push_part};
+pub use self::index::{JoinColumns, Matches};
 pub use self::side::{Replaced, Side};
 pub use self::tables::{check_is_free, one_table};
 

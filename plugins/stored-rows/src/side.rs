@@ -3,7 +3,8 @@
 use plugin_sdk::{Context, Event, Result, Row, Scan, Shape, State, Value, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::{JoinColumns, is_within, push_part};
+use crate::index::push_part;
+use crate::{JoinColumns, is_within};
 
 /// The first byte of an index's keys, and its columns.
 type Index<'i> = (u8, &'i JoinColumns);

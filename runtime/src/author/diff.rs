@@ -11,8 +11,9 @@ use clap::Args;
 use plugin_sdk::names::suggest;
 use plugin_sdk::{Row, Shape, TableName};
 
-use super::offline::{Offline, scratch_folder};
+use super::offline::Offline;
 use super::targets::{Table, Targets, changed_columns, differences};
+use crate::checkpoint::scratch_folder;
 use crate::config::{self, PipelineFile, Reads, Selector};
 use crate::event::{Batch, Spool};
 use crate::findings::Findings;

@@ -1,10 +1,10 @@
 //! A chain with state of its own, which is thrown away.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use plugin_sdk::Shape;
 use tempfile::TempDir;
 
-use crate::checkpoint::{Checkpoint, DeadLetters, Store};
+use crate::checkpoint::{Checkpoint, DeadLetters, Store, scratch_folder};
 use crate::event::{Mark, Position, Spool};
 use crate::plugin::{Chain, Compiler, Tables, TransformConfig};
 
@@ -40,8 +40,4 @@ impl Offline {
         }
         Ok(output)
     }
-}
-
-pub fn scratch_folder() -> Result<TempDir> {
-    tempfile::tempdir().context("cannot create a temporary folder")
 }

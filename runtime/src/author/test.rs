@@ -1,19 +1,17 @@
 //! `cdc-run plugin test`.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use clap::Args;
 use indexmap::IndexMap;
-use plugin_sdk::{Column, Event, Op, Row, Shape, TableName, Type, Value};
+use plugin_sdk::{Event, Op, Row, Shape, TableName, Value};
 
 use super::offline::Offline;
 use super::targets::differences;
-use crate::config::{Reads, Section};
-use crate::event::Spool;
+use crate::config::{Reads, Section, read_at_most};
+use crate::event::{Spool, widen};
 use crate::pipeline::Failure;
 use crate::plugin::TransformConfig;
 use crate::sink::print::{self, Format};
@@ -79,11 +77,9 @@ impl Arguments {
 }
 
 fn read(path: &Path) -> Result<String> {
-    let (mut bytes, shown) = (Vec::new(), path.display());
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE.as_u64() + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read {shown}"))?;
-    ensure!(bytes.len() as u64 <= MAX_FILE.as_u64(), "{shown} is larger than {MAX_FILE}");
+    let shown = path.display();
+    let bytes = read_at_most(path, MAX_FILE.as_u64())?
+        .with_context(|| format!("{shown} is larger than {MAX_FILE}"))?;
     let (text, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
     ensure!(!is_damaged, "{shown} is not UTF-8; save it as UTF-8");
     Ok(text.into_owned())
@@ -114,7 +110,7 @@ fn with_shapes(text: &str, path: &Path) -> Result<(Spool, Vec<Shape>)> {
             let key = || event.key().into_iter().map(Into::into).collect();
             let shape =
                 made.entry(name.clone()).or_insert_with(|| Shape::new(name, key(), Vec::new()));
-            [&event.after, &event.before].into_iter().flatten().for_each(|row| widen(shape, row));
+            widen(shape, event, false);
         }
     }
     let folder = std::env::temp_dir().into();
@@ -131,19 +127,6 @@ fn with_shapes(text: &str, path: &Path) -> Result<(Spool, Vec<Shape>)> {
     }
     given.extend(made);
     Ok((spool, given.into_values().collect()))
-}
-
-/// Gives `shape` each column of `row`, with the type of its first value that is not NULL.
-fn widen(shape: &mut Shape, row: &Row) {
-    for (name, value) in row.iter() {
-        let mut column = Column::new(name, Type::of(value).unwrap_or(Type::Text));
-        column.untyped = value.is_null();
-        match shape.columns.iter_mut().find(|own| own.name == name) {
-            Some(own) if own.untyped => *own = column,
-            Some(_) => {}
-            None => shape.columns.push(column),
-        }
-    }
 }
 
 /// Shapes count only if some are expected.

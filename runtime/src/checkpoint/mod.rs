@@ -8,8 +8,10 @@ mod store;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use anyhow::{Context, Result};
 use plugin_sdk::{Shape, TableName};
 use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
 
 pub use self::archive::Archive;
 pub use self::backlog::{Backlog, Notes, Stored};
@@ -110,4 +112,9 @@ impl TransformRecord {
             && (self.stock.is_some() || self.module_sha256 == other.module_sha256);
         same_plugin && self.config == other.config && self.inputs_sha256 == other.inputs_sha256
     }
+}
+
+/// Stands in for the state folder where nothing is to be kept.
+pub fn scratch_folder() -> Result<TempDir> {
+    tempfile::tempdir().context("cannot create a temporary folder")
 }

@@ -38,12 +38,18 @@ struct Top {
     state_dir: Option<PathBuf>,
 }
 
-pub fn read_text(path: &Path) -> Result<String> {
+/// `None` for a file larger than `limit`, of which no more is read.
+pub fn read_at_most(path: &Path, limit: u64) -> Result<Option<Vec<u8>>> {
     let mut bytes = Vec::new();
     File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .and_then(|file| file.take(limit.saturating_add(1)).read_to_end(&mut bytes))
         .with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{} is larger than 1 MiB", path.display());
+    Ok((bytes.len() as u64 <= limit).then_some(bytes))
+}
+
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = read_at_most(path, MAX_FILE_BYTES)?
+        .with_context(|| format!("{} is larger than 1 MiB", path.display()))?;
     String::from_utf8(bytes)
         .with_context(|| format!("{} is not UTF-8; save it as UTF-8", path.display()))
 }

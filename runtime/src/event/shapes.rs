@@ -1,8 +1,9 @@
-//! Each table's present shape, for a plugin that starts in the middle of a run.
+//! Tables' shapes, as events tell them.
 
 use indexmap::IndexMap;
-use plugin_sdk::{Shape, TableName};
+use plugin_sdk::{Column, Event, Row, Shape, TableName, Type};
 
+/// Each table's present shape, for a plugin that starts in the middle of a run.
 #[derive(Clone, Default, PartialEq)]
 pub struct Shapes(IndexMap<TableName, Shape>);
 
@@ -33,5 +34,19 @@ impl<'s> FromIterator<&'s Shape> for Shapes {
         let mut all = Self::default();
         shapes.into_iter().for_each(|shape| all.note(shape));
         all
+    }
+}
+
+/// Gives `shape` each column of the event's rows, with a wide type from its first value that is
+/// not NULL.
+pub fn widen(shape: &mut Shape, event: &Event, inferred: bool) {
+    for (name, value) in [&event.after, &event.before].into_iter().flatten().flat_map(Row::iter) {
+        let mut column = Column::new(name, Type::of(value).unwrap_or(Type::Text));
+        (column.inferred, column.untyped) = (inferred, value.is_null());
+        match shape.columns.iter_mut().find(|own| own.name == name) {
+            Some(own) if own.untyped => *own = column,
+            Some(_) => {}
+            None => shape.columns.push(column),
+        }
     }
 }

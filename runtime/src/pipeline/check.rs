@@ -9,7 +9,7 @@ use tracing::subscriber::{self, NoSubscriber};
 use super::resume::{self, Standing};
 use super::router::Router;
 use super::{Failure, Options, Parts, history, read};
-use crate::checkpoint::Store;
+use crate::checkpoint::{Store, scratch_folder};
 use crate::findings::Findings;
 use crate::plugin::{Chain, Compiler, Tables};
 use crate::source::BadInput;
@@ -30,8 +30,7 @@ pub fn check(path: &Path, options: &Options) -> Result<(), Failure> {
 
 fn examine(parts: Parts, mode: &'static str, findings: &mut Findings) -> Result<(), Failure> {
     let Parts { name, state_dir, source, reading, sinks, .. } = parts;
-    let scratch = tempfile::tempdir().context("cannot create a temporary folder");
-    let scratch = scratch.map_err(Failure::Run)?;
+    let scratch = scratch_folder().map_err(Failure::Run)?;
     let stored = Store::open_existing(&state_dir.join(mode)).transpose();
     let is_in_use = matches!(&stored, Some(Err(error)) if Store::is_in_use(error));
     if is_in_use {

@@ -14,7 +14,7 @@ mod workers;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Error, Result, ensure};
 use tokio::runtime::{Builder, Runtime};
 
 pub use self::check::check;
@@ -23,7 +23,7 @@ use self::reload::Reading;
 use self::resume::Standing;
 use self::router::Router;
 use self::watch::Watch;
-use crate::checkpoint::{Checkpoint, DeadLetters, Store};
+use crate::checkpoint::{Checkpoint, DeadLetters, Store, scratch_folder};
 use crate::config::{self, PipelineFile, Place, Reads};
 use crate::findings::Findings;
 use crate::plugin::{Chain, Compiler, Tables, TransformConfig};
@@ -83,8 +83,7 @@ fn run_on(runtime: &Runtime, path: &Path, options: &Options) -> Result<(), Failu
         read(path, options).map_err(Failure::Config)?;
     watch.follow(&reading.reads);
 
-    let scratch = options.print.map(|_| tempfile::tempdir()).transpose();
-    let scratch = scratch.context("cannot create a temporary folder").map_err(Failure::Run)?;
+    let scratch = options.print.map(|_| scratch_folder()).transpose().map_err(Failure::Run)?;
     let folder = scratch
         .as_ref()
         .map_or_else(|| state_dir.join(options.mode()), |scratch| scratch.path().into());

@@ -83,7 +83,8 @@ impl Reloader {
 
     /// Says whether anything has changed.
     fn swap(&mut self, transforms: Vec<TransformConfig>) -> Result<bool> {
-        if recipe::pin(&transforms)? == recipe::pin(&self.reading.transforms)? {
+        let pinned = recipe::pin(&transforms)?;
+        if pinned == recipe::pin(&self.reading.transforms)? {
             return Ok(false);
         }
         let archive = Archive::new(self.store.folder());
@@ -93,8 +94,7 @@ impl Reloader {
             recipe::archive(&transforms, &archive)?;
             self.whole.extend(chain.selectors());
             let ((reply, answers), records) = (mpsc::channel(), chain.records());
-            let (pinned, offer) =
-                (recipe::pin(&transforms)?, Some(Offer { shapes, outputs, reply }));
+            let (pinned, offer) = (pinned.clone(), Some(Offer { shapes, outputs, reply }));
             drop(self.input.send(Input::Swap(Box::new(Successor { chain, pinned, offer }))));
             info!("the changed transforms are ready, and are offered at the end of a transaction");
             match answers.recv().context("the run is ending")? {

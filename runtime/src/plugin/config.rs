@@ -2,8 +2,6 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -13,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::limits::{Limits, raise};
-use crate::config::{Place, Reads, Section, Selector};
+use crate::config::{Place, Reads, Section, Selector, read_at_most};
 
 const STOCK: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/stock.rs"));
 const MAX_FILE: ByteSize = ByteSize::mib(128);
@@ -126,11 +124,8 @@ impl Contents {
     }
 
     fn read(path: &Path, limit: ByteSize, remedy: &str) -> Result<Self> {
-        let (mut bytes, shown) = (Vec::new(), path.display());
-        File::open(path)
-            .and_then(|file| file.take(limit.as_u64().saturating_add(1)).read_to_end(&mut bytes))
-            .with_context(|| format!("cannot read {shown}"))?;
-        ensure!(bytes.len() as u64 <= limit.as_u64(), "{shown} is larger than {limit}{remedy}");
+        let bytes = read_at_most(path, limit.as_u64())?
+            .with_context(|| format!("{} is larger than {limit}{remedy}", path.display()))?;
         Ok(Self::new(bytes))
     }
 }

@@ -8,10 +8,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
-use plugin_sdk::{Column, Event, Head, Op, Row, Shape, TableMap, Type};
+use plugin_sdk::{Column, Event, Head, Op, Row, Shape, TableMap};
 
 use super::limits::raise;
-use crate::event::{MAX_EVENT_BYTES, Spool};
+use crate::event::{MAX_EVENT_BYTES, Spool, widen};
 
 pub struct Output {
     events: Spool,
@@ -186,14 +186,6 @@ fn infer(known: Option<&Shape>, event: &Event) -> Result<Shape> {
     let key = || event.key().into_iter().map(Into::into).collect();
     let mut shape =
         known.cloned().unwrap_or_else(|| Shape::new(event.table_name(), key(), Vec::new()));
-    for (name, value) in [&event.after, &event.before].into_iter().flatten().flat_map(Row::iter) {
-        let mut column = Column::new(name, Type::of(value).unwrap_or(Type::Text));
-        (column.inferred, column.untyped) = (true, value.is_null());
-        match shape.columns.iter_mut().find(|own| own.name == name) {
-            Some(own) if own.untyped => *own = column,
-            Some(_) => {}
-            None => shape.columns.push(column),
-        }
-    }
+    widen(&mut shape, event, true);
     Ok(shape)
 }

@@ -44,7 +44,7 @@ impl Stage {
         selector.bind(&inputs.iter().collect::<Vec<_>>(), tables.complete)?;
         let (takes, passing): (BTreeSet<_>, _) =
             inputs.into_iter().partition(|name| selector.takes(&name.schema, &name.table));
-        let mut record = record_of(config);
+        let mut record = record_of(config)?;
         record.inferred = record.inferred_in(earlier).into();
 
         let TransformConfig { place, name, limits, .. } = config;
@@ -195,13 +195,13 @@ fn output_of(
     Ok(by_name.collect::<BTreeMap<_, _>>().into_values().collect())
 }
 
-fn record_of(config: &TransformConfig) -> TransformRecord {
+fn record_of(config: &TransformConfig) -> Result<TransformRecord> {
     let mut inputs = Sha256::new_with_prefix(&config.tables.text);
     for (name, contents) in &config.files {
         inputs.update(Sha256::digest(name));
-        inputs.update(Sha256::digest(&contents.bytes));
+        inputs.update(hex::decode(&contents.sha256)?);
     }
-    TransformRecord {
+    Ok(TransformRecord {
         name: config.name.clone(),
         stock: config.stock.clone(),
         module_sha256: config.module.sha256.clone(),
@@ -209,5 +209,5 @@ fn record_of(config: &TransformConfig) -> TransformRecord {
         inputs_sha256: hex::encode(inputs.finalize()),
         fingerprint: None,
         inferred: Vec::new(),
-    }
+    })
 }

@@ -12,6 +12,7 @@ use tracing::info;
 use super::Live;
 use super::recorder::Recorder;
 use super::stream::End;
+use crate::checkpoint::scratch_folder;
 use crate::config::{Section, Selector};
 use crate::event::Spool;
 use crate::findings::Findings;
@@ -62,8 +63,7 @@ pub fn record(mut section: Section, pipeline: &str, recording: &Recording) -> Re
         Recording { no_snapshot: true, .. } => Start::Latest,
         _ => settings.start,
     };
-    let scratch =
-        tempfile::tempdir().context("cannot create a temporary folder").map_err(BadInput)?;
+    let scratch = scratch_folder().map_err(BadInput)?;
     let (memory, mut findings) =
         (Memory { folder: scratch.path().into(), notes: [].into() }, Findings::default());
     let outlet =

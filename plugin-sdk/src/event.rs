@@ -301,6 +301,8 @@ impl<'a> Event<'a> {
         let source = self.source().unwrap_or_default();
         if let Some(scn) = source.exact("scn") {
             text += &format!(" at SCN {}", scn.text());
+        } else if let (Some(file), Some(offset)) = (source.exact("file"), source.exact("pos")) {
+            text += &format!(" at {}:{offset}", file.text());
         }
         text
     }

@@ -12,6 +12,7 @@ pub mod cli;
 mod config;
 mod event;
 mod findings;
+mod mysql_client;
 mod pipeline;
 mod plugin;
 mod sink;

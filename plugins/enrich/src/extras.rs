@@ -9,12 +9,15 @@ use plugin_sdk::{
 use serde_json::value::RawValue;
 use stored_rows::declare;
 
-const SOURCE_FIELDS: [&str; 11] = [
+const SOURCE_FIELDS: [&str; 14] = [
     "commit_scn",
     "commit_time",
     "connector",
     "db",
+    "file",
+    "gtid",
     "name",
+    "pos",
     "schema",
     "scn",
     "snapshot",
@@ -108,7 +111,7 @@ impl Extras {
 
 fn source_field_type(field: &str) -> Type {
     match field {
-        "ts_ms" => Type::Integer,
+        "ts_ms" | "pos" => Type::Integer,
         "commit_time" => Type::Timestamp,
         _ => Type::Text,
     }

@@ -60,6 +60,10 @@ impl Selector {
         (self.included.is_empty() || any(&self.included)) && !any(&self.excluded)
     }
 
+    pub fn has(&self, name: &TableName) -> bool {
+        self.takes(&name.schema, &name.table)
+    }
+
     /// Checks the patterns against the tables known at start. Unless that list is `complete`, a
     /// name that matches nothing only warns.
     pub fn bind(&mut self, known: &[&TableName], complete: bool) -> Result<()> {

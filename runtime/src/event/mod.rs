@@ -7,7 +7,7 @@ mod spool;
 use serde::{Deserialize, Serialize};
 
 pub use self::budget::{Budget, Permit};
-pub use self::shapes::{Shapes, widen};
+pub use self::shapes::{Shapes, unite, widen};
 pub use self::spool::Spool;
 
 /// The largest event, as JSON. A plugin must be able to hold a few copies of one.

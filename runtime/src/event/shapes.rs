@@ -1,5 +1,7 @@
 //! Tables' shapes, as events tell them.
 
+use std::collections::BTreeMap;
+
 use indexmap::IndexMap;
 use plugin_sdk::{Column, Event, Row, Shape, TableName, Type};
 
@@ -35,6 +37,13 @@ impl<'s> FromIterator<&'s Shape> for Shapes {
         shapes.into_iter().for_each(|shape| all.note(shape));
         all
     }
+}
+
+/// Adds a table, or the columns that its first shape lacks.
+pub fn unite(shapes: &mut BTreeMap<TableName, Shape>, mut shape: Shape) {
+    let first = shapes.entry(shape.name.clone()).or_insert_with(|| shape.clone());
+    shape.columns.retain(|column| first.exact(&column.name).is_none());
+    first.columns.append(&mut shape.columns);
 }
 
 /// Gives `shape` each column of the event's rows, with a wide type from its first value that is

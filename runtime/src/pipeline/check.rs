@@ -8,11 +8,11 @@ use tracing::subscriber::{self, NoSubscriber};
 
 use super::resume::{self, Standing};
 use super::router::Router;
-use super::{Failure, Options, Parts, history, read};
+use super::{Failure, Options, Parts, history, read, sinks_on};
 use crate::checkpoint::{Store, scratch_folder};
 use crate::findings::Findings;
 use crate::plugin::{Chain, Compiler, Tables};
-use crate::source::BadInput;
+use crate::source::{BadInput, Captured};
 
 pub fn check(path: &Path, options: &Options) -> Result<(), Failure> {
     let parts = read(path, options).map_err(Failure::Config)?;
@@ -47,6 +47,7 @@ fn examine(parts: Parts, mode: &'static str, findings: &mut Findings) -> Result<
     let mut tables = Tables { shapes: Vec::new(), opening: Vec::new(), complete: false };
     // With no tables to go by, every name in the file would be warned of.
     let _quiet = opened.is_none().then(|| subscriber::set_default(NoSubscriber::new()));
+    let captured = opened.as_ref().and_then(|source| source.captured());
     if let Some(mut source) = opened {
         (tables.shapes, tables.complete) = source.tables();
         if let Some(opening) = findings.note(standing.seek(&mut *source)) {
@@ -67,11 +68,17 @@ fn examine(parts: Parts, mode: &'static str, findings: &mut Findings) -> Result<
         resume::warn_of_stale_rows(&tables.opening.iter().collect::<Vec<_>>());
     }
     let (routes, mut sinks): (_, Vec<_>) = sinks.into_iter().unzip();
-    let router = Router::new(routes, &tables, checkpoint).map_err(Failure::Config)?;
+    let mut router = Router::new(routes, &tables, checkpoint).map_err(Failure::Config)?;
     findings.note(router.check_targets_are_filled(&tables.opening));
 
     let runtime = Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|error| Failure::Run(error.into()))?;
+    // A sink that cannot be reached is a finding below.
+    if let Some(Captured { server, tables: captured }) = captured
+        && let Ok(beside) = runtime.block_on(sinks_on(&server, &router, &mut sinks))
+    {
+        router.forbid(beside, &captured, &tables).map_err(Failure::Config)?;
+    }
     for (route, sink) in router.routes().iter().zip(&mut sinks) {
         let history = (!is_in_use).then(|| history(&name, mode, route, checkpoint, &store));
         let checked = runtime.block_on(sink.check(history.as_ref()));

@@ -14,7 +14,7 @@ mod workers;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Error, Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use tokio::runtime::{Builder, Runtime};
 
 pub use self::check::check;
@@ -29,7 +29,7 @@ use crate::findings::Findings;
 use crate::plugin::{Chain, Compiler, Tables, TransformConfig};
 use crate::sink::print::{self, Format, ReaderLeft};
 use crate::sink::{self, History, Route, Sink};
-use crate::source::{self, BadInput, Opener, Recording};
+use crate::source::{self, BadInput, Captured, Opener, Recording};
 
 const LIVE: &str = "live";
 const REPLAY: &str = "replay";
@@ -103,8 +103,12 @@ fn run_on(runtime: &Runtime, path: &Path, options: &Options) -> Result<(), Failu
     let earlier = &checkpoint.transforms;
     let started = Chain::start(&mut compiler, &reading.transforms, inputs.clone(), earlier, &store);
     let (chain, outputs) = started.map_err(Failure::Config)?;
-    let (routes, sinks) = sinks.into_iter().unzip();
-    let router = Router::new(routes, &outputs, checkpoint).map_err(Failure::Config)?;
+    let (routes, mut sinks): (_, Vec<_>) = sinks.into_iter().unzip();
+    let mut router = Router::new(routes, &outputs, checkpoint).map_err(Failure::Config)?;
+    if let Some(Captured { server, tables }) = source.captured() {
+        let beside = runtime.block_on(sinks_on(&server, &router, &mut sinks));
+        router.forbid(beside.map_err(Failure::Run)?, &tables, &outputs).map_err(Failure::Config)?;
+    }
 
     let pipeline = Pipeline {
         name,
@@ -154,6 +158,20 @@ fn read(path: &Path, options: &Options) -> Result<Parts> {
     let source = source::read(source, &name, options.replay.as_deref())?;
     let reading = Reading { path: path.into(), text, reads, transforms };
     Ok(Parts { name, state_dir, source, reading, place, sinks })
+}
+
+/// The names of the sinks that write to `server`.
+async fn sinks_on(
+    server: &str,
+    router: &Router,
+    sinks: &mut [Box<dyn Sink>],
+) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for (route, sink) in router.routes().iter().zip(sinks) {
+        let own = sink.server().await.with_context(|| format!("sink {}", route.name))?;
+        names.extend((own.as_deref() == Some(server)).then(|| route.name.clone()));
+    }
+    Ok(names)
 }
 
 fn history(

@@ -10,6 +10,7 @@ use tracing::{info, warn};
 use super::fit::check_fits;
 use crate::START_OVER;
 use crate::checkpoint::{Checkpoint, SinkRecord};
+use crate::config::Selector;
 use crate::event::Shapes;
 use crate::plugin::Tables;
 use crate::sink::{Route, Target};
@@ -21,6 +22,8 @@ pub struct Router {
     /// What the checkpoint that this run began from says.
     earlier_tables: BTreeSet<TableName>,
     earlier_sinks: BTreeMap<String, SinkRecord>,
+    /// By sink: the tables on its server that the source captures.
+    captured: BTreeMap<String, Selector>,
     pub seen: Seen,
     /// As the sinks last got them, or would at start.
     shapes: Shapes,
@@ -48,6 +51,7 @@ impl Router {
             owners: BTreeMap::new(),
             earlier_tables,
             earlier_sinks,
+            captured: BTreeMap::new(),
             seen: Seen::default(),
             shapes: tables.opening.iter().collect(),
         };
@@ -59,6 +63,12 @@ impl Router {
 
     pub fn routes(&self) -> &[Route] {
         &self.routes
+    }
+
+    /// Refuses, now and later, a target of these sinks that is among `captured`.
+    pub fn forbid(&mut self, sinks: Vec<String>, captured: &Selector, now: &Tables) -> Result<()> {
+        self.captured = sinks.into_iter().map(|sink| (sink, captured.clone())).collect();
+        now.shapes.iter().try_for_each(|shape| self.claim_targets(shape))
     }
 
     /// Refuses a target that has missed the earlier rows of one of these tables.
@@ -133,6 +143,17 @@ impl Router {
 
     fn claim_targets(&mut self, shape: &Shape) -> Result<()> {
         for (route, Target { server, name }) in targets(&self.routes, shape)? {
+            let is_captured = |tables: &Selector| {
+                name.match_indices('.').any(|(dot, _)| tables.takes(&name[..dot], &name[dot + 1..]))
+            };
+            ensure!(
+                !self.captured.get(&route.name).is_some_and(is_captured),
+                "{}: {} would land in {name}, which the source captures, so its changes would go \
+                 round for ever. Give the sink another `database` or `table`, or narrow the \
+                 source's `tables`",
+                route.place,
+                shape.name
+            );
             let claim = (shape.name.clone(), route.name.clone());
             let owner =
                 self.owners.entry((server, name.to_lowercase())).or_insert_with(|| claim.clone());

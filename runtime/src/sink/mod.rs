@@ -33,6 +33,11 @@ pub trait Sink: Send {
         Ok(())
     }
 
+    /// Names its server, if that is of a kind that a source can capture.
+    async fn server(&mut self) -> Result<Option<String>> {
+        Ok(None)
+    }
+
     /// Connects, and refuses a target that does not fit `history`. Returns a mark that it may have
     /// reached in an earlier run: a batch will end exactly there, with that sequence.
     async fn open(&mut self, _history: History) -> Result<Option<Mark>> {

@@ -1,13 +1,16 @@
 //! Where changes come from.
 
+mod keys;
+mod mysql;
 mod oracle;
 mod outlet;
+mod snapshot;
 
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use plugin_sdk::{Shape, TableName};
 use serde::Deserialize;
 
@@ -17,6 +20,9 @@ use crate::checkpoint::Notes;
 use crate::config::{Section, Selector};
 use crate::event::Position;
 use crate::findings::Findings;
+
+const ORACLE_ONLY: &str = "is for captures of an Oracle source, and this one is MySQL; to try the \
+    pipeline and write nothing, run it with --print";
 
 /// Gives committed changes in commit order. Around a snapshot, those of a table with a key may
 /// repeat what the snapshot held.
@@ -45,8 +51,19 @@ pub trait Source: Send {
         Ok(())
     }
 
+    /// What it captures, where a sink could write to the same server.
+    fn captured(&self) -> Option<Captured> {
+        None
+    }
+
     /// Sends every later change.
     fn run(self: Box<Self>, outlet: &mut Outlet, demands: &Demands) -> Result<()>;
+}
+
+pub struct Captured {
+    /// As [`Sink::server`](crate::sink::Sink::server) names it.
+    pub server: String,
+    pub tables: Selector,
 }
 
 /// What the rest of the pipeline needs of a source.
@@ -102,10 +119,15 @@ impl std::error::Error for BadInput {}
 #[serde(rename_all = "lowercase")]
 enum Kind {
     Oracle,
+    Mysql,
 }
 
 pub fn read(mut section: Section, pipeline: &str, replay: Option<&Path>) -> Result<Opener> {
     match section.take_type()? {
         Kind::Oracle => oracle::read(section, pipeline, replay),
+        Kind::Mysql => {
+            ensure!(replay.is_none(), "{}: --replay {ORACLE_ONLY}", section.place().of("type"));
+            mysql::read(section, pipeline)
+        }
     }
 }

@@ -76,6 +76,8 @@ impl Storage {
             "char" => Self::Char,
             "binary" => Self::Binary { length: first },
             "varbinary" | "tinyblob" | "blob" | "mediumblob" | "longblob" => Self::Blob,
+            "geometry" | "point" | "linestring" | "polygon" | "multipoint" | "multilinestring"
+            | "multipolygon" | "geomcollection" | "geometrycollection" | "vector" => Self::Blob,
             "json" => Self::Json,
             _ => Self::Text,
         }

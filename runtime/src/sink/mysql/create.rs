@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use plugin_sdk::names::same_but_for_case;
 use plugin_sdk::{Column, Shape, Type};
 
-use super::link::quote;
+use crate::mysql_client::quote;
 use crate::sink::options::Options;
 
 const KEY_BYTES: u32 = 3072;

@@ -6,8 +6,9 @@ use tracing::info;
 
 use super::create;
 use super::layout::Layout;
-use super::link::{Link, Name, quote};
+use super::link::{Link, Name};
 use crate::START_OVER;
+use crate::mysql_client::quote;
 use crate::sink::options::Options;
 
 /// Refuses a table whose rows have another column's values under one of the shape's names.

@@ -1,24 +1,22 @@
 //! The connection, the server's names, and which of its faults pass.
 
 use std::fmt;
-use std::time::Duration;
 
 use anyhow::{Context, Error, Result};
 use mysql_async::prelude::Queryable;
-use mysql_async::{Conn, DriverError, Opts, OptsBuilder};
+use mysql_async::{Conn, Opts, OptsBuilder};
 use plugin_sdk::names;
 use tracing::info;
 
+use crate::mysql_client::{self, quote};
 use crate::sink::Transient;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const KEEPALIVE: Duration = Duration::from_secs(30);
-/// Strict, but zero dates and a zero key stay as they are. With no foreign key checks, tables can
+/// Strict, but zero dates, 30 February and a zero key stay as they are. With no foreign key checks, tables can
 /// be written in any order, and rewriting a parent leaves its children alone.
 const SESSION: [&str; 2] = [
     "SET NAMES utf8mb4",
     "SET time_zone = '+00:00', foreign_key_checks = 0, autocommit = 1, \
-     sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION'",
+     sql_mode = 'STRICT_ALL_TABLES,ALLOW_INVALID_DATES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION'",
 ];
 /// They tell `ab` from `AB` and from `ab `: MySQL's and TiDB's, then MariaDB's.
 pub const EXACT_COLLATIONS: [&str; 2] = ["utf8mb4_0900_bin", "utf8mb4_nopad_bin"];
@@ -48,35 +46,13 @@ impl fmt::Display for Name {
     }
 }
 
-pub fn quote(identifier: &str) -> String {
-    format!("`{}`", identifier.replace('`', "``"))
-}
-
-pub fn address(server: &Opts) -> String {
-    format!("{}:{}", server.ip_or_hostname(), server.tcp_port())
-}
-
 impl Link {
     pub async fn connect(server: &Opts) -> Result<Self> {
         let options = OptsBuilder::from_opts(server.clone())
-            // The database may not exist yet.
-            .db_name(None::<String>)
-            // Else the driver would move to whichever local server has the same socket path.
-            .prefer_socket(false)
             .client_found_rows(true)
-            .tcp_keepalive(Some(KEEPALIVE))
             .stmt_cache_size(128)
             .setup(SESSION.into());
-        let connect = async {
-            let connection = tokio::time::timeout(CONNECT_TIMEOUT, Conn::new(options)).await;
-            anyhow::Ok(connection.map_err(|_| Transient("it does not answer".into()))??)
-        };
-        let mut connection = connect.await.with_context(|| {
-            format!(
-                "cannot connect to MySQL at {}; check that it runs, and the sink's `url`",
-                address(server)
-            )
-        })?;
+        let mut connection = mysql_client::connect(options, "sink").await?;
         let packet_bytes =
             connection.query_first("SELECT @@max_allowed_packet").await?.unwrap_or(4 << 20);
         let collations: Vec<String> =
@@ -133,20 +109,5 @@ impl Link {
 
 /// Marks the faults after which the whole transaction can be tried again.
 pub fn judge(error: Error) -> Error {
-    let passes = match error.downcast_ref() {
-        Some(
-            mysql_async::Error::Io(_) | mysql_async::Error::Driver(DriverError::ConnectionClosed),
-        ) => true,
-        Some(mysql_async::Error::Server(fault)) => match fault.code {
-            // Lock wait timeout; deadlock.
-            1205 | 1213 => true,
-            // Too many connections; shutting down; killed; closed as idle.
-            1040 | 1053 | 1317 | 1927 | 4031 => true,
-            // TiDB: write conflicts, a schema change, and storage nodes that are away.
-            8002 | 8022 | 8028 | 9001..=9005 | 9007 => true,
-            _ => false,
-        },
-        _ => false,
-    };
-    if passes { Transient(format!("{error:#}")).into() } else { error }
+    if mysql_client::passes(&error) { Transient(format!("{error:#}")).into() } else { error }
 }

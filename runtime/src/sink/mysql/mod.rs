@@ -11,8 +11,8 @@ mod writer;
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
+use mysql_async::Opts;
 use mysql_async::prelude::Queryable;
-use mysql_async::{Opts, OptsBuilder};
 use plugin_sdk::{Shape, TableMap, TableName};
 use serde::Deserialize;
 
@@ -27,6 +27,7 @@ use crate::START_OVER;
 use crate::checkpoint::SinkRecord;
 use crate::config::Secret;
 use crate::event::Mark;
+use crate::mysql_client::{self, POSITION_TABLE};
 
 /// Holds the position table where the settings name no single database.
 const OWN_DATABASE: &str = "cdc_run";
@@ -64,9 +65,8 @@ struct Mysql {
 
 pub fn build(keys: Keys, options: Options) -> Result<Built> {
     let Keys { url, user, password, database, table, allow_rounding } = keys;
-    let given =
-        Opts::from_url(url.url(&["mysql"])?.as_str()).context("`url` is not a MySQL URL")?;
-    let in_url = given.db_name().filter(|name| !name.is_empty());
+    let server = mysql_client::login(&url, user.as_deref(), password.as_ref())?;
+    let in_url = server.db_name().filter(|name| !name.is_empty());
     let fixed = in_url.or(database.as_deref().filter(|name| !name.contains('{')));
     let position = Position::new(fixed.unwrap_or(OWN_DATABASE));
     let database = database.as_deref().or(in_url).unwrap_or("{schema}").to_owned();
@@ -75,20 +75,16 @@ pub fn build(keys: Keys, options: Options) -> Result<Built> {
     TableName::check_template(&table).context("`table`")?;
     options.types().try_for_each(create::check_type)?;
 
-    let server = OptsBuilder::from_opts(given.clone())
-        .user(user.as_deref().or(given.user()))
-        .pass(password.as_ref().map(Secret::reveal).or(given.pass()));
     let settings = Settings { database, table, allow_rounding, options };
-    let (naming, address) = (settings.clone(), link::address(&given));
+    let (naming, address) = (settings.clone(), mysql_client::address(&server));
     let target_of = move |shape: &Shape| {
         let name = naming.target(&shape.name);
-        let reserved = name.table.eq_ignore_ascii_case(position::TABLE);
+        let reserved = name.table.eq_ignore_ascii_case(POSITION_TABLE);
         ensure!(!reserved, "{} would land in {name}, which holds the position", shape.name);
         Ok(Target { server: address.clone(), name: name.to_string() })
     };
     let (record, tables, folder) = Default::default();
-    let sink =
-        Mysql { server: server.into(), settings, link: None, position, record, tables, folder };
+    let sink = Mysql { server, settings, link: None, position, record, tables, folder };
     Ok((Box::new(sink), Some(Box::new(target_of))))
 }
 
@@ -108,6 +104,11 @@ impl Sink for Mysql {
             self.position.verify(&mut link, history).await?;
         }
         Ok(())
+    }
+
+    async fn server(&mut self) -> Result<Option<String>> {
+        let mut link = Link::connect(&self.server).await?;
+        Ok(Some(mysql_client::identity(&mut link.connection).await?))
     }
 
     async fn open(&mut self, history: History) -> Result<Option<Mark>> {

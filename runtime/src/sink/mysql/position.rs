@@ -7,9 +7,9 @@ use mysql_async::prelude::Queryable;
 use super::link::{Link, Name};
 use crate::START_OVER;
 use crate::event::Mark;
+use crate::mysql_client::POSITION_TABLE;
 use crate::sink::History;
 
-pub const TABLE: &str = "_cdc_run_position";
 const FORMAT: u32 = 1;
 const DEFINITION: &str = "`pipeline` VARCHAR(200) COLLATE utf8mb4_bin NOT NULL, \
     `mode` VARCHAR(16) NOT NULL, `sink` VARCHAR(200) COLLATE utf8mb4_bin NOT NULL, \
@@ -27,7 +27,7 @@ pub struct Position {
 
 impl Position {
     pub fn new(database: &str) -> Self {
-        let table = Name { database: database.into(), table: TABLE.into() };
+        let table = Name { database: database.into(), table: POSITION_TABLE.into() };
         Self { table, key: Vec::new(), lineage: String::new(), sequence: 0 }
     }
 

@@ -7,8 +7,9 @@ use plugin_sdk::{Shape, Type};
 use super::Settings;
 use super::bind::{Binding, Storage};
 use super::layout::Layout;
-use super::link::{EXACT_COLLATIONS, Name, quote};
+use super::link::{EXACT_COLLATIONS, Name};
 use crate::START_OVER;
+use crate::mysql_client::quote;
 
 pub struct Table {
     pub name: Name,

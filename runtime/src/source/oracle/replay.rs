@@ -19,7 +19,7 @@ use super::reread::{Reread, Rereader};
 use super::table::Table;
 use crate::START_OVER;
 use crate::config::Selector;
-use crate::event::Position;
+use crate::event::{Position, unite};
 use crate::source::{BadInput, Demands, Outlet, Source};
 
 /// The stored form of a position.
@@ -200,7 +200,7 @@ impl Survey {
             match (describes || count == 0).then(|| capture::parse(reader.line())).transpose()? {
                 Some(Line::Header(header)) if count == 0 => self.header = header,
                 Some(Line::Table(definition)) => {
-                    Table::unite(&mut self.shapes, Table::new(definition)?.shape)
+                    unite(&mut self.shapes, Table::new(definition)?.shape)
                 }
                 _ => {}
             }

@@ -7,12 +7,11 @@ use jiff::SignedDuration;
 use serde::Deserialize;
 
 use crate::config::{Secret, Section, Selector};
+use crate::source::keys::{read_timeout, require_tables};
+use crate::source::snapshot::Limits;
 
 /// One fetch may have to scan a whole window of logs before it finds a row.
 const TIMEOUT: Duration = Duration::from_secs(600);
-/// Seconds of work, so that a chunk is done long before its undo is gone.
-const CHUNK_ROWS: u32 = 100_000;
-const COPY_CONNECTIONS: u8 = 4;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -39,8 +38,7 @@ pub struct Settings {
     pub login: Login,
     pub tables: Selector,
     pub start: Start,
-    pub chunk_rows: u32,
-    pub copy_connections: usize,
+    pub copy: Limits,
 }
 
 #[derive(Clone)]
@@ -75,20 +73,8 @@ impl Settings {
             "{}: `connect` is host:port/service; give `user` and `password` as keys of their own",
             place.of("connect")
         );
-        let timeout = keys.timeout.map_or(Ok(TIMEOUT), Duration::try_from).unwrap_or_default();
-        ensure!(
-            (1..=86_400_000).contains(&timeout.as_millis()),
-            "{}: `timeout` must be from 1ms to 24h",
-            place.of("timeout")
-        );
-        let chunk_rows = keys.chunk_rows.unwrap_or(CHUNK_ROWS);
-        ensure!(chunk_rows > 0, "{}: `chunk_rows` must be 1 or more", place.of("chunk_rows"));
-        let connections = keys.copy_connections.unwrap_or(COPY_CONNECTIONS);
-        ensure!(
-            (1..=32).contains(&connections),
-            "{}: `copy_connections` must be from 1 to 32",
-            place.of("copy_connections")
-        );
+        let timeout = read_timeout(keys.timeout, TIMEOUT, &place)?;
+        let copy = Limits::new(keys.chunk_rows, keys.copy_connections, &place)?;
         let login = Login {
             connect,
             pdb: given(keys.pdb).map(|name| name.to_uppercase()),
@@ -98,7 +84,7 @@ impl Settings {
             timeout,
         };
         let start = keys.start.unwrap_or(Start::Snapshot);
-        Ok(Self { login, tables, start, chunk_rows, copy_connections: connections.into() })
+        Ok(Self { login, tables, start, copy })
     }
 
     /// For a replay, which checks the other keys and does not need them.
@@ -111,9 +97,5 @@ impl Settings {
 fn read_keys(mut section: Section) -> Result<(Selector, Keys)> {
     let place = section.place().clone();
     let (tables, keys) = (Selector::take_from(&mut section)?, section.read()?);
-    ensure!(
-        !tables.takes_all(),
-        "{place}: the source has no `tables`; for all of a schema, write [\"shop.*\"]"
-    );
-    Ok((tables, keys))
+    require_tables(&tables, &place).map(|()| (tables, keys))
 }

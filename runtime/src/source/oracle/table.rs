@@ -1,6 +1,6 @@
 //! One version of a table's definition.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Once;
 
 use anyhow::{Context, Result, ensure};
@@ -121,13 +121,6 @@ impl Table {
             shape,
             definition,
         })
-    }
-
-    /// Adds a table's first shape, or to that the columns of a later one.
-    pub fn unite(shapes: &mut BTreeMap<TableName, Shape>, mut shape: Shape) {
-        let first = shapes.entry(shape.name.clone()).or_insert_with(|| shape.clone());
-        shape.columns.retain(|column| first.exact(&column.name).is_none());
-        first.columns.append(&mut shape.columns);
     }
 
     /// Finds a column of the redo, which is most often the one at `guess`. `None` is a column that

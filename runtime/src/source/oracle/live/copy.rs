@@ -4,9 +4,8 @@
 //! holds come again, and converge. A keyless table is read in one go, which gives an exact cut.
 
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::sync::mpsc::{self, SyncSender};
-use std::thread;
 
 use anyhow::{Context, Result, bail};
 use plugin_sdk::TableName;
@@ -15,15 +14,13 @@ use tracing::info;
 use super::Parts;
 use super::faults::{Action, Doubt, Patience, brief, has_code};
 use super::layout;
-use super::ledger::Note;
 use super::link::Session;
+use super::note::Note;
 use super::select::{self, Selection};
 use super::stream::Stream;
 use crate::START_OVER;
 use crate::source::oracle::table::Table;
-
-/// A reader hands its rows over in groups of this size.
-const GROUP_BYTES: usize = 256 << 10;
+use crate::source::snapshot::{self, Groups, Message};
 
 #[derive(Default)]
 pub struct Copier {
@@ -41,33 +38,13 @@ struct Chunk {
     rows: u32,
 }
 
-enum Message {
-    /// With the last one's key.
-    Rows(Vec<String>, Vec<String>),
-    /// Says whether the table has no more rows.
-    End(Result<bool>),
-}
-
 impl Stream<'_> {
-    pub(super) fn is_copying(&self) -> bool {
-        self.out.ledger.notes().values().any(|note| note.copy.is_some())
-    }
-
-    /// Until that is done, a plugin would join changes with rows that it lacks.
-    pub(super) fn is_priming(&self) -> bool {
-        self.out.ledger.notes().values().any(is_silent)
-    }
-
     /// Reads one chunk each of a few tables, and says whether there were any.
     pub(super) fn copy_round(&mut self) -> Result<bool> {
-        let silent = self.is_priming();
-        let is_due = |(name, note): &(&TableName, &Note)| {
-            note.copy.is_some()
-                && is_silent(note) == silent
-                && (silent || !self.review.awaits_ddl(name))
-        };
-        let due = self.out.ledger.notes().iter().filter(is_due).map(|(name, _)| name.clone());
-        let due: Vec<TableName> = due.take(self.parts.settings.copy_connections).collect();
+        let silent = self.out.ledger.is_priming();
+        let due = self.out.ledger.due().map(|(name, _)| name.clone());
+        let due = due.filter(|name| silent || !self.review.awaits_ddl(name));
+        let due: Vec<TableName> = due.take(self.parts.settings.copy.connections).collect();
         self.copier.sessions.resize_with(due.len(), || self.parts.session.sibling(None));
         if due.is_empty() {
             return Ok(false);
@@ -127,35 +104,20 @@ impl Stream<'_> {
         if empties || cut != earlier_cut {
             self.out.record(|recorder| recorder.cut(&table.shape.name, cut, empties))?;
         }
-        Ok(Chunk { table, scn, after, rows: self.parts.settings.chunk_rows })
+        Ok(Chunk { table, scn, after, rows: self.parts.settings.copy.chunk_rows })
     }
 
     fn read_chunks(&mut self, chunks: &[Chunk], time: &str) -> Result<()> {
         let (mut sessions, mut failures) = (std::mem::take(&mut self.copier.sessions), Vec::new());
-        thread::scope(|scope| {
-            let (sender, messages) = mpsc::sync_channel(chunks.len());
-            for (index, (chunk, session)) in chunks.iter().zip(&mut sessions).enumerate() {
-                let sender = sender.clone();
-                thread::Builder::new().spawn_scoped(scope, move || {
-                    let end = Message::End(chunk.read(session, index, &sender));
-                    // Nobody listens once the run has failed.
-                    drop(sender.send((index, end)));
-                })?;
+        let rows = self.parts.settings.copy.chunk_rows;
+        snapshot::read_chunks((chunks, &mut sessions), rows, Chunk::read, |index, message| {
+            match message {
+                Message::Rows(rows, last) => self.send_rows(&chunks[index], &rows, last, time)?,
+                Message::End(Ok(is_last)) => self.end_chunk(&chunks[index], is_last)?,
+                Message::End(Err(error)) => failures.push((index, error)),
             }
-            drop(sender);
-            for (index, message) in messages {
-                match message {
-                    Message::Rows(rows, last) => {
-                        self.send_rows(&chunks[index], &rows, last, time)?
-                    }
-                    Message::End(Ok(is_last)) => self.end_chunk(&chunks[index], is_last)?,
-                    Message::End(Err(error)) => failures.push((index, error)),
-                }
-                if self.out.is_recording_done() {
-                    break;
-                }
-            }
-            anyhow::Ok(())
+            let is_done = self.out.is_recording_done();
+            Ok(if is_done { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
         })?;
         for (index, error) in failures {
             let name = &chunks[index].table.shape.name;
@@ -191,10 +153,10 @@ impl Stream<'_> {
             self.out.outlet.change(event.with_context(|| format!("cannot copy {name}"))?)?;
             self.out.record(|recorder| recorder.row(name, *scn, time, row))?;
         }
-        if let Some(copy) =
-            self.out.ledger.edit(name)?.copy.as_mut().filter(|_| !table.key.is_empty())
-        {
-            copy.after = Some(last);
+        if let Some(copy) = &mut self.out.ledger.edit(name)?.copy {
+            copy.advance(last);
+        }
+        if !table.key.is_empty() {
             self.copier.patience.remove(name);
         }
         self.out.flush_if_full(true)
@@ -217,39 +179,14 @@ impl Stream<'_> {
     }
 }
 
-fn is_silent(note: &Note) -> bool {
-    note.copy.as_ref().is_some_and(|copy| copy.silent)
-}
-
 impl Chunk {
-    /// Says whether it was the table's last.
-    fn read(
-        &self,
-        session: &mut Session,
-        index: usize,
-        out: &SyncSender<(usize, Message)>,
-    ) -> Result<bool> {
+    fn read(&self, session: &mut Session, groups: &mut Groups) -> Result<()> {
         let selection = Selection::new(&self.table, |_| true);
         let query = selection.chunk(self.scn, self.after.as_deref(), self.rows)?;
-        let (mut rows, mut key, mut bytes, mut count) = (Vec::new(), Vec::new(), 0, 0_u64);
-        let send = |rows: Vec<String>, key: &[String]| {
-            out.send((index, Message::Rows(rows, key.into()))).ok().context("the run has ended")
-        };
-        let outcome = selection.read(session.link()?, &query, |values| {
+        selection.read(session.link()?, &query, |values| {
             let value = |index: &usize| values.iter().find(|(own, _)| own == index);
-            key = self.table.key.iter().filter_map(value).map(|(_, json)| json.clone()).collect();
-            rows.push(select::object(&self.table, values));
-            (bytes, count) = (bytes + rows.last().map_or(0, String::len), count + 1);
-            if bytes >= GROUP_BYTES {
-                bytes = 0;
-                send(std::mem::take(&mut rows), &key)?;
-            }
-            Ok(())
-        });
-        // Even before a fault, so that the next try begins behind them.
-        if !rows.is_empty() {
-            send(rows, &key)?;
-        }
-        outcome.map(|()| self.table.key.is_empty() || count < self.rows.into())
+            let key = self.table.key.iter().filter_map(value).map(|(_, json)| json.clone());
+            groups.push(Some(select::object(&self.table, values)), key.collect())
+        })
     }
 }

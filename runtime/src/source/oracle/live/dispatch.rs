@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::ledger::Ledger;
+use super::note::Ledger;
 use super::progress::Progress;
 use super::recorder::Recorder;
 use crate::source::Outlet;

@@ -8,7 +8,6 @@ use tracing::warn;
 
 use super::Parts;
 use super::layout;
-use super::ledger::Copy;
 use super::staged::Fetched;
 use super::stream::Stream;
 use crate::source::oracle::catalog::Defined;
@@ -16,6 +15,7 @@ use crate::source::oracle::entries::Fault;
 use crate::source::oracle::redo::ddl::{self, Alteration, Ddl};
 use crate::source::oracle::stop::stop;
 use crate::source::oracle::table::{Table, TableDefinition};
+use crate::source::snapshot::Copy;
 
 /// DDL that may change a captured table's definition.
 pub struct Statement {

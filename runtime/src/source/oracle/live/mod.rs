@@ -10,10 +10,10 @@ mod dispatch;
 mod faults;
 mod follow;
 mod layout;
-mod ledger;
 mod link;
 mod logs;
 mod miner;
+mod note;
 mod open;
 mod orphans;
 mod progress;
@@ -29,16 +29,16 @@ mod stream;
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use plugin_sdk::{Shape, TableName};
 use serde::Deserialize;
 use tracing::warn;
 
 use self::dictionary::Dictionary;
 use self::dispatch::Dispatch;
-use self::ledger::{Copy, Ledger};
 use self::link::{Session, check_incarnation};
 use self::miner::Miner;
+use self::note::Ledger;
 use self::progress::{Place, Progress};
 pub use self::record::{Recording, record};
 use self::recorder::Recorder;
@@ -51,6 +51,7 @@ use super::settings::{Settings, Start};
 use crate::START_OVER;
 use crate::event::Position;
 use crate::findings::Findings;
+use crate::source::snapshot::Copy;
 use crate::source::{Demands, Outlet, Source};
 
 pub struct Live {
@@ -129,13 +130,7 @@ impl Live {
         if self.is_first_run {
             self.begin_without_snapshot(demands)?;
         }
-        let is_unread =
-            |name: &&TableName| self.ledger.notes().get(name).is_some_and(|note| note.is_unread);
-        if let Some(name) = demands.primed.iter().find(is_unread) {
-            bail!(
-                "a transform needs all of {name}, which the first run did not read; {START_OVER}"
-            );
-        }
+        self.ledger.check_were_read(&demands.primed, |note| note.is_unread)?;
         let Self { mut parts, ledger, review, fresh, place, .. } = self;
         (parts.session.under_way, parts.miner.session.under_way) = (true, true);
         for table in

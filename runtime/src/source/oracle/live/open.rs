@@ -10,14 +10,15 @@ use plugin_sdk::{Shape, TableName};
 use super::checks::NOT_GRANTED;
 use super::dictionary::{Dictionary, Stamp};
 use super::faults::{Action, Doubt, has_code, with_remedy};
-use super::ledger::Ledger;
 use super::link::{Incarnation, Link, Session};
 use super::miner::{Miner, lost};
+use super::note::Ledger;
 use super::progress::Place;
 use super::review::{Review, newcomers};
 use super::server::{Container, Server};
 use super::sql::Sql;
 use super::{Live, Parts, coverage, layout, logs};
+use crate::event::unite;
 use crate::findings::Findings;
 use crate::source::oracle::player::Player;
 use crate::source::oracle::settings::{Settings, Start};
@@ -85,10 +86,7 @@ impl Live {
                 server.user
             )
         })?;
-        let is_left_out = |name: &&TableName| !settings.tables.takes(&name.schema, &name.table);
-        for name in ledger.notes().keys().filter(is_left_out).cloned().collect::<Vec<_>>() {
-            ledger.depart(&name);
-        }
+        ledger.keep_only(&settings.tables);
 
         let player =
             Player::new(pipeline, settings.tables.clone(), &database.header, memory.folder);
@@ -133,7 +131,7 @@ impl Live {
             present.into_iter().map(|own| (own.name(), own)).collect();
         for name in newcomers(listing, &settings.tables, &self.ledger) {
             if let Some(definition) = present.get(name) {
-                self.ledger.admit(definition.clone(), self.opened_at);
+                self.ledger.admit_defined(definition.clone(), self.opened_at);
                 self.fresh.insert(name.clone());
             }
         }
@@ -152,7 +150,7 @@ impl Live {
         let mut shapes: BTreeMap<TableName, Shape> = BTreeMap::new();
         let present = present.into_values().map(|own| Ok(Table::new(own)?.shape));
         for shape in catalog.shapes().into_iter().map(Ok).chain(present) {
-            Table::unite(&mut shapes, shape.map_err(of_server)?);
+            unite(&mut shapes, shape.map_err(of_server)?);
         }
         self.shapes = shapes.into_values().collect();
         Ok(())

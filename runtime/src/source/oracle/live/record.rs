@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use jiff::SignedDuration;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
@@ -17,7 +17,7 @@ use crate::config::{Section, Selector};
 use crate::event::Spool;
 use crate::findings::Findings;
 use crate::source::oracle::settings::{Settings, Start};
-use crate::source::{BadInput, Demands, Kind, Memory, Outlet, Source, Whole};
+use crate::source::{BadInput, Demands, Kind, Memory, ORACLE_ONLY, Outlet, Source, Whole};
 
 #[derive(clap::Args)]
 pub struct Recording {
@@ -52,7 +52,8 @@ fn duration(text: &str) -> Result<Duration, jiff::Error> {
 }
 
 pub fn record(mut section: Section, pipeline: &str, recording: &Recording) -> Result<()> {
-    let Kind::Oracle = section.take_type()?;
+    let is_oracle = matches!(section.take_type()?, Kind::Oracle);
+    ensure!(is_oracle, "{}: `record` {ORACLE_ONLY}", section.place().of("type"));
     // Any plugin may be tried on it, so every row is to be whole.
     let whole = Whole::default();
     whole.extend(vec![Selector::all(section.place())]);

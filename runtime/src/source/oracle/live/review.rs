@@ -11,7 +11,7 @@ use tracing::{info, warn};
 use super::Parts;
 use super::dictionary::Stamp;
 use super::layout;
-use super::ledger::{Ledger, Note};
+use super::note::{Ledger, Note};
 use super::stream::Stream;
 use crate::config::Selector;
 use crate::findings::Findings;
@@ -197,7 +197,7 @@ impl Stream<'_> {
                 self.out.progress.position()?,
                 self.out.outlet,
             )?;
-            self.out.ledger.admit(definition, scn);
+            self.out.ledger.admit_defined(definition, scn);
             self.rewind();
         }
         Ok(())

@@ -12,6 +12,7 @@ use crate::source::oracle::lob::check_size;
 use crate::source::oracle::redo::Literal;
 use crate::source::oracle::table::Table;
 use crate::source::oracle::value;
+use crate::source::snapshot::behind;
 
 /// The buffer of one round trip, LOBs aside.
 const ARRAY_BYTES: usize = 4 << 20;
@@ -48,14 +49,7 @@ impl<'t> Selection<'t> {
         }
         let mut condition = String::new();
         if let Some(after) = after {
-            let pairs = self.key_pairs(&mut sql, after)?;
-            let behind =
-                pairs.iter().rev().fold(String::new(), |rest, (column, value)| match &*rest {
-                    "" => format!("{column} > {value}"),
-                    // The first half lets the index be used.
-                    _ => format!("{column} >= {value} AND ({column} > {value} OR ({rest}))"),
-                });
-            condition = format!(" WHERE {behind}");
+            condition = format!(" WHERE {}", behind(&self.key_pairs(&mut sql, after)?));
         }
         let order: Vec<String> =
             self.table.shape.key.iter().map(|name| format!("T.{}", quote(name))).collect();

@@ -22,6 +22,7 @@ use crate::START_OVER;
 use crate::source::Whole;
 use crate::source::oracle::row::{Operation, Xid};
 use crate::source::oracle::stop::Undeliverable;
+use crate::source::snapshot::copy_again;
 
 /// Between passes, while changes come and while none do.
 const BUSY_PAUSE: Duration = Duration::from_millis(20);
@@ -82,7 +83,7 @@ impl<'o> Stream<'o> {
         let mut next_pass = Instant::now();
         while !self.out.is_recording_done() {
             let copied = self.copy_round()?;
-            if self.is_priming() || (copied && Instant::now() < next_pass) {
+            if self.out.ledger.is_priming() || (copied && Instant::now() < next_pass) {
                 continue;
             }
             self.out.flush()?;
@@ -101,7 +102,7 @@ impl<'o> Stream<'o> {
             };
             let is_there = self.reached.is_some_and(|scn| scn >= goal)
                 || self.out.progress.place.start > limit;
-            if is_there && !self.is_copying() {
+            if is_there && !self.out.ledger.is_copying() {
                 break;
             }
         }
@@ -222,10 +223,7 @@ impl<'o> Stream<'o> {
 /// A live source can copy one table again.
 fn with_narrower_remedy(error: Error) -> Error {
     match error.downcast_ref() {
-        Some(Undeliverable { table, cause }) => anyhow!(
-            "{cause}. To get past this change, take {table} out of `tables`, run with --once, and \
-             put it back: its targets are then emptied and it is copied again. Or {START_OVER}"
-        ),
+        Some(Undeliverable { table, cause }) => anyhow!("{cause}. {}", copy_again(table)),
         None => error,
     }
 }

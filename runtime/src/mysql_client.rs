@@ -1,0 +1,96 @@
+//! What the MySQL source and the MySQL sink both need of a server.
+
+use std::collections::HashMap;
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result};
+use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, DriverError, Opts, OptsBuilder};
+
+use crate::config::Secret;
+
+/// The sink keeps its position in this table, which the source never captures.
+pub const POSITION_TABLE: &str = "_cdc_run_position";
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const KEEPALIVE: Duration = Duration::from_secs(30);
+
+/// From the keys `url`, `user` and `password`.
+pub fn login(url: &Secret, user: Option<&str>, password: Option<&Secret>) -> Result<Opts> {
+    let given =
+        Opts::from_url(url.url(&["mysql"])?.as_str()).context("`url` is not a MySQL URL")?;
+    let login = OptsBuilder::from_opts(given.clone())
+        .user(user.or(given.user()))
+        .pass(password.map(Secret::reveal).or(given.pass()));
+    Ok(login.into())
+}
+
+/// `role` is the section of the pipeline file that `options` come from.
+pub async fn connect(options: OptsBuilder, role: &str) -> Result<Conn> {
+    let options: Opts = options
+        // The database may not exist yet.
+        .db_name(None::<String>)
+        // Else the driver would move to whichever local server has the same socket path.
+        .prefer_socket(false)
+        .tcp_keepalive(Some(KEEPALIVE))
+        .into();
+    let address = address(&options);
+    within(CONNECT_TIMEOUT, Conn::new(options)).await.with_context(|| {
+        format!("cannot connect to MySQL at {address}; check that it runs, and the {role}'s `url`")
+    })
+}
+
+/// Takes silence for a broken connection.
+pub async fn within<T>(
+    limit: Duration,
+    work: impl Future<Output = mysql_async::Result<T>>,
+) -> mysql_async::Result<T> {
+    let silence = |_| io::Error::new(io::ErrorKind::TimedOut, "it does not answer");
+    tokio::time::timeout(limit, work).await.map_err(silence)?
+}
+
+/// Tells a server from any other, by whatever address it is reached.
+pub async fn identity(connection: &mut Conn) -> mysql_async::Result<String> {
+    let names = ["hostname", "port", "server_id", "datadir"];
+    let list = names.join("', '");
+    let query = format!("SHOW VARIABLES WHERE Variable_name IN ('server_uuid', '{list}')");
+    let mut values: HashMap<String, String> = connection.query(query).await?.into_iter().collect();
+    let uuid = values.remove("server_uuid");
+    Ok(uuid.unwrap_or_else(|| names.map(|name| values.remove(name).unwrap_or_default()).join(":")))
+}
+
+pub fn quote(identifier: &str) -> String {
+    format!("`{}`", identifier.replace('`', "``"))
+}
+
+pub fn address(server: &Opts) -> String {
+    format!("{}:{}", server.ip_or_hostname(), server.tcp_port())
+}
+
+/// The server's number for a fault.
+pub fn code(error: &Error) -> Option<u16> {
+    match error.downcast_ref()? {
+        mysql_async::Error::Server(fault) => Some(fault.code),
+        _ => None,
+    }
+}
+
+/// Whether a new connection and some waiting may cure the fault.
+pub fn passes(error: &Error) -> bool {
+    match code(error) {
+        // Lock wait timeout; deadlock.
+        Some(1205 | 1213) => true,
+        // Too many connections; shutting down; killed; closed as idle.
+        Some(1040 | 1053 | 1317 | 1927 | 3169 | 4031) => true,
+        // TiDB: write conflicts, a schema change, and storage nodes that are away.
+        Some(8002 | 8022 | 8028 | 9001..=9005 | 9007) => true,
+        Some(_) => false,
+        None => matches!(
+            error.downcast_ref(),
+            Some(
+                mysql_async::Error::Io(_)
+                    | mysql_async::Error::Driver(DriverError::ConnectionClosed)
+            )
+        ),
+    }
+}

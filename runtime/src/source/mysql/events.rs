@@ -1,0 +1,78 @@
+//! Writes the envelope of events.
+
+use std::fmt::Write;
+
+use anyhow::{Result, ensure};
+use plugin_sdk::Value;
+
+use super::gtid::Gtid;
+use super::place::Location;
+use super::schema::Names;
+use crate::event::MAX_EVENT_BYTES;
+
+pub struct EventWriter {
+    /// `,"source":{"connector":…,"name":…`
+    source_json: String,
+    /// What follows the table's name, to the end of the event.
+    tail: String,
+    line: String,
+}
+
+/// What the next events come from.
+#[derive(Clone, Copy)]
+pub enum Cause<'c> {
+    Transaction { name: &'c str, gtid: Option<&'c Gtid>, millis: u64 },
+    Snapshot { millis: i64 },
+}
+
+impl EventWriter {
+    pub fn new(pipeline: &str) -> Self {
+        let name = Value::from(pipeline);
+        let source_json = format!(r#","source":{{"connector":"mysql","name":{}"#, name.json());
+        Self { source_json, tail: String::new(), line: String::new() }
+    }
+
+    pub fn set_cause(&mut self, cause: Cause, location: &Location) -> Result<()> {
+        let (name, has_gtid, millis) = match cause {
+            Cause::Transaction { name, gtid, millis } => {
+                (Some(name), gtid.is_some(), millis.into())
+            }
+            Cause::Snapshot { millis } => (None, false, i128::from(millis)),
+        };
+        let (is_snapshot, name) = (name.is_none(), Value::from(name));
+        let (name, gtid) = (name.json(), if has_gtid { name.json() } else { "null" });
+        let file = Value::from(location.file.as_str());
+        let (file, offset) = (file.json(), location.offset);
+        self.tail.clear();
+        Ok(write!(
+            self.tail,
+            r#","txId":{name},"gtid":{gtid},"file":{file},"pos":{offset},"snapshot":"{is_snapshot}","ts_ms":{millis}}},"ts_ms":{millis}}}"#
+        )?)
+    }
+
+    /// `images` appends `,"before":…,"after":…`.
+    pub fn change(
+        &mut self,
+        op: &str,
+        names: &Names,
+        images: impl FnOnce(&mut String) -> Result<()>,
+    ) -> Result<&str> {
+        self.line.clear();
+        self.line.extend(["{\"op\":\"", op, "\"", &names.routing_json]);
+        images(&mut self.line)?;
+        self.line.extend([&*self.source_json, &names.source_json, &self.tail]);
+        ensure!(
+            self.line.len() <= MAX_EVENT_BYTES,
+            "the row is larger than the 32 MiB that an event can hold"
+        );
+        Ok(&self.line)
+    }
+
+    /// A row of the snapshot, or with none a truncate.
+    pub fn whole(&mut self, names: &Names, row: Option<&str>) -> Result<&str> {
+        self.change(if row.is_some() { "r" } else { "t" }, names, |line| {
+            line.extend([r#","before":null,"after":"#, row.unwrap_or("null")]);
+            Ok(())
+        })
+    }
+}

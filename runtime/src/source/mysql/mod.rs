@@ -1,0 +1,135 @@
+//! A MySQL or MariaDB server as a source. It takes no lock, and writes nothing.
+
+mod binlog;
+mod events;
+mod gtid;
+mod link;
+mod note;
+mod open;
+mod place;
+mod schema;
+mod server;
+mod settings;
+mod shadow;
+mod sql;
+mod stream;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use plugin_sdk::{Shape, TableName};
+use serde::Deserialize;
+
+use self::events::EventWriter;
+use self::link::Link;
+use self::note::Ledger;
+use self::place::{Location, Place};
+use self::server::catalog::Description;
+use self::server::{checks, resume};
+use self::settings::{Settings, Start};
+use self::stream::Stream;
+use super::snapshot::Copy;
+use super::{Captured, Demands, Opener, Outlet, Source};
+use crate::START_OVER;
+use crate::config::Section;
+use crate::event::{Position, unite};
+use crate::findings::Findings;
+
+pub fn read(section: Section, pipeline: &str) -> Result<Opener> {
+    let (settings, writer) = (Settings::read(section)?, EventWriter::new(pipeline));
+    Ok(Box::new(move |memory, findings| {
+        Ok(Box::new(Mysql::open(settings, writer, memory, findings)?))
+    }))
+}
+
+struct Mysql {
+    link: Link,
+    writer: EventWriter,
+    ledger: Ledger,
+    /// Each captured table as the catalog had it at the opening, if it did.
+    present: BTreeMap<TableName, Option<Description>>,
+    /// Where the binlog ended after that.
+    opened_at: Location,
+    /// Where a first run begins, until `seek` says otherwise.
+    place: Place,
+    is_first_run: bool,
+}
+
+impl Source for Mysql {
+    /// A failover brings another server, so each position says for itself where it holds.
+    fn identity(&self) -> String {
+        "MySQL".into()
+    }
+
+    /// The rest of the pipeline file may already name what DDL is yet to bring.
+    fn tables(&self) -> (Vec<Shape>, bool) {
+        let present = self.present.iter();
+        let present = present.filter_map(|(name, own)| Some(own.as_ref()?.definition.shape(name)));
+        let mut shapes = BTreeMap::new();
+        self.ledger.shapes().chain(present).for_each(|shape| unite(&mut shapes, shape));
+        (shapes.into_values().collect(), true)
+    }
+
+    fn repeats(&self) -> bool {
+        false
+    }
+
+    fn seek(&mut self, position: &Position) -> Result<Vec<Shape>> {
+        let place = Place::deserialize(position);
+        self.place = place.with_context(|| format!("the position is damaged; {START_OVER}"))?;
+        self.is_first_run = false;
+        Ok(self.ledger.shapes().collect())
+    }
+
+    fn check(&mut self, findings: &mut Findings) -> Result<()> {
+        let Link { server, session, .. } = &mut self.link;
+        let request = resume::request(&self.place, server, session)?;
+        match self.link.reader(&request).and_then(|mut reader| reader.next(true)) {
+            Err(error) if checks::is_denied(&error) => {
+                checks::deny_binlog(&mut self.link.session, findings)
+            }
+            outcome => outcome.map(|_| findings.fine(format!("the binlog can be read {request}"))),
+        }
+    }
+
+    fn captured(&self) -> Option<Captured> {
+        let (server, tables) =
+            (self.link.server.identity.clone(), self.link.settings.tables.clone());
+        Some(Captured { server, tables })
+    }
+
+    fn run(mut self: Box<Self>, outlet: &mut Outlet, demands: &Demands) -> Result<()> {
+        if self.is_first_run {
+            self.begin(outlet, demands)?;
+        }
+        self.ledger.check_were_read(&demands.primed, |note| note.is_unread)?;
+        Stream::new(*self, outlet, demands.once).run()
+    }
+}
+
+impl Mysql {
+    fn begin(&mut self, outlet: &mut Outlet, demands: &Demands) -> Result<()> {
+        let start = &self.link.settings.start;
+        for (name, present) in &self.present {
+            let (note, is_primed) = (self.ledger.edit(name)?, demands.primed.contains(name));
+            let Some(Description { definition, .. }) = present else {
+                bail!("{name} was dropped a moment ago; run again")
+            };
+            if !matches!(start, Start::Snapshot) {
+                ensure!(
+                    !is_primed || !definition.key.is_empty(),
+                    "a transform needs all of {name}, which has no key, and so cannot be loaded as \
+                     of `start`. Give it a key, or set start = \"snapshot\""
+                );
+                note.copy = is_primed.then(|| Copy { silent: true, ..Copy::default() });
+                note.is_unread = !is_primed;
+            }
+            // At an earlier start it may have had other columns, which its first rows will tell.
+            if is_primed || matches!(start, Start::Snapshot | Start::Latest) {
+                outlet.new_table(&definition.shape(name))?;
+                note.definition = Some(definition.clone());
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,61 @@
+//! What is kept of each table beside the position.
+
+use std::collections::BTreeSet;
+
+use plugin_sdk::{Shape, TableName};
+use serde::{Deserialize, Serialize};
+
+use super::schema::Definition;
+use super::schema::evolve::Alteration;
+use super::shadow::Shadow;
+use crate::source::snapshot::{self, Copy, TableNote};
+
+pub type Ledger = snapshot::Ledger<Note>;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Note {
+    /// That of the latest shape that was sent, if any was.
+    pub definition: Option<Definition>,
+    /// One for each statement on the table since then.
+    pub alterations: Vec<Alteration>,
+    /// The lower-case names of dropped columns, whose values the targets still have.
+    pub gone: BTreeSet<String>,
+    pub rebuild: Rebuild,
+    /// Its key is kept as SQL literals, behind the order that they were read in.
+    pub copy: Option<Copy>,
+    /// The first run neither copied it nor loaded it into the plugins.
+    pub is_unread: bool,
+}
+
+/// What the log has shown of an online schema change.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Rebuild {
+    /// The new table's name, and what has been done to it.
+    pub shadow: Option<(String, Vec<Alteration>)>,
+    /// A tool keeps it up to date. One that is filled by hand may lack rows.
+    pub has_tool: bool,
+}
+
+impl TableNote for Note {
+    fn copy(&self) -> Option<&Copy> {
+        self.copy.as_ref()
+    }
+}
+
+impl Ledger {
+    /// Adds a table whose rows are yet to be copied.
+    pub fn admit_undefined(&mut self, name: &TableName) {
+        self.admit(name, |copy| Note { copy: Some(copy), ..Note::default() });
+    }
+
+    pub fn shapes(&self) -> impl Iterator<Item = Shape> {
+        self.notes().iter().filter_map(|(name, note)| Some(note.definition.as_ref()?.shape(name)))
+    }
+
+    /// What the table is to a captured one, unless it is captured itself.
+    pub fn shadow(&self, name: &TableName) -> Option<Shadow> {
+        let is_known = |own: &TableName| self.notes().contains_key(own);
+        let shadow = Shadow::of(name).filter(|_| !is_known(name));
+        shadow.filter(|own| is_known(&own.base) || self.departed().contains(&own.base))
+    }
+}

@@ -1,0 +1,193 @@
+//! What the server, the user and each table must be like, with the statements that make them so.
+
+use anyhow::{Error, Result};
+use mysql_async::Row;
+use plugin_sdk::TableName;
+
+use super::catalog::{Description, quote_table};
+use super::{Server, Session, field};
+use crate::findings::Findings;
+use crate::mysql_client::{self, quote};
+use crate::source::mysql::settings::Settings;
+
+/// A stop over a weekend must not outlast the log.
+const ENOUGH_SECONDS: u64 = 3 * 86_400;
+const NEEDED: [(&str, &str, &str); 3] = [
+    ("binlog_format", "ROW", "changes are logged as statements"),
+    ("binlog_row_image", "FULL", "changes do not carry whole rows"),
+    ("binlog_row_metadata", "FULL", "changes do not name their columns"),
+];
+
+/// Says whether there is a binlog of a kind that can be read at all.
+pub fn check_settings(server: &Server, findings: &mut Findings) -> bool {
+    let (version, faults) = (server.variable("version"), findings.faults().count());
+    if server.variable("binlog_row_metadata").is_empty() || version.contains("TiDB") {
+        let text = format!(
+            "the server is {version}, whose binlog does not name columns, so rows from before an \
+             ALTER TABLE could be read wrongly. Use MySQL 8.0 or later, or MariaDB 10.11; a \
+             replica of this server will do"
+        );
+        findings.fault(text, "");
+        return false;
+    }
+    if server.variable("log_bin") != "ON" {
+        let fix = "[mysqld]\nlog_bin = binlog\nbinlog_format = ROW\nbinlog_row_metadata = FULL";
+        findings.fault("the server keeps no binlog. Put this in my.cnf, and restart it:", fix);
+        return false;
+    }
+    for (name, value, harm) in NEEDED {
+        if server.variable(name) != value {
+            let text =
+                format!("{name} is {}, so {harm}. As an administrator:", server.variable(name));
+            findings.fault(text, &set(server, name, value));
+        }
+    }
+    if server.variable("binlog_order_commits") == "OFF" {
+        let text = "binlog_order_commits is OFF, so a snapshot cannot be placed in the binlog";
+        findings.fault(text, &set(server, "binlog_order_commits", "ON"));
+    }
+    if findings.faults().count() == faults {
+        findings.fine(format!("the server is {version}, and its binlog has whole rows"));
+    }
+    true
+}
+
+/// What is worth knowing, and stops nothing.
+pub fn advise(server: &Server, findings: &mut Findings) {
+    if !server.has_gtids() {
+        let text =
+            "gtid_mode is not ON, so the pipeline cannot follow a failover to another server";
+        let fix = "[mysqld]\ngtid_mode = ON\nenforce_gtid_consistency = ON";
+        findings.warning(text, fix);
+    }
+    if server.variable("sync_binlog") != "1" {
+        let text = "sync_binlog is not 1, so if the server's machine crashes, its binlog may lose \
+                    changes that its tables keep";
+        findings.warning(text, &set(server, "sync_binlog", "1"));
+    }
+    let seconds = server.variable("binlog_expire_logs_seconds").parse().unwrap_or(0);
+    let hours = seconds as f64 / 3600.0;
+    match seconds {
+        _ if seconds == 0 || server.variable("binlog_expire_logs_auto_purge") == "OFF" => {
+            findings.fine("the server itself purges no binlog");
+        }
+        ENOUGH_SECONDS.. => {
+            findings.fine(format!("the binlog is kept for {:.0} days", hours / 24.0))
+        }
+        _ => findings.warning(
+            format!("the binlog is kept for {hours:.1} hours; a longer stop needs a new snapshot"),
+            &set(server, "binlog_expire_logs_seconds", "604800"),
+        ),
+    }
+}
+
+/// Says whether the user may ask about the binlog.
+pub fn check_coverage(
+    server: &Server,
+    session: &mut Session,
+    findings: &mut Findings,
+) -> Result<bool> {
+    let status = match session.row::<Row>(server.show_status()) {
+        Err(error) if is_denied(&error) => return deny_binlog(session, findings).map(|()| false),
+        status => status?,
+    };
+    for (column, option) in
+        [("Binlog_Do_DB", "binlog-do-db"), ("Binlog_Ignore_DB", "binlog-ignore-db")]
+    {
+        let schemas: String = field(&status, column)?;
+        if !schemas.is_empty() {
+            let text = format!(
+                "the server has {option} = {schemas}, which keeps changes out of the binlog, and \
+                 DDL by the schema that its session was in. Take it out of my.cnf, and restart"
+            );
+            findings.fault(text, "");
+        }
+    }
+    if ["log_replica_updates", "log_slave_updates"].iter().all(|own| server.variable(own) != "ON") {
+        let is_renamed = !server.is_mariadb && server.release >= (8, 2);
+        let query = match server.is_mariadb {
+            true => "SHOW ALL SLAVES STATUS",
+            false if is_renamed => "SHOW REPLICA STATUS",
+            false => "SHOW SLAVE STATUS",
+        };
+        let fix = "[mysqld]\nlog_slave_updates = ON";
+        match session.rows::<Row>(query) {
+            Ok(sources) if sources.is_empty() => {}
+            Ok(_) => {
+                findings.fault("the server is a replica, and does not log what it applies", fix)
+            }
+            Err(error) if is_denied(&error) => {
+                let fix = grant(session, "SLAVE MONITOR", "*.*")?;
+                findings.fault("the user cannot tell whether the server is a replica", &fix);
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(true)
+}
+
+pub fn is_denied(error: &Error) -> bool {
+    matches!(mysql_client::code(error), Some(1044 | 1045 | 1142 | 1143 | 1227))
+}
+
+pub fn deny_binlog(session: &mut Session, findings: &mut Findings) -> Result<()> {
+    let fix = grant(session, "REPLICATION SLAVE, REPLICATION CLIENT", "*.*")?;
+    findings.fault("the user may not read the binlog", &fix);
+    Ok(())
+}
+
+pub fn deny_table(name: &TableName, session: &mut Session, findings: &mut Findings) -> Result<()> {
+    let fix = grant(session, "SELECT", &quote_table(name))?;
+    findings.fault(format!("the user may not read all of {name}"), &fix);
+    Ok(())
+}
+
+pub fn check_table(
+    (name, description): (&TableName, &Description),
+    (server, settings): (&Server, &Settings),
+    findings: &mut Findings,
+) {
+    let (table, leave_out) = (quote_table(name), format!("add \"!{name}\" to `tables`"));
+    if description.engine != "InnoDB" {
+        let text = format!(
+            "{name} is a {} table, which cannot be read without a lock. Convert it, or {leave_out}",
+            description.engine
+        );
+        findings.fault(text, &format!("ALTER TABLE {table} ENGINE = InnoDB;"));
+    }
+    if description.is_versioned {
+        let text = format!("{name} is system-versioned, and logs its history as rows; {leave_out}");
+        findings.fault(text, "");
+    }
+    for (key, clause) in description.cascades.iter().filter(|_| server.hides_cascades()) {
+        let cause =
+            format!("the foreign key {key} cascades, and what it does to {name} is not logged");
+        if settings.allow_cascades.takes(&name.schema, &name.table) {
+            findings.warning(format!("{cause}; the targets will miss it"), "");
+            continue;
+        }
+        findings.fault(
+            format!(
+                "{cause}. If its parent's rows are never deleted or given another key, set \
+                 allow_cascades = [\"{name}\"]. Else let the application change the children:"
+            ),
+            &format!(
+                "ALTER TABLE {table} DROP FOREIGN KEY {};\nALTER TABLE {table} ADD {clause};",
+                quote(key)
+            ),
+        );
+    }
+}
+
+fn set(server: &Server, name: &str, value: &str) -> String {
+    match server.is_mariadb {
+        true => format!("SET GLOBAL {name} = {value}; -- and in my.cnf"),
+        false => format!("SET PERSIST {name} = {value};"),
+    }
+}
+
+fn grant(session: &mut Session, privileges: &str, object: &str) -> Result<String> {
+    let account: String = session.row("SELECT CURRENT_USER()")?;
+    let (user, host) = account.rsplit_once('@').unwrap_or((&account, "%"));
+    Ok(format!("GRANT {privileges} ON {object} TO {}@{};", quote(user), quote(host)))
+}

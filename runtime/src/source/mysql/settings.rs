@@ -1,0 +1,128 @@
+//! The `[source]` section for MySQL.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use jiff::SignedDuration;
+use mysql_async::Opts;
+use plugin_sdk::TableName;
+use serde::Deserialize;
+
+use super::gtid::GtidSet;
+use super::place::Location;
+use crate::config::{Place, Secret, Section, Selector};
+use crate::mysql_client::{self, POSITION_TABLE};
+use crate::source::keys::{read_timeout, require_tables};
+use crate::source::snapshot::Limits;
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+const SERVER_SCHEMAS: [&str; 4] = ["information_schema", "mysql", "performance_schema", "sys"];
+const STARTS: &str = "`start` is \"snapshot\", \"latest\", { gtid = \"…\" } or \
+    { file = \"binlog.000003\", position = 157 }";
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Keys {
+    url: Secret,
+    user: Option<String>,
+    password: Option<Secret>,
+    start: Option<toml::Value>,
+    timeout: Option<SignedDuration>,
+    chunk_rows: Option<u32>,
+    copy_connections: Option<u8>,
+    #[serde(default)]
+    allow_cascades: Vec<String>,
+    #[serde(default)]
+    allow_statements: Vec<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct StartKeys {
+    #[serde(alias = "gtids", alias = "gtid_set")]
+    gtid: Option<String>,
+    file: Option<String>,
+    #[serde(alias = "pos")]
+    position: Option<u32>,
+}
+
+pub enum Start {
+    Snapshot,
+    Latest,
+    After(GtidSet),
+    At(Location),
+}
+
+#[derive(Clone)]
+pub struct Login {
+    pub options: Opts,
+    /// How long the server may be silent.
+    pub timeout: Duration,
+}
+
+pub struct Settings {
+    pub login: Login,
+    pub tables: Selector,
+    pub start: Start,
+    pub copy: Limits,
+    pub allow_cascades: Allowance,
+    pub allow_statements: Allowance,
+}
+
+/// Table patterns, of which there may be none.
+pub struct Allowance(Option<Selector>);
+
+impl Settings {
+    pub fn read(mut section: Section) -> Result<Self> {
+        let place = section.place().clone();
+        section.expand_variables(|_| true)?;
+        let tables = Selector::take_from(&mut section)?;
+        let keys: Keys = section.read()?;
+        require_tables(&tables, &place)?;
+        let options = mysql_client::login(&keys.url, keys.user.as_deref(), keys.password.as_ref());
+        let options = options.map_err(|error| place.blame(error))?;
+        let start = keys.start.map_or(Ok(Start::Snapshot), read_start);
+        Ok(Self {
+            login: Login { options, timeout: read_timeout(keys.timeout, TIMEOUT, &place)? },
+            tables,
+            start: start.with_context(|| format!("{}: {STARTS}", place.of("start")))?,
+            copy: Limits::new(keys.chunk_rows, keys.copy_connections, &place)?,
+            allow_cascades: Allowance::new(&keys.allow_cascades, &place)?,
+            allow_statements: Allowance::new(&keys.allow_statements, &place)?,
+        })
+    }
+}
+
+pub fn can_be_captured(name: &TableName) -> bool {
+    !SERVER_SCHEMAS.contains(&&*name.schema) && !name.table.eq_ignore_ascii_case(POSITION_TABLE)
+}
+
+impl Allowance {
+    fn new(patterns: &[String], place: &Place) -> Result<Self> {
+        let patterns: Vec<&str> = patterns.iter().map(String::as_str).collect();
+        (!patterns.is_empty()).then(|| Selector::new(&patterns, place)).transpose().map(Self)
+    }
+
+    pub fn takes(&self, schema: &str, table: &str) -> bool {
+        self.0.as_ref().is_some_and(|selector| selector.takes(schema, table))
+    }
+}
+
+fn read_start(value: toml::Value) -> Result<Start> {
+    let keys = match value.as_str().map(str::trim) {
+        Some("snapshot") => return Ok(Start::Snapshot),
+        Some("latest") => return Ok(Start::Latest),
+        // Most likely a variable that is not set, where the empty set would mean the whole log.
+        Some("") => bail!("it is empty"),
+        Some(text) => return text.parse().map(Start::After),
+        None => value.try_into().map_err(|error| anyhow::anyhow!("{}", error.message()))?,
+    };
+    match keys {
+        StartKeys { gtid: Some(set), file: None, position: None } => set.parse().map(Start::After),
+        StartKeys { gtid: None, file: Some(file), position: Some(offset) } => {
+            ensure!(u64::from(offset) >= Location::START, "a file's first position is 4");
+            Ok(Start::At(Location::new(file.trim(), offset.into())))
+        }
+        _ => bail!("it has other keys"),
+    }
+}

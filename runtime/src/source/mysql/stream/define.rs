@@ -1,0 +1,183 @@
+//! Keeps each table's shape, and its targets' rows, in step with its definition.
+
+use std::rc::Rc;
+
+use anyhow::{Result, ensure};
+use plugin_sdk::TableName;
+use tracing::info;
+
+use super::Stream;
+use super::deliver::undeliverable;
+use super::looks::look_up;
+use crate::source::mysql::binlog::{Layout, TableMap};
+use crate::source::mysql::place::Location;
+use crate::source::mysql::schema::evolve::{Alteration, Effect, Verdict, judge};
+use crate::source::mysql::schema::{Definition, Kind, Names, Table};
+use crate::source::snapshot::Copy;
+
+/// The first column of a MariaDB sequence, which logs rows as a table does.
+const SEQUENCE: &str = "next_not_cached_value";
+const SURPRISES: u32 = 3;
+
+impl Stream<'_> {
+    /// None for a table that is left out.
+    pub(super) fn layout(&mut self, map: &TableMap, at: &Location) -> Result<Option<Rc<Layout>>> {
+        if let Some(layout) = self.layouts.get(map.contents) {
+            return Ok(layout.clone());
+        }
+        let layout = self.new_layout(map, at)?.map(Rc::new);
+        self.layouts.insert(map.contents.into(), layout.clone());
+        Ok(layout)
+    }
+
+    fn new_layout(&mut self, map: &TableMap, at: &Location) -> Result<Option<Layout>> {
+        let name = self.link.server.table(&map.name.schema, &map.name.table);
+        if !self.takes(&name) {
+            return Ok(None);
+        }
+        let defined = map.define(&mut self.link.charsets());
+        let (mut definition, sizes) = defined.map_err(|error| undeliverable(error, &name, at))?;
+        if self.link.server.is_mariadb && definition.column(SEQUENCE).is_some() {
+            return Ok(None);
+        }
+        if !self.out.ledger.notes().contains_key(&name) {
+            self.admit(&name);
+        }
+        self.complete(&name, &mut definition)?;
+        let table = Table::new(name.clone(), definition.clone(), &mut self.link.charsets())?;
+        self.define(&name, definition)?;
+        Ok(Some(Layout { table, sizes }))
+    }
+
+    /// Adds what a table map does not tell.
+    fn complete(&mut self, name: &TableName, logged: &mut Definition) -> Result<()> {
+        let Some(note) = self.out.ledger.notes().get(name) else { return Ok(()) };
+        let changes = || note.alterations.iter().flat_map(|alteration| &alteration.changed);
+        logged.counter = (note.definition.as_ref().and_then(|known| known.counter.clone()))
+            .filter(|counter| changes().all(|own| own.counts || own.from != *counter));
+
+        let binary = [Kind::Uuid.as_logged(), Kind::Inet4.as_logged()];
+        let may_be_spelt = logged.columns.iter().any(|column| binary.contains(&column.kind));
+        if !self.link.server.is_mariadb || !may_be_spelt {
+            return Ok(());
+        }
+        let is_known = note.definition.is_some() && note.alterations.is_empty();
+        let present = if is_known { None } else { look_up(&mut self.link, name)? };
+        let hints = present.iter().map(|own| &own.definition).chain(&note.definition);
+        for column in &mut logged.columns {
+            let mut namesakes = hints.clone().filter_map(|hint| hint.column(&column.name));
+            if let Some(namesake) = namesakes.find(|own| own.kind.as_logged() == column.kind) {
+                column.kind = namesake.kind.clone();
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes the definition that the table has at the position.
+    pub(super) fn define(&mut self, name: &TableName, new: Definition) -> Result<()> {
+        let Some(note) = self.out.ledger.notes().get(name) else { return Ok(()) };
+        let mut shape = new.shape(name);
+        let Some(old) = note.definition.clone() else {
+            self.out.ledger.edit(name)?.definition = Some(new);
+            return self.out.outlet.new_table(&shape);
+        };
+        let is_surprise = note.alterations.is_empty();
+        if is_surprise && old.is_like(&new) {
+            if new.counter != old.counter {
+                self.out.ledger.edit(name)?.definition = Some(new);
+            }
+            return Ok(());
+        }
+        let Verdict { effect, renamed } = judge(&old, &new, &note.alterations, &note.gone);
+        if is_surprise {
+            self.note_surprise(name)?;
+        }
+        if shape != old.shape(name) {
+            for column in &mut shape.columns {
+                column.renamed_from = renamed.get(&column.name).cloned();
+            }
+            self.out.drain()?;
+            self.out.outlet.altered_table(&shape, serde_json::to_value(&self.out.place)?)?;
+        }
+        self.layouts.clear();
+        let note = self.out.ledger.edit(name)?;
+        let dropped = old.columns.iter().filter(|own| renamed.values().all(|old| *old != own.name));
+        note.gone.extend(dropped.map(|column| column.name.to_lowercase()));
+        new.columns.iter().for_each(|column| _ = note.gone.remove(&column.name.to_lowercase()));
+        (note.definition, note.alterations) = (Some(new), Vec::new());
+        match effect {
+            Effect::None => {}
+            Effect::Fill => {
+                info!("DDL has given the rows of {name} new values, so it will be copied again");
+                note.copy.get_or_insert_default().after = None;
+            }
+            Effect::Replace => self.start_afresh(name)?,
+        }
+        Ok(())
+    }
+
+    fn note_surprise(&mut self, name: &TableName) -> Result<()> {
+        let count = self.surprises.entry(name.clone()).or_default();
+        *count += 1;
+        ensure!(
+            *count <= SURPRISES,
+            "the columns of {name} keep changing with no DDL in the binlog. If that is done under \
+             sql_log_bin = 0, run again; else leave the table out, and report this with its \
+             CREATE TABLE"
+        );
+        self.looks.want(name);
+        Ok(())
+    }
+
+    /// Notes a statement that may have changed the table's definition.
+    pub(super) fn alter(&mut self, name: &TableName, alteration: Alteration) -> Result<()> {
+        let note = self.out.ledger.edit(name)?;
+        note.alterations.extend(note.definition.is_some().then_some(alteration));
+        self.unsettle(name);
+        Ok(())
+    }
+
+    /// For a table whose rows have come, gone or changed with no events.
+    pub(super) fn replace(&mut self, name: &TableName) -> Result<()> {
+        self.alter(name, Alteration::default())?;
+        self.start_afresh(name)
+    }
+
+    fn start_afresh(&mut self, name: &TableName) -> Result<()> {
+        let was_emptied = self.empty(name)?;
+        let copy = self.out.ledger.edit(name)?.copy.get_or_insert_default();
+        if was_emptied {
+            info!(
+                "the rows of {name} have changed with no events; it is emptied, and copied again"
+            );
+            *copy = Copy::default();
+        }
+        Ok(())
+    }
+
+    /// Sends a truncate, and says whether it did. With no shape, no row has been sent either.
+    pub(super) fn empty(&mut self, name: &TableName) -> Result<bool> {
+        let note = self.out.ledger.edit(name)?;
+        let Some(definition) = &note.definition else { return Ok(false) };
+        self.out.outlet.change(self.writer.whole(&Names::new(name, &definition.key)?, None)?)?;
+        note.gone.clear();
+        Ok(true)
+    }
+
+    pub(super) fn admit(&mut self, name: &TableName) {
+        info!("{name} is new");
+        self.out.ledger.admit_undefined(name);
+        self.unsettle(name);
+    }
+
+    /// The backlog must not outlive the table's shape, so its rows must be checkpointed already.
+    pub(super) fn depart(&mut self, name: &TableName) {
+        self.out.ledger.depart(name);
+        self.unsettle(name);
+    }
+
+    fn unsettle(&mut self, name: &TableName) {
+        self.looks.want(name);
+        self.layouts.clear();
+    }
+}

@@ -1,0 +1,227 @@
+//! Follows the statements in the binlog.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, bail};
+use plugin_sdk::TableName;
+use tracing::warn;
+
+use super::Stream;
+use crate::source::mysql::binlog::Query;
+use crate::source::mysql::note::Rebuild;
+use crate::source::mysql::place::Location;
+use crate::source::mysql::schema::evolve::Alteration;
+use crate::source::mysql::settings::can_be_captured;
+use crate::source::mysql::shadow::{Role, Shadow};
+use crate::source::mysql::sql::{Context, Statement};
+
+impl Stream<'_> {
+    pub(super) fn read_statement(&mut self, query: &Query) -> Result<Statement> {
+        let mut charsets = self.link.charsets();
+        let charset = match query.collation.filter(|_| !query.text.is_ascii()) {
+            Some(collation) => charsets.server.charset(collation)?,
+            None => "utf8mb4",
+        };
+        let text = charsets.get(charset)?.decode_statement(&query.text);
+        let (&Query { schema, sql_mode, .. }, folds) = (query, self.link.server.folds_names());
+        Ok(Statement::parse(&text, Context { schema, sql_mode, folds }))
+    }
+
+    /// Whether a table of this name is to be captured.
+    pub(super) fn takes(&self, name: &TableName) -> bool {
+        can_be_captured(name)
+            && self.link.settings.tables.has(name)
+            && self.out.ledger.shadow(name).is_none()
+    }
+
+    fn has(&self, name: &TableName) -> bool {
+        self.out.ledger.notes().contains_key(name)
+    }
+
+    /// No batch ends once a note has changed, so a statement is followed whole or not at all.
+    pub(super) fn follow(&mut self, statement: Statement) -> Result<()> {
+        match statement {
+            Statement::Harmless | Statement::Write { .. } => {}
+            Statement::Create { table, logs_all_rows, may_exist } => {
+                self.create(&table, logs_all_rows, may_exist)?;
+            }
+            Statement::Alter {
+                table,
+                mut alteration,
+                adds_unique,
+                cascades,
+                new_name,
+                partner,
+            } => {
+                if new_name.is_some() && self.has(&table) {
+                    self.out.drain()?;
+                }
+                // Rows may go by it before the catalog shows it, and the run stops.
+                alteration.replaces_rows |= cascades
+                    && self.link.server.hides_cascades()
+                    && !self.link.settings.allow_cascades.takes(&table.schema, &table.table);
+                self.alter_any(&table, alteration, adds_unique)?;
+                partner.iter().try_for_each(|partner| self.fill(partner))?;
+                new_name.into_iter().try_for_each(|new| self.rename(&[(table.clone(), new)]))?;
+            }
+            Statement::Mirror(table) if self.has(&table) => {
+                self.out.ledger.edit(&table)?.rebuild.has_tool = true;
+            }
+            Statement::Truncate(table) if self.has(&table) => {
+                self.alter(&table, Alteration::default())?;
+                if self.empty(&table)? {
+                    self.out.ledger.edit(&table)?.copy = None;
+                }
+            }
+            Statement::Mirror(_) | Statement::Truncate(_) => {}
+            Statement::Rename(pairs) => {
+                if pairs.iter().any(|(old, _)| self.has(old)) {
+                    self.out.drain()?;
+                }
+                self.rename(&pairs)?;
+            }
+            Statement::Drop(tables) => self.drop_tables(&tables)?,
+            Statement::DropSchema(schema) => {
+                let tables = self.out.ledger.notes().keys().filter(|name| name.schema == schema);
+                self.drop_tables(&tables.cloned().collect::<Vec<_>>())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn create(&mut self, table: &TableName, logs_all_rows: bool, may_exist: bool) -> Result<()> {
+        if let Some((rebuild, role)) = self.rebuild_with(table)? {
+            match role {
+                Role::New => rebuild.shadow = Some((table.table.clone(), Vec::new())),
+                Role::Notes => rebuild.has_tool = true,
+                Role::Old => {}
+            }
+        } else if let Some(note) = self.out.ledger.notes().get(table) {
+            // The catalog may have shown it before the stream came this far.
+            match may_exist || (logs_all_rows && note.definition.is_none()) {
+                true => self.looks.want(table),
+                false => self.replace(table)?,
+            }
+        } else if self.takes(table) {
+            self.admit(table);
+            self.out.ledger.edit(table)?.copy.take_if(|copy| logs_all_rows && !copy.empties);
+        }
+        Ok(())
+    }
+
+    fn alter_any(
+        &mut self,
+        table: &TableName,
+        mut alteration: Alteration,
+        adds_unique: bool,
+    ) -> Result<()> {
+        if let Some((Rebuild { shadow: Some((_, alterations)), .. }, Role::New)) =
+            self.rebuild_with(table)?
+        {
+            // The tools copy rows with INSERT IGNORE.
+            alteration.is_strict = false;
+            alteration.replaces_rows |= adds_unique;
+            alterations.push(alteration);
+        } else if self.has(table) {
+            self.alter_captured(table, vec![alteration])?;
+        }
+        Ok(())
+    }
+
+    fn alter_captured(&mut self, table: &TableName, alterations: Vec<Alteration>) -> Result<()> {
+        let replaces_rows = alterations.iter().any(|own| own.replaces_rows);
+        alterations.into_iter().try_for_each(|own| self.alter(table, own))?;
+        if replaces_rows { self.replace(table) } else { self.alter(table, Alteration::default()) }
+    }
+
+    /// For a name that now stands for other rows.
+    fn fill(&mut self, table: &TableName) -> Result<()> {
+        if self.has(table) {
+            self.replace(table)?;
+        } else if self.takes(table) {
+            self.admit(table);
+        }
+        Ok(())
+    }
+
+    fn rename(&mut self, pairs: &[(TableName, TableName)]) -> Result<()> {
+        // For each name in the statement, the table that has it at the end.
+        let mut holders = BTreeMap::new();
+        for (old, new) in pairs {
+            let holder = holders.insert(old, None).unwrap_or(Some(old));
+            holders.insert(new, holder);
+        }
+        for (name, holder) in holders {
+            match holder {
+                Some(holder) if holder == name => {}
+                Some(holder) if self.has(name) => {
+                    let rebuild = std::mem::take(&mut self.out.ledger.edit(name)?.rebuild);
+                    match rebuild
+                        .shadow
+                        .filter(|_| rebuild.has_tool && holder.schema == name.schema)
+                    {
+                        Some((shadow, done)) if shadow == holder.table => {
+                            self.alter_captured(name, done)?
+                        }
+                        _ => self.replace(name)?,
+                    }
+                }
+                Some(_) => self.fill(name)?,
+                None if self.has(name) => {
+                    warn!("{name} was renamed; its targets keep their rows");
+                    self.depart(name);
+                }
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn drop_tables(&mut self, tables: &[TableName]) -> Result<()> {
+        if tables.iter().any(|table| self.has(table)) {
+            self.out.drain()?;
+        }
+        for table in tables {
+            if let Some((rebuild, Role::New)) = self.rebuild_with(table)? {
+                *rebuild = Rebuild::default();
+            } else if self.has(table) {
+                warn!("{table} was dropped; its targets keep their rows");
+                self.depart(table);
+            }
+        }
+        Ok(())
+    }
+
+    fn rebuild_with(&mut self, table: &TableName) -> Result<Option<(&mut Rebuild, Role)>> {
+        let Some(Shadow { base, role }) =
+            self.out.ledger.shadow(table).filter(|own| self.has(&own.base))
+        else {
+            return Ok(None);
+        };
+        Ok(Some((&mut self.out.ledger.edit(&base)?.rebuild, role)))
+    }
+
+    /// The captured tables that a statement in place of row events has changed. It stops the run
+    /// unless it is allowed, as a trigger may have changed any table of its schema.
+    pub(super) fn written_to(
+        &self,
+        table: Option<TableName>,
+        schemas: Vec<String>,
+        at: &Location,
+    ) -> Result<Vec<TableName>> {
+        let captured = self.out.ledger.notes().keys().filter(|name| schemas.contains(&name.schema));
+        let target = table.as_ref().map_or("*", |own| &own.table);
+        let allowed = &self.link.settings.allow_statements;
+        if let Some(TableName { schema, .. }) =
+            captured.clone().find(|own| !allowed.takes(&own.schema, target))
+        {
+            bail!(
+                "binlog {at}: a change to {schema}.{target} was logged as a statement, so its rows \
+                 are not known. Set binlog_format to ROW in the client that made it. To get past \
+                 it, set allow_statements = [\"{schema}.{target}\"]: a captured table among those \
+                 is then emptied and copied again, and what a trigger did to others is missed"
+            );
+        }
+        Ok(captured.filter(|name| table.as_ref().is_none_or(|own| own == *name)).cloned().collect())
+    }
+}

@@ -1,0 +1,56 @@
+//! What is kept of each table beside the position: its layout, and how far its copy has got.
+
+use plugin_sdk::TableName;
+use serde::{Deserialize, Serialize};
+
+use crate::source::oracle::catalog::Past;
+use crate::source::oracle::table::TableDefinition;
+use crate::source::snapshot::{self, Copy, TableNote};
+
+pub type Ledger = snapshot::Ledger<Note>;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Note {
+    /// As of the position.
+    pub definition: TableDefinition,
+    pub past: Past,
+    /// The first definition was read after this SCN, so it holds all earlier DDL.
+    pub known_at: u64,
+    /// Its partitions were known up to this SCN.
+    pub partitions_at: u64,
+    /// Only later commits count; with none, no commit does yet.
+    pub cut: Option<u64>,
+    /// Its key is kept as JSON.
+    pub copy: Option<Copy>,
+    /// Up to this SCN an update may find no row in the targets, so it must carry its LOBs.
+    pub whole_until: u64,
+    /// The first run neither copied it nor loaded it into the plugins.
+    pub is_unread: bool,
+}
+
+impl TableNote for Note {
+    fn copy(&self) -> Option<&Copy> {
+        self.copy.as_ref()
+    }
+}
+
+impl Ledger {
+    /// Whether a commit at `scn` lies behind the table's cut.
+    pub fn counts(&self, name: &TableName, scn: u64) -> bool {
+        self.notes().get(name).and_then(|note| note.cut).is_some_and(|cut| scn > cut)
+    }
+
+    /// Adds a table whose rows are yet to be copied.
+    pub fn admit_defined(&mut self, definition: TableDefinition, known_at: u64) {
+        self.admit(&definition.name(), |copy| Note {
+            definition,
+            past: Past::default(),
+            known_at,
+            partitions_at: known_at,
+            cut: None,
+            copy: Some(copy),
+            whole_until: 0,
+            is_unread: false,
+        });
+    }
+}

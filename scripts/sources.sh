@@ -1,0 +1,64 @@
+# shellcheck shell=bash
+# The servers that the MySQL source's tests start for themselves. Each is a folder with a program
+# `server` and an empty database `data`.
+
+# Exports CDC_TEST_SOURCES.
+use_sources() {
+    export CDC_TEST_SOURCES=$TOOLS/sources
+    install_packages servers "${SERVER_PACKAGES[@]}"
+    install_packages mysql-8.0 mysql-server=8.0.33
+    install_packages mysql-9 mysql-server=9.6
+    prepare_source mysql-8.0 initialize_mysql "$TOOLS/mysql-8.0"
+    prepare_source mysql-8.4 initialize_mysql "$PROGRAMS"
+    prepare_source mysql-9 initialize_mysql "$TOOLS/mysql-9"
+    prepare_source mariadb initialize_mariadb
+}
+
+# prepare_source NAME COMMAND…: the command runs in the source's folder.
+prepare_source() {
+    local folder=$CDC_TEST_SOURCES/$1
+    [[ -f $folder/.ready ]] && return
+    say "Preparing $1 in $folder"
+    rm -rf "$folder" && mkdir -p "$folder"
+    (cd "$folder" && "${@:2}" >log 2>&1) || { tail -30 "$folder/log" >&2 && fail "$1 cannot be set up"; }
+    touch "$folder/.ready"
+}
+
+# write_server PROGRAM LIBRARIES OPTION…
+write_server() {
+    {
+        echo '#!/usr/bin/env bash'
+        printf 'LD_LIBRARY_PATH=%q exec' "$2"
+        printf ' %q' "$1" --no-defaults --user="$(id -un)" "${@:3}"
+        echo ' "$@"'
+    } >server && chmod +x server
+}
+
+initialize_mysql() {
+    write_server "$1/bin/mysqld" "" --mysqlx=OFF --innodb-redo-log-capacity=16M &&
+        ./server --datadir="$PWD/data" --initialize-insecure --skip-log-bin &&
+        rm data/auto.cnf
+}
+
+# conda-forge has no MariaDB server. Debian's is unpacked here, and nothing is installed.
+initialize_mariadb() {
+    local base libraries=""
+    if command -v mariadbd; then
+        base=$(dirname "$(dirname "$(realpath "$(command -v mariadbd)")")")
+    else
+        command -v apt-get || fail "install MariaDB 10.11 or later, so that mariadbd is on the PATH"
+        local apt=(apt-get -o Dir::State::Lists="$PWD/apt" -o Dir::Cache="$PWD/apt" -o Debug::NoLocking=1)
+        mkdir -p apt/partial apt/archives/partial
+        "${apt[@]}" update &&
+            "${apt[@]}" install --yes --download-only --reinstall --no-install-recommends \
+                mariadb-server-core mariadb-client-core &&
+            find apt/archives -name '*.deb' -exec dpkg-deb --extract {} . ';' || return
+        rm -rf apt
+        base=$PWD/usr libraries=$(find "$PWD" -type d -name '*-linux-gnu' | paste -sd:)
+    fi
+    write_server "$(find "$base"/*bin -name mariadbd | head -1)" "$libraries" --basedir="$base" \
+        --innodb-log-file-size=16M &&
+        LD_LIBRARY_PATH=$libraries "$base/bin/mariadb-install-db" --no-defaults --basedir="$base" \
+            --datadir="$PWD/data" --innodb-log-file-size=16M --force --skip-test-db \
+            --auth-root-authentication-method=normal
+}

@@ -35,8 +35,8 @@ use_servers() {
     ELASTICSEARCH_URL=http://$(head -1 "$SERVERS/opensearch/logs/http.ports")
     await opensearch search "/_cluster/health?wait_for_status=yellow" || give_up opensearch
     # The tests have names of their own, so that they never meet a server meant for real work.
-    export CDC_TEST_MYSQL=${MYSQL_URL%/shop} CDC_TEST_ELASTICSEARCH=$ELASTICSEARCH_URL
-    for name in MYSQL_URL ELASTICSEARCH_URL CDC_STATE CDC_TEST_MYSQL CDC_TEST_ELASTICSEARCH; do
+    export CDC_TEST_MYSQL=$SOURCE_URL CDC_TEST_ELASTICSEARCH=$ELASTICSEARCH_URL
+    for name in {SOURCE,MYSQL,ELASTICSEARCH}_URL CDC_STATE CDC_TEST_{MYSQL,ELASTICSEARCH,SOURCES}; do
         echo "export $name=${!name}"
     done >"$SERVERS/env"
 }
@@ -70,9 +70,10 @@ start_mysql() {
     for _ in 1 2 3 4 5; do
         port=$((20000 + RANDOM % 12000))
         launch mysql "${mysqld[@]}" --bind-address=127.0.0.1 --port=$port --mysqlx=OFF \
-            --socket="$SERVERS/mysql.sock" --innodb-buffer-pool-size=512M
+            --socket="$SERVERS/mysql.sock" --innodb-buffer-pool-size=512M \
+            --binlog-row-metadata=FULL --gtid-mode=ON --enforce-gtid-consistency=ON
         if await mysql sql --execute "DO 1"; then
-            export MYSQL_URL=mysql://root@127.0.0.1:$port/shop
+            export SOURCE_URL=mysql://root@127.0.0.1:$port MYSQL_URL=mysql://root@127.0.0.1:$port/shop
             return
         fi
         is_running mysql && break

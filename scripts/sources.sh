@@ -2,9 +2,9 @@
 # The servers that the MySQL source's tests start for themselves. Each is a folder with a program
 # `server` and an empty database `data`.
 
-# Exports CDC_TEST_SOURCES.
+export CDC_TEST_SOURCES=$TOOLS/sources
+
 use_sources() {
-    export CDC_TEST_SOURCES=$TOOLS/sources
     install_packages servers "${SERVER_PACKAGES[@]}"
     install_packages mysql-8.0 mysql-server=8.0.33
     install_packages mysql-9 mysql-server=9.6

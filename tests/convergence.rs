@@ -9,7 +9,7 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 
 use crate::examples::orders;
-use crate::support::{Capture, Mysql, Redo, Search, Table};
+use crate::support::{Capture, Mysql, Redo, Search, Table, seed};
 
 const CHANGES: usize = 100_000;
 const ORDER_IDS: u32 = 20_000;
@@ -239,11 +239,6 @@ fn assert_same<T: PartialEq + std::fmt::Debug>(found: &[T], expected: impl IntoI
         assert_eq!(found.next(), Some(&row));
     }
     assert_eq!(found.next(), None);
-}
-
-/// `CDC_TEST_SEED` tries other histories.
-fn seed(default: u64) -> u64 {
-    std::env::var("CDC_TEST_SEED").map_or(default, |seed| seed.parse().unwrap())
 }
 
 #[test]

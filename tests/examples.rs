@@ -4,7 +4,7 @@ use std::fs;
 
 use oracle_double::Flavor;
 
-use crate::support::{Capture, Job, Mysql, Oracle, Search, in_repository};
+use crate::support::{Capture, Job, Mysql, Oracle, Release, Search, Source, in_repository};
 
 const ORDERS: [&str; 3] = [
     "10001|2026-03-01 10:08:22.000|corner bakery|50.50000|102|0",
@@ -23,7 +23,11 @@ pub fn example(name: &str) -> Job {
 
 /// The orders example, with the test's own targets.
 pub fn orders(mysql: &Mysql, search: &Search) -> Job {
-    let job = example("orders").set("MYSQL_URL", &mysql.url).set("ELASTICSEARCH_URL", &search.url);
+    into_both(example("orders"), mysql, search)
+}
+
+fn into_both(job: Job, mysql: &Mysql, search: &Search) -> Job {
+    let job = job.set("MYSQL_URL", &mysql.url).set("ELASTICSEARCH_URL", &search.url);
     let kind = "type = \"elasticsearch\"\n";
     job.edit(kind, &format!("{kind}index = \"{}{{table}}\"\n", search.prefix));
     job
@@ -35,13 +39,13 @@ pub fn sample() -> Capture {
 }
 
 #[test]
-fn every_example_prints_with_no_server_and_no_variable() {
+fn every_oracle_example_prints_with_no_server_and_no_variable() {
     let paths =
         fs::read_dir(in_repository("pipelines")).unwrap().map(|entry| entry.unwrap().path());
-    let files: Vec<_> = paths.filter(|path| path.extension() == Some("toml".as_ref())).collect();
-    assert_eq!(files.len(), 3, "give each example a test of its own below");
-    for file in files {
-        let job = Job::from_file(fs::read(file).unwrap());
+    let files = paths.filter(|path| path.extension() == Some("toml".as_ref()));
+    assert_eq!(files.count(), 6, "give each example a test of its own below");
+    for name in ["orders", "oracle-to-console", "oracle-to-mysql"] {
+        let job = example(name);
         assert!(job.print(&sample()).succeeds().stdout.contains("+U PRODUCTS  ID=102"));
         assert!(!job.path(".cdc").exists());
     }
@@ -119,4 +123,55 @@ fn oracle_to_console_shows_each_change_once() {
     let signs: Vec<_> = printed.lines().map(|line| &line[..2]).collect();
     assert_eq!(signs.join(" "), "+I +I +I +I +I +I +I +I -U +U -D -U +U");
     job.run(&sample()).prints(&[]);
+}
+
+/// A server with the tables of the MySQL examples, and one of those.
+fn store(name: &str) -> (Source, Job) {
+    let source = Source::new(Release::Mysql84);
+    source.run(&fs::read_to_string(in_repository("pipelines/store.sql")).unwrap());
+    let job = example(name).set("SOURCE_URL", &source.server.url("root"));
+    (source, job)
+}
+
+#[test]
+fn mysql_to_console_shows_what_comes_after_its_start() {
+    let (source, job) = store("mysql-to-console");
+    job.once().prints(&[]);
+    source.run("DELETE FROM products WHERE id = 103");
+    job.once().prints(&[r#"-D products  id=103  name="teapot""#]);
+}
+
+#[test]
+fn mysql_to_mysql_copies_and_follows() {
+    let ((source, job), mysql) = (store("mysql-to-mysql"), Mysql::new());
+    let job = job.set("MYSQL_URL", &mysql.url);
+    job.check().succeeds();
+    job.once().succeeds();
+    source.run("UPDATE orders SET quantity = 7 WHERE id = 2; CREATE TABLE tmp_1 SELECT 1 n");
+    job.once().succeeds();
+    assert_eq!(mysql.rows("SHOW TABLES"), ["_cdc_run_position", "store_orders", "store_products"]);
+    assert_eq!(mysql.rows("SELECT * FROM store_orders"), source.rows("SELECT * FROM orders"));
+}
+
+#[test]
+fn mysql_orders_follows_an_update_and_a_swap() {
+    let ((source, job), mysql, search) = (store("mysql-orders"), Mysql::new(), Search::new());
+    let job = into_both(job, &mysql, &search);
+    let mut run = job.spawn(&[]);
+    let count =
+        |condition| mysql.number(&format!("SELECT COUNT(*) FROM order_lines WHERE {condition}"));
+    run.until("the join is copied", |_| count("product IS NOT NULL") == Some(3));
+    job.edit("CASE WHEN quantity >= 10 THEN 'bulk' ELSE 'retail' END", "UPPER(customer)");
+    run.until_logged("swapped");
+    source.run("UPDATE products SET name = 'burr grinder' WHERE id = 102");
+    run.until("the update arrives", |_| count("product = 'burr grinder'") == Some(2));
+    run.stop().succeeds();
+    assert_eq!(
+        mysql.rows("SELECT note FROM order_lines"),
+        ["CORNER BAKERY", "bulk", "RIVER HOSTEL"]
+    );
+    assert_eq!(
+        search.documents("order_lines")["3"],
+        r#"{"id":3,"customer":"river hostel","product_id":102,"quantity":5,"product":"burr grinder","note":"RIVER HOSTEL"}"#
+    );
 }

@@ -2,6 +2,13 @@
 #![expect(clippy::unwrap_used, clippy::panic, reason = "a helper's panic is its test's failure")]
 
 mod bad_input;
+mod binlog_check;
+mod binlog_ddl;
+mod binlog_events;
+mod binlog_histories;
+mod binlog_positions;
+mod binlog_snapshot;
+mod binlog_types;
 mod convergence;
 mod dead_letters;
 mod elasticsearch_sink;

@@ -162,8 +162,7 @@ impl Running {
 
     /// Sends a signal such as `TERM`.
     pub fn signal(&self, name: &str) {
-        let kill = format!("kill -{name} {}", self.child.id());
-        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        super::signal(&self.child, name);
     }
 
     /// Ends its input, and waits for its exit.

@@ -5,8 +5,11 @@ mod oracle;
 pub mod plugins;
 pub mod proxy;
 mod search;
+mod server;
+mod source;
 
 use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 pub use self::capture::{Capture, Redo, Table};
@@ -14,6 +17,9 @@ pub use self::job::{Job, Outcome, Running};
 pub use self::mysql::Mysql;
 pub use self::oracle::{Oracle, PRINT};
 pub use self::search::Search;
+pub use self::server::{Release, Server};
+pub(crate) use self::source::on_releases;
+pub use self::source::{Source, USER, assert_same_rows};
 
 pub fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().join(path)
@@ -34,7 +40,17 @@ pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
     }
 }
 
-fn server_url(variable: &str) -> String {
+/// `CDC_TEST_SEED` tries other histories and values.
+pub fn seed(default: u64) -> u64 {
+    std::env::var("CDC_TEST_SEED").map_or(default, |seed| seed.parse().unwrap())
+}
+
+fn signal(child: &Child, name: &str) {
+    let kill = format!("kill -{name} {}", child.id());
+    assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+}
+
+fn setting(variable: &str) -> String {
     std::env::var(variable).unwrap_or_else(|_| {
         panic!("{variable} is not set: run ./dev test, or ./dev up and what it prints")
     })

@@ -1,4 +1,4 @@
-//! A database of a test's own on the real server.
+//! A session on a real server, most often in a database of a test's own on the shared one.
 
 use std::cell::RefCell;
 
@@ -6,9 +6,10 @@ use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Opts, OptsBuilder, Row, Value};
 use tokio::runtime::{Builder, Runtime};
 
-use super::{Job, server_url, unique_name};
+use super::{Job, setting, unique_name};
 
 pub struct Mysql {
+    /// Empty unless it is the session's own, and goes with it.
     pub database: String,
     pub url: String,
     connection: RefCell<Conn>,
@@ -17,16 +18,21 @@ pub struct Mysql {
 
 impl Mysql {
     pub fn new() -> Self {
-        let (server, database) = (server_url("CDC_TEST_MYSQL"), unique_name());
-        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
-        let options = OptsBuilder::from_opts(Opts::from_url(&server).unwrap()).prefer_socket(false);
-        let connection = RefCell::new(runtime.block_on(Conn::new(options)).unwrap());
-        let mysql = Self { url: format!("{server}/{database}"), database, connection, runtime };
-        mysql.run(&format!(
-            "CREATE DATABASE {0}; USE {0}; SET time_zone = '+00:00'",
-            mysql.database
-        ));
+        let mut mysql = Self::connect(&setting("CDC_TEST_MYSQL")).unwrap();
+        mysql.database = unique_name();
+        mysql.url = format!("{}/{}", mysql.url, mysql.database);
+        mysql.run(&format!("CREATE DATABASE {0}; USE {0}", mysql.database));
         mysql
+    }
+
+    pub fn connect(url: &str) -> mysql_async::Result<Self> {
+        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        let options = OptsBuilder::from_opts(Opts::from_url(url)?)
+            .prefer_socket(false)
+            .max_allowed_packet(Some(1 << 30))
+            .setup(vec!["SET time_zone = '+00:00'"]);
+        let connection = RefCell::new(runtime.block_on(Conn::new(options))?);
+        Ok(Self { url: url.into(), database: String::new(), connection, runtime })
     }
 
     /// A sink into this database, with more keys.
@@ -40,7 +46,11 @@ impl Mysql {
 
     #[track_caller]
     pub fn run(&self, statements: &str) {
-        self.runtime.block_on(self.connection.borrow_mut().query_drop(statements)).unwrap();
+        self.try_run(statements).unwrap();
+    }
+
+    pub fn try_run(&self, statements: &str) -> mysql_async::Result<()> {
+        self.runtime.block_on(self.connection.borrow_mut().query_drop(statements))
     }
 
     /// Each as `7|kettle|NULL`.
@@ -75,6 +85,8 @@ impl Mysql {
 
 impl Drop for Mysql {
     fn drop(&mut self) {
-        drop(self.try_rows(&format!("DROP DATABASE {}", self.database)));
+        if !self.database.is_empty() {
+            drop(self.try_run(&format!("DROP DATABASE {}", self.database)));
+        }
     }
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use ureq::Agent;
 use ureq::http::Request;
 
-use super::{Job, server_url, unique_name};
+use super::{Job, setting, unique_name};
 
 pub struct Search {
     pub url: String,
@@ -30,7 +30,7 @@ pub fn request(method: &str, url: &str, body: &str) -> Result<(u16, String), ure
 
 impl Search {
     pub fn new() -> Self {
-        Self { url: server_url("CDC_TEST_ELASTICSEARCH"), prefix: unique_name() + "_" }
+        Self { url: setting("CDC_TEST_ELASTICSEARCH"), prefix: unique_name() + "_" }
     }
 
     /// A sink into these indices, with more keys.

@@ -1,0 +1,156 @@
+//! A server to capture from, with a database `shop` and a user that has only the documented grants.
+
+use std::ops::Deref;
+
+use super::{Job, Mysql, PRINT, Release, Server};
+
+pub const USER: &str = "cdc:s3cret";
+
+/// Statements go through root's session in `shop`.
+pub struct Source {
+    session: Mysql,
+    pub server: Server,
+}
+
+/// Makes a test of a function of a [`Release`] for each that is named, or for all.
+macro_rules! on_releases {
+    ($test:ident) => {
+        crate::support::on_releases!($test: Mysql80, Mysql84, Mysql9, Mariadb);
+    };
+    ($test:ident: $($release:ident),+) => {
+        #[expect(non_snake_case, reason = "a test has its release's name")]
+        mod $test {
+            $(
+                #[test]
+                fn $release() {
+                    super::$test(crate::support::Release::$release);
+                }
+            )+
+        }
+    };
+}
+pub(crate) use on_releases;
+
+impl Source {
+    pub fn new(release: Release) -> Self {
+        Self::with(release, &[])
+    }
+
+    pub fn with(release: Release, options: &[&str]) -> Self {
+        let server = Server::start(release, options);
+        let session = Mysql::connect(&server.url("root")).unwrap();
+        session.run(
+            "CREATE USER cdc@'127.0.0.1' IDENTIFIED BY 's3cret'; \
+             GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO cdc@'127.0.0.1'; \
+             GRANT SELECT ON shop.* TO cdc@'127.0.0.1'; CREATE DATABASE shop; USE shop",
+        );
+        if release == Release::Mariadb {
+            session.run("GRANT SLAVE MONITOR ON *.* TO cdc@'127.0.0.1'");
+        }
+        Self { session, server }
+    }
+
+    pub fn is_mariadb(&self) -> bool {
+        self.server.release == Release::Mariadb
+    }
+
+    pub fn another_session(&self) -> Mysql {
+        let session = Mysql::connect(&self.server.url("root")).unwrap();
+        session.run("USE shop");
+        session
+    }
+
+    /// Stops it with `KILL` or `TERM`.
+    pub fn restart(&mut self, signal: &str, more_options: &[&str]) {
+        self.server.stop(signal);
+        self.server.start_again(more_options);
+        self.session = self.another_session();
+    }
+
+    /// A pipeline for all of `shop`. `rest` may begin with more keys for the source.
+    pub fn job(&self, rest: &str) -> Job {
+        let url = self.server.url(USER);
+        Job::from_file(format!(
+            "[source]\ntype = \"mysql\"\nurl = \"{url}\"\ntables = [\"shop.*\"]\n{rest}"
+        ))
+    }
+
+    /// A pipeline that shows each change once, and has run up to now.
+    pub fn watch(&self) -> Job {
+        let job = self.job(&format!("start = \"latest\"\n{PRINT}"));
+        job.once().prints(&[]);
+        job
+    }
+
+    /// A pipeline into a database of its own, which has run up to now.
+    pub fn mirror(&self, keys: &str) -> (Job, Mysql) {
+        let target = Mysql::new();
+        let job = self.job(&format!("{keys}\n{}", target.sink("")));
+        job.once().succeeds();
+        (job, target)
+    }
+
+    /// Compares the source's columns of each table.
+    #[track_caller]
+    pub fn assert_equals(&self, target: &Mysql, tables: &[&str]) {
+        for table in tables {
+            let columns = self.columns(table);
+            let names = columns.iter().map(|own| format!("`{}`", own.split(' ').next().unwrap()));
+            let query = format!("SELECT {} FROM {table}", names.collect::<Vec<_>>().join(", "));
+            assert_same_rows(table, self.rows(&query), target.rows(&query));
+        }
+    }
+
+    /// The end of the binlog, as a file and a position.
+    pub fn end_of_log(&self) -> (String, u64) {
+        let last = self.rows("SHOW BINARY LOGS").pop().unwrap();
+        let parts: Vec<_> = last.split('|').collect();
+        (parts[0].into(), parts[1].parse().unwrap())
+    }
+
+    pub fn gtids(&self) -> String {
+        let variable = if self.is_mariadb() { "gtid_binlog_pos" } else { "gtid_executed" };
+        self.rows(&format!("SELECT @@GLOBAL.{variable}")).remove(0)
+    }
+
+    /// Begins a new binlog file, and deletes the others.
+    pub fn purge(&self) {
+        self.run("FLUSH BINARY LOGS");
+        self.purge_before(&self.end_of_log().0);
+    }
+
+    pub fn purge_before(&self, file: &str) {
+        // A file stays while a connection that has ended still has it open.
+        super::wait_until("the binlog is purged", || {
+            self.run(&format!("PURGE BINARY LOGS TO '{file}'"));
+            self.rows("SHOW BINARY LOGS")[0].starts_with(file)
+        });
+    }
+}
+
+impl Deref for Source {
+    type Target = Mysql;
+
+    fn deref(&self) -> &Mysql {
+        &self.session
+    }
+}
+
+/// In any order. It shows only the first few that differ.
+#[track_caller]
+pub fn assert_same_rows(what: &str, mut right: Vec<String>, mut found: Vec<String>) {
+    right.sort();
+    found.sort();
+    let only = |these: &[String], others: &[String]| {
+        let own = these.iter().filter(|row| others.binary_search(row).is_err());
+        own.take(5).map(|row| row.chars().take(400).collect()).collect::<Vec<String>>()
+    };
+    assert!(
+        right == found,
+        "{what} has {} rows for {}; it lacks {:#?}, and has wrongly {:#?}",
+        found.len(),
+        right.len(),
+        only(&right, &found),
+        only(&found, &right)
+    );
+}

@@ -5,9 +5,11 @@ use serde_json::{Value, json};
 
 use crate::support::{PRINT, Release, Source, on_releases, seed};
 
+const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY, v VARCHAR(400))";
+
 fn with_table(release: Release) -> Source {
     let source = Source::new(release);
-    source.run("CREATE TABLE t (id INT PRIMARY KEY, v VARCHAR(400))");
+    source.run(TABLE);
     source
 }
 
@@ -48,7 +50,9 @@ fn an_event_says_where_it_came_from(release: Release) {
 on_releases!(an_event_says_where_it_came_from);
 
 fn what_is_rolled_back_never_arrives(release: Release) {
-    let source = with_table(release);
+    let no_gtids = ["--gtid-mode=OFF", "--enforce-gtid-consistency=OFF"];
+    let source = Source::with(release, if release == Release::Mariadb { &[] } else { &no_gtids });
+    source.run(TABLE);
     source.run("CREATE DATABASE other; CREATE TABLE other.m (n INT) ENGINE = MyISAM");
     let job = source.watch();
     // With a table that cannot roll back, the server logs even what it undoes.
@@ -160,7 +164,8 @@ fn a_change_that_lacks_columns_stops_until_its_table_is_copied_again(release: Re
 on_releases!(a_change_that_lacks_columns_stops_until_its_table_is_copied_again: Mysql84, Mariadb);
 
 fn a_change_logged_as_a_statement_stops_until_it_is_allowed(release: Release) {
-    let source = with_table(release);
+    let source = Source::with(release, &["--secure-file-priv="]);
+    source.run(TABLE);
     source.run("CREATE DATABASE other; CREATE TABLE other.u (n SERIAL, r DOUBLE); INSERT t VALUES (1, 'a'), (2, 'b')");
     let (job, target) = source.mirror("");
     source.run("SET binlog_format = STATEMENT, @n = 1; INSERT other.u (r) VALUES (RAND() + @n)");
@@ -238,10 +243,8 @@ fn the_servers_housekeeping_changes_no_row(release: Release) {
 }
 on_releases!(the_servers_housekeeping_changes_no_row);
 
-#[test]
-fn a_change_may_be_larger_than_the_servers_packets() {
-    let source =
-        Source::with(Release::Mysql84, &["--max-allowed-packet=4M", "--binlog-checksum=NONE"]);
+fn a_change_may_be_larger_than_the_servers_packets(release: Release) {
+    let source = Source::with(release, &["--max-allowed-packet=4M", "--binlog-checksum=NONE"]);
     source.run("CREATE TABLE t (id INT PRIMARY KEY, a LONGTEXT, b LONGTEXT, c LONGTEXT)");
     let (job, target) = source.mirror("");
     source
@@ -250,6 +253,7 @@ fn a_change_may_be_larger_than_the_servers_packets() {
     let query = "SELECT id, MD5(a), MD5(b), MD5(c) FROM t";
     assert_eq!(target.rows(query), source.rows(query));
 }
+on_releases!(a_change_may_be_larger_than_the_servers_packets: Mysql84, Mariadb);
 
 #[test]
 fn a_damaged_event_stops_the_run() {

@@ -142,7 +142,7 @@ fn play(release: Release, options: &[&str]) {
 }
 
 fn the_targets_end_equal_to_the_sources_join(release: Release) {
-    play(release, &["--sync-binlog=1"]);
+    play(release, &[]);
 }
 on_releases!(the_targets_end_equal_to_the_sources_join);
 

@@ -152,18 +152,21 @@ on_releases!(a_failover_loses_and_repeats_nothing);
 
 #[test]
 fn another_server_or_a_reset_binlog_is_refused() {
-    for (release, options) in
-        [(Release::Mysql84, &[][..]), (Release::Mysql84, &NO_GTIDS), (Release::Mariadb, &[])]
-    {
-        let [source, other] = [(); 2].map(|()| with_table(release, options));
+    for (release, options) in [
+        (Release::Mysql84, &[][..]),
+        (Release::Mysql84, &NO_GTIDS),
+        (Release::Mariadb, &["--server-id=1"]),
+    ] {
+        let source = with_table(release, options);
         let job = source.watch();
+        // A file is told from its namesake by the second in which it was begun.
+        source.run("DO SLEEP(1)");
+        let other = with_table(release, options);
         other.run("INSERT t VALUES (1); INSERT t VALUES (2)");
         job.edit(&source.server.url(USER), &other.server.url(USER));
         assert_eq!(job.once().stops(&["start over"]).stdout, "");
 
         job.edit(&other.server.url(USER), &source.server.url(USER));
-        // A file is told from its namesake by the second in which it was begun.
-        source.run("DO SLEEP(1)");
         source.run(if source.is_mariadb() {
             "RESET MASTER"
         } else {
@@ -206,7 +209,11 @@ fn gtids_can_be_turned_on_and_off_between_runs() {
     source.run("INSERT t VALUES (1)");
     source.restart("TERM", &["--gtid-mode=ON"]);
     source.run("INSERT t VALUES (2); FLUSH BINARY LOGS");
+    job.once().stops(&["gtid_mode has changed", "ON_PERMISSIVE"]);
+    source.run("SET GLOBAL gtid_mode = ON_PERMISSIVE");
     gives(&job, &[1, 2]);
+    source.run("SET GLOBAL gtid_mode = ON");
+    gives(&job, &[]);
     source.restart("TERM", &NO_GTIDS);
     source.run("INSERT t VALUES (3)");
     gives(&job, &[3]);

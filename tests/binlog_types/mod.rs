@@ -141,9 +141,14 @@ fn every_character_of_every_set_is_read_as_the_server_reads_it(release: Release)
     let columns = list(&|set| format!("{set} MEDIUMTEXT CHARSET {set}"));
     source.run(&format!("SET sql_mode = ''; CREATE TABLE t (id INT PRIMARY KEY, {columns})"));
     let watcher = watch(&source);
+    let values = list(&|set| match &**set {
+        // The server stores some characters as this byte, and then has no character for it.
+        "tis620" => "REPLACE(CAST(CONVERT(@text USING tis620) AS BINARY), x'FF', '')".into(),
+        _ => "@text".into(),
+    });
     let all: Vec<char> = ('\0'..='\u{ffff}').chain(('\u{10000}'..=char::MAX).step_by(97)).collect();
     for (id, text) in all.chunks(4096).enumerate() {
-        let (text, values) = (hex::encode(String::from_iter(text)), list(&|_| "@text".into()));
+        let text = hex::encode(String::from_iter(text));
         source.run(&format!("SET @text = _utf8mb4 x'{text}'; INSERT t VALUES ({id}, {values})"));
     }
     let copied = snapshot(&source);
@@ -190,6 +195,27 @@ fn json_keeps_the_sql_values_in_it(release: Release) {
     assert_eq!(logged[0]["v"], r#""{\"due\": 12.50}""#);
 }
 on_releases!(json_keeps_the_sql_values_in_it: Mysql80, Mysql84, Mysql9);
+
+#[test]
+fn a_target_gets_every_digit_of_the_numbers_in_json() {
+    let source = Source::new(Release::Mysql84);
+    source.run(
+        r#"CREATE TABLE t (`?` INT PRIMARY KEY, v JSON); CREATE TABLE bare (`?` INT, v JSON);
+        INSERT t VALUES (1, JSON_OBJECT('a"?', JSON_ARRAY(1, -2.3040035479418267e-150), '', 123456789012345678901234567890.5)),
+            (2, CAST(4.207185062927416e190 AS JSON)), (3, '["1e5", 18446744073709551615]');
+        INSERT bare SELECT * FROM t"#,
+    );
+    let (job, target) = source.mirror("");
+    source.assert_equals(&target, &["t", "bare"]);
+    source.run("DELETE FROM bare WHERE `?` = 2; UPDATE bare SET `?` = 4 WHERE `?` = 1");
+    job.once().succeeds();
+    source.assert_equals(&target, &["bare"]);
+
+    let target = Mysql::new();
+    target.run("CREATE TABLE t (v JSON)");
+    source.run("DROP TABLE t; CREATE TABLE t SELECT CONCAT('[0.', REPEAT('3', 31), ']') v");
+    source.job(&target.sink("")).once().stops(&["it would be rounded"]);
+}
 
 fn columns_that_a_query_does_not_show_or_store_are_the_same_either_way(release: Release) {
     let source = Source::new(release);

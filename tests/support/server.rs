@@ -9,9 +9,10 @@ use tempfile::TempDir;
 
 use super::{Mysql, setting, wait_until};
 
-const OPTIONS: [&str; 8] = [
+const OPTIONS: [&str; 9] = [
     "--bind-address=127.0.0.1",
     "--log-bin=binlog",
+    "--sync-binlog=1",
     "--relay-log=relay",
     "--binlog-format=ROW",
     "--binlog-row-metadata=FULL",

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use mysql_async::Value as Parameter;
 use plugin_sdk::{Bytes, Column, Decimal, Kind, Moment, Type, Value, Zone};
 
+use super::json::Corrections;
 use crate::sink::options::Options;
 
 /// A target column's type, as far as binding goes.
@@ -54,6 +55,19 @@ pub struct Binding {
     pub ignores_blanks: bool,
     pub may_round: bool,
     pub options: Options,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Bound {
+    pub parameter: Parameter,
+    /// For JSON, the arguments of a JSON_REPLACE that must go round the parameter.
+    pub corrections: String,
+}
+
+impl From<Parameter> for Bound {
+    fn from(parameter: Parameter) -> Self {
+        Self { parameter, corrections: String::new() }
+    }
 }
 
 impl Storage {
@@ -110,17 +124,17 @@ impl Binding {
         }
     }
 
-    pub fn bind(&self, value: &Value) -> Result<Parameter> {
+    pub fn bind(&self, value: &Value) -> Result<Bound> {
         if value.is_null() {
-            return Ok(Parameter::NULL);
+            return Ok(Parameter::NULL.into());
         }
         self.convert(value).with_context(|| {
             format!("{} is {value}, and its column is {}", self.source.name, self.declared)
         })
     }
 
-    fn convert(&self, value: &Value) -> Result<Parameter> {
-        Ok(match self.storage {
+    fn convert(&self, value: &Value) -> Result<Bound> {
+        Ok(Bound::from(match self.storage {
             Storage::Integer => {
                 let digits = self.number(value, Some(0))?;
                 let whole = digits
@@ -156,8 +170,13 @@ impl Binding {
                 value.get::<Bytes>()?.0.into()
             }
             Storage::Binary { .. } | Storage::Blob => value.canonical().as_ref().into(),
-            Storage::Json => value.text().as_ref().into(),
-        })
+            Storage::Json => {
+                let document = value.text();
+                let Corrections { arguments, rounds } = Corrections::of(&document);
+                self.check_kept(!rounds)?;
+                return Ok(Bound { parameter: document.as_ref().into(), corrections: arguments });
+            }
+        }))
     }
 
     /// Plain digits.

@@ -4,10 +4,11 @@ use std::fmt;
 
 use anyhow::{Context, Error, Result};
 use mysql_async::prelude::Queryable;
-use mysql_async::{Conn, Opts, OptsBuilder};
+use mysql_async::{Conn, Opts, OptsBuilder, Row};
 use plugin_sdk::names;
 use tracing::info;
 
+use super::bind::Bound;
 use crate::mysql_client::{self, quote};
 use crate::sink::Transient;
 
@@ -95,6 +96,23 @@ impl Link {
             .with_context(|| format!("cannot run {statement}"))
     }
 
+    pub async fn execute(
+        &mut self,
+        sql: &str,
+        values: Vec<Bound>,
+    ) -> mysql_async::Result<Vec<Row>> {
+        let is_corrected = values.iter().any(|value| !value.corrections.is_empty());
+        let corrected = is_corrected.then(|| correct(sql, &values));
+        let statement = self.connection.prep(corrected.as_deref().unwrap_or(sql)).await?;
+        let parameters: Vec<_> = values.into_iter().map(|value| value.parameter).collect();
+        let rows = self.connection.exec(&statement, parameters).await?;
+        // It will not come again, and would push out of the cache one that does.
+        if is_corrected {
+            self.connection.close(statement).await?;
+        }
+        Ok(rows)
+    }
+
     pub async fn has_row(&mut self, name: &Name, condition: &str) -> Result<bool> {
         let query = format!("SELECT 1 FROM {} WHERE {condition} LIMIT 1", name.quoted());
         Ok(self.connection.query_first::<u8, _>(query).await?.is_some())
@@ -105,6 +123,19 @@ impl Link {
         Ok(names::find(wanted, listed.iter().map(String::as_str))?
             .map(|index| listed.swap_remove(index)))
     }
+}
+
+fn correct(sql: &str, values: &[Bound]) -> String {
+    let (mut values, mut is_in_name, mut out) = (values.iter(), false, String::new());
+    for character in sql.chars() {
+        is_in_name ^= character == '`';
+        let value = (character == '?' && !is_in_name).then(|| values.next()).flatten();
+        match value.filter(|value| !value.corrections.is_empty()) {
+            Some(value) => out.extend(["JSON_REPLACE(CAST(? AS JSON)", &value.corrections, ")"]),
+            None => out.push(character),
+        }
+    }
+    out
 }
 
 /// Marks the faults after which the whole transaction can be tried again.

@@ -3,6 +3,7 @@
 mod bind;
 mod create;
 mod evolve;
+mod json;
 mod layout;
 mod link;
 mod position;

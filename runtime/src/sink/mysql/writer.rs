@@ -3,10 +3,9 @@
 use anyhow::{Context, Error, Result, bail, ensure};
 use indexmap::map::Values;
 use mysql_async::Value as Parameter;
-use mysql_async::prelude::Queryable;
 use plugin_sdk::{Row, Value};
 
-use super::bind::Binding;
+use super::bind::{Binding, Bound};
 use super::link::Link;
 use super::table::Table;
 use crate::START_OVER;
@@ -78,18 +77,14 @@ impl<'w> Writer<'w> {
                     table.name.quoted(),
                     equal(&key)
                 );
-                old = self
-                    .link
-                    .connection
-                    .exec_first::<mysql_async::Row, _, _>(query, self.bind(&key, row)?)
-                    .await?;
+                old = self.link.execute(&query, self.bind(&key, row)?).await?.pop();
             }
             match old {
                 None if is_patch => bail!(missing_row(&table.shape, row)),
                 None => whole.push(row),
                 Some(old) => {
                     let mut values = self.bind(&sent, row)?;
-                    values.extend(old.unwrap().into_iter().take(kept.len()));
+                    values.extend(old.unwrap().into_iter().take(kept.len()).map(Bound::from));
                     merged.push((
                         row,
                         list(
@@ -119,9 +114,8 @@ impl<'w> Writer<'w> {
     async fn change_key(&mut self, before: &Row<'_>, after: &Row<'_>) -> Result<()> {
         let key = self.table.key();
         let query = format!("SELECT 1 FROM {} WHERE {}", self.table.name.quoted(), equal(&key));
-        let found: Option<u8> =
-            self.link.connection.exec_first(query, self.bind(&key, after)?).await?;
-        if found.is_none() || self.bind(&key, before)? == self.bind(&key, after)? {
+        let found = self.link.execute(&query, self.bind(&key, after)?).await?;
+        if found.is_empty() || self.bind(&key, before)? == self.bind(&key, after)? {
             return self.patch(before, after).await;
         }
         self.delete(&[before]).await?;
@@ -143,7 +137,7 @@ impl<'w> Writer<'w> {
         let (condition, values) = (identical(&telling), self.bind(&telling, before)?);
         if let Some(absent) = shape.first_absent(before) {
             let query = format!("SELECT 1 FROM {table} WHERE {condition} LIMIT 2 FOR UPDATE");
-            let matches: Vec<u8> = self.link.connection.exec(query, values.clone()).await?;
+            let matches = self.link.execute(&query, values.clone()).await?;
             ensure!(
                 matches.len() < 2,
                 "{} has no key, its change does not carry {}, and several rows are alike in all else. \
@@ -169,7 +163,7 @@ impl<'w> Writer<'w> {
         &mut self,
         row: &Row<'_>,
         condition: &str,
-        compared: Vec<Parameter>,
+        compared: Vec<Bound>,
     ) -> Result<bool> {
         // An undeclared column that the row lacks is NULL, where a declared one is unchanged.
         let columns = self.table.columns.iter();
@@ -255,7 +249,7 @@ impl<'w> Writer<'w> {
     async fn run(
         &mut self,
         statement: String,
-        values: Vec<Parameter>,
+        values: Vec<Bound>,
         rows: &[&Row<'_>],
     ) -> Result<()> {
         let (bytes, limit) = (size(&values) + 64, self.link.packet_bytes);
@@ -267,9 +261,9 @@ impl<'w> Writer<'w> {
             );
         }
         self.link
-            .connection
-            .exec_drop(statement, values)
+            .execute(&statement, values)
             .await
+            .map(drop)
             .map_err(|error| self.blame(error, rows))
     }
 
@@ -307,7 +301,7 @@ impl<'w> Writer<'w> {
     }
 
     /// A column that the row does not carry is NULL.
-    fn bind(&self, columns: &[&Binding], row: &Row) -> Result<Vec<Parameter>> {
+    fn bind(&self, columns: &[&Binding], row: &Row) -> Result<Vec<Bound>> {
         let mut fields = row.iter();
         let mut bind = |column: &&Binding| {
             let name = &column.source.name;
@@ -342,8 +336,8 @@ fn identical(columns: &[&Binding]) -> String {
     }
 }
 
-fn size(values: &[Parameter]) -> usize {
+fn size(values: &[Bound]) -> usize {
     let content =
         |value: &Parameter| if let Parameter::Bytes(bytes) = value { bytes.len() } else { 0 };
-    values.iter().map(|value| content(value) + PARAMETER_BYTES).sum()
+    values.iter().map(|own| content(&own.parameter) + own.corrections.len() + PARAMETER_BYTES).sum()
 }

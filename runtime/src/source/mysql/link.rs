@@ -7,9 +7,9 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::binlog::{Reader, Request};
-use super::place::Location;
+use super::place::{Location, Place};
 use super::schema::charset::{Charsets, Loaded};
-use super::server::{Server, Session, checks};
+use super::server::{Server, Session, checks, resume};
 use super::settings::{Settings, can_be_captured};
 use crate::findings::Findings;
 
@@ -51,6 +51,21 @@ impl Link {
             return Err(mysql_async::Error::from(fault).into());
         }
         Ok(session)
+    }
+
+    pub fn request(&mut self, place: &Place) -> Result<Request> {
+        let request = resume::request(place, &self.server, &mut self.session)?;
+        let set = place.gtids.as_ref().filter(|_| self.server.is_mariadb);
+        let (Request::At(location), Some(set)) = (&request, set) else { return Ok(request) };
+        // MariaDB alone can tell which of a file's transactions a set has. So the location only
+        // shows that the file is still the same, and that `start` is between transactions.
+        let mut reader = self.reader(&request)?;
+        reader.next(true)?;
+        let is_start = location.created == 0 && *location != self.end_of_log()?;
+        if is_start {
+            reader.next(true)?;
+        }
+        Ok(Request::After(set.clone()))
     }
 
     pub fn reader(&self, request: &Request) -> Result<Reader> {

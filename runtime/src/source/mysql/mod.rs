@@ -25,7 +25,7 @@ use self::link::Link;
 use self::note::Ledger;
 use self::place::{Location, Place};
 use self::server::catalog::Description;
-use self::server::{checks, resume};
+use self::server::checks;
 use self::settings::{Settings, Start};
 use self::stream::Stream;
 use super::snapshot::Copy;
@@ -82,13 +82,12 @@ impl Source for Mysql {
     }
 
     fn check(&mut self, findings: &mut Findings) -> Result<()> {
-        let Link { server, session, .. } = &mut self.link;
-        let request = resume::request(&self.place, server, session)?;
-        match self.link.reader(&request).and_then(|mut reader| reader.next(true)) {
+        let request = self.link.request(&self.place);
+        match request.and_then(|own| self.link.reader(&own)?.next(true).map(|_| own)) {
             Err(error) if checks::is_denied(&error) => {
                 checks::deny_binlog(&mut self.link.session, findings)
             }
-            outcome => outcome.map(|_| findings.fine(format!("the binlog can be read {request}"))),
+            outcome => outcome.map(|own| findings.fine(format!("the binlog can be read {own}"))),
         }
     }
 

@@ -20,6 +20,8 @@ use crate::source::mysql::server::{Server, Session};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const CANNOT_SEND: u16 = 1236;
+/// The CRC-32 of any bytes that end in their own.
+const CRC_RESIDUE: u32 = 0x2144_df1c;
 
 pub enum Request {
     At(Location),
@@ -120,12 +122,12 @@ impl Dump {
             self.payload_left = self.payload_left.saturating_sub(header.event_size().into());
             return Ok(());
         }
+        let checksum = || event.calc_checksum(BinlogChecksumAlg::BINLOG_CHECKSUM_ALG_CRC32);
         if header.event_type() == Ok(EventType::FORMAT_DESCRIPTION_EVENT) {
             self.location.created = header.timestamp();
         } else if let Some(stored) = event.checksum() {
-            let computed = event.calc_checksum(BinlogChecksumAlg::BINLOG_CHECKSUM_ALG_CRC32);
             ensure!(
-                stored == computed.to_le_bytes(),
+                stored == checksum().to_le_bytes(),
                 "the event at {} fails its checksum. Run again; if it stays so, the server's file \
                  is damaged, and you must {START_OVER}",
                 self.location
@@ -133,7 +135,10 @@ impl Dump {
         }
         match header.event_type() {
             Ok(EventType::ROTATE_EVENT) => {
-                let mut data = Bytes(event.data());
+                // Before it has a format the driver takes off no checksum, and MariaDB sends one.
+                let kept =
+                    event.data().len().saturating_sub(4 * usize::from(checksum() == CRC_RESIDUE));
+                let mut data = Bytes(&event.data()[..kept]);
                 let offset = data.little(8)?;
                 self.location = Location::new(str::from_utf8(data.0)?, offset);
                 return Ok(());
@@ -169,11 +174,17 @@ fn with_remedy(error: Error) -> Error {
     if mysql_client::code(&error) != Some(CANNOT_SEND) {
         return error;
     }
-    anyhow!(
-        "the server cannot send its binlog from the position on ({}). If `start` and `url` are \
-         right, it has purged or lost that part. Raise binlog_expire_logs_seconds, and {START_OVER}",
-        error.root_cause()
-    )
+    let cause = error.root_cause().to_string();
+    let remedy = match cause.contains("GTID_MODE") {
+        true => "Its gtid_mode has changed since. Until the pipeline has caught up, set that to \
+                 ON_PERMISSIVE in place of ON, or to OFF_PERMISSIVE in place of OFF"
+            .into(),
+        false => format!(
+            "If `start` and `url` are right, it has purged or lost that part. Raise \
+             binlog_expire_logs_seconds, and {START_OVER}"
+        ),
+    };
+    anyhow!("the server cannot send its binlog from the position on ({cause}). {remedy}")
 }
 
 #[cfg(test)]

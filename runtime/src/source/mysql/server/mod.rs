@@ -17,7 +17,7 @@ use super::place::Location;
 use super::sql::table_name;
 
 /// Those that are read; a server has only some of them.
-const VARIABLES: &str = "'version', 'log_bin', 'binlog_format', 'binlog_row_image', \
+const VARIABLES: &str = "'version', 'server_id', 'log_bin', 'binlog_format', 'binlog_row_image', \
     'binlog_row_metadata', 'binlog_order_commits', 'gtid_mode', 'sync_binlog', \
     'binlog_expire_logs_seconds', 'binlog_expire_logs_auto_purge', 'log_slave_updates', \
     'log_replica_updates', 'lower_case_table_names', 'innodb_native_foreign_keys'";
@@ -63,6 +63,11 @@ impl Server {
     /// Empty where the server has no such variable.
     pub fn variable(&self, name: &str) -> &str {
         self.variables.get(name).map_or("", String::as_str)
+    }
+
+    /// MariaDB's GTIDs name a server only by its id, so two with one id must have the same files.
+    pub fn log_owner(&self) -> String {
+        if self.is_mariadb { self.variable("server_id").into() } else { self.identity.clone() }
     }
 
     pub fn has_gtids(&self) -> bool {

@@ -26,13 +26,13 @@ pub fn first_place(start: &Start, server: &Server, session: &mut Session) -> Res
         }
         Start::At(location) => (Some(location.clone()), None),
     };
-    Ok(Place { server: server.identity.clone(), location, gtids, within: None })
+    Ok(Place { server: server.log_owner(), location, gtids, within: None })
 }
 
 /// Refuses a server that lacks a part of the log from `place` on, or a part that has gone by.
 pub fn request(place: &Place, server: &Server, session: &mut Session) -> Result<Request> {
     let gtids = place.gtids.as_ref().filter(|_| server.has_gtids());
-    if let Some(location) = place.location.as_ref().filter(|_| place.server == server.identity) {
+    if let Some(location) = place.location.as_ref().filter(|_| place.server == server.log_owner()) {
         let files = files(session)?;
         let end = files.iter().find(|end| end.file == location.file);
         let is_beyond = |end: &Location| !end.has_reached(location) && location.has_reached(end);
@@ -42,8 +42,6 @@ pub fn request(place: &Place, server: &Server, session: &mut Session) -> Result<
              in `start`, the binlog was reset, or the server has lost transactions; {START_OVER}"
         );
         match (end, gtids) {
-            // MariaDB alone can tell which of a file's transactions a set has.
-            (Some(_), Some(_)) if server.is_mariadb => {}
             (Some(_), _) => return Ok(Request::At(location.clone())),
             (None, Some(_)) => {}
             (None, None) => bail!(purged(&location.file)),
@@ -53,7 +51,8 @@ pub fn request(place: &Place, server: &Server, session: &mut Session) -> Result<
         Some(_) => format!(
             "the position is in the binlog of the server {}, and this is {}. Only GTIDs can be \
              followed from one server to another. Go back to that server, or {START_OVER}",
-            place.server, server.identity
+            place.server,
+            server.log_owner()
         ),
         None => "the position is a GTID set, and the server's gtid_mode is not ON".into(),
     })?;

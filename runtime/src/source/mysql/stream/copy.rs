@@ -70,7 +70,8 @@ impl Stream<'_> {
             chunks.push(self.chunk(view)?);
         }
         self.history = None;
-        self.read(&chunks).map(|()| true)
+        self.read(&chunks)?;
+        self.out.flush().map(|()| true)
     }
 
     /// Loads the plugins before any change is sent.

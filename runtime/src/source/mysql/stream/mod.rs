@@ -29,7 +29,6 @@ use super::binlog::{Item, Layout, Reader, Transaction};
 use super::events::EventWriter;
 use super::link::Link;
 use super::place::Location;
-use super::server::resume;
 use crate::mysql_client;
 use crate::source::Outlet;
 
@@ -154,9 +153,9 @@ impl<'o> Stream<'o> {
     /// With no GTIDs it stays, and the server is refused.
     fn forget_another_servers_location(&mut self) {
         let (place, server) = (&mut self.out.place, &self.link.server);
-        if place.server != server.identity && place.gtids.is_some() && server.has_gtids() {
-            info!("the source is now the server {}", server.identity);
-            (place.server, place.location) = (server.identity.clone(), None);
+        if place.server != server.log_owner() && place.gtids.is_some() && server.has_gtids() {
+            info!("the source is now the server {}", server.log_owner());
+            (place.server, place.location) = (server.log_owner(), None);
         }
     }
 
@@ -196,8 +195,7 @@ impl<'o> Stream<'o> {
     }
 
     fn open_reader(&mut self) -> Result<Reader> {
-        let Link { server, session, .. } = &mut self.link;
-        let request = resume::request(&self.out.place, server, session)?;
+        let request = self.link.request(&self.out.place)?;
         self.link.reader(&request)
     }
 }

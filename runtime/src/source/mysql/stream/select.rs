@@ -57,16 +57,20 @@ impl Chunk {
             Kind::Inet4 => format!("CAST({} AS BINARY(4))", quote(&column.name)),
             _ => quote(&column.name),
         });
+        let number = |index: &usize| format!("CAST({} AS UNSIGNED)", name(index));
         let numbers = key.iter().map(|index| match columns[*index].kind {
-            Kind::Enum { .. } | Kind::Set { .. } => {
-                format!("CAST({} + 0 AS UNSIGNED)", name(index))
-            }
+            Kind::Enum { .. } | Kind::Set { .. } => number(index),
             _ => "NULL".into(),
         });
         let list = shown.chain(numbers).collect::<Vec<_>>().join(", ");
         let mut query = format!("SELECT {list} FROM {}", quote_table(&self.table.name));
         if let Some(after) = &self.after {
-            let pairs: Vec<_> = key.iter().map(name).zip(after.iter().cloned()).collect();
+            // As it stands, a SET is compared as a signed number, and sorted as an unsigned one.
+            let compared = |index: &usize| match columns[*index].kind {
+                Kind::Set { .. } => number(index),
+                _ => name(index),
+            };
+            let pairs: Vec<_> = key.iter().map(compared).zip(after.iter().cloned()).collect();
             query.extend([" WHERE ", &behind(&pairs)]);
         }
         if !key.is_empty() {

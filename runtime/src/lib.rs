@@ -12,6 +12,8 @@ pub mod cli;
 mod config;
 mod event;
 mod findings;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod mysql_client;
 mod pipeline;
 mod plugin;

@@ -1,8 +1,8 @@
 //! Where changes come from.
 
 mod keys;
-mod mysql;
-mod oracle;
+pub mod mysql;
+pub mod oracle;
 mod outlet;
 mod snapshot;
 

@@ -79,6 +79,10 @@ impl Link {
     }
 
     pub fn charsets(&mut self) -> Charsets<'_> {
-        Charsets { loaded: &mut self.charsets, server: &self.server, session: &mut self.session }
+        Charsets {
+            loaded: &mut self.charsets,
+            server: &self.server,
+            session: Some(&mut self.session),
+        }
     }
 }

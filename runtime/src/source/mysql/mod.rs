@@ -2,6 +2,8 @@
 
 mod binlog;
 mod events;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod gtid;
 mod link;
 mod note;

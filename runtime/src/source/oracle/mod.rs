@@ -13,6 +13,8 @@ mod commit;
 mod decoder;
 mod entries;
 mod events;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod image;
 mod live;
 mod lob;

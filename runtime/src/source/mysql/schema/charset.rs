@@ -40,7 +40,8 @@ pub struct Loaded(HashMap<String, Arc<Charset>>);
 pub struct Charsets<'c> {
     pub loaded: &'c mut Loaded,
     pub server: &'c Server,
-    pub session: &'c mut Session,
+    /// With none, only Unicode can be read.
+    pub session: Option<&'c mut Session>,
 }
 
 impl Charsets<'_> {
@@ -77,7 +78,8 @@ impl Charsets<'_> {
             );
         }
         let converted = format!("CONVERT(CHAR(code USING {}) USING utf8mb4)", quote(name));
-        let rows: Vec<(u32, Option<String>)> = self.session.rows(&format!(
+        let session = self.session.as_mut().context("there is no server to ask")?;
+        let rows: Vec<(u32, Option<String>)> = session.rows(&format!(
             "{BYTES} SELECT code, {converted} FROM ({}) codes",
             codes.join(" UNION ALL ")
         ))?;

@@ -60,6 +60,15 @@ impl Server {
         })
     }
 
+    #[cfg(any(test, feature = "fuzz"))]
+    pub fn invented(is_mariadb: bool) -> Self {
+        let sets = [(255, "utf8mb4", 4), (63, "binary", 1), (54, "utf16", 4), (60, "utf32", 4)];
+        let charsets = sets.map(|(id, name, _)| (id, name.into())).into();
+        let widths = sets.map(|(_, name, width)| (name.into(), width)).into();
+        let (identity, release, variables) = Default::default();
+        Self { identity, is_mariadb, release, variables, charsets, widths }
+    }
+
     /// Empty where the server has no such variable.
     pub fn variable(&self, name: &str) -> &str {
         self.variables.get(name).map_or("", String::as_str)

@@ -44,7 +44,7 @@ fn each_row_has_the_columns_and_labels_of_its_own_time(release: Release) {
 on_releases!(each_row_has_the_columns_and_labels_of_its_own_time);
 
 /// Each with whether the table must be read again.
-const CHANGES: [(&str, bool); 19] = [
+const CHANGES: [(&str, bool); 23] = [
     ("ALTER TABLE t ADD a INT AFTER id; INSERT t VALUES (4, 4, 's', 4)", false),
     ("ALTER TABLE t ADD a INT DEFAULT 7", true),
     ("ALTER TABLE t ADD a VARCHAR(9) NOT NULL; UPDATE t SET a = 'x' WHERE id = 1", true),
@@ -60,6 +60,22 @@ const CHANGES: [(&str, bool); 19] = [
     (
         "SET sql_mode = ''; ALTER TABLE t MODIFY price DECIMAL(6,2) NOT NULL; SET sql_mode = DEFAULT",
         true,
+    ),
+    (
+        "UPDATE t SET price = -1; SET sql_mode = ''; ALTER TABLE t MODIFY price DECIMAL(6,2) UNSIGNED; SET sql_mode = DEFAULT",
+        true,
+    ),
+    (
+        "ALTER TABLE t ADD a TEXT AS (CONCAT(price)) STORED; ALTER TABLE t MODIFY price DECIMAL(8,2)",
+        true,
+    ),
+    (
+        "SET binlog_format = STATEMENT; CREATE TEMPORARY TABLE t (n INT); TRUNCATE t; DROP TEMPORARY TABLE t; SET binlog_format = ROW",
+        true,
+    ),
+    (
+        "SET /*M! binlog_alter_two_phase = ON, */ @n = 1; ALTER TABLE t RENAME COLUMN price TO a, ALGORITHM = COPY",
+        false,
     ),
     ("TRUNCATE t; INSERT t VALUES (4, 's', 4)", false),
     (
@@ -97,6 +113,22 @@ fn a_target_follows_each_kind_of_change(release: Release) {
 on_releases!(a_target_follows_each_kind_of_change: Mysql84, Mariadb);
 
 #[test]
+fn ddl_between_a_start_in_the_past_and_a_tables_first_row_is_followed() {
+    let source = Source::new(Release::Mysql84);
+    for (change, _) in CHANGES {
+        source.run("DROP DATABASE IF EXISTS other; CREATE DATABASE other; DROP TABLE IF EXISTS t");
+        let target = Mysql::new();
+        source.run(TABLE);
+        target.run(&TABLE.replace("ENUM('s','m','l')", "TEXT"));
+        let job = source.job(&format!("start = \"{}\"\n{}", source.gtids(), target.sink("")));
+        source.run(change);
+        job.once().succeeds();
+        println!("{change}");
+        source.assert_equals(&target, &["t"]);
+    }
+}
+
+#[test]
 fn a_running_pipeline_follows_ddl_with_no_row_behind_it() {
     let (source, job, target) = mirrored(Release::Mysql84);
     let mut run = job.spawn(&[]);
@@ -131,6 +163,36 @@ fn a_tools_swap_is_trusted_unless_rows_may_have_gone() {
     job.once().succeeds();
     assert!(target.rows("SELECT id FROM t").is_empty());
     assert_eq!(target.rows("SHOW TABLES"), ["_cdc_run_position", "t"]);
+}
+
+#[test]
+fn a_tools_swap_that_may_have_lost_or_filled_values_is_copied_again() {
+    let source = Source::new(Release::Mysql84);
+    for (before, after, is_copied) in [
+        ("ALTER TABLE _t_gho DROP n, MODIFY id BIGINT, ADD INDEX (k)", "DO 0", false),
+        (
+            "ALTER TABLE _t_gho CONVERT TO CHARACTER SET utf8mb4 COLLATE utf8mb4_0900_ai_ci",
+            "DO 0",
+            true,
+        ),
+        ("ALTER TABLE _t_gho ADD CHECK (id > 1)", "DO 0", true),
+        ("ALTER TABLE _t_gho ADD c INT; ALTER TABLE _t_gho ALTER c SET DEFAULT 7", "DO 0", true),
+        ("ALTER TABLE _t_gho RENAME COLUMN n TO m", "UPDATE _t_gho SET m = NULL", true),
+        ("DO 0", "TRUNCATE t", true),
+    ] {
+        source.run(
+            "DROP TABLE IF EXISTS t; CREATE TABLE t (id INT PRIMARY KEY, n INT, k VARCHAR(9) UNIQUE) \
+             COLLATE utf8mb4_general_ci; INSERT t (id, k) VALUES (1, 'strasse'), (2, 'straße')",
+        );
+        let (job, target) = source.mirror("");
+        source.run(&format!(
+            "CREATE TABLE _t_ghc (n INT); CREATE TABLE _t_gho LIKE t; {before}; \
+             INSERT IGNORE _t_gho (id, k) SELECT id, k FROM t; {after}; \
+             RENAME TABLE t TO _t_del, _t_gho TO t; DROP TABLE _t_ghc, _t_del"
+        ));
+        assert_eq!(job.once().succeeds().stderr.contains("is copied"), is_copied, "{before}");
+        source.assert_equals(&target, &["t"]);
+    }
 }
 
 fn tables_come_and_go(release: Release) {

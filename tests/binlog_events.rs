@@ -169,11 +169,13 @@ fn a_change_logged_as_a_statement_stops_until_it_is_allowed(release: Release) {
     source.run("CREATE DATABASE other; CREATE TABLE other.u (n SERIAL, r DOUBLE); INSERT t VALUES (1, 'a'), (2, 'b')");
     let (job, target) = source.mirror("");
     source.run("SET binlog_format = STATEMENT, @n = 1; INSERT other.u (r) VALUES (RAND() + @n)");
+    job.once().stops(&["allow_statements = [\"other.u\"]"]);
+    job.edit("tables", "allow_statements = [\"other.u\"]\ntables");
     job.once().succeeds();
     source.run("USE other; DELETE FROM shop.t WHERE id = 1; USE shop");
     let remedy = "allow_statements = [\"shop.t\"]";
     job.once().stops(&["shop.t was logged as a statement", remedy]);
-    job.edit("tables", &format!("{remedy}\ntables"));
+    job.edit("other.u", "shop.t");
     job.once().succeeds();
     assert_eq!(target.rows("SELECT * FROM t"), ["2|b"]);
 

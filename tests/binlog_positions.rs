@@ -178,6 +178,15 @@ fn another_server_or_a_reset_binlog_is_refused() {
     }
 }
 
+#[test]
+fn a_server_with_other_gtid_domains_is_refused() {
+    let (source, other) =
+        (with_table(Release::Mariadb, &[]), with_table(Release::Mariadb, &["--gtid-domain-id=9"]));
+    let job = source.watch();
+    job.edit(&source.server.url(USER), &other.server.url(USER));
+    job.once().stops(&["lacks a GTID domain"]);
+}
+
 fn a_run_outlasts_its_servers_restarts_and_silences(release: Release) {
     let mut source = with_table(release, &[]);
     let job = source.job(&format!("timeout = \"2s\"\n{PRINT}"));

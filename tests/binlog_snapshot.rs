@@ -184,3 +184,44 @@ fn a_table_that_is_added_to_the_pipeline_is_copied() {
     job.once().succeeds();
     source.assert_equals(&target, &["t", "u"]);
 }
+
+#[test]
+fn a_stalled_sink_does_not_keep_the_source_locked() {
+    let (source, target) = (Source::new(Release::Mysql84), Mysql::new());
+    target.run("CREATE TABLE t (id INT PRIMARY KEY); BEGIN; INSERT t VALUES (1)");
+    source.run(
+        "CREATE TABLE t (id INT PRIMARY KEY, v TEXT); INSERT t WITH RECURSIVE n (i) AS \
+         (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 1000) SELECT i, REPEAT('x', 60000) FROM n",
+    );
+    let slim = transform("rename", "drop = [\"v\"]");
+    let job = source.job(&(slim + &target.sink("")));
+    let run = job.spawn(&["--once"]);
+    wait_until("the chunk is being sent", || {
+        source.rows("SHOW PROCESSLIST").concat().contains("ORDER BY")
+    });
+    source.run("SET lock_wait_timeout = 100; ALTER TABLE t ADD INDEX (v(1))");
+    target.run("ROLLBACK");
+    run.wait().succeeds();
+    assert_eq!(target.number("SELECT COUNT(*) FROM t"), Some(1000));
+}
+
+#[test]
+fn a_pattern_takes_no_table_that_the_user_may_not_read() {
+    let source = Source::new(Release::Mysql84);
+    source.run(
+        "CREATE TABLE t (n INT); CREATE TABLE _t_old (n INT); CREATE TABLE secret (n INT); CREATE USER weak; \
+         GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO weak; GRANT SELECT ON t TO weak; \
+         GRANT SELECT ON _t_old TO weak; LOCK TABLES t WRITE",
+    );
+    let job = source.job(PRINT);
+    job.edit(USER, "weak");
+    job.edit("\"shop.*\"", "\"shop.*\", \"shop._t_old\"");
+    let mut run = job.spawn(&["--once"]);
+    run.until_logged("shop.t is locked");
+    source.run("UNLOCK TABLES");
+    run.wait().prints(&[]);
+    source.run("INSERT secret VALUES (1); CREATE TABLE later SELECT 2 n; CREATE TABLE empty1 (n INT); INSERT _t_old VALUES (3)");
+    job.once().prints(&["+I _t_old  n=3"]);
+    source.run("GRANT SELECT ON later TO weak");
+    assert!(job.once().succeeds().stdout.ends_with("+I later  n=2\n"));
+}

@@ -135,6 +135,10 @@ impl<'a> Event<'a> {
         let (mut before, mut after, mut key, mut rest) = (None, None, "[]", Row::new());
         scanner.object(|scanner, name| {
             match name.as_ref() {
+                // `Head` would go by the first.
+                "op" if op.is_some() => bail!("the event has two of op"),
+                "schema" if schema.is_some() => bail!("the event has two of schema"),
+                "table" if table.is_some() => bail!("the event has two of table"),
                 "op" => op = Some(Op::scan(scanner)?),
                 "schema" => schema = Some(scanner.string()?),
                 "table" => table = Some(scanner.string()?),

@@ -83,6 +83,9 @@ pub struct Column {
     /// Filled up with blanks to its length, as Oracle's CHAR is; comparisons ignore them.
     #[serde(default, skip_serializing_if = "is_false")]
     pub padded: bool,
+    /// For text in a MySQL source's key, the collation under which the keys are unique.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub collation: Option<String>,
     /// The name that it had before the source's latest DDL.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub renamed_from: Option<String>,
@@ -132,6 +135,7 @@ impl Column {
             length: None,
             nullable: true,
             padded: false,
+            collation: None,
             renamed_from: None,
             volatile: false,
             backfilled: false,
@@ -151,6 +155,7 @@ impl Column {
         Self {
             name,
             nullable: true,
+            collation: None,
             renamed_from: None,
             backfilled: false,
             stale: false,

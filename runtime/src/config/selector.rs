@@ -64,6 +64,11 @@ impl Selector {
         self.takes(&name.schema, &name.table)
     }
 
+    /// Whether a pattern with no `*` takes it.
+    pub fn names(&self, name: &TableName) -> bool {
+        self.included.iter().any(|own| !own.is_wild() && own.matches(&name.schema, &name.table))
+    }
+
     /// Checks the patterns against the tables known at start. Unless that list is `complete`, a
     /// name that matches nothing only warns.
     pub fn bind(&mut self, known: &[&TableName], complete: bool) -> Result<()> {

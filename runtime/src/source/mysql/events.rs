@@ -68,11 +68,20 @@ impl EventWriter {
         Ok(&self.line)
     }
 
-    /// A row of the snapshot, or with none a truncate.
-    pub fn whole(&mut self, names: &Names, row: Option<&str>) -> Result<&str> {
-        self.change(if row.is_some() { "r" } else { "t" }, names, |line| {
-            line.extend([r#","before":null,"after":"#, row.unwrap_or("null")]);
+    pub fn copied(&mut self, names: &Names, row: &str) -> Result<&str> {
+        self.change("r", names, |line| {
+            line.extend([r#","before":null,"after":"#, row]);
             Ok(())
         })
+    }
+
+    /// One that only makes way for a copy counts as a part of that snapshot.
+    pub fn truncate(&mut self, names: &Names, precedes_copy: bool) -> Result<&str> {
+        const FLAG: &str = r#""snapshot":"false""#;
+        self.change("t", names, |line| Ok(line.write_str(r#","before":null,"after":null"#)?))?;
+        if let Some(start) = self.line.rfind(FLAG).filter(|_| precedes_copy) {
+            self.line.replace_range(start..start + FLAG.len(), r#""snapshot":"true""#);
+        }
+        Ok(&self.line)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use plugin_sdk::names::same_but_for_case;
 use plugin_sdk::{Shape, TableName};
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +26,11 @@ pub struct Note {
     pub copy: Option<Copy>,
     /// The first run neither copied it nor loaded it into the plugins.
     pub is_unread: bool,
+    /// It was emptied before it had a shape, and targets may have its rows from before `start`.
+    pub owes_truncate: bool,
+    pub has_generated: bool,
+    /// The columns in unique indexes, from when the catalog is read until the next DDL.
+    pub unique: Option<Vec<String>>,
 }
 
 /// What the log has shown of an online schema change.
@@ -34,6 +40,29 @@ pub struct Rebuild {
     pub shadow: Option<(String, Vec<Alteration>)>,
     /// A tool keeps it up to date. One that is filled by hand may lack rows.
     pub has_tool: bool,
+}
+
+impl Note {
+    /// Its targets are to be emptied and filled again, so until then its changes do not matter.
+    pub fn awaits_restart(&self) -> bool {
+        self.copy.as_ref().is_some_and(|copy| copy.empties)
+    }
+
+    /// Whether rows that differed in a unique index may have become alike, which a tool then drops.
+    pub fn may_merge_rows(&self, alteration: &Alteration) -> bool {
+        let is_unique = |name: &String| {
+            self.unique
+                .as_ref()
+                .is_none_or(|all| all.iter().any(|own| same_but_for_case(own, name)))
+        };
+        let columns = self.definition.iter().flat_map(|own| &own.columns);
+        let mut texts = columns.filter(|own| own.kind.charset().is_some() && is_unique(&own.name));
+        let is_changed = |name: &str| {
+            alteration.converts
+                || alteration.changed.iter().any(|own| same_but_for_case(&own.from, name))
+        };
+        alteration.dropped.iter().any(is_unique) || texts.any(|own| is_changed(&own.name))
+    }
 }
 
 impl TableNote for Note {

@@ -4,18 +4,21 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Error, Result, anyhow};
 use plugin_sdk::TableName;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::Mysql;
 use super::events::EventWriter;
 use super::link::Link;
 use super::note::Ledger;
 use super::server::catalog::{self, Description};
-use super::server::{checks, resume};
+use super::server::{Session, checks, resume};
 use super::settings::Settings;
 use super::shadow::Shadow;
 use crate::findings::Findings;
+use crate::mysql_client;
 use crate::source::{BadInput, Memory};
+
+const LOCK_WAIT_TIMEOUT: u16 = 1205;
 
 fn of_server(error: Error) -> Error {
     BadInput(error).into()
@@ -50,8 +53,11 @@ impl Mysql {
         let taken = listing.iter().filter(|name| settings.tables.has(name));
         let (plain, odd): (Vec<_>, Vec<_>) = taken.partition(|name| Shadow::of(name).is_none());
         for name in plain.into_iter().chain(odd) {
-            if let Some(shadow) = ledger.shadow(name) {
-                info!("{name} is left out, as a tool's copy of {}", shadow.base);
+            if let Some(shadow) = ledger.shadow(name).filter(|_| !settings.tables.names(name)) {
+                info!(
+                    "{name} is left out, as a tool's copy of {}, unless `tables` names it",
+                    shadow.base
+                );
             } else if !ledger.notes().contains_key(name) {
                 ledger.admit_undefined(name);
             }
@@ -63,6 +69,17 @@ impl Mysql {
     }
 }
 
+fn look_up_patiently(session: &mut Session, name: &TableName) -> Result<Option<Description>> {
+    loop {
+        match catalog::look_up(session, name) {
+            Err(error) if mysql_client::code(&error) == Some(LOCK_WAIT_TIMEOUT) => {
+                warn!("{name} is locked in the source; waiting for it");
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
 fn describe(
     Link { settings, server, session, .. }: &mut Link,
     ledger: &Ledger,
@@ -70,7 +87,7 @@ fn describe(
 ) -> Result<BTreeMap<TableName, Option<Description>>> {
     let (mut present, faults) = (BTreeMap::new(), findings.faults().count());
     for name in ledger.notes().keys() {
-        let description = match catalog::look_up(session, name) {
+        let description = match look_up_patiently(session, name) {
             Err(error) if checks::is_denied(&error) => {
                 checks::deny_table(name, session, findings).map(|()| None)?
             }

@@ -39,6 +39,12 @@ const REMARKS: [u8; 4] = [29, 160, 36, 37];
 /// The table id of an event that only ends a statement.
 const NO_TABLE: u64 = 0xff_ffff;
 
+/// The flags of MariaDB's GTID event, and then its further flags.
+const STANDS_ALONE: u8 = 1;
+const HAS_COMMIT_ID: u8 = 2;
+const HAS_XID: u8 = 64 | 128;
+const STARTS_OR_UNDOES_ALTER: u8 = 2 | 8;
+
 /// Says which tables' rows to keep.
 type Wanted = Box<dyn Fn(&TableName) -> bool>;
 
@@ -61,6 +67,8 @@ struct Open {
     transaction: Transaction,
     /// Else its first statement is all of it.
     has_begun: bool,
+    /// MariaDB can log an ALTER TABLE also as it starts, and as it is rolled back.
+    is_void: bool,
     /// Whether each table is wanted, by id.
     tables: HashMap<u64, bool>,
     /// Each with the length of the entries before it.
@@ -95,7 +103,7 @@ impl Reader {
     }
 
     fn take(&mut self, event: &Event) -> Result<Option<Item>> {
-        let (kind, data) = (event.header().event_type_raw(), event.data());
+        let kind = event.header().event_type_raw();
         let is_part = matches!(kind, QUERY | EXECUTE_LOAD | COMPRESSED_QUERY | TABLE_MAP)
             || matches!(kind, XID | XA_PREPARE)
             || Rows::is_kind(kind);
@@ -103,7 +111,7 @@ impl Reader {
             let open = self.open.as_mut().context(
                 "the position is inside a transaction; `start` must name the beginning of one",
             )?;
-            let Some(ending) = open.take(kind, data, &self.wanted)? else { return Ok(None) };
+            let Some(ending) = open.take(event, &self.wanted)? else { return Ok(None) };
             let ended = self.open.take().map(|open| Transaction { ending, ..open.transaction });
             return Ok(ended.map(Item::Transaction));
         }
@@ -129,10 +137,16 @@ impl Reader {
         ensure!(self.open.is_none(), "the transaction before has no end; {START_OVER}");
         let header = event.header();
         let mut millis = u64::from(header.timestamp()) * 1000;
+        let mut is_void = false;
         let (gtid, has_begun) = if kind == MARIADB_GTID {
             let mut data = Bytes(event.data());
             let (number, domain) = (data.little(8)?, data.little(4)?.try_into()?);
-            let stands_alone = data.byte()? & 1 == 1;
+            let flags = data.byte()?;
+            let stands_alone = flags & STANDS_ALONE != 0;
+            data.take(if flags & HAS_COMMIT_ID != 0 { 8 } else { 0 })?;
+            is_void = stands_alone
+                && flags & HAS_XID == 0
+                && data.byte().unwrap_or(0) & STARTS_OR_UNDOES_ALTER != 0;
             (Some(Gtid::Mariadb { domain, server: header.server_id(), number }), !stands_alone)
         } else {
             let own: GtidEvent = event.read_event()?;
@@ -147,20 +161,21 @@ impl Reader {
         let (ending, entries) = (Ending::Commit, Entries::new(&self.folder));
         let transaction = Transaction { gtid, start, millis, ending, entries };
         let (tables, savepoints, xid) = Default::default();
-        self.open = Some(Open { transaction, has_begun, tables, savepoints, xid });
+        self.open = Some(Open { transaction, has_begun, is_void, tables, savepoints, xid });
         Ok(())
     }
 }
 
 impl Open {
     /// Says how the transaction ends, if this event ends it.
-    fn take(&mut self, kind: u8, data: &[u8], wanted: &Wanted) -> Result<Option<Ending>> {
+    fn take(&mut self, event: &Event, wanted: &Wanted) -> Result<Option<Ending>> {
+        let (kind, data) = (event.header().event_type_raw(), event.data());
         let entries = &mut self.transaction.entries;
         match kind {
             XID => return Ok(Some(Ending::Commit)),
             XA_PREPARE if Bytes(data).byte()? == 1 => return Ok(Some(Ending::Commit)),
             XA_PREPARE => return Ok(Some(Ending::Prepare(std::mem::take(&mut self.xid)))),
-            QUERY | EXECUTE_LOAD | COMPRESSED_QUERY => return self.take_query(kind, data),
+            QUERY | EXECUTE_LOAD | COMPRESSED_QUERY => return self.take_query(event),
             TABLE_MAP => {
                 let map = TableMap::parse(data)?;
                 let is_wanted = wanted(&map.name);
@@ -179,7 +194,8 @@ impl Open {
     }
 
     /// The server writes the statements that steer a transaction itself, in one spelling.
-    fn take_query(&mut self, kind: u8, data: &[u8]) -> Result<Option<Ending>> {
+    fn take_query(&mut self, event: &Event) -> Result<Option<Ending>> {
+        let (kind, data) = (event.header().event_type_raw(), event.data());
         let (query, entries) = (Query::parse(kind, data)?, &mut self.transaction.entries);
         let text = String::from_utf8_lossy(&query.text);
         let savepoint = |name: &str| name.trim_matches(['`', '"']).to_lowercase();
@@ -187,7 +203,7 @@ impl Open {
             self.has_begun = true;
         } else if text == "COMMIT" {
             return Ok(Some(Ending::Commit));
-        } else if text == "ROLLBACK" {
+        } else if text == "ROLLBACK" || self.is_void {
             return entries.truncate(0).map(|()| Some(Ending::Commit));
         } else if let Some(name) = text.strip_prefix("SAVEPOINT ") {
             self.savepoints.push((savepoint(name), entries.length));
@@ -203,7 +219,13 @@ impl Open {
         } else if let Some(xid) = text.strip_prefix("XA ROLLBACK ") {
             return Ok(Some(Ending::RollBackPrepared(xid.into())));
         } else {
-            entries.push(Entry::Query, kind, data)?;
+            let is_private =
+                event.header().flags().contains(EventFlags::LOG_EVENT_THREAD_SPECIFIC_F);
+            entries.push(
+                if is_private { Entry::PrivateQuery } else { Entry::Query },
+                kind,
+                data,
+            )?;
             return Ok((!self.has_begun).then_some(Ending::Commit));
         }
         Ok(None)

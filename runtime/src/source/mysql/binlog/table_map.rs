@@ -32,6 +32,8 @@ struct Lists<'m, 'c, 's> {
     signs: &'m [u8],
     numbers: usize,
     texts: Collations<'m>,
+    /// Of the latest column that had one.
+    collation: u64,
     label_texts: Collations<'m>,
     enum_labels: Bytes<'m>,
     set_labels: Bytes<'m>,
@@ -75,6 +77,7 @@ impl<'m> TableMap<'m> {
             sizes,
             signs: list(SIGNEDNESS).0,
             numbers: 0,
+            collation: 0,
             texts: collations(DEFAULT_COLLATION)?,
             label_texts: collations(DEFAULT_LABEL_COLLATION)?,
             enum_labels: list(ENUM_LABELS),
@@ -86,7 +89,15 @@ impl<'m> TableMap<'m> {
             let name = str::from_utf8(names.counted()?)?.to_owned();
             let (kind, size) = lists.kind(*code).with_context(|| format!("column {name}"))?;
             let labels = lists.labels(&kind).with_context(|| format!("column {name}"))?;
-            columns.push(Column { name, kind, nullable: has_bit(nullable, index), labels });
+            let collation = lists.charsets.server.collation(lists.collation).ok();
+            let collation = collation.filter(|_| matches!(kind, Kind::Text { .. })).map(Into::into);
+            columns.push(Column {
+                name,
+                kind,
+                nullable: has_bit(nullable, index),
+                labels,
+                collation,
+            });
             sizes.push(size);
         }
         let is_mariadb = lists.charsets.server.is_mariadb;
@@ -133,7 +144,8 @@ impl Lists<'_, '_, '_> {
             252 => {
                 let size = self.sizes.byte()?;
                 let length = !u32::MAX.unbounded_shl(u32::from(size) * 8);
-                let charset = self.charsets.server.charset(self.texts.next()?)?;
+                self.collation = self.texts.next()?;
+                let charset = self.charsets.server.charset(self.collation)?;
                 (Kind::string(charset, Form::Large, length), size.into())
             }
             // A vector, or geometry.
@@ -159,7 +171,8 @@ impl Lists<'_, '_, '_> {
     }
 
     fn short(&mut self, form: Form, bytes: u32) -> Result<(Kind, usize)> {
-        let charset = self.charsets.server.charset(self.texts.next()?)?;
+        self.collation = self.texts.next()?;
+        let charset = self.charsets.server.charset(self.collation)?;
         let length = bytes / self.charsets.server.char_bytes(charset)?;
         Ok((Kind::string(charset, form, length), if bytes > 255 { 2 } else { 1 }))
     }

@@ -35,6 +35,8 @@ pub enum Entry {
     Query,
     TableMap,
     Rows,
+    /// One that may be about its session's temporary tables.
+    PrivateQuery,
 }
 
 pub struct Entries {
@@ -78,7 +80,8 @@ impl Entries {
             let [entry, kind, length @ ..] = head;
             data.resize(u32::from_le_bytes(length) as usize, 0);
             rest.read_exact(&mut data)?;
-            let entry = [Entry::Query, Entry::TableMap, Entry::Rows].get(usize::from(entry));
+            let entry = [Entry::Query, Entry::TableMap, Entry::Rows, Entry::PrivateQuery]
+                .get(usize::from(entry));
             take(*entry.context("a spooled transaction is damaged")?, kind, &data)?;
         }
         Ok(())

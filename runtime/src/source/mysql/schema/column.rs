@@ -23,6 +23,9 @@ pub struct Column {
     /// Of an ENUM or a SET. The catalog has `?` for some characters, so only a table map's decode.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub labels: Vec<String>,
+    /// Of text.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub collation: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -115,7 +118,7 @@ impl Kind {
 
 impl Definition {
     pub fn shape(&self, name: &TableName) -> Shape {
-        let columns = self.columns.iter().map(Column::described).collect();
+        let columns = self.columns.iter().map(|own| own.described(&self.key)).collect();
         Shape::new(name.clone(), self.key.clone(), columns)
     }
 
@@ -135,7 +138,7 @@ impl Definition {
 }
 
 impl Column {
-    fn described(&self) -> plugin_sdk::Column {
+    fn described(&self, key: &[String]) -> plugin_sdk::Column {
         let digits = |most: u64| Some(most.checked_ilog10().unwrap_or(0) + 1);
         let most = |bits: u8| u64::MAX.unbounded_shr(64_u32.saturating_sub(bits.into()));
         let (kind, precision, length) = match self.kind {
@@ -164,6 +167,7 @@ impl Column {
         let mut column = plugin_sdk::Column::new(&self.name, kind);
         (column.precision, column.nullable) = (precision, self.nullable);
         column.length = length.filter(|length| *length < u32::MAX);
+        column.collation = self.collation.clone().filter(|_| key.contains(&self.name));
         if let Kind::Decimal { scale, .. } = self.kind {
             column.scale = Some(scale.into());
         }

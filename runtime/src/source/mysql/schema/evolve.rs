@@ -16,6 +16,7 @@ pub struct Alteration {
     pub added: Vec<Addition>,
     /// CONVERT TO CHARACTER SET, which changes every column.
     pub converts: bool,
+    pub sets_default: bool,
     /// Rows have come or gone.
     pub replaces_rows: bool,
     /// It would fail, sooner than cut a value to fit.
@@ -29,6 +30,8 @@ pub struct Change {
     pub retypes: bool,
     /// It computes or rounds values in a way that no definition shows.
     pub rewrites: bool,
+    /// A lenient statement may then make values 0, though the type looks the same.
+    pub may_clip: bool,
     /// AUTO_INCREMENT, which numbers the rows that had 0.
     pub counts: bool,
 }
@@ -102,6 +105,31 @@ pub fn judge(
     Verdict { effect, renamed }
 }
 
+/// As [`judge`], for a table whose earlier definition was never seen.
+pub fn judge_unseen(new: &Definition, alterations: &[Alteration]) -> Verdict {
+    let earlier = |name: &String| trace(name, alterations).name;
+    let column = |own: &Column| Some(Column { name: earlier(&own.name)?, ..own.clone() });
+    let (columns, key) =
+        (new.columns.iter().filter_map(column), new.key.iter().filter_map(earlier));
+    let old = Definition { columns: columns.collect(), key: key.collect(), counter: None };
+    let gone = alterations.iter().flat_map(|own| &own.dropped).map(|name| name.to_lowercase());
+    let mut verdict = judge(&old, new, alterations, &gone.collect());
+    if new.columns.iter().any(|own| trace(&own.name, alterations).retypings > 0) {
+        verdict.effect = Effect::Replace;
+    }
+    verdict
+}
+
+/// Whether some value now has other digits as text, which a generated column may show.
+pub fn respells(old: &Definition, new: &Definition) -> bool {
+    let is_other = |own: &Column| old.column(&own.name).is_some_and(|old| old.kind != own.kind);
+    let has_fraction = |own: &&Column| {
+        use Kind::*;
+        matches!(own.kind, Decimal { .. } | Time { .. } | Datetime { .. } | Timestamp { .. })
+    };
+    new.columns.iter().filter(has_fraction).any(is_other)
+}
+
 fn trace(name: &str, alterations: &[Alteration]) -> Origin {
     let mut origin = Origin { name: Some(name.to_owned()), ..Origin::default() };
     for alteration in alterations.iter().rev() {
@@ -116,6 +144,7 @@ fn trace(name: &str, alterations: &[Alteration]) -> Origin {
             || alteration.changed.iter().any(|change| is_it(&change.from));
         if let Some(change) = change {
             origin.name = Some(change.from.clone());
+            origin.rewrites |= change.may_clip && !alteration.is_strict;
             (origin.rewrites, origin.counts) =
                 (origin.rewrites || change.rewrites, origin.counts || change.counts);
         } else if let Some(addition) = alteration.added.iter().find(|own| is_it(&own.name)) {

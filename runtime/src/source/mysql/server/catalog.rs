@@ -21,6 +21,9 @@ pub struct Description {
     pub key_order: String,
     pub engine: String,
     pub is_versioned: bool,
+    pub has_generated: bool,
+    /// The columns in unique indexes, unless one is on an expression.
+    pub unique: Option<Vec<String>>,
     /// Each foreign key that changes this table's rows: its name, and its clause less the actions.
     pub cascades: Vec<(String, String)>,
 }
@@ -68,7 +71,11 @@ pub fn describe(session: &mut Session, name: &TableName) -> Result<Option<Descri
         return Ok(None);
     }
     let (definition, key_order) = define(columns, indexes)?;
+    let unique =
+        indexes.iter().filter(|part| field::<u8>(part, "Non_unique").is_ok_and(|own| own == 0));
     Ok(Some(Description {
+        unique: unique.map(|part| field(part, "Column_name").ok()).collect(),
+        has_generated: clauses.has_any(&["GENERATED ALWAYS"]),
         definition,
         key_order,
         engine: options.after("ENGINE =").and_then(|mut own| own.name()).unwrap_or("").into(),
@@ -115,6 +122,7 @@ fn define(rows: &[Row], indexes: &[Row]) -> Result<(Definition, String)> {
         }
         columns.push(Column {
             name,
+            collation: matches!(kind, Kind::Text { .. }).then_some(collation),
             kind,
             nullable: field::<String>(row, "Null")? == "YES",
             labels,

@@ -104,10 +104,9 @@ pub fn check_coverage(
         }
     }
     if ["log_replica_updates", "log_slave_updates"].iter().all(|own| server.variable(own) != "ON") {
-        let is_renamed = !server.is_mariadb && server.release >= (8, 2);
         let query = match server.is_mariadb {
             true => "SHOW ALL SLAVES STATUS",
-            false if is_renamed => "SHOW REPLICA STATUS",
+            false if server.has_new_terms() => "SHOW REPLICA STATUS",
             false => "SHOW SLAVE STATUS",
         };
         let fix = "[mysqld]\nlog_slave_updates = ON";

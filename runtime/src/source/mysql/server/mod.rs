@@ -28,8 +28,8 @@ pub struct Server {
     /// Its major and minor number.
     pub release: (u32, u32),
     variables: HashMap<String, String>,
-    /// Each collation's character set.
-    charsets: HashMap<u64, String>,
+    /// Their names, by id.
+    collations: HashMap<u64, String>,
     /// The most bytes of a character, by character set.
     widths: HashMap<String, u32>,
 }
@@ -45,9 +45,10 @@ impl Server {
 
         // There a collation can serve several character sets, with an id for each.
         let is_shared = is_mariadb && release >= (10, 10);
-        let table = if is_shared { "COLLATION_CHARACTER_SET_APPLICABILITY" } else { "COLLATIONS" };
-        let collations: Vec<(u64, String)> = session
-            .rows(&format!("SELECT ID, CHARACTER_SET_NAME FROM information_schema.{table}"))?;
+        let collations: Vec<(u64, String)> = session.rows(match is_shared {
+            true => "SELECT ID, FULL_COLLATION_NAME FROM information_schema.COLLATION_CHARACTER_SET_APPLICABILITY",
+            false => "SELECT ID, COLLATION_NAME FROM information_schema.COLLATIONS",
+        })?;
         let widths: Vec<(String, u32)> = session
             .rows("SELECT CHARACTER_SET_NAME, MAXLEN FROM information_schema.CHARACTER_SETS")?;
         Ok(Self {
@@ -55,7 +56,7 @@ impl Server {
             is_mariadb,
             release,
             variables,
-            charsets: collations.iter().map(|(id, name)| (*id, charset_of(name).into())).collect(),
+            collations: collations.into_iter().collect(),
             widths: widths.iter().map(|(name, width)| (charset_of(name).into(), *width)).collect(),
         })
     }
@@ -63,10 +64,10 @@ impl Server {
     #[cfg(any(test, feature = "fuzz"))]
     pub fn invented(is_mariadb: bool) -> Self {
         let sets = [(255, "utf8mb4", 4), (63, "binary", 1), (54, "utf16", 4), (60, "utf32", 4)];
-        let charsets = sets.map(|(id, name, _)| (id, name.into())).into();
+        let collations = sets.map(|(id, name, _)| (id, name.into())).into();
         let widths = sets.map(|(_, name, width)| (name.into(), width)).into();
         let (identity, release, variables) = Default::default();
-        Self { identity, is_mariadb, release, variables, charsets, widths }
+        Self { identity, is_mariadb, release, variables, collations, widths }
     }
 
     /// Empty where the server has no such variable.
@@ -92,9 +93,13 @@ impl Server {
         table_name(schema, table, self.folds_names())
     }
 
+    pub fn collation(&self, id: u64) -> Result<&str> {
+        let name = self.collations.get(&id).map(String::as_str);
+        name.with_context(|| format!("the server does not know the collation {id}"))
+    }
+
     pub fn charset(&self, collation: u64) -> Result<&str> {
-        let name = self.charsets.get(&collation).map(String::as_str);
-        name.with_context(|| format!("the server does not know the collation {collation}"))
+        self.collation(collation).map(charset_of)
     }
 
     pub fn char_bytes(&self, charset: &str) -> Result<u32> {
@@ -102,9 +107,13 @@ impl Server {
         width.with_context(|| format!("the server does not know the character set {charset}"))
     }
 
+    /// Whether statements about replication have their newer names.
+    fn has_new_terms(&self) -> bool {
+        !self.is_mariadb && self.release >= (8, 2)
+    }
+
     pub fn show_status(&self) -> &'static str {
-        let is_renamed = !self.is_mariadb && self.release >= (8, 2);
-        if is_renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" }
+        if self.has_new_terms() { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" }
     }
 
     pub fn end_of_log(&self, session: &mut Session) -> Result<Location> {

@@ -62,6 +62,8 @@ pub fn request(place: &Place, server: &Server, session: &mut Session) -> Result<
     );
     if !server.is_mariadb {
         check_set(set, session)?;
+    } else if place.location.is_none() {
+        check_domains(set, session)?;
     }
     Ok(Request::After(set.clone()))
 }
@@ -82,7 +84,20 @@ fn check_set(set: &GtidSet, session: &mut Session) -> Result<()> {
     Ok(())
 }
 
-pub fn purged(what: &str) -> String {
+/// MariaDB passes over a domain that it has never had.
+fn check_domains(set: &GtidSet, session: &mut Session) -> Result<()> {
+    let known: String = session.row("SELECT CONCAT(@@gtid_binlog_state, ',', @@gtid_slave_pos)")?;
+    let is_known =
+        |gtid: &str| known.split(',').any(|own| own.split('-').next() == gtid.split('-').next());
+    ensure!(
+        set.to_string().split_terminator(',').all(is_known),
+        "the server lacks a GTID domain of the position, {set}, so it is another database. Go back \
+         to the right one, or {START_OVER}"
+    );
+    Ok(())
+}
+
+fn purged(what: &str) -> String {
     format!(
         "the server has purged {what} from its binlog, and the pipeline has not read that far. Rows \
          deleted meanwhile would stay in the targets, so a snapshot on top of them is not enough. \

@@ -85,6 +85,16 @@ impl Session {
         })
     }
 
+    /// DDL waits for a view, and the application behind the DDL. So until the view ends, the server
+    /// hangs up on a reader that a stalled sink holds back.
+    pub fn grow_impatient(&mut self) -> Result<()> {
+        self.run("SET net_write_timeout = 10, wait_timeout = 10")
+    }
+
+    pub fn end_view(&mut self) -> Result<()> {
+        self.run("COMMIT; SET NAMES utf8mb4; SET net_write_timeout = 86400, wait_timeout = 86400")
+    }
+
     pub fn into_binlog(self, request: BinlogStreamRequest) -> Result<(BinlogStream, Runtime)> {
         let stream = within(self.timeout, self.connection.get_binlog_stream(request));
         Ok((self.runtime.block_on(stream)?, self.runtime))

@@ -34,15 +34,28 @@ const MOVE_ROWS: [&str; 11] = [
     "DROP SYSTEM VERSIONING",
 ];
 
+/// A tool that copies the table loses rows under a new constraint, and values under a renaming that
+/// it does not see.
+const UNSAFE_ONLINE: [&str; 8] = [
+    "UNIQUE",
+    "PRIMARY KEY",
+    "SERIAL",
+    "CHECK",
+    "ENFORCED",
+    "REFERENCES",
+    "PARTITION",
+    "RENAME COLUMN",
+];
+
 /// `ignores` is MariaDB's ALTER IGNORE, which drops the rows that a new index has twice.
 pub fn parse(table: TableName, all: Tokens, ignores: bool, context: Context) -> Option<Statement> {
     let is_strict = context.is_strict() && !ignores;
     let mut alteration = Alteration { is_strict, replaces_rows: ignores, ..Alteration::default() };
-    let (mut new_name, mut partner, mut adds_unique) = (None, None, false);
+    let (mut new_name, mut partner, mut is_unsafe_online) = (None, None, false);
     for mut clause in all.items() {
         // It stays the same table, and a partition that takes the rest is split so every day.
         let only_splits = clause.take("REORGANIZE PARTITION") && keeps_every_row(all);
-        adds_unique |= clause.has_any(&["UNIQUE", "PRIMARY KEY"]) && !clause.has_any(&["DROP"]);
+        is_unsafe_online |= clause.has_any(&UNSAFE_ONLINE) && !clause.starts_with_any(&["DROP"]);
         alteration.replaces_rows |= leaves_innodb(clause);
         if only_splits {
             break;
@@ -77,8 +90,12 @@ pub fn parse(table: TableName, all: Tokens, ignores: bool, context: Context) -> 
             alteration.converts |= clause.has_any(&["CONVERT TO"]);
         }
     }
+    if all.has_any(&["SET DEFAULT"]) {
+        alteration.sets_default = true;
+        alteration.added.iter_mut().for_each(|own| own.has_values = true);
+    }
     let cascades = all.cascades();
-    Some(Statement::Alter { table, alteration, adds_unique, cascades, new_name, partner })
+    Some(Statement::Alter { table, alteration, is_unsafe_online, cascades, new_name, partner })
 }
 
 /// New ranges must cover the old, where new lists may leave values out, and with them their rows.
@@ -123,5 +140,15 @@ fn change(from: String, to: String, definition: Tokens) -> Change {
     let floats = ["FLOAT (", "FLOAT4 (", "FLOAT8 (", "REAL (", "DOUBLE (", "DOUBLE PRECISION ("];
     let rewrites = definition.starts_with_any(&floats) || definition.has_any(&["AS"]);
     let counts = definition.has_any(&["AUTO_INCREMENT", "SERIAL"]);
-    Change { from, to, retypes: true, rewrites, counts }
+    let is_whole = definition.starts_with_any(&[
+        "TINYINT",
+        "SMALLINT",
+        "MEDIUMINT",
+        "INT",
+        "INTEGER",
+        "BIGINT",
+    ]);
+    let may_clip = definition.starts_with_any(&["DATE", "DATETIME"])
+        || (!is_whole && definition.has_any(&["UNSIGNED", "ZEROFILL"]));
+    Change { from, to, retypes: true, rewrites, may_clip, counts }
 }

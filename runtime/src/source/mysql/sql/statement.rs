@@ -47,8 +47,8 @@ pub enum Statement {
     Alter {
         table: TableName,
         alteration: Alteration,
-        /// It adds a unique index, under which a tool that copies the table drops rows.
-        adds_unique: bool,
+        /// A tool that copies the table may lose rows or values by it.
+        is_unsafe_online: bool,
         cascades: bool,
         new_name: Option<TableName>,
         /// The table that it trades rows with.
@@ -59,6 +59,8 @@ pub enum Statement {
     /// In order, so two tables can trade names.
     Rename(Vec<(TableName, TableName)>),
     Truncate(TableName),
+    /// A truncate that may have been of a temporary table of this name.
+    MayTruncate(TableName),
     Drop(Vec<TableName>),
     DropSchema(String),
     /// Changes to rows, logged as the statement that made them; or anything unknown.
@@ -162,12 +164,13 @@ impl Context<'_> {
         let unique = ["CREATE UNIQUE INDEX", "CREATE OR REPLACE UNIQUE INDEX", "DROP INDEX"];
         if tokens.take_any(&unique) {
             let table = self.table(&mut tokens.after("ON")?)?;
-            let (adds_unique, alteration) = (whole.has_any(&["UNIQUE"]), Alteration::default());
+            let (is_unsafe_online, alteration) =
+                (whole.has_any(&["UNIQUE"]), Alteration::default());
             let (cascades, new_name, partner) = Default::default();
             return Some(Statement::Alter {
                 table,
                 alteration,
-                adds_unique,
+                is_unsafe_online,
                 cascades,
                 new_name,
                 partner,

@@ -59,7 +59,8 @@ impl Stream<'_> {
         for (name, _) in &due {
             let copy = self.out.ledger.edit(name)?.copy.as_mut();
             if copy.is_some_and(|copy| std::mem::take(&mut copy.empties)) {
-                self.empty(name)?;
+                self.empty(name, true)?;
+                self.layouts.clear();
             }
         }
         let start = self.out.place.location.clone().unwrap_or_default();
@@ -164,6 +165,10 @@ impl Stream<'_> {
             self.copier.sessions.push(self.link.another_session()?);
         }
         let open = |((name, is_keyless), session): (&(TableName, bool), &mut Session)| {
+            // A keyless table's copy cannot go on from where it was cut off.
+            if !is_keyless {
+                session.grow_impatient()?;
+            }
             let mut bounds = view::open(&self.link.server, session)?;
             for _ in 0..TRIES * TRIES {
                 if !is_keyless || bounds.is_exact() {
@@ -179,10 +184,7 @@ impl Stream<'_> {
     }
 
     fn close_views(&mut self) -> Result<()> {
-        self.copier
-            .sessions
-            .iter_mut()
-            .try_for_each(|session| session.run("COMMIT; SET NAMES utf8mb4"))
+        self.copier.sessions.iter_mut().try_for_each(Session::end_view)
     }
 
     /// Whether all that a view may lack is yet to come in the stream.
@@ -223,8 +225,9 @@ impl Stream<'_> {
     fn read(&mut self, chunks: &[Option<Chunk>]) -> Result<()> {
         self.set_snapshot_cause()?;
         let (mut sessions, mut failure) = (std::mem::take(&mut self.copier.sessions), Ok(()));
-        let read = |chunk: &Option<Chunk>, session: &mut _, groups: &mut _| {
-            chunk.iter().try_for_each(|chunk| chunk.read(session, groups))
+        let read = |chunk: &Option<Chunk>, session: &mut Session, groups: &mut _| {
+            chunk.iter().try_for_each(|chunk| chunk.read(session, groups))?;
+            session.end_view()
         };
         let rows = self.link.settings.copy.chunk_rows;
         snapshot::read_chunks((chunks, &mut sessions), rows, read, |index, message| {
@@ -245,7 +248,7 @@ impl Stream<'_> {
             Ok(ControlFlow::Continue(()))
         })?;
         self.copier.sessions = sessions;
-        failure.and_then(|()| self.close_views())
+        failure
     }
 
     fn send_copied(&mut self, table: &Table, rows: &[String], last: Vec<String>) -> Result<()> {
@@ -253,7 +256,7 @@ impl Stream<'_> {
         let copy = copy.context("the table is not being copied")?;
         copy.empties = last.is_empty();
         for row in rows {
-            self.out.outlet.change(self.writer.whole(&table.names, Some(row))?)?;
+            self.out.outlet.change(self.writer.copied(&table.names, row)?)?;
         }
         copy.advance(last);
         self.out.flush_if_due(false)

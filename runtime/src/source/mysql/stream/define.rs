@@ -1,17 +1,21 @@
 //! Keeps each table's shape, and its targets' rows, in step with its definition.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use anyhow::{Result, ensure};
-use plugin_sdk::TableName;
+use plugin_sdk::{Shape, TableName};
 use tracing::info;
 
 use super::Stream;
 use super::deliver::undeliverable;
 use super::looks::look_up;
 use crate::source::mysql::binlog::{Layout, TableMap};
+use crate::source::mysql::note::Note;
 use crate::source::mysql::place::Location;
-use crate::source::mysql::schema::evolve::{Alteration, Effect, Verdict, judge};
+use crate::source::mysql::schema::evolve::{
+    Alteration, Effect, Verdict, judge, judge_unseen, respells,
+};
 use crate::source::mysql::schema::{Definition, Kind, Names, Table};
 use crate::source::snapshot::Copy;
 
@@ -33,6 +37,13 @@ impl Stream<'_> {
     fn new_layout(&mut self, map: &TableMap, at: &Location) -> Result<Option<Layout>> {
         let name = self.link.server.table(&map.name.schema, &map.name.table);
         if !self.takes(&name) {
+            return Ok(None);
+        }
+        let note = self.out.ledger.notes().get(&name);
+        if note.is_some_and(Note::awaits_restart) {
+            return Ok(None);
+        }
+        if note.is_none_or(|note| note.definition.is_none()) && self.look_up_new(&name)?.is_none() {
             return Ok(None);
         }
         let defined = map.define(&mut self.link.charsets());
@@ -76,11 +87,7 @@ impl Stream<'_> {
     /// Takes the definition that the table has at the position.
     pub(super) fn define(&mut self, name: &TableName, new: Definition) -> Result<()> {
         let Some(note) = self.out.ledger.notes().get(name) else { return Ok(()) };
-        let mut shape = new.shape(name);
-        let Some(old) = note.definition.clone() else {
-            self.out.ledger.edit(name)?.definition = Some(new);
-            return self.out.outlet.new_table(&shape);
-        };
+        let Some(old) = note.definition.clone() else { return self.define_first(name, new) };
         let is_surprise = note.alterations.is_empty();
         if is_surprise && old.is_like(&new) {
             if new.counter != old.counter {
@@ -88,16 +95,18 @@ impl Stream<'_> {
             }
             return Ok(());
         }
-        let Verdict { effect, renamed } = judge(&old, &new, &note.alterations, &note.gone);
+        let Verdict { mut effect, renamed } = judge(&old, &new, &note.alterations, &note.gone);
+        if note.has_generated && respells(&old, &new) {
+            effect = Effect::Replace;
+        }
         if is_surprise {
             self.note_surprise(name)?;
         }
-        if shape != old.shape(name) {
-            for column in &mut shape.columns {
-                column.renamed_from = renamed.get(&column.name).cloned();
-            }
+        if new.shape(name) != old.shape(name) {
             self.out.drain()?;
-            self.out.outlet.altered_table(&shape, serde_json::to_value(&self.out.place)?)?;
+            let (shape, before) =
+                (shape_after(name, &new, &renamed), serde_json::to_value(&self.out.place)?);
+            self.out.outlet.altered_table(&shape, before)?;
         }
         self.layouts.clear();
         let note = self.out.ledger.edit(name)?;
@@ -105,11 +114,29 @@ impl Stream<'_> {
         note.gone.extend(dropped.map(|column| column.name.to_lowercase()));
         new.columns.iter().for_each(|column| _ = note.gone.remove(&column.name.to_lowercase()));
         (note.definition, note.alterations) = (Some(new), Vec::new());
+        self.suffer(name, effect)
+    }
+
+    /// With a `start` in the past, DDL can come before anything has told what the table is like.
+    fn define_first(&mut self, name: &TableName, new: Definition) -> Result<()> {
+        let note = self.out.ledger.edit(name)?;
+        let Verdict { effect, renamed } =
+            judge_unseen(&new, &std::mem::take(&mut note.alterations));
+        self.out.outlet.new_table(&shape_after(name, &new, &renamed))?;
+        note.definition = Some(new);
+        if std::mem::take(&mut note.owes_truncate) {
+            let is_copied_again = note.copy.is_some();
+            return self.empty(name, is_copied_again).map(drop);
+        }
+        self.suffer(name, effect)
+    }
+
+    fn suffer(&mut self, name: &TableName, effect: Effect) -> Result<()> {
         match effect {
             Effect::None => {}
             Effect::Fill => {
                 info!("DDL has given the rows of {name} new values, so it will be copied again");
-                note.copy.get_or_insert_default().after = None;
+                self.out.ledger.edit(name)?.copy.get_or_insert_default().after = None;
             }
             Effect::Replace => self.start_afresh(name)?,
         }
@@ -132,7 +159,10 @@ impl Stream<'_> {
     /// Notes a statement that may have changed the table's definition.
     pub(super) fn alter(&mut self, name: &TableName, alteration: Alteration) -> Result<()> {
         let note = self.out.ledger.edit(name)?;
-        note.alterations.extend(note.definition.is_some().then_some(alteration));
+        note.has_generated |= alteration.added.iter().any(|own| own.has_values);
+        (note.unique, note.rebuild.has_tool) = (None, false);
+        note.alterations
+            .extend((note.definition.is_some() || note.is_unread).then_some(alteration));
         self.unsettle(name);
         Ok(())
     }
@@ -144,7 +174,7 @@ impl Stream<'_> {
     }
 
     fn start_afresh(&mut self, name: &TableName) -> Result<()> {
-        let was_emptied = self.empty(name)?;
+        let was_emptied = self.empty(name, true)?;
         let copy = self.out.ledger.edit(name)?.copy.get_or_insert_default();
         if was_emptied {
             info!(
@@ -155,11 +185,16 @@ impl Stream<'_> {
         Ok(())
     }
 
-    /// Sends a truncate, and says whether it did. With no shape, no row has been sent either.
-    pub(super) fn empty(&mut self, name: &TableName) -> Result<bool> {
+    /// Sends a truncate, or says that no target has rows.
+    pub(super) fn empty(&mut self, name: &TableName, is_copied_again: bool) -> Result<bool> {
         let note = self.out.ledger.edit(name)?;
-        let Some(definition) = &note.definition else { return Ok(false) };
-        self.out.outlet.change(self.writer.whole(&Names::new(name, &definition.key)?, None)?)?;
+        let Some(definition) = &note.definition else {
+            note.owes_truncate = note.is_unread;
+            return Ok(note.is_unread);
+        };
+        self.out
+            .outlet
+            .change(self.writer.truncate(&Names::new(name, &definition.key)?, is_copied_again)?)?;
         note.gone.clear();
         Ok(true)
     }
@@ -180,4 +215,10 @@ impl Stream<'_> {
         self.looks.want(name);
         self.layouts.clear();
     }
+}
+
+fn shape_after(name: &TableName, new: &Definition, renamed: &BTreeMap<String, String>) -> Shape {
+    let mut shape = new.shape(name);
+    shape.columns.iter_mut().for_each(|own| own.renamed_from = renamed.get(&own.name).cloned());
+    shape
 }

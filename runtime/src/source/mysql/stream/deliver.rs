@@ -72,7 +72,15 @@ impl Stream<'_> {
         let (sent, (layouts, rewritten)) = (self.out.place.within.clone(), Default::default());
         let mut delivery = Delivery { name, start, sent, layouts, rewritten };
         entries.each(|entry, kind, data| match entry {
-            Entry::Query => self.take_statement(&Query::parse(kind, data)?, &mut delivery),
+            Entry::Query | Entry::PrivateQuery => {
+                let statement = match (entry, self.read_statement(&Query::parse(kind, data)?)?) {
+                    (Entry::PrivateQuery, Statement::Truncate(table)) => {
+                        Statement::MayTruncate(table)
+                    }
+                    (_, statement) => statement,
+                };
+                self.take_statement(statement, &mut delivery)
+            }
             Entry::Rows => self.send_rows(kind, data, &mut delivery),
             Entry::TableMap => {
                 let map = TableMap::parse(data)?;
@@ -84,8 +92,8 @@ impl Stream<'_> {
         delivery.rewritten.iter().try_for_each(|name| self.replace(name))
     }
 
-    fn take_statement(&mut self, query: &Query, delivery: &mut Delivery) -> Result<()> {
-        match self.read_statement(query)? {
+    fn take_statement(&mut self, statement: Statement, delivery: &mut Delivery) -> Result<()> {
+        match statement {
             Statement::Write { table, schemas } => {
                 delivery.rewritten.extend(self.written_to(table, schemas, delivery.start)?);
             }

@@ -32,6 +32,7 @@ impl Stream<'_> {
         can_be_captured(name)
             && self.link.settings.tables.has(name)
             && self.out.ledger.shadow(name).is_none()
+            && !self.denied.contains(name)
     }
 
     fn has(&self, name: &TableName) -> bool {
@@ -48,7 +49,7 @@ impl Stream<'_> {
             Statement::Alter {
                 table,
                 mut alteration,
-                adds_unique,
+                is_unsafe_online,
                 cascades,
                 new_name,
                 partner,
@@ -60,7 +61,7 @@ impl Stream<'_> {
                 alteration.replaces_rows |= cascades
                     && self.link.server.hides_cascades()
                     && !self.link.settings.allow_cascades.takes(&table.schema, &table.table);
-                self.alter_any(&table, alteration, adds_unique)?;
+                self.alter_any(&table, alteration, is_unsafe_online)?;
                 partner.iter().try_for_each(|partner| self.fill(partner))?;
                 new_name.into_iter().try_for_each(|new| self.rename(&[(table.clone(), new)]))?;
             }
@@ -69,11 +70,12 @@ impl Stream<'_> {
             }
             Statement::Truncate(table) if self.has(&table) => {
                 self.alter(&table, Alteration::default())?;
-                if self.empty(&table)? {
+                if self.empty(&table, false)? {
                     self.out.ledger.edit(&table)?.copy = None;
                 }
             }
-            Statement::Mirror(_) | Statement::Truncate(_) => {}
+            Statement::MayTruncate(table) if self.has(&table) => self.replace(&table)?,
+            Statement::Mirror(_) | Statement::Truncate(_) | Statement::MayTruncate(_) => {}
             Statement::Rename(pairs) => {
                 if pairs.iter().any(|(old, _)| self.has(old)) {
                     self.out.drain()?;
@@ -113,14 +115,16 @@ impl Stream<'_> {
         &mut self,
         table: &TableName,
         mut alteration: Alteration,
-        adds_unique: bool,
+        is_unsafe_online: bool,
     ) -> Result<()> {
         if let Some((Rebuild { shadow: Some((_, alterations)), .. }, Role::New)) =
             self.rebuild_with(table)?
         {
             // The tools copy rows with INSERT IGNORE.
             alteration.is_strict = false;
-            alteration.replaces_rows |= adds_unique;
+            alteration.replaces_rows |= is_unsafe_online;
+            let added = alterations.iter_mut().flat_map(|own| &mut own.added);
+            added.for_each(|own| own.has_values |= alteration.sets_default);
             alterations.push(alteration);
         } else if self.has(table) {
             self.alter_captured(table, vec![alteration])?;
@@ -155,12 +159,16 @@ impl Stream<'_> {
             match holder {
                 Some(holder) if holder == name => {}
                 Some(holder) if self.has(name) => {
-                    let rebuild = std::mem::take(&mut self.out.ledger.edit(name)?.rebuild);
+                    let note = self.out.ledger.edit(name)?;
+                    let rebuild = std::mem::take(&mut note.rebuild);
                     match rebuild
                         .shadow
                         .filter(|_| rebuild.has_tool && holder.schema == name.schema)
                     {
-                        Some((shadow, done)) if shadow == holder.table => {
+                        Some((shadow, done))
+                            if shadow == holder.table
+                                && !done.iter().any(|own| note.may_merge_rows(own)) =>
+                        {
                             self.alter_captured(name, done)?
                         }
                         _ => self.replace(name)?,
@@ -202,7 +210,7 @@ impl Stream<'_> {
     }
 
     /// The captured tables that a statement in place of row events has changed. It stops the run
-    /// unless it is allowed, as a trigger may have changed any table of its schema.
+    /// unless it is allowed, as through a trigger or a view it may have changed any table.
     pub(super) fn written_to(
         &self,
         table: Option<TableName>,
@@ -212,14 +220,17 @@ impl Stream<'_> {
         let captured = self.out.ledger.notes().keys().filter(|name| schemas.contains(&name.schema));
         let target = table.as_ref().map_or("*", |own| &own.table);
         let allowed = &self.link.settings.allow_statements;
-        if let Some(TableName { schema, .. }) =
-            captured.clone().find(|own| !allowed.takes(&own.schema, target))
-        {
+        let mut doubtful: Vec<&String> = captured.clone().map(|name| &name.schema).collect();
+        let is_users = |schema: &&String| {
+            !schema.is_empty() && can_be_captured(&TableName::new(schema, target))
+        };
+        doubtful.extend(schemas.iter().find(is_users).filter(|_| doubtful.is_empty()));
+        if let Some(schema) = doubtful.into_iter().find(|schema| !allowed.takes(schema, target)) {
             bail!(
                 "binlog {at}: a change to {schema}.{target} was logged as a statement, so its rows \
                  are not known. Set binlog_format to ROW in the client that made it. To get past \
                  it, set allow_statements = [\"{schema}.{target}\"]: a captured table among those \
-                 is then emptied and copied again, and what a trigger did to others is missed"
+                 is then emptied and copied again, and what a trigger or a view did to others is missed"
             );
         }
         Ok(captured.filter(|name| table.as_ref().is_none_or(|own| own == *name)).cloned().collect())

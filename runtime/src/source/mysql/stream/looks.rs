@@ -12,6 +12,7 @@ use tracing::warn;
 use super::Stream;
 use crate::findings::Findings;
 use crate::source::mysql::link::Link;
+use crate::source::mysql::note::Note;
 use crate::source::mysql::place::Location;
 use crate::source::mysql::server::catalog::{self, Description};
 use crate::source::mysql::server::checks;
@@ -56,11 +57,30 @@ impl Stream<'_> {
             return Ok(());
         }
         let mut taken = BTreeMap::new();
-        for name in &self.looks.due {
-            taken.insert(name.clone(), look_up(&mut self.link, name)?);
+        for name in self.looks.due.clone() {
+            let description = match self.out.ledger.notes().get(&name) {
+                Some(note) if note.definition.is_none() => self.look_up_new(&name)?,
+                _ => Some(look_up(&mut self.link, &name)?),
+            };
+            taken.extend(description.map(|own| (name, own)));
         }
         self.looks = Looks::new(taken, self.link.end_of_log()?);
         self.confirm_looks()
+    }
+
+    /// None, and the table is left out, if the user may not read it. The binlog shows all tables.
+    pub(super) fn look_up_new(&mut self, name: &TableName) -> Result<Option<Option<Description>>> {
+        match catalog::look_up(&mut self.link.session, name) {
+            Err(error) if checks::is_denied(&error) => {
+                warn!("{name} is left out, as the user may not read it. Grant that, and restart");
+                self.denied.insert(name.clone());
+                if self.out.ledger.notes().contains_key(name) {
+                    self.depart(name);
+                }
+                Ok(None)
+            }
+            outcome => outcome.map(Some).with_context(|| format!("cannot read {name}")),
+        }
     }
 
     fn confirm_looks(&mut self) -> Result<()> {
@@ -79,7 +99,14 @@ impl Stream<'_> {
                 findings.enforce()?;
             }
             self.set_snapshot_cause()?;
-            self.define(&name, description.definition)?;
+            let Description { definition, unique, has_generated, .. } = description;
+            self.define(&name, definition)?;
+            let is_news =
+                |note: &Note| (&note.unique, note.has_generated) != (&unique, has_generated);
+            if self.out.ledger.notes().get(&name).is_some_and(is_news) {
+                let note = self.out.ledger.edit(&name)?;
+                (note.unique, note.has_generated) = (unique, has_generated);
+            }
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ mod looks;
 mod prepared;
 mod select;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -49,6 +49,8 @@ pub struct Stream<'o> {
     looks: Looks,
     /// How often each table's definition has changed with no DDL to say why.
     surprises: BTreeMap<TableName, u32>,
+    /// The tables that match a pattern, and that the user may not read.
+    denied: BTreeSet<TableName>,
     /// XA transactions that await their outcome, by id.
     prepared: HashMap<String, Transaction>,
     copier: Copier,
@@ -74,6 +76,7 @@ impl<'o> Stream<'o> {
             goal: once.then(|| opened_at.clone()),
             looks: Looks::new(present, opened_at),
             surprises,
+            denied: BTreeSet::new(),
             prepared,
             copier,
             may_copy: true,

@@ -151,12 +151,14 @@ fn a_change_that_lacks_columns_stops_until_its_table_is_copied_again(release: Re
             "SET binlog_row_image = FULL, GLOBAL binlog_row_metadata = FULL; INSERT u VALUES (2)",
         );
         for _ in 0..2 {
-            job.once().stops(&["shop.t, binlog binlog.0", cause, "take shop.t out of `tables`"]);
+            job.once().stops(&[
+                "shop.t, binlog binlog.0",
+                cause,
+                "`cdc-run resync` on the pipeline file and shop.t",
+            ]);
             assert_eq!(target.rows("SELECT * FROM u"), ["1"]);
         }
-        job.edit("\"shop.*\"", "\"shop.*\", \"!shop.t\"");
-        job.once().succeeds();
-        job.edit(", \"!shop.t\"", "");
+        job.call("resync", &["shop.t"]).succeeds();
         job.once().succeeds();
         source.assert_equals(&target, &["t", "u"]);
     }
@@ -216,7 +218,7 @@ fn an_xa_transaction_counts_when_it_is_committed(release: Release) {
     job.once().prints(&[]);
     forgotten.run("XA COMMIT 'x8'");
     source.purge_before(&source.end_of_log().0);
-    job.once().stops(&["XA transaction", "has purged", "start over"]);
+    job.once().stops(&["XA transaction", "has purged", "cdc-run resync"]);
 }
 on_releases!(an_xa_transaction_counts_when_it_is_committed);
 

@@ -84,13 +84,12 @@ fn a_purged_binlog_stops_the_run(release: Release, options: &[&str]) {
     source.run("DELETE FROM t WHERE id = 1");
     source.purge();
     source.run("INSERT t VALUES (3)");
-    let remedy = ["purged", "binlog_expire_logs_seconds", "drop the pipeline's target tables"];
+    let remedy = ["purged", "binlog_expire_logs_seconds", "cdc-run resync"];
     job.once().stops(&remedy);
     assert!(remedy.iter().all(|words| job.check().stdout.contains(words)));
     assert_eq!(target.rows("SELECT * FROM t"), ["1", "2"]);
 
-    std::fs::remove_dir_all(job.path(".cdc")).unwrap();
-    target.run("DROP TABLE t; DELETE FROM _cdc_run_position");
+    job.call("resync", &[]).succeeds();
     job.once().succeeds();
     assert_eq!(target.rows("SELECT * FROM t"), ["2", "3"]);
 }
@@ -164,7 +163,7 @@ fn another_server_or_a_reset_binlog_is_refused() {
         let other = with_table(release, options);
         other.run("INSERT t VALUES (1); INSERT t VALUES (2)");
         job.edit(&source.server.url(USER), &other.server.url(USER));
-        assert_eq!(job.once().stops(&["start over"]).stdout, "");
+        assert_eq!(job.once().stops(&["cdc-run resync"]).stdout, "");
 
         job.edit(&other.server.url(USER), &source.server.url(USER));
         source.run(if source.is_mariadb() {
@@ -172,9 +171,9 @@ fn another_server_or_a_reset_binlog_is_refused() {
         } else {
             "RESET BINARY LOGS AND GTIDS"
         });
-        assert_eq!(job.once().stops(&["start over"]).stdout, "");
+        assert_eq!(job.once().stops(&["cdc-run resync"]).stdout, "");
         (0..30).for_each(|id| source.run(&format!("INSERT t VALUES ({id})")));
-        assert_eq!(job.once().stops(&["start over"]).stdout, "");
+        assert_eq!(job.once().stops(&["cdc-run resync"]).stdout, "");
     }
 }
 

@@ -177,7 +177,7 @@ fn a_deleted_index_is_not_quietly_begun_again() {
     let (job, mut capture) = (search.job(), Capture::of(&[&notes]));
     job.run(capture.commit([notes.insert("1|1|a")])).succeeds();
     search.call("DELETE", "notes", "");
-    job.run(capture.commit([notes.insert("2|1|b")])).stops(&["notes", "is gone", "start over"]);
+    job.run(capture.commit([notes.insert("2|1|b")])).stops(&["notes", "is gone", "cdc-run resync"]);
 }
 
 #[test]

@@ -97,7 +97,9 @@ fn a_purged_log_or_a_missing_one_stops_the_run_until_it_is_back() {
                 oracle.run("INSERT INTO T VALUES (2)");
                 oracle.database().set_archive(1, sequence, archive);
                 assert_eq!(
-                    job.once().stops(&[cause, "Restore that archived log", "start over"]).stdout,
+                    job.once()
+                        .stops(&[cause, "Restore that archived log", "cdc-run resync"])
+                        .stdout,
                     ""
                 );
                 oracle.database().set_archive(1, sequence, Archive::FirstCopyLost);
@@ -132,8 +134,8 @@ fn a_resetlogs_or_another_database_stops_the_run() {
     mine(1);
     oracle.database().open_resetlogs();
     oracle.run("INSERT INTO T VALUES (1)");
-    assert_eq!(run.exit().stops(&["RESETLOGS", "start over"]).stdout, "");
-    job.once().stops(&["RESETLOGS", "start over"]);
+    assert_eq!(run.exit().stops(&["RESETLOGS", "cdc-run resync"]).stdout, "");
+    job.once().stops(&["RESETLOGS", "cdc-run resync"]);
     oracle.database().dbid = 99;
     job.once().stops(&["DBID 4711", "DBID 99"]);
 

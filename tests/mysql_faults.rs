@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::support::proxy::{self, Fate};
-use crate::support::{Capture, Job, Mysql, Table};
+use crate::support::{Capture, Job, Mysql, Release, Table, on_releases};
 
 fn log() -> Table {
     Table::new("APP.LOG", "", "N NUMBER(9)")
@@ -14,10 +14,9 @@ fn numbers(mysql: &Mysql) -> String {
     mysql.rows("SELECT N FROM LOG ORDER BY N").join(" ")
 }
 
-#[test]
-fn a_link_that_drops_at_commit_neither_loses_nor_doubles() {
+fn a_link_that_drops_at_commit_neither_loses_nor_doubles(release: Release) {
     for fate in [|| Fate::Lost, || Fate::Unanswered] {
-        let (mysql, log, commits) = (Mysql::new(), log(), Arc::new(AtomicUsize::new(0)));
+        let (mysql, log, commits) = (Mysql::on(release), log(), Arc::new(AtomicUsize::new(0)));
         let seen = commits.clone();
         let url = proxy::mysql(&mysql.url, move |packet| {
             let first = packet.ends_with(b"COMMIT") && seen.fetch_add(1, Ordering::SeqCst) == 0;
@@ -31,6 +30,7 @@ fn a_link_that_drops_at_commit_neither_loses_nor_doubles() {
         assert_eq!(numbers(&mysql), "1 2");
     }
 }
+on_releases!(a_link_that_drops_at_commit_neither_loses_nor_doubles: Mysql84, Mariadb);
 
 #[test]
 fn a_deadlock_redoes_the_whole_batch() {
@@ -49,9 +49,8 @@ fn a_deadlock_redoes_the_whole_batch() {
     assert_eq!((numbers(&mysql), mysql.number("SELECT COUNT(*) FROM T")), ("1".into(), Some(0)));
 }
 
-#[test]
-fn what_the_target_has_beyond_the_checkpoint_is_not_written_again() {
-    let (mysql, log) = (Mysql::new(), log());
+fn what_the_target_has_beyond_the_checkpoint_is_not_written_again(release: Release) {
+    let (mysql, log) = (Mysql::on(release), log());
     let (job, mut capture) = (mysql.job(), Capture::of(&[&log]));
     job.run(capture.commit([log.insert("1")])).succeeds();
     let earlier = job.state();
@@ -61,9 +60,9 @@ fn what_the_target_has_beyond_the_checkpoint_is_not_written_again() {
     job.run(capture.commit([log.insert("4")])).succeeds();
     assert_eq!(numbers(&mysql), "1 2 3 4");
 }
+on_releases!(what_the_target_has_beyond_the_checkpoint_is_not_written_again: Mysql84, Mariadb);
 
-#[test]
-fn a_target_that_does_not_fit_the_state_folder_is_refused() {
+fn a_target_that_does_not_fit_the_state_folder_is_refused(release: Release) {
     type Damage = fn(&Mysql, &Job);
     let faults: [(Damage, &str); 3] = [
         (|_, job| std::fs::remove_dir_all(job.path(".cdc")).unwrap(), "another state folder"),
@@ -71,7 +70,7 @@ fn a_target_that_does_not_fit_the_state_folder_is_refused() {
         (|mysql, _| mysql.run("UPDATE _cdc_run_position SET format = 2"), "newer cdc-run"),
     ];
     for (damage, cause) in faults {
-        let (mysql, log) = (Mysql::new(), log());
+        let (mysql, log) = (Mysql::on(release), log());
         let (job, mut capture) = (mysql.job(), Capture::of(&[&log]));
         job.run(capture.commit([log.insert("1")])).succeeds();
         damage(&mysql, &job);
@@ -79,19 +78,19 @@ fn a_target_that_does_not_fit_the_state_folder_is_refused() {
         assert_eq!(numbers(&mysql), "1");
     }
 }
+on_releases!(a_target_that_does_not_fit_the_state_folder_is_refused: Mysql84, Mariadb);
 
-#[test]
-fn a_dropped_table_is_not_quietly_begun_again() {
-    let (mysql, log) = (Mysql::new(), log());
+fn a_dropped_table_is_not_quietly_begun_again(release: Release) {
+    let (mysql, log) = (Mysql::on(release), log());
     let (job, mut capture) = (mysql.job(), Capture::of(&[&log]));
     job.run(capture.commit([log.insert("1")])).succeeds();
     mysql.run("DROP TABLE LOG");
-    job.run(capture.commit([log.insert("2")])).stops(&["LOG is gone", "start over"]);
+    job.run(capture.commit([log.insert("2")])).stops(&["LOG is gone", "cdc-run resync"]);
 }
+on_releases!(a_dropped_table_is_not_quietly_begun_again: Mysql84, Mariadb);
 
-#[test]
-fn of_two_runners_with_one_history_only_one_writes() {
-    let (mysql, log) = (Mysql::new(), log());
+fn of_two_runners_with_one_history_only_one_writes(release: Release) {
+    let (mysql, log) = (Mysql::on(release), log());
     let (job, twin, mut capture) = (mysql.job(), mysql.job(), Capture::of(&[&log]));
     job.run(capture.commit([log.insert("1")])).succeeds();
     std::fs::create_dir_all(twin.path(".cdc/job/replay")).unwrap();
@@ -105,11 +104,12 @@ fn of_two_runners_with_one_history_only_one_writes() {
     slow.wait().stops(&["another process runs the same pipeline"]);
     assert_eq!(numbers(&mysql), "1 2 3");
 }
+on_releases!(of_two_runners_with_one_history_only_one_writes: Mysql84, Mariadb);
 
-#[test]
-fn a_refused_login_names_the_server_and_not_the_password() {
-    let mysql = Mysql::new();
+fn a_refused_login_names_the_server_and_not_the_password(release: Release) {
+    let mysql = Mysql::on(release);
     let job = Job::new(&mysql.sink("user = \"nobody\"\npassword = \"hunter2\""));
     let outcome = job.run(&Capture::of(&[&log()])).stops(&["cannot connect to MySQL at 127.0.0.1"]);
     assert!(!outcome.stderr.contains("hunter2"));
 }
+on_releases!(a_refused_login_names_the_server_and_not_the_password: Mysql84, Mariadb);

@@ -1,6 +1,6 @@
 //! What the MySQL sink creates and writes, on the real server.
 
-use crate::support::{Capture, Job, Mysql, Table, transform};
+use crate::support::{Capture, Job, Mysql, Release, Table, on_releases, transform};
 
 fn users() -> Table {
     Table::new("APP.USERS", "ID", "ID NUMBER(9); LOGIN VARCHAR2(20); BIO CLOB")
@@ -47,23 +47,22 @@ fn every_type_keeps_its_value() {
     );
 }
 
-#[test]
-fn odd_names_and_values_stay_text() {
+fn odd_names_and_values_stay_text(release: Release) {
     let table = Table::new(
         "APP.select `:x?",
         "a`b",
         "a`b VARCHAR2(40); c:d?' VARCHAR2(40); /* NUMBER(1); -- DATE",
     );
-    let (mysql, text) = (Mysql::new(), "'); DROP TABLE t; -- :a ?");
+    let (mysql, text) = (Mysql::on(release), "'); DROP TABLE t; -- :a ?");
     let (old, new) = (format!("{text}|x|1|NULL"), format!("{text}|{text}|1|NULL"));
     let (job, mut capture) = (mysql.job(), Capture::of(&[&table]));
     job.run(capture.commit([table.insert(&old), table.insert("gone|y|2|NULL")])).succeeds();
     job.run(capture.commit([table.update(&old, &new), table.delete("gone|y|2|NULL")])).succeeds();
     assert_eq!(mysql.rows("SELECT * FROM `select ``:x?`"), [new]);
 }
+on_releases!(odd_names_and_values_stay_text: Mysql84, Mariadb);
 
-#[test]
-fn keys_that_differ_in_the_source_are_different_rows() {
+fn keys_that_differ_in_the_source_are_different_rows(release: Release) {
     let table = Table::new("APP.T", "A; B", "A VARCHAR2(9); B NUMBER(25)");
     let big = "1234567890123456789012345";
     let rows = [
@@ -75,20 +74,20 @@ fn keys_that_differ_in_the_source_are_different_rows() {
         &format!("x|{big}"),
         "x|1234567890123456789012346",
     ];
-    let (mysql, mut capture) = (Mysql::new(), Capture::of(&[&table]));
+    let (mysql, mut capture) = (Mysql::on(release), Capture::of(&[&table]));
     let job = mysql.job();
     job.run(capture.commit(rows.map(|row| table.insert(row)))).succeeds();
     job.run(capture.commit([rows[0], rows[4], rows[6]].map(|row| table.delete(row)))).succeeds();
     assert_eq!(mysql.rows("SELECT * FROM T"), [rows[3], rows[1], rows[2], rows[5]]);
 }
+on_releases!(keys_that_differ_in_the_source_are_different_rows: Mysql84, Mariadb);
 
-#[test]
-fn an_existing_table_that_could_merge_or_lose_rows_is_refused() {
+fn an_existing_table_that_could_merge_or_lose_rows_is_refused(release: Release) {
     let table = Table::new("APP.T", "CODE", "CODE VARCHAR2(9); N NUMBER(9)");
     for (definition, words) in [
         (
-            "(code VARCHAR(9) COLLATE utf8mb4_0900_ai_ci PRIMARY KEY, n INT)",
-            ["utf8mb4_0900_ai_ci", "ALTER TABLE"],
+            "(code VARCHAR(9) COLLATE utf8mb4_general_ci PRIMARY KEY, n INT)",
+            ["utf8mb4_general_ci", "ALTER TABLE"],
         ),
         ("(code VARBINARY(9), n INT PRIMARY KEY)", ["no primary or unique key", "(CODE)"]),
         (
@@ -99,17 +98,17 @@ fn an_existing_table_that_could_merge_or_lose_rows_is_refused() {
         ("(code CHAR(9) COLLATE utf8mb4_bin PRIMARY KEY, n INT)", ["trailing blank", "VARCHAR"]),
         ("(code VARBINARY(9) PRIMARY KEY, n TINYINT)", ["CODE=\"a \"", "does not fit"]),
     ] {
-        let mysql = Mysql::new();
+        let mysql = Mysql::on(release);
         mysql.run(&format!("CREATE TABLE t {definition}"));
         mysql.job().run(Capture::of(&[&table]).commit([table.insert("a |300")])).stops(&words);
         assert_eq!(mysql.number("SELECT COUNT(*) FROM t"), Some(0));
     }
 }
+on_releases!(an_existing_table_that_could_merge_or_lose_rows_is_refused: Mysql84, Mariadb);
 
-#[test]
-fn an_existing_tables_own_columns_and_children_are_kept() {
+fn an_existing_tables_own_columns_and_children_are_kept(release: Release) {
     for unique in ["", "UNIQUE"] {
-        let (mysql, users) = (Mysql::new(), users());
+        let (mysql, users) = (Mysql::on(release), users());
         mysql.run(&format!(
             "CREATE TABLE users (id INT AUTO_INCREMENT PRIMARY KEY, login VARCHAR(20) {unique}, bio TEXT, \
                  note VARCHAR(9) DEFAULT 'new', size INT AS (LENGTH(login))); \
@@ -129,10 +128,10 @@ fn an_existing_tables_own_columns_and_children_are_kept() {
         assert_eq!(mysql.number("SELECT COUNT(*) FROM posts"), Some(2));
     }
 }
+on_releases!(an_existing_tables_own_columns_and_children_are_kept: Mysql84, Mariadb);
 
-#[test]
-fn unique_values_can_change_hands_but_never_overwrite_a_row() {
-    let (mysql, users) = (Mysql::new(), users());
+fn unique_values_can_change_hands_but_never_overwrite_a_row(release: Release) {
+    let (mysql, users) = (Mysql::on(release), users());
     mysql.run("CREATE TABLE users (id INT PRIMARY KEY, login VARCHAR(20), bio TEXT, UNIQUE by_login (login))");
     let (job, mut capture) = (mysql.job(), Capture::of(&[&users]));
     job.run(capture.commit([users.insert("1|Oslo|a")])).succeeds();
@@ -141,10 +140,10 @@ fn unique_values_can_change_hands_but_never_overwrite_a_row() {
     job.run(capture.commit([users.insert("3|oslo|c")])).stops(&["by_login", "ID=3"]);
     assert_eq!(mysql.rows("SELECT * FROM users ORDER BY id"), ["1|old|a", "2|OSLO|b"]);
 }
+on_releases!(unique_values_can_change_hands_but_never_overwrite_a_row: Mysql84, Mariadb);
 
-#[test]
-fn an_absent_lob_is_kept_when_keys_shift() {
-    let (mysql, users) = (Mysql::new(), users());
+fn an_absent_lob_is_kept_when_keys_shift(release: Release) {
+    let (mysql, users) = (Mysql::on(release), users());
     let (job, mut capture) = (mysql.job(), Capture::of(&[&users]));
     job.run(capture.commit([users.insert("10|a|first"), users.insert("11|b|second")])).succeeds();
     capture
@@ -154,25 +153,26 @@ fn an_absent_lob_is_kept_when_keys_shift() {
     job.run(capture.commit([users.update("5|x|_", "5|y|_")]))
         .stops(&["ID=5", "does not carry BIO"]);
 }
+on_releases!(an_absent_lob_is_kept_when_keys_shift: Mysql84, Mariadb);
 
-#[test]
-fn a_keyless_table_changes_one_row_at_a_time() {
-    let (mysql, table) = (Mysql::new(), Table::new("APP.LOG", "", "A VARCHAR2(9); F BINARY_FLOAT"));
+fn a_keyless_table_changes_one_row_at_a_time(release: Release) {
+    let (mysql, table) =
+        (Mysql::on(release), Table::new("APP.LOG", "", "A VARCHAR2(9); F BINARY_FLOAT"));
     let mut capture = Capture::of(&[&table]);
     capture.commit(["X|.1", "x|.1", "x|.1", "x|.1", "NULL|NULL"].map(|row| table.insert(row)));
     capture.commit([table.delete("x|.1"), table.update("x|.1", "y|.1"), table.delete("NULL|NULL")]);
     mysql.job().run(&capture).succeeds();
     assert_eq!(mysql.rows("SELECT * FROM LOG ORDER BY HEX(A)"), ["X|0.1", "x|0.1", "y|0.1"]);
 }
+on_releases!(a_keyless_table_changes_one_row_at_a_time: Mysql84, Mariadb);
 
-#[test]
-fn rounding_is_refused_unless_allowed() {
+fn rounding_is_refused_unless_allowed(release: Release) {
     let table = Table::new("APP.T", "ID", "ID NUMBER(9); PRICE NUMBER; AT TIMESTAMP(9)");
     for (row, column, rounded) in [
         ("1|1.005|NULL", "PRICE", "1|1.01|NULL"),
         ("1|NULL|2026-01-01 00:00:00.123456789", "AT", "1|NULL|2026-01-01 00:00:00.123457"),
     ] {
-        let (mysql, mut capture) = (Mysql::new(), Capture::of(&[&table]));
+        let (mysql, mut capture) = (Mysql::on(release), Capture::of(&[&table]));
         let job =
             Job::new(&mysql.sink("types = { price = \"decimal(9,2)\" }\nallow_rounding = false"));
         job.run(capture.commit([table.insert(row)])).stops(&["ID=1", column, "allow_rounding"]);
@@ -181,16 +181,17 @@ fn rounding_is_refused_unless_allowed() {
         assert_eq!(mysql.rows("SELECT * FROM T"), [rounded]);
     }
 }
+on_releases!(rounding_is_refused_unless_allowed: Mysql84, Mariadb);
 
-#[test]
-fn a_value_that_mysql_lacks_stops_with_its_key() {
+fn a_value_that_mysql_lacks_stops_with_its_key(release: Release) {
     let table = Table::new("APP.T", "ID", "ID NUMBER(9); F BINARY_DOUBLE");
-    let mysql = Mysql::new();
+    let mysql = Mysql::on(release);
     mysql
         .job()
         .run(Capture::of(&[&table]).commit([table.insert("4|Nan")]))
         .stops(&["ID=4", "text type"]);
 }
+on_releases!(a_value_that_mysql_lacks_stops_with_its_key: Mysql84, Mariadb);
 
 #[test]
 fn wide_tables_and_large_rows_are_split_to_fit() {
@@ -207,9 +208,8 @@ fn wide_tables_and_large_rows_are_split_to_fit() {
     assert_eq!(mysql.number("SELECT SUM(LENGTH(BIO)) FROM USERS"), Some(70 << 20));
 }
 
-#[test]
-fn missing_databases_are_created_and_names_follow_the_templates() {
-    let (mysql, users) = (Mysql::new(), users());
+fn missing_databases_are_created_and_names_follow_the_templates(release: Release) {
+    let (mysql, users) = (Mysql::on(release), users());
     mysql.run(&format!("DROP DATABASE {}", mysql.database));
     let job = Job::new(&mysql.sink(
         "table = \"{schema}_{table}\"\ncase = \"lower\"\ntypes = { \"users.id\" = \"bigint\" }",
@@ -218,10 +218,11 @@ fn missing_databases_are_created_and_names_follow_the_templates() {
     mysql.run(&format!("USE {}", mysql.database));
     assert_eq!(mysql.columns("app_users"), ["id bigint", "login varchar(20)", "bio longtext"]);
 }
+on_releases!(missing_databases_are_created_and_names_follow_the_templates: Mysql84, Mariadb);
 
-#[test]
-fn a_zoneless_time_goes_into_a_timestamp_in_the_sinks_zone() {
-    let (mysql, table) = (Mysql::new(), Table::new("APP.T", "ID", "ID NUMBER(9); A DATE; B DATE"));
+fn a_zoneless_time_goes_into_a_timestamp_in_the_sinks_zone(release: Release) {
+    let (mysql, table) =
+        (Mysql::on(release), Table::new("APP.T", "ID", "ID NUMBER(9); A DATE; B DATE"));
     mysql.run("CREATE TABLE T (ID INT PRIMARY KEY, A TIMESTAMP NULL, B DATETIME)");
     let row = table.insert("1|2026-07-01 12:00:00|2026-07-01 12:00:00");
     Job::new(&mysql.sink("timezone = \"Europe/Paris\""))
@@ -229,11 +230,11 @@ fn a_zoneless_time_goes_into_a_timestamp_in_the_sinks_zone() {
         .succeeds();
     assert_eq!(mysql.rows("SELECT * FROM T"), ["1|2026-07-01 10:00:00|2026-07-01 12:00:00"]);
 }
+on_releases!(a_zoneless_time_goes_into_a_timestamp_in_the_sinks_zone: Mysql84, Mariadb);
 
-#[test]
-fn merged_shards_keep_their_own_rows_through_a_truncate() {
+fn merged_shards_keep_their_own_rows_through_a_truncate(release: Release) {
     let shard = |name| Table::new(name, "ID", "ID NUMBER(9)");
-    let (mysql, one, two) = (Mysql::new(), shard("EU.T"), shard("US.T"));
+    let (mysql, one, two) = (Mysql::on(release), shard("EU.T"), shard("US.T"));
     let mut capture = Capture::of(&[&one, &two]);
     capture
         .commit([one.insert("1"), two.insert("1")])
@@ -244,14 +245,14 @@ fn merged_shards_keep_their_own_rows_through_a_truncate() {
     Job::new(&format!("{merge}{}", mysql.sink(""))).run(&capture).succeeds();
     assert_eq!(mysql.rows("SELECT SHARD, ID FROM `all` ORDER BY 1"), ["EU.T|2", "US.T|1"]);
 }
+on_releases!(merged_shards_keep_their_own_rows_through_a_truncate: Mysql84, Mariadb);
 
-#[test]
-fn columns_follow_the_sources_ddl() {
+fn columns_follow_the_sources_ddl(release: Release) {
     let version = |columns: &str| Table::new("APP.T", "ID", &format!("ID NUMBER(9); {columns}"));
     let (first, second) = (version("A NUMBER(9)"), version("B NUMBER(9)"));
     let (third, fourth) =
         (version("B NUMBER(9); C NUMBER(9)"), version("B NUMBER(9); C NUMBER(9); D NUMBER(9)"));
-    let (mysql, mut capture) = (Mysql::new(), Capture::of(&[&first]));
+    let (mysql, mut capture) = (Mysql::on(release), Capture::of(&[&first]));
     capture.commit([first.insert("1|10")]);
     capture.commit([first.redo(5, "alter table t rename column a to b")]).define(&second);
     capture.commit([second.redo(5, "alter table t add c number(9)")]).define(&third);
@@ -264,15 +265,16 @@ fn columns_follow_the_sources_ddl() {
     assert_eq!(mysql.rows("SELECT ID, B, C, D FROM T"), ["1|10|NULL|7", "2|20|200|7"]);
     assert_eq!(mysql.columns("T").len(), 4);
 }
+on_releases!(columns_follow_the_sources_ddl: Mysql84, Mariadb);
 
-#[test]
-fn a_key_change_that_the_snapshot_already_held_is_no_fault() {
-    let (table, mysql) = (users(), Mysql::new());
+fn a_key_change_that_the_snapshot_already_held_is_no_fault(release: Release) {
+    let (table, mysql) = (users(), Mysql::on(release));
     let (job, mut capture) = (mysql.job(), Capture::of(&[&table]));
     job.run(capture.snapshot(&table, r#"{"ID":2,"LOGIN":"a","BIO":"text"}"#)).succeeds();
     job.run(capture.commit([table.update("1|a|_", "2|a|_")])).succeeds();
     assert_eq!(mysql.rows("SELECT * FROM USERS"), ["2|a|text"]);
 }
+on_releases!(a_key_change_that_the_snapshot_already_held_is_no_fault: Mysql84, Mariadb);
 
 #[test]
 fn a_type_for_an_unknown_column_is_refused() {

@@ -37,7 +37,7 @@ fn a_lob_that_is_known_only_in_part_stops_the_run() {
     decode(&docs, [lob_call(&docs, "1|1|_", &write(5, "tail"))]).stops(&[
         "S.DOCS at SCN 2",
         "LOB BODY",
-        "start over",
+        "cdc-run resync",
     ]);
     decode(&docs, [docs.redo(10, &write(1, "orphan"))]).stops(&["S.DOCS", "which row"]);
 }

@@ -57,7 +57,7 @@ fn another_capture_is_noticed() {
     job.run(&capture).succeeds();
     let mut other = Capture::of(&[&orders, &items]);
     other.commit([items.insert("8|pot"), orders.insert("1|8")]);
-    job.run(&other).stops(&["does not begin with the lines", "start over"]);
+    job.run(&other).stops(&["does not begin with the lines", "cdc-run resync"]);
 }
 
 #[test]
@@ -76,7 +76,7 @@ fn a_change_that_would_leave_rows_out_is_refused() {
         }
         job.run(&capture).succeeds();
         job.edit(old, new);
-        job.run(&capture).stops(&[cause, "start over"]);
+        job.run(&capture).stops(&[cause, "cdc-run resync"]);
     }
 }
 
@@ -96,7 +96,7 @@ fn an_index_notices_a_lost_state_folder() {
     let (search, (_, _, capture)) = (Search::new(), shop());
     search.call("PUT", "orders", r#"{"mappings":{"_meta":{"owner":"sales"}}}"#);
     search.job().run(&capture).succeeds();
-    search.job().run(&capture).stops(&["another state folder", "start over"]);
+    search.job().run(&capture).stops(&["another state folder", "cdc-run resync"]);
     let mappings = search.call("GET", "orders/_mapping", "");
     assert_eq!(mappings[search.prefix.clone() + "orders"]["mappings"]["_meta"]["owner"], "sales");
 }

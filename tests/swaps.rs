@@ -314,13 +314,13 @@ fn an_edit_that_state_or_targets_would_not_survive_is_refused() {
     for (transforms, words) in [
         (
             join.replace("{ A =", "{ B ="),
-            ["stored state of the transform enrich would be wrong", "start over"],
+            ["stored state of the transform enrich would be wrong", "cdc-run resync"],
         ),
-        (join.clone() + &second, ["second is new", "start over"]),
+        (join.clone() + &second, ["second is new", "cdc-run resync"]),
         (String::new(), ["enrich would be lost", "restart"]),
         (rekey.clone() + &join, ["the join's stored rows no longer fit", "start the"]),
-        (join.clone() + &rekey, ["the key of S.T would change from (ID) to (B)", "start over"]),
-        (join.clone() + &on("t", "rename", "table = \"U\""), ["is a new target", "start over"]),
+        (join.clone() + &rekey, ["the key of S.T would change from (ID) to (B)", "cdc-run resync"]),
+        (join.clone() + &on("t", "rename", "table = \"U\""), ["is a new target", "cdc-run resync"]),
         (
             join.clone() + &on("t", "mask", "hash = [\"B\"], key = \"k\""),
             ["B of S.T would change from integer(9) to text(64)", "Stop"],
@@ -331,7 +331,7 @@ fn an_edit_that_state_or_targets_would_not_survive_is_refused() {
         ),
         (
             join.clone() + &on("t", "compute", "columns.ID = \"ID + 1\""),
-            ["ID of S.T would have other values", "start over"],
+            ["ID of S.T would have other values", "cdc-run resync"],
         ),
         (
             on("t", "compute", "columns.A = \"A + 1\"") + &join,

@@ -37,13 +37,22 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Test the pipeline file, its plugins, source and sinks, and print how to fix each fault
-    Check {
-        /// The pipeline file
-        #[arg(value_name = "PIPELINE.toml")]
-        pipeline: PathBuf,
-        /// Read a capture in place of the Oracle connection
-        #[arg(long, value_name = "FILE")]
-        replay: Option<PathBuf>,
+    Check(Subject),
+    /// Compare each target with what the plugins make of the source's present rows
+    Verify {
+        #[command(flatten)]
+        subject: Subject,
+        /// Mend what differs, as resync does
+        #[arg(long)]
+        repair: bool,
+    },
+    /// Read the source again, and bring the targets and the plugins' state into line with it
+    Resync {
+        #[command(flatten)]
+        subject: Subject,
+        /// Only these, and what shares a target or a plugin's state with them
+        #[arg(value_name = "TABLE")]
+        tables: Vec<String>,
     },
     /// Write what Oracle returns to a capture, for --replay; with no limit, until Ctrl-C
     Record {
@@ -56,11 +65,10 @@ enum Command {
     /// Make, build, test and compare plugins
     #[command(subcommand)]
     Plugin(author::Command),
-    /// Show the events that were set aside
+    /// List, retry or drop the events that were set aside
     DeadLetters {
-        /// The pipeline file
-        #[arg(value_name = "PIPELINE.toml")]
-        pipeline: PathBuf,
+        #[command(flatten)]
+        subject: Subject,
         action: LetterAction,
     },
 }
@@ -69,6 +77,20 @@ enum Command {
 enum LetterAction {
     /// Print them as JSON Lines
     List,
+    /// Resync the tables that they came from
+    Retry,
+    /// Delete them, and leave the targets as they are
+    Drop,
+}
+
+#[derive(Args)]
+struct Subject {
+    /// The pipeline file
+    #[arg(value_name = "PIPELINE.toml")]
+    pipeline: PathBuf,
+    /// Read a capture in place of the Oracle connection
+    #[arg(long, value_name = "FILE")]
+    replay: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -90,6 +112,7 @@ struct Run {
 pub fn main() -> ! {
     let Arguments { command, run, verbose } = Arguments::parse();
     start_log(verbose);
+    ignore_file_size_signal();
     let work =
         thread::Builder::new().stack_size(THREAD_STACK_BYTES).spawn(|| perform(command, run));
     let outcome = match work.map(|work| work.join()) {
@@ -108,15 +131,25 @@ pub fn main() -> ! {
 
 fn perform(command: Option<Command>, run: Option<Run>) -> Result<(), Failure> {
     match (command, run) {
-        (Some(Command::Check { pipeline, replay }), _) => {
+        (Some(Command::Check(Subject { pipeline, replay })), _) => {
             pipeline::check(&pipeline, &Options { replay, ..Options::default() })
         }
         (Some(Command::Record { pipeline, recording }), _) => {
             pipeline::record(&pipeline, &recording)
         }
         (Some(Command::Plugin(command)), _) => command.run(),
-        (Some(Command::DeadLetters { pipeline, action: LetterAction::List }), _) => {
-            pipeline::list_dead_letters(&pipeline)
+        (Some(Command::Verify { subject: Subject { pipeline, replay }, repair }), _) => {
+            pipeline::verify(&pipeline, replay, repair)
+        }
+        (Some(Command::Resync { subject: Subject { pipeline, replay }, tables }), _) => {
+            pipeline::resync(&pipeline, replay, &tables)
+        }
+        (Some(Command::DeadLetters { subject: Subject { pipeline, replay }, action }), _) => {
+            match action {
+                LetterAction::List => pipeline::list_dead_letters(&pipeline),
+                LetterAction::Retry => pipeline::retry_dead_letters(&pipeline, replay),
+                LetterAction::Drop => pipeline::drop_dead_letters(&pipeline),
+            }
         }
         (None, Some(Run { pipeline, replay, print, once })) => {
             pipeline::run(&pipeline, &Options { replay, print, once })
@@ -131,6 +164,13 @@ fn exit(status: i32) -> ! {
     drop(io::stdout().flush());
     // SAFETY: `_exit` has no precondition.
     unsafe { libc::_exit(status) }
+}
+
+/// A limit on the size of files then fails a write, as a full disk does, and kills no process.
+#[expect(unsafe_code, reason = "std cannot ignore a signal")]
+fn ignore_file_size_signal() {
+    // SAFETY: this installs no handler.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
 }
 
 fn start_log(verbose: bool) {

@@ -10,6 +10,7 @@ mod author;
 mod checkpoint;
 pub mod cli;
 mod config;
+mod crash;
 mod event;
 mod findings;
 #[cfg(any(test, feature = "fuzz"))]
@@ -20,6 +21,6 @@ mod plugin;
 mod sink;
 mod source;
 
-/// The remedy for every fault after which the targets cannot be brought up to date.
-const START_OVER: &str = "start over: delete the state folder, drop the pipeline's target tables \
-    and indices and its rows in _cdc_run_position, and run again from a snapshot";
+/// The remedy for every fault after which the changes alone cannot bring the targets up to date.
+const RESYNC: &str =
+    "run `cdc-run resync` on the pipeline file, which reads the source again and mends the targets";

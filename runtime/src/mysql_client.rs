@@ -15,11 +15,20 @@ pub const POSITION_TABLE: &str = "_cdc_run_position";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
-/// From the keys `url`, `user` and `password`.
-pub fn login(url: &Secret, user: Option<&str>, password: Option<&Secret>) -> Result<Opts> {
+/// From the keys `url`, `user` and `password`. With `authorities`, it needs TLS and trusts only those.
+pub fn login(
+    url: &Secret,
+    (user, password): (Option<&str>, Option<&Secret>),
+    authorities: Option<Vec<u8>>,
+) -> Result<Opts> {
     let given =
         Opts::from_url(url.url(&["mysql"])?.as_str()).context("`url` is not a MySQL URL")?;
+    let tls = authorities.map(|pem| {
+        let tls = given.ssl_opts().cloned().unwrap_or_default();
+        tls.with_root_certs(vec![pem.into()]).with_disable_built_in_roots(true)
+    });
     let login = OptsBuilder::from_opts(given.clone())
+        .ssl_opts(tls.or_else(|| given.ssl_opts().cloned()))
         .user(user.or(given.user()))
         .pass(password.map(Secret::reveal).or(given.pass()));
     Ok(login.into())
@@ -82,6 +91,8 @@ pub fn passes(error: &Error) -> bool {
         Some(1205 | 1213) => true,
         // Too many connections; shutting down; killed; closed as idle.
         Some(1040 | 1053 | 1317 | 1927 | 3169 | 4031) => true,
+        // Read-only, or a Galera node that is not ready, as in a failover; a full disk.
+        Some(1290 | 1792 | 1836 | 1047 | 1021 | 1114) => true,
         // TiDB: write conflicts, a schema change, and storage nodes that are away.
         Some(8002 | 8022 | 8028 | 9001..=9005 | 9007) => true,
         Some(_) => false,

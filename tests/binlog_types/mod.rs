@@ -91,6 +91,8 @@ fn every_type_is_the_same_either_way(release: Release) {
         }
     }
 
+    assert!(follower.call("verify", &[]).succeeds().stdout.contains("200 rows; none differs"));
+
     source.run("UPDATE t SET id = id + 1000 ORDER BY id; DELETE FROM t ORDER BY id");
     let printed = watcher.once().succeeds().stdout;
     let (before, after): (Vec<_>, Vec<_>) = images(&printed, "u").into_iter().unzip();
@@ -118,13 +120,19 @@ fn a_key_of_any_type_is_copied_once_and_deleted(release: Release) {
     let target = Mysql::new();
     let job = source.job(&format!("chunk_rows = 2\n{}{}", target.sink(""), crate::support::PRINT));
     let printed = job.once().succeeds().stdout;
+    let mut left = Vec::new();
     let count = |number| target.number(&format!("SELECT COUNT(*) FROM t{number}"));
     for (number, (sample, right)) in samples.iter().zip(counts).enumerate() {
         let sent = printed.matches(&format!("+I t{number} ")).count() as u64;
         assert_eq!((sent, count(number)), (right, Some(right)), "{}", sample.declared);
-        source.run(&format!("DELETE FROM t{number}"));
+        source.run(&format!("DELETE FROM t{number} WHERE n < 3"));
+        left.push(right / 3);
     }
     job.once().succeeds();
+    assert!((0..samples.len()).map(count).eq(left.into_iter().map(Some)));
+    source.run("SET sql_log_bin = 0");
+    (0..samples.len()).for_each(|number| source.run(&format!("DELETE FROM t{number}")));
+    job.call("resync", &[]).succeeds();
     for (number, sample) in samples.iter().enumerate() {
         assert_eq!(count(number), Some(0), "{}", sample.declared);
     }

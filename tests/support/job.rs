@@ -97,11 +97,27 @@ impl Job {
         self.command(&[&["job.toml"], arguments].concat())
     }
 
+    /// A command such as `verify`, with what follows the pipeline file.
+    pub fn call(&self, command: &str, arguments: &[&str]) -> Outcome {
+        self.command(&[&[command, "job.toml"], arguments].concat()).wait()
+    }
+
+    /// The same, on a capture.
+    pub fn call_on(&self, command: &str, capture: &Capture) -> Outcome {
+        self.write("capture.jsonl", &capture.text);
+        self.call(command, &["--replay", "capture.jsonl"])
+    }
+
     pub fn check(&self) -> Outcome {
         self.command(&["check", "job.toml"]).wait()
     }
 
     pub fn command(&self, arguments: &[&str]) -> Running {
+        self.crash_at("", arguments)
+    }
+
+    /// It is killed at a named point, such as `read:3`.
+    pub fn crash_at(&self, point: &str, arguments: &[&str]) -> Running {
         let (stdout, stderr) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
         let child = Command::new(env!("CARGO_BIN_EXE_cdc-run"))
             .args(arguments)
@@ -109,6 +125,7 @@ impl Job {
             .env_clear()
             // Compiled plugins are kept there.
             .env("HOME", env!("CARGO_TARGET_TMPDIR"))
+            .env("CDC_CRASH_AT", point)
             .envs(self.variables.iter().cloned())
             .stdin(Stdio::piped())
             .stdout(File::create(&stdout).unwrap())
@@ -123,6 +140,10 @@ impl Running {
     pub fn feed(&mut self, lines: &str) {
         let fed = self.child.stdin.as_mut().unwrap().write_all(lines.as_bytes());
         assert!(fed.is_ok(), "it has exited: {}", self.log());
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
     }
 
     pub fn log(&self) -> String {

@@ -6,7 +6,9 @@ pub mod plugins;
 pub mod proxy;
 mod search;
 mod server;
+mod shop;
 mod source;
+mod writers;
 
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
@@ -18,8 +20,10 @@ pub use self::mysql::Mysql;
 pub use self::oracle::{Oracle, PRINT};
 pub use self::search::Search;
 pub use self::server::{Release, Server};
+pub use self::shop::Shop;
 pub(crate) use self::source::on_releases;
 pub use self::source::{Source, USER, assert_same_rows};
+pub use self::writers::Writers;
 
 pub fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().join(path)

@@ -6,7 +6,7 @@ use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Opts, OptsBuilder, Row, Value};
 use tokio::runtime::{Builder, Runtime};
 
-use super::{Job, setting, unique_name};
+use super::{Job, Release, Server, setting, unique_name};
 
 pub struct Mysql {
     /// Empty unless it is the session's own, and goes with it.
@@ -14,11 +14,42 @@ pub struct Mysql {
     pub url: String,
     connection: RefCell<Conn>,
     runtime: Runtime,
+    /// Unless it is the shared one.
+    pub server: Option<Server>,
 }
 
 impl Mysql {
     pub fn new() -> Self {
-        let mut mysql = Self::connect(&setting("CDC_TEST_MYSQL")).unwrap();
+        Self::at(&setting("CDC_TEST_MYSQL"))
+    }
+
+    pub fn on(release: Release) -> Self {
+        if release == Release::Mysql84 {
+            Self::new()
+        } else {
+            Self::of(Server::start(release, &[]))
+        }
+    }
+
+    pub fn of(server: Server) -> Self {
+        let mut mysql = Self::at(&server.url("root"));
+        mysql.server = Some(server);
+        mysql
+    }
+
+    /// Stops a server of its own with `KILL` or `TERM`, and starts it again after `meanwhile`.
+    pub fn restart(&mut self, signal: &str, meanwhile: impl FnOnce()) {
+        let server = self.server.as_mut().unwrap();
+        server.stop(signal);
+        meanwhile();
+        server.start_again(&[]);
+        let mut again = Self::connect(&self.url).unwrap();
+        std::mem::swap(&mut self.connection, &mut again.connection);
+        std::mem::swap(&mut self.runtime, &mut again.runtime);
+    }
+
+    fn at(server: &str) -> Self {
+        let mut mysql = Self::connect(server).unwrap();
         mysql.database = unique_name();
         mysql.url = format!("{}/{}", mysql.url, mysql.database);
         mysql.run(&format!("CREATE DATABASE {0}; USE {0}", mysql.database));
@@ -32,7 +63,7 @@ impl Mysql {
             .max_allowed_packet(Some(1 << 30))
             .setup(vec!["SET time_zone = '+00:00'"]);
         let connection = RefCell::new(runtime.block_on(Conn::new(options))?);
-        Ok(Self { url: url.into(), database: String::new(), connection, runtime })
+        Ok(Self { url: url.into(), database: String::new(), connection, runtime, server: None })
     }
 
     /// A sink into this database, with more keys.
@@ -64,10 +95,10 @@ impl Mysql {
         self.try_rows(query).ok()?.first()?.parse().ok()
     }
 
-    /// Each column of a table, as `name type`.
+    /// Each column of a table, as `name type`, less the widths that MariaDB shows.
     pub fn columns(&self, table: &str) -> Vec<String> {
         self.rows(&format!(
-            "SELECT CONCAT(COLUMN_NAME, ' ', COLUMN_TYPE) FROM information_schema.COLUMNS \
+            "SELECT CONCAT(COLUMN_NAME, ' ', REGEXP_REPLACE(COLUMN_TYPE, '(?<=bigint|^int)[(].*[)]', '')) FROM information_schema.COLUMNS \
              WHERE TABLE_SCHEMA = DATABASE() AND TABLE_NAME = '{table}' ORDER BY ORDINAL_POSITION"
         ))
     }
@@ -85,7 +116,7 @@ impl Mysql {
 
 impl Drop for Mysql {
     fn drop(&mut self) {
-        if !self.database.is_empty() {
+        if !self.database.is_empty() && self.server.is_none() {
             drop(self.try_run(&format!("DROP DATABASE {}", self.database)));
         }
     }

@@ -5,6 +5,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use url::Url;
 
 use super::search::request;
@@ -16,6 +17,8 @@ pub enum Fate {
     Lost,
     /// The server gets it, and the client no answer.
     Unanswered,
+    /// Neither side hears of the other again, and neither is told.
+    Swallowed,
 }
 
 /// Returns `url` with the proxy's port.
@@ -25,7 +28,11 @@ pub fn mysql(url: &str, decide: impl FnMut(&[u8]) -> Fate + Send + 'static) -> S
     listen(url, move |mut client| {
         let mut server = TcpStream::connect(address)?;
         let (mut answers, mut back) = (server.try_clone()?, client.try_clone()?);
-        thread::spawn(move || io::copy(&mut answers, &mut back));
+        thread::spawn(move || {
+            drop(io::copy(&mut answers, &mut back));
+            back.shutdown(Shutdown::Both)
+        });
+        server.set_nodelay(true)?;
         loop {
             let mut packet = vec![0; 4];
             let fate = client.read_exact(&mut packet).map_or(Ok(Fate::Lost), |()| {
@@ -38,6 +45,9 @@ pub fn mysql(url: &str, decide: impl FnMut(&[u8]) -> Fate + Send + 'static) -> S
                 Fate::Lost => {
                     return server.shutdown(Shutdown::Both).and(client.shutdown(Shutdown::Both));
                 }
+                Fate::Swallowed => loop {
+                    thread::park();
+                },
                 Fate::Unanswered => {
                     client.shutdown(Shutdown::Both)?;
                     server.write_all(&packet)?;
@@ -56,30 +66,49 @@ pub fn bulks(
     handle: impl FnMut(&str, &dyn Fn(&str) -> Answer) -> Answer + Send + 'static,
 ) -> String {
     let (server, handle) = (url.to_owned(), Mutex::new(handle));
-    listen(url, move |mut client| {
-        let mut reader = BufReader::new(client.try_clone()?);
-        let head: Vec<String> = (&mut reader)
-            .lines()
-            .map_while(Result::ok)
-            .take_while(|line| !line.is_empty())
-            .collect();
-        let length =
-            head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
-        let body = io::read_to_string(reader.take(length.unwrap_or(0)))?;
-        let mut words = head.iter().flat_map(|line| line.split(' '));
-        let Some((method, path)) = words.next().zip(words.next()) else { return Ok(()) };
-        let send = |body: &str| request(method, &format!("{server}{path}"), body).unwrap();
-        let (status, text) = if path.contains("/_bulk") {
-            handle.lock().unwrap()(&body, &send)
-        } else {
-            send(&body)
-        };
-        let length = text.len();
-        write!(
-            client,
-            "HTTP/1.1 {status} -\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n{text}"
-        )
+    listen(url, move |client| {
+        relay(client, &server, |head, body, send| match head[0].contains("/_bulk") {
+            true => handle.lock().unwrap()(body, send),
+            false => send(body),
+        })
     })
+}
+
+/// Puts TLS before the server, and lets in only requests with this `authorization`.
+pub fn https(url: &str, tls: Arc<ServerConfig>, authorization: &'static str) -> String {
+    let server = url.to_owned();
+    let url = listen(url, move |client| {
+        let client = StreamOwned::new(ServerConnection::new(tls.clone()).unwrap(), client);
+        relay(client, &server, |head, body, send| {
+            match head.contains(&format!("authorization: {authorization}")) {
+                true => send(body),
+                false => (401, String::new()),
+            }
+        })
+    });
+    url.replace("http:", "https:")
+}
+
+/// Answers one request. With the status 0 it hangs up.
+fn relay(
+    client: impl Read + Write,
+    server: &str,
+    handle: impl FnOnce(&[String], &str, &dyn Fn(&str) -> Answer) -> Answer,
+) -> io::Result<()> {
+    let mut client = BufReader::new(client);
+    let head: Vec<String> =
+        (&mut client).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+    let body = io::read_to_string((&mut client).take(length.unwrap_or(0)))?;
+    let mut words = head.iter().flat_map(|line| line.split(' '));
+    let Some((method, path)) = words.next().zip(words.next()) else { return Ok(()) };
+    let send = |body: &str| request(method, &format!("{server}{path}"), body).unwrap();
+    let (status @ 1.., text) = handle(&head, &body, &send) else { return Ok(()) };
+    let answer = format!(
+        "HTTP/1.1 {status} -\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{text}",
+        text.len()
+    );
+    client.get_mut().write_all(answer.as_bytes()).and(client.get_mut().flush())
 }
 
 fn listen(

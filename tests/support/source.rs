@@ -96,7 +96,7 @@ impl Source {
         for table in tables {
             let columns = self.columns(table);
             let names = columns.iter().map(|own| format!("`{}`", own.split(' ').next().unwrap()));
-            let query = format!("SELECT {} FROM {table}", names.collect::<Vec<_>>().join(", "));
+            let query = format!("SELECT {} FROM `{table}`", names.collect::<Vec<_>>().join(", "));
             assert_same_rows(table, self.rows(&query), target.rows(&query));
         }
     }

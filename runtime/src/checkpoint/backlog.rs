@@ -14,10 +14,10 @@ use super::Store;
 use crate::event::{Batch, Mark};
 
 /// By sequence, a `Stored` as JSON.
-const BATCHES: TableDefinition<u64, &str> = TableDefinition::new("backlog");
+pub(super) const BATCHES: TableDefinition<u64, &str> = TableDefinition::new("backlog");
 /// By sequence and number, runs of JSON Lines.
-const PIECES: TableDefinition<(u64, u32), &str> = TableDefinition::new("backlog-events");
-const NOTES: TableDefinition<&str, &str> = TableDefinition::new("source-notes");
+pub(super) const PIECES: TableDefinition<(u64, u32), &str> = TableDefinition::new("backlog-events");
+pub(super) const NOTES: TableDefinition<&str, &str> = TableDefinition::new("source-notes");
 
 /// What a source must remember beside its position, such as its tables' layouts.
 pub type Notes = BTreeMap<String, String>;

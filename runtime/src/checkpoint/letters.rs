@@ -5,13 +5,16 @@
 
 use std::collections::HashMap;
 use std::fs::{File, OpenOptions};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
+use plugin_sdk::{Event, Row, TableName};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
+use tempfile::NamedTempFile;
 use tracing::warn;
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -20,15 +23,60 @@ const FILE: &str = "dead-letters.jsonl";
 
 /// A later release may add fields that have a default, and nothing else.
 #[derive(Serialize, Deserialize)]
-struct Letter<'l> {
+pub struct Letter<'l> {
     format: u32,
     at: Timestamp,
     batch: u64,
-    transform: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    transform: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sink: Option<String>,
     cause: String,
-    /// As the transform got it.
+    /// As that transform or sink got it.
     #[serde(borrow)]
     event: &'l RawValue,
+}
+
+/// With its name.
+pub enum Refuser {
+    Transform(String),
+    Sink(String),
+}
+
+impl Letter<'_> {
+    /// The source's table that the event came from, or else the event's own.
+    pub fn table(&self) -> Result<TableName> {
+        let event = Event::parse(self.event.get())?;
+        let name = |row: Row| {
+            Ok(TableName::new(&row.get::<String>("schema")?, &row.get::<String>("table")?))
+        };
+        Ok(event.source().and_then(name).unwrap_or_else(|_| event.table_name()))
+    }
+
+    /// The same for a letter that says the same.
+    pub fn digest(&self) -> u128 {
+        xxh3_128(format!("{}\n{}", self.refuser(), self.event.get()).as_bytes())
+    }
+
+    fn refuser(&self) -> String {
+        match (&self.sink, &self.transform) {
+            (Some(sink), _) => format!("sink {sink}"),
+            (None, transform) => format!("transform {}", transform.as_deref().unwrap_or_default()),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct SharedLetters(Arc<Mutex<DeadLetters>>);
+
+impl SharedLetters {
+    pub fn open(state_folder: &Path, sequence: u64) -> Result<Self> {
+        Ok(Self(Arc::new(Mutex::new(DeadLetters::open(state_folder, sequence)?))))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, DeadLetters> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 pub struct DeadLetters {
@@ -38,7 +86,7 @@ pub struct DeadLetters {
     committed: u64,
     /// By digest, how many letters an earlier run wrote for events that will now come again.
     replayed: HashMap<u128, u64>,
-    /// This batch's count, and its first letter's transform and cause.
+    /// This batch's count, and its first letter's refuser and cause.
     added: Option<(u64, String)>,
 }
 
@@ -46,30 +94,59 @@ impl DeadLetters {
     /// `sequence` is the checkpoint's.
     pub fn open(state_folder: &Path, sequence: u64) -> Result<Self> {
         let (mut committed, mut replayed) = (0, HashMap::new());
-        read(state_folder, |line, letter| {
+        Self::read(state_folder, |line, letter| {
             committed += line.len() as u64;
             if letter.batch > sequence {
-                *replayed.entry(digest(&letter.transform, letter.event.get())).or_default() += 1;
+                *replayed.entry(letter.digest()).or_default() += 1;
             }
             Ok(())
         })?;
         Ok(Self { path: state_folder.join(FILE), file: None, committed, replayed, added: None })
     }
 
-    /// Gives each letter's line, oldest first.
-    pub fn list(state_folder: &Path, mut take: impl FnMut(&str) -> Result<()>) -> Result<()> {
-        read(state_folder, |line, _| take(line))
+    /// Gives each letter with its line, oldest first.
+    pub fn read(state_folder: &Path, take: impl FnMut(&str, &Letter) -> Result<()>) -> Result<()> {
+        read(state_folder, take)
     }
 
-    pub fn add(&mut self, batch: u64, transform: &str, event: &str, cause: &str) -> Result<()> {
-        if let Some(left @ 1..) = self.replayed.get_mut(&digest(transform, event)) {
+    /// Replaces a folder's letters at one stroke, with those of its own and then of `more` that
+    /// `keeps` takes, given their numbers. Says how many it had.
+    pub fn rewrite(
+        state_folder: &Path,
+        more: Option<&Path>,
+        mut keeps: impl FnMut(u64, &Letter) -> bool,
+    ) -> Result<u64> {
+        let (mut file, mut count) = (BufWriter::new(NamedTempFile::new_in(state_folder)?), 0);
+        let mut copy = |folder| {
+            read(folder, |line, letter| {
+                count += 1;
+                Ok(file.write_all(if keeps(count - 1, letter) { line.as_bytes() } else { &[] })?)
+            })?;
+            anyhow::Ok(count)
+        };
+        let own = copy(state_folder)?;
+        more.map(copy).transpose()?;
+        let file = file.into_inner()?;
+        file.as_file().sync_all()?;
+        file.persist(state_folder.join(FILE))?;
+        File::open(state_folder)?.sync_all()?;
+        Ok(own)
+    }
+
+    pub fn add(&mut self, batch: u64, by: Refuser, event: &str, cause: &str) -> Result<()> {
+        let (transform, sink) = match by {
+            Refuser::Transform(name) => (Some(name), None),
+            Refuser::Sink(name) => (None, Some(name)),
+        };
+        let (at, event, cause) = (Timestamp::now(), serde_json::from_str(event)?, cause.to_owned());
+        let letter = Letter { format: FORMAT, at, batch, transform, sink, cause, event };
+        if let Some(left @ 1..) = self.replayed.get_mut(&letter.digest()) {
             *left -= 1;
             return Ok(());
         }
-        self.added.get_or_insert_with(|| (0, format!("transform {transform}: {cause}"))).0 += 1;
-        let (at, event) = (Timestamp::now(), serde_json::from_str(event)?);
-        let (transform, cause) = (transform.to_owned(), cause.to_owned());
-        let letter = Letter { format: FORMAT, at, batch, transform, cause, event };
+        self.added
+            .get_or_insert_with(|| (0, format!("{}: {}", letter.refuser(), letter.cause)))
+            .0 += 1;
         let line = serde_json::to_string(&letter)? + "\n";
         self.write(|file| file.write_all(line.as_bytes()))
     }
@@ -127,8 +204,4 @@ fn read(state_folder: &Path, mut take: impl FnMut(&str, &Letter) -> Result<()>) 
         take(line, &letter)?;
     }
     Ok(())
-}
-
-fn digest(transform: &str, event: &str) -> u128 {
-    xxh3_128(format!("{transform}\n{event}").as_bytes())
 }

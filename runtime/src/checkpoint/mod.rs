@@ -2,6 +2,7 @@
 
 mod archive;
 mod backlog;
+mod fork;
 mod letters;
 mod state;
 mod store;
@@ -15,9 +16,9 @@ use tempfile::TempDir;
 
 pub use self::archive::Archive;
 pub use self::backlog::{Backlog, Notes, Stored};
-pub use self::letters::DeadLetters;
+pub use self::letters::{DeadLetters, Letter, Refuser, SharedLetters};
 pub use self::state::{Layer, PluginState};
-pub use self::store::{Journal, Store};
+pub use self::store::{Journal, Store, create_folder};
 use crate::event::Mark;
 
 /// The plugin host's own account of a chain of transforms. Nothing else looks inside.
@@ -47,6 +48,9 @@ pub struct Checkpoint {
     /// The output tables that have rows from transforms which have changed since.
     #[serde(default)]
     pub stale: BTreeSet<TableName>,
+    /// The folder with the rows that a resync has yet to bring the targets to.
+    #[serde(default)]
+    pub unmended: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -77,7 +81,7 @@ impl Default for Checkpoint {
     fn default() -> Self {
         let (source, source_tables, transforms, output_tables, sinks) = Default::default();
         let lineage = uuid::Uuid::new_v4().to_string();
-        let (mark, split, pinned, stale) = Default::default();
+        let (mark, split, pinned, stale, unmended) = Default::default();
         Self {
             lineage,
             source,
@@ -89,6 +93,7 @@ impl Default for Checkpoint {
             split,
             pinned,
             stale,
+            unmended,
         }
     }
 }

@@ -3,28 +3,35 @@
 use std::fmt;
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
+use std::panic::catch_unwind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, ensure};
+use plugin_sdk::{Shape, TableName};
 use redb::{
-    Database, DatabaseError, Key, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition,
-    TableError, TableHandle, Value, WriteTransaction,
+    CommitError, Database, DatabaseError, Durability, Key, ReadOnlyTable, ReadableDatabase,
+    ReadableTable, StorageError, TableDefinition, TableError, TableHandle, TransactionError, Value,
+    WriteTransaction,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Checkpoint, Layer, backlog};
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::event::Mark;
 
 const FORMAT: u32 = 1;
-const FILE: &str = "state.redb";
+pub(super) const FILE: &str = "state.redb";
+const MAKE_ROOM: &str = "see that its disk has room and can be written to, and run again";
 const CACHE_BYTES: usize = 48 << 20;
-/// `format`, `checkpoint`, its `sequence` and `journal/<sink>`, each as JSON.
-const META: TableDefinition<&str, &str> = TableDefinition::new("meta");
+/// A larger file is not read whole at each start.
+const CHECKED_BYTES: u64 = 256 << 20;
+pub(super) const SHAPE_PREFIX: &str = "shape/";
+/// `format`, `checkpoint`, its `sequence`, `journal/<sink>` and `shape/<sink and table>`, each as JSON.
+pub(super) const META: TableDefinition<&str, &str> = TableDefinition::new("meta");
 /// Each stateful transform has a table, named by this and its own name.
-const STATE_PREFIX: &str = "state/";
+pub(super) const STATE_PREFIX: &str = "state/";
 /// Begins the name of state that is no transform's.
 pub(super) const HOSTS_OWN: char = '\0';
 
@@ -32,8 +39,8 @@ pub(super) type StateTable = ReadOnlyTable<&'static [u8], &'static [u8]>;
 
 #[derive(Clone)]
 pub struct Store {
-    database: Arc<Database>,
-    folder: PathBuf,
+    pub(super) database: Arc<Database>,
+    pub(super) folder: PathBuf,
 }
 
 #[derive(Debug)]
@@ -47,19 +54,49 @@ impl fmt::Display for InUse {
 
 impl std::error::Error for InUse {}
 
+#[derive(Debug)]
+struct Damaged(PathBuf);
+
+impl fmt::Display for Damaged {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the state in {} is damaged; {RESYNC}", self.0.display())
+    }
+}
+
+/// Only its owner can read it, as it holds rows and configs.
+pub fn create_folder(folder: &Path) -> Result<()> {
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+    created.with_context(|| format!("cannot create the state folder {}", folder.display()))
+}
+
+fn open_checked(path: &Path) -> Result<Database, DatabaseError> {
+    let size = path.metadata().map_or(0, |own| own.len());
+    let open = || {
+        let mut database = Database::builder().set_cache_size(CACHE_BYTES).create(path)?;
+        // No later read looks at a checksum.
+        if (1..=CHECKED_BYTES).contains(&size) {
+            database.check_integrity()?;
+        }
+        Ok(database)
+    };
+    let garbled = |_| StorageError::Corrupted("it cannot be read".into()).into();
+    catch_unwind(open).map_err(garbled).and_then(|opened| opened)
+}
+
 impl Store {
     /// Opens or creates the store, and keeps every other process out of it.
     pub fn open(folder: &Path) -> Result<Self> {
         let shown = folder.display();
-        // It holds rows and configs.
-        let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
-        created.with_context(|| format!("cannot create the state folder {shown}"))?;
-        let opened = Database::builder().set_cache_size(CACHE_BYTES).create(folder.join(FILE));
-        let database = match opened {
+        create_folder(folder)?;
+        let database = match open_checked(&folder.join(FILE)) {
             Err(DatabaseError::DatabaseAlreadyOpen) => return Err(InUse(folder.into()).into()),
-            opened => opened.with_context(|| {
-                format!("cannot open the state in {shown}. If it is damaged, {START_OVER}")
-            })?,
+            Err(DatabaseError::Storage(StorageError::Io(error)))
+                if error.raw_os_error().is_some() =>
+            {
+                return Err(error)
+                    .with_context(|| format!("cannot open the state in {shown}; {MAKE_ROOM}"));
+            }
+            opened => opened.context(Damaged(folder.into()))?,
         };
         let store = Self { database: Arc::new(database), folder: folder.to_owned() };
         match store.get::<u32>("format")? {
@@ -79,6 +116,10 @@ impl Store {
     /// Whether an error from opening says that another process has the store.
     pub fn is_in_use(error: &Error) -> bool {
         error.is::<InUse>()
+    }
+
+    pub fn is_damaged(error: &Error) -> bool {
+        error.is::<Damaged>()
     }
 
     pub fn folder(&self) -> &Path {
@@ -114,7 +155,7 @@ impl Store {
     }
 
     pub fn journal(&self, sink: &str) -> Journal {
-        Journal { store: self.clone(), key: format!("journal/{sink}") }
+        Journal { store: self.clone(), sink: sink.into() }
     }
 
     /// A transform's state, with the sequence of the checkpoint that it belongs to.
@@ -131,7 +172,7 @@ impl Store {
         Ok((sequence.transpose()?.unwrap_or(0), table))
     }
 
-    pub(super) fn table<K: Key + 'static, V: Value + 'static>(
+    pub fn table<K: Key + 'static, V: Value + 'static>(
         &self,
         definition: TableDefinition<K, V>,
     ) -> Result<Option<ReadOnlyTable<K, V>>> {
@@ -141,29 +182,52 @@ impl Store {
         }
     }
 
-    fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let read = || -> Result<_> {
             let Some(table) = self.table(META)? else { return Ok(None) };
             Ok(table.get(key)?.map(|json| serde_json::from_str(json.value())).transpose()?)
         };
-        read().with_context(|| {
-            format!("the state in {} is damaged; {START_OVER}", self.folder.display())
-        })
+        read().with_context(|| Damaged(self.folder.clone()))
     }
 
-    fn put(&self, key: &str, value: &impl Serialize) -> Result<()> {
+    pub fn put(&self, key: &str, value: &impl Serialize) -> Result<()> {
         self.write(|transaction| put(transaction, key, value))
     }
 
     pub(super) fn write(&self, fill: impl FnOnce(&WriteTransaction) -> Result<()>) -> Result<()> {
+        // Else the first start after a crash reads the whole file.
+        self.write_with(|transaction| Ok(transaction.set_quick_repair(true)), fill)
+    }
+
+    /// A crash undoes it, unless some other write has followed.
+    pub fn write_lazily(&self, fill: impl FnOnce(&WriteTransaction) -> Result<()>) -> Result<()> {
+        self.write_with(|transaction| Ok(transaction.set_durability(Durability::None)?), fill)
+    }
+
+    fn write_with(
+        &self,
+        set_up: fn(&mut WriteTransaction) -> Result<()>,
+        fill: impl FnOnce(&WriteTransaction) -> Result<()>,
+    ) -> Result<()> {
         let write = || -> Result<()> {
             let mut transaction = self.database.begin_write()?;
-            // Else the first start after a crash reads the whole file.
-            transaction.set_quick_repair(true);
+            set_up(&mut transaction)?;
             fill(&transaction)?;
             Ok(transaction.commit()?)
         };
-        write().with_context(|| format!("cannot write the state in {}", self.folder.display()))
+        write().map_err(|error| {
+            let is_own = error.is::<StorageError>()
+                || error.is::<CommitError>()
+                || error.is::<TransactionError>()
+                || error.is::<TableError>();
+            match is_own {
+                true => error.context(format!(
+                    "cannot write the state in {}; {MAKE_ROOM}",
+                    self.folder.display()
+                )),
+                false => error,
+            }
+        })
     }
 }
 
@@ -172,19 +236,36 @@ fn put(transaction: &WriteTransaction, key: &str, value: &impl Serialize) -> Res
     Ok(())
 }
 
-/// Lets a sink whose target cannot store a mark note how far it may have got.
+/// What a sink notes for itself, apart from the checkpoint.
+#[derive(Clone)]
 pub struct Journal {
     store: Store,
-    key: String,
+    sink: String,
 }
 
 impl Journal {
+    /// How far it may have got, where its target cannot store a mark.
     pub fn read(&self) -> Result<Option<Mark>> {
-        self.store.get(&self.key)
+        self.store.get(&format!("journal/{}", self.sink))
     }
 
     pub fn write(&self, mark: &Mark) -> Result<()> {
-        self.store.put(&self.key, mark)
+        self.store.put(&format!("journal/{}", self.sink), mark)
+    }
+
+    /// The shape that the table's target was last made to fit.
+    pub fn shape(&self, table: &TableName) -> Result<Option<Shape>> {
+        self.store.get(&self.shape_key(table)?)
+    }
+
+    /// It is durable with the next checkpoint.
+    pub fn note_shape(&self, shape: &Shape) -> Result<()> {
+        self.store
+            .write_lazily(|transaction| put(transaction, &self.shape_key(&shape.name)?, shape))
+    }
+
+    fn shape_key(&self, table: &TableName) -> Result<String> {
+        Ok(format!("{SHAPE_PREFIX}{}", serde_json::to_string(&(&self.sink, table))?))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, anyhow, bail};
@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::variables;
+use super::{MAX_FILE_BYTES, read_at_most, variables};
 
 pub struct Section<'t> {
     table: DeTable<'t>,
@@ -32,11 +32,16 @@ pub struct Place {
 
 struct SourceFile {
     name: String,
+    folder: PathBuf,
     /// `None` for text that the user did not type as lines.
     line_feeds: Option<Vec<usize>>,
 }
 
 impl SourceFile {
+    fn of_arguments() -> Self {
+        Self { name: "the command line".into(), folder: PathBuf::new(), line_feeds: None }
+    }
+
     fn at(&self, offset: usize) -> String {
         let Some(line_feeds) = &self.line_feeds else { return self.name.clone() };
         format!("{}:{}", self.name, line_feeds.partition_point(|feed| *feed < offset) + 1)
@@ -44,9 +49,23 @@ impl SourceFile {
 }
 
 impl Place {
+    pub fn of_arguments() -> Self {
+        Self { file: Arc::new(SourceFile::of_arguments()), offset: 0, words: Vec::new() }
+    }
+
     /// `file:line` of a key or a string in the section.
     pub fn of(&self, word: &str) -> String {
         self.file.at(self.find(word).unwrap_or(self.offset))
+    }
+
+    /// The certificates in the file that `ca_file` names.
+    pub fn read_authorities(&self, path: &Path) -> Result<Vec<u8>> {
+        let pem =
+            read_at_most(&self.file.folder.join(path), MAX_FILE_BYTES).context("`ca_file`")?;
+        let pem =
+            pem.filter(|own| memchr::memmem::find(own, b"-----BEGIN CERTIFICATE-----").is_some());
+        let pem = pem.context("`ca_file` must hold certificates in PEM form, and at most 1 MiB")?;
+        Ok(pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem).into())
     }
 
     /// Puts before `error` the line of the first word that it has in backquotes, and turns
@@ -71,12 +90,19 @@ impl fmt::Display for Place {
 impl<'t> Section<'t> {
     pub fn parse(path: &Path, text: &'t str) -> Result<Self> {
         let line_feeds = Some(text.match_indices('\n').map(|(offset, _)| offset).collect());
-        Self::parse_from(SourceFile { name: path.display().to_string(), line_feeds }, text)
+        Self::parse_from(
+            SourceFile {
+                name: path.display().to_string(),
+                folder: path.parent().unwrap_or(path).into(),
+                line_feeds,
+            },
+            text,
+        )
     }
 
     /// Reads a section that was put together from the command line.
     pub fn parse_arguments(text: &'t str) -> Result<Self> {
-        Self::parse_from(SourceFile { name: "the command line".into(), line_feeds: None }, text)
+        Self::parse_from(SourceFile::of_arguments(), text)
     }
 
     fn parse_from(file: SourceFile, text: &'t str) -> Result<Self> {

@@ -30,17 +30,17 @@ pub fn check(path: &Path, options: &Options) -> Result<(), Failure> {
 
 fn examine(parts: Parts, mode: &'static str, findings: &mut Findings) -> Result<(), Failure> {
     let Parts { name, state_dir, source, reading, sinks, .. } = parts;
-    let scratch = scratch_folder().map_err(Failure::Run)?;
+    let scratch = scratch_folder()?;
     let stored = Store::open_existing(&state_dir.join(mode)).transpose();
     let is_in_use = matches!(&stored, Some(Err(error)) if Store::is_in_use(error));
     if is_in_use {
         findings.warning("the pipeline is running, so its position was not checked", "");
     }
     let stored = stored.filter(|_| !is_in_use).and_then(|stored| findings.note(stored));
-    let store = stored.map_or_else(|| Store::open(scratch.path()), Ok).map_err(Failure::Run)?;
-    let mut standing = Standing::read(&store).map_err(Failure::Run)?;
+    let store = stored.map_or_else(|| Store::open(scratch.path()), Ok)?;
+    let mut standing = Standing::read(&store)?;
 
-    let opened = match source(standing.memory(&store).map_err(Failure::Run)?, findings) {
+    let opened = match source(standing.memory(&store)?, findings) {
         Err(error) if !error.is::<BadInput>() => return Err(Failure::Config(error)),
         opened => findings.note(opened),
     };
@@ -69,18 +69,23 @@ fn examine(parts: Parts, mode: &'static str, findings: &mut Findings) -> Result<
     }
     let (routes, mut sinks): (_, Vec<_>) = sinks.into_iter().unzip();
     let mut router = Router::new(routes, &tables, checkpoint).map_err(Failure::Config)?;
-    findings.note(router.check_targets_are_filled(&tables.opening));
+    match checkpoint.unmended {
+        Some(_) => findings.warning("a resync was cut off; the next run finishes it", ""),
+        None => _ = findings.note(router.check_targets_are_filled(&tables.opening)),
+    }
 
     let runtime = Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|error| Failure::Run(error.into()))?;
     // A sink that cannot be reached is a finding below.
     if let Some(Captured { server, tables: captured }) = captured
-        && let Ok(beside) = runtime.block_on(sinks_on(&server, &router, &mut sinks))
+        && let Ok(beside) =
+            sinks_on(&server, &router, &mut sinks, |_, own| runtime.block_on(own.server()))
     {
         router.forbid(beside, &captured, &tables).map_err(Failure::Config)?;
     }
     for (route, sink) in router.routes().iter().zip(&mut sinks) {
-        let history = (!is_in_use).then(|| history(&name, mode, route, checkpoint, &store));
+        let history = (!is_in_use && checkpoint.unmended.is_none())
+            .then(|| history(&name, mode, route, checkpoint, &store));
         let checked = runtime.block_on(sink.check(history.as_ref()));
         if findings.note(checked.with_context(|| format!("sink {}", route.name))).is_some() {
             findings.fine(format!("sink {} is ready", route.name));

@@ -11,6 +11,7 @@ use tracing::info;
 
 use super::router::Seen;
 use crate::checkpoint::{Checkpoint, Layer, Pinned, SinkRecord, Store, TransformRecord};
+use crate::crash;
 use crate::event::{Mark, Permit};
 
 pub enum Report {
@@ -151,6 +152,9 @@ impl Checkpointer {
             let stored = sink.acknowledged.drain(..count).next_back().unwrap_or(0);
             self.checkpoint.sinks.entry(sink.name.clone()).or_default().stored = stored;
         }
-        self.store.save(&self.checkpoint, &layers)
+        crash::point("acknowledged");
+        self.store.save(&self.checkpoint, &layers)?;
+        crash::point("checkpointed");
+        Ok(())
     }
 }

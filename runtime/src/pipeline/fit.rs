@@ -4,14 +4,14 @@ use anyhow::{Result, ensure};
 use plugin_sdk::names::same_but_for_case;
 use plugin_sdk::{Column, Shape};
 
-use crate::START_OVER;
+use crate::RESYNC;
 
 pub fn check_fits(old: &Shape, new: &Shape) -> Result<()> {
     let (name, old_key, new_key) = (&new.name, old.key.join(", "), new.key.join(", "));
     ensure!(
         same_but_for_case(&old_key, &new_key),
         "the key of {name} would change from ({old_key}) to ({new_key}), under which the rows so \
-         far would not be found. To make that change, {START_OVER}"
+         far would not be found. To make that change, {RESYNC}"
     );
     let is_typed = |column: &&Column| !column.untyped && !column.inferred;
     for column in new.columns.iter().filter(is_typed) {
@@ -19,7 +19,7 @@ pub fn check_fits(old: &Shape, new: &Shape) -> Result<()> {
         ensure!(
             earlier.made_by == column.made_by || !new.key.contains(&column.name),
             "the key column {} of {name} would have other values, under which the rows so far \
-             would not be found. To make that change, {START_OVER}",
+             would not be found. To make that change, {RESYNC}",
             column.name
         );
         let grows = |(old, new): (Option<u32>, Option<u32>)| old.is_some() && new > old;

@@ -1,12 +1,16 @@
 //! Opens the sinks, settles which transforms go first, and starts the threads.
 
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, mpsc};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use plugin_sdk::TableName;
 use tokio::runtime::Runtime;
 use tracing::{info, warn};
 
 use super::checkpointer::Checkpointer;
+use super::control::{self, MadeWay};
 use super::reload::{Reading, Reloader};
 use super::resume::{self, Standing};
 use super::router::Router;
@@ -15,7 +19,7 @@ use super::watch::Watch;
 use super::workers::Workers;
 use super::{Options, history};
 use crate::checkpoint::{Archive, Backlog, Pinned, Store};
-use crate::config::Place;
+use crate::config::{Place, Selector};
 use crate::event::{Mark, Spool};
 use crate::plugin::{Chain, Compiler, Tables, recipe};
 use crate::sink::Sink;
@@ -35,16 +39,19 @@ pub struct Pipeline<'o> {
     pub compiler: Compiler,
     pub router: Router,
     pub sinks: Vec<Box<dyn Sink>>,
+    /// As the outlet has them.
+    pub forgotten: BTreeSet<TableName>,
 }
 
 impl Pipeline<'_> {
-    /// `chain` is the pipeline file's, and `outputs` come out of it.
+    /// `chain` is the pipeline file's, and `outputs` come out of it. With no `watch` it is a part
+    /// of another command, and heeds no file, signal or request.
     pub fn run(
         mut self,
         chain: Chain,
         outputs: &Tables,
         runtime: &Runtime,
-        watch: Watch,
+        watch: Option<Watch>,
     ) -> Result<()> {
         let (checkpoint, records) = (&mut self.standing.checkpoint, chain.records());
         let has_changed = resume::check_transforms(checkpoint, &records)?;
@@ -60,6 +67,9 @@ impl Pipeline<'_> {
             if checkpoint.mark.is_none() { chain.primed.clone() } else { Default::default() };
         let demands = Demands { once: self.options.once, whole: Whole::default(), primed };
         demands.whole.extend(chain.selectors());
+        demands
+            .whole
+            .extend(watch.is_none().then(|| Selector::all(&self.place)).into_iter().collect());
 
         let mut landmarks = self.open_sinks(runtime)?;
         let horizon =
@@ -72,11 +82,22 @@ impl Pipeline<'_> {
         let outset = self.outset(chain, horizon)?;
 
         let Self {
-            name, reading, store, standing, source, inputs, compiler, router, sinks, ..
+            name,
+            reading,
+            store,
+            standing,
+            source,
+            inputs,
+            compiler,
+            router,
+            sinks,
+            forgotten,
+            options,
+            ..
         } = self;
         let from =
             if standing.checkpoint.mark.is_some() { "its checkpoint" } else { "the beginning" };
-        info!("{name} starts from {from}");
+        watch.iter().for_each(|_| info!("{name} starts from {from}"));
         let (reporter, reports) = mpsc::channel();
         let names = router.routes().iter().map(|route| route.name.clone()).collect();
         let shapes = Arc::new(Mutex::new(inputs.opening.iter().collect()));
@@ -96,15 +117,26 @@ impl Pipeline<'_> {
             whole,
             input,
         };
-        workers.spawn("the file watch", move || reloader.run(watch))?;
+        let mut is_stopping = Arc::default();
+        if let Some(watch) = watch {
+            is_stopping = workers.watch_signals()?;
+            workers.spawn("the file watch", move || reloader.run(watch))?;
+            let (store, input) =
+                (store.clone(), options.replay.is_none().then(|| workers.input.clone()));
+            workers.spawn("the socket", move || control::serve(&store, input.as_ref()))?;
+        }
 
         let (spool, sequence) = (Spool::new(store.folder().into()), standing.checkpoint.sequence());
         let mut outlet = Outlet::new(spool, sequence, landmarks, inputs.opening, workers.intake());
+        outlet.forgotten = forgotten;
         workers.start_source(move || {
             backlog.map(|backlog| outlet.resume(backlog, &source.tables().0)).transpose()?;
             source.run(&mut outlet, &demands)
         })?;
-        Checkpointer::new(store, standing.checkpoint, names).run(&reports)
+        match Checkpointer::new(store, standing.checkpoint, names).run(&reports) {
+            Err(error) if error.is::<MadeWay>() && is_stopping.load(Ordering::SeqCst) => Ok(()),
+            outcome => outcome,
+        }
     }
 
     /// Returns where sinks stand beyond the checkpoint, in order.
@@ -112,9 +144,8 @@ impl Pipeline<'_> {
         let (checkpoint, mut landmarks) = (&self.standing.checkpoint, Vec::new());
         for (route, sink) in self.router.routes().iter().zip(&mut self.sinks) {
             let history = history(&self.name, self.options.mode(), route, checkpoint, &self.store);
-            let reached = runtime
-                .block_on(sink.open(history))
-                .with_context(|| format!("sink {}", route.name))?;
+            let open = || runtime.block_on(sink.open(history.clone()));
+            let reached = self.options.reach(&route.name, checkpoint, open)?;
             landmarks.extend(reached.filter(|mark| mark.sequence > checkpoint.sequence()));
         }
         landmarks.sort_by_key(|mark| mark.sequence);

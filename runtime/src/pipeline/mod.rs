@@ -3,10 +3,12 @@
 
 mod check;
 mod checkpointer;
+mod control;
 mod fit;
 mod launch;
 mod reload;
 mod resume;
+mod resync;
 mod router;
 mod transformer;
 mod watch;
@@ -16,11 +18,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result, ensure};
 use tokio::runtime::{Builder, Runtime};
+use tracing::info;
 
 pub use self::check::check;
+use self::control::MadeWay;
 use self::launch::Pipeline;
 use self::reload::Reading;
 use self::resume::Standing;
+pub use self::resync::{resync, retry_dead_letters, verify};
 use self::router::Router;
 use self::watch::Watch;
 use crate::checkpoint::{Checkpoint, DeadLetters, Store, scratch_folder};
@@ -45,11 +50,30 @@ impl Options {
     fn mode(&self) -> &'static str {
         if self.replay.is_some() { REPLAY } else { LIVE }
     }
+
+    /// A service that has run before waits for a sink. In any other run, the URL may be wrong.
+    fn reach<T>(
+        &self,
+        sink: &str,
+        checkpoint: &Checkpoint,
+        mut attempt: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        match checkpoint.mark.is_some() && !self.once && self.replay.is_none() {
+            true => sink::persist(sink, attempt),
+            false => attempt().with_context(|| format!("sink {sink}")),
+        }
+    }
 }
 
 pub enum Failure {
     Config(Error),
     Run(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Run(error)
+    }
 }
 
 impl Failure {
@@ -68,64 +92,93 @@ struct Parts {
     sinks: Vec<(Route, Box<dyn Sink>)>,
 }
 
+/// A pipeline that is ready to run, with its transforms and the tables that come out of them.
+struct Assembly<'o> {
+    pipeline: Pipeline<'o>,
+    chain: Chain,
+    outputs: Tables,
+}
+
 pub fn run(path: &Path, options: &Options) -> Result<(), Failure> {
-    let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build();
-    let runtime = runtime.map_err(|error| Failure::Run(error.into()))?;
-    let outcome = run_on(&runtime, path, options);
-    runtime.shutdown_background();
-    outcome
+    match run_on(new_runtime()?, path, options) {
+        Err(Failure::Run(error)) if error.is::<MadeWay>() => Err(control::start_anew().into()),
+        Err(Failure::Run(error)) if options.print.is_some() && error.is::<ReaderLeft>() => Ok(()),
+        outcome => outcome,
+    }
+}
+
+/// It is never shut down, as the stages' threads are never joined.
+fn new_runtime() -> Result<&'static Runtime> {
+    Ok(Box::leak(Box::new(Builder::new_multi_thread().worker_threads(1).enable_all().build()?)))
 }
 
 fn run_on(runtime: &Runtime, path: &Path, options: &Options) -> Result<(), Failure> {
     // First of all, as SIGHUP would end the process until then.
-    let mut watch = Watch::start(runtime.handle()).map_err(Failure::Run)?;
-    let Parts { name, state_dir, source, reading, place, sinks } =
-        read(path, options).map_err(Failure::Config)?;
-    watch.follow(&reading.reads);
+    let mut watch = Watch::start(runtime.handle())?;
+    let parts = read(path, options).map_err(Failure::Config)?;
+    watch.follow(&parts.reading.reads);
 
-    let scratch = options.print.map(|_| scratch_folder()).transpose().map_err(Failure::Run)?;
+    let scratch = options.print.map(|_| scratch_folder()).transpose()?;
     let folder = scratch
         .as_ref()
-        .map_or_else(|| state_dir.join(options.mode()), |scratch| scratch.path().into());
-    let store = Store::open(&folder).map_err(Failure::Run)?;
-    let mut standing = Standing::read(&store).map_err(Failure::Run)?;
+        .map_or_else(|| parts.state_dir.join(options.mode()), |own| own.path().into());
+    let Some(store) = control::enter(&folder, runtime)? else { return Ok(()) };
+    resync::finish(&store, (|| read(path, options), options.mode()), runtime)?;
+    Ok(Assembly::new(parts, store, options, runtime)?.run(runtime, Some(watch))?)
+}
 
-    let mut findings = Findings::default();
-    let opened = source(standing.memory(&store).map_err(Failure::Run)?, &mut findings);
-    findings.enforce().map_err(Failure::Run)?;
-    let mut source = opened.map_err(Failure::of_opening)?;
-    let opening = standing.seek(&mut *source).map_err(Failure::Run)?;
-    source.check(&mut findings).and_then(|()| findings.enforce()).map_err(Failure::Run)?;
+impl<'o> Assembly<'o> {
+    /// Checks all names, and writes nothing.
+    fn new(
+        parts: Parts,
+        store: Store,
+        options: &'o Options,
+        runtime: &Runtime,
+    ) -> Result<Self, Failure> {
+        let Parts { name, source, reading, place, sinks, .. } = parts;
+        let (mut standing, mut findings) = (Standing::read(&store)?, Findings::default());
+        let opened = source(standing.memory(&store)?, &mut findings);
+        findings.enforce()?;
+        let mut source = opened.map_err(Failure::of_opening)?;
+        let opening = standing.seek(&mut *source)?;
+        source.check(&mut findings).and_then(|()| findings.enforce())?;
 
-    let checkpoint = &standing.checkpoint;
-    let (shapes, complete) = source.tables();
-    let (inputs, mut compiler) = (Tables { shapes, opening, complete }, Compiler::default());
-    let earlier = &checkpoint.transforms;
-    let started = Chain::start(&mut compiler, &reading.transforms, inputs.clone(), earlier, &store);
-    let (chain, outputs) = started.map_err(Failure::Config)?;
-    let (routes, mut sinks): (_, Vec<_>) = sinks.into_iter().unzip();
-    let mut router = Router::new(routes, &outputs, checkpoint).map_err(Failure::Config)?;
-    if let Some(Captured { server, tables }) = source.captured() {
-        let beside = runtime.block_on(sinks_on(&server, &router, &mut sinks));
-        router.forbid(beside.map_err(Failure::Run)?, &tables, &outputs).map_err(Failure::Config)?;
+        let checkpoint = &standing.checkpoint;
+        let (shapes, complete) = source.tables();
+        let (inputs, mut compiler) = (Tables { shapes, opening, complete }, Compiler::default());
+        let earlier = &checkpoint.transforms;
+        let started =
+            Chain::start(&mut compiler, &reading.transforms, inputs.clone(), earlier, &store);
+        let (chain, outputs) = started.map_err(Failure::Config)?;
+        let (routes, mut sinks): (_, Vec<_>) = sinks.into_iter().unzip();
+        let mut router = Router::new(routes, &outputs, checkpoint).map_err(Failure::Config)?;
+        if let Some(Captured { server, tables }) = source.captured() {
+            let ask = |name: &str, sink: &mut dyn Sink| {
+                options.reach(name, checkpoint, || runtime.block_on(sink.server()))
+            };
+            let beside = sinks_on(&server, &router, &mut sinks, ask)?;
+            router.forbid(beside, &tables, &outputs).map_err(Failure::Config)?;
+        }
+        let forgotten = Default::default();
+        let pipeline = Pipeline {
+            name,
+            options,
+            reading,
+            place,
+            store,
+            standing,
+            source,
+            inputs,
+            compiler,
+            router,
+            sinks,
+            forgotten,
+        };
+        Ok(Self { pipeline, chain, outputs })
     }
 
-    let pipeline = Pipeline {
-        name,
-        options,
-        reading,
-        place,
-        store,
-        standing,
-        source,
-        inputs,
-        compiler,
-        router,
-        sinks,
-    };
-    match pipeline.run(chain, &outputs, runtime, watch) {
-        Err(error) if options.print.is_some() && error.is::<ReaderLeft>() => Ok(()),
-        outcome => outcome.map_err(Failure::Run),
+    fn run(self, runtime: &Runtime, watch: Option<Watch>) -> Result<()> {
+        self.pipeline.run(self.chain, &self.outputs, runtime, watch)
     }
 }
 
@@ -138,37 +191,67 @@ pub fn record(path: &Path, recording: &Recording) -> Result<(), Failure> {
 
 /// Prints the events that were set aside, a replay's after a live run's.
 pub fn list_dead_letters(path: &Path) -> Result<(), Failure> {
-    let text = config::read_text(path).map_err(Failure::Config)?;
-    let state_dir = PipelineFile::parse(path, &text).map_err(Failure::Config)?.state_dir;
-    let list = |mode| DeadLetters::list(&state_dir.join(mode), print::write);
+    let state_dir = state_dir(path)?;
+    let list = |mode| DeadLetters::read(&state_dir.join(mode), |line, _| print::write(line));
     match [LIVE, REPLAY].into_iter().try_for_each(list) {
         Err(error) if !error.is::<ReaderLeft>() => Err(Failure::Run(error)),
         _ => Ok(()),
     }
 }
 
+/// Deletes them. A run that is under way makes way for a moment.
+pub fn drop_dead_letters(path: &Path) -> Result<(), Failure> {
+    let (state_dir, mut count) = (state_dir(path)?, 0);
+    for folder in [LIVE, REPLAY].map(|mode| state_dir.join(mode)).iter().filter(|own| own.exists())
+    {
+        let _held = control::hold(folder)?;
+        count += DeadLetters::rewrite(folder, None, |_, _| false)?;
+    }
+    info!("dead letters dropped: {count}");
+    Ok(())
+}
+
+fn state_dir(path: &Path) -> Result<PathBuf, Failure> {
+    let text = config::read_text(path).map_err(Failure::Config)?;
+    Ok(PipelineFile::parse(path, &text).map_err(Failure::Config)?.state_dir)
+}
+
 fn read(path: &Path, options: &Options) -> Result<Parts> {
     let mut reads = Reads::default();
     let text = config::read_text(reads.note(path.into()))?;
-    let PipelineFile { name, folder, state_dir, source, transforms, sinks, place } =
+    parse(path, text, reads, (options, false))
+}
+
+/// One that `takes_snapshot` does so whatever its `start` says.
+fn parse(
+    path: &Path,
+    text: String,
+    mut reads: Reads,
+    (options, takes_snapshot): (&Options, bool),
+) -> Result<Parts> {
+    let PipelineFile { name, folder, state_dir, mut source, transforms, sinks, place } =
         PipelineFile::parse(path, &text)?;
     let transforms = TransformConfig::read_all(transforms, &folder, &mut reads)?;
     let sinks = sink::read_all(sinks, options.print, &place)?;
     ensure!(!sinks.is_empty(), "{place}: there is no [[sink]]; add one, or run with --print");
+    if takes_snapshot {
+        source.take::<toml::Value>("start")?;
+    }
     let source = source::read(source, &name, options.replay.as_deref())?;
     let reading = Reading { path: path.into(), text, reads, transforms };
     Ok(Parts { name, state_dir, source, reading, place, sinks })
 }
 
 /// The names of the sinks that write to `server`.
-async fn sinks_on(
+fn sinks_on(
     server: &str,
     router: &Router,
     sinks: &mut [Box<dyn Sink>],
+    ask: impl Fn(&str, &mut dyn Sink) -> Result<Option<String>>,
 ) -> Result<Vec<String>> {
     let mut names = Vec::new();
     for (route, sink) in router.routes().iter().zip(sinks) {
-        let own = sink.server().await.with_context(|| format!("sink {}", route.name))?;
+        let own = ask(&route.name, &mut **sink)?;
         names.extend((own.as_deref() == Some(server)).then(|| route.name.clone()));
     }
     Ok(names)
@@ -188,5 +271,6 @@ fn history(
         lineage: checkpoint.lineage.clone(),
         record: checkpoint.sinks.get(&route.name).cloned().unwrap_or_default(),
         journal: store.journal(&route.name),
+        adopts: None,
     }
 }

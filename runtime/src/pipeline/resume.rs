@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use plugin_sdk::Shape;
 use tracing::warn;
 
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::checkpoint::{Backlog, Checkpoint, Store, Stored, TransformRecord};
 use crate::event::Mark;
 use crate::source::{Memory, Source};
@@ -37,7 +37,7 @@ impl Standing {
         ensure!(
             checkpoint.source == identity,
             "the checkpoint belongs to {}, and the source is now {identity}. Go back to that source, \
-             or {START_OVER}",
+             or {RESYNC}",
             checkpoint.source
         );
         let mut opening = source.seek(&mark.position)?;
@@ -46,7 +46,7 @@ impl Standing {
             ensure!(
                 checkpoint.source_tables.contains(name),
                 "{name} is new in the source's `tables`, and its earlier rows have gone by. Take it \
-                 out and give it a pipeline of its own, or {START_OVER}"
+                 out and give it a pipeline of its own, or {RESYNC}"
             );
         }
         Ok(opening)
@@ -62,7 +62,7 @@ impl Standing {
         ensure!(
             self.backlog.iter().any(|stored| stored.mark == *mark),
             "a target has rows that the state folder knows nothing of, so that folder is an old \
-             copy. Bring back the newest, or {START_OVER}"
+             copy. Bring back the newest, or {RESYNC}"
         );
         Ok(())
     }
@@ -81,7 +81,7 @@ pub fn check_transforms(checkpoint: &Checkpoint, records: &[TransformRecord]) ->
         ensure!(
             earlier.iter().any(has_state),
             "the transform {} keeps state, and is new or has changed so that its stored state does \
-             not fit. Change it back, or {START_OVER}",
+             not fit. Change it back, or {RESYNC}",
             record.name
         );
     }
@@ -96,7 +96,7 @@ pub fn warn_of_stale_rows(outputs: &[&Shape]) {
             "the transforms have changed, which affects later changes only. Rows already written \
              for {} stay as they are, and may be stale: a later change misses one that would now be \
              dropped or go elsewhere, and a join goes on using those that it has stored. To redo \
-             them, {START_OVER}",
+             them, {RESYNC}",
             names.join(", ")
         );
     }

@@ -8,7 +8,7 @@ use plugin_sdk::{Shape, TableName};
 use tracing::{info, warn};
 
 use super::fit::check_fits;
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::checkpoint::{Checkpoint, SinkRecord};
 use crate::config::Selector;
 use crate::event::Shapes;
@@ -82,8 +82,7 @@ impl Router {
                 let mut filled = earlier.into_iter().chain(self.seen.targets.get(&route.name));
                 ensure!(
                     filled.any(|targets| targets.contains(&target.name)),
-                    "sink {}: {} is a new target for {}, whose earlier rows have gone by. Give it \
-                     a pipeline of its own, or {START_OVER}",
+                    "sink {}: {} is a new target for {}, whose earlier rows have gone by. To fill it, {RESYNC}",
                     route.name,
                     target.name,
                     shape.name
@@ -138,7 +137,7 @@ impl Router {
 
     /// Whether some sink keeps the table's rows.
     fn is_kept(&self, shape: &Shape) -> bool {
-        self.routes.iter().any(|route| route.target_of.is_some() && route.takes(&shape.name))
+        self.routes.iter().any(|route| route.keeps(&shape.name))
     }
 
     fn claim_targets(&mut self, shape: &Shape) -> Result<()> {

@@ -12,7 +12,8 @@ use tracing::info;
 use super::checkpointer::{Layout, Processed, Report, Swap};
 use super::resume::warn_of_stale_rows;
 use super::router::Router;
-use crate::checkpoint::{DeadLetters, Pinned, Store};
+use crate::checkpoint::{Pinned, SharedLetters, Store};
+use crate::crash;
 use crate::event::{Batch, Budget, Shapes, Spool};
 use crate::plugin::{Chain, Tables};
 
@@ -69,7 +70,7 @@ pub struct Transformer {
     is_new: bool,
     pub router: Router,
     store: Store,
-    letters: DeadLetters,
+    pub letters: SharedLetters,
     shapes: Arc<Mutex<Shapes>>,
     source_tables: BTreeSet<TableName>,
     budget: Budget,
@@ -94,7 +95,7 @@ impl Transformer {
             horizon,
             is_new: true,
             router,
-            letters: DeadLetters::open(store.folder(), sequence)?,
+            letters: SharedLetters::open(store.folder(), sequence)?,
             store,
             shapes,
             source_tables: BTreeSet::new(),
@@ -139,12 +140,16 @@ impl Transformer {
             self.shapes().note(shape);
             self.source_tables.insert(shape.name.clone());
         }
-        let (mut events, layers) = self.chain.process(mark.sequence, events, &mut self.letters)?;
+        let shared = self.letters.clone();
+        let mut letters = shared.lock();
+        let (mut events, layers) = self.chain.process(mark.sequence, events, &mut letters)?;
         if silent {
             events.drop_changes()?;
         }
         self.router.admit(events.shapes())?;
-        self.letters.commit()?;
+        crash::point("transformed");
+        letters.commit()?;
+        drop(letters);
         (self.sequence, self.split) = (mark.sequence, split);
 
         let layout = (is_new || has_source_shapes || !events.shapes().is_empty()).then(|| {
@@ -157,7 +162,7 @@ impl Transformer {
     }
 
     fn explain(&mut self, error: Error) -> Error {
-        self.letters.abandon();
+        self.letters.lock().abandon();
         if self.successors.is_empty() {
             return error;
         }

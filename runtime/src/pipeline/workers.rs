@@ -3,24 +3,33 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use tokio::runtime::Handle;
-use tokio::signal::unix::{SignalKind, signal};
-use tracing::{info, warn};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tracing::info;
 
 use super::checkpointer::Report;
 use super::transformer::{Input, Transformer};
-use crate::config::Selector;
 use crate::event::Batch;
 use crate::plugin::THREAD_STACK_BYTES;
-use crate::sink::{Delivery, Sink, Transient};
+use crate::sink::{Delivery, Recipient, Sink, persist};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+/// SIGINT and SIGTERM. It needs a runtime's context.
+pub struct Interrupts(Signal, Signal);
+
+impl Interrupts {
+    pub fn new() -> Result<Self> {
+        Ok(Self(signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?))
+    }
+
+    pub async fn next(&mut self) {
+        tokio::select! { _ = self.0.recv() => {}, _ = self.1.recv() => {} }
+    }
+}
 
 pub struct Workers {
     runtime: Handle,
@@ -38,14 +47,16 @@ impl Workers {
     ) -> Result<Self> {
         let (input, inputs) = mpsc::channel();
         let workers = Self { runtime, reporter, input };
-        workers.watch_signals()?;
         let mut queues = Vec::new();
         for (index, (route, sink)) in transformer.router.routes().iter().zip(sinks).enumerate() {
             let (queue, batches) = mpsc::channel();
             queues.push(queue);
-            let (name, tables) = (format!("sink {}", route.name), route.tables.clone());
+            let (name, to) = (
+                format!("sink {}", route.name),
+                Recipient::new(route, transformer.letters.clone()),
+            );
             let (runtime, reporter) = (workers.runtime.clone(), workers.reporter.clone());
-            let worker = SinkWorker { index, name: name.clone(), tables, sink, runtime, reporter };
+            let worker = SinkWorker { index, to, sink, runtime, reporter };
             workers.spawn(&name, move || worker.run(&batches))?;
         }
         let reporter = workers.reporter.clone();
@@ -72,16 +83,18 @@ impl Workers {
         })
     }
 
-    fn watch_signals(&self) -> Result<()> {
+    /// The flag is set once it is told to stop.
+    pub fn watch_signals(&self) -> Result<Arc<AtomicBool>> {
         let _context = self.runtime.enter();
-        let (mut interrupt, mut terminate) =
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        let (input, reporter) = (self.input.clone(), self.reporter.clone());
+        let (mut interrupts, is_stopping) = (Interrupts::new()?, Arc::new(AtomicBool::new(false)));
+        let (input, reporter, flag) =
+            (self.input.clone(), self.reporter.clone(), is_stopping.clone());
         self.runtime.spawn(async move {
-            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+            interrupts.next().await;
+            flag.store(true, Ordering::SeqCst);
             info!("stopping once the sinks have what was read; signal again to stop at once");
             drop(input.send(Input::End(Ok(()))));
-            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+            interrupts.next().await;
             report(
                 &reporter,
                 Report::Interrupted(anyhow!(
@@ -89,7 +102,7 @@ impl Workers {
                 )),
             );
         });
-        Ok(())
+        Ok(is_stopping)
     }
 
     pub fn spawn(
@@ -115,8 +128,7 @@ fn report(reporter: &Sender<Report>, report: Report) {
 
 struct SinkWorker {
     index: usize,
-    name: String,
-    tables: Selector,
+    to: Recipient,
     sink: Box<dyn Sink>,
     runtime: Handle,
     reporter: Sender<Report>,
@@ -125,26 +137,14 @@ struct SinkWorker {
 impl SinkWorker {
     fn run(mut self, batches: &Receiver<Arc<Batch>>) -> Result<()> {
         for batch in batches {
-            let changes = self.write(&batch).with_context(|| self.name.clone())?;
+            let delivery = Delivery::new(&batch, &self.to, None);
+            let changes =
+                persist(&self.to.name, || self.runtime.block_on(self.sink.write(&delivery)))?;
             report(
                 &self.reporter,
                 Report::Acknowledged { sink: self.index, stored: self.sink.stored(), changes },
             );
         }
         Ok(())
-    }
-
-    fn write(&mut self, batch: &Batch) -> Result<u64> {
-        let (delivery, mut pause) = (Delivery::new(batch, &self.tables), FIRST_PAUSE);
-        loop {
-            match self.runtime.block_on(self.sink.write(&delivery)) {
-                Err(error) if error.is::<Transient>() => {
-                    warn!("{}: {error:#}; trying again in {pause:?}", self.name)
-                }
-                outcome => return outcome,
-            }
-            thread::sleep(pause);
-            pause = LONGEST_PAUSE.min(pause * 2);
-        }
     }
 }

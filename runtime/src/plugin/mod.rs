@@ -2,6 +2,7 @@
 
 mod config;
 mod engine;
+mod feeds;
 mod instance;
 mod limits;
 mod log;
@@ -21,8 +22,9 @@ use anyhow::{Result, ensure};
 use plugin_sdk::names::same_but_for_case;
 use plugin_sdk::{Shape, TableName};
 
-pub use self::config::{Contents, TransformConfig, is_module_path};
+pub use self::config::{Contents, OnError, TransformConfig, is_module_path};
 pub use self::engine::Compiler;
+pub use self::feeds::Feeds;
 pub use self::limits::{Limits, THREAD_STACK_BYTES};
 use self::stage::Stage;
 use crate::checkpoint::{DeadLetters, Layer, Store, TransformRecord};

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use anyhow::{Context, Result, bail, ensure};
 use plugin_sdk::{Event, Head, Op, Row, Shape, TableMap, TableName};
 
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::checkpoint::PluginState;
 use crate::event::Spool;
 
@@ -163,7 +163,7 @@ fn net_rows<'a>(shape: &Shape, events: &[Event<'a>]) -> Result<(Vec<Net<'a>>, bo
             !event.is_presumed() || !row.moves(),
             "{} gives up its key, but the log lacks a column that an earlier transform needs to \
              tell whether it held it. Keep the source's key, or do not filter on that column; \
-             then {START_OVER}",
+             then {RESYNC}",
             event.describe()
         );
 
@@ -253,7 +253,7 @@ fn in_order(shape: &Shape, mut rows: Vec<Net>, events: &[Event]) -> Result<Vec<S
             if let Some(absent) = after.as_ref().and_then(|after| shape.first_absent(after)) {
                 bail!(
                     "{} gives up a key that another row has taken, and does not carry {}. Drop \
-                     that column with the rename plugin, or {START_OVER}",
+                     that column with the rename plugin, or {RESYNC}",
                     event.describe(),
                     absent.name
                 );

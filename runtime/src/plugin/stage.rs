@@ -15,7 +15,7 @@ use super::runner::{Blueprint, Runner};
 use super::sandbox::Setup;
 use super::settle::Settler;
 use super::{Compiler, Tables, TransformConfig};
-use crate::checkpoint::{DeadLetters, Layer, PluginState, Store, TransformRecord};
+use crate::checkpoint::{DeadLetters, Layer, PluginState, Refuser, Store, TransformRecord};
 use crate::config::Selector;
 use crate::event::Spool;
 
@@ -119,6 +119,12 @@ impl Stage {
         .with_context(|| format!("transform {name}"))
     }
 
+    /// The same, with no state and no log.
+    pub fn try_shapes(&self, shapes: &[Shape], store: &Store) -> Result<Vec<Shape>> {
+        let state = PluginState::of_host(store.clone(), "trial");
+        output_of(&self.runner.blueprint, shapes, &self.record.inferred, state, None)
+    }
+
     /// Before its first batch, learns what the same transform has inferred in another chain.
     pub fn inherit(&mut self, earlier: &[TransformRecord]) {
         self.runner.instance.sandbox_mut().output.remember(self.record.inferred_in(earlier));
@@ -135,7 +141,7 @@ impl Stage {
         let output = match self.on_error {
             OnError::Stop => self.runner.run(input),
             OnError::DeadLetter => self.runner.sift(input, &mut |event, cause| {
-                letters.add(sequence, &self.record.name, event, cause)
+                letters.add(sequence, Refuser::Transform(self.record.name.clone()), event, cause)
             }),
         };
         let output = output.and_then(|output| self.settle(output));

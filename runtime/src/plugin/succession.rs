@@ -7,7 +7,7 @@ use plugin_sdk::TableName;
 
 use super::Chain;
 use super::stage::Stage;
-use crate::START_OVER;
+use crate::RESYNC;
 
 impl Chain {
     /// Refuses a change that the running chain's state or tables would not survive.
@@ -16,14 +16,14 @@ impl Chain {
             let name = new.name();
             let Some(old) = running.stateful().find(|old| old.name() == name) else {
                 bail!(
-                    "the transform {name} is new, and its state would lack all earlier rows. To add it, {START_OVER}"
+                    "the transform {name} is new, and its state would lack all earlier rows. To add it, {RESYNC}"
                 );
             };
             ensure!(
                 old.fingerprint() == new.fingerprint()
                     && new.needs_full.iter().all(|table| old.needs_full.contains(table)),
                 "the stored state of the transform {name} would be wrong for its new version. To \
-                 make that change, {START_OVER}"
+                 make that change, {RESYNC}"
             );
         }
         for name in running.stateful().map(Stage::name) {

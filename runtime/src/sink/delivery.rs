@@ -1,19 +1,38 @@
 //! One sink's view of a batch.
 
 use std::borrow::Cow;
+use std::cell::RefCell;
+use std::collections::HashSet;
 
 use anyhow::Result;
-use plugin_sdk::{Event, Head, Op, Shape};
+use plugin_sdk::{Event, Head, Op, Shape, TableName};
 
+use super::{Image, Refused, Route};
+use crate::checkpoint::{Refuser, SharedLetters};
 use crate::config::Selector;
-use crate::event::{Batch, Mark};
+use crate::event::{Batch, Mark, Spool};
+use crate::plugin::OnError;
+use crate::sink::policy::Policy;
 
 /// How much a sink folds and sends at a time.
 const PORTION_BYTES: usize = 4 << 20;
 
+/// What of its route a sink's thread needs.
+#[derive(Clone)]
+pub struct Recipient {
+    pub name: String,
+    tables: Selector,
+    policy: Policy,
+    letters: SharedLetters,
+}
+
 pub struct Delivery<'b> {
     batch: &'b Batch,
-    tables: &'b Selector,
+    to: &'b Recipient,
+    /// Rows that the target must not have, as [`Image`]s in JSON Lines.
+    strays: Option<(&'b TableName, &'b Spool)>,
+    /// So that another try writes no second letter.
+    set_aside: RefCell<HashSet<String>>,
 }
 
 /// A run of events that fits in memory.
@@ -22,9 +41,20 @@ pub struct Portion<'b> {
     tables: &'b Selector,
 }
 
+impl Recipient {
+    pub fn new(route: &Route, letters: SharedLetters) -> Self {
+        let Route { name, tables, policy, .. } = route;
+        Self { name: name.clone(), tables: tables.clone(), policy: policy.clone(), letters }
+    }
+}
+
 impl<'b> Delivery<'b> {
-    pub fn new(batch: &'b Batch, tables: &'b Selector) -> Self {
-        Self { batch, tables }
+    pub fn new(
+        batch: &'b Batch,
+        to: &'b Recipient,
+        strays: Option<(&'b TableName, &'b Spool)>,
+    ) -> Self {
+        Self { batch, to, strays, set_aside: RefCell::default() }
     }
 
     pub fn mark(&self) -> &Mark {
@@ -32,16 +62,24 @@ impl<'b> Delivery<'b> {
     }
 
     /// The shapes of the sink's tables, in order. They can all be applied before any row.
-    pub fn shapes(&self) -> impl Iterator<Item = &Shape> {
-        self.batch
-            .events
-            .shapes()
-            .iter()
-            .filter(|shape| self.tables.takes(&shape.name.schema, &shape.name.table))
+    pub fn shapes(&self) -> Result<Vec<Shape>> {
+        let own = self.batch.events.shapes().iter().filter(|shape| self.to.tables.has(&shape.name));
+        own.map(|shape| self.to.policy.shape(shape)).collect()
+    }
+
+    /// In runs that fit in memory.
+    pub fn strays(&self) -> impl Iterator<Item = Result<(&TableName, Vec<Image>)>> {
+        let pieces =
+            self.strays.iter().flat_map(|(table, all)| all.pieces().map(move |own| (*table, own)));
+        pieces.map(|(table, piece)| {
+            let piece = piece?;
+            let images = piece.split_terminator('\n').map(serde_json::from_str);
+            Ok((table, images.collect::<Result<_, _>>()?))
+        })
     }
 
     pub fn portions(&self) -> impl Iterator<Item = Result<Portion<'b>>> {
-        let (mut pieces, tables) = (self.batch.events.pieces(), self.tables);
+        let (mut pieces, tables) = (self.batch.events.pieces(), &self.to.tables);
         std::iter::from_fn(move || {
             let (mut portion, mut bytes) = (Portion { pieces: Vec::new(), tables }, 0);
             while bytes < PORTION_BYTES {
@@ -57,6 +95,53 @@ impl<'b> Delivery<'b> {
             (bytes > 0).then_some(Ok(portion))
         })
     }
+
+    /// The changes of these lines, as the sink's policy leaves them.
+    pub fn events<'l>(&self, lines: &[&'l str]) -> impl Iterator<Item = Result<Event<'l>>> {
+        let apply = |line: &&'l str| Event::parse(line).and_then(|own| self.to.policy.apply(own));
+        lines.iter().filter_map(move |line| apply(line).transpose())
+    }
+
+    pub fn sets_aside(&self) -> bool {
+        self.to.policy.on_error == OnError::DeadLetter
+    }
+
+    /// Has `write` take the lines. With dead letters, a run that it [`Refused`] is halved and taken
+    /// again, down to the event at fault, whose letter is durable when this returns.
+    pub async fn sift(
+        &self,
+        lines: &[&str],
+        mut write: impl AsyncFnMut(&[&str]) -> Result<u64>,
+    ) -> Result<u64> {
+        let (mut waiting, mut changes, mut refused) = (vec![lines], 0, Vec::new());
+        while let Some(part) = waiting.pop() {
+            match (write(part).await, part) {
+                (Ok(count), _) => changes += count,
+                (Err(error), _) if !self.sets_aside() || !error.is::<Refused>() => {
+                    return Err(error);
+                }
+                (Err(error), [line]) if Head::parse(line)?.op != Op::Truncate => {
+                    refused.push((*line, format!("{error:#}")))
+                }
+                (Err(error), [] | [_]) => return Err(error),
+                (Err(_), _) => waiting.extend([&part[part.len() / 2..], &part[..part.len() / 2]]),
+            }
+        }
+        refused.retain(|(line, _)| self.set_aside.borrow_mut().insert((*line).into()));
+        if !refused.is_empty() {
+            let mut letters = self.to.letters.lock();
+            for (line, cause) in refused {
+                letters.add(
+                    self.mark().sequence,
+                    Refuser::Sink(self.to.name.clone()),
+                    line,
+                    &cause,
+                )?;
+            }
+            letters.commit()?;
+        }
+        Ok(changes)
+    }
 }
 
 impl Portion<'_> {
@@ -70,9 +155,8 @@ impl Portion<'_> {
     }
 
     /// The row and truncate events of the sink's tables.
-    pub fn changes(&self) -> impl Iterator<Item = Result<Event<'_>>> {
-        self.lines()
-            .filter(|line| !matches!(line, Ok((Op::Shape, _))))
-            .map(|line| Event::parse(line?.1))
+    pub fn changes(&self) -> Result<Vec<&str>> {
+        let changes = self.lines().filter(|line| !matches!(line, Ok((Op::Shape, _))));
+        changes.map(|line| Ok(line?.1)).collect()
     }
 }

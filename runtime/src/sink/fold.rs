@@ -4,8 +4,8 @@ use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
 use plugin_sdk::{Event, Op, Row, Shape, TableMap, TableName};
 
-use super::delivery::{Delivery, Portion};
-use crate::START_OVER;
+use super::Refused;
+use crate::RESYNC;
 
 /// What becomes of one key.
 #[derive(Debug)]
@@ -51,20 +51,11 @@ impl Action<'_> {
 }
 
 impl Folder {
-    pub fn begin(&mut self, delivery: &Delivery) {
-        for shape in delivery.shapes() {
-            self.shapes.insert(&shape.name, shape.clone());
-        }
+    pub fn note(&mut self, shape: &Shape) {
+        self.shapes.insert(&shape.name, shape.clone());
     }
 
-    pub fn fold<'a>(&self, portion: &'a Portion) -> Result<Folded<'a>> {
-        self.fold_events(portion.changes())
-    }
-
-    fn fold_events<'a>(
-        &self,
-        events: impl Iterator<Item = Result<Event<'a>>>,
-    ) -> Result<Folded<'a>> {
+    pub fn fold<'a>(&self, events: impl Iterator<Item = Result<Event<'a>>>) -> Result<Folded<'a>> {
         let mut folded = Folded { tables: IndexMap::new(), changes: 0 };
         for event in events {
             let event = event?;
@@ -96,7 +87,7 @@ fn fold_event<'a>(shape: &Shape, event: Event<'a>, steps: &mut Vec<Step<'a>>) ->
     }
     let key = |row: &Option<Row>| row.as_ref().map(|row| shape.key_of(row)).transpose();
     let keys = key(&event.before).and_then(|old| Ok((old, key(&event.after)?)));
-    let (old, new) = keys.with_context(|| event.describe())?;
+    let (old, new) = keys.with_context(|| event.describe()).map_err(Refused::mark)?;
     let whole = |row: &Row| event.op != Op::Update || shape.first_absent(row).is_none();
     let whole = event.after.as_ref().is_none_or(whole);
     let old = old.filter(|old| Some(old) != new.as_ref()).zip(event.before);
@@ -165,12 +156,12 @@ pub fn describe(shape: &Shape, row: &Row) -> String {
 }
 
 /// The fault of an update that would have to create a row from a part of it.
-pub fn missing_row(shape: &Shape, row: &Row) -> String {
-    format!(
-        "{} is not in the target, and its update does not carry {}. Put the row there, or {START_OVER}",
+pub fn missing_row(shape: &Shape, row: &Row) -> Refused {
+    Refused(format!(
+        "{} is not in the target, and its update does not carry {}. Put the row there, or {RESYNC}",
         describe(shape, row),
         shape.first_absent(row).map_or("every column", |column| &column.name)
-    )
+    ))
 }
 
 #[cfg(test)]
@@ -184,7 +175,7 @@ mod tests {
         let columns = ["K", "V", "LOB"].map(|name| Column::new(name, Type::Integer));
         let mut folder = Folder::default();
         let name = TableName::new("S", "T");
-        folder.shapes.insert(&name, Shape::new(name.clone(), vec!["K".into()], columns.into()));
+        folder.note(&Shape::new(name, vec!["K".into()], columns.into()));
         let image = |values: &str| {
             let members = ["K", "V", "LOB"]
                 .iter()
@@ -208,7 +199,7 @@ mod tests {
             format!(r#"{{"op":"{op}","schema":"S","table":"T","before":{before},"after":{after}}}"#)
         };
         let lines: Vec<String> = changes.iter().map(line).collect();
-        let folded = folder.fold_events(lines.iter().map(|line| Event::parse(line)))?;
+        let folded = folder.fold(lines.iter().map(|line| Event::parse(line)))?;
         let values =
             |row: &Row| row.iter().map(|(_, value)| value.json()).collect::<Vec<_>>().join(" ");
         let show = |step: &Step| match step {

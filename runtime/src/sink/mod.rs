@@ -3,24 +3,33 @@
 mod delivery;
 mod discard;
 mod elasticsearch;
-mod fold;
+pub mod fold;
 mod mysql;
 mod options;
+mod policy;
 pub mod print;
+mod view;
 
-use std::fmt;
+use std::time::Duration;
+use std::{fmt, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use async_trait::async_trait;
 use plugin_sdk::{Shape, TableName};
 use serde::Deserialize;
+use tracing::{info, warn};
 
-pub use self::delivery::Delivery;
+pub use self::delivery::{Delivery, Recipient};
 pub use self::fold::describe as describe_row;
+pub use self::policy::Policy;
 use self::print::{Format, Print};
+pub use self::view::{Image, View};
 use crate::checkpoint::{Journal, SinkRecord};
 use crate::config::{Place, Section, Selector};
 use crate::event::Mark;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 
 /// Gets batches one at a time and in order. A table's shape comes before its rows, on every run.
 ///
@@ -45,8 +54,13 @@ pub trait Sink: Send {
     }
 
     /// Returns the number of changes that it took, once they are durable. After a [`Transient`]
-    /// error it is called again with the same batch.
+    /// error it is called again with the same batch. It removes the delivery's strays too.
     async fn write(&mut self, delivery: &Delivery) -> Result<u64>;
+
+    /// The table's target as it is, which this does not change. None if there is no such target.
+    async fn view(&self, _shape: &Shape) -> Result<Option<Box<dyn View>>> {
+        Ok(None)
+    }
 
     /// The sequence of the last mark that the target itself holds; 0 for none.
     fn stored(&self) -> u64 {
@@ -55,6 +69,7 @@ pub trait Sink: Send {
 }
 
 /// What the state folder knows of a sink.
+#[derive(Clone)]
 pub struct History {
     pub pipeline: String,
     /// `live` or `replay`.
@@ -63,6 +78,8 @@ pub struct History {
     pub lineage: String,
     pub record: SinkRecord,
     pub journal: Journal,
+    /// In a resync: the sink takes over its targets as of this mark, whatever their past.
+    pub adopts: Option<Mark>,
 }
 
 /// A fault that waiting may cure.
@@ -76,6 +93,46 @@ impl fmt::Display for Transient {
 }
 
 impl std::error::Error for Transient {}
+
+/// A fault of one row, whose neighbours the target would take.
+#[derive(Debug)]
+pub struct Refused(String);
+
+impl fmt::Display for Refused {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Refused {}
+
+impl Refused {
+    fn mark(error: Error) -> Error {
+        Self(format!("{error:#}")).into()
+    }
+}
+
+/// Tries for as long as the faults are [`Transient`].
+pub fn persist<T>(sink: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let mut pause = FIRST_PAUSE;
+    loop {
+        match attempt() {
+            Err(error) if error.is::<Transient>() => {
+                warn!(
+                    "sink {sink}: {error:#}; the pipeline waits for it, trying again in {pause:?}"
+                )
+            }
+            outcome => {
+                if outcome.is_ok() && pause > FIRST_PAUSE {
+                    info!("sink {sink} is back");
+                }
+                return outcome.with_context(|| format!("sink {sink}"));
+            }
+        }
+        thread::sleep(pause);
+        pause = LONGEST_PAUSE.min(pause * 2);
+    }
+}
 
 /// A table or an index.
 pub struct Target {
@@ -96,9 +153,22 @@ pub struct Route {
     pub typed_columns: Vec<String>,
     /// None where the sink keeps no rows.
     pub target_of: Option<TargetOf>,
+    pub policy: Policy,
 }
 
 impl Route {
+    /// For a sink that takes every table, and has no targets.
+    pub fn of_all(name: &str, place: &Place) -> Self {
+        let (tables, (typed_columns, target_of, policy)) =
+            (Selector::all(place), Default::default());
+        Self { name: name.into(), place: place.clone(), tables, typed_columns, target_of, policy }
+    }
+
+    /// Whether the sink has a target for the table.
+    pub fn keeps(&self, table: &TableName) -> bool {
+        self.target_of.is_some() && self.takes(table)
+    }
+
     pub fn takes(&self, table: &TableName) -> bool {
         self.tables.takes(&table.schema, &table.table)
     }
@@ -129,7 +199,7 @@ pub fn read_all(
         kinds.push(kind);
         let name = section.take("name")?.unwrap_or_else(|| default_name(kind, &kinds));
         let tables = Selector::take_from(&mut section)?;
-        let (typed_columns, build) = read_keys(kind, section)?;
+        let (typed_columns, policy, build) = read_keys(kind, section)?;
         if dry_run.is_none() {
             ensure!(
                 (1..=200).contains(&name.len()),
@@ -141,39 +211,40 @@ pub fn read_all(
                 "{place}: two sinks are called {name}"
             );
             let (sink, target_of) = build().map_err(|error| place.blame(error))?;
-            sinks.push((Route { name, place, tables, typed_columns, target_of }, sink));
+            sinks.push((Route { name, place, tables, typed_columns, target_of, policy }, sink));
         }
     }
     if let Some(format) = dry_run {
-        let route = Route {
-            name: "print".into(),
-            place: file.clone(),
-            tables: Selector::all(file),
-            typed_columns: Vec::new(),
-            target_of: None,
-        };
-        sinks.push((route, Box::new(Print { format })));
+        sinks.push((Route::of_all("print", file), Box::new(Print { format })));
     }
     Ok(sinks)
 }
 
-fn read_keys(kind: Kind, mut section: Section) -> Result<(Vec<String>, Build)> {
+fn read_keys(kind: Kind, mut section: Section) -> Result<(Vec<String>, Policy, Build)> {
     Ok(match kind {
         Kind::Mysql => {
             let (options, keys) = (options::Keys::take_from(&mut section)?, section.read()?);
-            (options.typed_columns(), Box::new(|| mysql::build(keys, options.resolve()?)))
+            (
+                options.typed_columns(),
+                options.policy.clone(),
+                Box::new(|| mysql::build(keys, options.resolve()?)),
+            )
         }
         Kind::Elasticsearch => {
             let (options, keys) = (options::Keys::take_from(&mut section)?, section.read()?);
-            (options.typed_columns(), Box::new(|| elasticsearch::build(keys, options.resolve()?)))
+            (
+                options.typed_columns(),
+                options.policy.clone(),
+                Box::new(|| elasticsearch::build(keys, options.resolve()?)),
+            )
         }
         Kind::Print => {
             let sink: Print = section.read()?;
-            (Vec::new(), Box::new(|| Ok((Box::new(sink), None))))
+            (Vec::new(), Policy::default(), Box::new(|| Ok((Box::new(sink), None))))
         }
         Kind::Discard => {
             let sink: discard::Discard = section.read()?;
-            (Vec::new(), Box::new(|| Ok((Box::new(sink), None))))
+            (Vec::new(), Policy::default(), Box::new(|| Ok((Box::new(sink), None))))
         }
     })
 }

@@ -1,15 +1,19 @@
 //! The settings that every sink with targets has.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use jiff::SignedDuration;
 use jiff::civil::DateTime;
 use jiff::tz::{Offset, TimeZone};
 use plugin_sdk::names::same_but_for_case;
 use plugin_sdk::{Moment, TableName, Zone};
 use serde::Deserialize;
 
-use crate::config::Section;
+use super::policy::Policy;
+use crate::config::{Place, Section};
 
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -24,6 +28,10 @@ pub struct Keys {
     case: Option<Case>,
     types: Option<BTreeMap<String, String>>,
     timezone: Option<String>,
+    ca_file: Option<PathBuf>,
+    timeout: Option<SignedDuration>,
+    place: Place,
+    pub policy: Policy,
 }
 
 #[derive(Clone)]
@@ -33,6 +41,9 @@ pub struct Options {
     types: BTreeMap<String, String>,
     /// None for UTC.
     timezone: Option<TimeZone>,
+    /// How long the server may be silent.
+    pub timeout: Option<Duration>,
+    pub policy: Policy,
 }
 
 impl Keys {
@@ -41,6 +52,10 @@ impl Keys {
             case: section.take("case")?,
             types: section.take("types")?,
             timezone: section.take("timezone")?,
+            ca_file: section.take("ca_file")?,
+            timeout: section.take("timeout")?,
+            place: section.place().clone(),
+            policy: Policy::take_from(section)?,
         })
     }
 
@@ -48,13 +63,24 @@ impl Keys {
         self.types.iter().flat_map(BTreeMap::keys).cloned().collect()
     }
 
-    pub fn resolve(self) -> Result<Options> {
+    /// Also gives the certificates of `ca_file`.
+    pub fn resolve(self) -> Result<(Options, Option<Vec<u8>>)> {
+        let authorities =
+            self.ca_file.map(|path| self.place.read_authorities(&path)).transpose()?;
+        ensure!(
+            self.timeout.is_none_or(|own| own.as_secs() >= 1),
+            "`timeout` must be a second or more"
+        );
+        let timeout = self.timeout.map(SignedDuration::unsigned_abs);
         let timezone = self.timezone.map(|name| {
             let zone = jiff::fmt::temporal::DateTimeParser::new().parse_time_zone(&name).ok();
             zone.with_context(|| format!("`{name}` is no time zone such as Europe/Paris or +08:00"))
         });
         let (case, types) = (self.case.unwrap_or_default(), self.types.unwrap_or_default());
-        Ok(Options { case, types, timezone: timezone.transpose()? })
+        Ok((
+            Options { case, types, timezone: timezone.transpose()?, timeout, policy: self.policy },
+            authorities,
+        ))
     }
 }
 

@@ -16,6 +16,7 @@ use serde::Deserialize;
 
 pub use self::oracle::{Recording, record};
 pub use self::outlet::Outlet;
+pub use self::snapshot::notes_to_copy_again;
 use crate::checkpoint::Notes;
 use crate::config::{Section, Selector};
 use crate::event::Position;

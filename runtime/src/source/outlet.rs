@@ -1,11 +1,12 @@
 //! Gathers a source's events into batches.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use anyhow::Result;
-use plugin_sdk::{Event, Head, Op, Shape, TableMap};
+use plugin_sdk::{Event, Head, Op, Shape, TableMap, TableName};
 
 use crate::checkpoint::{Backlog, Notes, Stored};
+use crate::crash;
 use crate::event::{Batch, Budget, Mark, Position, Spool};
 
 /// A batch of this size ends at the next commit.
@@ -26,6 +27,9 @@ pub struct Outlet {
     backlog: Option<Backlog>,
     /// Those that are stored with the next batch.
     notes: Notes,
+    /// The tables that are copied again into plugins which have forgotten them. Their backlog and
+    /// the truncate before their copy are left out.
+    pub forgotten: BTreeSet<TableName>,
     /// Whether the next batch only fills the plugins' state.
     pub silent: bool,
     /// Whether the next batch ends within a transaction.
@@ -52,6 +56,7 @@ impl Outlet {
             opening,
             backlog: None,
             notes,
+            forgotten: BTreeSet::new(),
             silent: false,
             split: false,
         }
@@ -61,7 +66,10 @@ impl Outlet {
     /// Later batches join the backlog.
     pub fn resume(&mut self, backlog: Backlog, tables: &[Shape]) -> Result<()> {
         let mut taken = TableMap::default();
-        tables.iter().for_each(|shape| _ = taken.insert(&shape.name, ()));
+        tables
+            .iter()
+            .filter(|own| !self.forgotten.contains(&own.name))
+            .for_each(|shape| _ = taken.insert(&shape.name, ()));
         for Stored { mark, silent, split, .. } in backlog.batches()? {
             self.send_opening()?;
             backlog.read(mark.sequence, |line| match Head::parse(line)? {
@@ -92,6 +100,12 @@ impl Outlet {
     }
 
     pub fn change(&mut self, line: &str) -> Result<()> {
+        if !self.forgotten.is_empty()
+            && let Head { op: Op::Truncate, schema, table, .. } = Head::parse(line)?
+            && self.forgotten.remove(&TableName::new(&schema, &table))
+        {
+            return Ok(());
+        }
         self.send_opening()?;
         self.events.push_line(line)
     }
@@ -135,7 +149,9 @@ impl Outlet {
         let Self { silent, split, .. } = *self;
         let batch = Batch { mark, events: self.events.take(), silent, split, permit };
         let notes = std::mem::take(&mut self.notes);
+        crash::point("read");
         self.backlog.iter().try_for_each(|backlog| backlog.append(&batch, &notes))?;
+        crash::point("backlogged");
         (self.send)(batch)
     }
 

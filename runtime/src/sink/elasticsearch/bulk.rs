@@ -1,6 +1,6 @@
 //! Bulk requests, sent until every item is settled.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use elasticsearch::http::Method;
@@ -10,11 +10,11 @@ use tracing::warn;
 
 use super::client::{self, Client};
 use super::index::Index;
+use crate::crash;
 use crate::sink::fold::describe;
+use crate::sink::{FIRST_PAUSE, LONGEST_PAUSE, Refused};
 
 const REQUEST_BYTES: usize = 5 << 20;
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 
 pub struct Write<'r> {
     pub id: String,
@@ -69,15 +69,18 @@ impl Bulk {
             if answer.status == 413 {
                 ensure!(
                     count > 1,
-                    "{} has {} bytes, more than the server takes; raise http.max_content_length, or a proxy's limit",
-                    describe(&index.shape, first.row),
-                    body.len()
+                    Refused(format!(
+                        "{} has {} bytes, more than the server takes; raise http.max_content_length, or a proxy's limit",
+                        describe(&index.shape, first.row),
+                        body.len()
+                    ))
                 );
                 self.request_bytes = body.len() / 2;
                 continue;
             }
             let Items { items } =
                 answer.read().with_context(|| format!("cannot write to {}", index.name))?;
+            crash::point("bulk-sent");
             ensure!(
                 items.len() == count,
                 "the server answered for {} of {count} documents",
@@ -96,14 +99,24 @@ impl Bulk {
                     Some(version) if outcome.status == 409 => {
                         self.version = self.version.max(version)
                     }
-                    _ if client::passes(outcome.status) => busy = Some(reason),
-                    _ => bail!(
+                    // Before 7.7 a full disk gave 403.
+                    _ if client::passes(outcome.status)
+                        || reason.contains("read-only / allow delete") =>
+                    {
+                        busy = Some(reason)
+                    }
+                    _ if outcome.status != 400 => bail!(
+                        "{} takes no documents: {} {reason:.500}. Mend that, and run again",
+                        index.name,
+                        outcome.status
+                    ),
+                    _ => bail!(Refused(format!(
                         "{} refused {} with {}: {reason:.500}. Mend the index's mapping, or the value in a \
                          plugin, and run again",
                         index.name,
                         describe(&index.shape, write.row),
                         outcome.status
-                    ),
+                    ))),
                 }
                 again.push(write);
             }

@@ -2,9 +2,11 @@
 
 mod bulk;
 mod client;
+mod evolve;
 mod id;
 mod index;
 mod mapping;
+mod view;
 
 use std::collections::BTreeMap;
 
@@ -15,12 +17,14 @@ use plugin_sdk::{Row, Shape, TableMap, TableName};
 use serde::Deserialize;
 
 use self::bulk::{Bulk, Write};
-use self::client::Client;
+use self::client::{Client, Login};
+use self::evolve::Fitter;
 use self::index::Index;
+use self::view::IndexView;
 use super::fold::{Action, Folder, Step, describe, missing_row};
 use super::options::Options;
-use super::{Built, Delivery, History, Sink, Target};
-use crate::START_OVER;
+use super::{Built, Delivery, History, Image, Refused, Sink, Target, View};
+use crate::RESYNC;
 use crate::config::Secret;
 use crate::event::Mark;
 
@@ -30,10 +34,19 @@ const READ_AT_ONCE: usize = 64;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Keys {
-    url: Secret,
+    url: Option<Urls>,
+    cloud_id: Option<String>,
+    api_key: Option<Secret>,
     user: Option<String>,
     password: Option<Secret>,
     index: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "`url` must be text in quotes, or a list of such")]
+enum Urls {
+    One(Secret),
+    Several(Vec<Secret>),
 }
 
 struct Elasticsearch {
@@ -55,14 +68,21 @@ struct Patches {
     /// The sequence of the last batch that may have deleted documents after a patch.
     journalled: u64,
     /// Patches that found no document, by table and id, with the message that each is owed.
-    unmet: BTreeMap<(TableName, String), (Row<'static>, String)>,
+    unmet: BTreeMap<(TableName, String), (Row<'static>, Refused)>,
 }
 
-pub fn build(keys: Keys, options: Options) -> Result<Built> {
-    let client = Client::new(&keys.url, keys.user, keys.password.as_ref())?;
-    let template = keys.index.unwrap_or_else(|| "{table}".into());
+pub fn build(keys: Keys, (options, authorities): (Options, Option<Vec<u8>>)) -> Result<Built> {
+    let Keys { url, cloud_id, api_key, user, password, index } = keys;
+    let urls = match url {
+        Some(Urls::One(url)) => vec![url],
+        Some(Urls::Several(urls)) => urls,
+        None => Vec::new(),
+    };
+    let login = Login { urls, cloud_id, user, password, api_key, authorities };
+    let client = Client::new(&login, options.timeout)?;
+    let template = index.unwrap_or_else(|| "{table}".into());
     TableName::check_template(&template).context("`index`")?;
-    let (server, naming) = (client.address.clone(), template.clone());
+    let (server, naming) = (client.address().to_owned(), template.clone());
     let target_of = move |shape: &Shape| {
         ensure!(
             !shape.key.is_empty(),
@@ -84,6 +104,7 @@ impl Sink for Elasticsearch {
 
     async fn open(&mut self, history: History) -> Result<Option<Mark>> {
         self.client.greet().await?;
+        history.adopts.iter().try_for_each(|mark| history.journal.write(mark))?;
         let reached = history.journal.read()?;
         self.patches.journalled = reached.as_ref().map_or(0, |mark| mark.sequence);
         self.history = Some(history);
@@ -92,24 +113,33 @@ impl Sink for Elasticsearch {
 
     async fn write(&mut self, delivery: &Delivery) -> Result<u64> {
         let history = self.history.as_ref().context("the sink was not opened")?;
-        for shape in delivery.shapes() {
+        for shape in delivery.shapes()? {
             let name = index::name(&self.template, &shape.name)?;
             let was_filled = history.record.targets.contains(&name)
                 || self.indices.get(&shape.name.schema, &shape.name.table).is_some();
-            let index =
-                Index::prepare(&self.client, name, shape, &self.options, history, was_filled);
-            self.indices.insert(&shape.name, index.await?);
+            let Self { client, template, options, .. } = &*self;
+            let index = Fitter { client, template, options, history }
+                .prepare(&name, &shape, was_filled)
+                .await;
+            self.indices.insert(&shape.name, index.with_context(|| format!("index {name}"))?);
+            self.folder.note(&shape);
         }
-        self.folder.begin(delivery);
         let mut changes = 0;
         for portion in delivery.portions() {
-            let portion = portion?;
-            let folded = self.folder.fold(&portion)?;
-            for (table, steps) in &folded.tables {
-                self.journal(steps, delivery.mark())?;
-                self.apply(table, steps).await?;
-            }
-            changes += folded.changes;
+            let attempt = async |lines: &[&str]| {
+                let folded = self.folder.fold(delivery.events(lines))?;
+                for (table, steps) in &folded.tables {
+                    self.journal(steps, delivery.mark())?;
+                    self.apply(table, steps).await?;
+                }
+                Ok(folded.changes)
+            };
+            changes += delivery.sift(&portion?.changes()?, attempt).await?;
+        }
+        // Last, so that the index is never empty in between.
+        for strays in delivery.strays() {
+            let (table, images) = strays?;
+            self.remove(table, &images).await?;
         }
         match self.patches.unmet.values().next() {
             Some((_, fault)) if delivery.mark().sequence >= self.patches.journalled => {
@@ -118,9 +148,45 @@ impl Sink for Elasticsearch {
             _ => Ok(changes),
         }
     }
+
+    async fn view(&self, shape: &Shape) -> Result<Option<Box<dyn View>>> {
+        let name = index::name(&self.template, &shape.name)?;
+        let found = Index::find(&self.client, name, shape, &self.options).await?;
+        Ok(found.map(|(index, _)| Box::new(IndexView { client: self.client.clone(), index }) as _))
+    }
 }
 
 impl Elasticsearch {
+    /// Deletes documents by their ids, or marks them as deleted.
+    async fn remove(&mut self, table: &TableName, images: &[Image]) -> Result<()> {
+        let Self { client, indices, bulk, options, .. } = self;
+        let (index, marks) = (indices.get(&table.schema, &table.table), &options.policy.marks);
+        let index = index.with_context(|| format!("{table} came before its shape"))?;
+        let mut row = Row::new();
+        for (name, mark) in marks.iter() {
+            row.set_exact(&index.shape.column(name)?.name, mark.borrowed());
+        }
+        for chunk in images.chunks(if marks.is_empty() { usize::MAX } else { READ_AT_ONCE }) {
+            let ids: Vec<&str> = chunk.iter().map(|own| &*own.key).collect();
+            let stored = if marks.is_empty() {
+                vec![None; ids.len()]
+            } else {
+                index.read(client, ids.clone()).await?
+            };
+            let write = |(id, stored): (&str, Option<String>)| {
+                let document = stored.map(|own| index.document(&row, Some(&own))).transpose()?;
+                Ok(Write { id: id.into(), document, row: &row })
+            };
+            bulk.send(
+                client,
+                index,
+                ids.into_iter().zip(stored).map(write).collect::<Result<_>>()?,
+            )
+            .await?;
+        }
+        Ok(())
+    }
+
     /// Notes the batch before it removes a document that a replayed patch could look for.
     fn journal(&mut self, steps: &[Step], mark: &Mark) -> Result<()> {
         let has = |wanted: fn(&Action) -> bool| {
@@ -163,12 +229,12 @@ impl Elasticsearch {
                     patches.unmet.retain(|(own, _), (row, _)| own != table || !in_scope(row));
                 }
                 // Copying the old document could not be repeated after a crash.
-                Step::Move { after, .. } => bail!(
+                Step::Move { after, .. } => bail!(Refused(format!(
                     "{} has a new key, and its update does not carry {}. Drop that column with the \
-                     rename plugin, or {START_OVER}",
+                     rename plugin, or {RESYNC}",
                     describe(&index.shape, after),
                     index.shape.first_absent(after).map_or("every column", |column| &column.name)
-                ),
+                ))),
                 Step::Append(_) | Step::Replace { .. } => bail!("{table} has no key"),
             }
         }
@@ -210,6 +276,7 @@ async fn write_actions(
                     document: Some(index.document(row, Some(&stored))?),
                     row,
                 }),
+                None if index.options.policy.has_marked(row) => {}
                 None => {
                     let unmet = ((*row).clone().into_owned(), missing_row(shape, row));
                     patches.unmet.insert((shape.name.clone(), id.clone()), unmet);

@@ -4,6 +4,8 @@
 use std::borrow::Cow;
 
 use anyhow::{Context, Result, bail, ensure};
+use jiff::civil::DateTime;
+use jiff::{SignedDuration, Unit};
 use mysql_async::Value as Parameter;
 use plugin_sdk::{Bytes, Column, Decimal, Kind, Moment, Type, Value, Zone};
 
@@ -51,6 +53,7 @@ pub struct Binding {
     pub declared: String,
     pub storage: Storage,
     pub is_key: bool,
+    pub nullable: bool,
     /// Whether its collation takes `a` and `a ` for equal.
     pub ignores_blanks: bool,
     pub may_round: bool,
@@ -126,6 +129,12 @@ impl Binding {
 
     pub fn bind(&self, value: &Value) -> Result<Bound> {
         if value.is_null() {
+            // An AUTO_INCREMENT or TIMESTAMP column would make up a value.
+            ensure!(
+                self.nullable,
+                "{} is NULL, and its column is NOT NULL; alter the column, and run again",
+                self.source.name
+            );
             return Ok(Parameter::NULL.into());
         }
         self.convert(value).with_context(|| {
@@ -137,6 +146,13 @@ impl Binding {
         Ok(Bound::from(match self.storage {
             Storage::Integer => {
                 let digits = self.number(value, Some(0))?;
+                let is_short_year =
+                    matches!(digits.parse(), Ok(1..100_u8)) && self.declared.starts_with("year");
+                ensure!(
+                    !is_short_year,
+                    "it would be taken for a year of two digits. {}",
+                    self.widen()
+                );
                 let whole = digits
                     .parse()
                     .map(Parameter::Int)
@@ -218,8 +234,10 @@ impl Binding {
     }
 
     fn time(&self, text: String, fraction: usize) -> Result<Parameter> {
-        self.check_kept(fraction_digits(&text) <= fraction)?;
-        Ok(text.into())
+        let fits = fraction_digits(&text) <= fraction;
+        self.check_kept(fits)?;
+        // MySQL would round it, and MariaDB cut it.
+        Ok((!fits).then(|| rounded(&text, fraction)).flatten().unwrap_or(text).into())
     }
 
     fn text(&self, value: &Value) -> Result<Parameter> {
@@ -233,7 +251,33 @@ impl Binding {
             "the column cannot tell it from the same key with no trailing blank. Make it a VARCHAR \
              with the collation utf8mb4_0900_bin (in MariaDB, utf8mb4_nopad_bin)"
         );
+        ensure!(
+            !self.would_become_another(&text),
+            "it would be stored as another value. {}",
+            self.widen()
+        );
         Ok(if is_char { text.trim_end_matches(' ') } else { &text }.into())
+    }
+
+    /// Even in strict mode, a VARCHAR drops the blanks that do not fit, and an ENUM or a SET takes a
+    /// number for a label's place, and a label in any letter case.
+    fn would_become_another(&self, text: &str) -> bool {
+        let Some((kind, list)) = self.declared.split_once('(') else { return false };
+        let is_like_a_label = |label: &str| {
+            let quoted = format!("'{}'", label.replace('\\', "\\\\").replace('\'', "''"));
+            let is_alike = list.to_lowercase().contains(&quoted.to_lowercase());
+            !list.contains(&quoted) && (is_alike || label.parse::<u64>().is_ok())
+        };
+        match kind {
+            "varchar" if text.ends_with(' ') && !self.source.padded => list
+                .split(')')
+                .next()
+                .and_then(|own| own.parse().ok())
+                .is_some_and(|most: usize| text.chars().count() > most),
+            "enum" => is_like_a_label(text),
+            "set" => text.split(',').any(is_like_a_label),
+            _ => false,
+        }
     }
 
     fn check_kept(&self, kept: bool) -> Result<()> {
@@ -256,4 +300,37 @@ impl Binding {
 
 fn fraction_digits(text: &str) -> usize {
     text.split_once('.').map_or(0, |(_, fraction)| fraction.trim_end_matches('0').len())
+}
+
+/// A day with a time, or a duration. None for a day that is in no calendar.
+fn rounded(text: &str, digits: usize) -> Option<String> {
+    let (unit, step) = match digits {
+        0 => (Unit::Second, 1),
+        _ => (Unit::Nanosecond, 10_i64.pow(9 - digits.min(9) as u32)),
+    };
+    let duration = |own: SignedDuration| own.round((unit, step)).ok();
+    if let Ok(moment) = text.parse::<DateTime>() {
+        let fraction = SignedDuration::from_nanos(moment.subsec_nanosecond().into());
+        let moment = moment.checked_add(duration(fraction)? - fraction).ok()?;
+        return Some(moment.to_string().replace('T', " "));
+    }
+    let time = duration(text.parse().ok()?)?;
+    let (sign, seconds) = (if time.is_negative() { "-" } else { "" }, time.as_secs().abs());
+    let (minutes, micros) = (seconds / 60, time.subsec_micros().abs());
+    Some(format!("{sign}{:02}:{:02}:{:02}.{micros:06}", minutes / 60, minutes % 60, seconds % 60))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_is_rounded_with_its_carry() {
+        assert_eq!(rounded("2031-12-31 23:59:59.995", 2).unwrap(), "2032-01-01 00:00:00");
+        assert_eq!(
+            rounded("2031-12-31 00:00:00.1234565", 6).unwrap(),
+            "2031-12-31 00:00:00.123457"
+        );
+        assert_eq!(rounded("-699:59:59.5", 0).unwrap(), "-700:00:00.000000");
+    }
 }

@@ -33,8 +33,10 @@ pub fn check_type(text: &str) -> Result<()> {
 
 /// What goes between the brackets of CREATE TABLE.
 pub fn definition(shape: &Shape, options: &Options, key_collation: Option<&str>) -> Result<String> {
-    let mut parts: Vec<String> =
-        columns(shape, options, key_collation)?.into_iter().map(|(_, sql)| sql).collect();
+    let mut parts: Vec<String> = columns(shape, options, key_collation)?
+        .into_iter()
+        .map(|(column, kind)| format!("{} {kind}", quote(&options.spell(&column.name))))
+        .collect();
     if !shape.key.is_empty() {
         let key: Vec<String> = shape.key.iter().map(|name| quote(&options.spell(name))).collect();
         parts.push(format!("PRIMARY KEY ({})", key.join(", ")));
@@ -42,7 +44,7 @@ pub fn definition(shape: &Shape, options: &Options, key_collation: Option<&str>)
     Ok(parts.join(", "))
 }
 
-/// Each column with its definition. All but the key are nullable: the source checks its own rules.
+/// Each column with its type. All but the key are nullable: the source checks its own rules.
 pub fn columns<'s>(
     shape: &'s Shape,
     options: &Options,
@@ -76,7 +78,7 @@ pub fn columns<'s>(
             }
             kind += " NOT NULL";
         }
-        (column, format!("{} {kind}", quote(&options.spell(&column.name))))
+        (column, kind)
     };
     Ok(typed.iter().copied().zip(lengths).map(define).collect())
 }

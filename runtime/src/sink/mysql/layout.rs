@@ -21,6 +21,7 @@ pub struct TargetColumn {
     pub declared: String,
     pub collation: Option<String>,
     pub generated: bool,
+    pub nullable: bool,
 }
 
 impl Layout {
@@ -46,6 +47,7 @@ impl Layout {
                 name: field(&row, "Field")?.unwrap_or_default(),
                 declared: field(&row, "Type")?.unwrap_or_default(),
                 collation: field(&row, "Collation")?,
+                nullable: field(&row, "Null")?.as_deref() == Some("YES"),
                 // DEFAULT_GENERATED is an ordinary column whose default is an expression.
                 generated: extra.split(' ').any(|word| word == "GENERATED"),
             });

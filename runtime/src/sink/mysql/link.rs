@@ -9,14 +9,16 @@ use plugin_sdk::names;
 use tracing::info;
 
 use super::bind::Bound;
-use crate::mysql_client::{self, quote};
+use super::watchdog::SILENCE;
+use crate::mysql_client::{self, quote, within};
 use crate::sink::Transient;
 
 /// Strict, but zero dates, 30 February and a zero key stay as they are. With no foreign key checks, tables can
 /// be written in any order, and rewriting a parent leaves its children alone.
 const SESSION: [&str; 2] = [
     "SET NAMES utf8mb4",
-    "SET time_zone = '+00:00', foreign_key_checks = 0, autocommit = 1, \
+    "SET time_zone = '+00:00', foreign_key_checks = 0, unique_checks = 1, autocommit = 1, \
+     completion_type = 0, sql_safe_updates = 0, sql_select_limit = 18446744073709551615, \
      sql_mode = 'STRICT_ALL_TABLES,ALLOW_INVALID_DATES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION'",
 ];
 /// They tell `ab` from `AB` and from `ab `: MySQL's and TiDB's, then MariaDB's.
@@ -54,10 +56,11 @@ impl Link {
             .stmt_cache_size(128)
             .setup(SESSION.into());
         let mut connection = mysql_client::connect(options, "sink").await?;
-        let packet_bytes =
-            connection.query_first("SELECT @@max_allowed_packet").await?.unwrap_or(4 << 20);
-        let collations: Vec<String> =
-            connection.query("SELECT COLLATION_NAME FROM information_schema.COLLATIONS").await?;
+        let limit = connection.query_first("SELECT @@max_allowed_packet");
+        let packet_bytes = within(SILENCE, limit).await?.unwrap_or(4 << 20);
+        let collations =
+            connection.query("SELECT COLLATION_NAME FROM information_schema.COLLATIONS");
+        let collations: Vec<String> = within(SILENCE, collations).await?;
         let key_collation =
             EXACT_COLLATIONS.into_iter().find(|exact| collations.iter().any(|own| own == exact));
         Ok(Self { connection, packet_bytes, key_collation })
@@ -140,5 +143,11 @@ fn correct(sql: &str, values: &[Bound]) -> String {
 
 /// Marks the faults after which the whole transaction can be tried again.
 pub fn judge(error: Error) -> Error {
-    if mysql_client::passes(&error) { Transient(format!("{error:#}")).into() } else { error }
+    if !mysql_client::passes(&error) {
+        return error;
+    }
+    // The driver's errors each repeat their cause.
+    let mut causes: Vec<String> = error.chain().map(ToString::to_string).collect();
+    causes.dedup_by(|later, earlier| earlier.ends_with(later.as_str()));
+    Transient(causes.join(": ")).into()
 }

@@ -8,27 +8,32 @@ mod layout;
 mod link;
 mod position;
 mod table;
+mod view;
+mod watchdog;
+mod widen;
 mod writer;
+
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use mysql_async::Opts;
 use mysql_async::prelude::Queryable;
-use plugin_sdk::{Shape, TableMap, TableName};
+use plugin_sdk::{Shape, TableMap, TableName, Value};
 use serde::Deserialize;
 
 use self::link::{Link, Name};
 use self::position::Position;
 use self::table::Table;
+use self::view::TableView;
 use self::writer::Writer;
-use super::fold::Folder;
+use super::fold::{Folded, Folder};
 use super::options::Options;
-use super::{Built, Delivery, History, Sink, Target};
-use crate::START_OVER;
-use crate::checkpoint::SinkRecord;
+use super::{Built, Delivery, History, Sink, Target, View};
 use crate::config::Secret;
 use crate::event::Mark;
 use crate::mysql_client::{self, POSITION_TABLE};
+use crate::{RESYNC, crash};
 
 /// Holds the position table where the settings name no single database.
 const OWN_DATABASE: &str = "cdc_run";
@@ -59,14 +64,16 @@ struct Mysql {
     settings: Settings,
     link: Option<Link>,
     position: Position,
-    record: SinkRecord,
+    history: Option<History>,
+    /// Doubles each time that it runs out, as behind a proxy a busy session cannot be seen.
+    patience: Duration,
     tables: TableMap<Table>,
     folder: Folder,
 }
 
-pub fn build(keys: Keys, options: Options) -> Result<Built> {
+pub fn build(keys: Keys, (options, authorities): (Options, Option<Vec<u8>>)) -> Result<Built> {
     let Keys { url, user, password, database, table, allow_rounding } = keys;
-    let server = mysql_client::login(&url, user.as_deref(), password.as_ref())?;
+    let server = mysql_client::login(&url, (user.as_deref(), password.as_ref()), authorities)?;
     let in_url = server.db_name().filter(|name| !name.is_empty());
     let fixed = in_url.or(database.as_deref().filter(|name| !name.contains('{')));
     let position = Position::new(fixed.unwrap_or(OWN_DATABASE));
@@ -79,17 +86,21 @@ pub fn build(keys: Keys, options: Options) -> Result<Built> {
     let settings = Settings { database, table, allow_rounding, options };
     let (naming, address) = (settings.clone(), mysql_client::address(&server));
     let target_of = move |shape: &Shape| {
-        let name = naming.target(&shape.name);
+        let name = naming.target(&naming.options.policy.shape(shape)?.name);
         let reserved = name.table.eq_ignore_ascii_case(POSITION_TABLE);
         ensure!(!reserved, "{} would land in {name}, which holds the position", shape.name);
         Ok(Target { server: address.clone(), name: name.to_string() })
     };
-    let (record, tables, folder) = Default::default();
-    let sink = Mysql { server, settings, link: None, position, record, tables, folder };
+    let (patience, (link, history, tables, folder)) = (settings.timeout(), Default::default());
+    let sink = Mysql { server, settings, link, position, history, patience, tables, folder };
     Ok((Box::new(sink), Some(Box::new(target_of))))
 }
 
 impl Settings {
+    fn timeout(&self) -> Duration {
+        self.options.timeout.unwrap_or(watchdog::SILENCE)
+    }
+
     fn target(&self, source: &TableName) -> Name {
         let spelt =
             TableName::new(&self.options.spell(&source.schema), &self.options.spell(&source.table));
@@ -108,14 +119,15 @@ impl Sink for Mysql {
     }
 
     async fn server(&mut self) -> Result<Option<String>> {
-        let mut link = Link::connect(&self.server).await?;
+        let mut link = Link::connect(&self.server).await.map_err(link::judge)?;
         Ok(Some(mysql_client::identity(&mut link.connection).await?))
     }
 
     async fn open(&mut self, history: History) -> Result<Option<Mark>> {
-        let link = self.link.insert(Link::connect(&self.server).await?);
-        let mark = self.position.open(link, &history).await?;
-        self.record = history.record;
+        self.history = Some(history.clone());
+        let mut link = self.connect().await?;
+        let mark = self.position.open(&mut link, &history).await.map_err(link::judge)?;
+        self.link = Some(link);
         Ok(mark)
     }
 
@@ -123,11 +135,32 @@ impl Sink for Mysql {
         // After a fault the connection is dropped, which rolls the transaction back.
         let mut link = match self.link.take() {
             Some(link) => link,
-            None => Link::connect(&self.server).await.map_err(link::judge)?,
+            None => self.connect().await?,
         };
-        let changes = self.write_through(&mut link, delivery).await.map_err(link::judge)?;
-        self.link = Some(link);
+        let (server, session, patience) =
+            (self.server.clone(), link.connection.id(), self.patience);
+        let changes = tokio::select! {
+            outcome = self.write_through(&mut link, delivery) => outcome.map_err(link::judge)?,
+            silence = watchdog::watch(&server, session, patience) => {
+                self.patience = patience.saturating_mul(2);
+                return Err(silence);
+            }
+        };
+        (self.link, self.patience) = (Some(link), self.settings.timeout());
         Ok(changes)
+    }
+
+    async fn view(&self, shape: &Shape) -> Result<Option<Box<dyn View>>> {
+        let open = async {
+            let mut link = Link::connect(&self.server).await?;
+            let (name, true) = link.locate(&self.settings.target(&shape.name)).await? else {
+                return Ok(None);
+            };
+            let view: Box<dyn View> =
+                Box::new(TableView::open(link, name, shape, &self.settings).await?);
+            Ok(Some(view))
+        };
+        open.await.map_err(link::judge)
     }
 
     fn stored(&self) -> u64 {
@@ -136,70 +169,119 @@ impl Sink for Mysql {
 }
 
 impl Mysql {
+    fn history(&self) -> Result<&History> {
+        self.history.as_ref().context("the sink was not opened")
+    }
+
+    async fn connect(&self) -> Result<Link> {
+        let History { lineage, sink, .. } = self.history()?;
+        let mut link = Link::connect(&self.server).await.map_err(link::judge)?;
+        watchdog::succeed(&mut link.connection, &format!("{lineage} {sink}")).await;
+        Ok(link)
+    }
+
     async fn write_through(&mut self, link: &mut Link, delivery: &Delivery<'_>) -> Result<u64> {
         let mark = delivery.mark();
         // DDL commits by itself, so it all comes first.
-        for shape in delivery.shapes() {
-            let table = self.prepare(link, shape, self.position.covers(mark)).await?;
+        for shape in delivery.shapes()? {
+            let table = self.prepare(link, &shape, self.position.covers(mark)).await?;
             self.tables.insert(&shape.name, table);
+            self.folder.note(&shape);
+            crash::point("mysql-prepared");
         }
-        self.folder.begin(delivery);
         let (mut changes, mut begun) = (0, false);
-        for portion in delivery.portions() {
-            let portion = portion?;
-            let folded = self.folder.fold(&portion)?;
-            if folded.changes > 0 && !begun && !self.position.covers(mark) {
+        let mut write = async |lines: &[&str]| {
+            if !lines.is_empty() && !begun && !self.position.covers(mark) {
                 begun = self.position.begin(link, mark).await?;
             }
-            if !begun {
-                continue;
+            if begun {
+                let attempt = async |part: &[&str]| self.attempt(link, delivery, part).await;
+                changes += delivery.sift(lines, attempt).await?;
             }
-            changes += folded.changes;
-            for (name, steps) in &folded.tables {
-                let table = self.tables.get(&name.schema, &name.table);
-                let table = table.with_context(|| format!("{name} came before its shape"))?;
-                let written = Writer { link, table }.apply(steps).await;
-                written.with_context(|| format!("cannot write to {}", table.name))?;
-            }
+            anyhow::Ok(())
+        };
+        // First, as they may hold unique values that other rows need.
+        for strays in delivery.strays() {
+            let (name, images) = strays?;
+            let (schema, table) = (Value::from(&*name.schema), Value::from(&*name.table));
+            let head = format!(r#"{{"op":"d","schema":{},"table":{}"#, schema.json(), table.json());
+            let lines: Vec<_> =
+                images.iter().map(|own| format!(r#"{head},"before":{}}}"#, own.row)).collect();
+            write(&lines.iter().map(String::as_str).collect::<Vec<_>>()).await?;
+        }
+        for portion in delivery.portions() {
+            write(&portion?.changes()?).await?;
         }
         if begun {
+            crash::point("mysql-written");
             link.connection.query_drop("COMMIT").await?;
+            crash::point("mysql-committed");
             self.position.committed(mark);
         }
         Ok(changes)
     }
 
+    /// With dead letters, it writes all of the lines or none.
+    async fn attempt(
+        &self,
+        link: &mut Link,
+        delivery: &Delivery<'_>,
+        lines: &[&str],
+    ) -> Result<u64> {
+        let folded = self.folder.fold(delivery.events(lines))?;
+        if !delivery.sets_aside() {
+            return self.apply(link, folded).await;
+        }
+        link.connection.query_drop("SAVEPOINT attempt").await?;
+        let outcome = self.apply(link, folded).await;
+        if outcome.as_ref().is_err_and(|error| error.is::<super::Refused>()) {
+            link.connection.query_drop("ROLLBACK TO SAVEPOINT attempt").await?;
+        }
+        outcome
+    }
+
+    async fn apply(&self, link: &mut Link, folded: Folded<'_>) -> Result<u64> {
+        for (name, steps) in &folded.tables {
+            let table = self.tables.get(&name.schema, &name.table);
+            let table = table.with_context(|| format!("{name} came before its shape"))?;
+            let written = Writer { link, table }.apply(steps).await;
+            written.with_context(|| format!("cannot write to {}", table.name))?;
+        }
+        Ok(folded.changes)
+    }
+
     /// Makes the target fit `shape`. Where the batch is `covered`, an earlier run has written it.
     async fn prepare(&self, link: &mut Link, shape: &Shape, covered: bool) -> Result<Table> {
-        let wanted = self.settings.target(&shape.name);
+        let (wanted, options) = (self.settings.target(&shape.name), &self.settings.options);
+        let History { record, journal, .. } = self.history()?;
+        let old_name =
+            shape.renamed_from.as_ref().map(|old| TableName::new(&shape.name.schema, old));
         let (name, exists) = link.locate(&wanted).await?;
         if !exists {
             let known = self.tables.get(&shape.name.schema, &shape.name.table).is_some();
             ensure!(
-                !covered && !known && !self.record.targets.contains(&wanted.to_string()),
-                "{wanted} is gone, and with it the rows written so far. Put it back, or {START_OVER}"
+                !covered && !known && !record.targets.contains(&wanted.to_string()),
+                "{wanted} is gone, and with it the rows written so far. Put it back, or {RESYNC}"
             );
-            if let Some(old) = &shape.renamed_from {
-                let old = self.settings.target(&TableName::new(&shape.name.schema, old));
-                anyhow::bail!(
-                    "the source renamed a table to {}. Do the same in the target, and run again: \
-                     RENAME TABLE {} TO {}",
-                    shape.name,
-                    old.quoted(),
-                    name.quoted()
-                );
+            match &old_name {
+                Some(old) => {
+                    evolve::rename(link, &self.settings.target(old), &name, options).await?
+                }
+                None => {
+                    link.create(&name, &create::definition(shape, options, link.key_collation)?)
+                        .await?
+                }
             }
-            link.create(
-                &name,
-                &create::definition(shape, &self.settings.options, link.key_collation)?,
-            )
-            .await?;
         }
         let layout = layout::Layout::read(link, &name).await?;
-        if exists && !covered {
+        if !covered {
             evolve::check_not_stale(link, &name, &layout, shape).await?;
         }
-        let layout = evolve::fit(link, &name, layout, shape, &self.settings.options).await?;
+        let earlier = journal.shape(old_name.as_ref().unwrap_or(&shape.name))?;
+        let layout = evolve::fit(link, (&name, layout), (shape, earlier.as_ref()), options).await?;
+        if earlier.as_ref() != Some(shape) {
+            journal.note_shape(shape)?;
+        }
         Table::new(name, shape, &layout, &self.settings)
     }
 }

@@ -5,7 +5,7 @@ use mysql_async::Value;
 use mysql_async::prelude::Queryable;
 
 use super::link::{Link, Name};
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::event::Mark;
 use crate::mysql_client::POSITION_TABLE;
 use crate::sink::History;
@@ -50,13 +50,13 @@ impl Position {
         ];
         self.lineage.clone_from(&history.lineage);
         let stored = if exists { self.read(link).await? } else { None };
-        let stored = stored.filter(|(_, mark)| mark.sequence > 0);
+        let stored = stored.filter(|(_, mark)| mark.sequence > 0 && history.adopts.is_none());
         let table = &self.table;
         ensure!(
             stored.as_ref().is_none_or(|(lineage, _)| *lineage == self.lineage),
             "{table} says that {} was last run from another state folder, so the target has rows \
              that this one knows nothing of. Bring that folder back, give this pipeline another \
-             `name`, or {START_OVER}",
+             `name`, or {RESYNC}",
             history.pipeline
         );
         let mark = stored.map(|(_, mark)| mark);
@@ -64,7 +64,7 @@ impl Position {
         ensure!(
             self.sequence >= history.record.stored,
             "{table} is behind the checkpoint, so the target has lost rows: it was emptied, restored \
-             from a backup, or is another server. Go back to the right target, or {START_OVER}"
+             from a backup, or is another server. Go back to the right target, or {RESYNC}"
         );
         Ok(mark)
     }
@@ -75,6 +75,18 @@ impl Position {
         if mark.is_none() {
             if !link.locate(table).await?.1 {
                 link.create(table, DEFINITION).await?;
+            }
+            if let Some(mark) = &history.adopts {
+                let statement =
+                    format!("REPLACE INTO {} VALUES (?, ?, ?, {FORMAT}, ?, ?, ?)", table.quoted());
+                let values = [
+                    self.lineage.as_str().into(),
+                    mark.sequence.into(),
+                    mark.position.to_string().into(),
+                ];
+                link.connection.exec_drop(statement, [&self.key[..], &values].concat()).await?;
+                self.committed(mark);
+                return Ok(None);
             }
             let statement = format!(
                 "INSERT INTO {} (`pipeline`, `mode`, `sink`, `format`, `lineage`, `sequence`, `position`) \
@@ -114,7 +126,7 @@ impl Position {
             }
             _ => bail!(
                 "the position in {} has changed under this run: another process runs the same \
-                 pipeline, or the server has lost commits. Stop the other one, and run again",
+                 pipeline, or the server has lost commits. Stop the other one and run again, or {RESYNC}",
                 self.table
             ),
         }
@@ -135,7 +147,8 @@ impl Position {
         let row: Option<mysql_async::Row> =
             link.connection.exec_first(query, self.key.clone()).await?;
         let Some(row) = row else { return Ok(None) };
-        let damaged = || format!("the position in {table} is damaged; {START_OVER}");
+        let damaged =
+            || format!("the position in {table} is damaged; delete its row, and {RESYNC}");
         let (format, lineage, sequence, position): (u32, String, u64, String) =
             mysql_async::from_row_opt(row).with_context(damaged)?;
         ensure!(

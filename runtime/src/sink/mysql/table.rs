@@ -8,8 +8,9 @@ use super::Settings;
 use super::bind::{Binding, Storage};
 use super::layout::Layout;
 use super::link::{EXACT_COLLATIONS, Name};
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::mysql_client::quote;
+use crate::sink::Policy;
 
 pub struct Table {
     pub name: Name,
@@ -20,6 +21,7 @@ pub struct Table {
     pub unsent: Vec<String>,
     /// Whether rows with different keys can clash in some unique index.
     pub can_clash: bool,
+    pub policy: Policy,
 }
 
 impl Table {
@@ -37,9 +39,13 @@ impl Table {
             );
             let storage = Storage::parse(&target.declared);
             let collation = target.collation.as_deref().filter(|collation| *collation != "binary");
-            if let Some(collation) =
-                collation.filter(|_| is_key && matches!(column.kind, Type::Text | Type::Bytes))
-            {
+            // Keys that are unique under the source's collation are so in a target that has it too.
+            let is_sources = column.made_by.is_none()
+                && collation.is_some()
+                && collation == column.collation.as_deref();
+            if let Some(collation) = collation.filter(|_| {
+                is_key && !is_sources && matches!(column.kind, Type::Text | Type::Bytes)
+            }) {
                 ensure!(
                     collation.ends_with("_bin"),
                     "the key column {} of {name} has the collation {collation}, under which keys that \
@@ -60,8 +66,10 @@ impl Table {
                     declared: target.declared.clone(),
                     storage,
                     is_key,
-                    ignores_blanks: collation
-                        .is_some_and(|own| !own.contains("0900") && !own.contains("nopad")),
+                    nullable: target.nullable,
+                    ignores_blanks: !is_sources
+                        && collation
+                            .is_some_and(|own| !own.contains("0900") && !own.contains("nopad")),
                     may_round: settings.allow_rounding && !is_key,
                     options: settings.options.clone(),
                 });
@@ -78,7 +86,7 @@ impl Table {
             shape.key.is_empty()
                 || layout.unique.iter().filter(has_key).any(|parts| parts.len() == shape.key.len()),
             "{name} has no primary or unique key on exactly ({}), the key of {}. Give it one, on whole \
-             columns, or {START_OVER}",
+             columns, or drop it; then {RESYNC}",
             shape.key.join(", "),
             shape.name
         );
@@ -90,7 +98,14 @@ impl Table {
             .map(|column| quote(&column.name));
         let unsent =
             stored.filter(|name| columns.iter().all(|sent| sent.quoted != *name)).collect();
-        Ok(Self { name, shape: shape.clone(), columns, unsent, can_clash })
+        Ok(Self {
+            name,
+            shape: shape.clone(),
+            columns,
+            unsent,
+            can_clash,
+            policy: settings.options.policy.clone(),
+        })
     }
 
     pub fn key(&self) -> Vec<&Binding> {

@@ -8,7 +8,9 @@ use plugin_sdk::{Row, Value};
 use super::bind::{Binding, Bound};
 use super::link::Link;
 use super::table::Table;
-use crate::START_OVER;
+use crate::RESYNC;
+use crate::plugin::OnError;
+use crate::sink::Refused;
 use crate::sink::fold::{Action, Step, describe, missing_row};
 
 /// Well below the protocol's 65,535; longer statements are no faster.
@@ -80,6 +82,7 @@ impl<'w> Writer<'w> {
                 old = self.link.execute(&query, self.bind(&key, row)?).await?.pop();
             }
             match old {
+                None if is_patch && table.policy.has_marked(row) => {}
                 None if is_patch => bail!(missing_row(&table.shape, row)),
                 None => whole.push(row),
                 Some(old) => {
@@ -125,7 +128,10 @@ impl<'w> Writer<'w> {
     async fn patch(&mut self, before: &Row<'_>, after: &Row<'_>) -> Result<()> {
         let key = self.table.key();
         let found = self.update(after, &equal(&key), self.bind(&key, before)?).await?;
-        ensure!(found, missing_row(&self.table.shape, after));
+        ensure!(
+            found || self.table.policy.has_marked(after),
+            missing_row(&self.table.shape, after)
+        );
         Ok(())
     }
 
@@ -141,7 +147,7 @@ impl<'w> Writer<'w> {
             ensure!(
                 matches.len() < 2,
                 "{} has no key, its change does not carry {}, and several rows are alike in all else. \
-                 Give the table a key, or drop that column with the rename plugin; then {START_OVER}",
+                 Give the table a key, or drop that column with the rename plugin; then {RESYNC}",
                 describe(shape, before),
                 absent.name
             );
@@ -235,12 +241,16 @@ impl<'w> Writer<'w> {
             while count > 1 && size(&values[..count * columns.len()]) > budget {
                 count /= 2;
             }
-            self.run(
-                statement(count),
-                values.drain(..count * columns.len()).collect(),
-                &rows[..count],
-            )
-            .await?;
+            let chunk = values.drain(..count * columns.len()).collect();
+            let outcome = self.run(statement(count), chunk, &rows[..count]).await;
+            // The server does not always say which row it means. For a dead letter, halving finds it.
+            let is_refused = outcome.as_ref().is_err_and(Error::is::<Refused>);
+            if is_refused && count > 1 && self.table.policy.on_error == OnError::Stop {
+                for row in &rows[..count] {
+                    self.run(statement(1), self.bind(columns, row)?, &[row]).await?;
+                }
+            }
+            outcome?;
             rows = &rows[count..];
         }
         Ok(())
@@ -256,9 +266,9 @@ impl<'w> Writer<'w> {
         // The server would only hang up, and the batch be tried again for ever.
         if let Some(row) = rows.first().filter(|_| bytes > limit) {
             let row = describe(&self.table.shape, row);
-            bail!(
+            bail!(Refused(format!(
                 "{row} has {bytes} bytes, and the server's max_allowed_packet is {limit}; raise that"
-            );
+            )));
         }
         self.link
             .execute(&statement, values)
@@ -267,29 +277,26 @@ impl<'w> Writer<'w> {
             .map_err(|error| self.blame(error, rows))
     }
 
-    /// Adds the row that the server means, and what to do.
+    /// Adds the row, and what to do.
     fn blame(&self, error: mysql_async::Error, rows: &[&Row]) -> Error {
         let mysql_async::Error::Server(fault) = &error else { return error.into() };
-        let number = fault
-            .message
-            .rsplit_once(" at row ")
-            .and_then(|(_, number)| number.parse::<usize>().ok());
-        let index =
-            if rows.len() == 1 { Some(0) } else { number.and_then(|number| number.checked_sub(1)) };
-        let row = index.and_then(|index| rows.get(index));
+        let row = rows.first().filter(|_| rows.len() == 1);
         let row = row.map_or_else(
             || format!("a row of {}", self.table.shape.name),
             |row| describe(&self.table.shape, row),
         );
         let remedy = match fault.code {
             1062 => " clashes with another row; remove that row or the unique index, and run again",
-            1048 | 1264 | 1265 | 1292 | 1364 | 1366 | 1406 | 3140 | 3819 => {
+            1048 | 1264 | 1265 | 1292 | 1366 | 1406 | 1416 | 1690 | 3140 | 3157 | 3819 | 3988 | 4025 => {
                 " does not fit; alter the column, and run again"
             }
             8025 => " is over TiDB's txn-entry-size-limit; raise that, and run again",
-            _ => " was not written",
+            1526 => " has no partition; add one, and run again",
+            1644 => " is refused by a trigger",
+            1364 => return Error::from(error).context("the target has a column of its own that needs a value; give it a default, and run again"),
+            _ => return Error::from(error).context(format!("{row} was not written")),
         };
-        Error::from(error).context(format!("{row}{remedy}"))
+        Refused(format!("{row}{remedy}: {fault}")).into()
     }
 
     fn carried(&self, row: &Row) -> Vec<&'w Binding> {
@@ -313,6 +320,7 @@ impl<'w> Writer<'w> {
             .map(&mut bind)
             .collect::<Result<_>>()
             .with_context(|| describe(&self.table.shape, row))
+            .map_err(Refused::mark)
     }
 }
 

@@ -32,7 +32,7 @@ use self::settings::{Settings, Start};
 use self::stream::Stream;
 use super::snapshot::Copy;
 use super::{Captured, Demands, Opener, Outlet, Source};
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::config::Section;
 use crate::event::{Position, unite};
 use crate::findings::Findings;
@@ -78,7 +78,7 @@ impl Source for Mysql {
 
     fn seek(&mut self, position: &Position) -> Result<Vec<Shape>> {
         let place = Place::deserialize(position);
-        self.place = place.with_context(|| format!("the position is damaged; {START_OVER}"))?;
+        self.place = place.with_context(|| format!("the position is damaged; {RESYNC}"))?;
         self.is_first_run = false;
         Ok(self.ledger.shapes().collect())
     }

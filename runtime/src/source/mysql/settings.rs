@@ -1,5 +1,6 @@
 //! The `[source]` section for MySQL.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -26,6 +27,7 @@ struct Keys {
     url: Secret,
     user: Option<String>,
     password: Option<Secret>,
+    ca_file: Option<PathBuf>,
     start: Option<toml::Value>,
     timeout: Option<SignedDuration>,
     chunk_rows: Option<u32>,
@@ -79,7 +81,9 @@ impl Settings {
         let tables = Selector::take_from(&mut section)?;
         let keys: Keys = section.read()?;
         require_tables(&tables, &place)?;
-        let options = mysql_client::login(&keys.url, keys.user.as_deref(), keys.password.as_ref());
+        let authorities = keys.ca_file.map(|path| place.read_authorities(&path)).transpose();
+        let who = (keys.user.as_deref(), keys.password.as_ref());
+        let options = authorities.and_then(|own| mysql_client::login(&keys.url, who, own));
         let options = options.map_err(|error| place.blame(error))?;
         let start = keys.start.map_or(Ok(Start::Snapshot), read_start);
         Ok(Self {

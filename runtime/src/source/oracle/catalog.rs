@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::redo::ddl::Alteration;
 use super::row::{MinedRow, text};
 use super::table::{Table, TableDefinition};
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::config::Selector;
 
 pub struct Catalog {
@@ -132,7 +132,7 @@ impl Catalog {
         if let Some(old_name) = &old_name {
             ensure!(
                 earlier.is_none(),
-                "{old_name} was renamed to {name}, the name of another table; {START_OVER}"
+                "{old_name} was renamed to {name}, the name of another table; {RESYNC}"
             );
             earlier = self.tables.insert(old_name, None).flatten();
             pending = self.pending.remove(old_name).unwrap_or_default();
@@ -152,7 +152,7 @@ impl Catalog {
             pending.iter().any(|alteration| matches!(alteration, Alteration::RenameTable(_)));
         ensure!(
             !left || old_name.is_some() || restored,
-            "{name} was renamed, and another table took its name; {START_OVER}"
+            "{name} was renamed, and another table took its name; {RESYNC}"
         );
         mark_columns(&mut shape, &earlier.shape, &pending);
         if shape != earlier.shape {

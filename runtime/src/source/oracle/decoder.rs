@@ -11,7 +11,7 @@ use super::redo::ddl::{self, Alteration, Ddl};
 use super::row::{MinedRow, Operation, Xid, text};
 use super::spill::Spill;
 use super::transaction::Transaction;
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::event::MAX_EVENT_BYTES;
 
 /// Hex digits double a value's size, and an update has two images.
@@ -58,7 +58,7 @@ impl Decoder {
         ensure!(
             !shows_lost_redo(&row),
             "redo is missing or corrupt at SCN {scn}, so changes may be lost. Restore the archived \
-             log and capture it again, or {START_OVER}"
+             log and capture it again, or {RESYNC}"
         );
         if !self.join(&mut row)? {
             return Ok(None);

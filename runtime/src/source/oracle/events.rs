@@ -71,11 +71,11 @@ impl EventWriter {
         self.finish()
     }
 
-    /// A truncate that no transaction shows.
+    /// A truncate that no transaction shows, and that makes way for a copy.
     pub fn emptied(&mut self, table: &Table) -> Result<&str> {
         self.begin("t", table);
         self.line.extend([r#","before":null,"after":null"#, &self.source_json, &table.source_json]);
-        self.line.push_str(r#","txId":null,"scn":null,"commit_scn":null,"snapshot":"false","ts_ms":null},"ts_ms":null}"#);
+        self.line.push_str(r#","txId":null,"scn":null,"commit_scn":null,"snapshot":"true","ts_ms":null},"ts_ms":null}"#);
         self.finish()
     }
 

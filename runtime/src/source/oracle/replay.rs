@@ -17,7 +17,7 @@ use super::events::write_snapshot_value;
 use super::player::Player;
 use super::reread::{Reread, Rereader};
 use super::table::Table;
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::config::Selector;
 use crate::event::{Position, unite};
 use crate::source::{BadInput, Demands, Outlet, Source};
@@ -184,7 +184,7 @@ impl Source for Replay {
 fn another_capture(file: &str) -> anyhow::Error {
     anyhow!(
         "{file} does not begin with the lines that this pipeline has already replayed. Give it \
-         that capture, with any new lines at its end, or {START_OVER}"
+         that capture, with any new lines at its end, or {RESYNC}"
     )
 }
 

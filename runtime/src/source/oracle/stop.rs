@@ -5,7 +5,7 @@ use std::fmt;
 use plugin_sdk::TableName;
 
 use super::table::Table;
-use crate::START_OVER;
+use crate::RESYNC;
 
 #[derive(Debug)]
 pub struct Undeliverable {
@@ -16,7 +16,7 @@ pub struct Undeliverable {
 
 impl fmt::Display for Undeliverable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}. To get past this change, {START_OVER}", self.cause)
+        write!(f, "{}. To get past this change, {RESYNC}", self.cause)
     }
 }
 

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Copy;
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::checkpoint::Notes;
 use crate::config::Selector;
 use crate::source::Outlet;
@@ -36,7 +36,7 @@ impl<N: TableNote> Ledger<N> {
             let read =
                 serde_json::from_str(key).and_then(|name| Ok((name, serde_json::from_str(value)?)));
             let damaged =
-                || format!("the state folder is damaged, or is another source's; {START_OVER}");
+                || format!("the state folder is damaged, or is another source's; {RESYNC}");
             match read.with_context(damaged)? {
                 (name, Some(note)) => _ = ledger.notes.insert(name, note),
                 (name, None) => _ = ledger.departed.insert(name),
@@ -85,9 +85,9 @@ impl<N: TableNote> Ledger<N> {
         is_unread: fn(&N) -> bool,
     ) -> Result<()> {
         match needed.iter().find(|name| self.notes.get(name).is_some_and(is_unread)) {
-            Some(name) => bail!(
-                "a transform needs all of {name}, which the first run did not read; {START_OVER}"
-            ),
+            Some(name) => {
+                bail!("a transform needs all of {name}, which the first run did not read; {RESYNC}")
+            }
             None => Ok(()),
         }
     }
@@ -127,4 +127,9 @@ impl<N: TableNote> Ledger<N> {
         }
         Ok(())
     }
+}
+
+/// The notes that make a source read these tables as if they were new, behind a truncate.
+pub fn notes_to_copy_again(tables: &BTreeSet<TableName>) -> Result<Notes> {
+    tables.iter().map(|name| Ok((serde_json::to_string(name)?, "null".into()))).collect()
 }

@@ -8,9 +8,8 @@ use anyhow::{Result, ensure};
 use plugin_sdk::TableName;
 use serde::{Deserialize, Serialize};
 
-pub use self::ledger::{Ledger, TableNote};
+pub use self::ledger::{Ledger, TableNote, notes_to_copy_again};
 pub use self::readers::{Groups, Message, read_chunks};
-use crate::START_OVER;
 use crate::config::Place;
 
 /// Seconds of work, so that a chunk is done long before its undo is gone.
@@ -60,10 +59,7 @@ impl Copy {
 
 /// The remedy for a change to one table that cannot be delivered.
 pub fn copy_again(table: &TableName) -> String {
-    format!(
-        "To get past this change, take {table} out of `tables`, run with --once, and put it back: \
-         its targets are then emptied and it is copied again. Or {START_OVER}"
-    )
+    format!("To get past this change, run `cdc-run resync` on the pipeline file and {table}")
 }
 
 /// The condition for the keys behind one, given as columns with their values. Only the server

@@ -16,7 +16,7 @@ use super::query::{COMPRESSED_QUERY, EXECUTE_LOAD, QUERY, Query};
 use super::rows::Rows;
 use super::table_map::TableMap;
 use super::transaction::{Ending, Entries, Entry, Transaction};
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::source::mysql::gtid::{Gtid, GtidSet, Origin};
 use crate::source::mysql::place::Location;
 use crate::source::mysql::server::{Server, Session};
@@ -118,7 +118,7 @@ impl Reader {
         match kind {
             GTID | ANONYMOUS_GTID | TAGGED_GTID | MARIADB_GTID => self.begin(kind, event)?,
             PREVIOUS_GTIDS => return Ok(Some(Item::Earlier(earlier(event)?))),
-            INCIDENT => bail!("the server notes that changes are missing from here; {START_OVER}"),
+            INCIDENT => bail!("the server notes that changes are missing from here; {RESYNC}"),
             _ if FRAMING
                 .iter()
                 .chain(&STATEMENT_INPUTS)
@@ -134,7 +134,7 @@ impl Reader {
     }
 
     fn begin(&mut self, kind: u8, event: &Event) -> Result<()> {
-        ensure!(self.open.is_none(), "the transaction before has no end; {START_OVER}");
+        ensure!(self.open.is_none(), "the transaction before has no end; {RESYNC}");
         let header = event.header();
         let mut millis = u64::from(header.timestamp()) * 1000;
         let mut is_void = false;
@@ -209,7 +209,7 @@ impl Open {
             self.savepoints.push((savepoint(name), entries.length));
         } else if let Some(name) = text.strip_prefix("ROLLBACK TO ").map(savepoint) {
             let index = self.savepoints.iter().rposition(|(own, _)| *own == name);
-            let index = index.with_context(|| format!("no savepoint is {name}; {START_OVER}"))?;
+            let index = index.with_context(|| format!("no savepoint is {name}; {RESYNC}"))?;
             self.savepoints.truncate(index + 1);
             entries.truncate(self.savepoints[index].1)?;
         } else if let Some(xid) = text.strip_prefix("XA END ") {

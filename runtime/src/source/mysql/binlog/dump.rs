@@ -12,7 +12,7 @@ use tokio::runtime::Runtime;
 use uuid::Uuid;
 
 use super::bytes::Bytes;
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::mysql_client::{self, within};
 use crate::source::mysql::gtid::GtidSet;
 use crate::source::mysql::place::Location;
@@ -87,7 +87,7 @@ impl Dump {
                 ensure!(
                     [0, self.location.created].contains(&requested.created),
                     "{} is not the file that the position is in: the binlog was reset, or the \
-                     server was restored from a backup; {START_OVER}",
+                     server was restored from a backup; {RESYNC}",
                     requested.file
                 );
             }
@@ -129,7 +129,7 @@ impl Dump {
             ensure!(
                 stored == checksum().to_le_bytes(),
                 "the event at {} fails its checksum. Run again; if it stays so, the server's file \
-                 is damaged, and you must {START_OVER}",
+                 is damaged, and you must {RESYNC}",
                 self.location
             );
         }
@@ -181,7 +181,7 @@ fn with_remedy(error: Error) -> Error {
             .into(),
         false => format!(
             "If `start` and `url` are right, it has purged or lost that part. Raise \
-             binlog_expire_logs_seconds, and {START_OVER}"
+             binlog_expire_logs_seconds, and {RESYNC}"
         ),
     };
     anyhow!("the server cannot send its binlog from the position on ({cause}). {remedy}")

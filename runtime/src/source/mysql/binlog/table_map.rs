@@ -103,6 +103,8 @@ impl<'m> TableMap<'m> {
         let is_mariadb = lists.charsets.server.is_mariadb;
         while columns.pop_if(|last| is_mariadb && last.name.starts_with(HIDDEN)).is_some() {}
 
+        ensure!(!columns.is_empty(), "the table has no columns");
+
         let (mut key, has_prefixes) = (Vec::new(), list(KEY).0.is_empty());
         let mut parts = list(if has_prefixes { KEY_WITH_PREFIXES } else { KEY });
         while !parts.0.is_empty() {

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{Server, Session, files};
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::source::mysql::binlog::Request;
 use crate::source::mysql::gtid::GtidSet;
 use crate::source::mysql::place::{Location, Place};
@@ -39,7 +39,7 @@ pub fn request(place: &Place, server: &Server, session: &mut Session) -> Result<
         ensure!(
             !end.or(files.last()).is_some_and(is_beyond),
             "the position, {location}, lies beyond what the server has logged. If that is no slip \
-             in `start`, the binlog was reset, or the server has lost transactions; {START_OVER}"
+             in `start`, the binlog was reset, or the server has lost transactions; {RESYNC}"
         );
         match (end, gtids) {
             (Some(_), _) => return Ok(Request::At(location.clone())),
@@ -50,7 +50,7 @@ pub fn request(place: &Place, server: &Server, session: &mut Session) -> Result<
     let set = gtids.with_context(|| match place.location {
         Some(_) => format!(
             "the position is in the binlog of the server {}, and this is {}. Only GTIDs can be \
-             followed from one server to another. Go back to that server, or {START_OVER}",
+             followed from one server to another. Go back to that server, or {RESYNC}",
             place.server,
             server.log_owner()
         ),
@@ -77,7 +77,7 @@ fn check_set(set: &GtidSet, session: &mut Session) -> Result<()> {
         unknown.is_empty(),
         "the server lacks the transactions {}, which the position has behind it. If it is a \
          replica, run again once it has them. If it is another database or has lost them, go back \
-         to the right one, or {START_OVER}",
+         to the right one, or {RESYNC}",
         unknown.replace('\n', "")
     );
     ensure!(missed.is_empty(), purged(&format!("the transactions {}", missed.replace('\n', ""))));
@@ -92,15 +92,14 @@ fn check_domains(set: &GtidSet, session: &mut Session) -> Result<()> {
     ensure!(
         set.to_string().split_terminator(',').all(is_known),
         "the server lacks a GTID domain of the position, {set}, so it is another database. Go back \
-         to the right one, or {START_OVER}"
+         to the right one, or {RESYNC}"
     );
     Ok(())
 }
 
 fn purged(what: &str) -> String {
     format!(
-        "the server has purged {what} from its binlog, and the pipeline has not read that far. Rows \
-         deleted meanwhile would stay in the targets, so a snapshot on top of them is not enough. \
-         Raise binlog_expire_logs_seconds, and {START_OVER}"
+        "the server has purged {what} from its binlog, and the pipeline has not read that far. \
+         Raise binlog_expire_logs_seconds, and {RESYNC}"
     )
 }

@@ -12,7 +12,7 @@ use tracing::{info, warn};
 use super::Stream;
 use super::history::History;
 use super::select::Chunk;
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::source::mysql::binlog::Item;
 use crate::source::mysql::events::Cause;
 use crate::source::mysql::note::Note;
@@ -89,7 +89,7 @@ impl Stream<'_> {
             let (name, chunk) = (view.name.clone(), self.chunk(view)?);
             ensure!(
                 chunk.is_some(),
-                "{name} was altered while the plugins were loading it; {START_OVER}"
+                "{name} was altered while the plugins were loading it; {RESYNC}"
             );
             chunks.push(chunk);
         }

@@ -7,7 +7,7 @@ use anyhow::{Error, Result, anyhow, ensure};
 use plugin_sdk::TableName;
 
 use super::{Stream, passes};
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::source::mysql::binlog::{Ending, Entry, Layout, Query, Rows, TableMap, Transaction};
 use crate::source::mysql::events::Cause;
 use crate::source::mysql::place::{Location, Within};
@@ -35,7 +35,7 @@ impl Stream<'_> {
             ensure!(
                 within.transaction == transaction.name(),
                 "the transaction {} is half delivered, and this server has {} before it. Go back \
-                 to the last server until it is done, or {START_OVER}",
+                 to the last server until it is done, or {RESYNC}",
                 within.transaction,
                 transaction.name()
             );

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use tracing::info;
 
 use super::Stream;
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::source::mysql::binlog::{Ending, Entries, Item, Request};
 use crate::source::mysql::place::Location;
 use crate::source::mysql::server::files;
@@ -37,7 +37,7 @@ impl Stream<'_> {
         }
         bail!(
             "the XA transaction {xid} commits at {commit}, and the server has purged the part of \
-             its binlog that had its rows; {START_OVER}"
+             its binlog that had its rows; {RESYNC}"
         )
     }
 }

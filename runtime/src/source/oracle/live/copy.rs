@@ -18,7 +18,7 @@ use super::link::Session;
 use super::note::Note;
 use super::select::{self, Selection};
 use super::stream::Stream;
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::source::oracle::table::Table;
 use crate::source::snapshot::{self, Groups, Message};
 
@@ -66,7 +66,7 @@ impl Stream<'_> {
             match table.filter(fits) {
                 Some(table) => chunks.push(self.begin_chunk(table, scn)?),
                 None if silent => {
-                    bail!("{name} was altered while the plugins were loading it; {START_OVER}")
+                    bail!("{name} was altered while the plugins were loading it; {RESYNC}")
                 }
                 None => self.review.look_soon_at(name),
             }

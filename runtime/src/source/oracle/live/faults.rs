@@ -6,7 +6,7 @@ use std::{fmt, thread};
 use anyhow::{Error, Result, anyhow};
 use tracing::warn;
 
-use crate::START_OVER;
+use crate::RESYNC;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
@@ -39,7 +39,7 @@ impl fmt::Display for Doubt {
 impl std::error::Error for Doubt {}
 
 pub const LOST_LOG: &str = "Restore that archived log (after deleting files by hand, run RMAN's \
-    CROSSCHECK ARCHIVELOG ALL) and keep logs for longer, or {start over}";
+    CROSSCHECK ARCHIVELOG ALL) and keep logs for longer, or {resync}";
 
 /// The first rule that has any of a message's codes applies. `DPI-n` counts as 100,000 + n.
 const RULES: &[(&[u32], Action, &str)] = &[
@@ -66,7 +66,7 @@ const RULES: &[(&[u32], Action, &str)] = &[
     (
         &[1287, 1295, 1324],
         Action::Stop,
-        "The logs are of another database or incarnation; {start over}",
+        "The logs are of another database or incarnation; {resync}",
     ),
     (
         &[101_067, 3156, 1013],
@@ -88,7 +88,7 @@ const RULES: &[(&[u32], Action, &str)] = &[
     (&[16331], Action::Reconnect, "Open every PDB, and keep it so with SAVE STATE"),
     (&[310, 334, 1368], Action::Retry, "Add redo log groups, or make them larger"),
     (&[1291, 1292, 1284, 1285, 308, 38500], Action::Retry, LOST_LOG),
-    (&[1343, 353, 354], Action::Retry, "Restore a sound copy of that log, or {start over}"),
+    (&[1343, 353, 354], Action::Retry, "Restore a sound copy of that log, or {resync}"),
     (&[1327, 1333, 1371], Action::Retry, "Wait until the LogMiner dictionary's build has ended"),
     (
         &[1555, 8180, 8181, 30052],
@@ -144,7 +144,7 @@ pub fn action(error: &Error) -> Action {
 }
 
 pub fn spell(remedy: &str) -> String {
-    remedy.replace("{start over}", START_OVER)
+    remedy.replace("{resync}", RESYNC)
 }
 
 /// Adds the remedy to an error that ends the run.

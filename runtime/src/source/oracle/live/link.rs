@@ -12,7 +12,7 @@ use tracing::debug;
 
 use super::faults::{Action, Doubt, Patience};
 use super::sql::{Sql, quote};
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::source::oracle::settings::Login;
 
 /// A long session's memory on the server only grows.
@@ -122,7 +122,7 @@ pub fn check_incarnation(known: Incarnation, found: Incarnation) -> Result<()> {
     ensure!(
         known.dbid == found.dbid,
         "`connect` now leads to another database, with DBID {}. Go back to the one with DBID {}, \
-         or {START_OVER}",
+         or {RESYNC}",
         found.dbid,
         known.dbid
     );
@@ -130,7 +130,7 @@ pub fn check_incarnation(known: Incarnation, found: Incarnation) -> Result<()> {
         known.resetlogs == found.resetlogs
             && found.pdb_resetlogs.is_none_or(|own| Some(own) == known.pdb_resetlogs),
         "the database was opened with RESETLOGS at SCN {}, which may have undone changes that the \
-         targets have; {START_OVER}",
+         targets have; {RESYNC}",
         found.resetlogs.max(found.pdb_resetlogs.unwrap_or(0))
     );
     Ok(())

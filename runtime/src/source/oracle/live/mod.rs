@@ -48,7 +48,7 @@ use self::stream::{End, Stream};
 use super::capture::Header;
 use super::player::Player;
 use super::settings::{Settings, Start};
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::event::Position;
 use crate::findings::Findings;
 use crate::source::snapshot::Copy;
@@ -97,7 +97,7 @@ impl Source for Live {
 
     fn seek(&mut self, position: &Position) -> Result<Vec<Shape>> {
         let place = Place::deserialize(position)
-            .with_context(|| format!("the position is damaged; {START_OVER}"))?;
+            .with_context(|| format!("the position is damaged; {RESYNC}"))?;
         check_incarnation(place.incarnation, self.place.incarnation)?;
         (self.place, self.is_first_run) = (place, false);
         let mut shapes = self.parts.player.decoder.catalog.shapes();

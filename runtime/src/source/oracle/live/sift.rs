@@ -11,7 +11,7 @@ use super::cursor::Cursor;
 use super::faults::{Action, Doubt};
 use super::miner::lost;
 use super::staged::{CSF, Fetched, Staged};
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::source::oracle::decoder::{Decoder, MAX_STATEMENT_BYTES, shows_lost_redo};
 use crate::source::oracle::row::{Operation, Xid};
 
@@ -99,7 +99,7 @@ impl<'s> Sifter<'s> {
         if row.has_address() {
             self.sifted.cursor.raise(scn, row.thread, row.rs_id);
         } else if is_captured && scn < self.floor {
-            bail!("LogMiner gives a change at SCN {scn} with no place in the log; {START_OVER}");
+            bail!("LogMiner gives a change at SCN {scn} with no place in the log; {RESYNC}");
         } else if is_captured {
             let waits = format!(
                 "LogMiner gives a change at SCN {scn} with no place in the log, so it waits for the \

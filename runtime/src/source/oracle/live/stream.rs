@@ -18,7 +18,7 @@ use super::miner::{Pass, Request};
 use super::orphans::Orphans;
 use super::review::Review;
 use super::staged::Fetched;
-use crate::START_OVER;
+use crate::RESYNC;
 use crate::source::Whole;
 use crate::source::oracle::row::{Operation, Xid};
 use crate::source::oracle::stop::Undeliverable;
@@ -186,7 +186,7 @@ impl<'o> Stream<'o> {
         }
         ensure!(
             !self.out.progress.place.orphans.contains(&xid.to_hex()),
-            "the transaction {} commits at SCN {}, after Oracle had shown it as ended; {START_OVER}",
+            "the transaction {} commits at SCN {}, after Oracle had shown it as ended; {RESYNC}",
             xid.to_hex(),
             row.scn
         );

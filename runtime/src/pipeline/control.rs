@@ -1,0 +1,187 @@
+//! How other commands get at a state folder while a run may have it.
+//!
+//! A run answers on a socket there. Asked to make way, it stops as for SIGTERM, and starts anew in
+//! the same process, where it waits at the folder's gate.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::mpsc::Sender;
+use std::time::Duration;
+use std::{env, fmt, thread};
+
+use anyhow::{Context, Error, Result, ensure};
+use tokio::runtime::Runtime;
+use tracing::{info, warn};
+
+use super::transformer::Input;
+use super::workers::Interrupts;
+use crate::checkpoint::{Store, create_folder};
+
+const SOCKET: &str = "control.sock";
+const GATE: &str = "gate.lock";
+/// The folder that a copy goes to.
+pub const COPY: &str = "copy";
+const POLL: Duration = Duration::from_millis(50);
+
+/// The outcome of a run that has made way.
+#[derive(Debug)]
+pub struct MadeWay;
+
+impl fmt::Display for MadeWay {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the run has made way for another command")
+    }
+}
+
+impl std::error::Error for MadeWay {}
+
+/// A state folder that no run can have until this is dropped.
+pub struct Held {
+    /// An error if it is damaged.
+    pub store: Result<Store>,
+    pub gate: File,
+}
+
+/// Opens the store for a run. None if it is told to stop while it waits.
+pub fn enter(folder: &Path, runtime: &Runtime) -> Result<Option<Store>> {
+    let gate = lock_file(folder, GATE)?;
+    if try_lock(&gate)? {
+        return Store::open(folder).map(Some);
+    }
+    info!("waiting until another command is done with {}", folder.display());
+    runtime.block_on(async {
+        let (mut interrupts, mut tries) = (Interrupts::new()?, 100);
+        loop {
+            tokio::select! { () = interrupts.next() => return Ok(None), () = tokio::time::sleep(POLL) => {} }
+            match try_lock(&gate)?.then(|| Store::open(folder)) {
+                // A process that ends may let go of the gate first.
+                Some(Err(error)) if Store::is_in_use(&error) && tries > 0 => tries -= 1,
+                Some(opened) => return opened.map(Some),
+                None => {}
+            }
+        }
+    })
+}
+
+/// Answers requests for as long as the process lives. A replay cannot start anew, and has no `input`.
+pub fn serve(store: &Store, input: Option<&Sender<Input>>) -> Result<()> {
+    drop(fs::remove_file(store.folder().join(SOCKET)));
+    let listener = match at_socket(store.folder(), UnixListener::bind) {
+        Ok(listener) => listener,
+        Err(error) => {
+            warn!("verify and resync must wait for this run to end, as it has no socket: {error}");
+            return Ok(());
+        }
+    };
+    for mut peer in listener.incoming().flatten() {
+        let outcome = match (read_line(&peer).as_deref(), input) {
+            (Ok("copy"), _) => copy(store),
+            (Ok("make way"), Some(input)) => Ok(drop(input.send(Input::End(Err(MadeWay.into()))))),
+            _ => Ok(()),
+        };
+        drop(writeln!(
+            peer,
+            "{}",
+            outcome.map_or_else(|error| format!("{error:#}"), |()| "ok".into())
+        ));
+    }
+    Ok(())
+}
+
+/// Returns only on a fault.
+#[expect(unsafe_code, reason = "std cannot mark the descriptors of Oracle's client")]
+pub fn start_anew() -> Error {
+    info!("making way for another command");
+    drop(io::stdout().flush());
+    for entry in fs::read_dir("/proc/self/fd").into_iter().flatten().flatten() {
+        if let Ok(descriptor @ 3..) = entry.file_name().to_string_lossy().parse() {
+            // SAFETY: this sets a flag, and touches no memory.
+            unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) };
+        }
+    }
+    let mut arguments = env::args_os();
+    // The same program, even if its file has been replaced.
+    let error = Command::new("/proc/self/exe")
+        .arg0(arguments.next().unwrap_or_default())
+        .args(arguments)
+        .exec();
+    Error::from(error).context("cannot start anew; run it again")
+}
+
+/// Takes the folder, and has a run that is using it make way.
+pub fn hold(folder: &Path) -> Result<Held> {
+    let gate = lock_file(folder, GATE)?;
+    gate.lock()?;
+    let mut is_first = true;
+    loop {
+        match Store::open(folder) {
+            Err(error) if Store::is_in_use(&error) => drop(ask(folder, "make way")),
+            Err(error) if !Store::is_damaged(&error) => return Err(error),
+            store => return Ok(Held { store, gate }),
+        }
+        if std::mem::take(&mut is_first) {
+            info!("waiting until the running pipeline has delivered what it has read");
+        }
+        thread::sleep(POLL);
+    }
+}
+
+/// A copy of the folder's store as it is now, in its folder [`COPY`].
+pub fn fork(folder: &Path) -> Result<Store> {
+    loop {
+        let gate = lock_file(folder, GATE)?;
+        gate.lock()?;
+        match Store::open(folder) {
+            Err(error) if Store::is_in_use(&error) => drop(gate),
+            store => break copy(&store?)?,
+        }
+        match ask(folder, "copy") {
+            Ok(answer) if answer == "ok" => break,
+            Ok(answer) => ensure!(answer.is_empty(), "the running pipeline says: {answer}"),
+            // It is starting or ending.
+            Err(_) => thread::sleep(POLL),
+        }
+    }
+    Store::open(&folder.join(COPY))
+}
+
+pub fn lock_file(folder: &Path, name: &str) -> Result<File> {
+    create_folder(folder)?;
+    let path = folder.join(name);
+    File::create(&path).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Says whether it has the lock.
+pub fn try_lock(file: &File) -> Result<bool> {
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => Ok(false),
+        outcome => Ok(outcome.map(|()| true)?),
+    }
+}
+
+fn copy(store: &Store) -> Result<()> {
+    let folder = store.folder().join(COPY);
+    drop(fs::remove_dir_all(&folder));
+    store.copy_to(&Store::open(&folder)?)
+}
+
+fn ask(folder: &Path, request: &str) -> io::Result<String> {
+    let mut peer = at_socket(folder, UnixStream::connect)?;
+    writeln!(peer, "{request}")?;
+    read_line(&peer)
+}
+
+fn read_line(peer: &UnixStream) -> io::Result<String> {
+    BufReader::new(peer).lines().next().unwrap_or(Ok(String::new()))
+}
+
+/// A socket's path holds about 100 bytes, so it goes by the open folder.
+fn at_socket<T>(folder: &Path, action: fn(PathBuf) -> io::Result<T>) -> io::Result<T> {
+    let folder = File::open(folder)?;
+    action(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()).into())
+}

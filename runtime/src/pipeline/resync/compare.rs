@@ -1,0 +1,157 @@
+//! Finds where a target differs from the mirror. All that grows with the table is on disk.
+
+use std::path::Path;
+
+use anyhow::Result;
+use plugin_sdk::Row;
+use redb::{ReadableTable, TableDefinition};
+use tempfile::TempDir;
+use tokio::runtime::Runtime;
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::mirror::{Mirror, Table};
+use crate::checkpoint::Store;
+use crate::sink::{Image, Policy, View};
+
+/// By its key's digest and its name in the mirror, the digest of each row that is yet to be met.
+const AWAITED: TableDefinition<(u128, &str), u128> = TableDefinition::new("awaited");
+/// By its key's digest and a number, each `Difference` as JSON.
+const FOUND: TableDefinition<(u128, u64), &str> = TableDefinition::new("found");
+
+#[derive(serde::Serialize, serde::Deserialize)]
+pub enum Difference {
+    /// With the row's name in the mirror.
+    Missing(String),
+    Different(String, Image),
+    Extra(Image),
+}
+
+pub struct Differences {
+    store: Store,
+    pub count: u64,
+    /// How many rows the target should have.
+    pub rows: u64,
+    _folder: TempDir,
+}
+
+/// One table of one sink.
+pub struct Subject<'s> {
+    pub mirror: &'s Mirror,
+    pub table: &'s Table,
+    pub policy: &'s Policy,
+    /// None where the target is missing.
+    pub view: Option<Box<dyn View>>,
+}
+
+impl Subject<'_> {
+    pub fn image(&self, json: &str) -> Result<Image> {
+        let mut row = Row::parse(json)?;
+        self.policy.unmark(&mut row);
+        Ok(match &self.view {
+            Some(view) => view.image(&row),
+            None => {
+                let key = &self.table.shape.key;
+                let parts = row
+                    .iter()
+                    .filter(|(name, _)| key.is_empty() || key.iter().any(|own| own == name));
+                let parts: Vec<_> =
+                    parts.map(|(name, value)| format!("{name}={}", value.json())).collect();
+                Image { key: parts.join(", "), row: String::new() }
+            }
+        })
+    }
+
+    /// `scratch` takes the files.
+    pub fn compare(&mut self, scratch: &Path, runtime: &Runtime) -> Result<Differences> {
+        let folder = tempfile::tempdir_in(scratch)?;
+        let (store, marks, (mut count, mut rows)) =
+            (Store::open(folder.path())?, self.marks()?, (0, 0));
+        store.write_lazily(|transaction| {
+            let (mut awaited, mut found) =
+                (transaction.open_table(AWAITED)?, transaction.open_table(FOUND)?);
+            self.mirror.each(self.table, |name, json, _| {
+                let Image { key, row } = self.image(json)?;
+                rows += 1;
+                Ok(awaited.insert((digest(&key), name), digest(&row)).map(drop)?)
+            })?;
+            let mut note = |key: u128, difference: Difference| {
+                count += 1;
+                anyhow::Ok(
+                    found.insert((key, count), &*serde_json::to_string(&difference)?).map(drop)?,
+                )
+            };
+            let keeps_rows = self.policy.keeps_unmarked_rows();
+            let mut meet = |held: Image| {
+                let key = digest(&held.key);
+                let first = awaited.range((key, "")..)?.next().transpose()?;
+                let first = first.filter(|(own, _)| own.value().0 == key);
+                let Some((name, row)) =
+                    first.map(|(own, row)| (own.value().1.to_owned(), row.value()))
+                else {
+                    let is_kept = keeps_rows || is_marked(&held, &marks);
+                    return if is_kept { Ok(()) } else { note(key, Difference::Extra(held)) };
+                };
+                awaited.remove((key, &*name))?;
+                if row == digest(&held.row) {
+                    Ok(())
+                } else {
+                    note(key, Difference::Different(name, held))
+                }
+            };
+            if let Some(view) = &mut self.view {
+                runtime.block_on(view.scan(&mut meet))?;
+            }
+            awaited.iter()?.try_for_each(|entry| {
+                let (own, _) = entry?;
+                note(own.value().0, Difference::Missing(own.value().1.into()))
+            })
+        })?;
+        Ok(Differences { store, count, rows, _folder: folder })
+    }
+
+    /// As the target holds them.
+    fn marks(&self) -> Result<Row<'static>> {
+        let Some(view) = &self.view else { return Ok(Row::new()) };
+        let (shape, mut row) = (self.policy.shape(&self.table.shape)?, Row::new());
+        for (name, mark) in self.policy.marks.iter() {
+            row.set_exact(&shape.column(name)?.name, mark.borrowed());
+        }
+        let mut marks = Row::parse(&view.image(&row).row)?.into_owned();
+        marks.retain(|name| row.exact(name).is_some());
+        Ok(marks)
+    }
+}
+
+impl Differences {
+    pub fn each(&self, mut take: impl FnMut(Difference) -> Result<()>) -> Result<()> {
+        let Some(found) = self.store.table(FOUND)? else { return Ok(()) };
+        found.iter()?.try_for_each(|entry| take(serde_json::from_str(entry?.1.value())?))
+    }
+
+    /// Drops those under the keys that `list` gives.
+    pub fn excuse(
+        &mut self,
+        list: impl FnOnce(&mut dyn FnMut(&str) -> Result<()>) -> Result<()>,
+    ) -> Result<()> {
+        self.store.write_lazily(|transaction| {
+            let mut found = transaction.open_table(FOUND)?;
+            list(&mut |key| {
+                let key = digest(key);
+                found.retain_in((key, 0)..=(key, u64::MAX), |_, _| {
+                    self.count -= 1;
+                    false
+                })?;
+                Ok(())
+            })
+        })
+    }
+}
+
+fn is_marked(held: &Image, marks: &Row) -> bool {
+    let has_all = |row: Row| marks.iter().all(|(name, mark)| row.exact(name) == Some(mark));
+    !marks.is_empty() && Row::parse(&held.row).is_ok_and(has_all)
+}
+
+fn digest(text: &str) -> u128 {
+    xxh3_128(text.as_bytes())
+}

@@ -1,0 +1,51 @@
+//! Tells a server that is busy, as with a long ALTER TABLE, from a connection that has died silently.
+
+use std::time::Duration;
+
+use anyhow::Error;
+use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, Opts, OptsBuilder};
+use xxhash_rust::xxh3::xxh3_128;
+
+use crate::mysql_client::{self, within};
+use crate::sink::Transient;
+
+pub const SILENCE: Duration = Duration::from_secs(30);
+
+/// Returns only once the server is away, or has had nothing to do for `session` in a whole `period`.
+pub async fn watch(server: &Opts, session: u32, period: Duration) -> Error {
+    let query = format!(
+        "SELECT 1 FROM information_schema.PROCESSLIST WHERE ID = {session} \
+         AND (COMMAND <> 'Sleep' OR TIME < {})",
+        period.as_secs().max(1)
+    );
+    let is_busy = async || {
+        let options = OptsBuilder::from_opts(server.clone());
+        let mut connection = mysql_client::connect(options, "sink").await?;
+        let found = within(period, connection.query_first::<u8, _>(&query)).await?;
+        drop(within(period, connection.disconnect()).await);
+        anyhow::Ok(found.is_some())
+    };
+    loop {
+        tokio::time::sleep(period).await;
+        // A server that refuses a second connection has answered.
+        if !is_busy().await.unwrap_or_else(|error| mysql_client::code(&error).is_some()) {
+            let address = mysql_client::address(server);
+            return Transient(format!("{address} has not answered for {period:?}")).into();
+        }
+    }
+}
+
+/// Ends the `writer`'s earlier session. If the server has not seen that go, it keeps its locks for
+/// hours. A server with no named locks must be left to that.
+pub async fn succeed(connection: &mut Conn, writer: &str) {
+    let lock = format!("'cdc-run {:x}'", xxh3_128(writer.as_bytes()));
+    let work = async {
+        let holder = connection.query_first(format!("SELECT IS_USED_LOCK({lock})")).await?;
+        if let Some(Some::<u64>(holder)) = holder {
+            drop(connection.query_drop(format!("KILL {holder}")).await);
+        }
+        connection.query_drop(format!("DO GET_LOCK({lock}, 5)")).await
+    };
+    drop(within(SILENCE, work).await);
+}

@@ -1,0 +1,166 @@
+//! What a sink does with deletes, truncates, DDL, and rows that its target refuses.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use plugin_sdk::{Column, Event, Kind, Op, Row, Shape, Type, Value};
+use serde::Deserialize;
+
+use crate::RESYNC;
+use crate::config::Section;
+use crate::plugin::OnError;
+
+#[derive(Clone, Default)]
+pub struct Policy {
+    pub schema_changes: SchemaChanges,
+    pub on_error: OnError,
+    on_truncate: OnTruncate,
+    ignores_deletes: bool,
+    /// The values that a deleted row gets, if it stays.
+    pub marks: Row<'static>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SchemaChanges {
+    #[default]
+    Evolve,
+    Stop,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum OnTruncate {
+    #[default]
+    Apply,
+    Ignore,
+    Stop,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum OnDelete {
+    #[default]
+    Apply,
+    Ignore,
+    Set(BTreeMap<String, toml::Value>),
+}
+
+impl Policy {
+    pub fn take_from(section: &mut Section) -> Result<Self> {
+        let (on_delete, mut marks) = (section.take("on_delete")?.unwrap_or_default(), Row::new());
+        if let OnDelete::Set(values) = &on_delete {
+            let is_plain = |value: &toml::Value| {
+                value.is_bool()
+                    || value.is_integer()
+                    || value.as_str().is_some_and(|own| !own.is_empty())
+            };
+            ensure!(
+                !values.is_empty() && values.values().all(is_plain),
+                "{}: `set` needs columns with text, whole numbers or booleans: {{ deleted = true }}",
+                section.place().of("on_delete")
+            );
+            marks = Row::from_serde(values)?;
+        }
+        Ok(Self {
+            schema_changes: section.take("schema_changes")?.unwrap_or_default(),
+            on_error: section.take("on_error")?.unwrap_or_default(),
+            on_truncate: section.take("on_truncate")?.unwrap_or_default(),
+            ignores_deletes: matches!(on_delete, OnDelete::Ignore),
+            marks,
+        })
+    }
+
+    /// Whether a target may rightly have rows that the source has not, with nothing to show it.
+    pub fn keeps_unmarked_rows(&self) -> bool {
+        self.ignores_deletes || self.on_truncate == OnTruncate::Ignore
+    }
+
+    /// Whether this is the update that stands for a delete, which may name an unknown row.
+    pub fn has_marked(&self, row: &Row) -> bool {
+        !self.marks.is_empty()
+            && self.marks.iter().all(|(name, mark)| row.value(name) == Some(mark))
+    }
+
+    /// Stops before a change to a target, unless such are allowed.
+    pub fn allow(&self, change: &str) -> Result<()> {
+        ensure!(
+            self.schema_changes == SchemaChanges::Evolve,
+            "the table has changed, and schema_changes is \"stop\". Set that to \"evolve\", or do this \
+             yourself, and run again: {change}"
+        );
+        Ok(())
+    }
+
+    /// The table as the target has it.
+    pub fn shape(&self, shape: &Shape) -> Result<Shape> {
+        ensure!(
+            !shape.key.is_empty() || (self.marks.is_empty() && !self.keeps_unmarked_rows()),
+            "{} has no key, so the rows that `on_delete` or `on_truncate` keeps could not be told \
+             from later ones; give it one with the extract-id plugin",
+            shape.name
+        );
+        let mut shape = shape.clone();
+        for (name, mark) in self.marks.iter() {
+            match shape.find(name)? {
+                Some(own) => ensure!(
+                    !shape.key.contains(&own.name),
+                    "`on_delete` cannot set {name}, which is in the key of {}",
+                    shape.name
+                ),
+                None if mark.kind() == Kind::Number => {
+                    shape.columns.push(Column::new(name, Type::Integer))
+                }
+                None => shape.columns.push(Column::new(name, Type::of(mark).unwrap_or(Type::Text))),
+            }
+        }
+        Ok(shape)
+    }
+
+    /// Gives a row the columns that say that it is not deleted.
+    pub fn unmark(&self, row: &mut Row) {
+        for (name, mark) in self.marks.iter() {
+            let opposite = match mark.json() {
+                _ if row.value(name).is_some() => continue,
+                "true" | "false" => Value::from(mark.json() == "false"),
+                _ if mark.kind() == Kind::Number => Value::from(i64::from(mark.json() == "0")),
+                _ => Value::NULL,
+            };
+            row.set(name, opposite);
+        }
+    }
+
+    /// The change as the target gets it, if it does.
+    pub fn apply<'e>(&self, mut event: Event<'e>) -> Result<Option<Event<'e>>> {
+        match event.op {
+            Op::Truncate => return Ok(self.lets_truncate(&event)?.then_some(event)),
+            Op::Delete if self.ignores_deletes => return Ok(None),
+            Op::Delete if !self.marks.is_empty() => {
+                let mut row = event.before.take().context("a delete has no row")?;
+                self.marks.iter().for_each(|(name, mark)| row.set(name, mark.clone().into_owned()));
+                (event.op, event.after) = (Op::Update, Some(row));
+            }
+            _ => event.after.iter_mut().for_each(|row| self.unmark(row)),
+        }
+        Ok(Some(event))
+    }
+
+    /// A source also sends one before it copies a table again, which must cost no kept row.
+    fn lets_truncate(&self, event: &Event) -> Result<bool> {
+        let table = event.table_name();
+        let precedes_copy =
+            event.source()?.exact("snapshot").is_some_and(|own| own.text() == "true");
+        match self.on_truncate {
+            OnTruncate::Ignore => Ok(false),
+            _ if precedes_copy && !self.marks.is_empty() => bail!(
+                "the source copies {table} again, and cannot say which rows `on_delete` is to mark; {RESYNC}"
+            ),
+            _ if precedes_copy => Ok(!self.ignores_deletes),
+            OnTruncate::Apply => Ok(true),
+            OnTruncate::Stop => bail!(
+                "{table} was truncated, and on_truncate is \"stop\". Set that to \"apply\" or \"ignore\" \
+                 for one run, or {RESYNC}"
+            ),
+        }
+    }
+}

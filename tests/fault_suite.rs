@@ -1,0 +1,218 @@
+//! Seeded faults under a steady load, on the real binary and servers. `CDC_TEST_FAULTS` says how
+//! many, and `CDC_TEST_SEED` which.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use crate::support::proxy::{self, Fate};
+use crate::support::{
+    Mysql, Release, Running, Server, Shop, Source, USER, Writers, seed, wait_until,
+};
+
+const SIZES: (u32, u32) = (1_500, 60);
+/// Later changes could hide a wrong row, so the targets are compared this often.
+const FAULTS_PER_CHECK: usize = 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Fault {
+    CrashAt(&'static str),
+    Kill,
+    RestartSource(&'static str),
+    RestartTarget(&'static str),
+    CutSource,
+    CutTarget,
+    LoseReply,
+    LoseCommit,
+    LoseCommitReply,
+    LoseBulkReply,
+    PutOffBulk,
+    PutOffItems,
+    FillDisk,
+}
+
+const FAULTS: [Fault; 23] = {
+    use Fault::*;
+    [
+        CrashAt("read"),
+        CrashAt("backlogged"),
+        CrashAt("transformed"),
+        CrashAt("mysql-prepared"),
+        CrashAt("mysql-written"),
+        CrashAt("mysql-committed"),
+        CrashAt("bulk-sent"),
+        CrashAt("acknowledged"),
+        CrashAt("checkpointed"),
+        Kill,
+        RestartSource("KILL"),
+        RestartSource("TERM"),
+        RestartTarget("KILL"),
+        RestartTarget("TERM"),
+        CutSource,
+        CutTarget,
+        LoseReply,
+        LoseCommit,
+        LoseCommitReply,
+        LoseBulkReply,
+        PutOffBulk,
+        PutOffItems,
+        FillDisk,
+    ]
+};
+
+/// The fault that a proxy is to cause at its next chance.
+#[derive(Clone, Default)]
+struct Due(Arc<Mutex<Option<Fault>>>);
+
+impl Due {
+    fn takes(&self, fault: Fault) -> bool {
+        self.0.lock().unwrap().take_if(|own| *own == fault).is_some()
+    }
+}
+
+fn put_proxies_before_the_sinks(shop: &Shop) -> Due {
+    let due = Due::default();
+    let own = due.clone();
+    let url = proxy::mysql(&shop.mysql.url, move |packet| match packet.ends_with(b"COMMIT") {
+        true if own.takes(Fault::LoseCommit) => Fate::Lost,
+        true if own.takes(Fault::LoseCommitReply) => Fate::Unanswered,
+        // A prepared statement's run.
+        false if packet.first() == Some(&0x17) && fastrand::u8(..4) == 0 => match () {
+            () if own.takes(Fault::CutTarget) => Fate::Lost,
+            () if own.takes(Fault::LoseReply) => Fate::Unanswered,
+            () => Fate::Pass,
+        },
+        _ => Fate::Pass,
+    });
+    shop.job.edit(&shop.mysql.url, &url);
+    let own = due.clone();
+    let url = proxy::bulks(&shop.search.url, move |body, send| match () {
+        () if own.takes(Fault::LoseBulkReply) => (0, send(body).1),
+        () if own.takes(Fault::PutOffBulk) => (429, String::new()),
+        () if own.takes(Fault::PutOffItems) => {
+            let items = vec![
+                r#"{"index":{"status":429,"error":"busy"}}"#;
+                body.matches("external_gte").count()
+            ];
+            (200, format!(r#"{{"items":[{}]}}"#, items.join(",")))
+        }
+        () => send(body),
+    });
+    shop.job.edit(&shop.search.url, &url);
+    due
+}
+
+/// Gives the run, unless the fault has ended it.
+fn suffer(
+    fault: Fault,
+    shop: &mut Shop,
+    run: Option<Running>,
+    (due, rng): (&Due, &mut Rng),
+) -> Option<Running> {
+    if let Fault::CrashAt(point) = fault {
+        drop(run);
+        let count = rng.u8(1..=if point == "mysql-prepared" { 3 } else { 8 });
+        let outcome = shop.job.crash_at(&format!("{point}:{count}"), &["job.toml"]).exit();
+        assert_eq!(outcome.status, None, "{}", outcome.stderr);
+        return None;
+    }
+    let (mut run, goal) = (run.unwrap_or_else(|| shop.job.spawn(&[])), shop.sequence() + 2);
+    run.until("it delivers", |own| shop.sequence() >= goal && own.log().contains("starts from"));
+    thread::sleep(Duration::from_millis(rng.u64(..60)));
+    match fault {
+        Fault::Kill => return None,
+        Fault::RestartSource(signal) => shop.source.restart(signal, &[]),
+        Fault::RestartTarget(signal) => shop.mysql.restart(signal, || {}),
+        Fault::CutSource => {
+            let user = USER.split(':').next().unwrap();
+            let sessions = shop.source.rows(&format!(
+                "SELECT ID FROM information_schema.PROCESSLIST WHERE USER = '{user}'"
+            ));
+            sessions.iter().for_each(|id| drop(shop.source.try_run(&format!("KILL {id}"))));
+        }
+        // No file takes a write beyond this size, which leaves room for the log.
+        Fault::FillDisk => {
+            let limit = format!("--fsize={}", run.log().len() + 4096);
+            assert!(
+                Command::new("prlimit")
+                    .args([&format!("--pid={}", run.id()), &limit])
+                    .status()
+                    .unwrap()
+                    .success()
+            );
+            run.exit().stops(&["cannot write the state", "its disk has room"]);
+            return None;
+        }
+        _ => {
+            *due.0.lock().unwrap() = Some(fault);
+            run.until("the fault strikes", |_| due.0.lock().unwrap().is_none());
+        }
+    }
+    Some(run)
+}
+
+#[test]
+fn no_row_is_lost_doubled_or_stale() {
+    let count = std::env::var("CDC_TEST_FAULTS").map_or(FAULTS.len(), |own| own.parse().unwrap());
+    let target = Mysql::of(Server::start(Release::Mysql84, &[]));
+    let (mut shop, mut rng) =
+        (Shop::new(Source::new(Release::Mysql84), target, SIZES), Rng::with_seed(seed(1)));
+    let due = put_proxies_before_the_sinks(&shop);
+    let mut faults: Vec<_> = FAULTS.into_iter().cycle().take(count).collect();
+    rng.shuffle(&mut faults);
+    let mut tally = BTreeMap::<_, u32>::new();
+    for round in faults.chunks(FAULTS_PER_CHECK) {
+        let (writers, mut run) = (Writers::start(&shop.source, 2, SIZES, &mut rng), None);
+        for fault in round {
+            println!("{fault:?}");
+            run = suffer(*fault, &mut shop, run, (&due, &mut rng));
+            *tally.entry(*fault).or_default() += 1;
+        }
+        drop(writers);
+        run.map(|own| own.stop().succeeds());
+        shop.job.once().succeeds();
+        shop.assert_is_right();
+    }
+    shop.job.call("verify", &[]).succeeds();
+    println!("{count} faults in {} batches: {tally:?}", shop.sequence());
+}
+
+#[test]
+fn a_reader_never_sees_half_of_a_transfer() {
+    const SUM: &str = "SELECT (SELECT SUM(n) FROM giro) + (SELECT SUM(n) FROM savings)";
+    let source = Source::new(Release::Mysql84);
+    source.run(
+        "CREATE TABLE giro (id INT PRIMARY KEY, n INT); INSERT giro VALUES (0, 500), (1, 500); \
+         CREATE TABLE savings (n INT); INSERT savings VALUES (0)",
+    );
+    let ((job, target), is_over) = (source.mirror(""), AtomicBool::new(false));
+    let (url, sequence) = (&target.url, || target.number("SELECT sequence FROM _cdc_run_position"));
+    let reads = thread::scope(|scope| {
+        let reader = scope.spawn(|| {
+            let reader = Mysql::connect(url).unwrap();
+            let reads = std::iter::repeat_with(|| reader.number(SUM));
+            reads
+                .take_while(|_| !is_over.load(Ordering::Relaxed))
+                .inspect(|sum| assert_eq!(*sum, Some(1000)))
+                .count()
+        });
+        for _ in 0..5 {
+            let (_run, earlier) = (job.spawn(&[]), sequence());
+            for step in 1..100 {
+                source.run(&format!("BEGIN; UPDATE giro SET n = n - {step} WHERE id = {step} % 2; INSERT savings VALUES ({step}); COMMIT"));
+            }
+            wait_until("it delivers", || sequence() > earlier);
+        }
+        let outcome = job.once();
+        is_over.store(true, Ordering::Relaxed);
+        outcome.succeeds();
+        reader.join().unwrap()
+    });
+    assert!(reads > 100);
+    source.assert_equals(&target, &["giro", "savings"]);
+}

@@ -1,0 +1,140 @@
+//! What an earlier release has stored opens whole, and what does not fit is refused with a remedy.
+
+use std::fs::{self, File};
+use std::io::Read;
+
+use flate2::read::GzDecoder;
+
+use crate::support::{Job, Mysql, Release, Shop, Source, USER, in_repository};
+
+/// Lays out a folder of `tests/stored`, whose files never change, and its target.
+fn restore(fixture: &str, mode: &str, server: &Source) -> Job {
+    let stored = |name: &str| in_repository("tests/stored").join(fixture).join(name);
+    let job = Job::from_file(fs::read(stored("job.toml")).unwrap())
+        .set("URL", &server.server.url("root"));
+    let (mut state, folder) = (Vec::new(), format!(".cdc/job/{mode}"));
+    GzDecoder::new(File::open(stored("state.redb.gz")).unwrap()).read_to_end(&mut state).unwrap();
+    fs::create_dir_all(job.path(&folder)).unwrap();
+    job.write(&format!("{folder}/state.redb"), state);
+    for (name, to) in [("dead-letters.jsonl", &*folder), ("capture.jsonl", ".")] {
+        fs::read(stored(name))
+            .into_iter()
+            .for_each(|bytes| job.write(&format!("{to}/{name}"), bytes));
+    }
+    let target = fs::read_to_string(stored("target.sql")).unwrap();
+    server.run(&format!(
+        "SET sql_log_bin = 0; CREATE DATABASE copy; USE copy; {target} SET sql_log_bin = 1"
+    ));
+    job
+}
+
+#[test]
+fn format_1_of_a_replay_goes_on_with_its_join_and_its_letters() {
+    let mysql = Source::new(Release::Mysql84);
+    let job = restore("1-replay", "replay", &mysql);
+    assert!(
+        job.call("dead-letters", &["list"]).succeeds().stdout.contains(r#""transform":"compute""#)
+    );
+    assert!(
+        job.spawn(&["--replay", "capture.jsonl"])
+            .wait()
+            .succeeds()
+            .stderr
+            .contains("from its checkpoint")
+    );
+    assert_eq!(
+        mysql.rows("SELECT ORDER_ID, NAME FROM ORDERS"),
+        ["10001|burr grinder", "10002|kettle", "10005|burr grinder"]
+    );
+}
+
+#[test]
+fn format_1_of_a_live_run_goes_on_with_its_backlog_and_its_gtids() {
+    let source = Source::new(Release::Mysql84);
+    source.run("RESET BINARY LOGS AND GTIDS");
+    source.run(&fs::read_to_string(in_repository("tests/stored/1-live/source.sql")).unwrap());
+    let job = restore("1-live", "live", &source);
+    source.run("INSERT shop.t VALUES (3)");
+    job.once().succeeds();
+    assert_eq!(source.rows("SELECT * FROM copy.t"), ["1", "2", "3"]);
+}
+
+#[test]
+fn a_state_folder_or_a_target_that_does_not_fit_is_refused_and_a_resync_cures_it() {
+    const STATE: &str = ".cdc/job/live/state.redb";
+    type Damage = fn(&Shop);
+    fn garble(shop: &Shop, change: impl Fn(&mut Vec<u8>)) {
+        let mut state = fs::read(shop.job.path(STATE)).unwrap();
+        change(&mut state);
+        shop.job.write(STATE, state);
+    }
+    fn flip_a_stored_name(state: &mut [u8]) {
+        let places: Vec<_> =
+            (0..state.len()).filter(|at| state[*at..].starts_with(b"\"p1\"")).collect();
+        places.into_iter().for_each(|at| state[at + 1] = b'q');
+    }
+    let damages: [(Damage, &str); 7] = [
+        (|shop| garble(shop, |state| flip_a_stored_name(state)), "is damaged"),
+        (|shop| garble(shop, |state| state.truncate(state.len() / 2)), "is damaged"),
+        (|shop| garble(shop, |state| state[..4096].fill(7)), "is damaged"),
+        (|shop| garble(shop, Vec::clear), "another state folder"),
+        (|shop| fs::remove_dir_all(shop.job.path(".cdc")).unwrap(), "another state folder"),
+        (
+            |shop| {
+                let old = fs::read(shop.job.path(STATE)).unwrap();
+                shop.source.run("INSERT visits VALUES (1, 1)");
+                shop.job.once().succeeds();
+                shop.job.write(STATE, old);
+            },
+            "an old copy",
+        ),
+        (
+            |shop| {
+                let tables = ["visits", "_cdc_run_position"];
+                tables.iter().for_each(|own| {
+                    shop.mysql.run(&format!(
+                        "CREATE TABLE backup{own} LIKE {own}; INSERT backup{own} TABLE {own}"
+                    ))
+                });
+                shop.source.run("INSERT visits VALUES (1, 1)");
+                shop.job.once().succeeds();
+                tables.iter().for_each(|own| {
+                    shop.mysql.run(&format!("DROP TABLE {own}; RENAME TABLE backup{own} TO {own}"))
+                });
+            },
+            "restored from a backup",
+        ),
+    ];
+    let shop = Shop::small();
+    for (damage, cause) in damages {
+        damage(&shop);
+        shop.source.run("DELETE FROM orders ORDER BY id DESC LIMIT 1");
+        shop.job.once().stops(&[cause, "cdc-run resync"]);
+        shop.job.call("resync", &[]).succeeds();
+        shop.job.once().succeeds();
+        shop.assert_is_right();
+    }
+
+    let other = Shop::new(Source::new(Release::Mysql84), Mysql::new(), (15, 2)).source;
+    shop.job.edit(&shop.source.server.url(USER), &other.server.url(USER));
+    shop.job.once().stops(&["another database", "cdc-run resync"]);
+    shop.job.call("resync", &[]).succeeds();
+    Shop { source: other, ..shop }.assert_is_right();
+}
+
+#[test]
+fn a_newer_format_is_left_alone_even_by_a_resync() {
+    let shop = Shop::small();
+    let database = redb::Database::open(shop.job.path(".cdc/job/live/state.redb")).unwrap();
+    let transaction = database.begin_write().unwrap();
+    transaction
+        .open_table(redb::TableDefinition::<&str, &str>::new("meta"))
+        .unwrap()
+        .insert("format", "2")
+        .unwrap();
+    transaction.commit().unwrap();
+    drop(database);
+    for outcome in [shop.job.once(), shop.job.call("resync", &[])] {
+        outcome.stops(&["format 2, from a newer cdc-run; run that release"]);
+    }
+}

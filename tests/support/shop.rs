@@ -1,0 +1,79 @@
+//! A live pipeline with a join and a keyless table, into both kinds of target.
+
+use serde_json::Value;
+
+use super::{Job, Mysql, Release, Search, Source, assert_same_rows, transform};
+
+const TABLES: &str = "CREATE TABLE products (id INT PRIMARY KEY, name VARCHAR(40), sku INT UNIQUE); \
+    CREATE TABLE orders (id INT PRIMARY KEY, product INT, price DECIMAL(8,2), INDEX (product)); \
+    CREATE TABLE visits (product INT, n INT, INDEX (product))";
+const JOIN: &str = "SELECT o.id, o.product, o.price, p.name FROM orders o \
+    LEFT JOIN products p ON p.id = o.product WHERE o.price > 10";
+
+pub struct Shop {
+    pub source: Source,
+    pub mysql: Mysql,
+    pub search: Search,
+    pub job: Job,
+}
+
+impl Shop {
+    /// With 3 products, 30 visits and 20 orders, of which 9 pass the filter. It has run once.
+    pub fn small() -> Self {
+        let shop = Self::new(Source::new(Release::Mysql84), Mysql::new(), (20, 3));
+        shop.job.once().succeeds();
+        shop
+    }
+
+    pub fn new(source: Source, mysql: Mysql, (orders, products): (u32, u32)) -> Self {
+        let rows = |count: u32, row: &dyn Fn(u32) -> String| {
+            (0..count).map(row).collect::<Vec<_>>().join(", ")
+        };
+        source.run(&format!(
+            "{TABLES}; INSERT products VALUES {}; INSERT orders VALUES {}; INSERT visits VALUES {}",
+            rows(products, &|id| format!("({id}, 'p{id}', {id})")),
+            rows(orders, &|id| format!("({id}, {}, {})", id % products, id % 50)),
+            rows(products * 10, &|id| format!("({}, 0)", id % products)),
+        ));
+        // A row that were older than its neighbours would clash here.
+        mysql.run("CREATE TABLE products (id INT PRIMARY KEY, name VARCHAR(40), sku INT UNIQUE)");
+        let search = Search::new();
+        let join = r#"table = "orders", with = "products", on = { product = "id" }, columns = { name = "name" }, into = "joined""#;
+        let job = source.job(&format!(
+            "{}tables = [\"orders\", \"products\"]\n{}tables = [\"joined\"]\n{}{}",
+            transform("enrich", join),
+            transform("filter", "where = \"price > 10\""),
+            mysql.sink(""),
+            search.sink("tables = [\"joined\"]"),
+        ));
+        Self { source, mysql, search, job }
+    }
+
+    /// The targets equal the source's tables, and its own join of them.
+    #[track_caller]
+    pub fn assert_is_right(&self) {
+        let Self { source, mysql, search, .. } = self;
+        source.assert_equals(mysql, &["orders", "products", "visits"]);
+        assert_same_rows(
+            "joined",
+            source.rows(JOIN),
+            mysql.rows("SELECT id, product, price, name FROM joined"),
+        );
+        let row = |text: &String| {
+            let own: Value = serde_json::from_str(text).unwrap();
+            let (price, name) =
+                (own["price"].as_f64().unwrap(), own["name"].as_str().unwrap_or("NULL"));
+            format!("{}|{}|{price:.2}|{name}", own["id"], own["product"])
+        };
+        assert_same_rows(
+            "the index",
+            source.rows(JOIN),
+            search.sources("joined").iter().map(row).collect(),
+        );
+    }
+
+    /// That of MySQL's latest batch.
+    pub fn sequence(&self) -> u64 {
+        self.mysql.number("SELECT MAX(sequence) FROM _cdc_run_position").unwrap_or(0)
+    }
+}

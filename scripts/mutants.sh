@@ -1,35 +1,51 @@
 # shellcheck shell=bash
 # Shows that the seeded histories have teeth: without any one of these safeguards, they fail.
 
-LIVE=runtime/src/source/oracle/live
 # Any other setting keeps the mutant's build apart from the real one in the shared target folder.
 TEST=(cargo test --locked --workspace --test end-to-end --config profile.dev.package.cdc-run.codegen-units=255)
 
-# Takes a name, and then any number of a file, its text and what replaces that.
+# Takes a name, and then any number of a file in $FOLDER, its text and what replaces that. Some test
+# of $SUITE must then say $WRONG.
 mutant() {
     local name=$1 copy=$SERVERS/mutant text wrong
     shift
     rm -rf "$copy" && mkdir "$copy"
     git ls-files -z | xargs -0 cp --parents --target-directory "$copy"
     while (($#)); do
-        text=$(<"$LIVE/$1")
+        text=$(<"$FOLDER/$1")
         [[ $text == *"$2"* ]] || { say "$1 no longer has: $2" && return 1; }
-        echo "${text/"$2"/"$3"}" >"$copy/$LIVE/$1"
+        echo "${text/"$2"/"$3"}" >"$copy/$FOLDER/$1"
         shift 3
     done
     (cd "$copy" && "${TEST[@]}" --quiet --no-run)
-    (cd "$copy" && "${TEST[@]}" live_histories) &>"$copy/log" || true
+    (cd "$copy" && "${TEST[@]}" "$SUITE") &>"$copy/log" || true
     say "With $name"
     # Only a wrong row counts, since a mutant that merely stops shows nothing.
-    wrong=$(grep --count 'has other rows' "$copy/log") || true
-    echo "$wrong of $CDC_TEST_HISTORIES histories ended with a wrong row"
+    wrong=$(grep --count "$WRONG" "$copy/log") || true
+    echo "$wrong histories of $SUITE ended with a wrong row"
     ((wrong > 0))
 }
 
+# mutants [oracle|mysql]
 mutants() {
     use_compiler
+    use_sources
     use_servers
     export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target} CDC_TEST_HISTORIES=${CDC_TEST_HISTORIES:-64}
+    [[ ${1:-} == mysql ]] || oracle_mutants
+    [[ ${1:-} == oracle ]] || mysql_mutants
+}
+
+mysql_mutants() {
+    local FOLDER=runtime/src WRONG='it lacks' SUITE=binlog_histories
+    mutant "chunks that keep the rows which have just changed" \
+        source/mysql/stream/select.rs '!self.changed.contains(&key_text)' 'true'
+    SUITE=fault_suite mutant "a sink that forgets its position" \
+        sink/mysql/position.rs 'self.sequence >= mark.sequence' 'self.sequence == mark.sequence + 999'
+}
+
+oracle_mutants() {
+    local FOLDER=runtime/src/source/oracle/live WRONG='has other rows' SUITE=live_histories
     mutant "a cursor of the SCN alone" \
         cursor.rs 'terms.join(" OR ")' 'format!("{} AND ({})", terms[0], terms.join(" OR "))'
     mutant "no check of log coverage" \

@@ -195,23 +195,26 @@ impl Store {
     }
 
     pub(super) fn write(&self, fill: impl FnOnce(&WriteTransaction) -> Result<()>) -> Result<()> {
-        // Else the first start after a crash reads the whole file.
-        self.write_with(|transaction| Ok(transaction.set_quick_repair(true)), fill)
+        self.write_with(true, fill)
     }
 
     /// A crash undoes it, unless some other write has followed.
     pub fn write_lazily(&self, fill: impl FnOnce(&WriteTransaction) -> Result<()>) -> Result<()> {
-        self.write_with(|transaction| Ok(transaction.set_durability(Durability::None)?), fill)
+        self.write_with(false, fill)
     }
 
     fn write_with(
         &self,
-        set_up: fn(&mut WriteTransaction) -> Result<()>,
+        is_durable: bool,
         fill: impl FnOnce(&WriteTransaction) -> Result<()>,
     ) -> Result<()> {
         let write = || -> Result<()> {
             let mut transaction = self.database.begin_write()?;
-            set_up(&mut transaction)?;
+            match is_durable {
+                // Else the first start after a crash reads the whole file.
+                true => transaction.set_quick_repair(true),
+                false => transaction.set_durability(Durability::None)?,
+            }
             fill(&transaction)?;
             Ok(transaction.commit()?)
         };

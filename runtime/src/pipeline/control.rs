@@ -44,7 +44,7 @@ impl std::error::Error for MadeWay {}
 pub struct Held {
     /// An error if it is damaged.
     pub store: Result<Store>,
-    pub gate: File,
+    _gate: File,
 }
 
 /// Opens the store for a run. None if it is told to stop while it waits.
@@ -81,7 +81,9 @@ pub fn serve(store: &Store, input: Option<&Sender<Input>>) -> Result<()> {
     for mut peer in listener.incoming().flatten() {
         let outcome = match (read_line(&peer).as_deref(), input) {
             (Ok("copy"), _) => copy(store),
-            (Ok("make way"), Some(input)) => Ok(drop(input.send(Input::End(Err(MadeWay.into()))))),
+            (Ok("make way"), Some(input)) => {
+                input.send(Input::End(Err(MadeWay.into()))).ok().context("it is ending")
+            }
             _ => Ok(()),
         };
         drop(writeln!(
@@ -122,7 +124,7 @@ pub fn hold(folder: &Path) -> Result<Held> {
         match Store::open(folder) {
             Err(error) if Store::is_in_use(&error) => drop(ask(folder, "make way")),
             Err(error) if !Store::is_damaged(&error) => return Err(error),
-            store => return Ok(Held { store, gate }),
+            store => return Ok(Held { store, _gate: gate }),
         }
         if std::mem::take(&mut is_first) {
             info!("waiting until the running pipeline has delivered what it has read");

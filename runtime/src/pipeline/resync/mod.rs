@@ -146,7 +146,7 @@ impl Job {
         let store = mend::switch(shadow, &live, &self.folder)?;
         finish(&store, (|| self.parts(false), self.options.mode()), self.runtime)?;
         info!("the targets are in line with the source");
-        Ok(drop(live.gate))
+        Ok(())
     }
 
     fn parts(&self, takes_snapshot: bool) -> Result<Parts> {

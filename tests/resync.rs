@@ -125,7 +125,7 @@ fn a_resync_that_is_killed_leaves_the_old_state_or_is_finished_by_the_next_run()
         ("resync-mended", true),
     ] {
         shop.source.run(
-            "UPDATE products SET name = CONCAT(name, 'x'); UPDATE visits SET n = n + 1 LIMIT 3",
+            "SET sql_log_bin = 0; UPDATE products SET name = CONCAT(name, 'x'); UPDATE visits SET n = n + 1 LIMIT 3",
         );
         assert_eq!(
             shop.job.crash_at(point, &["resync", "job.toml"]).wait().status,
@@ -138,7 +138,9 @@ fn a_resync_that_is_killed_leaves_the_old_state_or_is_finished_by_the_next_run()
             is_switched,
             "{point}"
         );
-        shop.assert_is_right();
+        if is_switched {
+            shop.assert_is_right();
+        }
     }
     let left = fs::read_dir(shop.job.path(".cdc/job/live")).unwrap().flatten();
     assert!(!left.into_iter().any(|own| own.file_name().to_string_lossy().starts_with("rows-")));
@@ -158,7 +160,7 @@ fn a_pipeline_that_began_with_no_snapshot_gets_its_earlier_rows() {
         (mysql.rows("SELECT * FROM T").join(" "), mysql.rows("SELECT * FROM U").join(" ")),
         ("1|old 2|new".into(), "2".into())
     );
-    job.call("verify", &[]).stops(&["1 rows differ"]);
+    job.call("verify", &[]).stops(&["1 row differs"]);
     job.call("resync", &[]).succeeds();
     oracle.run("DELETE FROM T WHERE ID = 1");
     job.once().succeeds();
@@ -181,5 +183,68 @@ fn a_new_key_gives_the_documents_new_ids() {
 
     let other = source.job(&search.sink(""));
     other.edit("[source]", "name = \"other\"\n[source]");
-    other.call("resync", &[]).stops(&["live/job writes to it too"]);
+    other.call("verify", &[]).stops(&["writes to the target"]);
+    other.call("resync", &[]).stops(&["the pipeline job writes to the target of shop.t too"]);
+}
+
+#[test]
+fn a_sink_that_keeps_rows_misses_none_that_come_and_go_meanwhile() {
+    let source = Source::new(Release::Mysql84);
+    source.run("CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT t VALUES (-1, 1); CREATE TABLE u LIKE t");
+    let target = Mysql::new();
+    let job = source.job(&target.sink("on_delete = \"ignore\""));
+    job.once().succeeds();
+    source.run("UPDATE t SET id = -2; ALTER TABLE t RENAME COLUMN v TO w");
+    let (is_over, url) = (AtomicBool::new(false), source.server.url("root"));
+    let count = thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            let session = Mysql::connect(&url).unwrap();
+            let ids = (0..).take_while(|_| !is_over.load(Ordering::Relaxed));
+            ids.map(|id| {
+                session.run(&format!(
+                    "INSERT shop.t VALUES ({id}, 1); DELETE FROM shop.t WHERE id = {id}"
+                ))
+            })
+            .count()
+        });
+        let outcomes = [job.call("resync", &[]), job.call("resync", &["u"])];
+        is_over.store(true, Ordering::Relaxed);
+        drop(outcomes.map(|own| own.succeeds()));
+        writer.join().unwrap()
+    });
+    job.once().succeeds();
+    assert_eq!(target.rows("SELECT MIN(id), SUM(w) FROM t"), [format!("-2|{}", count + 1)]);
+    assert_eq!(target.columns("t").len(), 2);
+}
+
+#[test]
+fn a_resync_of_one_table_follows_a_new_one_and_empties_no_guarded_one() {
+    let (source, target) = (Source::new(Release::Mysql84), Mysql::new());
+    source.run("CREATE TABLE t (id INT PRIMARY KEY); INSERT t VALUES (1); CREATE TABLE u LIKE t");
+    let job = source.job(&target.sink("on_truncate = \"stop\""));
+    job.once().succeeds();
+    source.run("CREATE TABLE new LIKE t; INSERT new VALUES (2)");
+    job.call("resync", &["u"]).succeeds();
+    source.run("TRUNCATE t");
+    job.call("resync", &["u"]).stops(&["shop.t was truncated", "name it too"]);
+    assert_eq!(target.rows("SELECT * FROM t, new"), ["1|2"]);
+}
+
+#[test]
+fn rows_that_have_traded_unique_values_or_differ_only_in_volatile_ones_are_mended() {
+    let (source, target) = (Source::new(Release::Mysql84), Mysql::new());
+    let table = "CREATE TABLE t (id INT PRIMARY KEY, u INT UNIQUE, v TEXT)";
+    target.run(table);
+    source.run(&format!(
+        "{table}; INSERT t WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 900) \
+         SELECT i, i, REPEAT('x', 20000) FROM n; CREATE TABLE bare (n INT); INSERT bare VALUES (1), (1)"
+    ));
+    let stamp = transform("enrich", r#"table = "bare", from_source = { at = "commit_time" }"#);
+    let job = source.job(&(stamp + &target.sink("")));
+    job.once().succeeds();
+    source.run(
+        "SET sql_log_bin = 0; UPDATE t SET u = u + 1 ORDER BY u DESC; DELETE FROM bare LIMIT 1",
+    );
+    job.call("resync", &[]).succeeds();
+    source.assert_equals(&target, &["t", "bare"]);
 }

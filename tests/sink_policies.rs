@@ -193,6 +193,7 @@ fn refused_rows_are_set_aside_and_a_retry_writes_what_the_source_has_by_then(rel
     };
     assert_eq!((letters.len(), letters.iter().filter(is_it).count()), (6, 3));
 
+    both.source.run("SET sql_log_bin = 0; DELETE FROM t WHERE id = 2; SET sql_log_bin = 1");
     both.source.run("DELETE FROM t WHERE id = 4; UPDATE t SET id = 8, n = 8 WHERE id = 6");
     both.job.call("dead-letters", &["retry"]).stops(&["set aside again"]);
     both.have(&["id", "n"], "1|1 2|NULL 3|NULL 5|5 8|8");
@@ -225,8 +226,9 @@ fn a_retry_mends_the_old_key_and_the_new_of_a_transforms_letter() {
     source.run("UPDATE t SET id = 2, n = 0");
     job.once().succeeds();
     assert_eq!(mysql.rows("SELECT * FROM t"), ["1|1|6"]);
+    mysql.run("INSERT t VALUES (100, 1, 6)");
     job.edit("6 / n", "6 / NULLIF(n, 0)");
     assert!(job.call("dead-letters", &["retry"]).succeeds().stderr.contains("reading shop.t\n"));
-    assert_eq!(mysql.rows("SELECT * FROM t"), ["2|0|NULL"]);
+    assert_eq!(mysql.rows("SELECT * FROM t"), ["2|0|NULL", "100|1|6"]);
     job.call("dead-letters", &["list"]).prints(&[]);
 }

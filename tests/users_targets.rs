@@ -2,10 +2,11 @@
 
 use serde_json::json;
 
-use crate::support::{Capture, Job, Mysql, Release, Search, Source, Table, on_releases};
+use crate::support::{Capture, Job, Mysql, Release, Search, Server, Source, Table, on_releases};
 
 fn a_target_with_the_sources_own_definition_equals_it(release: Release) {
-    let (source, target) = (Source::new(release), Mysql::on(release));
+    let source = Source::with(release, &["--default-time-zone=+08:00"]);
+    let target = Mysql::of(Server::start(release, &["--default-time-zone=-05:00"]));
     let table = "CREATE TABLE `select` (`key` VARCHAR(9) COLLATE utf8mb4_general_ci PRIMARY KEY, \
         n INT NOT NULL AUTO_INCREMENT UNIQUE, login VARCHAR(9) UNIQUE, twice INT AS (y * 2), y YEAR, b BIT(3), \
         e ENUM('1', 'it''s'), s SET('r', 'w'), at TIMESTAMP NOT NULL DEFAULT NOW() ON UPDATE NOW())";
@@ -15,7 +16,7 @@ fn a_target_with_the_sources_own_definition_equals_it(release: Release) {
         "INSERT `select` (`key`, n, login, y, b, e, s, at) VALUES ('a', 0, 'Oslo', 0, 5, '1', 'r,w', 0), \
          ('b ', 1, NULL, 2031, 0, 2, '', DEFAULT)",
     );
-    let job = source.job(&target.sink(""));
+    let job = source.job(&target.sink("")).set("TZ", "Europe/Berlin");
     job.once().succeeds();
     source.run("BEGIN; UPDATE `select` SET `key` = 'A', login = NULL WHERE n = 0; UPDATE `select` SET login = 'OSLO' WHERE n = 1; COMMIT");
     job.once().succeeds();
@@ -60,7 +61,7 @@ fn a_targets_own_key_and_defaults_are_kept_and_a_column_with_none_stops(release:
     mysql.run("CREATE TABLE T (own SERIAL PRIMARY KEY, ID INT NOT NULL UNIQUE, V INT, note VARCHAR(9) NOT NULL)");
     let (job, mut capture) =
         (Job::new(&mysql.sink("on_error = \"dead-letter\"")), Capture::of(&[&table]));
-    job.run(capture.commit([table.insert("7|1")])).stops(&["give it a default"]);
+    job.run(capture.commit([table.insert("7|1")])).stops(&["give that column a default"]);
     mysql.run("ALTER TABLE T ALTER note SET DEFAULT 'n', AUTO_INCREMENT = 50");
     job.run(&capture).succeeds();
     job.run(capture.commit([table.update("7|1", "7|2")])).succeeds();

@@ -78,7 +78,7 @@ fn changes_that_a_stopped_pipeline_has_yet_to_deliver_are_not_blamed() {
         "sink mysql: shop.joined should have 8 rows; 1 missing, 0 extra, 0 different, but for 3 in flight",
         "missing    id=11",
     ];
-    let printed = shop.job.call("verify", &[]).stops(&["1 rows differ"]).stdout;
+    let printed = shop.job.call("verify", &[]).stops(&["1 row differs"]).stdout;
     assert!(lines.iter().all(|line| printed.contains(line)), "{printed}");
 }
 
@@ -97,7 +97,7 @@ fn it_works_beside_a_running_pipeline_under_load() {
     assert!(
         shop.job
             .call("verify", &[])
-            .stops(&["1 rows differ"])
+            .stops(&["1 row differs"])
             .stdout
             .contains("missing    id=5000")
     );
@@ -151,6 +151,25 @@ fn what_a_target_rightly_makes_of_a_value_is_no_difference(release: Release) {
     job.run(&capture).succeeds();
     job.call_on("verify", &capture).succeeds();
     mysql.run("UPDATE T SET L = 'LOB', own = 8");
-    assert!(job.call_on("verify", &capture).stops(&["1 rows"]).stdout.contains("ID=1 in L\n"));
+    assert!(
+        job.call_on("verify", &capture).stops(&["1 row differs"]).stdout.contains("ID=1 in L\n")
+    );
 }
 on_releases!(what_a_target_rightly_makes_of_a_value_is_no_difference: Mysql84, Mariadb);
+
+#[test]
+fn a_table_with_a_renaming_in_flight_does_not_pass() {
+    let source = Source::new(Release::Mysql84);
+    source.run("CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT t VALUES (1, 1), (2, 2)");
+    let (job, target) = source.mirror("");
+    target.run("DELETE FROM t WHERE id = 1");
+    source.run("ALTER TABLE t RENAME COLUMN v TO w");
+    assert!(
+        job.call("verify", &[])
+            .stops(&["not every table was judged"])
+            .stdout
+            .contains("DDL in flight")
+    );
+    job.call("verify", &["--repair"]).succeeds();
+    assert_eq!(target.rows("SELECT * FROM t"), ["1|1", "2|2"]);
+}

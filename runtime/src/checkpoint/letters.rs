@@ -44,9 +44,17 @@ pub enum Refuser {
 }
 
 impl Letter<'_> {
+    pub fn event(&self) -> Result<Event<'_>> {
+        Event::parse(self.event.get())
+    }
+
+    pub fn is_sinks(&self) -> bool {
+        self.sink.is_some()
+    }
+
     /// The source's table that the event came from, or else the event's own.
     pub fn table(&self) -> Result<TableName> {
-        let event = Event::parse(self.event.get())?;
+        let event = self.event()?;
         let name = |row: Row| {
             Ok(TableName::new(&row.get::<String>("schema")?, &row.get::<String>("table")?))
         };

@@ -10,16 +10,21 @@ use plugin_sdk::{Column, Event, Row, Shape, TableName, Type};
 pub struct Shapes(IndexMap<TableName, Shape>);
 
 impl Shapes {
-    /// Leaves out what the shape says of the latest DDL, which must be acted on only once.
-    pub fn note(&mut self, shape: &Shape) {
+    /// Less what the shape says of the latest DDL, which must be acted on only once.
+    pub fn plain(shape: &Shape) -> Shape {
         let mut shape = shape.clone();
-        if let Some(old) = shape.renamed_from.take() {
-            self.0.shift_remove(&TableName::new(&shape.name.schema, &old));
-        }
+        shape.renamed_from = None;
         for column in &mut shape.columns {
             (column.renamed_from, column.backfilled, column.stale) = (None, false, false);
         }
-        self.0.insert(shape.name.clone(), shape);
+        shape
+    }
+
+    pub fn note(&mut self, shape: &Shape) {
+        if let Some(old) = &shape.renamed_from {
+            self.0.shift_remove(&TableName::new(&shape.name.schema, old));
+        }
+        self.0.insert(shape.name.clone(), Self::plain(shape));
     }
 
     pub fn get(&self, name: &TableName) -> Option<&Shape> {

@@ -9,12 +9,12 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 use std::{env, fmt, thread};
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Context, Error, Result, anyhow, ensure};
 use tokio::runtime::Runtime;
 use tracing::{info, warn};
 
@@ -26,6 +26,8 @@ const SOCKET: &str = "control.sock";
 const GATE: &str = "gate.lock";
 /// The folder that a copy goes to.
 pub const COPY: &str = "copy";
+/// Set for a run that the holder of the gate has started.
+const PASSES_GATE: &str = "CDC_PASSES_GATE";
 const POLL: Duration = Duration::from_millis(50);
 
 /// The outcome of a run that has made way.
@@ -47,10 +49,44 @@ pub struct Held {
     _gate: File,
 }
 
+impl Held {
+    /// Lets a process of its own deliver all that is committed, since a run that fails leaves
+    /// threads that go on writing. Gives that one's outcome.
+    pub fn deliver(
+        self,
+        pipeline: &Path,
+        replay: Option<&Path>,
+        folder: &Path,
+    ) -> Result<(Self, Result<()>)> {
+        let Self { store, _gate } = self;
+        let has_run = store
+            .and_then(|own| own.checkpoint())
+            .is_ok_and(|own| own.is_some_and(|own| own.mark.is_some()));
+        let mut outcome = Err(anyhow!("it has no checkpoint"));
+        if has_run {
+            info!("delivering the changes since the checkpoint");
+            let mut run = Command::new("/proc/self/exe");
+            run.arg("--once")
+                .args(replay.into_iter().flat_map(|own| ["--replay".as_ref(), own]))
+                .arg("--")
+                .arg(pipeline);
+            let output = run
+                .env(PASSES_GATE, "1")
+                .env_remove("CDC_CRASH_AT")
+                .stdout(Stdio::inherit())
+                .output()?;
+            let log = String::from_utf8_lossy(&output.stderr);
+            let cause = log.rsplit_once("error: ").map_or("it was killed", |(_, own)| own.trim());
+            outcome = if output.status.success() { Ok(()) } else { Err(anyhow!("{cause}")) };
+        }
+        Ok((Self { store: Store::open(folder), _gate }, outcome))
+    }
+}
+
 /// Opens the store for a run. None if it is told to stop while it waits.
 pub fn enter(folder: &Path, runtime: &Runtime) -> Result<Option<Store>> {
     let gate = lock_file(folder, GATE)?;
-    if try_lock(&gate)? {
+    if try_lock(&gate)? || env::var_os(PASSES_GATE).is_some() {
         return Store::open(folder).map(Some);
     }
     info!("waiting until another command is done with {}", folder.display());
@@ -127,29 +163,31 @@ pub fn hold(folder: &Path) -> Result<Held> {
             store => return Ok(Held { store, _gate: gate }),
         }
         if std::mem::take(&mut is_first) {
-            info!("waiting until the running pipeline has delivered what it has read");
+            info!(
+                "waiting until the running pipeline has delivered what it has read. If it waits for a sink that will not come back, end it with two signals"
+            );
         }
         thread::sleep(POLL);
     }
 }
 
-/// A copy of the folder's store as it is now, in its folder [`COPY`].
-pub fn fork(folder: &Path) -> Result<Store> {
-    loop {
+/// A copy of the folder's store as it is now, in its folder [`COPY`], and whether a run has it.
+pub fn fork(folder: &Path) -> Result<(Store, bool)> {
+    let is_running = loop {
         let gate = lock_file(folder, GATE)?;
         gate.lock()?;
         match Store::open(folder) {
             Err(error) if Store::is_in_use(&error) => drop(gate),
-            store => break copy(&store?)?,
+            store => break copy(&store?).map(|()| false)?,
         }
         match ask(folder, "copy") {
-            Ok(answer) if answer == "ok" => break,
+            Ok(answer) if answer == "ok" => break true,
             Ok(answer) => ensure!(answer.is_empty(), "the running pipeline says: {answer}"),
             // It is starting or ending.
             Err(_) => thread::sleep(POLL),
         }
-    }
-    Store::open(&folder.join(COPY))
+    };
+    Ok((Store::open(&folder.join(COPY))?, is_running))
 }
 
 pub fn lock_file(folder: &Path, name: &str) -> Result<File> {

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
-use plugin_sdk::{Event, Op, Row, Shape, TableMap, TableName};
+use plugin_sdk::{Column, Event, Op, Row, Shape, TableMap, TableName};
 
 use super::Refused;
 use crate::RESYNC;
@@ -146,6 +146,14 @@ fn fold_keyless<'a>(event: Event<'a>, steps: &mut Vec<Step<'a>>) -> Result<()> {
     Ok(())
 }
 
+/// The first column that the row does not carry, of those that tell a keyless table's rows apart.
+pub fn first_untold<'s>(shape: &'s Shape, row: &Row) -> Option<&'s Column> {
+    shape
+        .columns
+        .iter()
+        .find(|own| !own.inferred && !own.volatile && row.exact(&own.name).is_none())
+}
+
 /// Names a row for a message, as in `SHOP.ORDERS (ORDER_ID=7)`.
 pub fn describe(shape: &Shape, row: &Row) -> String {
     let parts = row
@@ -166,7 +174,7 @@ pub fn missing_row(shape: &Shape, row: &Row) -> Refused {
 
 #[cfg(test)]
 mod tests {
-    use plugin_sdk::{Column, Type};
+    use plugin_sdk::Type;
 
     use super::*;
 

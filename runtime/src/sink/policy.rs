@@ -71,6 +71,14 @@ impl Policy {
         })
     }
 
+    pub fn keeps_rows(&self) -> bool {
+        self.keeps_unmarked_rows() || !self.marks.is_empty()
+    }
+
+    pub fn stops_truncates(&self) -> bool {
+        self.on_truncate == OnTruncate::Stop
+    }
+
     /// Whether a target may rightly have rows that the source has not, with nothing to show it.
     pub fn keeps_unmarked_rows(&self) -> bool {
         self.ignores_deletes || self.on_truncate == OnTruncate::Ignore
@@ -95,7 +103,7 @@ impl Policy {
     /// The table as the target has it.
     pub fn shape(&self, shape: &Shape) -> Result<Shape> {
         ensure!(
-            !shape.key.is_empty() || (self.marks.is_empty() && !self.keeps_unmarked_rows()),
+            !shape.key.is_empty() || !self.keeps_rows(),
             "{} has no key, so the rows that `on_delete` or `on_truncate` keeps could not be told \
              from later ones; give it one with the extract-id plugin",
             shape.name

@@ -17,6 +17,17 @@ pub trait View {
     /// What the target would hold for this row. One that it would refuse matches nothing there.
     fn image(&self, row: &Row) -> Image;
 
+    /// Whether rows may stand in each other's way in a unique index, and lose nothing if they are
+    /// deleted and written again.
+    fn must_clear_way(&self) -> bool {
+        false
+    }
+
+    /// The pipelines that are known to write to it.
+    fn writers(&self) -> &[String] {
+        &[]
+    }
+
     /// Gives each row that it holds, in any order and in bounded memory.
     async fn scan(&mut self, take: &mut dyn FnMut(Image) -> Result<()>) -> Result<()>;
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use plugin_sdk::Row;
+use plugin_sdk::{Event, Row};
 use redb::{ReadableTable, TableDefinition};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
@@ -16,7 +16,9 @@ use crate::sink::{Image, Policy, View};
 /// By its key's digest and its name in the mirror, the digest of each row that is yet to be met.
 const AWAITED: TableDefinition<(u128, &str), u128> = TableDefinition::new("awaited");
 /// By its key's digest and a number, each `Difference` as JSON.
-const FOUND: TableDefinition<(u128, u64), &str> = TableDefinition::new("found");
+type List = TableDefinition<'static, (u128, u64), &'static str>;
+const FOUND: List = TableDefinition::new("found");
+const PICKED: List = TableDefinition::new("picked");
 
 #[derive(serde::Serialize, serde::Deserialize)]
 pub enum Difference {
@@ -28,6 +30,7 @@ pub enum Difference {
 
 pub struct Differences {
     store: Store,
+    list: List,
     pub count: u64,
     /// How many rows the target should have.
     pub rows: u64,
@@ -61,6 +64,14 @@ impl Subject<'_> {
         })
     }
 
+    /// Gives the key of each of the event's rows.
+    pub fn keys(&self, event: &Event, take: &mut dyn FnMut(&str) -> Result<()>) -> Result<()> {
+        [&event.before, &event.after]
+            .into_iter()
+            .flatten()
+            .try_for_each(|row| take(&self.image(&row.to_json())?.key))
+    }
+
     /// `scratch` takes the files.
     pub fn compare(&mut self, scratch: &Path, runtime: &Runtime) -> Result<Differences> {
         let folder = tempfile::tempdir_in(scratch)?;
@@ -69,7 +80,7 @@ impl Subject<'_> {
         store.write_lazily(|transaction| {
             let (mut awaited, mut found) =
                 (transaction.open_table(AWAITED)?, transaction.open_table(FOUND)?);
-            self.mirror.each(self.table, |name, json, _| {
+            self.mirror.each(self.table, |name, json| {
                 let Image { key, row } = self.image(json)?;
                 rows += 1;
                 Ok(awaited.insert((digest(&key), name), digest(&row)).map(drop)?)
@@ -106,7 +117,7 @@ impl Subject<'_> {
                 note(own.value().0, Difference::Missing(own.value().1.into()))
             })
         })?;
-        Ok(Differences { store, count, rows, _folder: folder })
+        Ok(Differences { store, list: FOUND, count, rows, _folder: folder })
     }
 
     /// As the target holds them.
@@ -124,26 +135,33 @@ impl Subject<'_> {
 
 impl Differences {
     pub fn each(&self, mut take: impl FnMut(Difference) -> Result<()>) -> Result<()> {
-        let Some(found) = self.store.table(FOUND)? else { return Ok(()) };
+        let Some(found) = self.store.table(self.list)? else { return Ok(()) };
         found.iter()?.try_for_each(|entry| take(serde_json::from_str(entry?.1.value())?))
     }
 
-    /// Drops those under the keys that `list` gives.
-    pub fn excuse(
+    /// Takes out those under the keys that `list` gives. With `keeps_those`, it drops the others.
+    pub fn pick(
         &mut self,
+        keeps_those: bool,
         list: impl FnOnce(&mut dyn FnMut(&str) -> Result<()>) -> Result<()>,
     ) -> Result<()> {
+        let mut count = 0;
         self.store.write_lazily(|transaction| {
-            let mut found = transaction.open_table(FOUND)?;
+            let (mut found, mut picked) =
+                (transaction.open_table(FOUND)?, transaction.open_table(PICKED)?);
             list(&mut |key| {
-                let key = digest(key);
-                found.retain_in((key, 0)..=(key, u64::MAX), |_, _| {
-                    self.count -= 1;
-                    false
-                })?;
-                Ok(())
+                let range = (digest(key), 0)..=(digest(key), u64::MAX);
+                for entry in found.range(range.clone())? {
+                    let (key, difference) = entry?;
+                    picked.insert(key.value(), difference.value())?;
+                    count += 1;
+                }
+                Ok(found.retain_in(range, |_, _| false)?)
             })
-        })
+        })?;
+        (self.list, self.count) =
+            if keeps_those { (PICKED, count) } else { (FOUND, self.count - count) };
+        Ok(())
     }
 }
 

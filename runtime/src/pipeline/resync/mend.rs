@@ -4,16 +4,17 @@
 
 use std::collections::HashSet;
 use std::fs;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use plugin_sdk::{Op, TableName};
+use plugin_sdk::{Event, Op, TableName};
 use tokio::runtime::Runtime;
 use tracing::info;
 
 use super::compare::{Difference, Subject};
-use super::mirror::{self, Mirror, Table};
+use super::mirror::{self, ASKED, Extent, Mirror, TAIL, Table};
 use super::shadow::Shadow;
-use crate::checkpoint::{Checkpoint, DeadLetters, Letter, SharedLetters, SinkRecord, Store};
+use crate::checkpoint::{Checkpoint, DeadLetters, SharedLetters, SinkRecord, Store};
 use crate::event::{Batch, Mark, Permit, Spool};
 use crate::pipeline::control::Held;
 use crate::pipeline::resume::Standing;
@@ -29,7 +30,7 @@ const ROWS: &str = "rows-";
 const BATCH_BYTES: usize = 16 << 20;
 
 /// Gives the store that is now the live one.
-pub fn switch(shadow: Shadow, live: &Held, folder: &std::path::Path) -> Result<Store> {
+pub fn switch(shadow: Shadow, live: &Held, folder: &Path) -> Result<Store> {
     let mut checkpoint = shadow.store.checkpoint()?.unwrap_or_default();
     let mark = checkpoint.mark.as_mut().context("the source has given nothing")?;
     if let Ok(old) = &live.store
@@ -48,20 +49,11 @@ pub fn switch(shadow: Shadow, live: &Held, folder: &std::path::Path) -> Result<S
     // The old letters go only once what replaces them is sure to be written.
     let old_count = DeadLetters::rewrite(folder, Some(shadow.store.folder()), |_, _| true)?;
     crash::point("resync-ready");
-    let is_redone = |letter: &Letter| {
-        let has = |name: &TableName| {
-            shadow
-                .scope
-                .as_ref()
-                .is_none_or(|own| own.sources.contains(name) || own.outputs.whole.contains(name))
-        };
-        letter.table().is_ok_and(|name| has(&name))
-    };
     let store = shadow.store.clone().move_to(folder)?;
     crash::point("resync-switched");
     let mut seen = HashSet::new();
     DeadLetters::rewrite(folder, None, |index, own| {
-        (index >= old_count || !is_redone(own)) && seen.insert(own.digest())
+        (index >= old_count || !shadow.redoes(own)) && seen.insert(own.digest())
     })?;
     Ok(store)
 }
@@ -101,13 +93,15 @@ pub fn finish(
         let to = Recipient::new(route, letters.clone());
         let mut mender =
             Mender { mirror: &mirror, route, sink: &mut *sink, to, mark: &mut mark, runtime };
-        for table in mirror.tables.values().filter(|own| route.keeps(&own.shape.name)) {
-            mender.mend(table)?;
-        }
+        let tables = || mirror.tables.values().filter(|own| route.keeps(&own.shape.name));
+        mender.send_tail(tables())?;
+        tables().filter(|own| own.extent != Extent::Tail).try_for_each(|own| mender.mend(own))?;
         let targets = router.seen.targets.get(&route.name).cloned().unwrap_or_default();
         records.push((route.name.clone(), SinkRecord { stored: sink.stored(), targets }));
     }
-    checkpoint.stale.retain(|name| mirror.tables.get(name).is_some_and(|own| !own.is_whole));
+    checkpoint
+        .stale
+        .retain(|name| mirror.tables.get(name).is_some_and(|own| own.extent != Extent::Whole));
     (checkpoint.mark, checkpoint.sinks) = (Some(mark), records.into_iter().collect());
     crash::point("resync-mended");
     store.save(&checkpoint, &[])?;
@@ -130,34 +124,50 @@ struct Mender<'m> {
 }
 
 impl Mender<'_> {
+    /// Behind the shapes. Of a table that is compared, only a sink that keeps rows needs more than
+    /// what the source has now.
+    fn send_tail<'t>(&mut self, tables: impl Iterator<Item = &'t Table>) -> Result<()> {
+        let mut events =
+            Spool::of_shapes(tables.map(|own| &own.shape), &self.mirror.folder().into())?;
+        let keeps_rows = self.route.policy.keeps_rows();
+        self.mirror.events(TAIL, |table, line| {
+            let is_needed = table.extent == Extent::Tail || (keeps_rows && table.has_plain_tail);
+            if is_needed { events.push_line(line) } else { Ok(()) }
+        })?;
+        self.write(events, None)
+    }
+
     fn mend(&mut self, table: &Table) -> Result<()> {
         let Self { mirror, route, runtime, .. } = *self;
         let (name, scratch) = (&table.shape.name, mirror.folder().into());
-        let (mut rows, mut strays) =
-            (Spool::of_shapes([&table.shape], &scratch)?, Spool::new(scratch.clone()));
-        let shape = route.policy.shape(&table.shape)?;
-        if !table.is_whole {
-            let view = sink::persist(&route.name, || runtime.block_on(self.sink.view(&shape)))?;
-            ensure!(view.is_some(), "sink {}: the target of {name} is gone; {RESYNC}", route.name);
-            mirror.each(table, |_, row, is_deleted| {
-                rows.push_line(&mirror::event(
-                    if is_deleted { Op::Delete } else { Op::Create },
-                    name,
-                    row,
-                ))
-            })?;
-            return self.write(rows, None);
-        }
-        self.write(rows.take(), None)?;
-        let differences = sink::persist(&route.name, || {
-            let view = runtime.block_on(self.sink.view(&shape))?;
-            Subject { mirror, table, policy: &route.policy, view }.compare(&scratch, runtime)
+        let (differences, clears_way) = sink::persist(&route.name, || {
+            let view = runtime.block_on(self.sink.view(&route.policy.shape(&table.shape)?))?;
+            let mut subject = Subject { mirror, table, policy: &route.policy, view };
+            let mut differences = subject.compare(mirror.folder(), runtime)?;
+            if table.extent == Extent::Asked {
+                differences.pick(true, |take| {
+                    [ASKED, TAIL].into_iter().try_for_each(|list| {
+                        mirror.events(list, |own, line| match own.shape.name == *name {
+                            true => subject.keys(&Event::parse(line)?, take),
+                            false => Ok(()),
+                        })
+                    })
+                })?;
+            }
+            Ok((differences, subject.view.is_some_and(|own| own.must_clear_way())))
         })?;
-        let mut extra = 0;
+        let (mut strays, mut extra, mut clears) = (Spool::new(scratch), 0, false);
+        let mut rows = strays.take();
         differences.each(|difference| {
-            let Difference::Extra(image) = difference else { return Ok(()) };
-            extra += 1;
-            strays.push_line(&serde_json::to_string(&image)?)
+            extra += u64::from(matches!(difference, Difference::Extra(_)));
+            clears |= clears_way && matches!(difference, Difference::Different(..));
+            match difference {
+                Difference::Different(..) if !clears_way => Ok(()),
+                Difference::Extra(held) | Difference::Different(_, held) => {
+                    strays.push_line(&serde_json::to_string(&held)?)
+                }
+                Difference::Missing(_) => Ok(()),
+            }
         })?;
         // They go with the first rows that come, so the target is never empty in between.
         let mut strays = Some((name, strays));
@@ -166,17 +176,17 @@ impl Mender<'_> {
                 return Ok(());
             };
             rows.push_line(&mirror::event(Op::Create, name, &mirror.row(table, &row)?))?;
-            if rows.bytes() >= BATCH_BYTES {
+            if rows.bytes() >= BATCH_BYTES && !clears {
                 self.write(rows.take(), strays.take())
             } else {
                 Ok(())
             }
         })?;
         self.write(rows, strays)?;
-        let (all, written) = (differences.rows, differences.count - extra);
         info!(
-            "sink {}: {name} has {all} rows; {written} were written, and {extra} removed",
-            route.name
+            "sink {}: in {name}, rows written: {}; removed: {extra}",
+            route.name,
+            differences.count - extra
         );
         Ok(())
     }

@@ -8,6 +8,8 @@
 mod compare;
 mod mend;
 mod mirror;
+mod retry;
+mod rows;
 mod shadow;
 mod verify;
 
@@ -16,17 +18,20 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
+use plugin_sdk::{Shape, TableName};
 use tokio::runtime::Runtime;
-use tracing::info;
+use tracing::{info, warn};
 
 pub use self::mend::finish;
+use self::mirror::{Extent, Needs};
 use self::shadow::{Shadow, Wanted};
+use self::verify::Verdict;
 use super::{Assembly, Failure, Options, Parts, control, history, new_runtime, parse};
 use crate::checkpoint::{Checkpoint, DeadLetters, Pinned, Store, create_folder};
 use crate::config::{self, PipelineFile, Place, Reads, Selector};
 use crate::plugin::recipe;
-use crate::sink::{Route, Sink};
+use crate::sink::{self, Route, Sink, View};
 
 const LOCK: &str = "resync.lock";
 const SCRATCH: &str = "scratch";
@@ -56,18 +61,21 @@ pub fn resync(path: &Path, replay: Option<PathBuf>, tables: &[String]) -> Result
 pub fn verify(path: &Path, replay: Option<PathBuf>, repairs: bool) -> Result<(), Failure> {
     let job = Job::start(path, replay)?;
     let shadow = Shadow::build(&job, &Wanted::All, &BTreeSet::new())?;
-    match verify::report(&job, &shadow)? {
-        0 => Ok(()),
-        _ if repairs => job.take_over(shadow),
-        count => {
-            let letters = match job.lettered_tables()?.len() {
-                0 => "",
-                _ => "; dead letters may be the cause",
-            };
-            Err(anyhow!("{count} rows differ{letters}. To mend them, run this with --repair")
-                .into())
+    let fault = match verify::report(&job, &shadow)? {
+        Verdict { differing: 0, is_partial: false } => return Ok(()),
+        _ if repairs => return job.take_over(shadow, false),
+        Verdict { differing: 0, .. } => {
+            return Err(anyhow!(
+                "not every table was judged. Verify again once the pipeline has caught up"
+            )
+            .into());
         }
-    }
+        Verdict { differing: 1, .. } => "1 row differs".into(),
+        Verdict { differing, .. } => format!("{differing} rows differ"),
+    };
+    let hint =
+        if job.lettered_tables()?.is_empty() { "" } else { "; dead letters may be the cause" };
+    Err(anyhow!("{fault}{hint}. To mend that, run this with --repair").into())
 }
 
 /// Writes what the source has now, in place of each event that was set aside.
@@ -125,7 +133,9 @@ impl Job {
         }
         let mut needed = BTreeSet::new();
         loop {
-            match Shadow::build(self, wanted, &needed).and_then(|shadow| self.take_over(shadow)) {
+            let is_retry = matches!(wanted, Wanted::Exactly(_));
+            match Shadow::build(self, wanted, &needed).and_then(|own| self.take_over(own, is_retry))
+            {
                 Err(failure)
                     if let Some(table) = shadow::needed_by(&failure)
                         && needed.insert(table.clone()) =>
@@ -137,12 +147,41 @@ impl Job {
         }
     }
 
-    fn take_over(&self, shadow: Shadow) -> Result<(), Failure> {
+    fn take_over(&self, shadow: Shadow, is_retry: bool) -> Result<(), Failure> {
         // So that the live run waits for little.
         shadow.catch_up(self)?;
-        let live = control::hold(&self.folder)?;
+        let Assembly { pipeline, .. } = self.assemble(shadow.store.clone(), true)?;
+        let held = control::hold(&self.folder)?;
+        // A comparison knows nothing of renamings, or of what became of the rows that a sink keeps.
+        let (live, delivered) =
+            held.deliver(&self.path, self.options.replay.as_deref(), &self.folder)?;
+        match delivered {
+            Ok(()) => shadow.mirror().drop_tail()?,
+            Err(error) if is_retry => {
+                return Err(error.context("the pipeline cannot catch up").into());
+            }
+            Err(error) if pipeline.router.routes().iter().any(|own| own.policy.keeps_rows()) => {
+                warn!(
+                    "the pipeline cannot catch up, so rows that came and went since its checkpoint are not kept: {error:#}"
+                );
+            }
+            Err(_) => info!("the pipeline cannot catch up, so the targets are only compared"),
+        }
         // No target may be ahead of the position that it is given.
         shadow.catch_up(self)?;
+        // After the switch, a refusal would hold up every run.
+        for (route, sink) in pipeline.router.routes().iter().zip(&pipeline.sinks) {
+            for table in shadow.mirror().tables.values().filter(|own| route.keeps(&own.shape.name))
+            {
+                let view = sink::persist(&route.name, || self.view(route, &**sink, &table.shape))?;
+                if view.is_none() && table.extent == Extent::Tail {
+                    return Err(Failure::Run(Needs(table.shape.name.clone()).into()));
+                }
+            }
+        }
+        if is_retry {
+            retry::narrow(&shadow, &self.folder)?;
+        }
         let store = mend::switch(shadow, &live, &self.folder)?;
         finish(&store, (|| self.parts(false), self.options.mode()), self.runtime)?;
         info!("the targets are in line with the source");
@@ -173,6 +212,21 @@ impl Job {
         )
     }
 
+    /// Refuses a target that holds another pipeline's rows too.
+    fn view(&self, route: &Route, sink: &dyn Sink, shape: &Shape) -> Result<Option<Box<dyn View>>> {
+        let view = self.runtime.block_on(sink.view(&route.policy.shape(shape)?))?;
+        if let Some(other) =
+            view.iter().flat_map(|own| own.writers()).find(|own| **own != self.name)
+        {
+            bail!(
+                "the pipeline {other} writes to the target of {} too, and its rows would count as \
+                 extra. Give each its own, or if that pipeline is no more, delete the target",
+                shape.name
+            );
+        }
+        Ok(view)
+    }
+
     /// Refuses a target that does not fit the checkpoint.
     fn check_sinks(
         &self,
@@ -189,7 +243,7 @@ impl Job {
         })
     }
 
-    fn lettered_tables(&self) -> Result<BTreeSet<plugin_sdk::TableName>> {
+    fn lettered_tables(&self) -> Result<BTreeSet<TableName>> {
         let mut tables = BTreeSet::new();
         DeadLetters::read(&self.folder, |_, letter| {
             letter.table().map(|own| _ = tables.insert(own))

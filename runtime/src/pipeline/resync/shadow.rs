@@ -10,7 +10,7 @@ use tracing::info;
 
 use super::Job;
 use super::mirror::{Mirror, Needs, Outputs};
-use crate::checkpoint::{Checkpoint, Store, TransformRecord};
+use crate::checkpoint::{Checkpoint, Letter, Store, TransformRecord};
 use crate::config::Selector;
 use crate::pipeline::router::Router;
 use crate::pipeline::{Assembly, Failure, control};
@@ -65,12 +65,23 @@ impl Shadow {
             Mirror::open(&folder.join("rows"), scope.as_ref().map(|own| own.outputs.clone()))?;
         let shadow = Self { store, mirror: Arc::new(Mutex::new(mirror)), scope };
         shadow.run(job, shadow.scope.iter().flat_map(|own| own.sources.clone()).collect())?;
+        shadow.mirror().is_complete = true;
         Ok(shadow)
     }
 
     /// Goes on to all that is committed now.
     pub fn catch_up(&self, job: &Job) -> Result<(), Failure> {
         self.run(job, BTreeSet::new())
+    }
+
+    /// Whether it has read again the table that the letter is about.
+    pub fn redoes(&self, letter: &Letter) -> bool {
+        let has = |own: &Scope| {
+            letter
+                .table()
+                .is_ok_and(|name| own.sources.contains(&name) || own.outputs.whole.contains(&name))
+        };
+        self.scope.as_ref().is_none_or(has)
     }
 
     pub fn mirror(&self) -> MutexGuard<'_, Mirror> {
@@ -107,7 +118,7 @@ fn narrow(
     if matches!(wanted, Wanted::All) || job.options.replay.is_some() {
         return Ok(None);
     }
-    let store = control::fork(&job.folder)?;
+    let (store, _) = control::fork(&job.folder)?;
     let mut checkpoint = store.checkpoint()?.unwrap_or_default();
     let Assembly { mut pipeline, chain, outputs } = job.assemble(store.clone(), true)?;
     let feeds = chain.feeds(pipeline.inputs.shapes.clone(), &store)?;
@@ -121,7 +132,10 @@ fn narrow(
     }
     let (whole, others) =
         feeds.outputs.keys().cloned().partition(|name| !feeds.outputs[name].is_disjoint(&sources));
-    let scope = Scope { outputs: Outputs { whole, others }, sources };
+    let guards = || pipeline.router.routes().iter().filter(|own| own.policy.stops_truncates());
+    let guarded =
+        feeds.outputs.keys().filter(|name| guards().any(|own| own.takes(name))).cloned().collect();
+    let scope = Scope { outputs: Outputs { whole, others, guarded }, sources };
 
     let untouched = outputs.opening.iter().filter(|own| scope.outputs.others.contains(&own.name));
     pipeline.router.check_targets_are_filled(untouched)?;

@@ -17,22 +17,31 @@ use super::shadow::{self, Shadow};
 use crate::checkpoint::Store;
 use crate::event::{Shapes, Spool};
 use crate::pipeline::{Failure, control};
+use crate::sink::fold::first_untold;
 use crate::sink::{Delivery, Route, Sink, print};
 
 /// For each table of each sink.
 const SHOWN: u64 = 20;
 
-/// Says how many rows differ.
-pub fn report(job: &Job, shadow: &Shadow) -> Result<u64, Failure> {
-    let live = control::fork(&job.folder)
-        .and_then(|own| Ok(own.checkpoint()?.and_then(|own| own.mark).map(|_| own)));
+#[derive(Default)]
+pub struct Verdict {
+    pub differing: u64,
+    /// Some table has DDL in flight, behind which no difference can be judged.
+    pub is_partial: bool,
+}
+
+pub fn report(job: &Job, shadow: &Shadow) -> Result<Verdict, Failure> {
+    let live = control::fork(&job.folder);
+    let is_running = live.as_ref().is_ok_and(|(_, is_running)| *is_running);
+    let live =
+        live.and_then(|(own, _)| Ok(own.checkpoint()?.and_then(|own| own.mark).map(|_| own)));
     shadow.catch_up(job)?;
     let pipeline = job.assemble(shadow.store.clone(), true)?.pipeline;
     let (mirror, mut compared) = (shadow.mirror(), Vec::new());
     for (route, sink) in pipeline.router.routes().iter().zip(&pipeline.sinks) {
         for table in mirror.tables.values().filter(|own| route.keeps(&own.shape.name)) {
             let compare = || {
-                let view = job.runtime.block_on(sink.view(&route.policy.shape(&table.shape)?))?;
+                let view = job.view(route, &**sink, &table.shape)?;
                 let mut subject = Subject { mirror: &mirror, table, policy: &route.policy, view };
                 let differences = subject.compare(&job.scratch, job.runtime)?;
                 let mut text = String::new();
@@ -51,18 +60,30 @@ pub fn report(job: &Job, shadow: &Shadow) -> Result<u64, Failure> {
             "the pipeline cannot go on from its checkpoint, so rows that wait for that count too: {error:#}"
         );
     }
-    let (flight, mut total) = (flight.lock().unwrap_or_else(PoisonError::into_inner), 0);
+    let (flight, mut verdict, mut in_flight) =
+        (flight.lock().unwrap_or_else(PoisonError::into_inner), Verdict::default(), 0);
     for (mut text, differing) in compared {
         if let Some((route, subject, mut differences)) = differing {
             let found = differences.count;
-            excuse(&subject, &mut differences, &flight)?;
             text.clear();
-            summarize(&mut text, route, &subject, &differences, found - differences.count)?;
-            total += differences.count;
+            if excuse(&subject, &mut differences, &flight)? {
+                summarize(&mut text, route, &subject, &differences, found - differences.count)?;
+                verdict.differing += differences.count;
+                in_flight += found - differences.count;
+            } else {
+                verdict.is_partial = true;
+                text = format!(
+                    "sink {}: {} has DDL in flight, and is not judged\n",
+                    route.name, subject.table.shape.name
+                );
+            }
         }
         print::write(&text)?;
     }
-    Ok(total)
+    if in_flight > 0 && !is_running {
+        warn!("the pipeline is not running, so the rows in flight stay as they are until it does");
+    }
+    Ok(verdict)
 }
 
 fn trace(
@@ -75,35 +96,36 @@ fn trace(
     Ok(shadow::run_into(job.assemble(live, false)?, job, Witness(flight.clone()))?)
 }
 
-fn excuse(subject: &Subject, differences: &mut Differences, flight: &Spool) -> Result<()> {
-    let (shape, mut is_all) = (&subject.table.shape, false);
-    differences.excuse(|excuse| {
+/// Drops the differences that are in flight, and says whether the rest can be judged.
+fn excuse(subject: &Subject, differences: &mut Differences, flight: &Spool) -> Result<bool> {
+    let (shape, mut is_emptied, mut is_blurred) = (&subject.table.shape, false, false);
+    differences.pick(false, |excuse| {
         for piece in flight.pieces() {
             for event in piece?.split_terminator('\n').map(Event::parse) {
                 let event = event?;
                 if event.schema != shape.name.schema || event.table != shape.name.table {
                     continue;
                 }
-                let images = || [&event.before, &event.after].into_iter().flatten();
-                is_all |= match event.op {
-                    Op::Truncate => true,
-                    Op::Shape => event
-                        .shape()
-                        .map(|own| Shapes::from_iter([&own]).get(&own.name) != Some(&own))?,
-                    _ => {
-                        shape.key.is_empty()
-                            && images().any(|row| shape.first_absent(row).is_some())
+                let is_vague = |row| shape.key.is_empty() && first_untold(shape, row).is_some();
+                match event.op {
+                    Op::Truncate if event.scope()?.is_none() && !subject.policy.keeps_rows() => {
+                        is_emptied = true
                     }
-                };
-                images().try_for_each(|row| excuse(&subject.image(&row.to_json())?.key))?;
+                    Op::Truncate => is_blurred = true,
+                    Op::Shape => {
+                        is_blurred |= event.shape().map(|own| Shapes::plain(&own) != own)?
+                    }
+                    _ => is_blurred |= event.before.iter().any(is_vague),
+                }
+                subject.keys(&event, excuse)?;
             }
         }
         Ok(())
     })?;
-    if is_all {
+    if is_emptied {
         differences.count = 0;
     }
-    Ok(())
+    Ok(!is_blurred || differences.count == 0)
 }
 
 fn summarize(

@@ -71,18 +71,7 @@ impl Fitter<'_> {
             .as_array()
             .map(|old| old.len() == shape.key.len() && old.iter().zip(&shape.key).all(is_same));
         let has_lineage = stored["lineages"][&writer].as_str().map(|own| own == lineage);
-        if adopts.is_some() {
-            let mut writers = stored["lineages"].as_object().into_iter().flat_map(Map::keys);
-            if let Some(other) =
-                writers.find(|own| own.split_once('/').is_some_and(|(_, own)| own != pipeline))
-            {
-                ensure!(
-                    self.is_empty(index).await?,
-                    "{other} writes to it too, and would lose its documents. If that pipeline is no \
-                     more, delete the index, and run again"
-                );
-            }
-        } else {
+        if adopts.is_none() {
             ensure!(
                 has_key != Some(false),
                 "its ids were made from {}, and the key of {} is now ({}); {RESYNC}",

@@ -152,7 +152,11 @@ impl Sink for Elasticsearch {
     async fn view(&self, shape: &Shape) -> Result<Option<Box<dyn View>>> {
         let name = index::name(&self.template, &shape.name)?;
         let found = Index::find(&self.client, name, shape, &self.options).await?;
-        Ok(found.map(|(index, _)| Box::new(IndexView { client: self.client.clone(), index }) as _))
+        let Some((index, meta)) = found else { return Ok(None) };
+        let writers =
+            meta["cdc_run"]["lineages"].as_object().into_iter().flat_map(|own| own.keys());
+        let writers = writers.filter_map(|own| Some(own.split_once('/')?.1.into())).collect();
+        Ok(Some(Box::new(IndexView { client: self.client.clone(), index, writers })))
     }
 }
 

@@ -20,6 +20,7 @@ const SCROLL: &str = "/_search/scroll";
 pub struct IndexView {
     pub client: Client,
     pub index: Index,
+    pub writers: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -68,8 +69,12 @@ impl View for IndexView {
         image.unwrap_or_else(|_| Image { key, row: row.to_json() })
     }
 
+    fn writers(&self) -> &[String] {
+        &self.writers
+    }
+
     async fn scan(&mut self, take: &mut dyn FnMut(Image) -> Result<()>) -> Result<()> {
-        let Self { client, index } = &*self;
+        let Self { client, index, .. } = &*self;
         index.refresh(client).await?;
         let mut path = format!("{}/_search?scroll=5m", index.path);
         let mut body = json!({ "size": PAGE_DOCUMENTS, "sort": ["_doc"] });

@@ -143,11 +143,12 @@ fn correct(sql: &str, values: &[Bound]) -> String {
 
 /// Marks the faults after which the whole transaction can be tried again.
 pub fn judge(error: Error) -> Error {
-    if !mysql_client::passes(&error) {
+    if !error.is::<mysql_async::Error>() {
         return error;
     }
     // The driver's errors each repeat their cause.
     let mut causes: Vec<String> = error.chain().map(ToString::to_string).collect();
-    causes.dedup_by(|later, earlier| earlier.ends_with(later.as_str()));
-    Transient(causes.join(": ")).into()
+    causes.dedup_by(|later, earlier| earlier.contains(later.as_str()));
+    let text = causes.join(": ");
+    if mysql_client::passes(&error) { Transient(text).into() } else { Error::msg(text) }
 }

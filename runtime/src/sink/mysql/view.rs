@@ -20,6 +20,7 @@ pub struct TableView {
     table: Table,
     /// The columns that the target does not have.
     lacking: Vec<String>,
+    has_own_columns: bool,
 }
 
 impl TableView {
@@ -30,10 +31,19 @@ impl TableView {
         settings: &Settings,
     ) -> Result<Self> {
         let (layout, mut shape) = (Layout::read(&mut link, &name).await?, shape.clone());
+        let has_own_columns = layout
+            .columns
+            .iter()
+            .any(|own| !own.generated && !matches!(shape.find(&own.name), Ok(Some(_))));
         shape.columns.retain(|own| !own.volatile);
         let lacking = shape.columns.extract_if(.., |own| layout.column(&own.name).is_none());
         let lacking = lacking.map(|own| own.name).collect();
-        Ok(Self { table: Table::new(name, &shape, &layout, settings)?, link, lacking })
+        Ok(Self {
+            table: Table::new(name, &shape, &layout, settings)?,
+            link,
+            lacking,
+            has_own_columns,
+        })
     }
 }
 
@@ -54,6 +64,10 @@ impl View for TableView {
             }
         }
         image_of(&self.table, held)
+    }
+
+    fn must_clear_way(&self) -> bool {
+        self.table.can_clash && !self.has_own_columns && !self.table.policy.keeps_rows()
     }
 
     async fn scan(&mut self, take: &mut dyn FnMut(Image) -> Result<()>) -> Result<()> {

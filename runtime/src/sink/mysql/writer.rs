@@ -1,6 +1,6 @@
 //! The statements that apply one table's folded changes.
 
-use anyhow::{Context, Error, Result, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use indexmap::map::Values;
 use mysql_async::Value as Parameter;
 use plugin_sdk::{Row, Value};
@@ -11,7 +11,7 @@ use super::table::Table;
 use crate::RESYNC;
 use crate::plugin::OnError;
 use crate::sink::Refused;
-use crate::sink::fold::{Action, Step, describe, missing_row};
+use crate::sink::fold::{Action, Step, describe, first_untold, missing_row};
 
 /// Well below the protocol's 65,535; longer statements are no faster.
 const MOST_PARAMETERS: usize = 16_384;
@@ -141,7 +141,7 @@ impl<'w> Writer<'w> {
         let mut telling = self.carried(before);
         telling.retain(|column| !column.source.volatile);
         let (condition, values) = (identical(&telling), self.bind(&telling, before)?);
-        if let Some(absent) = shape.first_absent(before) {
+        if let Some(absent) = first_untold(shape, before) {
             let query = format!("SELECT 1 FROM {table} WHERE {condition} LIMIT 2 FOR UPDATE");
             let matches = self.link.execute(&query, values.clone()).await?;
             ensure!(
@@ -287,13 +287,12 @@ impl<'w> Writer<'w> {
         );
         let remedy = match fault.code {
             1062 => " clashes with another row; remove that row or the unique index, and run again",
-            1048 | 1264 | 1265 | 1292 | 1366 | 1406 | 1416 | 1690 | 3140 | 3157 | 3819 | 3988 | 4025 => {
-                " does not fit; alter the column, and run again"
-            }
+            1048 | 1264 | 1265 | 1292 | 1366 | 1406 | 1416 | 1690 | 3140 | 3157 | 3819 | 3988
+            | 4025 => " does not fit; alter the column, and run again",
             8025 => " is over TiDB's txn-entry-size-limit; raise that, and run again",
             1526 => " has no partition; add one, and run again",
             1644 => " is refused by a trigger",
-            1364 => return Error::from(error).context("the target has a column of its own that needs a value; give it a default, and run again"),
+            1364 => return anyhow!("{}; give that column a default, and run again", fault.message),
             _ => return Error::from(error).context(format!("{row} was not written")),
         };
         Refused(format!("{row}{remedy}: {fault}")).into()

@@ -2,6 +2,7 @@
 
 mod join;
 mod process;
+mod resync;
 mod swap;
 mod transaction;
 
@@ -12,10 +13,12 @@ use anyhow::{Result, ensure};
 /// A name, the default size, and the work.
 type Benchmark = (&'static str, u64, fn(u64) -> Result<()>);
 
-const BENCHMARKS: [Benchmark; 4] = [
+const BENCHMARKS: [Benchmark; 6] = [
     ("transaction", 5_000_000, transaction::run),
     ("join", 10_000_000, join::hold),
     ("fan-out", 1_000_000, join::fan_out),
+    ("resync", 2_000_000, resync::fill),
+    ("verify", 2_000_000, resync::verify),
     ("swap", 100, swap::run),
 ];
 

@@ -13,8 +13,12 @@ pub const REPLAYED_SOURCE: &str = "[source]\ntype = 'oracle'\ntables = ['*.*']\n
 
 /// Runs `job.toml` in `folder`.
 pub fn command(folder: &Path, arguments: &[&str]) -> Command {
+    call(folder, &[&["job.toml"], arguments].concat())
+}
+
+pub fn call(folder: &Path, arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_cdc-run"));
-    command.arg("job.toml").args(arguments).current_dir(folder);
+    command.args(arguments).current_dir(folder);
     command.stdin(Stdio::piped()).stderr(Stdio::piped());
     command
 }

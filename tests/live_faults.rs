@@ -342,14 +342,10 @@ fn a_change_that_cannot_be_decoded_is_got_past_as_its_message_says() {
     oracle.run("INSERT INTO U VALUES (1)");
     oracle.database().write_redo(0, "T", 255, "Unsupported".into());
     oracle.run("INSERT INTO T VALUES (7); INSERT INTO U VALUES (2)");
-    assert_eq!(
-        job.once().stops(&["SHOP.T at SCN", "take SHOP.T out of `tables`"]).stdout,
-        "+I U  ID=1\n"
-    );
-    job.edit("\"shop.t\", ", "");
-    job.once().prints(&["+I U  ID=2"]);
-    job.edit("\"shop.u\"", "\"shop.u\", \"shop.t\"");
-    job.once().prints(&["-T T", "+I T  ID=7"]);
+    assert_eq!(job.once().stops(&["SHOP.T at SCN", "cdc-run resync"]).stdout, "+I U  ID=1\n");
+    job.call("resync", &["SHOP.T"]).prints(&["+I T  ID=7"]);
+    oracle.run("INSERT INTO T VALUES (8)");
+    job.once().prints(&["+I U  ID=2", "+I T  ID=8"]);
 }
 
 #[test]

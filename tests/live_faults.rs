@@ -333,19 +333,39 @@ fn kills_within_a_pass_and_within_a_transaction_neither_lose_nor_double_a_row() 
     assert_eq!(mysql.rows("SELECT COUNT(*), COUNT(DISTINCT N) FROM T"), ["40000|40000"]);
 }
 
-#[test]
-fn a_change_that_cannot_be_decoded_is_got_past_as_its_message_says() {
+/// A job that has stopped at a change to T, between two to U.
+fn stopped_at_undecodable_change(sink: &str) -> (Oracle, Job) {
     let oracle = Oracle::double(Flavor::NonCdb, 1);
     ["T", "U"].into_iter().for_each(|table| oracle.create(table, "ID NUMBER(9) PRIMARY KEY"));
-    let job = oracle.job(&["t", "u"], PRINT);
+    let job = oracle.job(&["t", "u"], sink);
     job.once().prints(&[]);
     oracle.run("INSERT INTO U VALUES (1)");
     oracle.database().write_redo(0, "T", 255, "Unsupported".into());
     oracle.run("INSERT INTO T VALUES (7); INSERT INTO U VALUES (2)");
-    assert_eq!(job.once().stops(&["SHOP.T at SCN", "cdc-run resync"]).stdout, "+I U  ID=1\n");
-    job.call("resync", &["SHOP.T"]).prints(&["+I T  ID=7"]);
+    job.once().stops(&["SHOP.T at SCN", "`cdc-run resync` on the pipeline file and SHOP.T"]);
+    (oracle, job)
+}
+
+#[test]
+fn a_change_that_cannot_be_decoded_is_got_past_as_its_message_says() {
+    let mysql = Mysql::new();
+    let (oracle, job) = stopped_at_undecodable_change(&mysql.sink(""));
+    assert_eq!(mysql.rows("SELECT ID FROM U"), ["1"]);
+    job.call("resync", &["SHOP.T"]).succeeds();
     oracle.run("INSERT INTO T VALUES (8)");
-    job.once().prints(&["+I U  ID=2", "+I T  ID=8"]);
+    job.once().succeeds();
+    assert_eq!(mysql.rows("SELECT ID FROM T ORDER BY ID"), ["7", "8"]);
+    assert_eq!(mysql.rows("SELECT ID FROM U ORDER BY ID"), ["1", "2"]);
+}
+
+#[test]
+fn a_pipeline_that_only_prints_can_be_resynced_but_not_verified() {
+    let (oracle, job) = stopped_at_undecodable_change(PRINT);
+    job.call("verify", &[]).refuses(&["no sink of this pipeline keeps rows"]);
+    let outcome = job.call("resync", &["SHOP.T"]).succeeds();
+    assert!(outcome.stderr.contains("misses the changes"), "{}", outcome.stderr);
+    oracle.run("INSERT INTO T VALUES (8)");
+    job.once().prints(&["+I T  ID=8"]);
 }
 
 #[test]

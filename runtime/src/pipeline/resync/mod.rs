@@ -60,6 +60,10 @@ pub fn resync(path: &Path, replay: Option<PathBuf>, tables: &[String]) -> Result
 
 pub fn verify(path: &Path, replay: Option<PathBuf>, repairs: bool) -> Result<(), Failure> {
     let job = Job::start(path, replay)?;
+    let Parts { sinks, .. } = job.parts(true).map_err(Failure::Config)?;
+    if sinks.iter().all(|(route, _)| route.target_of.is_none()) {
+        return Err(Failure::Config(anyhow!("no sink of this pipeline keeps rows to verify")));
+    }
     let shadow = Shadow::build(&job, &Wanted::All, &BTreeSet::new())?;
     let fault = match verify::report(&job, &shadow)? {
         Verdict { differing: 0, is_partial: false } => return Ok(()),
@@ -155,22 +159,26 @@ impl Job {
         // A comparison knows nothing of renamings, or of what became of the rows that a sink keeps.
         let (live, delivered) =
             held.deliver(&self.path, self.options.replay.as_deref(), &self.folder)?;
+        let routes = pipeline.router.routes();
         match delivered {
             Ok(()) => shadow.mirror().drop_tail()?,
             Err(error) if is_retry => {
                 return Err(error.context("the pipeline cannot catch up").into());
             }
-            Err(error) if pipeline.router.routes().iter().any(|own| own.policy.keeps_rows()) => {
+            Err(error) if routes.iter().any(|own| own.policy.keeps_rows()) => {
                 warn!(
                     "the pipeline cannot catch up, so rows that came and went since its checkpoint are not kept: {error:#}"
                 );
             }
+            Err(_) if routes.iter().any(|own| own.target_of.is_none()) => warn!(
+                "the pipeline cannot catch up, so a sink with no target misses the changes since its checkpoint"
+            ),
             Err(_) => info!("the pipeline cannot catch up, so the targets are only compared"),
         }
         // No target may be ahead of the position that it is given.
         shadow.catch_up(self)?;
         // After the switch, a refusal would hold up every run.
-        for (route, sink) in pipeline.router.routes().iter().zip(&pipeline.sinks) {
+        for (route, sink) in routes.iter().zip(&pipeline.sinks) {
             for table in shadow.mirror().tables.values().filter(|own| route.keeps(&own.shape.name))
             {
                 let view = sink::persist(&route.name, || self.view(route, &**sink, &table.shape))?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use async_trait::async_trait;
 use plugin_sdk::{Head, TableName};
 use tracing::info;
@@ -92,9 +92,6 @@ impl Shadow {
         let mut assembly = job.assemble(self.store.clone(), true)?;
         let routes = assembly.pipeline.router.routes().iter().filter(|own| own.target_of.is_some());
         let kept: Vec<_> = routes.map(|own| own.tables.clone()).collect();
-        if kept.is_empty() {
-            return Err(Failure::Config(anyhow!("no sink of this pipeline keeps rows")));
-        }
         assembly.pipeline.forgotten = forgotten;
         Ok(run_into(assembly, job, Filler { mirror: self.mirror.clone(), kept })?)
     }

@@ -50,6 +50,21 @@ fn only_what_feeds_the_named_tables_is_read_and_the_rest_misses_nothing() {
     shop.job.call("verify", &[]).succeeds();
 }
 
+/// In random order, a large table takes many times as long.
+#[test]
+fn missing_rows_are_written_in_the_order_of_their_keys() {
+    let source = Source::new(Release::Mysql84);
+    let ids: Vec<String> = (100..200).map(|id| id.to_string()).collect();
+    source.run(&format!(
+        "CREATE TABLE t (id INT PRIMARY KEY); INSERT t VALUES ({})",
+        ids.join("), (")
+    ));
+    let mysql = Mysql::new();
+    mysql.run("CREATE TABLE t (id INT PRIMARY KEY, arrival INT AUTO_INCREMENT, KEY (arrival))");
+    source.job(&mysql.sink("")).call("resync", &[]).succeeds();
+    assert_eq!(mysql.rows("SELECT id FROM t ORDER BY arrival"), ids);
+}
+
 #[test]
 fn it_works_while_the_pipeline_runs_under_load() {
     let (sizes, mut rng) = ((2_000, 50), Rng::with_seed(2));

@@ -13,12 +13,14 @@ use super::mirror::{Mirror, Table};
 use crate::checkpoint::Store;
 use crate::sink::{Image, Policy, View};
 
-/// By its key's digest and its name in the mirror, the digest of each row that is yet to be met.
-const AWAITED: TableDefinition<(u128, &str), u128> = TableDefinition::new("awaited");
-/// By its key's digest and a number, each `Difference` as JSON.
-type List = TableDefinition<'static, (u128, u64), &'static str>;
+/// By its key's slot and its name in the mirror, the digest of each row that is yet to be met.
+const AWAITED: TableDefinition<(&[u8], &str), u128> = TableDefinition::new("awaited");
+/// By its key's slot and a number, each `Difference` as JSON.
+type List = TableDefinition<'static, (&'static [u8], u64), &'static str>;
 const FOUND: List = TableDefinition::new("found");
 const PICKED: List = TableDefinition::new("picked");
+/// How much of a key orders it. That of a keyless table is its whole row.
+const ORDERED_BYTES: usize = 64;
 
 #[derive(serde::Serialize, serde::Deserialize)]
 pub enum Difference {
@@ -83,9 +85,9 @@ impl Subject<'_> {
             self.mirror.each(self.table, |name, json| {
                 let Image { key, row } = self.image(json)?;
                 rows += 1;
-                Ok(awaited.insert((digest(&key), name), digest(&row)).map(drop)?)
+                Ok(awaited.insert((&*slot(&key), name), digest(&row)).map(drop)?)
             })?;
-            let mut note = |key: u128, difference: Difference| {
+            let mut note = |key: &[u8], difference: Difference| {
                 count += 1;
                 anyhow::Ok(
                     found.insert((key, count), &*serde_json::to_string(&difference)?).map(drop)?,
@@ -93,7 +95,7 @@ impl Subject<'_> {
             };
             let keeps_rows = self.policy.keeps_unmarked_rows();
             let mut meet = |held: Image| {
-                let key = digest(&held.key);
+                let key = &*slot(&held.key);
                 let first = awaited.range((key, "")..)?.next().transpose()?;
                 let first = first.filter(|(own, _)| own.value().0 == key);
                 let Some((name, row)) =
@@ -150,7 +152,8 @@ impl Differences {
             let (mut found, mut picked) =
                 (transaction.open_table(FOUND)?, transaction.open_table(PICKED)?);
             list(&mut |key| {
-                let range = (digest(key), 0)..=(digest(key), u64::MAX);
+                let key = &*slot(key);
+                let range = (key, 0)..=(key, u64::MAX);
                 for entry in found.range(range.clone())? {
                     let (key, difference) = entry?;
                     picked.insert(key.value(), difference.value())?;
@@ -168,6 +171,12 @@ impl Differences {
 fn is_marked(held: &Image, marks: &Row) -> bool {
     let has_all = |row: Row| marks.iter().all(|(name, mark)| row.exact(name) == Some(mark));
     !marks.is_empty() && Row::parse(&held.row).is_ok_and(has_all)
+}
+
+/// Stands for a key, and keeps near keys together: in random order, a table that outgrows the
+/// target's cache, or ours, costs a page read for each row.
+fn slot(key: &str) -> Vec<u8> {
+    [&key.as_bytes()[..key.len().min(ORDERED_BYTES)], &digest(key).to_be_bytes()].concat()
 }
 
 fn digest(text: &str) -> u128 {

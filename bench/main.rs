@@ -17,8 +17,8 @@ const BENCHMARKS: [Benchmark; 6] = [
     ("transaction", 5_000_000, transaction::run),
     ("join", 10_000_000, join::hold),
     ("fan-out", 1_000_000, join::fan_out),
-    ("resync", 2_000_000, resync::fill),
-    ("verify", 2_000_000, resync::verify),
+    ("resync", 10_000_000, resync::fill),
+    ("verify", 10_000_000, resync::verify),
     ("swap", 100, swap::run),
 ];
 

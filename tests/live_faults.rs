@@ -333,8 +333,8 @@ fn kills_within_a_pass_and_within_a_transaction_neither_lose_nor_double_a_row() 
     assert_eq!(mysql.rows("SELECT COUNT(*), COUNT(DISTINCT N) FROM T"), ["40000|40000"]);
 }
 
-/// A job that has stopped at a change to T, between two to U.
-fn stopped_at_undecodable_change(sink: &str) -> (Oracle, Job) {
+/// A job that has stopped at a change to T, between two to U, and what it has printed.
+fn stopped_at_undecodable_change(sink: &str) -> (Oracle, Job, String) {
     let oracle = Oracle::double(Flavor::NonCdb, 1);
     ["T", "U"].into_iter().for_each(|table| oracle.create(table, "ID NUMBER(9) PRIMARY KEY"));
     let job = oracle.job(&["t", "u"], sink);
@@ -342,14 +342,25 @@ fn stopped_at_undecodable_change(sink: &str) -> (Oracle, Job) {
     oracle.run("INSERT INTO U VALUES (1)");
     oracle.database().write_redo(0, "T", 255, "Unsupported".into());
     oracle.run("INSERT INTO T VALUES (7); INSERT INTO U VALUES (2)");
-    job.once().stops(&["SHOP.T at SCN", "`cdc-run resync` on the pipeline file and SHOP.T"]);
-    (oracle, job)
+    let outcome =
+        job.once().stops(&["SHOP.T at SCN", "`cdc-run resync` on the pipeline file and SHOP.T"]);
+    (oracle, job, outcome.stdout)
+}
+
+#[test]
+fn a_change_that_cannot_be_decoded_is_got_past_by_taking_its_table_out() {
+    let (_oracle, job, printed) = stopped_at_undecodable_change(PRINT);
+    assert_eq!(printed, "+I U  ID=1\n");
+    job.edit("\"shop.t\", ", "");
+    job.once().prints(&["+I U  ID=2"]);
+    job.edit("\"shop.u\"", "\"shop.u\", \"shop.t\"");
+    job.once().prints(&["-T T", "+I T  ID=7"]);
 }
 
 #[test]
 fn a_change_that_cannot_be_decoded_is_got_past_as_its_message_says() {
     let mysql = Mysql::new();
-    let (oracle, job) = stopped_at_undecodable_change(&mysql.sink(""));
+    let (oracle, job, _) = stopped_at_undecodable_change(&mysql.sink(""));
     assert_eq!(mysql.rows("SELECT ID FROM U"), ["1"]);
     job.call("resync", &["SHOP.T"]).succeeds();
     oracle.run("INSERT INTO T VALUES (8)");
@@ -360,7 +371,7 @@ fn a_change_that_cannot_be_decoded_is_got_past_as_its_message_says() {
 
 #[test]
 fn a_pipeline_that_only_prints_can_be_resynced_but_not_verified() {
-    let (oracle, job) = stopped_at_undecodable_change(PRINT);
+    let (oracle, job, _) = stopped_at_undecodable_change(PRINT);
     job.call("verify", &[]).refuses(&["no sink of this pipeline keeps rows"]);
     let outcome = job.call("resync", &["SHOP.T"]).succeeds();
     assert!(outcome.stderr.contains("misses the changes"), "{}", outcome.stderr);

@@ -164,9 +164,14 @@ impl Route {
         Self { name: name.into(), place: place.clone(), tables, typed_columns, target_of, policy }
     }
 
+    /// Whether the sink stores what it is given, as `print` does not.
+    pub fn has_targets(&self) -> bool {
+        self.target_of.is_some()
+    }
+
     /// Whether the sink has a target for the table.
     pub fn keeps(&self, table: &TableName) -> bool {
-        self.target_of.is_some() && self.takes(table)
+        self.has_targets() && self.takes(table)
     }
 
     pub fn takes(&self, table: &TableName) -> bool {

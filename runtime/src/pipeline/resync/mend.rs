@@ -84,8 +84,7 @@ pub fn finish(
 
     let letters = SharedLetters::open(store.folder(), mark.sequence)?;
     let (mut mark, mut records) = (mark, Vec::new());
-    for (route, mut sink) in
-        router.routes().iter().zip(sinks).filter(|(own, _)| own.target_of.is_some())
+    for (route, mut sink) in router.routes().iter().zip(sinks).filter(|(own, _)| own.has_targets())
     {
         let own = history(&name, mode, route, &checkpoint, store);
         let history = History { record: SinkRecord::default(), adopts: Some(mark.clone()), ..own };

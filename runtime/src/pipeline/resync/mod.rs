@@ -61,7 +61,7 @@ pub fn resync(path: &Path, replay: Option<PathBuf>, tables: &[String]) -> Result
 pub fn verify(path: &Path, replay: Option<PathBuf>, repairs: bool) -> Result<(), Failure> {
     let job = Job::start(path, replay)?;
     let Parts { sinks, .. } = job.parts(true).map_err(Failure::Config)?;
-    if sinks.iter().all(|(route, _)| route.target_of.is_none()) {
+    if !sinks.iter().any(|(route, _)| route.has_targets()) {
         return Err(Failure::Config(anyhow!("no sink of this pipeline keeps rows to verify")));
     }
     let shadow = Shadow::build(&job, &Wanted::All, &BTreeSet::new())?;
@@ -170,7 +170,7 @@ impl Job {
                     "the pipeline cannot catch up, so rows that came and went since its checkpoint are not kept: {error:#}"
                 );
             }
-            Err(_) if routes.iter().any(|own| own.target_of.is_none()) => warn!(
+            Err(_) if !routes.iter().all(Route::has_targets) => warn!(
                 "the pipeline cannot catch up, so a sink with no target misses the changes since its checkpoint"
             ),
             Err(_) => info!("the pipeline cannot catch up, so the targets are only compared"),

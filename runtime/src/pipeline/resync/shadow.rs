@@ -90,7 +90,7 @@ impl Shadow {
 
     fn run(&self, job: &Job, forgotten: BTreeSet<TableName>) -> Result<(), Failure> {
         let mut assembly = job.assemble(self.store.clone(), true)?;
-        let routes = assembly.pipeline.router.routes().iter().filter(|own| own.target_of.is_some());
+        let routes = assembly.pipeline.router.routes().iter().filter(|own| own.has_targets());
         let kept: Vec<_> = routes.map(|own| own.tables.clone()).collect();
         assembly.pipeline.forgotten = forgotten;
         Ok(run_into(assembly, job, Filler { mirror: self.mirror.clone(), kept })?)

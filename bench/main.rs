@@ -1,36 +1,66 @@
-//! Benchmarks of the built binary: `./dev bench [NAME…] [SIZE]`.
+//! Benchmarks: `./dev bench [NAME…] [SIZE]`. Under `cargo test` each has a short trial, which checks
+//! its results and leaves out the peers.
 
-mod join;
+mod capture;
+mod java;
+mod memory;
+mod mysql;
+mod orders;
 mod process;
-mod resync;
+mod report;
+mod speed;
 mod swap;
-mod transaction;
+mod tally;
 
-use std::env;
+use std::{env, fs};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
-/// A name, the default size, and the work.
-type Benchmark = (&'static str, u64, fn(u64) -> Result<()>);
+use self::report::Report;
 
-const BENCHMARKS: [Benchmark; 6] = [
-    ("transaction", 5_000_000, transaction::run),
-    ("join", 10_000_000, join::hold),
-    ("fan-out", 1_000_000, join::fan_out),
-    ("resync", 10_000_000, resync::fill),
-    ("verify", 10_000_000, resync::verify),
-    ("swap", 100, swap::run),
+/// A name, the default size, that of a trial, and the work.
+type Benchmark = (&'static str, u64, u64, fn(u64, &mut Report) -> Result<()>);
+
+const BENCHMARKS: [Benchmark; 17] = [
+    ("flink", 1_000_000, 20_000, speed::flink::rate),
+    ("start", 1000, 100, speed::flink::start),
+    ("plugin", 300_000, 2000, speed::plugin::run),
+    ("logminer", 300_000, 2000, speed::logminer::run),
+    ("binlog", 1_000_000, 2000, speed::binlog::run),
+    ("inserts", 500_000, 2000, speed::mysql_sink::inserts),
+    ("mixed", 100_000, 2000, speed::mysql_sink::mixed),
+    ("documents", 300_000, 2000, speed::search_sink::run),
+    ("latency", 15_000, 200, speed::latency::run),
+    ("growth", 3_000_000, 20_000, |size, _| speed::growth::run(size)),
+    ("idle", 20, 1, |size, _| speed::idle::run(size)),
+    ("transaction", 5_000_000, 5000, |size, _| memory::transaction::run(size)),
+    ("join", 10_000_000, 10_000, |size, _| memory::join::hold(size)),
+    ("fan-out", 1_000_000, 10_000, |size, _| memory::join::fan_out(size)),
+    ("resync", 10_000_000, 1000, |size, _| memory::resync::fill(size)),
+    ("verify", 10_000_000, 1000, |size, _| memory::resync::verify(size)),
+    ("swap", 100, 1, |size, _| swap::run(size)),
 ];
 
 fn main() -> Result<()> {
-    let arguments = env::args().skip(1).filter(|argument| argument != "--bench");
+    let is_trial = !env::args().any(|argument| argument == "--bench");
+    let arguments = env::args().skip(1).filter(|argument| !argument.starts_with('-'));
     let (sizes, names): (Vec<_>, Vec<_>) = arguments.partition(|own| own.parse::<u64>().is_ok());
     let known = BENCHMARKS.map(|(name, ..)| name);
-    ensure!(names.iter().all(|name| known.contains(&&**name)), "choose from {}", known.join(", "));
-    for (name, size, run) in BENCHMARKS {
+    // A trial is given the names of tests too.
+    let are_known = is_trial || names.iter().all(|name| known.contains(&&**name));
+    ensure!(are_known, "choose from {}", known.join(", "));
+    let mut report = Report::new(!is_trial);
+    for (name, size, trial_size, run) in BENCHMARKS {
         if names.is_empty() || names.iter().any(|own| own == name) {
-            run(sizes.first().map_or(Ok(size), |own| own.parse())?)?;
+            let size = if is_trial { trial_size } else { size };
+            let size = sizes.first().map_or(Ok(size), |own| own.parse())?;
+            run(size, &mut report).context(name)?;
         }
+    }
+    if let Some(chart) = report.chart()? {
+        let path = concat!(env!("CARGO_TARGET_TMPDIR"), "/performance.svg");
+        fs::write(path, chart)?;
+        println!("The chart is in {path}");
     }
     Ok(())
 }

@@ -1,15 +1,40 @@
-//! Runs `cdc-run`, feeds it a capture, and reads its peak memory.
+//! Runs a program, and reads what it has cost.
 
 use std::fs;
+use std::io::{Read, Seek};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use tempfile::TempDir;
 
-pub const REPLAYED_SOURCE: &str = "[source]\ntype = 'oracle'\ntables = ['*.*']\n";
+pub struct Cost {
+    pub seconds: f64,
+    /// On all cores together.
+    pub cpu_seconds: f64,
+    /// The kernel's high-water mark of its resident memory.
+    pub megabytes: f64,
+    pub log: String,
+}
+
+/// A child that does not outlive a benchmark that fails.
+pub struct Background(pub Child);
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        drop((self.0.kill(), self.0.wait()));
+    }
+}
+
+pub fn folder() -> Result<TempDir> {
+    Ok(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?)
+}
+
+pub fn setting(name: &str) -> Result<String> {
+    std::env::var(name).with_context(|| format!("{name} is not set; run this with ./dev bench"))
+}
 
 /// Runs `job.toml` in `folder`.
 pub fn command(folder: &Path, arguments: &[&str]) -> Command {
@@ -23,47 +48,61 @@ pub fn call(folder: &Path, arguments: &[&str]) -> Command {
     command
 }
 
-/// Waits for its end. Returns the kernel's high-water mark of its resident memory, and its log.
-pub fn peak_megabytes(mut child: Child) -> Result<(f64, String)> {
-    let mut kilobytes = None;
-    while child.try_wait()?.is_none() {
-        let status = fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap_or_default();
-        let peak =
-            status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
-        kilobytes = peak.and_then(|peak| peak.parse::<f64>().ok()).or(kilobytes);
-        thread::sleep(Duration::from_millis(5));
-    }
-    let output = child.wait_with_output()?;
-    let log = String::from_utf8(output.stderr)?;
-    ensure!(output.status.success(), "{log}");
-    Ok((kilobytes.context("it ended at once")? * 1024.0 / 1e6, log))
+/// Runs this pipeline with no state from an earlier run.
+pub fn afresh(folder: &Path, pipeline: &str) -> Result<Command> {
+    drop(fs::remove_dir_all(folder.join(".cdc")));
+    fs::write(folder.join("job.toml"), pipeline)?;
+    Ok(command(folder, &["--once"]))
 }
 
-pub fn compare_with_a_tenth(
-    name: &str,
-    rows: u64,
-    peak: impl Fn(u64) -> Result<f64>,
-) -> Result<()> {
-    // Leaves the compiled plugins in the cache.
-    peak(rows / 100)?;
-    let (small, large) = (peak(rows / 10)?, peak(rows)?);
-    let ratio = large / small;
-    println!(
-        "{name}: {large:.0} MB for {rows} rows, {ratio:.2} times the {small:.0} MB for a tenth"
-    );
-    Ok(())
+pub fn measure(command: &mut Command) -> Result<Cost> {
+    measure_with(command, |_| Ok(()))
 }
 
-/// A capture's line for a table with the key `ID`. Columns whose names end in ID are numbers.
-pub fn table(name: &str, columns: &[&str]) -> String {
-    let kind = |name: &str| if name.ends_with("ID") { "NUMBER" } else { "VARCHAR2" };
-    let columns: Vec<_> =
-        columns.iter().map(|name| json!({"COLUMN_NAME": name, "DATA_TYPE": kind(name)})).collect();
-    json!({"TABLE": {"OWNER": "S", "TABLE_NAME": name, "PRIMARY_KEY": ["ID"], "COLUMNS": columns}})
-        .to_string()
+/// `attend` gets the child once it has started, and must not wait for it.
+pub fn measure_with(
+    command: &mut Command,
+    attend: impl FnOnce(&mut Child) -> Result<()>,
+) -> Result<Cost> {
+    let (mut errors, mut kilobytes) = (tempfile::tempfile()?, None);
+    let (cpu_before, began) = (childrens_cpu_seconds()?, Instant::now());
+    let mut child = Background(command.stderr(errors.try_clone()?).spawn()?);
+    attend(&mut child.0)?;
+    let status = loop {
+        let status = fs::read_to_string(format!("/proc/{}/status", child.0.id()))?;
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+        kilobytes = peak.and_then(|peak| peak.trim().parse::<f64>().ok()).or(kilobytes);
+        match child.0.try_wait()? {
+            Some(status) => break status,
+            None => thread::sleep(Duration::from_millis(5)),
+        }
+    };
+    let (seconds, mut log) = (began.elapsed().as_secs_f64(), String::new());
+    errors.rewind().and_then(|()| errors.read_to_string(&mut log))?;
+    ensure!(status.success(), "{:?}: {log}", command.get_program());
+    let megabytes = kilobytes.context("it ended at once")? * 1024.0 / 1e6;
+    Ok(Cost { seconds, cpu_seconds: childrens_cpu_seconds()? - cpu_before, megabytes, log })
 }
 
-/// A capture's line for a row; `members` are JSON.
-pub fn row(table: &str, members: std::fmt::Arguments) -> String {
-    format!(r#"{{"ROW":{{"OWNER":"S","TABLE_NAME":"{table}","SCN":1,"VALUES":{{{members}}}}}}}"#)
+/// Of those that have ended. The kernel counts hundredths.
+fn childrens_cpu_seconds() -> Result<f64> {
+    let stat = fs::read_to_string("/proc/self/stat")?;
+    let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+    fields.skip(13).take(2).map(|ticks| Ok(ticks.parse::<f64>()? / 100.0)).sum()
+}
+
+/// The run of median time among `count`.
+pub fn median_of(count: usize, mut run: impl FnMut() -> Result<Cost>) -> Result<Cost> {
+    let mut costs = (0..count).map(|_| run()).collect::<Result<Vec<_>>>()?;
+    costs.sort_by(|one, other| one.seconds.total_cmp(&other.seconds));
+    Ok(costs.swap_remove(count / 2))
+}
+
+pub fn median(mut figures: Vec<f64>) -> f64 {
+    percentile(&mut figures, 50)
+}
+
+pub fn percentile(figures: &mut [f64], rank: usize) -> f64 {
+    figures.sort_by(f64::total_cmp);
+    figures[(figures.len() * rank / 100).min(figures.len() - 1)]
 }

@@ -8,7 +8,8 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::process::{REPLAYED_SOURCE, command, row, table};
+use crate::capture::{REPLAYED_SOURCE, row, table};
+use crate::process::command;
 
 const ROWS_PER_TICK: u64 = 10;
 const TICK: Duration = Duration::from_millis(2);

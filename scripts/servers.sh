@@ -3,6 +3,7 @@
 
 SERVER_PACKAGES=(mysql-server=8.4 mysql-client=8.4 opensearch=2.19 openjdk=21 curl)
 PROGRAMS=$TOOLS/servers
+export CDC_TEST_PROGRAMS=$PROGRAMS/bin
 # A link to the data folder of the servers that ./dev up left running.
 KEPT=.dev/servers
 START_SECONDS=240
@@ -36,7 +37,7 @@ use_servers() {
     await opensearch search "/_cluster/health?wait_for_status=yellow" || give_up opensearch
     # The tests have names of their own, so that they never meet a server meant for real work.
     export CDC_TEST_MYSQL=$SOURCE_URL CDC_TEST_ELASTICSEARCH=$ELASTICSEARCH_URL
-    for name in {SOURCE,MYSQL,ELASTICSEARCH}_URL CDC_STATE CDC_TEST_{MYSQL,ELASTICSEARCH,SOURCES}; do
+    for name in {SOURCE,MYSQL,ELASTICSEARCH}_URL CDC_STATE CDC_TEST_{MYSQL,ELASTICSEARCH,SOURCES,PROGRAMS}; do
         echo "export $name=${!name}"
     done >"$SERVERS/env"
 }

@@ -21,6 +21,9 @@ mod plugin;
 mod sink;
 mod source;
 
+#[doc(hidden)]
+pub use source::oracle::time_decoding;
+
 /// The remedy for every fault after which the changes alone cannot bring the targets up to date.
 const RESYNC: &str =
     "run `cdc-run resync` on the pipeline file, which reads the source again and mends the targets";

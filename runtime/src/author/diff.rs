@@ -108,7 +108,7 @@ impl Version {
             sinks.push(Selector::take_from(&mut section)?);
         }
         Ok(Self {
-            source: source::read(file.source, &file.name, Some(capture))?,
+            source: source::read(file.source, (&file.name, &file.folder), Some(capture))?,
             transforms,
             sinks,
         })

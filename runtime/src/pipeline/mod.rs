@@ -237,7 +237,7 @@ fn parse(
     if takes_snapshot {
         source.take::<toml::Value>("start")?;
     }
-    let source = source::read(source, &name, options.replay.as_deref())?;
+    let source = source::read(source, (&name, &folder), options.replay.as_deref())?;
     let reading = Reading { path: path.into(), text, reads, transforms };
     Ok(Parts { name, state_dir, source, reading, place, sinks })
 }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use wasmparser::{Parser, Payload};
 use wasmtime::component::types::ComponentItem;
 use wasmtime::component::{Component, HasSelf, Linker};
-use wasmtime::{Cache, CacheConfig, Config, Engine, Module};
+use wasmtime::{Cache, CacheConfig, Config, Engine, Module, ProfilingStrategy};
 use wit_component::ComponentEncoder;
 
 use super::config::{Contents, TransformConfig};
@@ -71,6 +71,9 @@ fn start_engine(stack: usize) -> Result<Engine> {
     config.max_wasm_stack(stack).async_stack_size(stack);
     // Where the user's cache folder cannot be written, starting only takes longer.
     config.cache(Cache::new(CacheConfig::new()).ok());
+    if std::env::var_os("CDC_PERF_MAP").is_some() {
+        config.profiler(ProfilingStrategy::PerfMap);
+    }
     let engine = Engine::new(&config)?;
     let clock = engine.weak();
     thread::Builder::new().name("deadlines".into()).spawn(move || {

@@ -1,6 +1,9 @@
 //! Where changes come from.
 
+mod debezium;
+mod file;
 mod keys;
+mod lines;
 pub mod mysql;
 pub mod oracle;
 mod outlet;
@@ -10,7 +13,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use plugin_sdk::{Shape, TableName};
 use serde::Deserialize;
 
@@ -22,7 +25,7 @@ use crate::config::{Section, Selector};
 use crate::event::Position;
 use crate::findings::Findings;
 
-const ORACLE_ONLY: &str = "is for captures of an Oracle source, and this one is MySQL; to try the \
+const ORACLE_ONLY: &str = "is only for captures of an Oracle source; to try this \
     pipeline and write nothing, run it with --print";
 
 /// Gives committed changes in commit order. Around a snapshot, those of a table with a key may
@@ -121,14 +124,19 @@ impl std::error::Error for BadInput {}
 enum Kind {
     Oracle,
     Mysql,
+    File,
 }
 
-pub fn read(mut section: Section, pipeline: &str, replay: Option<&Path>) -> Result<Opener> {
+/// `folder` is the pipeline file's.
+pub fn read(
+    mut section: Section,
+    (pipeline, folder): (&str, &Path),
+    replay: Option<&Path>,
+) -> Result<Opener> {
     match section.take_type()? {
         Kind::Oracle => oracle::read(section, pipeline, replay),
-        Kind::Mysql => {
-            ensure!(replay.is_none(), "{}: --replay {ORACLE_ONLY}", section.place().of("type"));
-            mysql::read(section, pipeline)
-        }
+        _ if replay.is_some() => bail!("{}: --replay {ORACLE_ONLY}", section.place().of("type")),
+        Kind::Mysql => mysql::read(section, pipeline),
+        Kind::File => file::read(section, folder),
     }
 }

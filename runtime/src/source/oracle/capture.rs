@@ -1,20 +1,13 @@
 //! The capture file: JSON Lines of what Oracle returned.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
-use std::path::Path;
-
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::row::MinedRow;
 use super::table::TableDefinition;
-use crate::event::MAX_EVENT_BYTES;
 
 pub const VERSION: u32 = 1;
-pub const MAX_LINE_BYTES: usize = MAX_EVENT_BYTES + (1 << 20);
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 pub enum Line<'a> {
     Header(Header),
@@ -117,56 +110,4 @@ pub fn parse(line: &[u8]) -> Result<Line<'_>> {
 fn explain(error: &serde_json::Error) -> anyhow::Error {
     let message = error.to_string().replace(" at line 1 column ", " at column ");
     if error.is_eof() { anyhow!("the line is cut short: {message}") } else { anyhow!(message) }
-}
-
-/// Reads the lines that are not blank.
-pub struct Reader {
-    input: BufReader<File>,
-    buffer: Vec<u8>,
-    /// Of the latest line, from 1.
-    pub number: u64,
-    /// False for a pipe, which can be read only once and may keep its reader waiting.
-    pub is_file: bool,
-    /// The latest line is to be given again.
-    repeat: bool,
-}
-
-impl Reader {
-    pub fn open(path: &Path) -> Result<Self> {
-        let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
-        let kind = file.metadata()?.file_type();
-        ensure!(!kind.is_dir(), "{} is a folder, not a capture file", path.display());
-        let input = BufReader::with_capacity(256 << 10, file);
-        Ok(Self { input, buffer: Vec::new(), number: 0, is_file: kind.is_file(), repeat: false })
-    }
-
-    /// Moves to the next line, and says whether there is one.
-    pub fn advance(&mut self) -> Result<bool> {
-        while !std::mem::take(&mut self.repeat) {
-            self.buffer.clear();
-            if (&mut self.input)
-                .take(MAX_LINE_BYTES as u64 + 1)
-                .read_until(b'\n', &mut self.buffer)?
-                == 0
-            {
-                return Ok(false);
-            }
-            self.number += 1;
-            ensure!(self.buffer.len() <= MAX_LINE_BYTES, "the line is longer than 33 MiB");
-            self.repeat = !self.line().is_empty();
-        }
-        Ok(true)
-    }
-
-    pub fn line(&self) -> &[u8] {
-        self.buffer.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&self.buffer).trim_ascii()
-    }
-
-    pub fn step_back(&mut self) {
-        self.repeat = true;
-    }
-
-    pub fn may_wait(&self) -> bool {
-        !self.is_file && !self.repeat && !self.input.buffer().trim_ascii_start().contains(&b'\n')
-    }
 }

@@ -30,6 +30,7 @@ mod settings;
 mod spill;
 mod stop;
 mod table;
+mod timing;
 mod transaction;
 mod value;
 
@@ -41,6 +42,7 @@ use self::live::Live;
 pub use self::live::{Recording, record};
 use self::replay::Replay;
 use self::settings::Settings;
+pub use self::timing::time_decoding;
 use super::Opener;
 use crate::config::Section;
 

@@ -10,7 +10,7 @@ use plugin_sdk::{Row, Shape, TableName};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::capture::{self, Cut, Header, Line, Lobs, Reader, SnapshotRow};
+use super::capture::{self, Cut, Header, Line, Lobs, SnapshotRow};
 use super::catalog::Defined;
 use super::commit::Recipient;
 use super::events::write_snapshot_value;
@@ -20,6 +20,7 @@ use super::table::Table;
 use crate::RESYNC;
 use crate::config::Selector;
 use crate::event::{Position, unite};
+use crate::source::lines::Reader;
 use crate::source::{BadInput, Demands, Outlet, Source};
 
 /// The stored form of a position.

@@ -13,7 +13,8 @@ use serde_json::value::RawValue;
 
 use super::select::{self, Values};
 use super::staged::Fetched;
-use crate::source::oracle::capture::{Cut, Header, Lobs, MAX_LINE_BYTES, SnapshotRow, Tagged};
+use crate::source::lines::MAX_LINE_BYTES;
+use crate::source::oracle::capture::{Cut, Header, Lobs, SnapshotRow, Tagged};
 use crate::source::oracle::table::{Table, TableDefinition};
 
 /// Its copies share the file, so that one can close it between two lines of another.

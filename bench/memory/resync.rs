@@ -3,11 +3,12 @@
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 
-use anyhow::{Context, Result, ensure};
-use mysql_async::prelude::Queryable;
-use mysql_async::{Conn, Opts, OptsBuilder};
+use anyhow::{Result, ensure};
 
-use crate::process::{REPLAYED_SOURCE, call, compare_with_a_tenth, peak_megabytes, row, table};
+use super::compare_with_a_tenth;
+use crate::capture::{REPLAYED_SOURCE, row, table};
+use crate::mysql::Mysql;
+use crate::process::{call, folder, measure};
 
 const DATABASE: &str = "resync_benchmark";
 
@@ -21,9 +22,8 @@ pub fn verify(rows: u64) -> Result<()> {
 
 /// That of the last command.
 fn peak(rows: u64, commands: &[&str]) -> Result<f64> {
-    let server = std::env::var("CDC_TEST_MYSQL").context("run this with ./dev bench")?;
-    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-    let sink = format!("[[sink]]\ntype = 'mysql'\nurl = '{server}/{DATABASE}'\n");
+    let (server, folder) = (Mysql::shared()?, folder()?);
+    let sink = format!("[[sink]]\ntype = 'mysql'\nurl = '{}/{DATABASE}'\n", server.url());
     fs::write(folder.path().join("job.toml"), format!("{REPLAYED_SOURCE}{sink}"))?;
     let mut capture = BufWriter::new(File::create(folder.path().join("capture.jsonl"))?);
     writeln!(capture, "{}", table("T", &["ID", "NAME"]))?;
@@ -35,14 +35,9 @@ fn peak(rows: u64, commands: &[&str]) -> Result<f64> {
     let mut megabytes = 0.0;
     for command in commands {
         let arguments = [command, "job.toml", "--replay", "capture.jsonl"];
-        (megabytes, _) = peak_megabytes(call(folder.path(), &arguments).spawn()?)?;
+        megabytes = measure(&mut call(folder.path(), &arguments))?.megabytes;
     }
-    tokio::runtime::Runtime::new()?.block_on(async {
-        let options = OptsBuilder::from_opts(Opts::from_url(&server)?).prefer_socket(false);
-        let mut connection = Conn::new(options).await?;
-        let count = connection.query_first(format!("SELECT COUNT(*) FROM {DATABASE}.T")).await?;
-        connection.query_drop(format!("DROP DATABASE {DATABASE}")).await?;
-        ensure!(count == Some(rows), "not all rows were written");
-        Ok(megabytes)
-    })
+    let count = server.query(&format!("SELECT COUNT(*) FROM {DATABASE}.T; DROP DATABASE {DATABASE}"))?;
+    ensure!(count == rows.to_string(), "not all rows were written");
+    Ok(megabytes)
 }

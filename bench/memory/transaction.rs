@@ -7,7 +7,8 @@ use std::{env, fs};
 use anyhow::{Error, Result, ensure};
 use oracle_double::{Database, Flavor, PASSWORD, Server, USER};
 
-use crate::process::{command, compare_with_a_tenth, peak_megabytes};
+use super::compare_with_a_tenth;
+use crate::process::{Cost, command, measure};
 
 const ROWS_PER_LOG: u64 = 500_000;
 const TABLE: [&str; 2] = [
@@ -62,9 +63,8 @@ fn peak(work: Work, rows: u64) -> Result<f64> {
         server.connect()
     );
     fs::write(folder.path().join("job.toml"), pipeline)?;
-    let child =
-        command(folder.path(), &["--once"]).env("LD_LIBRARY_PATH", folder.path()).spawn()?;
-    let (megabytes, log) = peak_megabytes(child)?;
+    let Cost { megabytes, log, .. } =
+        measure(command(folder.path(), &["--once"]).env("LD_LIBRARY_PATH", folder.path()))?;
     // Renumbering also frees the lowest key.
     let took = |count: u64| log.contains(&format!("took {count} changes"));
     ensure!(took(rows) || took(rows + 1), "not all rows were delivered:\n{log}");

@@ -1,11 +1,14 @@
 //! The peak memory of `enrich` with many rows, and with many orders of one product.
 
 use std::io::{BufWriter, Write};
+use std::process::ChildStdin;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::process::{REPLAYED_SOURCE, command, compare_with_a_tenth, peak_megabytes, row, table};
+use super::compare_with_a_tenth;
+use crate::capture::{REPLAYED_SOURCE, row, table};
+use crate::process::{Cost, command, folder, measure_with};
 
 const JOIN: &str = "[[transform]]\nplugin = 'enrich'\n\
     config = { table = 'orders', with = 'products', on = { PRODUCT_ID = 'ID' }, columns = { P = 'NAME' } }\n\
@@ -21,11 +24,10 @@ pub fn fan_out(orders: u64) -> Result<()> {
 
 /// Loads both tables, and then renames the first product.
 fn peak(orders: u64, products: u64) -> Result<f64> {
-    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+    let folder = folder()?;
     fs::write(folder.path().join("job.toml"), format!("{REPLAYED_SOURCE}{JOIN}"))?;
-    let mut child = command(folder.path(), &["--replay", "/dev/stdin"]).spawn()?;
-    let mut pipe = BufWriter::with_capacity(1 << 20, child.stdin.take().context("no pipe")?);
-    thread::spawn(move || {
+    let feed = move |pipe: ChildStdin| {
+        let mut pipe = BufWriter::with_capacity(1 << 20, pipe);
         let tables = [
             table("ORDERS", &["ID", "PRODUCT_ID", "CUSTOMER"]),
             table("PRODUCTS", &["ID", "NAME"]),
@@ -44,8 +46,11 @@ fn peak(orders: u64, products: u64) -> Result<f64> {
             .chain(rows)
             .chain([product(0, "renamed")])
             .try_for_each(|line| writeln!(pipe, "{line}"))
-    });
-    let (megabytes, log) = peak_megabytes(child)?;
+    };
+    let mut command = command(folder.path(), &["--replay", "/dev/stdin"]);
+    let Cost { megabytes, log, .. } = measure_with(&mut command, |child| {
+        child.stdin.take().map(|pipe| drop(thread::spawn(move || feed(pipe)))).context("no pipe")
+    })?;
     let changes = orders + orders.div_ceil(products);
     ensure!(
         log.contains(&format!("took {changes} changes")),

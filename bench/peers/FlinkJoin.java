@@ -1,0 +1,76 @@
+import java.nio.file.Files;
+import java.nio.file.Path;
+import org.apache.flink.configuration.Configuration;
+import org.apache.flink.table.api.EnvironmentSettings;
+import org.apache.flink.table.api.TableEnvironment;
+
+/** The orders pipeline in Flink SQL, on the files in the working folder, with no checkpoints. */
+public final class FlinkJoin {
+    private static final String ORDERS =
+            "ORDER_ID BIGINT, ORDER_DATE STRING, CUSTOMER_NAME STRING, PRICE DECIMAL(10, 2),"
+                    + " PRODUCT_ID INT, ORDER_STATUS STRING, PRIMARY KEY (ORDER_ID) NOT ENFORCED";
+    private static final String PRODUCTS =
+            "ID INT, NAME STRING, DESCRIPTION STRING, PRIMARY KEY (ID) NOT ENFORCED";
+    private static final String JOINED =
+            "id STRING, order_id BIGINT, order_date STRING, customer STRING, price DECIMAL(10, 2),"
+                    + " product_id INT, product_name STRING, product_description STRING";
+    private static final String QUERY =
+            """
+            INSERT INTO joined
+            SELECT CONCAT('order-', CAST(ORDER_ID AS STRING)), ORDER_ID, ORDER_DATE, CUSTOMER_NAME,
+                PRICE, PRODUCT_ID, NAME, DESCRIPTION
+            FROM orders LEFT JOIN products ON PRODUCT_ID = ID
+            WHERE PRICE > 10 AND CUSTOMER_NAME NOT LIKE 'test%'
+            """;
+    private static final String BLACKHOLE = "'connector' = 'blackhole'";
+
+    private FlinkJoin() {}
+
+    public static void main(String[] arguments) throws Exception {
+        if (arguments[0].equals("print")) {
+            run("full", "'connector' = 'print'", 1);
+            return;
+        }
+        run("full", BLACKHOLE, 1);
+        System.err.println("figure megabytes " + peakMegabytes());
+        run("full", file("result"), 2);
+        for (int round = 0; round < 3; round++) {
+            for (int tasks = 1; tasks <= 2; tasks++) {
+                for (String input : new String[] {"empty", "full"}) {
+                    System.gc();
+                    double seconds = run(input, BLACKHOLE, tasks);
+                    System.err.println("figure " + input + "-" + tasks + " " + seconds);
+                }
+            }
+        }
+    }
+
+    private static double run(String input, String sink, int tasks) throws Exception {
+        Configuration settings = new Configuration();
+        settings.setString("parallelism.default", Integer.toString(tasks));
+        settings.setString("pipeline.object-reuse", "true");
+        for (String part : new String[] {"jobmanager.bind-host", "taskmanager.bind-host", "rest.bind-address"}) {
+            settings.setString(part, "127.0.0.1");
+        }
+        TableEnvironment tables =
+                TableEnvironment.create(
+                        EnvironmentSettings.newInstance().withConfiguration(settings).build());
+        tables.executeSql("CREATE TABLE orders (" + ORDERS + ") WITH (" + file(input) + ")");
+        tables.executeSql(
+                "CREATE TABLE products (" + PRODUCTS + ") WITH (" + file("products.jsonl") + ")");
+        tables.executeSql("CREATE TABLE joined (" + JOINED + ") WITH (" + sink + ")");
+        long began = System.nanoTime();
+        tables.executeSql(QUERY).await();
+        return (System.nanoTime() - began) / 1e9;
+    }
+
+    private static String file(String name) {
+        String path = Path.of(name).toAbsolutePath().toString().replace("'", "''");
+        return "'connector' = 'filesystem', 'format' = 'debezium-json', 'path' = '" + path + "'";
+    }
+
+    private static double peakMegabytes() throws Exception {
+        String status = Files.readString(Path.of("/proc/self/status"));
+        return Double.parseDouble(status.split("VmHWM:")[1].split("kB")[0]) * 1024 / 1e6;
+    }
+}

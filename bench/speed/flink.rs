@@ -1,0 +1,124 @@
+//! Orders from a file through a filter, a left join, a rename and an id, beside Flink SQL.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use plugin_sdk::Value;
+
+use crate::java::{self, FLINK, Figures};
+use crate::orders::{Change, DISCARD, Dump, Mix, Order, PRODUCTS, SOURCE, changes, product};
+use crate::process::{Background, afresh, folder, measure, median, median_of};
+use crate::report::Report;
+use crate::tally::Tally;
+
+pub const FILTER: &str = "[[transform]]\nplugin = 'filter'\ntables = ['orders*']\n\
+    config.where = \"PRICE > 10 AND CUSTOMER_NAME NOT LIKE 'test%'\"\n";
+pub const JOIN: &str = "[[transform]]\nplugin = 'enrich'\n\
+    config = { table = 'orders', with = 'products', on = { PRODUCT_ID = 'ID' }, \
+    columns = { PRODUCT_NAME = 'NAME', PRODUCT_DESCRIPTION = 'DESCRIPTION' } }\n";
+pub const RENAME_AND_ID: &str = "[[transform]]\nplugin = 'rename'\ntables = ['orders*']\n\
+    config = { columns = { CUSTOMER_NAME = 'customer' }, drop = ['ORDER_STATUS'], case = 'lower' }\n\
+    [[transform]]\nplugin = 'extract-id'\ntables = ['orders*']\n\
+    config = { template = 'order-{order_id}', into = 'id' }\n";
+const PRINT: &str = "[[sink]]\ntype = 'print'\ntables = ['orders']\n";
+
+fn pipeline(sink: &str) -> String {
+    [SOURCE, FILTER, JOIN, RENAME_AND_ID, sink].concat()
+}
+
+pub fn rate(count: u64, report: &mut Report) -> Result<()> {
+    let folder = folder()?;
+    let (folder, expected) = (folder.path(), Tally::of_changes(changes(count, Mix::Random), joined)?);
+    write_ours(folder, count)?;
+    Tally::printed_by(&mut afresh(folder, &pipeline(PRINT))?)?.require(expected, "our")?;
+    let ours = median_of(report.repeats(), || measure(&mut afresh(folder, &pipeline(DISCARD))?))?;
+    if !report.has_peers {
+        return Ok(());
+    }
+
+    write_flinks(folder, count)?;
+    let flink = Figures::of(java::command(FLINK, "FlinkJoin", folder)?.arg("rate"))?;
+    let mut parts = fs::read_dir(folder.join("result"))?;
+    let result = parts.try_fold(Tally::default(), |sum, part| sum.with_events(File::open(part?.path())?));
+    result?.require(expected, "Flink's")?;
+    let rates = ["1", "2"].map(|threads| {
+        let start = flink.median(&format!("empty-{threads}"))?;
+        anyhow::Ok(count as f64 / (flink.median(&format!("full-{threads}"))? - start))
+    });
+    let ([one, two], rate) = (rates, count as f64 / ours.seconds);
+    let (one, two, megabytes) = (one?, two?, flink.median("megabytes")?);
+    let figures = format!("{rate:.0}/s, and Flink {one:.0}/s with one task and {two:.0}/s with two");
+    report.add("Filter, join, rename, id: rate, beside Flink", (rate / one.max(two), 4.0), &figures);
+    let figures = format!("{:.0} MB, and Flink {megabytes:.0} MB", ours.megabytes);
+    report.add("The same: memory", (megabytes / ours.megabytes, 8.0), &figures);
+    Ok(())
+}
+
+pub fn start(count: u64, report: &mut Report) -> Result<()> {
+    let folder = folder()?;
+    let folder = folder.path();
+    write_ours(folder, count)?;
+    measure(&mut afresh(folder, &pipeline(DISCARD))?)?;
+    let ours = (0..3 * report.repeats()).map(|_| first_row(afresh(folder, &pipeline(PRINT))?));
+    let ours = median(ours.collect::<Result<_>>()?);
+    if !report.has_peers {
+        return Ok(());
+    }
+    write_flinks(folder, count)?;
+    let flink = (0..report.repeats()).map(|_| {
+        let mut command = java::command(FLINK, "FlinkJoin", folder)?;
+        command.arg("print");
+        first_row(command)
+    });
+    let flink = median(flink.collect::<Result<_>>()?);
+    let figures = format!("{:.0} ms, and Flink {flink:.1} s", ours * 1e3);
+    report.add("Start to first event, beside Flink", (flink / ours, 100.0), &figures);
+    Ok(())
+}
+
+/// The seconds until it prints an order.
+fn first_row(mut command: Command) -> Result<f64> {
+    let began = Instant::now();
+    let mut child = Background(command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?);
+    let mut lines = BufReader::new(child.0.stdout.take().context("no pipe")?).lines();
+    let has_printed = lines.any(|line| line.is_ok_and(|line| line.contains("customer ")));
+    ensure!(has_printed, "{command:?} has printed no order");
+    Ok(began.elapsed().as_secs_f64())
+}
+
+pub fn write_ours(folder: &Path, count: u64) -> Result<()> {
+    let mut dump = Dump::create(&folder.join("events.jsonl"))?;
+    dump.add_products().and_then(|()| dump.end_with(changes(count, Mix::Random)))
+}
+
+/// Flink takes a file for each table, and two tasks need the orders in two, parted by key.
+fn write_flinks(folder: &Path, count: u64) -> Result<()> {
+    let mut products = Dump::create(&folder.join("products.jsonl"))?;
+    products.add_products().and_then(|()| products.end_with([]))?;
+    for (name, count) in [("full", count), ("empty", 10)] {
+        fs::create_dir(folder.join(name))?;
+        for part in [0, 1] {
+            let is_own = |change: &Change| change.order().is_some_and(|own| own.id % 2 == part);
+            let dump = Dump::create(&folder.join(format!("{name}/{part}.jsonl")))?;
+            dump.end_with(changes(count, Mix::Random).filter(is_own))?;
+        }
+    }
+    Ok(())
+}
+
+fn joined(order: Order) -> Option<String> {
+    let [id, date, customer, price, product_id, _] = order.fields().map(|(_, text, _)| text);
+    let [name, description] =
+        product(order.product).map(|text| Value::from((order.product < PRODUCTS).then_some(text)));
+    (order.cents > 1000 && !order.is_test()).then(|| {
+        format!(
+            r#"{{"order_id":{id},"order_date":"{date}","customer":"{customer}","price":{price},"product_id":{product_id},"product_name":{},"product_description":{},"id":"order-{id}"}}"#,
+            name.json(),
+            description.json()
+        )
+    })
+}

@@ -1,0 +1,98 @@
+//! Changes from a file through a plugin into MySQL, beside statements that are built beforehand.
+
+use anyhow::{Result, ensure};
+use tempfile::TempDir;
+
+use crate::mysql::Mysql;
+use crate::orders::{COLUMNS, Change, Dump, Mix, RENAME, SOURCE, changes};
+use crate::process::{afresh, folder, measure, median};
+use crate::report::Report;
+
+const DATABASE: &str = "sink_benchmark";
+const ROWS_PER_INSERT: usize = 2000;
+
+struct Contest {
+    server: Mysql,
+    folder: TempDir,
+    /// What the first run has left, and each other must.
+    checksum: Option<String>,
+    rows: u64,
+}
+
+pub fn inserts(count: u64, report: &mut Report) -> Result<()> {
+    let rows: Vec<String> = changes(count, Mix::Inserts).flat_map(|own| own.after).map(|own| own.sql()).collect();
+    let insert = |rows: &[String]| format!("INSERT INTO {DATABASE}.ORDERS VALUES {};\n", rows.join(","));
+    let script = |rows: &[String]| rows.chunks(ROWS_PER_INSERT).map(insert).collect::<String>();
+    let (whole, halves) = ([script(&rows)], rows.chunks(rows.len().div_ceil(2)).map(script).collect::<Vec<_>>());
+    let (mut contest, mut times) = (Contest::new(count, Mix::Inserts)?, [vec![], vec![], vec![]]);
+    for _ in 0..report.repeats() {
+        times[0].push(contest.ours()?);
+        times[1].push(contest.clients(&whole)?);
+        times[2].push(contest.clients(&halves)?);
+    }
+    let [ours, one, two] = times.map(|times| count as f64 / median(times));
+    if report.has_peers {
+        let figures = format!("{ours:.0}/s, and {one:.0}/s");
+        report.add("Inserts into MySQL, beside a mysql client", (ours / one, 0.9), &figures);
+        report.add("The same, beside two clients at once", (ours / two, 0.9), &format!("{two:.0}/s"));
+    }
+    contest.end()
+}
+
+pub fn mixed(count: u64, report: &mut Report) -> Result<()> {
+    let mut contest = Contest::new(count, Mix::Random)?;
+    let ours = (0..report.repeats()).map(|_| contest.ours()).collect::<Result<_>>()?;
+    let theirs = contest.clients(&[changes(count, Mix::Random).filter_map(statement).collect()])?;
+    let (ours, theirs) = (count as f64 / median(ours), count as f64 / theirs);
+    if report.has_peers {
+        let figures = format!("{ours:.0}/s, and {theirs:.0}/s");
+        report.add("60/30/10 into MySQL, beside a commit for each", (ours / theirs, 25.0), &figures);
+    }
+    contest.end()
+}
+
+fn statement(change: Change) -> Option<String> {
+    let [id, _, _, price, _, status] = change.order()?.fields().map(|(_, text, _)| text);
+    Some(match change {
+        Change { before: None, after } => format!("INSERT INTO {DATABASE}.ORDERS VALUES {};\n", after?.sql()),
+        Change { after: None, .. } => format!("DELETE FROM {DATABASE}.ORDERS WHERE ORDER_ID = {id};\n"),
+        _ => format!("UPDATE {DATABASE}.ORDERS SET PRICE = {price}, ORDER_STATUS = '{status}' WHERE ORDER_ID = {id};\n"),
+    })
+}
+
+impl Contest {
+    fn new(count: u64, mix: Mix) -> Result<Self> {
+        let folder = folder()?;
+        Dump::create(&folder.path().join("events.jsonl"))?.end_with(changes(count, mix))?;
+        let count_of = |has: fn(&Change) -> bool| changes(count, mix).filter(has).count() as u64;
+        let rows = count_of(|own| own.before.is_none()) - count_of(|own| own.after.is_none());
+        Ok(Self { server: Mysql::shared()?, folder, checksum: None, rows })
+    }
+
+    fn ours(&mut self) -> Result<f64> {
+        let sink = format!("[[sink]]\ntype = 'mysql'\nurl = '{}/{DATABASE}'\n", self.server.url());
+        let mut command = afresh(self.folder.path(), &[SOURCE, RENAME, &sink].concat())?;
+        self.round(|_| Ok(measure(&mut command)?.seconds))
+    }
+
+    fn clients(&mut self, scripts: &[String]) -> Result<f64> {
+        self.round(|this| this.server.run(scripts, this.folder.path()))
+    }
+
+    /// Returns the seconds that `fill` took.
+    fn round(&mut self, fill: impl FnOnce(&Self) -> Result<f64>) -> Result<f64> {
+        let (table, columns) = (format!("{DATABASE}.ORDERS"), COLUMNS.replace("CUSTOMER_NAME", "CUSTOMER"));
+        self.server.query(&format!(
+            "DROP DATABASE IF EXISTS {DATABASE}; CREATE DATABASE {DATABASE}; CREATE TABLE {table} {columns}"
+        ))?;
+        let seconds = fill(self)?;
+        let checksum = self.server.query(&format!("SELECT COUNT(*) FROM {table}; CHECKSUM TABLE {table}"))?;
+        ensure!(checksum.starts_with(&format!("{}\n", self.rows)), "the table has not {} rows", self.rows);
+        ensure!(*self.checksum.get_or_insert(checksum.clone()) == checksum, "the runs' tables differ");
+        Ok(seconds)
+    }
+
+    fn end(self) -> Result<()> {
+        self.server.query(&format!("DROP DATABASE {DATABASE}")).map(drop)
+    }
+}

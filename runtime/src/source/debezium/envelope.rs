@@ -1,0 +1,104 @@
+//! One message, with its wrapper taken off.
+
+use std::borrow::Cow;
+
+use anyhow::{Context, Result, bail, ensure};
+use plugin_sdk::{Kind, Op, Row, TableName, Value};
+
+/// The members that an event has in a place of their own.
+const PLACED: [&str; 6] = ["op", "schema", "table", "key", "before", "after"];
+/// Each marks a message with no change: DDL, a transaction's edge, or the snapshot's progress.
+const NOTICES: [&str; 4] = ["ddl", "tableChanges", "status", "aggregate_type"];
+
+pub struct Envelope<'m> {
+    pub op: Op,
+    members: &'m Row<'m>,
+    source: Row<'m>,
+    /// The Kafka Connect schema that it was wrapped with.
+    pub schema: Option<&'m str>,
+}
+
+impl<'m> Envelope<'m> {
+    /// None for a message that has no change.
+    pub fn of(members: &'m Row<'m>, schema: Option<&'m str>) -> Result<Option<Self>> {
+        let Some(op) = members.exact("op") else {
+            let is_heartbeat = members.iter().all(|(name, _)| name.starts_with("ts_"));
+            ensure!(
+                is_heartbeat || NOTICES.iter().any(|name| members.exact(name).is_some()),
+                "the message has no `op`. Dump Debezium's events whole, with no transform such as \
+                 ExtractNewRecordState"
+            );
+            return Ok(None);
+        };
+        let op = match &*op.text() {
+            "r" => Op::Read,
+            "c" => Op::Create,
+            "u" => Op::Update,
+            "d" => Op::Delete,
+            "t" => Op::Truncate,
+            "s" => Op::Shape,
+            "m" => return Ok(None),
+            _ => bail!("{op} is no op; there are r, c, u, d and t"),
+        };
+        let source = object(members, "source")?.unwrap_or_default();
+        Ok(Some(Self { op, members, source, schema }))
+    }
+
+    /// The schema and the table. Those that the event has itself come before its source's.
+    pub fn name(&'m self, unnamed: Option<&'m TableName>) -> Result<(Cow<'m, str>, Cow<'m, str>)> {
+        let text = |row: &'m Row, name: &str| {
+            let value = row.exact(name).filter(|value| value.kind() == Kind::String);
+            value.map(Value::text).filter(|text| !text.is_empty())
+        };
+        if let Some(table) = text(self.members, "table") {
+            return Ok((text(self.members, "schema").unwrap_or_default(), table));
+        }
+        if let Some(table) = text(&self.source, "table") {
+            let schema = text(&self.source, "schema").or_else(|| text(&self.source, "db"));
+            return Ok((schema.unwrap_or_default(), table));
+        }
+        let name = unnamed.context("the event names no table; give the source a `table` for such")?;
+        Ok((name.schema.as_str().into(), name.table.as_str().into()))
+    }
+
+    /// The key's columns, where the event names any.
+    pub fn key(&self) -> Option<&'m Value<'m>> {
+        self.members.exact("key").filter(|key| key.json().starts_with('[') && key.json() != "[]")
+    }
+
+    pub fn images(&self) -> Result<[Option<Row<'m>>; 2]> {
+        let images = [object(self.members, "before")?, object(self.members, "after")?];
+        let fits = match (self.op, &images) {
+            (Op::Read | Op::Create, [before, after]) => before.is_none() && after.is_some(),
+            (Op::Update, [_, after]) => after.is_some(),
+            (Op::Delete, [before, after]) => before.is_some() && after.is_none(),
+            (_, [before, after]) => before.is_none() && after.is_none(),
+        };
+        ensure!(fits, "the event's before and after do not fit its op {:?}", self.op.letter());
+        Ok(images)
+    }
+
+    pub fn transaction(&self) -> Option<&str> {
+        self.source.exact("txId").filter(|id| !id.is_null()).map(Value::json)
+    }
+
+    pub fn is_from_postgres(&self) -> bool {
+        self.source.exact("connector").is_some_and(|own| own.json() == r#""postgresql""#)
+    }
+
+    /// Appends the other members, each after a comma.
+    pub fn write_rest(&self, out: &mut String) {
+        for (name, value) in self.members.iter().filter(|(name, _)| !PLACED.contains(name)) {
+            out.push(',');
+            Value::write_text(name, out);
+            out.push(':');
+            out.push_str(value.json());
+        }
+    }
+}
+
+pub fn object<'m>(members: &'m Row, name: &str) -> Result<Option<Row<'m>>> {
+    let value = members.exact(name).filter(|value| !value.is_null());
+    let row = value.map(|value| Row::parse(value.json())).transpose();
+    row.ok().with_context(|| format!("`{name}` is not a JSON object"))
+}

@@ -1,0 +1,121 @@
+//! A table as the messages so far have shown it.
+
+use anyhow::{Context, Result, bail, ensure};
+use plugin_sdk::{Column, Event, Kind, Row, Shape, Type, Value};
+
+use super::encoding::Encoding;
+
+/// What Debezium writes for a value that the log lacks: as text, as bytes, and in an array.
+const UNAVAILABLE: [&str; 3] = [
+    r#""__debezium_unavailable_value""#,
+    r#""X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ==""#,
+    r#"["__debezium_unavailable_value"]"#,
+];
+
+pub struct Table {
+    pub shape: Shape,
+    pub typing: Typing,
+    /// `,"schema":…,"table":…,"key":[…]`
+    pub routing_json: String,
+    pub key_json: String,
+}
+
+/// Where the columns' types come from.
+pub enum Typing {
+    /// Each one's first value that is not NULL.
+    Values,
+    ShapeEvent,
+    /// A Kafka Connect schema's text, and each column's encoding.
+    Schema(String, Vec<Encoding>),
+}
+
+impl Table {
+    pub fn new(shape: Shape, typing: Typing) -> Result<Self> {
+        Event::of_shape(&shape)?;
+        let key_json = serde_json::to_string(&shape.key)?;
+        let [schema, table] = [&shape.name.schema, &shape.name.table].map(|own| Value::from(&**own));
+        let routing_json =
+            format!(r#","schema":{},"table":{},"key":{key_json}"#, schema.json(), table.json());
+        Ok(Self { shape, typing, routing_json, key_json })
+    }
+
+    /// Gives the row the values that events have. Says whether it has changed the table's shape;
+    /// `later` is a shape that may have the types of columns that are NULL so far.
+    pub fn take(&mut self, row: &mut Row, later: Option<&Shape>) -> Result<bool> {
+        let (mut replaced, mut is_altered) = (Vec::new(), false);
+        for (guess, (name, value)) in row.iter().enumerate() {
+            let columns = &mut self.shape.columns;
+            let index = Some(guess)
+                .filter(|guess| columns.get(*guess).is_some_and(|column| column.name == name))
+                .or_else(|| columns.iter().position(|column| column.name == name));
+            let is_unavailable = UNAVAILABLE.contains(&value.json());
+            if is_unavailable {
+                replaced.push((name.to_owned(), None));
+            }
+            let value = if is_unavailable { &Value::NULL } else { value };
+            match (index, &self.typing) {
+                (Some(index), Typing::Schema(_, encodings)) => {
+                    let decoded = encodings[index].decode(value);
+                    let decoded = decoded.with_context(|| format!("column {name} is {value}"))?;
+                    replaced.extend(decoded.map(|decoded| (name.to_owned(), Some(decoded))));
+                }
+                (None, Typing::Schema(..)) => bail!("its schema has no column {name}"),
+                (None, _) => {
+                    columns.push(guess_column(name, value, later));
+                    is_altered = true;
+                }
+                (Some(_), _) if value.is_null() => {}
+                (Some(index), _) if columns[index].untyped => {
+                    (columns[index], is_altered) = (guess_column(name, value, None), true);
+                }
+                (Some(index), Typing::Values) => check_kind(&columns[index], value)?,
+                (Some(_), Typing::ShapeEvent) => {}
+            }
+        }
+        for (name, value) in replaced {
+            match value {
+                Some(value) => row.set_exact(&name, value),
+                None => row.retain(|own| *own != name),
+            }
+        }
+        for name in &self.shape.key {
+            let is_given = row.exact(name).is_some_and(|value| !value.is_null());
+            ensure!(is_given, "the row has no value for the key column {name}");
+        }
+        Ok(is_altered)
+    }
+
+    /// Unless it logs whole rows, PostgreSQL gives a deleted row's key, and Debezium makes up the
+    /// rest. A transform must not go by those values.
+    pub fn forget_made_up_values(&self, deleted: &mut Row) {
+        let is_key = |name: &str| self.shape.key.iter().any(|own| own == name);
+        let is_stand_in = |text: &str| {
+            matches!(text, "null" | "" | "0" | "0.0" | "false" | "AA==" | "[]" | "{}")
+                || text.starts_with("1970-01-01")
+        };
+        if !self.shape.key.is_empty()
+            && deleted.iter().all(|(name, value)| is_key(name) || is_stand_in(&value.text()))
+        {
+            deleted.retain(|name| is_key(name));
+        }
+    }
+}
+
+pub fn guess_column(name: &str, value: &Value, later: Option<&Shape>) -> Column {
+    let known = later.and_then(|shape| shape.exact(name)).filter(|column| !column.untyped);
+    let kind = Type::of(value).or(known.map(|column| column.kind));
+    let mut column = Column::new(name, kind.unwrap_or(Type::Text));
+    column.untyped = kind.is_none();
+    column
+}
+
+fn check_kind(column: &Column, value: &Value) -> Result<()> {
+    let is_float = || value.kind() == Kind::String && value.get::<f64>().is_ok();
+    ensure!(
+        Type::of(value) == Some(column.kind) || (column.kind == Type::Decimal && is_float()),
+        "column {} is {value}, and its earlier values are of another kind. Dump the events with \
+         their schemas, or cut the file where the column's type changes",
+        column.name
+    );
+    Ok(())
+}

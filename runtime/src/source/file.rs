@@ -1,0 +1,257 @@
+//! A file or a pipe of Debezium's messages as a source. It is always read from its first line;
+//! what the position covers is not sent again.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use plugin_sdk::{Event, Shape, TableName};
+use serde::{Deserialize, Serialize};
+use tracing::warn;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::debezium::{Decoded, Decoder, Keys, Outlook, Settings, WrongKeys};
+use super::lines::Reader;
+use super::{BadInput, Demands, Opener, Outlet, Source};
+use crate::RESYNC;
+use crate::config::{Section, Selector};
+use crate::event::{Position, unite};
+
+/// How much is read before the run, to learn the tables from.
+const SURVEY_BYTES: usize = 8 << 20;
+/// A pipe that is silent for this long has given what it has.
+const SURVEY_SILENCE_MILLIS: i32 = 200;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Given {
+    path: Option<PathBuf>,
+    table: Option<String>,
+    #[serde(default)]
+    keys: BTreeMap<String, Vec<String>>,
+}
+
+/// The stored form of a position.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+struct Place {
+    /// How many lines have gone by, not counting blank ones.
+    lines: u64,
+    /// Of those lines, so that another file is noticed.
+    digest: u64,
+}
+
+struct File {
+    name: String,
+    reader: Reader,
+    /// The lines that the survey has read, with their numbers.
+    read_ahead: VecDeque<(u64, Vec<u8>)>,
+    tables: (Vec<Shape>, bool),
+    playback: Playback,
+}
+
+struct Playback {
+    decoder: Decoder,
+    place: Place,
+    /// Where the latest batch of this run ended.
+    sent: Option<Place>,
+}
+
+pub fn read(mut section: Section, folder: &Path) -> Result<Opener> {
+    section.expand_variables(|_| true)?;
+    let (place, tables) = (section.place().clone(), Selector::take_from(&mut section)?);
+    let Given { path, table, keys } = section.read()?;
+    let unnamed = table.map(|text| match text.split_once('.') {
+        Some((schema, table)) => TableName::new(schema.trim(), table.trim()),
+        None => TableName::new("", text.trim()),
+    });
+    let is_named = unnamed.as_ref().is_none_or(|name| !name.table.is_empty());
+    ensure!(is_named, "{}: `table` is `table` or `schema.table`", place.of("table"));
+    let settings = Settings { tables, keys: Keys::new(keys, &place)?, unnamed };
+    let path = path.filter(|path| path != Path::new("-")).map(|path| folder.join(path));
+    Ok(Box::new(move |_, _| {
+        let (name, reader) = match path {
+            Some(path) => (path.display().to_string(), Reader::open(&path)),
+            None => ("stdin".into(), standard_input()),
+        };
+        Ok(Box::new(File::open(name, reader.with_context(|| place.of("path"))?, settings)?))
+    }))
+}
+
+fn standard_input() -> Result<Reader> {
+    ensure!(!io::stdin().is_terminal(), "give the source a `path`, or pipe the events in");
+    Reader::new(io::stdin().as_fd().try_clone_to_owned()?.into())
+}
+
+impl File {
+    fn open(name: String, mut reader: Reader, mut settings: Settings) -> Result<Self> {
+        let (mut read_ahead, mut outlook) = (VecDeque::new(), Outlook::default());
+        let surveyed = survey(&mut reader, &settings, &mut read_ahead, &mut outlook);
+        let complete = match surveyed.with_context(|| format!("{name}:{}", reader.number)) {
+            Ok(complete) => complete,
+            Err(error) if error.is::<WrongKeys>() => return Err(error),
+            // The run delivers what comes before a bad line, and then stops at it.
+            Err(error) if error.is::<BadInput>() && !outlook.united.is_empty() => false,
+            Err(error) => return Err(BadInput(error).into()),
+        };
+        let names: Vec<&TableName> = outlook.united.keys().collect();
+        // A table that is left out, or has had no change yet, is no mistake.
+        let complete = complete && !names.is_empty();
+        settings.tables.bind(&names, false)?;
+        settings.keys.bind(&names, complete && settings.tables.takes_all())?;
+        let tables = (outlook.united.values().cloned().collect(), complete);
+        let decoder = Decoder::new(settings, outlook);
+        let playback = Playback { decoder, place: Place::default(), sent: None };
+        Ok(Self { name, reader, read_ahead, tables, playback })
+    }
+
+    /// Plays one line, and says whether there was one. With no outlet, its events are dropped.
+    fn step(&mut self, outlet: Option<&mut Outlet>) -> Result<bool> {
+        let (played, number) = match self.read_ahead.pop_front() {
+            Some((number, line)) => (self.playback.play(&line, outlet), number),
+            None => match self.reader.advance() {
+                Ok(false) => return Ok(false),
+                Ok(true) => (self.playback.play(self.reader.line(), outlet), self.reader.number),
+                Err(error) => (Err(error), self.reader.number),
+            },
+        };
+        played.map(|()| true).with_context(|| format!("{}:{number}", self.name))
+    }
+
+    fn play_to_end(&mut self, outlet: &mut Outlet) -> Result<()> {
+        while self.step(Some(outlet))? {
+            if self.read_ahead.is_empty() && outlet.has_events() && self.reader.is_silent(0) {
+                let Playback { place, sent, .. } = &mut self.playback;
+                end_batch_if(true, (*place, false), sent, outlet)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn another_file(&self) -> anyhow::Error {
+        anyhow!(
+            "{} does not begin with the lines that this pipeline has already read. Give it those, \
+             with any new lines at their end; give the pipeline another `name`; or {RESYNC}",
+            self.name
+        )
+    }
+}
+
+/// Says whether it has read all there is. A line that cannot be decoded is a `BadInput`.
+fn survey(
+    reader: &mut Reader,
+    settings: &Settings,
+    kept: &mut VecDeque<(u64, Vec<u8>)>,
+    outlook: &mut Outlook,
+) -> Result<bool> {
+    let (mut decoder, mut bytes) = (Decoder::new(settings.clone(), Outlook::default()), 0);
+    let mut latest = BTreeMap::new();
+    while bytes < SURVEY_BYTES && (kept.is_empty() || !reader.is_silent(SURVEY_SILENCE_MILLIS)) {
+        if !reader.advance()? {
+            return Ok(true);
+        }
+        bytes += reader.line().len() + size_of::<(u64, Vec<u8>)>();
+        kept.push_back((reader.number, reader.line().into()));
+        let decoded = decoder.decode(reader.line());
+        let Decoded { shape, change, .. } = decoded
+            .map_err(|error| if error.is::<WrongKeys>() { error } else { BadInput(error).into() })?;
+        if let Some((shape, _)) = shape {
+            if let Some(united) = outlook.united.get_mut(&shape.name) {
+                united.columns.retain(|own| !own.untyped || shape.exact(&own.name).is_none());
+            }
+            unite(&mut outlook.united, shape.clone());
+            if !outlook.first.contains_key(&shape.name) {
+                latest.insert(shape.name.clone(), shape);
+            }
+        }
+        let change = change.filter(|_| !latest.is_empty()).map(Event::parse).transpose()?;
+        if let Some(event) = change.filter(|event| event.after.is_some()) {
+            outlook.first.extend(latest.remove_entry(&event.table_name()));
+        }
+    }
+    Ok(false)
+}
+
+impl Source for File {
+    fn identity(&self) -> String {
+        "a file of events".into()
+    }
+
+    fn tables(&self) -> (Vec<Shape>, bool) {
+        self.tables.clone()
+    }
+
+    fn repeats(&self) -> bool {
+        true
+    }
+
+    fn seek(&mut self, position: &Position) -> Result<Vec<Shape>> {
+        let place = Place::deserialize(position)?;
+        while self.playback.place.lines < place.lines && self.step(None)? {}
+        ensure!(self.playback.place == place, self.another_file());
+        Ok(self.playback.decoder.shapes())
+    }
+
+    fn run(mut self: Box<Self>, outlet: &mut Outlet, _: &Demands) -> Result<()> {
+        let outcome = self.play_to_end(outlet);
+        // What came before a bad line is sound, and is delivered.
+        let Playback { place, sent, .. } = &mut self.playback;
+        end_batch_if(true, (*place, false), sent, outlet)?;
+        outcome?;
+        ensure!(outlet.landmark().is_none(), self.another_file());
+        Ok(())
+    }
+}
+
+impl Playback {
+    fn play(&mut self, line: &[u8], outlet: Option<&mut Outlet>) -> Result<()> {
+        let Self { decoder, place, sent } = self;
+        let Decoded { shape, change, goes_on } = decoder.decode(line)?;
+        if let Some(outlet) = outlet {
+            // Only a change shows whether the transaction before it is over.
+            let is_due = change.is_some() && outlet.is_full(!goes_on);
+            end_batch_if(is_due, (*place, goes_on), sent, outlet)?;
+            outlet.split = goes_on;
+            match shape {
+                Some((shape, true)) => {
+                    warn_if_keyless(&shape);
+                    outlet.new_table(&shape)?;
+                }
+                Some((shape, false)) => outlet.altered_table(&shape, serde_json::to_value(*place)?)?,
+                None => {}
+            }
+            change.map(|change| outlet.change(change)).transpose()?;
+        }
+        *place = Place { lines: place.lines + 1, digest: xxh3_64_with_seed(line, place.digest) };
+        Ok(())
+    }
+}
+
+/// Ends the batch at a landmark, or, with none ahead, where that is `wanted`.
+fn end_batch_if(
+    wanted: bool,
+    (place, split): (Place, bool),
+    sent: &mut Option<Place>,
+    outlet: &mut Outlet,
+) -> Result<()> {
+    let is_due = match outlet.landmark() {
+        Some(landmark) => Place::deserialize(landmark)? == place,
+        None => wanted && *sent != Some(place),
+    };
+    if is_due {
+        (outlet.split, *sent) = (split, Some(place));
+        outlet.end_batch(serde_json::to_value(place)?)?;
+    }
+    Ok(())
+}
+
+fn warn_if_keyless(Shape { name, key, .. }: &Shape) {
+    if key.is_empty() {
+        warn!(
+            "{name} has no key, so a change that the file repeats counts twice; if it has one, give \
+             the source keys = {{ {} = [\"…\"] }}",
+            name.table
+        );
+    }
+}

@@ -1,0 +1,77 @@
+//! Reads a file or a pipe of JSON Lines.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::event::MAX_EVENT_BYTES;
+
+pub const MAX_LINE_BYTES: usize = MAX_EVENT_BYTES + (1 << 20);
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// Gives the lines that are not blank.
+pub struct Reader {
+    input: BufReader<File>,
+    buffer: Vec<u8>,
+    /// Of the latest line, from 1.
+    pub number: u64,
+    /// False for a pipe, which can be read only once and may keep its reader waiting.
+    pub is_file: bool,
+    /// The latest line is to be given again.
+    repeat: bool,
+}
+
+impl Reader {
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+        ensure!(!file.metadata()?.is_dir(), "{} is a folder, not a file", path.display());
+        Self::new(file)
+    }
+
+    pub fn new(file: File) -> Result<Self> {
+        let is_file = file.metadata()?.is_file();
+        let input = BufReader::with_capacity(256 << 10, file);
+        Ok(Self { input, buffer: Vec::new(), number: 0, is_file, repeat: false })
+    }
+
+    /// Moves to the next line, and says whether there is one.
+    pub fn advance(&mut self) -> Result<bool> {
+        while !std::mem::take(&mut self.repeat) {
+            self.buffer.clear();
+            let mut input = (&mut self.input).take(MAX_LINE_BYTES as u64 + 1);
+            if input.read_until(b'\n', &mut self.buffer)? == 0 {
+                return Ok(false);
+            }
+            self.number += 1;
+            ensure!(self.buffer.len() <= MAX_LINE_BYTES, "the line is longer than 33 MiB");
+            self.repeat = !self.line().is_empty();
+        }
+        Ok(true)
+    }
+
+    pub fn line(&self) -> &[u8] {
+        self.buffer.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&self.buffer).trim_ascii()
+    }
+
+    pub fn step_back(&mut self) {
+        self.repeat = true;
+    }
+
+    /// Whether the next line has yet to arrive.
+    pub fn may_wait(&self) -> bool {
+        !self.is_file && !self.repeat && !self.input.buffer().trim_ascii_start().contains(&b'\n')
+    }
+
+    /// Whether it has yet to arrive, and the pipe stays silent for this long.
+    pub fn is_silent(&self, millis: i32) -> bool {
+        let fd = self.input.get_ref().as_raw_fd();
+        let mut pipe = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+        #[allow(unsafe_code)]
+        // SAFETY: it is given one `pollfd`, which outlives the call.
+        let mut poll = || unsafe { libc::poll(&mut pipe, 1, millis) };
+        self.may_wait() && poll() <= 0
+    }
+}

@@ -18,6 +18,10 @@ use anyhow::{Context, Result, ensure};
 
 use self::report::Report;
 
+/// As in `cdc-run`, whose decoder one benchmark calls.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// A name, the default size, that of a trial, and the work.
 type Benchmark = (&'static str, u64, u64, fn(u64, &mut Report) -> Result<()>);
 

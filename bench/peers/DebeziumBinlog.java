@@ -26,9 +26,9 @@ public final class DebeziumBinlog {
         Properties settings = settings(arguments[1]);
         int count = Integer.parseInt(arguments[2]);
         if (arguments[0].equals("prepare")) {
-            // It has its position stored once the table's schema has gone out.
+            // The heartbeat after its snapshot of the schema stores the position.
             settings.setProperty("heartbeat.interval.ms", "100");
-            run(settings, 20, event -> {});
+            run(settings, 1, event -> {});
             copyState("", ".start");
             System.exit(0);
         }

@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use anyhow::{Result, anyhow};
 
+use crate::compact::lines;
 use crate::host::Host;
 use crate::{Event, Output, Setup, State, Traits, Transform};
 
@@ -44,13 +45,13 @@ impl<T: Transform> Driver for Running<T> {
         self.piece.clear();
         let mut out = Output { host, piece: &mut self.piece };
         let mut state = State::new(host);
-        for (index, line) in (0..).zip(events.split_terminator('\n')) {
+        for (index, line) in (0..).zip(lines(events)) {
             LINE.set(Some(index));
             if line.is_empty() {
                 // A bookmark: the host puts other tables' events here.
                 out.piece.push('\n');
             } else {
-                self.transform.event(Event::parse(line)?, &mut out, &mut state)?;
+                self.transform.event(Event::parse_checked(line)?, &mut out, &mut state)?;
             }
         }
         LINE.set(None);

@@ -44,8 +44,11 @@ impl<T: Transform> Guest for Plugin<T> {
     }
 
     fn process(events: Vec<u8>) -> Result<(), Failure> {
+        #[allow(unsafe_code)]
+        // SAFETY: the host passes a `str`, and nothing else can call this.
+        let events = unsafe { str::from_utf8_unchecked(&events) };
         let outcome = DRIVER.with_borrow_mut(|driver| match driver {
-            Some(driver) => driver.process(str::from_utf8(&events)?, &Imports),
+            Some(driver) => driver.process(events, &Imports),
             None => anyhow::bail!("the plugin was not configured"),
         });
         outcome.map_err(|error| Failure { message: format!("{error:#}"), line: LINE.get() })

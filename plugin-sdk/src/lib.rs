@@ -32,6 +32,12 @@
 //! for `wasm32-unknown-unknown`. Try it natively with [`testing::Harness`].
 #![warn(missing_docs)]
 
+#[cfg(all(target_arch = "wasm32", not(target_feature = "atomics")))]
+#[doc(hidden)]
+pub mod allocator;
+mod bytes;
+#[doc(hidden)]
+pub mod compact;
 mod decimal;
 mod driver;
 mod event;
@@ -86,5 +92,15 @@ macro_rules! export {
 macro_rules! export_rows {
     ($transform:ty) => {
         $crate::export!($crate::Rows<$transform>);
+    };
+}
+
+/// Gives the plugin an allocator that is quicker for the small blocks that events need.
+#[macro_export]
+macro_rules! quick_allocator {
+    () => {
+        #[cfg(target_arch = "wasm32")]
+        #[global_allocator]
+        static ALLOCATOR: $crate::allocator::Allocator = $crate::allocator::Allocator::new();
     };
 }

@@ -2,14 +2,18 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::ops::Range;
 
 use anyhow::{Context, Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::compact::{after, append, members, same};
 use crate::names::same_but_for_case;
 use crate::scan::{Scanner, write_string};
 use crate::{FromValue, Value};
+
+const USUAL_COLUMNS: usize = 16;
 
 /// One image of a row. Only the values that are asked for get decoded.
 ///
@@ -30,8 +34,9 @@ use crate::{FromValue, Value};
 #[derive(Clone, Debug, Default)]
 pub struct Row<'a> {
     fields: Vec<(Cow<'a, str>, Value<'a>)>,
-    /// The row's JSON, for as long as nothing has changed.
-    unchanged: Option<&'a str>,
+    /// The object that it was read from, if any.
+    json: &'a str,
+    is_unchanged: bool,
 }
 
 /// The error of reading a column that the row does not carry.
@@ -60,6 +65,9 @@ impl<'a> Row<'a> {
 
     /// Checks and indexes a JSON object on one line.
     pub fn parse(json: &'a str) -> Result<Self> {
+        if let Some((row, _)) = Self::compact(json, 0).filter(|(_, end)| *end == json.len()) {
+            return Ok(row);
+        }
         let mut scanner = Scanner::new(json);
         let row = Self::scan(&mut scanner)?;
         scanner.end()?;
@@ -68,12 +76,22 @@ impl<'a> Row<'a> {
 
     pub(crate) fn scan(scanner: &mut Scanner<'a>) -> Result<Self> {
         let start = scanner.position();
-        let mut fields = Vec::with_capacity(12);
+        let mut fields = Vec::with_capacity(USUAL_COLUMNS);
         scanner.object(|scanner, name| {
             fields.push((name, Value::checked(scanner.value()?)));
             Ok(())
         })?;
-        Ok(Self { fields, unchanged: Some(scanner.since(start)) })
+        Ok(Self { fields, json: scanner.since(start), is_unchanged: true })
+    }
+
+    /// The object that begins at `at`, and its end, if it is [compact](crate::compact).
+    #[inline]
+    pub(crate) fn compact(text: &'a str, at: usize) -> Option<(Self, usize)> {
+        let mut fields = Vec::with_capacity(USUAL_COLUMNS);
+        let end = members(text, after(text.as_bytes(), at, "{")?, |name, value| {
+            fields.push((text[name].into(), Value::checked(&text[value])));
+        })?;
+        Some((Self { fields, json: &text[at..end], is_unchanged: true }, end))
     }
 
     /// A row with the fields of a serde struct.
@@ -106,16 +124,19 @@ impl<'a> Row<'a> {
     }
 
     /// A column's value, or `None` if it is absent.
+    #[inline]
     pub fn value(&self, name: &str) -> Option<&Value<'a>> {
         self.position(name).map(|index| &self.fields[index].1)
     }
 
     /// Like [`value`](Self::value), for a name spelt exactly as in the table's shape.
+    #[inline]
     pub fn exact(&self, name: &str) -> Option<&Value<'a>> {
         self.exact_position(name).map(|index| &self.fields[index].1)
     }
 
     /// Like [`exact`](Self::exact), but an absent column is an [`Absent`] error.
+    #[inline]
     pub fn require(&self, name: &str) -> Result<&Value<'a>> {
         self.exact(name).ok_or_else(|| absent(name))
     }
@@ -133,41 +154,62 @@ impl<'a> Row<'a> {
     /// Takes a column out. Drop it from the table's shape too, or it only counts as absent.
     pub fn remove(&mut self, name: &str) -> Option<Value<'a>> {
         let index = self.position(name)?;
-        self.unchanged = None;
+        self.is_unchanged = false;
         Some(self.fields.remove(index).1)
     }
 
     /// Renames a column, if the row carries it.
     pub fn rename(&mut self, name: &str, to: &str) {
         if let Some(index) = self.position(name) {
-            self.unchanged = None;
+            self.is_unchanged = false;
             self.fields[index].0 = Cow::Owned(to.to_owned());
         }
     }
 
     /// Keeps the columns for which `keep` is true, and lets it change their names.
     pub fn retain(&mut self, mut keep: impl FnMut(&mut Cow<'a, str>) -> bool) {
-        self.unchanged = None;
+        self.is_unchanged = false;
         self.fields.retain_mut(|(name, _)| keep(name));
+    }
+
+    /// Gives each listed column its new name, or drops it where there is none. It is quickest where
+    /// the list is in the row's order.
+    pub fn rename_each(&mut self, changes: &[(impl AsRef<str>, Option<&'a str>)]) {
+        let mut next = 0;
+        self.retain(|name| {
+            let is_its = |(old, _): &(_, _)| same(AsRef::<str>::as_ref(old), &**name);
+            let found = changes.get(next).filter(|own| is_its(own)).map(|_| next);
+            let Some(index) = found.or_else(|| changes.iter().position(is_its)) else { return true };
+            next = index + 1;
+            changes[index].1.map(|new| *name = new.into()).is_some()
+        });
     }
 
     /// Adds the columns of `older` that this row does not carry.
     pub fn fill_from(&mut self, older: &Row<'a>) {
         for (index, (name, value)) in older.fields.iter().enumerate() {
-            let aligned = self.fields.get(index).is_some_and(|(own, _)| own == name);
+            let aligned = self.fields.get(index).is_some_and(|(own, _)| same(&**own, &**name));
             if !aligned && self.exact(name).is_none() {
-                self.unchanged = None;
+                self.is_unchanged = false;
                 self.fields.insert(index.min(self.len()), (name.clone(), value.clone()));
             }
         }
     }
 
     /// The columns, in order.
+    #[inline]
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Value<'a>)> + Clone {
         self.fields.iter().map(|(name, value)| (name.as_ref(), value))
     }
 
+    /// Whether it carries just these columns, in this order.
+    #[inline]
+    pub fn has_names<'n>(&self, names: impl ExactSizeIterator<Item = &'n str>) -> bool {
+        names.len() == self.len() && names.zip(&self.fields).all(|(name, own)| same(name, &*own.0))
+    }
+
     /// How many columns the row carries.
+    #[inline]
     pub fn len(&self) -> usize {
         self.fields.len()
     }
@@ -180,7 +222,7 @@ impl<'a> Row<'a> {
     /// The same row, free of the batch that it came in.
     pub fn into_owned(self) -> Row<'static> {
         let own = |(name, value): (Cow<str>, Value)| (name.into_owned().into(), value.into_owned());
-        Row { fields: self.fields.into_iter().map(own).collect(), unchanged: None }
+        Row { fields: self.fields.into_iter().map(own).collect(), ..Row::new() }
     }
 
     /// The row as a JSON object.
@@ -192,40 +234,61 @@ impl<'a> Row<'a> {
 
     /// Appends the row to `out` as a JSON object.
     pub fn write(&self, out: &mut String) {
-        if let Some(json) = self.unchanged {
-            return out.push_str(json);
+        if self.is_unchanged {
+            return append(out, self.json);
         }
-        out.push('{');
-        self.write_members(out);
-        out.push('}');
-    }
-
-    pub(crate) fn write_members(&self, out: &mut String) {
-        for (index, (name, value)) in self.fields.iter().enumerate() {
-            if index > 0 {
-                out.push(',');
+        // Members that still lie side by side in `json` are copied at once.
+        let (mut run, mut before) = (0..0, '{');
+        for (name, value) in &self.fields {
+            let place = self.place_of(name, value.json());
+            if let Some(place) = place.as_ref().filter(|own| run.end > 0 && own.start == run.end + 1) {
+                run.end = place.end;
+                continue;
             }
-            write_string(name, out);
-            out.push(':');
-            out.push_str(value.json());
+            append(out, &self.json[run]);
+            out.push(std::mem::replace(&mut before, ','));
+            run = place.unwrap_or_else(|| {
+                write_string(name, out);
+                out.push(':');
+                append(out, value.json());
+                0..0
+            });
         }
+        append(out, &self.json[run]);
+        append(out, if self.fields.is_empty() { "{}" } else { "}" });
     }
 
-    pub(crate) fn push(&mut self, name: Cow<'a, str>, value: Value<'a>) {
-        self.unchanged = None;
-        self.fields.push((name, value));
+    /// Where `json` has this member, if these are its very bytes.
+    #[inline]
+    fn place_of(&self, name: &str, value: &str) -> Option<Range<usize>> {
+        let offset = |part: &str| part.as_ptr().addr().wrapping_sub(self.json.as_ptr().addr());
+        let start = offset(name).wrapping_sub(1);
+        let is_member = self.json.as_bytes().get(start) == Some(&b'"')
+            && offset(value) == start + name.len() + r#""":"#.len();
+        let end = offset(value).wrapping_add(value.len());
+        (is_member && end < self.json.len()).then_some(start..end)
+    }
+
+    /// As [`set_exact`](Self::set_exact), for a name that lives as long as the row and is not copied.
+    pub fn set_borrowed(&mut self, name: &'a str, value: impl Into<Value<'a>>) {
+        self.is_unchanged = false;
+        match self.exact_position(name) {
+            Some(index) => self.fields[index].1 = value.into(),
+            None => self.fields.push((name.into(), value.into())),
+        }
     }
 
     fn put(&mut self, index: Option<usize>, name: &str, value: Value<'a>) {
-        self.unchanged = None;
+        self.is_unchanged = false;
         match index {
             Some(index) => self.fields[index].1 = value,
             None => self.fields.push((Cow::Owned(name.to_owned()), value)),
         }
     }
 
+    #[inline]
     fn exact_position(&self, name: &str) -> Option<usize> {
-        self.fields.iter().position(|(own, _)| own == name)
+        self.fields.iter().position(|(own, _)| same(&**own, name))
     }
 
     fn position(&self, name: &str) -> Option<usize> {

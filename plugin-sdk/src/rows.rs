@@ -5,6 +5,7 @@ use std::cell::Cell;
 use anyhow::{Context, Result, anyhow, bail};
 use serde::de::DeserializeOwned;
 
+use crate::event::key_json;
 use crate::shape::NoSuchColumn;
 use crate::{Event, Level, Op, Output, Row, Setup, Shape, State, TableMap, Transform, Value, log};
 
@@ -107,8 +108,8 @@ pub struct Rows<T> {
 struct Table {
     input: Shape,
     output: Shape,
-    /// Whether the name or the key changes.
-    moved: bool,
+    /// The output's key as JSON, where the name or the key changes.
+    moved: Option<Value<'static>>,
 }
 
 impl<T: RowTransform> Transform for Rows<T> {
@@ -132,8 +133,9 @@ impl<T: RowTransform> Transform for Rows<T> {
         } else if !table.map_images(&mut self.transform, &mut event)? {
             return Ok(());
         }
-        if table.moved {
-            event.move_to(&table.output);
+        let mut event: Event = event;
+        if let Some(key) = &table.moved {
+            event.move_as(&table.output, key);
         }
         out.emit(&event);
         Ok(())
@@ -155,6 +157,7 @@ impl<T: RowTransform> Rows<T> {
                 event.set_shape(&output)?;
                 out.emit(&event);
                 let moved = input.name != output.name || input.key != output.key;
+                let moved = moved.then(|| key_json(&output.key));
                 Ok(Table { input, output, moved })
             }
         };
@@ -189,7 +192,7 @@ impl Table {
                  targets; have the source log whole rows"
             ),
             (Some(before), Some(after)) if absent.is_empty() => self.null_vanished(before, after),
-            (None, Some(after)) => self.require_whole(after, &absent)?,
+            (None, Some(after)) if !absent.is_empty() => self.require_whole(after, &absent)?,
             _ => {}
         }
         let Some(op) = event.op_between(before.is_some(), after.is_some()) else {
@@ -212,7 +215,7 @@ impl Table {
 
     /// A column that the plugin adds to some rows only must not keep its old value in the targets.
     fn null_vanished(&self, before: &Row, after: &mut Row) {
-        if before.iter().map(|(name, _)| name).eq(after.iter().map(|(name, _)| name)) {
+        if after.has_names(before.iter().map(|(name, _)| name)) {
             return;
         }
         for (name, _) in before.iter() {

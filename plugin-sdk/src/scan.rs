@@ -4,6 +4,8 @@ use std::borrow::Cow;
 
 use anyhow::{Error, Result, anyhow};
 
+use crate::bytes::{append, is_plain, plain_end};
+
 const MAX_DEPTH: u32 = 100;
 
 pub(crate) struct Scanner<'a> {
@@ -14,6 +16,12 @@ pub(crate) struct Scanner<'a> {
 impl<'a> Scanner<'a> {
     pub fn new(text: &'a str) -> Self {
         Self { text, at: 0 }
+    }
+
+    /// The end of the value that begins right at `at`.
+    pub fn value_end(text: &'a str, at: usize) -> Option<usize> {
+        let mut scanner = Self { text, at };
+        (scanner.position() == at && scanner.skip_value(0).is_ok()).then_some(scanner.at)
     }
 
     /// Skips blanks, and gives the position of what follows.
@@ -147,7 +155,7 @@ impl<'a> Scanner<'a> {
         self.require(b'"')?;
         let mut escaped = false;
         loop {
-            self.at += plain_run(&self.text.as_bytes()[self.at..]);
+            self.at = plain_end(self.text.as_bytes(), self.at);
             match self.byte() {
                 Some(b'"') => {
                     self.at += 1;
@@ -224,32 +232,19 @@ fn utf16_escape(bytes: &[u8]) -> Option<u32> {
     digits.iter().try_fold(0, |unit, digit| Some(unit * 16 + char::from(*digit).to_digit(16)?))
 }
 
-/// How many leading bytes stand in a JSON string as they are. Looks at eight at a time.
 #[inline]
-fn plain_run(bytes: &[u8]) -> usize {
-    const ONES: u64 = u64::MAX / 255;
-    let below = |word: u64, limit: u64| word.wrapping_sub(ONES * limit) & !word & (ONES * 0x80);
-    let (words, tail) = bytes.as_chunks::<8>();
-    for (index, word) in words.iter().enumerate() {
-        let word = u64::from_le_bytes(*word);
-        let special =
-            below(word, 0x20) | below(word ^ (ONES * 0x22), 1) | below(word ^ (ONES * 0x5C), 1);
-        if special != 0 {
-            return index * 8 + special.trailing_zeros() as usize / 8;
-        }
+pub(crate) fn write_string(text: &str, out: &mut String) {
+    if !is_plain(text) {
+        return write_escaped(text, out);
     }
-    let plain = |byte: &&u8| !matches!(byte, 0..0x20 | b'"' | b'\\');
-    words.len() * 8 + tail.iter().take_while(plain).count()
+    out.push('"');
+    append(out, text);
+    out.push('"');
 }
 
-pub(crate) fn write_string(text: &str, out: &mut String) {
-    if plain_run(text.as_bytes()) == text.len() {
-        out.push('"');
-        out.push_str(text);
-        out.push('"');
-    } else {
-        out.push_str(&serde_json::Value::from(text).to_string());
-    }
+#[cold]
+fn write_escaped(text: &str, out: &mut String) {
+    out.push_str(&serde_json::Value::from(text).to_string());
 }
 
 #[cfg(test)]

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
-use std::fmt::Write;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -217,12 +216,15 @@ pub struct Shape {
     /// you where the key's columns change; set it where you merge tables or rewrite key values.
     #[serde(skip)]
     pub rekeyed: bool,
+    /// Set it where a new key differs between any two rows whose old keys did, and never else.
+    #[serde(skip)]
+    pub keys_stay_apart: bool,
 }
 
 impl Shape {
     /// A table with these columns.
     pub fn new(name: TableName, key: Vec<String>, columns: Vec<Column>) -> Self {
-        Self { name, key, columns, renamed_from: None, rekeyed: false }
+        Self { name, key, columns, renamed_from: None, rekeyed: false, keys_stay_apart: false }
     }
 
     /// The column that a user means by `name`, or an error that lists the near misses.
@@ -258,7 +260,7 @@ impl Shape {
     }
 
     /// The columns' names, in order.
-    pub fn column_names(&self) -> impl Iterator<Item = &str> + Clone {
+    pub fn column_names(&self) -> impl ExactSizeIterator<Item = &str> + Clone {
         self.columns.iter().map(|column| column.name.as_str())
     }
 
@@ -311,7 +313,7 @@ impl Shape {
 
     /// The first declared column that `row` does not carry.
     pub fn first_absent(&self, row: &Row) -> Option<&Column> {
-        if row.iter().map(|(name, _)| name).eq(self.column_names()) {
+        if row.has_names(self.column_names()) {
             return None;
         }
         self.columns.iter().find(|column| !column.inferred && row.exact(&column.name).is_none())
@@ -324,7 +326,7 @@ impl Shape {
             let value = row.require(name)?;
             ensure!(!value.is_null(), "the key column {name} is null");
             let part = value.canonical();
-            write!(key, "{}:{part}", part.len())?;
+            key.extend([itoa::Buffer::new().format(part.len()), ":", &part]);
         }
         Ok(key)
     }

@@ -1,7 +1,10 @@
 //! The transform's own ordered key-value state.
 
-use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 
+use foldhash::fast::FixedState;
+
+use crate::bytes::same;
 use crate::host::{Host, Write};
 
 /// How many entries cross to or from the host in one call.
@@ -14,7 +17,10 @@ const PAGE: u32 = 256;
 /// [`Transform`](crate::Transform) and [`Scan`] have examples.
 pub struct State<'h> {
     host: &'h dyn Host,
-    unsent: BTreeMap<Vec<u8>, Option<Vec<u8>>>,
+    /// Oldest first.
+    unsent: Vec<Write>,
+    /// A bit for the hash of each key in `unsent`, so that few reads need search that.
+    unsent_hashes: [u64; 64],
     unsent_bytes: usize,
 }
 
@@ -60,13 +66,15 @@ impl Scan {
 
 impl<'h> State<'h> {
     pub(crate) fn new(host: &'h dyn Host) -> Self {
-        Self { host, unsent: BTreeMap::new(), unsent_bytes: 0 }
+        Self { host, unsent: Vec::new(), unsent_hashes: [0; 64], unsent_bytes: 0 }
     }
 
     /// The value under `key`.
     pub fn get(&mut self, key: &[u8]) -> Option<Vec<u8>> {
-        match self.unsent.get(key) {
-            Some(value) => value.clone(),
+        let (word, bit) = hash_bit(key);
+        let unsent = if self.unsent_hashes[word] & bit == 0 { &[][..] } else { &self.unsent };
+        match unsent.iter().rfind(|(own, _)| same(own, key)) {
+            Some((_, value)) => value.clone(),
             None => self.host.get(&[key.to_vec()]).pop().flatten(),
         }
     }
@@ -105,7 +113,9 @@ impl<'h> State<'h> {
 
     fn write(&mut self, key: Vec<u8>, value: Option<Vec<u8>>) {
         self.unsent_bytes += key.len() + value.as_ref().map_or(0, Vec::len);
-        self.unsent.insert(key, value);
+        let (word, bit) = hash_bit(&key);
+        self.unsent_hashes[word] |= bit;
+        self.unsent.push((key, value));
         if self.unsent.len() >= PAGE as usize || self.unsent_bytes >= 1 << 20 {
             self.flush();
         }
@@ -113,9 +123,14 @@ impl<'h> State<'h> {
 
     pub(crate) fn flush(&mut self) {
         if !self.unsent.is_empty() {
-            let writes: Vec<Write> = std::mem::take(&mut self.unsent).into_iter().collect();
-            self.host.write(&writes);
-            self.unsent_bytes = 0;
+            self.host.write(&self.unsent);
+            self.unsent.clear();
+            (self.unsent_hashes, self.unsent_bytes) = ([0; 64], 0);
         }
     }
+}
+
+fn hash_bit(key: &[u8]) -> (usize, u64) {
+    let hash = FixedState::with_seed(0).hash_one(key);
+    ((hash >> 6) as usize % 64, 1 << (hash % 64))
 }

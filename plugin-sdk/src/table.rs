@@ -1,9 +1,12 @@
 //! Table names, and a map that looks them up without allocating.
 
-use std::collections::BTreeMap;
 use std::fmt;
+use std::hash::BuildHasher;
 
+use foldhash::fast::FixedState;
 use serde::{Deserialize, Serialize};
+
+use crate::bytes::same;
 
 /// A table's schema and name, spelt as events spell them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -48,32 +51,77 @@ impl fmt::Display for TableName {
 
 /// Something kept per table.
 #[derive(Clone, Debug)]
-pub struct TableMap<T>(BTreeMap<String, BTreeMap<String, T>>);
+pub struct TableMap<T>(
+    /// In the order of the names' hashes.
+    Vec<(u64, TableName, T)>,
+);
 
 impl<T> Default for TableMap<T> {
     fn default() -> Self {
-        Self(BTreeMap::new())
+        Self(Vec::new())
     }
 }
 
 impl<T> TableMap<T> {
     /// What is kept for this table.
+    #[inline]
     pub fn get(&self, schema: &str, table: &str) -> Option<&T> {
-        self.0.get(schema)?.get(table)
+        self.find(schema, table).map(|index| &self.0[index].2)
     }
 
     /// What is kept for this table, to change.
     pub fn get_mut(&mut self, schema: &str, table: &str) -> Option<&mut T> {
-        self.0.get_mut(schema)?.get_mut(table)
+        self.find(schema, table).map(|index| &mut self.0[index].2)
+    }
+
+    /// What is kept for this table, which `make` gives the first time.
+    #[inline]
+    pub fn get_or_insert(&mut self, schema: &str, table: &str, make: impl FnOnce() -> T) -> &mut T {
+        let index = self.find(schema, table);
+        let index = index.unwrap_or_else(|| self.add(TableName::new(schema, table), make()));
+        &mut self.0[index].2
     }
 
     /// Keeps `value` for this table, and returns what it replaces.
     pub fn insert(&mut self, name: &TableName, value: T) -> Option<T> {
-        self.0.entry(name.schema.clone()).or_default().insert(name.table.clone(), value)
+        if let Some(kept) = self.get_mut(&name.schema, &name.table) {
+            return Some(std::mem::replace(kept, value));
+        }
+        self.add(name.clone(), value);
+        None
+    }
+
+    /// Whether nothing is kept.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// All that is kept, in the order of the names.
     pub fn values(&self) -> impl Iterator<Item = &T> + Clone {
-        self.0.values().flat_map(BTreeMap::values)
+        let mut entries: Vec<_> = self.0.iter().collect();
+        entries.sort_by_key(|(_, name, _)| name);
+        entries.into_iter().map(|(.., value)| value)
     }
+
+    fn add(&mut self, name: TableName, value: T) -> usize {
+        let hash = hash_of(&name.schema, &name.table);
+        let index = self.0.partition_point(|(own, ..)| *own < hash);
+        self.0.insert(index, (hash, name, value));
+        index
+    }
+
+    #[inline]
+    fn find(&self, schema: &str, table: &str) -> Option<usize> {
+        let is_it = |(_, name, _): &(_, TableName, _)| same(&name.table, table) && same(&name.schema, schema);
+        if self.0.len() <= 4 {
+            return self.0.iter().position(is_it);
+        }
+        let hash = hash_of(schema, table);
+        let first = self.0.partition_point(|(own, ..)| *own < hash);
+        Some(first + self.0[first..].iter().take_while(|own| own.0 == hash).position(is_it)?)
+    }
+}
+
+fn hash_of(schema: &str, table: &str) -> u64 {
+    FixedState::with_seed(0).hash_one((schema, table))
 }

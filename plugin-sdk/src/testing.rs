@@ -52,6 +52,9 @@ impl Harness {
     /// Gives the plugin events as JSON Lines, and returns all that it emits. After an error its
     /// state is as it was.
     pub fn process(&mut self, events: &str) -> Result<Vec<String>> {
+        // The plugin counts on a host that has checked them.
+        let mut lines = events.split_terminator('\n').filter(|line| !line.is_empty());
+        lines.try_for_each(|line| Event::parse(line).map(drop))?;
         let earlier = self.host.state.borrow().clone();
         let outcome = self.driver.process(events, &self.host);
         let output = self.host.output.take();

@@ -10,6 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::Decimal;
+use crate::bytes::{is_plain, same};
 use crate::scan::{Scanner, write_string};
 
 /// A JSON value. Make one with `From`, and read it with [`Value::get`].
@@ -59,6 +60,7 @@ impl<'a> Value<'a> {
         Ok(Value::parse(&serde_json::to_string(value)?)?.into_owned())
     }
 
+    #[inline]
     pub(crate) fn checked(json: impl Into<Cow<'a, str>>) -> Self {
         Self(json.into())
     }
@@ -74,11 +76,13 @@ impl<'a> Value<'a> {
     }
 
     /// The JSON text.
+    #[inline]
     pub fn json(&self) -> &str {
         &self.0
     }
 
     /// What JSON says the value is.
+    #[inline]
     pub fn kind(&self) -> Kind {
         match self.0.as_bytes().first() {
             Some(b'n') => Kind::Null,
@@ -90,21 +94,24 @@ impl<'a> Value<'a> {
     }
 
     /// Whether this is SQL's NULL.
+    #[inline]
     pub fn is_null(&self) -> bool {
         self.kind() == Kind::Null
     }
 
     /// A string's contents, and any other value's JSON.
+    #[inline]
     pub fn text(&self) -> Cow<'_, str> {
-        match self.kind() {
-            Kind::String => Scanner::new(&self.0).string().unwrap_or_default(),
-            _ => Cow::Borrowed(&self.0),
+        match self.0.strip_prefix('"').and_then(|text| text.strip_suffix('"')) {
+            Some(text) if is_plain(text) => Cow::Borrowed(text),
+            Some(_) => Scanner::new(&self.0).string().unwrap_or_default(),
+            None => Cow::Borrowed(&self.0),
         }
     }
 
     /// Like [`text`](Self::text), but equal numbers are spelt the same. Use it for keys.
     pub fn canonical(&self) -> Cow<'_, str> {
-        let unusual = || self.0.contains(['.', 'e', 'E']) || self.0 == "-0";
+        let unusual = || self.0.bytes().any(|own| own == b'.' || own > b'9') || same(&*self.0, "-0");
         if self.kind() == Kind::Number
             && unusual()
             && let Ok(number) = self.0.parse::<Decimal>()
@@ -115,6 +122,7 @@ impl<'a> Value<'a> {
     }
 
     /// The same value, borrowed from this one.
+    #[inline]
     pub fn borrowed(&self) -> Value<'_> {
         Value(Cow::Borrowed(&self.0))
     }
@@ -125,6 +133,7 @@ impl<'a> Value<'a> {
     }
 
     /// Appends `text` to `out` as a JSON string.
+    #[inline]
     pub fn write_text(text: &str, out: &mut String) {
         write_string(text, out);
     }
@@ -233,7 +242,7 @@ macro_rules! integers {
 
         impl From<$integer> for Value<'_> {
             fn from(number: $integer) -> Self {
-                Self::checked(number.to_string())
+                Self::checked(itoa::Buffer::new().format(number).to_owned())
             }
         }
     )*};

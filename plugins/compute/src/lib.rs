@@ -77,6 +77,7 @@ impl RowTransform for Compute {
 }
 
 plugin_sdk::export_rows!(Compute);
+plugin_sdk::quick_allocator!();
 
 #[cfg(test)]
 mod tests;

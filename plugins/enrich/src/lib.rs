@@ -54,6 +54,8 @@ struct Enrich {
     lookup: Option<Rows<Lookup>>,
     /// With no join: each table's output shape.
     outputs: TableMap<Shape>,
+    /// Whether a table is `table`, and whether it is `with`.
+    roles: TableMap<(bool, bool)>,
 }
 
 impl Transform for Enrich {
@@ -75,7 +77,7 @@ impl Transform for Enrich {
         let join = with.map(|with| Join::new(&config, with, setup)).transpose()?;
         let into = config.into.clone();
         let lookup = is_file.then(|| Rows::new(config, setup)).transpose()?;
-        Ok(Self { table, into, extras, join, lookup, outputs: TableMap::default() })
+        Ok(Self { table, into, extras, join, lookup, outputs: TableMap::default(), roles: TableMap::default() })
     }
 
     fn traits(&self) -> Traits {
@@ -83,11 +85,14 @@ impl Transform for Enrich {
     }
 
     fn event(&mut self, mut event: Event, out: &mut Output, state: &mut State) -> Result<()> {
-        let taken = self.table.matches(&event.schema, &event.table);
+        let (taken, is_read) = *self.roles.get_or_insert(&event.schema, &event.table, || {
+            let is_read = self.join.as_ref().is_some_and(|join| join.reads(&event));
+            (self.table.matches(&event.schema, &event.table), is_read)
+        });
         if !taken || self.into.is_some() {
             out.emit(&event);
         }
-        if let Some(join) = self.join.as_mut().filter(|join| join.reads(&event)) {
+        if let Some(join) = self.join.as_mut().filter(|_| is_read) {
             join.right_event(&event, &self.extras, out, state)?;
         }
         if !taken {
@@ -136,6 +141,7 @@ impl Config {
 }
 
 plugin_sdk::export!(Enrich);
+plugin_sdk::quick_allocator!();
 
 #[cfg(test)]
 mod tests;

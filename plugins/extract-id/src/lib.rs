@@ -1,7 +1,7 @@
 //! Gives rows a new key: some of their columns, or a new column made from a template.
 
 use plugin_sdk::{
-    Column, Context, Result, Row, RowContext, RowTransform, Setup, Shape, TableMap, Type, Value,
+    Column, Context, Result, Row, RowContext, RowTransform, Setup, Shape, TableMap, Type,
     bail, ensure,
 };
 use serde::Deserialize;
@@ -25,7 +25,8 @@ struct ExtractId {
 struct Template {
     /// The text before each column, and then the text after the last.
     texts: Vec<String>,
-    into: String,
+    /// It is never freed, so that rows can borrow it.
+    into: &'static str,
 }
 
 impl RowTransform for ExtractId {
@@ -36,7 +37,7 @@ impl RowTransform for ExtractId {
             Config { columns, template: None, into: None } => (columns, None),
             Config { columns, template: Some(template), into } if columns.is_empty() => {
                 let (columns, texts) = parse(&template)?;
-                (columns, Some(Template { texts, into: into.unwrap_or_else(|| "id".into()) }))
+                (columns, Some(Template { texts, into: into.map_or("id", |own| own.leak()) }))
             }
             _ => bail!("give either `columns`, or `template` and `into`"),
         };
@@ -46,7 +47,10 @@ impl RowTransform for ExtractId {
 
     fn shape(&mut self, shape: &mut Shape) -> Result<()> {
         let spelt = self.columns.iter().map(|name| Ok(shape.stable_column(name)?.name.clone()));
-        shape.key = spelt.collect::<Result<_>>()?;
+        let spelt = spelt.collect::<Result<_>>()?;
+        let old_key = std::mem::replace(&mut shape.key, spelt);
+        // With more columns, two rows' values could run together into one text.
+        shape.keys_stay_apart = old_key.len() == 1 && old_key == shape.key;
         self.spelt.insert(&shape.name, shape.key.clone());
         if let Some(Template { into, texts }) = &self.template {
             let free = shape.find(into)?.is_none();
@@ -57,7 +61,7 @@ impl RowTransform for ExtractId {
                 parts.iter().filter_map(|own| shape.exact(own)),
             );
             shape.columns.push(column);
-            shape.key = vec![into.clone()];
+            shape.key = vec![(*into).to_owned()];
         }
         for column in shape.columns.iter_mut().filter(|column| shape.key.contains(&column.name)) {
             column.nullable = false;
@@ -68,18 +72,17 @@ impl RowTransform for ExtractId {
     fn row<'a>(&mut self, mut row: Row<'a>, context: &RowContext) -> Result<Option<Row<'a>>> {
         let table = &context.table().name;
         let columns = self.spelt.get(&table.schema, &table.table).context("unknown table")?;
-        let parts: Vec<&Value> =
-            columns.iter().map(|name| row.require(name)).collect::<Result<_>>()?;
-        if let Some(null) = parts.iter().position(|part| part.is_null()) {
-            bail!("{} is null, so the row has no id; filter such rows out first", columns[null]);
+        let mut id = String::with_capacity(if self.template.is_some() { 64 } else { 0 });
+        for (index, name) in columns.iter().enumerate() {
+            let part = row.require(name)?;
+            ensure!(!part.is_null(), "{name} is null, so the row has no id; filter such rows out first");
+            if let Some(Template { texts, .. }) = &self.template {
+                id.extend([&*texts[index], &part.canonical()]);
+            }
         }
         if let Some(Template { texts, into }) = &self.template {
-            let mut id = texts[0].clone();
-            for (part, text) in parts.iter().zip(&texts[1..]) {
-                id += &part.canonical();
-                id += text;
-            }
-            row.set_exact(into, id);
+            id += &texts[columns.len()];
+            row.set_borrowed(into, id);
         }
         Ok(Some(row))
     }
@@ -100,6 +103,7 @@ fn parse(template: &str) -> Result<(Vec<String>, Vec<String>)> {
 }
 
 plugin_sdk::export_rows!(ExtractId);
+plugin_sdk::quick_allocator!();
 
 #[cfg(test)]
 mod tests;

@@ -44,6 +44,7 @@ impl RowTransform for Filter {
 }
 
 plugin_sdk::export_rows!(Filter);
+plugin_sdk::quick_allocator!();
 
 #[cfg(test)]
 mod tests;

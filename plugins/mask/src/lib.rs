@@ -175,6 +175,7 @@ impl Config {
 }
 
 plugin_sdk::export_rows!(Mask);
+plugin_sdk::quick_allocator!();
 
 #[cfg(test)]
 mod tests;

@@ -162,6 +162,7 @@ impl Nest {
 }
 
 plugin_sdk::export!(Nest);
+plugin_sdk::quick_allocator!();
 
 #[cfg(test)]
 mod tests;

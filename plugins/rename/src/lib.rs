@@ -2,7 +2,7 @@
 
 mod merge;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use plugin_sdk::{
     Context, Event, Result, Row, RowContext, RowTransform, Setup, Shape, TableMap, TableName,
@@ -40,7 +40,10 @@ type Changes = BTreeMap<String, Option<String>>;
 
 struct Rename {
     config: Config,
-    changes: TableMap<Changes>,
+    /// In the order of each table's columns.
+    changes: TableMap<Vec<(String, Option<&'static str>)>>,
+    /// The new names are never freed, so that rows can borrow them.
+    names: BTreeSet<&'static str>,
     merger: Merger,
 }
 
@@ -55,7 +58,7 @@ impl RowTransform for Rename {
             TableName::check_template(template)?;
         }
         let merger = Merger::new(&config, setup.tables())?;
-        let mut rename = Self { config, changes: TableMap::default(), merger };
+        let mut rename = Self { config, changes: TableMap::default(), names: BTreeSet::new(), merger };
         // Unite the shards now, so that the first shape to go out is already whole.
         for shape in setup.tables() {
             rename.shape(&mut shape.clone())?;
@@ -67,6 +70,9 @@ impl RowTransform for Rename {
         let input = shape.name.clone();
         let changes = self.config.changes(shape)?;
         self.config.follow_renames(shape, &changes)?;
+        let in_order = shape.column_names().filter_map(|name| changes.get_key_value(name));
+        let in_order = in_order.map(|(old, new)| (old.clone(), new.as_deref().map(|new| self.keep(new))));
+        let in_order = in_order.collect();
         for (name, _) in changes.iter().filter(|(_, new)| new.is_none()) {
             shape.drop_column(name)?;
         }
@@ -82,7 +88,7 @@ impl RowTransform for Rename {
         if let Some(template) = &self.config.schema {
             shape.name.schema = input.fill(template);
         }
-        self.changes.insert(&input, changes);
+        self.changes.insert(&input, in_order);
         self.merger.shape(&input, shape)
     }
 
@@ -90,10 +96,7 @@ impl RowTransform for Rename {
         let input = &context.table().name;
         let changes = self.changes.get(&input.schema, &input.table).context("unknown table")?;
         if !changes.is_empty() {
-            row.retain(|name| match changes.get(name.as_ref()) {
-                Some(new) => new.clone().map(|new| *name = new.into()).is_some(),
-                None => true,
-            });
+            row.rename_each(changes);
         }
         self.merger.row(input, &mut row);
         Ok(Some(row))
@@ -101,6 +104,14 @@ impl RowTransform for Rename {
 
     fn truncate(&mut self, event: &mut Event, input: &Shape) -> Result<()> {
         self.merger.truncate(&input.name, event)
+    }
+}
+
+impl Rename {
+    fn keep(&mut self, name: &str) -> &'static str {
+        let kept = self.names.get(name).copied().unwrap_or_else(|| name.to_owned().leak());
+        self.names.insert(kept);
+        kept
     }
 }
 
@@ -166,6 +177,7 @@ impl Config {
 }
 
 plugin_sdk::export_rows!(Rename);
+plugin_sdk::quick_allocator!();
 
 #[cfg(test)]
 mod tests;

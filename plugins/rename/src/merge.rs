@@ -87,7 +87,8 @@ impl Merger {
         if let Some(origin) = &self.origin {
             row.set_exact(origin, input.to_string());
         }
-        if let Some(own) = self.shards.get(input)
+        if !self.united.is_empty()
+            && let Some(own) = self.shards.get(input)
             && let Some(united) = self.united.get(&own.name)
             && united.columns.len() > own.columns.len()
         {

@@ -103,6 +103,7 @@ impl Route {
 }
 
 plugin_sdk::export!(Route);
+plugin_sdk::quick_allocator!();
 
 #[cfg(test)]
 mod tests;

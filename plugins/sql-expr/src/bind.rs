@@ -39,7 +39,7 @@ impl<'t> Binder<'t> {
                 self.junction(expr, op)?
             }
             Expr::BinaryOp { left, op, right } if let Some(holds) = comparison(op) => {
-                Node::Compare(self.sides(left, right)?, holds)
+                Node::compare(self.sides(left, right)?, holds)
             }
             Expr::IsNull(inner) | Expr::IsNotNull(inner) => not(
                 Node::Is(Box::new(self.value(inner)?.node), None),
@@ -54,14 +54,14 @@ impl<'t> Binder<'t> {
             Expr::IsDistinctFrom(a, b) => Node::Distinct(self.sides(a, b)?),
             Expr::IsNotDistinctFrom(a, b) => not(Node::Distinct(self.sides(a, b)?), true),
             Expr::In { expr, target: InTarget::List(list), negated, .. } => {
-                let equal = |item| Ok(Node::Compare(self.sides(expr, item)?, Ordering::is_eq));
+                let equal = |item| Ok(Node::compare(self.sides(expr, item)?, Ordering::is_eq));
                 let terms = list.iter().map(equal).collect::<Result<_>>()?;
                 not(Node::Junction { decider: true, terms }, *negated)
             }
             Expr::Between { expr, negated, low, high } => {
                 let terms = vec![
-                    Node::Compare(self.sides(expr, low)?, Ordering::is_ge),
-                    Node::Compare(self.sides(expr, high)?, Ordering::is_le),
+                    Node::compare(self.sides(expr, low)?, Ordering::is_ge),
+                    Node::compare(self.sides(expr, high)?, Ordering::is_le),
                 ];
                 not(Node::Junction { decider: false, terms }, *negated)
             }
@@ -206,7 +206,7 @@ impl<'t> Binder<'t> {
     ) -> Result<Typed> {
         let test = |arm: &CaseWhen| match operand {
             Some(operand) => {
-                Ok(Node::Compare(self.sides(operand, &arm.condition)?, Ordering::is_eq))
+                Ok(Node::compare(self.sides(operand, &arm.condition)?, Ordering::is_eq))
             }
             None => self.condition(&arm.condition),
         };

@@ -8,6 +8,7 @@ use crate::cast::Cast;
 use crate::datum::{Datum, Sort};
 use crate::functions::Apply;
 use crate::like::Pattern;
+use crate::millionths;
 
 #[derive(Clone)]
 pub enum Node {
@@ -22,6 +23,8 @@ pub enum Node {
     /// `IS NULL`, `IS TRUE` or `IS FALSE`.
     Is(Box<Node>, Option<bool>),
     Compare(Box<[Node; 2]>, fn(Ordering) -> bool),
+    /// A comparison of a column with so many [`millionths`], and the same for any value.
+    CompareQuickly(String, i64, fn(Ordering) -> bool, Box<Node>),
     Distinct(Box<[Node; 2]>),
     Like(Box<Node>, Pattern),
     Coalesce(Vec<Node>),
@@ -36,6 +39,16 @@ pub enum Node {
 }
 
 impl Node {
+    pub fn compare(sides: Box<[Self; 2]>, holds: fn(Ordering) -> bool) -> Self {
+        if let [Self::Column(name, Sort::Number), Self::Literal(number)] = &*sides
+            && matches!(number, Datum::Int(_) | Datum::Number(_))
+            && let Some(number) = millionths::of(&number.text())
+        {
+            return Self::CompareQuickly(name.clone(), number, holds, Self::Compare(sides, holds).into());
+        }
+        Self::Compare(sides, holds)
+    }
+
     pub fn eval<'a>(&'a self, row: &'a Row) -> Result<Datum<'a>> {
         Ok(match self {
             Self::Literal(datum) => datum.borrowed(),
@@ -58,6 +71,12 @@ impl Node {
             Self::Is(inner, truth) => Datum::Bool(inner.eval(row)?.truth() == *truth),
             Self::Compare(sides, holds) => {
                 sides[0].eval(row)?.compare(&sides[1].eval(row)?)?.map(holds).into()
+            }
+            Self::CompareQuickly(name, number, holds, general) => {
+                match millionths::of(row.require(name)?.json()) {
+                    Some(own) => Datum::Bool(holds(own.cmp(number))),
+                    None => general.eval(row)?,
+                }
             }
             Self::Distinct(sides) => {
                 let (a, b) = (sides[0].eval(row)?, sides[1].eval(row)?);

@@ -6,6 +6,7 @@ mod datum;
 mod eval;
 mod functions;
 mod like;
+mod millionths;
 #[cfg(test)]
 mod tests;
 mod typed;

@@ -34,7 +34,7 @@ impl JoinColumns {
 
     /// The row's join key after `tag`, or `None` if a part is NULL, which matches nothing.
     pub fn key(&self, tag: u8, row: &Row) -> Result<Option<Vec<u8>>> {
-        let mut key = vec![tag];
+        let mut key = new_key(tag);
         for column in &self.0 {
             let value = row.require(&column.name)?;
             if value.is_null() {
@@ -48,6 +48,13 @@ impl JoinColumns {
         }
         Ok(Some(key))
     }
+}
+
+/// With room for most.
+pub fn new_key(tag: u8) -> Vec<u8> {
+    let mut key = Vec::with_capacity(48);
+    key.push(tag);
+    key
 }
 
 /// Appends one part of a key. No UTF-8 holds the byte that ends it.

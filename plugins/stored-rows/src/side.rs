@@ -3,7 +3,7 @@
 use plugin_sdk::{Context, Event, Result, Row, Scan, Shape, State, Value, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::index::push_part;
+use crate::index::{new_key, push_part};
 use crate::{JoinColumns, is_within};
 
 /// The first byte of an index's keys, and its columns.
@@ -119,7 +119,7 @@ impl Side {
 
     /// Where `row` is stored.
     pub fn state_key(&self, row: &Row) -> Result<Vec<u8>> {
-        let mut key = vec![self.tag];
+        let mut key = new_key(self.tag);
         for name in &self.shape.key {
             push_part(&mut key, &row.require(name)?.canonical());
         }
@@ -148,7 +148,9 @@ impl Side {
     ) -> Result<()> {
         let keys = |row: &Row| -> Result<_> {
             let key = self.state_key(row)?;
-            Ok((on.key(tag, row)?.map(|index| [&*index, &*key].concat()), key))
+            let mut index = on.key(tag, row)?;
+            index.iter_mut().for_each(|index| index.extend_from_slice(&key));
+            Ok((index, key))
         };
         let (old_keys, new_keys) = (old.map(keys).transpose()?, new.map(keys).transpose()?);
         let moved = old_keys != new_keys;
@@ -188,7 +190,8 @@ impl Side {
     }
 
     pub fn encode(&self, row: &Row) -> String {
-        let mut stored = self.version().to_string();
+        let mut stored = String::with_capacity(512);
+        stored.push_str(Value::from(self.version()).json());
         row.write(&mut stored);
         stored
     }

@@ -3,6 +3,7 @@
 mod archive;
 mod backlog;
 mod fork;
+mod layer;
 mod letters;
 mod state;
 mod store;
@@ -17,7 +18,8 @@ use tempfile::TempDir;
 pub use self::archive::Archive;
 pub use self::backlog::{Backlog, Notes, Stored};
 pub use self::letters::{DeadLetters, Letter, Refuser, SharedLetters};
-pub use self::state::{Layer, PluginState};
+pub use self::layer::Layer;
+pub use self::state::PluginState;
 pub use self::store::{Journal, Store, create_folder};
 use crate::event::Mark;
 

@@ -1,67 +1,21 @@
 //! A transform's state as the plugin sees it: the checkpointed table, under one layer of writes
 //! for each batch since. Layers reach the disk only once the sinks have their batch.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::iter::Peekable;
-use std::ops::Bound;
 use std::sync::Arc;
 
 use anyhow::Result;
-use redb::{ReadableTable, Table};
+use redb::ReadableTable;
 
 use super::Store;
+use super::layer::{Layer, Probe, Write, bounds};
 use super::store::{HOSTS_OWN, StateTable};
 
 /// A scan answers with no more than this, however many entries were asked for.
 const PAGE_BYTES: usize = 1 << 20;
-/// About what a write takes in memory beside its bytes.
-const WRITE_BYTES: usize = 96;
 
 type Entry = (Vec<u8>, Vec<u8>);
-/// A key's new value, or its removal.
-type Write = (Vec<u8>, Option<Vec<u8>>);
-type Bounds<'k> = (Bound<&'k [u8]>, Bound<&'k [u8]>);
-
-/// The writes of one batch.
-#[derive(Default)]
-pub struct Layer {
-    pub(super) transform: String,
-    sequence: u64,
-    /// Ranges that were cleared before any of `writes`.
-    cleared: Vec<(Vec<u8>, Option<Vec<u8>>)>,
-    writes: BTreeMap<Vec<u8>, Option<Vec<u8>>>,
-    bytes: usize,
-}
-
-fn weight(key: &[u8], value: &Option<Vec<u8>>) -> usize {
-    WRITE_BYTES + key.len() + value.as_ref().map_or(0, Vec::len)
-}
-
-impl Layer {
-    fn hides(&self, key: &[u8]) -> bool {
-        self.cleared
-            .iter()
-            .any(|(start, end)| **start <= *key && end.as_deref().is_none_or(|end| key < end))
-    }
-
-    pub(super) fn apply(&self, table: &mut Table<&[u8], &[u8]>) -> Result<()> {
-        for (start, end) in &self.cleared {
-            table.retain_in(bounds(start, end.as_deref()), |_, _| false)?;
-        }
-        for (key, value) in &self.writes {
-            match value {
-                Some(value) => table.insert(key.as_slice(), value.as_slice())?,
-                None => table.remove(key.as_slice())?,
-            };
-        }
-        Ok(())
-    }
-}
-
-/// An end before the start gives an empty range, where the maps would panic.
-fn bounds<'k>(start: &'k [u8], end: Option<&'k [u8]>) -> Bounds<'k> {
-    (Bound::Included(start), end.map_or(Bound::Unbounded, |end| Bound::Excluded(end.max(start))))
-}
 
 pub struct PluginState {
     transform: String,
@@ -104,45 +58,28 @@ impl PluginState {
     pub fn seal(&mut self, sequence: u64) -> Option<Arc<Layer>> {
         self.table = None;
         let open = std::mem::take(&mut self.open);
-        if open.writes.is_empty() && open.cleared.is_empty() {
+        if open.is_empty() {
             return None;
         }
-        self.sealed.push_back(Arc::new(Layer {
-            transform: self.transform.clone(),
-            sequence,
-            ..open
-        }));
+        self.sealed.push_back(Arc::new(open.seal(self.transform.clone(), sequence)));
         self.sealed.back().cloned()
     }
 
     pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
-        for layer in self.newest_first() {
-            match layer.writes.get(key) {
-                Some(value) => return Ok(value.clone()),
-                None if layer.hides(key) => return Ok(None),
-                None => {}
-            }
+        let probe = Probe::of(key);
+        if let Some(value) = self.newest_first().find_map(|layer| layer.get(&probe)) {
+            return Ok(value.map(<[u8]>::to_vec));
         }
         let Some(table) = &self.table else { return Ok(None) };
         Ok(table.get(key)?.map(|value| value.value().to_vec()))
     }
 
     pub fn write(&mut self, writes: Vec<Write>) {
-        for (key, value) in writes {
-            self.open.bytes += weight(&key, &value);
-            let key_bytes = key.len();
-            let replaced = self.open.writes.insert(key, value);
-            self.open.bytes -= replaced.map_or(0, |old| key_bytes + weight(&[], &old));
-        }
+        writes.into_iter().for_each(|write| self.open.write(write));
     }
 
     pub fn clear(&mut self, start: Vec<u8>, end: Option<Vec<u8>>) {
-        let range =
-            (Bound::Included(start.clone()), bounds(&start, end.as_deref()).1.map(<[u8]>::to_vec));
-        let removed = self.open.writes.extract_if(range, |_, _| true);
-        self.open.bytes -= removed.map(|(key, value)| weight(&key, &value)).sum::<usize>();
-        self.open.bytes += weight(&start, &end);
-        self.open.cleared.push((start, end));
+        self.open.clear(start, end);
     }
 
     pub fn scan(&self, start: &[u8], end: Option<&[u8]>, limit: usize) -> Result<Vec<Entry>> {
@@ -190,6 +127,8 @@ impl PluginState {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use super::*;
     use crate::checkpoint::{Checkpoint, TransformRecord};
     use crate::event::Mark;

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use plugin_sdk::{Event, Shape};
+use plugin_sdk::{Event, Shape, compact};
 
 /// A piece is one call to a plugin.
 const PIECE_BYTES: usize = 256 << 10;
@@ -43,7 +43,7 @@ impl Spool {
     pub fn append(&mut self, other: &Self) -> Result<()> {
         self.shapes.extend_from_slice(&other.shapes);
         for piece in other.pieces() {
-            piece?.split_terminator('\n').try_for_each(|line| self.push_line(line))?;
+            compact::lines(&piece?).try_for_each(|line| self.push_line(line))?;
         }
         Ok(())
     }

@@ -6,6 +6,7 @@ mod feeds;
 mod instance;
 mod limits;
 mod log;
+mod mould;
 mod output;
 pub mod recipe;
 mod runner;

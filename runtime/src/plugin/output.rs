@@ -8,9 +8,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
-use plugin_sdk::{Column, Event, Head, Op, Row, Shape, TableMap};
+use plugin_sdk::{Column, Event, Head, Op, Row, Shape, TableMap, compact};
 
 use super::limits::raise;
+use super::mould::{Ending, Mould};
 use crate::event::{MAX_EVENT_BYTES, Spool, widen};
 
 pub struct Output {
@@ -22,6 +23,7 @@ pub struct Output {
     /// Shapes never go to disk, so they count against the plugin's memory.
     shape_limit: ByteSize,
     shape_bytes: usize,
+    ending: Ending,
 }
 
 #[derive(Clone, Default)]
@@ -36,14 +38,14 @@ pub struct Known {
 #[derive(Clone)]
 struct Table {
     shape: Shape,
-    /// False for a shape from the checkpoint, which has not gone out in this run.
-    announced: bool,
+    /// None for a shape from the checkpoint, which has not gone out in this run.
+    mould: Option<Mould>,
 }
 
 impl Output {
     pub fn new(events: Spool, inferred: &[Shape], shape_limit: ByteSize) -> Self {
-        let (bypassed, known) = Default::default();
-        let mut output = Self { events, bypassed, known, shape_limit, shape_bytes: 0 };
+        let (bypassed, known, ending) = Default::default();
+        let mut output = Self { events, bypassed, known, shape_limit, shape_bytes: 0, ending };
         output.remember(inferred);
         output
     }
@@ -53,7 +55,7 @@ impl Output {
         for shape in inferred {
             self.learn()
                 .tables
-                .insert(&shape.name, Table { shape: shape.clone(), announced: false });
+                .insert(&shape.name, Table { shape: shape.clone(), mould: None });
         }
     }
 
@@ -75,7 +77,7 @@ impl Output {
 
     pub fn accept(&mut self, piece: &[u8]) -> Result<()> {
         let piece = str::from_utf8(piece).context("it emitted text that is not UTF-8")?;
-        for line in piece.split_terminator('\n') {
+        for line in compact::lines(piece) {
             if line.is_empty() {
                 let lines =
                     self.bypassed.pop_front().context("it emitted an empty line of its own")?;
@@ -83,14 +85,24 @@ impl Output {
                 continue;
             }
             ensure!(line.len() <= MAX_EVENT_BYTES, "it emitted an event larger than 32 MiB");
-            let event = Event::parse(line).context("it emitted a malformed event")?;
-            self.event(line, event)?;
+            if self.fits_its_mould(line) {
+                self.events.push_line(line)?;
+            } else {
+                self.event(Event::parse(line).context("it emitted a malformed event")?)?;
+            }
         }
         Ok(())
     }
 
+    fn fits_its_mould(&mut self, line: &str) -> bool {
+        let ending = Head::parse(line).ok().and_then(|head| {
+            self.known.tables.get(&head.schema, &head.table)?.mould.as_ref()?.ending(line)
+        });
+        ending.is_some_and(|ending| self.ending.passes(ending))
+    }
+
     pub fn pass_by(&mut self, lines: &str) -> Result<()> {
-        for line in lines.split_terminator('\n') {
+        for line in compact::lines(lines) {
             if Head::parse(line)?.op == Op::Shape {
                 let event = Event::parse(line)?;
                 self.learn().bypassing.insert(&event.table_name(), ());
@@ -103,7 +115,7 @@ impl Output {
         Ok(())
     }
 
-    fn event(&mut self, line: &str, event: Event) -> Result<()> {
+    fn event(&mut self, event: Event) -> Result<()> {
         let known = self.known.tables.get(&event.schema, &event.table);
         if event.op == Op::Shape {
             let mut shape = event.shape().context("it emitted a malformed shape")?;
@@ -119,13 +131,13 @@ impl Output {
         }
         let images = || [&event.before, &event.after].into_iter().flatten();
         let fits =
-            |table: &&Table| table.announced && images().all(|row| describes(&table.shape, row));
+            |table: &&Table| table.mould.is_some() && images().all(|row| describes(&table.shape, row));
         let table = match known.filter(fits) {
             Some(table) => table,
             None => {
                 let shape = infer(known.map(|table| &table.shape), &event)?;
                 self.announce(shape.clone(), Event::of_shape(&shape)?)?;
-                return self.event(line, event);
+                return self.event(event);
             }
         };
         let key = &table.shape.key;
@@ -134,13 +146,16 @@ impl Output {
         if let Some(name) = key.iter().find(|name| images().any(|row| row.exact(name).is_none())) {
             anyhow::bail!("it emitted {} without its key column {name}", event.describe());
         }
-        self.events.push_line(line)
+        // Later stages take an event that begins as the SDK writes it to be so throughout.
+        let mut line = String::new();
+        event.write_line(&mut line);
+        self.events.push_line(line.trim_end())
     }
 
     fn announce(&mut self, shape: Shape, mut event: Event) -> Result<()> {
         event.set_shape(&shape)?;
         self.shape_bytes += size_of::<Shape>() + shape.columns.len() * size_of::<Column>();
-        self.learn().tables.insert(&event.table_name(), Table { shape, announced: true });
+        self.learn().tables.insert(&event.table_name(), Table { mould: Some(Mould::of(&shape)), shape });
         self.check_name_is_free(&event)?;
         let earlier = self.events.bytes();
         self.events.push_shape(&event)?;
@@ -156,7 +171,7 @@ impl Output {
 
     fn check_name_is_free(&self, event: &Event) -> Result<()> {
         let emitted =
-            self.known.tables.get(&event.schema, &event.table).is_some_and(|table| table.announced);
+            self.known.tables.get(&event.schema, &event.table).is_some_and(|table| table.mould.is_some());
         ensure!(
             !emitted || self.known.bypassing.get(&event.schema, &event.table).is_none(),
             "it emits the table {}, and another table of that name passes it by; to merge them, \

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Error, Result, anyhow};
-use plugin_sdk::{Event, Head, Op, Shape};
+use plugin_sdk::{Event, Head, Op, Shape, TableMap, compact};
 
 use super::instance::{Fault, Instance};
 use super::limits::Limits;
@@ -28,6 +28,8 @@ pub struct Runner {
     pub instance: Instance,
     /// What a new instance must be told before it can take this one's place.
     shapes: Shapes,
+    /// Whether the plugin takes each table.
+    takes: TableMap<bool>,
 }
 
 /// Takes a failing row event and the cause.
@@ -47,7 +49,7 @@ impl Runner {
         inferred: &[Shape],
     ) -> Result<(Self, Traits)> {
         let (instance, traits) = blueprint.start(log, inferred)?;
-        Ok((Self { blueprint, instance, shapes: Shapes::default() }, traits))
+        Ok((Self { blueprint, instance, shapes: Shapes::default(), takes: TableMap::default() }, traits))
     }
 
     /// After an error the runner must not be used again.
@@ -160,22 +162,25 @@ impl Runner {
     /// Gives the plugin its own tables' events in one call, with a bookmark for each run of others.
     /// A fault has a line only if its cause names the event.
     fn feed(&mut self, lines: &str) -> Result<(), Fault> {
-        let Self { blueprint, instance, .. } = self;
-        if blueprint.tables.takes_all() {
+        let Self { blueprint, instance, takes, .. } = self;
+        let mut is_taken = |line: &str| {
+            let Head { schema, table, .. } = Head::parse(line)?;
+            anyhow::Ok(*takes.get_or_insert(&schema, &table, || blueprint.tables.takes(&schema, &table)))
+        };
+        if blueprint.tables.takes_all() || compact::lines(lines).all(|own| matches!(is_taken(own), Ok(true))) {
             return instance.process(lines).map_err(|fault| name_event(fault, lines));
         }
-        let (mut taken, mut others) = (String::new(), String::new());
-        for line in lines.split_inclusive('\n') {
-            let head = Head::parse(line.trim_end())?;
-            if !blueprint.tables.takes(&head.schema, &head.table) {
-                others.push_str(line);
+        let (mut taken, mut others) = (String::with_capacity(lines.len()), String::new());
+        for line in compact::lines(lines) {
+            if !is_taken(line)? {
+                others.extend([line, "\n"]);
                 continue;
             }
             if !others.is_empty() {
                 instance.sandbox_mut().output.bypassed.push_back(std::mem::take(&mut others));
                 taken.push('\n');
             }
-            taken.push_str(line);
+            taken.extend([line, "\n"]);
         }
         if !taken.is_empty() {
             instance.process(&taken).map_err(|fault| name_event(fault, &taken))?;

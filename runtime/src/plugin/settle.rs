@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result, bail, ensure};
-use plugin_sdk::{Event, Head, Op, Row, Shape, TableMap, TableName};
+use plugin_sdk::{Event, Head, Op, Row, Shape, TableMap, TableName, compact};
 
 use crate::RESYNC;
 use crate::checkpoint::PluginState;
@@ -53,7 +53,7 @@ impl Settler {
     pub fn settle(&mut self, events: &mut Spool, rekeyed: &TableMap<()>) -> Result<()> {
         let input = events.take();
         for piece in input.pieces() {
-            for line in piece?.split_terminator('\n') {
+            for line in compact::lines(&piece?) {
                 self.add(line, rekeyed, events)?;
             }
         }
@@ -71,7 +71,7 @@ impl Settler {
         if rekeyed.get(&head.schema, &head.table).is_some() {
             let transaction = match head.op {
                 Op::Read | Op::Truncate => None,
-                _ => transaction_of(&Event::parse(line)?)?,
+                _ => transaction_of(&Event::parse_checked(line)?)?,
             };
             if self.part.as_ref().map(|part| &part.transaction) != transaction.as_ref() {
                 self.end_part(false, out)?;
@@ -102,7 +102,7 @@ impl Settler {
         for (name, places) in &places {
             let shape = self.shapes.get(&name.schema, &name.table).context("unknown table")?;
             let events: Vec<Event> =
-                places.iter().map(|place| Event::parse(&lines[*place])).collect::<Result<_>>()?;
+                places.iter().map(|place| Event::parse_checked(&lines[*place])).collect::<Result<_>>()?;
             let (mut rows, mut clashed) = net_rows(shape, &events)?;
             if goes_on {
                 clashed |= find_displaced(shape, &mut rows, &mut self.taken)?;
@@ -118,7 +118,7 @@ impl Settler {
                 places.iter().zip(rewritten).for_each(|(place, text)| lines[*place] = text);
             }
         }
-        let mut lines = lines.iter().flat_map(|text| text.split_terminator('\n'));
+        let mut lines = lines.iter().flat_map(|text| compact::lines(text));
         lines.try_for_each(|line| out.push_line(line))
     }
 }

@@ -155,7 +155,7 @@ impl Stage {
 
     fn settle(&mut self, mut output: Spool) -> Result<Spool> {
         let rekeyed = &self.runner.instance.sandbox().output.known.rekeyed;
-        if rekeyed.values().next().is_some() {
+        if !rekeyed.is_empty() {
             self.settler.settle(&mut output, rekeyed)?;
         }
         Ok(output)

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 
 use anyhow::Result;
-use plugin_sdk::{Event, Head, Op, Shape, TableName};
+use plugin_sdk::{Event, Head, Op, Shape, TableMap, TableName, compact};
 
 use super::{Image, Refused, Route};
 use crate::checkpoint::{Refuser, SharedLetters};
@@ -98,7 +98,7 @@ impl<'b> Delivery<'b> {
 
     /// The changes of these lines, as the sink's policy leaves them.
     pub fn events<'l>(&self, lines: &[&'l str]) -> impl Iterator<Item = Result<Event<'l>>> {
-        let apply = |line: &&'l str| Event::parse(line).and_then(|own| self.to.policy.apply(own));
+        let apply = |line: &&'l str| Event::parse_checked(line).and_then(|own| self.to.policy.apply(own));
         lines.iter().filter_map(move |line| apply(line).transpose())
     }
 
@@ -147,9 +147,12 @@ impl<'b> Delivery<'b> {
 impl Portion<'_> {
     /// The events of the sink's tables, shapes too.
     pub fn lines(&self) -> impl Iterator<Item = Result<(Op, &str)>> {
-        let lines = self.pieces.iter().flat_map(|piece| piece.split_terminator('\n'));
-        lines.filter_map(|line| match Head::parse(line) {
-            Ok(head) => self.tables.takes(&head.schema, &head.table).then_some(Ok((head.op, line))),
+        let (lines, mut takes) = (self.pieces.iter().flat_map(|own| compact::lines(own)), TableMap::default());
+        lines.filter_map(move |line| match Head::parse(line) {
+            Ok(Head { op, schema, table, .. }) => {
+                let is_taken = takes.get_or_insert(&schema, &table, || self.tables.takes(&schema, &table));
+                is_taken.then_some(Ok((op, line)))
+            }
             Err(error) => Some(Err(error)),
         })
     }

@@ -1,11 +1,12 @@
 //! Reads a file or a pipe of JSON Lines.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use memchr::memchr;
 
 use crate::event::MAX_EVENT_BYTES;
 
@@ -40,9 +41,7 @@ impl Reader {
     /// Moves to the next line, and says whether there is one.
     pub fn advance(&mut self) -> Result<bool> {
         while !std::mem::take(&mut self.repeat) {
-            self.buffer.clear();
-            let mut input = (&mut self.input).take(MAX_LINE_BYTES as u64 + 1);
-            if input.read_until(b'\n', &mut self.buffer)? == 0 {
+            if !self.read_line()? {
                 return Ok(false);
             }
             self.number += 1;
@@ -50,6 +49,23 @@ impl Reader {
             self.repeat = !self.line().is_empty();
         }
         Ok(true)
+    }
+
+    /// It stops within a line that is too long.
+    fn read_line(&mut self) -> Result<bool> {
+        self.buffer.clear();
+        // `read_until` searches a word at a time.
+        while self.buffer.len() <= MAX_LINE_BYTES && self.buffer.last() != Some(&b'\n') {
+            let arrived = match self.input.fill_buf() {
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                Ok([]) => break,
+                arrived => arrived?,
+            };
+            let length = memchr(b'\n', arrived).map_or(arrived.len(), |end| end + 1);
+            self.buffer.extend_from_slice(&arrived[..length]);
+            self.input.consume(length);
+        }
+        Ok(!self.buffer.is_empty())
     }
 
     pub fn line(&self) -> &[u8] {

@@ -18,6 +18,7 @@ impl RowTransform for Plugin {
 }
 
 plugin_sdk::export_rows!(Plugin);
+plugin_sdk::quick_allocator!();
 
 #[cfg(test)]
 mod tests;

@@ -4,6 +4,7 @@ use plugin_sdk::{Context, Event, Op, Output, Result, Row, Scan, Shape, State, Va
 use stored_rows::{Matches, Replaced, Side, is_within};
 
 use super::Join;
+use super::partners::Partner;
 use crate::JoinKind;
 use crate::extras::Extras;
 
@@ -56,23 +57,24 @@ impl<'c> Changes<'c, '_, '_> {
     }
 
     fn emit_left(&mut self, old: Option<Row>, new: Option<Row>) -> Result<()> {
-        let on = &self.join.plan.left_on;
-        let key = |row: &Option<Row>| row.as_ref().map_or(Ok(None), |row| on.key(b'J', row));
-        let (old_key, new_key) = (key(&old)?, key(&new)?);
-        let old_match = old_key.as_ref().and_then(|key| self.state.get(key));
-        let new_match = match new_key {
-            _ if new_key == old_key => old_match.clone(),
-            key => key.and_then(|key| self.state.get(&key)),
-        };
-        let decode = |stored| match stored {
-            &None => Ok(None),
-            stored => self.right_side()?.decode_any(stored),
-        };
-        let (old_match, new_match) = (decode(&old_match)?, decode(&new_match)?);
+        let (old_partner, new_partner) = (self.partner(old.as_ref())?, self.partner(new.as_ref())?);
         let was_there = old.is_some();
-        let (before, after) =
-            (self.joined(old, old_match.as_ref())?, self.joined(new, new_match.as_ref())?);
-        self.emit(before, after, was_there)
+        self.emit(self.joined(old, &old_partner), self.joined(new, &new_partner), was_there)
+    }
+
+    fn partner(&mut self, left: Option<&Row>) -> Result<Partner> {
+        let key = left.map(|row| self.join.plan.left_on.key(b'J', row)).transpose()?;
+        let Some(key) = key.flatten() else { return Ok(None) };
+        self.join.partners.get(key, |key| match self.state.get(key) {
+            Some(stored) => self.copied(Some(&self.right_side()?.decode(&stored)?)),
+            None => Ok(None),
+        })
+    }
+
+    fn copied(&self, right: Option<&Row>) -> Result<Partner> {
+        let names = || self.join.plan.copied.iter();
+        let values = |row: &Row| names().map(|name| Ok(row.require(name)?.clone().into_owned())).collect();
+        right.map(values).transpose()
     }
 
     fn replace_right(&mut self, old: Option<Row>, new: Option<Row>) -> Result<()> {
@@ -80,6 +82,7 @@ impl<'c> Changes<'c, '_, '_> {
         for (row, keep) in [(&old, false), (&new, true)] {
             let Some(row) = row else { continue };
             for key in on.key(b'J', row)?.into_iter().chain([side.state_key(row)?]) {
+                self.join.partners.forget(&key);
                 if keep { self.state.put(key, side.encode(row)) } else { self.state.delete(key) }
             }
         }
@@ -107,10 +110,15 @@ impl<'c> Changes<'c, '_, '_> {
         new: Option<&Row>,
     ) -> Result<()> {
         let Some(mut matches) = index.as_deref().map(Matches::of) else { return Ok(()) };
+        let mut partners = None;
         while let Some(stored) = matches.next(self.state) {
+            // Not before, as a right row that lacks a column is no fault until it has a match.
+            let (old, new) = match &partners {
+                Some(both) => both,
+                None => &*partners.insert((self.copied(old)?, self.copied(new)?)),
+            };
             let left = Some(self.left_side()?.decode(&stored)?);
-            let (before, after) = (self.joined(left.clone(), old)?, self.joined(left, new)?);
-            self.emit(before, after, true)?;
+            self.emit(self.joined(left.clone(), old), self.joined(left, new), true)?;
         }
         Ok(())
     }
@@ -147,21 +155,16 @@ impl<'c> Changes<'c, '_, '_> {
         Ok(())
     }
 
-    fn joined<'r>(
-        &self,
-        left: Option<Row<'r>>,
-        right: Option<&Row<'r>>,
-    ) -> Result<Option<Row<'r>>> {
-        let Some(mut row) = left.filter(|_| right.is_some() || self.join.kind == JoinKind::Left)
-        else {
-            return Ok(None);
-        };
+    fn joined<'r>(&self, left: Option<Row<'r>>, right: &'r Partner) -> Option<Row<'r>>
+    where
+        'c: 'r,
+    {
+        let mut row = left.filter(|_| right.is_some() || self.join.kind == JoinKind::Left)?;
         for (index, (name, _)) in self.join.columns.iter().enumerate() {
-            let copied = right.zip(self.join.plan.copied.get(index));
-            let value = copied.map(|(right, from)| right.require(from).cloned()).transpose()?;
-            row.set_exact(name, value.unwrap_or(Value::NULL));
+            let value = right.as_ref().and_then(|values| values.get(index));
+            row.set_borrowed(name, value.map_or(Value::NULL, Value::borrowed));
         }
-        Ok(Some(row))
+        Some(row)
     }
 
     /// `was_there` says that the left row is not new, so that `after` may lack columns that it has.

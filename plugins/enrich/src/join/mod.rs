@@ -11,6 +11,7 @@
 //! | `H` side                | that side's column history            |
 
 mod changes;
+mod partners;
 mod plan;
 
 use plugin_sdk::names::TablePattern;
@@ -18,6 +19,7 @@ use plugin_sdk::{Context, Event, Op, Output, Result, Setup, Shape, State, Traits
 use stored_rows::{Side, one_table};
 
 use self::changes::Changes;
+use self::partners::Partners;
 use self::plan::Plan;
 use crate::extras::Extras;
 use crate::{Config, JoinKind};
@@ -36,6 +38,7 @@ pub struct Join {
     left: Option<Side>,
     right: Option<Side>,
     plan: Plan,
+    partners: Partners,
 }
 
 impl Join {
@@ -68,6 +71,7 @@ impl Join {
             left: None,
             right: None,
             plan: Plan::default(),
+            partners: Partners::default(),
         })
     }
 
@@ -104,6 +108,9 @@ impl Join {
         out: &mut Output,
         state: &mut State,
     ) -> Result<()> {
+        if matches!(event.op, Op::Shape | Op::Truncate) {
+            self.partners.forget_all();
+        }
         if event.op == Op::Shape {
             Side::reopen(&mut self.right, b'R', event, state)?;
             let plan = Plan::new(self, extras)?;

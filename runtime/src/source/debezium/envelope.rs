@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use plugin_sdk::{Kind, Op, Row, TableName, Value};
 
 /// The members that an event has in a place of their own.
@@ -31,14 +31,8 @@ impl<'m> Envelope<'m> {
             return Ok(None);
         };
         let op = match &*op.text() {
-            "r" => Op::Read,
-            "c" => Op::Create,
-            "u" => Op::Update,
-            "d" => Op::Delete,
-            "t" => Op::Truncate,
-            "s" => Op::Shape,
             "m" => return Ok(None),
-            _ => bail!("{op} is no op; there are r, c, u, d and t"),
+            letter => Op::of_letter(letter).with_context(|| format!("{op} is no op"))?,
         };
         let source = object(members, "source")?.unwrap_or_default();
         Ok(Some(Self { op, members, source, schema }))
@@ -68,12 +62,7 @@ impl<'m> Envelope<'m> {
 
     pub fn images(&self) -> Result<[Option<Row<'m>>; 2]> {
         let images = [object(self.members, "before")?, object(self.members, "after")?];
-        let fits = match (self.op, &images) {
-            (Op::Read | Op::Create, [before, after]) => before.is_none() && after.is_some(),
-            (Op::Update, [_, after]) => after.is_some(),
-            (Op::Delete, [before, after]) => before.is_some() && after.is_none(),
-            (_, [before, after]) => before.is_none() && after.is_none(),
-        };
+        let fits = self.op.fits(images[0].is_some(), images[1].is_some());
         ensure!(fits, "the event's before and after do not fit its op {:?}", self.op.letter());
         Ok(images)
     }

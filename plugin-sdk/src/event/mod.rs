@@ -1,9 +1,13 @@
 //! The change event, read lazily from one JSON Line.
 
+mod read;
+
 use std::borrow::Cow;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 
+pub use self::read::is_sound_ending;
+use crate::bytes::append;
 use crate::scan::{Scanner, write_string};
 use crate::{Row, Shape, TableName, Value};
 
@@ -40,18 +44,6 @@ impl Op {
             Self::Shape => 's',
         }
     }
-
-    fn scan(scanner: &mut Scanner) -> Result<Self> {
-        Ok(match scanner.string()?.as_ref() {
-            "r" => Self::Read,
-            "c" => Self::Create,
-            "u" => Self::Update,
-            "d" => Self::Delete,
-            "t" => Self::Truncate,
-            "s" => Self::Shape,
-            other => bail!("{other:?} is no op; use r, c, u, d, t or s"),
-        })
-    }
 }
 
 /// The part of an event that routing needs, read without scanning the rows.
@@ -64,38 +56,6 @@ pub struct Head<'a> {
     pub schema: Cow<'a, str>,
     /// The table's name.
     pub table: Cow<'a, str>,
-}
-
-impl<'a> Head<'a> {
-    /// Reads no more of `line` than it must.
-    pub fn parse(line: &'a str) -> Result<Self> {
-        let mut scanner = Scanner::new(line);
-        let (mut op, mut schema, mut table) = (None, None, None);
-        scanner.require(b'{')?;
-        loop {
-            match scanner.name()?.as_ref() {
-                "op" => op = Some(Op::scan(&mut scanner)?),
-                "schema" => schema = Some(scanner.string()?),
-                "table" => table = Some(scanner.string()?),
-                _ => drop(scanner.value()?),
-            }
-            if (op.is_some() && schema.is_some() && table.is_some()) || !scanner.take(b',') {
-                return Self::of(op, schema, table);
-            }
-        }
-    }
-
-    fn of(
-        op: Option<Op>,
-        schema: Option<Cow<'a, str>>,
-        table: Option<Cow<'a, str>>,
-    ) -> Result<Self> {
-        Ok(Self {
-            op: op.context("the event has no op")?,
-            schema: schema.unwrap_or_default(),
-            table: table.filter(|table| !table.is_empty()).context("the event has no table")?,
-        })
-    }
 }
 
 /// One change. What a plugin does not touch is copied to the output as it came.
@@ -123,48 +83,13 @@ pub struct Event<'a> {
     /// The row as it is now, in a snapshot row, an insert or an update.
     pub after: Option<Row<'a>>,
     key: Value<'a>,
-    /// `source`, `ts_ms`, `columns` and whatever else the envelope holds.
-    rest: Row<'a>,
+    /// `,"schema":…,"table":…,"key":[…]` as it came, if it came in that form.
+    routing: &'a str,
+    /// `,"source":…,"ts_ms":…`, and whatever else the envelope holds.
+    rest: Cow<'a, str>,
 }
 
 impl<'a> Event<'a> {
-    /// Checks and indexes one line.
-    pub fn parse(line: &'a str) -> Result<Self> {
-        let mut scanner = Scanner::new(line);
-        let (mut op, mut schema, mut table) = (None, None, None);
-        let (mut before, mut after, mut key, mut rest) = (None, None, "[]", Row::new());
-        scanner.object(|scanner, name| {
-            match name.as_ref() {
-                // `Head` would go by the first.
-                "op" if op.is_some() => bail!("the event has two of op"),
-                "schema" if schema.is_some() => bail!("the event has two of schema"),
-                "table" if table.is_some() => bail!("the event has two of table"),
-                "op" => op = Some(Op::scan(scanner)?),
-                "schema" => schema = Some(scanner.string()?),
-                "table" => table = Some(scanner.string()?),
-                "before" => before = scan_image(scanner)?,
-                "after" => after = scan_image(scanner)?,
-                "key" => {
-                    let start = scanner.position();
-                    scanner.list(b'[', b']', |scanner| scanner.string().map(drop))?;
-                    key = scanner.since(start);
-                }
-                _ => rest.push(name, Value::checked(scanner.value()?)),
-            }
-            Ok(())
-        })?;
-        scanner.end()?;
-        let Head { op, schema, table } = Head::of(op, schema, table)?;
-        let fits = match op {
-            Op::Read | Op::Create => before.is_none() && after.is_some(),
-            Op::Update => after.is_some(),
-            Op::Delete => before.is_some() && after.is_none(),
-            Op::Truncate | Op::Shape => before.is_none() && after.is_none(),
-        };
-        ensure!(fits, "the event's before and after do not fit its op {:?}", op.letter());
-        Ok(Self { op, schema, table, before, after, key: Value::checked(key), rest })
-    }
-
     /// The shape event for `shape`.
     pub fn of_shape(shape: &Shape) -> Result<Event<'static>> {
         let mut event = Event {
@@ -174,7 +99,8 @@ impl<'a> Event<'a> {
             before: None,
             after: None,
             key: Value::NULL,
-            rest: Row::new(),
+            routing: "",
+            rest: Cow::default(),
         };
         event.set_shape(shape)?;
         Ok(event)
@@ -190,12 +116,13 @@ impl<'a> Event<'a> {
         after: Option<Row<'b>>,
     ) -> Option<Event<'b>> {
         let op = self.op_between(before.is_some(), after.is_some())?;
-        let mut rest = Row::new();
-        for (name, value) in self.rest.iter().filter(|(name, _)| !NOT_OF_ROWS.contains(name)) {
-            rest.push(name.into(), value.borrowed());
-        }
         let (schema, table) = (shape.name.schema.as_str().into(), shape.name.table.as_str().into());
-        Some(Event { op, schema, table, before, after, key: key_json(&shape.key), rest })
+        let (key, rest) = (key_json(&shape.key), Cow::Borrowed(&*self.rest));
+        let mut event = Event { op, schema, table, before, after, key, routing: "", rest };
+        if matches!(self.op, Op::Truncate | Op::Shape) {
+            NOT_OF_ROWS.iter().for_each(|name| event.set_member(name, None));
+        }
+        Some(event)
     }
 
     pub(crate) fn op_between(&self, before: bool, after: bool) -> Option<Op> {
@@ -235,6 +162,12 @@ impl<'a> Event<'a> {
         self.key = key_json(&shape.key);
     }
 
+    /// The same with no copies; `key` is that of `shape`.
+    pub(crate) fn move_as(&mut self, shape: &'a Shape, key: &'a Value) {
+        (self.schema, self.table) = ((&shape.name.schema).into(), (&shape.name.table).into());
+        self.key = key.borrowed();
+    }
+
     /// Where the change came from: `connector`, `db`, `table`, `txId`, `ts_ms` and so on.
     pub fn source(&self) -> Result<Row<'_>> {
         Ok(self.object("source")?.unwrap_or_default())
@@ -248,26 +181,26 @@ impl<'a> Event<'a> {
 
     /// Limits a truncate to the rows with these values.
     pub fn set_scope(&mut self, scope: &Row) {
-        self.rest.set_exact("scope", Value::checked(scope.to_json()));
+        self.set_member("scope", Some(Value::checked(scope.to_json())));
     }
 
     /// Whether a plugin has [presumed](crate::RowContext::presume) that the targets hold `before`.
     pub fn is_presumed(&self) -> bool {
-        self.rest.exact("presumed").is_some()
+        self.member("presumed").is_some()
     }
 
     /// Says that the targets may or may not hold `before`; see [`is_presumed`](Self::is_presumed).
     pub fn set_presumed(&mut self) {
-        self.rest.set_exact("presumed", true);
+        self.set_member("presumed", Some(true.into()));
     }
 
     /// What a shape event says.
     pub fn shape(&self) -> Result<Shape> {
-        let columns = self.rest.exact("columns").context("the shape event has no columns")?;
+        let columns = self.member("columns").context("the shape event has no columns")?;
         let key = self.key().into_iter().map(Cow::into_owned).collect();
         let mut shape = Shape::new(self.table_name(), key, columns.to_serde()?);
-        shape.renamed_from = self.rest.exact("renamed_from").map_or(Ok(None), Value::get)?;
-        shape.rekeyed = self.rest.exact("rekeyed").is_some();
+        shape.renamed_from = self.member("renamed_from").map_or(Ok(None), |name| name.get())?;
+        shape.rekeyed = self.member("rekeyed").is_some();
         shape.check()?;
         Ok(shape)
     }
@@ -276,18 +209,13 @@ impl<'a> Event<'a> {
     pub fn set_shape(&mut self, shape: &Shape) -> Result<()> {
         shape.check()?;
         let is_blank = self.table.is_empty();
-        let new_key = !is_blank && !shape.keeps_key(&self.key());
-        match !shape.key.is_empty() && (shape.rekeyed || new_key) {
-            true => self.rest.set_exact("rekeyed", true),
-            false => drop(self.rest.remove("rekeyed")),
-        }
+        let new_key = !is_blank && !shape.keys_stay_apart && !shape.keeps_key(&self.key());
+        let is_rekeyed = !shape.key.is_empty() && (shape.rekeyed || new_key);
+        self.set_member("rekeyed", is_rekeyed.then(|| true.into()));
         self.move_to(shape);
         (self.op, self.before, self.after) = (Op::Shape, None, None);
-        self.rest.set_exact("columns", Value::from_serde(&shape.columns)?);
-        match &shape.renamed_from {
-            Some(name) => self.rest.set_exact("renamed_from", name.as_str()),
-            None => drop(self.rest.remove("renamed_from")),
-        }
+        self.set_member("columns", Some(Value::from_serde(&shape.columns)?));
+        self.set_member("renamed_from", shape.renamed_from.as_deref().map(Value::from));
         Ok(())
     }
 
@@ -313,42 +241,86 @@ impl<'a> Event<'a> {
 
     /// Appends the event to `out`, with its line feed.
     pub fn write_line(&self, out: &mut String) {
-        out.push_str("{\"op\":\"");
+        append(out, "{\"op\":\"");
         out.push(self.op.letter());
-        out.push_str("\",\"schema\":");
-        write_string(&self.schema, out);
-        out.push_str(",\"table\":");
-        write_string(&self.table, out);
-        out.push_str(",\"key\":");
-        out.push_str(self.key.json());
-        for (member, image) in [(",\"before\":", &self.before), (",\"after\":", &self.after)] {
-            out.push_str(member);
-            match image {
-                Some(row) => row.write(out),
-                None => out.push_str("null"),
-            }
+        out.push('"');
+        if self.has_its_routing() {
+            append(out, self.routing);
+        } else {
+            append(out, ",\"schema\":");
+            write_string(&self.schema, out);
+            append(out, ",\"table\":");
+            write_string(&self.table, out);
+            append(out, ",\"key\":");
+            append(out, self.key.json());
         }
-        if !self.rest.is_empty() {
-            out.push(',');
-            self.rest.write_members(out);
+        append(out, ",\"before\":");
+        write_image(&self.before, out);
+        append(out, ",\"after\":");
+        write_image(&self.after, out);
+        append(out, &self.rest);
+        append(out, "}\n");
+    }
+
+    /// Whether schema, table and key are still the very bytes of `routing`.
+    fn has_its_routing(&self) -> bool {
+        let mut at = self.routing.as_ptr().addr();
+        let mut follows = |gap: &str, part: &str| {
+            let start = at + gap.len();
+            at = start + part.len();
+            part.as_ptr().addr() == start
+        };
+        follows(",\"schema\":\"", &self.schema)
+            && follows("\",\"table\":\"", &self.table)
+            && follows("\",\"key\":", self.key.json())
+            && at == self.routing.as_ptr().addr() + self.routing.len()
+    }
+
+    fn members(&self) -> impl Iterator<Item = (Cow<'_, str>, &str)> {
+        let mut scanner = Scanner::new(&self.rest);
+        std::iter::from_fn(move || {
+            scanner.take(b',').then_some(())?;
+            Some((scanner.name().ok()?, scanner.value().ok()?))
+        })
+    }
+
+    fn member(&self, name: &str) -> Option<Value<'_>> {
+        self.members().find(|(own, _)| own == name).map(|(_, json)| Value::checked(json))
+    }
+
+    /// Replaces, adds or removes it.
+    fn set_member(&mut self, name: &str, value: Option<Value>) {
+        let (mut rest, mut new) = (String::new(), value.as_ref().map(Value::json));
+        for (own, json) in self.members() {
+            let json = if own == name { new.take() } else { Some(json) };
+            json.into_iter().for_each(|json| push_member(&own, json, &mut rest));
         }
-        out.push_str("}\n");
+        new.into_iter().for_each(|json| push_member(name, json, &mut rest));
+        self.rest = rest.into();
     }
 
     fn object(&self, member: &str) -> Result<Option<Row<'_>>> {
-        let value = self.rest.exact(member).filter(|value| !value.is_null());
-        value.map(|value| Row::parse(value.json())).transpose()
+        let found = self.members().find(|(own, _)| own == member);
+        found.filter(|(_, json)| *json != "null").map(|(_, json)| Row::parse(json)).transpose()
     }
 }
 
-fn scan_image<'a>(scanner: &mut Scanner<'a>) -> Result<Option<Row<'a>>> {
-    match scanner.peek() {
-        Some(b'n') => scanner.word("null").map(|()| None),
-        _ => Row::scan(scanner).map(Some),
+#[inline]
+fn write_image(image: &Option<Row>, out: &mut String) {
+    match image {
+        Some(row) => row.write(out),
+        None => append(out, "null"),
     }
 }
 
-fn key_json(names: &[String]) -> Value<'static> {
+fn push_member(name: &str, json: &str, rest: &mut String) {
+    rest.push(',');
+    write_string(name, rest);
+    rest.push(':');
+    append(rest, json);
+}
+
+pub(crate) fn key_json(names: &[String]) -> Value<'static> {
     let mut json = String::with_capacity(32);
     json.push('[');
     for (index, name) in names.iter().enumerate() {

@@ -1,0 +1,205 @@
+//! From a line to an event. A line that is laid out as the SDK writes it is read the quick way.
+
+use std::borrow::Cow;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{Event, Head, Op};
+use crate::compact::{after, closing_quote, members, same};
+use crate::scan::Scanner;
+use crate::{Row, Value};
+
+/// The members that come first, in this order.
+const PLACED: [&str; 6] = ["op", "schema", "table", "key", "before", "after"];
+/// Where `,"schema":` begins.
+const ROUTING: usize = r#"{"op":"c""#.len();
+
+impl Op {
+    /// The op that a letter stands for.
+    pub fn of_letter(letter: &str) -> Option<Self> {
+        Some(match letter.as_bytes() {
+            [b'r'] => Self::Read,
+            [b'c'] => Self::Create,
+            [b'u'] => Self::Update,
+            [b'd'] => Self::Delete,
+            [b't'] => Self::Truncate,
+            [b's'] => Self::Shape,
+            _ => return None,
+        })
+    }
+
+    /// Whether an event of this op can have just these images.
+    pub fn fits(self, has_before: bool, has_after: bool) -> bool {
+        match self {
+            Self::Read | Self::Create => !has_before && has_after,
+            Self::Update => has_after,
+            Self::Delete => has_before && !has_after,
+            Self::Truncate | Self::Shape => !has_before && !has_after,
+        }
+    }
+
+    fn scan(scanner: &mut Scanner) -> Result<Self> {
+        let letter = scanner.string()?;
+        Self::of_letter(&letter).with_context(|| format!("{letter:?} is no op; use r, c, u, d, t or s"))
+    }
+}
+
+impl<'a> Head<'a> {
+    /// Reads no more of `line` than it must.
+    #[inline]
+    pub fn parse(line: &'a str) -> Result<Self> {
+        Self::compact(line).map_or_else(|| Self::scan(line), |(head, _)| Ok(head))
+    }
+
+    /// Also gives the place of the quote after the table's name.
+    #[inline(always)]
+    fn compact(line: &'a str) -> Option<(Self, usize)> {
+        let bytes = line.as_bytes();
+        let letter = after(bytes, 0, r#"{"op":""#)?;
+        let op = Op::of_letter(line.get(letter..letter + 1)?)?;
+        let start = after(bytes, letter + 1, r#"","schema":""#)?;
+        let schema = line.get(start..closing_quote(bytes, start)?)?;
+        let start = after(bytes, start + schema.len(), r#"","table":""#)?;
+        let end = closing_quote(bytes, start).filter(|end| *end > start)?;
+        Some((Self { op, schema: schema.into(), table: line.get(start..end)?.into() }, end))
+    }
+
+    fn scan(line: &'a str) -> Result<Self> {
+        let mut scanner = Scanner::new(line);
+        let (mut op, mut schema, mut table) = (None, None, None);
+        scanner.require(b'{')?;
+        loop {
+            match scanner.name()?.as_ref() {
+                "op" => op = Some(Op::scan(&mut scanner)?),
+                "schema" => schema = Some(scanner.string()?),
+                "table" => table = Some(scanner.string()?),
+                _ => drop(scanner.value()?),
+            }
+            if (op.is_some() && schema.is_some() && table.is_some()) || !scanner.take(b',') {
+                return Self::of(op, schema, table);
+            }
+        }
+    }
+
+    fn of(op: Option<Op>, schema: Option<Cow<'a, str>>, table: Option<Cow<'a, str>>) -> Result<Self> {
+        Ok(Self {
+            op: op.context("the event has no op")?,
+            schema: schema.unwrap_or_default(),
+            table: table.filter(|table| !table.is_empty()).context("the event has no table")?,
+        })
+    }
+}
+
+impl<'a> Event<'a> {
+    /// Checks and indexes one line.
+    pub fn parse(line: &'a str) -> Result<Self> {
+        let is_sound = |event: &Self| is_sound_ending(&line[line.len() - event.rest.len() - 1..]);
+        Self::compact(line).filter(is_sound).map_or_else(|| Self::scan(line), Ok)
+    }
+
+    /// For a line from the host, which has checked it: what follows the rows is not even read.
+    #[doc(hidden)]
+    #[inline]
+    pub fn parse_checked(line: &'a str) -> Result<Self> {
+        Self::compact(line).map_or_else(|| Self::scan(line), Ok)
+    }
+
+    #[inline(always)]
+    fn compact(line: &'a str) -> Option<Self> {
+        let ((Head { op, schema, table }, end), bytes) = (Head::compact(line)?, line.as_bytes());
+        let start = after(bytes, end, r#"","key":"#)?;
+        let mut end = after(bytes, start, "[")?;
+        while bytes.get(end) != Some(&b']') {
+            end = if end == start + 1 { end } else { after(bytes, end, ",")? };
+            end = closing_quote(bytes, after(bytes, end, "\"")?)? + 1;
+        }
+        let (key, routing) = (line.get(start..end + 1)?, line.get(ROUTING..end + 1)?);
+        let (before, end) = compact_image(line, after(bytes, end, r#"],"before":"#)?)?;
+        let (after, end) = compact_image(line, after(bytes, end, r#","after":"#)?)?;
+        let (key, rest) = (Value::checked(key), line.get(end..)?.strip_suffix('}')?.into());
+        let fits = op.fits(before.is_some(), after.is_some());
+        fits.then_some(Self { op, schema, table, before, after, key, routing, rest })
+    }
+
+    #[inline(never)]
+    fn scan(line: &'a str) -> Result<Self> {
+        let mut scanner = Scanner::new(line);
+        let (mut op, mut schema, mut table) = (None, None, None);
+        let (mut before, mut after, mut key, mut rest) = (None, None, "[]", String::new());
+        scanner.object(|scanner, name| {
+            match name.as_ref() {
+                // `Head` would go by the first.
+                "op" if op.is_some() => bail!("the event has two of op"),
+                "schema" if schema.is_some() => bail!("the event has two of schema"),
+                "table" if table.is_some() => bail!("the event has two of table"),
+                "op" => op = Some(Op::scan(scanner)?),
+                "schema" => schema = Some(scanner.string()?),
+                "table" => table = Some(scanner.string()?),
+                "before" => before = scan_image(scanner)?,
+                "after" => after = scan_image(scanner)?,
+                "key" => {
+                    let start = scanner.position();
+                    scanner.list(b'[', b']', |scanner| scanner.string().map(drop))?;
+                    key = scanner.since(start);
+                }
+                name => super::push_member(name, scanner.value()?, &mut rest),
+            }
+            Ok(())
+        })?;
+        scanner.end()?;
+        let Head { op, schema, table } = Head::of(op, schema, table)?;
+        let fits = op.fits(before.is_some(), after.is_some());
+        ensure!(fits, "the event's before and after do not fit its op {:?}", op.letter());
+        let (key, rest) = (Value::checked(key), rest.into());
+        Ok(Self { op, schema, table, before, after, key, routing: "", rest })
+    }
+}
+
+/// Whether the text can follow an event's `after`: compact members of other names, and the brace.
+pub fn is_sound_ending(text: &str) -> bool {
+    let mut is_repeated = false;
+    let note = |name: std::ops::Range<usize>, _| {
+        is_repeated |= PLACED.iter().any(|placed| same(placed, &text.as_bytes()[name.clone()]));
+    };
+    text == "}" || (text.starts_with(',') && members(text, 1, note) == Some(text.len()) && !is_repeated)
+}
+
+#[inline(always)]
+fn compact_image(line: &str, at: usize) -> Option<(Option<Row<'_>>, usize)> {
+    match after(line.as_bytes(), at, "null") {
+        Some(end) => Some((None, end)),
+        None => Row::compact(line, at).map(|(row, end)| (Some(row), end)),
+    }
+}
+
+fn scan_image<'a>(scanner: &mut Scanner<'a>) -> Result<Option<Row<'a>>> {
+    match scanner.peek() {
+        Some(b'n') => scanner.word("null").map(|()| None),
+        _ => Row::scan(scanner).map(Some),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const UPDATE: &str = r#"{"op":"u","schema":"S","table":"T","key":["A","B"],"before":{"A":4,"B":-0.5e1},"after":{"A":"a\"é","B":[null]},"source":{"scn":"46"},"keys":1}"#;
+
+    #[test]
+    fn the_quick_way_takes_and_gives_what_the_scanner_does_after_any_one_edit() {
+        let written = |event: Result<Event>| {
+            let mut line = String::new();
+            event.ok()?.write_line(&mut line);
+            serde_json::from_str::<serde_json::Value>(&line).map(|own| own.to_string()).ok().or(Some(line))
+        };
+        assert!(Event::compact(UPDATE).is_some());
+        for (at, old) in UPDATE.char_indices() {
+            for new in ["", "\"", "\\", ",", ":", "{", "}", "[", "]", " ", "0", "c", "é", "\n", "null"] {
+                for kept in [at, at + old.len_utf8()] {
+                    let line = [&UPDATE[..at], new, &UPDATE[kept..]].concat();
+                    assert_eq!(written(Event::parse(&line)), written(Event::scan(&line)), "{line}");
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Passes at little cost the events that are sound and spelt as expected. It refuses none: what it
+//! does not pass is checked in full.
+
+use plugin_sdk::compact::{after, is_sound_ending, value_end};
+use plugin_sdk::{Op, Shape, Value};
+
+/// Learning an ending costs as much as checking a few.
+const MISSES_PER_LESSON: u32 = 16;
+
+/// How the SDK spells a table's events, where their rows carry every column.
+#[derive(Clone)]
+pub struct Mould {
+    /// From the quote after the op to the colon after `before`.
+    routing: String,
+    /// What comes before each value, and whether that must be NULL.
+    members: Vec<(String, bool)>,
+}
+
+/// A sound ending of an event, with the range that each byte can have while it stays so.
+#[derive(Default)]
+pub struct Ending {
+    lowest: Vec<u8>,
+    spans: Vec<u8>,
+    misses: u32,
+}
+
+impl Mould {
+    pub fn of(shape: &Shape) -> Self {
+        let json = |text: &String| Value::from(text.as_str()).json().to_owned();
+        let (schema, table) = (json(&shape.name.schema), json(&shape.name.table));
+        let key = shape.key.iter().map(json).collect::<Vec<_>>().join(",");
+        let members = shape.columns.iter().enumerate().map(|(index, column)| {
+            let before = if index == 0 { '{' } else { ',' };
+            (format!("{before}{}:", json(&column.name)), column.untyped)
+        });
+        let routing = format!(r#"","schema":{schema},"table":{table},"key":[{key}],"before":"#);
+        Self { routing, members: members.collect() }
+    }
+
+    /// What follows the images of a change that fits.
+    #[inline]
+    pub fn ending<'l>(&self, line: &'l str) -> Option<&'l str> {
+        let (bytes, letter) = (line.as_bytes(), after(line.as_bytes(), 0, r#"{"op":""#)?);
+        let op = Op::of_letter(line.get(letter..letter + 1)?).filter(|op| *op != Op::Shape)?;
+        let (has_before, end) = self.image(line, after(bytes, letter + 1, &self.routing)?)?;
+        let (has_after, end) = self.image(line, after(bytes, end, r#","after":"#)?)?;
+        line.get(end..).filter(|_| op.fits(has_before, has_after))
+    }
+
+    /// Whether there is a row, and where it ends.
+    #[inline]
+    fn image(&self, line: &str, mut at: usize) -> Option<(bool, usize)> {
+        let bytes = line.as_bytes();
+        if let Some(end) = after(bytes, at, "null") {
+            return Some((false, end));
+        }
+        for (member, is_null) in &self.members {
+            at = after(bytes, at, member)?;
+            at = if *is_null { after(bytes, at, "null")? } else { value_end(line, at)? };
+        }
+        after(bytes, at, "}").filter(|_| !self.members.is_empty()).map(|end| (true, end))
+    }
+}
+
+impl Ending {
+    #[inline]
+    pub fn passes(&mut self, text: &str) -> bool {
+        let ranges = self.lowest.iter().zip(&self.spans);
+        // With no early way out, it compiles to SIMD.
+        let fits = |all, (byte, (lowest, span)): (u8, (&u8, &u8))| {
+            all & (byte.wrapping_sub(*lowest) <= *span) & (byte != b'\\')
+        };
+        if text.len() == self.lowest.len() && !text.is_empty() && text.bytes().zip(ranges).fold(true, fits) {
+            return true;
+        }
+        let is_sound = is_sound_ending(text);
+        if is_sound && self.misses.is_multiple_of(MISSES_PER_LESSON) && !text.contains('\\') {
+            self.learn(text.as_bytes());
+        }
+        self.misses = self.misses.wrapping_add(1);
+        is_sound
+    }
+
+    /// Only the text of strings that are members' values can vary, and the digits of numbers.
+    fn learn(&mut self, text: &[u8]) {
+        // Within a string, whether it is a value.
+        let (mut string, mut previous) = (None, 0);
+        let range = |byte: &u8| {
+            let (lowest, highest) = match (string, *byte) {
+                (_, b'"') => {
+                    string = string.xor(Some(previous == b':'));
+                    (b'"', b'"')
+                }
+                (Some(true), b'#'..) => (b'#', u8::MAX),
+                (None, b'0'..=b'9') if previous.is_ascii_digit() => (b'0', b'9'),
+                (None, b'1'..=b'9') => (b'1', b'9'),
+                (_, byte) => (byte, byte),
+            };
+            previous = *byte;
+            (lowest, highest - lowest)
+        };
+        (self.lowest, self.spans) = text.iter().map(range).unzip();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use plugin_sdk::testing::table;
+    use plugin_sdk::{Event, Type};
+
+    use super::*;
+
+    const UPDATE: &str = r#"{"op":"u","schema":"TEST","table":"T","key":["A"],"before":{"A":4,"B":null},"after":{"A":"x:","B":null},"source":{"id":"a1:","n":10.5,"l":["k"]},"kez":0}"#;
+
+    #[test]
+    fn no_edit_passes_that_is_unsound_or_not_of_the_shape() {
+        let mut shape = table("T", &["A"], &[("A", Type::Integer), ("B", Type::Text)]);
+        shape.columns[1].untyped = true;
+        let (mould, mut passed) = (Mould::of(&shape), 0);
+        for at in 0..UPDATE.len() {
+            for new in (0..0x7f).map(|byte| char::from(byte).to_string()).chain([String::new()]) {
+                let (mut ending, line) = (Ending::default(), [&UPDATE[..at], &new, &UPDATE[at + 1..]].concat());
+                assert!(ending.passes(mould.ending(UPDATE).unwrap()));
+                if mould.ending(&line).is_some_and(|own| ending.passes(own)) {
+                    let event = Event::parse(&line).unwrap();
+                    assert!(event.table_name() == shape.name && event.key() == ["A"], "{line}");
+                    for row in [event.before.unwrap(), event.after.unwrap()] {
+                        assert!(row.has_names(shape.column_names()) && row.exact("B").unwrap().is_null());
+                    }
+                    passed += 1;
+                }
+            }
+        }
+        assert!(passed > 1000);
+    }
+}

@@ -60,8 +60,8 @@ fn delays(database: &str, count: u64, source: &Mysql, target: &Mysql) -> Result<
     target.wait_for(&counting, "0")?;
     load(database, all, source)?;
     target.wait_for(&counting, &all.to_string())?;
-    let checksum = format!("CHECKSUM TABLE {database}.orders");
-    ensure!(source.query(&checksum)? == target.query(&checksum)?, "the two tables differ");
+    let rows = format!("SELECT * FROM {database}.orders ORDER BY 1");
+    ensure!(source.query(&rows)? == target.query(&rows)?, "the two tables differ");
     let (sent, arrived) = (commits(database, source)?, commits(database, target)?);
     let delay = |(id, sent): (&u64, &f64)| Some(arrived.get(id)? - sent);
     let delays = sent.iter().skip((all - count).try_into()?).map(delay).collect::<Option<Vec<_>>>();

@@ -94,24 +94,46 @@ mod plain_lanes {
     }
 }
 
-/// The first place from `at` that `found` has a bit for, and `is` is true of; or else the end.
+/// Bits for the sixteen bytes at `at`, if there are so many.
 #[inline(always)]
-fn find(bytes: &[u8], mut at: usize, found: impl Fn(&[u8; WIDTH]) -> u32, is: fn(u8) -> bool) -> usize {
-    while let Some(chunk) = bytes.get(at..).and_then(<[u8]>::first_chunk) {
-        match found(chunk) {
-            0 => at += WIDTH,
-            bits => return at + bits.trailing_zeros() as usize,
-        }
-    }
-    find_in_tail(bytes, at, is)
+fn bits(bytes: &[u8], at: usize, found: impl Fn(&[u8; WIDTH]) -> u32) -> Option<u32> {
+    bytes.get(at..)?.first_chunk().map(found)
 }
 
+/// The first place from `at` that `found` has a bit for, and `is` is true of; or else the end.
 #[inline(always)]
-fn find_in_tail(bytes: &[u8], mut at: usize, is: fn(u8) -> bool) -> usize {
+fn find(bytes: &[u8], mut at: usize, found: impl Fn(&[u8; WIDTH]) -> u32, is: impl Fn(u8) -> bool) -> usize {
+    while let Some(bits) = bits(bytes, at, &found) {
+        if bits != 0 {
+            return at + bits.trailing_zeros() as usize;
+        }
+        at += WIDTH;
+    }
     while bytes.get(at).is_some_and(|byte| !is(*byte)) {
         at += 1;
     }
     at
+}
+
+/// As [`plain_end`], where that is near and not among the last bytes. It has no loop, each turn of
+/// which a plugin pays for with a look at its deadline.
+#[inline(always)]
+pub fn near_plain_end(bytes: &[u8], at: usize) -> Option<usize> {
+    let place = |at: usize, bits: u32| Some(at + bits.trailing_zeros() as usize);
+    match bits(bytes, at, lanes::special)? {
+        0 => match bits(bytes, at + WIDTH, lanes::special)? {
+            0 => place(at + 2 * WIDTH, bits(bytes, at + 2 * WIDTH, lanes::special).filter(|own| *own != 0)?),
+            bits => place(at + WIDTH, bits),
+        },
+        bits => place(at, bits),
+    }
+}
+
+/// Likewise, as [`digits_end`].
+#[inline(always)]
+pub fn near_digits_end(bytes: &[u8], at: usize) -> Option<usize> {
+    let others = bits(bytes, at, |chunk| lanes::within(chunk, b'0', b'9') ^ 0xffff)?;
+    (others != 0).then(|| at + others.trailing_zeros() as usize)
 }
 
 /// The end of the bytes from `at` that stand in a JSON string as they are.
@@ -125,13 +147,19 @@ pub fn digits_end(bytes: &[u8], at: usize) -> usize {
     find(bytes, at, |chunk| lanes::within(chunk, b'0', b'9') ^ 0xffff, |byte| !byte.is_ascii_digit())
 }
 
+/// The next such byte, or the end.
+#[inline(always)]
+pub fn find_ascii(bytes: &[u8], at: usize, wanted: u8) -> usize {
+    find(bytes, at, |chunk| lanes::within(chunk, wanted, wanted), |byte| byte == wanted)
+}
+
 /// The next line feed, or the end.
-#[inline]
+#[inline(never)]
 pub fn line_end(bytes: &[u8], mut at: usize) -> usize {
     let feeds = |chunk: &[u8; WIDTH]| lanes::within(chunk, b'\n', b'\n');
     while let Some(block) = bytes.get(at..).and_then(<[u8]>::first_chunk::<64>) {
-        let [a, b, c, d] = [0, 1, 2, 3].map(|index| u64::from(feeds(&block.as_chunks().0[index])));
-        match a | b << 16 | c << 32 | d << 48 {
+        let part = |index: usize| u64::from(feeds(&block.as_chunks().0[index])) << (index * WIDTH);
+        match part(0) | part(1) | part(2) | part(3) {
             0 => at += 64,
             bits => return at + bits.trailing_zeros() as usize,
         }
@@ -140,21 +168,33 @@ pub fn line_end(bytes: &[u8], mut at: usize) -> usize {
 }
 
 /// Whether a JSON string holds the text as it is.
-#[inline]
+#[inline(always)]
 pub fn is_plain(text: &str) -> bool {
-    let (bytes, mut chunk) = (text.as_bytes(), [b' '; WIDTH]);
-    if let Some(last) = bytes.last_chunk() {
-        return bytes.as_chunks().0.iter().chain([last]).all(|own| lanes::special(own) == 0);
-    } else if let Some((first, last)) = bytes.first_chunk::<8>().zip(bytes.last_chunk::<8>()) {
-        chunk[..8].copy_from_slice(first);
-        chunk[8..].copy_from_slice(last);
-    } else if let Some((first, last)) = bytes.first_chunk::<4>().zip(bytes.last_chunk::<4>()) {
-        chunk[..4].copy_from_slice(first);
-        chunk[4..8].copy_from_slice(last);
-    } else {
-        return plain_end(bytes, 0) == bytes.len();
+    let bytes = text.as_bytes();
+    let words = match bytes.len() {
+        4..8 => [half(bytes.first_chunk()) | half(bytes.last_chunk()) << 32; 2],
+        8..=WIDTH => [word(bytes.first_chunk()), word(bytes.last_chunk())],
+        _ => return is_plain_of_any_length(bytes),
+    };
+    lanes::special(&(u128::from(words[0]) | u128::from(words[1]) << 64).to_le_bytes()) == 0
+}
+
+#[inline(never)]
+fn is_plain_of_any_length(bytes: &[u8]) -> bool {
+    match bytes.last_chunk() {
+        Some(last) => lanes::special(last) == 0 && bytes.as_chunks().0.iter().all(|own| lanes::special(own) == 0),
+        None => plain_end(bytes, 0) == bytes.len(),
     }
-    lanes::special(&chunk) == 0
+}
+
+#[inline(always)]
+fn word(bytes: Option<&[u8; 8]>) -> u64 {
+    bytes.map_or(0, |own| u64::from_le_bytes(*own))
+}
+
+#[inline(always)]
+fn half(bytes: Option<&[u8; 4]>) -> u64 {
+    bytes.map_or(0, |own| u32::from_le_bytes(*own).into())
 }
 
 /// As `==`.
@@ -164,20 +204,20 @@ pub fn same(one: impl AsRef<[u8]>, other: impl AsRef<[u8]>) -> bool {
     one.len() == other.len() && same_of_one_length(one, other)
 }
 
-#[inline]
+#[inline(always)]
 fn same_of_one_length(one: &[u8], other: &[u8]) -> bool {
-    let word = |bytes: Option<&[u8; 8]>| bytes.map_or(0, |own| u64::from_le_bytes(*own));
-    let half = |bytes: Option<&[u8; 4]>| bytes.map_or(0, |own| u32::from_le_bytes(*own));
     match one.len() {
-        0..4 => one.first() == other.first() && one.get(1) == other.get(1) && one.get(2) == other.get(2),
+        8..=WIDTH => word(one.first_chunk()) == word(other.first_chunk()) && word(one.last_chunk()) == word(other.last_chunk()),
         4..8 => half(one.first_chunk()) == half(other.first_chunk()) && half(one.last_chunk()) == half(other.last_chunk()),
-        8..=16 => word(one.first_chunk()) == word(other.first_chunk()) && word(one.last_chunk()) == word(other.last_chunk()),
-        _ => {
-            let mut words = one.as_chunks().0.iter().zip(other.as_chunks().0);
-            words.all(|(one, other)| word(Some(one)) == word(Some(other)))
-                && word(one.last_chunk()) == word(other.last_chunk())
-        }
+        0..4 => one.first() == other.first() && one.get(1) == other.get(1) && one.get(2) == other.get(2),
+        _ => same_words(one, other),
     }
+}
+
+#[inline(never)]
+fn same_words(one: &[u8], other: &[u8]) -> bool {
+    let mut words = one.as_chunks().0.iter().zip(other.as_chunks().0);
+    words.all(|(one, other)| word(Some(one)) == word(Some(other))) && word(one.last_chunk()) == word(other.last_chunk())
 }
 
 /// The place after `wanted`, if that stands at `at`.
@@ -188,46 +228,85 @@ pub fn after(bytes: &[u8], at: usize, wanted: &str) -> Option<usize> {
 }
 
 /// As `push_str`.
-#[inline]
+#[inline(always)]
 pub fn append(out: &mut String, text: &str) {
-    // SAFETY: it adds the whole of a `str`.
-    append_bytes(unsafe { out.as_mut_vec() }, text.as_bytes());
+    append_all(out, [Part::Text(text)]);
 }
 
-#[inline]
-fn append_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
-    let length = bytes.len();
-    if length > SHORT_BYTES {
-        return out.extend_from_slice(bytes);
+#[derive(Clone, Copy)]
+pub enum Part<'t> {
+    /// Its length is known to the compiler.
+    Fixed(&'static str),
+    Text(&'t str),
+}
+
+#[inline(always)]
+pub fn append_all<const N: usize>(out: &mut String, parts: [Part; N]) {
+    let mut length = 0;
+    for Part::Fixed(text) | Part::Text(text) in parts {
+        length += text.len();
     }
     out.reserve(length);
-    let (from, to) = (bytes.as_ptr(), out.spare_capacity_mut().as_mut_ptr().cast::<u8>());
-    // SAFETY: there is room for `length` more. Each copy lies within the first `length` bytes of
-    // both sides, and together they cover those.
+    // SAFETY: there is room for the parts, which lie elsewhere, and each of which is UTF-8.
     unsafe {
-        macro_rules! copy {
-            ($unit:ty, $($at:expr),*) => {{
-                $(to.add($at).cast::<$unit>().write_unaligned(from.add($at).cast::<$unit>().read_unaligned());)*
-            }};
+        let bytes = out.as_mut_vec();
+        let mut to = bytes.as_mut_ptr().add(bytes.len());
+        for part @ (Part::Fixed(text) | Part::Text(text)) in parts {
+            match part {
+                Part::Fixed(_) => to.copy_from_nonoverlapping(text.as_ptr(), text.len()),
+                Part::Text(_) => copy(text.as_ptr(), to, text.len()),
+            }
+            to = to.add(text.len());
         }
+        bytes.set_len(bytes.len() + length);
+    }
+}
+
+/// # Safety
+///
+/// As for `copy_nonoverlapping`.
+#[inline(always)]
+unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
+    // SAFETY: both ends lie within the first `length` bytes, and together they cover those.
+    unsafe {
+        match length {
+            4..8 => copy_ends::<u32, 1>(from, to, length),
+            8..=WIDTH => copy_ends::<u64, 1>(from, to, length),
+            _ => copy_any(from, to, length),
+        }
+    }
+}
+
+/// # Safety
+///
+/// The same.
+#[inline(never)]
+unsafe fn copy_any(from: *const u8, to: *mut u8, length: usize) {
+    // SAFETY: as in `copy`.
+    unsafe {
         match length {
             0 => {}
-            1..4 => copy!(u8, 0, length / 2, length - 1),
-            4..8 => copy!(u32, 0, length - 4),
-            8..16 => copy!(u64, 0, length - 8),
-            16..=32 => copy!(Lane, 0, length - 16),
-            _ => {
-                let mut at = 0;
-                while at + 32 < length {
-                    copy!(Lane, at, at + 16);
-                    // Keeps the compiler from making the loop a call again.
-                    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
-                    at += 32;
-                }
-                copy!(Lane, length - 32, length - 16);
-            }
+            1 => copy_ends::<u8, 1>(from, to, length),
+            2..4 => copy_ends::<u16, 1>(from, to, length),
+            WIDTH..=32 => copy_ends::<Lane, 1>(from, to, length),
+            33..=64 => copy_ends::<Lane, 2>(from, to, length),
+            65..=128 => copy_ends::<Lane, 4>(from, to, length),
+            129..=SHORT_BYTES => copy_ends::<Lane, 8>(from, to, length),
+            _ => to.copy_from_nonoverlapping(from, length),
         }
-        out.set_len(out.len() + length);
+    }
+}
+
+/// # Safety
+///
+/// The same, and `length` is that of `COUNT` units or more.
+#[inline(always)]
+unsafe fn copy_ends<Unit, const COUNT: usize>(from: *const u8, to: *mut u8, length: usize) {
+    for index in 0..COUNT {
+        for at in [index * size_of::<Unit>(), length - (index + 1) * size_of::<Unit>()] {
+            // SAFETY: the unit lies within the first `length` bytes.
+            unsafe { to.add(at).cast::<Unit>().write_unaligned(from.add(at).cast::<Unit>().read_unaligned()) }
+        }
     }
 }
 

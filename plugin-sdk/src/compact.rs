@@ -2,11 +2,10 @@
 //! what [`Scanner`] takes, and answers `None` for the rest, which is left to that.
 //!
 //! This is for the SDK and its host, and may change in any release.
+#![allow(missing_docs)]
 
-use std::ops::Range;
-
-pub use crate::bytes::{after, append, line_end, same};
-use crate::bytes::{digits_end, plain_end};
+pub use crate::bytes::{after, append, find_ascii, same};
+use crate::bytes::{digits_end, line_end, near_digits_end, near_plain_end, plain_end};
 pub use crate::event::is_sound_ending;
 use crate::scan::Scanner;
 
@@ -23,24 +22,32 @@ pub fn lines(text: &str) -> impl Iterator<Item = &str> + Clone {
 /// The place of the quote that ends a string with no escapes, whose text begins at `at`.
 #[inline(always)]
 pub fn closing_quote(bytes: &[u8], at: usize) -> Option<usize> {
-    let end = plain_end(bytes, at);
+    let end = near_plain_end(bytes, at).unwrap_or_else(|| far_plain_end(bytes, at));
     (bytes.get(end) == Some(&b'"')).then_some(end)
+}
+
+#[inline(never)]
+fn far_plain_end(bytes: &[u8], at: usize) -> usize {
+    plain_end(bytes, at)
 }
 
 /// The end of the value that begins at `at`.
 #[inline(always)]
 pub fn value_end(text: &str, at: usize) -> Option<usize> {
-    scalar_end(text.as_bytes(), at).or_else(|| other_end(text, at))
+    scalar_end::<true>(text.as_bytes(), at).or_else(|| other_end(text, at))
 }
 
+/// Of a string with no escapes, a number with no sign or exponent, or null.
 #[inline(always)]
-fn scalar_end(bytes: &[u8], at: usize) -> Option<usize> {
+fn scalar_end<const IS_NEAR: bool>(bytes: &[u8], at: usize) -> Option<usize> {
+    let digits = |at| if IS_NEAR { near_digits_end(bytes, at) } else { Some(digits_end(bytes, at)) };
     match *bytes.get(at)? {
-        b'"' => Some(closing_quote(bytes, at + 1)? + 1),
+        b'"' if IS_NEAR => after(bytes, near_plain_end(bytes, at + 1)?, "\""),
+        b'"' => after(bytes, plain_end(bytes, at + 1), "\""),
         first @ b'0'..=b'9' => {
-            let mut end = if first == b'0' { at + 1 } else { digits_end(bytes, at) };
+            let mut end = if first == b'0' { at + 1 } else { digits(at)? };
             if bytes.get(end) == Some(&b'.') {
-                end = Some(digits_end(bytes, end + 1)).filter(|own| *own > end + 1)?;
+                end = digits(end + 1).filter(|own| *own > end + 1)?;
             }
             (bytes.get(end).is_none_or(|next| next | 0x20 != b'e')).then_some(end)
         }
@@ -51,37 +58,46 @@ fn scalar_end(bytes: &[u8], at: usize) -> Option<usize> {
 #[inline(never)]
 fn other_end(text: &str, at: usize) -> Option<usize> {
     let bytes = text.as_bytes();
-    let flat = || walk(bytes, after(bytes, at, "{")?, |at| scalar_end(bytes, at), |_, _| {});
-    flat().or_else(|| Scanner::value_end(text, at))
-}
-
-/// Calls `member` with the places of each name and value from `at`, where a name begins. Returns
-/// the place after the object.
-#[inline(always)]
-pub fn members(text: &str, at: usize, member: impl FnMut(Range<usize>, Range<usize>)) -> Option<usize> {
-    walk(text.as_bytes(), at, |at| value_end(text, at), member)
-}
-
-#[inline(always)]
-fn walk(
-    bytes: &[u8],
-    mut at: usize,
-    value_end: impl Fn(usize) -> Option<usize>,
-    mut member: impl FnMut(Range<usize>, Range<usize>),
-) -> Option<usize> {
-    loop {
-        (bytes.get(at) == Some(&b'"')).then_some(())?;
-        let name_end = plain_end(bytes, at + 1);
-        let start = after(bytes, name_end, "\":")?;
-        let end = value_end(start)?;
-        member(at + 1..name_end, start..end);
-        at = end + 1;
-        match bytes.get(end)? {
-            b',' => {}
-            b'}' => return Some(at),
-            _ => return None,
+    let flat_object = || {
+        let mut at = after(bytes, at, "{")?;
+        loop {
+            let name_end = plain_end(bytes, after(bytes, at, "\"")?);
+            let end = scalar_end::<false>(bytes, after(bytes, name_end, "\":")?)?;
+            let Some(next) = after(bytes, end, ",") else { return after(bytes, end, "}") };
+            at = next;
         }
-    }
+    };
+    scalar_end::<false>(bytes, at).or_else(flat_object).or_else(|| Scanner::value_end(text, at))
+}
+
+pub struct Member<'a> {
+    pub name: &'a str,
+    pub json: &'a str,
+    /// The place after it.
+    pub end: usize,
+}
+
+/// The member that begins at `at`.
+#[inline(never)]
+pub fn member(text: &str, at: usize) -> Option<Member<'_>> {
+    let bytes = text.as_bytes();
+    let name_end = closing_quote(bytes, after(bytes, at, "\"")?)?;
+    let start = after(bytes, name_end, "\":")?;
+    let end = value_end(text, start)?;
+    Some(Member { name: text.get(at + 1..name_end)?, json: text.get(start..end)?, end })
+}
+
+/// The same for most members, with no loop and no call, which would cost a plugin its registers.
+#[inline(always)]
+#[allow(unsafe_code)]
+pub(crate) fn short_member(text: &str, at: usize) -> Option<Member<'_>> {
+    let bytes = text.as_bytes();
+    let name_end = near_plain_end(bytes, after(bytes, at, "\"")?)?;
+    let start = after(bytes, name_end, "\":")?;
+    let end = scalar_end::<true>(bytes, start)?;
+    // SAFETY: the places are in order, and each is beside an ASCII byte that was just read.
+    let (name, json) = unsafe { (text.get_unchecked(at + 1..name_end), text.get_unchecked(start..end)) };
+    Some(Member { name, json, end })
 }
 
 #[cfg(test)]

@@ -8,12 +8,16 @@ use anyhow::{Context, Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::compact::{after, append, members, same};
+use crate::bytes::Part::{Fixed, Text};
+use crate::bytes::{after, append, append_all, is_plain, same};
+use crate::compact::{member, short_member};
 use crate::names::same_but_for_case;
 use crate::scan::{Scanner, write_string};
 use crate::{FromValue, Value};
 
 const USUAL_COLUMNS: usize = 16;
+
+type Field<'a> = (Cow<'a, str>, Value<'a>);
 
 /// One image of a row. Only the values that are asked for get decoded.
 ///
@@ -33,7 +37,7 @@ const USUAL_COLUMNS: usize = 16;
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Row<'a> {
-    fields: Vec<(Cow<'a, str>, Value<'a>)>,
+    fields: Vec<Field<'a>>,
     /// The object that it was read from, if any.
     json: &'a str,
     is_unchanged: bool,
@@ -88,10 +92,19 @@ impl<'a> Row<'a> {
     #[inline]
     pub(crate) fn compact(text: &'a str, at: usize) -> Option<(Self, usize)> {
         let mut fields = Vec::with_capacity(USUAL_COLUMNS);
-        let end = members(text, after(text.as_bytes(), at, "{")?, |name, value| {
-            fields.push((text[name].into(), Value::checked(&text[value])));
-        })?;
-        Some((Self { fields, json: &text[at..end], is_unchanged: true }, end))
+        let (bytes, mut start) = (text.as_bytes(), after(text.as_bytes(), at, "{")?);
+        loop {
+            let end = add_short_members(text, start, &mut fields).or_else(|| {
+                let member = member(text, start)?;
+                fields.push((member.name.into(), Value::checked(member.json)));
+                Some(member.end)
+            })?;
+            let Some(next) = after(bytes, end, ",") else {
+                let end = after(bytes, end, "}")?;
+                return Some((Self { fields, json: text.get(at..end)?, is_unchanged: true }, end));
+            };
+            start = next;
+        }
     }
 
     /// A row with the fields of a serde struct.
@@ -233,33 +246,45 @@ impl<'a> Row<'a> {
     }
 
     /// Appends the row to `out` as a JSON object.
+    #[inline]
     pub fn write(&self, out: &mut String) {
         if self.is_unchanged {
             return append(out, self.json);
         }
-        // Members that still lie side by side in `json` are copied at once.
-        let (mut run, mut before) = (0..0, '{');
+        self.write_changed(out);
+    }
+
+    /// Members that still lie side by side in `json` are copied at once.
+    fn write_changed(&self, out: &mut String) {
+        out.push('{');
+        let mut run = 0..0;
         for (name, value) in &self.fields {
             let place = self.place_of(name, value.json());
-            if let Some(place) = place.as_ref().filter(|own| run.end > 0 && own.start == run.end + 1) {
+            if let Some(place) = place.as_ref().filter(|own| own.start == run.end + 1 && run.end > 0) {
                 run.end = place.end;
                 continue;
             }
-            append(out, &self.json[run]);
-            out.push(std::mem::replace(&mut before, ','));
-            run = place.unwrap_or_else(|| {
+            if run.end > 0 {
+                append_all(out, [Text(&self.json[run]), Fixed(",")]);
+            }
+            run = place.unwrap_or(0..0);
+            if run.end == 0 && is_plain(name) {
+                append_all(out, [Fixed("\""), Text(name), Fixed("\":"), Text(value.json()), Fixed(",")]);
+            } else if run.end == 0 {
                 write_string(name, out);
-                out.push(':');
-                append(out, value.json());
-                0..0
-            });
+                out.extend([":", value.json(), ","]);
+            }
         }
-        append(out, &self.json[run]);
-        append(out, if self.fields.is_empty() { "{}" } else { "}" });
+        if run.end > 0 {
+            append(out, &self.json[run]);
+        } else if !self.fields.is_empty() {
+            out.pop();
+        }
+        out.push('}');
     }
 
     /// Where `json` has this member, if these are its very bytes.
-    #[inline]
+    #[inline(always)]
     fn place_of(&self, name: &str, value: &str) -> Option<Range<usize>> {
         let offset = |part: &str| part.as_ptr().addr().wrapping_sub(self.json.as_ptr().addr());
         let start = offset(name).wrapping_sub(1);
@@ -297,6 +322,26 @@ impl<'a> Row<'a> {
             alike.next().filter(|_| alike.next().is_none())
         })
     }
+}
+
+/// Adds the members from `at` on while they are short and there is room. Returns the last one's end.
+#[inline(never)]
+fn add_short_members<'a>(text: &'a str, at: usize, fields: &mut Vec<Field<'a>>) -> Option<usize> {
+    let (mut next, mut count) = (at, 0);
+    for place in fields.spare_capacity_mut() {
+        let Some(member) = short_member(text, next) else { break };
+        place.write((member.name.into(), Value::checked(member.json)));
+        (next, count) = (member.end + 1, count + 1);
+        if text.as_bytes().get(member.end) != Some(&b',') {
+            break;
+        }
+    }
+    #[allow(unsafe_code)]
+    // SAFETY: so many of the spare places have been written, from the first on.
+    unsafe {
+        fields.set_len(fields.len() + count);
+    }
+    (count > 0).then(|| next - 1)
 }
 
 fn absent(name: &str) -> Error {

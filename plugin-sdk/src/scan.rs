@@ -4,7 +4,8 @@ use std::borrow::Cow;
 
 use anyhow::{Error, Result, anyhow};
 
-use crate::bytes::{append, is_plain, plain_end};
+use crate::bytes::Part::{Fixed, Text};
+use crate::bytes::{append_all, is_plain, plain_end};
 
 const MAX_DEPTH: u32 = 100;
 
@@ -237,9 +238,7 @@ pub(crate) fn write_string(text: &str, out: &mut String) {
     if !is_plain(text) {
         return write_escaped(text, out);
     }
-    out.push('"');
-    append(out, text);
-    out.push('"');
+    append_all(out, [Fixed("\""), Text(text), Fixed("\"")]);
 }
 
 #[cold]

@@ -7,7 +7,8 @@ use std::borrow::Cow;
 use anyhow::{Context, Result};
 
 pub use self::read::is_sound_ending;
-use crate::bytes::append;
+use crate::bytes::Part::{Fixed, Text};
+use crate::bytes::{append, append_all, is_plain};
 use crate::scan::{Scanner, write_string};
 use crate::{Row, Shape, TableName, Value};
 
@@ -241,25 +242,29 @@ impl<'a> Event<'a> {
 
     /// Appends the event to `out`, with its line feed.
     pub fn write_line(&self, out: &mut String) {
-        append(out, "{\"op\":\"");
+        append_all(out, [Fixed("{\"op\":\"")]);
         out.push(self.op.letter());
-        out.push('"');
+        let (schema, table, key) = (Text(&self.schema), Text(&self.table), Text(self.key.json()));
         if self.has_its_routing() {
-            append(out, self.routing);
+            append_all(out, [Fixed("\""), Text(self.routing), Fixed(",\"before\":")]);
+        } else if is_plain(&self.schema) && is_plain(&self.table) {
+            append_all(out, [Fixed("\",\"schema\":\""), schema, Fixed("\",\"table\":\""), table]);
+            append_all(out, [Fixed("\",\"key\":"), key, Fixed(",\"before\":")]);
         } else {
-            append(out, ",\"schema\":");
-            write_string(&self.schema, out);
-            append(out, ",\"table\":");
-            write_string(&self.table, out);
-            append(out, ",\"key\":");
-            append(out, self.key.json());
+            self.write_escaped_routing(out);
         }
-        append(out, ",\"before\":");
         write_image(&self.before, out);
-        append(out, ",\"after\":");
+        append_all(out, [Fixed(",\"after\":")]);
         write_image(&self.after, out);
-        append(out, &self.rest);
-        append(out, "}\n");
+        append_all(out, [Text(&self.rest), Fixed("}\n")]);
+    }
+
+    #[cold]
+    fn write_escaped_routing(&self, out: &mut String) {
+        out.push('"');
+        push_member("schema", Value::from(&*self.schema).json(), out);
+        push_member("table", Value::from(&*self.table).json(), out);
+        out.extend([",\"key\":", self.key.json(), ",\"before\":"]);
     }
 
     /// Whether schema, table and key are still the very bytes of `routing`.
@@ -305,11 +310,11 @@ impl<'a> Event<'a> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn write_image(image: &Option<Row>, out: &mut String) {
     match image {
         Some(row) => row.write(out),
-        None => append(out, "null"),
+        None => append_all(out, [Fixed("null")]),
     }
 }
 

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{Event, Head, Op};
-use crate::compact::{after, closing_quote, members, same};
+use crate::compact::{after, closing_quote, member, same};
 use crate::scan::Scanner;
 use crate::{Row, Value};
 
@@ -157,11 +157,14 @@ impl<'a> Event<'a> {
 
 /// Whether the text can follow an event's `after`: compact members of other names, and the brace.
 pub fn is_sound_ending(text: &str) -> bool {
-    let mut is_repeated = false;
-    let note = |name: std::ops::Range<usize>, _| {
-        is_repeated |= PLACED.iter().any(|placed| same(placed, &text.as_bytes()[name.clone()]));
-    };
-    text == "}" || (text.starts_with(',') && members(text, 1, note) == Some(text.len()) && !is_repeated)
+    let mut at = 0;
+    while let Some(next) = after(text.as_bytes(), at, ",") {
+        match member(text, next) {
+            Some(own) if !PLACED.iter().any(|placed| same(placed, own.name)) => at = own.end,
+            _ => return false,
+        }
+    }
+    after(text.as_bytes(), at, "}") == Some(text.len())
 }
 
 #[inline(always)]

@@ -32,7 +32,9 @@ impl Offline {
 
     pub fn process(&mut self, events: Spool) -> Result<Spool> {
         let sequence = self.checkpoint.sequence() + 1;
-        let (output, layers) = self.chain.process(sequence, events, &mut self.letters)?;
+        let output = self.chain.process(sequence, events, &mut self.letters)?;
+        self.chain.accept();
+        let layers = self.chain.seal(sequence);
         self.letters.commit()?;
         self.checkpoint.mark = Some(Mark { sequence, position: Position::Null });
         if !layers.is_empty() {

@@ -1,15 +1,14 @@
-//! One batch's writes to a transform's state, and their way into its table.
+//! Writes to a transform's state, and their way into its table.
 
 use std::collections::BTreeMap;
 use std::ops::Bound;
-use std::sync::Arc;
 
 use anyhow::Result;
 use redb::Table;
-use xxhash_rust::xxh3::xxh3_64;
 
-/// About what a write takes in memory beside its bytes.
+/// About what a write takes in memory beside its value and the tail of its key.
 const WRITE_BYTES: usize = 96;
+const HEAD_BYTES: usize = 15;
 
 /// A key's new value, or its removal.
 pub type Write = (Vec<u8>, Option<Vec<u8>>);
@@ -19,32 +18,43 @@ type Rows<'t> = Table<'t, &'static [u8], &'static [u8]>;
 #[derive(Default)]
 pub struct Layer {
     pub(super) transform: String,
+    /// Of its last batch.
     pub(super) sequence: u64,
     /// Ranges that were cleared before any of `writes`.
     cleared: Vec<(Vec<u8>, Option<Vec<u8>>)>,
-    pub(super) writes: BTreeMap<Vec<u8>, Option<Vec<u8>>>,
-    pub(super) bytes: usize,
-    /// Once it is sealed, a Bloom filter of the keys, as a read goes through many layers.
-    filter: Vec<u64>,
+    writes: BTreeMap<Key, Option<Box<[u8]>>>,
+    pub bytes: usize,
 }
 
-/// A key, with its place and its bits in a filter.
-pub(super) struct Probe<'k> {
-    pub key: &'k [u8],
-    word: usize,
-    bits: u64,
+/// It sorts as its bytes do, and mostly with no look at other memory.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Key {
+    /// The first bytes, filled up with zeros, and then how many they are.
+    head: [u64; 2],
+    tail: Option<Box<[u8]>>,
 }
 
-impl<'k> Probe<'k> {
-    pub fn of(key: &'k [u8]) -> Self {
-        let hash = xxh3_64(key);
-        let bits = [0, 6, 12, 18].iter().fold(0, |bits, shift| bits | 1 << (hash >> shift & 63));
-        Self { key, word: (hash >> 32) as usize, bits }
+impl Key {
+    pub fn of(key: &[u8]) -> Self {
+        let (mut head, (first, tail)) = ([0; 16], key.split_at(key.len().min(HEAD_BYTES)));
+        head[..first.len()].copy_from_slice(first);
+        head[HEAD_BYTES] = first.len() as u8;
+        let head = u128::from_be_bytes(head);
+        Self { head: [(head >> 64) as u64, head as u64], tail: (!tail.is_empty()).then(|| tail.into()) }
+    }
+
+    fn to_vec(&self) -> Vec<u8> {
+        let head = (u128::from(self.head[0]) << 64 | u128::from(self.head[1])).to_be_bytes();
+        [&head[..head[HEAD_BYTES].into()], self.tail.as_deref().unwrap_or_default()].concat()
+    }
+
+    fn weight(&self) -> usize {
+        WRITE_BYTES + length(&self.tail)
     }
 }
 
-fn weight(key: &[u8], value: &Option<Vec<u8>>) -> usize {
-    WRITE_BYTES + key.len() + value.as_ref().map_or(0, Vec::len)
+fn length(bytes: &Option<Box<[u8]>>) -> usize {
+    bytes.as_deref().map_or(0, <[u8]>::len)
 }
 
 /// An end before the start gives an empty range, where the maps would panic.
@@ -53,42 +63,42 @@ pub(super) fn bounds<'k>(start: &'k [u8], end: Option<&'k [u8]>) -> Bounds<'k> {
 }
 
 impl Layer {
-    pub(super) fn is_empty(&self) -> bool {
-        self.writes.is_empty() && self.cleared.is_empty()
+    pub(super) fn write(&mut self, (key, value): Write) {
+        self.put(Key::of(&key), value.map(Vec::into_boxed_slice));
     }
 
-    pub(super) fn write(&mut self, (key, value): Write) {
-        self.bytes += weight(&key, &value);
-        let key_bytes = key.len();
-        let replaced = self.writes.insert(key, value);
-        self.bytes -= replaced.map_or(0, |old| key_bytes + weight(&[], &old));
+    fn put(&mut self, key: Key, value: Option<Box<[u8]>>) {
+        let weight = key.weight();
+        self.bytes += weight + length(&value);
+        self.bytes -= self.writes.insert(key, value).map_or(0, |old| weight + length(&old));
     }
 
     pub(super) fn clear(&mut self, start: Vec<u8>, end: Option<Vec<u8>>) {
-        let range =
-            (Bound::Included(start.clone()), bounds(&start, end.as_deref()).1.map(<[u8]>::to_vec));
-        let removed = self.writes.extract_if(range, |_, _| true);
-        self.bytes -= removed.map(|(key, value)| weight(&key, &value)).sum::<usize>();
-        self.bytes += weight(&start, &end);
+        let (from, to) = bounds(&start, end.as_deref());
+        let removed = self.writes.extract_if((from.map(Key::of), to.map(Key::of)), |_, _| true);
+        self.bytes -= removed.map(|(key, value)| key.weight() + length(&value)).sum::<usize>();
+        self.bytes += WRITE_BYTES + start.len() + end.as_ref().map_or(0, Vec::len);
         self.cleared.push((start, end));
     }
 
-    pub(super) fn seal(self, transform: String, sequence: u64) -> Self {
-        let mut filter = vec![0; (self.writes.len() / 4).next_power_of_two()];
-        let mask = filter.len() - 1;
-        for Probe { word, bits, .. } in self.writes.keys().map(|key| Probe::of(key)) {
-            filter[word & mask] |= bits;
-        }
-        Self { transform, sequence, filter, ..self }
+    pub(super) fn absorb(&mut self, later: Self) {
+        later.cleared.into_iter().for_each(|(start, end)| self.clear(start, end));
+        later.writes.into_iter().for_each(|(key, value)| self.put(key, value));
     }
 
-    /// None where it says nothing of the key.
-    #[inline]
-    pub(super) fn get(&self, probe: &Probe) -> Option<Option<&[u8]>> {
-        let word = self.filter.get(probe.word & self.filter.len().wrapping_sub(1));
-        let may_have = word.is_none_or(|word| word & probe.bits == probe.bits);
-        let written = may_have.then(|| self.writes.get(probe.key)).flatten();
-        written.map(Option::as_deref).or_else(|| self.hides(probe.key).then_some(None))
+    /// None where it says nothing of the key, which is given in both forms.
+    pub(super) fn get(&self, key: &Key, bytes: &[u8]) -> Option<Option<&[u8]>> {
+        self.writes.get(key).map(Option::as_deref).or_else(|| self.hides(bytes).then_some(None))
+    }
+
+    pub(super) fn range(&self, (from, to): Bounds) -> impl Iterator<Item = Write> + use<'_> {
+        let writes = self.writes.range((from.map(Key::of), to.map(Key::of)));
+        writes.map(|(key, value)| (key.to_vec(), value.as_deref().map(<[u8]>::to_vec)))
+    }
+
+    /// Each read goes through all of them.
+    pub(super) fn clears(&self) -> usize {
+        self.cleared.len()
     }
 
     pub(super) fn hides(&self, key: &[u8]) -> bool {
@@ -96,53 +106,54 @@ impl Layer {
             .iter()
             .any(|(start, end)| **start <= *key && end.as_deref().is_none_or(|end| key < end))
     }
-}
 
-/// Writes one transform's layers, oldest first. Each key is written once, and in order, so that no
-/// page of the table is visited twice.
-pub(super) fn apply(layers: &[&Arc<Layer>], table: &mut Rows) -> Result<()> {
-    for group in layers.chunk_by(|_, later| later.cleared.is_empty()) {
-        for (start, end) in group.iter().flat_map(|layer| &layer.cleared) {
+    pub(super) fn apply(&self, table: &mut Rows) -> Result<()> {
+        for (start, end) in &self.cleared {
             table.retain_in(bounds(start, end.as_deref()), |_, _| false)?;
         }
-        let writes = group.iter().rev().flat_map(|layer| &layer.writes);
-        let mut writes: Vec<_> =
-            writes.map(|(key, value)| (beginning(key), &**key, value.as_deref())).collect();
-        writes.sort_by(|one, other| (one.0, one.1).cmp(&(other.0, other.1)));
-        writes.dedup_by_key(|(beginning, key, _)| (*beginning, *key));
-        write_in_order(writes.into_iter().map(|(_, key, value)| (key, value)), table)?;
+        write_in_order(self.writes.iter().map(|(key, value)| (key.to_vec(), value.as_deref())), table)
     }
-    Ok(())
-}
-
-/// It orders most keys with no look at their own memory.
-fn beginning(key: &[u8]) -> u128 {
-    let (mut bytes, length) = ([0; 16], key.len().min(16));
-    bytes[..length].copy_from_slice(&key[..length]);
-    u128::from_be_bytes(bytes)
 }
 
 fn write_in_order<'w>(
-    writes: impl Iterator<Item = (&'w [u8], Option<&'w [u8]>)>,
+    writes: impl Iterator<Item = (Vec<u8>, Option<&'w [u8]>)>,
     table: &mut Rows,
 ) -> Result<()> {
     let mut writes = writes.peekable();
     while let Some((key, value)) = writes.next() {
         let Some(value) = value else {
-            table.remove(key)?;
+            table.remove(&*key)?;
             continue;
         };
-        if table.insert(key, value)?.is_some() || writes.peek().is_none_or(|next| next.1.is_none()) {
+        if table.insert(&*key, value)?.is_some() || writes.peek().is_none() {
             continue;
         }
         // New keys tend to come in runs, which a cursor adds a page at a time.
-        let mut cursor = table.lower_bound_mut(Bound::Excluded(key))?;
+        let mut cursor = table.lower_bound_mut(Bound::Excluded(&*key))?;
         let end = cursor.peek_next()?.map(|(key, _)| key.value().to_vec());
-        let is_in_gap = |(key, _): &(&[u8], _)| end.as_deref().is_none_or(|end| *key < end);
-        while let Some((key, value)) = writes.next_if(is_in_gap) {
-            value.map(|value| cursor.insert_before(key, value)).transpose()?;
+        while let Some((key, value)) = writes.next_if(|(key, _)| end.as_ref().is_none_or(|end| key < end)) {
+            value.map(|value| cursor.insert_before(&*key, value)).transpose()?;
         }
         cursor.close()?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn keys_sort_as_their_bytes(
+            shared in 0..20_usize,
+            ends in [(); 2].map(|()| prop::collection::vec(prop::sample::select(&[0_u8, 1, 255][..]), 0..4)),
+        ) {
+            let [one, other] = ends.map(|end| [vec![0; shared], end].concat());
+            prop_assert_eq!(Key::of(&one).cmp(&Key::of(&other)), one.cmp(&other));
+            prop_assert_eq!(Key::of(&one).to_vec(), one);
+        }
+    }
 }

@@ -1,5 +1,5 @@
-//! A transform's state as the plugin sees it: the checkpointed table, under one layer of writes
-//! for each batch since. Layers reach the disk only once the sinks have their batch.
+//! A transform's state as the plugin sees it: the checkpointed table, under layers of the writes
+//! since. A layer gathers many batches, and reaches the disk only once the sinks have them all.
 
 use std::collections::VecDeque;
 use std::iter::Peekable;
@@ -9,11 +9,13 @@ use anyhow::Result;
 use redb::ReadableTable;
 
 use super::Store;
-use super::layer::{Layer, Probe, Write, bounds};
+use super::layer::{Key, Layer, Write, bounds};
 use super::store::{HOSTS_OWN, StateTable};
 
 /// A scan answers with no more than this, however many entries were asked for.
 const PAGE_BYTES: usize = 1 << 20;
+/// What a cleared range counts for, so that a layer gathers no more than a few dozen.
+const CLEAR_BYTES: usize = 1 << 20;
 
 type Entry = (Vec<u8>, Vec<u8>);
 
@@ -23,13 +25,16 @@ pub struct PluginState {
     table: Option<StateTable>,
     /// Oldest first.
     sealed: VecDeque<Arc<Layer>>,
+    /// The accepted batches since.
+    gathered: Layer,
+    /// The batch at hand.
     open: Layer,
 }
 
 impl PluginState {
     pub fn new(store: Store, transform: &str) -> Self {
-        let (sealed, open) = Default::default();
-        Self { transform: transform.to_owned(), store, table: None, sealed, open }
+        let (sealed, gathered, open) = Default::default();
+        Self { transform: transform.to_owned(), store, table: None, sealed, gathered, open }
     }
 
     /// State that the host keeps for itself.
@@ -38,11 +43,11 @@ impl PluginState {
     }
 
     /// The memory that this batch's writes take.
-    pub fn unsealed_bytes(&self) -> usize {
+    pub fn batch_bytes(&self) -> usize {
         self.open.bytes
     }
 
-    pub fn undo_unsealed(&mut self) {
+    pub fn undo_batch(&mut self) {
         self.open = Layer::default();
     }
 
@@ -54,20 +59,28 @@ impl PluginState {
         Ok(())
     }
 
-    /// Ends the batch, and returns its writes for the checkpoint.
-    pub fn seal(&mut self, sequence: u64) -> Option<Arc<Layer>> {
+    /// Ends a batch that counts.
+    pub fn accept(&mut self) {
         self.table = None;
-        let open = std::mem::take(&mut self.open);
-        if open.is_empty() {
-            return None;
-        }
-        self.sealed.push_back(Arc::new(open.seal(self.transform.clone(), sequence)));
+        self.gathered.absorb(std::mem::take(&mut self.open));
+    }
+
+    /// How much the accepted batches weigh on memory and on reads, until they are sealed.
+    pub fn burden(&self) -> usize {
+        self.gathered.bytes + self.gathered.clears() * CLEAR_BYTES
+    }
+
+    /// Returns the accepted batches' writes for the checkpoint; `sequence` is the last one's.
+    pub fn seal(&mut self, sequence: u64) -> Option<Arc<Layer>> {
+        let mut layer = Some(std::mem::take(&mut self.gathered)).filter(|own| own.bytes > 0)?;
+        (layer.transform, layer.sequence) = (self.transform.clone(), sequence);
+        self.sealed.push_back(Arc::new(layer));
         self.sealed.back().cloned()
     }
 
     pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
-        let probe = Probe::of(key);
-        if let Some(value) = self.newest_first().find_map(|layer| layer.get(&probe)) {
+        let sorted = Key::of(key);
+        if let Some(value) = self.newest_first().find_map(|layer| layer.get(&sorted, key)) {
             return Ok(value.map(<[u8]>::to_vec));
         }
         let Some(table) = &self.table else { return Ok(None) };
@@ -87,8 +100,7 @@ impl PluginState {
         let layers: Vec<&Layer> = self.newest_first().collect();
         let mut levels: Vec<Peekable<Box<dyn Iterator<Item = Result<Write>>>>> = Vec::new();
         for layer in &layers {
-            let writes = layer.writes.range::<[u8], _>(range);
-            let writes = writes.map(|(key, value)| Ok((key.clone(), value.clone())));
+            let writes = layer.range(range).map(Ok);
             levels.push((Box::new(writes) as Box<dyn Iterator<Item = _>>).peekable());
         }
         if let Some(table) = &self.table {
@@ -121,7 +133,7 @@ impl PluginState {
     }
 
     fn newest_first(&self) -> impl Iterator<Item = &Layer> {
-        std::iter::once(&self.open).chain(self.sealed.iter().rev().map(Arc::as_ref))
+        [&self.open, &self.gathered].into_iter().chain(self.sealed.iter().rev().map(Arc::as_ref))
     }
 }
 
@@ -141,6 +153,7 @@ mod tests {
             || [PluginState::of_host(store.clone(), "t"), PluginState::new(store.clone(), "t")];
         let layers = states().map(|mut state| {
             state.write(vec![(vec![1], Some(vec![2]))]);
+            state.accept();
             state.seal(1).unwrap()
         });
         store.save(&Checkpoint::default(), &layers).unwrap();
@@ -158,7 +171,7 @@ mod tests {
         let mut state = PluginState::new(store.clone(), "t");
         let (mut model, mut saved) = (BTreeMap::<Vec<u8>, Vec<u8>>::new(), BTreeMap::new());
         let (mut random, mut unsaved) = (fastrand::Rng::with_seed(1), Vec::new());
-        for sequence in 1..300 {
+        for sequence in 1..600 {
             state.begin().unwrap();
             for _ in 0..20 {
                 let (key, other) = (vec![random.u8(..40)], vec![random.u8(..40)]);
@@ -183,6 +196,10 @@ mod tests {
                     state.scan(&key, Some(&other), 5).unwrap(),
                     expected.take(5).collect::<Vec<_>>()
                 );
+            }
+            state.accept();
+            if random.bool() {
+                continue;
             }
             unsaved.extend(state.seal(sequence));
             match random.u8(..10) {

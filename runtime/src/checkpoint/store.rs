@@ -17,7 +17,7 @@ use redb::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Checkpoint, Layer, backlog, layer};
+use super::{Checkpoint, Layer, backlog};
 use crate::RESYNC;
 use crate::event::Mark;
 
@@ -134,11 +134,9 @@ impl Store {
     /// transforms that it does not list goes.
     pub fn save(&self, checkpoint: &Checkpoint, layers: &[Arc<Layer>]) -> Result<()> {
         self.write(|transaction| {
-            let mut layers: Vec<_> = layers.iter().collect();
-            layers.sort_by_key(|layer| &layer.transform);
-            for own in layers.chunk_by(|one, other| one.transform == other.transform) {
-                let name = format!("{STATE_PREFIX}{}", own[0].transform);
-                layer::apply(own, &mut transaction.open_table(TableDefinition::new(&name))?)?;
+            for layer in layers {
+                let name = format!("{STATE_PREFIX}{}", layer.transform);
+                layer.apply(&mut transaction.open_table(TableDefinition::new(&name))?)?;
             }
             let stateful =
                 checkpoint.transforms.iter().filter(|record| record.fingerprint.is_some());

@@ -10,43 +10,84 @@ pub struct Budget(Arc<Shared>);
 
 struct Shared {
     limit: usize,
-    used: Mutex<usize>,
+    used: Mutex<Use>,
     released: Condvar,
 }
 
-/// Gives its bytes back when it is dropped.
 #[derive(Default)]
-pub struct Permit(Option<(Budget, usize)>);
+struct Use {
+    bytes: usize,
+    batches: usize,
+    /// Permits with no bytes.
+    holds: usize,
+    is_awaited: bool,
+}
+
+/// Gives its bytes back when it is dropped, to each budget that they are from.
+#[derive(Default)]
+pub struct Permit(Vec<(Budget, usize)>);
 
 impl Budget {
     pub fn new(limit: usize) -> Self {
-        Self(Arc::new(Shared { limit, used: Mutex::new(0), released: Condvar::new() }))
+        Self(Arc::new(Shared { limit, used: Mutex::default(), released: Condvar::new() }))
     }
 
     /// Waits for room. What is larger than the whole budget waits until it is alone.
     pub fn take(&self, bytes: usize) -> Permit {
         let bytes = bytes.max(self.0.limit / MAX_BATCHES);
-        *self.wait(|used| used == 0 || used + bytes <= self.0.limit) += bytes;
-        Permit(Some((self.clone(), bytes)))
+        let mut used = self.wait(|used| used.bytes == 0 || used.bytes + bytes <= self.0.limit);
+        (used.bytes, used.batches) = (used.bytes + bytes, used.batches + 1);
+        Permit(vec![(self.clone(), bytes)])
     }
 
+    pub fn batches(&self) -> usize {
+        self.lock().batches
+    }
+
+    pub fn wait_for_fewer_batches(&self, than: usize) {
+        drop(self.wait(|used| used.batches < than));
+    }
+
+    /// Until every permit is dropped, holds too.
     pub fn wait_until_unused(&self) {
-        drop(self.wait(|used| used == 0));
+        self.lock().is_awaited = true;
+        self.wait(|used| used.batches + used.holds == 0).is_awaited = false;
     }
 
-    fn wait(&self, ready: impl Fn(usize) -> bool) -> MutexGuard<'_, usize> {
-        let used = self.0.used.lock().unwrap_or_else(PoisonError::into_inner);
-        self.0
-            .released
-            .wait_while(used, |used| !ready(*used))
-            .unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, Use> {
+        self.0.used.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn wait(&self, ready: impl Fn(&Use) -> bool) -> MutexGuard<'_, Use> {
+        let waited = self.0.released.wait_while(self.lock(), |used| !ready(used));
+        waited.unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Permit {
+    pub fn and(mut self, mut other: Self) -> Self {
+        self.0.append(&mut other.0);
+        self
+    }
+
+    /// One that takes no room, and only keeps the budget from being unused.
+    pub fn hold(&self) -> Self {
+        self.0.iter().for_each(|(budget, _)| budget.lock().holds += 1);
+        Self(self.0.iter().map(|(budget, _)| (budget.clone(), 0)).collect())
+    }
+
+    /// Whether someone waits for it to be dropped.
+    pub fn is_awaited(&self) -> bool {
+        self.0.iter().any(|(budget, _)| budget.lock().is_awaited)
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        if let Some((budget, bytes)) = &self.0 {
-            *budget.wait(|_| true) -= bytes;
+        for (budget, bytes) in &self.0 {
+            let mut used = budget.lock();
+            used.bytes -= bytes;
+            *(if *bytes == 0 { &mut used.holds } else { &mut used.batches }) -= 1;
             budget.0.released.notify_all();
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result};
 use plugin_sdk::TableName;
@@ -14,9 +14,15 @@ use crate::checkpoint::{Checkpoint, Layer, Pinned, SinkRecord, Store, TransformR
 use crate::crash;
 use crate::event::{Mark, Permit};
 
+/// Between two checkpoints that nothing waits for. Each costs the disk a sync, which a source's
+/// next batch would wait behind.
+const INTERVAL: Duration = Duration::from_millis(200);
+
 pub enum Report {
     /// Comes before any sink has the batch.
     Processed(Processed),
+    /// The plugins' state up to the latest batch.
+    Sealed(Seal),
     Acknowledged {
         sink: usize,
         stored: u64,
@@ -44,10 +50,19 @@ pub struct Swap {
 pub struct Processed {
     pub mark: Mark,
     pub split: bool,
-    pub layers: Vec<Arc<Layer>>,
+    /// A checkpoint can be made only at a batch that has one.
+    pub seal: Option<Seal>,
     /// Present on a run's first batch, and where the batch has shapes.
     pub layout: Option<Box<Layout>>,
-    /// Holds the source back until this is stored.
+    /// A source that needs this stored waits for it.
+    pub hold: Permit,
+}
+
+/// The state that was written since the seal before.
+#[derive(Default)]
+pub struct Seal {
+    pub layers: Vec<Arc<Layer>>,
+    /// Holds the chain back until they are stored.
     pub _permit: Permit,
 }
 
@@ -62,6 +77,7 @@ pub struct Checkpointer {
     checkpoint: Checkpoint,
     waiting: VecDeque<Processed>,
     sinks: Vec<Progress>,
+    saved_at: Option<Instant>,
 }
 
 struct Progress {
@@ -78,17 +94,22 @@ impl Checkpointer {
             acknowledged: VecDeque::new(),
             changes: 0,
         });
-        Self { store, checkpoint, waiting: VecDeque::new(), sinks: sinks.collect() }
+        Self { store, checkpoint, waiting: VecDeque::new(), sinks: sinks.collect(), saved_at: None }
     }
 
     pub fn run(mut self, reports: &Receiver<Report>) -> Result<()> {
         let (mut outcome, mut swap, mut chain_failed) = (None, None, false);
         while outcome.is_none() || !self.waiting.is_empty() {
-            let first = reports.recv().context("the pipeline's threads have ended")?;
-            // All that came during the last write shares the next one.
-            for report in std::iter::once(first).chain(reports.try_iter()) {
+            let first = match self.saved_at.filter(|_| self.ready() > 0) {
+                Some(at) => reports.recv_timeout(INTERVAL.saturating_sub(at.elapsed())).ok(),
+                None => Some(reports.recv().context("the pipeline's threads have ended")?),
+            };
+            for report in first.into_iter().chain(reports.try_iter()) {
                 match report {
                     Report::Processed(batch) => self.waiting.push_back(batch),
+                    Report::Sealed(seal) => {
+                        self.waiting.back_mut().context("state has come with no batch")?.seal = Some(seal)
+                    }
                     Report::Acknowledged { sink, stored, changes } => {
                         self.sinks[sink].acknowledged.push_back(stored);
                         self.sinks[sink].changes += changes;
@@ -106,7 +127,9 @@ impl Checkpointer {
                     Report::Swap(next) => swap = Some(next),
                 }
             }
-            self.save()?;
+            if outcome.is_some() || swap.is_some() || self.is_due() {
+                self.save()?;
+            }
             if let Some(Swap { pinned, stale, reply }) = swap.take_if(|_| self.waiting.is_empty()) {
                 let drained = Instant::now();
                 self.checkpoint.pinned = Some(pinned);
@@ -129,15 +152,27 @@ impl Checkpointer {
         self.store.save(&Checkpoint { pinned: None, ..stored }, &[])
     }
 
+    /// How many of the waiting batches a checkpoint could cover.
+    fn ready(&self) -> usize {
+        let acknowledged = self.sinks.iter().map(|sink| sink.acknowledged.len()).min().unwrap_or(0);
+        let last = self.waiting.range(..acknowledged).rposition(|batch| batch.seal.is_some());
+        last.map_or(0, |last| last + 1)
+    }
+
+    fn is_due(&self) -> bool {
+        self.saved_at.is_none_or(|at| at.elapsed() >= INTERVAL)
+            || self.waiting.front().is_some_and(|batch| batch.hold.is_awaited())
+    }
+
     fn save(&mut self) -> Result<()> {
-        let count = self.sinks.iter().map(|sink| sink.acknowledged.len()).min().unwrap_or(0);
+        let count = self.ready();
         if count == 0 {
             return Ok(());
         }
         let mut batches: Vec<Processed> = self.waiting.drain(..count).collect();
         let mut layers = Vec::new();
         for batch in &mut batches {
-            layers.append(&mut batch.layers);
+            layers.extend(batch.seal.iter().flat_map(|seal| seal.layers.clone()));
             (self.checkpoint.mark, self.checkpoint.split) = (Some(batch.mark.clone()), batch.split);
             if let Some(layout) = batch.layout.take() {
                 let Layout { source_tables, transforms, outputs } = *layout;
@@ -152,6 +187,7 @@ impl Checkpointer {
             let stored = sink.acknowledged.drain(..count).next_back().unwrap_or(0);
             self.checkpoint.sinks.entry(sink.name.clone()).or_default().stored = stored;
         }
+        self.saved_at = Some(Instant::now());
         crash::point("acknowledged");
         self.store.save(&self.checkpoint, &layers)?;
         crash::point("checkpointed");

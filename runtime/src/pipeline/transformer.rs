@@ -3,13 +3,13 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result};
 use plugin_sdk::{Head, Op, Shape, TableName};
 use tracing::info;
 
-use super::checkpointer::{Layout, Processed, Report, Swap};
+use super::checkpointer::{Layout, Processed, Report, Seal, Swap};
 use super::resume::warn_of_stale_rows;
 use super::router::Router;
 use crate::checkpoint::{Pinned, SharedLetters, Store};
@@ -19,6 +19,11 @@ use crate::plugin::{Chain, Tables};
 
 /// How far the chain may run ahead of the slowest sink.
 const OUTPUT_BYTES: usize = 32 << 20;
+/// State is gathered for a checkpoint, as a page of it costs the same however much of it changes:
+/// up to this much, for this long, or until the source has been silent for that long.
+const GATHERED_BYTES: usize = 24 << 20;
+const GATHERING: Duration = Duration::from_secs(2);
+const SILENCE: Duration = Duration::from_millis(20);
 
 pub enum Input {
     Batch(Batch),
@@ -74,6 +79,11 @@ pub struct Transformer {
     shapes: Arc<Mutex<Shapes>>,
     source_tables: BTreeSet<TableName>,
     budget: Budget,
+    /// For the state that is sealed, and not yet stored.
+    state_budget: Budget,
+    /// Since when there is state that is not sealed.
+    gathers_since: Option<Instant>,
+    burden: usize,
     reporter: Sender<Report>,
 }
 
@@ -100,6 +110,9 @@ impl Transformer {
             shapes,
             source_tables: BTreeSet::new(),
             budget: Budget::new(OUTPUT_BYTES),
+            state_budget: Budget::new(GATHERED_BYTES),
+            gathers_since: None,
+            burden: 0,
             reporter,
         })
     }
@@ -110,7 +123,13 @@ impl Transformer {
         inputs: &Receiver<Input>,
         sinks: &[Sender<Arc<Batch>>],
     ) -> Result<Result<()>> {
-        for input in inputs {
+        let outcome = self.take_all(inputs, sinks);
+        self.seal();
+        outcome
+    }
+
+    fn take_all(&mut self, inputs: &Receiver<Input>, sinks: &[Sender<Arc<Batch>>]) -> Result<Result<()>> {
+        while let Some(input) = self.next(inputs) {
             match input {
                 Input::Batch(batch) => {
                     let batch = Arc::new(self.process(batch).map_err(|error| self.explain(error))?);
@@ -128,6 +147,24 @@ impl Transformer {
         Ok(Ok(()))
     }
 
+    fn next(&mut self, inputs: &Receiver<Input>) -> Option<Input> {
+        let gathers = self.gathers_since.is_some_and(|since| since.elapsed() < GATHERING);
+        if gathers && self.burden < GATHERED_BYTES && let Ok(input) = inputs.recv_timeout(SILENCE) {
+            return Some(input);
+        }
+        self.seal();
+        inputs.recv().ok()
+    }
+
+    /// Lets a checkpoint be made at the latest batch.
+    fn seal(&mut self) {
+        if self.gathers_since.take().is_some() {
+            let layers = self.chain.seal(self.sequence);
+            let permit = self.state_budget.take(layers.iter().map(|layer| layer.bytes).sum());
+            drop(self.reporter.send(Report::Sealed(Seal { layers, _permit: permit })));
+        }
+    }
+
     fn process(&mut self, batch: Batch) -> Result<Batch> {
         let Batch { mark, mut events, silent, split, permit } = batch;
         let is_new = std::mem::take(&mut self.is_new);
@@ -142,7 +179,7 @@ impl Transformer {
         }
         let shared = self.letters.clone();
         let mut letters = shared.lock();
-        let (mut events, layers) = self.chain.process(mark.sequence, events, &mut letters)?;
+        let mut events = self.chain.process(mark.sequence, events, &mut letters)?;
         if silent {
             events.drop_changes()?;
         }
@@ -150,15 +187,17 @@ impl Transformer {
         crash::point("transformed");
         letters.commit()?;
         drop(letters);
-        (self.sequence, self.split) = (mark.sequence, split);
+        (self.sequence, self.split, self.burden) = (mark.sequence, split, self.chain.accept());
+        self.gathers_since = self.gathers_since.or((self.burden > 0).then(Instant::now));
 
         let layout = (is_new || has_source_shapes || !events.shapes().is_empty()).then(|| {
             let (source_tables, outputs) = (self.source_tables.clone(), self.router.seen.clone());
             Box::new(Layout { source_tables, transforms: self.chain.records(), outputs })
         });
-        let processed = Processed { mark: mark.clone(), split, layers, layout, _permit: permit };
+        let seal = self.gathers_since.is_none().then(Seal::default);
+        let processed = Processed { mark: mark.clone(), split, seal, layout, hold: permit.hold() };
         drop(self.reporter.send(Report::Processed(processed)));
-        Ok(Batch { mark, permit: self.budget.take(events.bytes()), events, silent, split })
+        Ok(Batch { mark, permit: permit.and(self.budget.take(events.bytes())), events, silent, split })
     }
 
     fn explain(&mut self, error: Error) -> Error {
@@ -224,6 +263,7 @@ impl Transformer {
         stale: BTreeSet<TableName>,
     ) -> Result<Chain> {
         let ((reply, stored), began) = (mpsc::channel(), Instant::now());
+        self.seal();
         drop(self.reporter.send(Report::Swap(Swap { pinned, stale, reply })));
         let drained = stored.recv().context("the run has ended")?;
         chain.inherit(&self.chain);

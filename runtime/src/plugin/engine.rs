@@ -41,15 +41,36 @@ impl Compiler {
         module: &Contents,
         limits: &Limits,
     ) -> Result<TransformPre<Sandbox>> {
+        let (stack, engine) = self.engine(limits)?;
+        Ok(match self.compiled.entry((stack, module.sha256.clone())) {
+            Entry::Occupied(entry) => entry.get().clone(),
+            Entry::Vacant(entry) => entry.insert(link(&component(&engine, &module.bytes)?)?).clone(),
+        })
+    }
+
+    /// Loads the plugins side by side. A fault is left for `compile` to find again.
+    pub(super) fn prepare(&mut self, configs: &[TransformConfig]) {
+        let mut wanted = HashMap::new();
+        for TransformConfig { module, limits, .. } in configs {
+            let Ok((stack, engine)) = self.engine(limits) else { continue };
+            wanted.insert((stack, module.sha256.clone()), (engine, &module.bytes[..]));
+        }
+        wanted.retain(|key, _| !self.compiled.contains_key(key));
+        thread::scope(|scope| {
+            let load = |(key, (engine, bytes)): (_, (Engine, &[u8]))| Some((key, link(&component(&engine, bytes).ok()?).ok()?));
+            let threads = wanted.into_iter().map(|own| thread::Builder::new().spawn_scoped(scope, move || load(own)));
+            let threads: Vec<_> = threads.flatten().collect();
+            self.compiled.extend(threads.into_iter().filter_map(|thread| thread.join().ok()?));
+        });
+    }
+
+    fn engine(&mut self, limits: &Limits) -> Result<(u64, Engine)> {
         let stack = limits.stack.as_u64();
         let engine = match self.engines.entry(stack) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(start_engine(stack.try_into()?)?),
         };
-        Ok(match self.compiled.entry((stack, module.sha256.clone())) {
-            Entry::Occupied(entry) => entry.get().clone(),
-            Entry::Vacant(entry) => entry.insert(link(&component(engine, &module.bytes)?)?).clone(),
-        })
+        Ok((stack, engine.clone()))
     }
 
     /// Whether the file loads. That also leaves its code in the cache.

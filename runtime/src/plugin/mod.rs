@@ -28,7 +28,7 @@ pub use self::engine::Compiler;
 pub use self::feeds::Feeds;
 pub use self::limits::{Limits, THREAD_STACK_BYTES};
 use self::stage::Stage;
-use crate::checkpoint::{DeadLetters, Layer, Store, TransformRecord};
+use crate::checkpoint::{DeadLetters, Layer, PluginState, Store, TransformRecord};
 use crate::config::Selector;
 use crate::event::Spool;
 
@@ -63,6 +63,7 @@ impl Chain {
         earlier: &[TransformRecord],
         store: &Store,
     ) -> Result<(Self, Tables)> {
+        compiler.prepare(configs);
         let (stages, primed, outputs) = Default::default();
         let (mut chain, sources) = (Self { stages, primed, outputs }, tables.names());
         for (index, config) in configs.iter().enumerate() {
@@ -88,21 +89,25 @@ impl Chain {
             .map(drop)
     }
 
-    /// Runs one batch through every transform. Returns the output, and the state that it wrote.
-    /// After an error the chain must not be used again.
-    pub fn process(
-        &mut self,
-        sequence: u64,
-        mut events: Spool,
-        letters: &mut DeadLetters,
-    ) -> Result<(Spool, Vec<Arc<Layer>>)> {
-        let mut layers = Vec::new();
-        for stage in &mut self.stages {
-            let written;
-            (events, written) = stage.process(sequence, &events, letters)?;
-            layers.extend(written);
-        }
-        Ok((events, layers))
+    /// Runs one batch through every transform. After an error, all that is left to do with the
+    /// chain is to [`seal`](Self::seal) the earlier batches.
+    pub fn process(&mut self, sequence: u64, events: Spool, letters: &mut DeadLetters) -> Result<Spool> {
+        let mut stages = self.stages.iter_mut();
+        stages.try_fold(events, |events, stage| stage.process(sequence, &events, letters))
+    }
+
+    /// Lets the state that the batch wrote count. Returns the burden of all that is not sealed.
+    pub fn accept(&mut self) -> usize {
+        let accept = |state: &mut PluginState| {
+            state.accept();
+            state.burden()
+        };
+        self.stages.iter_mut().flat_map(Stage::states).map(accept).sum()
+    }
+
+    /// The state that was accepted since the last time, up to the batch `sequence`.
+    pub fn seal(&mut self, sequence: u64) -> Vec<Arc<Layer>> {
+        self.stages.iter_mut().flat_map(Stage::states).filter_map(|own| own.seal(sequence)).collect()
     }
 
     /// Which tables each transform takes.

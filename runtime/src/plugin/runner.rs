@@ -123,10 +123,12 @@ impl Runner {
 
     /// Puts a new instance in this one's place, with the state as it was before the batch.
     fn restart(&mut self) -> Result<()> {
+        // First, so that no fault can lose the state of the earlier batches.
+        let mut instance = self.blueprint.start(None, &[])?.0;
         let mut state = self.instance.sandbox_mut().state.take();
-        state.iter_mut().for_each(|state| state.undo_unsealed());
-        self.instance = self.blueprint.start(None, &[])?.0;
-        self.instance.sandbox_mut().state = state;
+        state.iter_mut().for_each(|state| state.undo_batch());
+        instance.sandbox_mut().state = state;
+        self.instance = instance;
         for piece in Spool::of_shapes(self.shapes.iter(), &self.blueprint.folder)?.pieces() {
             self.feed(&piece?).map_err(|fault| anyhow!(fault.cause))?;
         }

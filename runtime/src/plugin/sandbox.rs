@@ -72,7 +72,7 @@ impl Sandbox {
     fn check_state_writes(&mut self) -> Result<()> {
         let limit = self.limits.state_writes;
         ensure!(
-            self.state()?.unsealed_bytes() as u64 <= limit.as_u64(),
+            self.state()?.batch_bytes() as u64 <= limit.as_u64(),
             "it wrote more than {limit} of state for one batch; {}",
             raise("state_writes")
         );

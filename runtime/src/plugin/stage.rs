@@ -15,7 +15,7 @@ use super::runner::{Blueprint, Runner};
 use super::sandbox::Setup;
 use super::settle::Settler;
 use super::{Compiler, Tables, TransformConfig};
-use crate::checkpoint::{DeadLetters, Layer, PluginState, Refuser, Store, TransformRecord};
+use crate::checkpoint::{DeadLetters, PluginState, Refuser, Store, TransformRecord};
 use crate::config::Selector;
 use crate::event::Spool;
 
@@ -130,13 +130,12 @@ impl Stage {
         self.runner.instance.sandbox_mut().output.remember(self.record.inferred_in(earlier));
     }
 
-    /// Returns the output, and the state that it wrote.
     pub fn process(
         &mut self,
         sequence: u64,
         input: &Spool,
         letters: &mut DeadLetters,
-    ) -> Result<(Spool, Vec<Arc<Layer>>)> {
+    ) -> Result<Spool> {
         self.states().try_for_each(PluginState::begin)?;
         let output = match self.on_error {
             OnError::Stop => self.runner.run(input),
@@ -145,11 +144,10 @@ impl Stage {
             }),
         };
         let output = output.and_then(|output| self.settle(output));
-        let output = output.with_context(|| format!("transform {}", self.record.name))?;
-        Ok((output, self.states().filter_map(|state| state.seal(sequence)).collect()))
+        output.with_context(|| format!("transform {}", self.record.name))
     }
 
-    fn states(&mut self) -> impl Iterator<Item = &mut PluginState> {
+    pub fn states(&mut self) -> impl Iterator<Item = &mut PluginState> {
         self.runner.instance.sandbox_mut().state.iter_mut().chain([&mut self.settler.taken])
     }
 

@@ -121,7 +121,8 @@ impl File {
 
     fn play_to_end(&mut self, outlet: &mut Outlet) -> Result<()> {
         while self.step(Some(outlet))? {
-            if self.read_ahead.is_empty() && outlet.has_events() && self.reader.is_silent(0) {
+            let is_idle = || self.read_ahead.is_empty() && self.reader.is_silent(0);
+            if outlet.has_events() && is_idle() {
                 let Playback { place, sent, .. } = &mut self.playback;
                 end_batch_if(true, (*place, false), sent, outlet)?;
             }

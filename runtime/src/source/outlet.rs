@@ -11,10 +11,14 @@ use crate::event::{Batch, Budget, Mark, Position, Spool};
 
 /// A batch of this size ends at the next commit.
 const BATCH_BYTES: usize = 1 << 20;
+/// While the sinks are busy, one grows to this size.
+const BUSY_BATCH_BYTES: usize = 7 << 19;
+/// With this many on their way, one is ready when a sink has written the other.
+const BUSY_BATCHES: usize = 2;
 /// A batch of this size ends within its transaction.
 const SPLIT_BYTES: usize = 16 << 20;
-/// How far the source may run ahead of the checkpoint.
-const AHEAD_BYTES: usize = 32 << 20;
+/// How far the source may run ahead of the slowest sink.
+const AHEAD_BYTES: usize = 16 << 20;
 
 pub struct Outlet {
     send: Box<dyn FnMut(Batch) -> Result<()> + Send>,
@@ -137,7 +141,18 @@ impl Outlet {
     }
 
     pub fn is_full(&self, at_commit: bool) -> bool {
-        self.events.bytes() >= if at_commit { BATCH_BYTES } else { SPLIT_BYTES }
+        match self.events.bytes() {
+            SPLIT_BYTES.. => true,
+            BUSY_BATCH_BYTES.. => at_commit,
+            BATCH_BYTES.. => at_commit && self.budget.batches() < BUSY_BATCHES,
+            _ => false,
+        }
+    }
+
+    /// Waits while a batch would only queue up behind others. What arrives meanwhile can join it,
+    /// and so costs the sinks no commit of its own.
+    pub fn await_turn(&self) {
+        self.budget.wait_for_fewer_batches(BUSY_BATCHES);
     }
 
     /// Sends the batch, which may be empty. It waits while the sinks are too far behind.

@@ -1,9 +1,11 @@
 //! Bulk requests, sent until every item is settled.
 
+use std::cell::Cell;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use elasticsearch::http::Method;
+use futures_util::future::join_all;
 use plugin_sdk::{Row, Value};
 use serde::Deserialize;
 use tracing::warn;
@@ -15,6 +17,10 @@ use crate::sink::fold::describe;
 use crate::sink::{FIRST_PAUSE, LONGEST_PAUSE, Refused};
 
 const REQUEST_BYTES: usize = 5 << 20;
+/// A shard indexes each request on one thread.
+const REQUESTS_AT_ONCE: usize = 4;
+/// Fewer are not worth a request of their own.
+const LEAST_WRITES: usize = 1000;
 
 pub struct Write<'r> {
     pub id: String,
@@ -25,9 +31,9 @@ pub struct Write<'r> {
 
 pub struct Bulk {
     /// Grows with each request, so that one which timed out cannot land on top of a later one.
-    version: u64,
+    version: Cell<u64>,
     /// Shrinks to what the server, or a proxy before it, accepts.
-    request_bytes: usize,
+    request_bytes: Cell<usize>,
 }
 
 #[derive(Deserialize)]
@@ -49,18 +55,21 @@ struct Outcome {
 
 impl Default for Bulk {
     fn default() -> Self {
-        Self { version: 0, request_bytes: REQUEST_BYTES }
+        Self { version: 0.into(), request_bytes: REQUEST_BYTES.into() }
     }
 }
 
 impl Bulk {
-    /// The ids must differ, since items that are tried again change places.
-    pub async fn send(
-        &mut self,
-        client: &Client,
-        index: &Index,
-        mut writes: Vec<Write<'_>>,
-    ) -> Result<()> {
+    /// The ids must differ, since the writes land in any order.
+    pub async fn send(&self, client: &Client, index: &Index, writes: Vec<Write<'_>>) -> Result<()> {
+        let requests = (writes.len() / LEAST_WRITES).clamp(1, REQUESTS_AT_ONCE);
+        let shares = writes.chunks(writes.len().div_ceil(requests).max(1));
+        // Each is seen to its end, so that none is under way when the batch is tried again.
+        join_all(shares.map(|share| self.settle(client, index, share))).await.into_iter().collect()
+    }
+
+    async fn settle(&self, client: &Client, index: &Index, writes: &[Write<'_>]) -> Result<()> {
+        let mut writes: Vec<&Write> = writes.iter().collect();
         let path = format!("{}/_bulk?filter_path=items.*.status,items.*.error", index.path);
         let mut pause = FIRST_PAUSE;
         while let Some(first) = writes.first() {
@@ -75,7 +84,7 @@ impl Bulk {
                         body.len()
                     ))
                 );
-                self.request_bytes = body.len() / 2;
+                self.request_bytes.update(|bytes| bytes.min(body.len() / 2));
                 continue;
             }
             let Items { items } =
@@ -97,7 +106,7 @@ impl Bulk {
                 match stored_version(&reason) {
                     // The clock has gone back since that was written.
                     Some(version) if outcome.status == 409 => {
-                        self.version = self.version.max(version)
+                        self.version.update(|own| own.max(version))
                     }
                     // Before 7.7 a full disk gave 403.
                     _ if client::passes(outcome.status)
@@ -135,11 +144,11 @@ impl Bulk {
     }
 
     /// A request for the first writes, and how many they are.
-    fn body(&mut self, writes: &[Write]) -> (String, usize) {
+    fn body(&self, writes: &[&Write]) -> (String, usize) {
         let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64);
-        self.version = now.max(self.version.saturating_add(1));
+        self.version.update(|last| now.max(last.saturating_add(1)));
         let versioned =
-            format!(",\"version\":{},\"version_type\":\"external_gte\"}}}}\n", self.version);
+            format!(",\"version\":{},\"version_type\":\"external_gte\"}}}}\n", self.version.get());
         let mut body = String::new();
         for (count, Write { id, document, .. }) in writes.iter().enumerate() {
             let start = body.len();
@@ -147,7 +156,7 @@ impl Bulk {
             Value::write_text(id, &mut body);
             body += &versioned;
             body.extend(document.iter().flat_map(|document| [document, "\n"]));
-            if body.len() > self.request_bytes && count > 0 {
+            if body.len() > self.request_bytes.get() && count > 0 {
                 body.truncate(start);
                 return (body, count);
             }

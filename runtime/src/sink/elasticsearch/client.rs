@@ -135,16 +135,17 @@ impl Client {
         path: &str,
         body: Option<&str>,
     ) -> Result<Answer> {
-        let mut others = self.nodes.len() - 1;
+        // Other requests may move `preferred` meanwhile.
+        let (mut others, mut node) = (self.nodes.len() - 1, self.preferred.get());
         loop {
-            match self.nodes[self.preferred.get()].send(timeout, method, path, body).await {
+            match self.nodes[node].send(timeout, method, path, body).await {
                 Err(error) if error.is::<Transient>() && others > 0 => {
                     warn!("{error}; asking the next node")
                 }
                 outcome => return outcome,
             }
-            others -= 1;
-            self.preferred.set((self.preferred.get() + 1) % self.nodes.len());
+            (others, node) = (others - 1, (node + 1) % self.nodes.len());
+            self.preferred.set(node);
         }
     }
 }

@@ -249,7 +249,7 @@ impl Elasticsearch {
 async fn write_actions(
     client: &Client,
     index: &Index,
-    bulk: &mut Bulk,
+    bulk: &Bulk,
     patches: &mut Patches,
     actions: &IndexMap<String, Action<'_>>,
 ) -> Result<()> {

@@ -16,7 +16,7 @@ use super::reorder::same_row;
 use super::row::Operation;
 use super::stop::stop;
 use super::table::Table;
-use super::value;
+use super::{plain, value};
 
 const RAW_LOB: &str = "a LOB cannot be read without the dictionary of its time";
 
@@ -29,7 +29,8 @@ pub fn decode<'t>(
     locator: Option<&'t Entry>,
     storage: &Storage,
 ) -> Result<(Vec<Change>, Values)> {
-    let mut builder = Builder { earlier_locator: locator, ..Builder::default() };
+    let (changes, values) = (Vec::with_capacity(entries.len()), Values::for_rows(entries.len()));
+    let mut builder = Builder { changes, values, earlier_locator: locator, ..Builder::default() };
     for entry in entries {
         builder.add(entry, storage).map_err(|error| stop(&entry.table, entry.scn, &error))?;
     }
@@ -143,6 +144,11 @@ impl<'t> Builder<'t> {
 
     fn statement(&mut self, sql: &str, entry: &Entry, storage: &Storage) -> Result<()> {
         let table = &*entry.table;
+        if !table.has_lobs() && let Some([before, after]) = plain::read(sql, entry.operation, table, &mut self.values) {
+            self.values.check_identify(table, &before, &after)?;
+            self.push(entry, before, after);
+            return Ok(());
+        }
         let is_extended = |name: &str| matches!(table.find(name, 0), Ok(Some(named)) if table.fields[named.index].extended);
         let has_extended = table.fields.iter().any(|field| field.extended);
         let dml::Dml { assigned, conditions } =
@@ -161,9 +167,7 @@ impl<'t> Builder<'t> {
         if let Some(after) = &mut after {
             self.values.assign(table, after, &assigned, storage)?;
         }
-        for image in before.iter().chain(after.iter().filter(|_| !table.key.is_empty())) {
-            self.values.check_identifies(table, image)?;
-        }
+        self.values.check_identify(table, &before, &after)?;
         if !table.has_lobs() {
             self.push(entry, before, after);
             return Ok(());

@@ -62,8 +62,8 @@ struct Pieces<'t> {
     may_cut: bool,
 }
 
-struct Piece {
-    entries: Vec<Entry>,
+struct Piece<'t> {
+    entries: Cow<'t, [Entry]>,
     locator: Option<Entry>,
     is_last: bool,
 }
@@ -189,9 +189,9 @@ impl<'t> Pieces<'t> {
         Self { runs, run: Cow::default(), next: 0, locator: None, may_cut }
     }
 
-    fn next(&mut self, recipient: &impl Recipient) -> Result<Piece> {
+    fn next(&mut self, recipient: &impl Recipient) -> Result<Piece<'t>> {
         let mut piece =
-            Piece { entries: Vec::new(), locator: self.locator.clone(), is_last: false };
+            Piece { entries: Cow::default(), locator: self.locator.clone(), is_last: false };
         let mut bytes = 0;
         loop {
             let Some(entry) = self.run.get(self.next) else {
@@ -199,6 +199,15 @@ impl<'t> Pieces<'t> {
                     return Ok(Piece { is_last: true, ..piece });
                 };
                 (self.run, self.next) = (run?, 0);
+                // Most transactions are one small run in memory, which need not be copied.
+                if let Cow::Borrowed(last) = self.run
+                    && piece.entries.is_empty()
+                    && last.iter().map(width).sum::<usize>() < PIECE_BYTES
+                    && last.iter().all(|entry| recipient.takes(&entry.table))
+                {
+                    self.next = last.len();
+                    return Ok(Piece { entries: last.into(), is_last: true, ..piece });
+                }
                 continue;
             };
             if recipient.takes(&entry.table) {
@@ -208,18 +217,22 @@ impl<'t> Pieces<'t> {
                     self.locator = locator.cloned().or(self.locator.take());
                     return Ok(piece);
                 }
-                bytes += if entry.operation.is_lob() { LOB_ROW_BYTES } else { entry.table.width };
-                piece.entries.push(entry.clone());
+                bytes += width(entry);
+                piece.entries.to_mut().push(entry.clone());
             }
             self.next += 1;
         }
     }
 }
 
-impl Piece {
+impl Piece<'_> {
     fn decode(&self, storage: &Storage) -> Result<(Vec<Change>, Values)> {
         changes::decode(&self.entries, self.locator.as_ref(), storage)
     }
+}
+
+fn width(entry: &Entry) -> usize {
+    if entry.operation.is_lob() { LOB_ROW_BYTES } else { entry.table.width }
 }
 
 fn ends_piece(last: &Entry, next: &Entry, bytes: usize) -> bool {

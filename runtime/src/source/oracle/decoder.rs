@@ -1,8 +1,7 @@
 //! Sorts LogMiner's rows into transactions.
 
-use std::collections::HashMap;
-
 use anyhow::{Context, Result, bail, ensure};
+use foldhash::HashMap;
 use tracing::warn;
 
 use super::catalog::Catalog;
@@ -27,7 +26,7 @@ pub struct Decoder {
     pub catalog: Catalog,
     pub spill: Spill,
     /// By container.
-    open: HashMap<String, Slots>,
+    open: Vec<(String, Slots)>,
     /// The row whose text goes on in the next one.
     unfinished: Option<Unfinished>,
 }
@@ -49,7 +48,7 @@ pub struct Committed {
 
 impl Decoder {
     pub fn new(catalog: Catalog, spill: Spill) -> Self {
-        Self { catalog, spill, open: HashMap::new(), unfinished: None }
+        Self { catalog, spill, open: Vec::new(), unfinished: None }
     }
 
     /// Takes the next row, in the order that LogMiner gave it.
@@ -84,12 +83,12 @@ impl Decoder {
     }
 
     pub fn open_transactions(&self) -> impl Iterator<Item = &(Xid, Transaction)> {
-        self.open.values().flat_map(HashMap::values).flatten()
+        self.open.iter().flat_map(|(_, slots)| slots.values()).flatten()
     }
 
     /// Forgets the open transactions that are not to be kept.
     pub fn retain(&mut self, mut keep: impl FnMut(Xid, &Transaction) -> bool) {
-        for slot in self.open.values_mut().flat_map(HashMap::values_mut) {
+        for slot in self.open.iter_mut().flat_map(|(_, slots)| slots.values_mut()) {
             slot.retain(|(xid, transaction)| keep(*xid, transaction));
         }
     }
@@ -169,14 +168,17 @@ impl Decoder {
             }
             _ => {}
         }
-        let spill = self.spill.clone();
         let transaction = self.transaction(&row)?;
         if row.rollback {
             transaction.undo(entry)?;
         } else {
             transaction.entries.push(entry);
         }
-        transaction.entries.spill(&spill)
+        if !transaction.entries.are_too_many() {
+            return Ok(());
+        }
+        let spill = self.spill.clone();
+        self.transaction(&row)?.entries.spill(&spill)
     }
 
     /// Notes a DDL statement, and says whether its commit must be delivered.
@@ -201,12 +203,7 @@ impl Decoder {
     /// Opens it, if it is not open.
     pub fn transaction(&mut self, row: &MinedRow) -> Result<&mut Transaction> {
         let xid = row.xid()?;
-        let slot = self
-            .open
-            .entry(text(&row.src_con_name).to_owned())
-            .or_default()
-            .entry(xid.slot())
-            .or_default();
+        let slot = self.slots(row).entry(xid.slot()).or_default();
         let index = find(slot, xid).unwrap_or_else(|| {
             slot.push((xid, Transaction { first_scn: row.scn, ..Transaction::default() }));
             slot.len() - 1
@@ -216,10 +213,18 @@ impl Decoder {
         Ok(transaction)
     }
 
+    fn slots(&mut self, row: &MinedRow) -> &mut Slots {
+        let container = text(&row.src_con_name);
+        let index = self.open.iter().position(|(own, _)| own == container).unwrap_or_else(|| {
+            self.open.push((container.into(), Slots::default()));
+            self.open.len() - 1
+        });
+        &mut self.open[index].1
+    }
+
     fn close(&mut self, row: &MinedRow) -> Result<Option<(Xid, Transaction)>> {
         let xid = row.xid()?;
-        let slot =
-            self.open.get_mut(text(&row.src_con_name)).and_then(|slots| slots.get_mut(&xid.slot()));
+        let slot = self.slots(row).get_mut(&xid.slot());
         Ok(slot.and_then(|slot| find(slot, xid).map(|index| slot.remove(index))))
     }
 }

@@ -102,6 +102,8 @@ fn size(entry: &Entry) -> usize {
 impl Entries {
     pub fn push(&mut self, entry: Entry) {
         self.newest_bytes += size(&entry);
+        // Growing from none in small steps would cost more than the rows do.
+        self.newest.reserve(16_usize.saturating_sub(self.newest.len()).max(1));
         self.newest.push(entry);
     }
 
@@ -118,12 +120,13 @@ impl Entries {
         Ok(removed)
     }
 
-    /// Moves the older ones to disk, where there are too many.
+    pub fn are_too_many(&self) -> bool {
+        self.newest_bytes > MEMORY_BYTES
+    }
+
+    /// Moves the older ones to disk, where there [are too many](Self::are_too_many).
     pub fn spill(&mut self, spill: &Spill) -> Result<()> {
         let (mut count, mut block) = (0, Vec::new());
-        if self.newest_bytes <= MEMORY_BYTES {
-            return Ok(());
-        }
         while self.newest_bytes - size(&self.newest[count]) >= BLOCK_BYTES {
             let entry = &self.newest[count];
             let Entry { ref table, operation, scn, row_id, ref sql, closed, fault } = *entry;

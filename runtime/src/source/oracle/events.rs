@@ -5,6 +5,7 @@ use std::fmt::Write;
 use anyhow::{Context, Result, ensure};
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
+use plugin_sdk::compact::append;
 use plugin_sdk::{Bytes, Kind, Moment, Row, Type, Value};
 
 use super::decoder::Committed;
@@ -35,12 +36,12 @@ impl EventWriter {
 
     pub fn begin_transaction(&mut self, commit: &Committed) -> Result<()> {
         let (scn, time) = (commit.scn, self.millis(&commit.time)?);
-        self.around_scn = (
-            format!(r#","txId":"{}","scn":""#, commit.xid.to_hex()),
-            format!(
-                r#"","commit_scn":"{scn}","snapshot":"false","ts_ms":{time}}},"ts_ms":{time}}}"#
-            ),
-        );
+        let (before, after) = &mut self.around_scn;
+        before.clear();
+        before.extend([r#","txId":""#, &commit.xid.to_hex(), r#"","scn":""#]);
+        after.clear();
+        after.extend([r#"","commit_scn":""#, itoa::Buffer::new().format(scn)]);
+        after.extend([r#"","snapshot":"false","ts_ms":"#, &time, r#"},"ts_ms":"#, &time, "}"]);
         Ok(())
     }
 
@@ -54,20 +55,17 @@ impl EventWriter {
         };
         self.begin(op, table);
         for (member, image) in [(",\"before\":", before), (",\"after\":", after)] {
-            self.line.push_str(member);
+            append(&mut self.line, member);
             match image {
                 Some(image) => self.image(table, image, values),
                 None => self.line.push_str("null"),
             }
         }
         let (before_scn, after_scn) = &self.around_scn;
-        self.line.extend([
-            &self.source_json,
-            &table.source_json,
-            before_scn,
-            itoa::Buffer::new().format(*scn),
-            after_scn,
-        ]);
+        let mut digits = itoa::Buffer::new();
+        for part in [&self.source_json, &table.source_json, before_scn, digits.format(*scn), after_scn] {
+            append(&mut self.line, part);
+        }
         self.finish()
     }
 
@@ -119,19 +117,20 @@ impl EventWriter {
 
     fn begin(&mut self, op: &str, table: &Table) {
         self.line.clear();
-        self.line.extend(["{\"op\":\"", op, "\"", &table.routing_json]);
+        self.line.push_str("{\"op\":\"");
+        [op, "\"", &table.routing_json].into_iter().for_each(|part| append(&mut self.line, part));
     }
 
     fn image(&mut self, table: &Table, image: &Image, values: &Values) {
-        self.line.push('{');
-        let mut separator = "";
+        let mut before = '{';
         for (index, field) in table.fields.iter().enumerate() {
             if let Some(json) = values.get(image, index) {
-                self.line.extend([separator, &field.member_json, json]);
-                separator = ",";
+                self.line.push(std::mem::replace(&mut before, ','));
+                append(&mut self.line, &field.member_json);
+                append(&mut self.line, json);
             }
         }
-        self.line.push('}');
+        append(&mut self.line, if before == '{' { "{}" } else { "}" });
     }
 
     fn finish(&self) -> Result<&str> {

@@ -44,10 +44,16 @@ pub struct Values {
 }
 
 impl Values {
+    pub fn for_rows(count: usize) -> Self {
+        Self { json: String::with_capacity(count * 128) }
+    }
+
+    #[inline]
     pub fn get(&self, image: &Image, index: usize) -> Option<&str> {
         image.get(index)?.clone().map(|range| &self.json[range])
     }
 
+    #[inline]
     pub fn add(&mut self, write: impl FnOnce(&mut String) -> Result<()>) -> Result<Range<usize>> {
         let start = self.json.len();
         write(&mut self.json).map(|()| start..self.json.len())
@@ -108,6 +114,12 @@ impl Values {
             guess = named.index + 1;
         }
         Ok(())
+    }
+
+    /// Refuses a change that does not say which row it is of.
+    pub fn check_identify(&self, table: &Table, before: &Option<Image>, after: &Option<Image>) -> Result<()> {
+        let mut images = before.iter().chain(after.iter().filter(|_| !table.key.is_empty()));
+        images.try_for_each(|image| self.check_identifies(table, image))
     }
 
     /// Refuses an image that does not say which row it is.

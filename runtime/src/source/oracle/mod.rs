@@ -19,6 +19,7 @@ mod image;
 mod live;
 mod lob;
 mod net;
+mod plain;
 mod player;
 mod raw;
 mod redo;

@@ -156,9 +156,9 @@ pub const NO_ADDRESS: &str = "0x000000.00000000.0000";
 
 impl Xid {
     pub fn parse(digits: &str) -> Result<Self> {
-        let mut xid = [0; 8];
-        hex::decode_to_slice(digits, &mut xid).ok().context("XID must be 16 hex digits")?;
-        Ok(Self(xid))
+        let is_whole = digits.len() == 16 && !digits.starts_with('+');
+        let number = u64::from_str_radix(digits, 16).ok().filter(|_| is_whole);
+        Ok(Self(number.context("XID must be 16 hex digits")?.to_be_bytes()))
     }
 
     /// The undo segment and slot, which hold one live transaction at a time.

@@ -57,6 +57,9 @@ pub struct Table {
     pub routing_json: String,
     /// `,"schema":…,"table":…`
     pub source_json: String,
+    /// `("A","B") values (`, as in the redo of an INSERT.
+    pub redo_columns: String,
+    has_lobs: bool,
     /// `None` for a column that events leave out.
     by_name: HashMap<String, Option<usize>>,
     by_segment_position: HashMap<usize, Option<usize>>,
@@ -68,6 +71,8 @@ pub struct Field {
     pub extended: bool,
     /// `"NAME":`
     pub member_json: String,
+    /// In double quotes.
+    pub redo_name: String,
     warned: Once,
 }
 
@@ -105,13 +110,18 @@ impl Table {
             out_of_line: column.is_out_of_line(),
             extended: column.is_extended(),
             warned: Once::new(),
+            redo_name: format!("\"{}\"", column.column_name),
             member_json: format!("{}:", Value::from(column.column_name.as_str()).json()),
         });
         let (schema, table) =
             (Value::from(shape.name.schema.as_str()), Value::from(shape.name.table.as_str()));
         let source_json = format!(",\"schema\":{},\"table\":{}", schema.json(), table.json());
+        let fields: Vec<Field> = fields.collect();
+        let names: Vec<&str> = fields.iter().map(|field| &*field.redo_name).collect();
         Ok(Self {
-            fields: fields.collect(),
+            redo_columns: format!("({}) values (", names.join(",")),
+            has_lobs: fields.iter().any(|field| field.out_of_line),
+            fields,
             width: CHANGE_BYTES + captured().map(ColumnDefinition::width).sum::<usize>(),
             key: shape.key.iter().filter_map(|name| index_of(name)).collect(),
             routing_json: format!("{source_json},\"key\":{}", serde_json::to_string(&shape.key)?),
@@ -166,6 +176,6 @@ impl Table {
     }
 
     pub fn has_lobs(&self) -> bool {
-        self.fields.iter().any(|field| field.out_of_line)
+        self.has_lobs
     }
 }

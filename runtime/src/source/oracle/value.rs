@@ -7,6 +7,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
+use plugin_sdk::compact::append;
 use plugin_sdk::{Decimal, Moment, Value, Zone};
 
 use super::column::OracleType;
@@ -24,7 +25,11 @@ pub fn write(kind: OracleType, literal: &Literal, out: &mut String) -> Result<()
         }
         (Raw | Blob, Literal::Bytes(bytes)) => write_bytes(bytes, out),
         (Text | Clob | Xml, Literal::Bytes(bytes)) => Value::write_text(plain_utf8(bytes)?, out),
-        (Number, Literal::Text(text)) => write_number(text.trim(), out)?,
+        (Number, Literal::Text(text)) if is_plain_number(text) => append(out, text),
+        (Number, Literal::Text(text)) => write!(out, "{}", text.trim().parse::<Decimal>()?)?,
+        (Datetime, Literal::Text(text)) if is_plain_date(text) => {
+            ["\"", &text[..10], "T", &text[11..], "\""].into_iter().for_each(|part| append(out, part));
+        }
         (BinaryFloat, Literal::Text(text)) => out.push_str(Value::from(float::<f32>(text)?).json()),
         (BinaryDouble, Literal::Text(text)) => {
             out.push_str(Value::from(float::<f64>(text)?).json())
@@ -59,16 +64,27 @@ fn plain_utf8(bytes: &[u8]) -> Result<&str> {
         .context("the text came as bytes that are not UTF-8")
 }
 
-fn write_number(text: &str, out: &mut String) -> Result<()> {
-    let digits = text.strip_prefix('-').unwrap_or(text);
-    let (whole, fraction) = digits.split_once('.').unwrap_or((digits, "1"));
-    let plain =
-        |digits: &str| !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit());
-    if plain(whole) && plain(fraction) && !whole.starts_with('0') && !fraction.ends_with('0') {
-        out.push_str(text);
-        return Ok(());
+/// Whether events spell it so.
+fn is_plain_number(text: &str) -> bool {
+    let digits = text.strip_prefix('-').unwrap_or(text).as_bytes();
+    let whole = digits.iter().take_while(|byte| byte.is_ascii_digit()).count();
+    match digits {
+        [b'1'..=b'9', ..] if whole == digits.len() => true,
+        [b'1'..=b'9', .., b'1'..=b'9'] => digits[whole] == b'.' && digits[whole + 1..].iter().all(u8::is_ascii_digit),
+        _ => text == "0",
     }
-    Ok(write!(out, "{}", text.parse::<Decimal>()?)?)
+}
+
+/// As `2020-07-30 15:22:00`.
+fn is_plain_date(text: &str) -> bool {
+    let Ok(bytes) = <&[u8; 19]>::try_from(text.as_bytes()) else { return false };
+    let ranges = b"0000-00-00 00:00:00".iter().zip(b"9999-19-39 29:59:59");
+    let within = |all, (byte, (low, high)): (&u8, (&u8, &u8))| all & (low <= byte) & (byte <= high);
+    let pair = |at: usize| (bytes[at], bytes[at + 1]);
+    bytes.iter().zip(ranges).fold(true, within)
+        && pair(5) <= (b'1', b'2')
+        && pair(8) <= (b'3', b'1')
+        && pair(11) <= (b'2', b'3')
 }
 
 fn float<T: std::str::FromStr>(text: &str) -> Result<T> {
@@ -168,6 +184,9 @@ mod tests {
             (Number, "1.0E+3", "1000"),
             (Number, "007", "7"),
             (Number, "-0", "0"),
+            (Number, "10.50", "10.5"),
+            (Number, "1.", "1"),
+            (Datetime, "2020-12-31 23:59:59", "\"2020-12-31T23:59:59\""),
             (BinaryFloat, "1.50000005E+010F", "15000000000"),
             (BinaryDouble, "-Inf", "\"-Infinity\""),
             (BinaryDouble, "Nan", "\"NaN\""),
@@ -189,7 +208,10 @@ mod tests {
     fn what_is_ambiguous_is_refused() {
         for (kind, text) in [
             (Number, "1,5"),
+            (Number, "1.2.3"),
             (Datetime, "09-MAR-24"),
+            (Datetime, "2020-13-01 00:00:00"),
+            (Datetime, "2020-01-01 24:00:00"),
             (ZonedTimestamp, "2024-10-27 02:30:00 Europe/Paris"),
             (ZonedTimestamp, "2024-10-27 02:30:00"),
             (Raw, "00"),

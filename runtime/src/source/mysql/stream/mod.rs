@@ -177,7 +177,12 @@ impl<'o> Stream<'o> {
     /// Takes the next item of the binlog.
     fn step(&mut self) -> Result<()> {
         let mut reader = self.reader.take().map_or_else(|| self.open_reader(), Ok)?;
-        let item = match reader.next(false)? {
+        let mut arrived = reader.next(false)?;
+        if arrived.is_none() && self.out.outlet.has_events() {
+            self.out.outlet.await_turn();
+            arrived = reader.next(false)?;
+        }
+        let item = match arrived {
             Some(item) => item,
             None => {
                 self.out.flush_if_due(true)?;

@@ -30,7 +30,15 @@ impl<'a> Scanner<'a> {
     }
 
     /// What is left, from the next token on.
+    #[inline]
     pub fn rest(&mut self) -> &'a str {
+        match self.rest.as_bytes() {
+            [..=b' ' | b'/' | b'-', ..] => self.skip_blanks(),
+            _ => self.rest,
+        }
+    }
+
+    fn skip_blanks(&mut self) -> &'a str {
         loop {
             self.rest = self.rest.trim_ascii_start();
             let comment = match self.rest.as_bytes() {
@@ -57,10 +65,12 @@ impl<'a> Scanner<'a> {
         )
     }
 
+    #[inline]
     pub fn take(&mut self, mark: &str) -> bool {
         self.rest().strip_prefix(mark).map(|rest| self.rest = rest).is_some()
     }
 
+    #[inline]
     pub fn require(&mut self, mark: &str) -> Result<()> {
         if self.take(mark) { Ok(()) } else { Err(self.expected(mark)) }
     }

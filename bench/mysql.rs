@@ -31,9 +31,11 @@ impl Mysql {
         let installed = Path::new(&setting("CDC_TEST_SOURCES")?).join("mysql-8.4");
         // Not under TMPDIR, which may be too long for a socket's path.
         let folder = TempDir::with_prefix_in("cdc-run.", "/tmp")?;
-        let copied = Command::new("cp").arg("-R").arg(installed.join("data")).arg(folder.path()).status()?;
+        let copied =
+            Command::new("cp").arg("-R").arg(installed.join("data")).arg(folder.path()).status()?;
         ensure!(copied.success(), "cannot copy {}", installed.display());
-        let (path, port) = (folder.path().display(), TcpListener::bind("127.0.0.1:0")?.local_addr()?.port());
+        let (path, port) =
+            (folder.path().display(), TcpListener::bind("127.0.0.1:0")?.local_addr()?.port());
         let mut server = Command::new("setpriv");
         server.arg("--pdeathsig=KILL").arg(installed.join("server"));
         server.args([format!("--datadir={path}/data"), format!("--socket={path}/socket")]);
@@ -67,7 +69,9 @@ impl Mysql {
         let path = |index: usize| folder.join(format!("{index}.sql"));
         (0..).zip(scripts).try_for_each(|(index, script)| fs::write(path(index), script))?;
         let began = Instant::now();
-        let start = |index| Ok(self.client()?.stdin(File::open(path(index))?).stdout(Stdio::null()).spawn()?);
+        let start = |index| {
+            Ok(self.client()?.stdin(File::open(path(index))?).stdout(Stdio::null()).spawn()?)
+        };
         for mut client in (0..scripts.len()).map(start).collect::<Result<Vec<_>>>()? {
             ensure!(client.wait()?.success(), "the mysql client has failed");
         }

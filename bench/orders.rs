@@ -71,7 +71,11 @@ impl Order {
         [
             ("ORDER_ID", id.to_string(), true),
             ("ORDER_DATE", format!("2026-07-{day:02}T{hour:02}:{minute:02}:00"), false),
-            ("CUSTOMER_NAME", format!("{} {customer}", if self.is_test() { "test" } else { "customer" }), false),
+            (
+                "CUSTOMER_NAME",
+                format!("{} {customer}", if self.is_test() { "test" } else { "customer" }),
+                false,
+            ),
             ("PRICE", price.trim_end_matches('0').trim_end_matches('.').into(), true),
             ("PRODUCT_ID", product.to_string(), true),
             ("ORDER_STATUS", STATUSES[status].into(), false),
@@ -93,7 +97,8 @@ impl Order {
 impl fmt::Display for Order {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (index, (name, text, is_number)) in self.fields().into_iter().enumerate() {
-            let (before, quote) = (if index == 0 { '{' } else { ',' }, if is_number { "" } else { "\"" });
+            let (before, quote) =
+                (if index == 0 { '{' } else { ',' }, if is_number { "" } else { "\"" });
             write!(f, "{before}\"{name}\":{quote}{text}{quote}")?;
         }
         f.write_char('}')
@@ -132,7 +137,8 @@ impl Dump {
             _ => 'u',
         };
         let [before, after] = images.map(|image| image.unwrap_or_else(|| "null".into()));
-        let (transaction, scn) = (self.count / CHANGES_PER_TRANSACTION, 46_495_572_789 + self.count);
+        let (transaction, scn) =
+            (self.count / CHANGES_PER_TRANSACTION, 46_495_572_789 + self.count);
         let millis = 1_785_000_000_000 + transaction;
         self.count += 1;
         Ok(writeln!(

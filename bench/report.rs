@@ -39,7 +39,8 @@ impl Report {
 
     /// SVG, on a scale of logarithms.
     pub fn chart(&self) -> Result<Option<String>> {
-        let (x, height) = (|ratio: f64| ORIGIN + DECADE * ratio.log10(), self.bars.len() * ROW_HEIGHT);
+        let (x, height) =
+            (|ratio: f64| ORIGIN + DECADE * ratio.log10(), self.bars.len() * ROW_HEIGHT);
         let mut svg = format!(
             "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"800\" height=\"{}\" \
              font-family=\"sans-serif\" font-size=\"13\">\n\
@@ -53,10 +54,21 @@ impl Report {
         }
         for (index, Bar { name, ratio, goal }) in self.bars.iter().enumerate() {
             let (y, end) = (index * ROW_HEIGHT + 18, x(*ratio));
-            let (colour, label) = (if ratio >= goal { "#2a7ab0" } else { "#d98324" }, end.max(x(*goal)).max(ORIGIN) + 8.0);
+            let (colour, label) = (
+                if ratio >= goal { "#2a7ab0" } else { "#d98324" },
+                end.max(x(*goal)).max(ORIGIN) + 8.0,
+            );
             writeln!(svg, r#"<text x="8" y="{}">{name}</text>"#, y + 4)?;
-            writeln!(svg, r#"<path d="M{ORIGIN} {y}H{end:.0}" stroke="{colour}" stroke-width="16"/>"#)?;
-            writeln!(svg, r#"<path d="M{:.0} {}v22" stroke="black" stroke-width="2"/>"#, x(*goal), y - 11)?;
+            writeln!(
+                svg,
+                r#"<path d="M{ORIGIN} {y}H{end:.0}" stroke="{colour}" stroke-width="16"/>"#
+            )?;
+            writeln!(
+                svg,
+                r#"<path d="M{:.0} {}v22" stroke="black" stroke-width="2"/>"#,
+                x(*goal),
+                y - 11
+            )?;
             writeln!(svg, r#"<text x="{label:.0}" y="{}">{ratio:.1}×</text>"#, y + 4)?;
         }
         let caption = "How many times better than the peer. A black mark is the goal; orange falls short of it.";

@@ -37,7 +37,8 @@ fn peak(rows: u64, commands: &[&str]) -> Result<f64> {
         let arguments = [command, "job.toml", "--replay", "capture.jsonl"];
         megabytes = measure(&mut call(folder.path(), &arguments))?.megabytes;
     }
-    let count = server.query(&format!("SELECT COUNT(*) FROM {DATABASE}.T; DROP DATABASE {DATABASE}"))?;
+    let count =
+        server.query(&format!("SELECT COUNT(*) FROM {DATABASE}.T; DROP DATABASE {DATABASE}"))?;
     ensure!(count == rows.to_string(), "not all rows were written");
     Ok(megabytes)
 }

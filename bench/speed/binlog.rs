@@ -25,14 +25,22 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
     server.run(&[all.chunks(100).map(transaction).collect::<Result<_>>()?], folder)?;
 
     let expected = Tally::of_changes(all.into_iter(), |order| Some(order.to_string()))?;
-    let source = format!("[source]\ntype = 'mysql'\nurl = '{}'\ntables = ['shop.orders']\nstart = '{start}'\n", server.url());
+    let source = format!(
+        "[source]\ntype = 'mysql'\nurl = '{}'\ntables = ['shop.orders']\nstart = '{start}'\n",
+        server.url()
+    );
     let mut printing = afresh(folder, &format!("{source}[[sink]]\ntype = 'print'\n"))?;
     Tally::printed_by(&mut printing)?.require(expected, "our")?;
-    let ours = median_of(report.repeats(), || measure(&mut afresh(folder, &format!("{source}{DISCARD}"))?))?;
+    let ours = median_of(report.repeats(), || {
+        measure(&mut afresh(folder, &format!("{source}{DISCARD}"))?)
+    })?;
     ensure!(ours.log.contains(&format!("took {count} changes")), "{}", ours.log);
     if report.has_peers {
-        let (rate, theirs) = (count as f64 / ours.seconds, count as f64 / debezium("read")?.median("seconds")?);
-        Tally::default().with_events(File::open(folder.join("result.jsonl"))?)?.require(expected, "Debezium's")?;
+        let (rate, theirs) =
+            (count as f64 / ours.seconds, count as f64 / debezium("read")?.median("seconds")?);
+        Tally::default()
+            .with_events(File::open(folder.join("result.jsonl"))?)?
+            .require(expected, "Debezium's")?;
         let figures = format!("{rate:.0}/s, and Debezium {theirs:.0}/s");
         report.add("Binlog backlog to events, beside Debezium", (rate / theirs, 10.0), &figures);
     }
@@ -41,8 +49,11 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
 
 /// A hundred changes in three statements.
 fn transaction(round: &[Change]) -> Result<String> {
-    let orders: Vec<_> = round.iter().map(Change::order).collect::<Option<_>>().context("no row")?;
-    let rows = |range: std::ops::Range<usize>| orders[range].iter().map(|own| own.sql()).collect::<Vec<_>>().join(",");
+    let orders: Vec<_> =
+        round.iter().map(Change::order).collect::<Option<_>>().context("no row")?;
+    let rows = |range: std::ops::Range<usize>| {
+        orders[range].iter().map(|own| own.sql()).collect::<Vec<_>>().join(",")
+    };
     let ids: Vec<String> = orders[90..].iter().map(|order| order.id.to_string()).collect();
     Ok(format!(
         "BEGIN; INSERT INTO shop.orders VALUES {}; INSERT INTO shop.orders VALUES {} AS new ON \

@@ -32,7 +32,8 @@ fn pipeline(sink: &str) -> String {
 
 pub fn rate(count: u64, report: &mut Report) -> Result<()> {
     let folder = folder()?;
-    let (folder, expected) = (folder.path(), Tally::of_changes(changes(count, Mix::Random), joined)?);
+    let (folder, expected) =
+        (folder.path(), Tally::of_changes(changes(count, Mix::Random), joined)?);
     write_ours(folder, count)?;
     Tally::printed_by(&mut afresh(folder, &pipeline(PRINT))?)?.require(expected, "our")?;
     let ours = median_of(report.repeats(), || measure(&mut afresh(folder, &pipeline(DISCARD))?))?;
@@ -43,7 +44,8 @@ pub fn rate(count: u64, report: &mut Report) -> Result<()> {
     write_flinks(folder, count)?;
     let flink = Figures::of(java::command(FLINK, "FlinkJoin", folder)?.arg("rate"))?;
     let mut parts = fs::read_dir(folder.join("result"))?;
-    let result = parts.try_fold(Tally::default(), |sum, part| sum.with_events(File::open(part?.path())?));
+    let result =
+        parts.try_fold(Tally::default(), |sum, part| sum.with_events(File::open(part?.path())?));
     result?.require(expected, "Flink's")?;
     let rates = ["1", "2"].map(|threads| {
         let start = flink.median(&format!("empty-{threads}"))?;
@@ -51,8 +53,13 @@ pub fn rate(count: u64, report: &mut Report) -> Result<()> {
     });
     let ([one, two], rate) = (rates, count as f64 / ours.seconds);
     let (one, two, megabytes) = (one?, two?, flink.median("megabytes")?);
-    let figures = format!("{rate:.0}/s, and Flink {one:.0}/s with one task and {two:.0}/s with two");
-    report.add("Filter, join, rename, id: rate, beside Flink", (rate / one.max(two), 4.0), &figures);
+    let figures =
+        format!("{rate:.0}/s, and Flink {one:.0}/s with one task and {two:.0}/s with two");
+    report.add(
+        "Filter, join, rename, id: rate, beside Flink",
+        (rate / one.max(two), 4.0),
+        &figures,
+    );
     let figures = format!("{:.0} MB, and Flink {megabytes:.0} MB", ours.megabytes);
     report.add("The same: memory", (megabytes / ours.megabytes, 8.0), &figures);
     Ok(())

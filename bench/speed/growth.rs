@@ -43,7 +43,8 @@ fn compare(
 
 fn write(folder: &Path, count: u64, tables: u64, width: u64) -> Result<()> {
     let mut dump = Dump::create(&folder.join("events.jsonl"))?;
-    let more: String = (6..width).map(|index| format!(r#","MORE_{index}":"value {index:06}""#)).collect();
+    let more: String =
+        (6..width).map(|index| format!(r#","MORE_{index}":"value {index:06}""#)).collect();
     for change in changes(count, Mix::Random) {
         let table = format!("ORDERS_{}", change.order().map_or(0, |order| order.id % tables));
         let widen = |row: String| format!("{}{more}}}", row.trim_end_matches('}'));

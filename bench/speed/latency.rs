@@ -21,7 +21,9 @@ const WRITERS: usize = 4;
 
 pub fn run(count: u64, report: &mut Report) -> Result<()> {
     let (folder, source, target) = (folder()?, Mysql::start()?, Mysql::start()?);
-    let create = |name| source.query(&format!("CREATE DATABASE {name}; CREATE TABLE {name}.orders {COLUMNS}"));
+    let create = |name| {
+        source.query(&format!("CREATE DATABASE {name}; CREATE TABLE {name}.orders {COLUMNS}"))
+    };
     let mut theirs = None;
     if report.has_peers {
         create("replicated")?;
@@ -49,7 +51,11 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
         let figures = format!(
             "p50 {p50:.1} ms and p99 {p99:.1} ms; the replica's {their_p50:.1} and {their_p99:.1}"
         );
-        report.add("Commit to commit, p99, beside a MySQL replica", (their_p99 / p99, 0.5), &figures);
+        report.add(
+            "Commit to commit, p99, beside a MySQL replica",
+            (their_p99 / p99, 0.5),
+            &figures,
+        );
     }
     Ok(())
 }
@@ -65,7 +71,8 @@ fn delays(database: &str, count: u64, source: &Mysql, target: &Mysql) -> Result<
     let (sent, arrived) = (commits(database, source)?, commits(database, target)?);
     let delay = |(id, sent): (&u64, &f64)| Some(arrived.get(id)? - sent);
     let delays = sent.iter().skip((all - count).try_into()?).map(delay).collect::<Option<Vec<_>>>();
-    let mut delays = delays.filter(|own| own.len() as u64 == count).context("a row is in no binlog")?;
+    let mut delays =
+        delays.filter(|own| own.len() as u64 == count).context("a row is in no binlog")?;
     Ok([50, 99].map(|rank| percentile(&mut delays, rank)))
 }
 
@@ -77,13 +84,16 @@ fn load(database: &str, count: u64, source: &Mysql) -> Result<()> {
         let orders = changes(count, Mix::Inserts).flat_map(|change| change.after);
         for (number, order) in (0..).zip(orders).skip(writer).step_by(WRITERS) {
             sleep_until(began + INTERVAL * number).await;
-            connection.query_drop(format!("INSERT INTO {database}.orders VALUES {}", order.sql())).await?;
+            connection
+                .query_drop(format!("INSERT INTO {database}.orders VALUES {}", order.sql()))
+                .await?;
         }
         anyhow::Ok(())
     };
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let began = Instant::now() + Duration::from_millis(200);
-        let (a, b, c, d) = tokio::join!(write(0, began), write(1, began), write(2, began), write(3, began));
+        let (a, b, c, d) =
+            tokio::join!(write(0, began), write(1, began), write(2, began), write(3, began));
         let lateness = began.elapsed().saturating_sub(INTERVAL * u32::try_from(count)?);
         if lateness > Duration::from_secs(1) {
             println!("The source has taken the load {lateness:.1?} late");

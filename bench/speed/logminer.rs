@@ -24,7 +24,8 @@ const TYPES: [(&str, &str); 6] = [
 
 pub fn run(count: u64, report: &mut Report) -> Result<()> {
     let folder = folder()?;
-    let (folder, statements) = (folder.path(), changes(count, Mix::Random).map(redo).collect::<Vec<_>>());
+    let (folder, statements) =
+        (folder.path(), changes(count, Mix::Random).map(redo).collect::<Vec<_>>());
     let expected = Tally::of_changes(changes(count, Mix::Random), |order| Some(order.to_string()))?;
     let (capture, mut events) = (capture(&statements), String::new());
     cdc_run::time_decoding(&capture, folder, &mut |event| events.extend([event, "\n"]))?;
@@ -36,9 +37,14 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
     let seconds = (0..9).map(time).map(|time| Ok(time?.as_secs_f64()));
     let rate = count as f64 / median(seconds.collect::<Result<_>>()?);
 
-    fs::write(folder.join("redo.sql"), statements.into_iter().map(|(_, sql)| sql + "\n").collect::<String>())?;
+    fs::write(
+        folder.join("redo.sql"),
+        statements.into_iter().map(|(_, sql)| sql + "\n").collect::<String>(),
+    )?;
     let debezium = Figures::of(&mut java::command(DEBEZIUM, "DebeziumParser", folder)?)?;
-    Tally::default().with_events(File::open(folder.join("result.jsonl"))?)?.require(expected, "Debezium's")?;
+    Tally::default()
+        .with_events(File::open(folder.join("result.jsonl"))?)?
+        .require(expected, "Debezium's")?;
     let theirs = count as f64 / debezium.median("seconds")?;
     let figures = format!("{rate:.0}/s, and Debezium {theirs:.0}/s");
     report.add("LogMiner rows to events, beside Debezium's parser", (rate / theirs, 2.0), &figures);
@@ -69,7 +75,9 @@ fn capture(statements: &[(u16, String)]) -> String {
 fn redo(Change { before, after }: Change) -> (u16, String) {
     let pairs = |order: Order| {
         order.fields().map(|(name, text, _)| match name {
-            "ORDER_DATE" => (name, format!("TO_DATE('{}', 'YYYY-MM-DD HH24:MI:SS')", text.replace('T', " "))),
+            "ORDER_DATE" => {
+                (name, format!("TO_DATE('{}', 'YYYY-MM-DD HH24:MI:SS')", text.replace('T', " ")))
+            }
             _ => (name, format!("'{text}'")),
         })
     };
@@ -77,10 +85,20 @@ fn redo(Change { before, after }: Change) -> (u16, String) {
     let all = |pairs: [_; 6]| pairs.each_ref().map(equal).join(" and ");
     match (before.map(pairs), after.map(pairs)) {
         (Some(before), Some(after)) => {
-            let changed: Vec<_> = after.iter().filter(|own| !before.contains(own)).map(equal).collect();
-            (3, format!(r#"update "SHOP"."ORDERS" set {} where {};"#, changed.join(", "), all(before)))
+            let changed: Vec<_> =
+                after.iter().filter(|own| !before.contains(own)).map(equal).collect();
+            (
+                3,
+                format!(
+                    r#"update "SHOP"."ORDERS" set {} where {};"#,
+                    changed.join(", "),
+                    all(before)
+                ),
+            )
         }
-        (Some(before), None) => (2, format!(r#"delete from "SHOP"."ORDERS" where {};"#, all(before))),
+        (Some(before), None) => {
+            (2, format!(r#"delete from "SHOP"."ORDERS" where {};"#, all(before)))
+        }
         (None, after) => {
             let (names, values): (Vec<_>, Vec<_>) = after.into_iter().flatten().unzip();
             let (names, values) = (names.join("\",\""), values.join(","));

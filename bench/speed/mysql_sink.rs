@@ -20,10 +20,13 @@ struct Contest {
 }
 
 pub fn inserts(count: u64, report: &mut Report) -> Result<()> {
-    let rows: Vec<String> = changes(count, Mix::Inserts).flat_map(|own| own.after).map(|own| own.sql()).collect();
-    let insert = |rows: &[String]| format!("INSERT INTO {DATABASE}.ORDERS VALUES {};\n", rows.join(","));
+    let rows: Vec<String> =
+        changes(count, Mix::Inserts).flat_map(|own| own.after).map(|own| own.sql()).collect();
+    let insert =
+        |rows: &[String]| format!("INSERT INTO {DATABASE}.ORDERS VALUES {};\n", rows.join(","));
     let script = |rows: &[String]| rows.chunks(ROWS_PER_INSERT).map(insert).collect::<String>();
-    let (whole, halves) = ([script(&rows)], rows.chunks(rows.len().div_ceil(2)).map(script).collect::<Vec<_>>());
+    let (whole, halves) =
+        ([script(&rows)], rows.chunks(rows.len().div_ceil(2)).map(script).collect::<Vec<_>>());
     let (mut contest, mut times) = (Contest::new(count, Mix::Inserts)?, [vec![], vec![], vec![]]);
     for _ in 0..report.repeats() {
         times[0].push(contest.ours()?);
@@ -34,7 +37,11 @@ pub fn inserts(count: u64, report: &mut Report) -> Result<()> {
     if report.has_peers {
         let figures = format!("{ours:.0}/s, and {one:.0}/s");
         report.add("Inserts into MySQL, beside a mysql client", (ours / one, 0.9), &figures);
-        report.add("The same, beside two clients at once", (ours / two, 0.9), &format!("{two:.0}/s"));
+        report.add(
+            "The same, beside two clients at once",
+            (ours / two, 0.9),
+            &format!("{two:.0}/s"),
+        );
     }
     contest.end()
 }
@@ -46,7 +53,11 @@ pub fn mixed(count: u64, report: &mut Report) -> Result<()> {
     let (ours, theirs) = (count as f64 / median(ours), count as f64 / theirs);
     if report.has_peers {
         let figures = format!("{ours:.0}/s, and {theirs:.0}/s");
-        report.add("60/30/10 into MySQL, beside a commit for each", (ours / theirs, 25.0), &figures);
+        report.add(
+            "60/30/10 into MySQL, beside a commit for each",
+            (ours / theirs, 25.0),
+            &figures,
+        );
     }
     contest.end()
 }
@@ -54,9 +65,15 @@ pub fn mixed(count: u64, report: &mut Report) -> Result<()> {
 fn statement(change: Change) -> Option<String> {
     let [id, _, _, price, _, status] = change.order()?.fields().map(|(_, text, _)| text);
     Some(match change {
-        Change { before: None, after } => format!("INSERT INTO {DATABASE}.ORDERS VALUES {};\n", after?.sql()),
-        Change { after: None, .. } => format!("DELETE FROM {DATABASE}.ORDERS WHERE ORDER_ID = {id};\n"),
-        _ => format!("UPDATE {DATABASE}.ORDERS SET PRICE = {price}, ORDER_STATUS = '{status}' WHERE ORDER_ID = {id};\n"),
+        Change { before: None, after } => {
+            format!("INSERT INTO {DATABASE}.ORDERS VALUES {};\n", after?.sql())
+        }
+        Change { after: None, .. } => {
+            format!("DELETE FROM {DATABASE}.ORDERS WHERE ORDER_ID = {id};\n")
+        }
+        _ => format!(
+            "UPDATE {DATABASE}.ORDERS SET PRICE = {price}, ORDER_STATUS = '{status}' WHERE ORDER_ID = {id};\n"
+        ),
     })
 }
 
@@ -81,14 +98,23 @@ impl Contest {
 
     /// Returns the seconds that `fill` took.
     fn round(&mut self, fill: impl FnOnce(&Self) -> Result<f64>) -> Result<f64> {
-        let (table, columns) = (format!("{DATABASE}.ORDERS"), COLUMNS.replace("CUSTOMER_NAME", "CUSTOMER"));
+        let (table, columns) =
+            (format!("{DATABASE}.ORDERS"), COLUMNS.replace("CUSTOMER_NAME", "CUSTOMER"));
         self.server.query(&format!(
             "DROP DATABASE IF EXISTS {DATABASE}; CREATE DATABASE {DATABASE}; CREATE TABLE {table} {columns}"
         ))?;
         let seconds = fill(self)?;
-        let checksum = self.server.query(&format!("SELECT COUNT(*) FROM {table}; CHECKSUM TABLE {table}"))?;
-        ensure!(checksum.starts_with(&format!("{}\n", self.rows)), "the table has not {} rows", self.rows);
-        ensure!(*self.checksum.get_or_insert(checksum.clone()) == checksum, "the runs' tables differ");
+        let checksum =
+            self.server.query(&format!("SELECT COUNT(*) FROM {table}; CHECKSUM TABLE {table}"))?;
+        ensure!(
+            checksum.starts_with(&format!("{}\n", self.rows)),
+            "the table has not {} rows",
+            self.rows
+        );
+        ensure!(
+            *self.checksum.get_or_insert(checksum.clone()) == checksum,
+            "the runs' tables differ"
+        );
         Ok(seconds)
     }
 

@@ -25,11 +25,14 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
     Dump::create(&folder.path().join("events.jsonl"))?.end_with(changes(count, Mix::Inserts))?;
     let sink = format!("[[sink]]\ntype = 'elasticsearch'\nurl = '{server}'\nindex = '{INDEX}'\n");
     let index = Index { agent: Agent::config_builder().proxy(None).build().into(), server };
-    let ours = || Ok(measure(&mut afresh(folder.path(), &[SOURCE, RENAME, &sink].concat())?)?.seconds);
+    let ours =
+        || Ok(measure(&mut afresh(folder.path(), &[SOURCE, RENAME, &sink].concat())?)?.seconds);
 
     let document = |order: Order| order.to_string().replace("CUSTOMER_NAME", "CUSTOMER");
-    let action = |order: Order| format!("{{\"index\":{{\"_id\":\"{}\"}}}}\n{}\n", order.id, document(order));
-    let actions: Vec<String> = changes(count, Mix::Inserts).flat_map(|own| own.after).map(action).collect();
+    let action =
+        |order: Order| format!("{{\"index\":{{\"_id\":\"{}\"}}}}\n{}\n", order.id, document(order));
+    let actions: Vec<String> =
+        changes(count, Mix::Inserts).flat_map(|own| own.after).map(action).collect();
     let bulks: Vec<String> = actions.chunks(DOCUMENTS_PER_BULK).map(<[String]>::concat).collect();
     let expected = Tally::of_changes(changes(count, Mix::Inserts), |order| Some(document(order)))?;
 
@@ -49,8 +52,13 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
             times[2].push(theirs(2)?);
         }
         let [ours, one, two] = times.map(|times| count as f64 / median(times));
-        let figures = format!("{ours:.0}/s, and {one:.0}/s with one sender and {two:.0}/s with two");
-        report.add("Documents into OpenSearch, beside ready bulks", (ours / one.max(two), 0.9), &figures);
+        let figures = format!("{ours:.0}/s, and {one:.0}/s");
+        report.add("Documents into OpenSearch, beside ready bulks", (ours / one, 0.9), &figures);
+        report.add(
+            "The same, beside two senders at once",
+            (ours / two, 0.9),
+            &format!("{two:.0}/s"),
+        );
     }
     index.delete()
 }
@@ -61,7 +69,9 @@ impl Index {
     }
 
     fn get(&self, path: &str) -> Result<Value> {
-        Ok(serde_json::from_reader(self.agent.get(self.url(path)).call()?.into_body().into_reader())?)
+        Ok(serde_json::from_reader(
+            self.agent.get(self.url(path)).call()?.into_body().into_reader(),
+        )?)
     }
 
     fn post(&self, url: &str, body: &str) -> Result<Value> {
@@ -75,7 +85,12 @@ impl Index {
 
     fn create(&self, definition: &str) -> Result<()> {
         self.delete()?;
-        Ok(self.agent.put(self.url("")).content_type("application/json").send(definition).map(drop)?)
+        Ok(self
+            .agent
+            .put(self.url(""))
+            .content_type("application/json")
+            .send(definition)
+            .map(drop)?)
     }
 
     /// Returns the seconds that it took.
@@ -86,7 +101,9 @@ impl Index {
             Ok(())
         };
         thread::scope(|scope| {
-            let share = |first| scope.spawn(move || bulks.iter().skip(first).step_by(senders).try_for_each(send));
+            let share = |first| {
+                scope.spawn(move || bulks.iter().skip(first).step_by(senders).try_for_each(send))
+            };
             let senders: Vec<_> = (0..senders).map(share).collect();
             senders.into_iter().try_for_each(|own| own.join().ok().context("a sender crashed")?)
         })?;

@@ -41,7 +41,8 @@ mod lanes {
     pub fn within(bytes: &[u8; 16], low: u8, high: u8) -> u32 {
         // SAFETY: every x86-64 has SSE2, and the load is of the array's 16 bytes.
         unsafe {
-            let above = _mm_sub_epi8(_mm_loadu_si128(bytes.as_ptr().cast()), _mm_set1_epi8(low as i8));
+            let above =
+                _mm_sub_epi8(_mm_loadu_si128(bytes.as_ptr().cast()), _mm_set1_epi8(low as i8));
             let capped = _mm_min_epu8(above, _mm_set1_epi8((high - low) as i8));
             _mm_movemask_epi8(_mm_cmpeq_epi8(capped, above)) as u32
         }
@@ -60,7 +61,10 @@ mod lanes {
     }
 }
 
-#[cfg(not(any(target_arch = "x86_64", all(target_arch = "wasm32", target_feature = "simd128"))))]
+#[cfg(not(any(
+    target_arch = "x86_64",
+    all(target_arch = "wasm32", target_feature = "simd128")
+)))]
 use self::plain_lanes as lanes;
 
 /// Eight at a time, where there is no SIMD.
@@ -72,7 +76,9 @@ mod plain_lanes {
     #[inline(always)]
     fn gather(bytes: &[u8; 16], flags: impl Fn(u64) -> u64) -> u32 {
         let all = u128::from_le_bytes(*bytes);
-        let bits = |word: u64| (((flags(word) & HIGH) >> 7).wrapping_mul(0x0102_0408_1020_4080) >> 56) as u32;
+        let bits = |word: u64| {
+            (((flags(word) & HIGH) >> 7).wrapping_mul(0x0102_0408_1020_4080) >> 56) as u32
+        };
         bits(all as u64) | bits((all >> 64) as u64) << 8
     }
 
@@ -102,7 +108,12 @@ fn bits(bytes: &[u8], at: usize, found: impl Fn(&[u8; WIDTH]) -> u32) -> Option<
 
 /// The first place from `at` that `found` has a bit for, and `is` is true of; or else the end.
 #[inline(always)]
-fn find(bytes: &[u8], mut at: usize, found: impl Fn(&[u8; WIDTH]) -> u32, is: impl Fn(u8) -> bool) -> usize {
+fn find(
+    bytes: &[u8],
+    mut at: usize,
+    found: impl Fn(&[u8; WIDTH]) -> u32,
+    is: impl Fn(u8) -> bool,
+) -> usize {
     while let Some(bits) = bits(bytes, at, &found) {
         if bits != 0 {
             return at + bits.trailing_zeros() as usize;
@@ -122,7 +133,10 @@ pub fn near_plain_end(bytes: &[u8], at: usize) -> Option<usize> {
     let place = |at: usize, bits: u32| Some(at + bits.trailing_zeros() as usize);
     match bits(bytes, at, lanes::special)? {
         0 => match bits(bytes, at + WIDTH, lanes::special)? {
-            0 => place(at + 2 * WIDTH, bits(bytes, at + 2 * WIDTH, lanes::special).filter(|own| *own != 0)?),
+            0 => place(
+                at + 2 * WIDTH,
+                bits(bytes, at + 2 * WIDTH, lanes::special).filter(|own| *own != 0)?,
+            ),
             bits => place(at + WIDTH, bits),
         },
         bits => place(at, bits),
@@ -144,7 +158,12 @@ pub fn plain_end(bytes: &[u8], at: usize) -> usize {
 
 #[inline(always)]
 pub fn digits_end(bytes: &[u8], at: usize) -> usize {
-    find(bytes, at, |chunk| lanes::within(chunk, b'0', b'9') ^ 0xffff, |byte| !byte.is_ascii_digit())
+    find(
+        bytes,
+        at,
+        |chunk| lanes::within(chunk, b'0', b'9') ^ 0xffff,
+        |byte| !byte.is_ascii_digit(),
+    )
 }
 
 /// The next such byte, or the end.
@@ -182,7 +201,10 @@ pub fn is_plain(text: &str) -> bool {
 #[inline(never)]
 fn is_plain_of_any_length(bytes: &[u8]) -> bool {
     match bytes.last_chunk() {
-        Some(last) => lanes::special(last) == 0 && bytes.as_chunks().0.iter().all(|own| lanes::special(own) == 0),
+        Some(last) => {
+            lanes::special(last) == 0
+                && bytes.as_chunks().0.iter().all(|own| lanes::special(own) == 0)
+        }
         None => plain_end(bytes, 0) == bytes.len(),
     }
 }
@@ -207,9 +229,17 @@ pub fn same(one: impl AsRef<[u8]>, other: impl AsRef<[u8]>) -> bool {
 #[inline(always)]
 fn same_of_one_length(one: &[u8], other: &[u8]) -> bool {
     match one.len() {
-        8..=WIDTH => word(one.first_chunk()) == word(other.first_chunk()) && word(one.last_chunk()) == word(other.last_chunk()),
-        4..8 => half(one.first_chunk()) == half(other.first_chunk()) && half(one.last_chunk()) == half(other.last_chunk()),
-        0..4 => one.first() == other.first() && one.get(1) == other.get(1) && one.get(2) == other.get(2),
+        8..=WIDTH => {
+            word(one.first_chunk()) == word(other.first_chunk())
+                && word(one.last_chunk()) == word(other.last_chunk())
+        }
+        4..8 => {
+            half(one.first_chunk()) == half(other.first_chunk())
+                && half(one.last_chunk()) == half(other.last_chunk())
+        }
+        0..4 => {
+            one.first() == other.first() && one.get(1) == other.get(1) && one.get(2) == other.get(2)
+        }
         _ => same_words(one, other),
     }
 }
@@ -217,7 +247,8 @@ fn same_of_one_length(one: &[u8], other: &[u8]) -> bool {
 #[inline(never)]
 fn same_words(one: &[u8], other: &[u8]) -> bool {
     let mut words = one.as_chunks().0.iter().zip(other.as_chunks().0);
-    words.all(|(one, other)| word(Some(one)) == word(Some(other))) && word(one.last_chunk()) == word(other.last_chunk())
+    words.all(|(one, other)| word(Some(one)) == word(Some(other)))
+        && word(one.last_chunk()) == word(other.last_chunk())
 }
 
 /// The place after `wanted`, if that stands at `at`.
@@ -305,7 +336,11 @@ unsafe fn copy_ends<Unit, const COUNT: usize>(from: *const u8, to: *mut u8, leng
     for index in 0..COUNT {
         for at in [index * size_of::<Unit>(), length - (index + 1) * size_of::<Unit>()] {
             // SAFETY: the unit lies within the first `length` bytes.
-            unsafe { to.add(at).cast::<Unit>().write_unaligned(from.add(at).cast::<Unit>().read_unaligned()) }
+            unsafe {
+                to.add(at)
+                    .cast::<Unit>()
+                    .write_unaligned(from.add(at).cast::<Unit>().read_unaligned())
+            }
         }
     }
 }
@@ -321,13 +356,16 @@ mod tests {
 
     #[test]
     fn each_kind_of_lanes_finds_the_bytes_that_it_should() {
-        for (byte, place) in (0..=u8::MAX).flat_map(|byte| (0..WIDTH).map(move |place| (byte, place))) {
+        for (byte, place) in
+            (0..=u8::MAX).flat_map(|byte| (0..WIDTH).map(move |place| (byte, place)))
+        {
             let mut chunk = [b'a'; WIDTH];
             chunk[place] = byte;
             let bit = |is: bool| u32::from(is) << place;
             let special = bit(byte < 0x20 || byte == b'"' || byte == b'\\');
             assert_eq!([lanes::special(&chunk), plain_lanes::special(&chunk)], [special; 2]);
-            let digits = [lanes::within(&chunk, b'0', b'9'), plain_lanes::within(&chunk, b'0', b'9')];
+            let digits =
+                [lanes::within(&chunk, b'0', b'9'), plain_lanes::within(&chunk, b'0', b'9')];
             assert_eq!(digits, [bit(byte.is_ascii_digit()); 2]);
         }
     }
@@ -344,7 +382,10 @@ mod tests {
             for place in 0..length {
                 let other = format!("{}\n{}", &text[..place], &text[place + 1..]);
                 assert!(!same(&text, &other) && !is_plain(&other));
-                assert_eq!([line_end(other.as_bytes(), 0), plain_end(other.as_bytes(), 0)], [place; 2]);
+                assert_eq!(
+                    [line_end(other.as_bytes(), 0), plain_end(other.as_bytes(), 0)],
+                    [place; 2]
+                );
             }
         }
     }

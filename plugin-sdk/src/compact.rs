@@ -40,7 +40,8 @@ pub fn value_end(text: &str, at: usize) -> Option<usize> {
 /// Of a string with no escapes, a number with no sign or exponent, or null.
 #[inline(always)]
 fn scalar_end<const IS_NEAR: bool>(bytes: &[u8], at: usize) -> Option<usize> {
-    let digits = |at| if IS_NEAR { near_digits_end(bytes, at) } else { Some(digits_end(bytes, at)) };
+    let digits =
+        |at| if IS_NEAR { near_digits_end(bytes, at) } else { Some(digits_end(bytes, at)) };
     match *bytes.get(at)? {
         b'"' if IS_NEAR => after(bytes, near_plain_end(bytes, at + 1)?, "\""),
         b'"' => after(bytes, plain_end(bytes, at + 1), "\""),
@@ -61,8 +62,10 @@ fn other_end(text: &str, at: usize) -> Option<usize> {
     let flat_object = || {
         let mut at = after(bytes, at, "{")?;
         loop {
-            let name_end = plain_end(bytes, after(bytes, at, "\"")?);
-            let end = scalar_end::<false>(bytes, after(bytes, name_end, "\":")?)?;
+            let end = short_member(text, at).map(|member| member.end).or_else(|| {
+                let name_end = far_plain_end(bytes, after(bytes, at, "\"")?);
+                scalar_end::<false>(bytes, after(bytes, name_end, "\":")?)
+            })?;
             let Some(next) = after(bytes, end, ",") else { return after(bytes, end, "}") };
             at = next;
         }
@@ -96,7 +99,8 @@ pub(crate) fn short_member(text: &str, at: usize) -> Option<Member<'_>> {
     let start = after(bytes, name_end, "\":")?;
     let end = scalar_end::<true>(bytes, start)?;
     // SAFETY: the places are in order, and each is beside an ASCII byte that was just read.
-    let (name, json) = unsafe { (text.get_unchecked(at + 1..name_end), text.get_unchecked(start..end)) };
+    let (name, json) =
+        unsafe { (text.get_unchecked(at + 1..name_end), text.get_unchecked(start..end)) };
     Some(Member { name, json, end })
 }
 

@@ -192,7 +192,9 @@ impl<'a> Row<'a> {
         self.retain(|name| {
             let is_its = |(old, _): &(_, _)| same(AsRef::<str>::as_ref(old), &**name);
             let found = changes.get(next).filter(|own| is_its(own)).map(|_| next);
-            let Some(index) = found.or_else(|| changes.iter().position(is_its)) else { return true };
+            let Some(index) = found.or_else(|| changes.iter().position(is_its)) else {
+                return true;
+            };
             next = index + 1;
             changes[index].1.map(|new| *name = new.into()).is_some()
         });
@@ -260,7 +262,9 @@ impl<'a> Row<'a> {
         let mut run = 0..0;
         for (name, value) in &self.fields {
             let place = self.place_of(name, value.json());
-            if let Some(place) = place.as_ref().filter(|own| own.start == run.end + 1 && run.end > 0) {
+            if let Some(place) =
+                place.as_ref().filter(|own| own.start == run.end + 1 && run.end > 0)
+            {
                 run.end = place.end;
                 continue;
             }
@@ -269,7 +273,10 @@ impl<'a> Row<'a> {
             }
             run = place.unwrap_or(0..0);
             if run.end == 0 && is_plain(name) {
-                append_all(out, [Fixed("\""), Text(name), Fixed("\":"), Text(value.json()), Fixed(",")]);
+                append_all(
+                    out,
+                    [Fixed("\""), Text(name), Fixed("\":"), Text(value.json()), Fixed(",")],
+                );
             } else if run.end == 0 {
                 write_string(name, out);
                 out.extend([":", value.json(), ","]);

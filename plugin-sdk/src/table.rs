@@ -112,7 +112,9 @@ impl<T> TableMap<T> {
 
     #[inline]
     fn find(&self, schema: &str, table: &str) -> Option<usize> {
-        let is_it = |(_, name, _): &(_, TableName, _)| same(&name.table, table) && same(&name.schema, schema);
+        let is_it = |(_, name, _): &(_, TableName, _)| {
+            same(&name.table, table) && same(&name.schema, schema)
+        };
         if self.0.len() <= 4 {
             return self.0.iter().position(is_it);
         }

@@ -111,7 +111,8 @@ impl<'a> Value<'a> {
 
     /// Like [`text`](Self::text), but equal numbers are spelt the same. Use it for keys.
     pub fn canonical(&self) -> Cow<'_, str> {
-        let unusual = || self.0.bytes().any(|own| own == b'.' || own > b'9') || same(&*self.0, "-0");
+        let unusual =
+            || self.0.bytes().any(|own| own == b'.' || own > b'9') || same(&*self.0, "-0");
         if self.kind() == Kind::Number
             && unusual()
             && let Ok(number) = self.0.parse::<Decimal>()

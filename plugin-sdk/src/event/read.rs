@@ -40,7 +40,8 @@ impl Op {
 
     fn scan(scanner: &mut Scanner) -> Result<Self> {
         let letter = scanner.string()?;
-        Self::of_letter(&letter).with_context(|| format!("{letter:?} is no op; use r, c, u, d, t or s"))
+        Self::of_letter(&letter)
+            .with_context(|| format!("{letter:?} is no op; use r, c, u, d, t or s"))
     }
 }
 
@@ -81,7 +82,11 @@ impl<'a> Head<'a> {
         }
     }
 
-    fn of(op: Option<Op>, schema: Option<Cow<'a, str>>, table: Option<Cow<'a, str>>) -> Result<Self> {
+    fn of(
+        op: Option<Op>,
+        schema: Option<Cow<'a, str>>,
+        table: Option<Cow<'a, str>>,
+    ) -> Result<Self> {
         Ok(Self {
             op: op.context("the event has no op")?,
             schema: schema.unwrap_or_default(),
@@ -193,11 +198,16 @@ mod tests {
         let written = |event: Result<Event>| {
             let mut line = String::new();
             event.ok()?.write_line(&mut line);
-            serde_json::from_str::<serde_json::Value>(&line).map(|own| own.to_string()).ok().or(Some(line))
+            serde_json::from_str::<serde_json::Value>(&line)
+                .map(|own| own.to_string())
+                .ok()
+                .or(Some(line))
         };
         assert!(Event::compact(UPDATE).is_some());
         for (at, old) in UPDATE.char_indices() {
-            for new in ["", "\"", "\\", ",", ":", "{", "}", "[", "]", " ", "0", "c", "é", "\n", "null"] {
+            for new in
+                ["", "\"", "\\", ",", ":", "{", "}", "[", "]", " ", "0", "c", "é", "\n", "null"]
+            {
                 for kept in [at, at + old.len_utf8()] {
                     let line = [&UPDATE[..at], new, &UPDATE[kept..]].concat();
                     assert_eq!(written(Event::parse(&line)), written(Event::scan(&line)), "{line}");

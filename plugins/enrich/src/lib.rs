@@ -77,7 +77,15 @@ impl Transform for Enrich {
         let join = with.map(|with| Join::new(&config, with, setup)).transpose()?;
         let into = config.into.clone();
         let lookup = is_file.then(|| Rows::new(config, setup)).transpose()?;
-        Ok(Self { table, into, extras, join, lookup, outputs: TableMap::default(), roles: TableMap::default() })
+        Ok(Self {
+            table,
+            into,
+            extras,
+            join,
+            lookup,
+            outputs: TableMap::default(),
+            roles: TableMap::default(),
+        })
     }
 
     fn traits(&self) -> Traits {

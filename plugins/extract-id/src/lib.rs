@@ -1,8 +1,8 @@
 //! Gives rows a new key: some of their columns, or a new column made from a template.
 
 use plugin_sdk::{
-    Column, Context, Result, Row, RowContext, RowTransform, Setup, Shape, TableMap, Type,
-    bail, ensure,
+    Column, Context, Result, Row, RowContext, RowTransform, Setup, Shape, TableMap, Type, bail,
+    ensure,
 };
 use serde::Deserialize;
 
@@ -75,7 +75,10 @@ impl RowTransform for ExtractId {
         let mut id = String::with_capacity(if self.template.is_some() { 64 } else { 0 });
         for (index, name) in columns.iter().enumerate() {
             let part = row.require(name)?;
-            ensure!(!part.is_null(), "{name} is null, so the row has no id; filter such rows out first");
+            ensure!(
+                !part.is_null(),
+                "{name} is null, so the row has no id; filter such rows out first"
+            );
             if let Some(Template { texts, .. }) = &self.template {
                 id.extend([&*texts[index], &part.canonical()]);
             }

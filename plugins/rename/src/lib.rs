@@ -58,7 +58,8 @@ impl RowTransform for Rename {
             TableName::check_template(template)?;
         }
         let merger = Merger::new(&config, setup.tables())?;
-        let mut rename = Self { config, changes: TableMap::default(), names: BTreeSet::new(), merger };
+        let mut rename =
+            Self { config, changes: TableMap::default(), names: BTreeSet::new(), merger };
         // Unite the shards now, so that the first shape to go out is already whole.
         for shape in setup.tables() {
             rename.shape(&mut shape.clone())?;
@@ -71,7 +72,8 @@ impl RowTransform for Rename {
         let changes = self.config.changes(shape)?;
         self.config.follow_renames(shape, &changes)?;
         let in_order = shape.column_names().filter_map(|name| changes.get_key_value(name));
-        let in_order = in_order.map(|(old, new)| (old.clone(), new.as_deref().map(|new| self.keep(new))));
+        let in_order =
+            in_order.map(|(old, new)| (old.clone(), new.as_deref().map(|new| self.keep(new))));
         let in_order = in_order.collect();
         for (name, _) in changes.iter().filter(|(_, new)| new.is_none()) {
             shape.drop_column(name)?;

@@ -44,7 +44,12 @@ impl Node {
             && matches!(number, Datum::Int(_) | Datum::Number(_))
             && let Some(number) = millionths::of(&number.text())
         {
-            return Self::CompareQuickly(name.clone(), number, holds, Self::Compare(sides, holds).into());
+            return Self::CompareQuickly(
+                name.clone(),
+                number,
+                holds,
+                Self::Compare(sides, holds).into(),
+            );
         }
         Self::Compare(sides, holds)
     }

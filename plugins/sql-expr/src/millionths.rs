@@ -14,7 +14,8 @@ pub fn of(json: &str) -> Option<i64> {
             _ => return None,
         }
     }
-    let number = number.checked_mul([1_000_000, 100_000, 10_000, 1000, 100, 10, 1][places.unwrap_or(0)])?;
+    let number =
+        number.checked_mul([1_000_000, 100_000, 10_000, 1000, 100, 10, 1][places.unwrap_or(0)])?;
     (!digits.is_empty()).then_some(if digits.len() < json.len() { -number } else { number })
 }
 
@@ -26,7 +27,9 @@ mod tests {
         for (json, expected) in exact {
             assert_eq!(super::of(json), Some(expected));
         }
-        for json in ["0.0000001", "1e3", "9223372036855", "99999999999999999999", "null", "\"1\"", ""] {
+        for json in
+            ["0.0000001", "1e3", "9223372036855", "99999999999999999999", "null", "\"1\"", ""]
+        {
             assert_eq!(super::of(json), None, "{json}");
         }
     }

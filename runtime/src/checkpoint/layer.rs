@@ -1,14 +1,17 @@
 //! Writes to a transform's state, and their way into its table.
 
 use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 use std::ops::Bound;
 
 use anyhow::Result;
+use foldhash::quality::FixedState;
 use redb::Table;
 
 /// About what a write takes in memory beside its value and the tail of its key.
 const WRITE_BYTES: usize = 96;
 const HEAD_BYTES: usize = 15;
+const KEYS_PER_WORD: usize = 8;
 
 /// A key's new value, or its removal.
 pub type Write = (Vec<u8>, Option<Vec<u8>>);
@@ -24,10 +27,12 @@ pub struct Layer {
     cleared: Vec<(Vec<u8>, Option<Vec<u8>>)>,
     writes: BTreeMap<Key, Option<Box<[u8]>>>,
     pub bytes: usize,
+    /// A Bloom filter of the keys, as most reads are of none of them.
+    filter: Vec<u64>,
 }
 
 /// It sorts as its bytes do, and mostly with no look at other memory.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Key {
     /// The first bytes, filled up with zeros, and then how many they are.
     head: [u64; 2],
@@ -40,12 +45,22 @@ impl Key {
         head[..first.len()].copy_from_slice(first);
         head[HEAD_BYTES] = first.len() as u8;
         let head = u128::from_be_bytes(head);
-        Self { head: [(head >> 64) as u64, head as u64], tail: (!tail.is_empty()).then(|| tail.into()) }
+        Self {
+            head: [(head >> 64) as u64, head as u64],
+            tail: (!tail.is_empty()).then(|| tail.into()),
+        }
     }
 
     fn to_vec(&self) -> Vec<u8> {
         let head = (u128::from(self.head[0]) << 64 | u128::from(self.head[1])).to_be_bytes();
         [&head[..head[HEAD_BYTES].into()], self.tail.as_deref().unwrap_or_default()].concat()
+    }
+
+    /// Its word in a filter of this length, which is a power of two, and its bits there.
+    fn in_filter(&self, length: usize) -> (usize, u64) {
+        let hash = FixedState::with_seed(0).hash_one(self);
+        let bits = [0, 6, 12].iter().fold(0, |bits, shift| bits | 1 << (hash >> shift & 63));
+        ((hash >> 32) as usize & length.wrapping_sub(1), bits)
     }
 
     fn weight(&self) -> usize {
@@ -68,6 +83,15 @@ impl Layer {
     }
 
     fn put(&mut self, key: Key, value: Option<Box<[u8]>>) {
+        let note = |filter: &mut Vec<u64>, key: &Key| {
+            let (word, bits) = key.in_filter(filter.len());
+            filter[word] |= bits;
+        };
+        if self.writes.len() >= self.filter.len() * KEYS_PER_WORD {
+            self.filter = vec![0; (self.filter.len() * 8).max(64)];
+            self.writes.keys().for_each(|key| note(&mut self.filter, key));
+        }
+        note(&mut self.filter, &key);
         let weight = key.weight();
         self.bytes += weight + length(&value);
         self.bytes -= self.writes.insert(key, value).map_or(0, |old| weight + length(&old));
@@ -88,7 +112,10 @@ impl Layer {
 
     /// None where it says nothing of the key, which is given in both forms.
     pub(super) fn get(&self, key: &Key, bytes: &[u8]) -> Option<Option<&[u8]>> {
-        self.writes.get(key).map(Option::as_deref).or_else(|| self.hides(bytes).then_some(None))
+        let (word, bits) = key.in_filter(self.filter.len());
+        let may_have = self.filter.get(word).is_some_and(|word| word & bits == bits);
+        let written = may_have.then(|| self.writes.get(key)).flatten();
+        written.map(Option::as_deref).or_else(|| self.hides(bytes).then_some(None))
     }
 
     pub(super) fn range(&self, (from, to): Bounds) -> impl Iterator<Item = Write> + use<'_> {
@@ -111,7 +138,10 @@ impl Layer {
         for (start, end) in &self.cleared {
             table.retain_in(bounds(start, end.as_deref()), |_, _| false)?;
         }
-        write_in_order(self.writes.iter().map(|(key, value)| (key.to_vec(), value.as_deref())), table)
+        write_in_order(
+            self.writes.iter().map(|(key, value)| (key.to_vec(), value.as_deref())),
+            table,
+        )
     }
 }
 
@@ -131,7 +161,9 @@ fn write_in_order<'w>(
         // New keys tend to come in runs, which a cursor adds a page at a time.
         let mut cursor = table.lower_bound_mut(Bound::Excluded(&*key))?;
         let end = cursor.peek_next()?.map(|(key, _)| key.value().to_vec());
-        while let Some((key, value)) = writes.next_if(|(key, _)| end.as_ref().is_none_or(|end| key < end)) {
+        while let Some((key, value)) =
+            writes.next_if(|(key, _)| end.as_ref().is_none_or(|end| key < end))
+        {
             value.map(|value| cursor.insert_before(&*key, value)).transpose()?;
         }
         cursor.close()?;

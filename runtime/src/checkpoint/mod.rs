@@ -17,8 +17,8 @@ use tempfile::TempDir;
 
 pub use self::archive::Archive;
 pub use self::backlog::{Backlog, Notes, Stored};
-pub use self::letters::{DeadLetters, Letter, Refuser, SharedLetters};
 pub use self::layer::Layer;
+pub use self::letters::{DeadLetters, Letter, Refuser, SharedLetters};
 pub use self::state::PluginState;
 pub use self::store::{Journal, Store, create_folder};
 use crate::event::Mark;

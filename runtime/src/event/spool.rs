@@ -48,15 +48,55 @@ impl Spool {
         Ok(())
     }
 
+    /// As `append`, but whole pieces move over.
+    pub fn absorb(&mut self, mut other: Self) -> Result<()> {
+        if other.on_disk.is_some() {
+            return self.append(&other);
+        }
+        self.shapes.append(&mut other.shapes);
+        for piece in
+            other.in_memory.into_iter().chain([other.open_piece]).filter(|own| !own.is_empty())
+        {
+            if !self.open_piece.is_empty() {
+                self.close_piece()?;
+            }
+            self.bytes += piece.len();
+            self.open_piece = piece;
+        }
+        Ok(())
+    }
+
+    /// A spool for each piece, or just one where there are shapes or pieces on disk.
+    pub fn into_parts(mut self) -> Vec<Self> {
+        if !self.shapes.is_empty() || self.on_disk.is_some() {
+            return vec![self];
+        }
+        let mut pieces = std::mem::take(&mut self.in_memory);
+        pieces.push(std::mem::take(&mut self.open_piece));
+        let part =
+            |open_piece: String| Self { bytes: open_piece.len(), open_piece, ..self.another() };
+        pieces.into_iter().map(part).collect()
+    }
+
+    /// An empty one in the same folder.
+    pub fn another(&self) -> Self {
+        Self::new(self.folder.clone())
+    }
+
     /// Hands over the contents, and leaves an empty spool.
     pub fn take(&mut self) -> Self {
-        std::mem::replace(self, Self::new(self.folder.clone()))
+        std::mem::replace(self, self.another())
     }
 
     /// Leaves only the shape events.
     pub fn drop_changes(&mut self) -> Result<()> {
         *self = Self::of_shapes(&self.shapes, &self.folder)?;
         Ok(())
+    }
+
+    /// Makes room for so many more bytes, as far as they go into the present piece.
+    pub fn reserve(&mut self, bytes: usize) {
+        self.open_piece.reserve(bytes.min(PIECE_BYTES.saturating_sub(self.open_piece.len())));
     }
 
     /// Adds a shape event.
@@ -70,8 +110,8 @@ impl Spool {
     /// Adds an event with no line feed. A shape needs [`push_shape`](Self::push_shape).
     pub fn push_line(&mut self, line: &str) -> Result<()> {
         if self.open_piece.len() + line.len() >= PIECE_BYTES && !self.open_piece.is_empty() {
-            self.close_piece()
-                .with_context(|| format!("cannot spool to {}", self.folder.display()))?;
+            self.close_piece()?;
+            self.open_piece.reserve_exact(PIECE_BYTES);
         }
         self.open_piece.push_str(line);
         self.open_piece.push('\n');
@@ -80,8 +120,15 @@ impl Spool {
     }
 
     fn close_piece(&mut self) -> Result<()> {
-        let piece = std::mem::replace(&mut self.open_piece, String::with_capacity(PIECE_BYTES));
+        let piece = std::mem::take(&mut self.open_piece);
+        self.keep(piece).with_context(|| format!("cannot spool to {}", self.folder.display()))
+    }
+
+    fn keep(&mut self, mut piece: String) -> Result<()> {
         if self.bytes <= MEMORY_BYTES {
+            if piece.len() < piece.capacity() / 2 {
+                piece.shrink_to_fit();
+            }
             self.in_memory.push(piece);
             return Ok(());
         }

@@ -108,7 +108,8 @@ impl Checkpointer {
                 match report {
                     Report::Processed(batch) => self.waiting.push_back(batch),
                     Report::Sealed(seal) => {
-                        self.waiting.back_mut().context("state has come with no batch")?.seal = Some(seal)
+                        self.waiting.back_mut().context("state has come with no batch")?.seal =
+                            Some(seal)
                     }
                     Report::Acknowledged { sink, stored, changes } => {
                         self.sinks[sink].acknowledged.push_back(stored);

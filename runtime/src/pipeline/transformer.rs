@@ -128,7 +128,11 @@ impl Transformer {
         outcome
     }
 
-    fn take_all(&mut self, inputs: &Receiver<Input>, sinks: &[Sender<Arc<Batch>>]) -> Result<Result<()>> {
+    fn take_all(
+        &mut self,
+        inputs: &Receiver<Input>,
+        sinks: &[Sender<Arc<Batch>>],
+    ) -> Result<Result<()>> {
         while let Some(input) = self.next(inputs) {
             match input {
                 Input::Batch(batch) => {
@@ -149,7 +153,10 @@ impl Transformer {
 
     fn next(&mut self, inputs: &Receiver<Input>) -> Option<Input> {
         let gathers = self.gathers_since.is_some_and(|since| since.elapsed() < GATHERING);
-        if gathers && self.burden < GATHERED_BYTES && let Ok(input) = inputs.recv_timeout(SILENCE) {
+        if gathers
+            && self.burden < GATHERED_BYTES
+            && let Ok(input) = inputs.recv_timeout(SILENCE)
+        {
             return Some(input);
         }
         self.seal();
@@ -197,7 +204,13 @@ impl Transformer {
         let seal = self.gathers_since.is_none().then(Seal::default);
         let processed = Processed { mark: mark.clone(), split, seal, layout, hold: permit.hold() };
         drop(self.reporter.send(Report::Processed(processed)));
-        Ok(Batch { mark, permit: permit.and(self.budget.take(events.bytes())), events, silent, split })
+        Ok(Batch {
+            mark,
+            permit: permit.and(self.budget.take(events.bytes())),
+            events,
+            silent,
+            split,
+        })
     }
 
     fn explain(&mut self, error: Error) -> Error {

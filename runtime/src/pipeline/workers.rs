@@ -112,11 +112,13 @@ impl Workers {
     ) -> Result<()> {
         let (reporter, crashed) =
             (self.reporter.clone(), anyhow!("{name} crashed, which is a bug in cdc-run"));
-        thread::Builder::new().name(name.replace('\0', "")).stack_size(THREAD_STACK_BYTES).spawn(move || {
-            if let Err(error) = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(crashed)) {
-                report(&reporter, Report::Failed(error));
-            }
-        })?;
+        thread::Builder::new().name(name.replace('\0', "")).stack_size(THREAD_STACK_BYTES).spawn(
+            move || {
+                if let Err(error) = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(crashed)) {
+                    report(&reporter, Report::Failed(error));
+                }
+            },
+        )?;
         Ok(())
     }
 }

@@ -44,7 +44,9 @@ impl Compiler {
         let (stack, engine) = self.engine(limits)?;
         Ok(match self.compiled.entry((stack, module.sha256.clone())) {
             Entry::Occupied(entry) => entry.get().clone(),
-            Entry::Vacant(entry) => entry.insert(link(&component(&engine, &module.bytes)?)?).clone(),
+            Entry::Vacant(entry) => {
+                entry.insert(link(&component(&engine, &module.bytes)?)?).clone()
+            }
         })
     }
 
@@ -57,8 +59,12 @@ impl Compiler {
         }
         wanted.retain(|key, _| !self.compiled.contains_key(key));
         thread::scope(|scope| {
-            let load = |(key, (engine, bytes)): (_, (Engine, &[u8]))| Some((key, link(&component(&engine, bytes).ok()?).ok()?));
-            let threads = wanted.into_iter().map(|own| thread::Builder::new().spawn_scoped(scope, move || load(own)));
+            let load = |(key, (engine, bytes)): (_, (Engine, &[u8]))| {
+                Some((key, link(&component(&engine, bytes).ok()?).ok()?))
+            };
+            let threads = wanted
+                .into_iter()
+                .map(|own| thread::Builder::new().spawn_scoped(scope, move || load(own)));
             let threads: Vec<_> = threads.flatten().collect();
             self.compiled.extend(threads.into_iter().filter_map(|thread| thread.join().ok()?));
         });

@@ -9,6 +9,7 @@ mod log;
 mod mould;
 mod output;
 pub mod recipe;
+mod relay;
 mod runner;
 mod sandbox;
 mod settle;
@@ -91,7 +92,15 @@ impl Chain {
 
     /// Runs one batch through every transform. After an error, all that is left to do with the
     /// chain is to [`seal`](Self::seal) the earlier batches.
-    pub fn process(&mut self, sequence: u64, events: Spool, letters: &mut DeadLetters) -> Result<Spool> {
+    pub fn process(
+        &mut self,
+        sequence: u64,
+        events: Spool,
+        letters: &mut DeadLetters,
+    ) -> Result<Spool> {
+        if relay::suits(&self.stages, &events) {
+            return relay::run(&mut self.stages, events);
+        }
         let mut stages = self.stages.iter_mut();
         stages.try_fold(events, |events, stage| stage.process(sequence, &events, letters))
     }
@@ -107,7 +116,11 @@ impl Chain {
 
     /// The state that was accepted since the last time, up to the batch `sequence`.
     pub fn seal(&mut self, sequence: u64) -> Vec<Arc<Layer>> {
-        self.stages.iter_mut().flat_map(Stage::states).filter_map(|own| own.seal(sequence)).collect()
+        self.stages
+            .iter_mut()
+            .flat_map(Stage::states)
+            .filter_map(|own| own.seal(sequence))
+            .collect()
     }
 
     /// Which tables each transform takes.

@@ -70,7 +70,10 @@ impl Ending {
         let fits = |all, (byte, (lowest, span)): (u8, (&u8, &u8))| {
             all & (byte.wrapping_sub(*lowest) <= *span) & (byte != b'\\')
         };
-        if text.len() == self.lowest.len() && !text.is_empty() && text.bytes().zip(ranges).fold(true, fits) {
+        if text.len() == self.lowest.len()
+            && !text.is_empty()
+            && text.bytes().zip(ranges).fold(true, fits)
+        {
             return true;
         }
         let is_sound = is_sound_ending(text);
@@ -119,13 +122,17 @@ mod tests {
         let (mould, mut passed) = (Mould::of(&shape), 0);
         for at in 0..UPDATE.len() {
             for new in (0..0x7f).map(|byte| char::from(byte).to_string()).chain([String::new()]) {
-                let (mut ending, line) = (Ending::default(), [&UPDATE[..at], &new, &UPDATE[at + 1..]].concat());
+                let (mut ending, line) =
+                    (Ending::default(), [&UPDATE[..at], &new, &UPDATE[at + 1..]].concat());
                 assert!(ending.passes(mould.ending(UPDATE).unwrap()));
                 if mould.ending(&line).is_some_and(|own| ending.passes(own)) {
                     let event = Event::parse(&line).unwrap();
                     assert!(event.table_name() == shape.name && event.key() == ["A"], "{line}");
                     for row in [event.before.unwrap(), event.after.unwrap()] {
-                        assert!(row.has_names(shape.column_names()) && row.exact("B").unwrap().is_null());
+                        assert!(
+                            row.has_names(shape.column_names())
+                                && row.exact("B").unwrap().is_null()
+                        );
                     }
                     passed += 1;
                 }

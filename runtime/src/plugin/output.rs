@@ -53,9 +53,7 @@ impl Output {
     /// Takes what [`Self::inferred`] gave earlier.
     pub fn remember(&mut self, inferred: &[Shape]) {
         for shape in inferred {
-            self.learn()
-                .tables
-                .insert(&shape.name, Table { shape: shape.clone(), mould: None });
+            self.learn().tables.insert(&shape.name, Table { shape: shape.clone(), mould: None });
         }
     }
 
@@ -77,6 +75,7 @@ impl Output {
 
     pub fn accept(&mut self, piece: &[u8]) -> Result<()> {
         let piece = str::from_utf8(piece).context("it emitted text that is not UTF-8")?;
+        self.events.reserve(piece.len());
         for line in compact::lines(piece) {
             if line.is_empty() {
                 let lines =
@@ -130,8 +129,9 @@ impl Output {
             return self.announce(shape, event);
         }
         let images = || [&event.before, &event.after].into_iter().flatten();
-        let fits =
-            |table: &&Table| table.mould.is_some() && images().all(|row| describes(&table.shape, row));
+        let fits = |table: &&Table| {
+            table.mould.is_some() && images().all(|row| describes(&table.shape, row))
+        };
         let table = match known.filter(fits) {
             Some(table) => table,
             None => {
@@ -155,7 +155,9 @@ impl Output {
     fn announce(&mut self, shape: Shape, mut event: Event) -> Result<()> {
         event.set_shape(&shape)?;
         self.shape_bytes += size_of::<Shape>() + shape.columns.len() * size_of::<Column>();
-        self.learn().tables.insert(&event.table_name(), Table { mould: Some(Mould::of(&shape)), shape });
+        self.learn()
+            .tables
+            .insert(&event.table_name(), Table { mould: Some(Mould::of(&shape)), shape });
         self.check_name_is_free(&event)?;
         let earlier = self.events.bytes();
         self.events.push_shape(&event)?;
@@ -170,8 +172,11 @@ impl Output {
     }
 
     fn check_name_is_free(&self, event: &Event) -> Result<()> {
-        let emitted =
-            self.known.tables.get(&event.schema, &event.table).is_some_and(|table| table.mould.is_some());
+        let emitted = self
+            .known
+            .tables
+            .get(&event.schema, &event.table)
+            .is_some_and(|table| table.mould.is_some());
         ensure!(
             !emitted || self.known.bypassing.get(&event.schema, &event.table).is_none(),
             "it emits the table {}, and another table of that name passes it by; to merge them, \

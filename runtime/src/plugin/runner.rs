@@ -49,18 +49,26 @@ impl Runner {
         inferred: &[Shape],
     ) -> Result<(Self, Traits)> {
         let (instance, traits) = blueprint.start(log, inferred)?;
-        Ok((Self { blueprint, instance, shapes: Shapes::default(), takes: TableMap::default() }, traits))
+        Ok((
+            Self { blueprint, instance, shapes: Shapes::default(), takes: TableMap::default() },
+            traits,
+        ))
     }
 
     /// After an error the runner must not be used again.
     pub fn run(&mut self, input: &Spool) -> Result<Spool> {
+        self.run_after(&input.another(), input)
+    }
+
+    /// The same for a part of a batch, whose `earlier` parts it has had.
+    pub fn run_after(&mut self, earlier: &Spool, input: &Spool) -> Result<Spool> {
         for (index, piece) in input.pieces().enumerate() {
             match self.feed(&piece?) {
                 Ok(()) => {}
                 Err(fault) if fault.line.is_some() || fault.is_hosts => {
                     return Err(anyhow!(fault.cause));
                 }
-                Err(fault) => return Err(self.locate(input, index, &fault)),
+                Err(fault) => return Err(self.locate(earlier, input, index, &fault)),
             }
         }
         input.shapes().iter().for_each(|shape| self.shapes.note(shape));
@@ -138,11 +146,11 @@ impl Runner {
 
     /// A trap does not say which event was at hand, so the batch runs again, and the piece that
     /// `failed` a line at a time.
-    fn locate(&mut self, input: &Spool, failed: usize, fault: &Fault) -> Error {
+    fn locate(&mut self, earlier: &Spool, input: &Spool, failed: usize, fault: &Fault) -> Error {
         let mut search = || -> Result<String> {
             self.restart()?;
             let mut pieces = input.pieces();
-            for piece in pieces.by_ref().take(failed) {
+            for piece in earlier.pieces().chain(pieces.by_ref().take(failed)) {
                 self.feed(&piece?).map_err(|fault| anyhow!(fault.cause))?;
                 drop(self.output().take());
             }
@@ -167,9 +175,13 @@ impl Runner {
         let Self { blueprint, instance, takes, .. } = self;
         let mut is_taken = |line: &str| {
             let Head { schema, table, .. } = Head::parse(line)?;
-            anyhow::Ok(*takes.get_or_insert(&schema, &table, || blueprint.tables.takes(&schema, &table)))
+            anyhow::Ok(
+                *takes.get_or_insert(&schema, &table, || blueprint.tables.takes(&schema, &table)),
+            )
         };
-        if blueprint.tables.takes_all() || compact::lines(lines).all(|own| matches!(is_taken(own), Ok(true))) {
+        if blueprint.tables.takes_all()
+            || compact::lines(lines).all(|own| matches!(is_taken(own), Ok(true)))
+        {
             return instance.process(lines).map_err(|fault| name_event(fault, lines));
         }
         let (mut taken, mut others) = (String::with_capacity(lines.len()), String::new());

@@ -101,8 +101,10 @@ impl Settler {
         }
         for (name, places) in &places {
             let shape = self.shapes.get(&name.schema, &name.table).context("unknown table")?;
-            let events: Vec<Event> =
-                places.iter().map(|place| Event::parse_checked(&lines[*place])).collect::<Result<_>>()?;
+            let events: Vec<Event> = places
+                .iter()
+                .map(|place| Event::parse_checked(&lines[*place]))
+                .collect::<Result<_>>()?;
             let (mut rows, mut clashed) = net_rows(shape, &events)?;
             if goes_on {
                 clashed |= find_displaced(shape, &mut rows, &mut self.taken)?;

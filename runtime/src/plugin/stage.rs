@@ -147,6 +147,37 @@ impl Stage {
         output.with_context(|| format!("transform {}", self.record.name))
     }
 
+    /// As `process`, for a transform that sets nothing aside. `send` gets output as soon as it can.
+    pub fn process_parts(
+        &mut self,
+        parts: impl Iterator<Item = Spool>,
+        mut send: impl FnMut(Spool),
+    ) -> Result<()> {
+        let process = || {
+            self.states().try_for_each(PluginState::begin)?;
+            let [mut earlier, mut held] =
+                [(); 2].map(|()| Spool::new(self.runner.blueprint.folder.clone()));
+            for part in parts {
+                let output = self.runner.run_after(&earlier, &part)?;
+                // Without state, a fault can be found again with no earlier part.
+                if self.fingerprint().is_some() {
+                    earlier.absorb(part)?;
+                }
+                // Settling needs whole transactions.
+                match self.runner.instance.sandbox().output.known.rekeyed.is_empty() {
+                    true => send(output),
+                    false => held.absorb(output)?,
+                }
+            }
+            self.settle(held).map(|settled| settled.into_parts().into_iter().for_each(send))
+        };
+        process().with_context(|| format!("transform {}", self.record.name))
+    }
+
+    pub fn sets_aside(&self) -> bool {
+        self.on_error == OnError::DeadLetter
+    }
+
     pub fn states(&mut self) -> impl Iterator<Item = &mut PluginState> {
         self.runner.instance.sandbox_mut().state.iter_mut().chain([&mut self.settler.taken])
     }

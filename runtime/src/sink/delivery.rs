@@ -98,7 +98,8 @@ impl<'b> Delivery<'b> {
 
     /// The changes of these lines, as the sink's policy leaves them.
     pub fn events<'l>(&self, lines: &[&'l str]) -> impl Iterator<Item = Result<Event<'l>>> {
-        let apply = |line: &&'l str| Event::parse_checked(line).and_then(|own| self.to.policy.apply(own));
+        let apply =
+            |line: &&'l str| Event::parse_checked(line).and_then(|own| self.to.policy.apply(own));
         lines.iter().filter_map(move |line| apply(line).transpose())
     }
 
@@ -147,10 +148,12 @@ impl<'b> Delivery<'b> {
 impl Portion<'_> {
     /// The events of the sink's tables, shapes too.
     pub fn lines(&self) -> impl Iterator<Item = Result<(Op, &str)>> {
-        let (lines, mut takes) = (self.pieces.iter().flat_map(|own| compact::lines(own)), TableMap::default());
+        let (lines, mut takes) =
+            (self.pieces.iter().flat_map(|own| compact::lines(own)), TableMap::default());
         lines.filter_map(move |line| match Head::parse(line) {
             Ok(Head { op, schema, table, .. }) => {
-                let is_taken = takes.get_or_insert(&schema, &table, || self.tables.takes(&schema, &table));
+                let is_taken =
+                    takes.get_or_insert(&schema, &table, || self.tables.takes(&schema, &table));
                 is_taken.then_some(Ok((op, line)))
             }
             Err(error) => Some(Err(error)),

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use plugin_sdk::{Event, Shape, TableName};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::debezium::{Decoded, Decoder, Keys, Outlook, Settings, WrongKeys};
 use super::lines::Reader;
@@ -155,8 +155,9 @@ fn survey(
         bytes += reader.line().len() + size_of::<(u64, Vec<u8>)>();
         kept.push_back((reader.number, reader.line().into()));
         let decoded = decoder.decode(reader.line());
-        let Decoded { shape, change, .. } = decoded
-            .map_err(|error| if error.is::<WrongKeys>() { error } else { BadInput(error).into() })?;
+        let Decoded { shape, change, .. } = decoded.map_err(|error| {
+            if error.is::<WrongKeys>() { error } else { BadInput(error).into() }
+        })?;
         if let Some((shape, _)) = shape {
             if let Some(united) = outlook.united.get_mut(&shape.name) {
                 united.columns.retain(|own| !own.untyped || shape.exact(&own.name).is_none());
@@ -219,12 +220,15 @@ impl Playback {
                     warn_if_keyless(&shape);
                     outlet.new_table(&shape)?;
                 }
-                Some((shape, false)) => outlet.altered_table(&shape, serde_json::to_value(*place)?)?,
+                Some((shape, false)) => {
+                    outlet.altered_table(&shape, serde_json::to_value(*place)?)?
+                }
                 None => {}
             }
             change.map(|change| outlet.change(change)).transpose()?;
         }
-        *place = Place { lines: place.lines + 1, digest: xxh3_64_with_seed(line, place.digest) };
+        let digest = xxh3_64_with_seed(&xxh3_64(line).to_le_bytes(), place.digest);
+        *place = Place { lines: place.lines + 1, digest };
         Ok(())
     }
 }

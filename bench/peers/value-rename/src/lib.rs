@@ -31,7 +31,11 @@ fn rename_all(events: &[u8]) -> Result<(), Box<dyn Error>> {
     for line in str::from_utf8(events)?.lines() {
         if !line.is_empty() {
             let mut event: Value = serde_json::from_str(line)?;
-            NEW_NAMES.get().into_iter().flatten().for_each(|(old, new)| rename(&mut event, old, new));
+            NEW_NAMES
+                .get()
+                .into_iter()
+                .flatten()
+                .for_each(|(old, new)| rename(&mut event, old, new));
             serde_json::to_writer(&mut output, &event)?;
         }
         output.push(b'\n');

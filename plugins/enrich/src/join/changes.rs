@@ -73,7 +73,8 @@ impl<'c> Changes<'c, '_, '_> {
 
     fn copied(&self, right: Option<&Row>) -> Result<Partner> {
         let names = || self.join.plan.copied.iter();
-        let values = |row: &Row| names().map(|name| Ok(row.require(name)?.clone().into_owned())).collect();
+        let values =
+            |row: &Row| names().map(|name| Ok(row.require(name)?.clone().into_owned())).collect();
         right.map(values).transpose()
     }
 

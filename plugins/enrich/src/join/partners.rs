@@ -21,7 +21,11 @@ pub struct Partners {
 }
 
 impl Partners {
-    pub fn get(&self, key: Vec<u8>, read: impl FnOnce(&[u8]) -> Result<Partner>) -> Result<Partner> {
+    pub fn get(
+        &self,
+        key: Vec<u8>,
+        read: impl FnOnce(&[u8]) -> Result<Partner>,
+    ) -> Result<Partner> {
         if let Some(partner) = self.known.borrow().get(&key) {
             return Ok(partner.clone());
         }

@@ -1,6 +1,7 @@
 //! The statements that apply one table's folded changes.
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use futures_util::future::join;
 use indexmap::map::Values;
 use mysql_async::Value as Parameter;
 use plugin_sdk::{Row, Value};
@@ -232,17 +233,26 @@ impl<'w> Writer<'w> {
         statement: impl Fn(usize) -> String,
     ) -> Result<()> {
         let budget = STATEMENT_BYTES.min(self.link.packet_bytes / 2);
+        let (table, width, most) = (self.table, columns.len().max(1), most.max(1));
+        // Binds rows until there are values for the next chunk.
+        let fill = |rows: &[&Row], values: &mut Vec<Bound>| {
+            let count = rows.len().min(most).checked_ilog2().map_or(0, |power| 1 << power);
+            let mut unbound = rows.iter().take(count).skip(values.len() / width);
+            unbound.try_for_each(|row| bind_onto(table, columns, row, values)).map(|()| count)
+        };
         let mut values = Vec::new();
-        while !rows.is_empty() {
-            let mut count = 1 << rows.len().min(most.max(1)).ilog2();
-            for row in rows.iter().take(count).skip(values.len() / columns.len().max(1)) {
-                values.append(&mut self.bind(columns, row)?);
-            }
+        let mut count = fill(rows, &mut values)?;
+        while count > 0 {
             while count > 1 && size(&values[..count * columns.len()]) > budget {
                 count /= 2;
             }
-            let chunk = values.drain(..count * columns.len()).collect();
-            let outcome = self.run(statement(count), chunk, &rows[..count]).await;
+            let later = values.split_off(count * columns.len());
+            let chunk = std::mem::replace(&mut values, later);
+            // The next chunk is bound while the server works on this one.
+            let (outcome, next) = join(self.run(statement(count), chunk, &rows[..count]), async {
+                fill(&rows[count..], &mut values)
+            })
+            .await;
             // The server does not always say which row it means. For a dead letter, halving finds it.
             let is_refused = outcome.as_ref().is_err_and(Error::is::<Refused>);
             if is_refused && count > 1 && self.table.policy.on_error == OnError::Stop {
@@ -251,7 +261,7 @@ impl<'w> Writer<'w> {
                 }
             }
             outcome?;
-            rows = &rows[count..];
+            (rows, count) = (&rows[count..], next?);
         }
         Ok(())
     }
@@ -306,21 +316,31 @@ impl<'w> Writer<'w> {
             .collect()
     }
 
-    /// A column that the row does not carry is NULL.
     fn bind(&self, columns: &[&Binding], row: &Row) -> Result<Vec<Bound>> {
-        let mut fields = row.iter();
-        let mut bind = |column: &&Binding| {
-            let name = &column.source.name;
-            let in_order = fields.next().filter(|(own, _)| own == name).map(|(_, value)| value);
-            column.bind(in_order.or_else(|| row.exact(name)).unwrap_or(&Value::NULL))
-        };
-        columns
-            .iter()
-            .map(&mut bind)
-            .collect::<Result<_>>()
-            .with_context(|| describe(&self.table.shape, row))
-            .map_err(Refused::mark)
+        let mut values = Vec::new();
+        bind_onto(self.table, columns, row, &mut values).map(|()| values)
     }
+}
+
+/// A column that the row does not carry is NULL.
+fn bind_onto(
+    table: &Table,
+    columns: &[&Binding],
+    row: &Row,
+    values: &mut Vec<Bound>,
+) -> Result<()> {
+    let mut fields = row.iter();
+    let bind = |column: &&Binding| {
+        let name = &column.source.name;
+        let in_order = fields.next().filter(|(own, _)| own == name).map(|(_, value)| value);
+        let value = in_order.or_else(|| row.exact(name)).unwrap_or(&Value::NULL);
+        column.bind(value).map(|bound| values.push(bound))
+    };
+    columns
+        .iter()
+        .try_for_each(bind)
+        .with_context(|| describe(&table.shape, row))
+        .map_err(Refused::mark)
 }
 
 fn list<T>(

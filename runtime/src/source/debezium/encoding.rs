@@ -137,7 +137,9 @@ impl Encoding {
                 Moment { nanosecond, ..wall_clock(millis)? }.into()
             }
             Self::Duration(digits) => duration(value, *digits)?.to_string().into(),
-            Self::Zoneless(Type::Time) => time(value.get::<String>()?.trim_end_matches('Z').parse()?),
+            Self::Zoneless(Type::Time) => {
+                time(value.get::<String>()?.trim_end_matches('Z').parse()?)
+            }
             Self::Zoneless(kind) => {
                 value.get::<String>()?.trim_end_matches('Z').parse::<Moment>()?.to_value(*kind)?
             }

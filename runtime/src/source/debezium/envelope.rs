@@ -51,7 +51,8 @@ impl<'m> Envelope<'m> {
             let schema = text(&self.source, "schema").or_else(|| text(&self.source, "db"));
             return Ok((schema.unwrap_or_default(), table));
         }
-        let name = unnamed.context("the event names no table; give the source a `table` for such")?;
+        let name =
+            unnamed.context("the event names no table; give the source a `table` for such")?;
         Ok((name.schema.as_str().into(), name.table.as_str().into()))
     }
 

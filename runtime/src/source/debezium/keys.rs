@@ -26,7 +26,10 @@ impl std::fmt::Display for WrongKeys {
 impl Keys {
     pub fn new(given: BTreeMap<String, Vec<String>>, place: &Place) -> Result<Self> {
         let entry = |(tables, key): (String, _)| Ok((Selector::new(&[&tables], place)?, key));
-        Ok(Self { entries: given.into_iter().map(entry).collect::<Result<_>>()?, place: place.clone() })
+        Ok(Self {
+            entries: given.into_iter().map(entry).collect::<Result<_>>()?,
+            place: place.clone(),
+        })
     }
 
     /// As [`Selector::bind`].
@@ -36,7 +39,8 @@ impl Keys {
 
     /// The table's key as its columns spell it, if an entry takes the table. One with no `*` wins.
     pub fn of(&self, shape: &Shape) -> Result<Option<Vec<String>>> {
-        let mut taking: Vec<_> = self.entries.iter().filter(|(own, _)| own.has(&shape.name)).collect();
+        let mut taking: Vec<_> =
+            self.entries.iter().filter(|(own, _)| own.has(&shape.name)).collect();
         if taking.iter().any(|(own, _)| own.names(&shape.name)) {
             taking.retain(|(own, _)| own.names(&shape.name));
         }

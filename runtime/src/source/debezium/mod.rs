@@ -192,6 +192,9 @@ fn write_change(
     }
     envelope.write_rest(line);
     line.push('}');
-    ensure!(line.len() <= MAX_EVENT_BYTES, "the row is larger than the 32 MiB that an event can hold");
+    ensure!(
+        line.len() <= MAX_EVENT_BYTES,
+        "the row is larger than the 32 MiB that an event can hold"
+    );
     Ok(())
 }

@@ -33,7 +33,8 @@ impl Table {
     pub fn new(shape: Shape, typing: Typing) -> Result<Self> {
         Event::of_shape(&shape)?;
         let key_json = serde_json::to_string(&shape.key)?;
-        let [schema, table] = [&shape.name.schema, &shape.name.table].map(|own| Value::from(&**own));
+        let [schema, table] =
+            [&shape.name.schema, &shape.name.table].map(|own| Value::from(&**own));
         let routing_json =
             format!(r#","schema":{},"table":{},"key":{key_json}"#, schema.json(), table.json());
         Ok(Self { shape, typing, routing_json, key_json })

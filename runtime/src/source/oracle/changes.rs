@@ -144,7 +144,10 @@ impl<'t> Builder<'t> {
 
     fn statement(&mut self, sql: &str, entry: &Entry, storage: &Storage) -> Result<()> {
         let table = &*entry.table;
-        if !table.has_lobs() && let Some([before, after]) = plain::read(sql, entry.operation, table, &mut self.values) {
+        if !table.has_lobs()
+            && let Some([before, after]) =
+                plain::read(sql, entry.operation, table, &mut self.values)
+        {
             self.values.check_identify(table, &before, &after)?;
             self.push(entry, before, after);
             return Ok(());

@@ -63,7 +63,9 @@ impl EventWriter {
         }
         let (before_scn, after_scn) = &self.around_scn;
         let mut digits = itoa::Buffer::new();
-        for part in [&self.source_json, &table.source_json, before_scn, digits.format(*scn), after_scn] {
+        for part in
+            [&self.source_json, &table.source_json, before_scn, digits.format(*scn), after_scn]
+        {
             append(&mut self.line, part);
         }
         self.finish()

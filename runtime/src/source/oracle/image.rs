@@ -117,7 +117,12 @@ impl Values {
     }
 
     /// Refuses a change that does not say which row it is of.
-    pub fn check_identify(&self, table: &Table, before: &Option<Image>, after: &Option<Image>) -> Result<()> {
+    pub fn check_identify(
+        &self,
+        table: &Table,
+        before: &Option<Image>,
+        after: &Option<Image>,
+    ) -> Result<()> {
         let mut images = before.iter().chain(after.iter().filter(|_| !table.key.is_empty()));
         images.try_for_each(|image| self.check_identifies(table, image))
     }

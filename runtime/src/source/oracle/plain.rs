@@ -57,7 +57,10 @@ impl<'r> Reader<'r> {
                     image[index] = Some(self.value(index)?);
                 }
                 let before = self.conditions(vec![None; image.len()])?;
-                image.iter_mut().zip(&before).for_each(|(new, old)| *new = new.take().or(old.clone()));
+                image
+                    .iter_mut()
+                    .zip(&before)
+                    .for_each(|(new, old)| *new = new.take().or(old.clone()));
                 [Some(before), Some(image)]
             }
             Operation::Delete => {
@@ -99,7 +102,8 @@ impl<'r> Reader<'r> {
     #[inline(always)]
     fn column(&mut self, next: &mut usize) -> Option<usize> {
         let fields = &self.table.fields;
-        let index = (*next..fields.len()).find(|index| self.take(&fields[*index].redo_name).is_some())?;
+        let index =
+            (*next..fields.len()).find(|index| self.take(&fields[*index].redo_name).is_some())?;
         *next = index + 1;
         Some(index)
     }
@@ -156,20 +160,41 @@ mod tests {
         };
         let date = "TO_DATE('2020-07-30 15:22:00', 'YYYY-MM-DD HH24:MI:SS')";
         for (operation, sound) in [
-            (Operation::Insert, format!(r#"insert into "S"."T"("K","D","T") values ('.5',{date},NULL);"#)),
-            (Operation::Update, format!(r#"update "S"."T" set "K" = '2', "T" = 'a, b' where "K" = '1' and "D" = {date}"#)),
-            (Operation::Delete, r#"delete from "S"."T" where "K" = '1' and "T" IS NULL and ROWID = 'x';"#.into()),
+            (
+                Operation::Insert,
+                format!(r#"insert into "S"."T"("K","D","T") values ('.5',{date},NULL);"#),
+            ),
+            (
+                Operation::Update,
+                format!(
+                    r#"update "S"."T" set "K" = '2', "T" = 'a, b' where "K" = '1' and "D" = {date}"#
+                ),
+            ),
+            (
+                Operation::Delete,
+                r#"delete from "S"."T" where "K" = '1' and "T" IS NULL and ROWID = 'x';"#.into(),
+            ),
         ] {
             assert!(read(&sound, operation, &table, &mut Values::default()).is_some());
-            for (at, new) in (0..sound.len()).flat_map(|at| ["", "'", "''", "\"", " ", "9", "x", "'||'", "é"].map(|new| (at, new))) {
+            for (at, new) in (0..sound.len()).flat_map(|at| {
+                ["", "'", "''", "\"", " ", "9", "x", "'||'", "é"].map(|new| (at, new))
+            }) {
                 for sql in [at, at + 1].map(|kept| [&sound[..at], new, &sound[kept..]].concat()) {
                     let (mut values, mut expected) = (Values::default(), Values::default());
-                    let Some([before, after]) = read(&sql, operation, &table, &mut values) else { continue };
+                    let Some([before, after]) = read(&sql, operation, &table, &mut values) else {
+                        continue;
+                    };
                     let Dml { assigned, conditions } = dml::parse(&sql, &|_| false).unwrap();
                     let mut image = expected.conditions(&table, conditions, &storage).unwrap();
-                    assert!(before.is_none_or(|own| texts(&values, &own) == texts(&expected, &image)), "{sql}");
+                    assert!(
+                        before.is_none_or(|own| texts(&values, &own) == texts(&expected, &image)),
+                        "{sql}"
+                    );
                     expected.assign(&table, &mut image, &assigned, &storage).unwrap();
-                    assert!(after.is_none_or(|own| texts(&values, &own) == texts(&expected, &image)), "{sql}");
+                    assert!(
+                        after.is_none_or(|own| texts(&values, &own) == texts(&expected, &image)),
+                        "{sql}"
+                    );
                 }
             }
         }

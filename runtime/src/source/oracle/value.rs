@@ -28,7 +28,9 @@ pub fn write(kind: OracleType, literal: &Literal, out: &mut String) -> Result<()
         (Number, Literal::Text(text)) if is_plain_number(text) => append(out, text),
         (Number, Literal::Text(text)) => write!(out, "{}", text.trim().parse::<Decimal>()?)?,
         (Datetime, Literal::Text(text)) if is_plain_date(text) => {
-            ["\"", &text[..10], "T", &text[11..], "\""].into_iter().for_each(|part| append(out, part));
+            ["\"", &text[..10], "T", &text[11..], "\""]
+                .into_iter()
+                .for_each(|part| append(out, part));
         }
         (BinaryFloat, Literal::Text(text)) => out.push_str(Value::from(float::<f32>(text)?).json()),
         (BinaryDouble, Literal::Text(text)) => {
@@ -70,7 +72,9 @@ fn is_plain_number(text: &str) -> bool {
     let whole = digits.iter().take_while(|byte| byte.is_ascii_digit()).count();
     match digits {
         [b'1'..=b'9', ..] if whole == digits.len() => true,
-        [b'1'..=b'9', .., b'1'..=b'9'] => digits[whole] == b'.' && digits[whole + 1..].iter().all(u8::is_ascii_digit),
+        [b'1'..=b'9', .., b'1'..=b'9'] => {
+            digits[whole] == b'.' && digits[whole + 1..].iter().all(u8::is_ascii_digit)
+        }
         _ => text == "0",
     }
 }

@@ -43,7 +43,7 @@ fn every_oracle_example_prints_with_no_server_and_no_variable() {
     let paths =
         fs::read_dir(in_repository("pipelines")).unwrap().map(|entry| entry.unwrap().path());
     let files = paths.filter(|path| path.extension() == Some("toml".as_ref()));
-    assert_eq!(files.count(), 6, "give each example a test of its own below");
+    assert_eq!(files.count(), 7, "give each example a test of its own below");
     for name in ["orders", "oracle-to-console", "oracle-to-mysql"] {
         let job = example(name);
         assert!(job.print(&sample()).succeeds().stdout.contains("+U PRODUCTS  ID=102"));

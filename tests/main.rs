@@ -14,6 +14,7 @@ mod dead_letters;
 mod elasticsearch_sink;
 mod examples;
 mod fault_suite;
+mod file_source;
 mod large_transactions;
 mod live_check;
 mod live_faults;

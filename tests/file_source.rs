@@ -1,0 +1,223 @@
+//! Debezium's messages from a file or a pipe.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::examples::example;
+use crate::support::plugins::UNRULY;
+use crate::support::{Job, Mysql, in_repository, transform};
+
+const SOURCE: &str = "[source]\ntype = 'file'\npath = 'events.jsonl'\n";
+const KEYS: &str = "keys = { t = ['id'] }\n";
+
+fn change(table: &str, before: Value, after: Value) -> Value {
+    let op = match (&before, &after) {
+        (Value::Null, _) => "c",
+        (_, Value::Null) => "d",
+        _ => "u",
+    };
+    json!({"before": before, "after": after, "source": {"db": "s", "table": table}, "op": op})
+}
+
+fn insert(row: Value) -> Value {
+    change("t", Value::Null, row)
+}
+
+/// `fields` are those of a row, each with its `field`.
+fn wrapped(fields: &Value, payload: Value) -> Value {
+    let image = |name| json!({"type": "struct", "fields": fields, "field": name});
+    json!({"schema": {"type": "struct", "fields": [image("before"), image("after")]}, "payload": payload})
+}
+
+fn lines(messages: &[Value]) -> String {
+    messages.iter().map(|message| format!("{message}\n")).collect()
+}
+
+fn job(rest: &str, messages: &[Value]) -> Job {
+    let job = Job::from_file(format!("{SOURCE}{rest}"));
+    job.write("events.jsonl", lines(messages));
+    job
+}
+
+fn print(rest: &str, messages: &[Value]) -> crate::support::Outcome {
+    job(rest, messages).spawn(&["--print=table"]).wait()
+}
+
+#[test]
+fn the_example_gives_the_same_from_a_file_a_pipe_a_windows_editor_and_its_own_output() {
+    let rows = [
+        r#"+I orders  order_id=1  customer="corner bakery"  price=50.5"#,
+        r#"+I orders  order_id=2  customer="harbour café"  price=15"#,
+        r#"-D orders  order_id=1  customer="corner bakery"  price=50.5"#,
+    ];
+    let path = in_repository("pipelines/captures/debezium.jsonl");
+    let (text, from_file) = (fs::read_to_string(&path).unwrap(), example("file-to-console"));
+    let from_file = from_file.set("EVENTS", path.to_str().unwrap());
+    from_file.once().prints(&rows);
+    let own = from_file.spawn(&["--print"]).wait().succeeds().stdout;
+    let edited = format!("\u{feff}{}", text.replace('\n', " \r\n\r\n").replace("\":", "\": "));
+    for text in [text.trim_end(), &edited, &own] {
+        let job = example("file-to-console").set("EVENTS", "-");
+        let mut run = job.spawn(&[]);
+        run.feed(text);
+        run.wait().prints(&rows);
+    }
+}
+
+#[test]
+fn a_pipe_that_stays_open_has_its_rows_delivered_and_may_bring_new_tables() {
+    let job = Job::from_file(format!("[source]\ntype = 'file'\n{KEYS}"));
+    let mut run = job.spawn(&["--print=table"]);
+    run.feed(&lines(&[change("other", Value::Null, json!({"n": 1}))]));
+    run.until_printed("+I other  n=1");
+    run.feed(&lines(&[insert(json!({"id": 2}))]));
+    run.until_printed("+I t  id=2");
+    assert!(run.stop().succeeds().stderr.contains("s.other has no key"));
+}
+
+#[test]
+fn a_schema_gives_the_types_and_decodes_the_values() {
+    let named = |field, kind, name| json!({"field": field, "type": kind, "name": name});
+    let mut fields = json!([
+        {"field": "id", "type": "int64", "optional": false},
+        {"field": "price", "type": "bytes", "name": "org.apache.kafka.connect.data.Decimal",
+            "parameters": {"scale": "2", "connect.decimal.precision": "10"}},
+        named("day", "int32", "io.debezium.time.Date"),
+        named("at", "int64", "io.debezium.time.MicroTimestamp"),
+        {"field": "note", "type": "string"},
+    ]);
+    let row = |price, note| json!({"id": 1, "price": price, "day": 18_473, "at": 1_596_122_520_500_000_i64, "note": note});
+    let lob = "__debezium_unavailable_value";
+    let mut messages = vec![
+        wrapped(&fields, insert(row("C5s=", "long"))),
+        json!({"schema": null, "payload": null}),
+        wrapped(&json!([]), json!({"ddl": "ALTER TABLE t ADD more INT", "source": {"table": "t"}})),
+        json!({"status": "END", "id": "7"}),
+        json!({"ts_ms": 1}),
+    ];
+    let mysql = Mysql::new();
+    let job = job(&format!("{KEYS}{}", mysql.sink("")), &messages);
+    job.once().succeeds();
+    assert_eq!(
+        mysql.rows("SELECT id, price, day, at, note FROM t"),
+        ["1|29.71|2020-07-30|2020-07-30 15:22:00.500000|long"]
+    );
+    assert!(mysql.columns("t").contains(&"price decimal(10,2)".into()));
+
+    fields.as_array_mut().unwrap().push(json!({"field": "more", "type": "int32"}));
+    let mut after = row("zg==", lob);
+    after["more"] = 5.into();
+    messages.push(wrapped(&fields, change("t", row("C5s=", lob), after)));
+    job.write("events.jsonl", lines(&messages));
+    assert!(job.once().succeeds().stderr.contains("took 1 changes"));
+    assert_eq!(mysql.rows("SELECT price, note, more FROM t"), ["-0.50|long|5"]);
+}
+
+#[test]
+fn with_no_schema_a_later_value_types_a_column_and_a_later_row_adds_one() {
+    let messages = [
+        change("t", json!({"id": 9}), Value::Null),
+        insert(json!({"id": 1, "n": null})),
+        insert(json!({"id": 2, "n": 7})),
+        insert(json!({"id": 3, "n": 8, "more": "x"})),
+    ];
+    let (mysql, filter) = (Mysql::new(), transform("filter", "where = 'n IS NULL OR n > 7'"));
+    let job = job(&format!("{KEYS}{filter}{}", mysql.sink("")), &messages);
+    job.once().succeeds();
+    assert_eq!(
+        mysql.rows("SELECT id + 0e0, n + 0e0, more FROM t ORDER BY 1"),
+        ["1|NULL|NULL", "3|8|x"]
+    );
+}
+
+#[test]
+fn a_filter_does_not_go_by_the_values_that_debezium_makes_up_for_postgres() {
+    let mut delete = change("t", json!({"id": 1, "n": 0, "s": null}), Value::Null);
+    delete["source"]["connector"] = "postgresql".into();
+    let rest = format!("{KEYS}{}", transform("filter", "where = 'n > 5'"));
+    print(&rest, &[insert(json!({"id": 1, "n": 7, "s": "a"})), delete])
+        .prints(&[r#"+I t  id=1  n=7  s="a""#, "-D t  id=1"]);
+}
+
+#[test]
+fn tables_can_be_left_out_and_events_with_no_source_can_be_named() {
+    let messages = [insert(json!({"id": 1})), json!({"op": "c", "after": {"id": 2}})];
+    print("tables = ['!t']\ntable = 'shop.plain'\n", &messages).prints(&["+I plain  id=2"]);
+    print("", &messages).stops(&["events.jsonl:2", "names no table", "`table`"]);
+}
+
+#[test]
+fn wrong_settings_are_refused_with_their_line() {
+    let messages = [insert(json!({"id": 1}))];
+    print("keys = { t = ['idd'] }\n", &messages).refuses(&["job.toml:4", "did you mean `id`"]);
+    print("keys = { tt = ['id'] }\n", &messages).refuses(&["job.toml:4", "tt"]);
+    print("key = { t = ['id'] }\n", &messages).refuses(&["job.toml:4", "`keys`"]);
+    Job::from_file(SOURCE).spawn(&["--print"]).wait().refuses(&["job.toml:3", "events.jsonl"]);
+}
+
+#[test]
+fn a_bad_line_stops_the_run_after_those_before_it() {
+    let fields = json!([{"field": "id", "type": "int32"}]);
+    for (line, cause) in [
+        (format!("{{\"id\":2}}\t{}", insert(json!({"id": 2}))), "without its key"),
+        (r#"{"before":null,"after":{"id":2"#.into(), "one JSON object"),
+        (r#"{"id":2,"__deleted":"false"}"#.into(), "no `op`"),
+        (insert(json!({"id": null})).to_string(), "key column id"),
+        (insert(json!({"id": "2"})).to_string(), "of another kind"),
+        (insert("{}".into()).to_string(), "`after` is not a JSON object"),
+        (insert(Value::Null).to_string(), "do not fit its op"),
+        (wrapped(&fields, insert(json!({"id": 2}))).to_string(), "a schema and others none"),
+    ] {
+        let job = job(KEYS, &[]);
+        job.write("events.jsonl", lines(&[insert(json!({"id": 1}))]) + &line);
+        let outcome = job.spawn(&["--print=table"]).wait().stops(&["events.jsonl:2", cause]);
+        assert_eq!(outcome.stdout, "+I t  id=1\n");
+    }
+    let job = job(KEYS, &[]);
+    job.write("events.jsonl", b"\xff\xfe{\0}\0");
+    job.spawn(&["--print"]).wait().stops(&["events.jsonl:1", "UTF-8"]);
+}
+
+#[test]
+fn a_keyless_table_gets_each_row_once_through_crashes_and_another_file_is_refused() {
+    let row = |n: u32| insert(json!({"n": n % 1000, "filler": "x".repeat(300)}));
+    let (mysql, messages) = (Mysql::new(), (0..40_000).map(row).collect::<Vec<_>>());
+    let job = job(&mysql.sink(""), &messages);
+    for point in ["mysql-committed:2", "acknowledged", "mysql-written"] {
+        assert_eq!(job.crash_at(point, &["job.toml"]).wait().status, None, "{point}");
+    }
+    job.once().succeeds();
+    assert_eq!(mysql.number("SELECT COUNT(*) FROM t"), Some(40_000));
+    job.call("verify", &[]).succeeds();
+
+    job.write("events.jsonl", lines(&messages[1..100]));
+    job.once().stops(&["does not begin with the lines", "resync"]);
+    job.call("resync", &[]).succeeds();
+    assert_eq!(mysql.number("SELECT COUNT(*) FROM t"), Some(99));
+}
+
+#[test]
+fn a_fault_deep_in_a_large_batch_is_named_and_the_state_of_the_earlier_ones_is_kept() {
+    let (mysql, product) = (Mysql::new(), |name| json!({"id": 1, "name": name}));
+    let order = |id: u32| {
+        let action = if id == 25_000 { "recurse" } else { "" };
+        insert(json!({"id": id, "p": 1, "DO": action, "filler": "x".repeat(300)}))
+    };
+    let mut messages = vec![change("p", Value::Null, product("pot"))];
+    messages.extend((0..30_000).map(order));
+    messages.push(change("p", product("pot"), product("jug")));
+    let join = transform(
+        "enrich",
+        "table = 't', with = 'p', on = { p = 'id' }, columns = { name = 'name' }",
+    );
+    let unruly = "[[transform]]\nplugin = 'p.wasm'\ntables = ['t']\n";
+    let job =
+        job(&format!("keys = {{ '*' = ['id'] }}\n{join}{unruly}{}", mysql.sink("")), &messages);
+    job.write("p.wasm", &*UNRULY);
+    job.once().stops(&["s.t (id=25000)"]);
+    assert!(mysql.number("SELECT COUNT(*) FROM t").unwrap() > 0);
+    job.edit(unruly, "");
+    job.once().succeeds();
+    assert_eq!(mysql.rows("SELECT name, COUNT(*) FROM t GROUP BY name"), ["jug|30000"]);
+}

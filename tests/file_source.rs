@@ -93,7 +93,7 @@ fn a_schema_gives_the_types_and_decodes_the_values() {
         wrapped(&fields, insert(row("C5s=", "long"))),
         json!({"schema": null, "payload": null}),
         wrapped(&json!([]), json!({"ddl": "ALTER TABLE t ADD more INT", "source": {"table": "t"}})),
-        json!({"status": "END", "id": "7"}),
+        json!({"status": "END", "id": "7", "event_count": 1}),
         json!({"ts_ms": 1}),
     ];
     let mysql = Mysql::new();
@@ -132,12 +132,38 @@ fn with_no_schema_a_later_value_types_a_column_and_a_later_row_adds_one() {
 }
 
 #[test]
-fn a_filter_does_not_go_by_the_values_that_debezium_makes_up_for_postgres() {
-    let mut delete = change("t", json!({"id": 1, "n": 0, "s": null}), Value::Null);
-    delete["source"]["connector"] = "postgresql".into();
-    let rest = format!("{KEYS}{}", transform("filter", "where = 'n > 5'"));
-    print(&rest, &[insert(json!({"id": 1, "n": 7, "s": "a"})), delete])
-        .prints(&[r#"+I t  id=1  n=7  s="a""#, "-D t  id=1"]);
+fn no_transform_goes_by_an_old_row_that_postgres_has_not_logged() {
+    let from_postgres = |mut event: Value| {
+        event["source"]["connector"] = "postgresql".into();
+        [insert(json!({"id": 1, "s": "paid"})), event]
+    };
+    let delete = from_postgres(change("t", json!({"id": 1, "s": "new"}), Value::Null));
+    let (filter, created) =
+        (transform("filter", "where = \"s = 'paid'\""), r#"+I t  id=1  s="paid""#);
+    print(&format!("{KEYS}{filter}"), &delete).prints(&[created, "-D t  id=1"]);
+    print("replica_identity = 'full'\n", &delete).prints(&[created, r#"-D t  id=1  s="new""#]);
+    print("", &delete).stops(&["events.jsonl:2", "`keys`", "replica_identity"]);
+
+    let mut update = insert(json!({"id": 1, "s": "sent"}));
+    update["op"] = "u".into();
+    let (update, rekey) = (from_postgres(update), transform("extract-id", "columns = ['id', 's']"));
+    print(&format!("{KEYS}{filter}"), &update).prints(&[created, "-D t  id=1"]);
+    print(&format!("{KEYS}{rekey}"), &update).stops(&["does not carry column s"]);
+}
+
+#[test]
+fn rows_can_swap_a_made_key_within_a_transaction_that_only_its_gtid_names() {
+    let row = |id, s| json!({"id": id, "s": s});
+    let mut messages = [
+        insert(row(1, "a")),
+        insert(row(2, "b")),
+        change("t", row(1, "a"), row(1, "b")),
+        change("t", row(2, "b"), row(2, "a")),
+    ];
+    messages[2..].iter_mut().for_each(|event| event["source"]["gtid"] = "x:7".into());
+    let (mysql, rekey) = (Mysql::new(), transform("extract-id", "columns = ['s']"));
+    job(&format!("{KEYS}{rekey}{}", mysql.sink("")), &messages).once().succeeds();
+    assert_eq!(mysql.rows("SELECT s, id + 0e0 FROM t ORDER BY s"), ["a|2", "b|1"]);
 }
 
 #[test]
@@ -162,11 +188,15 @@ fn a_bad_line_stops_the_run_after_those_before_it() {
     for (line, cause) in [
         (format!("{{\"id\":2}}\t{}", insert(json!({"id": 2}))), "without its key"),
         (r#"{"before":null,"after":{"id":2"#.into(), "one JSON object"),
-        (r#"{"id":2,"__deleted":"false"}"#.into(), "no `op`"),
+        (r#"{"id":2,"status":"END","__deleted":"false"}"#.into(), "no `op`"),
         (insert(json!({"id": null})).to_string(), "key column id"),
         (insert(json!({"id": "2"})).to_string(), "of another kind"),
         (insert("{}".into()).to_string(), "`after` is not a JSON object"),
         (insert(Value::Null).to_string(), "do not fit its op"),
+        (
+            r#"{"op":"c","after":{"id":2},"source":{"db":"b","schema":"s","table":"t"}}"#.into(),
+            "both the databases",
+        ),
         (wrapped(&fields, insert(json!({"id": 2}))).to_string(), "a schema and others none"),
     ] {
         let job = job(KEYS, &[]);

@@ -54,7 +54,7 @@ fn only_an_id_made_of_the_one_key_column_is_known_to_keep_rows_apart() {
         let shape = table("T", key, &[("A", Type::Text), ("B", Type::Text)]);
         let (config, mut line) = (format!(r#"{{"template":"{template}"}}"#), String::new());
         plugin_sdk::Event::of_shape(&shape).unwrap().write_line(&mut line);
-        let mut plugin = Harness::new::<Rows<ExtractId>>(&config, &[shape]).unwrap();
+        let mut plugin = Harness::new::<Rows<super::ExtractId>>(&config, &[shape]).unwrap();
         assert_eq!(plugin.process(&line).unwrap()[0].contains("rekeyed"), is_rekeyed, "{template}");
     }
 }

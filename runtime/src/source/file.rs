@@ -31,6 +31,14 @@ struct Given {
     table: Option<String>,
     #[serde(default)]
     keys: BTreeMap<String, Vec<String>>,
+    replica_identity: Option<ReplicaIdentity>,
+}
+
+#[derive(PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum ReplicaIdentity {
+    Default,
+    Full,
 }
 
 /// The stored form of a position.
@@ -61,14 +69,16 @@ struct Playback {
 pub fn read(mut section: Section, folder: &Path) -> Result<Opener> {
     section.expand_variables(|_| true)?;
     let (place, tables) = (section.place().clone(), Selector::take_from(&mut section)?);
-    let Given { path, table, keys } = section.read()?;
+    let Given { path, table, keys, replica_identity } = section.read()?;
     let unnamed = table.map(|text| match text.split_once('.') {
         Some((schema, table)) => TableName::new(schema.trim(), table.trim()),
         None => TableName::new("", text.trim()),
     });
     let is_named = unnamed.as_ref().is_none_or(|name| !name.table.is_empty());
     ensure!(is_named, "{}: `table` is `table` or `schema.table`", place.of("table"));
-    let settings = Settings { tables, keys: Keys::new(keys, &place)?, unnamed };
+    let postgres_logs_whole_rows = replica_identity == Some(ReplicaIdentity::Full);
+    let settings =
+        Settings { tables, keys: Keys::new(keys, &place)?, unnamed, postgres_logs_whole_rows };
     let path = path.filter(|path| path != Path::new("-")).map(|path| folder.join(path));
     Ok(Box::new(move |_, _| {
         let (name, reader) = match path {

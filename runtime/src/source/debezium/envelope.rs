@@ -7,8 +7,13 @@ use plugin_sdk::{Kind, Op, Row, TableName, Value};
 
 /// The members that an event has in a place of their own.
 const PLACED: [&str; 6] = ["op", "schema", "table", "key", "before", "after"];
-/// Each marks a message with no change: DDL, a transaction's edge, or the snapshot's progress.
-const NOTICES: [&str; 4] = ["ddl", "tableChanges", "status", "aggregate_type"];
+/// Each pair marks a message with no change: DDL, a transaction's edge, or a snapshot's progress.
+const NOTICES: [[&str; 2]; 4] = [
+    ["source", "ddl"],
+    ["source", "tableChanges"],
+    ["status", "event_count"],
+    ["aggregate_type", "additional_data"],
+];
 
 pub struct Envelope<'m> {
     pub op: Op,
@@ -24,7 +29,10 @@ impl<'m> Envelope<'m> {
         let Some(op) = members.exact("op") else {
             let is_heartbeat = members.iter().all(|(name, _)| name.starts_with("ts_"));
             ensure!(
-                is_heartbeat || NOTICES.iter().any(|name| members.exact(name).is_some()),
+                is_heartbeat
+                    || NOTICES
+                        .iter()
+                        .any(|pair| pair.iter().all(|name| members.exact(name).is_some())),
                 "the message has no `op`. Dump Debezium's events whole, with no transform such as \
                  ExtractNewRecordState"
             );
@@ -68,21 +76,41 @@ impl<'m> Envelope<'m> {
         Ok(images)
     }
 
-    pub fn transaction(&self) -> Option<&str> {
-        self.source.exact("txId").filter(|id| !id.is_null()).map(Value::json)
+    /// MySQL's connector gives no `txId`. With no GTIDs, a place in the binlog names a statement's rows.
+    pub fn transaction(&self) -> Option<Value<'_>> {
+        let of = |name| self.source.exact(name).filter(|id| !id.is_null()).map(Value::borrowed);
+        let named = || {
+            let id = object(self.members, "transaction").ok()??.remove("id")?;
+            Some(id.into_owned()).filter(|id| !id.is_null())
+        };
+        let place = || Some(format!("{}:{}", of("file")?.text(), of("pos")?.text()).into());
+        of("txId").or_else(named).or_else(|| of("gtid")).or_else(place)
+    }
+
+    /// Where its table goes by its source's schema, which the database is no part of.
+    pub fn database(&self) -> Option<&str> {
+        self.source.exact("db").filter(|_| self.members.exact("table").is_none()).map(Value::json)
     }
 
     pub fn is_from_postgres(&self) -> bool {
         self.source.exact("connector").is_some_and(|own| own.json() == r#""postgresql""#)
     }
 
-    /// Appends the other members, each after a comma.
-    pub fn write_rest(&self, out: &mut String) {
+    /// Appends the other members, each after a comma. `source` gets a `txId`, as the host goes by that.
+    pub fn write_rest(&self, transaction: Option<&Value>, out: &mut String) {
+        let missing = transaction.filter(|id| self.source.exact("txId") != Some(id));
         for (name, value) in self.members.iter().filter(|(name, _)| !PLACED.contains(name)) {
             out.push(',');
             Value::write_text(name, out);
             out.push(':');
-            out.push_str(value.json());
+            match missing.filter(|_| name == "source") {
+                Some(id) => {
+                    let mut source = self.source.clone();
+                    source.set_borrowed("txId", id.borrowed());
+                    source.write(out);
+                }
+                None => out.push_str(value.json()),
+            }
         }
     }
 }

@@ -23,6 +23,8 @@ pub struct Settings {
     pub keys: Keys,
     /// The table of the events that name none.
     pub unnamed: Option<TableName>,
+    /// Else PostgreSQL logs only an old row's key, and Debezium makes up the rest.
+    pub postgres_logs_whole_rows: bool,
 }
 
 pub struct Decoder {
@@ -66,13 +68,14 @@ impl Decoder {
         let text = str::from_utf8(message)
             .context("the line is not UTF-8; the file must be uncompressed JSON Lines in UTF-8")?;
         // A tombstone.
-        if text == "null" {
+        if text.eq_ignore_ascii_case("null") {
             return Ok(Decoded::default());
         }
         let outer = Row::parse(text)
             .context("each line must be one JSON object: a message's value, without its key")?;
         let is_wrapped = outer.exact("op").is_none() && outer.exact("payload").is_some();
-        let payload = is_wrapped.then(|| object(&outer, "payload")).transpose()?;
+        let payload = is_wrapped.then(|| object(&outer, "payload")).transpose();
+        let payload = payload.context("each line must be a message's value, and nothing else")?;
         let schema = outer.exact("schema").filter(|own| is_wrapped && !own.is_null());
         let members = payload.as_ref().map_or(Some(&outer), Option::as_ref);
         let envelope = members.map(|own| Envelope::of(own, schema.map(|own| own.json())));
@@ -111,11 +114,20 @@ impl Decoder {
             "the event has another `key` than the earlier ones of {}",
             table.shape.name
         );
-        if let [Some(deleted), None] = &mut images
-            && envelope.is_from_postgres()
-        {
-            table.forget_made_up_values(deleted);
-        }
+        let checked = envelope.database().map_or(Ok(()), |own| table.check_database(own));
+        let checked = checked.and_then(|()| match &mut images {
+            [Some(before), _]
+                if envelope.is_from_postgres() && !settings.postgres_logs_whole_rows =>
+            {
+                table.keep_key(before)
+            }
+            // With none, a transform that gives another key could not tell that it had changed.
+            [before @ None, Some(after)] if envelope.op == Op::Update => {
+                table.keep_key(before.insert(after.clone()))
+            }
+            _ => Ok(()),
+        });
+        checked.with_context(|| table.shape.name.clone())?;
         let later = outlook.united.get(&table.shape.name);
         for image in images.iter_mut().rev().flatten() {
             is_altered |= table.take(image, later).with_context(|| table.shape.name.clone())?;
@@ -127,10 +139,11 @@ impl Decoder {
         if envelope.op == Op::Shape {
             return Ok(Decoded { shape, ..Decoded::default() });
         }
-        write_change(envelope, table, &images, line)?;
-        let goes_on = envelope.transaction() == Some(transaction);
+        let id = envelope.transaction();
+        write_change((envelope, id.as_ref()), table, &images, line)?;
+        let goes_on = id.as_ref().is_some_and(|id| id.json() == transaction);
         if !goes_on {
-            envelope.transaction().unwrap_or_default().clone_into(transaction);
+            id.as_ref().map_or("", Value::json).clone_into(transaction);
         }
         Ok(Decoded { shape, change: Some(line), goes_on })
     }
@@ -174,7 +187,7 @@ fn redefine(
 }
 
 fn write_change(
-    envelope: &Envelope,
+    (envelope, transaction): (&Envelope, Option<&Value>),
     table: &Table,
     images: &[Option<Row>; 2],
     line: &mut String,
@@ -190,7 +203,7 @@ fn write_change(
             None => line.push_str("null"),
         }
     }
-    envelope.write_rest(line);
+    envelope.write_rest(transaction, line);
     line.push('}');
     ensure!(
         line.len() <= MAX_EVENT_BYTES,

@@ -5,11 +5,18 @@ use plugin_sdk::{Column, Event, Kind, Row, Shape, Type, Value};
 
 use super::encoding::Encoding;
 
-/// What Debezium writes for a value that the log lacks: as text, as bytes, and in an array.
-const UNAVAILABLE: [&str; 3] = [
+/// What Debezium writes for a value that the log lacks: as text, as bytes in base64 and in hex, and
+/// for PostgreSQL's arrays and hstore.
+const UNAVAILABLE: [&str; 9] = [
     r#""__debezium_unavailable_value""#,
     r#""X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ==""#,
+    r#""5f5f646562657a69756d5f756e617661696c61626c655f76616c7565""#,
     r#"["__debezium_unavailable_value"]"#,
+    r#"["X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ=="]"#,
+    r#"["b68a35a7-17ad-35b3-af2a-ae46edb4545a"]"#,
+    "[95,95,100,101,98,101,122,105,117,109,95,117,110,97,118,97,105,108,97,98,108,101,95,118,97,108,117,101]",
+    r#"{"__debezium_unavailable_value":"__debezium_unavailable_value"}"#,
+    r#""{\"__debezium_unavailable_value\":\"__debezium_unavailable_value\"}""#,
 ];
 
 pub struct Table {
@@ -18,6 +25,8 @@ pub struct Table {
     /// `,"schema":…,"table":…,"key":[…]`
     pub routing_json: String,
     pub key_json: String,
+    /// The JSON of its first change's `source.db`.
+    pub database: Option<String>,
 }
 
 /// Where the columns' types come from.
@@ -37,7 +46,7 @@ impl Table {
             [&shape.name.schema, &shape.name.table].map(|own| Value::from(&**own));
         let routing_json =
             format!(r#","schema":{},"table":{},"key":{key_json}"#, schema.json(), table.json());
-        Ok(Self { shape, typing, routing_json, key_json })
+        Ok(Self { shape, typing, routing_json, key_json, database: None })
     }
 
     /// Gives the row the values that events have. Says whether it has changed the table's shape;
@@ -57,7 +66,7 @@ impl Table {
             match (index, &self.typing) {
                 (Some(index), Typing::Schema(_, encodings)) => {
                     let decoded = encodings[index].decode(value);
-                    let decoded = decoded.with_context(|| format!("column {name} is {value}"))?;
+                    let decoded = decoded.with_context(|| format!("column {name} is {value}, which events cannot hold; mend it in the file"))?;
                     replaced.extend(decoded.map(|decoded| (name.to_owned(), Some(decoded))));
                 }
                 (None, Typing::Schema(..)) => bail!("its schema has no column {name}"),
@@ -86,19 +95,26 @@ impl Table {
         Ok(is_altered)
     }
 
-    /// Unless it logs whole rows, PostgreSQL gives a deleted row's key, and Debezium makes up the
-    /// rest. A transform must not go by those values.
-    pub fn forget_made_up_values(&self, deleted: &mut Row) {
-        let is_key = |name: &str| self.shape.key.iter().any(|own| own == name);
-        let is_stand_in = |text: &str| {
-            matches!(text, "null" | "" | "0" | "0.0" | "false" | "AA==" | "[]" | "{}")
-                || text.starts_with("1970-01-01")
-        };
-        if !self.shape.key.is_empty()
-            && deleted.iter().all(|(name, value)| is_key(name) || is_stand_in(&value.text()))
-        {
-            deleted.retain(|name| is_key(name));
-        }
+    /// Two databases may each have a schema and a table of the same names.
+    pub fn check_database(&mut self, database: &str) -> Result<()> {
+        let first = self.database.get_or_insert_with(|| database.into());
+        ensure!(
+            first == database,
+            "it is in both the databases {first} and {database}; give each a file of its own"
+        );
+        Ok(())
+    }
+
+    /// Cuts an old image down to the key, which is all that is sure of it.
+    pub fn keep_key(&self, row: &mut Row) -> Result<()> {
+        let key = &self.shape.key;
+        ensure!(
+            !key.is_empty(),
+            "the event does not say all that its row was, so the source needs `keys` for the table. \
+             Or, if that has REPLICA IDENTITY FULL, set replica_identity = \"full\""
+        );
+        row.retain(|name| key.iter().any(|own| own == name));
+        Ok(())
     }
 }
 

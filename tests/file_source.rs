@@ -221,17 +221,17 @@ fn a_keyless_table_gets_each_row_once_through_crashes_and_another_file_is_refuse
     assert_eq!(mysql.number("SELECT COUNT(*) FROM t"), Some(40_000));
     job.call("verify", &[]).succeeds();
 
-    job.write("events.jsonl", lines(&messages[1..100]));
+    job.write("events.jsonl", lines(&messages[1..]));
     job.once().stops(&["does not begin with the lines", "resync"]);
     job.call("resync", &[]).succeeds();
-    assert_eq!(mysql.number("SELECT COUNT(*) FROM t"), Some(99));
+    assert_eq!(mysql.number("SELECT COUNT(*) FROM t"), Some(39_999));
 }
 
 #[test]
 fn a_fault_deep_in_a_large_batch_is_named_and_the_state_of_the_earlier_ones_is_kept() {
     let (mysql, product) = (Mysql::new(), |name| json!({"id": 1, "name": name}));
     let order = |id: u32| {
-        let action = if id == 25_000 { "recurse" } else { "" };
+        let action = if id == 25_000 { "grow" } else { "" };
         insert(json!({"id": id, "p": 1, "DO": action, "filler": "x".repeat(300)}))
     };
     let mut messages = vec![change("p", Value::Null, product("pot"))];
@@ -241,7 +241,7 @@ fn a_fault_deep_in_a_large_batch_is_named_and_the_state_of_the_earlier_ones_is_k
         "enrich",
         "table = 't', with = 'p', on = { p = 'id' }, columns = { name = 'name' }",
     );
-    let unruly = "[[transform]]\nplugin = 'p.wasm'\ntables = ['t']\n";
+    let unruly = "[[transform]]\nplugin = 'p.wasm'\ntables = ['t']\nlimits.memory = '16 MiB'\n";
     let job =
         job(&format!("keys = {{ '*' = ['id'] }}\n{join}{unruly}{}", mysql.sink("")), &messages);
     job.write("p.wasm", &*UNRULY);

@@ -13,9 +13,9 @@ pub fn run(count: u64) -> Result<()> {
     let joining = [SOURCE, FILTER, JOIN, RENAME_AND_ID, DISCARD].concat();
     compare("events, with the join", (count, &joining), write_ours)?;
     compare("events, with no join", (count, &stateless), write_ours)?;
-    let tables = (count / 3000).max(10);
-    compare("tables", (tables, &stateless), |folder, tables| write(folder, count / 3, tables, 6))?;
-    compare("columns", (200, &stateless), |folder, width| write(folder, count / 30, 1, width))
+    let tables = (count / 2000).max(10);
+    compare("tables", (tables, &stateless), |folder, tables| write(folder, count / 4, tables, 6))?;
+    compare("columns", (200, &stateless), |folder, width| write(folder, count / 20, 1, width))
 }
 
 fn compare(

@@ -28,7 +28,7 @@ type Benchmark = (&'static str, u64, u64, fn(u64, &mut Report) -> Result<()>);
 const BENCHMARKS: [Benchmark; 17] = [
     ("flink", 1_000_000, 20_000, speed::flink::rate),
     ("start", 1000, 100, speed::flink::start),
-    ("plugin", 100_000, 2000, speed::plugin::run),
+    ("plugin", 200_000, 2000, speed::plugin::run),
     ("logminer", 300_000, 2000, speed::logminer::run),
     ("binlog", 500_000, 2000, speed::binlog::run),
     ("inserts", 500_000, 2000, speed::mysql_sink::inserts),

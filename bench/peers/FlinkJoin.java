@@ -4,7 +4,7 @@ import org.apache.flink.configuration.Configuration;
 import org.apache.flink.table.api.EnvironmentSettings;
 import org.apache.flink.table.api.TableEnvironment;
 
-/** The orders pipeline in Flink SQL, on the files in the working folder, with no checkpoints. */
+/** The orders pipeline in Flink SQL, on the files in the working folder. */
 public final class FlinkJoin {
     private static final String ORDERS =
             "ORDER_ID BIGINT, ORDER_DATE STRING, CUSTOMER_NAME STRING, PRICE DECIMAL(10, 2),"
@@ -43,10 +43,35 @@ public final class FlinkJoin {
                 }
             }
         }
+        run("empty", BLACKHOLE, 1, durable());
+        for (int tasks = 1; tasks <= 2; tasks++) {
+            for (String input : new String[] {"empty", "full"}) {
+                double seconds = run(input, BLACKHOLE, tasks, durable());
+                System.err.println("figure durable-" + input + "-" + tasks + " " + seconds);
+            }
+        }
     }
 
-    private static double run(String input, String sink, int tasks) throws Exception {
+    /** State that outlives a crash and need not fit in memory. */
+    private static Configuration durable() {
         Configuration settings = new Configuration();
+        settings.setString("state.backend.type", "rocksdb");
+        settings.setString("taskmanager.memory.managed.size", "1 gb");
+        settings.setString("execution.checkpointing.interval", "10 s");
+        settings.setString("execution.checkpointing.incremental", "true");
+        settings.setString(
+                "execution.checkpointing.dir",
+                Path.of("checkpoints").toAbsolutePath().toUri().toString());
+        return settings;
+    }
+
+    /** With its state on the heap, and no checkpoints. */
+    private static double run(String input, String sink, int tasks) throws Exception {
+        return run(input, sink, tasks, new Configuration());
+    }
+
+    private static double run(String input, String sink, int tasks, Configuration settings)
+            throws Exception {
         settings.setString("parallelism.default", Integer.toString(tasks));
         settings.setString("pipeline.object-reuse", "true");
         for (String part : new String[] {"jobmanager.bind-host", "taskmanager.bind-host", "rest.bind-address"}) {

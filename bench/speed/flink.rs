@@ -47,21 +47,23 @@ pub fn rate(count: u64, report: &mut Report) -> Result<()> {
     let result =
         parts.try_fold(Tally::default(), |sum, part| sum.with_events(File::open(part?.path())?));
     result?.require(expected, "Flink's")?;
-    let rates = ["1", "2"].map(|threads| {
-        let start = flink.median(&format!("empty-{threads}"))?;
-        anyhow::Ok(count as f64 / (flink.median(&format!("full-{threads}"))? - start))
-    });
-    let ([one, two], rate) = (rates, count as f64 / ours.seconds);
-    let (one, two, megabytes) = (one?, two?, flink.median("megabytes")?);
-    let figures =
-        format!("{rate:.0}/s, and Flink {one:.0}/s with one task and {two:.0}/s with two");
-    report.add(
-        "Filter, join, rename, id: rate, beside Flink",
-        (rate / one.max(two), 4.0),
-        &figures,
-    );
+    let rate = count as f64 / ours.seconds;
+    for (name, kind) in [
+        ("Filter, join, rename, id: rate, beside Flink", ""),
+        ("The same, with durable state in Flink too", "durable-"),
+    ] {
+        let [one, two] = ["1", "2"].map(|tasks| {
+            let start = flink.median(&format!("{kind}empty-{tasks}"))?;
+            anyhow::Ok(count as f64 / (flink.median(&format!("{kind}full-{tasks}"))? - start))
+        });
+        let (one, two) = (one?, two?);
+        let figures =
+            format!("{rate:.0}/s, and Flink {one:.0}/s with one task and {two:.0}/s with two");
+        report.add(name, (rate / one.max(two), 4.0), &figures);
+    }
+    let megabytes = flink.median("megabytes")?;
     let figures = format!("{:.0} MB, and Flink {megabytes:.0} MB", ours.megabytes);
-    report.add("The same: memory", (megabytes / ours.megabytes, 8.0), &figures);
+    report.add("Filter, join, rename, id: memory", (megabytes / ours.megabytes, 8.0), &figures);
     Ok(())
 }
 

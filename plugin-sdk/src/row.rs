@@ -4,13 +4,13 @@ use std::borrow::Cow;
 use std::fmt;
 use std::ops::Range;
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::bytes::Part::{Fixed, Text};
 use crate::bytes::{after, append, append_all, is_plain, same};
-use crate::compact::{member, short_member};
+use crate::compact::{member, short_member, value_end};
 use crate::names::same_but_for_case;
 use crate::scan::{Scanner, write_string};
 use crate::{FromValue, Value};
@@ -105,6 +105,34 @@ impl<'a> Row<'a> {
             };
             start = next;
         }
+    }
+
+    /// The row that [`write_values`](Self::write_values) wrote, given its columns' names.
+    ///
+    /// ```
+    /// # use plugin_sdk::Row;
+    /// let (row, mut stored) = (Row::parse(r#"{"ID":7,"NAME":"pot"}"#)?, String::new());
+    /// row.write_values(&mut stored);
+    /// assert_eq!(stored, r#"[7,"pot"]"#);
+    /// assert_eq!(Row::of_values(&["ID", "NAME"], &stored)?.to_json(), row.to_json());
+    /// assert!(Row::of_values(&["ID"], &stored).is_err());
+    /// assert!(Row::of_values(&["ID", "NAME", "NOTE"], &stored).is_err());
+    /// # Ok::<(), plugin_sdk::Error>(())
+    /// ```
+    pub fn of_values(names: &'a [impl AsRef<str>], values: &'a str) -> Result<Self> {
+        let mut fields = Vec::with_capacity(USUAL_COLUMNS.max(names.len()));
+        let bytes = values.as_bytes();
+        let end = after(bytes, 0, "[").and_then(|first| {
+            names.iter().try_fold(first, |at, name| {
+                let start = if at == first { at } else { after(bytes, at, ",")? };
+                let end = value_end(values, start)?;
+                fields.push((name.as_ref().into(), Value::checked(values.get(start..end)?)));
+                Some(end)
+            })
+        });
+        let is_whole = end.and_then(|end| after(bytes, end, "]")) == Some(values.len());
+        ensure!(is_whole, "the text is not a list of {} values", names.len());
+        Ok(Self { fields, ..Self::new() })
     }
 
     /// A row with the fields of a serde struct.
@@ -254,6 +282,18 @@ impl<'a> Row<'a> {
             return append(out, self.json);
         }
         self.write_changed(out);
+    }
+
+    /// Appends just the values, as a JSON array. In [`State`](crate::State) that takes half the room.
+    pub fn write_values(&self, out: &mut String) {
+        out.push('[');
+        for (_, value) in &self.fields {
+            append_all(out, [Text(value.json()), Fixed(",")]);
+        }
+        if !self.fields.is_empty() {
+            out.pop();
+        }
+        out.push(']');
     }
 
     /// Members that still lie side by side in `json` are copied at once.

@@ -25,7 +25,8 @@ pub struct Side {
 }
 
 /// A row is stored with the number of migrations that it has had, and gets the rest when it is
-/// read, so that DDL rewrites nothing.
+/// read, so that DDL rewrites nothing. One that has just the table's columns is stored as a JSON
+/// array, and any other as an object.
 #[derive(Default, Serialize, Deserialize)]
 struct History {
     key: Vec<String>,
@@ -38,6 +39,9 @@ struct History {
 
 #[derive(Default, Serialize, Deserialize)]
 struct Migration {
+    /// The table's columns until then.
+    #[serde(default)]
+    earlier: Vec<String>,
     dropped: Vec<String>,
     renamed: Vec<(String, String)>,
     /// New columns that are NULL in older rows. One whose values are not known stays absent.
@@ -192,33 +196,42 @@ impl Side {
     pub fn encode(&self, row: &Row) -> String {
         let mut stored = String::with_capacity(512);
         stored.push_str(Value::from(self.version()).json());
-        row.write(&mut stored);
+        match row.has_names(self.history.columns.iter().map(String::as_str)) {
+            true => row.write_values(&mut stored),
+            false => row.write(&mut stored),
+        }
         stored
     }
 
-    pub fn decode<'a>(&self, stored: &'a [u8]) -> Result<Row<'a>> {
+    pub fn decode<'a>(&'a self, stored: &'a [u8]) -> Result<Row<'a>> {
         self.decode_as(stored, self.version())
     }
 
     /// The row with the columns of a version that is no older than it.
-    pub fn decode_as<'a>(&self, stored: &'a [u8], version: usize) -> Result<Row<'a>> {
+    pub fn decode_as<'a>(&'a self, stored: &'a [u8], version: usize) -> Result<Row<'a>> {
         let stored = str::from_utf8(stored)?;
-        let (had, json) = stored.split_at(stored.find('{').context("a stored row is damaged")?);
-        let mut row = Row::parse(json)?;
-        for migration in self.history.migrations.iter().take(version).skip(had.parse()?) {
+        let (had, json) = stored.split_at(stored.bytes().take_while(u8::is_ascii_digit).count());
+        let had: usize = had.parse().context("a stored row is damaged")?;
+        let later = self.history.migrations.get(had);
+        let mut row = match json.starts_with('[') {
+            true => Row::of_values(later.map_or(&self.history.columns, |own| &own.earlier), json)?,
+            false => Row::parse(json)?,
+        };
+        for migration in self.history.migrations.iter().take(version).skip(had) {
             migration.apply(&mut row);
         }
         Ok(row)
     }
 
-    pub fn decode_any<'a>(&self, stored: &'a Option<Vec<u8>>) -> Result<Option<Row<'a>>> {
+    pub fn decode_any<'a>(&'a self, stored: &'a Option<Vec<u8>>) -> Result<Option<Row<'a>>> {
         stored.as_deref().map(|stored| self.decode(stored)).transpose()
     }
 }
 
 impl Migration {
     fn between(history: &History, shape: &Shape) -> Self {
-        let (mut migration, old) = (Self::default(), &history.columns);
+        let old = &history.columns;
+        let mut migration = Self { earlier: old.clone(), ..Self::default() };
         for column in shape.columns.iter().filter(|column| !old.contains(&column.name)) {
             match column.renamed_from.as_ref().filter(|name| old.contains(name)) {
                 Some(name) => migration.renamed.push((name.clone(), column.name.clone())),

@@ -9,9 +9,10 @@ use redb::{
     TableHandle, Value,
 };
 
-use super::backlog::{BATCHES, NOTES, PIECES};
+use super::Store;
+use super::backlog::{BATCHES, NOTES, PIECES, PLAIN_PIECES};
 use super::store::{FILE, META, SHAPE_PREFIX, STATE_PREFIX};
-use super::{Notes, Store};
+use crate::event::Notes;
 
 impl Store {
     /// Fills an empty store with this one's contents as of one moment.
@@ -20,6 +21,7 @@ impl Store {
         copy.fill(&all, META)?;
         copy.fill(&all, BATCHES)?;
         copy.fill(&all, PIECES)?;
+        copy.fill(&all, PLAIN_PIECES)?;
         copy.fill(&all, NOTES)?;
         for table in all.list_tables()?.filter(|own| own.name().starts_with(STATE_PREFIX)) {
             copy.fill(&all, TableDefinition::<&[u8], &[u8]>::new(table.name()))?;

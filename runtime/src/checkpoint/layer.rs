@@ -15,6 +15,8 @@ const KEYS_PER_WORD: usize = 8;
 
 /// A key's new value, or its removal.
 pub type Write = (Vec<u8>, Option<Vec<u8>>);
+/// The keys from the first up to the second, if any.
+pub(super) type Span = (Vec<u8>, Option<Vec<u8>>);
 type Bounds<'k> = (Bound<&'k [u8]>, Bound<&'k [u8]>);
 type Rows<'t> = Table<'t, &'static [u8], &'static [u8]>;
 
@@ -24,7 +26,7 @@ pub struct Layer {
     /// Of its last batch.
     pub(super) sequence: u64,
     /// Ranges that were cleared before any of `writes`.
-    cleared: Vec<(Vec<u8>, Option<Vec<u8>>)>,
+    cleared: Vec<Span>,
     writes: BTreeMap<Key, Option<Box<[u8]>>>,
     pub bytes: usize,
     /// A Bloom filter of the keys, as most reads are of none of them.
@@ -75,6 +77,10 @@ fn length(bytes: &Option<Box<[u8]>>) -> usize {
 /// An end before the start gives an empty range, where the maps would panic.
 pub(super) fn bounds<'k>(start: &'k [u8], end: Option<&'k [u8]>) -> Bounds<'k> {
     (Bound::Included(start), end.map_or(Bound::Unbounded, |end| Bound::Excluded(end.max(start))))
+}
+
+pub(super) fn is_within(key: &[u8], (start, end): &Span) -> bool {
+    **start <= *key && end.as_deref().is_none_or(|end| key < end)
 }
 
 impl Layer {
@@ -129,9 +135,7 @@ impl Layer {
     }
 
     pub(super) fn hides(&self, key: &[u8]) -> bool {
-        self.cleared
-            .iter()
-            .any(|(start, end)| **start <= *key && end.as_deref().is_none_or(|end| key < end))
+        self.cleared.iter().any(|span| is_within(key, span))
     }
 
     pub(super) fn apply(&self, table: &mut Rows) -> Result<()> {

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 pub use self::archive::Archive;
-pub use self::backlog::{Backlog, Notes, Stored};
+pub use self::backlog::{Backlog, Stored};
 pub use self::layer::Layer;
 pub use self::letters::{DeadLetters, Letter, Refuser, SharedLetters};
 pub use self::state::PluginState;

@@ -9,13 +9,15 @@ use anyhow::Result;
 use redb::ReadableTable;
 
 use super::Store;
-use super::layer::{Key, Layer, Write, bounds};
+use super::layer::{Key, Layer, Span, Write, bounds, is_within};
 use super::store::{HOSTS_OWN, StateTable};
 
 /// A scan answers with no more than this, however many entries were asked for.
 const PAGE_BYTES: usize = 1 << 20;
 /// What a cleared range counts for, so that a layer gathers no more than a few dozen.
 const CLEAR_BYTES: usize = 1 << 20;
+/// Finding where a gap ends costs more than a miss.
+const MISSES_PER_GAP: u32 = 16;
 
 type Entry = (Vec<u8>, Vec<u8>);
 
@@ -23,6 +25,9 @@ pub struct PluginState {
     transform: String,
     store: Store,
     table: Option<StateTable>,
+    /// Keys that `table` is known to lack, as new rows' keys tend to lie side by side.
+    gap: Option<Span>,
+    misses: u32,
     /// Oldest first.
     sealed: VecDeque<Arc<Layer>>,
     /// The accepted batches since.
@@ -33,8 +38,8 @@ pub struct PluginState {
 
 impl PluginState {
     pub fn new(store: Store, transform: &str) -> Self {
-        let (sealed, gathered, open) = Default::default();
-        Self { transform: transform.to_owned(), store, table: None, sealed, gathered, open }
+        let (table, gap, misses, sealed, gathered, open) = Default::default();
+        Self { transform: transform.to_owned(), store, table, gap, misses, sealed, gathered, open }
     }
 
     /// State that the host keeps for itself.
@@ -54,7 +59,7 @@ impl PluginState {
     /// Starts a batch, on top of the latest checkpoint.
     pub fn begin(&mut self) -> Result<()> {
         let (stored, table) = self.store.state(&self.transform)?;
-        self.table = table;
+        (self.table, self.gap) = (table, None);
         self.sealed.retain(|layer| layer.sequence > stored);
         Ok(())
     }
@@ -78,13 +83,24 @@ impl PluginState {
         self.sealed.back().cloned()
     }
 
-    pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
+    pub fn get(&mut self, key: &[u8]) -> Result<Option<Vec<u8>>> {
         let sorted = Key::of(key);
         if let Some(value) = self.newest_first().find_map(|layer| layer.get(&sorted, key)) {
             return Ok(value.map(<[u8]>::to_vec));
         }
         let Some(table) = &self.table else { return Ok(None) };
-        Ok(table.get(key)?.map(|value| value.value().to_vec()))
+        if self.gap.as_ref().is_some_and(|gap| is_within(key, gap)) {
+            return Ok(None);
+        }
+        if let Some(value) = table.get(key)? {
+            return Ok(Some(value.value().to_vec()));
+        }
+        if self.misses.is_multiple_of(MISSES_PER_GAP) {
+            let next = table.range(bounds(key, None))?.next().transpose()?;
+            self.gap = Some((key.into(), next.map(|(key, _)| key.value().into())));
+        }
+        self.misses = self.misses.wrapping_add(1);
+        Ok(None)
     }
 
     pub fn write(&mut self, writes: Vec<Write>) {

@@ -55,7 +55,7 @@ impl fmt::Display for InUse {
 impl std::error::Error for InUse {}
 
 #[derive(Debug)]
-struct Damaged(PathBuf);
+pub(super) struct Damaged(PathBuf);
 
 impl fmt::Display for Damaged {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -187,7 +187,11 @@ impl Store {
             let Some(table) = self.table(META)? else { return Ok(None) };
             Ok(table.get(key)?.map(|json| serde_json::from_str(json.value())).transpose()?)
         };
-        read().with_context(|| Damaged(self.folder.clone()))
+        read().with_context(|| self.damaged())
+    }
+
+    pub(super) fn damaged(&self) -> Damaged {
+        Damaged(self.folder.clone())
     }
 
     pub fn put(&self, key: &str, value: &impl Serialize) -> Result<()> {

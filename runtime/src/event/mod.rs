@@ -4,6 +4,8 @@ mod budget;
 mod shapes;
 mod spool;
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 pub use self::budget::{Budget, Permit};
@@ -15,6 +17,9 @@ pub const MAX_EVENT_BYTES: usize = 32 << 20;
 
 /// A source's own account of which of its events have gone by. Nothing else looks inside.
 pub type Position = serde_json::Value;
+
+/// What a source must remember beside its position, such as its tables' layouts.
+pub type Notes = BTreeMap<String, String>;
 
 /// The end of a batch.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -32,6 +37,8 @@ pub struct Batch {
     pub silent: bool,
     /// It ends within a source transaction.
     pub split: bool,
+    /// Those that have changed with it.
+    pub notes: Notes,
     /// The batch's share of a queue's memory.
     pub permit: Permit,
 }

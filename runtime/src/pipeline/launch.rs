@@ -103,7 +103,10 @@ impl Pipeline<'_> {
         let shapes = Arc::new(Mutex::new(inputs.opening.iter().collect()));
         let transformer =
             Transformer::new(outset, router, store.clone(), shapes.clone(), reporter.clone())?;
-        let workers = Workers::start(runtime.handle().clone(), reporter, transformer, sinks)?;
+        let mut workers = Workers::start(runtime.handle().clone(), reporter, transformer, sinks)?;
+        if backlog.is_some() {
+            workers.start_backlog(Backlog(store.clone()), standing.horizon())?;
+        }
 
         let (whole, input) = (demands.whole.clone(), workers.input.clone());
         let tables = inputs.shapes;
@@ -130,7 +133,7 @@ impl Pipeline<'_> {
         let mut outlet = Outlet::new(spool, sequence, landmarks, inputs.opening, workers.intake());
         outlet.forgotten = forgotten;
         workers.start_source(move || {
-            backlog.map(|backlog| outlet.resume(backlog, &source.tables().0)).transpose()?;
+            backlog.map(|backlog| outlet.resume(&backlog, &source.tables().0)).transpose()?;
             source.run(&mut outlet, &demands)
         })?;
         match Checkpointer::new(store, standing.checkpoint, names).run(&reports) {

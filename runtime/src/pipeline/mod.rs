@@ -1,10 +1,11 @@
-//! Puts a pipeline together and runs it. The source, the chain and each sink have a thread; the
-//! first thread writes the checkpoints.
+//! Puts a pipeline together and runs it. The source, the backlog, the chain and each sink have a
+//! thread; the first thread writes the checkpoints.
 
 mod check;
 mod checkpointer;
 mod control;
 mod fit;
+mod keeper;
 mod launch;
 mod reload;
 mod resume;

@@ -173,7 +173,7 @@ impl Transformer {
     }
 
     fn process(&mut self, batch: Batch) -> Result<Batch> {
-        let Batch { mark, mut events, silent, split, permit } = batch;
+        let Batch { mark, mut events, silent, split, notes, permit } = batch;
         let is_new = std::mem::take(&mut self.is_new);
         // A run's first batch has the shapes from the source.
         if is_new && !self.source_tables.is_empty() {
@@ -210,6 +210,7 @@ impl Transformer {
             events,
             silent,
             split,
+            notes,
         })
     }
 

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread;
+use std::{mem, thread};
 
 use anyhow::{Context, Result, anyhow};
 use tokio::runtime::Handle;
@@ -13,7 +13,9 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::info;
 
 use super::checkpointer::Report;
+use super::keeper::Keeper;
 use super::transformer::{Input, Transformer};
+use crate::checkpoint::Backlog;
 use crate::event::Batch;
 use crate::plugin::THREAD_STACK_BYTES;
 use crate::sink::{Delivery, Recipient, Sink, persist};
@@ -34,7 +36,10 @@ impl Interrupts {
 pub struct Workers {
     runtime: Handle,
     reporter: Sender<Report>,
+    /// The chain's.
     pub input: Sender<Input>,
+    /// Where the source sends.
+    entrance: Sender<Input>,
 }
 
 impl Workers {
@@ -46,7 +51,7 @@ impl Workers {
         sinks: Vec<Box<dyn Sink>>,
     ) -> Result<Self> {
         let (input, inputs) = mpsc::channel();
-        let workers = Self { runtime, reporter, input };
+        let workers = Self { runtime, reporter, entrance: input.clone(), input };
         let mut queues = Vec::new();
         for (index, (route, sink)) in transformer.router.routes().iter().zip(sinks).enumerate() {
             let (queue, batches) = mpsc::channel();
@@ -68,14 +73,24 @@ impl Workers {
         Ok(workers)
     }
 
+    /// Has the source's batches stored before they go on; it holds those up to `horizon`.
+    pub fn start_backlog(&mut self, backlog: Backlog, horizon: u64) -> Result<()> {
+        let (entrance, inputs) = mpsc::channel();
+        let keeper = Keeper { backlog, horizon, chain: mem::replace(&mut self.entrance, entrance) };
+        self.spawn("backlog", move || {
+            keeper.run(&inputs);
+            Ok(())
+        })
+    }
+
     /// Takes the source's batches.
     pub fn intake(&self) -> impl FnMut(Batch) -> Result<()> + Send + use<> {
-        let input = self.input.clone();
+        let input = self.entrance.clone();
         move |batch| input.send(Input::Batch(batch)).ok().context("the run has ended")
     }
 
     pub fn start_source(&self, run: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
-        let input = self.input.clone();
+        let input = self.entrance.clone();
         self.spawn("source", move || {
             // Where the chain has ended first, its outcome is the run's.
             drop(input.send(Input::End(run())));

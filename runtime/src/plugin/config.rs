@@ -123,6 +123,10 @@ impl Contents {
         })
     }
 
+    pub(super) fn is_built_in(&self) -> bool {
+        STOCK.iter().any(|(_, module)| std::ptr::eq(*module, &*self.bytes))
+    }
+
     fn read(path: &Path, limit: ByteSize, remedy: &str) -> Result<Self> {
         let bytes = read_at_most(path, limit.as_u64())?
             .with_context(|| format!("{} is larger than {limit}{remedy}", path.display()))?;

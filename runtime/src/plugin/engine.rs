@@ -44,9 +44,7 @@ impl Compiler {
         let (stack, engine) = self.engine(limits)?;
         Ok(match self.compiled.entry((stack, module.sha256.clone())) {
             Entry::Occupied(entry) => entry.get().clone(),
-            Entry::Vacant(entry) => {
-                entry.insert(link(&component(&engine, &module.bytes)?)?).clone()
-            }
+            Entry::Vacant(entry) => entry.insert(link(&component(&engine, module)?)?).clone(),
         })
     }
 
@@ -55,12 +53,12 @@ impl Compiler {
         let mut wanted = HashMap::new();
         for TransformConfig { module, limits, .. } in configs {
             let Ok((stack, engine)) = self.engine(limits) else { continue };
-            wanted.insert((stack, module.sha256.clone()), (engine, &module.bytes[..]));
+            wanted.insert((stack, module.sha256.clone()), (engine, module));
         }
         wanted.retain(|key, _| !self.compiled.contains_key(key));
         thread::scope(|scope| {
-            let load = |(key, (engine, bytes)): (_, (Engine, &[u8]))| {
-                Some((key, link(&component(&engine, bytes).ok()?).ok()?))
+            let load = |(key, (engine, module)): (_, (Engine, &Contents))| {
+                Some((key, link(&component(&engine, module).ok()?).ok()?))
             };
             let threads = wanted
                 .into_iter()
@@ -111,13 +109,15 @@ fn start_engine(stack: usize) -> Result<Engine> {
     Ok(engine)
 }
 
-fn component(engine: &Engine, wasm: &[u8]) -> Result<Component> {
+fn component(engine: &Engine, module: &Contents) -> Result<Component> {
+    let mut wasm = Cow::Borrowed(&*module.bytes);
     ensure!(wasm.starts_with(WASM_MAGIC), "the file is not WebAssembly");
-    let mut wasm = Cow::Borrowed(wasm);
     if Parser::is_core_wasm(&wasm) {
-        // The encoder panics on a module that is cut short.
-        Module::validate(engine, &wasm).map_err(anyhow::Error::from).context(NO_PLUGIN)?;
-        check_module_imports(&wasm)?;
+        // The encoder panics on a module that is cut short. A stock plugin's code is known.
+        if !module.is_built_in() {
+            Module::validate(engine, &wasm).map_err(anyhow::Error::from).context(NO_PLUGIN)?;
+            check_module_imports(&wasm)?;
+        }
         let wrapped = ComponentEncoder::default().module(&wasm).and_then(|mut own| own.encode());
         wasm = wrapped.context(NO_PLUGIN)?.into();
     }

@@ -1,6 +1,7 @@
 //! Reduces a run of changes to the least that a target must do: one action for each key.
 
 use anyhow::{Context, Result, bail, ensure};
+use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 use plugin_sdk::{Column, Event, Op, Row, Shape, TableMap, TableName};
 
@@ -17,11 +18,14 @@ pub enum Action<'a> {
     Delete(Row<'a>),
 }
 
+/// By key.
+pub type Actions<'a> = IndexMap<String, Action<'a>, RandomState>;
+
 /// One table's steps must be taken in order.
 #[derive(Debug)]
 pub enum Step<'a> {
     /// Actions on different keys, in any order.
-    Keyed(IndexMap<String, Action<'a>>),
+    Keyed(Actions<'a>),
     /// A key change that must keep the columns which it does not carry.
     Move { before: Row<'a>, after: Row<'a> },
     /// Remove the rows that have these values; with none, all.
@@ -62,7 +66,9 @@ impl Folder {
             let shape = self.shapes.get(&event.schema, &event.table);
             let shape =
                 shape.with_context(|| format!("{} came before its shape", event.describe()))?;
-            let index = match folded.tables.get_index_of(&shape.name) {
+            let last = folded.tables.len().checked_sub(1);
+            let last = last.filter(|last| folded.tables.keys()[*last] == shape.name);
+            let index = match last.or_else(|| folded.tables.get_index_of(&shape.name)) {
                 Some(index) => index,
                 None => folded.tables.insert_full(shape.name.clone(), Vec::new()).0,
             };
@@ -103,7 +109,7 @@ fn fold_keyed<'a>(
 ) -> Result<()> {
     let mut actions = match steps.pop_if(|step| matches!(step, Step::Keyed(_))) {
         Some(Step::Keyed(actions)) => actions,
-        _ => IndexMap::new(),
+        _ => Actions::default(),
     };
     let mut moved = None;
     match (removed, written) {

@@ -20,9 +20,8 @@ use serde::Deserialize;
 pub use self::oracle::{Recording, record};
 pub use self::outlet::Outlet;
 pub use self::snapshot::notes_to_copy_again;
-use crate::checkpoint::Notes;
 use crate::config::{Section, Selector};
-use crate::event::Position;
+use crate::event::{Notes, Position};
 use crate::findings::Findings;
 
 const ORACLE_ONLY: &str = "is only for captures of an Oracle source; to try this \

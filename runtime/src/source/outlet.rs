@@ -5,9 +5,9 @@ use std::collections::{BTreeSet, VecDeque};
 use anyhow::Result;
 use plugin_sdk::{Event, Head, Op, Shape, TableMap, TableName};
 
-use crate::checkpoint::{Backlog, Notes, Stored};
+use crate::checkpoint::{Backlog, Stored};
 use crate::crash;
-use crate::event::{Batch, Budget, Mark, Position, Spool};
+use crate::event::{Batch, Budget, Mark, Notes, Position, Spool};
 
 /// A batch of this size ends at the next commit.
 const BATCH_BYTES: usize = 1 << 20;
@@ -28,7 +28,6 @@ pub struct Outlet {
     landmarks: VecDeque<Mark>,
     /// The shapes at the position where this run began, until something else goes out.
     opening: Vec<Shape>,
-    backlog: Option<Backlog>,
     /// Those that are stored with the next batch.
     notes: Notes,
     /// The tables that are copied again into plugins which have forgotten them. Their backlog and
@@ -58,7 +57,6 @@ impl Outlet {
             sequence,
             landmarks,
             opening,
-            backlog: None,
             notes,
             forgotten: BTreeSet::new(),
             silent: false,
@@ -67,8 +65,7 @@ impl Outlet {
     }
 
     /// Sends the backlog's batches again, less the events of tables that are not among `tables`.
-    /// Later batches join the backlog.
-    pub fn resume(&mut self, backlog: Backlog, tables: &[Shape]) -> Result<()> {
+    pub fn resume(&mut self, backlog: &Backlog, tables: &[Shape]) -> Result<()> {
         let mut taken = TableMap::default();
         tables
             .iter()
@@ -84,7 +81,7 @@ impl Outlet {
             (self.sequence, self.silent, self.split) = (mark.sequence - 1, silent, split);
             self.end_batch(mark.position)?;
         }
-        (self.backlog, self.silent) = (Some(backlog), false);
+        self.silent = false;
         Ok(())
     }
 
@@ -162,12 +159,9 @@ impl Outlet {
         let permit = self.budget.take(self.events.bytes());
         let mark = Mark { sequence: self.sequence, position };
         let Self { silent, split, .. } = *self;
-        let batch = Batch { mark, events: self.events.take(), silent, split, permit };
-        let notes = std::mem::take(&mut self.notes);
+        let (events, notes) = (self.events.take(), std::mem::take(&mut self.notes));
         crash::point("read");
-        self.backlog.iter().try_for_each(|backlog| backlog.append(&batch, &notes))?;
-        crash::point("backlogged");
-        (self.send)(batch)
+        (self.send)(Batch { mark, events, silent, split, notes, permit })
     }
 
     fn send_opening(&mut self) -> Result<()> {

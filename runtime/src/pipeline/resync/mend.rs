@@ -193,6 +193,7 @@ impl Mender<'_> {
     fn write(&mut self, events: Spool, strays: Option<(&TableName, Spool)>) -> Result<()> {
         self.mark.sequence += 1;
         let batch = Batch {
+            notes: Default::default(),
             mark: self.mark.clone(),
             events,
             silent: false,

@@ -12,7 +12,6 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
-use indexmap::IndexMap;
 use plugin_sdk::{Row, Shape, TableMap, TableName};
 use serde::Deserialize;
 
@@ -21,7 +20,7 @@ use self::client::{Client, Login};
 use self::evolve::Fitter;
 use self::index::Index;
 use self::view::IndexView;
-use super::fold::{Action, Folder, Step, describe, missing_row};
+use super::fold::{Action, Actions, Folder, Step, describe, missing_row};
 use super::options::Options;
 use super::{Built, Delivery, History, Image, Refused, Sink, Target, View};
 use crate::RESYNC;
@@ -251,7 +250,7 @@ async fn write_actions(
     index: &Index,
     bulk: &Bulk,
     patches: &mut Patches,
-    actions: &IndexMap<String, Action<'_>>,
+    actions: &Actions<'_>,
 ) -> Result<()> {
     let (mut writes, mut partial, shape) = (Vec::new(), Vec::new(), &index.shape);
     for action in actions.values() {

@@ -17,6 +17,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
+use futures_util::future::join;
 use mysql_async::Opts;
 use mysql_async::prelude::Queryable;
 use plugin_sdk::{Shape, TableMap, TableName, Value};
@@ -37,6 +38,8 @@ use crate::{RESYNC, crash};
 
 /// Holds the position table where the settings name no single database.
 const OWN_DATABASE: &str = "cdc_run";
+/// So many changes of a large batch go first, and the rest are folded while the server works.
+const LEAD: usize = 1024;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -228,7 +231,15 @@ impl Mysql {
         delivery: &Delivery<'_>,
         lines: &[&str],
     ) -> Result<u64> {
-        let folded = self.folder.fold(delivery.events(lines))?;
+        let fold = |lines| self.folder.fold(delivery.events(lines));
+        // Rows that trade unique values must be folded together.
+        let may_split = lines.len() > 2 * LEAD && !self.tables.values().any(|own| own.can_clash);
+        if may_split && !delivery.sets_aside() {
+            let (lead, rest) = lines.split_at(LEAD);
+            let (changes, rest) = join(self.apply(link, fold(lead)?), async { fold(rest) }).await;
+            return Ok(changes? + self.apply(link, rest?).await?);
+        }
+        let folded = fold(lines)?;
         if !delivery.sets_aside() {
             return self.apply(link, folded).await;
         }

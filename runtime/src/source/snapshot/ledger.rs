@@ -9,8 +9,8 @@ use serde::de::DeserializeOwned;
 
 use super::Copy;
 use crate::RESYNC;
-use crate::checkpoint::Notes;
 use crate::config::Selector;
+use crate::event::Notes;
 use crate::source::Outlet;
 
 /// It is stored as JSON, so a later release may add fields that have a default, and nothing else.

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-const STOCK: [&str; 8] =
-    ["compute", "enrich", "extract-id", "filter", "mask", "nest", "rename", "route"];
+const STOCK: [&str; 9] =
+    ["compute", "enrich", "extract-id", "filter", "mask", "nest", "rename", "route", "select"];
 const TARGET: &str = "wasm32-unknown-unknown";
 
 fn main() {

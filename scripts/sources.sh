@@ -47,13 +47,7 @@ initialize_mariadb() {
         base=$(dirname "$(dirname "$(realpath "$(command -v mariadbd)")")")
     else
         command -v apt-get || fail "install MariaDB 10.11 or later, so that mariadbd is on the PATH"
-        local apt=(apt-get -o Dir::State::Lists="$PWD/apt" -o Dir::Cache="$PWD/apt" -o Debug::NoLocking=1)
-        mkdir -p apt/partial apt/archives/partial
-        "${apt[@]}" update &&
-            "${apt[@]}" install --yes --download-only --reinstall --no-install-recommends \
-                mariadb-server-core mariadb-client-core &&
-            find apt/archives -name '*.deb' -exec dpkg-deb --extract {} . ';' || return
-        rm -rf apt
+        unpack_from_debian mariadb-server-core mariadb-client-core || return
         base=$PWD/usr libraries=$(find "$PWD" -type d -name '*-linux-gnu' | paste -sd:)
     fi
     write_server "$(find "$base"/*bin -name mariadbd | head -1)" "$libraries" --basedir="$base" \

@@ -3,7 +3,7 @@
 
 RUST_PACKAGES=(rust=1.96.0 rust-std-wasm32-unknown-unknown=1.96.0)
 OLDEST_RUST_MINOR=95
-PYTHON_PACKAGES=(componentize-py==0.25.1 mypy==2.5.0 ruff==0.17.8)
+PYTHON_PACKAGES=(check-jsonschema==0.40.0 componentize-py==0.25.1 mypy==2.5.0 ruff==0.17.8)
 
 # OpenSearch will not run as root, and its user cannot read root's home.
 if ((EUID == 0)); then
@@ -42,7 +42,7 @@ use_package() {
     PATH=$TOOLS/$1/bin:$PATH
 }
 
-# The tools that build and check the plugins in Python.
+# The tools that build and check the plugins in Python, and one that checks files against a schema.
 use_python() {
     local folder=$TOOLS/python
     install_packages python python=3.12 pip
@@ -51,6 +51,35 @@ use_python() {
         echo "${PYTHON_PACKAGES[*]}" >"$folder/.tools"
     fi
     PATH=$folder/bin:$PATH
+}
+
+# unpack_from_debian PACKAGE…: into the present folder, with what they lack. Nothing is installed.
+unpack_from_debian() {
+    local apt=(apt-get -o Dir::State::Lists="$PWD/apt" -o Dir::Cache="$PWD/apt" -o Debug::NoLocking=1)
+    mkdir -p apt/partial apt/archives/partial
+    "${apt[@]}" update &&
+        "${apt[@]}" install --yes --download-only --reinstall --no-install-recommends "$@" &&
+        find apt/archives -name '*.deb' -exec dpkg-deb --extract {} . ';' &&
+        rm -rf apt
+}
+
+use_promtool() {
+    local folder=$TOOLS/prometheus
+    command -v promtool >/dev/null && return
+    if [[ ! -x $folder/usr/bin/promtool ]]; then
+        say "Unpacking promtool in $folder"
+        (mkdir -p "$folder" && cd "$folder" && unpack_from_debian prometheus >log 2>&1) ||
+            fail "install Prometheus, so that promtool is on the PATH"
+    fi
+    PATH=$PATH:$folder/usr/bin
+}
+
+use_chromium() {
+    command -v chromium >/dev/null && return
+    ((EUID == 0)) || fail "install Chromium, so that chromium is on the PATH"
+    say "Installing chromium"
+    apt-get update --quiet=2
+    DEBIAN_FRONTEND=noninteractive apt-get install --quiet=2 --yes --no-install-recommends chromium >/dev/null
 }
 
 # use_compiler [CARGO-COMMAND…]: the user's own Rust if it will do.

@@ -1,4 +1,4 @@
--- Run once as SYSDBA in the root. The scenarios make their own schemas, and grant their tables.
+-- Run once as SYSDBA in the root. It grants no table.
 WHENEVER SQLERROR EXIT FAILURE
 
 SHUTDOWN IMMEDIATE

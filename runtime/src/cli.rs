@@ -1,20 +1,18 @@
 //! The command line, the log and the exit status.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::thread;
 
 use anyhow::anyhow;
-use clap::{Args, Parser, Subcommand, ValueEnum};
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
+use clap_complete::Shell;
 
-use crate::author;
 use crate::pipeline::{self, Failure, Options};
 use crate::plugin::THREAD_STACK_BYTES;
-use crate::sink::print::Format;
+use crate::sink::print::{self, Format};
 use crate::source::Recording;
+use crate::{author, config, flink, init, log, monitor};
 
 /// Captures database changes, passes them through WASM plugins, and writes them to MySQL or
 /// Elasticsearch.
@@ -32,12 +30,24 @@ struct Arguments {
     /// Log more, plugins' debug lines too
     #[arg(long, short, global = true)]
     verbose: bool,
+    /// The form of the log, on stderr
+    #[arg(long, global = true, value_name = "FORMAT", default_value = "text")]
+    log_format: log::Format,
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Test the pipeline file, its plugins, source and sinks, and print how to fix each fault
     Check(Subject),
+    /// Show how a pipeline stands, whether it is running or not
+    Status {
+        /// The pipeline file
+        #[arg(value_name = "PIPELINE.toml")]
+        pipeline: PathBuf,
+        /// As one JSON object
+        #[arg(long)]
+        json: bool,
+    },
     /// Compare each target with what the plugins make of the source's present rows
     Verify {
         #[command(flatten)]
@@ -71,6 +81,17 @@ enum Command {
         subject: Subject,
         action: LetterAction,
     },
+    /// Write an example pipeline that runs with no server
+    Init {
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
+    /// Write the pipeline file that is equal to a Flink SQL job
+    Import(flink::Import),
+    /// Print the JSON Schema of pipeline files
+    Schema,
+    /// Print completions for a shell
+    Completions { shell: Shell },
 }
 
 #[derive(Clone, ValueEnum)]
@@ -95,7 +116,7 @@ struct Subject {
 
 #[derive(Args)]
 struct Run {
-    /// The pipeline file
+    /// The pipeline file, or a Flink SQL job
     #[arg(value_name = "PIPELINE.toml")]
     pipeline: PathBuf,
     /// Read a capture in place of the Oracle connection, and exit at its end
@@ -110,26 +131,35 @@ struct Run {
 }
 
 pub fn main() -> ! {
-    let Arguments { command, run, verbose } = Arguments::parse();
-    start_log(verbose);
+    let Arguments { command, run, verbose, log_format } = Arguments::parse();
+    log::start(log_format, verbose);
     ignore_file_size_signal();
-    let work =
-        thread::Builder::new().stack_size(THREAD_STACK_BYTES).spawn(|| perform(command, run));
+    let work = thread::Builder::new()
+        .stack_size(THREAD_STACK_BYTES)
+        .spawn(move || perform(command, run, log_format));
     let outcome = match work.map(|work| work.join()) {
         Ok(Ok(outcome)) => outcome,
         Ok(Err(_)) => Err(Failure::Run(anyhow!("it crashed, which is a bug in cdc-run"))),
         Err(error) => Err(Failure::Run(error.into())),
     };
+    monitor::end();
     let (error, status) = match outcome {
         Ok(()) => exit(0),
         Err(Failure::Run(error)) => (error, 1),
         Err(Failure::Config(error)) => (error, 2),
     };
-    eprintln!("error: {error:#}");
+    match log_format {
+        log::Format::Text => eprintln!("error: {error:#}"),
+        log::Format::Json => tracing::error!("{error:#}"),
+    }
     exit(status)
 }
 
-fn perform(command: Option<Command>, run: Option<Run>) -> Result<(), Failure> {
+fn perform(
+    command: Option<Command>,
+    run: Option<Run>,
+    log_format: log::Format,
+) -> Result<(), Failure> {
     match (command, run) {
         (Some(Command::Check(Subject { pipeline, replay })), _) => {
             pipeline::check(&pipeline, &Options { replay, ..Options::default() })
@@ -151,11 +181,24 @@ fn perform(command: Option<Command>, run: Option<Run>) -> Result<(), Failure> {
                 LetterAction::Drop => pipeline::drop_dead_letters(&pipeline),
             }
         }
-        (None, Some(Run { pipeline, replay, print, once })) => {
-            pipeline::run(&pipeline, &Options { replay, print, once })
-        }
+        (Some(Command::Status { pipeline, json }), _) => pipeline::status(&pipeline, json),
+        (Some(Command::Init { folder }), _) => init::init(&folder).map_err(Failure::Config),
+        (Some(Command::Import(job)), _) => flink::import(&job).map_err(Failure::Config),
+        (Some(Command::Schema), _) => Ok(print::write(&config::schema()?)?),
+        (Some(Command::Completions { shell }), _) => Ok(print::write(&completions(shell))?),
+        (None, Some(Run { pipeline, replay, print, once })) => pipeline::run(
+            &pipeline,
+            &Options { replay, print, once },
+            log_format == log::Format::Text,
+        ),
         (None, None) => Err(Failure::Config(anyhow!("name a pipeline file"))),
     }
+}
+
+fn completions(shell: Shell) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), env!("CARGO_PKG_NAME"), &mut script);
+    String::from_utf8_lossy(&script).into()
 }
 
 /// Runs no exit handlers: Oracle's would free the client under a call that the source is still in.
@@ -171,15 +214,4 @@ fn exit(status: i32) -> ! {
 fn ignore_file_size_signal() {
     // SAFETY: this installs no handler.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-}
-
-fn start_log(verbose: bool) {
-    let level = if verbose { Level::DEBUG } else { Level::INFO };
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .with_target(false);
-    // Other crates' lines could hold a URL's password or row data.
-    let own = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
-    tracing_subscriber::registry().with(lines).with(own).init();
 }

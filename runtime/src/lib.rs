@@ -13,8 +13,12 @@ mod config;
 mod crash;
 mod event;
 mod findings;
+mod flink;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
+mod init;
+mod log;
+mod monitor;
 mod mysql_client;
 mod pipeline;
 mod plugin;

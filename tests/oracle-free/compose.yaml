@@ -7,7 +7,7 @@ services:
     ports:
       - "127.0.0.1:1521:1521"
     volumes:
-      - ./setup.sql:/container-entrypoint-initdb.d/setup.sql:ro
+      - ../../deploy/oracle/setup.sql:/container-entrypoint-initdb.d/setup.sql:ro
     healthcheck:
       test: ["CMD", "healthcheck.sh"]
       interval: 10s

@@ -118,25 +118,26 @@ impl Job {
 
     /// It is killed at a named point, such as `read:3`.
     pub fn crash_at(&self, point: &str, arguments: &[&str]) -> Running {
-        let (stdout, stderr) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
-        let child = Command::new(env!("CARGO_BIN_EXE_cdc-run"))
-            .args(arguments)
-            .current_dir(self.folder.path())
-            .env_clear()
-            // Compiled plugins are kept there.
-            .env("HOME", env!("CARGO_TARGET_TMPDIR"))
-            .env("CDC_CRASH_AT", point)
-            .envs(self.variables.iter().cloned())
-            .stdin(Stdio::piped())
-            .stdout(File::create(&stdout).unwrap())
-            .stderr(File::create(&stderr).unwrap())
-            .spawn()
-            .unwrap();
-        Running { child, stdout, stderr }
+        Running::of(
+            Command::new(env!("CARGO_BIN_EXE_cdc-run"))
+                .args(arguments)
+                .current_dir(self.folder.path())
+                .env_clear()
+                // Compiled plugins are kept there.
+                .env("HOME", env!("CARGO_TARGET_TMPDIR"))
+                .env("CDC_CRASH_AT", point)
+                .envs(self.variables.iter().cloned()),
+        )
     }
 }
 
 impl Running {
+    pub fn of(command: &mut Command) -> Self {
+        let (stdout, stderr) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
+        command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
+        Self { child: command.stdin(Stdio::piped()).spawn().unwrap(), stdout, stderr }
+    }
+
     pub fn feed(&mut self, lines: &str) {
         let fed = self.child.stdin.as_mut().unwrap().write_all(lines.as_bytes());
         assert!(fed.is_ok(), "it has exited: {}", self.log());

@@ -18,7 +18,7 @@ pub use self::capture::{Capture, Redo, Table};
 pub use self::job::{Job, Outcome, Running};
 pub use self::mysql::Mysql;
 pub use self::oracle::{Oracle, PRINT};
-pub use self::search::Search;
+pub use self::search::{Search, request};
 pub use self::server::{Release, Server};
 pub use self::shop::Shop;
 pub(crate) use self::source::on_releases;
@@ -42,6 +42,17 @@ pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
         assert!(start.elapsed() < Duration::from_secs(300), "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
+}
+
+/// Runs a program that must succeed, and gives what it printed.
+#[track_caller]
+pub fn output_of(command: &mut Command) -> String {
+    let output =
+        command.output().unwrap_or_else(|error| panic!("{command:?}: {error}; run ./dev test"));
+    let [stdout, stderr] =
+        [output.stdout, output.stderr].map(|own| String::from_utf8(own).unwrap());
+    assert!(output.status.success(), "{command:?}: {stdout}{stderr}");
+    stdout
 }
 
 /// `CDC_TEST_SEED` tries other histories and values.

@@ -41,6 +41,7 @@ const FUNCTIONS: &[Function] = &[
         Ok(Datum::Number(-(-a[0].decimal()?).floor()))
     }),
     function(&["ROUND"], &[Number, Number], 1, Number, round),
+    function(&["TRUNCATE", "TRUNC"], &[Number, Number], 1, Number, truncate),
     function(&["||"], &[Text, Text], 2, Text, |a| {
         Ok((a[0].text().into_owned() + &a[1].text()).into())
     }),
@@ -80,6 +81,13 @@ fn arithmetic(
 fn round(a: &[Datum]) -> Result<Datum<'static>> {
     let places = a.get(1).map_or(Ok(0), Datum::integer)?.clamp(-1000, 1000);
     Ok(Datum::Number(a[0].decimal()?.round(places.try_into()?)))
+}
+
+fn truncate(a: &[Datum]) -> Result<Datum<'static>> {
+    let places = a.get(1).map_or(Ok(0), Datum::integer)?.clamp(-1000, 1000);
+    let (number, unit) = (a[0].decimal()?, format!("1e{}", -places).parse()?);
+    let rest = number.checked_rem(&unit).context("division by zero")?;
+    Ok(Datum::Number((number - rest).round(places.try_into()?)))
 }
 
 fn count(text: &str, plus: i64) -> Result<Datum<'static>> {

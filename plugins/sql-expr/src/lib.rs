@@ -3,6 +3,7 @@
 mod bind;
 mod cast;
 mod datum;
+mod declared;
 mod eval;
 mod functions;
 mod like;
@@ -19,6 +20,7 @@ use sqlparser::tokenizer::Token;
 
 use crate::bind::Binder;
 use crate::datum::{Datum, Sort};
+pub use crate::declared::Conversion;
 
 const MAX_SQL_BYTES: usize = 256 << 10;
 
@@ -60,6 +62,11 @@ impl Sql {
         let expr = parser.parse_expr()?;
         parser.expect_token(&Token::EOF)?;
         Ok(Self(expr))
+    }
+
+    /// The column's name, where that is all there is to it.
+    pub fn as_column(&self) -> Option<&str> {
+        if let Expr::Identifier(name) = &self.0 { Some(&name.value) } else { None }
     }
 
     /// Checks the names and types against a table.

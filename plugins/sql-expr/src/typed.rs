@@ -9,8 +9,8 @@ use crate::eval::Node;
 use crate::functions;
 
 /// They give a whole number for whole numbers.
-const KEEP_INTEGERS: [&str; 10] =
-    ["+", "-", "*", "%", "MOD", "ABS", "FLOOR", "CEIL", "CEILING", "ROUND"];
+const KEEP_INTEGERS: [&str; 12] =
+    ["+", "-", "*", "%", "MOD", "ABS", "FLOOR", "CEIL", "CEILING", "ROUND", "TRUNCATE", "TRUNC"];
 
 #[derive(Clone)]
 pub struct Typed {

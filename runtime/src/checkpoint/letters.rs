@@ -18,6 +18,8 @@ use tempfile::NamedTempFile;
 use tracing::warn;
 use xxhash_rust::xxh3::xxh3_128;
 
+use crate::monitor;
+
 const FORMAT: u32 = 1;
 const FILE: &str = "dead-letters.jsonl";
 
@@ -95,20 +97,21 @@ pub struct DeadLetters {
     /// By digest, how many letters an earlier run wrote for events that will now come again.
     replayed: HashMap<u128, u64>,
     /// This batch's count, and its first letter's refuser and cause.
-    added: Option<(u64, String)>,
+    added: Option<(u64, String, String)>,
 }
 
 impl DeadLetters {
     /// `sequence` is the checkpoint's.
     pub fn open(state_folder: &Path, sequence: u64) -> Result<Self> {
-        let (mut committed, mut replayed) = (0, HashMap::new());
+        let (mut committed, mut count, mut replayed) = (0, 0, HashMap::new());
         Self::read(state_folder, |line, letter| {
-            committed += line.len() as u64;
+            (committed, count) = (committed + line.len() as u64, count + 1);
             if letter.batch > sequence {
                 *replayed.entry(letter.digest()).or_default() += 1;
             }
             Ok(())
         })?;
+        monitor::tell(|own| own.has_dead_letters(count));
         Ok(Self { path: state_folder.join(FILE), file: None, committed, replayed, added: None })
     }
 
@@ -152,17 +155,17 @@ impl DeadLetters {
             *left -= 1;
             return Ok(());
         }
-        self.added
-            .get_or_insert_with(|| (0, format!("{}: {}", letter.refuser(), letter.cause)))
-            .0 += 1;
+        self.added.get_or_insert_with(|| (0, letter.refuser(), letter.cause.clone())).0 += 1;
         let line = serde_json::to_string(&letter)? + "\n";
         self.write(|file| file.write_all(line.as_bytes()))
     }
 
     /// Makes the batch's letters durable.
     pub fn commit(&mut self) -> Result<()> {
-        let Some((count, first)) = self.added.take() else { return Ok(()) };
+        let Some((count, refuser, cause)) = self.added.take() else { return Ok(()) };
         self.committed = self.write(|file| file.sync_all().and(file.metadata()))?.len();
+        monitor::tell(|own| own.set_aside(count, &refuser));
+        let first = format!("{refuser}: {cause}");
         match count {
             1 => warn!("an event is set aside in {}: {first}", self.path.display()),
             _ => {

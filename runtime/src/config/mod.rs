@@ -1,6 +1,7 @@
 //! The pipeline file. Each source, sink and transform keeps its own settings beside its code.
 
 mod reads;
+mod schema;
 mod secret;
 mod section;
 mod selector;
@@ -9,14 +10,19 @@ mod variables;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 
 use anyhow::{Context, Result, ensure};
+use schemars::JsonSchema;
 use serde::Deserialize;
+use tracing::info;
 
 pub use self::reads::Reads;
+pub use self::schema::{Outline, schema};
 pub use self::secret::Secret;
 pub use self::section::{Place, Section};
 pub use self::selector::Selector;
+use crate::flink::{self, Passwords};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -28,13 +34,16 @@ pub struct PipelineFile<'t> {
     pub source: Section<'t>,
     pub transforms: Vec<Section<'t>>,
     pub sinks: Vec<Section<'t>>,
+    pub http: Option<Section<'t>>,
     pub place: Place,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Top {
+    /// By default the file's stem.
     name: Option<String>,
+    /// Holds the checkpoint; by default `.cdc/<name>`.
     state_dir: Option<PathBuf>,
 }
 
@@ -47,7 +56,19 @@ pub fn read_at_most(path: &Path, limit: u64) -> Result<Option<Vec<u8>>> {
     Ok((bytes.len() as u64 <= limit).then_some(bytes))
 }
 
+/// A Flink job is read as the pipeline file that is equal to it.
 pub fn read_text(path: &Path) -> Result<String> {
+    static NOTED: Once = Once::new();
+    let text = read_plain_text(path)?;
+    if !flink::is_job(path) {
+        return Ok(text);
+    }
+    let job = flink::translate(path, &text, Passwords::Inline)?;
+    NOTED.call_once(|| job.notes.iter().for_each(|note| info!("{note}")));
+    Ok(job.pipeline)
+}
+
+pub fn read_plain_text(path: &Path) -> Result<String> {
     let bytes = read_at_most(path, MAX_FILE_BYTES)?
         .with_context(|| format!("{} is larger than 1 MiB", path.display()))?;
     String::from_utf8(bytes)
@@ -67,7 +88,7 @@ pub fn same_but_for_transforms(one: &str, other: &str) -> Result<bool> {
 impl<'t> PipelineFile<'t> {
     pub fn parse(path: &Path, text: &'t str) -> Result<Self> {
         let mut top = Section::parse(path, text)?;
-        let source = top.take_table("source")?;
+        let (source, http) = (top.take_table("source")?, top.take_table("http")?);
         let (transforms, sinks) = (top.take_tables("transform")?, top.take_tables("sink")?);
         top.expand_variables(|_| true)?;
         let place = top.place().clone();
@@ -84,6 +105,6 @@ impl<'t> PipelineFile<'t> {
         );
         let folder = path.parent().unwrap_or(path).to_owned();
         let state_dir = folder.join(state_dir.unwrap_or_else(|| Path::new(".cdc").join(&name)));
-        Ok(Self { name, folder, state_dir, source, transforms, sinks, place })
+        Ok(Self { name, folder, state_dir, source, transforms, sinks, http, place })
     }
 }

@@ -1,11 +1,12 @@
 //! Settings that must never be shown.
 
 use anyhow::{Context, Result, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 use url::Url;
 
 /// A password, or a URL that may hold one. It has no `Debug` or `Display`.
-#[derive(Clone)]
+#[derive(Clone, JsonSchema)]
 pub struct Secret(String);
 
 impl Secret {

@@ -13,6 +13,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::{MAX_FILE_BYTES, read_at_most, variables};
+use crate::flink;
 
 pub struct Section<'t> {
     table: DeTable<'t>,
@@ -33,18 +34,21 @@ pub struct Place {
 struct SourceFile {
     name: String,
     folder: PathBuf,
-    /// `None` for text that the user did not type as lines.
-    line_feeds: Option<Vec<usize>>,
+    /// Offsets, each with the user's line from there on. None for what was not typed as lines.
+    lines: Vec<(usize, usize)>,
 }
 
 impl SourceFile {
     fn of_arguments() -> Self {
-        Self { name: "the command line".into(), folder: PathBuf::new(), line_feeds: None }
+        Self { name: "the command line".into(), folder: PathBuf::new(), lines: Vec::new() }
     }
 
     fn at(&self, offset: usize) -> String {
-        let Some(line_feeds) = &self.line_feeds else { return self.name.clone() };
-        format!("{}:{}", self.name, line_feeds.partition_point(|feed| *feed < offset) + 1)
+        let passed = self.lines.partition_point(|(start, _)| *start <= offset);
+        match self.lines.get(passed.saturating_sub(1)) {
+            Some((_, line)) => format!("{}:{line}", self.name),
+            None => self.name.clone(),
+        }
     }
 }
 
@@ -89,12 +93,17 @@ impl fmt::Display for Place {
 
 impl<'t> Section<'t> {
     pub fn parse(path: &Path, text: &'t str) -> Result<Self> {
-        let line_feeds = Some(text.match_indices('\n').map(|(offset, _)| offset).collect());
+        let starts = [0].into_iter().chain(text.match_indices('\n').map(|(offset, _)| offset + 1));
+        let marked = |start| Some((start, flink::marked_line(&text[start..])?));
+        let lines = match flink::is_job(path) {
+            true => starts.filter_map(marked).collect(),
+            false => starts.zip(1..).collect(),
+        };
         Self::parse_from(
             SourceFile {
                 name: path.display().to_string(),
                 folder: path.parent().unwrap_or(path).into(),
-                line_feeds,
+                lines,
             },
             text,
         )

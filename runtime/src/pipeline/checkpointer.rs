@@ -13,6 +13,7 @@ use super::router::Seen;
 use crate::checkpoint::{Checkpoint, Layer, Pinned, SinkRecord, Store, TransformRecord};
 use crate::crash;
 use crate::event::{Mark, Permit};
+use crate::monitor;
 
 /// Between two checkpoints that nothing waits for. Each costs the disk a sync, which a source's
 /// next batch would wait behind.
@@ -136,6 +137,7 @@ impl Checkpointer {
                 self.checkpoint.pinned = Some(pinned);
                 self.checkpoint.stale.extend(stale);
                 self.store.save(&self.checkpoint, &[])?;
+                monitor::tell(|own| own.checkpointed(&self.checkpoint));
                 _ = reply.send(drained);
             }
         }
@@ -192,6 +194,7 @@ impl Checkpointer {
         crash::point("acknowledged");
         self.store.save(&self.checkpoint, &layers)?;
         crash::point("checkpointed");
+        monitor::tell(|own| own.checkpointed(&self.checkpoint));
         Ok(())
     }
 }

@@ -20,7 +20,8 @@ use tracing::{info, warn};
 
 use super::transformer::Input;
 use super::workers::Interrupts;
-use crate::checkpoint::{Store, create_folder};
+use crate::checkpoint::{Checkpoint, Store, create_folder};
+use crate::monitor;
 
 const SOCKET: &str = "control.sock";
 const GATE: &str = "gate.lock";
@@ -115,18 +116,16 @@ pub fn serve(store: &Store, input: Option<&Sender<Input>>) -> Result<()> {
         }
     };
     for mut peer in listener.incoming().flatten() {
-        let outcome = match (read_line(&peer).as_deref(), input) {
-            (Ok("copy"), _) => copy(store),
+        let done = |()| "ok".to_owned();
+        let answer = match (read_line(&peer).as_deref(), input) {
+            (Ok("status"), _) => serde_json::to_string(&monitor::status()).map_err(Error::from),
+            (Ok("copy"), _) => copy(store).map(done),
             (Ok("make way"), Some(input)) => {
-                input.send(Input::End(Err(MadeWay.into()))).ok().context("it is ending")
+                input.send(Input::End(Err(MadeWay.into()))).ok().context("it is ending").map(done)
             }
-            _ => Ok(()),
+            _ => Ok(done(())),
         };
-        drop(writeln!(
-            peer,
-            "{}",
-            outcome.map_or_else(|error| format!("{error:#}"), |()| "ok".into())
-        ));
+        drop(writeln!(peer, "{}", answer.unwrap_or_else(|error| format!("{error:#}"))));
     }
     Ok(())
 }
@@ -188,6 +187,36 @@ pub fn fork(folder: &Path) -> Result<(Store, bool)> {
         }
     };
     Ok((Store::open(&folder.join(COPY))?, is_running))
+}
+
+pub enum Look {
+    /// With its status as JSON.
+    Running(String),
+    /// A run has the folder, and does not answer yet.
+    Starting,
+    /// By a command.
+    Held,
+    Stopped(Option<Box<Checkpoint>>),
+}
+
+/// Disturbs no run: one that starts meanwhile waits at the gate.
+pub fn look(folder: &Path) -> Result<Look> {
+    if let Some(json) = ask(folder, "status").ok().filter(|own| own.starts_with('{')) {
+        return Ok(Look::Running(json));
+    }
+    let gate = lock_file(folder, GATE)?;
+    // A starting run, or another look, has it for a moment.
+    let mut pauses = 0..10;
+    while !try_lock(&gate)? {
+        let Some(_) = pauses.next() else { return Ok(Look::Held) };
+        thread::sleep(POLL);
+    }
+    match Store::open_existing(folder) {
+        Err(error) if Store::is_in_use(&error) => Ok(Look::Starting),
+        store => Ok(Look::Stopped(
+            store?.map(|own| own.checkpoint()).transpose()?.flatten().map(Box::new),
+        )),
+    }
 }
 
 pub fn lock_file(folder: &Path, name: &str) -> Result<File> {

@@ -21,6 +21,7 @@ use super::{Options, history};
 use crate::checkpoint::{Archive, Backlog, Pinned, Store};
 use crate::config::{Place, Selector};
 use crate::event::{Mark, Spool};
+use crate::monitor;
 use crate::plugin::{Chain, Compiler, Tables, recipe};
 use crate::sink::Sink;
 use crate::source::{Demands, Outlet, Source, Whole};
@@ -99,7 +100,11 @@ impl Pipeline<'_> {
             if standing.checkpoint.mark.is_some() { "its checkpoint" } else { "the beginning" };
         watch.iter().for_each(|_| info!("{name} starts from {from}"));
         let (reporter, reports) = mpsc::channel();
-        let names = router.routes().iter().map(|route| route.name.clone()).collect();
+        let names: Vec<_> = router.routes().iter().map(|route| route.name.clone()).collect();
+        monitor::tell(|own| {
+            own.launched(&standing.checkpoint, &names, !source.repeats());
+            own.runs(&outset.chain.records());
+        });
         let shapes = Arc::new(Mutex::new(inputs.opening.iter().collect()));
         let transformer =
             Transformer::new(outset, router, store.clone(), shapes.clone(), reporter.clone())?;

@@ -11,10 +11,12 @@ mod reload;
 mod resume;
 mod resync;
 mod router;
+mod status;
 mod transformer;
 mod watch;
 mod workers;
 
+use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result, ensure};
@@ -28,10 +30,12 @@ use self::reload::Reading;
 use self::resume::Standing;
 pub use self::resync::{resync, retry_dead_letters, verify};
 use self::router::Router;
+pub use self::status::status;
 use self::watch::Watch;
 use crate::checkpoint::{Checkpoint, DeadLetters, Store, scratch_folder};
 use crate::config::{self, PipelineFile, Place, Reads};
 use crate::findings::Findings;
+use crate::monitor::{self, Http};
 use crate::plugin::{Chain, Compiler, Tables, TransformConfig};
 use crate::sink::print::{self, Format, ReaderLeft};
 use crate::sink::{self, History, Route, Sink};
@@ -91,6 +95,7 @@ struct Parts {
     reading: Reading,
     place: Place,
     sinks: Vec<(Route, Box<dyn Sink>)>,
+    http: Option<Http>,
 }
 
 /// A pipeline that is ready to run, with its transforms and the tables that come out of them.
@@ -100,9 +105,13 @@ struct Assembly<'o> {
     outputs: Tables,
 }
 
-pub fn run(path: &Path, options: &Options) -> Result<(), Failure> {
-    match run_on(new_runtime()?, path, options) {
-        Err(Failure::Run(error)) if error.is::<MadeWay>() => Err(control::start_anew().into()),
+/// Where it `may_draw`, a terminal gets a progress bar.
+pub fn run(path: &Path, options: &Options, may_draw: bool) -> Result<(), Failure> {
+    match run_on(new_runtime()?, path, options, may_draw) {
+        Err(Failure::Run(error)) if error.is::<MadeWay>() => {
+            monitor::end();
+            Err(control::start_anew().into())
+        }
         Err(Failure::Run(error)) if options.print.is_some() && error.is::<ReaderLeft>() => Ok(()),
         outcome => outcome,
     }
@@ -113,7 +122,12 @@ fn new_runtime() -> Result<&'static Runtime> {
     Ok(Box::leak(Box::new(Builder::new_multi_thread().worker_threads(1).enable_all().build()?)))
 }
 
-fn run_on(runtime: &Runtime, path: &Path, options: &Options) -> Result<(), Failure> {
+fn run_on(
+    runtime: &Runtime,
+    path: &Path,
+    options: &Options,
+    may_draw: bool,
+) -> Result<(), Failure> {
     // First of all, as SIGHUP would end the process until then.
     let mut watch = Watch::start(runtime.handle())?;
     let parts = read(path, options).map_err(Failure::Config)?;
@@ -124,7 +138,12 @@ fn run_on(runtime: &Runtime, path: &Path, options: &Options) -> Result<(), Failu
         .as_ref()
         .map_or_else(|| parts.state_dir.join(options.mode()), |own| own.path().into());
     let Some(store) = control::enter(&folder, runtime)? else { return Ok(()) };
+    parts.http.iter().try_for_each(|http| http.serve(runtime))?;
     resync::finish(&store, (|| read(path, options), options.mode()), runtime)?;
+    monitor::begin(&parts.name, &folder);
+    // Printed rows would run into the bar.
+    let prints = io::stdout().is_terminal() && parts.sinks.iter().any(|(own, _)| own.prints);
+    monitor::start_reporting(may_draw && !prints)?;
     Ok(Assembly::new(parts, store, options, runtime)?.run(runtime, Some(watch))?)
 }
 
@@ -230,7 +249,7 @@ fn parse(
     mut reads: Reads,
     (options, takes_snapshot): (&Options, bool),
 ) -> Result<Parts> {
-    let PipelineFile { name, folder, state_dir, mut source, transforms, sinks, place } =
+    let PipelineFile { name, folder, state_dir, mut source, transforms, sinks, http, place } =
         PipelineFile::parse(path, &text)?;
     let transforms = TransformConfig::read_all(transforms, &folder, &mut reads)?;
     let sinks = sink::read_all(sinks, options.print, &place)?;
@@ -239,8 +258,9 @@ fn parse(
         source.take::<toml::Value>("start")?;
     }
     let source = source::read(source, (&name, &folder), options.replay.as_deref())?;
+    let http = http.filter(|_| options.print.is_none()).map(Http::read).transpose()?;
     let reading = Reading { path: path.into(), text, reads, transforms };
-    Ok(Parts { name, state_dir, source, reading, place, sinks })
+    Ok(Parts { name, state_dir, source, reading, place, sinks, http })
 }
 
 /// The names of the sinks that write to `server`.

@@ -13,6 +13,7 @@ use super::watch::{Cause, Watch};
 use crate::checkpoint::{Archive, Store, TransformRecord};
 use crate::config::{self, PipelineFile, Reads};
 use crate::event::Shapes;
+use crate::monitor;
 use crate::plugin::{Chain, Compiler, Tables, TransformConfig, recipe};
 use crate::source::Whole;
 
@@ -54,6 +55,7 @@ impl Reloader {
                 Ok(false) if cause == Cause::Signal => info!("the transforms are unchanged"),
                 Ok(_) => {}
                 Err(error) => {
+                    monitor::tell(|own| own.refused_swap());
                     warn!("the change is refused, and the old transforms run on: {error:#}")
                 }
             }

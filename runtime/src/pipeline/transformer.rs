@@ -15,6 +15,7 @@ use super::router::Router;
 use crate::checkpoint::{Pinned, SharedLetters, Store};
 use crate::crash;
 use crate::event::{Batch, Budget, Shapes, Spool};
+use crate::monitor;
 use crate::plugin::{Chain, Tables};
 
 /// How far the chain may run ahead of the slowest sink.
@@ -25,6 +26,7 @@ const GATHERED_BYTES: usize = 24 << 20;
 const GATHERING: Duration = Duration::from_secs(2);
 const SILENCE: Duration = Duration::from_millis(20);
 
+#[expect(clippy::large_enum_variant, reason = "nearly every input is a batch")]
 pub enum Input {
     Batch(Batch),
     Swap(Box<Successor>),
@@ -191,6 +193,7 @@ impl Transformer {
             events.drop_changes()?;
         }
         self.router.admit(events.shapes())?;
+        monitor::tell(|own| own.transformed(self.chain.take_usage()));
         crash::point("transformed");
         letters.commit()?;
         drop(letters);
@@ -283,6 +286,7 @@ impl Transformer {
         chain.inherit(&self.chain);
         let old = std::mem::replace(&mut self.chain, chain);
         self.is_new = true;
+        monitor::tell(|own| own.swapped(&self.chain.records()));
         info!(
             "swapped the transforms, in {:.1} ms after {:.1} ms of draining the sinks; now running: {}",
             drained.elapsed().as_secs_f64() * 1e3,

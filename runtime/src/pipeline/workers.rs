@@ -17,6 +17,7 @@ use super::keeper::Keeper;
 use super::transformer::{Input, Transformer};
 use crate::checkpoint::Backlog;
 use crate::event::Batch;
+use crate::monitor;
 use crate::plugin::THREAD_STACK_BYTES;
 use crate::sink::{Delivery, Recipient, Sink, persist};
 
@@ -157,6 +158,7 @@ impl SinkWorker {
             let delivery = Delivery::new(&batch, &self.to, None);
             let changes =
                 persist(&self.to.name, || self.runtime.block_on(self.sink.write(&delivery)))?;
+            monitor::tell(|own| own.delivered(self.index, batch.mark.sequence, changes));
             report(
                 &self.reporter,
                 Report::Acknowledged { sink: self.index, stored: self.sink.stored(), changes },

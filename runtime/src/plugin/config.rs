@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
 use plugin_sdk::names::suggest;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::limits::{Limits, raise};
-use crate::config::{Place, Reads, Section, Selector, read_at_most};
+use crate::config::{Outline, Place, Reads, Section, Selector, read_at_most};
 
 const STOCK: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/stock.rs"));
 const MAX_FILE: ByteSize = ByteSize::mib(128);
@@ -37,7 +38,7 @@ pub struct Contents {
     pub sha256: String,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum OnError {
     #[default]
@@ -45,11 +46,14 @@ pub enum OnError {
     DeadLetter,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Keys {
+    /// A stock plugin's name, or a path that ends in `.wasm`.
     plugin: String,
+    /// Names its state.
     name: Option<String>,
+    /// Refuses a file with another SHA-256.
     sha256: Option<String>,
     #[serde(default)]
     files: BTreeMap<String, PathBuf>,
@@ -99,6 +103,11 @@ impl TransformConfig {
         ensure!(is_plain, "{}: `name` cannot hold a control character", place.of("name"));
         Ok(Self { name, place, stock, module, tables, config, files, limits, on_error })
     }
+}
+
+pub fn outline() -> Outline {
+    let config = serde_json::json!({"description": "The plugin's own settings.", "type": "object"});
+    Outline::default().with::<Keys>().tables().key("config", config)
 }
 
 pub fn is_module_path(plugin: &str) -> bool {

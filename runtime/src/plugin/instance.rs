@@ -1,6 +1,9 @@
 //! One running plugin, and why a call to it failed.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Error, Result};
+use memchr::memchr_iter;
 use wasmtime::{Store, Trap};
 
 use super::limits::raise;
@@ -10,6 +13,8 @@ use super::sandbox::{Call, Failure, Sandbox, Setup, Traits, Transform, Transform
 pub struct Instance {
     store: Store<Sandbox>,
     exports: Transform,
+    /// The events that it has taken, and the time of its calls.
+    pub usage: (u64, Duration),
 }
 
 pub struct Fault {
@@ -35,7 +40,9 @@ impl Instance {
             Ok(exports.call_configure(&mut store, setup)?.map(|traits| (exports, traits)))
         });
         match started {
-            Ok(Ok((exports, traits))) => Ok((Self { store, exports }, traits)),
+            Ok(Ok((exports, traits))) => {
+                Ok((Self { store, exports, usage: Default::default() }, traits))
+            }
             Ok(Err(message)) => Err(Error::msg(printable(&message))),
             Err(trap) => Err(Error::msg(printable(&explain(store.data_mut(), &trap).message))),
         }
@@ -54,7 +61,11 @@ impl Instance {
         let sandbox = self.sandbox_mut();
         sandbox.call = Call::begin();
         sandbox.wasi.last_words.clear();
+        let (lines, bookmarks) =
+            (memchr_iter(b'\n', events.as_bytes()), sandbox.output.bypassed.len());
+        let (count, began) = (lines.count().saturating_sub(bookmarks) as u64, Instant::now());
         let outcome = self.exports.call_process(&mut self.store, events.as_bytes());
+        self.usage = (self.usage.0 + count, self.usage.1 + began.elapsed());
         let sandbox = self.sandbox_mut();
         let Failure { message, line } = match outcome {
             Ok(Ok(())) if sandbox.output.bypassed.is_empty() => return Ok(()),

@@ -4,37 +4,45 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize, Serializer};
 
 const MAX_STACK: ByteSize = ByteSize::mib(64);
 /// What a thread that calls plugins must have: theirs, and room for the host's calls.
 pub const THREAD_STACK_BYTES: usize = MAX_STACK.0 as usize + (8 << 20);
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Limits {
     /// The default has room for several copies of the largest event.
     #[serde(serialize_with = "exactly")]
+    #[schemars(schema_with = "size")]
     pub memory: ByteSize,
     /// Entries in the plugin's tables of functions, which lie outside its memory.
     pub table: u64,
     #[serde(serialize_with = "exactly")]
+    #[schemars(schema_with = "size")]
     pub stack: ByteSize,
     /// How long the plugin may run without handing over output.
     #[serde(with = "jiff::fmt::serde::unsigned_duration::friendly::compact::required")]
+    #[schemars(with = "String")]
     pub deadline: Duration,
     /// What one call may emit. It spools to disk, which an endless plugin would fill.
     #[serde(serialize_with = "exactly")]
+    #[schemars(schema_with = "size")]
     pub output: ByteSize,
     /// A key and its value. The default has room for the largest row.
     #[serde(serialize_with = "exactly")]
+    #[schemars(schema_with = "size")]
     pub state_value: ByteSize,
     /// What one batch may write. It waits in the host's memory for the checkpoint.
     #[serde(serialize_with = "exactly")]
+    #[schemars(schema_with = "size")]
     pub state_writes: ByteSize,
     /// Lines a second.
     pub log_rate: u32,
     #[serde(serialize_with = "exactly")]
+    #[schemars(schema_with = "size")]
     pub module: ByteSize,
 }
 
@@ -65,6 +73,10 @@ impl Limits {
 /// The end of a message about a broken limit.
 pub fn raise(key: &str) -> String {
     format!("if that is right, raise limits.{key}")
+}
+
+fn size(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"type": ["string", "integer"]})
 }
 
 /// `ByteSize` would round.

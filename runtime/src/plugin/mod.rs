@@ -19,12 +19,13 @@ mod wasi;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use plugin_sdk::names::same_but_for_case;
 use plugin_sdk::{Shape, TableName};
 
-pub use self::config::{Contents, OnError, TransformConfig, is_module_path};
+pub use self::config::{Contents, OnError, TransformConfig, is_module_path, outline};
 pub use self::engine::Compiler;
 pub use self::feeds::Feeds;
 pub use self::limits::{Limits, THREAD_STACK_BYTES};
@@ -121,6 +122,11 @@ impl Chain {
             .flat_map(Stage::states)
             .filter_map(|own| own.seal(sequence))
             .collect()
+    }
+
+    /// Each transform's events, and the time that they took, since this was last called.
+    pub fn take_usage(&mut self) -> impl Iterator<Item = (u64, Duration)> {
+        self.stages.iter_mut().map(Stage::take_usage)
     }
 
     /// Which tables each transform takes.

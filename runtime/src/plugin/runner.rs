@@ -135,7 +135,7 @@ impl Runner {
         let mut instance = self.blueprint.start(None, &[])?.0;
         let mut state = self.instance.sandbox_mut().state.take();
         state.iter_mut().for_each(|state| state.undo_batch());
-        instance.sandbox_mut().state = state;
+        (instance.sandbox_mut().state, instance.usage) = (state, self.instance.usage);
         self.instance = instance;
         for piece in Spool::of_shapes(self.shapes.iter(), &self.blueprint.folder)?.pieces() {
             self.feed(&piece?).map_err(|fault| anyhow!(fault.cause))?;

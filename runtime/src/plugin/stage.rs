@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use plugin_sdk::{Shape, TableName};
@@ -172,6 +173,10 @@ impl Stage {
             self.settle(held).map(|settled| settled.into_parts().into_iter().for_each(send))
         };
         process().with_context(|| format!("transform {}", self.record.name))
+    }
+
+    pub fn take_usage(&mut self) -> (u64, Duration) {
+        std::mem::take(&mut self.runner.instance.usage)
     }
 
     pub fn sets_aside(&self) -> bool {

@@ -25,8 +25,9 @@ pub use self::policy::Policy;
 use self::print::{Format, Print};
 pub use self::view::{Image, View};
 use crate::checkpoint::{Journal, SinkRecord};
-use crate::config::{Place, Section, Selector};
+use crate::config::{Outline, Place, Section, Selector};
 use crate::event::Mark;
+use crate::monitor;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
@@ -118,12 +119,14 @@ pub fn persist<T>(sink: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<
     loop {
         match attempt() {
             Err(error) if error.is::<Transient>() => {
+                monitor::tell(|own| own.waits_for(&format!("sink {sink}"), true));
                 warn!(
                     "sink {sink}: {error:#}; the pipeline waits for it, trying again in {pause:?}"
                 )
             }
             outcome => {
                 if outcome.is_ok() && pause > FIRST_PAUSE {
+                    monitor::tell(|own| own.waits_for(&format!("sink {sink}"), false));
                     info!("sink {sink} is back");
                 }
                 return outcome.with_context(|| format!("sink {sink}"));
@@ -154,14 +157,24 @@ pub struct Route {
     /// None where the sink keeps no rows.
     pub target_of: Option<TargetOf>,
     pub policy: Policy,
+    /// It writes to stdout.
+    pub prints: bool,
 }
 
 impl Route {
     /// For a sink that takes every table, and has no targets.
     pub fn of_all(name: &str, place: &Place) -> Self {
-        let (tables, (typed_columns, target_of, policy)) =
+        let (tables, (typed_columns, target_of, policy, prints)) =
             (Selector::all(place), Default::default());
-        Self { name: name.into(), place: place.clone(), tables, typed_columns, target_of, policy }
+        Self {
+            name: name.into(),
+            place: place.clone(),
+            tables,
+            typed_columns,
+            target_of,
+            policy,
+            prints,
+        }
     }
 
     /// Whether the sink stores what it is given, as `print` does not.
@@ -216,13 +229,33 @@ pub fn read_all(
                 "{place}: two sinks are called {name}"
             );
             let (sink, target_of) = build().map_err(|error| place.blame(error))?;
-            sinks.push((Route { name, place, tables, typed_columns, target_of, policy }, sink));
+            let prints = kind == Kind::Print;
+            sinks.push((
+                Route { name, place, tables, typed_columns, target_of, policy, prints },
+                sink,
+            ));
         }
     }
     if let Some(format) = dry_run {
-        sinks.push((Route::of_all("print", file), Box::new(Print { format })));
+        sinks.push((
+            Route { prints: true, ..Route::of_all("print", file) },
+            Box::new(Print { format }),
+        ));
     }
     Ok(sinks)
+}
+
+pub fn outlines() -> Vec<Outline> {
+    let sink = |kind| Outline::of_type(kind).key("name", serde_json::json!({"type": "string"}));
+    vec![
+        sink("mysql").with::<mysql::Keys>().with::<options::Keys>().with::<policy::Keys>(),
+        sink("elasticsearch")
+            .with::<elasticsearch::Keys>()
+            .with::<options::Keys>()
+            .with::<policy::Keys>(),
+        sink("print").with::<Print>(),
+        sink("discard"),
+    ]
 }
 
 fn read_keys(kind: Kind, mut section: Section) -> Result<(Vec<String>, Policy, Build)> {

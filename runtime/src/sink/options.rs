@@ -10,12 +10,13 @@ use jiff::civil::DateTime;
 use jiff::tz::{Offset, TimeZone};
 use plugin_sdk::names::same_but_for_case;
 use plugin_sdk::{Moment, TableName, Zone};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::policy::Policy;
 use crate::config::{Place, Section};
 
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Case {
     #[default]
@@ -24,13 +25,20 @@ enum Case {
     Upper,
 }
 
+#[derive(JsonSchema)]
 pub struct Keys {
+    /// Of the names that the sink creates.
     case: Option<Case>,
+    /// Overrides a created type, by `column` or `table.column`.
     types: Option<BTreeMap<String, String>>,
+    /// That of zoneless times, where the target needs an instant.
     timezone: Option<String>,
     ca_file: Option<PathBuf>,
+    #[schemars(with = "Option<String>")]
     timeout: Option<SignedDuration>,
+    #[schemars(skip)]
     place: Place,
+    #[schemars(skip)]
     pub policy: Policy,
 }
 

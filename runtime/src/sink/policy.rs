@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use plugin_sdk::{Column, Event, Kind, Op, Row, Shape, Type, Value};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::RESYNC;
@@ -20,7 +21,15 @@ pub struct Policy {
     pub marks: Row<'static>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(JsonSchema)]
+pub struct Keys {
+    on_delete: Option<OnDelete>,
+    schema_changes: Option<SchemaChanges>,
+    on_error: Option<OnError>,
+    on_truncate: Option<OnTruncate>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum SchemaChanges {
     #[default]
@@ -28,7 +37,7 @@ pub enum SchemaChanges {
     Stop,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum OnTruncate {
     #[default]
@@ -37,18 +46,24 @@ enum OnTruncate {
     Stop,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum OnDelete {
     #[default]
     Apply,
     Ignore,
-    Set(BTreeMap<String, toml::Value>),
+    Set(#[schemars(with = "BTreeMap<String, serde_json::Value>")] BTreeMap<String, toml::Value>),
 }
 
 impl Policy {
     pub fn take_from(section: &mut Section) -> Result<Self> {
-        let (on_delete, mut marks) = (section.take("on_delete")?.unwrap_or_default(), Row::new());
+        let keys = Keys {
+            on_delete: section.take("on_delete")?,
+            schema_changes: section.take("schema_changes")?,
+            on_error: section.take("on_error")?,
+            on_truncate: section.take("on_truncate")?,
+        };
+        let (on_delete, mut marks) = (keys.on_delete.unwrap_or_default(), Row::new());
         if let OnDelete::Set(values) = &on_delete {
             let is_plain = |value: &toml::Value| {
                 value.is_bool()
@@ -63,9 +78,9 @@ impl Policy {
             marks = Row::from_serde(values)?;
         }
         Ok(Self {
-            schema_changes: section.take("schema_changes")?.unwrap_or_default(),
-            on_error: section.take("on_error")?.unwrap_or_default(),
-            on_truncate: section.take("on_truncate")?.unwrap_or_default(),
+            schema_changes: keys.schema_changes.unwrap_or_default(),
+            on_error: keys.on_error.unwrap_or_default(),
+            on_truncate: keys.on_truncate.unwrap_or_default(),
             ignores_deletes: matches!(on_delete, OnDelete::Ignore),
             marks,
         })

@@ -7,11 +7,12 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use clap::ValueEnum;
 use plugin_sdk::{Event, Op, Row};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Delivery, Sink};
 
-#[derive(Clone, Copy, Default, Deserialize, ValueEnum)]
+#[derive(Clone, Copy, Default, Deserialize, ValueEnum, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Format {
     /// One event a line
@@ -30,7 +31,7 @@ impl Format {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Print {
     #[serde(default)]

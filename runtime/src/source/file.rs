@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use plugin_sdk::{Event, Shape, TableName};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
@@ -24,17 +25,19 @@ const SURVEY_BYTES: usize = 8 << 20;
 /// A pipe that is silent for this long has given what it has.
 const SURVEY_SILENCE_MILLIS: i32 = 200;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Given {
+pub struct Given {
+    /// Debezium's messages as JSON Lines; by default stdin.
     path: Option<PathBuf>,
+    /// The table of events that name none.
     table: Option<String>,
     #[serde(default)]
     keys: BTreeMap<String, Vec<String>>,
     replica_identity: Option<ReplicaIdentity>,
 }
 
-#[derive(PartialEq, Deserialize)]
+#[derive(PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum ReplicaIdentity {
     Default,

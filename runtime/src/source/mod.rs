@@ -20,7 +20,7 @@ use serde::Deserialize;
 pub use self::oracle::{Recording, record};
 pub use self::outlet::Outlet;
 pub use self::snapshot::notes_to_copy_again;
-use crate::config::{Section, Selector};
+use crate::config::{Outline, Section, Selector};
 use crate::event::{Notes, Position};
 use crate::findings::Findings;
 
@@ -124,6 +124,21 @@ enum Kind {
     Oracle,
     Mysql,
     File,
+}
+
+pub fn outlines() -> Vec<Outline> {
+    vec![
+        Outline::of_type("oracle").with::<oracle::Keys>(),
+        Outline::of_type("mysql").with::<mysql::Keys>(),
+        Outline::of_type("file").with::<file::Given>(),
+    ]
+}
+
+/// Any source's position, for people.
+pub fn describe(position: &Position) -> String {
+    let described = oracle::describe(position).or_else(|| mysql::describe(position));
+    // That of a file or a capture.
+    described.unwrap_or_else(|| format!("line {}", position["lines"]))
 }
 
 /// `folder` is the pipeline file's.

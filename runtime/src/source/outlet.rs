@@ -8,6 +8,7 @@ use plugin_sdk::{Event, Head, Op, Shape, TableMap, TableName};
 use crate::checkpoint::{Backlog, Stored};
 use crate::crash;
 use crate::event::{Batch, Budget, Mark, Notes, Position, Spool};
+use crate::monitor;
 
 /// A batch of this size ends at the next commit.
 const BATCH_BYTES: usize = 1 << 20;
@@ -24,6 +25,8 @@ pub struct Outlet {
     send: Box<dyn FnMut(Batch) -> Result<()> + Send>,
     budget: Budget,
     events: Spool,
+    /// How many of those are changes, and the first one's time.
+    changes: (u64, Option<i64>),
     sequence: u64,
     landmarks: VecDeque<Mark>,
     /// The shapes at the position where this run began, until something else goes out.
@@ -54,6 +57,7 @@ impl Outlet {
             send,
             budget,
             events,
+            changes: (0, None),
             sequence,
             landmarks,
             opening,
@@ -76,7 +80,7 @@ impl Outlet {
             backlog.read(mark.sequence, |line| match Head::parse(line)? {
                 head if taken.get(&head.schema, &head.table).is_none() => Ok(()),
                 Head { op: Op::Shape, .. } => self.events.push_shape(&Event::parse(line)?),
-                _ => self.events.push_line(line),
+                _ => self.push_change(line),
             })?;
             (self.sequence, self.silent, self.split) = (mark.sequence - 1, silent, split);
             self.end_batch(mark.position)?;
@@ -108,6 +112,16 @@ impl Outlet {
             return Ok(());
         }
         self.send_opening()?;
+        self.push_change(line)
+    }
+
+    fn push_change(&mut self, line: &str) -> Result<()> {
+        if self.changes.0 == 0 {
+            let last_member =
+                line.rsplit_once(r#","ts_ms":"#).map(|(_, own)| own.trim_end_matches('}'));
+            self.changes.1 = last_member.and_then(|millis| millis.parse().ok());
+        }
+        self.changes.0 += 1;
         self.events.push_line(line)
     }
 
@@ -156,6 +170,8 @@ impl Outlet {
     pub fn end_batch(&mut self, position: Position) -> Result<()> {
         self.send_opening()?;
         self.sequence = self.landmarks.pop_front().map_or(self.sequence + 1, |mark| mark.sequence);
+        let (changes, first_millis) = std::mem::take(&mut self.changes);
+        monitor::tell(|own| own.read(self.sequence, changes, first_millis));
         let permit = self.budget.take(self.events.bytes());
         let mark = Mark { sequence: self.sequence, position };
         let Self { silent, split, .. } = *self;

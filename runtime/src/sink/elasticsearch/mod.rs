@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use plugin_sdk::{Row, Shape, TableMap, TableName};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use self::bulk::{Bulk, Write};
@@ -30,7 +31,7 @@ use crate::event::Mark;
 /// How many stored documents are read at a time. They hold LOBs.
 const READ_AT_ONCE: usize = 64;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Keys {
     url: Option<Urls>,
@@ -38,10 +39,11 @@ pub struct Keys {
     api_key: Option<Secret>,
     user: Option<String>,
     password: Option<Secret>,
+    /// It may hold `{schema}` and `{table}`.
     index: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "`url` must be text in quotes, or a list of such")]
 enum Urls {
     One(Secret),

@@ -21,6 +21,7 @@ use futures_util::future::join;
 use mysql_async::Opts;
 use mysql_async::prelude::Queryable;
 use plugin_sdk::{Shape, TableMap, TableName, Value};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use self::link::{Link, Name};
@@ -41,12 +42,14 @@ const OWN_DATABASE: &str = "cdc_run";
 /// So many changes of a large batch go first, and the rest are folded while the server works.
 const LEAD: usize = 1024;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Keys {
+    /// `mysql://user:password@host:3306/database`
     url: Secret,
     user: Option<String>,
     password: Option<Secret>,
+    /// It may hold `{schema}` and `{table}`, as may `table`.
     database: Option<String>,
     table: Option<String>,
     #[serde(default)]

@@ -28,6 +28,7 @@ use self::note::Ledger;
 use self::place::{Location, Place};
 use self::server::catalog::Description;
 use self::server::checks;
+pub use self::settings::Keys;
 use self::settings::{Settings, Start};
 use self::stream::Stream;
 use super::snapshot::Copy;
@@ -42,6 +43,16 @@ pub fn read(section: Section, pipeline: &str) -> Result<Opener> {
     Ok(Box::new(move |memory, findings| {
         Ok(Box::new(Mysql::open(settings, writer, memory, findings)?))
     }))
+}
+
+/// None for another source's position.
+pub fn describe(position: &Position) -> Option<String> {
+    let Place { location, gtids, .. } = Place::deserialize(position).ok()?;
+    let parts = location
+        .map(|own| own.to_string())
+        .into_iter()
+        .chain(gtids.map(|own| format!("GTIDs {own}")));
+    Some(parts.collect::<Vec<_>>().join(", "))
 }
 
 struct Mysql {

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use jiff::SignedDuration;
 use mysql_async::Opts;
 use plugin_sdk::TableName;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::gtid::GtidSet;
@@ -21,14 +22,19 @@ const SERVER_SCHEMAS: [&str; 4] = ["information_schema", "mysql", "performance_s
 const STARTS: &str = "`start` is \"snapshot\", \"latest\", { gtid = \"…\" } or \
     { file = \"binlog.000003\", position = 157 }";
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Keys {
+pub struct Keys {
+    /// `mysql://user:password@host:3306`
     url: Secret,
     user: Option<String>,
     password: Option<Secret>,
     ca_file: Option<PathBuf>,
+    /// `"snapshot"`, `"latest"`, a GTID set, or a file and a position.
+    #[schemars(with = "Option<serde_json::Value>")]
     start: Option<toml::Value>,
+    /// How long the server may be silent, such as `"30s"`.
+    #[schemars(with = "Option<String>")]
     timeout: Option<SignedDuration>,
     chunk_rows: Option<u32>,
     copy_connections: Option<u8>,

@@ -40,8 +40,10 @@ use std::path::Path;
 use anyhow::Result;
 
 use self::live::Live;
+pub use self::live::describe;
 pub use self::live::{Recording, record};
 use self::replay::Replay;
+pub use self::settings::Keys;
 use self::settings::Settings;
 pub use self::timing::time_decoding;
 use super::Opener;

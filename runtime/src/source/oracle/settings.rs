@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use jiff::SignedDuration;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::config::{Secret, Section, Selector};
@@ -13,20 +14,24 @@ use crate::source::snapshot::Limits;
 /// One fetch may have to scan a whole window of logs before it finds a row.
 const TIMEOUT: Duration = Duration::from_secs(600);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Keys {
+pub struct Keys {
+    /// `host:port/service`, a TNS alias or a descriptor.
     connect: Option<String>,
+    /// The PDB to capture, where `connect` leads to the root.
     pdb: Option<String>,
     user: Option<String>,
     password: Option<Secret>,
     start: Option<Start>,
+    /// For one round trip, such as `"10m"`.
+    #[schemars(with = "Option<String>")]
     timeout: Option<SignedDuration>,
     chunk_rows: Option<u32>,
     copy_connections: Option<u8>,
 }
 
-#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Start {
     Snapshot,

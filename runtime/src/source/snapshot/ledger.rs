@@ -11,6 +11,7 @@ use super::Copy;
 use crate::RESYNC;
 use crate::config::Selector;
 use crate::event::Notes;
+use crate::monitor;
 use crate::source::Outlet;
 
 /// It is stored as JSON, so a later release may add fields that have a default, and nothing else.
@@ -116,6 +117,21 @@ impl<N: TableNote> Ledger<N> {
 
     pub fn has_changed(&self) -> bool {
         !self.changed.is_empty()
+    }
+
+    /// Tells the monitor which tables are yet to be copied. `estimate` asks the server for one's rows.
+    pub fn show_copies(&self, mut estimate: impl FnMut(&TableName) -> Option<u64>) {
+        monitor::tell(|own| own.copies(self.uncopied()));
+        for name in self.uncopied() {
+            if monitor::tell(|own| own.wants_estimate(name)) == Some(true) {
+                let rows = estimate(name);
+                monitor::tell(|own| own.estimate(name, rows));
+            }
+        }
+    }
+
+    fn uncopied(&self) -> impl Iterator<Item = &TableName> {
+        self.notes.iter().filter(|(_, note)| note.copy().is_some()).map(|(name, _)| name)
     }
 
     pub fn store(&mut self, outlet: &mut Outlet) -> Result<()> {

@@ -146,7 +146,7 @@ pub fn dynamic(database: &Database, name: &str) -> Option<View> {
         }
         "V$ARCHIVED_LOG" => (
             "NAME, DEST_ID, THREAD#, SEQUENCE#, RESETLOGS_CHANGE#, RESETLOGS_TIME, FIRST_CHANGE#, NEXT_CHANGE#, \
-             BLOCKS, BLOCK_SIZE, STANDBY_DEST, ARCHIVED, STATUS",
+             BLOCKS, BLOCK_SIZE, STANDBY_DEST, ARCHIVED, STATUS, FIRST_TIME",
             threads().flat_map(|thread| archived_logs(database, thread)).collect(),
         ),
         "V$ARCHIVE_DEST_STATUS" => (
@@ -194,7 +194,9 @@ fn archived_logs(database: &Database, thread: &Thread) -> Vec<Vec<Value>> {
                 512_u64,
                 yes(destination == 3),
                 "YES",
-                if is_there { "A" } else { "D" }
+                if is_there { "A" } else { "D" },
+                // A minute a log, from three hours before the present.
+                tagged('D', &format!(" 2026-03-02 07:{:02}:00", log.sequence.min(59)))
             ]);
         }
     }
@@ -222,10 +224,14 @@ pub fn catalog(database: &Database, name: &str, in_root: bool) -> Option<View> {
             since_12("USERNAME, ORACLE_MAINTAINED", users.into_iter().chain(rds).collect())
         }
         "ALL_TABLES" => {
-            let row =
-                |owner: &str, name: &str| values![owner, name, "N", "N", "NO", "NO", None::<&str>];
-            let rows = tables().map(|table| row(SCHEMA, &table.name)).chain([row("SYS", "DUAL")]);
-            ("OWNER, TABLE_NAME, TEMPORARY, SECONDARY, NESTED, DROPPED, IOT_NAME", rows.collect())
+            let row = |owner: &str, name: &str, rows: usize| {
+                values![owner, name, "N", "N", "NO", "NO", None::<&str>, rows as u64]
+            };
+            let rows = tables().map(|table| row(SCHEMA, &table.name, table.rows.len()));
+            (
+                "OWNER, TABLE_NAME, TEMPORARY, SECONDARY, NESTED, DROPPED, IOT_NAME, NUM_ROWS",
+                rows.chain([row("SYS", "DUAL", 1)]).collect(),
+            )
         }
         "ALL_INDEXES" => {
             ("OWNER, INDEX_NAME, INDEX_TYPE, TABLE_OWNER, TABLE_NAME, UNIQUENESS", Vec::new())

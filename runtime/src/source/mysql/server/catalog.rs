@@ -42,6 +42,16 @@ pub fn list(server: &Server, session: &mut Session) -> Result<BTreeSet<TableName
     Ok(names.filter(can_be_captured).collect())
 }
 
+pub fn estimate_rows(
+    session: &mut Session,
+    TableName { schema, table }: &TableName,
+) -> Result<u64> {
+    let [schema, table] = [schema, table].map(|own| format!("_utf8mb4 X'{}'", hex::encode(own)));
+    session.row(&format!(
+        "SELECT TABLE_ROWS FROM information_schema.TABLES WHERE TABLE_SCHEMA = {schema} AND TABLE_NAME = {table}"
+    ))
+}
+
 /// None if there is no such table. Within a transaction, no DDL can change it until that ends.
 pub fn describe(session: &mut Session, name: &TableName) -> Result<Option<Description>> {
     let table = quote_table(name);

@@ -11,7 +11,7 @@ use crate::mysql_client::{self, quote};
 use crate::source::mysql::settings::Settings;
 
 /// A stop over a weekend must not outlast the log.
-const ENOUGH_SECONDS: u64 = 3 * 86_400;
+const ENOUGH_SECONDS: i64 = 3 * 86_400;
 const NEEDED: [(&str, &str, &str); 3] = [
     ("binlog_format", "ROW", "changes are logged as statements"),
     ("binlog_row_image", "FULL", "changes do not carry whole rows"),
@@ -65,10 +65,10 @@ pub fn advise(server: &Server, findings: &mut Findings) {
                     changes that its tables keep";
         findings.warning(text, &set(server, "sync_binlog", "1"));
     }
-    let seconds = server.variable("binlog_expire_logs_seconds").parse().unwrap_or(0);
+    let seconds = server.retention_seconds().unwrap_or(0);
     let hours = seconds as f64 / 3600.0;
     match seconds {
-        _ if seconds == 0 || server.variable("binlog_expire_logs_auto_purge") == "OFF" => {
+        0 => {
             findings.fine("the server itself purges no binlog");
         }
         ENOUGH_SECONDS.. => {

@@ -80,6 +80,12 @@ impl Server {
         if self.is_mariadb { self.variable("server_id").into() } else { self.identity.clone() }
     }
 
+    /// How long it keeps a binlog file; None for ever.
+    pub fn retention_seconds(&self) -> Option<i64> {
+        let seconds = self.variable("binlog_expire_logs_seconds").parse().ok();
+        seconds.filter(|own| *own > 0 && self.variable("binlog_expire_logs_auto_purge") != "OFF")
+    }
+
     pub fn has_gtids(&self) -> bool {
         self.is_mariadb || self.variable("gtid_mode") == "ON"
     }

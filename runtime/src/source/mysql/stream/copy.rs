@@ -13,6 +13,7 @@ use super::Stream;
 use super::history::History;
 use super::select::Chunk;
 use crate::RESYNC;
+use crate::monitor;
 use crate::source::mysql::binlog::Item;
 use crate::source::mysql::events::Cause;
 use crate::source::mysql::note::Note;
@@ -48,6 +49,7 @@ struct View {
 impl Stream<'_> {
     /// Reads one chunk each of a few tables, and says whether there were any.
     pub(super) fn copy_round(&mut self) -> Result<bool> {
+        self.show_copies();
         if self.due().is_empty() {
             self.copier = Copier::default();
             return Ok(false);
@@ -77,6 +79,7 @@ impl Stream<'_> {
 
     /// Loads the plugins before any change is sent.
     pub(super) fn prime_round(&mut self) -> Result<()> {
+        self.show_copies();
         let due = self.due();
         let views = self.open_views(&due)?;
         if !self.copier.is_start_visible {
@@ -98,6 +101,12 @@ impl Stream<'_> {
         let outcome = self.read(&chunks).and(self.out.flush());
         self.out.outlet.silent = false;
         outcome
+    }
+
+    fn show_copies(&mut self) {
+        self.out
+            .ledger
+            .show_copies(|name| catalog::estimate_rows(&mut self.link.session, name).ok());
     }
 
     /// Each with whether it is keyless. Such a table needs the stream to stand at its own view, so
@@ -259,6 +268,7 @@ impl Stream<'_> {
             self.out.outlet.change(self.writer.copied(&table.names, row)?)?;
         }
         copy.advance(last);
+        monitor::tell(|own| own.copied(&table.name, rows.len()));
         self.out.flush_if_due(false)
     }
 

@@ -17,6 +17,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result};
+use jiff::Timestamp;
 use plugin_sdk::TableName;
 use tracing::{info, warn};
 
@@ -29,6 +30,7 @@ use super::binlog::{Item, Layout, Reader, Transaction};
 use super::events::EventWriter;
 use super::link::Link;
 use super::place::Location;
+use crate::monitor;
 use crate::mysql_client;
 use crate::source::Outlet;
 
@@ -87,6 +89,7 @@ impl<'o> Stream<'o> {
 
     pub fn run(mut self) -> Result<()> {
         self.forget_another_servers_location();
+        monitor::tell(|own| own.keeps_logs_for(self.link.server.retention_seconds()));
         let outcome = self.out.flush().and_then(|()| self.turn_until_done());
         // What came before a fault is sound, and is delivered.
         outcome.and(self.out.flush())
@@ -134,6 +137,7 @@ impl<'o> Stream<'o> {
             self.out.flush()?;
             *pause = (*pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
             warn!("source: {error:#}; trying again in {pause:?}");
+            monitor::tell(|own| own.waits_for(monitor::SOURCE, true));
             thread::sleep(*pause);
             match self.reconnect() {
                 Ok(()) => return Ok(()),
@@ -144,6 +148,10 @@ impl<'o> Stream<'o> {
 
     fn reconnect(&mut self) -> Result<()> {
         self.link.reopen()?;
+        monitor::tell(|own| {
+            own.waits_for(monitor::SOURCE, false);
+            own.keeps_logs_for(self.link.server.retention_seconds());
+        });
         self.tables_wait_until = Instant::now() + RESPITE;
         self.looks.again();
         if self.goal.is_some() {
@@ -190,6 +198,14 @@ impl<'o> Stream<'o> {
             }
         };
         let end = reader.location().clone();
+        let time = match &item {
+            Item::Transaction(own) => Timestamp::from_millisecond(own.millis.cast_signed()).ok(),
+            // A heartbeat.
+            Item::Nothing if self.out.place.location.as_ref() == Some(&end) => {
+                Some(Timestamp::now())
+            }
+            _ => None,
+        };
         match item {
             Item::Transaction(transaction) => self.take(transaction, &end)?,
             // A run that began at a file's position can follow a failover from here on.
@@ -199,6 +215,11 @@ impl<'o> Stream<'o> {
             Item::Earlier(_) | Item::Nothing => {}
         }
         (self.out.place.location, self.reader) = (Some(end), Some(reader));
+        let prepared = self.prepared.iter().min_by_key(|(_, own)| own.millis);
+        monitor::tell(|own| {
+            time.into_iter().for_each(|time| own.read_until(time));
+            own.oldest_transaction(prepared.map(|(_, own)| (own.name(), own.start.to_string())));
+        });
         self.out.flush_if_due(false)
     }
 

@@ -19,6 +19,7 @@ use super::note::Note;
 use super::select::{self, Selection};
 use super::stream::Stream;
 use crate::RESYNC;
+use crate::monitor;
 use crate::source::oracle::table::Table;
 use crate::source::snapshot::{self, Groups, Message};
 
@@ -41,6 +42,10 @@ struct Chunk {
 impl Stream<'_> {
     /// Reads one chunk each of a few tables, and says whether there were any.
     pub(super) fn copy_round(&mut self) -> Result<bool> {
+        let Parts { session, dictionary, .. } = &mut self.parts;
+        self.out
+            .ledger
+            .show_copies(|name| dictionary.estimate_rows(session.link().ok()?, name).ok()?);
         let silent = self.out.ledger.is_priming();
         let due = self.out.ledger.due().map(|(name, _)| name.clone());
         let due = due.filter(|name| silent || !self.review.awaits_ddl(name));
@@ -156,6 +161,7 @@ impl Stream<'_> {
         if let Some(copy) = &mut self.out.ledger.edit(name)?.copy {
             copy.advance(last);
         }
+        monitor::tell(|own| own.copied(name, rows.len()));
         if !table.key.is_empty() {
             self.copier.patience.remove(name);
         }

@@ -50,6 +50,16 @@ impl Dictionary {
         Ok(rows.into_iter().map(entry).collect())
     }
 
+    /// None where the table has no statistics.
+    pub fn estimate_rows(self, link: &Link, name: &TableName) -> Result<Option<u64>> {
+        link.row(Sql::build(|sql| {
+            let (owner, table) = (sql.bind(name.schema.as_str()), sql.bind(name.table.as_str()));
+            format!(
+                "SELECT NUM_ROWS FROM ALL_TABLES WHERE OWNER = {owner} AND TABLE_NAME = {table}"
+            )
+        }))
+    }
+
     /// Leaves out those that are gone.
     pub fn describe<'n>(
         self,

@@ -13,6 +13,7 @@ use tracing::debug;
 use super::faults::{Action, Doubt, Patience};
 use super::sql::{Sql, quote};
 use crate::RESYNC;
+use crate::monitor;
 use crate::source::oracle::settings::Login;
 
 /// A long session's memory on the server only grows.
@@ -181,8 +182,14 @@ impl Session {
         let mut patience = Patience::default();
         loop {
             match self.link().and_then(&mut work) {
-                Ok(done) => return Ok(done),
-                Err(error) => self.recover(patience.bear(error, self.under_way)?),
+                Ok(done) => {
+                    monitor::tell(|own| own.waits_for(monitor::SOURCE, false));
+                    return Ok(done);
+                }
+                Err(error) => {
+                    monitor::tell(|own| own.waits_for(monitor::SOURCE, true));
+                    self.recover(patience.bear(error, self.under_way)?)
+                }
             }
         }
     }

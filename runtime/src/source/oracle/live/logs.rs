@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use jiff::SignedDuration;
+use jiff::civil::DateTime;
 
 use super::link::Link;
 use super::sql::Sql;
@@ -123,6 +125,25 @@ pub fn floor(link: &Link, now: u64) -> Result<u64> {
     let first: Option<u64> =
         link.row("SELECT MIN(FIRST_CHANGE#) FROM V$LOG WHERE ARCHIVED = 'NO' AND SEQUENCE# > 0")?;
     Ok(first.map_or(now, |first| first.min(now)))
+}
+
+/// How much older the oldest archived log is than the one with `start`. If logs are deleted at a
+/// steady age, so long is left until that one is. None where no log is archived.
+pub fn headroom(link: &Link, start: u64) -> Result<Option<SignedDuration>> {
+    let (oldest, needed): (Text, Text) = link.row(Sql::build(|sql| {
+        let time = |of: &str| format!("TO_CHAR(MIN({of}), 'YYYY-MM-DD HH24:MI:SS')");
+        let needed =
+            format!("CASE WHEN A.NEXT_CHANGE# > {} THEN A.FIRST_TIME END", sql.bind(start));
+        format!(
+            "SELECT {}, {} {OF_THIS_INCARNATION} AND A.STATUS = 'A'",
+            time("A.FIRST_TIME"),
+            time(&needed)
+        )
+    }))?;
+    let Some(oldest) = oldest else { return Ok(None) };
+    let needed: DateTime =
+        needed.map_or_else(|| link.now().map(|own| own.1), Ok)?.trim().parse()?;
+    Ok(Some(needed.duration_since(oldest.trim().parse()?)))
 }
 
 /// The thread and sequence that each online group holds now.

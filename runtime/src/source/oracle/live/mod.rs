@@ -39,6 +39,7 @@ use self::dispatch::Dispatch;
 use self::link::{Session, check_incarnation};
 use self::miner::Miner;
 use self::note::Ledger;
+pub use self::progress::describe;
 use self::progress::{Place, Progress};
 pub use self::record::{Recording, record};
 use self::recorder::Recorder;

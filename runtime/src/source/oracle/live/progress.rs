@@ -54,6 +54,13 @@ struct PassProgress {
     delivered: Vec<(u64, String)>,
 }
 
+/// None for another source's position.
+pub fn describe(position: &Position) -> Option<String> {
+    let Place { start, marks, .. } = Place::deserialize(position).ok()?;
+    let reached = marks.iter().map(|mark| mark.scn).fold(start, u64::max);
+    Some(format!("SCN {reached}, with redo needed from {start}"))
+}
+
 impl Progress {
     pub fn new(place: Place) -> Self {
         Self { place, pass: None }

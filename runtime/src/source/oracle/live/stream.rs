@@ -6,6 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, anyhow, ensure};
+use jiff::Timestamp;
 use jiff::fmt::temporal::DateTimeParser;
 use tracing::warn;
 
@@ -14,11 +15,13 @@ use super::copy::Copier;
 use super::courier::Courier;
 use super::cursor::Cursor;
 use super::dispatch::Dispatch;
+use super::logs;
 use super::miner::{Pass, Request};
 use super::orphans::Orphans;
 use super::review::Review;
 use super::staged::Fetched;
 use crate::RESYNC;
+use crate::monitor;
 use crate::source::Whole;
 use crate::source::oracle::row::{Operation, Xid};
 use crate::source::oracle::stop::Undeliverable;
@@ -29,6 +32,7 @@ const BUSY_PAUSE: Duration = Duration::from_millis(20);
 const IDLE_PAUSE: Duration = Duration::from_millis(500);
 /// After a slow pass, so that the server has time for its own work.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const HEADROOM_INTERVAL: Duration = Duration::from_secs(60);
 
 /// When the stream ends.
 #[derive(Clone, Copy)]
@@ -54,6 +58,8 @@ pub struct Stream<'o> {
     held: HashMap<Xid, Vec<Vec<u8>>>,
     orphans: Orphans,
     pause: Duration,
+    /// When the headroom is next asked for.
+    headroom_due: Instant,
 }
 
 impl<'o> Stream<'o> {
@@ -70,6 +76,7 @@ impl<'o> Stream<'o> {
             held,
             orphans,
             pause: BUSY_PAUSE,
+            headroom_due: Instant::now(),
         }
     }
 
@@ -95,6 +102,7 @@ impl<'o> Stream<'o> {
             next_pass = Instant::now() + if is_behind { Duration::ZERO } else { pause };
             self.review_tables(began)?;
             self.out.flush()?;
+            self.show_standing((!is_behind).then_some(began));
             let goal = match end {
                 End::Never => continue,
                 End::Settled(scn) => scn.max(self.copier.latest_scn),
@@ -107,6 +115,29 @@ impl<'o> Stream<'o> {
             }
         }
         Ok(())
+    }
+
+    /// `caught_up` is when the last pass began, if it read to the end of the redo.
+    fn show_standing(&mut self, caught_up: Option<Instant>) {
+        let open = self.parts.player.decoder.open_transactions();
+        let oldest = open.min_by_key(|(_, own)| own.first_scn);
+        let is_shown = monitor::tell(|own| {
+            own.oldest_transaction(
+                oldest.map(|(xid, own)| (xid.to_hex(), format!("SCN {}", own.first_scn))),
+            );
+            let time = caught_up.and_then(|own| Timestamp::now().checked_sub(own.elapsed()).ok());
+            time.into_iter().for_each(|time| own.read_until(time));
+        });
+        if is_shown.is_some() && Instant::now() >= self.headroom_due {
+            self.headroom_due = Instant::now() + HEADROOM_INTERVAL;
+            let start = self.out.progress.place.start;
+            // A fault of the connection is left for the next pass to find.
+            let headroom =
+                self.parts.miner.session.link().and_then(|link| logs::headroom(link, start));
+            let end =
+                headroom.ok().flatten().and_then(|own| Timestamp::now().checked_add(own).ok());
+            monitor::tell(|own| own.logs_expire_at(end));
+        }
     }
 
     /// Forgets the open transactions, so that they are mined again with other tables.

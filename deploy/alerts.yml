@@ -1,0 +1,49 @@
+# Prometheus rules. They take the scrape job to be called cdc-run.
+groups:
+  - name: cdc-run
+    rules:
+      - alert: CdcRunDown
+        expr: up{job="cdc-run"} == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} does not answer. The end of its log names the cause and the remedy."
+      - alert: CdcRunLogsExpireSoon
+        expr: cdc_run_log_headroom_seconds < 6 * 3600
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "The source may soon delete logs that {{ $labels.pipeline }} needs. Keep them for longer."
+      - alert: CdcRunLagging
+        expr: cdc_run_lag_seconds > 300
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The targets of {{ $labels.pipeline }} are more than five minutes behind."
+      - alert: CdcRunSourceAway
+        expr: cdc_run_source_up == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.pipeline }} cannot reach its source."
+      - alert: CdcRunSinkAway
+        expr: cdc_run_sink_up == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.pipeline }} cannot write to the sink {{ $labels.sink }}."
+      - alert: CdcRunLongTransaction
+        expr: cdc_run_oldest_transaction_seconds > 4 * 3600
+        labels: { severity: warning }
+        annotations:
+          summary: "An open transaction makes {{ $labels.pipeline }} need old logs. `cdc-run status` names it."
+      - alert: CdcRunDeadLetters
+        expr: cdc_run_dead_letters > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "The targets of {{ $labels.pipeline }} lack some changes. See `cdc-run dead-letters`."
+      - alert: CdcRunSwapRefused
+        expr: increase(cdc_run_refused_swaps_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.pipeline }} has refused changed transforms, and runs the old ones."

@@ -1,0 +1,116 @@
+//! The connectors `jdbc`, `elasticsearch-7`, `print` and `blackhole`.
+
+use super::connector::{Login, mysql_parameters, plain_name};
+use super::draft::{Draft, Keys, list, setting};
+use super::options::{Given, Options};
+use super::table::Table;
+use super::{Outcome, Remarks, refuse};
+
+const NEEDLESS: [&str; 18] = [
+    "connection.max-retry-timeout",
+    "connection.request-timeout",
+    "connection.timeout",
+    "document-id.key-delimiter=_",
+    "driver",
+    "failure-handler=fail",
+    "failure-handler=retry-rejected",
+    "format=json",
+    "json.timestamp-format.standard",
+    "print-identifier",
+    "sink.buffer-flush.*",
+    "sink.bulk-flush.*",
+    "sink.delivery-guarantee",
+    "sink.flush-on-checkpoint",
+    "sink.max-retries",
+    "sink.parallelism",
+    "socket.timeout",
+    "standard-error",
+];
+
+pub struct Sink {
+    pub keys: Keys,
+    /// Whether it stores rows, and so needs their key.
+    pub keeps_rows: bool,
+}
+
+impl Sink {
+    pub fn printing() -> Self {
+        let mut keys = Keys::default();
+        keys.set("type", "\"print\"").set("format", "\"table\"");
+        Self { keys, keeps_rows: false }
+    }
+
+    pub fn of(table: &Table, draft: &mut Draft, remarks: &mut Remarks) -> Outcome<Self> {
+        let (mut options, mut keys) = (table.options.clone(), Keys::default());
+        let connector = options.require("connector")?;
+        let sink = match &*connector.value.to_lowercase() {
+            "print" => Self::printing(),
+            "blackhole" => {
+                Self { keys: keys.set("type", "\"discard\"").clone(), keeps_rows: false }
+            }
+            "jdbc" => Self { keys: jdbc(&mut options, draft, remarks)?, keeps_rows: true },
+            "elasticsearch-7" | "elasticsearch-8" | "opensearch" | "opensearch-2" => {
+                Self { keys: elasticsearch(&mut options, draft)?, keeps_rows: true }
+            }
+            other => {
+                let known = "'jdbc' for MySQL, 'elasticsearch-7', 'print' and 'blackhole'";
+                return refuse(
+                    connector.line,
+                    format!("the connector '{other}' cannot be written here, only {known}"),
+                );
+            }
+        };
+        options.finish(&NEEDLESS, remarks).map(|()| sink)
+    }
+}
+
+fn jdbc(options: &mut Options, draft: &mut Draft, remarks: &mut Remarks) -> Outcome<Keys> {
+    let (Given { value, line, .. }, mut login) = (options.require("url")?, Login::take(options));
+    let rest = ["jdbc:mysql://", "jdbc:mariadb://"].iter().find_map(|own| value.strip_prefix(own));
+    let Some(rest) = rest else { return refuse(line, "'url' must begin with jdbc:mysql://") };
+    let (address, query) = rest.split_once('?').unwrap_or((rest, ""));
+    let mut properties = Vec::new();
+    for (name, value) in url::form_urlencoded::parse(query.as_bytes()).into_owned() {
+        match &*name {
+            "user" => _ = login.user.get_or_insert(value),
+            "password" => _ = login.password.get_or_insert(value),
+            _ => properties.push(Given { name, value, line }),
+        }
+    }
+    let url =
+        format!("mysql://{}{}", login.strip(address), mysql_parameters(&properties, remarks)?);
+    let mut keys = Keys::default();
+    keys.set("type", "\"mysql\"").set("url", setting(&url));
+    login.write("MYSQL_PASSWORD", &mut keys, draft);
+    let name = plain_name(options.require("table-name")?)?.replace('`', "");
+    let (database, table) =
+        name.split_once('.').map_or((None, &*name), |(one, other)| (Some(one), other));
+    database.iter().for_each(|own| _ = keys.set("database", setting(own)));
+    keys.set("table", setting(table));
+    Ok(keys)
+}
+
+fn elasticsearch(options: &mut Options, draft: &mut Draft) -> Outcome<Keys> {
+    let (hosts, mut login) = (options.require("hosts")?.value, Login::take(options));
+    let prefix =
+        options.value("connection.path-prefix").map(|own| format!("/{}", own.trim_matches('/')));
+    let url = |host: &str| {
+        let (scheme, rest) = host
+            .trim()
+            .split_once("://")
+            .map_or((String::new(), host.trim()), |(own, rest)| (format!("{own}://"), rest));
+        setting(&format!(
+            "{scheme}{}{}",
+            login.strip(rest).trim_end_matches('/'),
+            prefix.as_deref().unwrap_or_default()
+        ))
+    };
+    let urls: Vec<String> =
+        hosts.split(';').filter(|own| !own.trim().is_empty()).map(url).collect();
+    let mut keys = Keys::default();
+    keys.set("type", "\"elasticsearch\"")
+        .set("url", if let [only] = &urls[..] { only.clone() } else { list(urls) });
+    login.write("ELASTICSEARCH_PASSWORD", &mut keys, draft);
+    keys.set("index", setting(&plain_name(options.require("index")?)?));
+    Ok(keys)
+}

@@ -1,0 +1,179 @@
+//! How a pipeline stands. It holds no row data and no secret, as anyone who can reach the port may
+//! read it. This is also the form of `status --json`, so a later release may only add to it.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::fs;
+use std::path::Path;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::{Checkpoint, TransformRecord};
+use crate::source;
+
+const FILE: &str = "status.json";
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub pipeline: String,
+    pub phase: Phase,
+    /// The source, and the sinks, that cannot be reached.
+    pub waits_for: BTreeSet<String>,
+    pub started_at: Option<Timestamp>,
+    /// When the run last gave its figures.
+    pub updated_at: Option<Timestamp>,
+    /// That of the checkpoint.
+    pub position: Option<String>,
+    /// The targets have all that was committed before this.
+    pub delivered_until: Option<Timestamp>,
+    pub lag_seconds: Option<f64>,
+    /// When the source may delete a log that the position needs.
+    pub logs_expire_at: Option<Timestamp>,
+    pub headroom_seconds: Option<f64>,
+    pub oldest_transaction: Option<OpenTransaction>,
+    pub changes_read: u64,
+    pub changes_per_second: f64,
+    /// The tables of the snapshot that is under way.
+    pub copies: BTreeMap<String, Copy>,
+    /// Of a snapshot or a catch-up.
+    pub progress: Option<Progress>,
+    pub transforms: Vec<Transform>,
+    pub sinks: Vec<Sink>,
+    pub dead_letters: u64,
+    pub stale_tables: Vec<String>,
+    pub swaps: u64,
+    pub refused_swaps: u64,
+    /// The latest last.
+    pub incidents: VecDeque<Incident>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    #[default]
+    NeverRun,
+    Starting,
+    Snapshot,
+    CatchingUp,
+    Streaming,
+    /// A resync or the like has the state folder.
+    Held,
+    Stopped,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct OpenTransaction {
+    pub id: String,
+    pub position: String,
+    /// When this run first knew it as the oldest.
+    pub seen_at: Timestamp,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Copy {
+    pub rows: u64,
+    /// From the server's statistics.
+    pub estimate: Option<u64>,
+    pub is_done: bool,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Progress {
+    /// From 0 to 1.
+    pub done: f64,
+    pub seconds_left: Option<f64>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Transform {
+    pub name: String,
+    /// A stock plugin's name, or else its file's SHA-256.
+    pub version: String,
+    pub events: u64,
+    pub seconds: f64,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Sink {
+    pub name: String,
+    pub changes: u64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Incident {
+    pub at: Timestamp,
+    pub is_fault: bool,
+    pub text: String,
+}
+
+impl Phase {
+    pub const RUNNING: [Self; 4] =
+        [Self::Starting, Self::Snapshot, Self::CatchingUp, Self::Streaming];
+
+    pub fn words(self) -> &'static str {
+        match self {
+            Self::NeverRun => "never run",
+            Self::Starting => "starting",
+            Self::Snapshot => "snapshot",
+            Self::CatchingUp => "catching up",
+            Self::Streaming => "streaming",
+            Self::Held => "held by another command",
+            Self::Stopped => "stopped",
+        }
+    }
+}
+
+impl Status {
+    /// What a run last left in a state folder. Nothing depends on it, so it may be missing.
+    pub fn left_in(folder: &Path) -> Self {
+        let json = fs::read(folder.join(FILE)).unwrap_or_default();
+        serde_json::from_slice(&json).unwrap_or_default()
+    }
+
+    pub fn leave_in(&self, folder: &Path) -> Result<()> {
+        let draft = folder.join(FILE).with_extension("new");
+        fs::write(&draft, serde_json::to_vec(self)?)?;
+        Ok(fs::rename(draft, folder.join(FILE))?)
+    }
+
+    pub fn take_checkpoint(&mut self, checkpoint: &Checkpoint) {
+        self.position = checkpoint.mark.as_ref().map(|mark| source::describe(&mark.position));
+        self.stale_tables = checkpoint.stale.iter().map(ToString::to_string).collect();
+    }
+
+    /// A transform that stays as it was keeps its counts.
+    pub fn take_transforms(&mut self, records: &[TransformRecord]) {
+        let mut earlier = std::mem::take(&mut self.transforms);
+        for TransformRecord { name, stock, module_sha256, .. } in records {
+            let version =
+                stock.as_ref().map_or(module_sha256.clone(), |own| format!("stock {own}"));
+            let same =
+                earlier.extract_if(.., |own| own.name == *name && own.version == version).next();
+            self.transforms.push(same.unwrap_or(Transform {
+                name: name.clone(),
+                version,
+                events: 0,
+                seconds: 0.0,
+            }));
+        }
+    }
+
+    /// Works out what follows from the time.
+    pub fn measure(&mut self, now: Timestamp) {
+        let seconds =
+            |from: Timestamp, to: Timestamp| to.duration_since(from).as_millis() as f64 / 1e3;
+        self.lag_seconds = self.delivered_until.map(|own| seconds(own, now).max(0.0));
+        self.headroom_seconds = self.logs_expire_at.map(|own| seconds(now, own));
+    }
+
+    /// Why it does not deliver, if it does not.
+    pub fn hindrance(&self) -> Option<String> {
+        let awaited: Vec<&str> = self.waits_for.iter().map(String::as_str).collect();
+        match awaited.is_empty() {
+            true => (self.phase == Phase::Starting).then(|| "starting".into()),
+            false => Some(format!("waiting for {}", awaited.join(", "))),
+        }
+    }
+}

@@ -1,4 +1,5 @@
 # The orders example on one machine, with passwords that are only fit for trying it. It has not been run.
+# It builds cdc-run, so it needs a checkout.
 #
 #   INSTANT_CLIENT=/path/to/instantclient docker compose --file deploy/compose.yaml up
 
@@ -56,9 +57,13 @@ services:
       ELASTICSEARCH_URL: http://elasticsearch:9200
     volumes:
       - ../pipelines:/pipelines:ro
+      - state:/var/lib/cdc-run
       - ${INSTANT_CLIENT:?name the folder of Oracle Instant Client}:/opt/oracle:ro
     restart: on-failure
     depends_on:
       oracle: { condition: service_healthy }
       mysql: { condition: service_healthy }
       elasticsearch: { condition: service_healthy }
+
+volumes:
+  state:

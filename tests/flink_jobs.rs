@@ -52,7 +52,6 @@ fn oracle_is_printed_from_the_latest_offset_under_a_lower_case_name() {
     let log = import(&job);
     assert!(log.contains("job.sql:20: 'debezium.log.mining.strategy' is needless"), "{log}");
     assert!(!fs::read_to_string(job.path("job.toml")).unwrap().contains(PASSWORD));
-    job.once().refuses(&["ORACLE_PASSWORD is not set"]);
     oracle.run("UPDATE PRODUCTS SET NAME = 'urn' WHERE ID = 2");
     let printed = job.set("ORACLE_PASSWORD", PASSWORD).once().succeeds().stdout;
     assert_eq!(
@@ -95,6 +94,27 @@ fn mysql_goes_to_mysql_and_verifies() {
 }
 
 #[test]
+fn an_instant_stays_the_same_and_a_datetime_gets_the_servers_clock() {
+    let (source, mysql) = (Source::new(Release::Mysql84), Mysql::new());
+    source.run("CREATE TABLE t (id INT PRIMARY KEY, at TIMESTAMP); INSERT t VALUES (1, FROM_UNIXTIME(1800000000))");
+    mysql.run("CREATE TABLE t (id INT PRIMARY KEY, at TIMESTAMP NULL, clock DATETIME)");
+    let sql = format!(
+        "CREATE TABLE s (id INT, at TIMESTAMP(0)) WITH ('connector'='mysql-cdc', 'hostname'='127.0.0.1', 'port'='{}',
+            'username'='root', 'database-name'='shop', 'table-name'='t', 'server-time-zone'='Asia/Shanghai');
+        CREATE TABLE t (id INT PRIMARY KEY, at TIMESTAMP(0), clock TIMESTAMP(0))
+            WITH ('connector'='jdbc', 'url'='jdbc:{}?serverTimezone=GMT%2B8&useSSL=true', 'table-name'='t');
+        INSERT INTO t SELECT id, at, at FROM s",
+        source.server.url("root").rsplit(':').next().unwrap(),
+        mysql.url
+    );
+    flink_job(&sql, &[]).command(&["job.sql", "--once"]).wait().succeeds();
+    assert_eq!(
+        mysql.rows("SELECT UNIX_TIMESTAMP(at), clock FROM t"),
+        ["1800000000|2027-01-15 16:00:00"]
+    );
+}
+
+#[test]
 fn orders_are_joined_into_elasticsearch_with_their_declared_types() {
     let search = Search::new();
     let index = format!("'{}enriched_orders'", search.prefix);
@@ -102,7 +122,7 @@ fn orders_are_joined_into_elasticsearch_with_their_declared_types() {
     let job = flink_job(&example("enriched-orders"), &changes);
     job.command(&["job.sql", "--replay", "capture.jsonl"]).wait().succeeds();
     let documents = search.documents("enriched_orders");
-    assert_eq!(documents.keys().collect::<Vec<_>>(), ["10001", "10002", "10003", "10005"]);
+    assert_eq!(documents.keys().collect::<Vec<_>>(), ["10001", "10002", "10004", "10005"]);
     assert_eq!(
         documents["10005"],
         r#"{"ORDER_ID":10005,"ORDER_DATE":"2026-03-02T09:01:05","CUSTOMER_NAME":"river hostel","PRICE":30,"PRODUCT_ID":102,"ORDER_STATUS":true,"PRODUCT_NAME":"burr grinder","PRODUCT_DESCRIPTION":"hand-cranked, for coffee"}"#

@@ -42,6 +42,16 @@ fn expressions_give_what_flink_gives() {
         ("TRUNCATE(D, 1)", "-2.7"),
         ("MOD(D, 2)", "-0.75"),
         ("CAST(N AS BOOLEAN)", "true"),
+        ("CAST(CAST(D AS DECIMAL(6, 3)) AS STRING)", r#""-2.750""#),
+        ("CAST(CAST(N AS DECIMAL(6, 1)) AS STRING)", r#""-7.0""#),
+        ("CAST(N < 0 AS STRING)", r#""TRUE""#),
+        (
+            "CAST(CAST('2026-03-01 10:08:22.5' AS TIMESTAMP(3)) AS STRING)",
+            r#""2026-03-01 10:08:22.500""#,
+        ),
+        ("DATE_FORMAT(TIMESTAMP '2026-03-01 10:08:22', 'dd/MM/yyyy HHmm')", r#""01/03/2026 1008""#),
+        ("HOUR(TIMESTAMP '2026-03-01 10:08:22')", "10"),
+        ("CONCAT_WS('--', CAST(NULL AS STRING), S, '', S)", r#""it's----it's""#),
         ("CASE N WHEN 1 THEN 1 END", "null"),
         ("S LIKE 'it%' AND NOT N IN (1, 2)", "true"),
     ];
@@ -80,7 +90,13 @@ fn what_cannot_be_carried_over_is_refused_by_name_and_line() {
         ("SELECT a.ID FROM t a JOIN t b ON a.N = b.ID AND b.N > 0", "`b.N > 0` cannot"),
         ("SELECT ID FROM t a JOIN t b ON a.N = b.ID", "two tables have a column ID"),
         ("SELECT ID FROM (SELECT ID FROM t)", "a subquery"),
-        ("SELECT CAST(D AS STRING) FROM t", "`CAST(D AS STRING)` cannot"),
+        ("SELECT CAST(D / 3 AS STRING) FROM t", "`CAST(D / 3 AS STRING)` cannot"),
+        ("SET 'a' = 'b'\nSELECT ID FROM t; SELECT N FROM t", "job.sql:4: a `;` is missing"),
+        ("USE other; SELECT ID FROM t", "no table `t` has been created in other"),
+        (
+            "CREATE TABLE j (N INT PRIMARY KEY) WITH ('connector'='elasticsearch-7', 'hosts'='http://h', 'index'='j');\nINSERT INTO j SELECT N FROM t",
+            "job.sql:4: the key of j (N) is not made from ID",
+        ),
         ("INSERT INTO k SELECT S, ID FROM t", "S is TEXT, and by its position goes into ID"),
         ("INSERT INTO k SELECT ID FROM t", "1 values for 2 columns"),
         ("INSERT INTO kk SELECT ID FROM t", "did you mean `k`"),
@@ -88,7 +104,7 @@ fn what_cannot_be_carried_over_is_refused_by_name_and_line() {
             "CREATE VIEW v AS SELECT ID FROM t",
             "job.sql:3: a statement that begins with CREATE VIEW",
         ),
-        ("SELECT ID FROM t /*+ OPTIONS('table-name'='u') */", "'table-name'"),
+        ("SELECT ID FROM t /*+ OPTIONS('table-name'='u') */", "an OPTIONS hint"),
         ("SET 'execution.runtime-mode' = 'batch'; SELECT ID FROM t", "'execution.runtime-mode'"),
         ("SELECT ID FROM k", "job.sql:2: the connector 'print' cannot be read"),
         ("SELECT 'open", "job.sql:3: "),
@@ -106,6 +122,29 @@ fn what_cannot_be_carried_over_is_refused_by_name_and_line() {
     }
     run("SELECT Z FROM t", &[("N INT", "Z INT")])
         .refuses(&["job.sql:1: ", "SHOP.T has no column `Z`"]);
+}
+
+#[test]
+fn a_table_can_be_like_another_and_share_its_name_in_another_database() {
+    let statements = "CREATE TABLE other.t (B BYTES) WITH ('connector'='print') LIKE t (EXCLUDING ALL);
+        INSERT INTO other.t (ID, S) (SELECT ID, S FROM default_catalog.default_database.t WHERE ID = 1)";
+    run(statements, &[]).prints(&[r#"+I t  ID=1  N=null  D=null  S="it's"  B=null"#]);
+}
+
+#[test]
+fn deep_nesting_is_quickly_taken_or_refused() {
+    let nested = |before: &str, inner: &str, after: &str| {
+        run(
+            &format!(
+                "SELECT {}{inner}{} c FROM t WHERE ID = 1",
+                before.repeat(20),
+                after.repeat(20)
+            ),
+            &[],
+        )
+    };
+    nested("CASE WHEN ", "TRUE", " THEN TRUE END").prints(&["+I t  c=true"]);
+    nested("CONCAT_WS(", "S", ", S, S)").refuses(&["too long"]);
 }
 
 #[test]
@@ -152,7 +191,10 @@ fn a_job_as_people_save_it_gives_the_same_rows() {
         job.command(&[name, "--replay", "capture.jsonl", "--print=table"]).wait().succeeds().stdout
     };
     let rows = print("job.sql", &clean);
-    assert!(rows.contains("ORDER_STATUS=true"));
+    assert!(
+        rows.contains("ORDER_STATUS=true")
+            && rows.lines().all(|own| own.contains(" enriched_orders "))
+    );
     let saved =
         format!("\u{feff}\n\n{}", clean.replace("\nCREATE", "\n\nFlink SQL> /* a; b */ CREATE"));
     assert_eq!(print("My Job.SQL", &saved.replace('\n', "\r\n")), rows);

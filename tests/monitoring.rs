@@ -8,7 +8,7 @@ use oracle_double::Flavor;
 use serde_json::{Value, json};
 
 use crate::support::{
-    Job, Mysql, Oracle, PRINT, Release, Running, Source, in_repository, output_of, request,
+    Job, Mysql, Oracle, PRINT, Release, Running, Server, Source, in_repository, output_of, request,
     transform,
 };
 
@@ -16,7 +16,13 @@ const HTTP: &str = "[http]\nlisten = '127.0.0.1:0'\n";
 const DISCARD: &str = "[[sink]]\ntype = 'discard'\n";
 
 fn status(job: &Job) -> Value {
-    serde_json::from_str(&job.call("status", &["--json"]).succeeds().stdout).unwrap()
+    serde_json::from_str(
+        &job.command(&["--log-format=json", "status", "job.toml", "--json"])
+            .wait()
+            .succeeds()
+            .stdout,
+    )
+    .unwrap()
 }
 
 #[track_caller]
@@ -68,6 +74,9 @@ fn status_follows_a_pipeline_from_before_its_first_run_until_after_a_kill() {
     job.edit("6 / n", "12 / n");
     let swapped = status_when(&job, &mut run, |own| own["swaps"] == 1);
     assert_eq!(swapped["stale_tables"], json!(["shop.t"]));
+    run.signal("STOP");
+    assert_eq!(status(&job)["phase"], "not_answering");
+    run.signal("CONT");
     run.until("it leaves its figures", |_| job.path(".cdc/job/live/status.json").exists());
     drop(run);
     let stopped = status(&job);
@@ -146,7 +155,7 @@ fn a_snapshot_shows_how_far_it_is_on_a_terminal_and_in_the_log() {
 
 #[test]
 fn the_routes_show_a_sink_that_is_away_and_no_row_or_secret() {
-    let mut target = Mysql::on(Release::Mysql84);
+    let mut target = Mysql::of(Server::start(Release::Mysql84, &[]));
     let (source, job) = shop(&target.sink(""));
     let mut run = job.spawn(&[]);
     let address = address(&mut run);
@@ -183,6 +192,13 @@ fn the_routes_show_a_sink_that_is_away_and_no_row_or_secret() {
     }
     let all = [page, get("/page.json").1, get("/metrics").1].concat();
     assert!(!all.contains("private") && !all.contains("s3cret"));
+
+    run.stop().succeeds();
+    target.server.as_mut().unwrap().stop("KILL");
+    let mut run = job.spawn(&[]);
+    let waiting = status_when(&job, &mut run, |own| own["waits_for"] == json!(["sink mysql"]));
+    assert!(waiting["phase"] == "starting" && waiting["headroom_seconds"].is_number(), "{waiting}");
+    assert_eq!(waiting["sinks"], json!([{"name": "mysql", "changes": 0}]));
 }
 
 fn check_with_promtool(job: &Job, metrics: &str) {

@@ -59,6 +59,19 @@ fn format_1_of_a_live_run_goes_on_with_its_backlog_and_its_gtids() {
     assert_eq!(source.rows("SELECT * FROM copy.t"), ["1", "2", "3"]);
 }
 
+/// The row 1 is in the join's state, as an array, and the row 2 only in the compressed backlog.
+#[test]
+fn format_2_goes_on_with_its_packed_backlog_and_rows() {
+    let source = Source::new(Release::Mysql84);
+    source.run("RESET BINARY LOGS AND GTIDS");
+    source.run(&fs::read_to_string(in_repository("tests/stored/2-live/source.sql")).unwrap());
+    let job = restore("2-live", "live", &source);
+    assert_eq!(source.rows("SELECT * FROM copy.t"), ["1|7|pot"]);
+    source.run("UPDATE shop.p SET name = 'urn'");
+    job.once().succeeds();
+    assert_eq!(source.rows("SELECT * FROM copy.t"), ["1|7|urn", "2|7|urn"]);
+}
+
 #[test]
 fn a_state_folder_or_a_target_that_does_not_fit_is_refused_and_a_resync_cures_it() {
     const STATE: &str = ".cdc/job/live/state.redb";
@@ -130,11 +143,11 @@ fn a_newer_format_is_left_alone_even_by_a_resync() {
     transaction
         .open_table(redb::TableDefinition::<&str, &str>::new("meta"))
         .unwrap()
-        .insert("format", "2")
+        .insert("format", "3")
         .unwrap();
     transaction.commit().unwrap();
     drop(database);
     for outcome in [shop.job.once(), shop.job.call("resync", &[])] {
-        outcome.stops(&["format 2, from a newer cdc-run; run that release"]);
+        outcome.stops(&["format 3, from a newer cdc-run; run that release"]);
     }
 }

@@ -19,7 +19,7 @@ use crate::{author, config, flink, init, log, monitor};
 #[derive(Parser)]
 #[command(
     version,
-    args_conflicts_with_subcommands = true,
+    subcommand_negates_reqs = true,
     after_help = "Exit status: 0 done, 1 failed while running, 2 bad usage or configuration."
 )]
 struct Arguments {
@@ -161,6 +161,9 @@ fn perform(
     log_format: log::Format,
 ) -> Result<(), Failure> {
     match (command, run) {
+        (Some(_), Some(_)) => {
+            Err(Failure::Config(anyhow!("the command comes before the pipeline file")))
+        }
         (Some(Command::Check(Subject { pipeline, replay })), _) => {
             pipeline::check(&pipeline, &Options { replay, ..Options::default() })
         }

@@ -22,6 +22,7 @@ impl Cast {
         let mut to = column_of(to).with_context(|| format!("there is no CAST to {to}"))?;
         let target = Sort::of(to.kind);
         let possible = match (sort, target) {
+            (_, Sort::Opaque) => sort == Sort::Null,
             (Sort::Null | Sort::Text, _) | (_, Sort::Text) => true,
             (Sort::Bool, Sort::Number) | (Sort::Number, Sort::Bool) => true,
             _ => sort == target,
@@ -131,6 +132,7 @@ fn column_of(declared: &DataType) -> Option<Column> {
             }
             _ => (Type::Text, None, None),
         },
+        Sql::Bytes(None) => (Type::Bytes, None, None),
         Sql::Date => (Type::Date, None, None),
         Sql::Time(None, TimezoneInfo::None) => (Type::Time, None, None),
         Sql::Timestamp(digits, TimezoneInfo::WithTimeZone | TimezoneInfo::Tz) => {

@@ -61,6 +61,9 @@ const FUNCTIONS: &[Function] = &[
     function(&["YEAR"], &[Date], 1, Number, |a| part(a, |date| date.year)),
     function(&["MONTH"], &[Date], 1, Number, |a| part(a, |date| date.month.into())),
     function(&["DAY"], &[Date], 1, Number, |a| part(a, |date| date.day.into())),
+    function(&["HOUR"], &[Date], 1, Number, |a| part(a, |date| date.hour.into())),
+    function(&["MINUTE"], &[Date], 1, Number, |a| part(a, |date| date.minute.into())),
+    function(&["SECOND"], &[Date], 1, Number, |a| part(a, |date| date.second.into())),
 ];
 
 pub fn find(name: &str) -> Result<&'static Function> {

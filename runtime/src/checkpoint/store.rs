@@ -21,7 +21,8 @@ use super::{Checkpoint, Layer, backlog};
 use crate::RESYNC;
 use crate::event::Mark;
 
-const FORMAT: u32 = 1;
+/// Format 1 had no compressed backlog, and no joined rows without their names.
+const FORMAT: u32 = 2;
 pub(super) const FILE: &str = "state.redb";
 const MAKE_ROOM: &str = "see that its disk has room and can be written to, and run again";
 const CACHE_BYTES: usize = 48 << 20;
@@ -149,6 +150,8 @@ impl Store {
                 }
             }
             backlog::trim(transaction, checkpoint.sequence())?;
+            // A run saves before it writes anything else.
+            put(transaction, "format", &FORMAT)?;
             put(transaction, "sequence", &checkpoint.sequence())?;
             put(transaction, "checkpoint", checkpoint)
         })
@@ -286,8 +289,8 @@ mod tests {
         let refusal = || Store::open(folder.path()).err().unwrap().to_string();
         let store = Store::open(folder.path()).unwrap();
         assert!(refusal().contains("already running"));
-        store.put("format", &2).unwrap();
+        store.put("format", &3).unwrap();
         drop(store);
-        assert!(refusal().contains("format 2, from a newer cdc-run"));
+        assert!(refusal().contains("format 3, from a newer cdc-run"));
     }
 }

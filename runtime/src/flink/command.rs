@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use tracing::info;
 
-use super::{Passwords, Translation, translate};
+use super::{Passwords, Translation, draft, translate};
 use crate::config::read_plain_text;
 use crate::sink::print;
 
@@ -26,7 +26,9 @@ pub fn import(Import { job, output }: &Import) -> Result<()> {
         translate(job, &read_plain_text(job)?, Passwords::AsVariables)?;
     notes.iter().for_each(|note| info!("{note}"));
     let name = job.file_name().unwrap_or_default().to_string_lossy();
-    let pipeline = format!("# The Flink SQL job {}.\n\n{pipeline}", name.escape_debug());
+    let stem = draft::text(&job.file_stem().unwrap_or_default().to_string_lossy());
+    let pipeline =
+        format!("# The Flink SQL job {}.\n\nname = {stem}\n\n{pipeline}", name.escape_debug());
     let output = output.clone().unwrap_or_else(|| job.with_extension("toml"));
     let shown = output.display();
     if output == Path::new("-") {

@@ -5,7 +5,7 @@ use super::options::{Given, Options};
 use super::{Outcome, Remarks, refuse};
 
 /// Those of MySQL's JDBC driver that change no row.
-const NEEDLESS_PROPERTIES: [&str; 16] = [
+const NEEDLESS_PROPERTIES: [&str; 22] = [
     "allowmultiqueries",
     "allowpublickeyretrieval",
     "autoreconnect",
@@ -16,12 +16,18 @@ const NEEDLESS_PROPERTIES: [&str; 16] = [
     "connecttimeout",
     "createdatabaseifnotexist",
     "failoverreadonly",
+    "maxreconnects",
+    "nullcatalogmeanscurrent",
     "rewritebatchedstatements",
     "servertimezone",
     "sockettimeout",
     "tinyint1isbit",
+    "usejdbccomplianttimezoneshift",
+    "uselegacydatetimecode",
     "useserverprepstmts",
+    "usetimezone",
     "useunicode",
+    "zerodatetimebehavior",
 ];
 
 #[derive(Clone, Default, PartialEq)]
@@ -39,13 +45,19 @@ impl Login {
     }
 
     /// Takes what stands before an `@` out of a URL that has lost its scheme.
-    pub fn strip<'u>(&mut self, address: &'u str) -> &'u str {
-        let Some((login, rest)) = address.rsplit_once('@') else { return address };
+    pub fn strip<'u>(&mut self, address: &'u str, line: u64) -> Outcome<&'u str> {
+        let (login, rest) = address.rsplit_once('@').unwrap_or(("", address));
+        if rest.contains(['(', ';', '=', ',']) {
+            return refuse(line, "a URL can only be carried over with one host, a port and a path");
+        }
+        if login.is_empty() {
+            return Ok(rest);
+        }
         let (user, password) = login.split_once(':').unwrap_or((login, ""));
         let decoded = |own| percent_encoding::percent_decode_str(own).decode_utf8_lossy().into();
         self.user.get_or_insert_with(|| decoded(user));
         self.password.get_or_insert_with(|| decoded(password));
-        rest
+        Ok(rest)
     }
 
     pub fn write(&self, variable: &str, keys: &mut Keys, draft: &mut Draft) {
@@ -60,22 +72,50 @@ impl Login {
 
 /// The end of a MySQL URL, for these properties of the JDBC driver.
 pub fn mysql_parameters(properties: &[Given], remarks: &mut Remarks) -> Outcome<&'static str> {
-    let mut needs_tls = false;
+    let (mut needs_tls, mut verifies) = (false, false);
     for Given { name, value, line } in properties {
         match (&*name.to_lowercase(), &*value.trim().to_lowercase()) {
             ("usessl" | "requiressl" | "verifyservercertificate", "false")
             | ("sslmode", "disabled") => {}
-            ("usessl" | "requiressl" | "verifyservercertificate" | "sslmode", _) => {
-                remarks.note(*line, "the server's certificate is checked; for an authority of your own, add `ca_file`");
-                needs_tls = true;
+            ("usessl" | "requiressl", _) | ("sslmode", "preferred" | "required") => {
+                needs_tls = true
+            }
+            ("verifyservercertificate" | "sslmode", _) => {
+                remarks
+                    .note(*line, "for a certificate from an authority of your own, add `ca_file`");
+                verifies = true;
             }
             (own, _) if NEEDLESS_PROPERTIES.contains(&own) => {
                 remarks.note(*line, format!("the JDBC property {name} is needless here"))
             }
+            // It may be the end of a password.
+            (_, "") => {
+                return refuse(
+                    *line,
+                    "a JDBC property has no value; in a URL, write an & that is meant as %26",
+                );
+            }
             _ => return refuse(*line, format!("the JDBC property {name} cannot be carried over")),
         }
     }
-    Ok(if needs_tls { "?require_ssl=true" } else { "" })
+    Ok(match (verifies, needs_tls) {
+        (true, _) => "?require_ssl=true",
+        (_, true) => "?require_ssl=true&verify_ca=false&verify_identity=false",
+        _ => "",
+    })
+}
+
+/// Java also writes an offset as `GMT+8` or `UTC+08:00`.
+pub fn zone_setting(zone: &str) -> String {
+    let offset = zone.strip_prefix("GMT").or_else(|| zone.strip_prefix("UTC")).unwrap_or(zone);
+    // A + that was not escaped in a URL has become a blank.
+    match offset.replace(' ', "+").split_at_checked(1) {
+        Some((sign @ ("+" | "-"), rest)) => {
+            let (hours, minutes) = rest.split_once(':').unwrap_or((rest, ""));
+            setting(&format!("{sign}{hours:0>2}{minutes}"))
+        }
+        _ => setting(zone),
+    }
 }
 
 /// A part of a table pattern that takes just this name.

@@ -12,6 +12,9 @@ use super::table::Column;
 use super::types::Type;
 use super::{Outcome, named, refuse};
 
+/// What the plugins take. Some functions repeat their argument, so nested ones soon get there.
+const MOST_BYTES: usize = 256 << 10;
+
 /// The tables of a query.
 pub struct Scope<'q> {
     pub inputs: &'q [Input],
@@ -65,6 +68,15 @@ pub fn quoted(name: &str) -> String {
 
 impl Reader<'_> {
     pub fn read(self, expr: &Expr) -> Outcome<Term> {
+        let term = self.translate(expr)?;
+        if term.sql.len() > MOST_BYTES {
+            refuse(self.line, "the expression is too long")
+        } else {
+            Ok(term)
+        }
+    }
+
+    fn translate(self, expr: &Expr) -> Outcome<Term> {
         let test =
             |inner: &Expr, words: &str| Ok(condition(format!("{} {words}", self.sql(inner)?)));
         let not = |negated: &bool| if *negated { "NOT " } else { "" };
@@ -83,13 +95,15 @@ impl Reader<'_> {
             }
             Expr::Value(literal) => self.literal(&literal.value),
             Expr::TypedString(literal) => {
+                let text = self.literal(&literal.value.value)?.sql;
+                let digits = text.split_once('.').map_or(0, |(_, own)| own.len() as u32 - 1);
                 let (word, kind) = match literal.data_type {
                     DataType::Date => ("DATE", Type::Date),
                     DataType::Time(..) => ("TIME", Type::Time),
-                    DataType::Timestamp(..) => ("TIMESTAMP", Type::Datetime(9)),
+                    DataType::Timestamp(..) => ("TIMESTAMP", Type::Datetime(digits)),
                     _ => return self.unsupported(expr),
                 };
-                Ok(Term::new(format!("{word} {}", self.literal(&literal.value.value)?.sql), kind))
+                Ok(Term::new(format!("{word} {text}"), kind))
             }
             Expr::UnaryOp {
                 op: op @ (UnaryOperator::Not | UnaryOperator::Minus | UnaryOperator::Plus),
@@ -155,9 +169,14 @@ impl Reader<'_> {
         refuse(self.line, format!("`{expr}` cannot be carried over"))
     }
 
-    /// Values that meet. Flink would read a zoneless time beside an instant in the session's zone.
+    /// Values that meet.
     pub fn alike<'e>(self, all: impl IntoIterator<Item = &'e Expr>) -> Outcome<Vec<Term>> {
         let all: Vec<Term> = all.into_iter().map(|own| self.read(own)).collect::<Outcome<_>>()?;
+        self.check_alike(&all).map(|()| all)
+    }
+
+    /// Flink would read a zoneless time beside an instant in the session's zone.
+    fn check_alike(self, all: &[Term]) -> Outcome<()> {
         let is_instant = |own: &Term| matches!(own.kind, Type::Instant(_));
         if all.iter().any(is_instant)
             && !all.iter().all(|own| is_instant(own) || own.kind == Type::Null)
@@ -167,7 +186,7 @@ impl Reader<'_> {
                 "a TIMESTAMP_LTZ beside a value with no zone cannot be carried over; declare the column as TIMESTAMP",
             );
         }
-        Ok(all)
+        Ok(())
     }
 
     fn column(self, name: &str) -> Outcome<Term> {
@@ -230,13 +249,13 @@ impl Reader<'_> {
         otherwise: Option<&Expr>,
     ) -> Outcome<Term> {
         let results = self.alike(arms.iter().map(|arm| &arm.result).chain(otherwise))?;
-        let mut sql =
-            operand.map_or(Ok("CASE".into()), |own| Ok(format!("CASE {}", self.sql(own)?)))?;
+        let operand = operand.map(|own| self.read(own)).transpose()?;
+        let mut sql = operand.as_ref().map_or("CASE".into(), |own| format!("CASE {}", own.sql));
         for (index, result) in results.iter().enumerate() {
-            sql += &match arms.get(index) {
-                Some(arm) => {
-                    self.alike(operand.into_iter().chain([&arm.condition]))?;
-                    format!(" WHEN {} THEN {}", self.sql(&arm.condition)?, result.sql)
+            sql += &match arms.get(index).map(|arm| self.read(&arm.condition)).transpose()? {
+                Some(test) => {
+                    self.check_alike(&Vec::from_iter(operand.iter().chain([&test]).cloned()))?;
+                    format!(" WHEN {} THEN {}", test.sql, result.sql)
                 }
                 None => format!(" ELSE {}", result.sql),
             };
@@ -250,7 +269,7 @@ fn condition(sql: String) -> Term {
 }
 
 /// Flink cuts a fraction off, where the plugins' CAST rounds.
-pub fn whole(number: &str) -> Term {
+fn whole(number: &str) -> Term {
     Term::new(format!("CAST(TRUNCATE({number}) AS BIGINT)"), Type::Integer)
 }
 

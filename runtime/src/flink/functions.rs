@@ -5,7 +5,8 @@ use sqlparser::ast::{
     FunctionArguments, TrimWhereField,
 };
 
-use super::expression::{Reader, Term, common_kind, joined, whole};
+use super::expression::{Reader, Term, common_kind, joined};
+use super::spelling::{as_text, formatted, parted_by};
 use super::types::Type;
 use super::{Outcome, refuse};
 
@@ -89,7 +90,21 @@ impl Reader<'_> {
         }
         let terms = self.alike(arguments)?;
         let first = terms.first().map_or(Type::Null, |own| own.kind);
+        match (name, &terms[..]) {
+            ("CONCAT_WS", [separator, parts @ ..]) if (1..=100).contains(&parts.len()) => {
+                return Ok(Term::new(parted_by(separator, parts), Type::Text));
+            }
+            ("DATE_FORMAT", [time, pattern]) => {
+                let limit = "DATE_FORMAT can only be carried over for a TIMESTAMP, with yyyy, MM, dd, HH, mm and ss";
+                let sql = formatted(time, pattern).map_or_else(|| refuse(self.line, limit), Ok)?;
+                return Ok(Term::new(sql, Type::Text));
+            }
+            _ => {}
+        }
         let (name, kind) = match name {
+            "HOUR" | "MINUTE" | "SECOND" if matches!(first, Type::Datetime(_)) => {
+                (name, Type::Integer)
+            }
             "COALESCE" | "IFNULL" => (name, common_kind(&terms)),
             "NULLIF" => (name, first),
             "CHAR_LENGTH" | "CHARACTER_LENGTH" | "INSTR" => (name, Type::Integer),
@@ -117,7 +132,11 @@ fn plain(argument: &FunctionArg) -> Option<&Expr> {
 }
 
 /// None where Flink's result is spelt in its own way, or depends on the session.
-fn cast(Term { sql, kind: from, .. }: &Term, to: &DataType, is_lenient: bool) -> Option<Term> {
+fn cast(
+    term @ Term { sql, kind: from, .. }: &Term,
+    to: &DataType,
+    is_lenient: bool,
+) -> Option<Term> {
     let declared = to.to_string().to_uppercase();
     let mut parts = declared.split(['(', ',', ')']).map(str::trim).filter(|own| !own.is_empty());
     let (name, sizes) =
@@ -126,13 +145,15 @@ fn cast(Term { sql, kind: from, .. }: &Term, to: &DataType, is_lenient: bool) ->
     let sql = match (*from, to) {
         (Type::Null, _) => format!("CAST(NULL AS {to})"),
         (_, Type::Text) if name == "CHAR" => return None,
-        (Type::Text | Type::Integer | Type::Date, Type::Text) => match sizes.first() {
-            Some(length) => format!("LEFT(CAST({sql} AS TEXT), {length})"),
-            None => format!("CAST({sql} AS TEXT)"),
+        (_, Type::Text) => match sizes.first() {
+            Some(length) => format!("LEFT({}, {length})", as_text(term)?),
+            None => as_text(term)?,
         },
         (Type::Integer | Type::Boolean, Type::Integer) => format!("CAST({sql} AS BIGINT)"),
-        (Type::Text, Type::Integer) => whole(&format!("{word}({sql} AS DECIMAL)")).sql,
-        (_, Type::Integer) if from.is_numeric() => whole(sql).sql,
+        (Type::Text, Type::Integer) => {
+            format!("{word}(TRUNCATE({word}({sql} AS DECIMAL)) AS BIGINT)")
+        }
+        (_, Type::Integer) if from.is_numeric() => format!("{word}(TRUNCATE({sql}) AS BIGINT)"),
         (Type::Text | Type::Integer | Type::Boolean, Type::Boolean)
         | (Type::Text | Type::Date | Type::Datetime(_), Type::Date | Type::Datetime(_))
         | (Type::Text, Type::Decimal(_) | Type::Float | Type::Double) => {

@@ -17,6 +17,7 @@ mod query;
 mod script;
 mod sink;
 mod source;
+mod spelling;
 mod steps;
 mod table;
 mod types;

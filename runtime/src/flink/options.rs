@@ -21,6 +21,7 @@ pub struct Given {
 impl Options {
     pub fn parse(words: &mut Words, remarks: &mut Remarks) -> Outcome<Self> {
         let mut options = Self { line: words.line(), left: Vec::new() };
+        words.is_discreet = true;
         words.list(|words| {
             let (line, name) = (words.line(), words.text()?.trim().to_owned());
             words.expect_sign(Token::Eq)?;
@@ -30,7 +31,15 @@ impl Options {
             options.left.push(Given { name, value: words.text()?, line });
             Ok(())
         })?;
+        words.is_discreet = false;
         Ok(options)
+    }
+
+    pub fn inherit(&mut self, other: &Self) {
+        let is_new = |given: &&Given| self.left.iter().all(|own| own.name != given.name);
+        let new: Vec<Given> = other.left.iter().filter(is_new).cloned().collect();
+        self.left.extend(new);
+        self.line = self.line.max(other.line);
     }
 
     pub fn take(&mut self, name: &str) -> Option<Given> {

@@ -1,10 +1,10 @@
 //! A query's result: its values go into the sink's columns by position.
 
-use super::expression::{Reader, Scope, Term};
+use super::expression::{Reader, Scope, Term, quoted};
 use super::query::{Item, Query};
 use super::table::{Column, Table};
 use super::types::Type;
-use super::{Outcome, refuse};
+use super::{Outcome, Remarks, refuse};
 
 pub struct Output {
     pub table: String,
@@ -20,7 +20,12 @@ pub struct Selected {
 }
 
 impl Output {
-    pub fn new(query: &Query, scope: &Scope, needs_key: bool) -> Outcome<Self> {
+    pub fn new(
+        query: &Query,
+        scope: &Scope,
+        needs_key: bool,
+        remarks: &mut Remarks,
+    ) -> Outcome<Self> {
         let (values, first) = (values(query, scope)?, &query.inputs[0].table);
         let (table, columns, mut key) = match &query.sink {
             Some((sink, listed)) => {
@@ -41,7 +46,36 @@ impl Output {
                 format!("{} needs a PRIMARY KEY, to take updates and deletes", table.name),
             );
         }
-        Ok(Self { table: table.name.clone(), columns, key })
+        let output = Self { table: table.name.clone(), columns, key };
+        needs_key.then(|| output.check_unique(first, query.line, remarks)).transpose()?;
+        Ok(output)
+    }
+
+    /// Where two rows share a key, the delete of one would take the other out of the target.
+    fn check_unique(&self, source: &Table, line: u64, remarks: &mut Remarks) -> Outcome<()> {
+        let (sink, key) = (&self.table, self.key.join(", "));
+        if source.key.is_empty() {
+            remarks.note(
+                line,
+                format!("no two rows of {} may give {sink} the same {key}", source.name),
+            );
+        }
+        let parts = || self.columns.iter().filter(|own| self.key.contains(&own.name));
+        match source
+            .key
+            .iter()
+            .find(|name| !parts().any(|own| own.term.sql.contains(&quoted(name))))
+        {
+            Some(missing) => refuse(
+                line,
+                format!(
+                    "the key of {sink} ({key}) is not made from {missing}, so rows could share it and be lost. If \
+                 its columns are unique in {}, declare those as the PRIMARY KEY there",
+                    source.name
+                ),
+            ),
+            None => Ok(()),
+        }
     }
 }
 

@@ -2,8 +2,6 @@
 
 use std::rc::Rc;
 
-use plugin_sdk::names::same_but_for_case;
-
 use super::draft::{Draft, Keys, Passwords, list, setting, text};
 use super::query::Input;
 use super::script::Script;
@@ -22,17 +20,18 @@ pub fn draft(script: &Script, passwords: Passwords, remarks: &mut Remarks) -> Ou
     for (index, query) in script.queries.iter().enumerate() {
         let (mut sink, mut line) = (Sink::printing(), query.line);
         if let Some((table, _)) = &query.sink {
-            (sink, line) = (Sink::of(table, &mut draft, remarks)?, table.line);
+            let zone = query.zone.as_ref().or(later[0].zone.as_ref());
+            (sink, line) = (Sink::of(table, zone, &mut draft, remarks)?, table.line);
             let mut earlier = script.queries[..index].iter().flat_map(|own| &own.sink);
             if sink.keeps_rows && earlier.any(|(own, _)| Rc::ptr_eq(own, table)) {
-                let remedy = "merge their tables in the pipeline file with the rename plugin";
+                let remedy = "import the job with another table in its place, and then merge the two with the rename plugin";
                 return refuse(
                     query.line,
                     format!("a second INSERT into {} cannot be carried over; {remedy}", table.name),
                 );
             }
         }
-        let steps = Steps::new(query, index + 1, sink.keeps_rows)?;
+        let steps = Steps::new(query, index + 1, sink.keeps_rows, remarks)?;
         sink.keys.set("name", text(&steps.name)).set("tables", list([text(&steps.result())]));
         steps.write(later, &mut draft);
         later = &later[query.inputs.len()..];
@@ -62,7 +61,7 @@ fn add_source(inputs: &[&Input], sources: &[Source], draft: &mut Draft) -> Outco
         if source.start != first.start && (join.is_none() || source.start != SNAPSHOT) {
             return differs("scan.startup.mode");
         }
-        if !patterns.iter().any(|own| same_but_for_case(own, &source.pattern)) {
+        if !patterns.contains(&&*source.pattern) {
             patterns.push(&source.pattern);
         }
     }

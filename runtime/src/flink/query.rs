@@ -2,14 +2,13 @@
 
 use std::rc::Rc;
 
-use plugin_sdk::names::suggest;
 use sqlparser::ast::Expr;
 use sqlparser::tokenizer::Token;
 
 use super::script::Script;
 use super::table::Table;
 use super::words::Words;
-use super::{Outcome, named, refuse};
+use super::{Outcome, refuse};
 
 /// What may follow a table or a column, and so is no alias.
 const CLAUSES: [&str; 6] = ["FROM", "WHERE", "ON", "LEFT", "INNER", "JOIN"];
@@ -72,10 +71,12 @@ impl Query {
             check_supported(words)?;
             words.expect("INTO")?;
             let table = table(words, script)?;
-            let has_list = words.peek(0) == Token::LParen;
+            let has_list = words.peek(0) == Token::LParen
+                && !words.peek(1).to_string().eq_ignore_ascii_case("SELECT");
             sink = Some((table, if has_list { words.list(Words::name)? } else { Vec::new() }));
         }
         check_supported(words)?;
+        let is_bracketed = words.take_sign(Token::LParen);
         words.expect("SELECT")?;
         words.take("ALL");
         check_supported(words)?;
@@ -110,6 +111,9 @@ impl Query {
         let condition =
             words.take("WHERE").then(|| Ok((words.line(), words.expression()?))).transpose()?;
         check_supported(words)?;
+        is_bracketed
+            .then(|| words.expect_sign(Token::RParen).and_then(|()| check_supported(words)))
+            .transpose()?;
         Ok(Self { line, sink, items, inputs, condition, zone: script.zone.clone() })
     }
 }
@@ -126,10 +130,7 @@ fn table(words: &mut Words, script: &Script) -> Outcome<Rc<Table>> {
     if words.peek(0) == Token::LParen || words.peek(1) == Token::LParen && words.sees("TABLE") {
         return refuse(line, "a subquery cannot be carried over");
     }
-    let name = words.table_name()?;
-    let hint = || suggest(&name, script.tables.iter().map(|own| &own.name));
-    let table = named(&name, &script.tables, |own| &own.name).cloned();
-    table.map_or_else(|| refuse(line, format!("no table `{name}` has been created{}", hint())), Ok)
+    script.table(words)
 }
 
 fn input(words: &mut Words, script: &Script) -> Outcome<Input> {

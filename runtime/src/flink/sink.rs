@@ -1,12 +1,12 @@
 //! The connectors `jdbc`, `elasticsearch-7`, `print` and `blackhole`.
 
-use super::connector::{Login, mysql_parameters, plain_name};
+use super::connector::{Login, mysql_parameters, plain_name, zone_setting};
 use super::draft::{Draft, Keys, list, setting};
 use super::options::{Given, Options};
 use super::table::Table;
 use super::{Outcome, Remarks, refuse};
 
-const NEEDLESS: [&str; 18] = [
+const NEEDLESS: [&str; 19] = [
     "connection.max-retry-timeout",
     "connection.request-timeout",
     "connection.timeout",
@@ -16,6 +16,7 @@ const NEEDLESS: [&str; 18] = [
     "failure-handler=retry-rejected",
     "format=json",
     "json.timestamp-format.standard",
+    "lookup.*",
     "print-identifier",
     "sink.buffer-flush.*",
     "sink.bulk-flush.*",
@@ -40,7 +41,13 @@ impl Sink {
         Self { keys, keeps_rows: false }
     }
 
-    pub fn of(table: &Table, draft: &mut Draft, remarks: &mut Remarks) -> Outcome<Self> {
+    /// `zone` is that of the query's zoneless times.
+    pub fn of(
+        table: &Table,
+        zone: Option<&String>,
+        draft: &mut Draft,
+        remarks: &mut Remarks,
+    ) -> Outcome<Self> {
         let (mut options, mut keys) = (table.options.clone(), Keys::default());
         let connector = options.require("connector")?;
         let sink = match &*connector.value.to_lowercase() {
@@ -48,7 +55,7 @@ impl Sink {
             "blackhole" => {
                 Self { keys: keys.set("type", "\"discard\"").clone(), keeps_rows: false }
             }
-            "jdbc" => Self { keys: jdbc(&mut options, draft, remarks)?, keeps_rows: true },
+            "jdbc" => Self { keys: jdbc(&mut options, zone, draft, remarks)?, keeps_rows: true },
             "elasticsearch-7" | "elasticsearch-8" | "opensearch" | "opensearch-2" => {
                 Self { keys: elasticsearch(&mut options, draft)?, keeps_rows: true }
             }
@@ -64,21 +71,32 @@ impl Sink {
     }
 }
 
-fn jdbc(options: &mut Options, draft: &mut Draft, remarks: &mut Remarks) -> Outcome<Keys> {
+fn jdbc(
+    options: &mut Options,
+    zone: Option<&String>,
+    draft: &mut Draft,
+    remarks: &mut Remarks,
+) -> Outcome<Keys> {
     let (Given { value, line, .. }, mut login) = (options.require("url")?, Login::take(options));
     let rest = ["jdbc:mysql://", "jdbc:mariadb://"].iter().find_map(|own| value.strip_prefix(own));
     let Some(rest) = rest else { return refuse(line, "'url' must begin with jdbc:mysql://") };
     let (address, query) = rest.split_once('?').unwrap_or((rest, ""));
-    let mut properties = Vec::new();
+    let (mut properties, mut zone) = (Vec::new(), zone.cloned());
     for (name, value) in url::form_urlencoded::parse(query.as_bytes()).into_owned() {
         match &*name {
             "user" => _ = login.user.get_or_insert(value),
             "password" => _ = login.password.get_or_insert(value),
+            "serverTimezone" | "connectionTimeZone" if !["LOCAL", "SERVER"].contains(&&*value) => {
+                zone = Some(value)
+            }
             _ => properties.push(Given { name, value, line }),
         }
     }
-    let url =
-        format!("mysql://{}{}", login.strip(address), mysql_parameters(&properties, remarks)?);
+    let url = format!(
+        "mysql://{}{}",
+        login.strip(address, line)?,
+        mysql_parameters(&properties, remarks)?
+    );
     let mut keys = Keys::default();
     keys.set("type", "\"mysql\"").set("url", setting(&url));
     login.write("MYSQL_PASSWORD", &mut keys, draft);
@@ -87,26 +105,26 @@ fn jdbc(options: &mut Options, draft: &mut Draft, remarks: &mut Remarks) -> Outc
         name.split_once('.').map_or((None, &*name), |(one, other)| (Some(one), other));
     database.iter().for_each(|own| _ = keys.set("database", setting(own)));
     keys.set("table", setting(table));
+    zone.iter().for_each(|zone| _ = keys.set("timezone", zone_setting(zone)));
     Ok(keys)
 }
 
 fn elasticsearch(options: &mut Options, draft: &mut Draft) -> Outcome<Keys> {
-    let (hosts, mut login) = (options.require("hosts")?.value, Login::take(options));
+    let (Given { value: hosts, line, .. }, mut login) =
+        (options.require("hosts")?, Login::take(options));
     let prefix =
         options.value("connection.path-prefix").map(|own| format!("/{}", own.trim_matches('/')));
     let url = |host: &str| {
-        let (scheme, rest) = host
-            .trim()
-            .split_once("://")
-            .map_or((String::new(), host.trim()), |(own, rest)| (format!("{own}://"), rest));
-        setting(&format!(
-            "{scheme}{}{}",
-            login.strip(rest).trim_end_matches('/'),
-            prefix.as_deref().unwrap_or_default()
-        ))
+        let (scheme, rest) = match host.split_once("://") {
+            Some((scheme, rest)) => (format!("{scheme}://"), rest),
+            None if host.starts_with("${") => (String::new(), host),
+            None => return refuse(line, "each of 'hosts' must begin with http:// or https://"),
+        };
+        let address = login.strip(rest, line)?.trim_end_matches('/');
+        Ok(setting(&format!("{scheme}{address}{}", prefix.as_deref().unwrap_or_default())))
     };
-    let urls: Vec<String> =
-        hosts.split(';').filter(|own| !own.trim().is_empty()).map(url).collect();
+    let urls = hosts.split(';').map(str::trim).filter(|own| !own.is_empty());
+    let urls: Vec<String> = urls.map(url).collect::<Outcome<_>>()?;
     let mut keys = Keys::default();
     keys.set("type", "\"elasticsearch\"")
         .set("url", if let [only] = &urls[..] { only.clone() } else { list(urls) });

@@ -7,22 +7,11 @@ use super::table::Table;
 use super::{Outcome, Remarks, refuse};
 
 pub const SNAPSHOT: &str = "\"snapshot\"";
-const NEEDLESS: [&str; 35] = [
+const NEEDLESS: [&str; 38] = [
     "chunk-key.*",
     "chunk-meta.*",
     "connect.*",
     "connection.pool.size",
-    "heartbeat.interval",
-    "records.per.second",
-    "scan.incremental.*",
-    "scan.newly-added-table.enabled",
-    "scan.parse.online.schema.changes.enabled",
-    "scan.snapshot.fetch.size",
-    "server-id",
-    "split-key.*",
-    "scan.startup.specific-offset.skip-events=0",
-    "scan.startup.specific-offset.skip-rows=0",
-    "use.legacy.json.format=false",
     "debezium.bigint.unsigned.handling.mode",
     "debezium.connect.*",
     "debezium.database.connection.adapter=logminer",
@@ -30,6 +19,8 @@ const NEEDLESS: [&str; 35] = [
     "debezium.database.oracle.version",
     "debezium.database.tablename.case.insensitive",
     "debezium.decimal.handling.mode",
+    "debezium.event.deserialization.failure.handling.mode",
+    "debezium.event.processing.failure.handling.mode",
     "debezium.heartbeat.*",
     "debezium.include.schema.changes",
     "debezium.inconsistent.schema.handling.mode",
@@ -43,6 +34,18 @@ const NEEDLESS: [&str; 35] = [
     "debezium.schema.history.*",
     "debezium.snapshot.fetch.size",
     "debezium.snapshot.locking.mode",
+    "debezium.snapshot.mode=initial",
+    "heartbeat.interval",
+    "records.per.second",
+    "scan.incremental.*",
+    "scan.newly-added-table.enabled",
+    "scan.parse.online.schema.changes.enabled",
+    "scan.snapshot.fetch.size",
+    "scan.startup.specific-offset.skip-events=0",
+    "scan.startup.specific-offset.skip-rows=0",
+    "server-id",
+    "split-key.*",
+    "use.legacy.json.format=false",
 ];
 /// Among those for mining, these leave changes out.
 const MINING_FILTERS: [&str; 4] = [
@@ -147,8 +150,7 @@ fn one_name(Given { name, value, line }: &Given) -> Outcome<String> {
     let is_variable = value.starts_with("${") && value.ends_with('}');
     if !is_variable && value.contains(['.', '*', '+', '?', '|', '[', '(', '{', '^', '\\', ',', '"'])
     {
-        let remedy =
-            "name one table, and merge the others in the pipeline file with the rename plugin";
+        let remedy = "import the job with one table's name, and then merge the others into it with the rename plugin";
         return refuse(
             *line,
             format!("a regular expression as '{name}' cannot be carried over; {remedy}"),

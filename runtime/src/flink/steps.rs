@@ -2,8 +2,7 @@
 
 use plugin_sdk::names::same_but_for_case;
 
-use super::Outcome;
-use super::connector::pattern_part;
+use super::connector::{pattern_part, zone_setting};
 use super::draft::{Draft, Keys, list, pairs, setting, text};
 use super::expression::{Reader, Scope, quoted};
 use super::join::{self, Pair};
@@ -11,6 +10,7 @@ use super::output::Output;
 use super::query::{Input, Query};
 use super::source::Source;
 use super::types::Type;
+use super::{Outcome, Remarks};
 
 pub struct Steps<'q> {
     /// Also the schema of its result.
@@ -26,9 +26,14 @@ pub struct Steps<'q> {
 }
 
 impl<'q> Steps<'q> {
-    pub fn new(query: &'q Query, number: usize, needs_key: bool) -> Outcome<Self> {
+    pub fn new(
+        query: &'q Query,
+        number: usize,
+        needs_key: bool,
+        remarks: &mut Remarks,
+    ) -> Outcome<Self> {
         let scope = Scope { inputs: &query.inputs, used: Default::default() };
-        let output = Output::new(query, &scope, needs_key)?;
+        let output = Output::new(query, &scope, needs_key, remarks)?;
         let joins = (0..query.inputs.len()).map(|index| join::pairs(index, &scope));
         let joins = joins.collect::<Outcome<_>>()?;
         let read =
@@ -77,6 +82,12 @@ impl<'q> Steps<'q> {
             draft.add(table.line, "[[transform]]", &keys);
         }
         (1..self.query.inputs.len()).for_each(|index| self.write_join(index, draft));
+        if let Some(Input { line, .. }) = self.query.inputs.get(1) {
+            // Else --print would show their rows.
+            let joined = (1..self.query.inputs.len()).map(|own| self.pattern(own));
+            let mut keys = transform("filter", &format!("{} drop joined", self.name), joined);
+            draft.add(*line, "[[transform]]", keys.set("config.where", text("FALSE")));
+        }
         if let Some((line, condition)) = &self.condition {
             let mut keys = transform("filter", &format!("{} where", self.name), [self.pattern(0)]);
             draft.add(*line, "[[transform]]", keys.set("config.where", text(condition)));
@@ -148,23 +159,11 @@ fn select<'c>(
     zone: &Option<String>,
 ) {
     key.iter().for_each(|key| _ = keys.set("config.key", list(key.iter().map(|own| text(own)))));
-    zone.iter().for_each(|zone| _ = keys.set("config.timezone", setting(&offset_or_name(zone))));
+    zone.iter().for_each(|zone| _ = keys.set("config.timezone", zone_setting(zone)));
     let line = |(name, from, kind): (&str, Option<&str>, Option<Type>)| {
         let kind = kind.map(|own| own.to_string());
         let given = [("name", Some(name)), ("from", from), ("type", kind.as_deref())];
         format!("    {},\n", pairs(given.into_iter().filter_map(|(key, own)| Some((key, own?)))))
     };
     keys.set("config.columns", format!("[\n{}]", columns.map(line).collect::<String>()));
-}
-
-/// Java also writes an offset as `GMT+8` or `UTC+08:00`.
-fn offset_or_name(zone: &str) -> String {
-    let offset = zone.strip_prefix("GMT").or_else(|| zone.strip_prefix("UTC")).unwrap_or(zone);
-    match offset.split_at_checked(1) {
-        Some((sign @ ("+" | "-"), rest)) => {
-            let (hours, minutes) = rest.split_once(':').unwrap_or((rest, ""));
-            format!("{sign}{hours:0>2}{minutes}")
-        }
-        _ => zone.into(),
-    }
 }

@@ -3,11 +3,13 @@
 use sqlparser::tokenizer::Token;
 
 use super::options::Options;
+use super::script::Script;
 use super::types::Type;
 use super::words::Words;
 use super::{Outcome, Remarks, named, refuse};
 
 pub struct Table {
+    pub database: String,
     pub name: String,
     pub line: u64,
     pub columns: Vec<Column>,
@@ -15,6 +17,7 @@ pub struct Table {
     pub options: Options,
 }
 
+#[derive(Clone)]
 pub struct Column {
     pub name: String,
     line: u64,
@@ -35,10 +38,10 @@ impl Column {
 
 impl Table {
     /// From its name on.
-    pub fn parse(words: &mut Words, remarks: &mut Remarks) -> Outcome<Self> {
-        let (line, name) = (words.line(), words.table_name()?);
+    pub fn parse(words: &mut Words, script: &Script, remarks: &mut Remarks) -> Outcome<Self> {
+        let (line, (database, name)) = (words.line(), words.table_name(&script.database)?);
         let (columns, key, options) = Default::default();
-        let mut table = Self { name, line, columns, key, options };
+        let mut table = Self { database, name, line, columns, key, options };
         if words.peek(0) == Token::LParen {
             words.list(|words| table.element(words, remarks))?;
         }
@@ -48,8 +51,11 @@ impl Table {
         if words.take("WITH") {
             table.options = Options::parse(words, remarks)?;
         }
+        if words.take("LIKE") {
+            table.inherit(&*script.table(words)?, words)?;
+        }
         if let Some(clause) =
-            ["LIKE", "AS", "PARTITIONED", "DISTRIBUTED"].iter().find(|own| words.sees(own))
+            ["AS", "PARTITIONED", "DISTRIBUTED"].iter().find(|own| words.sees(own))
         {
             return refuse(
                 words.line(),
@@ -71,6 +77,31 @@ impl Table {
             },
             Ok,
         )
+    }
+
+    /// From LIKE's options on. The table's own options win.
+    fn inherit(&mut self, other: &Self, words: &mut Words) -> Outcome<()> {
+        let mut parts = ["CONSTRAINTS", "GENERATED", "OPTIONS"].map(|own| (own, true));
+        let has_options = words.take_sign(Token::LParen);
+        while has_options && !words.take_sign(Token::RParen) {
+            let includes = words.take("INCLUDING") || words.take("OVERWRITING");
+            (!includes).then(|| words.expect("EXCLUDING")).transpose()?;
+            let part = words.name()?.to_uppercase();
+            parts
+                .iter_mut()
+                .filter(|own| part == "ALL" || own.0 == part)
+                .for_each(|own| own.1 = includes);
+        }
+        let [has_key, has_generated, has_options] = parts.map(|own| own.1);
+        let inherited = other.columns.iter().filter(|own| has_generated || !own.is_virtual);
+        self.columns.splice(..0, inherited.cloned());
+        if has_options {
+            self.options.inherit(&other.options);
+        }
+        if has_key && self.key.is_empty() {
+            self.key.clone_from(&other.key);
+        }
+        Ok(())
     }
 
     fn element(&mut self, words: &mut Words, remarks: &mut Remarks) -> Outcome<()> {

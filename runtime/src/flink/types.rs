@@ -80,7 +80,8 @@ impl Type {
             _ if self == other => self,
             (Self::Float | Self::Double, _) | (_, Self::Float | Self::Double) => Self::Double,
             _ if self.is_numeric() => Self::Decimal(None),
-            (Self::Text, own) => own,
+            (Self::Datetime(one), Self::Datetime(other)) => Self::Datetime(one.max(other)),
+            (Self::Text | Self::Date, own) if own != Self::Text => own,
             _ => self,
         }
     }

@@ -10,6 +10,8 @@ use super::{Outcome, Refusal, Remarks, refuse};
 
 /// Expressions are walked by recursion.
 const MOST_TOKENS: usize = 20_000;
+const BEGINNINGS: [&str; 9] =
+    ["BEGIN", "CREATE", "DROP", "EXECUTE", "FLINK", "INSERT", "SELECT", "SET", "USE"];
 
 #[derive(Debug)]
 struct Flink;
@@ -27,6 +29,10 @@ impl Dialect for Flink {
 pub struct Words {
     parser: Parser<'static>,
     last_line: u64,
+    /// A later line that begins as a statement does.
+    next_statement: Option<u64>,
+    /// Among options, where a slip of the quotes leaves a part of a password bare.
+    pub is_discreet: bool,
 }
 
 pub fn statements(text: &str, remarks: &mut Remarks) -> Outcome<Vec<Words>> {
@@ -48,24 +54,31 @@ pub fn statements(text: &str, remarks: &mut Remarks) -> Outcome<Vec<Words>> {
 }
 
 fn judge_hint(hint: &str, line: u64, remarks: &mut Remarks) -> Outcome<()> {
-    let mut names = hint.split('\'').skip(1).step_by(4);
-    match names.find(|name| *name != "server-id") {
-        Some(name) if hint.to_uppercase().contains("OPTIONS") => {
-            refuse(line, format!("move the hint's option '{name}' to the table's WITH clause"))
-        }
-        _ => {
-            remarks.note(line, "the hint is needless here");
-            Ok(())
-        }
+    let names = hint.split('=').rev().skip(1);
+    if hint.to_uppercase().contains("OPTIONS")
+        && !names.map(str::trim_end).all(|own| own.ends_with("'server-id'"))
+    {
+        return refuse(
+            line,
+            "an OPTIONS hint cannot be carried over; move its options to the table's WITH clause",
+        );
     }
+    remarks.note(line, "the hint is needless here");
+    Ok(())
 }
 
 impl Words {
     fn of(tokens: &[TokenWithSpan]) -> Outcome<Self> {
         let last_line = tokens.last().map_or(1, |own| own.span.start.line);
+        let begins_anew = tokens.windows(2).find(|pair| {
+            pair[0].span.start.line < pair[1].span.start.line
+                && BEGINNINGS.iter().any(|own| pair[1].token.to_string().eq_ignore_ascii_case(own))
+        });
         let mut words = Self {
             parser: Parser::new(&Flink).with_tokens_with_locations(tokens.into()),
             last_line,
+            next_statement: begins_anew.map(|pair| pair[1].span.start.line),
+            is_discreet: false,
         };
         if tokens.len() > MOST_TOKENS {
             return refuse(words.line(), "the statement has more than 20,000 words and signs");
@@ -131,13 +144,21 @@ impl Words {
         Ok(word.value)
     }
 
-    /// Less its catalog and its database.
-    pub fn table_name(&mut self) -> Outcome<String> {
-        let mut name = self.name()?;
+    /// Its database, which is `current` unless one is named, and its own name.
+    pub fn table_name(&mut self, current: &str) -> Outcome<(String, String)> {
+        let mut names = (current.into(), self.name()?);
         while self.take_sign(Token::Period) {
-            name = self.name()?;
+            names = (names.1, self.name()?);
         }
-        Ok(name)
+        Ok(names)
+    }
+
+    /// For a statement that is not read word by word, and so could run on into the next.
+    pub fn check_ends(&self) -> Outcome<()> {
+        match self.next_statement {
+            Some(line) => refuse(line, "a `;` is missing before this line"),
+            None => Ok(()),
+        }
     }
 
     pub fn text(&mut self) -> Outcome<String> {
@@ -195,6 +216,7 @@ impl Words {
     pub fn shown(&self, ahead: usize) -> String {
         match self.peek(ahead) {
             Token::EOF => "the statement's end".into(),
+            _ if self.is_discreet => "something else".into(),
             Token::SingleQuotedString(_) => "a quoted text".into(),
             Token::Word(word) if word.quote_style == Some('"') => "a quoted text".into(),
             other => format!("`{other}`"),

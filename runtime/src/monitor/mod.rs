@@ -26,8 +26,9 @@ pub const SOURCE: &str = "the source";
 static TRACKER: Mutex<Option<Tracker>> = Mutex::new(None);
 
 /// `folder` is the state folder, which the run has.
-pub fn begin(pipeline: &str, folder: &Path) {
-    *TRACKER.lock().unwrap_or_else(PoisonError::into_inner) = Some(Tracker::new(pipeline, folder));
+pub fn begin(pipeline: &str, sinks: Vec<String>, folder: &Path) {
+    *TRACKER.lock().unwrap_or_else(PoisonError::into_inner) =
+        Some(Tracker::new(pipeline, sinks, folder));
 }
 
 pub fn tell<T>(news: impl FnOnce(&mut Tracker) -> T) -> Option<T> {
@@ -39,8 +40,17 @@ pub fn status() -> Status {
         .unwrap_or_else(|| Status { phase: Phase::Starting, ..Status::default() })
 }
 
+fn leave_status() {
+    // Two threads would write one draft. The stages must not wait for the disk, so it is not theirs.
+    static WRITING: Mutex<()> = Mutex::new(());
+    let _turn = WRITING.lock();
+    if let Some((status, folder)) = tell(|tracker| tracker.legacy()).flatten() {
+        drop(status.leave_in(&folder));
+    }
+}
+
 pub fn end() {
-    tell(Tracker::leave_status);
+    leave_status();
     TRACKER.lock().unwrap_or_else(PoisonError::into_inner).take();
     progress::clear();
 }

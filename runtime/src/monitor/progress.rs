@@ -10,9 +10,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 use jiff::Timestamp;
 use tracing::info;
 
-use super::status::Status;
-use super::tell;
-use super::tracker::Tracker;
+use super::status::{Phase, Status};
+use super::{leave_status, tell};
 
 const TICK: Duration = Duration::from_secs(1);
 /// Between two lines while anything happens, and between two copies of the status on disk.
@@ -49,8 +48,11 @@ pub fn start_reporting(may_draw: bool) -> Result<()> {
             thread::sleep(TICK);
             let Some(status) = tell(|tracker| tracker.sample(Timestamp::now())) else { return };
             bar.iter().for_each(|bar| draw(bar, &styles, &status));
+            // A run that is starting has no socket yet.
+            if tick % BUSY_TICKS == 0 || status.phase == Phase::Starting {
+                leave_status();
+            }
             if tick % BUSY_TICKS == 0 {
-                tell(Tracker::leave_status);
                 let is_busy = status.changes_read != reported || status.progress.is_some();
                 if bar.is_none() && (is_busy || tick % IDLE_TICKS == 0) {
                     info!("{}", status.summary());

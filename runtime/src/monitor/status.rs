@@ -58,6 +58,7 @@ pub enum Phase {
     Snapshot,
     CatchingUp,
     Streaming,
+    NotAnswering,
     /// A resync or the like has the state folder.
     Held,
     Stopped,
@@ -67,7 +68,7 @@ pub enum Phase {
 pub struct OpenTransaction {
     pub id: String,
     pub position: String,
-    /// When this run first knew it as the oldest.
+    /// It has been open since then, or for longer.
     pub seen_at: Timestamp,
 }
 
@@ -119,6 +120,7 @@ impl Phase {
             Self::Snapshot => "snapshot",
             Self::CatchingUp => "catching up",
             Self::Streaming => "streaming",
+            Self::NotAnswering => "running, and not answering",
             Self::Held => "held by another command",
             Self::Stopped => "stopped",
         }
@@ -136,6 +138,11 @@ impl Status {
         let draft = folder.join(FILE).with_extension("new");
         fs::write(&draft, serde_json::to_vec(self)?)?;
         Ok(fs::rename(draft, folder.join(FILE))?)
+    }
+
+    /// For when the figures no longer hold.
+    pub fn remove_from(folder: &Path) {
+        drop(fs::remove_file(folder.join(FILE)));
     }
 
     pub fn take_checkpoint(&mut self, checkpoint: &Checkpoint) {

@@ -48,11 +48,8 @@ pub(super) struct Sample {
 
 /// What every stage has.
 impl Tracker {
-    pub fn launched(&mut self, checkpoint: &Checkpoint, sinks: &[String], is_live: bool) {
+    pub fn launched(&mut self, checkpoint: &Checkpoint, is_live: bool) {
         (self.status.phase, self.is_live) = (Phase::Streaming, is_live);
-        self.status.sinks =
-            sinks.iter().map(|name| Sink { name: name.clone(), changes: 0 }).collect();
-        self.acknowledged = vec![0; sinks.len()];
         self.checkpointed(checkpoint);
     }
 
@@ -138,12 +135,11 @@ impl Tracker {
         self.status.logs_expire_at = time;
     }
 
-    /// With its id and its position.
-    pub fn oldest_transaction(&mut self, oldest: Option<(String, String)>) {
+    /// With its id, its position, and a time at which it was open.
+    pub fn oldest_transaction(&mut self, oldest: Option<(String, String, Timestamp)>) {
         let known = self.status.oldest_transaction.take();
-        self.status.oldest_transaction = oldest.map(|(id, position)| {
-            let seen_at =
-                known.filter(|own| own.id == id).map_or_else(Timestamp::now, |own| own.seen_at);
+        self.status.oldest_transaction = oldest.map(|(id, position, time)| {
+            let seen_at = known.filter(|own| own.id == id).map_or(time, |own| own.seen_at);
             OpenTransaction { id, position, seen_at }
         });
     }
@@ -175,20 +171,22 @@ impl Tracker {
 }
 
 impl Tracker {
-    pub(super) fn new(pipeline: &str, folder: &Path) -> Self {
-        let Status { copies, delivered_until, position, .. } = Status::left_in(folder);
-        let (pipeline, phase, started_at) =
-            (pipeline.into(), Phase::Starting, Some(Timestamp::now()));
+    pub(super) fn new(pipeline: &str, sinks: Vec<String>, folder: &Path) -> Self {
+        let Status { copies, delivered_until, logs_expire_at, position, .. } =
+            Status::left_in(folder);
         let status = Status {
-            pipeline,
-            phase,
-            started_at,
+            pipeline: pipeline.into(),
+            phase: Phase::Starting,
+            started_at: Some(Timestamp::now()),
+            sinks: sinks.into_iter().map(|name| Sink { name, changes: 0 }).collect(),
             copies,
             delivered_until,
+            logs_expire_at,
             position,
             ..Status::default()
         };
-        let (is_live, pending, acknowledged, read_until, retention, estimated, worst_lag, samples) =
+        let acknowledged = vec![0; status.sinks.len()];
+        let (is_live, pending, read_until, retention, estimated, worst_lag, samples) =
             Default::default();
         let (folder, latest_delivered) = (folder.into(), delivered_until);
         Self {
@@ -214,7 +212,8 @@ impl Tracker {
             status.delivered_until = self.pending.front().map(|(_, time)| *time).or(read);
         }
         if let Some((delivered, retention)) = status.delivered_until.zip(self.retention) {
-            status.logs_expire_at = delivered.checked_add(retention).ok();
+            let open = status.oldest_transaction.as_ref().map_or(delivered, |own| own.seen_at);
+            status.logs_expire_at = delivered.min(open).checked_add(retention).ok();
         }
         status.measure(now);
         let earlier = self.samples.iter().rev().take(RECENT_SAMPLES).next_back();
@@ -246,11 +245,10 @@ impl Tracker {
         status
     }
 
-    /// For `status` to show once the run is over. One that never got going leaves the last one's.
-    pub(super) fn leave_status(&mut self) {
-        if self.status.phase != Phase::Starting {
-            drop(self.status(Timestamp::now()).leave_in(&self.folder));
-        }
+    /// What `status` is to show once the run is over. One that fails at once leaves the last one's.
+    pub(super) fn legacy(&self) -> Option<(Status, PathBuf)> {
+        let has_run = self.status.phase != Phase::Starting || !self.status.waits_for.is_empty();
+        has_run.then(|| (self.status(Timestamp::now()), self.folder.clone()))
     }
 
     fn note(&mut self, is_fault: bool, text: String) {
@@ -279,8 +277,9 @@ mod tests {
     }
 
     fn live() -> Tracker {
-        let mut tracker = Tracker::new("p", tempfile::tempdir().unwrap().path());
-        tracker.launched(&Checkpoint::default(), &["a".into(), "b".into()], true);
+        let mut tracker =
+            Tracker::new("p", vec!["a".into(), "b".into()], tempfile::tempdir().unwrap().path());
+        tracker.launched(&Checkpoint::default(), true);
         tracker
     }
 
@@ -297,6 +296,8 @@ mod tests {
         tracker.delivered(1, 1, 5);
         assert_eq!(figures(tracker.status(at(100))), (0.0, 1000.0));
         assert_eq!(figures(tracker.status(at(199))), (100.0, 900.0));
+        tracker.oldest_transaction(Some(("x".into(), "here".into(), at(9))));
+        assert_eq!(figures(tracker.status(at(199))), (100.0, 810.0));
     }
 
     #[test]

@@ -30,6 +30,8 @@ pub const COPY: &str = "copy";
 /// Set for a run that the holder of the gate has started.
 const PASSES_GATE: &str = "CDC_PASSES_GATE";
 const POLL: Duration = Duration::from_millis(50);
+/// For the status.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// The outcome of a run that has made way.
 #[derive(Debug)]
@@ -157,7 +159,7 @@ pub fn hold(folder: &Path) -> Result<Held> {
     let mut is_first = true;
     loop {
         match Store::open(folder) {
-            Err(error) if Store::is_in_use(&error) => drop(ask(folder, "make way")),
+            Err(error) if Store::is_in_use(&error) => drop(ask(folder, "make way", None)),
             Err(error) if !Store::is_damaged(&error) => return Err(error),
             store => return Ok(Held { store, _gate: gate }),
         }
@@ -179,7 +181,7 @@ pub fn fork(folder: &Path) -> Result<(Store, bool)> {
             Err(error) if Store::is_in_use(&error) => drop(gate),
             store => break copy(&store?).map(|()| false)?,
         }
-        match ask(folder, "copy") {
+        match ask(folder, "copy", None) {
             Ok(answer) if answer == "ok" => break true,
             Ok(answer) => ensure!(answer.is_empty(), "the running pipeline says: {answer}"),
             // It is starting or ending.
@@ -194,6 +196,8 @@ pub enum Look {
     Running(String),
     /// A run has the folder, and does not answer yet.
     Starting,
+    /// A run is suspended, or busy with another request.
+    Silent,
     /// By a command.
     Held,
     Stopped(Option<Box<Checkpoint>>),
@@ -201,8 +205,10 @@ pub enum Look {
 
 /// Disturbs no run: one that starts meanwhile waits at the gate.
 pub fn look(folder: &Path) -> Result<Look> {
-    if let Some(json) = ask(folder, "status").ok().filter(|own| own.starts_with('{')) {
-        return Ok(Look::Running(json));
+    match ask(folder, "status", Some(PATIENCE)) {
+        Ok(json) if json.starts_with('{') => return Ok(Look::Running(json)),
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(Look::Silent),
+        _ => {}
     }
     let gate = lock_file(folder, GATE)?;
     // A starting run, or another look, has it for a moment.
@@ -239,8 +245,9 @@ fn copy(store: &Store) -> Result<()> {
     store.copy_to(&Store::open(&folder)?)
 }
 
-fn ask(folder: &Path, request: &str) -> io::Result<String> {
+fn ask(folder: &Path, request: &str, patience: Option<Duration>) -> io::Result<String> {
     let mut peer = at_socket(folder, UnixStream::connect)?;
+    peer.set_read_timeout(patience)?;
     writeln!(peer, "{request}")?;
     read_line(&peer)
 }

@@ -100,9 +100,9 @@ impl Pipeline<'_> {
             if standing.checkpoint.mark.is_some() { "its checkpoint" } else { "the beginning" };
         watch.iter().for_each(|_| info!("{name} starts from {from}"));
         let (reporter, reports) = mpsc::channel();
-        let names: Vec<_> = router.routes().iter().map(|route| route.name.clone()).collect();
+        let names = router.routes().iter().map(|route| route.name.clone()).collect();
         monitor::tell(|own| {
-            own.launched(&standing.checkpoint, &names, !source.repeats());
+            own.launched(&standing.checkpoint, !source.repeats());
             own.runs(&outset.chain.records());
         });
         let shapes = Arc::new(Mutex::new(inputs.opening.iter().collect()));

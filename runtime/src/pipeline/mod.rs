@@ -140,7 +140,8 @@ fn run_on(
     let Some(store) = control::enter(&folder, runtime)? else { return Ok(()) };
     parts.http.iter().try_for_each(|http| http.serve(runtime))?;
     resync::finish(&store, (|| read(path, options), options.mode()), runtime)?;
-    monitor::begin(&parts.name, &folder);
+    let sinks = parts.sinks.iter().map(|(route, _)| route.name.clone());
+    monitor::begin(&parts.name, sinks.collect(), &folder);
     // Printed rows would run into the bar.
     let prints = io::stdout().is_terminal() && parts.sinks.iter().any(|(own, _)| own.prints);
     monitor::start_reporting(may_draw && !prints)?;

@@ -16,6 +16,7 @@ use super::mirror::{self, ASKED, Extent, Mirror, TAIL, Table};
 use super::shadow::Shadow;
 use crate::checkpoint::{Checkpoint, DeadLetters, SharedLetters, SinkRecord, Store};
 use crate::event::{Batch, Mark, Permit, Spool};
+use crate::monitor::Status;
 use crate::pipeline::control::Held;
 use crate::pipeline::resume::Standing;
 use crate::pipeline::router::Router;
@@ -50,6 +51,7 @@ pub fn switch(shadow: Shadow, live: &Held, folder: &Path) -> Result<Store> {
     let old_count = DeadLetters::rewrite(folder, Some(shadow.store.folder()), |_, _| true)?;
     crash::point("resync-ready");
     let store = shadow.store.clone().move_to(folder)?;
+    Status::remove_from(folder);
     crash::point("resync-switched");
     let mut seen = HashSet::new();
     DeadLetters::rewrite(folder, None, |index, own| {

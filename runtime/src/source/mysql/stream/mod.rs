@@ -30,6 +30,7 @@ use super::binlog::{Item, Layout, Reader, Transaction};
 use super::events::EventWriter;
 use super::link::Link;
 use super::place::Location;
+use super::server::Server;
 use crate::monitor;
 use crate::mysql_client;
 use crate::source::Outlet;
@@ -38,6 +39,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// After a fault, the binlog is read for this long before any table is, as DDL may be holding one.
 const RESPITE: Duration = Duration::from_secs(2);
+const RETENTION_INTERVAL: Duration = Duration::from_secs(60);
 const TABLE_WAS_REBUILT: u16 = 1412;
 
 pub struct Stream<'o> {
@@ -63,6 +65,8 @@ pub struct Stream<'o> {
     /// With `--once`.
     goal: Option<Location>,
     tables_wait_until: Instant,
+    /// When the server is next asked how long it keeps its files.
+    retention_due: Instant,
 }
 
 impl<'o> Stream<'o> {
@@ -84,13 +88,16 @@ impl<'o> Stream<'o> {
             may_copy: true,
             history,
             tables_wait_until: Instant::now(),
+            retention_due: Instant::now() + RETENTION_INTERVAL,
         }
     }
 
     pub fn run(mut self) -> Result<()> {
         self.forget_another_servers_location();
         monitor::tell(|own| own.keeps_logs_for(self.link.server.retention_seconds()));
+        let began = Timestamp::now();
         let outcome = self.out.flush().and_then(|()| self.turn_until_done());
+        outcome.iter().for_each(|()| _ = monitor::tell(|own| own.read_until(began)));
         // What came before a fault is sound, and is delivered.
         outcome.and(self.out.flush())
     }
@@ -108,6 +115,11 @@ impl<'o> Stream<'o> {
 
     /// Says whether the run is over.
     fn turn(&mut self) -> Result<bool> {
+        if Instant::now() >= self.retention_due {
+            self.retention_due = Instant::now() + RETENTION_INTERVAL;
+            let retention = Server::read(&mut self.link.session)?.retention_seconds();
+            monitor::tell(|own| own.keeps_logs_for(retention));
+        }
         if self.out.ledger.is_priming() {
             return self.prime_round().map(|()| false);
         }
@@ -148,10 +160,7 @@ impl<'o> Stream<'o> {
 
     fn reconnect(&mut self) -> Result<()> {
         self.link.reopen()?;
-        monitor::tell(|own| {
-            own.waits_for(monitor::SOURCE, false);
-            own.keeps_logs_for(self.link.server.retention_seconds());
-        });
+        monitor::tell(|own| own.waits_for(monitor::SOURCE, false));
         self.tables_wait_until = Instant::now() + RESPITE;
         self.looks.again();
         if self.goal.is_some() {
@@ -199,7 +208,7 @@ impl<'o> Stream<'o> {
         };
         let end = reader.location().clone();
         let time = match &item {
-            Item::Transaction(own) => Timestamp::from_millisecond(own.millis.cast_signed()).ok(),
+            Item::Transaction(own) => time_of(own),
             // A heartbeat.
             Item::Nothing if self.out.place.location.as_ref() == Some(&end) => {
                 Some(Timestamp::now())
@@ -218,7 +227,11 @@ impl<'o> Stream<'o> {
         let prepared = self.prepared.iter().min_by_key(|(_, own)| own.millis);
         monitor::tell(|own| {
             time.into_iter().for_each(|time| own.read_until(time));
-            own.oldest_transaction(prepared.map(|(_, own)| (own.name(), own.start.to_string())));
+            own.oldest_transaction(
+                prepared.and_then(|(xid, own)| {
+                    Some((xid.clone(), own.start.to_string(), time_of(own)?))
+                }),
+            );
         });
         self.out.flush_if_due(false)
     }
@@ -227,6 +240,10 @@ impl<'o> Stream<'o> {
         let request = self.link.request(&self.out.place)?;
         self.link.reader(&request)
     }
+}
+
+fn time_of(transaction: &Transaction) -> Option<Timestamp> {
+    Timestamp::from_millisecond(transaction.millis.cast_signed()).ok()
 }
 
 fn passes(error: &Error) -> bool {

@@ -122,9 +122,9 @@ impl<'o> Stream<'o> {
         let open = self.parts.player.decoder.open_transactions();
         let oldest = open.min_by_key(|(_, own)| own.first_scn);
         let is_shown = monitor::tell(|own| {
-            own.oldest_transaction(
-                oldest.map(|(xid, own)| (xid.to_hex(), format!("SCN {}", own.first_scn))),
-            );
+            own.oldest_transaction(oldest.map(|(xid, own)| {
+                (xid.to_hex(), format!("SCN {}", own.first_scn), Timestamp::now())
+            }));
             let time = caught_up.and_then(|own| Timestamp::now().checked_sub(own.elapsed()).ok());
             time.into_iter().for_each(|time| own.read_until(time));
         });

@@ -29,9 +29,9 @@ try_install() {
     try_binary "$TRIAL/archive/cdc-run"
 
     say "Installing the last commit with cargo"
-    # The target folder only saves compiling other crates again.
-    cargo install --locked --git "file://$PWD" --root "$TRIAL/cargo" \
-        --target-dir "${CARGO_TARGET_DIR:-$PWD/target}" cdc-run
+    # With a shared target folder, cargo would take the checkout's build for that of the clone.
+    env --unset=CARGO_TARGET_DIR --chdir="$TRIAL" \
+        cargo install --locked --git "file://$PWD" --root "$TRIAL/cargo" cdc-run
     try_binary "$TRIAL/cargo/bin/cdc-run"
 }
 

@@ -20,6 +20,7 @@ use crate::{author, config, flink, init, log, monitor};
 #[command(
     version,
     subcommand_negates_reqs = true,
+    override_usage = "cdc-run [OPTIONS] <PIPELINE.toml>\n       cdc-run <COMMAND>",
     after_help = "Exit status: 0 done, 1 failed while running, 2 bad usage or configuration."
 )]
 struct Arguments {

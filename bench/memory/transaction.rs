@@ -1,8 +1,8 @@
 //! The peak memory of `cdc-run` while one transaction goes from the Oracle double through a filter
 //! into a `discard` sink, beside that for a transaction a tenth the size.
 
+use std::fs;
 use std::os::unix::fs::symlink;
-use std::{env, fs};
 
 use anyhow::{Error, Result, ensure};
 use oracle_double::{Database, Flavor, PASSWORD, Server, USER};
@@ -52,10 +52,7 @@ fn peak(work: Work, rows: u64) -> Result<f64> {
     }
     database.run(0, "COMMIT").map_err(Error::msg)?;
     let (server, folder) = (Server::start(database), tempfile::tempdir()?);
-    symlink(
-        env::current_exe()?.with_file_name("liboracle_double.so"),
-        folder.path().join("libclntsh.so"),
-    )?;
+    symlink(oracle_double::library(), folder.path().join("libclntsh.so"))?;
     let pipeline = format!(
         "[source]\ntype = 'oracle'\nconnect = '{}'\nuser = '{USER}'\npassword = '{PASSWORD}'\n\
          tables = ['shop.t']\nstart = {{ scn = {start} }}\n\

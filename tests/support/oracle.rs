@@ -121,8 +121,7 @@ impl Oracle {
         let Self::Double(server) = self else {
             return job.set("LD_LIBRARY_PATH", &env::var("LD_LIBRARY_PATH").unwrap_or_default());
         };
-        let library = env::current_exe().unwrap().with_file_name("liboracle_double.so");
-        symlink(library, job.path("libclntsh.so")).unwrap();
+        symlink(oracle_double::library(), job.path("libclntsh.so")).unwrap();
         let folder = job.path("");
         let job = job.set("LD_LIBRARY_PATH", folder.to_str().unwrap());
         job.set("ORACLE_CONNECT", &server.connect())

@@ -6,9 +6,11 @@
 #![expect(clippy::unwrap_used, clippy::panic, reason = "a double's panic is its test's failure")]
 
 mod client;
+mod library;
 mod number;
 mod server;
 mod tokens;
 mod wire;
 
+pub use self::library::library;
 pub use self::server::{Archive, Call, Database, Fault, Flavor, PASSWORD, Server, USER};

@@ -1,5 +1,5 @@
 //! Reads JSON as `cdc-run` and the SDK write it: no blanks, and no escapes in names. It takes only
-//! what [`Scanner`] takes, and answers `None` for the rest, which is left to that.
+//! what `Scanner` takes, and answers `None` for the rest, which is left to that.
 //!
 //! This is for the SDK and its host, and may change in any release.
 #![allow(missing_docs)]

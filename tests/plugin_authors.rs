@@ -5,8 +5,8 @@ use std::process::Command;
 use std::{env, fs};
 
 use crate::examples::{example, sample};
-use crate::support::plugins::{UNRULY, build, build_python, obeying, run, stamp, target_folder};
-use crate::support::{Capture, Job, Outcome, PRINT, Table, in_repository, transform};
+use crate::support::plugins::{UNRULY, build, build_python, obeying, stamp, target_folder};
+use crate::support::{Capture, Job, Outcome, PRINT, Table, in_repository, output_of, transform};
 
 const EVENTS: &str = r#"{"op":"c","table":"T","key":["ID"],"after":{"ID":1,"N":null}}
 {"op":"u","table":"T","key":["ID"],"before":{"ID":1,"N":null},"after":{"ID":1,"N":2.5}}
@@ -37,7 +37,7 @@ fn the_tutorial_works_step_by_step_with_no_checkout() {
             let mut shell = Command::new("sh");
             shell.args(["-c", line]).current_dir(&folder).env("PATH", &path);
             let printed =
-                run(shell.env("CARGO_TARGET_DIR", &target).env("CARGO_NET_OFFLINE", "true"));
+                output_of(shell.env("CARGO_TARGET_DIR", &target).env("CARGO_NET_OFFLINE", "true"));
             assert!(shown.is_empty() || printed == shown, "{line}\n{printed}");
             assert!(line != "cargo test" || printed.contains("1 passed"), "{printed}");
             folder.extend(line.strip_prefix("cd "));

@@ -72,6 +72,11 @@ pub fn quote(identifier: &str) -> String {
     format!("`{}`", identifier.replace('`', "``"))
 }
 
+/// Means the same under any `sql_mode` and character set.
+pub fn text_literal(text: &str) -> String {
+    format!("_utf8mb4 x'{}'", hex::encode(text))
+}
+
 pub fn address(server: &Opts) -> String {
     format!("{}:{}", server.ip_or_hostname(), server.tcp_port())
 }

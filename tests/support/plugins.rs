@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-use super::{Capture, Job, Table, in_repository};
+use super::{Capture, Job, Table, in_repository, output_of};
 
 pub static UNRULY: LazyLock<Vec<u8>> = LazyLock::new(|| build("unruly"));
 static STAMP: LazyLock<Vec<u8>> = LazyLock::new(|| build("stamp"));
@@ -36,7 +36,7 @@ pub fn build(name: &str) -> Vec<u8> {
     }
     let mut cargo = Command::new(env!("CARGO"));
     cargo.args(["build", "--offline", "--release", "--target", "wasm32-unknown-unknown"]);
-    run(cargo.env("CARGO_TARGET_DIR", &target).current_dir(&folder));
+    output_of(cargo.env("CARGO_TARGET_DIR", &target).current_dir(&folder));
     fs::read(target.join(format!("wasm32-unknown-unknown/release/{name}.wasm"))).unwrap()
 }
 
@@ -46,17 +46,8 @@ pub fn build_python(path: &str) -> Vec<u8> {
     fs::copy(in_repository(path), folder.path().join("app.py")).unwrap();
     let mut tool = Command::new("componentize-py");
     tool.arg("--wit-path").arg(in_repository("plugin-sdk/wit")).args(["--world", "transform"]);
-    run(tool.args(["componentize", "app", "--output", "app.wasm"]).current_dir(&folder));
+    output_of(tool.args(["componentize", "app", "--output", "app.wasm"]).current_dir(&folder));
     fs::read(folder.path().join("app.wasm")).unwrap()
-}
-
-/// Returns what it prints.
-#[track_caller]
-pub fn run(command: &mut Command) -> String {
-    let output =
-        command.output().unwrap_or_else(|error| panic!("{command:?}: {error}; run ./dev test"));
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
 }
 
 /// The stamp plugin, with another letter for its version.

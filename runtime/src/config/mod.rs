@@ -22,6 +22,7 @@ pub use self::schema::{Outline, schema};
 pub use self::secret::Secret;
 pub use self::section::{Place, Section};
 pub use self::selector::Selector;
+pub use self::variables::is_variable_name;
 use crate::flink::{self, Passwords};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;

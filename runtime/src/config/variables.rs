@@ -15,8 +15,7 @@ pub fn expand(text: &str, lookup: impl Fn(&str) -> Option<String>) -> Result<Str
         let (inside, after) =
             after.split_once('}').context("a ${ has no }; write $${ to mean ${")?;
         let (name, default) = inside.split_once(":-").map_or((inside, None), |(a, b)| (a, Some(b)));
-        if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
-        {
+        if !is_variable_name(name) {
             bail!("a variable is written ${{NAME}} or ${{NAME:-default}}; write $${{ to mean ${{");
         }
         let value = lookup(name).filter(|value| default.is_none() || !value.is_empty());
@@ -25,6 +24,10 @@ pub fn expand(text: &str, lookup: impl Fn(&str) -> Option<String>) -> Result<Str
         rest = after;
     }
     Ok(expanded + rest)
+}
+
+pub fn is_variable_name(name: &str) -> bool {
+    !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
 }
 
 #[cfg(test)]

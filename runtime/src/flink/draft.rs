@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+use crate::config::is_variable_name;
+
 /// Begins a comment that says which line of the job the following lines come from.
 const LINE_MARK: &str = "# From line ";
 
@@ -73,9 +75,7 @@ impl Draft {
     /// `variable` stands for it, with a number if that is another's.
     pub fn password(&mut self, variable: &str, password: &str) -> String {
         let name = password.strip_prefix("${").and_then(|own| own.strip_suffix('}'));
-        if name.is_some_and(|own| {
-            !own.is_empty() && own.bytes().all(|own| own.is_ascii_alphanumeric() || own == b'_')
-        }) {
+        if name.is_some_and(is_variable_name) {
             return setting(password);
         }
         if self.passwords == Passwords::Inline {

@@ -134,13 +134,14 @@ fn fill(
         let (name, kind) = (column.name.clone(), column.kind()?);
         let mut own =
             given.iter().zip(&values).filter(|(own, _)| own.name == name).map(|(_, own)| own);
-        let term = match (own.next(), own.next()) {
-            (None, _) => Term::new(format!("CAST(NULL AS {kind})"), kind),
-            (Some((_, value)), None) if value.term.kind == Type::Null => {
-                Term::new(format!("CAST(NULL AS {kind})"), kind)
-            }
-            (Some((_, value)), None) if value.term.kind.goes_into(kind) => value.term.clone(),
-            (Some((line, value)), None) => {
+        let value = own.next().filter(|(_, value)| value.term.kind != Type::Null);
+        if own.next().is_some() {
+            return refuse(line, format!("{name} is listed twice"));
+        }
+        let term = match value {
+            None => Term::new(format!("CAST(NULL AS {kind})"), kind),
+            Some((_, value)) if value.term.kind.goes_into(kind) => value.term.clone(),
+            Some((line, value)) => {
                 let (from, found) = (&value.name, value.term.kind);
                 return refuse(
                     *line,
@@ -149,7 +150,6 @@ fn fill(
                     ),
                 );
             }
-            (Some(_), Some(_)) => return refuse(line, format!("{name} is listed twice")),
         };
         Ok(Selected { name, term, kind: Some(kind) })
     };

@@ -6,6 +6,8 @@ use std::collections::BTreeMap;
 use plugin_sdk::{Kind, Value};
 use serde_json::value::RawValue;
 
+use crate::mysql_client::text_literal;
+
 /// Any parser reads this many exactly.
 const SAFE_DIGITS: usize = 15;
 /// The server refuses a deeper document.
@@ -43,9 +45,7 @@ impl Corrections {
             }
         } else if let Some(number) = Value::parse(json).ok().filter(is_not_integer) {
             match literal(&number) {
-                Some(sql) => {
-                    self.arguments += &format!(", _utf8mb4 x'{}', {sql}", hex::encode(path))
-                }
+                Some(sql) => self.arguments += &format!(", {}, {sql}", text_literal(path)),
                 None => self.rounds = true,
             }
         }

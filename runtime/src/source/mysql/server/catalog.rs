@@ -7,7 +7,7 @@ use mysql_async::Row;
 use plugin_sdk::TableName;
 
 use super::{Server, Session, charset_of, field};
-use crate::mysql_client::{self, quote};
+use crate::mysql_client::{self, quote, text_literal};
 use crate::source::mysql::schema::{Column, Definition, Form, Kind};
 use crate::source::mysql::settings::can_be_captured;
 use crate::source::mysql::sql::{Token, Tokens, tokenize};
@@ -46,7 +46,7 @@ pub fn estimate_rows(
     session: &mut Session,
     TableName { schema, table }: &TableName,
 ) -> Result<u64> {
-    let [schema, table] = [schema, table].map(|own| format!("_utf8mb4 X'{}'", hex::encode(own)));
+    let [schema, table] = [schema, table].map(|own| text_literal(own));
     session.row(&format!(
         "SELECT TABLE_ROWS FROM information_schema.TABLES WHERE TABLE_SCHEMA = {schema} AND TABLE_NAME = {table}"
     ))

@@ -4,6 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::{Server, Session, files};
 use crate::RESYNC;
+use crate::mysql_client::text_literal;
 use crate::source::mysql::binlog::Request;
 use crate::source::mysql::gtid::GtidSet;
 use crate::source::mysql::place::{Location, Place};
@@ -19,9 +20,9 @@ pub fn first_place(start: &Start, server: &Server, session: &mut Session) -> Res
         Start::Snapshot | Start::Latest => (Some(server.end_of_log(session)?), None),
         Start::After(set) => (None, Some(set.clone())),
         Start::At(location) if server.is_mariadb => {
-            let (file, offset) = (hex::encode(&location.file), location.offset);
+            let (file, offset) = (text_literal(&location.file), location.offset);
             let set: Option<String> =
-                session.row(&format!("SELECT BINLOG_GTID_POS(_utf8mb4 x'{file}', {offset})"))?;
+                session.row(&format!("SELECT BINLOG_GTID_POS({file}, {offset})"))?;
             (Some(location.clone()), set.map(|set| set.parse()).transpose()?)
         }
         Start::At(location) => (Some(location.clone()), None),

@@ -52,7 +52,7 @@ impl Row for Order {
             } else {
                 rng.u32(..5_000_000)
             },
-            product: Some(rng.u32(..PRODUCT_IDS)).filter(|_| rng.u8(..20) > 0),
+            product: (rng.u8(..20) > 0).then(|| rng.u32(..PRODUCT_IDS)),
             status: rng.u8(..2),
         }
     }

@@ -1,5 +1,5 @@
 //! Tests of the built binary. Those that need a server fail without it; `./dev test` starts both.
-#![expect(clippy::unwrap_used, clippy::panic, reason = "a helper's panic is its test's failure")]
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a helper's panic is its test's failure")]
 
 mod bad_input;
 mod binlog_check;

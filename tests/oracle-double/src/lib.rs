@@ -3,7 +3,7 @@
 //! Built as a shared library it stands in for `libclntsh.so`, which the unmodified binary loads
 //! through the `oracle` crate. That talks over loopback to a [`Server`] in the test's process, where
 //! SQLite evaluates each query over the views of a [`Database`].
-#![expect(clippy::unwrap_used, clippy::panic, reason = "a double's panic is its test's failure")]
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a double's panic is its test's failure")]
 
 mod client;
 mod library;

@@ -4,7 +4,7 @@ use std::fs;
 
 use oracle_double::Flavor;
 
-use crate::support::{Capture, Job, Mysql, Oracle, Release, Search, Source, in_repository};
+use crate::support::{Capture, Job, Kafka, Mysql, Oracle, Release, Search, Source, in_repository};
 
 const ORDERS: [&str; 3] = [
     "10001|2026-03-01 10:08:22.000|corner bakery|50.50000|102|0",
@@ -43,7 +43,7 @@ fn every_oracle_example_prints_with_no_server_and_no_variable() {
     let paths =
         fs::read_dir(in_repository("pipelines")).unwrap().map(|entry| entry.unwrap().path());
     let files = paths.filter(|path| path.extension() == Some("toml".as_ref()));
-    assert_eq!(files.count(), 7, "give each example a test of its own below");
+    assert_eq!(files.count(), 9, "give each example a test of its own below");
     for name in ["orders", "oracle-to-console", "oracle-to-mysql"] {
         let job = example(name);
         assert!(job.print(&sample()).succeeds().stdout.contains("+U PRODUCTS  ID=102"));
@@ -174,4 +174,24 @@ fn mysql_orders_follows_an_update_and_a_swap() {
         search.documents("order_lines")["3"],
         r#"{"id":3,"customer":"river hostel","product_id":102,"quantity":5,"product":"burr grinder","note":"RIVER HOSTEL"}"#
     );
+}
+
+#[test]
+fn the_kafka_pair_fills_both_servers() {
+    let ((source, capture), kafka) = (store("kafka-capture"), Kafka::new());
+    let (mysql, search) = (Mysql::new(), Search::new());
+    let workers = into_both(example("kafka-workers"), &mysql, &search);
+    let [capture, workers] = [capture, workers].map(|own| own.set("KAFKA_BROKERS", &kafka.brokers));
+    capture.edit("topic = \"{schema}.", &format!("topic = \"{}.", kafka.prefix));
+    let own =
+        format!("topics = [\"{0}.*\"]\ngroup = \"{0}\"\n{1}", kafka.prefix, kafka.properties());
+    workers.edit("topics = [\"store.orders\", \"store.products\"]", &own);
+    source.run("UPDATE products SET name = 'burr grinder' WHERE id = 102");
+    for job in [capture, workers] {
+        job.check().succeeds();
+        job.once().succeeds();
+    }
+    let products = mysql.rows("SELECT product FROM order_lines ORDER BY id");
+    assert_eq!(products, ["burr grinder", "kettle", "burr grinder"]);
+    assert_eq!(search.documents("order_lines").len(), 3);
 }

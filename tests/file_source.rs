@@ -11,7 +11,7 @@ use crate::support::{Job, Mysql, in_repository, transform};
 const SOURCE: &str = "[source]\ntype = 'file'\npath = 'events.jsonl'\n";
 const KEYS: &str = "keys = { t = ['id'] }\n";
 
-fn change(table: &str, before: Value, after: Value) -> Value {
+pub fn change(table: &str, before: Value, after: Value) -> Value {
     let op = match (&before, &after) {
         (Value::Null, _) => "c",
         (_, Value::Null) => "d",
@@ -25,7 +25,7 @@ fn insert(row: Value) -> Value {
 }
 
 /// `fields` are those of a row, each with its `field`.
-fn wrapped(fields: &Value, payload: Value) -> Value {
+pub fn wrapped(fields: &Value, payload: Value) -> Value {
     let image = |name| json!({"type": "struct", "fields": fields, "field": name});
     json!({"schema": {"type": "struct", "fields": [image("before"), image("after")]}, "payload": payload})
 }

@@ -26,7 +26,7 @@ fn status(job: &Job) -> Value {
 }
 
 #[track_caller]
-fn status_when(job: &Job, run: &mut Running, is_so: impl Fn(&Value) -> bool) -> Value {
+pub fn status_when(job: &Job, run: &mut Running, is_so: impl Fn(&Value) -> bool) -> Value {
     let mut latest = Value::Null;
     run.until("its status is as expected", |_| {
         latest = status(job);
@@ -35,7 +35,7 @@ fn status_when(job: &Job, run: &mut Running, is_so: impl Fn(&Value) -> bool) -> 
     latest
 }
 
-fn address(run: &mut Running) -> String {
+pub fn address(run: &mut Running) -> String {
     run.until_logged(" starts from ");
     let log = run.log();
     log.split_once("the status page is at ").unwrap().1.split_once("/\n").unwrap().0.into()

@@ -1,29 +1,13 @@
 //! TLS, logins, several nodes, and servers that go away.
 
 use std::fs;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
-use rustls::ServerConfig;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::support::proxy::{self, Fate};
+use crate::support::tls::{self, certificates};
 use crate::support::{Capture, Job, Mysql, Release, Search, Server, Source, Table, on_releases};
-
-/// As PEM: an authority, and the certificate and key that it has issued for 127.0.0.1.
-fn certificates() -> [String; 3] {
-    let mut authority = CertificateParams::default();
-    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    authority.distinguished_name.push(DnType::CommonName, "test authority");
-    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-    let key = KeyPair::generate().unwrap();
-    let issued =
-        CertificateParams::new(["127.0.0.1".into()]).unwrap().signed_by(&key, &authority).unwrap();
-    [authority.pem(), issued.pem(), key.serialize_pem()]
-}
 
 fn one_row() -> Capture {
     let table = Table::new("S.T", "ID", "ID NUMBER(9)");
@@ -54,15 +38,7 @@ on_releases!(mysql_is_reached_through_tls_with_a_private_authority: Mysql84, Mar
 
 #[test]
 fn a_cluster_is_reached_through_tls_with_each_kind_of_login() {
-    let [authority, certificate, key] = certificates();
-    let chain = vec![CertificateDer::from_pem_slice(certificate.as_bytes()).unwrap()];
-    #[expect(deprecated, reason = "it is the provider that the binary has")]
-    let tls = ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
-    let tls = tls.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
-    let tls = Arc::new(
-        tls.with_single_cert(chain, PrivateKeyDer::from_pem_slice(key.as_bytes()).unwrap())
-            .unwrap(),
-    );
+    let (tls, authority) = tls::server();
     for (keys, header, is_cloud) in [
         ("user = \"u\"\npassword = \"p@ss:w\"", "Basic dTpwQHNzOnc=", false),
         ("api_key = \"aWQ6a2V5\"", "ApiKey aWQ6a2V5", false),

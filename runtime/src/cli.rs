@@ -192,7 +192,7 @@ fn perform(
         (Some(Command::Completions { shell }), _) => Ok(print::write(&completions(shell))?),
         (None, Some(Run { pipeline, replay, print, once })) => pipeline::run(
             &pipeline,
-            &Options { replay, print, once },
+            &Options { replay, print, once, ..Options::default() },
             log_format == log::Format::Text,
         ),
         (None, None) => Err(Failure::Config(anyhow!("name a pipeline file"))),

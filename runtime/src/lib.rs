@@ -5,6 +5,10 @@
 //!    ▲                                   │ acknowledged
 //!    └────────────── checkpoint ◄────────┘
 //! ```
+#![cfg_attr(
+    not(feature = "kafka"),
+    allow(dead_code, unused_imports, reason = "only Kafka has workers")
+)]
 
 mod author;
 mod checkpoint;
@@ -17,6 +21,8 @@ mod flink;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod init;
+#[cfg(feature = "kafka")]
+mod kafka;
 mod log;
 mod monitor;
 mod mysql_client;
@@ -31,3 +37,6 @@ pub use source::oracle::time_decoding;
 /// The remedy for every fault after which the changes alone cannot bring the targets up to date.
 const RESYNC: &str =
     "run `cdc-run resync` on the pipeline file, which reads the source again and mends the targets";
+
+#[cfg(not(feature = "kafka"))]
+const NO_KAFKA: &str = "this cdc-run was built without its `kafka` feature; install one with it";

@@ -1,5 +1,8 @@
 mod capture;
+mod gateway;
 mod job;
+mod kafka;
+mod mock_kafka;
 mod mysql;
 mod oracle;
 pub mod plugins;
@@ -8,6 +11,7 @@ mod search;
 mod server;
 mod shop;
 mod source;
+pub mod tls;
 mod writers;
 
 use std::path::{Path, PathBuf};
@@ -15,7 +19,10 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 pub use self::capture::{Capture, Redo, Table};
+pub use self::gateway::Gateway;
 pub use self::job::{Job, Outcome, Running};
+pub use self::kafka::{Kafka, PARTITIONS};
+pub use self::mock_kafka::MockKafka;
 pub use self::mysql::Mysql;
 pub use self::oracle::{Oracle, PRINT};
 pub use self::search::{Search, request};

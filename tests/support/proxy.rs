@@ -111,7 +111,7 @@ fn relay(
     client.get_mut().write_all(answer.as_bytes()).and(client.get_mut().flush())
 }
 
-fn listen(
+pub fn listen(
     url: &str,
     serve: impl Fn(TcpStream) -> io::Result<()> + Send + Sync + 'static,
 ) -> String {

@@ -38,22 +38,33 @@ impl Shop {
         // A row that were older than its neighbours would clash here.
         mysql.run("CREATE TABLE products (id INT PRIMARY KEY, name VARCHAR(40), sku INT UNIQUE)");
         let search = Search::new();
+        let job = source.job(&Self::sections(&mysql, &search));
+        Self { source, mysql, search, job }
+    }
+
+    /// The pipeline's transforms and sinks.
+    pub fn sections(mysql: &Mysql, search: &Search) -> String {
         let join = r#"table = "orders", with = "products", on = { product = "id" }, columns = { name = "name" }, into = "joined""#;
-        let job = source.job(&format!(
+        format!(
             "{}tables = [\"orders\", \"products\"]\n{}tables = [\"joined\"]\n{}{}",
             transform("enrich", join),
             transform("filter", "where = \"price > 10\""),
             mysql.sink(""),
             search.sink("tables = [\"joined\"]"),
-        ));
-        Self { source, mysql, search, job }
+        )
     }
 
     /// The targets equal the source's tables, and its own join of them.
     #[track_caller]
     pub fn assert_is_right(&self) {
+        self.source.assert_equals(&self.mysql, &["visits"]);
+        self.assert_keyed_tables_are_right();
+    }
+
+    #[track_caller]
+    pub fn assert_keyed_tables_are_right(&self) {
         let Self { source, mysql, search, .. } = self;
-        source.assert_equals(mysql, &["orders", "products", "visits"]);
+        source.assert_equals(mysql, &["orders", "products"]);
         assert_same_rows(
             "joined",
             source.rows(JOIN),

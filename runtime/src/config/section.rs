@@ -62,10 +62,14 @@ impl Place {
         self.file.at(self.find(word).unwrap_or(self.offset))
     }
 
+    /// A path in the section, which is relative to its file.
+    pub fn resolve(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.file.folder.join(path)
+    }
+
     /// The certificates in the file that `ca_file` names.
     pub fn read_authorities(&self, path: &Path) -> Result<Vec<u8>> {
-        let pem =
-            read_at_most(&self.file.folder.join(path), MAX_FILE_BYTES).context("`ca_file`")?;
+        let pem = read_at_most(&self.resolve(path), MAX_FILE_BYTES).context("`ca_file`")?;
         let pem =
             pem.filter(|own| memchr::memmem::find(own, b"-----BEGIN CERTIFICATE-----").is_some());
         let pem = pem.context("`ca_file` must hold certificates in PEM form, and at most 1 MiB")?;

@@ -1,6 +1,7 @@
 //! What travels between the stages. Single events are read through `plugin_sdk`, as in plugins.
 
 mod budget;
+mod claim;
 mod shapes;
 mod spool;
 
@@ -9,6 +10,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 pub use self::budget::{Budget, Permit};
+pub use self::claim::{Claim, Deposed, Lease, Partition, Restated, Share, target_digest};
 pub use self::shapes::{Shapes, unite, widen};
 pub use self::spool::Spool;
 
@@ -39,6 +41,7 @@ pub struct Batch {
     pub split: bool,
     /// Those that have changed with it.
     pub notes: Notes,
-    /// The batch's share of a queue's memory.
+    pub share: Share,
+    /// The batch's part of a queue's memory.
     pub permit: Permit,
 }

@@ -56,6 +56,17 @@ pub fn render(status: &Status) -> String {
         plain(Some(truth(!status.waits_for.contains(super::SOURCE)))),
     );
 
+    page.add(
+        "source_partitions",
+        "The partitions that a worker has.",
+        plain(status.partitions.as_ref().map(|own| own.len() as f64)),
+    );
+    page.add(
+        "source_unread_messages",
+        "The messages in those that it has yet to read.",
+        plain(status.unread_messages.map(|own| own as f64)),
+    );
+
     let transforms = || {
         let labels = |step: usize, name: &String| {
             vec![("step", step.to_string()), ("transform", name.clone())]

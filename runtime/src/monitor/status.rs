@@ -33,6 +33,10 @@ pub struct Status {
     pub logs_expire_at: Option<Timestamp>,
     pub headroom_seconds: Option<f64>,
     pub oldest_transaction: Option<OpenTransaction>,
+    /// A worker's, as `topic/number`.
+    pub partitions: Option<Vec<String>>,
+    /// The messages in those that it has yet to read.
+    pub unread_messages: Option<u64>,
     pub changes_read: u64,
     pub changes_per_second: f64,
     /// The tables of the snapshot that is under way.

@@ -52,6 +52,15 @@ impl fmt::Display for Status {
         let is_running = Phase::RUNNING.contains(&self.phase);
         row("last seen running", self.updated_at.filter(|_| !is_running).map(second))?;
         row("position", self.position.clone())?;
+        let partitions = self.partitions.as_ref().filter(|_| is_running);
+        row(
+            "partitions",
+            partitions.map(|own| if own.is_empty() { "none".into() } else { own.join(", ") }),
+        )?;
+        row(
+            "unread messages",
+            self.unread_messages.filter(|_| is_running).map(|own| own.to_string()),
+        )?;
         row("lag", self.lag_seconds.map(span))?;
         row("log headroom", self.headroom_seconds.map(headroom))?;
         let open = |OpenTransaction { id, position, seen_at }: &OpenTransaction| {

@@ -125,6 +125,14 @@ impl Tracker {
         self.read_until = Some(time);
     }
 
+    pub fn owns(&mut self, partitions: Vec<String>) {
+        self.status.partitions = Some(partitions);
+    }
+
+    pub fn has_unread(&mut self, messages: u64) {
+        self.status.unread_messages = Some(messages);
+    }
+
     /// The server keeps each log for this long.
     pub fn keeps_logs_for(&mut self, seconds: Option<i64>) {
         (self.retention, self.status.logs_expire_at) =

@@ -8,6 +8,7 @@ use tracing::subscriber::{self, NoSubscriber};
 
 use super::resume::{self, Standing};
 use super::router::Router;
+use super::sharing::Sharing;
 use super::{Failure, Options, Parts, history, read, sinks_on};
 use crate::checkpoint::{Store, scratch_folder};
 use crate::findings::Findings;
@@ -18,7 +19,7 @@ pub fn check(path: &Path, options: &Options) -> Result<(), Failure> {
     let parts = read(path, options).map_err(Failure::Config)?;
     let mut findings = Findings::default();
     findings.fine(format!("{} is well formed", path.display()));
-    let outcome = examine(parts, options.mode(), &mut findings);
+    let outcome = examine(parts, options, &mut findings);
     print!("{findings}");
     outcome?;
     match findings.faults().count() {
@@ -28,7 +29,8 @@ pub fn check(path: &Path, options: &Options) -> Result<(), Failure> {
     }
 }
 
-fn examine(parts: Parts, mode: &'static str, findings: &mut Findings) -> Result<(), Failure> {
+fn examine(parts: Parts, options: &Options, findings: &mut Findings) -> Result<(), Failure> {
+    let mode = options.mode();
     let Parts { name, state_dir, source, reading, sinks, .. } = parts;
     let scratch = scratch_folder()?;
     let stored = Store::open_existing(&state_dir.join(mode)).transpose();
@@ -40,7 +42,7 @@ fn examine(parts: Parts, mode: &'static str, findings: &mut Findings) -> Result<
     let store = stored.map_or_else(|| Store::open(scratch.path()), Ok)?;
     let mut standing = Standing::read(&store)?;
 
-    let opened = match source(standing.memory(&store)?, findings) {
+    let mut opened = match source(standing.memory(&store)?, findings) {
         Err(error) if !error.is::<BadInput>() => return Err(Failure::Config(error)),
         opened => findings.note(opened),
     };
@@ -48,9 +50,10 @@ fn examine(parts: Parts, mode: &'static str, findings: &mut Findings) -> Result<
     // With no tables to go by, every name in the file would be warned of.
     let _quiet = opened.is_none().then(|| subscriber::set_default(NoSubscriber::new()));
     let captured = opened.as_ref().and_then(|source| source.captured());
-    if let Some(mut source) = opened {
+    let is_shared = opened.as_ref().is_some_and(|source| source.is_shared());
+    if let Some(source) = &mut opened {
         (tables.shapes, tables.complete) = source.tables();
-        if let Some(opening) = findings.note(standing.seek(&mut *source)) {
+        if let Some(opening) = findings.note(standing.seek(&mut **source, options)) {
             tables.opening = opening;
             let checked = if is_in_use { Ok(()) } else { source.check(findings) };
             findings.note(checked);
@@ -64,11 +67,15 @@ fn examine(parts: Parts, mode: &'static str, findings: &mut Findings) -> Result<
     let (chain, tables) = started.map_err(Failure::Config)?;
     let records = chain.records();
     records.iter().for_each(|record| findings.fine(format!("transform {} loads", record.name)));
-    if findings.note(resume::check_transforms(checkpoint, &records)) == Some(true) {
+    if findings.note(resume::check_transforms(checkpoint, &records, is_shared)) == Some(true) {
         resume::warn_of_stale_rows(&tables.opening.iter().collect::<Vec<_>>());
     }
     let (routes, mut sinks): (_, Vec<_>) = sinks.into_iter().unzip();
     let mut router = Router::new(routes, &tables, checkpoint).map_err(Failure::Config)?;
+    if let Some(source) = &mut opened {
+        Sharing::agree(&mut **source, (&chain, &tables), &router, options, &store)
+            .map_err(Failure::Config)?;
+    }
     match checkpoint.unmended {
         Some(_) => findings.warning("a resync was cut off; the next run finishes it", ""),
         None => _ = findings.note(router.check_targets_are_filled(&tables.opening)),
@@ -84,7 +91,7 @@ fn examine(parts: Parts, mode: &'static str, findings: &mut Findings) -> Result<
         router.forbid(beside, &captured, &tables).map_err(Failure::Config)?;
     }
     for (route, sink) in router.routes().iter().zip(&mut sinks) {
-        let history = (!is_in_use && checkpoint.unmended.is_none())
+        let history = (!is_in_use && !is_shared && checkpoint.unmended.is_none())
             .then(|| history(&name, mode, route, checkpoint, &store));
         let checked = runtime.block_on(sink.check(history.as_ref()));
         if findings.note(checked.with_context(|| format!("sink {}", route.name))).is_some() {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
@@ -79,6 +80,8 @@ pub struct Checkpointer {
     waiting: VecDeque<Processed>,
     sinks: Vec<Progress>,
     saved_at: Option<Instant>,
+    /// Tells the source the checkpoint's sequence.
+    checkpointed: Arc<AtomicU64>,
 }
 
 struct Progress {
@@ -89,13 +92,25 @@ struct Progress {
 }
 
 impl Checkpointer {
-    pub fn new(store: Store, checkpoint: Checkpoint, sinks: Vec<String>) -> Self {
+    pub fn new(
+        store: Store,
+        checkpoint: Checkpoint,
+        sinks: Vec<String>,
+        checkpointed: Arc<AtomicU64>,
+    ) -> Self {
         let sinks = sinks.into_iter().map(|name| Progress {
             name,
             acknowledged: VecDeque::new(),
             changes: 0,
         });
-        Self { store, checkpoint, waiting: VecDeque::new(), sinks: sinks.collect(), saved_at: None }
+        Self {
+            store,
+            checkpoint,
+            waiting: VecDeque::new(),
+            sinks: sinks.collect(),
+            saved_at: None,
+            checkpointed,
+        }
     }
 
     pub fn run(mut self, reports: &Receiver<Report>) -> Result<()> {
@@ -194,6 +209,7 @@ impl Checkpointer {
         crash::point("acknowledged");
         self.store.save(&self.checkpoint, &layers)?;
         crash::point("checkpointed");
+        self.checkpointed.store(self.checkpoint.sequence(), Ordering::SeqCst);
         monitor::tell(|own| own.checkpointed(&self.checkpoint));
         Ok(())
     }

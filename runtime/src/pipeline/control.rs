@@ -135,7 +135,6 @@ pub fn serve(store: &Store, input: Option<&Sender<Input>>) -> Result<()> {
 /// Returns only on a fault.
 #[expect(unsafe_code, reason = "std cannot mark the descriptors of Oracle's client")]
 pub fn start_anew() -> Error {
-    info!("making way for another command");
     drop(io::stdout().flush());
     for entry in fs::read_dir("/proc/self/fd").into_iter().flatten().flatten() {
         if let Ok(descriptor @ 3..) = entry.file_name().to_string_lossy().parse() {

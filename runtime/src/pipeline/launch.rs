@@ -10,21 +10,22 @@ use tokio::runtime::Runtime;
 use tracing::{info, warn};
 
 use super::checkpointer::Checkpointer;
-use super::control::{self, MadeWay};
+use super::control;
 use super::reload::{Reading, Reloader};
 use super::resume::{self, Standing};
 use super::router::Router;
+use super::sharing::Sharing;
 use super::transformer::{Outset, Successor, Transformer};
 use super::watch::Watch;
 use super::workers::Workers;
-use super::{Options, history};
+use super::{Options, Role, history, starts_anew};
 use crate::checkpoint::{Archive, Backlog, Pinned, Store};
 use crate::config::{Place, Selector};
 use crate::event::{Mark, Spool};
 use crate::monitor;
 use crate::plugin::{Chain, Compiler, Tables, recipe};
-use crate::sink::Sink;
-use crate::source::{Demands, Outlet, Source, Whole};
+use crate::sink::{History, Sink};
+use crate::source::{Demands, Outlet, Source};
 
 /// A pipeline whose names have all been checked.
 pub struct Pipeline<'o> {
@@ -40,6 +41,8 @@ pub struct Pipeline<'o> {
     pub compiler: Compiler,
     pub router: Router,
     pub sinks: Vec<Box<dyn Sink>>,
+    /// Where workers share the source.
+    pub sharing: Option<Sharing>,
     /// As the outlet has them.
     pub forgotten: BTreeSet<TableName>,
 }
@@ -55,22 +58,24 @@ impl Pipeline<'_> {
         watch: Option<Watch>,
     ) -> Result<()> {
         let (checkpoint, records) = (&mut self.standing.checkpoint, chain.records());
-        let has_changed = resume::check_transforms(checkpoint, &records)?;
+        let is_shared = self.sharing.is_some();
+        let has_changed = resume::check_transforms(checkpoint, &records, is_shared)?;
         self.router.check_targets_are_filled(&outputs.opening)?;
         // No sink may hold a lineage that the state folder does not.
         self.store.save(checkpoint, &[])?;
-        if has_changed {
-            resume::warn_of_stale_rows(&outputs.opening.iter().collect::<Vec<_>>());
-            checkpoint.stale.extend(outputs.opening.iter().map(|shape| shape.name.clone()));
+        if has_changed && self.options.role != Role::Restate {
+            let filled = if is_shared { &outputs.shapes } else { &outputs.opening };
+            resume::warn_of_stale_rows(&filled.iter().collect::<Vec<_>>());
+            checkpoint.stale.extend(filled.iter().map(|shape| shape.name.clone()));
         }
         // Later, a new stateful transform is refused.
         let primed =
             if checkpoint.mark.is_none() { chain.primed.clone() } else { Default::default() };
-        let demands = Demands { once: self.options.once, whole: Whole::default(), primed };
+        let demands = Demands { once: self.options.once, primed, ..Demands::default() };
         demands.whole.extend(chain.selectors());
-        demands
-            .whole
-            .extend(watch.is_none().then(|| Selector::all(&self.place)).into_iter().collect());
+        if watch.is_none() || self.router.routes().iter().any(|route| route.relays) {
+            demands.whole.extend(vec![Selector::all(&self.place)]);
+        }
 
         let mut landmarks = self.open_sinks(runtime)?;
         let horizon =
@@ -87,27 +92,32 @@ impl Pipeline<'_> {
             reading,
             store,
             standing,
-            source,
+            mut source,
             inputs,
             compiler,
             router,
             sinks,
+            sharing,
             forgotten,
             options,
             ..
         } = self;
-        let from =
-            if standing.checkpoint.mark.is_some() { "its checkpoint" } else { "the beginning" };
+        let from = match standing.checkpoint.mark {
+            _ if is_shared && options.joins_group() => "its group's offsets",
+            Some(_) => "its checkpoint",
+            None => "the beginning",
+        };
         watch.iter().for_each(|_| info!("{name} starts from {from}"));
         let (reporter, reports) = mpsc::channel();
         let names = router.routes().iter().map(|route| route.name.clone()).collect();
         monitor::tell(|own| {
-            own.launched(&standing.checkpoint, !source.repeats());
+            own.launched(&standing.checkpoint, is_shared || !source.repeats());
             own.runs(&outset.chain.records());
         });
         let shapes = Arc::new(Mutex::new(inputs.opening.iter().collect()));
-        let transformer =
+        let mut transformer =
             Transformer::new(outset, router, store.clone(), shapes.clone(), reporter.clone())?;
+        transformer.sharing = sharing;
         let mut workers = Workers::start(runtime.handle().clone(), reporter, transformer, sinks)?;
         if backlog.is_some() {
             workers.start_backlog(Backlog(store.clone()), standing.horizon())?;
@@ -137,12 +147,16 @@ impl Pipeline<'_> {
         let (spool, sequence) = (Spool::new(store.folder().into()), standing.checkpoint.sequence());
         let mut outlet = Outlet::new(spool, sequence, landmarks, inputs.opening, workers.intake());
         outlet.forgotten = forgotten;
+        let (farewell, checkpointed) = (source.farewell(), demands.checkpointed.clone());
         workers.start_source(move || {
             backlog.map(|backlog| outlet.resume(&backlog, &source.tables().0)).transpose()?;
             source.run(&mut outlet, &demands)
         })?;
-        match Checkpointer::new(store, standing.checkpoint, names).run(&reports) {
-            Err(error) if error.is::<MadeWay>() && is_stopping.load(Ordering::SeqCst) => Ok(()),
+        let outcome =
+            Checkpointer::new(store, standing.checkpoint, names, checkpointed).run(&reports);
+        farewell();
+        match outcome {
+            Err(error) if starts_anew(&error) && is_stopping.load(Ordering::SeqCst) => Ok(()),
             outcome => outcome,
         }
     }
@@ -152,6 +166,7 @@ impl Pipeline<'_> {
         let (checkpoint, mut landmarks) = (&self.standing.checkpoint, Vec::new());
         for (route, sink) in self.router.routes().iter().zip(&mut self.sinks) {
             let history = history(&self.name, self.options.mode(), route, checkpoint, &self.store);
+            let history = History { is_shared: self.sharing.is_some(), ..history };
             let open = || runtime.block_on(sink.open(history.clone()));
             let reached = self.options.reach(&route.name, checkpoint, open)?;
             landmarks.extend(reached.filter(|mark| mark.sequence > checkpoint.sequence()));

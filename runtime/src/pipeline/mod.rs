@@ -11,6 +11,7 @@ mod reload;
 mod resume;
 mod resync;
 mod router;
+mod sharing;
 mod status;
 mod transformer;
 mod watch;
@@ -30,6 +31,7 @@ use self::reload::Reading;
 use self::resume::Standing;
 pub use self::resync::{resync, retry_dead_letters, verify};
 use self::router::Router;
+use self::sharing::Sharing;
 pub use self::status::status;
 use self::watch::Watch;
 use crate::checkpoint::{Checkpoint, DeadLetters, Store, scratch_folder};
@@ -39,7 +41,7 @@ use crate::monitor::{self, Http};
 use crate::plugin::{Chain, Compiler, Tables, TransformConfig};
 use crate::sink::print::{self, Format, ReaderLeft};
 use crate::sink::{self, History, Route, Sink};
-use crate::source::{self, BadInput, Captured, Opener, Recording};
+use crate::source::{self, BadInput, Captured, Opener, Outdated, Recording};
 
 const LIVE: &str = "live";
 const REPLAY: &str = "replay";
@@ -49,9 +51,25 @@ pub struct Options {
     pub replay: Option<PathBuf>,
     pub print: Option<Format>,
     pub once: bool,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Role {
+    #[default]
+    Run,
+    /// It runs beside the pipeline, with a state of its own.
+    Shadow,
+    /// It is a worker that sends every row again.
+    Restate,
 }
 
 impl Options {
+    /// Where workers share the source, whether this run is one of them.
+    fn joins_group(&self) -> bool {
+        self.print.is_none() && self.role != Role::Shadow
+    }
+
     fn mode(&self) -> &'static str {
         if self.replay.is_some() { REPLAY } else { LIVE }
     }
@@ -108,13 +126,20 @@ struct Assembly<'o> {
 /// Where it `may_draw`, a terminal gets a progress bar.
 pub fn run(path: &Path, options: &Options, may_draw: bool) -> Result<(), Failure> {
     match run_on(new_runtime()?, path, options, may_draw) {
-        Err(Failure::Run(error)) if error.is::<MadeWay>() => {
+        Err(Failure::Run(error)) if starts_anew(&error) => {
+            if error.is::<MadeWay>() {
+                info!("making way for another command");
+            }
             monitor::end();
             Err(control::start_anew().into())
         }
         Err(Failure::Run(error)) if options.print.is_some() && error.is::<ReaderLeft>() => Ok(()),
         outcome => outcome,
     }
+}
+
+fn starts_anew(outcome: &Error) -> bool {
+    outcome.is::<MadeWay>() || outcome.is::<Outdated>()
 }
 
 /// It is never shut down, as the stages' threads are never joined.
@@ -161,7 +186,7 @@ impl<'o> Assembly<'o> {
         let opened = source(standing.memory(&store)?, &mut findings);
         findings.enforce()?;
         let mut source = opened.map_err(Failure::of_opening)?;
-        let opening = standing.seek(&mut *source)?;
+        let opening = standing.seek(&mut *source, options)?;
         source.check(&mut findings).and_then(|()| findings.enforce())?;
 
         let checkpoint = &standing.checkpoint;
@@ -180,7 +205,8 @@ impl<'o> Assembly<'o> {
             let beside = sinks_on(&server, &router, &mut sinks, ask)?;
             router.forbid(beside, &tables, &outputs).map_err(Failure::Config)?;
         }
-        let forgotten = Default::default();
+        let sharing = Sharing::agree(&mut *source, (&chain, &outputs), &router, options, &store);
+        let (sharing, forgotten) = (sharing.map_err(Failure::Config)?, Default::default());
         let pipeline = Pipeline {
             name,
             options,
@@ -193,6 +219,7 @@ impl<'o> Assembly<'o> {
             compiler,
             router,
             sinks,
+            sharing,
             forgotten,
         };
         Ok(Self { pipeline, chain, outputs })
@@ -294,5 +321,6 @@ fn history(
         record: checkpoint.sinks.get(&route.name).cloned().unwrap_or_default(),
         journal: store.journal(&route.name),
         adopts: None,
+        is_shared: false,
     }
 }

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use plugin_sdk::Shape;
 use tracing::warn;
 
+use super::Options;
 use crate::RESYNC;
 use crate::checkpoint::{Backlog, Checkpoint, Store, Stored, TransformRecord};
 use crate::event::Mark;
@@ -27,19 +28,27 @@ impl Standing {
 
     /// Moves the source past all that is stored. Returns the tables that exist at the checkpoint,
     /// less those whose shapes come with the backlog.
-    pub fn seek(&mut self, source: &mut dyn Source) -> Result<Vec<Shape>> {
+    pub fn seek(&mut self, source: &mut dyn Source, options: &Options) -> Result<Vec<Shape>> {
         let (checkpoint, identity) = (&mut self.checkpoint, source.identity());
         let latest = self.backlog.last().map(|stored| &stored.mark);
         let Some(mark) = latest.or(checkpoint.mark.as_ref()) else {
             checkpoint.source = identity;
             return Ok(Vec::new());
         };
+        if options.role == super::Role::Restate {
+            checkpoint.source.clone_from(&identity);
+        }
         ensure!(
             checkpoint.source == identity,
             "the checkpoint belongs to {}, and the source is now {identity}. Go back to that source, \
              or {RESYNC}",
             checkpoint.source
         );
+        if source.is_shared() && options.joins_group() {
+            // Other workers have gone on meanwhile, so only the group knows these.
+            (checkpoint.output_tables, checkpoint.sinks, checkpoint.stale) = Default::default();
+            return Ok(Vec::new());
+        }
         let mut opening = source.seek(&mark.position)?;
         opening.retain(|own| !self.backlog.iter().any(|batch| batch.shaped.contains(&own.name)));
         for Shape { name, .. } in opening.iter().filter(|_| source.repeats()) {
@@ -68,13 +77,17 @@ impl Standing {
     }
 }
 
-/// Says whether they have changed since rows were written.
-pub fn check_transforms(checkpoint: &Checkpoint, records: &[TransformRecord]) -> Result<bool> {
+/// Says whether they have changed since rows were written. A worker `rebuilds` their state.
+pub fn check_transforms(
+    checkpoint: &Checkpoint,
+    records: &[TransformRecord],
+    rebuilds: bool,
+) -> Result<bool> {
     if checkpoint.mark.is_none() {
         return Ok(false);
     }
     let earlier = &checkpoint.transforms;
-    for record in records.iter().filter(|record| record.fingerprint.is_some()) {
+    for record in records.iter().filter(|record| record.fingerprint.is_some() && !rebuilds) {
         let has_state = |old: &TransformRecord| {
             old.name == record.name && old.fingerprint == record.fingerprint
         };

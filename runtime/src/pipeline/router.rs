@@ -65,6 +65,12 @@ impl Router {
         &self.routes
     }
 
+    /// The table's targets, each with the name of its sink.
+    pub fn targets_of(&self, shape: &Shape) -> Result<Vec<(&str, String)>> {
+        let targets = targets(&self.routes, shape)?.into_iter();
+        Ok(targets.map(|(route, target)| (&*route.name, target.name)).collect())
+    }
+
     /// Refuses, now and later, a target of these sinks that is among `captured`.
     pub fn forbid(&mut self, sinks: Vec<String>, captured: &Selector, now: &Tables) -> Result<()> {
         self.captured = sinks.into_iter().map(|sink| (sink, captured.clone())).collect();

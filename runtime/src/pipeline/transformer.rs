@@ -12,6 +12,7 @@ use tracing::info;
 use super::checkpointer::{Layout, Processed, Report, Seal, Swap};
 use super::resume::warn_of_stale_rows;
 use super::router::Router;
+use super::sharing::Sharing;
 use crate::checkpoint::{Pinned, SharedLetters, Store};
 use crate::crash;
 use crate::event::{Batch, Budget, Shapes, Spool};
@@ -76,6 +77,7 @@ pub struct Transformer {
     /// The chain has had no batch yet.
     is_new: bool,
     pub router: Router,
+    pub sharing: Option<Sharing>,
     store: Store,
     pub letters: SharedLetters,
     shapes: Arc<Mutex<Shapes>>,
@@ -107,6 +109,7 @@ impl Transformer {
             horizon,
             is_new: true,
             router,
+            sharing: None,
             letters: SharedLetters::open(store.folder(), sequence)?,
             store,
             shapes,
@@ -175,7 +178,7 @@ impl Transformer {
     }
 
     fn process(&mut self, batch: Batch) -> Result<Batch> {
-        let Batch { mark, mut events, silent, split, notes, permit } = batch;
+        let Batch { mark, mut events, silent, split, notes, mut share, permit } = batch;
         let is_new = std::mem::take(&mut self.is_new);
         // A run's first batch has the shapes from the source.
         if is_new && !self.source_tables.is_empty() {
@@ -186,11 +189,18 @@ impl Transformer {
             self.shapes().note(shape);
             self.source_tables.insert(shape.name.clone());
         }
+        if share.forgets {
+            self.chain.forget()?;
+        }
         let shared = self.letters.clone();
         let mut letters = shared.lock();
         let mut events = self.chain.process(mark.sequence, events, &mut letters)?;
         if silent {
             events.drop_changes()?;
+        }
+        if let Some(sharing) = &mut self.sharing {
+            events = sharing.trim(events, &share)?;
+            share.restated = None;
         }
         self.router.admit(events.shapes())?;
         monitor::tell(|own| own.transformed(self.chain.take_usage()));
@@ -214,6 +224,7 @@ impl Transformer {
             silent,
             split,
             notes,
+            share,
         })
     }
 
@@ -269,6 +280,7 @@ impl Transformer {
 
     fn vet(&mut self, chain: &Chain, outputs: &Tables) -> Result<()> {
         chain.check_follows(&self.chain)?;
+        self.sharing.iter().try_for_each(|sharing| sharing.vet(chain, &self.store))?;
         self.router.make_way(outputs)
     }
 

@@ -10,13 +10,13 @@ use std::{mem, thread};
 use anyhow::{Context, Result, anyhow};
 use tokio::runtime::Handle;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tracing::info;
+use tracing::{info, warn};
 
 use super::checkpointer::Report;
 use super::keeper::Keeper;
 use super::transformer::{Input, Transformer};
 use crate::checkpoint::Backlog;
-use crate::event::Batch;
+use crate::event::{Batch, Deposed};
 use crate::monitor;
 use crate::plugin::THREAD_STACK_BYTES;
 use crate::sink::{Delivery, Recipient, Sink, persist};
@@ -156,8 +156,19 @@ impl SinkWorker {
     fn run(mut self, batches: &Receiver<Arc<Batch>>) -> Result<()> {
         for batch in batches {
             let delivery = Delivery::new(&batch, &self.to, None);
-            let changes =
-                persist(&self.to.name, || self.runtime.block_on(self.sink.write(&delivery)))?;
+            let (name, lease) = (&self.to.name, delivery.claim().map(|claim| &claim.lease));
+            let changes = persist(name, || match lease {
+                // The partitions' next owner sends these rows again.
+                Some(lease) if lease.is_lost() => Ok(0),
+                _ => self.runtime.block_on(self.sink.write(&delivery)).or_else(|error| {
+                    let Some(lease) = lease.filter(|_| error.is::<Deposed>()) else {
+                        return Err(error);
+                    };
+                    warn!("sink {name}: {Deposed}, so it drops what it has read");
+                    lease.lose();
+                    Ok(0)
+                }),
+            })?;
             monitor::tell(|own| own.delivered(self.index, batch.mark.sequence, changes));
             report(
                 &self.reporter,

@@ -13,6 +13,7 @@ mod relay;
 mod runner;
 mod sandbox;
 mod settle;
+mod spread;
 mod stage;
 mod succession;
 mod wasi;
@@ -29,6 +30,7 @@ pub use self::config::{Contents, OnError, TransformConfig, is_module_path, outli
 pub use self::engine::Compiler;
 pub use self::feeds::Feeds;
 pub use self::limits::{Limits, THREAD_STACK_BYTES};
+pub use self::spread::{BEFORE_KAFKA, Spread};
 use self::stage::Stage;
 use crate::checkpoint::{DeadLetters, Layer, PluginState, Store, TransformRecord};
 use crate::config::Selector;
@@ -104,6 +106,11 @@ impl Chain {
         }
         let mut stages = self.stages.iter_mut();
         stages.try_fold(events, |events, stage| stage.process(sequence, &events, letters))
+    }
+
+    /// Empties the plugins' state, as a part of the next batch.
+    pub fn forget(&mut self) -> Result<()> {
+        self.stages.iter_mut().try_for_each(Stage::forget)
     }
 
     /// Lets the state that the batch wrote count. Returns the burden of all that is not sealed.

@@ -9,7 +9,7 @@ use plugin_sdk::{Event, Head, Op, Shape, TableMap, compact};
 use super::instance::{Fault, Instance};
 use super::limits::Limits;
 use super::log::Log;
-use super::output::Output;
+use super::output::{Known, Output};
 use super::sandbox::{Sandbox, Setup, Traits, TransformPre};
 use crate::config::Selector;
 use crate::event::{Shapes, Spool};
@@ -123,10 +123,16 @@ impl Runner {
         if fault.line.is_none() {
             fault = name_event(Fault { line: Some(0), ..fault }, lines);
         }
+        self.replace_instance(known)?;
+        Ok(Some(fault.cause))
+    }
+
+    /// Goes on with a new instance, whose output follows what is `known`.
+    pub fn replace_instance(&mut self, known: Arc<Known>) -> Result<()> {
         let log = self.instance.sandbox_mut().log.take();
         self.restart()?;
         (self.instance.sandbox_mut().log, self.output().known) = (log, known);
-        Ok(Some(fault.cause))
+        Ok(())
     }
 
     /// Puts a new instance in this one's place, with the state as it was before the batch.

@@ -126,6 +126,29 @@ impl Stage {
         output_of(&self.runner.blueprint, shapes, &self.record.inferred, state, None)
     }
 
+    /// The same for one table. Those that get another key are `rekeyed`.
+    pub fn try_alone(&self, shape: &Shape, store: &Store) -> Result<Vec<Shape>> {
+        let (shapes, state) =
+            (std::slice::from_ref(shape), PluginState::of_host(store.clone(), "trial"));
+        let (mut runner, mut outputs) =
+            try_out(&self.runner.blueprint, shapes, &self.record.inferred, state, None)?;
+        let rekeyed = &runner.instance.sandbox_mut().output.known.rekeyed;
+        for shape in &mut outputs {
+            shape.rekeyed = rekeyed.get(&shape.name.schema, &shape.name.table).is_some();
+        }
+        Ok(outputs)
+    }
+
+    /// Empties the plugin's state, and all that it has cached of that.
+    pub fn forget(&mut self) -> Result<()> {
+        let Some(state) = &mut self.runner.instance.sandbox_mut().state else { return Ok(()) };
+        state.clear(Vec::new(), None);
+        state.accept();
+        state.begin()?;
+        let known = self.runner.instance.sandbox().output.known.clone();
+        self.runner.replace_instance(known)
+    }
+
     /// Before its first batch, learns what the same transform has inferred in another chain.
     pub fn inherit(&mut self, earlier: &[TransformRecord]) {
         self.runner.instance.sandbox_mut().output.remember(self.record.inferred_in(earlier));
@@ -223,16 +246,26 @@ fn output_of(
     blueprint: &Arc<Blueprint>,
     shapes: &[Shape],
     inferred: &[Shape],
-    mut state: PluginState,
+    state: PluginState,
     log: Option<Log>,
 ) -> Result<Vec<Shape>> {
+    Ok(try_out(blueprint, shapes, inferred, state, log)?.1)
+}
+
+fn try_out(
+    blueprint: &Arc<Blueprint>,
+    shapes: &[Shape],
+    inferred: &[Shape],
+    mut state: PluginState,
+    log: Option<Log>,
+) -> Result<(Runner, Vec<Shape>)> {
     let (mut runner, traits) = Runner::start(blueprint.clone(), None, inferred)?;
     state.begin()?;
     let sandbox = runner.instance.sandbox_mut();
     (sandbox.state, sandbox.log) = (traits.stateful.then_some(state), log);
     let output = runner.run(&Spool::of_shapes(shapes, &blueprint.folder)?)?;
     let by_name = output.shapes().iter().map(|shape| (&shape.name, shape.clone()));
-    Ok(by_name.collect::<BTreeMap<_, _>>().into_values().collect())
+    Ok((runner, by_name.collect::<BTreeMap<_, _>>().into_values().collect()))
 }
 
 fn record_of(config: &TransformConfig) -> Result<TransformRecord> {

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::cell::RefCell;
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use anyhow::Result;
 use plugin_sdk::{Event, Head, Op, Shape, TableMap, TableName, compact};
@@ -10,7 +11,7 @@ use plugin_sdk::{Event, Head, Op, Shape, TableMap, TableName, compact};
 use super::{Image, Refused, Route};
 use crate::checkpoint::{Refuser, SharedLetters};
 use crate::config::Selector;
-use crate::event::{Batch, Mark, Spool};
+use crate::event::{Batch, Claim, Mark, Spool, target_digest};
 use crate::plugin::OnError;
 use crate::sink::policy::Policy;
 
@@ -59,6 +60,15 @@ impl<'b> Delivery<'b> {
 
     pub fn mark(&self) -> &Mark {
         &self.batch.mark
+    }
+
+    pub fn claim(&self) -> Option<&'b Arc<Claim>> {
+        self.batch.share.claim.as_ref()
+    }
+
+    /// Whether some worker has written to this target of the sink's.
+    pub fn group_has_filled(&self, target: &str) -> bool {
+        self.claim().is_some_and(|own| own.filled.contains(&target_digest(&self.to.name, target)))
     }
 
     /// The shapes of the sink's tables, in order. They can all be applied before any row.

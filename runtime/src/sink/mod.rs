@@ -4,6 +4,8 @@ mod delivery;
 mod discard;
 mod elasticsearch;
 pub mod fold;
+#[cfg(feature = "kafka")]
+mod kafka;
 mod mysql;
 mod options;
 mod policy;
@@ -36,6 +38,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 ///
 /// After a crash the batches since the checkpoint come again, perhaps cut at other places, and
 /// the target must end up as if each change had come once.
+///
+/// A batch with a [claim](Delivery::claim) is one of several workers'. It must overwrite no row that
+/// a later claim has written, and fails with [`Deposed`](crate::event::Deposed) where it meets one.
 #[async_trait(?Send)]
 pub trait Sink: Send {
     /// Tests what `open` would, and changes nothing. There is no history while the pipeline runs.
@@ -63,6 +68,11 @@ pub trait Sink: Send {
         Ok(None)
     }
 
+    /// In a resync, it is told that the table's target now has just the right rows.
+    async fn mended(&mut self, _table: &TableName) -> Result<()> {
+        Ok(())
+    }
+
     /// The sequence of the last mark that the target itself holds; 0 for none.
     fn stored(&self) -> u64 {
         0
@@ -81,6 +91,8 @@ pub struct History {
     pub journal: Journal,
     /// In a resync: the sink takes over its targets as of this mark, whatever their past.
     pub adopts: Option<Mark>,
+    /// Other workers write to its targets too, so the lineage and the marks mean nothing there.
+    pub is_shared: bool,
 }
 
 /// A fault that waiting may cure.
@@ -159,12 +171,14 @@ pub struct Route {
     pub policy: Policy,
     /// It writes to stdout.
     pub prints: bool,
+    /// It passes the changes on to other programs, which need whole rows.
+    pub relays: bool,
 }
 
 impl Route {
     /// For a sink that takes every table, and has no targets.
     pub fn of_all(name: &str, place: &Place) -> Self {
-        let (tables, (typed_columns, target_of, policy, prints)) =
+        let (tables, (typed_columns, target_of, policy, prints, relays)) =
             (Selector::all(place), Default::default());
         Self {
             name: name.into(),
@@ -174,6 +188,7 @@ impl Route {
             target_of,
             policy,
             prints,
+            relays,
         }
     }
 
@@ -197,6 +212,7 @@ impl Route {
 enum Kind {
     Mysql,
     Elasticsearch,
+    Kafka,
     Print,
     Discard,
 }
@@ -229,9 +245,9 @@ pub fn read_all(
                 "{place}: two sinks are called {name}"
             );
             let (sink, target_of) = build().map_err(|error| place.blame(error))?;
-            let prints = kind == Kind::Print;
+            let (prints, relays) = (kind == Kind::Print, kind == Kind::Kafka);
             sinks.push((
-                Route { name, place, tables, typed_columns, target_of, policy, prints },
+                Route { name, place, tables, typed_columns, target_of, policy, prints, relays },
                 sink,
             ));
         }
@@ -253,6 +269,8 @@ pub fn outlines() -> Vec<Outline> {
             .with::<elasticsearch::Keys>()
             .with::<options::Keys>()
             .with::<policy::Keys>(),
+        #[cfg(feature = "kafka")]
+        sink("kafka").with::<kafka::Keys>().with::<crate::kafka::Keys>(),
         sink("print").with::<Print>(),
         sink("discard"),
     ]
@@ -276,6 +294,13 @@ fn read_keys(kind: Kind, mut section: Section) -> Result<(Vec<String>, Policy, B
                 Box::new(|| elasticsearch::build(keys, options.resolve()?)),
             )
         }
+        #[cfg(feature = "kafka")]
+        Kind::Kafka => {
+            let (access, keys) = (crate::kafka::Keys::take_from(&mut section)?, section.read()?);
+            (Vec::new(), Policy::default(), Box::new(|| kafka::build(keys, access.resolve()?)))
+        }
+        #[cfg(not(feature = "kafka"))]
+        Kind::Kafka => (Vec::new(), Policy::default(), Box::new(|| anyhow::bail!(crate::NO_KAFKA))),
         Kind::Print => {
             let sink: Print = section.read()?;
             (Vec::new(), Policy::default(), Box::new(|| Ok((Box::new(sink), None))))

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use std::path::Path;
+
 use anyhow::Result;
 use async_trait::async_trait;
 use plugin_sdk::{Row, Value};
@@ -28,8 +30,12 @@ pub trait View {
         &[]
     }
 
-    /// Gives each row that it holds, in any order and in bounded memory.
-    async fn scan(&mut self, take: &mut dyn FnMut(Image) -> Result<()>) -> Result<()>;
+    /// Gives each row that it holds, in any order and in bounded memory. `scratch` takes any files.
+    async fn scan(
+        &mut self,
+        scratch: &Path,
+        take: &mut dyn FnMut(Image) -> Result<()>,
+    ) -> Result<()>;
 }
 
 #[derive(Serialize, Deserialize)]

@@ -39,7 +39,7 @@ pub struct Given {
 
 #[derive(PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-enum ReplicaIdentity {
+pub enum ReplicaIdentity {
     Default,
     Full,
 }
@@ -222,7 +222,7 @@ impl Source for File {
 impl Playback {
     fn play(&mut self, line: &[u8], outlet: Option<&mut Outlet>) -> Result<()> {
         let Self { decoder, place, sent } = self;
-        let Decoded { shape, change, goes_on } = decoder.decode(line)?;
+        let Decoded { shape, change, goes_on, .. } = decoder.decode(line)?;
         if let Some(outlet) = outlet {
             // Only a change shows whether the transaction before it is over.
             let is_due = change.is_some() && outlet.is_full(!goes_on);

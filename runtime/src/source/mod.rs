@@ -2,6 +2,8 @@
 
 mod debezium;
 mod file;
+#[cfg(feature = "kafka")]
+mod kafka;
 mod keys;
 mod lines;
 pub mod mysql;
@@ -9,8 +11,9 @@ pub mod oracle;
 mod outlet;
 mod snapshot;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use anyhow::{Result, bail};
@@ -32,7 +35,7 @@ const ORACLE_ONLY: &str = "is only for captures of an Oracle source; to try this
 ///
 /// Each event is well formed, carries its key, and follows its table's shape. Within a
 /// transaction a key is given up before it is taken again. A change that cannot be decoded is an
-/// error, and is never passed over.
+/// error, and is never passed over. A shared source keeps only each row's changes in order.
 pub trait Source: Send {
     /// Tells this database from any other in which a position would mean something else.
     fn identity(&self) -> String;
@@ -59,9 +62,52 @@ pub trait Source: Send {
         None
     }
 
+    /// Whether workers share it. In a group it keeps its own position, and is not asked to `seek`;
+    /// a sink may then get any of a row's changes again, as long as the later ones follow.
+    fn is_shared(&self) -> bool {
+        false
+    }
+
+    /// Only for a shared source, before it runs. It refuses a plan that it cannot serve.
+    fn share(&mut self, _plan: Plan) -> Result<()> {
+        Ok(())
+    }
+
+    /// What is to be done after the run's last checkpoint, however the run has ended.
+    fn farewell(&mut self) -> Box<dyn FnOnce()> {
+        Box::new(|| ())
+    }
+
     /// Sends every later change.
     fn run(self: Box<Self>, outlet: &mut Outlet, demands: &Demands) -> Result<()>;
 }
+
+/// What the rest of the pipeline needs of a shared source.
+#[derive(Clone, Default)]
+pub struct Plan {
+    /// The tables of which the plugins store rows.
+    pub stored: BTreeSet<TableName>,
+    /// Those of them that every worker needs in full, in the best order to read them.
+    pub whole: Vec<TableName>,
+    /// The digests of the targets that each table's rows go to.
+    pub targets: BTreeMap<TableName, Vec<String>>,
+    /// If not, it reads every partition, and tells no one.
+    pub joins_group: bool,
+    /// It sends every row again, whatever the group has done so far.
+    pub restates_all: bool,
+}
+
+/// Ends a run whose source now has other tables than it was checked against. It starts anew.
+#[derive(Debug)]
+pub struct Outdated;
+
+impl std::fmt::Display for Outdated {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the topics or their tables have changed meanwhile; run again")
+    }
+}
+
+impl std::error::Error for Outdated {}
 
 pub struct Captured {
     /// As [`Sink::server`](crate::sink::Sink::server) names it.
@@ -77,6 +123,8 @@ pub struct Demands {
     pub whole: Whole,
     /// Where a first run takes no snapshot, it copies these in silent batches.
     pub primed: BTreeSet<TableName>,
+    /// The sequence of the latest batch that is checkpointed.
+    pub checkpointed: Arc<AtomicU64>,
 }
 
 /// The tables whose changes must carry every column, where that can be had. A swap adds to them.
@@ -118,11 +166,12 @@ impl std::fmt::Display for BadInput {
 
 impl std::error::Error for BadInput {}
 
-#[derive(Deserialize)]
+#[derive(PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Kind {
     Oracle,
     Mysql,
+    Kafka,
     File,
 }
 
@@ -130,6 +179,8 @@ pub fn outlines() -> Vec<Outline> {
     vec![
         Outline::of_type("oracle").with::<oracle::Keys>(),
         Outline::of_type("mysql").with::<mysql::Keys>(),
+        #[cfg(feature = "kafka")]
+        Outline::of_type("kafka").with::<kafka::Keys>().with::<crate::kafka::Keys>(),
         Outline::of_type("file").with::<file::Given>(),
     ]
 }
@@ -137,8 +188,15 @@ pub fn outlines() -> Vec<Outline> {
 /// Any source's position, for people.
 pub fn describe(position: &Position) -> String {
     let described = oracle::describe(position).or_else(|| mysql::describe(position));
+    #[cfg(feature = "kafka")]
+    let described = described.or_else(|| kafka::describe(position));
     // That of a file or a capture.
     described.unwrap_or_else(|| format!("line {}", position["lines"]))
+}
+
+/// As [`Source::is_shared`] would say.
+pub fn is_shared(mut section: Section) -> bool {
+    section.take_type().is_ok_and(|kind: Kind| kind == Kind::Kafka)
 }
 
 /// `folder` is the pipeline file's.
@@ -151,6 +209,10 @@ pub fn read(
         Kind::Oracle => oracle::read(section, pipeline, replay),
         _ if replay.is_some() => bail!("{}: --replay {ORACLE_ONLY}", section.place().of("type")),
         Kind::Mysql => mysql::read(section, pipeline),
+        #[cfg(feature = "kafka")]
+        Kind::Kafka => kafka::read(section, pipeline),
+        #[cfg(not(feature = "kafka"))]
+        Kind::Kafka => bail!("{}: {}", section.place().of("type"), crate::NO_KAFKA),
         Kind::File => file::read(section, folder),
     }
 }

@@ -7,7 +7,7 @@ use plugin_sdk::{Event, Head, Op, Shape, TableMap, TableName};
 
 use crate::checkpoint::{Backlog, Stored};
 use crate::crash;
-use crate::event::{Batch, Budget, Mark, Notes, Position, Spool};
+use crate::event::{Batch, Budget, Mark, Notes, Position, Share, Spool};
 use crate::monitor;
 
 /// A batch of this size ends at the next commit.
@@ -40,6 +40,8 @@ pub struct Outlet {
     pub silent: bool,
     /// Whether the next batch ends within a transaction.
     pub split: bool,
+    /// That of the next batch.
+    pub share: Share,
 }
 
 impl Outlet {
@@ -65,6 +67,7 @@ impl Outlet {
             forgotten: BTreeSet::new(),
             silent: false,
             split: false,
+            share: Share::default(),
         }
     }
 
@@ -147,6 +150,11 @@ impl Outlet {
         self.new_table(shape)
     }
 
+    /// That of the latest batch.
+    pub fn sequence(&self) -> u64 {
+        self.sequence
+    }
+
     pub fn has_events(&self) -> bool {
         self.events.bytes() > 0
     }
@@ -177,7 +185,8 @@ impl Outlet {
         let Self { silent, split, .. } = *self;
         let (events, notes) = (self.events.take(), std::mem::take(&mut self.notes));
         crash::point("read");
-        (self.send)(Batch { mark, events, silent, split, notes, permit })
+        let share = std::mem::take(&mut self.share);
+        (self.send)(Batch { mark, events, silent, split, notes, share, permit })
     }
 
     fn send_opening(&mut self) -> Result<()> {

@@ -112,7 +112,7 @@ impl Subject<'_> {
                 }
             };
             if let Some(view) = &mut self.view {
-                runtime.block_on(view.scan(&mut meet))?;
+                runtime.block_on(view.scan(folder.path(), &mut meet))?;
             }
             awaited.iter()?.try_for_each(|entry| {
                 let (own, _) = entry?;

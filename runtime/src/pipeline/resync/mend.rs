@@ -184,6 +184,9 @@ impl Mender<'_> {
             }
         })?;
         self.write(rows, strays)?;
+        if table.extent == Extent::Whole {
+            sink::persist(&route.name, || runtime.block_on(self.sink.mended(name)))?;
+        }
         info!(
             "sink {}: in {name}, rows written: {}; removed: {extra}",
             route.name,
@@ -200,6 +203,7 @@ impl Mender<'_> {
             events,
             silent: false,
             split: false,
+            share: Default::default(),
             permit: Permit::default(),
         };
         let delivery =

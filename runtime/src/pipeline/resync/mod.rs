@@ -8,6 +8,7 @@
 mod compare;
 mod mend;
 mod mirror;
+mod restate;
 mod retry;
 mod rows;
 mod shadow;
@@ -27,11 +28,12 @@ pub use self::mend::finish;
 use self::mirror::{Extent, Needs};
 use self::shadow::{Shadow, Wanted};
 use self::verify::Verdict;
-use super::{Assembly, Failure, Options, Parts, control, history, new_runtime, parse};
+use super::{Assembly, Failure, Options, Parts, Role, control, history, new_runtime, parse};
 use crate::checkpoint::{Checkpoint, DeadLetters, Pinned, Store, create_folder};
 use crate::config::{self, PipelineFile, Place, Reads, Selector};
 use crate::plugin::recipe;
 use crate::sink::{self, Route, Sink, View};
+use crate::source;
 
 const LOCK: &str = "resync.lock";
 const SCRATCH: &str = "scratch";
@@ -43,6 +45,8 @@ struct Job {
     /// The transforms as they were first read.
     pinned: OnceLock<Pinned>,
     options: Options,
+    /// Workers share the source.
+    is_shared: bool,
     /// The live state's.
     folder: PathBuf,
     /// Goes with the job.
@@ -67,6 +71,7 @@ pub fn verify(path: &Path, replay: Option<PathBuf>, repairs: bool) -> Result<(),
     let shadow = Shadow::build(&job, &Wanted::All, &BTreeSet::new())?;
     let fault = match verify::report(&job, &shadow)? {
         Verdict { differing: 0, is_partial: false } => return Ok(()),
+        _ if repairs && job.is_shared => return job.restate(),
         _ if repairs => return job.take_over(shadow, false),
         Verdict { differing: 0, .. } => {
             return Err(anyhow!(
@@ -77,8 +82,11 @@ pub fn verify(path: &Path, replay: Option<PathBuf>, repairs: bool) -> Result<(),
         Verdict { differing: 1, .. } => "1 row differs".into(),
         Verdict { differing, .. } => format!("{differing} rows differ"),
     };
-    let hint =
-        if job.lettered_tables()?.is_empty() { "" } else { "; dead letters may be the cause" };
+    let hint = match job.lettered_tables()?.is_empty() {
+        false => "; dead letters may be the cause",
+        true if job.is_shared => ", counting those that the workers are yet to write",
+        true => "",
+    };
     Err(anyhow!("{fault}{hint}. To mend that, run this with --repair").into())
 }
 
@@ -102,9 +110,10 @@ pub fn retry_dead_letters(path: &Path, replay: Option<PathBuf>) -> Result<(), Fa
 impl Job {
     fn start(path: &Path, replay: Option<PathBuf>) -> Result<Self, Failure> {
         let text = config::read_text(path).map_err(Failure::Config)?;
-        let PipelineFile { name, state_dir, .. } =
+        let PipelineFile { name, state_dir, source, .. } =
             PipelineFile::parse(path, &text).map_err(Failure::Config)?;
-        let options = Options { replay, once: true, ..Options::default() };
+        let is_shared = source::is_shared(source);
+        let options = Options { replay, once: true, role: Role::Shadow, print: None };
         let folder = state_dir.join(options.mode());
         let (lock, scratch) = (control::lock_file(&folder, LOCK)?, folder.join(SCRATCH));
         if !control::try_lock(&lock)? {
@@ -120,6 +129,7 @@ impl Job {
             name,
             pinned: OnceLock::new(),
             options,
+            is_shared,
             folder,
             scratch,
             runtime,
@@ -128,6 +138,14 @@ impl Job {
     }
 
     fn resync(&self, wanted: &Wanted) -> Result<(), Failure> {
+        if self.is_shared {
+            let fault = anyhow!("a resync of workers is of all their tables; name none");
+            return if matches!(wanted, Wanted::Matching(_)) {
+                Err(Failure::Config(fault))
+            } else {
+                self.restate()
+            };
+        }
         // Before the long part.
         let Parts { sinks, .. } = self.parts(true).map_err(Failure::Config)?;
         for (route, mut sink) in sinks {

@@ -31,10 +31,13 @@ pub struct Verdict {
 }
 
 pub fn report(job: &Job, shadow: &Shadow) -> Result<Verdict, Failure> {
-    let live = control::fork(&job.folder);
-    let is_running = live.as_ref().is_ok_and(|(_, is_running)| *is_running);
-    let live =
-        live.and_then(|(own, _)| Ok(own.checkpoint()?.and_then(|own| own.mark).map(|_| own)));
+    // One worker's state says nothing of where the others stand.
+    let live = (!job.is_shared).then(|| control::fork(&job.folder)).transpose();
+    let is_running = matches!(live, Ok(Some((_, true))));
+    let live = live.and_then(|live| match live {
+        Some((own, _)) => Ok(own.checkpoint()?.and_then(|own| own.mark).map(|_| own)),
+        None => Ok(None),
+    });
     shadow.catch_up(job)?;
     let pipeline = job.assemble(shadow.store.clone(), true)?.pipeline;
     let (mirror, mut compared) = (shadow.mirror(), Vec::new());

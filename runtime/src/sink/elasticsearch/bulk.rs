@@ -1,6 +1,7 @@
 //! Bulk requests, sent until every item is settled.
 
 use std::cell::Cell;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,14 +14,17 @@ use tracing::warn;
 use super::client::{self, Client};
 use super::index::Index;
 use crate::crash;
+use crate::event::{Claim, Deposed};
 use crate::sink::fold::describe;
-use crate::sink::{FIRST_PAUSE, LONGEST_PAUSE, Refused};
+use crate::sink::{FIRST_PAUSE, LONGEST_PAUSE, Refused, Transient};
 
 const REQUEST_BYTES: usize = 5 << 20;
 /// A shard indexes each request on one thread.
 const REQUESTS_AT_ONCE: usize = 4;
 /// Fewer are not worth a request of their own.
 const LEAST_WRITES: usize = 1000;
+/// A worker's version is its claim's epoch, above so many bits that count its requests.
+const COUNT_BITS: u32 = 32;
 
 pub struct Write<'r> {
     pub id: String,
@@ -34,6 +38,8 @@ pub struct Bulk {
     version: Cell<u64>,
     /// Shrinks to what the server, or a proxy before it, accepts.
     request_bytes: Cell<usize>,
+    /// That of the batch at hand.
+    pub claim: Option<Arc<Claim>>,
 }
 
 #[derive(Deserialize)]
@@ -55,7 +61,7 @@ struct Outcome {
 
 impl Default for Bulk {
     fn default() -> Self {
-        Self { version: 0.into(), request_bytes: REQUEST_BYTES.into() }
+        Self { version: 0.into(), request_bytes: REQUEST_BYTES.into(), claim: None }
     }
 }
 
@@ -73,7 +79,7 @@ impl Bulk {
         let path = format!("{}/_bulk?filter_path=items.*.status,items.*.error", index.path);
         let mut pause = FIRST_PAUSE;
         while let Some(first) = writes.first() {
-            let (body, count) = self.body(&writes);
+            let (body, count) = self.body(&writes, self.next_version()?);
             let answer = client.send(Method::Post, &path, Some(&body)).await?;
             if answer.status == 413 {
                 ensure!(
@@ -104,6 +110,9 @@ impl Bulk {
                 }
                 let reason = client::reason(&outcome.error.unwrap_or_default());
                 match stored_version(&reason) {
+                    Some(version) if outcome.status == 409 && self.is_of_later_claim(version) => {
+                        bail!(Deposed)
+                    }
                     // The clock has gone back since that was written.
                     Some(version) if outcome.status == 409 => {
                         self.version.update(|own| own.max(version))
@@ -143,12 +152,29 @@ impl Bulk {
         Ok(())
     }
 
+    fn next_version(&self) -> Result<u64> {
+        let least = match &self.claim {
+            Some(claim) => u64::from(claim.epoch) << COUNT_BITS,
+            None => SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64),
+        };
+        self.version.update(|last| least.max(last.saturating_add(1)));
+        // Its count has run out, and it needs a new epoch.
+        ensure!(!self.is_of_later_claim(self.version.get()), Deposed);
+        // The server may have forgotten a later owner's deletes.
+        ensure!(
+            self.claim.as_ref().is_none_or(|claim| claim.lease.is_fresh()),
+            Transient("the group has not lately confirmed this worker's partitions".into())
+        );
+        Ok(self.version.get())
+    }
+
+    fn is_of_later_claim(&self, version: u64) -> bool {
+        self.claim.as_ref().is_some_and(|claim| version >> COUNT_BITS > claim.epoch.into())
+    }
+
     /// A request for the first writes, and how many they are.
-    fn body(&self, writes: &[&Write]) -> (String, usize) {
-        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64);
-        self.version.update(|last| now.max(last.saturating_add(1)));
-        let versioned =
-            format!(",\"version\":{},\"version_type\":\"external_gte\"}}}}\n", self.version.get());
+    fn body(&self, writes: &[&Write], version: u64) -> (String, usize) {
+        let versioned = format!(",\"version\":{version},\"version_type\":\"external_gte\"}}}}\n");
         let mut body = String::new();
         for (count, Write { id, document, .. }) in writes.iter().enumerate() {
             let start = body.len();

@@ -19,6 +19,9 @@ use crate::sink::options::Options;
 const RENAME_FIELD: &str = "if (ctx._source.containsKey(params.from)) \
     { ctx._source.put(params.to, ctx._source.remove(params.from)) } else { ctx.op = 'noop' }";
 
+/// Stands for the lineage of workers, who have none in common.
+const WORKERS: &str = "workers";
+
 pub struct Fitter<'f> {
     pub client: &'f Client,
     pub template: &'f str,
@@ -36,8 +39,12 @@ impl Fitter<'_> {
                 !was_filled,
                 "it is gone, and with it the documents written so far. Put it back, or {RESYNC}"
             );
-            self.create(name, shape).await?;
+            let created = self.create(name, shape).await;
             found = find().await?;
+            // Another worker may have been first.
+            created.or_else(|error| {
+                if self.history.is_shared && found.is_some() { Ok(()) } else { Err(error) }
+            })?;
         }
         let (mut index, meta) = found.context("it was deleted a moment ago; run again")?;
         self.claim(&index, &meta).await?;
@@ -62,7 +69,8 @@ impl Fitter<'_> {
 
     /// Leaves the key and the lineage in the index, so that a change of either is noticed.
     async fn claim(&self, index: &Index, meta: &Json) -> Result<()> {
-        let (History { mode, pipeline, lineage, adopts, .. }, shape) = (self.history, &index.shape);
+        let History { mode, pipeline, lineage, adopts, is_shared, .. } = self.history;
+        let (lineage, shape) = (if *is_shared { WORKERS } else { lineage }, &index.shape);
         let (writer, stored) = (format!("{mode}/{pipeline}"), &meta["cdc_run"]);
         let is_same = |(old, new): (&Json, &String)| {
             old.as_str().is_some_and(|old| same_but_for_case(old, new))
@@ -80,7 +88,7 @@ impl Fitter<'_> {
                 shape.key.join(", ")
             );
             ensure!(
-                has_lineage != Some(false) || self.is_empty(index).await?,
+                has_lineage != Some(false) || *is_shared || self.is_empty(index).await?,
                 "it was written with another state folder, and would keep rows that the source has \
                  since deleted. Put that folder back, or {RESYNC}"
             );
@@ -92,7 +100,7 @@ impl Fitter<'_> {
         let object = |json: &Json| Json::Object(json.as_object().cloned().unwrap_or_default());
         let (mut all, mut own) = (object(meta), object(stored));
         (own["key"], own["lineages"]) = (json!(shape.key), object(&stored["lineages"]));
-        own["lineages"][writer] = lineage.as_str().into();
+        own["lineages"][writer] = lineage.into();
         all["cdc_run"] = own;
         self.put(&format!("{}/_mapping", index.path), &json!({ "_meta": all })).await
     }

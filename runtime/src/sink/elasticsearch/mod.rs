@@ -105,6 +105,10 @@ impl Sink for Elasticsearch {
 
     async fn open(&mut self, history: History) -> Result<Option<Mark>> {
         self.client.greet().await?;
+        if history.is_shared {
+            self.history = Some(history);
+            return Ok(None);
+        }
         history.adopts.iter().try_for_each(|mark| history.journal.write(mark))?;
         let reached = history.journal.read()?;
         self.patches.journalled = reached.as_ref().map_or(0, |mark| mark.sequence);
@@ -114,9 +118,11 @@ impl Sink for Elasticsearch {
 
     async fn write(&mut self, delivery: &Delivery) -> Result<u64> {
         let history = self.history.as_ref().context("the sink was not opened")?;
+        self.bulk.claim = delivery.claim().cloned();
         for shape in delivery.shapes()? {
             let name = index::name(&self.template, &shape.name)?;
             let was_filled = history.record.targets.contains(&name)
+                || delivery.group_has_filled(&name)
                 || self.indices.get(&shape.name.schema, &shape.name.table).is_some();
             let Self { client, template, options, .. } = &*self;
             let index = Fitter { client, template, options, history }

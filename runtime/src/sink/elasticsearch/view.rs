@@ -1,5 +1,7 @@
 //! Reads an index for comparing.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use elasticsearch::http::Method;
@@ -73,7 +75,11 @@ impl View for IndexView {
         &self.writers
     }
 
-    async fn scan(&mut self, take: &mut dyn FnMut(Image) -> Result<()>) -> Result<()> {
+    async fn scan(
+        &mut self,
+        _scratch: &Path,
+        take: &mut dyn FnMut(Image) -> Result<()>,
+    ) -> Result<()> {
         let Self { client, index, .. } = &*self;
         index.refresh(client).await?;
         let mut path = format!("{}/_search?scroll=5m", index.path);

@@ -3,6 +3,7 @@
 mod bind;
 mod create;
 mod evolve;
+mod fence;
 mod json;
 mod layout;
 mod link;
@@ -24,6 +25,7 @@ use plugin_sdk::{Shape, TableMap, TableName, Value};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use self::fence::Fence;
 use self::link::{Link, Name};
 use self::position::Position;
 use self::table::Table;
@@ -31,7 +33,7 @@ use self::view::TableView;
 use self::writer::Writer;
 use super::fold::{Folded, Folder};
 use super::options::Options;
-use super::{Built, Delivery, History, Sink, Target, View};
+use super::{Built, Delivery, History, Sink, Target, Transient, View};
 use crate::config::Secret;
 use crate::event::Mark;
 use crate::mysql_client::{self, POSITION_TABLE};
@@ -41,6 +43,7 @@ use crate::{RESYNC, crash};
 const OWN_DATABASE: &str = "cdc_run";
 /// So many changes of a large batch go first, and the rest are folded while the server works.
 const LEAD: usize = 1024;
+const DUPLICATE_COLUMN: u16 = 1060;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -132,7 +135,11 @@ impl Sink for Mysql {
     async fn open(&mut self, history: History) -> Result<Option<Mark>> {
         self.history = Some(history.clone());
         let mut link = self.connect().await?;
-        let mark = self.position.open(&mut link, &history).await.map_err(link::judge)?;
+        let opened = match history.is_shared {
+            true => self.position.create_table(&mut link).await.map(|()| None),
+            false => self.position.open(&mut link, &history).await,
+        };
+        let mark = opened.map_err(link::judge)?;
         self.link = Some(link);
         Ok(mark)
     }
@@ -187,10 +194,26 @@ impl Mysql {
     }
 
     async fn write_through(&mut self, link: &mut Link, delivery: &Delivery<'_>) -> Result<u64> {
-        let mark = delivery.mark();
+        let (mark, table) = (delivery.mark(), self.position.table.clone());
+        let sink = &self.history()?.sink;
+        let fence = delivery.claim().map(|claim| Fence::new(&table, sink, claim));
+        if let Some(fence) = &fence {
+            fence.enter(link).await?;
+        }
         // DDL commits by itself, so it all comes first.
         for shape in delivery.shapes()? {
-            let table = self.prepare(link, &shape, self.position.covers(mark)).await?;
+            let table = match self.prepare(link, &shape, delivery).await {
+                Err(error)
+                    if fence.is_some() && mysql_client::code(&error) == Some(DUPLICATE_COLUMN) =>
+                {
+                    return Err(Transient(format!(
+                        "another worker alters the target of {}",
+                        shape.name
+                    ))
+                    .into());
+                }
+                prepared => prepared?,
+            };
             self.tables.insert(&shape.name, table);
             self.folder.note(&shape);
             crash::point("mysql-prepared");
@@ -198,7 +221,10 @@ impl Mysql {
         let (mut changes, mut begun) = (0, false);
         let mut write = async |lines: &[&str]| {
             if !lines.is_empty() && !begun && !self.position.covers(mark) {
-                begun = self.position.begin(link, mark).await?;
+                begun = match &fence {
+                    Some(fence) => fence.begin(link).await.map(|()| true)?,
+                    None => self.position.begin(link, mark).await?,
+                };
             }
             if begun {
                 let attempt = async |part: &[&str]| self.attempt(link, delivery, part).await;
@@ -222,7 +248,11 @@ impl Mysql {
             crash::point("mysql-written");
             link.connection.query_drop("COMMIT").await?;
             crash::point("mysql-committed");
-            self.position.committed(mark);
+        }
+        match &fence {
+            Some(fence) => fence.leave(link).await,
+            None if begun => self.position.committed(mark),
+            None => {}
         }
         Ok(changes)
     }
@@ -264,8 +294,15 @@ impl Mysql {
         Ok(folded.changes)
     }
 
-    /// Makes the target fit `shape`. Where the batch is `covered`, an earlier run has written it.
-    async fn prepare(&self, link: &mut Link, shape: &Shape, covered: bool) -> Result<Table> {
+    /// Makes the target fit `shape`.
+    async fn prepare(
+        &self,
+        link: &mut Link,
+        shape: &Shape,
+        delivery: &Delivery<'_>,
+    ) -> Result<Table> {
+        // An earlier run has written the batch.
+        let covered = self.position.covers(delivery.mark());
         let (wanted, options) = (self.settings.target(&shape.name), &self.settings.options);
         let History { record, journal, .. } = self.history()?;
         let old_name =
@@ -273,8 +310,12 @@ impl Mysql {
         let (name, exists) = link.locate(&wanted).await?;
         if !exists {
             let known = self.tables.get(&shape.name.schema, &shape.name.table).is_some();
+            let target = wanted.to_string();
             ensure!(
-                !covered && !known && !record.targets.contains(&wanted.to_string()),
+                !covered
+                    && !known
+                    && !record.targets.contains(&target)
+                    && !delivery.group_has_filled(&target),
                 "{wanted} is gone, and with it the rows written so far. Put it back, or {RESYNC}"
             );
             match &old_name {

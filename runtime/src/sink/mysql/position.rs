@@ -10,7 +10,7 @@ use crate::event::Mark;
 use crate::mysql_client::POSITION_TABLE;
 use crate::sink::History;
 
-const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 1;
 const DEFINITION: &str = "`pipeline` VARCHAR(200) COLLATE utf8mb4_bin NOT NULL, \
     `mode` VARCHAR(16) NOT NULL, `sink` VARCHAR(200) COLLATE utf8mb4_bin NOT NULL, \
     `format` INT UNSIGNED NOT NULL, `lineage` VARCHAR(64) NOT NULL, \
@@ -19,7 +19,7 @@ const DEFINITION: &str = "`pipeline` VARCHAR(200) COLLATE utf8mb4_bin NOT NULL, 
 const OWN_ROW: &str = "`pipeline` = ? AND `mode` = ? AND `sink` = ?";
 
 pub struct Position {
-    table: Name,
+    pub table: Name,
     key: Vec<Value>,
     lineage: String,
     sequence: u64,
@@ -69,13 +69,18 @@ impl Position {
         Ok(mark)
     }
 
+    pub async fn create_table(&mut self, link: &mut Link) -> Result<()> {
+        let exists;
+        (self.table, exists) = link.locate(&self.table).await?;
+        if exists { Ok(()) } else { link.create(&self.table, DEFINITION).await }
+    }
+
     /// Verifies, and makes sure that the pipeline has its row.
     pub async fn open(&mut self, link: &mut Link, history: &History) -> Result<Option<Mark>> {
-        let (mark, table) = (self.verify(link, history).await?, &self.table);
+        let mark = self.verify(link, history).await?;
         if mark.is_none() {
-            if !link.locate(table).await?.1 {
-                link.create(table, DEFINITION).await?;
-            }
+            self.create_table(link).await?;
+            let table = &self.table;
             if let Some(mark) = &history.adopts {
                 let statement =
                     format!("REPLACE INTO {} VALUES (?, ?, ?, {FORMAT}, ?, ?, ?)", table.quoted());

@@ -1,5 +1,7 @@
 //! Reads a table for comparing. A parameter and what the server gives back get the same spelling.
 
+use std::path::Path;
+
 use anyhow::Result;
 use async_trait::async_trait;
 use mysql_async::Value as Parameter;
@@ -70,7 +72,11 @@ impl View for TableView {
         self.table.can_clash && !self.has_own_columns && !self.table.policy.keeps_rows()
     }
 
-    async fn scan(&mut self, take: &mut dyn FnMut(Image) -> Result<()>) -> Result<()> {
+    async fn scan(
+        &mut self,
+        _scratch: &Path,
+        take: &mut dyn FnMut(Image) -> Result<()>,
+    ) -> Result<()> {
         let Self { link, table, .. } = self;
         let shown = table.columns.iter().map(|own| match own.storage {
             Storage::Integer => format!("{} + 0", own.quoted),

@@ -39,7 +39,7 @@ pub async fn watch(server: &Opts, session: u32, period: Duration) -> Error {
 /// Ends the `writer`'s earlier session. If the server has not seen that go, it keeps its locks for
 /// hours. A server with no named locks must be left to that.
 pub async fn succeed(connection: &mut Conn, writer: &str) {
-    let lock = format!("'cdc-run {:x}'", xxh3_128(writer.as_bytes()));
+    let lock = lock_of(writer);
     let work = async {
         let holder = connection.query_first(format!("SELECT IS_USED_LOCK({lock})")).await?;
         if let Some(Some::<u64>(holder)) = holder {
@@ -48,4 +48,20 @@ pub async fn succeed(connection: &mut Conn, writer: &str) {
         connection.query_drop(format!("DO GET_LOCK({lock}, 5)")).await
     };
     drop(within(SILENCE, work).await);
+}
+
+/// Says whether no other session is any of these writers.
+pub async fn try_locks(connection: &mut Conn, writers: &[String]) -> bool {
+    let locks: Vec<_> =
+        writers.iter().map(|own| format!("GET_LOCK({}, 0)", lock_of(own))).collect();
+    let has_all = connection.query_first(format!("SELECT 0 NOT IN ({})", locks.join(", "))).await;
+    !matches!(has_all, Ok(Some(Some(false))))
+}
+
+pub async fn release_locks(connection: &mut Conn) {
+    drop(connection.query_drop("DO RELEASE_ALL_LOCKS()").await);
+}
+
+fn lock_of(writer: &str) -> String {
+    format!("'cdc-run {:x}'", xxh3_128(writer.as_bytes()))
 }

@@ -48,8 +48,11 @@ impl Schema {
     /// Those of the rows, where this is an envelope's.
     pub fn columns(&self) -> Result<Vec<(Column, Encoding)>> {
         let is_image = |own: &&Self| matches!(own.field.as_deref(), Some("before" | "after"));
-        let image = self.fields.iter().find(is_image).context("it has no `after`")?;
-        image.fields.iter().map(Self::column).collect()
+        self.fields.iter().find(is_image).context("it has no `after`")?.fields()
+    }
+
+    pub fn fields(&self) -> Result<Vec<(Column, Encoding)>> {
+        self.fields.iter().map(Self::column).collect()
     }
 
     fn column(&self) -> Result<(Column, Encoding)> {

@@ -52,6 +52,8 @@ pub struct Decoded<'d> {
     pub change: Option<&'d str>,
     /// It is of the same transaction as the change before.
     pub goes_on: bool,
+    /// Also where there is no change, as its table has had no rows.
+    pub is_truncate: bool,
 }
 
 impl Decoder {
@@ -80,7 +82,10 @@ impl Decoder {
         let members = payload.as_ref().map_or(Some(&outer), Option::as_ref);
         let envelope = members.map(|own| Envelope::of(own, schema.map(|own| own.json())));
         match envelope.transpose()?.flatten() {
-            Some(envelope) => self.take(&envelope, text),
+            Some(envelope) => Ok(Decoded {
+                is_truncate: envelope.op == Op::Truncate,
+                ..self.take(&envelope, text)?
+            }),
             None => Ok(Decoded::default()),
         }
     }
@@ -145,8 +150,24 @@ impl Decoder {
         if !goes_on {
             id.as_ref().map_or("", Value::json).clone_into(transaction);
         }
-        Ok(Decoded { shape, change: Some(line), goes_on })
+        Ok(Decoded { shape, change: Some(line), goes_on, ..Decoded::default() })
     }
+}
+
+/// A message's key, with the values that events have.
+pub fn decode_key(key: &str) -> Result<Row<'static>> {
+    let outer = Row::parse(key)?;
+    let schema = outer.exact("schema").filter(|own| own.is_null() || own.json().starts_with('{'));
+    let Some((schema, mut row)) = schema.zip(object(&outer, "payload").ok().flatten()) else {
+        return Ok(outer.into_owned());
+    };
+    let schema: Option<Schema> = serde_json::from_str(schema.json())?;
+    for (column, encoding) in schema.map(|own| own.fields()).transpose()?.unwrap_or_default() {
+        if let Some(value) = encoding.decode(row.require(&column.name)?)? {
+            row.set_exact(&column.name, value);
+        }
+    }
+    Ok(row.into_owned())
 }
 
 /// The table's columns, where this message is the first to say what they are, or says it anew.

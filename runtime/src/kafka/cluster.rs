@@ -1,0 +1,232 @@
+//! Questions about topics, and their creation.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+use std::fmt;
+
+use anyhow::{Context, Result, bail, ensure};
+use futures_executor::block_on;
+use rdkafka::admin::{
+    AdminClient, AdminOptions, ConfigResource, NewTopic, ResourceSpecifier, TopicReplication,
+};
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
+use rdkafka::{Offset, TopicPartitionList};
+use tracing::{info, warn};
+
+use super::access::Complaint;
+use super::{Access, Observer};
+use crate::event::Partition;
+
+/// The first try is short, so that a refused login shows at once.
+const FIRST_TRY: Duration = Duration::from_secs(1);
+const PAUSE: Duration = Duration::from_millis(50);
+const MOST_COMPLAINTS: usize = 20;
+/// Kafka's own default.
+const TOMBSTONES_KEPT: Duration = Duration::from_secs(86_400);
+/// A week, for the topics that are created here.
+const TOMBSTONE_MILLIS: &str = "604800000";
+
+pub type Offsets = BTreeMap<Partition, i64>;
+
+pub struct Cluster {
+    pub access: Access,
+    client: BaseConsumer<Observer>,
+}
+
+/// A fault that waiting may cure.
+#[derive(Debug)]
+pub struct Away(pub String);
+
+#[derive(Clone)]
+pub struct Retention {
+    /// `cleanup.policy`, if the cluster says it.
+    pub policy: Option<String>,
+    pub tombstones: Duration,
+}
+
+impl fmt::Display for Away {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Away {}
+
+impl Retention {
+    /// Whether each key's last message stays for good.
+    pub fn keeps_every_key(&self) -> bool {
+        self.policy.as_deref() == Some("compact")
+    }
+
+    pub fn may_compact(&self) -> bool {
+        self.policy.as_ref().is_none_or(|own| own.contains("compact"))
+    }
+
+    fn of(resource: Option<&ConfigResource>) -> Self {
+        let value = |name| resource?.get(name)?.value.clone();
+        let millis = value("delete.retention.ms").and_then(|own| own.parse().ok());
+        Self {
+            policy: value("cleanup.policy"),
+            tombstones: millis.map_or(TOMBSTONES_KEPT, Duration::from_millis),
+        }
+    }
+}
+
+impl Cluster {
+    /// It connects at the first question.
+    pub fn new(access: &Access) -> Result<Self> {
+        Ok(Self { client: access.client(&[], Observer::default())?, access: access.clone() })
+    }
+
+    /// Each topic that the user may see, with its number of partitions.
+    pub fn topics(&self) -> Result<BTreeMap<String, i32>> {
+        let metadata =
+            self.ask("list the topics", |wait| self.client.fetch_metadata(None, wait))?;
+        let topics = metadata.topics().iter().filter(|own| !own.partitions().is_empty());
+        Ok(topics.map(|own| (own.name().into(), own.partitions().len() as i32)).collect())
+    }
+
+    /// The offset of each partition's oldest message.
+    pub fn starts(&self, partitions: impl IntoIterator<Item = Partition>) -> Result<Offsets> {
+        self.offsets(partitions, Offset::Beginning)
+    }
+
+    /// The offset that each partition's next message will have.
+    pub fn ends(&self, partitions: impl IntoIterator<Item = Partition>) -> Result<Offsets> {
+        self.offsets(partitions, Offset::End)
+    }
+
+    fn offsets(
+        &self,
+        partitions: impl IntoIterator<Item = Partition>,
+        edge: Offset,
+    ) -> Result<Offsets> {
+        let asked = list_of(partitions.into_iter().map(|own| (own, edge)))?;
+        if asked.count() == 0 {
+            return Ok(Offsets::new());
+        }
+        self.ask("read the topics' offsets", |wait| {
+            let answer = self.client.offsets_for_times(asked.clone(), wait)?;
+            let offset = |own: &rdkafka::topic_partition_list::TopicPartitionListElem| {
+                own.error()?;
+                let Offset::Offset(offset) = own.offset() else {
+                    return Err(KafkaError::OffsetFetch(RDKafkaErrorCode::LeaderNotAvailable));
+                };
+                Ok(((own.topic().to_owned(), own.partition()), offset))
+            };
+            answer.elements().iter().map(offset).collect()
+        })
+    }
+
+    /// In the order of `topics`.
+    pub fn retentions(&self, topics: &[&str]) -> Result<Vec<Retention>> {
+        let described = if topics.is_empty() { None } else { self.describe(topics)? };
+        let described = described.unwrap_or_default();
+        Ok((0..topics.len()).map(|index| Retention::of(described.get(index))).collect())
+    }
+
+    /// None where the broker knows no such request.
+    fn describe(&self, topics: &[&str]) -> Result<Option<Vec<ConfigResource>>> {
+        let (admin, wanted): (_, Vec<_>) =
+            (self.admin()?, topics.iter().map(|own| ResourceSpecifier::Topic(own)).collect());
+        self.ask("read the topics' settings", |wait| {
+            let broker = self.client.fetch_metadata(None, wait)?.orig_broker_id();
+            let options = AdminOptions::new()
+                .request_timeout(Some(wait))
+                .broker_id((broker >= 0).then_some(broker));
+            match block_on(admin.describe_configs(&wanted, &options)) {
+                Err(KafkaError::AdminOp(RDKafkaErrorCode::UnsupportedFeature)) => Ok(None),
+                answer => Ok(Some(answer?.into_iter().flatten().collect())),
+            }
+        })
+    }
+
+    /// Makes a compacted topic, unless there is one. Returns its number of partitions.
+    pub fn create(&self, topic: &str, partitions: i32) -> Result<i32> {
+        let (admin, doing) = (self.admin()?, format!("create the topic {topic}"));
+        if self.describe(&[topic])?.is_some() {
+            let wanted = NewTopic::new(topic, partitions, TopicReplication::Fixed(-1))
+                .set("cleanup.policy", "compact")
+                .set("delete.retention.ms", TOMBSTONE_MILLIS);
+            let options = AdminOptions::new().request_timeout(Some(self.access.timeout));
+            let answer =
+                self.ask(&doing, |_| block_on(admin.create_topics([&wanted], &options)))?;
+            match answer.into_iter().next() {
+                Some(Err((_, RDKafkaErrorCode::TopicAlreadyExists))) => {}
+                Some(Err((_, code))) => {
+                    bail!("cannot {doing}: {code}. Create it yourself, with cleanup.policy=compact")
+                }
+                _ => info!("created the topic {topic}"),
+            }
+        } else {
+            warn!(
+                "the broker takes no request to {doing}, so it is left to make one with its own defaults"
+            );
+        }
+        self.ask(&doing, |wait| {
+            let metadata = admin.inner().fetch_metadata(Some(topic), wait)?;
+            let count = metadata.topics().first().map_or(0, |own| own.partitions().len() as i32);
+            let unknown = KafkaError::MetadataFetch(RDKafkaErrorCode::UnknownTopicOrPartition);
+            if count > 0 { Ok(count) } else { Err(unknown) }
+        })
+    }
+
+    /// Takes what librdkafka has to say, until it has been silent for so long.
+    fn listen(&self, silence: Duration) -> Option<Complaint> {
+        std::iter::from_fn(|| self.client.poll(silence)).take(MOST_COMPLAINTS).for_each(drop);
+        self.client.context().take_complaint()
+    }
+
+    fn admin(&self) -> Result<AdminClient<Observer>> {
+        self.access.client(&[], Observer::default())
+    }
+
+    /// Tries until the timeout, and then says that the cluster is [`Away`].
+    fn ask<T>(
+        &self,
+        doing: &str,
+        mut attempt: impl FnMut(Duration) -> KafkaResult<T>,
+    ) -> Result<T> {
+        let (Access { brokers, timeout, .. }, began) = (&self.access, Instant::now());
+        let (mut wait, mut cause) = (FIRST_TRY, None);
+        loop {
+            let error = match attempt(wait) {
+                Ok(answer) => {
+                    self.listen(Duration::ZERO);
+                    return Ok(answer);
+                }
+                Err(error) => error,
+            };
+            if let Some(complaint) = self.listen(PAUSE) {
+                ensure!(
+                    !complaint.is_refusal,
+                    "cannot log in to Kafka at {brokers}: {}. Check `user`, `password`, `sasl` and `ca_file`",
+                    complaint.text
+                );
+                cause = Some(complaint.text);
+            }
+            if error.rdkafka_error_code() == Some(RDKafkaErrorCode::TopicAuthorizationFailed) {
+                return Err(error)
+                    .with_context(|| format!("cannot {doing}; give the user the right to"));
+            }
+            if began.elapsed() >= *timeout {
+                let cause = cause.unwrap_or_else(|| error.to_string());
+                bail!(Away(format!(
+                    "cannot {doing} at {brokers} ({cause}); check that Kafka runs, and `brokers` and `tls`"
+                )));
+            }
+            wait = (wait * 2).min(timeout.saturating_sub(began.elapsed())).max(FIRST_TRY);
+        }
+    }
+}
+
+pub fn list_of(
+    offsets: impl IntoIterator<Item = (Partition, Offset)>,
+) -> KafkaResult<TopicPartitionList> {
+    let mut list = TopicPartitionList::new();
+    for ((topic, number), offset) in offsets {
+        list.add_partition(&topic, number).set_offset(offset)?;
+    }
+    Ok(list)
+}

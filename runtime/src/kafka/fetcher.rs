@@ -1,0 +1,136 @@
+//! Reads partitions from given offsets. It is in no group.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::message::BorrowedMessage;
+use rdkafka::{Message, Offset};
+
+use super::{Access, Cluster, Observer, Offsets, list_of};
+
+/// How long to wait for a message before looking up.
+pub const POLL: Duration = Duration::from_millis(100);
+/// After so long with no message, it is tested that the cluster is there.
+const SILENCE: Duration = Duration::from_secs(3);
+
+pub struct Fetcher(BaseConsumer<Observer>);
+
+enum Polled<'f> {
+    Message(BorrowedMessage<'f>),
+    /// Of the partition with this number.
+    End(i32),
+    Nothing,
+}
+
+impl Fetcher {
+    /// librdkafka wants the name of a `group`, though it neither joins it nor commits.
+    pub fn new(access: &Access, group: &str) -> Result<Self> {
+        let settings = [
+            ("group.id", group),
+            ("enable.auto.commit", "false"),
+            ("enable.partition.eof", "true"),
+            ("auto.offset.reset", "error"),
+            ("check.crcs", "true"),
+            // A broker answers for newly assigned partitions only after the fetch before.
+            ("fetch.wait.max.ms", "100"),
+            ("queued.max.messages.kbytes", "16384"),
+            ("fetch.queue.backoff.ms", "10"),
+        ];
+        Ok(Self(access.client(&settings, Observer::default())?))
+    }
+
+    /// In place of all that it has read so far.
+    pub fn assign(&self, starts: Offsets) -> Result<()> {
+        Ok(self.0.assign(&list_of(
+            starts.into_iter().map(|(own, start)| (own, Offset::Offset(start))),
+        )?)?)
+    }
+
+    pub fn next(&self, wait: Duration) -> Result<Option<BorrowedMessage<'_>>> {
+        loop {
+            match self.poll(wait)? {
+                Polled::Message(message) => return Ok(Some(message)),
+                Polled::End(_) => {}
+                Polled::Nothing => return Ok(None),
+            }
+        }
+    }
+
+    /// They are also past transactions' markers, which are no messages.
+    pub fn positions(&self) -> Result<Offsets> {
+        let all = self.0.position()?.to_topic_map().into_iter();
+        Ok(all
+            .filter_map(|(own, offset)| Some((own, offset.to_raw().filter(|own| *own >= 0)?)))
+            .collect())
+    }
+
+    /// Reads each partition of one topic until it finds no more there, or `take` says false of one
+    /// of its messages. Up to an end that was measured before, compaction could meanwhile remove a
+    /// message in favour of one beyond it.
+    pub fn read(
+        &self,
+        cluster: &Cluster,
+        topic: &str,
+        mut starts: BTreeMap<i32, i64>,
+        mut take: impl FnMut(&BorrowedMessage) -> Result<bool>,
+    ) -> Result<()> {
+        let partitions = |starts: &BTreeMap<i32, i64>| -> Offsets {
+            starts.iter().map(|(number, start)| ((topic.to_owned(), *number), *start)).collect()
+        };
+        self.assign(partitions(&starts))?;
+        let mut silent_since = None;
+        while !starts.is_empty() {
+            match self.poll(POLL).with_context(|| format!("topic {topic}"))? {
+                Polled::Message(message) => {
+                    silent_since = None;
+                    if starts.contains_key(&message.partition()) && !take(&message)? {
+                        starts.remove(&message.partition());
+                    }
+                }
+                Polled::End(number) => drop(starts.remove(&number)),
+                Polled::Nothing
+                    if silent_since.get_or_insert_with(Instant::now).elapsed() > SILENCE =>
+                {
+                    cluster.ends(partitions(&starts).into_keys())?;
+                    silent_since = None;
+                }
+                Polled::Nothing => {}
+            }
+        }
+        self.assign(Offsets::new())
+    }
+
+    fn poll(&self, wait: Duration) -> Result<Polled<'_>> {
+        use RDKafkaErrorCode::*;
+        match self.0.poll(wait) {
+            Some(Ok(message)) => Ok(Polled::Message(message)),
+            Some(Err(KafkaError::PartitionEOF(number))) => Ok(Polled::End(number)),
+            None => Ok(Polled::Nothing),
+            // librdkafka connects again by itself, and it needs no coordinator.
+            Some(Err(KafkaError::MessageConsumption(
+                BrokerTransportFailure
+                | AllBrokersDown
+                | Resolve
+                | OperationTimedOut
+                | SSL
+                | GroupAuthorizationFailed,
+            ))) => Ok(Polled::Nothing),
+            Some(Err(error)) => {
+                let cause = self
+                    .0
+                    .context()
+                    .take_complaint()
+                    .map_or_else(|| error.to_string(), |own| own.text);
+                match error.rdkafka_error_code() {
+                    Some(AutoOffsetReset) => bail!(
+                        "messages were deleted before they were read; run again to see what is to be done ({cause})"
+                    ),
+                    _ => bail!("cannot read from Kafka: {cause}"),
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! What the Kafka sink and the Kafka source have in common: the client, and what the topics hold.
+
+mod access;
+mod catalog;
+mod cluster;
+mod digest;
+mod fetcher;
+pub mod message;
+
+pub use self::access::{Access, Keys, Observer};
+pub use self::catalog::{Catalog, Entry};
+pub use self::cluster::{Away, Cluster, Offsets, Retention, list_of};
+pub use self::digest::Digest;
+pub use self::fetcher::{Fetcher, POLL};

@@ -1,0 +1,172 @@
+//! One table's changes as messages.
+
+use anyhow::{Context, Result, bail, ensure};
+use murmur2::{KAFKA_SEED, murmur2};
+use plugin_sdk::{Event, Kind, Op, Row, Shape, Type, Value};
+use rdkafka::message::{Header, OwnedHeaders};
+
+use super::producer::{Producer, Record};
+use super::schema;
+use crate::kafka::Entry;
+use crate::kafka::message::{ABSENT, REWRITTEN, VERSION, write_other_members};
+use crate::sink::fold::describe;
+
+/// What Debezium writes for a value that the log lacks, and its base64.
+const UNAVAILABLE: [&str; 2] =
+    ["__debezium_unavailable_value", "X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ=="];
+
+pub struct Topic {
+    pub name: String,
+    pub entry: Entry,
+    /// In a resync.
+    rewrites: bool,
+    version: String,
+    /// The members of `source` that the values' schema was made for, and that schema.
+    schema: Option<(Vec<(String, Kind)>, String)>,
+    value: String,
+}
+
+/// The same bytes for all keys that are equal.
+pub fn key_of(shape: &Shape, row: &Row) -> Result<String> {
+    let mut key = String::from("{");
+    for name in &shape.key {
+        let value = row.require(name)?;
+        ensure!(!value.is_null(), "the key column {name} is null");
+        Value::write_text(name, &mut key);
+        key.push(':');
+        match value.kind() {
+            Kind::String => Value::write_text(&value.text(), &mut key),
+            _ => key.push_str(&value.canonical()),
+        }
+        key.push(',');
+    }
+    key.pop();
+    Ok(key + "}")
+}
+
+/// As the Java client does it.
+fn partition_of(key: &str, partitions: i32) -> i32 {
+    (murmur2(key.as_bytes(), KAFKA_SEED) & 0x7fff_ffff).cast_signed() % partitions.max(1)
+}
+
+impl Topic {
+    pub fn new(name: String, entry: Entry, rewrites: bool) -> Self {
+        let version = entry.version.to_string();
+        Self { name, entry, rewrites, version, schema: None, value: String::new() }
+    }
+
+    pub fn send(&mut self, producer: &Producer, line: &str) -> Result<()> {
+        let (members, event) = (Row::parse(line)?, Event::parse_checked(line)?);
+        let key =
+            |row: &Option<Row>| row.as_ref().map(|own| key_of(&self.entry.shape, own)).transpose();
+        let keys = key(&event.before).and_then(|old| Ok((old, key(&event.after)?)));
+        let (old, new) = keys.with_context(|| event.describe())?;
+        let Event { op, before, after, .. } = event;
+        match (old, new) {
+            (Some(old), Some(new)) if old != new => {
+                let shape = &self.entry.shape;
+                if let Some((column, row)) =
+                    after.as_ref().and_then(|row| Some((shape.first_absent(row)?, row)))
+                {
+                    bail!(
+                        "{} has a new key, and its update does not carry {}. Drop that column with the rename plugin",
+                        describe(shape, row),
+                        column.name
+                    );
+                }
+                self.send_change(producer, &old, (Op::Delete, before, None), &members)?;
+                self.send_change(producer, &new, (Op::Create, None, after), &members)
+            }
+            // A compacted topic takes no message with no key.
+            (old, new) => self.send_change(
+                producer,
+                new.or(old).as_deref().unwrap_or("{}"),
+                (op, before, after),
+                &members,
+            ),
+        }
+    }
+
+    fn send_change(
+        &mut self,
+        producer: &Producer,
+        key: &str,
+        (op, before, mut after): (Op, Option<Row>, Option<Row>),
+        members: &Row,
+    ) -> Result<()> {
+        let mut headers =
+            OwnedHeaders::new().insert(Header { key: VERSION, value: Some(&self.version) });
+        if self.rewrites {
+            headers = headers.insert(Header { key: REWRITTEN, value: Some("") });
+        }
+        if let Some(row) = after
+            .as_mut()
+            .filter(|row| op == Op::Update && self.entry.shape.first_absent(row).is_some())
+        {
+            let absent = serde_json::to_string(&fill_absent(&self.entry.shape, row)?)?;
+            headers = headers.insert(Header { key: ABSENT, value: Some(&absent) });
+        }
+        self.write_value(op, [before, after], members)?;
+        let wrapped = self.entry.key_schema.as_ref().map(|schema| match op {
+            Op::Truncate => r#"{"schema":null,"payload":null}"#.into(),
+            _ => format!(r#"{{"schema":{schema},"payload":{key}}}"#),
+        });
+        let key = wrapped.as_deref().unwrap_or(key);
+        let record =
+            || Record::to(&self.name).key(key).partition(partition_of(key, self.entry.partitions));
+        producer.send(record().payload(&self.value).headers(headers))?;
+        if op == Op::Delete { producer.send(record()) } else { Ok(()) }
+    }
+
+    fn write_value(&mut self, op: Op, images: [Option<Row>; 2], members: &Row) -> Result<()> {
+        let Self { name, entry: Entry { shape, key_schema, .. }, schema, value, .. } = self;
+        value.clear();
+        if key_schema.is_some() {
+            let source = members.exact("source").filter(|own| !own.is_null());
+            let source = source.map(|own| Row::parse(own.json())).transpose()?.unwrap_or_default();
+            let kinds = || source.iter().map(|(name, value)| (name, value.kind()));
+            schema.take_if(|(known, _)| {
+                known.len() != source.len()
+                    || kinds().zip(known.iter()).any(|(own, (name, kind))| own != (name, *kind))
+            });
+            let (_, schema) = schema.get_or_insert_with(|| {
+                (
+                    kinds().map(|(name, kind)| (name.into(), kind)).collect(),
+                    schema::of_envelope(name, shape, &source),
+                )
+            });
+            value.extend([r#"{"schema":"#, schema, r#","payload":"#]);
+        }
+        for (member, image) in ["{\"before\":", ",\"after\":"].into_iter().zip(images) {
+            value.push_str(member);
+            match image {
+                Some(row) => row.write(value),
+                None => value.push_str("null"),
+            }
+        }
+        value.push_str(",\"op\":\"");
+        value.extend([op.letter(), '"']);
+        write_other_members(members, value);
+        value.push_str(if key_schema.is_some() { "}}" } else { "}" });
+        Ok(())
+    }
+}
+
+/// Another program would take a missing column for NULL. Returns the names of those that it fills.
+fn fill_absent<'s>(shape: &'s Shape, row: &mut Row) -> Result<Vec<&'s str>> {
+    let mut names = Vec::new();
+    while let Some(column) = shape.first_absent(row) {
+        let placeholder = match column.kind {
+            Type::Text | Type::Json => UNAVAILABLE[0],
+            Type::Bytes => UNAVAILABLE[1],
+            _ => bail!(
+                "the update of {} does not carry {}, and a topic needs whole rows. Have the source log all columns",
+                describe(shape, row),
+                column.name
+            ),
+        };
+        row.set_exact(&column.name, placeholder);
+        names.push(&*column.name);
+    }
+    Ok(names)
+}

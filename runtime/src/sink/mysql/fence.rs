@@ -1,0 +1,81 @@
+//! Keeps out a worker that has lost a partition. The position table has a row for each, with the
+//! epoch of its latest claim, and every transaction begins by writing those of its own.
+
+use anyhow::Result;
+use mysql_async::Value;
+use mysql_async::prelude::Queryable;
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::link::{Link, Name};
+use super::position::FORMAT;
+use super::watchdog;
+use crate::event::{Claim, Deposed};
+use crate::mysql_client;
+
+const MODE: &str = "partition";
+const NULL_IS_REFUSED: u16 = 1048;
+
+pub struct Fence<'f> {
+    table: &'f Name,
+    claim: &'f Claim,
+    /// For each partition, what its row has as `sink`, and as `position` for people.
+    rows: Vec<(String, String)>,
+}
+
+impl<'f> Fence<'f> {
+    pub fn new(table: &'f Name, sink: &str, claim: &'f Claim) -> Self {
+        let row = |(topic, number): &(String, i32)| {
+            let text = serde_json::json!({"sink": sink, "topic": topic, "partition": number});
+            let digest = xxh3_128(format!("{sink}\n{topic}\n{number}").as_bytes());
+            (format!("{digest:032x}"), text.to_string())
+        };
+        Self { table, claim, rows: claim.partitions.iter().map(row).collect() }
+    }
+
+    /// Ends the session of an earlier owner that is paused within a batch, and so holds locks.
+    pub async fn enter(&self, link: &mut Link) -> Result<()> {
+        let name = |(row, _): &(String, _)| format!("{} {} {row}", self.table, self.claim.group);
+        let names: Vec<String> = self.rows.iter().map(name).collect();
+        if watchdog::try_locks(&mut link.connection, &names).await {
+            return Ok(());
+        }
+        let query = format!(
+            "SELECT 1 FROM {} WHERE `pipeline` = ? AND `mode` = '{MODE}' AND `sequence` > ? AND `sink` IN ({})",
+            self.table.quoted(),
+            vec!["?"; self.rows.len()].join(",")
+        );
+        let mut values = vec![Value::from(&self.claim.group), self.claim.epoch.into()];
+        values.extend(self.rows.iter().map(|(row, _)| row.into()));
+        if link.connection.exec_first::<u8, _, _>(query, values).await?.is_some() {
+            return Err(Deposed.into());
+        }
+        for name in &names {
+            watchdog::succeed(&mut link.connection, name).await;
+        }
+        Ok(())
+    }
+
+    pub async fn begin(&self, link: &mut Link) -> Result<()> {
+        let Claim { group, epoch, .. } = self.claim;
+        // A NULL fails the statement, which saves reading the rows back.
+        let statement = format!(
+            "INSERT INTO {} (`pipeline`, `mode`, `sink`, `format`, `lineage`, `sequence`, `position`) VALUES {} \
+             ON DUPLICATE KEY UPDATE `sequence` = IF(`sequence` > VALUES(`sequence`), NULL, VALUES(`sequence`))",
+            self.table.quoted(),
+            vec![format!("(?, '{MODE}', ?, {FORMAT}, '', ?, ?)"); self.rows.len()].join(",")
+        );
+        let values = |(row, text): &(String, String)| -> [Value; 4] {
+            [group.into(), row.into(), epoch.into(), text.into()]
+        };
+        link.connection.query_drop("BEGIN").await?;
+        let values: Vec<Value> = self.rows.iter().flat_map(values).collect();
+        link.connection.exec_drop(statement, values).await.map_err(|error| {
+            let error = error.into();
+            if mysql_client::code(&error) == Some(NULL_IS_REFUSED) { Deposed.into() } else { error }
+        })
+    }
+
+    pub async fn leave(&self, link: &mut Link) {
+        watchdog::release_locks(&mut link.connection).await;
+    }
+}

@@ -1,0 +1,100 @@
+//! Hands a worker's events to the outlet, and notes which offsets each batch stands for.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use plugin_sdk::{Shape, TableName};
+use serde::{Deserialize, Serialize};
+
+use super::cursor::Cursor;
+use super::group::{Group, Standings};
+use crate::event::{Claim, Position, Restated, Share};
+use crate::kafka::Offsets;
+use crate::source::Outlet;
+
+/// By topic and number.
+pub type Cursors = BTreeMap<String, BTreeMap<i32, Cursor>>;
+
+/// The stored form of a position. Only a run that is in no group goes on from one.
+#[derive(Serialize, Deserialize)]
+pub struct Place {
+    pub offsets: BTreeMap<String, BTreeMap<i32, i64>>,
+}
+
+pub struct Courier<'o> {
+    pub outlet: &'o mut Outlet,
+    pub cursors: Cursors,
+    pub membership: Option<(Arc<Group>, Arc<Claim>)>,
+    /// As a [`Share`] has them.
+    pub foreign: BTreeSet<TableName>,
+    pub forgets: bool,
+}
+
+impl<'o> Courier<'o> {
+    pub fn new(outlet: &'o mut Outlet) -> Self {
+        let (cursors, membership, foreign, forgets) = Default::default();
+        Self { outlet, cursors, membership, foreign, forgets }
+    }
+
+    pub fn cursor(&mut self, topic: &str, number: i32) -> Result<&mut Cursor> {
+        let cursor = self.cursors.get_mut(topic).and_then(|all| all.get_mut(&number));
+        cursor.with_context(|| format!("{topic}/{number} is not being read"))
+    }
+
+    pub fn offsets(&self) -> Offsets {
+        let all =
+            self.cursors.iter().flat_map(|(name, all)| all.iter().map(move |own| (name, own)));
+        all.map(|(name, (number, own))| ((name.clone(), *number), own.progress.offset)).collect()
+    }
+
+    pub fn is_deposed(&self) -> bool {
+        self.membership.as_ref().is_some_and(|(_, claim)| claim.lease.is_lost())
+    }
+
+    pub fn has_news(&self) -> bool {
+        self.outlet.has_events()
+            || self
+                .cursors
+                .values()
+                .flat_map(BTreeMap::values)
+                .any(|own| own.has_moved && !own.is_in_doubt)
+    }
+
+    pub fn alter(&mut self, shape: &Shape) -> Result<()> {
+        if self.outlet.has_events() {
+            self.end_batch(None)?;
+        }
+        self.outlet.altered_table(shape, self.position()?)
+    }
+
+    pub fn end_batch(&mut self, restated: Option<Restated>) -> Result<()> {
+        let claim = self.membership.as_ref().map(|(_, claim)| claim.clone());
+        let (forgets, foreign) = (std::mem::take(&mut self.forgets), self.foreign.clone());
+        self.outlet.share = Share { claim, forgets, foreign, restated };
+        self.outlet.end_batch(self.position()?)?;
+        let mut moved = Standings::new();
+        for (topic, cursors) in &mut self.cursors {
+            for (number, cursor) in cursors.iter_mut().filter(|(_, own)| !own.is_in_doubt) {
+                if std::mem::take(&mut cursor.has_moved) {
+                    moved.insert((topic.clone(), *number), cursor.progress.clone());
+                }
+            }
+        }
+        if let Some((group, claim)) = &self.membership {
+            moved.retain(|own, _| claim.partitions.contains(own));
+            group.note(claim, self.outlet.sequence(), moved);
+        }
+        Ok(())
+    }
+
+    fn position(&self) -> Result<Position> {
+        let offsets = |(topic, all): (&String, &BTreeMap<i32, Cursor>)| {
+            (
+                topic.clone(),
+                all.iter().map(|(number, own)| (*number, own.progress.offset)).collect(),
+            )
+        };
+        Ok(serde_json::to_value(Place { offsets: self.cursors.iter().map(offsets).collect() })?)
+    }
+}

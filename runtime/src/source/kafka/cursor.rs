@@ -1,0 +1,167 @@
+//! Where a worker stands in a partition, and whether it can trust the next message.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use jiff::Timestamp;
+use tracing::warn;
+
+use super::Start;
+use super::progress::Progress;
+use super::survey::Topic;
+use crate::event::Partition;
+
+/// So soon after a partition's end was reached, a gap in its offsets is a transaction's marker.
+const TOO_SOON_TO_COMPACT: Duration = Duration::from_secs(5);
+const RESYNC: &str = "stop the workers, and run `cdc-run resync` on their pipeline file";
+
+pub struct Cursor {
+    /// Its offset is the next to read.
+    pub progress: Progress,
+    /// The batch at hand has moved it.
+    pub has_moved: bool,
+    /// Whether the targets may have any version of each row from here on.
+    pub is_in_doubt: bool,
+    /// Where the group stood: the targets have all before this.
+    delivered: Option<(i64, Option<i64>)>,
+    /// An end of the partition, and when it was that.
+    goal: Option<(i64, Timestamp, Instant)>,
+    at_end: Option<Instant>,
+}
+
+/// What a partition is to be read for.
+pub struct Purpose<'p> {
+    pub topic: &'p Topic,
+    pub start: Start,
+    pub targets: &'p [String],
+    pub is_stored: bool,
+    pub restates_all: bool,
+}
+
+impl Cursor {
+    /// `edges` are the partition's start and end.
+    pub fn new(
+        (name, number): &Partition,
+        stored: Progress,
+        (low, high): (i64, i64),
+        purpose: &Purpose,
+    ) -> Result<Self> {
+        let Purpose { topic, start, targets, is_stored, restates_all } = *purpose;
+        let is_whole = low == 0 || topic.retention.keeps_every_key();
+        let has_lost = format!("{name}/{number} has lost its first {low} messages");
+        ensure!(
+            is_whole || !is_stored,
+            "{has_lost}, so a join cannot be rebuilt from it. Run the join before Kafka"
+        );
+        let mended = topic.table.entry().map_or(0, |own| own.mended);
+        let (mut progress, mut is_in_doubt, mut delivered) = (stored.clone(), false, None);
+        if restates_all {
+            if !is_whole {
+                warn!("{has_lost}, whose rows stay as they are");
+            }
+            (progress.offset, progress.caught_up, is_in_doubt) = (low, None, true);
+        } else if stored.is_new {
+            ensure!(
+                is_whole || start != Start::Snapshot,
+                "{has_lost}, so the targets would lack rows. Have the table copied into a new topic, \
+                 or set start = \"earliest\" to take what there is"
+            );
+            progress.offset = if start == Start::Latest { high } else { low };
+        } else {
+            check_follows(name, *number, &stored, (low, high), purpose)?;
+            delivered = Some((stored.offset, stored.caught_up));
+            is_in_doubt = stored.offset < low;
+            // The topic's rows have changed with no message for some.
+            if stored.targets.is_some() && stored.mended < mended {
+                (progress.offset, is_in_doubt) = (low, true);
+            }
+        }
+        (progress.is_new, progress.partitions, progress.mended) =
+            (false, Some(topic.partitions), mended);
+        progress.targets = Some(targets.into());
+        progress.caught_up.get_or_insert(Timestamp::now().as_millisecond());
+        Ok(Self { progress, has_moved: true, is_in_doubt, delivered, goal: None, at_end: None })
+    }
+
+    /// Has the partition read from its start, for the plugins' state.
+    pub fn rewind(&mut self) {
+        (self.progress.offset, self.is_in_doubt, self.goal) = (0, true, None);
+    }
+
+    /// Whether compaction may have removed the offsets before this one, from `next` on. A later
+    /// message's `before` may then be a row that no target has had.
+    pub fn has_missed(&self, (next, offset): (i64, i64), topic: &Topic) -> Result<bool> {
+        let is_marker = topic.table.entry().is_none()
+            && self.at_end.is_some_and(|own| own.elapsed() < TOO_SOON_TO_COMPACT);
+        if offset <= next || !topic.retention.may_compact() || is_marker {
+            return Ok(false);
+        }
+        let since = self
+            .delivered
+            .filter(|(delivered, _)| offset > *delivered)
+            .and_then(|(_, since)| since);
+        let age = since.map_or(0, |own| Timestamp::now().as_millisecond().saturating_sub(own));
+        ensure!(
+            i128::from(age) < topic.retention.tombstones.as_millis().cast_signed(),
+            "the workers are further behind than the topic's delete.retention.ms, so compaction may \
+             have removed deletes that they have not read. Empty the table's targets; then {RESYNC}"
+        );
+        Ok(true)
+    }
+
+    /// `end` was the partition's at `time`, and `position` is past any markers.
+    pub fn aim_at(&mut self, end: i64, time: (Timestamp, Instant), position: i64) {
+        // Where the last goal is reached, the new one may be too.
+        for _ in 0..2 {
+            let (goal, time, instant) = *self.goal.get_or_insert((end, time.0, time.1));
+            if self.progress.offset.max(position) >= goal {
+                self.reach_end_at((time, instant));
+            }
+        }
+    }
+
+    /// It has read all that was there at that time.
+    pub fn reach_end_at(&mut self, (time, instant): (Timestamp, Instant)) {
+        self.progress.caught_up = Some(time.as_millisecond());
+        (self.goal, self.at_end) = (None, Some(instant));
+        self.delivered = Some((self.progress.offset, self.progress.caught_up));
+    }
+}
+
+fn check_follows(
+    name: &str,
+    number: i32,
+    stored: &Progress,
+    (low, high): (i64, i64),
+    purpose: &Purpose,
+) -> Result<()> {
+    let Purpose { topic, targets, is_stored, .. } = purpose;
+    ensure!(
+        stored.offset <= high,
+        "the group is at offset {} of {name}/{number}, which ends at {high}, so the topic was made \
+         anew or has lost messages. Empty the table's targets; then {RESYNC}",
+        stored.offset
+    );
+    ensure!(
+        stored.offset >= low || topic.retention.keeps_every_key(),
+        "the offsets {} to {} of {name}/{number} were deleted before they were read. Have the table \
+         copied into the topic again, and empty its targets; then {RESYNC}",
+        stored.offset,
+        low - 1
+    );
+    ensure!(
+        stored.targets.as_ref().is_none_or(|filled| targets.iter().all(|own| filled.contains(own))),
+        "{} has a new sink or target, whose earlier rows have gone by. To fill it, {RESYNC}",
+        topic.table.shape.name
+    );
+    // The sink keeps each key where it was.
+    if topic.table.entry().is_none() && stored.partitions.is_some_and(|own| own != topic.partitions)
+    {
+        let fault = format!(
+            "{name} has got more partitions, so that a row's older messages are in another one"
+        );
+        ensure!(!is_stored, "{fault}. Have the table copied into a new topic");
+        warn!("{fault}; unless the workers had caught up, a target may keep an older row");
+    }
+    Ok(())
+}

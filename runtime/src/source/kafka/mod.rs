@@ -1,0 +1,255 @@
+//! Kafka's topics as a source that the workers of one consumer group share.
+//!
+//! ```text
+//! group ── claims ──► reader ─┬─► stream: each message as a change ──┬─► courier ─► outlet
+//!   ▲                         └─► restate: each key's last message ──┘      │
+//!   └───────────────── offsets, once their batch is checkpointed ───────────┘
+//! ```
+
+mod courier;
+mod cursor;
+mod group;
+mod progress;
+mod reader;
+mod restate;
+mod stream;
+mod survey;
+mod table;
+mod topics;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Result, bail, ensure};
+use jiff::Timestamp;
+use plugin_sdk::Shape;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use tracing::warn;
+
+use self::courier::{Courier, Place};
+use self::group::{Group, Subscription};
+use self::reader::Reader;
+use self::survey::{Choice, Survey, Topic};
+use self::table::Keyless;
+use self::topics::Topics;
+use super::file::ReplicaIdentity;
+use super::{BadInput, Demands, Opener, Outlet, Plan, Source};
+use crate::config::{Section, Selector};
+use crate::event::Position;
+use crate::findings::Findings;
+use crate::kafka::{self, Cluster, Fetcher, Offsets};
+use crate::plugin::BEFORE_KAFKA;
+
+const TRUNCATED: &str = "it is a truncate, which has no place among the other partitions' messages. \
+    Delete the topic, have Debezium copy the table again, empty its targets, and run `cdc-run resync`; \
+    or keep their rows, with on_truncate = \"ignore\" in the source";
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Keys {
+    /// Names, or patterns such as `shop.*` or `!shop.tmp_*`.
+    topics: Vec<String>,
+    /// By default the pipeline's name.
+    group: Option<String>,
+    start: Option<Start>,
+    /// Of a truncate that Debezium has written.
+    on_truncate: Option<OnTruncate>,
+    replica_identity: Option<ReplicaIdentity>,
+}
+
+/// Where a group begins.
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum Start {
+    Snapshot,
+    Earliest,
+    Latest,
+}
+
+#[derive(PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum OnTruncate {
+    Stop,
+    Ignore,
+}
+
+struct Kafka {
+    topics: Topics,
+    /// Whether the patterns can take no other tables.
+    is_complete: bool,
+    plan: Plan,
+    group: Arc<Group>,
+    resumed: Option<Offsets>,
+    folder: Arc<Path>,
+}
+
+pub fn read(mut section: Section, pipeline: &str) -> Result<Opener> {
+    section.expand_variables(|_| true)?;
+    let (place, tables) = (section.place().clone(), Selector::take_from(&mut section)?);
+    let access = kafka::Keys::take_from(&mut section)?;
+    let Keys { topics, group, start, on_truncate, replica_identity } = section.read()?;
+    let access = access.resolve().map_err(|error| place.blame(error))?;
+    let patterns: Vec<String> = topics.iter().map(|own| own.trim().into()).collect();
+    ensure!(
+        patterns.iter().any(|own| !own.starts_with('!')),
+        "{}: `topics` takes no topic",
+        place.of("topics")
+    );
+    let group = group.unwrap_or_else(|| pipeline.into());
+    ensure!(
+        (1..=200).contains(&group.len()) && !group.contains('\0'),
+        "{}: `group` must have 1 to 200 bytes",
+        place.of("group")
+    );
+    let postgres_logs_whole_rows = replica_identity == Some(ReplicaIdentity::Full);
+    let mut choice = Choice { group, patterns, tables, postgres_logs_whole_rows, place };
+    Ok(Box::new(move |memory, findings| {
+        let cluster = Arc::new(Cluster::new(&access).map_err(|error| choice.place.blame(error))?);
+        let (survey, is_complete) = survey(&cluster, &mut choice, findings)?;
+        let (start, ignores_truncates) =
+            (start.unwrap_or(Start::Snapshot), on_truncate == Some(OnTruncate::Ignore));
+        let topics = Topics { cluster, choice, survey, start, ignores_truncates };
+        let (plan, group, resumed) = Default::default();
+        Ok(Box::new(Kafka { topics, is_complete, plan, group, resumed, folder: memory.folder }))
+    }))
+}
+
+/// Also says whether it has every table.
+fn survey(
+    cluster: &Cluster,
+    choice: &mut Choice,
+    findings: &mut Findings,
+) -> Result<(Survey, bool)> {
+    let all = cluster.topics().map_err(BadInput)?;
+    findings.fine(format!("Kafka answers at {}", cluster.access.brokers));
+    let misses = choice.misses(&all);
+    for (miss, is_wild) in &misses {
+        ensure!(is_wild, "{miss}");
+        findings.warning(miss, "");
+    }
+    let survey = Survey::take(cluster, choice, all);
+    let survey = survey
+        .map_err(|error| if error.is::<Keyless>() { error } else { BadInput(error).into() })?;
+    for (name, Topic { partitions, table, .. }) in &survey.topics {
+        findings
+            .fine(format!("the topic {name} has {} in {partitions} partitions", table.shape.name));
+    }
+    for name in &survey.blank {
+        findings
+            .warning(format!("the topic {name} has no change yet, and is read once it has"), "");
+    }
+    findings.note(survey.check_faults());
+    let is_complete = misses.is_empty() && survey.blank.is_empty();
+    choice.tables.clone().bind(&survey.tables.iter().collect::<Vec<_>>(), is_complete)?;
+    Ok((survey, is_complete))
+}
+
+pub fn describe(position: &Position) -> Option<String> {
+    let Place { offsets } = Place::deserialize(position).ok()?;
+    let of_topic = |(topic, all): (String, std::collections::BTreeMap<i32, i64>)| {
+        let all: Vec<String> =
+            all.iter().map(|(number, offset)| format!("{number}:{offset}")).collect();
+        format!("{topic} {}", all.join(" "))
+    };
+    let topics: Vec<String> = offsets.into_iter().map(of_topic).collect();
+    Some(if topics.is_empty() { "no partition".into() } else { topics.join("; ") })
+}
+
+impl Source for Kafka {
+    fn identity(&self) -> String {
+        "Kafka's topics".into()
+    }
+
+    fn tables(&self) -> (Vec<Shape>, bool) {
+        (
+            self.topics.survey.topics.values().map(|own| own.table.shape.clone()).collect(),
+            self.is_complete,
+        )
+    }
+
+    /// The topics are its backlog, and no sink stores its marks.
+    fn repeats(&self) -> bool {
+        true
+    }
+
+    fn seek(&mut self, position: &Position) -> Result<Vec<Shape>> {
+        let topics = Place::deserialize(position)?.offsets.into_iter();
+        let offsets = topics.flat_map(|(topic, all)| {
+            all.into_iter().map(move |(number, own)| ((topic.clone(), number), own))
+        });
+        self.resumed = Some(offsets.collect());
+        Ok(Vec::new())
+    }
+
+    fn is_shared(&self) -> bool {
+        true
+    }
+
+    fn share(&mut self, plan: Plan) -> Result<()> {
+        let topics = self.topics.survey.topics.iter();
+        for (name, topic) in topics.filter(|(_, own)| plan.stored.contains(&own.table.shape.name)) {
+            match &topic.retention.policy {
+                _ if topic.retention.keeps_every_key() => {}
+                Some(policy) => bail!(
+                    "{}: a join is rebuilt from {name}, which is not compacted, as its cleanup.policy \
+                     is {policy}. Set that to compact, before any message has expired. Or else: {BEFORE_KAFKA}",
+                    self.topics.choice.place.of("topics")
+                ),
+                None => warn!(
+                    "the broker does not say whether {name} is compacted; the join stops once that has lost a message"
+                ),
+            }
+        }
+        self.plan = plan;
+        Ok(())
+    }
+
+    fn farewell(&mut self) -> Box<dyn FnOnce()> {
+        let (group, patience) = (self.group.clone(), self.topics.cluster.access.timeout);
+        Box::new(move || group.leave(patience))
+    }
+
+    fn run(self: Box<Self>, outlet: &mut Outlet, demands: &Demands) -> Result<()> {
+        let Self { topics, plan, group, resumed, folder, .. } = *self;
+        let (access, time) = (topics.cluster.access.clone(), (Timestamp::now(), Instant::now()));
+        let whole = topics
+            .survey
+            .topics
+            .iter()
+            .filter(|(_, own)| plan.whole.contains(&own.table.shape.name));
+        let subscription = Subscription {
+            group: topics.choice.group.clone(),
+            topics: topics.survey.topics.keys().cloned().collect(),
+            whole: whole.map(|(name, own)| (name.clone(), own.partitions)).collect(),
+            restates_all: plan.restates_all,
+            checkpointed: demands.checkpointed.clone(),
+        };
+        let mut reader = Reader {
+            fetcher: Fetcher::new(&access, &topics.choice.group)?,
+            ends: demands
+                .once
+                .then(|| topics.cluster.ends(topics.partitions()))
+                .transpose()?
+                .map(|own| (own, time)),
+            courier: Courier::new(outlet),
+            is_patient: !demands.once,
+            retracts: plan.joins_group || resumed.is_some(),
+            ticks: 0,
+            topics,
+            plan,
+            folder,
+        };
+        let outcome = match reader.plan.joins_group {
+            _ if subscription.topics.is_empty() => reader.await_topics(),
+            true => reader.run_in_group(&group, &group.join(&access, subscription)?),
+            false => reader.run_alone(resumed),
+        };
+        // What came before a bad message is sound, and is delivered.
+        if reader.courier.has_news() {
+            reader.courier.end_batch(None)?;
+        }
+        outcome
+    }
+}

@@ -1,0 +1,168 @@
+//! Sends the last message of each key in some partitions, as a snapshot would. It is for where the
+//! targets may have any version of a row, so that no message's `before` can be trusted.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
+use plugin_sdk::{Event, Op, Row, Shape, Value};
+use rdkafka::Message;
+use tracing::info;
+
+use super::reader::Reader;
+use super::survey::place_of;
+use super::table::Content;
+use super::topics::{Topics, persist};
+use crate::event::Restated;
+use crate::kafka::Digest;
+
+/// A batch holds no more, as a deleted row adds nothing to its bytes.
+const MOST_KEYS: usize = 20_000;
+
+/// By number, the offset up to which a partition was read, and whether it ends on a delete.
+type Reached = BTreeMap<i32, (i64, bool)>;
+
+impl Reader<'_> {
+    /// Takes those of the topic's partitions that are in doubt, from their cursors on.
+    pub fn restate(&mut self, name: &str) -> Result<()> {
+        let cursors = self.courier.cursors.get(name).into_iter().flatten();
+        let starts: Reached = cursors
+            .filter(|(_, own)| own.is_in_doubt)
+            .map(|(number, own)| (*number, (own.progress.offset, own.progress.is_after_delete)))
+            .collect();
+        if starts.is_empty() || self.courier.is_deposed() {
+            return Ok(());
+        }
+        if self.courier.has_news() {
+            self.courier.end_batch(None)?;
+        }
+        let time = (Timestamp::now(), Instant::now());
+        // A row that was read under an older shape could not be told from one that lacks a LOB.
+        let (digest, reached) = loop {
+            let folded = persist(self.is_patient, || self.fold(name, &starts))?;
+            let table = &mut self.topics.get(name)?.table;
+            match (std::mem::take(&mut table.is_altered), folded) {
+                _ if self.courier.is_deposed() => return Ok(()),
+                (false, Some(folded)) => break folded,
+                (false, None) => {}
+                (true, _) => self.courier.alter(&table.shape)?,
+            }
+        };
+        let (shape, mut keys, mut count) =
+            (self.topics.get(name)?.table.shape.clone(), Vec::new(), 0_u64);
+        let (courier, retracts) = (&mut self.courier, self.retracts);
+        let restated = |keys: &mut Vec<_>| {
+            Some(Restated { table: shape.name.clone(), keys: std::mem::take(keys) })
+                .filter(|_| retracts)
+        };
+        digest.each(|line| {
+            let Event { before, after, .. } = Event::parse_checked(line)?;
+            let row = after.as_ref().or(before.as_ref()).context("a row is missing")?;
+            let key = shape.key.iter().map(|name| Ok(row.require(name)?.clone().into_owned()));
+            keys.push(key.collect::<Result<Vec<Value>>>()?);
+            if after.is_some() {
+                courier.outlet.change(line)?;
+                count += 1;
+            }
+            if courier.outlet.is_full(true) || keys.len() >= MOST_KEYS {
+                courier.end_batch(restated(&mut keys))?;
+            }
+            Ok(!courier.is_deposed())
+        })?;
+        for (number, cursor) in courier.cursors.get_mut(name).into_iter().flatten() {
+            let Some(next) = reached.get(number) else { continue };
+            (cursor.progress.offset, cursor.progress.is_after_delete) = *next;
+            (cursor.is_in_doubt, cursor.has_moved) = (false, true);
+            cursor.reach_end_at(time);
+        }
+        info!("read {count} rows of {} from {} partitions", shape.name, starts.len());
+        courier.end_batch(restated(&mut keys))
+    }
+
+    /// By key, an `r` or a `d`; or a `u` that lacks some columns. None if it must be done again.
+    fn fold(&mut self, name: &str, starts: &Reached) -> Result<Option<(Digest, Reached)>> {
+        let Self {
+            topics: Topics { cluster, survey, ignores_truncates, .. },
+            fetcher,
+            courier,
+            ..
+        } = self;
+        let partitions = || starts.keys().map(|number| (name.to_owned(), *number));
+        let (lows, ends) = (cluster.starts(partitions())?, cluster.ends(partitions())?);
+        let (mut digest, mut next, mut is_behind) =
+            (Digest::new(&self.folder), starts.clone(), false);
+        let topic = survey.topics.get_mut(name).context("the topic is unknown")?;
+        let is_stored = self.plan.stored.contains(&topic.table.shape.name);
+        let from =
+            lows.iter().map(|((_, number), low)| (*number, starts[number].0.max(*low))).collect();
+        fetcher.read(cluster, name, from, |message| {
+            is_behind |= topic.table.is_behind(message);
+            let mut take = || {
+                let (number, offset) = (message.partition(), message.offset());
+                let (expected, is_after_delete) = next.entry(number).or_default();
+                courier.cursor(name, number)?.has_missed((*expected, offset), topic)?;
+                let (content, table) = (topic.table.read(message)?, &topic.table);
+                (*expected, *is_after_delete) =
+                    (offset + 1, matches!(content, Content::Change { is_delete: true }));
+                match content {
+                    Content::Change { .. } => {
+                        put_change(&mut digest, &table.shape, table.line(), is_stored)
+                    }
+                    Content::Tombstone(key) => put_delete(&mut digest, &table.shape, key),
+                    Content::Truncate if !*ignores_truncates => bail!(super::TRUNCATED),
+                    Content::Truncate | Content::Nothing => Ok(()),
+                }
+            };
+            take().with_context(|| place_of(message))?;
+            Ok(!is_behind && !courier.is_deposed())
+        })?;
+        if is_behind {
+            return self.topics.catch_up(name).map(|()| None);
+        }
+        for ((_, number), end) in ends {
+            next.entry(number).and_modify(|(own, _)| *own = end.max(*own));
+        }
+        Ok(Some((digest, next)))
+    }
+}
+
+fn put_change(digest: &mut Digest, shape: &Shape, line: &str, is_stored: bool) -> Result<()> {
+    let mut event = Event::parse_checked(line)?;
+    let Some(mut row) = event.after.take() else {
+        return put_delete(digest, shape, event.before.context("a delete has no row")?);
+    };
+    let (key, is_update) = (shape.key_of(&row)?, event.op == Op::Update);
+    (event.op, event.before) = (Op::Read, None);
+    if is_update && shape.first_absent(&row).is_some() {
+        let earlier = digest.get(&key)?;
+        let earlier = earlier.as_deref().map(Event::parse).transpose()?;
+        let is_whole = earlier.as_ref().is_some_and(|own| own.op == Op::Read);
+        row.fill_from(&earlier.and_then(|own| own.after).unwrap_or_default().into_owned());
+        // The targets keep what it lacks, and stop if they do not have the row.
+        if !is_whole && shape.first_absent(&row).is_some() {
+            let mut before = row.clone();
+            // A join looks for the old row's partner.
+            before.retain(|name| is_stored || shape.key.iter().any(|own| own == name));
+            (event.op, event.before) = (Op::Update, Some(before));
+        }
+    }
+    event.after = Some(row);
+    put(digest, key, &event)
+}
+
+fn put_delete(digest: &mut Digest, shape: &Shape, mut row: Row) -> Result<()> {
+    row.retain(|name| shape.key.iter().any(|own| own == name));
+    let line = format!(
+        r#"{{"op":"d","schema":"","table":"-","key":[],"before":{},"after":null}}"#,
+        row.to_json()
+    );
+    digest.put(shape.key_of(&row)?, line)
+}
+
+fn put(digest: &mut Digest, key: String, event: &Event) -> Result<()> {
+    let mut line = String::new();
+    event.write_line(&mut line);
+    line.pop();
+    digest.put(key, line)
+}

@@ -1,0 +1,134 @@
+//! TLS, logins, properties, topics' settings, and a cluster that goes away.
+
+use serde_json::json;
+
+use crate::kafka_debezium::{ORDER_JOIN, send};
+use crate::kafka_sink::{append, capture, insert};
+use crate::monitoring::{address, status_when};
+use crate::support::{Gateway, Kafka, Mysql, PRINT, request, tls};
+
+#[test]
+fn both_ends_log_in_through_tls_and_topics_are_made_compacted() {
+    let (mut kafka, (tls, authority)) = (Kafka::mocked(), tls::server());
+    let gateway = Gateway::before(&mut kafka, Some(tls));
+    let login = "user = 'cdc'\npassword = 's3cret'\nca_file = 'ca.pem'\n";
+    let jobs = [
+        capture(&kafka.sink(login), &[insert(json!({"id": 1}))]),
+        kafka.worker(&format!("{login}{PRINT}")),
+    ];
+    let outcomes = jobs.map(|job| {
+        job.write("ca.pem", tls::server().1);
+        job.once().stops(&["cannot log in to Kafka", "certificate verify failed"]);
+        job.write("ca.pem", format!("\u{feff}{}", authority.replace('\n', "\r\n")));
+        job.edit("s3cret", "n0t-it");
+        assert!(
+            !job.once().stops(&["cannot log in to Kafka", "password"]).stderr.contains("n0t-it")
+        );
+        job.edit("n0t-it", "s3cret");
+        job.command(&["job.toml", "--once", "--verbose"]).wait().succeeds()
+    });
+    assert_eq!(outcomes[1].stdout, "+I t  id=1\n");
+    assert!(outcomes.iter().all(|own| !own.stderr.contains("s3cret")));
+    let settings = gateway.settings.lock().unwrap();
+    assert_eq!(
+        settings.values().map(|own| &own["cleanup.policy"]).collect::<Vec<_>>(),
+        ["compact"; 2]
+    );
+}
+
+#[test]
+fn mistakes_in_the_keys_are_named_and_show_no_secret() {
+    let kafka = Kafka::mocked();
+    for (keys, words) in [
+        ("properties = { acks = 0 }", ["job.toml:11", "sets the property `acks`"]),
+        ("properties = { 'sasl.pasword' = 's3cret' }", ["job.toml:11", "sasl.pasword"]),
+        ("properties = { linger.ms = 'soon' }", ["job.toml:11", "linger.ms"]),
+        ("password = 's3cret'", ["job.toml:11", "both `user` and `password`"]),
+        ("pasword = 's3cret'", ["job.toml:11", "did you mean `password`"]),
+    ] {
+        assert!(!capture(&kafka.sink(keys), &[]).once().refuses(&words).stderr.contains("s3cret"));
+    }
+    let job = kafka.worker(PRINT);
+    job.edit("brokers = '", "brokers = 'cdc:s3cret@");
+    assert!(!job.once().refuses(&["`brokers` is host:port"]).stderr.contains("s3cret"));
+
+    kafka.create("orders");
+    let job = kafka.worker(PRINT);
+    job.edit(".*'", ".ordrs'");
+    job.once().refuses(&[
+        "job.toml:5",
+        "no topic matches",
+        &format!("did you mean `{}`", kafka.topic("orders")),
+    ]);
+}
+
+#[test]
+fn a_join_is_refused_on_a_topic_that_is_not_compacted() {
+    let mut kafka = Kafka::mocked();
+    let gateway = Gateway::before(&mut kafka, None);
+    send(&kafka, "products", None, Some(json!({"id": 1, "name": "kettle"})));
+    send(&kafka, "orders", None, Some(json!({"id": 1, "product": 1})));
+    gateway.set(&kafka.topic("products"), "cleanup.policy", "compact");
+    let job = kafka.worker(&format!("{ORDER_JOIN}{PRINT}"));
+    for policy in ["delete", "compact,delete"] {
+        gateway.set(&kafka.topic("orders"), "cleanup.policy", policy);
+        job.check().refuses(&["orders, which is not compacted", policy, "before Kafka"]);
+    }
+    kafka.worker(PRINT).check().succeeds();
+    gateway.set(&kafka.topic("orders"), "cleanup.policy", "compact");
+    assert!(job.once().succeeds().stdout.contains(r#"+I orders  id=1  product=1  name="kettle""#));
+}
+
+#[test]
+fn messages_that_were_deleted_unread_stop_the_workers() {
+    let (mut kafka, mysql) = (Kafka::mocked(), Mysql::new());
+    let (gateway, topic) = (Gateway::before(&mut kafka, None), kafka.topic("t"));
+    let write = |n| send(&kafka, "t", None, Some(json!({"id": 1, "n": n})));
+    write(1);
+    let (job, partition) = (kafka.worker(&mysql.sink("")), kafka.messages("t")[0].partition);
+    job.once().succeeds();
+    (2..=3).for_each(write);
+    kafka.mock().delete_before(&topic, partition, 2);
+    job.once().stops(&["offsets 1 to 1", "deleted before they were read"]);
+
+    gateway.set(&topic, "cleanup.policy", "compact");
+    gateway.set(&topic, "delete.retention.ms", "1");
+    job.once().stops(&["further behind than the topic's delete.retention.ms"]);
+    gateway.set(&topic, "delete.retention.ms", "86400000");
+    job.once().succeeds();
+    assert_eq!(mysql.rows("SELECT n = 3 FROM t"), ["1"]);
+
+    gateway.set(&topic, "cleanup.policy", "delete");
+    let late = kafka.worker(PRINT);
+    late.edit("group = '", "group = 'late");
+    late.once().stops(&["has lost its first 2 messages", "start = \"earliest\""]);
+    late.edit("group", "start = 'earliest'\ngroup");
+    late.once().prints(&["+I t  id=1  n=3"]);
+}
+
+#[test]
+fn a_worker_shows_its_partitions_and_waits_for_a_cluster_that_is_away() {
+    let kafka = Kafka::mocked();
+    let source = capture(&kafka.sink(""), &[insert(json!({"id": 1}))]);
+    source.once().succeeds();
+    let job = kafka.worker(&format!("timeout = '2s'\n{PRINT}\n[http]\nlisten = '127.0.0.1:0'\n"));
+    assert!(job.check().succeeds().stdout.contains("has s.t in 4 partitions"));
+    let mut run = job.spawn(&[]);
+    let status = status_when(&job, &mut run, |own| {
+        own["changes_read"] == 1 && own["unread_messages"] == 0 && own["lag_seconds"] == 0.0
+    });
+    assert_eq!(status["partitions"][3], format!("{}/3", kafka.topic("t")));
+    assert!(status["position"].as_str().unwrap().starts_with(&format!("{} 0:", kafka.topic("t"))));
+    let metrics = request("GET", &format!("{}/metrics", address(&mut run)), "").unwrap().1;
+    assert!(metrics.contains("cdc_run_source_partitions{pipeline=\"job\"} 4"));
+    assert!(metrics.contains("cdc_run_source_unread_messages{pipeline=\"job\"} 0"));
+
+    kafka.mock().cluster().broker_down(1).unwrap();
+    status_when(&job, &mut run, |own| own["waits_for"] == json!(["the source"]));
+    job.check().stops(&["fault"]);
+    kafka.mock().cluster().broker_up(1).unwrap();
+    append(&source, &[insert(json!({"id": 2}))]);
+    source.once().succeeds();
+    run.until_printed("+I t  id=2");
+    run.stop().succeeds();
+}

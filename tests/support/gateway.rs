@@ -1,0 +1,189 @@
+//! Gives the mock cluster what it lacks: TLS, a login with SASL PLAIN, and topics' settings.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use rustls::{ServerConfig, ServerConnection, StreamOwned};
+
+use super::proxy::listen;
+use super::{Kafka, MockKafka};
+
+const METADATA: i16 = 3;
+const FIND_COORDINATOR: i16 = 10;
+const SASL_HANDSHAKE: i16 = 17;
+const API_VERSIONS: i16 = 18;
+const CREATE_TOPICS: i16 = 19;
+const DESCRIBE_CONFIGS: i16 = 32;
+const SASL_AUTHENTICATE: i16 = 36;
+/// Each with its oldest and newest version.
+const ADDED: [[i16; 3]; 4] = [
+    [SASL_HANDSHAKE, 0, 1],
+    [CREATE_TOPICS, 4, 4],
+    [DESCRIBE_CONFIGS, 0, 0],
+    [SASL_AUTHENTICATE, 0, 0],
+];
+const LOGIN_FAILED: i16 = 58;
+
+type Settings = BTreeMap<String, String>;
+
+pub struct Gateway {
+    mock: Arc<MockKafka>,
+    /// Only then it wants the user `cdc` with the password `s3cret`.
+    tls: Option<Arc<ServerConfig>>,
+    /// By topic.
+    pub settings: Mutex<BTreeMap<String, Settings>>,
+    own_port: OnceLock<u16>,
+}
+
+struct Fields<'f>(&'f [u8]);
+
+impl Gateway {
+    /// From now on, the cluster's pipelines go through it.
+    pub fn before(kafka: &mut Kafka, tls: Option<Arc<ServerConfig>>) -> Arc<Self> {
+        let (settings, own_port) = Default::default();
+        let gateway = Arc::new(Self { mock: kafka.mock().clone(), tls, settings, own_port });
+        let (shared, broker) = (gateway.clone(), kafka.brokers.clone());
+        let url = listen(&format!("kafka://{broker}"), move |client| {
+            let broker = TcpStream::connect(&broker)?;
+            match &shared.tls {
+                Some(tls) => shared.relay(
+                    StreamOwned::new(ServerConnection::new(tls.clone()).unwrap(), client),
+                    broker,
+                ),
+                None => shared.relay(client, broker),
+            }
+        });
+        gateway.own_port.set(url.rsplit(':').next().unwrap().parse().unwrap()).unwrap();
+        kafka.address = url.replace("kafka://", "");
+        gateway
+    }
+
+    pub fn set(&self, topic: &str, name: &str, value: &str) {
+        self.settings
+            .lock()
+            .unwrap()
+            .entry(topic.into())
+            .or_default()
+            .insert(name.into(), value.into());
+    }
+
+    fn relay(&self, mut client: impl Read + Write, mut broker: TcpStream) -> io::Result<()> {
+        let mut is_in = self.tls.is_none();
+        loop {
+            let request = receive(&mut client)?;
+            let mut fields = Fields(&request);
+            let (kind, version, mut answer) =
+                (fields.short(), fields.short(), fields.take(4).to_vec());
+            fields.text();
+            match kind {
+                SASL_HANDSHAKE => answer.extend([short(0), int(1), text("PLAIN")].concat()),
+                SASL_AUTHENTICATE => {
+                    is_in = fields.0.ends_with(b"\0cdc\0s3cret");
+                    answer.extend(
+                        [short(if is_in { 0 } else { LOGIN_FAILED }), text("as it is"), int(0)]
+                            .concat(),
+                    );
+                }
+                _ if !is_in && kind != API_VERSIONS => return Ok(()),
+                CREATE_TOPICS => answer.extend(self.create(fields)),
+                DESCRIBE_CONFIGS => answer.extend(self.describe(fields)),
+                _ => {
+                    send(&mut broker, &request)?;
+                    answer = receive(&mut broker)?;
+                }
+            }
+            match kind {
+                API_VERSIONS if version < 3 => {
+                    let count = Fields(&answer[6..]).int() + ADDED.len() as i32;
+                    answer.splice(
+                        6..10,
+                        int(count).into_iter().chain(ADDED.concat().into_iter().flat_map(short)),
+                    );
+                }
+                METADATA | FIND_COORDINATOR => {
+                    let address = |port: u16| [b"127.0.0.1".to_vec(), int(port.into())].concat();
+                    let (old, new) =
+                        (address(broker.peer_addr()?.port()), address(*self.own_port.wait()));
+                    while let Some(at) = answer.windows(old.len()).position(|own| own == old) {
+                        answer[at..at + old.len()].copy_from_slice(&new);
+                    }
+                }
+                _ => {}
+            }
+            send(&mut client, &answer)?;
+        }
+    }
+
+    fn create(&self, mut fields: Fields) -> Vec<u8> {
+        let (_count, topic, partitions) = (fields.int(), fields.text(), fields.int());
+        let (_replicas, _assignments) = (fields.short(), fields.int());
+        (0..fields.int()).for_each(|_| self.set(&topic, &fields.text(), &fields.text()));
+        self.mock.cluster().create_topic(&topic, partitions, 1).unwrap();
+        [int(0), int(1), text(&topic), short(0), text("")].concat()
+    }
+
+    fn describe(&self, mut fields: Fields) -> Vec<u8> {
+        let (count, all) = (fields.int(), self.settings.lock().unwrap());
+        let mut answer = [int(0), int(count)].concat();
+        for _ in 0..count {
+            let (kind, topic, _names) = (fields.take(1).to_vec(), fields.text(), fields.int());
+            let settings = all
+                .get(&topic)
+                .cloned()
+                .unwrap_or([("cleanup.policy".into(), "delete".into())].into());
+            answer.extend(
+                [short(0), text(""), kind, text(&topic), int(settings.len() as i32)].concat(),
+            );
+            answer.extend(
+                settings
+                    .iter()
+                    .flat_map(|(name, value)| [text(name), text(value), vec![0; 3]].concat()),
+            );
+        }
+        answer
+    }
+}
+
+impl Fields<'_> {
+    fn take(&mut self, count: usize) -> &[u8] {
+        self.0.split_off(..count).unwrap()
+    }
+
+    fn short(&mut self) -> i16 {
+        i16::from_be_bytes(self.take(2).try_into().unwrap())
+    }
+
+    fn int(&mut self) -> i32 {
+        i32::from_be_bytes(self.take(4).try_into().unwrap())
+    }
+
+    fn text(&mut self) -> String {
+        let length = self.short().max(0);
+        String::from_utf8(self.take(length as usize).into()).unwrap()
+    }
+}
+
+fn short(number: i16) -> Vec<u8> {
+    number.to_be_bytes().into()
+}
+
+fn int(number: i32) -> Vec<u8> {
+    number.to_be_bytes().into()
+}
+
+fn text(text: &str) -> Vec<u8> {
+    [short(text.len() as i16), text.into()].concat()
+}
+
+fn receive(peer: &mut impl Read) -> io::Result<Vec<u8>> {
+    let mut length = [0; 4];
+    peer.read_exact(&mut length)?;
+    let mut frame = vec![0; u32::from_be_bytes(length).min(1 << 20) as usize];
+    peer.read_exact(&mut frame).map(|()| frame)
+}
+
+fn send(peer: &mut impl Write, frame: &[u8]) -> io::Result<()> {
+    peer.write_all(&[&int(frame.len() as i32), frame].concat()).and_then(|()| peer.flush())
+}

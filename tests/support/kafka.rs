@@ -1,0 +1,178 @@
+//! Topics of a test's own: on the cluster that `CDC_TEST_KAFKA` names, or else on a mock.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::KafkaError;
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
+
+use super::{Job, MockKafka, unique_name};
+
+pub const PARTITIONS: i32 = 4;
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct Kafka {
+    pub brokers: String,
+    /// Where pipelines reach it.
+    pub address: String,
+    /// The group's name, and the start of each topic's.
+    pub prefix: String,
+    mock: Option<Arc<MockKafka>>,
+    producer: BaseProducer,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Message {
+    pub partition: i32,
+    pub key: String,
+    pub value: Option<String>,
+}
+
+impl Kafka {
+    pub fn new() -> Self {
+        std::env::var("CDC_TEST_KAFKA").map_or_else(|_| Self::mocked(), |own| Self::at(own, None))
+    }
+
+    /// For a test that has the broker misbehave.
+    pub fn mocked() -> Self {
+        let mock = MockKafka::start();
+        let brokers = mock.cluster().bootstrap_servers();
+        Self::at(brokers, Some(Arc::new(mock)))
+    }
+
+    fn at(brokers: String, mock: Option<Arc<MockKafka>>) -> Self {
+        let producer = config(&brokers).set("partitioner", "murmur2").create().unwrap();
+        Self { address: brokers.clone(), brokers, prefix: unique_name(), mock, producer }
+    }
+
+    pub fn mock(&self) -> &Arc<MockKafka> {
+        self.mock.as_ref().unwrap()
+    }
+
+    pub fn topic(&self, table: &str) -> String {
+        format!("{}.{table}", self.prefix)
+    }
+
+    pub fn sink(&self, keys: &str) -> String {
+        let (access, topic) = (self.access(), self.topic("{table}"));
+        format!(
+            "[[sink]]\ntype = 'kafka'\n{access}topic = '{topic}'\npartitions = {PARTITIONS}\n{keys}\n"
+        )
+    }
+
+    /// One more worker of the same group, for all the topics. `rest` may begin with keys of the source.
+    pub fn worker(&self, rest: &str) -> Job {
+        let (access, group, properties) = (self.access(), &self.prefix, self.properties());
+        Job::from_file(format!(
+            "[source]\ntype = 'kafka'\n{access}topics = ['{group}.*']\ngroup = '{group}'\n{properties}\n{rest}"
+        ))
+    }
+
+    /// A rebalance on the mock takes nearly a session, and its transactions' markers have no checksum.
+    pub fn properties(&self) -> String {
+        let own = if self.mock.is_some() { "2000, check.crcs = false" } else { "6000" };
+        format!("properties = {{ 'heartbeat.interval.ms' = 200, session.timeout.ms = {own} }}")
+    }
+
+    fn access(&self) -> String {
+        format!("brokers = '{}'\nshapes_topic = '{}-shapes'\n", self.address, self.prefix)
+    }
+
+    pub fn create(&self, table: &str) {
+        let topic = self.topic(table);
+        if let Some(mock) = &self.mock {
+            return mock.cluster().create_topic(&topic, PARTITIONS, 1).unwrap();
+        }
+        let admin: AdminClient<_> = config(&self.brokers).create().unwrap();
+        let wanted = NewTopic::new(&topic, PARTITIONS, TopicReplication::Fixed(-1))
+            .set("cleanup.policy", "compact");
+        let created =
+            futures_executor::block_on(admin.create_topics([&wanted], &AdminOptions::new()));
+        created.unwrap().remove(0).unwrap();
+    }
+
+    /// To the partition that librdkafka's copy of the Java client's partitioner picks.
+    pub fn send(&self, table: &str, key: Option<&str>, value: Option<&str>) {
+        let topic = self.topic(table);
+        let mut record = BaseRecord::<str, str>::to(&topic);
+        (record.key, record.payload) = (key, value);
+        self.producer.send(record).unwrap();
+        self.producer.flush(PATIENCE).unwrap();
+    }
+
+    /// Leaves offsets with no message in each partition, as compaction does.
+    pub fn leave_gap(&self, table: &str) {
+        let (topic, mut config) = (self.topic(table), config(&self.brokers));
+        let producer: BaseProducer =
+            config.set("transactional.id", unique_name()).create().unwrap();
+        producer.init_transactions(PATIENCE).and_then(|()| producer.begin_transaction()).unwrap();
+        for partition in 0..PARTITIONS {
+            producer
+                .send(BaseRecord::to(&topic).partition(partition).key("aborted").payload("aborted"))
+                .unwrap();
+        }
+        producer.flush(PATIENCE).and_then(|()| producer.abort_transaction(PATIENCE)).unwrap();
+    }
+
+    /// By partition, and within each in order.
+    pub fn messages(&self, table: &str) -> Vec<Message> {
+        let (consumer, mut open, mut all) = (self.consumer(), PARTITIONS, Vec::new());
+        consumer.assign(&self.partitions(table)).unwrap();
+        let text = |bytes: &[u8]| String::from_utf8(bytes.into()).unwrap();
+        while open > 0 {
+            match consumer.poll(PATIENCE).unwrap() {
+                Err(KafkaError::PartitionEOF(_)) => open -= 1,
+                polled => {
+                    let own = polled.unwrap();
+                    all.push(Message {
+                        partition: own.partition(),
+                        key: text(own.key().unwrap()),
+                        value: own.payload().map(text),
+                    });
+                }
+            }
+        }
+        all.sort_by_key(|own| own.partition);
+        all
+    }
+
+    /// How many of the topics' messages the group has yet to commit.
+    pub fn lag(&self, tables: &[&str]) -> i64 {
+        let (consumer, mut lag) = (self.consumer(), 0);
+        for table in tables {
+            for own in
+                consumer.committed_offsets(self.partitions(table), PATIENCE).unwrap().elements()
+            {
+                let end =
+                    consumer.fetch_watermarks(own.topic(), own.partition(), PATIENCE).unwrap().1;
+                lag += end - own.offset().to_raw().unwrap().max(0);
+            }
+        }
+        lag
+    }
+
+    fn partitions(&self, table: &str) -> TopicPartitionList {
+        let mut list = TopicPartitionList::new();
+        list.add_partition_range(&self.topic(table), 0, PARTITIONS - 1);
+        list.set_all_offsets(Offset::Beginning).unwrap();
+        list
+    }
+
+    fn consumer(&self) -> BaseConsumer {
+        let mut config = config(&self.brokers);
+        config
+            .set("group.id", &self.prefix)
+            .set("enable.auto.commit", "false")
+            .set("fetch.wait.max.ms", "10");
+        config.set("enable.partition.eof", "true").create().unwrap()
+    }
+}
+
+fn config(brokers: &str) -> ClientConfig {
+    let mut config = ClientConfig::new();
+    config.set("bootstrap.servers", brokers);
+    config
+}

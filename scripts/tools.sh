@@ -84,7 +84,7 @@ use_chromium() {
 
 # use_compiler [CARGO-COMMAND…]: the user's own Rust if it will do.
 use_compiler() {
-    command -v cc >/dev/null || fail "install a C compiler; on Debian, the package build-essential"
+    hash cc make perl || fail "install a C compiler, make and Perl; on Debian, the package build-essential"
     own_rust_will_do "$@" 2>/dev/null && return
     install_packages compiler "${RUST_PACKAGES[@]}"
     PATH=$TOOLS/compiler/bin:$PATH

@@ -103,12 +103,12 @@ fn a_truncate_and_ddl_that_changes_rows_stop_the_workers_until_the_capture_is_re
     let (source, kafka, mysql) = (Source::new(Release::Mysql84), Kafka::new(), Mysql::new());
     source
         .run("CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT t VALUES (1, 1), (2, 2), (3, 3)");
+    source.run("ALTER TABLE t ADD x INT DEFAULT 7");
     let (capture, job) = (source.job(&kafka.sink("")), kafka.worker(&mysql.sink("")));
     capture.once().succeeds();
     for (statements, cause) in [
-        ("TRUNCATE t; INSERT t VALUES (2, 20), (4, 4)", "shop.t was truncated"),
+        ("TRUNCATE t; INSERT t VALUES (2, 20, 7), (4, 4, 7)", "shop.t was truncated"),
         ("ALTER TABLE t RENAME COLUMN v TO w", "v was renamed to w"),
-        ("ALTER TABLE t ADD x INT DEFAULT 7", "x was added with a default"),
         ("ALTER TABLE t DROP x; ALTER TABLE t ADD x INT", "x is now the name of another column"),
     ] {
         let mut run = job.spawn(&[]);
@@ -171,4 +171,21 @@ fn a_new_sink_and_a_dropped_target_are_refused_by_every_worker_until_a_resync() 
     job.call("verify", &["--repair"]).succeeds();
     job.call("verify", &[]).succeeds();
     assert_eq!(mysql.rows("SELECT name FROM orders"), ["kettle"; 2]);
+}
+
+#[test]
+fn a_default_that_older_rows_got_with_no_event_stops_the_workers() {
+    let shape = |columns| json!({"op": "s", "schema": "s", "table": "t", "key": ["id"], "columns": columns});
+    let (id, added) = (
+        json!({"name": "id", "type": "integer"}),
+        json!({"name": "x", "type": "integer", "backfilled": true}),
+    );
+    let kafka = Kafka::new();
+    capture(
+        &kafka.sink(""),
+        &[shape(json!([id])), insert(json!({"id": 1})), shape(json!([id, added]))],
+    )
+    .once()
+    .succeeds();
+    kafka.worker(PRINT).once().stops(&["x was added with a default"]);
 }

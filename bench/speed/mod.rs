@@ -9,3 +9,4 @@ pub mod logminer;
 pub mod mysql_sink;
 pub mod plugin;
 pub mod search_sink;
+pub mod workers;

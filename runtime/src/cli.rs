@@ -14,8 +14,8 @@ use crate::sink::print::{self, Format};
 use crate::source::Recording;
 use crate::{author, config, flink, init, log, monitor};
 
-/// Captures database changes, passes them through WASM plugins, and writes them to MySQL or
-/// Elasticsearch.
+/// Captures database changes, passes them through WASM plugins, and writes them to MySQL,
+/// Elasticsearch or Kafka.
 #[derive(Parser)]
 #[command(
     version,

@@ -12,6 +12,7 @@ use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
 use super::{Job, MockKafka, unique_name};
 
 pub const PARTITIONS: i32 = 4;
+const HEARTBEAT: &str = r#"{"ts_ms":1}"#;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Kafka {
@@ -103,7 +104,7 @@ impl Kafka {
         self.producer.flush(PATIENCE).unwrap();
     }
 
-    /// Leaves offsets with no message in each partition, as compaction does.
+    /// Leaves an offset with no message in each partition, as compaction does: a transaction's marker.
     pub fn leave_gap(&self, table: &str) {
         let (topic, mut config) = (self.topic(table), config(&self.brokers));
         let producer: BaseProducer =
@@ -111,10 +112,10 @@ impl Kafka {
         producer.init_transactions(PATIENCE).and_then(|()| producer.begin_transaction()).unwrap();
         for partition in 0..PARTITIONS {
             producer
-                .send(BaseRecord::to(&topic).partition(partition).key("aborted").payload("aborted"))
+                .send(BaseRecord::to(&topic).partition(partition).key("{}").payload(HEARTBEAT))
                 .unwrap();
         }
-        producer.flush(PATIENCE).and_then(|()| producer.abort_transaction(PATIENCE)).unwrap();
+        producer.flush(PATIENCE).and_then(|()| producer.commit_transaction(PATIENCE)).unwrap();
     }
 
     /// By partition, and within each in order.

@@ -1,8 +1,8 @@
 //! Questions about topics, and their creation.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
 use std::fmt;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_executor::block_on;

@@ -1,0 +1,126 @@
+//! Two workers beside one, each held to a core, behind a chain that hashes a column many times. The
+//! time runs from when they have their partitions until they have printed every change.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::mpsc::{self, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rdkafka::mocking::MockCluster;
+
+use crate::orders::{Dump, Mix, Order, SOURCE, changes};
+use crate::process::{Background, afresh, folder, measure, median};
+use crate::report::Report;
+use crate::tally::Tally;
+
+const PARTITIONS: i32 = 12;
+const HASHES: usize = 8;
+/// Only keeps a broken run from hanging.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+enum News {
+    Began(Instant),
+    Printed(String),
+}
+
+pub fn run(count: u64, report: &mut Report) -> Result<()> {
+    let (folder, topic) = (folder()?, format!("orders-{:x}", fastrand::u64(..)));
+    let (folder, mock) = (folder.path(), MockCluster::new(1)?);
+    mock.create_topic(&topic, PARTITIONS, 1)?;
+    let brokers = std::env::var("CDC_TEST_KAFKA").unwrap_or_else(|_| mock.bootstrap_servers());
+    let access =
+        format!("type = 'kafka'\nbrokers = '{brokers}'\nshapes_topic = '{topic}-shapes'\n");
+    Dump::create(&folder.join("events.jsonl"))?.end_with(changes(count, Mix::Random))?;
+    measure(&mut afresh(
+        folder,
+        &format!("{SOURCE}[[sink]]\n{access}topic = '{topic}'\npartitions = {PARTITIONS}\n"),
+    )?)?;
+
+    let hash = "[[transform]]\nplugin = 'mask'\nconfig = { hash = ['CUSTOMER_NAME', 'ORDER_STATUS'], key = 'k' }\n";
+    let redact = "[[transform]]\nplugin = 'mask'\nconfig = { redact = ['CUSTOMER_NAME', 'ORDER_STATUS'], with = '' }\n";
+    let pipeline = |group: &str| {
+        let chain = hash.repeat(HASHES) + redact;
+        format!(
+            "[source]\n{access}topics = ['{topic}']\ngroup = '{topic}-{group}'\n{chain}[[sink]]\ntype = 'print'\n"
+        )
+    };
+    let expected = Tally::of_changes(changes(count, Mix::Random), |order: Order| {
+        let fields = order.fields();
+        Some(order.to_string().replace(&fields[2].1, "").replace(&fields[5].1, ""))
+    })?;
+    let mut rates = [Vec::new(), Vec::new()];
+    // In turns, as a shared machine's speed drifts.
+    for round in 0..report.repeats() {
+        for (workers, rates) in (1..).zip(&mut rates) {
+            let pipeline = pipeline(&format!("{round}-{workers}"));
+            let (seconds, printed) = race(&pipeline, (workers, report.has_peers), count)?;
+            Tally::default().with_events(printed.as_bytes())?.require(expected, "the workers'")?;
+            rates.push(count as f64 / seconds);
+        }
+    }
+    if report.has_peers {
+        let [one, two] = rates.map(median);
+        report.add(
+            "Two workers on Kafka, beside one",
+            (two / one, 1.6),
+            &format!("{two:.0} changes/s, and one {one:.0}"),
+        );
+    }
+    Ok(())
+}
+
+/// Gives the seconds, and what they have printed.
+fn race(pipeline: &str, (workers, are_pinned): (usize, bool), count: u64) -> Result<(f64, String)> {
+    let (folders, (sender, news)) =
+        ((0..workers).map(|_| folder()).collect::<Result<Vec<_>>>()?, mpsc::channel());
+    let start = |(core, folder): (usize, &tempfile::TempDir)| {
+        start(folder.path(), pipeline, are_pinned.then_some(core), &sender)
+    };
+    let _workers = folders.iter().enumerate().map(start).collect::<Result<Vec<_>>>()?;
+    drop(sender);
+    let (mut began, mut printed, mut left) = (None, String::new(), count);
+    while left > 0 {
+        match news.recv_timeout(PATIENCE).context("the workers have stopped")? {
+            News::Began(time) => began = began.or(Some(time)),
+            News::Printed(line) if line.starts_with(r#"{"op":"s""#) => {}
+            News::Printed(line) => {
+                printed.extend([&line, "\n"]);
+                left -= 1;
+            }
+        }
+    }
+    Ok((began.context("no worker has got partitions")?.elapsed().as_secs_f64(), printed))
+}
+
+fn start(
+    folder: &Path,
+    pipeline: &str,
+    core: Option<usize>,
+    news: &Sender<News>,
+) -> Result<Background> {
+    fs::write(folder.join("job.toml"), pipeline)?;
+    let mut command = Command::new(if core.is_some() { "taskset" } else { "env" });
+    command.args(core.iter().flat_map(|own| ["--cpu-list".into(), own.to_string()]));
+    command.args([env!("CARGO_BIN_EXE_cdc-run"), "job.toml"]).current_dir(folder);
+    let mut worker = Background(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?);
+    let (output, log) = worker.0.stdout.take().zip(worker.0.stderr.take()).context("no pipe")?;
+    let (printer, logger) = (news.clone(), news.clone());
+    thread::spawn(move || {
+        let mut lines = BufReader::with_capacity(1 << 16, output).lines().map_while(Result::ok);
+        lines.try_for_each(|line| printer.send(News::Printed(line)))
+    });
+    thread::spawn(move || {
+        for line in BufReader::new(log).lines().map_while(Result::ok) {
+            if line.contains("this worker has") {
+                drop(logger.send(News::Began(Instant::now())));
+            } else if line.starts_with("error: ") {
+                eprintln!("{line}");
+            }
+        }
+    });
+    Ok(worker)
+}

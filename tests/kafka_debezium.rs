@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::file_source::{change, wrapped};
-use crate::support::{Kafka, Mysql, PRINT, Search, transform};
+use crate::support::{Gateway, Kafka, Mysql, PRINT, Search, transform};
 
 pub const ORDER_JOIN: &str = "[[transform]]\nplugin = 'enrich'\n\
     config = { table = 'orders', with = 'products', on = { product = 'id' }, columns = { name = 'name' }, join = 'inner' }\n";
@@ -153,4 +153,57 @@ fn a_message_that_could_give_a_wrong_row_is_named() {
     let kafka = Kafka::mocked();
     kafka.send("t", None, Some(&good));
     kafka.worker(PRINT).once().refuses(&["it has no key", "before Kafka"]);
+}
+
+#[test]
+fn a_group_that_starts_at_the_latest_misses_nothing_of_a_topic_that_comes_later() {
+    let kafka = with_topics(&["t", "u"]);
+    let job = kafka.worker(&format!("start = 'latest'\n{PRINT}"));
+    job.once().prints(&[]);
+    send(&kafka, "t", None, Some(json!({"id": 1})));
+    job.once().prints(&["+I t  id=1"]);
+    send(&kafka, "u", None, Some(json!({"id": 2})));
+    kafka.worker(&format!("start = 'latest'\n{PRINT}")).once().prints(&["+I u  id=2"]);
+}
+
+#[test]
+fn a_lob_whose_last_change_compaction_may_have_taken_stops_the_workers() {
+    let (kafka, mysql, row) =
+        (with_topics(&["t"]), Mysql::new(), |lob| Some(json!({"id": 1, "lob": lob})));
+    send(&kafka, "t", None, row("old"));
+    let job = kafka.worker(&mysql.sink(""));
+    job.once().succeeds();
+    kafka.leave_gap("t");
+    send(&kafka, "t", row("__debezium_unavailable_value"), row("__debezium_unavailable_value"));
+    job.once().stops(&["s.t (id=1) lacks a column", "copy the table again"]);
+    send(&kafka, "t", None, row("new"));
+    job.once().succeeds();
+    assert_eq!(mysql.rows("SELECT lob FROM t"), ["new"]);
+}
+
+#[test]
+fn a_running_join_forgets_a_row_that_has_only_a_tombstone_and_takes_markers_for_no_gap() {
+    let (mut kafka, mysql) = (Kafka::mocked(), Mysql::new());
+    let gateway = Gateway::before(&mut kafka, None);
+    let product = |name| Some(json!({"id": 1, "name": name}));
+    send(&kafka, "products", None, product("old"));
+    (1..=2).for_each(|id| send(&kafka, "orders", None, Some(json!({"id": id, "product": 1}))));
+    for topic in ["orders", "products"].map(|own| kafka.topic(own)) {
+        gateway.set(&topic, "cleanup.policy", "compact");
+        gateway.set(&topic, "min.compaction.lag.ms", "3600000");
+    }
+    let job = kafka.worker(&format!("{ORDER_JOIN}{}", mysql.sink("")));
+    let mut run = job.spawn(&[]);
+    let count = |name| mysql.number(&format!("SELECT COUNT(*) FROM orders WHERE name = '{name}'"));
+    run.until("the orders are joined", |_| count("old") == Some(2));
+    kafka.leave_gap("products");
+    send(&kafka, "products", product("old"), product("new"));
+    run.until("the product is renamed", |_| count("new") == Some(2));
+    assert!(!run.log().contains("the joins are rebuilt"));
+
+    kafka.send("orders", Some(r#"{"id":1}"#), None);
+    run.until("the order is deleted", |_| count("new") == Some(1));
+    send(&kafka, "products", product("new"), product("last"));
+    run.until("the product is renamed again", |_| count("new") == Some(0));
+    assert_eq!(mysql.rows("SELECT id = 2, name FROM orders"), ["1|last"]);
 }

@@ -15,17 +15,28 @@ use crate::support::{
 
 const SIZES: (u32, u32) = (1500, 30);
 
-/// How many partitions it has by its latest word.
-fn share(run: &Running) -> usize {
-    let log = run.log();
-    let latest = log.rsplit_once("this worker has ").map_or("", |(_, own)| own);
-    latest.split(' ').next().unwrap().parse().unwrap_or(0)
+#[test]
+fn three_workers_end_with_the_sources_join_though_one_is_killed_and_one_added_under_load() {
+    let kafka = Kafka::new();
+    kill_one_and_add_one(&kafka, &kafka.properties());
 }
 
 #[test]
-fn three_workers_end_with_the_sources_join_though_one_is_killed_and_one_added_under_load() {
-    let (shop, kafka) =
-        (Shop::new(Source::new(Release::Mysql84), Mysql::new(), SIZES), Kafka::new());
+fn so_they_do_with_cooperative_rebalances() {
+    let kafka = Kafka::new();
+    kill_one_and_add_one(
+        &kafka,
+        &kafka.properties().replace('{', "{ partition.assignment.strategy = 'cooperative-sticky',"),
+    );
+}
+
+#[test]
+fn so_they_do_with_the_group_protocol_of_kafka_4() {
+    kill_one_and_add_one(&Kafka::mocked(), "properties = { group.protocol = 'consumer' }");
+}
+
+fn kill_one_and_add_one(kafka: &Kafka, properties: &str) {
+    let shop = Shop::new(Source::new(Release::Mysql84), Mysql::new(), SIZES);
     // Rows of different partitions come in any order.
     shop.mysql.run("ALTER TABLE products DROP INDEX sku");
     let capture = shop.source.job(&kafka.sink("tables = ['orders', 'products']"));
@@ -33,11 +44,12 @@ fn three_workers_end_with_the_sources_join_though_one_is_killed_and_one_added_un
     let writers = Writers::start(&shop.source, 3, SIZES, &mut Rng::with_seed(seed(1)));
     let jobs: Vec<Job> =
         (0..4).map(|_| kafka.worker(&Shop::sections(&shop.mysql, &shop.search))).collect();
+    jobs.iter().for_each(|own| own.edit(&kafka.properties(), properties));
     let (mut capturing, mut runs): (_, Vec<_>) =
         (capture.spawn(&[]), jobs[..3].iter().map(|own| own.spawn(&[])).collect());
     let work = |runs: &mut Vec<Running>| {
-        for index in 0..runs.len() {
-            runs[index].until("it has partitions", |own| share(own) > 0);
+        for run in runs {
+            run.until("it has joined", |own| own.log().contains("this worker has "));
         }
         let (written, goal) =
             (|| kafka.messages("orders").len(), kafka.messages("orders").len() + 1000);
@@ -51,7 +63,6 @@ fn three_workers_end_with_the_sources_join_though_one_is_killed_and_one_added_un
         .position(|own| own.log().rsplit("this worker has ").next().unwrap().contains(&first));
     drop(runs.remove(killed.unwrap_or(0)));
     work(&mut runs);
-    capturing.signal("KILL");
     drop(capturing);
     capturing = capture.spawn(&[]);
     runs.push(jobs[3].spawn(&[]));
@@ -66,7 +77,6 @@ fn three_workers_end_with_the_sources_join_though_one_is_killed_and_one_added_un
     runs[0].until("the targets are right", is_right);
     runs.iter().for_each(|own| own.signal("TERM"));
     runs.into_iter().for_each(|own| drop(own.exit().succeeds()));
-    jobs[0].once().succeeds();
     shop.assert_keyed_tables_are_right();
 }
 
@@ -97,17 +107,20 @@ fn overtake(
     (paused, jobs)
 }
 
-/// The second packet that ends in `packet` is held, which is of the second batch with rows.
-fn overtake_in_mysql(release: Release, packet: &'static [u8]) -> String {
+/// Holds the first packet with these bytes after the first transaction. Gives the worker's log.
+fn overtake_in_mysql(release: Release, bytes: &'static [u8]) -> String {
     let (kafka, mysql, (release, released)) =
         (Kafka::new(), Mysql::on(release), mpsc::channel::<()>());
-    let (is_held, mut seen) = (Arc::new(AtomicBool::new(false)), 0);
+    let (is_held, mut has_committed) = (Arc::new(AtomicBool::new(false)), false);
     let flag = is_held.clone();
     let url = proxy::mysql(&mysql.url, move |own| {
-        seen += u32::from(own.ends_with(packet));
-        if seen == 2 && !flag.swap(true, SeqCst) {
+        if has_committed
+            && own.windows(bytes.len()).any(|own| own == bytes)
+            && !flag.swap(true, SeqCst)
+        {
             _ = released.recv();
         }
+        has_committed |= own.ends_with(b"COMMIT");
         Fate::Pass
     });
     let sinks = [mysql.sink("timeout = '1h'").replace(&mysql.url, &url), mysql.sink("")];
@@ -123,8 +136,8 @@ fn overtake_in_mysql(release: Release, packet: &'static [u8]) -> String {
 }
 
 fn a_worker_that_wakes_before_its_transaction_writes_nothing_to_mysql(release: Release) {
-    let log = overtake_in_mysql(release, b"BEGIN");
-    assert!(log.contains("sink mysql: "), "{log}");
+    let log = overtake_in_mysql(release, b"GET_LOCK");
+    assert!(log.contains("sink mysql: another worker has taken over"), "{log}");
 }
 crate::support::on_releases!(a_worker_that_wakes_before_its_transaction_writes_nothing_to_mysql: Mysql84, Mariadb);
 

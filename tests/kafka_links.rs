@@ -132,3 +132,36 @@ fn a_worker_shows_its_partitions_and_waits_for_a_cluster_that_is_away() {
     run.until_printed("+I t  id=2");
     run.stop().succeeds();
 }
+
+#[test]
+fn a_topic_that_was_made_anew_stops_the_workers_until_the_target_is_emptied_and_resynced() {
+    let (kafka, mysql) = (Kafka::mocked(), Mysql::new());
+    let write = |id| send(&kafka, "t", None, Some(json!({"id": id})));
+    write(1);
+    let job = kafka.worker(&mysql.sink(""));
+    job.once().succeeds();
+    kafka.mock().delete_topic(&kafka.topic("t"));
+    job.once().succeeds();
+    kafka.create("t");
+    write(2);
+    job.check().stops(&["fault"]);
+    job.once().stops(&["no longer has the group's offsets", "Empty the table's targets"]);
+    job.call("verify", &["--repair"]).stops(&["no topic has their keys"]);
+    mysql.run("DELETE FROM t");
+    job.call("resync", &[]).succeeds();
+    job.once().succeeds();
+    assert_eq!(mysql.rows("SELECT id = 2 FROM t"), ["1"]);
+}
+
+#[test]
+fn a_running_worker_goes_on_with_its_other_topics_when_one_is_deleted() {
+    let kafka = Kafka::mocked();
+    ["t", "u"].iter().for_each(|table| send(&kafka, table, None, Some(json!({"id": 1}))));
+    let job = kafka.worker(&format!("timeout = '2s'\n{PRINT}"));
+    let mut run = job.spawn(&[]);
+    run.until_printed("+I u  id=1");
+    kafka.mock().delete_topic(&kafka.topic("u"));
+    run.until_logged("starts anew");
+    send(&kafka, "t", None, Some(json!({"id": 2})));
+    run.until_printed("+I t  id=2");
+}

@@ -109,7 +109,7 @@ fn a_truncate_and_ddl_that_changes_rows_stop_the_workers_until_the_capture_is_re
     for (statements, cause) in [
         ("TRUNCATE t; INSERT t VALUES (2, 20, 7), (4, 4, 7)", "shop.t was truncated"),
         ("ALTER TABLE t RENAME COLUMN v TO w", "v was renamed to w"),
-        ("ALTER TABLE t DROP x; ALTER TABLE t ADD x INT", "x is now the name of another column"),
+        ("ALTER TABLE t DROP x; ALTER TABLE t ADD x INT", "shop.t was truncated"),
     ] {
         let mut run = job.spawn(&[]);
         run.until_logged("this worker has");
@@ -174,18 +174,49 @@ fn a_new_sink_and_a_dropped_target_are_refused_by_every_worker_until_a_resync() 
 }
 
 #[test]
-fn a_default_that_older_rows_got_with_no_event_stops_the_workers() {
+fn a_default_that_came_with_no_event_and_a_name_that_comes_back_stop_the_workers() {
     let shape = |columns| json!({"op": "s", "schema": "s", "table": "t", "key": ["id"], "columns": columns});
-    let (id, added) = (
-        json!({"name": "id", "type": "integer"}),
-        json!({"name": "x", "type": "integer", "backfilled": true}),
-    );
+    let column =
+        |name, backfilled| json!({"name": name, "type": "integer", "backfilled": backfilled});
+    let (id, x) = (column("id", false), column("x", false));
+    for (later, cause) in [
+        (vec![shape(json!([id, x, column("y", true)]))], "y was added with a default"),
+        (vec![shape(json!([id])), shape(json!([id, x]))], "x is now the name of another column"),
+    ] {
+        let (kafka, first) =
+            (Kafka::new(), vec![shape(json!([id, x])), insert(json!({"id": 1, "x": 1}))]);
+        capture(&kafka.sink(""), &[first, later].concat()).once().succeeds();
+        kafka.worker(PRINT).once().stops(&[cause]);
+    }
+}
+
+#[test]
+fn a_resync_that_was_cut_off_is_finished_by_the_next_worker() {
+    let (kafka, mysql) = (Kafka::new(), Mysql::new());
+    capture(&kafka.sink(""), &[1, 2, 3].map(|id| insert(json!({"id": id})))).once().succeeds();
+    let job = kafka.worker(&mysql.sink(""));
+    job.once().succeeds();
+    mysql.run("DROP TABLE t");
+    assert_eq!(job.crash_at("mysql-written", &["resync", "job.toml"]).wait().status, None);
+    kafka.worker(&mysql.sink("")).once().succeeds();
+    assert_eq!(mysql.number("SELECT COUNT(*) FROM t"), Some(3));
+}
+
+#[test]
+fn a_renamed_table_stops_the_workers_of_its_old_topic_and_of_its_new_one() {
+    let shape = |table, old: Value| json!({"op": "s", "schema": "s", "table": table, "key": ["id"], "renamed_from": old, "columns": [{"name": "id", "type": "integer"}]});
     let kafka = Kafka::new();
     capture(
         &kafka.sink(""),
-        &[shape(json!([id])), insert(json!({"id": 1})), shape(json!([id, added]))],
+        &[shape("t", Value::Null), insert(json!({"id": 1})), shape("u", "t".into())],
     )
     .once()
     .succeeds();
-    kafka.worker(PRINT).once().stops(&["x was added with a default"]);
+    for (topic, cause) in
+        [(".t'", "its table now goes to"), (".u'", "its table's older rows are in")]
+    {
+        let job = kafka.worker(PRINT);
+        job.edit(".*'", topic);
+        job.once().stops(&[cause]);
+    }
 }

@@ -17,6 +17,8 @@ impl MockKafka {
         // SAFETY: the cluster lives as long as its client.
         unsafe {
             bindings::rd_kafka_mock_group_initial_rebalance_delay_ms(mock.pointer(), 0);
+            bindings::rd_kafka_mock_set_group_consumer_session_timeout_ms(mock.pointer(), 2000);
+            bindings::rd_kafka_mock_set_group_consumer_heartbeat_interval_ms(mock.pointer(), 200);
             bindings::rd_kafka_mock_set_controller_id(mock.pointer(), 1);
         }
         mock
@@ -38,6 +40,15 @@ impl MockKafka {
                 offset,
             )
         };
+        assert_eq!(outcome as i32, 0);
+    }
+
+    /// The groups' offsets go with it.
+    pub fn delete_topic(&self, topic: &str) {
+        let topic = CString::new(topic).unwrap();
+        // SAFETY: the cluster lives as long as its client, and the name until the call returns.
+        let outcome =
+            unsafe { bindings::rd_kafka_mock_topic_delete(self.pointer(), topic.as_ptr()) };
         assert_eq!(outcome as i32, 0);
     }
 

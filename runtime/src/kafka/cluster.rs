@@ -9,7 +9,7 @@ use futures_executor::block_on;
 use rdkafka::admin::{
     AdminClient, AdminOptions, ConfigResource, NewTopic, ResourceSpecifier, TopicReplication,
 };
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::{Offset, TopicPartitionList};
 use tracing::{info, warn};
@@ -43,6 +43,8 @@ pub struct Retention {
     /// `cleanup.policy`, if the cluster says it.
     pub policy: Option<String>,
     pub tombstones: Duration,
+    /// How old a message is before compaction touches it.
+    pub untouched: Duration,
 }
 
 impl fmt::Display for Away {
@@ -65,10 +67,11 @@ impl Retention {
 
     fn of(resource: Option<&ConfigResource>) -> Self {
         let value = |name| resource?.get(name)?.value.clone();
-        let millis = value("delete.retention.ms").and_then(|own| own.parse().ok());
+        let span = |name| value(name)?.parse().ok().map(Duration::from_millis);
         Self {
             policy: value("cleanup.policy"),
-            tombstones: millis.map_or(TOMBSTONES_KEPT, Duration::from_millis),
+            tombstones: span("delete.retention.ms").unwrap_or(TOMBSTONES_KEPT),
+            untouched: span("min.compaction.lag.ms").unwrap_or_default(),
         }
     }
 }
@@ -117,6 +120,22 @@ impl Cluster {
             };
             answer.elements().iter().map(offset).collect()
         })
+    }
+
+    /// Each offset that the group has committed for one of these, with its metadata.
+    pub fn committed(
+        &self,
+        group: &str,
+        partitions: impl IntoIterator<Item = Partition>,
+    ) -> Result<BTreeMap<Partition, (i64, String)>> {
+        let asked = list_of(partitions.into_iter().map(|own| (own, Offset::Invalid)))?;
+        if asked.count() == 0 {
+            return Ok(BTreeMap::new());
+        }
+        let client: BaseConsumer<_> = self
+            .access
+            .client(&[("group.id", group), ("enable.auto.commit", "false")], Observer::default())?;
+        self.ask("read the group's offsets", |wait| committed_by(&client, asked.clone(), wait))
     }
 
     /// In the order of `topics`.
@@ -206,7 +225,11 @@ impl Cluster {
                 );
                 cause = Some(complaint.text);
             }
-            if error.rdkafka_error_code() == Some(RDKafkaErrorCode::TopicAuthorizationFailed) {
+            if let Some(
+                RDKafkaErrorCode::TopicAuthorizationFailed
+                | RDKafkaErrorCode::GroupAuthorizationFailed,
+            ) = error.rdkafka_error_code()
+            {
                 return Err(error)
                     .with_context(|| format!("cannot {doing}; give the user the right to"));
             }
@@ -219,6 +242,22 @@ impl Cluster {
             wait = (wait * 2).min(timeout.saturating_sub(began.elapsed())).max(FIRST_TRY);
         }
     }
+}
+
+/// As [`Cluster::committed`], for the client's own group.
+pub fn committed_by<C: ConsumerContext>(
+    client: &BaseConsumer<C>,
+    asked: TopicPartitionList,
+    wait: Duration,
+) -> KafkaResult<BTreeMap<Partition, (i64, String)>> {
+    let (answer, mut all) = (client.committed_offsets(asked, wait)?, BTreeMap::new());
+    for own in answer.elements() {
+        own.error()?;
+        if let Offset::Offset(offset) = own.offset() {
+            all.insert((own.topic().into(), own.partition()), (offset, own.metadata().into()));
+        }
+    }
+    Ok(all)
 }
 
 pub fn list_of(

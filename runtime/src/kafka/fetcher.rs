@@ -15,6 +15,7 @@ use super::{Access, Cluster, Observer, Offsets, list_of};
 pub const POLL: Duration = Duration::from_millis(100);
 /// After so long with no message, it is tested that the cluster is there.
 const SILENCE: Duration = Duration::from_secs(3);
+const FRESH_END: Duration = Duration::from_secs(2);
 
 pub struct Fetcher(BaseConsumer<Observer>);
 
@@ -67,8 +68,8 @@ impl Fetcher {
             .collect())
     }
 
-    /// Reads each partition of one topic until it finds no more there, or `take` says false of one
-    /// of its messages. Up to an end that was measured before, compaction could meanwhile remove a
+    /// Reads each partition of one topic to its end, or until `take` says false of one of its
+    /// messages. That is an end of just now: before an older one, compaction could have removed a
     /// message in favour of one beyond it.
     pub fn read(
         &self,
@@ -81,21 +82,35 @@ impl Fetcher {
             starts.iter().map(|(number, start)| ((topic.to_owned(), *number), *start)).collect()
         };
         self.assign(partitions(&starts))?;
-        let mut silent_since = None;
+        let measure = |starts: &BTreeMap<i32, i64>| -> Result<(Instant, BTreeMap<i32, i64>)> {
+            let (now, ends) = (Instant::now(), cluster.ends(partitions(starts).into_keys())?);
+            Ok((now, ends.into_iter().map(|((_, number), end)| (number, end)).collect()))
+        };
+        let ((mut measured_at, mut ends), mut silent_since) = (measure(&starts)?, None);
         while !starts.is_empty() {
             match self.poll(POLL).with_context(|| format!("topic {topic}"))? {
                 Polled::Message(message) => {
                     silent_since = None;
-                    if starts.contains_key(&message.partition()) && !take(&message)? {
-                        starts.remove(&message.partition());
+                    let (number, next) = (message.partition(), message.offset() + 1);
+                    if !starts.contains_key(&number) {
+                        continue;
+                    }
+                    // A broker never says that a busy partition has ended.
+                    let is_at = |ends: &BTreeMap<i32, i64>| {
+                        ends.get(&number).is_some_and(|end| next >= *end)
+                    };
+                    if is_at(&ends) && measured_at.elapsed() > FRESH_END {
+                        (measured_at, ends) = measure(&starts)?;
+                    }
+                    if !take(&message)? || is_at(&ends) {
+                        starts.remove(&number);
                     }
                 }
                 Polled::End(number) => drop(starts.remove(&number)),
                 Polled::Nothing
                     if silent_since.get_or_insert_with(Instant::now).elapsed() > SILENCE =>
                 {
-                    cluster.ends(partitions(&starts).into_keys())?;
-                    silent_since = None;
+                    ((measured_at, ends), silent_since) = (measure(&starts)?, None);
                 }
                 Polled::Nothing => {}
             }
@@ -117,6 +132,10 @@ impl Fetcher {
                 | OperationTimedOut
                 | SSL
                 | GroupAuthorizationFailed,
+            ))) => Ok(Polled::Nothing),
+            // Whoever asks for the partition's end learns that.
+            Some(Err(KafkaError::MessageConsumption(
+                UnknownTopicOrPartition | UnknownTopic | UnknownPartition,
             ))) => Ok(Polled::Nothing),
             Some(Err(error)) => {
                 let cause = self

@@ -9,6 +9,6 @@ pub mod message;
 
 pub use self::access::{Access, Keys, Observer};
 pub use self::catalog::{Catalog, Entry};
-pub use self::cluster::{Away, Cluster, Offsets, Retention, list_of};
+pub use self::cluster::{Away, Cluster, Offsets, Retention, committed_by, list_of};
 pub use self::digest::Digest;
 pub use self::fetcher::{Fetcher, POLL};

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use plugin_sdk::Shape;
 use tracing::warn;
 
-use super::Options;
+use super::{Options, Role};
 use crate::RESYNC;
 use crate::checkpoint::{Backlog, Checkpoint, Store, Stored, TransformRecord};
 use crate::event::Mark;
@@ -35,7 +35,7 @@ impl Standing {
             checkpoint.source = identity;
             return Ok(Vec::new());
         };
-        if options.role == super::Role::Restate {
+        if options.role == Role::Restate {
             checkpoint.source.clone_from(&identity);
         }
         ensure!(
@@ -47,7 +47,11 @@ impl Standing {
         if source.is_shared() && options.joins_group() {
             // Other workers have gone on meanwhile, so only the group knows these.
             (checkpoint.output_tables, checkpoint.sinks, checkpoint.stale) = Default::default();
-            return Ok(Vec::new());
+            return if options.role == Role::Restate {
+                Ok(Vec::new())
+            } else {
+                source.seek(&mark.position)
+            };
         }
         let mut opening = source.seek(&mark.position)?;
         opening.retain(|own| !self.backlog.iter().any(|batch| batch.shaped.contains(&own.name)));

@@ -62,7 +62,7 @@ pub trait Source: Send {
         None
     }
 
-    /// Whether workers share it. In a group it keeps its own position, and is not asked to `seek`;
+    /// Whether workers share it. In a group it keeps its own position, whatever `seek` has said;
     /// a sink may then get any of a row's changes again, as long as the later ones follow.
     fn is_shared(&self) -> bool {
         false

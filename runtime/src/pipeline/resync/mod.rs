@@ -71,7 +71,7 @@ pub fn verify(path: &Path, replay: Option<PathBuf>, repairs: bool) -> Result<(),
     let shadow = Shadow::build(&job, &Wanted::All, &BTreeSet::new())?;
     let fault = match verify::report(&job, &shadow)? {
         Verdict { differing: 0, is_partial: false } => return Ok(()),
-        _ if repairs && job.is_shared => return job.restate(),
+        _ if repairs && job.is_shared => return job.repair_shared(),
         _ if repairs => return job.take_over(shadow, false),
         Verdict { differing: 0, .. } => {
             return Err(anyhow!(

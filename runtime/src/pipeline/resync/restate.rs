@@ -1,13 +1,29 @@
 //! The resync of workers. It is one of them, so that the targets keep out any earlier one.
 
-use anyhow::Context;
+use std::collections::BTreeSet;
+
+use anyhow::{Context, anyhow};
 use tracing::info;
 
-use super::Job;
+use super::shadow::{Shadow, Wanted};
+use super::{Job, verify};
 use crate::checkpoint::{DeadLetters, Store};
 use crate::pipeline::{Assembly, Failure, Options, Role};
 
 impl Job {
+    pub(super) fn repair_shared(&self) -> Result<(), Failure> {
+        self.restate()?;
+        match verify::report(self, &Shadow::build(self, &Wanted::All, &BTreeSet::new())?)?.differing
+        {
+            0 => Ok(()),
+            _ => Err(anyhow!(
+                "those still differ. Unless the topics have changed meanwhile, no topic has their \
+                 keys any more: empty those targets, and run `cdc-run resync`"
+            )
+            .into()),
+        }
+    }
+
     /// Writes or deletes the row of every key that the topics have.
     pub(super) fn restate(&self) -> Result<(), Failure> {
         let options = Options { once: true, role: Role::Restate, ..Options::default() };

@@ -6,6 +6,7 @@
 mod evolve;
 mod producer;
 mod schema;
+mod session;
 mod topic;
 mod view;
 
@@ -16,15 +17,15 @@ use async_trait::async_trait;
 use plugin_sdk::{Head, Op, Shape, TableMap, TableName};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tracing::warn;
 
-use self::producer::{Producer, Record};
+use self::producer::Producer;
+use self::session::Session;
 use self::topic::Topic;
 use self::view::TopicView;
 use super::{Built, Delivery, History, Sink, Target, Transient, View};
+use crate::RESYNC;
 use crate::event::Mark;
 use crate::kafka::{Access, Away, Catalog, Cluster, Entry, message};
-use crate::{RESYNC, crash};
 
 /// It divides evenly among 2, 3, 4 and 6 workers.
 const PARTITIONS: i32 = 12;
@@ -50,13 +51,6 @@ struct Kafka {
     partitions: i32,
     has_schemas: bool,
     session: Option<Session>,
-}
-
-struct Session {
-    history: History,
-    producer: Producer,
-    catalog: Catalog,
-    topics: TableMap<Topic>,
 }
 
 pub fn build(Keys { topic, partitions, schemas }: Keys, access: Access) -> Result<Built> {
@@ -187,6 +181,17 @@ impl Kafka {
         let topics = if shapes.is_empty() { BTreeMap::new() } else { self.cluster.topics()? };
         for shape in &shapes {
             let name = name_of(&self.template, &shape.name);
+            let left = self
+                .topic_left_by(shape)
+                .and_then(|old| session.catalog.entries.get_key_value(&old));
+            if let Some((old, entry)) = left {
+                let fault = Some(format!(
+                    "its table now goes to {name} (so take this one out of the workers' `topics`)"
+                ));
+                let entry =
+                    Entry { fault, version: evolve::version_after(Some(entry)), ..entry.clone() };
+                session.publish(&self.cluster, old.clone(), entry)?;
+            }
             let entry = self.prepare(session, (&name, topics.get(&name).copied()), shape);
             session.publish(
                 &self.cluster,
@@ -218,7 +223,6 @@ impl Kafka {
             }
         }
         session.producer.flush()?;
-        crash::point("kafka-acknowledged");
         Ok(changes)
     }
 
@@ -249,13 +253,18 @@ impl Kafka {
             evolve::check_owner(earlier, history)?;
             evolve::follow(earlier, shape, &mut entry)?;
         } else {
-            let renamed = |old| {
-                format!("its table was called {old}, and the older rows are in that one's topic")
-            };
-            entry.fault =
-                shape.renamed_from.as_ref().map(renamed).or_else(|| earlier?.fault.clone());
+            entry.fault = earlier.and_then(|own| own.fault.clone());
+        }
+        if let Some(old) = self.topic_left_by(shape) {
+            entry.fault = Some(format!("its table's older rows are in the topic {old}"));
         }
         Ok(entry)
+    }
+
+    /// The topic that a renamed table had, if that is another.
+    fn topic_left_by(&self, Shape { name, renamed_from, .. }: &Shape) -> Option<String> {
+        let old = name_of(&self.template, &TableName::new(&name.schema, renamed_from.as_ref()?));
+        (old != name_of(&self.template, name)).then_some(old)
     }
 
     fn key_schema(&self, name: &str, shape: &Shape) -> Option<String> {
@@ -273,55 +282,5 @@ impl Kafka {
             })?;
         }
         Ok(has_rows)
-    }
-}
-
-impl Session {
-    fn topic(&self, schema: &str, table: &str) -> Result<&Topic> {
-        self.topics.get(schema, table).with_context(|| format!("{table} came before its shape"))
-    }
-
-    fn send(&mut self, line: &str) -> Result<()> {
-        let Head { schema, table, .. } = Head::parse(line)?;
-        let topic = self.topics.get_mut(&schema, &table);
-        topic.with_context(|| format!("{table} came before its shape"))?.send(&self.producer, line)
-    }
-
-    fn amend(
-        &mut self,
-        cluster: &Cluster,
-        table: &TableName,
-        change: impl FnOnce(&mut Entry),
-    ) -> Result<()> {
-        let Topic { name, entry, .. } = self.topic(&table.schema, &table.table)?;
-        let (name, mut entry) = (name.clone(), entry.clone());
-        change(&mut entry);
-        entry.version = evolve::version_after(Some(&entry));
-        self.publish(cluster, name, entry)
-    }
-
-    /// The shapes topic has the entry before any message names it.
-    fn publish(&mut self, cluster: &Cluster, name: String, mut entry: Entry) -> Result<()> {
-        match self.catalog.entries.get(&name) {
-            Some(same) if *same == (Entry { version: same.version, ..entry.clone() }) => {
-                entry.version = same.version
-            }
-            _ => {
-                let ((shapes, number), json) =
-                    (Catalog::partition(cluster), serde_json::to_string(&entry)?);
-                self.producer
-                    .send(Record::to(&shapes).partition(number).key(&name).payload(&json))?;
-                self.producer.flush()?;
-                self.catalog.entries.insert(name.clone(), entry.clone());
-            }
-        }
-        let rewrites = self.history.adopts.is_some();
-        if let Some(fault) = entry.fault.as_ref().filter(|_| !rewrites) {
-            warn!(
-                "the topic {name} no longer has just its table's rows, as {fault}. Its workers stop until you {RESYNC}"
-            );
-        }
-        self.topics.insert(&entry.shape.name.clone(), Topic::new(name, entry, rewrites));
-        Ok(())
     }
 }

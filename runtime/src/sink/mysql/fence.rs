@@ -1,7 +1,7 @@
 //! Keeps out a worker that has lost a partition. The position table has a row for each, with the
 //! epoch of its latest claim, and every transaction begins by writing those of its own.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use mysql_async::Value;
 use mysql_async::prelude::Queryable;
 use xxhash_rust::xxh3::xxh3_128;
@@ -11,6 +11,7 @@ use super::position::FORMAT;
 use super::watchdog;
 use crate::event::{Claim, Deposed};
 use crate::mysql_client;
+use crate::sink::Transient;
 
 const MODE: &str = "partition";
 const NULL_IS_REFUSED: u16 = 1048;
@@ -53,6 +54,23 @@ impl<'f> Fence<'f> {
             watchdog::succeed(&mut link.connection, name).await;
         }
         Ok(())
+    }
+
+    /// Lets one worker at a time look at a table and alter it, or one could undo another's widening.
+    pub async fn in_turn<T>(
+        &self,
+        link: &mut Link,
+        work: impl AsyncFnOnce(&mut Link) -> Result<T>,
+    ) -> Result<T> {
+        let lock = watchdog::lock_of(&format!("{} {}", self.table, self.claim.group));
+        let has_turn = link.connection.query_first(format!("SELECT GET_LOCK({lock}, 10)")).await?;
+        ensure!(
+            has_turn == Some(Some(true)),
+            Transient("another worker is altering a table".into())
+        );
+        let outcome = work(link).await?;
+        link.connection.query_drop(format!("DO RELEASE_LOCK({lock})")).await?;
+        Ok(outcome)
     }
 
     pub async fn begin(&self, link: &mut Link) -> Result<()> {

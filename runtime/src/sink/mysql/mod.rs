@@ -33,7 +33,7 @@ use self::view::TableView;
 use self::writer::Writer;
 use super::fold::{Folded, Folder};
 use super::options::Options;
-use super::{Built, Delivery, History, Sink, Target, Transient, View};
+use super::{Built, Delivery, History, Sink, Target, View};
 use crate::config::Secret;
 use crate::event::Mark;
 use crate::mysql_client::{self, POSITION_TABLE};
@@ -43,7 +43,6 @@ use crate::{RESYNC, crash};
 const OWN_DATABASE: &str = "cdc_run";
 /// So many changes of a large batch go first, and the rest are folded while the server works.
 const LEAD: usize = 1024;
-const DUPLICATE_COLUMN: u16 = 1060;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -202,17 +201,10 @@ impl Mysql {
         }
         // DDL commits by itself, so it all comes first.
         for shape in delivery.shapes()? {
-            let table = match self.prepare(link, &shape, delivery).await {
-                Err(error)
-                    if fence.is_some() && mysql_client::code(&error) == Some(DUPLICATE_COLUMN) =>
-                {
-                    return Err(Transient(format!(
-                        "another worker alters the target of {}",
-                        shape.name
-                    ))
-                    .into());
-                }
-                prepared => prepared?,
+            let prepare = async |link: &mut Link| self.prepare(link, &shape, delivery).await;
+            let table = match &fence {
+                Some(fence) => fence.in_turn(link, prepare).await?,
+                None => prepare(link).await?,
             };
             self.tables.insert(&shape.name, table);
             self.folder.note(&shape);

@@ -62,6 +62,6 @@ pub async fn release_locks(connection: &mut Conn) {
     drop(connection.query_drop("DO RELEASE_ALL_LOCKS()").await);
 }
 
-fn lock_of(writer: &str) -> String {
+pub fn lock_of(writer: &str) -> String {
     format!("'cdc-run {:x}'", xxh3_128(writer.as_bytes()))
 }

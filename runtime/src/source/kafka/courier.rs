@@ -16,15 +16,26 @@ use crate::source::Outlet;
 /// By topic and number.
 pub type Cursors = BTreeMap<String, BTreeMap<i32, Cursor>>;
 
-/// The stored form of a position. Only a run that is in no group goes on from one.
+/// The stored form of a position.
 #[derive(Serialize, Deserialize)]
 pub struct Place {
+    /// Only a run that is in no group goes on from these.
     pub offsets: BTreeMap<String, BTreeMap<i32, i64>>,
+    pub past: Past,
+}
+
+/// What a worker's state folder knows of its group, which the broker may forget.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Past {
+    pub group: String,
+    /// The topics for which it has committed offsets.
+    pub claimed: BTreeSet<String>,
 }
 
 pub struct Courier<'o> {
     pub outlet: &'o mut Outlet,
     pub cursors: Cursors,
+    pub past: Past,
     pub membership: Option<(Arc<Group>, Arc<Claim>)>,
     /// As a [`Share`] has them.
     pub foreign: BTreeSet<TableName>,
@@ -32,9 +43,9 @@ pub struct Courier<'o> {
 }
 
 impl<'o> Courier<'o> {
-    pub fn new(outlet: &'o mut Outlet) -> Self {
+    pub fn new(outlet: &'o mut Outlet, past: Past) -> Self {
         let (cursors, membership, foreign, forgets) = Default::default();
-        Self { outlet, cursors, membership, foreign, forgets }
+        Self { outlet, cursors, past, membership, foreign, forgets }
     }
 
     pub fn cursor(&mut self, topic: &str, number: i32) -> Result<&mut Cursor> {
@@ -95,6 +106,9 @@ impl<'o> Courier<'o> {
                 all.iter().map(|(number, own)| (*number, own.progress.offset)).collect(),
             )
         };
-        Ok(serde_json::to_value(Place { offsets: self.cursors.iter().map(offsets).collect() })?)
+        Ok(serde_json::to_value(Place {
+            offsets: self.cursors.iter().map(offsets).collect(),
+            past: self.past.clone(),
+        })?)
     }
 }

@@ -13,7 +13,7 @@ use crate::event::Partition;
 
 /// So soon after a partition's end was reached, a gap in its offsets is a transaction's marker.
 const TOO_SOON_TO_COMPACT: Duration = Duration::from_secs(5);
-const RESYNC: &str = "stop the workers, and run `cdc-run resync` on their pipeline file";
+pub const RESYNC: &str = "stop the workers, and run `cdc-run resync` on their pipeline file";
 
 pub struct Cursor {
     /// Its offset is the next to read.
@@ -35,7 +35,6 @@ pub struct Purpose<'p> {
     pub start: Start,
     pub targets: &'p [String],
     pub is_stored: bool,
-    pub restates_all: bool,
 }
 
 impl Cursor {
@@ -46,7 +45,7 @@ impl Cursor {
         (low, high): (i64, i64),
         purpose: &Purpose,
     ) -> Result<Self> {
-        let Purpose { topic, start, targets, is_stored, restates_all } = *purpose;
+        let Purpose { topic, start, targets, is_stored } = *purpose;
         let is_whole = low == 0 || topic.retention.keeps_every_key();
         let has_lost = format!("{name}/{number} has lost its first {low} messages");
         ensure!(
@@ -55,7 +54,7 @@ impl Cursor {
         );
         let mended = topic.table.entry().map_or(0, |own| own.mended);
         let (mut progress, mut is_in_doubt, mut delivered) = (stored.clone(), false, None);
-        if restates_all {
+        if stored.is_owed {
             if !is_whole {
                 warn!("{has_lost}, whose rows stay as they are");
             }
@@ -76,8 +75,8 @@ impl Cursor {
                 (progress.offset, is_in_doubt) = (low, true);
             }
         }
-        (progress.is_new, progress.partitions, progress.mended) =
-            (false, Some(topic.partitions), mended);
+        (progress.is_new, progress.is_owed) = (false, false);
+        (progress.partitions, progress.mended) = (Some(topic.partitions), mended);
         progress.targets = Some(targets.into());
         progress.caught_up.get_or_insert(Timestamp::now().as_millisecond());
         Ok(Self { progress, has_moved: true, is_in_doubt, delivered, goal: None, at_end: None })
@@ -92,14 +91,14 @@ impl Cursor {
     /// message's `before` may then be a row that no target has had.
     pub fn has_missed(&self, (next, offset): (i64, i64), topic: &Topic) -> Result<bool> {
         let is_marker = topic.table.entry().is_none()
-            && self.at_end.is_some_and(|own| own.elapsed() < TOO_SOON_TO_COMPACT);
+            && self.at_end.is_some_and(|own| {
+                own.elapsed() < TOO_SOON_TO_COMPACT.max(topic.retention.untouched)
+            });
         if offset <= next || !topic.retention.may_compact() || is_marker {
             return Ok(false);
         }
-        let since = self
-            .delivered
-            .filter(|(delivered, _)| offset > *delivered)
-            .and_then(|(_, since)| since);
+        let since =
+            self.delivered.filter(|_| self.is_undelivered(offset)).and_then(|(_, since)| since);
         let age = since.map_or(0, |own| Timestamp::now().as_millisecond().saturating_sub(own));
         ensure!(
             i128::from(age) < topic.retention.tombstones.as_millis().cast_signed(),
@@ -107,6 +106,11 @@ impl Cursor {
              have removed deletes that they have not read. Empty the table's targets; then {RESYNC}"
         );
         Ok(true)
+    }
+
+    /// Whether the targets may lack messages just before this offset.
+    pub fn is_undelivered(&self, offset: i64) -> bool {
+        self.delivered.is_none_or(|(delivered, _)| offset > delivered)
     }
 
     /// `end` was the partition's at `time`, and `position` is past any markers.

@@ -1,37 +1,14 @@
-//! A worker's place in its consumer group. It has a thread of its own, so that a slow sink costs
-//! the worker no partition.
-//!
-//! A claim is a commit of the old offsets with a new epoch. The broker takes that only from a
-//! member of the group's present generation, so a partition's epochs grow with its owners.
+//! What a worker's reader and the thread of its [member](super::member) tell each other.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
-use jiff::Timestamp;
-use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::consumer::{
-    BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance, RebalanceProtocol,
-};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::{ClientContext, Offset, TopicPartitionList};
-use tracing::{debug, warn};
-
 use super::progress::Progress;
-use crate::crash;
-use crate::event::{Claim, Lease, Partition};
-use crate::kafka::{Access, Observer, POLL, list_of};
-
-/// Epochs begin as the seconds since this, so that they grow also past a group that was deleted.
-const FIRST_SECOND: i64 = 1_577_836_800;
-const RENEWAL: Duration = Duration::from_secs(3);
-const RETRY: Duration = Duration::from_millis(300);
-/// How long a rebalance waits for the sinks. What they then lack is read again.
-const DRAINING: Duration = Duration::from_secs(2);
+use crate::event::{Claim, Partition};
+use crate::kafka::POLL;
 
 pub type Standings = BTreeMap<Partition, Progress>;
 
@@ -41,92 +18,45 @@ pub struct Term {
     pub gained: Standings,
 }
 
-pub struct Subscription {
-    pub group: String,
-    pub topics: Vec<String>,
-    /// With their numbers of partitions. Whoever has the first of one writes all of its rows.
-    pub whole: BTreeMap<String, i32>,
-    /// No target counts as filled.
-    pub restates_all: bool,
-    pub checkpointed: Arc<AtomicU64>,
-}
-
-/// What the reader and the group's thread share.
 #[derive(Default)]
 pub struct Group {
     ledger: Mutex<Ledger>,
-    is_rebalancing: AtomicBool,
-    is_leaving: AtomicBool,
-    thread: Mutex<Option<thread::JoinHandle<()>>>,
+    pub is_rebalancing: AtomicBool,
+    pub is_leaving: AtomicBool,
+    thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 #[derive(Default)]
-struct Ledger {
-    claim: Option<Arc<Claim>>,
+pub struct Ledger {
+    pub claim: Option<Arc<Claim>>,
     /// What the sinks have.
-    standings: Standings,
+    pub standings: Standings,
     /// Some of that is not committed.
-    is_ahead: bool,
+    pub is_ahead: bool,
     /// By sequence, the batches that the sinks may lack.
-    pending: VecDeque<(u64, Standings)>,
+    pub pending: VecDeque<(u64, Standings)>,
 }
-
-struct Member {
-    group: Arc<Group>,
-    subscription: Subscription,
-    observer: Observer,
-    timeout: Duration,
-    /// The partitions may have changed.
-    has_news: AtomicBool,
-}
-
-type Client = BaseConsumer<Member>;
 
 impl Group {
-    pub fn join(
-        self: &Arc<Self>,
-        access: &Access,
-        subscription: Subscription,
-    ) -> Result<Receiver<Result<Term>>> {
-        let (name, topics) = (subscription.group.clone(), subscription.topics.clone());
-        let mut settings = vec![("group.id", &*name), ("enable.auto.commit", "false")];
-        // It shares out each topic evenly, where the sticky one would only their sum.
-        if access.property("group.protocol").is_none_or(|own| own == "classic") {
-            settings.push(("partition.assignment.strategy", "roundrobin"));
-        }
-        let (observer, has_news) = Default::default();
-        let member = Member {
-            group: self.clone(),
-            subscription,
-            observer,
-            timeout: access.timeout,
-            has_news,
-        };
-        let client: Client = access.client(&settings, member)?;
-        client.subscribe(&topics.iter().map(String::as_str).collect::<Vec<_>>())?;
-        let (terms, received) = mpsc::channel();
-        let serve = move || {
-            drop(client.context().serve(&client, &terms).map_err(|error| terms.send(Err(error))))
-        };
-        *lock(&self.thread) = Some(thread::Builder::new().name("group".into()).spawn(serve)?);
-        Ok(received)
+    pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        lock(&self.ledger)
+    }
+
+    pub fn is_served_by(&self, thread: JoinHandle<()>) {
+        *lock(&self.thread) = Some(thread);
     }
 
     /// Has the standings committed once the batch is checkpointed.
     pub fn note(&self, claim: &Claim, sequence: u64, standings: Standings) {
-        let mut ledger = lock(&self.ledger);
+        let mut ledger = self.ledger();
         if !claim.lease.is_lost() {
             ledger.pending.push_back((sequence, standings));
         }
     }
 
-    pub fn is_rebalancing(&self) -> bool {
-        self.is_rebalancing.load(SeqCst)
-    }
-
     /// Whether all that was noted is committed.
     pub fn is_settled(&self) -> bool {
-        let ledger = lock(&self.ledger);
+        let ledger = self.ledger();
         ledger.pending.is_empty() && !ledger.is_ahead
     }
 
@@ -140,249 +70,6 @@ impl Group {
     }
 }
 
-impl Member {
-    fn serve(&self, client: &Client, terms: &Sender<Result<Term>>) -> Result<()> {
-        let (mut committed_at, mut failed_at) = (Instant::now(), None::<Instant>);
-        while !self.group.is_leaving.load(SeqCst) {
-            if let Some(Err(error)) = client.poll(POLL) {
-                self.judge(error)?;
-            }
-            if self.group.is_rebalancing() || failed_at.is_some_and(|own| own.elapsed() < RETRY) {
-                continue;
-            }
-            let is_lost =
-                lock(&self.group.ledger).claim.as_ref().is_some_and(|own| own.lease.is_lost());
-            let outcome = if is_lost || self.has_news.load(SeqCst) {
-                // Else a claim that a target refuses would be made again with no pause.
-                failed_at = Some(Instant::now());
-                self.claim(client)
-                    .map(|term| term.into_iter().for_each(|own| drop(terms.send(Ok(own)))))
-            } else if self.take_stock() || committed_at.elapsed() >= RENEWAL {
-                committed_at = Instant::now();
-                self.commit(client)
-            } else {
-                Ok(())
-            };
-            if let Err(error) = outcome {
-                failed_at = Some(Instant::now());
-                self.judge(error.downcast()?)?;
-            }
-        }
-        // Closing the client revokes the partitions, and so commits.
-        Ok(())
-    }
-
-    /// Lets through the faults that a rebalance or some waiting cures.
-    fn judge(&self, error: KafkaError) -> Result<()> {
-        use RDKafkaErrorCode::*;
-        let is_lasting = matches!(error, KafkaError::MessageConsumptionFatal(_))
-            || matches!(
-                error.rdkafka_error_code(),
-                Some(
-                    Authentication
-                        | GroupAuthorizationFailed
-                        | TopicAuthorizationFailed
-                        | InvalidGroupId
-                        | InvalidSessionTimeout
-                        | InconsistentGroupProtocol
-                        | GroupMaxSizeReached
-                        | FencedInstanceId
-                        | OffsetMetadataTooLarge
-                        | UnsupportedFeature
-                        | Fatal
-                )
-            );
-        let cause = self
-            .observer
-            .take_complaint()
-            .map(|own| format!(" ({})", own.text))
-            .unwrap_or_default();
-        if is_lasting {
-            bail!(
-                "Kafka refuses this worker in the group {}: {error}{cause}",
-                self.subscription.group
-            );
-        }
-        debug!("the group: {error}{cause}");
-        Ok(())
-    }
-
-    /// None where the worker has just what it had.
-    fn claim(&self, client: &Client) -> Result<Option<Term>> {
-        let (partitions, began) = (self.partitions(&client.assignment()?), Instant::now());
-        let mut gained = self.committed(client, &partitions)?;
-        let old = lock(&self.group.ledger).claim.clone();
-        let latest =
-            gained.values().map(|own| own.epoch).chain(old.as_ref().map(|own| own.epoch)).max();
-        let is_unbroken = |old: &&Arc<Claim>| {
-            let is_kept = |own| gained.get(own).is_some_and(|stored| stored.epoch == old.epoch);
-            !old.lease.is_lost() && old.partitions.iter().all(is_kept)
-        };
-        let kept = old.as_ref().filter(is_unbroken);
-        if kept.is_some_and(|own| own.partitions == partitions) {
-            self.has_news.store(false, SeqCst);
-            return Ok(None);
-        }
-        old.iter().filter(|_| kept.is_none()).for_each(|own| own.lease.lose());
-        let now = u32::try_from(Timestamp::now().as_second() - FIRST_SECOND).unwrap_or(0);
-        let epoch = now.max(latest.unwrap_or(0).saturating_add(1));
-        send(client, &gained, epoch)?;
-        crash::point("kafka-claimed");
-
-        let filled = gained
-            .values()
-            .filter(|_| !self.subscription.restates_all)
-            .flat_map(|own| own.targets.iter().flatten().cloned())
-            .collect();
-        let lease = kept.map_or_else(|| Arc::new(Lease::new(began)), |own| own.lease.clone());
-        lease.renew(began);
-        let claim = Arc::new(Claim {
-            group: self.subscription.group.clone(),
-            epoch,
-            partitions,
-            filled,
-            lease,
-        });
-        let mut ledger = lock(&self.group.ledger);
-        match kept {
-            Some(kept) => gained.retain(|own, _| !kept.partitions.contains(own)),
-            None => *ledger = Ledger::default(),
-        }
-        ledger.standings.extend(gained.clone());
-        ledger.claim = Some(claim.clone());
-        self.has_news.store(false, SeqCst);
-        Ok(Some(Term { claim, gained }))
-    }
-
-    fn partitions(&self, assigned: &TopicPartitionList) -> BTreeSet<Partition> {
-        let stands_for = |(topic, number): Partition| {
-            let numbers = match self.subscription.whole.get(&topic) {
-                Some(count) if number == 0 => 0..*count,
-                Some(_) => 0..0,
-                None => number..number + 1,
-            };
-            numbers.map(move |own| (topic.clone(), own))
-        };
-        assigned.to_topic_map().into_keys().flat_map(stands_for).collect()
-    }
-
-    fn committed(&self, client: &Client, partitions: &BTreeSet<Partition>) -> Result<Standings> {
-        if partitions.is_empty() {
-            return Ok(Standings::new());
-        }
-        let asked = list_of(partitions.iter().map(|own| (own.clone(), Offset::Invalid)))?;
-        let (answer, mut standings) =
-            (client.committed_offsets(asked, self.timeout)?, Standings::new());
-        for own in answer.elements() {
-            own.error()?;
-            let progress = match own.offset() {
-                Offset::Offset(offset) => Progress::read(offset, own.metadata())?,
-                _ => Progress::new(),
-            };
-            standings.insert((own.topic().into(), own.partition()), progress);
-        }
-        Ok(standings)
-    }
-
-    /// Takes in the batches that are checkpointed. Says whether there is anything new to commit.
-    fn take_stock(&self) -> bool {
-        // First: a sink gives up the lease before it passes over a batch.
-        let checkpointed = self.subscription.checkpointed.load(SeqCst);
-        let mut ledger = lock(&self.group.ledger);
-        if ledger.claim.as_ref().is_none_or(|own| own.lease.is_lost()) {
-            ledger.pending.clear();
-        }
-        while let Some((_, mut standings)) =
-            ledger.pending.pop_front_if(|(own, _)| *own <= checkpointed)
-        {
-            ledger.standings.append(&mut standings);
-            ledger.is_ahead = true;
-        }
-        ledger.is_ahead
-    }
-
-    fn commit(&self, client: &Client) -> Result<()> {
-        let ledger = lock(&self.group.ledger);
-        let Some(claim) = ledger.claim.clone().filter(|own| !own.lease.is_lost()) else {
-            return Ok(());
-        };
-        let (standings, began) = (ledger.standings.clone(), Instant::now());
-        drop(ledger);
-        send(client, &standings, claim.epoch)?;
-        claim.lease.renew(began);
-        lock(&self.group.ledger).is_ahead = false;
-        Ok(())
-    }
-
-    fn hand_over(&self, client: &Client) -> Result<()> {
-        let (began, is_leaving) = (Instant::now(), self.group.is_leaving.load(SeqCst));
-        while !is_leaving
-            && !lock(&self.group.ledger).pending.is_empty()
-            && began.elapsed() < DRAINING
-        {
-            thread::sleep(POLL / 10);
-            self.take_stock();
-        }
-        let outcome = if self.take_stock() { self.commit(client) } else { Ok(()) };
-        outcome.context("the last offsets were not committed, so some messages will be read again")
-    }
-}
-
-fn send(client: &Client, standings: &Standings, epoch: u32) -> Result<()> {
-    let mut list = TopicPartitionList::new();
-    for ((topic, number), progress) in standings {
-        let mut entry = list.add_partition(topic, *number);
-        entry.set_offset(Offset::Offset(progress.offset))?;
-        entry.set_metadata(progress.metadata(epoch)?);
-    }
-    if standings.is_empty() { Ok(()) } else { Ok(client.commit(&list, CommitMode::Sync)?) }
-}
-
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-impl ClientContext for Member {
-    fn log(&self, level: RDKafkaLogLevel, facility: &str, text: &str) {
-        self.observer.log(level, facility, text);
-    }
-
-    fn error(&self, error: KafkaError, reason: &str) {
-        self.observer.error(error, reason);
-    }
-}
-
-impl ConsumerContext for Member {
-    fn pre_rebalance(&self, client: &Client, rebalance: &Rebalance<'_>) {
-        // Until the next claim, a commit could put an old epoch over another worker's.
-        let was_rebalancing = self.group.is_rebalancing.swap(true, SeqCst);
-        if !matches!(rebalance, Rebalance::Revoke(_))
-            || was_rebalancing
-            || self.has_news.load(SeqCst)
-        {
-            return;
-        }
-        if client.assignment_lost() {
-            warn!("this worker was silent for too long, and has lost its partitions");
-            lock(&self.group.ledger).claim.iter().for_each(|own| own.lease.lose());
-        } else if let Err(error) = self.hand_over(client) {
-            debug!("{error:#}");
-        }
-    }
-
-    fn post_rebalance(&self, client: &Client, rebalance: &Rebalance<'_>) {
-        let is_over = match rebalance {
-            Rebalance::Assign(partitions) => {
-                // Another client reads them, and any message that this one gets is dropped.
-                drop(client.pause(partitions));
-                true
-            }
-            _ => {
-                matches!(client.rebalance_protocol(), RebalanceProtocol::Cooperative)
-                    && client.assignment().is_ok_and(|own| own.count() > 0)
-            }
-        };
-        self.has_news.store(true, SeqCst);
-        self.group.is_rebalancing.store(!is_over, SeqCst);
-    }
 }

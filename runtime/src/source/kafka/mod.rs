@@ -1,7 +1,7 @@
 //! Kafka's topics as a source that the workers of one consumer group share.
 //!
 //! ```text
-//! group ── claims ──► reader ─┬─► stream: each message as a change ──┬─► courier ─► outlet
+//! member ─ claims ──► reader ─┬─► stream: each message as a change ──┬─► courier ─► outlet
 //!   ▲                         └─► restate: each key's last message ──┘      │
 //!   └───────────────── offsets, once their batch is checkpointed ───────────┘
 //! ```
@@ -9,6 +9,7 @@
 mod courier;
 mod cursor;
 mod group;
+mod member;
 mod progress;
 mod reader;
 mod restate;
@@ -28,8 +29,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use tracing::warn;
 
-use self::courier::{Courier, Place};
-use self::group::{Group, Subscription};
+use self::courier::{Courier, Past, Place};
+use self::group::Group;
+use self::member::Subscription;
+use self::progress::Progress;
 use self::reader::Reader;
 use self::survey::{Choice, Survey, Topic};
 use self::table::Keyless;
@@ -82,6 +85,8 @@ struct Kafka {
     plan: Plan,
     group: Arc<Group>,
     resumed: Option<Offsets>,
+    /// None on the first run of this worker in its group.
+    past: Option<Past>,
     folder: Arc<Path>,
 }
 
@@ -111,8 +116,16 @@ pub fn read(mut section: Section, pipeline: &str) -> Result<Opener> {
         let (start, ignores_truncates) =
             (start.unwrap_or(Start::Snapshot), on_truncate == Some(OnTruncate::Ignore));
         let topics = Topics { cluster, choice, survey, start, ignores_truncates };
-        let (plan, group, resumed) = Default::default();
-        Ok(Box::new(Kafka { topics, is_complete, plan, group, resumed, folder: memory.folder }))
+        let (plan, group, resumed, past) = Default::default();
+        Ok(Box::new(Kafka {
+            topics,
+            is_complete,
+            plan,
+            group,
+            resumed,
+            past,
+            folder: memory.folder,
+        }))
     }))
 }
 
@@ -147,7 +160,7 @@ fn survey(
 }
 
 pub fn describe(position: &Position) -> Option<String> {
-    let Place { offsets } = Place::deserialize(position).ok()?;
+    let Place { offsets, .. } = Place::deserialize(position).ok()?;
     let of_topic = |(topic, all): (String, std::collections::BTreeMap<i32, i64>)| {
         let all: Vec<String> =
             all.iter().map(|(number, offset)| format!("{number}:{offset}")).collect();
@@ -175,12 +188,41 @@ impl Source for Kafka {
     }
 
     fn seek(&mut self, position: &Position) -> Result<Vec<Shape>> {
-        let topics = Place::deserialize(position)?.offsets.into_iter();
-        let offsets = topics.flat_map(|(topic, all)| {
+        let Place { offsets, past } = Place::deserialize(position)?;
+        self.past = Some(past).filter(|own| own.group == self.topics.choice.group);
+        let offsets = offsets.into_iter().flat_map(|(topic, all)| {
             all.into_iter().map(move |(number, own)| ((topic.clone(), number), own))
         });
         self.resumed = Some(offsets.collect());
         Ok(Vec::new())
+    }
+
+    fn check(&mut self, findings: &mut Findings) -> Result<()> {
+        let Self { topics, past, .. } = self;
+        if topics.start != Start::Latest && past.as_ref().is_none_or(|own| own.claimed.is_empty()) {
+            return Ok(());
+        }
+        let committed = topics.cluster.committed(&topics.choice.group, topics.partitions())?;
+        let has_read = |(offset, metadata): &(i64, String)| {
+            !Progress::read(*offset, metadata).is_ok_and(|own| own.is_new)
+        };
+        // A topic or a partition that comes later has nothing from before the group's start.
+        if topics.start == Start::Latest && (past.is_some() || committed.values().any(has_read)) {
+            topics.start = Start::Earliest;
+        }
+        let is_forgotten = |name: &&String| {
+            topics.survey.topics.contains_key(*name)
+                && committed.keys().all(|(own, _)| own != *name)
+        };
+        for name in past.iter().flat_map(|own| &own.claimed).filter(is_forgotten) {
+            let fault = format!(
+                "Kafka no longer has the group's offsets for {name}: they have expired, or the topic \
+                 was made anew, so deletes may be missing. Empty the table's targets; then {}",
+                cursor::RESYNC
+            );
+            findings.fault(fault, "");
+        }
+        Ok(())
     }
 
     fn is_shared(&self) -> bool {
@@ -212,7 +254,11 @@ impl Source for Kafka {
     }
 
     fn run(self: Box<Self>, outlet: &mut Outlet, demands: &Demands) -> Result<()> {
-        let Self { topics, plan, group, resumed, folder, .. } = *self;
+        let Self { topics, plan, group, resumed, past, folder, .. } = *self;
+        let past = past.unwrap_or_else(|| Past {
+            group: topics.choice.group.clone(),
+            claimed: Default::default(),
+        });
         let (access, time) = (topics.cluster.access.clone(), (Timestamp::now(), Instant::now()));
         let whole = topics
             .survey
@@ -233,7 +279,7 @@ impl Source for Kafka {
                 .then(|| topics.cluster.ends(topics.partitions()))
                 .transpose()?
                 .map(|own| (own, time)),
-            courier: Courier::new(outlet),
+            courier: Courier::new(outlet, past),
             is_patient: !demands.once,
             retracts: plan.joins_group || resumed.is_some(),
             ticks: 0,
@@ -243,7 +289,7 @@ impl Source for Kafka {
         };
         let outcome = match reader.plan.joins_group {
             _ if subscription.topics.is_empty() => reader.await_topics(),
-            true => reader.run_in_group(&group, &group.join(&access, subscription)?),
+            true => reader.run_in_group(&group, &member::join(&group, &access, subscription)?),
             false => reader.run_alone(resumed),
         };
         // What came before a bad message is sound, and is delivered.

@@ -16,6 +16,8 @@ pub struct Progress {
     pub epoch: u32,
     /// It is only claimed, and the offset means nothing.
     pub is_new: bool,
+    /// A resync has begun, so its owner must send every row again.
+    pub is_owed: bool,
     /// How many the topic had.
     pub partitions: Option<i32>,
     /// In Unix milliseconds. No message before that is yet to be read, of a row that a target has.
@@ -61,7 +63,7 @@ mod tests {
 
     #[test]
     fn the_first_format_is_read_and_a_newer_one_is_refused() {
-        let stored = r#"{"format":1,"epoch":7,"is_new":false,"partitions":4,"caught_up":9,"targets":["00ff00ff00"],"mended":3,"is_after_delete":true}"#;
+        let stored = r#"{"format":1,"epoch":7,"is_new":false,"is_owed":false,"partitions":4,"caught_up":9,"targets":["00ff00ff00"],"mended":3,"is_after_delete":true}"#;
         let progress = Progress::read(5, stored).unwrap();
         assert_eq!((progress.offset, progress.metadata(7).unwrap().as_str()), (5, stored));
         let newer = Progress::read(5, r#"{"format":2}"#).err().unwrap();

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::courier::Courier;
 use super::cursor::{Cursor, Purpose};
@@ -84,6 +84,10 @@ impl Reader<'_> {
                 claim.group
             );
             let earlier = self.courier.membership.replace((group.clone(), claim.clone()));
+            self.courier
+                .past
+                .claimed
+                .extend(claim.partitions.iter().map(|(topic, _)| topic.clone()));
             let is_new = earlier.is_none_or(|(_, own)| !Arc::ptr_eq(&own.lease, &claim.lease));
             if is_new {
                 self.courier.cursors.clear();
@@ -106,6 +110,8 @@ impl Reader<'_> {
 
     /// With no topic to read, it only looks for one.
     pub fn await_topics(&mut self) -> Result<()> {
+        // So that the next run knows a topic for one that came later.
+        self.courier.end_batch(None)?;
         while self.ends.is_none() {
             thread::sleep(TICK);
             self.tick()?;
@@ -178,13 +184,7 @@ impl Reader<'_> {
             let (table, edges) = (&topic.table.shape.name, (lows[&partition], highs[&partition]));
             let (targets, is_stored) =
                 (plan.targets.get(table).map_or(&[][..], |own| own), plan.stored.contains(table));
-            let purpose = Purpose {
-                topic,
-                start: topics.start,
-                targets,
-                is_stored,
-                restates_all: plan.restates_all,
-            };
+            let purpose = Purpose { topic, start: topics.start, targets, is_stored };
             let mut cursor = Cursor::new(&partition, stored, edges, &purpose)?;
             if is_stored && claim.is_some() {
                 cursor.rewind();
@@ -236,6 +236,10 @@ impl Reader<'_> {
             self.plan.stored.contains(&topic.table.shape.name) && cursors.any(|own| own.is_in_doubt)
         };
         if matches!(halt, Halt::Doubt) && self.topics.survey.topics.iter().any(is_doubted) {
+            warn!(
+                "a joined topic has a gap or rewritten rows, so the joins are rebuilt. If that \
+                 recurs under a transactional producer, raise the topic's min.compaction.lag.ms"
+            );
             self.rewind_joins();
         }
         Ok(halt)

@@ -4,24 +4,32 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use plugin_sdk::{Event, Op, Row, Shape, Value};
 use rdkafka::Message;
 use tracing::info;
 
 use super::reader::Reader;
-use super::survey::place_of;
+use super::survey::{Survey, place_of};
 use super::table::Content;
 use super::topics::{Topics, persist};
 use crate::event::Restated;
-use crate::kafka::Digest;
+use crate::kafka::{Away, Digest};
 
 /// A batch holds no more, as a deleted row adds nothing to its bytes.
 const MOST_KEYS: usize = 20_000;
 
 /// By number, the offset up to which a partition was read, and whether it ends on a delete.
 type Reached = BTreeMap<i32, (i64, bool)>;
+
+struct Folded {
+    /// By key, an `r` or a `d`; or a `u` that lacks some columns.
+    digest: Digest,
+    reached: Reached,
+    /// Messages may be gone that no target has had.
+    has_gaps: bool,
+}
 
 impl Reader<'_> {
     /// Takes those of the topic's partitions that are in doubt, from their cursors on.
@@ -37,10 +45,16 @@ impl Reader<'_> {
         if self.courier.has_news() {
             self.courier.end_batch(None)?;
         }
-        let time = (Timestamp::now(), Instant::now());
+        let began = Timestamp::now();
         // A row that was read under an older shape could not be told from one that lacks a LOB.
-        let (digest, reached) = loop {
-            let folded = persist(self.is_patient, || self.fold(name, &starts))?;
+        let Folded { digest, reached, has_gaps } = loop {
+            let folded = persist(self.is_patient, || match self.fold(name, &starts) {
+                // So it looks where the topic has been deleted.
+                Err(error) if error.is::<Away>() => {
+                    self.topics.follow(Survey::holds).and(Err(error))
+                }
+                folded => folded,
+            })?;
             let table = &mut self.topics.get(name)?.table;
             match (std::mem::take(&mut table.is_altered), folded) {
                 _ if self.courier.is_deposed() => return Ok(()),
@@ -49,15 +63,22 @@ impl Reader<'_> {
                 (true, _) => self.courier.alter(&table.shape)?,
             }
         };
+        let time = (began, Instant::now());
         let (shape, mut keys, mut count) =
             (self.topics.get(name)?.table.shape.clone(), Vec::new(), 0_u64);
         let (courier, retracts) = (&mut self.courier, self.retracts);
         let restated = |keys: &mut Vec<_>| {
-            Some(Restated { table: shape.name.clone(), keys: std::mem::take(keys) })
-                .filter(|_| retracts)
+            retracts.then_some(Restated { table: shape.name.clone(), keys: std::mem::take(keys) })
         };
         digest.each(|line| {
-            let Event { before, after, .. } = Event::parse_checked(line)?;
+            let event = Event::parse_checked(line)?;
+            ensure!(
+                event.op != Op::Update || !has_gaps,
+                "the last update of {} lacks a column, and compaction may have removed the one that \
+                 changed it. Have Debezium copy the table again, and use its reselect post-processor",
+                event.describe()
+            );
+            let Event { before, after, .. } = event;
             let row = after.as_ref().or(before.as_ref()).context("a row is missing")?;
             let key = shape.key.iter().map(|name| Ok(row.require(name)?.clone().into_owned()));
             keys.push(key.collect::<Result<Vec<Value>>>()?);
@@ -80,8 +101,8 @@ impl Reader<'_> {
         courier.end_batch(restated(&mut keys))
     }
 
-    /// By key, an `r` or a `d`; or a `u` that lacks some columns. None if it must be done again.
-    fn fold(&mut self, name: &str, starts: &Reached) -> Result<Option<(Digest, Reached)>> {
+    /// None if it must be done again.
+    fn fold(&mut self, name: &str, starts: &Reached) -> Result<Option<Folded>> {
         let Self {
             topics: Topics { cluster, survey, ignores_truncates, .. },
             fetcher,
@@ -90,8 +111,8 @@ impl Reader<'_> {
         } = self;
         let partitions = || starts.keys().map(|number| (name.to_owned(), *number));
         let (lows, ends) = (cluster.starts(partitions())?, cluster.ends(partitions())?);
-        let (mut digest, mut next, mut is_behind) =
-            (Digest::new(&self.folder), starts.clone(), false);
+        let (mut digest, mut next) = (Digest::new(&self.folder), starts.clone());
+        let (mut is_behind, mut has_gaps) = (false, false);
         let topic = survey.topics.get_mut(name).context("the topic is unknown")?;
         let is_stored = self.plan.stored.contains(&topic.table.shape.name);
         let from =
@@ -101,7 +122,9 @@ impl Reader<'_> {
             let mut take = || {
                 let (number, offset) = (message.partition(), message.offset());
                 let (expected, is_after_delete) = next.entry(number).or_default();
-                courier.cursor(name, number)?.has_missed((*expected, offset), topic)?;
+                let cursor = courier.cursor(name, number)?;
+                has_gaps |=
+                    cursor.has_missed((*expected, offset), topic)? && cursor.is_undelivered(offset);
                 let (content, table) = (topic.table.read(message)?, &topic.table);
                 (*expected, *is_after_delete) =
                     (offset + 1, matches!(content, Content::Change { is_delete: true }));
@@ -123,7 +146,7 @@ impl Reader<'_> {
         for ((_, number), end) in ends {
             next.entry(number).and_modify(|(own, _)| *own = end.max(*own));
         }
-        Ok(Some((digest, next)))
+        Ok(Some(Folded { digest, reached: next, has_gaps }))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Sends each message as the change that it is, for as long as none may be missing.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::Receiver;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -85,7 +86,7 @@ impl Reader<'_> {
             let message = match courier
                 .membership
                 .as_ref()
-                .is_some_and(|(group, _)| group.is_rebalancing())
+                .is_some_and(|(group, _)| group.is_rebalancing.load(SeqCst))
             {
                 true => {
                     thread::sleep(wait);
@@ -115,17 +116,18 @@ impl Reader<'_> {
         let Self { topics, fetcher, courier, ticks, .. } = self;
         let (offsets, shapes) = (courier.offsets(), Catalog::partition(&topics.cluster));
         let is_due = self.ends.is_none()
-            && (ticks.is_multiple_of(TICKS_PER_SURVEY)
-                || !topics.survey.blank.is_empty()
-                || topics.survey.topics.is_empty());
+            && (ticks.is_multiple_of(TICKS_PER_SURVEY) || topics.survey.topics.is_empty());
         let (time, ends) = persist(self.is_patient, || {
             let time = (Timestamp::now(), Instant::now());
             let ends = topics.cluster.ends(
                 offsets.keys().cloned().chain(topics.survey.has_catalog.then(|| shapes.clone())),
-            )?;
-            if is_due {
+            );
+            // A topic that has been deleted has no end.
+            if is_due || ends.is_err() {
                 topics.follow(Survey::holds)?;
-            } else if ends.get(&shapes).is_some_and(|end| *end > topics.survey.catalog.next) {
+            }
+            let ends = ends?;
+            if ends.get(&shapes).is_some_and(|end| *end > topics.survey.catalog.next) {
                 topics.follow(Survey::update)?;
             }
             Ok((time, ends))

@@ -24,7 +24,7 @@ pub struct Table {
 
 enum Writer {
     /// With the events' routing.
-    Own(Entry, String),
+    Own(Box<Entry>, String),
     Debezium(Box<Debezium>),
 }
 
@@ -65,7 +65,7 @@ impl Table {
         Ok(Self {
             shape,
             is_altered: false,
-            writer: Writer::Own(entry, routing),
+            writer: Writer::Own(entry.into(), routing),
             line: String::new(),
         })
     }
@@ -114,7 +114,7 @@ impl Table {
     pub fn follow(&mut self, newer: &Entry) {
         if let Writer::Own(entry, _) = &mut self.writer {
             self.is_altered |= self.shape != newer.shape;
-            (self.shape, *entry) = (newer.shape.clone(), newer.clone());
+            (self.shape, **entry) = (newer.shape.clone(), newer.clone());
         }
     }
 

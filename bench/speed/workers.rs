@@ -13,12 +13,13 @@ use anyhow::{Context, Result};
 use rdkafka::mocking::MockCluster;
 
 use crate::orders::{Dump, Mix, Order, SOURCE, changes};
-use crate::process::{Background, afresh, folder, measure, median};
+use crate::process::{Background, afresh, folder, measure, median, percentile};
 use crate::report::Report;
 use crate::tally::Tally;
 
 const PARTITIONS: i32 = 12;
-const HASHES: usize = 8;
+const ROUNDS: usize = 9;
+const HASHES: usize = 24;
 /// Only keeps a broken run from hanging.
 const PATIENCE: Duration = Duration::from_secs(300);
 
@@ -54,7 +55,7 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
     })?;
     let mut rates = [Vec::new(), Vec::new()];
     // In turns, as a shared machine's speed drifts.
-    for round in 0..report.repeats() {
+    for round in 0..if report.has_peers { ROUNDS } else { 1 } {
         for (workers, rates) in (1..).zip(&mut rates) {
             let pipeline = pipeline(&format!("{round}-{workers}"));
             let (seconds, printed) = race(&pipeline, (workers, report.has_peers), count)?;
@@ -63,12 +64,14 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
         }
     }
     if report.has_peers {
-        let [one, two] = rates.map(median);
-        report.add(
-            "Two workers on Kafka, beside one",
-            (two / one, 1.6),
-            &format!("{two:.0} changes/s, and one {one:.0}"),
+        let mut ratios: Vec<f64> =
+            rates[1].iter().zip(&rates[0]).map(|(two, one)| two / one).collect();
+        let ([least, most], [one, two]) =
+            ([0, 100].map(|rank| percentile(&mut ratios, rank)), rates.map(median));
+        let figures = format!(
+            "{two:.0} changes/s, and one {one:.0}; the rounds' ratios are from {least:.2} to {most:.2}"
         );
+        report.add("Two workers on Kafka, beside one", (median(ratios), 1.6), &figures);
     }
     Ok(())
 }
@@ -86,10 +89,10 @@ fn race(pipeline: &str, (workers, are_pinned): (usize, bool), count: u64) -> Res
     while left > 0 {
         match news.recv_timeout(PATIENCE).context("the workers have stopped")? {
             News::Began(time) => began = began.or(Some(time)),
-            News::Printed(line) if line.starts_with(r#"{"op":"s""#) => {}
-            News::Printed(line) => {
-                printed.extend([&line, "\n"]);
-                left -= 1;
+            News::Printed(lines) => {
+                let changes = lines.lines().filter(|own| !own.starts_with(r#"{"op":"s""#));
+                left = left.checked_sub(changes.count() as u64).context("some have come twice")?;
+                printed.push_str(&lines);
             }
         }
     }
@@ -109,9 +112,15 @@ fn start(
     let mut worker = Background(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?);
     let (output, log) = worker.0.stdout.take().zip(worker.0.stderr.take()).context("no pipe")?;
     let (printer, logger) = (news.clone(), news.clone());
-    thread::spawn(move || {
-        let mut lines = BufReader::with_capacity(1 << 16, output).lines().map_while(Result::ok);
-        lines.try_for_each(|line| printer.send(News::Printed(line)))
+    // Many lines at a time, as this process shares the workers' cores.
+    thread::spawn(move || -> Result<()> {
+        let (mut output, mut lines) = (BufReader::with_capacity(1 << 16, output), String::new());
+        while output.read_line(&mut lines)? > 0 {
+            if output.buffer().is_empty() {
+                printer.send(News::Printed(std::mem::take(&mut lines)))?;
+            }
+        }
+        Ok(())
     });
     thread::spawn(move || {
         for line in BufReader::new(log).lines().map_while(Result::ok) {

@@ -45,6 +45,10 @@ impl Fetcher {
 
     /// In place of all that it has read so far.
     pub fn assign(&self, starts: Offsets) -> Result<()> {
+        // With no connection, librdkafka would look for the leaders only a second later.
+        if let Some(((topic, _), _)) = starts.first_key_value() {
+            drop(self.0.fetch_metadata(Some(topic), SILENCE));
+        }
         Ok(self.0.assign(&list_of(
             starts.into_iter().map(|(own, start)| (own, Offset::Offset(start))),
         )?)?)

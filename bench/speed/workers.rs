@@ -1,4 +1,4 @@
-//! Two workers beside one, each held to a core, behind a chain that hashes a column many times. The
+//! Two workers beside one, each held to a core, with a filter that does long divisions. The
 //! time runs from when they have their partitions until they have printed every change.
 
 use std::fs;
@@ -12,14 +12,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use rdkafka::mocking::MockCluster;
 
-use crate::orders::{Dump, Mix, Order, SOURCE, changes};
+use crate::orders::{Dump, Mix, SOURCE, changes};
 use crate::process::{Background, afresh, folder, measure, median, percentile};
 use crate::report::Report;
 use crate::tally::Tally;
 
 const PARTITIONS: i32 = 12;
 const ROUNDS: usize = 9;
-const HASHES: usize = 24;
+const DIVISIONS: usize = 20;
 /// Only keeps a broken run from hanging.
 const PATIENCE: Duration = Duration::from_secs(300);
 
@@ -41,18 +41,16 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
         &format!("{SOURCE}[[sink]]\n{access}topic = '{topic}'\npartitions = {PARTITIONS}\n"),
     )?)?;
 
-    let hash = "[[transform]]\nplugin = 'mask'\nconfig = { hash = ['CUSTOMER_NAME', 'ORDER_STATUS'], key = 'k' }\n";
-    let redact = "[[transform]]\nplugin = 'mask'\nconfig = { redact = ['CUSTOMER_NAME', 'ORDER_STATUS'], with = '' }\n";
+    let terms: Vec<String> =
+        (0..DIVISIONS).map(|own| format!("PRICE / (PRODUCT_ID + {own}.7)")).collect();
+    let filter =
+        format!("[[transform]]\nplugin = 'filter'\nconfig.where = '{} > 0'\n", terms.join(" + "));
     let pipeline = |group: &str| {
-        let chain = hash.repeat(HASHES) + redact;
         format!(
-            "[source]\n{access}topics = ['{topic}']\ngroup = '{topic}-{group}'\n{chain}[[sink]]\ntype = 'print'\n"
+            "[source]\n{access}topics = ['{topic}']\ngroup = '{topic}-{group}'\n{filter}[[sink]]\ntype = 'print'\n"
         )
     };
-    let expected = Tally::of_changes(changes(count, Mix::Random), |order: Order| {
-        let fields = order.fields();
-        Some(order.to_string().replace(&fields[2].1, "").replace(&fields[5].1, ""))
-    })?;
+    let expected = Tally::of_changes(changes(count, Mix::Random), |own| Some(own.to_string()))?;
     let mut rates = [Vec::new(), Vec::new()];
     // In turns, as a shared machine's speed drifts.
     for round in 0..if report.has_peers { ROUNDS } else { 1 } {

@@ -150,7 +150,8 @@ impl Cluster {
         let (admin, wanted): (_, Vec<_>) =
             (self.admin()?, topics.iter().map(|own| ResourceSpecifier::Topic(own)).collect());
         self.ask("read the topics' settings", |wait| {
-            let broker = self.client.fetch_metadata(None, wait)?.orig_broker_id();
+            let broker =
+                self.client.fetch_metadata(topics.first().copied(), wait)?.orig_broker_id();
             let options = AdminOptions::new()
                 .request_timeout(Some(wait))
                 .broker_id((broker >= 0).then_some(broker));
@@ -239,7 +240,7 @@ impl Cluster {
                     "cannot {doing} at {brokers} ({cause}); check that Kafka runs, and `brokers` and `tls`"
                 )));
             }
-            wait = (wait * 2).min(timeout.saturating_sub(began.elapsed())).max(FIRST_TRY);
+            wait = timeout.saturating_sub(began.elapsed()).max(FIRST_TRY);
         }
     }
 }

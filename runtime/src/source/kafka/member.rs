@@ -166,6 +166,13 @@ impl Member {
         let now = u32::try_from(Timestamp::now().as_second() - FIRST_SECOND).unwrap_or(0);
         let epoch = now.max(latest.unwrap_or(0).saturating_add(1));
         send(client, &gained, epoch)?;
+        if old.is_none() && self.committed(client, &partitions)?.values().any(|own| own.epoch == 0)
+        {
+            warn!(
+                "the broker keeps no metadata with offsets, so only the workers' clocks say which \
+                 is a partition's later owner, and a new sink or a dropped target is not noticed"
+            );
+        }
 
         let filled = gained
             .values()

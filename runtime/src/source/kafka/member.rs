@@ -170,7 +170,8 @@ impl Member {
         {
             warn!(
                 "the broker keeps no metadata with offsets, so only the workers' clocks say which \
-                 is a partition's later owner, and a new sink or a dropped target is not noticed"
+                 is a partition's later owner, and a new sink, a dropped target or a resync that \
+                 was cut off is not noticed"
             );
         }
 

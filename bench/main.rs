@@ -35,7 +35,7 @@ const BENCHMARKS: [Benchmark; 18] = [
     ("mixed", 50_000, 2000, speed::mysql_sink::mixed),
     ("documents", 300_000, 2000, speed::search_sink::run),
     ("latency", 15_000, 200, speed::latency::run),
-    ("workers", 80_000, 2000, speed::workers::run),
+    ("workers", 15_000, 500, speed::workers::run),
     ("growth", 2_000_000, 20_000, |size, _| speed::growth::run(size)),
     ("idle", 20, 1, |size, _| speed::idle::run(size)),
     ("transaction", 5_000_000, 5000, |size, _| memory::transaction::run(size)),

@@ -199,6 +199,7 @@ fn the_routes_show_a_sink_that_is_away_and_no_row_or_secret() {
     let waiting = status_when(&job, &mut run, |own| own["waits_for"] == json!(["sink mysql"]));
     assert!(waiting["phase"] == "starting" && waiting["headroom_seconds"].is_number(), "{waiting}");
     assert_eq!(waiting["sinks"], json!([{"name": "mysql", "changes": 0}]));
+    assert!(run.stop().succeeds().stderr.contains("stopped while starting"));
 }
 
 fn check_with_promtool(job: &Job, metrics: &str) {

@@ -15,11 +15,9 @@ use std::time::Duration;
 use std::{env, fmt, thread};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
-use tokio::runtime::Runtime;
 use tracing::{info, warn};
 
 use super::transformer::Input;
-use super::workers::Interrupts;
 use crate::checkpoint::{Checkpoint, Store, create_folder};
 use crate::monitor;
 
@@ -86,25 +84,23 @@ impl Held {
     }
 }
 
-/// Opens the store for a run. None if it is told to stop while it waits.
-pub fn enter(folder: &Path, runtime: &Runtime) -> Result<Option<Store>> {
+/// Opens the store for a run.
+pub fn enter(folder: &Path) -> Result<Store> {
     let gate = lock_file(folder, GATE)?;
     if try_lock(&gate)? || env::var_os(PASSES_GATE).is_some() {
-        return Store::open(folder).map(Some);
+        return Store::open(folder);
     }
     info!("waiting until another command is done with {}", folder.display());
-    runtime.block_on(async {
-        let (mut interrupts, mut tries) = (Interrupts::new()?, 100);
-        loop {
-            tokio::select! { () = interrupts.next() => return Ok(None), () = tokio::time::sleep(POLL) => {} }
-            match try_lock(&gate)?.then(|| Store::open(folder)) {
-                // A process that ends may let go of the gate first.
-                Some(Err(error)) if Store::is_in_use(&error) && tries > 0 => tries -= 1,
-                Some(opened) => return opened.map(Some),
-                None => {}
-            }
+    let mut tries = 100;
+    loop {
+        thread::sleep(POLL);
+        match try_lock(&gate)?.then(|| Store::open(folder)) {
+            // A process that ends may let go of the gate first.
+            Some(Err(error)) if Store::is_in_use(&error) && tries > 0 => tries -= 1,
+            Some(opened) => return opened,
+            None => {}
         }
-    })
+    }
 }
 
 /// Answers requests for as long as the process lives. A replay cannot start anew, and has no `input`.

@@ -1,7 +1,6 @@
 //! Opens the sinks, settles which transforms go first, and starts the threads.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, mpsc};
 
 use anyhow::Result;
@@ -11,6 +10,7 @@ use tracing::{info, warn};
 
 use super::checkpointer::Checkpointer;
 use super::control;
+use super::interrupts::Interrupts;
 use super::reload::{Reading, Reloader};
 use super::resume::{self, Standing};
 use super::router::Router;
@@ -47,15 +47,21 @@ pub struct Pipeline<'o> {
     pub forgotten: BTreeSet<TableName>,
 }
 
+/// How people steer a run.
+pub struct Controls {
+    pub watch: Watch,
+    pub interrupts: Arc<Interrupts>,
+}
+
 impl Pipeline<'_> {
-    /// `chain` is the pipeline file's, and `outputs` come out of it. With no `watch` it is a part
-    /// of another command, and heeds no file, signal or request.
+    /// `chain` is the pipeline file's, and `outputs` come out of it. With no `controls` it is a
+    /// part of another command, and heeds no file, signal or request.
     pub fn run(
         mut self,
         chain: Chain,
         outputs: &Tables,
         runtime: &Runtime,
-        watch: Option<Watch>,
+        controls: Option<Controls>,
     ) -> Result<()> {
         let (checkpoint, records) = (&mut self.standing.checkpoint, chain.records());
         let is_shared = self.sharing.is_some();
@@ -73,7 +79,7 @@ impl Pipeline<'_> {
             if checkpoint.mark.is_none() { chain.primed.clone() } else { Default::default() };
         let demands = Demands { once: self.options.once, primed, ..Demands::default() };
         demands.whole.extend(chain.selectors());
-        if watch.is_none() || self.router.routes().iter().any(|route| route.relays) {
+        if controls.is_none() || self.router.routes().iter().any(|route| route.relays) {
             demands.whole.extend(vec![Selector::all(&self.place)]);
         }
 
@@ -107,7 +113,7 @@ impl Pipeline<'_> {
             Some(_) => "its checkpoint",
             None => "the beginning",
         };
-        watch.iter().for_each(|_| info!("{name} starts from {from}"));
+        controls.iter().for_each(|_| info!("{name} starts from {from}"));
         let (reporter, reports) = mpsc::channel();
         let names = router.routes().iter().map(|route| route.name.clone()).collect();
         monitor::tell(|own| {
@@ -135,9 +141,10 @@ impl Pipeline<'_> {
             whole,
             input,
         };
-        let mut is_stopping = Arc::default();
-        if let Some(watch) = watch {
-            is_stopping = workers.watch_signals()?;
+        let mut interrupts = Arc::<Interrupts>::default();
+        if let Some(Controls { watch, interrupts: own }) = controls {
+            own.pass_to(workers.stages());
+            interrupts = own;
             workers.spawn("the file watch", move || reloader.run(watch))?;
             let (store, input) =
                 (store.clone(), options.replay.is_none().then(|| workers.input.clone()));
@@ -156,7 +163,7 @@ impl Pipeline<'_> {
             Checkpointer::new(store, standing.checkpoint, names, checkpointed).run(&reports);
         farewell();
         match outcome {
-            Err(error) if starts_anew(&error) && is_stopping.load(Ordering::SeqCst) => Ok(()),
+            Err(error) if starts_anew(&error) && interrupts.has_come() => Ok(()),
             outcome => outcome,
         }
     }

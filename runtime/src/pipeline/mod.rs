@@ -5,6 +5,7 @@ mod check;
 mod checkpointer;
 mod control;
 mod fit;
+mod interrupts;
 mod keeper;
 mod launch;
 mod reload;
@@ -26,7 +27,8 @@ use tracing::info;
 
 pub use self::check::check;
 use self::control::MadeWay;
-use self::launch::Pipeline;
+use self::interrupts::Interrupts;
+use self::launch::{Controls, Pipeline};
 use self::reload::Reading;
 use self::resume::Standing;
 pub use self::resync::{resync, retry_dead_letters, verify};
@@ -155,6 +157,7 @@ fn run_on(
 ) -> Result<(), Failure> {
     // First of all, as SIGHUP would end the process until then.
     let mut watch = Watch::start(runtime.handle())?;
+    let interrupts = Interrupts::start(runtime.handle())?;
     let parts = read(path, options).map_err(Failure::Config)?;
     watch.follow(&parts.reading.reads);
 
@@ -162,7 +165,7 @@ fn run_on(
     let folder = scratch
         .as_ref()
         .map_or_else(|| parts.state_dir.join(options.mode()), |own| own.path().into());
-    let Some(store) = control::enter(&folder, runtime)? else { return Ok(()) };
+    let store = control::enter(&folder)?;
     parts.http.iter().try_for_each(|http| http.serve(runtime))?;
     resync::finish(&store, (|| read(path, options), options.mode()), runtime)?;
     let sinks = parts.sinks.iter().map(|(route, _)| route.name.clone());
@@ -170,7 +173,8 @@ fn run_on(
     // Printed rows would run into the bar.
     let prints = io::stdout().is_terminal() && parts.sinks.iter().any(|(own, _)| own.prints);
     monitor::start_reporting(may_draw && !prints)?;
-    Ok(Assembly::new(parts, store, options, runtime)?.run(runtime, Some(watch))?)
+    let controls = Controls { watch, interrupts };
+    Ok(Assembly::new(parts, store, options, runtime)?.run(runtime, Some(controls))?)
 }
 
 impl<'o> Assembly<'o> {
@@ -225,8 +229,8 @@ impl<'o> Assembly<'o> {
         Ok(Self { pipeline, chain, outputs })
     }
 
-    fn run(self, runtime: &Runtime, watch: Option<Watch>) -> Result<()> {
-        self.pipeline.run(self.chain, &self.outputs, runtime, watch)
+    fn run(self, runtime: &Runtime, controls: Option<Controls>) -> Result<()> {
+        self.pipeline.run(self.chain, &self.outputs, runtime, controls)
     }
 }
 

@@ -3,16 +3,15 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::{mem, thread};
 
 use anyhow::{Context, Result, anyhow};
 use tokio::runtime::Handle;
-use tokio::signal::unix::{Signal, SignalKind, signal};
-use tracing::{info, warn};
+use tracing::warn;
 
 use super::checkpointer::Report;
+use super::interrupts::Stages;
 use super::keeper::Keeper;
 use super::transformer::{Input, Transformer};
 use crate::checkpoint::Backlog;
@@ -20,19 +19,6 @@ use crate::event::{Batch, Deposed};
 use crate::monitor;
 use crate::plugin::THREAD_STACK_BYTES;
 use crate::sink::{Delivery, Recipient, Sink, persist};
-
-/// SIGINT and SIGTERM. It needs a runtime's context.
-pub struct Interrupts(Signal, Signal);
-
-impl Interrupts {
-    pub fn new() -> Result<Self> {
-        Ok(Self(signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?))
-    }
-
-    pub async fn next(&mut self) {
-        tokio::select! { _ = self.0.recv() => {}, _ = self.1.recv() => {} }
-    }
-}
 
 pub struct Workers {
     runtime: Handle,
@@ -99,26 +85,8 @@ impl Workers {
         })
     }
 
-    /// The flag is set once it is told to stop.
-    pub fn watch_signals(&self) -> Result<Arc<AtomicBool>> {
-        let _context = self.runtime.enter();
-        let (mut interrupts, is_stopping) = (Interrupts::new()?, Arc::new(AtomicBool::new(false)));
-        let (input, reporter, flag) =
-            (self.input.clone(), self.reporter.clone(), is_stopping.clone());
-        self.runtime.spawn(async move {
-            interrupts.next().await;
-            flag.store(true, Ordering::SeqCst);
-            info!("stopping once the sinks have what was read; signal again to stop at once");
-            drop(input.send(Input::End(Ok(()))));
-            interrupts.next().await;
-            report(
-                &reporter,
-                Report::Interrupted(anyhow!(
-                    "stopped at once; the next run resumes from the checkpoint"
-                )),
-            );
-        });
-        Ok(is_stopping)
+    pub fn stages(&self) -> Stages {
+        (self.input.clone(), self.reporter.clone())
     }
 
     pub fn spawn(

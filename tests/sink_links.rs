@@ -4,7 +4,9 @@ use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::json;
 
+use crate::monitoring::status_when;
 use crate::support::proxy::{self, Fate};
 use crate::support::tls::{self, certificates};
 use crate::support::{Capture, Job, Mysql, Release, Search, Server, Source, Table, on_releases};
@@ -132,6 +134,13 @@ fn a_run_waits_for_a_target_that_is_locked_read_only_frozen_or_down(release: Rel
         mysql.run(end);
         run.until("the row arrives", |_| mysql.number("SELECT COUNT(*) FROM t") == Some(count));
     }
+    mysql.run("LOCK TABLES t WRITE");
+    source.run("INSERT t VALUES (1)");
+    run.until_logged("is at \"Waiting for table metadata lock\"");
+    status_when(&job, &mut run, |own| own["waits_for"] == json!(["sink mysql"]));
+    mysql.run("UNLOCK TABLES");
+    status_when(&job, &mut run, |own| own["waits_for"] == json!([]));
+    assert_eq!(mysql.number("SELECT COUNT(*) FROM t"), Some(3));
     assert!(
         !run.log().contains("has not answered"),
         "a server that waits for a lock is not silent"
@@ -146,7 +155,7 @@ fn a_run_waits_for_a_target_that_is_locked_read_only_frozen_or_down(release: Rel
         again.insert(job.spawn(&[])).until_logged("the pipeline waits for it");
     });
     let mut run = again.unwrap();
-    run.until("the row arrives", |_| mysql.number("SELECT COUNT(*) FROM t") == Some(3));
+    run.until("the row arrives", |_| mysql.number("SELECT COUNT(*) FROM t") == Some(4));
     assert!(run.stop().succeeds().stderr.contains("sink mysql is back"));
 }
 on_releases!(a_run_waits_for_a_target_that_is_locked_read_only_frozen_or_down: Mysql84, Mariadb);

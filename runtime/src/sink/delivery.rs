@@ -58,6 +58,10 @@ impl<'b> Delivery<'b> {
         Self { batch, to, strays, set_aside: RefCell::default() }
     }
 
+    pub fn sink(&self) -> &str {
+        &self.to.name
+    }
+
     pub fn mark(&self) -> &Mark {
         &self.batch.mark
     }

@@ -131,14 +131,14 @@ pub fn persist<T>(sink: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<
     loop {
         match attempt() {
             Err(error) if error.is::<Transient>() => {
-                monitor::tell(|own| own.waits_for(&format!("sink {sink}"), true));
+                tell_of_wait(sink, true);
                 warn!(
                     "sink {sink}: {error:#}; the pipeline waits for it, trying again in {pause:?}"
                 )
             }
             outcome => {
                 if outcome.is_ok() && pause > FIRST_PAUSE {
-                    monitor::tell(|own| own.waits_for(&format!("sink {sink}"), false));
+                    tell_of_wait(sink, false);
                     info!("sink {sink} is back");
                 }
                 return outcome.with_context(|| format!("sink {sink}"));
@@ -147,6 +147,10 @@ pub fn persist<T>(sink: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<
         thread::sleep(pause);
         pause = LONGEST_PAUSE.min(pause * 2);
     }
+}
+
+fn tell_of_wait(sink: &str, waits: bool) {
+    monitor::tell(|own| own.waits_for(&format!("sink {sink}"), waits));
 }
 
 /// A table or an index.

@@ -24,6 +24,7 @@ use mysql_async::prelude::Queryable;
 use plugin_sdk::{Shape, TableMap, TableName, Value};
 use schemars::JsonSchema;
 use serde::Deserialize;
+use tracing::warn;
 
 use self::fence::Fence;
 use self::link::{Link, Name};
@@ -33,7 +34,7 @@ use self::view::TableView;
 use self::writer::Writer;
 use super::fold::{Folded, Folder};
 use super::options::Options;
-use super::{Built, Delivery, History, Sink, Target, View};
+use super::{Built, Delivery, History, Sink, Target, View, tell_of_wait};
 use crate::config::Secret;
 use crate::event::Mark;
 use crate::mysql_client::{self, POSITION_TABLE};
@@ -151,13 +152,26 @@ impl Sink for Mysql {
         };
         let (server, session, patience) =
             (self.server.clone(), link.connection.id(), self.patience);
+        let mut was_held_up = false;
+        let held_up = |state: &str| {
+            warn!(
+                "sink {}: a statement has taken over {patience:?}, and is at \"{state}\"; \
+                 SHOW PROCESSLIST on the target has it as {session}",
+                delivery.sink()
+            );
+            was_held_up = true;
+            tell_of_wait(delivery.sink(), true);
+        };
         let changes = tokio::select! {
             outcome = self.write_through(&mut link, delivery) => outcome.map_err(link::judge)?,
-            silence = watchdog::watch(&server, session, patience) => {
+            silence = watchdog::watch(&server, (session, patience), held_up) => {
                 self.patience = patience.saturating_mul(2);
                 return Err(silence);
             }
         };
+        if was_held_up {
+            tell_of_wait(delivery.sink(), false);
+        }
         (self.link, self.patience) = (Some(link), self.settings.timeout());
         Ok(changes)
     }

@@ -13,16 +13,22 @@ use crate::sink::Transient;
 pub const SILENCE: Duration = Duration::from_secs(30);
 
 /// Returns only once the server is away, or has had nothing to do for `session` in a whole `period`.
-pub async fn watch(server: &Opts, session: u32, period: Duration) -> Error {
+/// A statement that takes that long is `held_up`, with its state as the server words it.
+pub async fn watch(
+    server: &Opts,
+    (session, period): (u32, Duration),
+    mut held_up: impl FnMut(&str),
+) -> Error {
     let query = format!(
-        "SELECT 1 FROM information_schema.PROCESSLIST WHERE ID = {session} \
-         AND (COMMAND <> 'Sleep' OR TIME < {})",
-        period.as_secs().max(1)
+        "SELECT IF(TIME < {seconds}, NULL, STATE) FROM information_schema.PROCESSLIST \
+         WHERE ID = {session} AND (COMMAND <> 'Sleep' OR TIME < {seconds})",
+        seconds = period.as_secs().max(1)
     );
-    let is_busy = async || {
+    let mut is_busy = async || {
         let options = OptsBuilder::from_opts(server.clone());
         let mut connection = mysql_client::connect(options, "sink").await?;
-        let found = within(period, connection.query_first::<u8, _>(&query)).await?;
+        let found = within(period, connection.query_first::<Option<String>, _>(&query)).await?;
+        found.iter().flatten().for_each(|state| held_up(state));
         drop(within(period, connection.disconnect()).await);
         anyhow::Ok(found.is_some())
     };

@@ -94,6 +94,32 @@ fn a_row_leaves_a_filter_though_compaction_has_taken_the_change_that_says_so() {
 }
 
 #[test]
+fn a_row_leaves_a_filter_though_only_a_second_snapshot_says_so() {
+    let (kafka, mysql) = (with_topics(&["t"]), Mysql::new());
+    let copy = |id: u32, n: u32| {
+        let mut value = change("t", Value::Null, json!({"id": id, "n": n}));
+        value["op"] = "r".into();
+        kafka.send("t", Some(&json!({"id": id}).to_string()), Some(&value.to_string()));
+    };
+    [(1, 50), (2, 50)].into_iter().for_each(|(id, n)| copy(id, n));
+    let job =
+        kafka.worker(&format!("{}{}", transform("filter", "where = 'n > 10'"), mysql.sink("")));
+    job.once().succeeds();
+    copy(1, 5);
+    job.once().succeeds();
+    assert_eq!(mysql.rows("SELECT id = 2 FROM t"), ["1"]);
+    job.spawn(&["--print=table", "--once"]).wait().prints(&["+I t  id=2  n=50"]);
+}
+
+#[test]
+fn a_header_whose_name_is_no_text_is_passed_over() {
+    let kafka = with_topics(&["t"]);
+    let value = change("t", Value::Null, json!({"id": 1})).to_string();
+    kafka.send_with_header("t", (r#"{"id":1}"#, &value), c"\xfftrace");
+    kafka.worker(PRINT).once().prints(&["+I t  id=1"]);
+}
+
+#[test]
 fn a_rebuilt_inner_join_deletes_the_rows_that_have_lost_their_partners() {
     let (kafka, search) = (with_topics(&["orders", "products"]), Search::new());
     let (order, product) = (

@@ -1,11 +1,13 @@
 //! TLS, logins, properties, topics' settings, and a cluster that goes away.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use serde_json::json;
 
 use crate::kafka_debezium::{ORDER_JOIN, send};
 use crate::kafka_sink::{append, capture, insert};
 use crate::monitoring::{address, status_when};
-use crate::support::{Gateway, Kafka, Mysql, PRINT, request, tls};
+use crate::support::{Gateway, Kafka, Mysql, PRINT, Release, Source, request, tls};
 
 #[test]
 fn both_ends_log_in_through_tls_and_topics_are_made_compacted() {
@@ -34,6 +36,59 @@ fn both_ends_log_in_through_tls_and_topics_are_made_compacted() {
         settings.values().map(|own| &own["cleanup.policy"]).collect::<Vec<_>>(),
         ["compact"; 2]
     );
+}
+
+#[test]
+fn a_link_that_breaks_during_the_login_is_no_wrong_password() {
+    let (mut kafka, (tls, authority)) = (Kafka::mocked(), tls::server());
+    let gateway = Gateway::before(&mut kafka, Some(tls));
+    send(&kafka, "t", None, Some(json!({"id": 1})));
+    let job =
+        kafka.worker(&format!("user = 'cdc'\npassword = 's3cret'\nca_file = 'ca.pem'\n{PRINT}"));
+    job.write("ca.pem", authority);
+    gateway.broken_logins.store(4, SeqCst);
+    let mut run = job.spawn(&[]);
+    run.until_printed("+I t  id=1");
+    gateway.broken_logins.store(6, SeqCst);
+    kafka.mock().cluster().broker_down(1).unwrap();
+    kafka.mock().cluster().broker_up(1).unwrap();
+    run.until("the logins have broken", |_| gateway.broken_logins.load(SeqCst) == 0);
+    send(&kafka, "t", None, Some(json!({"id": 2})));
+    run.until_printed("+I t  id=2");
+}
+
+#[test]
+fn a_new_leader_that_lags_hides_no_message() {
+    let mut kafka = Kafka::mocked();
+    let gateway = Gateway::before(&mut kafka, None);
+    capture(&kafka.sink(""), &[insert(json!({"id": 1}))]).once().succeeds();
+    gateway.lag(&kafka.topic("t"));
+    kafka.worker(PRINT).once().prints(&["+I t  id=1"]);
+}
+
+#[test]
+fn a_topic_whose_settings_are_hidden_is_refused() {
+    let mut kafka = Kafka::mocked();
+    let gateway = Gateway::before(&mut kafka, None);
+    send(&kafka, "t", None, Some(json!({"id": 1})));
+    gateway.settings.lock().unwrap().insert(kafka.topic("t"), [].into());
+    let job = kafka.worker(&format!("timeout = '3s'\n{PRINT}"));
+    job.once().stops(&[&kafka.topic("t"), "the right DescribeConfigs"]);
+}
+
+#[test]
+fn a_topic_that_is_deleted_under_the_sink_does_not_come_back_with_only_the_later_rows() {
+    let (source, kafka) = (Source::new(Release::Mysql84), Kafka::mocked());
+    source.run("CREATE TABLE t (id INT PRIMARY KEY); INSERT t VALUES (1)");
+    let job = source.job(&kafka.sink("properties = { topic.metadata.propagation.max.ms = 3000 }"));
+    let mut run = job.spawn(&[]);
+    status_when(&job, &mut run, |own| {
+        own["sinks"][0]["changes"] == 1 && own["position"].is_string()
+    });
+    kafka.mock().delete_topic(&kafka.topic("t"));
+    source.run("INSERT t VALUES (2)");
+    run.exit().stops(&["did not take the message"]);
+    job.once().stops(&["is gone", "resync"]);
 }
 
 #[test]
@@ -77,6 +132,25 @@ fn a_join_is_refused_on_a_topic_that_is_not_compacted() {
     kafka.worker(PRINT).check().succeeds();
     gateway.set(&kafka.topic("orders"), "cleanup.policy", "compact");
     assert!(job.once().succeeds().stdout.contains(r#"+I orders  id=1  product=1  name="kettle""#));
+
+    send(&kafka, "products", None, Some(json!({"id": 1, "name": "pot"})));
+    let partition = kafka.messages("products")[0].partition;
+    kafka.mock().delete_before(&kafka.topic("products"), partition, 1);
+    job.once().stops(&["has lost its first 1 messages", "on_expired = \"ignore\""]);
+    job.edit("group", "on_expired = 'ignore'\ngroup");
+    assert!(job.once().succeeds().stdout.contains(r#"+I orders  id=1  product=1  name="pot""#));
+}
+
+#[test]
+fn a_first_load_that_outlasts_the_tombstones_stops() {
+    let mut kafka = Kafka::mocked();
+    let (gateway, topic) = (Gateway::before(&mut kafka, None), kafka.topic("t"));
+    send(&kafka, "t", None, Some(json!({"id": 1})));
+    kafka.leave_gap("t");
+    send(&kafka, "t", Some(json!({"id": 1})), Some(json!({"id": 1})));
+    gateway.set(&topic, "cleanup.policy", "compact");
+    gateway.set(&topic, "delete.retention.ms", "0");
+    kafka.worker(PRINT).once().stops(&["further behind than the topic's delete.retention.ms"]);
 }
 
 #[test]
@@ -92,13 +166,14 @@ fn messages_that_were_deleted_unread_stop_the_workers() {
     job.once().stops(&["offsets 1 to 1", "deleted before they were read"]);
 
     gateway.set(&topic, "cleanup.policy", "compact");
+    job.once().stops(&["offsets 1 to 1", "deleted before they were read"]);
+    job.edit("group", "on_expired = 'ignore'\ngroup");
     gateway.set(&topic, "delete.retention.ms", "1");
     job.once().stops(&["further behind than the topic's delete.retention.ms"]);
     gateway.set(&topic, "delete.retention.ms", "86400000");
     job.once().succeeds();
     assert_eq!(mysql.rows("SELECT n = 3 FROM t"), ["1"]);
 
-    gateway.set(&topic, "cleanup.policy", "delete");
     let late = kafka.worker(PRINT);
     late.edit("group = '", "group = 'late");
     late.once().stops(&["has lost its first 2 messages", "start = \"earliest\""]);

@@ -60,6 +60,22 @@ fn offsets_move_only_once_the_sinks_have_the_rows() {
 }
 
 #[test]
+fn a_target_must_tell_keys_apart_that_the_source_takes_for_one() {
+    let (source, kafka, mysql) = (Source::new(Release::Mysql84), Kafka::new(), Mysql::new());
+    let table = "CREATE TABLE t (code VARCHAR(9) COLLATE utf8mb4_0900_ai_ci PRIMARY KEY)";
+    source.run(&format!("{table}; INSERT t VALUES ('abc'), ('de'), ('f')"));
+    mysql.run(table);
+    let (capture, job) = (source.job(&kafka.sink("")), kafka.worker(&mysql.sink("")));
+    capture.once().succeeds();
+    source.run("UPDATE t SET code = UPPER(code)");
+    capture.once().succeeds();
+    job.once().stops(&["has the collation utf8mb4_0900_ai_ci", "COLLATE utf8mb4_0900_bin"]);
+    mysql.run("ALTER TABLE t MODIFY code VARCHAR(9) COLLATE utf8mb4_0900_bin NOT NULL");
+    job.once().succeeds();
+    assert_eq!(mysql.rows("SELECT code FROM t ORDER BY code"), ["ABC", "DE", "F"]);
+}
+
+#[test]
 fn workers_that_start_first_follow_new_tables_new_columns_and_a_swap() {
     let (source, kafka, mysql) = (Source::new(Release::Mysql84), Kafka::new(), Mysql::new());
     let sections = transform("compute", "columns = { tag = \"'one'\" }") + &mysql.sink("");

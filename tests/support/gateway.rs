@@ -1,15 +1,20 @@
-//! Gives the mock cluster what it lacks: TLS, a login with SASL PLAIN, and topics' settings.
+//! Gives the mock cluster what it lacks: TLS, a login with SASL PLAIN, topics' settings, and faults.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use rdkafka::types::RDKafkaApiKey;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
 use super::proxy::listen;
 use super::{Kafka, MockKafka};
 
+const FETCH: i16 = 1;
+const LIST_OFFSETS: i16 = 2;
 const METADATA: i16 = 3;
 const FIND_COORDINATOR: i16 = 10;
 const SASL_HANDSHAKE: i16 = 17;
@@ -24,6 +29,7 @@ const ADDED: [[i16; 3]; 4] = [
     [DESCRIBE_CONFIGS, 0, 0],
     [SASL_AUTHENTICATE, 0, 0],
 ];
+const TOPIC_DENIED: i16 = 29;
 const LOGIN_FAILED: i16 = 58;
 
 type Settings = BTreeMap<String, String>;
@@ -32,8 +38,12 @@ pub struct Gateway {
     mock: Arc<MockKafka>,
     /// Only then it wants the user `cdc` with the password `s3cret`.
     tls: Option<Arc<ServerConfig>>,
-    /// By topic.
+    /// By topic. The user may not describe one that has none.
     pub settings: Mutex<BTreeMap<String, Settings>>,
+    /// It hangs up on so many logins.
+    pub broken_logins: AtomicU32,
+    /// A topic whose new leader lags, and whether that has answered a fetch.
+    lagging: Mutex<Option<(String, bool)>>,
     own_port: OnceLock<u16>,
 }
 
@@ -42,8 +52,9 @@ struct Fields<'f>(&'f [u8]);
 impl Gateway {
     /// From now on, the cluster's pipelines go through it.
     pub fn before(kafka: &mut Kafka, tls: Option<Arc<ServerConfig>>) -> Arc<Self> {
-        let (settings, own_port) = Default::default();
-        let gateway = Arc::new(Self { mock: kafka.mock().clone(), tls, settings, own_port });
+        let (mock, (settings, broken_logins, lagging, own_port)) =
+            (kafka.mock().clone(), Default::default());
+        let gateway = Arc::new(Self { mock, tls, settings, broken_logins, lagging, own_port });
         let (shared, broker) = (gateway.clone(), kafka.brokers.clone());
         let url = listen(&format!("kafka://{broker}"), move |client| {
             let broker = TcpStream::connect(&broker)?;
@@ -69,6 +80,20 @@ impl Gateway {
             .insert(name.into(), value.into());
     }
 
+    /// As after an election: fetches find the topic at its end, until someone has waited for that.
+    pub fn lag(&self, topic: &str) {
+        self.mock.cluster().apiversion(RDKafkaApiKey::Fetch, Some(4), Some(4)).unwrap();
+        *self.lagging.lock().unwrap() = Some((topic.into(), false));
+    }
+
+    fn lags_for(&self, request: &[u8]) -> bool {
+        let mut lagging = self.lagging.lock().unwrap();
+        let is_named =
+            |topic: &str| request.windows(topic.len()).any(|own| own == topic.as_bytes());
+        let asked = lagging.as_mut().filter(|(topic, _)| is_named(topic));
+        asked.map(|(_, has_answered)| *has_answered = true).is_some()
+    }
+
     fn relay(&self, mut client: impl Read + Write, mut broker: TcpStream) -> io::Result<()> {
         let mut is_in = self.tls.is_none();
         loop {
@@ -77,7 +102,11 @@ impl Gateway {
             let (kind, version, mut answer) =
                 (fields.short(), fields.short(), fields.take(4).to_vec());
             fields.text();
+            self.lagging.lock().unwrap().take_if(|own| own.1 && kind == LIST_OFFSETS);
+            let breaks =
+                || self.broken_logins.fetch_update(SeqCst, SeqCst, |own| own.checked_sub(1));
             match kind {
+                SASL_HANDSHAKE if breaks().is_ok() => return Ok(()),
                 SASL_HANDSHAKE => answer.extend([short(0), int(1), text("PLAIN")].concat()),
                 SASL_AUTHENTICATE => {
                     is_in = fields.0.ends_with(b"\0cdc\0s3cret");
@@ -87,6 +116,7 @@ impl Gateway {
                     );
                 }
                 _ if !is_in && kind != API_VERSIONS => return Ok(()),
+                FETCH if self.lags_for(&request) => answer.extend(fetch_nothing(fields)),
                 CREATE_TOPICS => answer.extend(self.create(fields)),
                 DESCRIBE_CONFIGS => answer.extend(self.describe(fields)),
                 _ => {
@@ -133,8 +163,9 @@ impl Gateway {
                 .get(&topic)
                 .cloned()
                 .unwrap_or([("cleanup.policy".into(), "delete".into())].into());
+            let error = if settings.is_empty() { TOPIC_DENIED } else { 0 };
             answer.extend(
-                [short(0), text(""), kind, text(&topic), int(settings.len() as i32)].concat(),
+                [short(error), text(""), kind, text(&topic), int(settings.len() as i32)].concat(),
             );
             answer.extend(
                 settings
@@ -144,6 +175,18 @@ impl Gateway {
         }
         answer
     }
+}
+
+/// Says that each partition of the one topic ends at the offset that was asked for.
+fn fetch_nothing(mut fields: Fields) -> Vec<u8> {
+    fields.take(17);
+    let (_topics, topic, count) = (fields.int(), fields.text(), fields.int());
+    let mut answer = [int(0), int(1), text(&topic), int(count)].concat();
+    for _ in 0..count {
+        let (number, offset, _bytes) = (fields.int(), fields.take(8).to_vec(), fields.int());
+        answer.extend([int(number), short(0), offset.clone(), offset, int(0), int(0)].concat());
+    }
+    answer
 }
 
 impl Fields<'_> {

@@ -1,11 +1,15 @@
 //! Topics of a test's own: on the cluster that `CDC_TEST_KAFKA` names, or else on a mock.
 
+use std::ffi::CStr;
+use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::bindings::rd_kafka_header_add;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaError;
+use rdkafka::message::OwnedHeaders;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
 
@@ -101,6 +105,18 @@ impl Kafka {
         let mut record = BaseRecord::<str, str>::to(&topic);
         (record.key, record.payload) = (key, value);
         self.producer.send(record).unwrap();
+        self.producer.flush(PATIENCE).unwrap();
+    }
+
+    #[expect(unsafe_code, reason = "the crate takes only names in UTF-8")]
+    pub fn send_with_header(&self, table: &str, (key, value): (&str, &str), name: &CStr) {
+        let (topic, headers) = (self.topic(table), OwnedHeaders::new());
+        let native = ptr::from_ref(headers.as_borrowed()).cast_mut().cast();
+        // SAFETY: borrowed headers are librdkafka's own, which copies the name.
+        unsafe { rd_kafka_header_add(native, name.as_ptr(), -1, ptr::null(), 0) };
+        self.producer
+            .send(BaseRecord::to(&topic).key(key).payload(value).headers(headers))
+            .unwrap();
         self.producer.flush(PATIENCE).unwrap();
     }
 

@@ -20,13 +20,15 @@ use crate::config::{Place, Secret, Section};
 const TIMEOUT: Duration = Duration::from_secs(10);
 const SHAPES_TOPIC: &str = "cdc-run.shapes";
 const LONGEST_TOPIC: usize = 249;
+const BROKEN_LINK: [&str; 2] = ["Local: Broker transport failure", "Local: Timed out"];
 
 /// Another value could lose or reorder changes.
-const RESERVED: [&str; 15] = [
+const RESERVED: [&str; 16] = [
     "acks",
     "allow.auto.create.topics",
     "auto.offset.reset",
     "bootstrap.servers",
+    "client.rack",
     "delivery.timeout.ms",
     "enable.auto.commit",
     "enable.idempotence",
@@ -276,7 +278,9 @@ impl ClientContext for Observer {
     fn error(&self, error: KafkaError, reason: &str) {
         debug!("librdkafka: {reason}");
         let code = error.rdkafka_error_code();
-        let is_refusal = matches!(code, Some(RDKafkaErrorCode::Authentication))
+        // A link that breaks during the login has that code too.
+        let is_broken = BROKEN_LINK.iter().any(|own| reason.contains(own));
+        let is_refusal = (code == Some(RDKafkaErrorCode::Authentication) && !is_broken)
             || reason.contains("certificate verify failed");
         // That one only sums up the others.
         if code != Some(RDKafkaErrorCode::AllBrokersDown) {

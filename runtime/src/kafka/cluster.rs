@@ -1,8 +1,8 @@
 //! Questions about topics, and their creation.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::time::{Duration, Instant};
+use std::{fmt, mem, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_executor::block_on;
@@ -109,7 +109,12 @@ impl Cluster {
         if asked.count() == 0 {
             return Ok(Offsets::new());
         }
+        let mut has_failed = false;
         self.ask("read the topics' offsets", |wait| {
+            // librdkafka would go on asking a dead leader, for as long as it has that cached.
+            if mem::replace(&mut has_failed, true) {
+                self.client.fetch_metadata(None, wait)?;
+            }
             let answer = self.client.offsets_for_times(asked.clone(), wait)?;
             let offset = |own: &rdkafka::topic_partition_list::TopicPartitionListElem| {
                 own.error()?;
@@ -140,9 +145,26 @@ impl Cluster {
 
     /// In the order of `topics`.
     pub fn retentions(&self, topics: &[&str]) -> Result<Vec<Retention>> {
-        let described = if topics.is_empty() { None } else { self.describe(topics)? };
-        let described = described.unwrap_or_default();
-        Ok((0..topics.len()).map(|index| Retention::of(described.get(index))).collect())
+        let began = Instant::now();
+        loop {
+            let described = if topics.is_empty() { None } else { self.describe(topics)? };
+            let Some(described) = described else {
+                return Ok(vec![Retention::of(None); topics.len()]);
+            };
+            // The crate drops each topic's error: a missing right, or a topic that is too new.
+            let is_blank = |index| {
+                described.get(index).is_none_or(|own: &ConfigResource| own.entries.is_empty())
+            };
+            let Some(blank) = (0..topics.len()).position(is_blank) else {
+                return Ok(described.iter().map(Some).map(Retention::of).collect());
+            };
+            ensure!(
+                began.elapsed() < self.access.timeout,
+                "cannot read the settings of the topic {}; give the user the right DescribeConfigs on it",
+                topics[blank]
+            );
+            thread::sleep(PAUSE * 5);
+        }
     }
 
     /// None where the broker knows no such request.
@@ -269,4 +291,25 @@ pub fn list_of(
         list.add_partition(&topic, number).set_offset(offset)?;
     }
     Ok(list)
+}
+
+#[cfg(test)]
+mod tests {
+    use rdkafka::mocking::MockCluster;
+
+    use super::*;
+    use crate::config::Section;
+    use crate::kafka::Keys;
+
+    #[test]
+    fn a_dead_leaders_successor_is_asked_for_the_offsets() {
+        let (mock, partition) = (MockCluster::new(2).unwrap(), ("t".to_owned(), 0));
+        mock.create_topic("t", 1, 2).and_then(|()| mock.partition_leader("t", 0, Some(1))).unwrap();
+        let text = format!("brokers = '{}'", mock.bootstrap_servers());
+        let keys = Keys::take_from(&mut Section::parse_arguments(&text).unwrap()).unwrap();
+        let cluster = Cluster::new(&keys.resolve().unwrap()).unwrap();
+        cluster.ends([partition.clone()]).unwrap();
+        mock.broker_down(1).and_then(|()| mock.partition_leader("t", 0, Some(2))).unwrap();
+        assert_eq!(cluster.ends([partition.clone()]).unwrap(), [(partition, 0)].into());
+    }
 }

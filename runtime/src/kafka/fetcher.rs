@@ -79,26 +79,45 @@ impl Fetcher {
         &self,
         cluster: &Cluster,
         topic: &str,
-        mut starts: BTreeMap<i32, i64>,
+        starts: BTreeMap<i32, i64>,
         mut take: impl FnMut(&BorrowedMessage) -> Result<bool>,
     ) -> Result<()> {
+        // A new leader serves less than its forerunner had, for a moment, and names no end until that
+        // is over. So a partition that ends short of its end is believed only at the second time.
+        let mut short = self.pass(cluster, topic, starts, &mut take)?;
+        while !short.is_empty() {
+            let mut again = self.pass(cluster, topic, short.clone(), &mut take)?;
+            again.retain(|number, next| short.get(number) != Some(next));
+            short = again;
+        }
+        self.assign(Offsets::new())
+    }
+
+    /// Returns the next offset of each partition that has ended short of its end.
+    fn pass(
+        &self,
+        cluster: &Cluster,
+        topic: &str,
+        mut starts: BTreeMap<i32, i64>,
+        take: &mut impl FnMut(&BorrowedMessage) -> Result<bool>,
+    ) -> Result<BTreeMap<i32, i64>> {
         let partitions = |starts: &BTreeMap<i32, i64>| -> Offsets {
             starts.iter().map(|(number, start)| ((topic.to_owned(), *number), *start)).collect()
         };
-        self.assign(partitions(&starts))?;
         let measure = |starts: &BTreeMap<i32, i64>| -> Result<(Instant, BTreeMap<i32, i64>)> {
             let (now, ends) = (Instant::now(), cluster.ends(partitions(starts).into_keys())?);
             Ok((now, ends.into_iter().map(|((_, number), end)| (number, end)).collect()))
         };
         let ((mut measured_at, mut ends), mut silent_since) = (measure(&starts)?, None);
+        let mut short = BTreeMap::new();
+        self.assign(partitions(&starts))?;
         while !starts.is_empty() {
             match self.poll(POLL).with_context(|| format!("topic {topic}"))? {
                 Polled::Message(message) => {
                     silent_since = None;
                     let (number, next) = (message.partition(), message.offset() + 1);
-                    if !starts.contains_key(&number) {
-                        continue;
-                    }
+                    let Some(start) = starts.get_mut(&number) else { continue };
+                    *start = next;
                     // A broker never says that a busy partition has ended.
                     let is_at = |ends: &BTreeMap<i32, i64>| {
                         ends.get(&number).is_some_and(|end| next >= *end)
@@ -110,7 +129,9 @@ impl Fetcher {
                         starts.remove(&number);
                     }
                 }
-                Polled::End(number) => drop(starts.remove(&number)),
+                Polled::End(number) => short.extend(
+                    starts.remove_entry(&number).filter(|(_, next)| Some(next) < ends.get(&number)),
+                ),
                 Polled::Nothing
                     if silent_since.get_or_insert_with(Instant::now).elapsed() > SILENCE =>
                 {
@@ -119,7 +140,7 @@ impl Fetcher {
                 Polled::Nothing => {}
             }
         }
-        self.assign(Offsets::new())
+        Ok(short)
     }
 
     fn poll(&self, wait: Duration) -> Result<Polled<'_>> {
@@ -142,12 +163,11 @@ impl Fetcher {
                 UnknownTopicOrPartition | UnknownTopic | UnknownPartition,
             ))) => Ok(Polled::Nothing),
             Some(Err(error)) => {
-                let cause = self
-                    .0
-                    .context()
-                    .take_complaint()
-                    .map_or_else(|| error.to_string(), |own| own.text);
+                let complaint = self.0.context().take_complaint();
+                let is_refusal = complaint.as_ref().is_none_or(|own| own.is_refusal);
+                let cause = complaint.map_or_else(|| error.to_string(), |own| own.text);
                 match error.rdkafka_error_code() {
+                    Some(Authentication) if !is_refusal => Ok(Polled::Nothing),
                     Some(AutoOffsetReset) => bail!(
                         "messages were deleted before they were read; run again to see what is to be done ({cause})"
                     ),

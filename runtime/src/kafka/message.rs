@@ -1,26 +1,37 @@
 //! The messages that the sink writes: Debezium's envelope, and headers that only workers read.
 
 use std::borrow::Cow;
+use std::ffi::CStr;
+use std::{ptr, slice};
 
 use anyhow::{Context, Result, ensure};
 use plugin_sdk::{Op, Row, Shape, Value};
-use rdkafka::Message;
-use rdkafka::message::{BorrowedMessage, Headers};
+use rdkafka::bindings::{rd_kafka_header_get_last, rd_kafka_message_headers};
+use rdkafka::message::BorrowedMessage;
+use rdkafka::types::RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR as FINE;
 
 use super::Entry;
 use crate::event::MAX_EVENT_BYTES;
 
 /// The [`Entry::version`].
-pub const VERSION: &str = "cdc-run.shape";
+pub const VERSION: &CStr = c"cdc-run.shape";
 /// The columns of `after` that hold Debezium's placeholder, as a JSON array.
-pub const ABSENT: &str = "cdc-run.absent";
+pub const ABSENT: &CStr = c"cdc-run.absent";
 /// A resync has written it, and it does not follow from the key's last message.
-pub const REWRITTEN: &str = "cdc-run.rewritten";
+pub const REWRITTEN: &CStr = c"cdc-run.rewritten";
 /// The members of an event that a message has not, or has in a place of their own.
 const PLACED: [&str; 6] = ["op", "schema", "table", "key", "before", "after"];
 
-pub fn header<'m>(message: &'m BorrowedMessage, name: &str) -> Option<&'m [u8]> {
-    message.headers()?.iter().find(|own| own.key == name).map(|own| own.value.unwrap_or_default())
+#[expect(unsafe_code, reason = "the crate's own way panics at any name that is not UTF-8")]
+pub fn header<'m>(message: &'m BorrowedMessage, name: &CStr) -> Option<&'m [u8]> {
+    let (mut all, mut value, mut size) = (ptr::null_mut(), ptr::null(), 0);
+    // SAFETY: the message owns its headers, and a value that is not null has `size` bytes.
+    unsafe {
+        let is_there = rd_kafka_message_headers(message.ptr(), &mut all) == FINE
+            && rd_kafka_header_get_last(all, name.as_ptr(), &mut value, &mut size) == FINE;
+        is_there
+            .then(|| if value.is_null() { &[] } else { slice::from_raw_parts(value.cast(), size) })
+    }
 }
 
 /// None for another program's message.

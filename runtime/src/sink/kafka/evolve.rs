@@ -73,6 +73,9 @@ pub fn first(
     (version, partitions): (i64, i32),
     key_schema: Option<String>,
 ) -> Entry {
+    let mut plain = Shapes::plain(shape);
+    // From `ab` to `AB` is a delete and a create, which come in any order: a target must tell them apart.
+    plain.columns.iter_mut().for_each(|own| own.collation = None);
     Entry {
         format: Entry::FORMAT,
         version,
@@ -80,7 +83,7 @@ pub fn first(
         lineage: history.lineage.clone(),
         partitions,
         key_schema,
-        shape: Shapes::plain(shape),
+        shape: plain,
         since: shape.column_names().map(|name| (name.into(), version)).collect(),
         fault: None,
         mended: 0,

@@ -43,6 +43,8 @@ impl Producer {
             ("enable.idempotence", "true"),
             // Only this producer can send a message again in its place, so it never gives one up.
             ("message.timeout.ms", "0"),
+            // A deleted topic would come back uncompacted, and seem whole.
+            ("allow.auto.create.topics", "false"),
             ("compression.type", "lz4"),
             ("batch.size", "262144"),
             // An event with its schemas. The topic has a limit of its own.

@@ -94,17 +94,17 @@ impl Topic {
         (op, before, mut after): (Op, Option<Row>, Option<Row>),
         members: &Row,
     ) -> Result<()> {
-        let mut headers =
-            OwnedHeaders::new().insert(Header { key: VERSION, value: Some(&self.version) });
+        let mut headers = OwnedHeaders::new()
+            .insert(Header { key: VERSION.to_str()?, value: Some(&self.version) });
         if self.rewrites {
-            headers = headers.insert(Header { key: REWRITTEN, value: Some("") });
+            headers = headers.insert(Header { key: REWRITTEN.to_str()?, value: Some("") });
         }
         if let Some(row) = after
             .as_mut()
             .filter(|row| op == Op::Update && self.entry.shape.first_absent(row).is_some())
         {
             let absent = serde_json::to_string(&fill_absent(&self.entry.shape, row)?)?;
-            headers = headers.insert(Header { key: ABSENT, value: Some(&absent) });
+            headers = headers.insert(Header { key: ABSENT.to_str()?, value: Some(&absent) });
         }
         self.write_value(op, [before, after], members)?;
         let wrapped = self.entry.key_schema.as_ref().map(|schema| match op {

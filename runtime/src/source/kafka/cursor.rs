@@ -22,6 +22,8 @@ pub struct Cursor {
     pub has_moved: bool,
     /// Whether the targets may have any version of each row from here on.
     pub is_in_doubt: bool,
+    /// This run has sent some of its rows.
+    pub has_sent: bool,
     /// Where the group stood: the targets have all before this.
     delivered: Option<(i64, Option<i64>)>,
     /// An end of the partition, and when it was that.
@@ -35,6 +37,15 @@ pub struct Purpose<'p> {
     pub start: Start,
     pub targets: &'p [String],
     pub is_stored: bool,
+    pub ignores_expired: bool,
+}
+
+impl Purpose<'_> {
+    /// Compaction never moves a partition's start, so only the user can say that a compacted topic
+    /// has a later message for each one that it has lost.
+    fn needs_first_messages(&self) -> bool {
+        !(self.ignores_expired && self.topic.retention.keeps_every_key())
+    }
 }
 
 impl Cursor {
@@ -45,12 +56,13 @@ impl Cursor {
         (low, high): (i64, i64),
         purpose: &Purpose,
     ) -> Result<Self> {
-        let Purpose { topic, start, targets, is_stored } = *purpose;
-        let is_whole = low == 0 || topic.retention.keeps_every_key();
+        let Purpose { topic, start, targets, is_stored, .. } = *purpose;
+        let is_whole = low == 0 || !purpose.needs_first_messages();
         let has_lost = format!("{name}/{number} has lost its first {low} messages");
         ensure!(
             is_whole || !is_stored,
-            "{has_lost}, so a join cannot be rebuilt from it. Run the join before Kafka"
+            "{has_lost}, so a join cannot be rebuilt from it. Run the join before Kafka; or make \
+             the topic compact, have the table copied into it again, and set on_expired = \"ignore\""
         );
         let mended = topic.table.entry().map_or(0, |own| own.mended);
         let (mut progress, mut is_in_doubt, mut delivered) = (stored.clone(), false, None);
@@ -79,7 +91,8 @@ impl Cursor {
         (progress.partitions, progress.mended) = (Some(topic.partitions), mended);
         progress.targets = Some(targets.into());
         progress.caught_up.get_or_insert(Timestamp::now().as_millisecond());
-        Ok(Self { progress, has_moved: true, is_in_doubt, delivered, goal: None, at_end: None })
+        let (has_sent, goal, at_end) = Default::default();
+        Ok(Self { progress, has_moved: true, is_in_doubt, has_sent, delivered, goal, at_end })
     }
 
     /// Has the partition read from its start, for the plugins' state.
@@ -97,13 +110,14 @@ impl Cursor {
         if offset <= next || !topic.retention.may_compact() || is_marker {
             return Ok(false);
         }
-        let since =
-            self.delivered.filter(|_| self.is_undelivered(offset)).and_then(|(_, since)| since);
+        let since = self.delivered.map_or(self.progress.caught_up, |(_, since)| since);
+        let since = since.filter(|_| self.is_undelivered(offset));
         let age = since.map_or(0, |own| Timestamp::now().as_millisecond().saturating_sub(own));
         ensure!(
             i128::from(age) < topic.retention.tombstones.as_millis().cast_signed(),
             "the workers are further behind than the topic's delete.retention.ms, so compaction may \
-             have removed deletes that they have not read. Empty the table's targets; then {RESYNC}"
+             have removed deletes that they have not read. Keep that well above their lag. Empty the \
+             table's targets; then {RESYNC}"
         );
         Ok(true)
     }
@@ -147,7 +161,7 @@ fn check_follows(
         stored.offset
     );
     ensure!(
-        stored.offset >= low || topic.retention.keeps_every_key(),
+        stored.offset >= low || !purpose.needs_first_messages(),
         "the offsets {} to {} of {name}/{number} were deleted before they were read. Have the table \
          copied into the topic again, and empty its targets; then {RESYNC}",
         stored.offset,

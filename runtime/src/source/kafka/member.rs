@@ -114,12 +114,14 @@ impl Member {
     /// Lets through the faults that a rebalance or some waiting cures.
     fn judge(&self, error: KafkaError) -> Result<()> {
         use RDKafkaErrorCode::*;
+        let complaint = self.observer.take_complaint();
         let is_lasting = matches!(error, KafkaError::MessageConsumptionFatal(_))
+            || (error.rdkafka_error_code() == Some(Authentication)
+                && complaint.as_ref().is_none_or(|own| own.is_refusal))
             || matches!(
                 error.rdkafka_error_code(),
                 Some(
-                    Authentication
-                        | GroupAuthorizationFailed
+                    GroupAuthorizationFailed
                         | TopicAuthorizationFailed
                         | InvalidGroupId
                         | InvalidSessionTimeout
@@ -131,11 +133,7 @@ impl Member {
                         | Fatal
                 )
             );
-        let cause = self
-            .observer
-            .take_complaint()
-            .map(|own| format!(" ({})", own.text))
-            .unwrap_or_default();
+        let cause = complaint.map(|own| format!(" ({})", own.text)).unwrap_or_default();
         if is_lasting {
             bail!(
                 "Kafka refuses this worker in the group {}: {error}{cause}",

@@ -58,7 +58,9 @@ pub struct Keys {
     group: Option<String>,
     start: Option<Start>,
     /// Of a truncate that Debezium has written.
-    on_truncate: Option<OnTruncate>,
+    on_truncate: Option<Reaction>,
+    /// Of a compacted topic that has lost its first messages.
+    on_expired: Option<Reaction>,
     replica_identity: Option<ReplicaIdentity>,
 }
 
@@ -73,7 +75,7 @@ enum Start {
 
 #[derive(PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-enum OnTruncate {
+enum Reaction {
     Stop,
     Ignore,
 }
@@ -94,7 +96,8 @@ pub fn read(mut section: Section, pipeline: &str) -> Result<Opener> {
     section.expand_variables(|_| true)?;
     let (place, tables) = (section.place().clone(), Selector::take_from(&mut section)?);
     let access = kafka::Keys::take_from(&mut section)?;
-    let Keys { topics, group, start, on_truncate, replica_identity } = section.read()?;
+    let Keys { topics, group, start, on_truncate, on_expired, replica_identity } =
+        section.read()?;
     let access = access.resolve().map_err(|error| place.blame(error))?;
     let patterns: Vec<String> = topics.iter().map(|own| own.trim().into()).collect();
     ensure!(
@@ -113,9 +116,10 @@ pub fn read(mut section: Section, pipeline: &str) -> Result<Opener> {
     Ok(Box::new(move |memory, findings| {
         let cluster = Arc::new(Cluster::new(&access).map_err(|error| choice.place.blame(error))?);
         let (survey, is_complete) = survey(&cluster, &mut choice, findings)?;
-        let (start, ignores_truncates) =
-            (start.unwrap_or(Start::Snapshot), on_truncate == Some(OnTruncate::Ignore));
-        let topics = Topics { cluster, choice, survey, start, ignores_truncates };
+        let start = start.unwrap_or(Start::Snapshot);
+        let [ignores_truncates, ignores_expired] =
+            [on_truncate, on_expired].map(|own| own == Some(Reaction::Ignore));
+        let topics = Topics { cluster, choice, survey, start, ignores_truncates, ignores_expired };
         let (plan, group, resumed, past) = Default::default();
         Ok(Box::new(Kafka {
             topics,

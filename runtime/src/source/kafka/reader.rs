@@ -32,7 +32,7 @@ pub struct Reader<'o> {
     pub folder: Arc<Path>,
     /// It waits for a cluster that is away.
     pub is_patient: bool,
-    /// The targets may have rows.
+    /// The targets may have rows from another run.
     pub retracts: bool,
     /// With `--once`, the partitions' ends at the start, and that time.
     pub ends: Option<(Offsets, (Timestamp, Instant))>,
@@ -56,9 +56,7 @@ impl Reader<'_> {
         };
         let standings = self.topics.partitions().map(standing).collect();
         self.adopt(standings, resumed.is_none())?;
-        while !matches!(self.serve(None)?, Halt::End) {
-            self.retracts = true;
-        }
+        while !matches!(self.serve(None)?, Halt::End) {}
         Ok(())
     }
 
@@ -184,7 +182,8 @@ impl Reader<'_> {
             let (table, edges) = (&topic.table.shape.name, (lows[&partition], highs[&partition]));
             let (targets, is_stored) =
                 (plan.targets.get(table).map_or(&[][..], |own| own), plan.stored.contains(table));
-            let purpose = Purpose { topic, start: topics.start, targets, is_stored };
+            let Topics { start, ignores_expired, .. } = *topics;
+            let purpose = Purpose { topic, start, targets, is_stored, ignores_expired };
             let mut cursor = Cursor::new(&partition, stored, edges, &purpose)?;
             if is_stored && claim.is_some() {
                 cursor.rewind();
@@ -237,7 +236,7 @@ impl Reader<'_> {
         };
         if matches!(halt, Halt::Doubt) && self.topics.survey.topics.iter().any(is_doubted) {
             warn!(
-                "a joined topic has a gap or rewritten rows, so the joins are rebuilt. If that \
+                "a joined topic has a gap, or rows that were copied anew, so the joins are rebuilt. If that \
                  recurs under a transactional producer, raise the topic's min.compaction.lag.ms"
             );
             self.rewind_joins();

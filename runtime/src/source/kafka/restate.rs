@@ -66,7 +66,9 @@ impl Reader<'_> {
         let time = (began, Instant::now());
         let (shape, mut keys, mut count) =
             (self.topics.get(name)?.table.shape.clone(), Vec::new(), 0_u64);
-        let (courier, retracts) = (&mut self.courier, self.retracts);
+        let courier = &mut self.courier;
+        let mut cursors = courier.cursors.get(name).into_iter().flat_map(BTreeMap::values);
+        let retracts = self.retracts || cursors.any(|own| own.is_in_doubt && own.has_sent);
         let restated = |keys: &mut Vec<_>| {
             retracts.then_some(Restated { table: shape.name.clone(), keys: std::mem::take(keys) })
         };
@@ -94,7 +96,7 @@ impl Reader<'_> {
         for (number, cursor) in courier.cursors.get_mut(name).into_iter().flatten() {
             let Some(next) = reached.get(number) else { continue };
             (cursor.progress.offset, cursor.progress.is_after_delete) = *next;
-            (cursor.is_in_doubt, cursor.has_moved) = (false, true);
+            (cursor.is_in_doubt, cursor.has_moved, cursor.has_sent) = (false, true, true);
             cursor.reach_end_at(time);
         }
         info!("read {count} rows of {} from {} partitions", shape.name, starts.len());
@@ -127,9 +129,9 @@ impl Reader<'_> {
                     cursor.has_missed((*expected, offset), topic)? && cursor.is_undelivered(offset);
                 let (content, table) = (topic.table.read(message)?, &topic.table);
                 (*expected, *is_after_delete) =
-                    (offset + 1, matches!(content, Content::Change { is_delete: true }));
+                    (offset + 1, matches!(content, Content::Change(Op::Delete)));
                 match content {
-                    Content::Change { .. } => {
+                    Content::Change(_) => {
                         put_change(&mut digest, &table.shape, table.line(), is_stored)
                     }
                     Content::Tombstone(key) => put_delete(&mut digest, &table.shape, key),

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
+use plugin_sdk::Op;
 use rdkafka::Message;
 use rdkafka::message::BorrowedMessage;
 
@@ -181,6 +182,8 @@ fn take(
         }
         Ok(match topic.table.read(message)? {
             Content::Tombstone(_) if !cursor.progress.is_after_delete => None,
+            // Debezium copies a table again where it has missed changes, and gives no `before`.
+            Content::Change(Op::Read) if topic.table.entry().is_none() => None,
             Content::Truncate if !ignores_truncates => bail!(TRUNCATED),
             content => Some(content),
         })
@@ -192,12 +195,12 @@ fn take(
     if std::mem::take(&mut topic.table.is_altered) {
         courier.alter(&topic.table.shape)?;
     }
-    if matches!(content, Content::Change { .. }) {
+    if matches!(content, Content::Change(_)) {
         courier.outlet.change(topic.table.line())?;
     }
     let cursor = courier.cursor(name, number)?;
-    (cursor.progress.offset, cursor.has_moved) = (offset + 1, true);
-    cursor.progress.is_after_delete = matches!(content, Content::Change { is_delete: true });
+    (cursor.progress.offset, cursor.has_moved, cursor.has_sent) = (offset + 1, true, true);
+    cursor.progress.is_after_delete = matches!(content, Content::Change(Op::Delete));
     if courier.outlet.is_full(true) {
         courier.end_batch(None)?;
     }

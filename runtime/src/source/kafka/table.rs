@@ -38,9 +38,7 @@ struct Debezium {
 
 pub enum Content {
     /// The table's `line` has it.
-    Change {
-        is_delete: bool,
-    },
+    Change(Op),
     /// With the row's key.
     Tombstone(Row<'static>),
     Truncate,
@@ -139,7 +137,7 @@ impl Table {
                 Ok(match message::read(message, value, (entry, routing), line)? {
                     // Its entry has a fault until a resync has deleted the rows one by one.
                     Op::Truncate => Content::Nothing,
-                    op => Content::Change { is_delete: op == Op::Delete },
+                    op => Content::Change(op),
                 })
             }
             (Writer::Debezium(_), None) => Ok(Content::Tombstone(key_of_debezium(key()?)?)),
@@ -203,7 +201,7 @@ impl Debezium {
         }
         line.clear();
         event.write_line(line);
-        Ok(Content::Change { is_delete: event.op == Op::Delete })
+        Ok(Content::Change(event.op))
     }
 }
 

@@ -18,6 +18,7 @@ pub struct Topics {
     pub survey: Survey,
     pub start: Start,
     pub ignores_truncates: bool,
+    pub ignores_expired: bool,
 }
 
 /// Tries for as long as the cluster is [`Away`], if it `is_patient`.

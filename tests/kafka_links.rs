@@ -39,22 +39,26 @@ fn both_ends_log_in_through_tls_and_topics_are_made_compacted() {
 }
 
 #[test]
-fn a_link_that_breaks_during_the_login_is_no_wrong_password() {
+fn both_ends_outlast_an_outage_and_a_link_that_breaks_during_the_login() {
     let (mut kafka, (tls, authority)) = (Kafka::mocked(), tls::server());
-    let gateway = Gateway::before(&mut kafka, Some(tls));
-    send(&kafka, "t", None, Some(json!({"id": 1})));
-    let job =
-        kafka.worker(&format!("user = 'cdc'\npassword = 's3cret'\nca_file = 'ca.pem'\n{PRINT}"));
-    job.write("ca.pem", authority);
+    let (gateway, source) = (Gateway::before(&mut kafka, Some(tls)), Source::new(Release::Mysql84));
+    source.run("CREATE TABLE t (id INT PRIMARY KEY); INSERT t VALUES (1)");
+    let login = "user = 'cdc'\npassword = 's3cret'\nca_file = 'ca.pem'\n";
+    let jobs = [source.job(&kafka.sink(login)), kafka.worker(&format!("{login}{PRINT}"))];
+    jobs.iter().for_each(|job| _ = job.write("ca.pem", &authority));
     gateway.broken_logins.store(4, SeqCst);
-    let mut run = job.spawn(&[]);
-    run.until_printed("+I t  id=1");
+    let [mut capture, mut worker] = jobs.each_ref().map(|job| job.spawn(&[]));
+    worker.until_printed("+I t  id=1");
+
+    gateway.is_down.store(true, SeqCst);
+    source.run("INSERT t VALUES (2)");
+    capture.until_logged("the pipeline waits for it");
+    worker.until_logged("the pipeline waits for it");
     gateway.broken_logins.store(6, SeqCst);
-    kafka.mock().cluster().broker_down(1).unwrap();
-    kafka.mock().cluster().broker_up(1).unwrap();
-    run.until("the logins have broken", |_| gateway.broken_logins.load(SeqCst) == 0);
-    send(&kafka, "t", None, Some(json!({"id": 2})));
-    run.until_printed("+I t  id=2");
+    gateway.is_down.store(false, SeqCst);
+    worker.until_printed("+I t  id=2");
+    assert_eq!(gateway.broken_logins.load(SeqCst), 0);
+    capture.stop().succeeds();
 }
 
 #[test]

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use rdkafka::types::RDKafkaApiKey;
@@ -40,6 +40,8 @@ pub struct Gateway {
     tls: Option<Arc<ServerConfig>>,
     /// By topic. The user may not describe one that has none.
     pub settings: Mutex<BTreeMap<String, Settings>>,
+    /// It hangs up on every request. The mock cannot, where a child process has inherited its socket.
+    pub is_down: AtomicBool,
     /// It hangs up on so many logins.
     pub broken_logins: AtomicU32,
     /// A topic whose new leader lags, and whether that has answered a fetch.
@@ -52,9 +54,10 @@ struct Fields<'f>(&'f [u8]);
 impl Gateway {
     /// From now on, the cluster's pipelines go through it.
     pub fn before(kafka: &mut Kafka, tls: Option<Arc<ServerConfig>>) -> Arc<Self> {
-        let (mock, (settings, broken_logins, lagging, own_port)) =
+        let (mock, (settings, is_down, broken_logins, lagging, own_port)) =
             (kafka.mock().clone(), Default::default());
-        let gateway = Arc::new(Self { mock, tls, settings, broken_logins, lagging, own_port });
+        let gateway =
+            Arc::new(Self { mock, tls, settings, is_down, broken_logins, lagging, own_port });
         let (shared, broker) = (gateway.clone(), kafka.brokers.clone());
         let url = listen(&format!("kafka://{broker}"), move |client| {
             let broker = TcpStream::connect(&broker)?;
@@ -106,6 +109,7 @@ impl Gateway {
             let breaks =
                 || self.broken_logins.fetch_update(SeqCst, SeqCst, |own| own.checked_sub(1));
             match kind {
+                _ if self.is_down.load(SeqCst) => return Ok(()),
                 SASL_HANDSHAKE if breaks().is_ok() => return Ok(()),
                 SASL_HANDSHAKE => answer.extend([short(0), int(1), text("PLAIN")].concat()),
                 SASL_AUTHENTICATE => {

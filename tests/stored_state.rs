@@ -7,6 +7,8 @@ use flate2::read::GzDecoder;
 
 use crate::support::{Job, Mysql, Release, Shop, Source, USER, in_repository};
 
+const STATE: &str = ".cdc/job/live/state.redb";
+
 /// Lays out a folder of `tests/stored`, whose files never change, and its target.
 fn restore(fixture: &str, mode: &str, server: &Source) -> Job {
     let stored = |name: &str| in_repository("tests/stored").join(fixture).join(name);
@@ -73,8 +75,23 @@ fn format_2_goes_on_with_its_packed_backlog_and_rows() {
 }
 
 #[test]
+fn a_state_file_that_is_cut_anywhere_causes_no_panic() {
+    let shop = Shop::small();
+    let state = fs::read(shop.job.path(STATE)).unwrap();
+    let pages = state.len() / 4096;
+    for kept in (1..pages).step_by(pages / 30 + 1) {
+        shop.job.write(STATE, &state[..kept * 4096]);
+        let outcome = shop.job.once();
+        // Its last pages may be unused.
+        if kept == 1 || outcome.status != Some(0) {
+            outcome.stops(&["is damaged", "cdc-run resync"]);
+        }
+    }
+    shop.assert_is_right();
+}
+
+#[test]
 fn a_state_folder_or_a_target_that_does_not_fit_is_refused_and_a_resync_cures_it() {
-    const STATE: &str = ".cdc/job/live/state.redb";
     type Damage = fn(&Shop);
     fn garble(shop: &Shop, change: impl Fn(&mut Vec<u8>)) {
         let mut state = fs::read(shop.job.path(STATE)).unwrap();
@@ -88,7 +105,7 @@ fn a_state_folder_or_a_target_that_does_not_fit_is_refused_and_a_resync_cures_it
     }
     let damages: [(Damage, &str); 7] = [
         (|shop| garble(shop, |state| flip_a_stored_name(state)), "is damaged"),
-        (|shop| garble(shop, |state| state.truncate(state.len() / 2)), "is damaged"),
+        (|shop| garble(shop, |state| state.truncate(8192)), "is damaged"),
         (|shop| garble(shop, |state| state[..4096].fill(7)), "is damaged"),
         (|shop| garble(shop, Vec::clear), "another state folder"),
         (|shop| fs::remove_dir_all(shop.job.path(".cdc")).unwrap(), "another state folder"),

@@ -3,6 +3,7 @@
 mod archive;
 mod backlog;
 mod fork;
+mod integrity;
 mod layer;
 mod letters;
 mod state;

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
-use std::panic::catch_unwind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -17,6 +16,7 @@ use redb::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::integrity::open_checked;
 use super::{Checkpoint, Layer, backlog};
 use crate::RESYNC;
 use crate::event::Mark;
@@ -25,9 +25,6 @@ use crate::event::Mark;
 const FORMAT: u32 = 2;
 pub(super) const FILE: &str = "state.redb";
 const MAKE_ROOM: &str = "see that its disk has room and can be written to, and run again";
-const CACHE_BYTES: usize = 48 << 20;
-/// A larger file is not read whole at each start.
-const CHECKED_BYTES: u64 = 256 << 20;
 pub(super) const SHAPE_PREFIX: &str = "shape/";
 /// `format`, `checkpoint`, its `sequence`, `journal/<sink>` and `shape/<sink and table>`, each as JSON.
 pub(super) const META: TableDefinition<&str, &str> = TableDefinition::new("meta");
@@ -68,20 +65,6 @@ impl fmt::Display for Damaged {
 pub fn create_folder(folder: &Path) -> Result<()> {
     let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
     created.with_context(|| format!("cannot create the state folder {}", folder.display()))
-}
-
-fn open_checked(path: &Path) -> Result<Database, DatabaseError> {
-    let size = path.metadata().map_or(0, |own| own.len());
-    let open = || {
-        let mut database = Database::builder().set_cache_size(CACHE_BYTES).create(path)?;
-        // No later read looks at a checksum.
-        if (1..=CHECKED_BYTES).contains(&size) {
-            database.check_integrity()?;
-        }
-        Ok(database)
-    };
-    let garbled = |_| StorageError::Corrupted("it cannot be read".into()).into();
-    catch_unwind(open).map_err(garbled).and_then(|opened| opened)
 }
 
 impl Store {

@@ -45,7 +45,7 @@ fn both_ends_outlast_an_outage_and_a_link_that_breaks_during_the_login() {
     source.run("CREATE TABLE t (id INT PRIMARY KEY); INSERT t VALUES (1)");
     let login = "user = 'cdc'\npassword = 's3cret'\nca_file = 'ca.pem'\n";
     let jobs = [source.job(&kafka.sink(login)), kafka.worker(&format!("{login}{PRINT}"))];
-    jobs.iter().for_each(|job| _ = job.write("ca.pem", &authority));
+    jobs.iter().for_each(|job| job.write("ca.pem", &authority));
     gateway.broken_logins.store(4, SeqCst);
     let [mut capture, mut worker] = jobs.each_ref().map(|job| job.spawn(&[]));
     worker.until_printed("+I t  id=1");

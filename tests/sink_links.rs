@@ -101,6 +101,20 @@ fn a_request_that_timed_out_cannot_land_on_a_later_one() {
 }
 
 #[test]
+fn a_first_run_outlasts_a_deadlock_with_another_that_creates_the_position_table() {
+    let (mysql, mut deadlocks) = (Mysql::new(), 0..2);
+    let url = proxy::mysql(&mysql.url, move |packet| {
+        let creates =
+            String::from_utf8_lossy(packet).contains("`_cdc_run_position` (`pipeline` VAR");
+        if creates && deadlocks.next().is_some() { Fate::Deadlocked } else { Fate::Pass }
+    });
+    let job = Job::new(&mysql.sink(""));
+    job.edit(&mysql.url, &url);
+    job.run(&one_row()).succeeds();
+    assert_eq!(mysql.rows("SELECT * FROM T"), ["1"]);
+}
+
+#[test]
 fn a_link_that_dies_silently_is_given_up_with_its_locks() {
     let (mysql, is_first) = (Mysql::new(), AtomicBool::new(true));
     let url = proxy::mysql(&mysql.url, move |packet| {

@@ -89,18 +89,24 @@ pub fn code(error: &Error) -> Option<u16> {
     }
 }
 
+/// Whether the statement was undone so that another session could go on: a deadlock, or one of
+/// TiDB's write conflicts and schema changes.
+pub fn has_given_way(error: &Error) -> bool {
+    matches!(code(error), Some(1213 | 8002 | 8022 | 8028 | 9007))
+}
+
 /// Whether a new connection and some waiting may cure the fault.
 pub fn passes(error: &Error) -> bool {
     match code(error) {
-        // Lock wait timeout; deadlock.
-        Some(1205 | 1213) => true,
+        // Lock wait timeout.
+        Some(1205) => true,
         // Too many connections; shutting down; killed; closed as idle.
         Some(1040 | 1053 | 1317 | 1927 | 3169 | 4031) => true,
         // Read-only, or a Galera node that is not ready, as in a failover; a full disk.
         Some(1290 | 1792 | 1836 | 1047 | 1021 | 1114) => true,
-        // TiDB: write conflicts, a schema change, and storage nodes that are away.
-        Some(8002 | 8022 | 8028 | 9001..=9005 | 9007) => true,
-        Some(_) => false,
+        // TiDB's storage nodes are away.
+        Some(9001..=9005) => true,
+        Some(_) => has_given_way(error),
         None => matches!(
             error.downcast_ref(),
             Some(

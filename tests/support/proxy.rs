@@ -19,7 +19,12 @@ pub enum Fate {
     Unanswered,
     /// Neither side hears of the other again, and neither is told.
     Swallowed,
+    /// The client is told of a deadlock, in the server's stead.
+    Deadlocked,
 }
+
+/// A header, and the error 1213.
+const DEADLOCK: &[u8] = b"\x11\0\0\x01\xff\xbd\x04#40001Deadlock";
 
 /// Returns `url` with the proxy's port.
 pub fn mysql(url: &str, decide: impl FnMut(&[u8]) -> Fate + Send + 'static) -> String {
@@ -42,6 +47,7 @@ pub fn mysql(url: &str, decide: impl FnMut(&[u8]) -> Fate + Send + 'static) -> S
             })?;
             match fate {
                 Fate::Pass => server.write_all(&packet)?,
+                Fate::Deadlocked => client.write_all(DEADLOCK)?,
                 Fate::Lost => {
                     return server.shutdown(Shutdown::Both).and(client.shutdown(Shutdown::Both));
                 }

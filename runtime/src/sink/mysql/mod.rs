@@ -135,11 +135,16 @@ impl Sink for Mysql {
     async fn open(&mut self, history: History) -> Result<Option<Mark>> {
         self.history = Some(history.clone());
         let mut link = self.connect().await?;
-        let opened = match history.is_shared {
-            true => self.position.create_table(&mut link).await.map(|()| None),
-            false => self.position.open(&mut link, &history).await,
+        let mark = loop {
+            let opened = match history.is_shared {
+                true => self.position.create_table(&mut link).await.map(|()| None),
+                false => self.position.open(&mut link, &history).await,
+            };
+            // Runs that start together clash over the position table, and a first run waits for no sink.
+            if !opened.as_ref().is_err_and(mysql_client::has_given_way) {
+                break opened.map_err(link::judge)?;
+            }
         };
-        let mark = opened.map_err(link::judge)?;
         self.link = Some(link);
         Ok(mark)
     }

@@ -28,12 +28,13 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
         (folder.path(), changes(count, Mix::Random).map(redo).collect::<Vec<_>>());
     let expected = Tally::of_changes(changes(count, Mix::Random), |order| Some(order.to_string()))?;
     let (capture, mut events) = (capture(&statements), String::new());
-    cdc_run::time_decoding(&capture, folder, &mut |event| events.extend([event, "\n"]))?;
+    cdc_source_oracle::time_decoding(&capture, folder, &mut |event| events.extend([event, "\n"]))?;
     Tally::default().with_events(events.as_bytes())?.require(expected, "our")?;
     if !report.has_peers {
         return Ok(());
     }
-    let time = |_| cdc_run::time_decoding(&capture, folder, &mut |event| _ = black_box(event));
+    let time =
+        |_| cdc_source_oracle::time_decoding(&capture, folder, &mut |event| _ = black_box(event));
     let seconds = (0..9).map(time).map(|time| Ok(time?.as_secs_f64()));
     let rate = count as f64 / median(seconds.collect::<Result<_>>()?);
 

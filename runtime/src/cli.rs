@@ -1,18 +1,24 @@
 //! The command line, the log and the exit status.
 
-use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::thread;
 
 use anyhow::anyhow;
+use cdc_core::stdout;
+use cdc_engine::{Definition, Failure, Options, TakeOver};
+use cdc_monitor::Terminal;
+use cdc_sink_kit::print::Format;
+use cdc_source_kit::ONLY_FOR_CAPTURES;
+use cdc_source_oracle::Recording;
+use cdc_wasm_host::THREAD_STACK_BYTES;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
+use signal_hook::consts::SIGXFSZ;
 
-use crate::pipeline::{self, Failure, Options, TakeOver};
-use crate::plugin::THREAD_STACK_BYTES;
-use crate::sink::print::{self, Format};
-use crate::source::Recording;
-use crate::{author, config, flink, init, log, monitor};
+use crate::registry::{self, REGISTRY};
+use crate::run::{self, exit};
+use crate::{author, init, log, status};
 
 /// Captures database changes, passes them through WASM plugins, and writes them to MySQL,
 /// Elasticsearch or Kafka.
@@ -39,7 +45,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Test the pipeline file, its plugins, source and sinks, and print how to fix each fault
-    Check(Subject),
+    Check(PipelineArguments),
     /// Show how a pipeline stands, whether it is running or not
     Status {
         /// The pipeline file
@@ -52,8 +58,8 @@ enum Command {
     /// Compare each target with what the plugins make of the source's present rows
     Verify {
         #[command(flatten)]
-        subject: Subject,
-        /// Mend what differs, as resync does
+        arguments: PipelineArguments,
+        /// Repair what differs, as resync does
         #[arg(long)]
         repair: bool,
         #[command(flatten)]
@@ -62,7 +68,7 @@ enum Command {
     /// Read the source again, and bring the targets and the plugins' state into line with it
     Resync {
         #[command(flatten)]
-        subject: Subject,
+        arguments: PipelineArguments,
         /// Only these, and what shares a target or a plugin's state with them
         #[arg(value_name = "TABLE")]
         tables: Vec<String>,
@@ -83,7 +89,7 @@ enum Command {
     /// List, retry or drop the events that were set aside
     DeadLetters {
         #[command(flatten)]
-        subject: Subject,
+        arguments: PipelineArguments,
         action: LetterAction,
     },
     /// Write an example pipeline that runs with no server
@@ -92,7 +98,7 @@ enum Command {
         folder: PathBuf,
     },
     /// Write the pipeline file that is equal to a Flink SQL job
-    Import(flink::Import),
+    Import(cdc_sql::Import),
     /// Print the JSON Schema of pipeline files
     Schema,
     /// Print completions for a shell
@@ -110,7 +116,7 @@ enum LetterAction {
 }
 
 #[derive(Args)]
-struct Subject {
+struct PipelineArguments {
     /// The pipeline file
     #[arg(value_name = "PIPELINE.toml")]
     pipeline: PathBuf,
@@ -151,17 +157,19 @@ struct Run {
 
 pub fn main() -> ! {
     let Arguments { command, run, verbose, log_format } = Arguments::parse();
-    log::start(log_format, verbose);
-    ignore_file_size_signal();
+    let terminal = Terminal::default();
+    log::start(log_format, verbose, terminal.clone());
+    // A limit on the size of files then fails a write, as a full disk does, and kills no process.
+    drop(signal_hook::flag::register(SIGXFSZ, Arc::default()));
+    let terminal = (log_format == log::Format::Text).then_some(terminal);
     let work = thread::Builder::new()
         .stack_size(THREAD_STACK_BYTES)
-        .spawn(move || perform(command, run, log_format));
+        .spawn(move || dispatch(command, run, terminal));
     let outcome = match work.map(|work| work.join()) {
         Ok(Ok(outcome)) => outcome,
         Ok(Err(_)) => Err(Failure::Run(anyhow!("it crashed, which is a bug in cdc-run"))),
         Err(error) => Err(Failure::Run(error.into())),
     };
-    monitor::end();
     let (error, status) = match outcome {
         Ok(()) => exit(0),
         Err(Failure::Run(error)) => (error, 1),
@@ -174,66 +182,70 @@ pub fn main() -> ! {
     exit(status)
 }
 
-fn perform(
+fn dispatch(
     command: Option<Command>,
     run: Option<Run>,
-    log_format: log::Format,
+    terminal: Option<Terminal>,
 ) -> Result<(), Failure> {
     match (command, run) {
+        (Some(command), None) => perform(command),
+        (None, Some(Run { pipeline, replay, print, once })) => {
+            run::run(&pipeline, &Options { replay, print, once }, terminal)
+        }
         (Some(_), Some(_)) => {
             Err(Failure::Config(anyhow!("the command comes before the pipeline file")))
         }
-        (Some(Command::Check(Subject { pipeline, replay })), _) => {
-            pipeline::check(&pipeline, &Options { replay, ..Options::default() })
-        }
-        (Some(Command::Record { pipeline, recording }), _) => {
-            pipeline::record(&pipeline, &recording)
-        }
-        (Some(Command::Plugin(command)), _) => command.run(),
-        (Some(Command::Verify { subject: Subject { pipeline, replay }, repair, take_over }), _) => {
-            pipeline::verify(&pipeline, replay, repair, take_over.into())
-        }
-        (Some(Command::Resync { subject: Subject { pipeline, replay }, tables, take_over }), _) => {
-            pipeline::resync(&pipeline, replay, &tables, take_over.into())
-        }
-        (Some(Command::DeadLetters { subject: Subject { pipeline, replay }, action }), _) => {
-            match action {
-                LetterAction::List => pipeline::list_dead_letters(&pipeline),
-                LetterAction::Retry => pipeline::retry_dead_letters(&pipeline, replay),
-                LetterAction::Drop => pipeline::drop_dead_letters(&pipeline),
-            }
-        }
-        (Some(Command::Status { pipeline, json }), _) => pipeline::status(&pipeline, json),
-        (Some(Command::Init { folder }), _) => init::init(&folder).map_err(Failure::Config),
-        (Some(Command::Import(job)), _) => flink::import(&job).map_err(Failure::Config),
-        (Some(Command::Schema), _) => Ok(print::write(&config::schema()?)?),
-        (Some(Command::Completions { shell }), _) => Ok(print::write(&completions(shell))?),
-        (None, Some(Run { pipeline, replay, print, once })) => pipeline::run(
-            &pipeline,
-            &Options { replay, print, once, ..Options::default() },
-            log_format == log::Format::Text,
-        ),
         (None, None) => Err(Failure::Config(anyhow!("name a pipeline file"))),
     }
+}
+
+fn perform(command: Command) -> Result<(), Failure> {
+    let read = |path: &Path| Definition::read(REGISTRY, path);
+    match command {
+        Command::Check(PipelineArguments { pipeline, replay }) => {
+            cdc_engine::check(&read(&pipeline)?, &Options { replay, ..Options::default() })
+        }
+        Command::Record { pipeline, recording } => record(&read(&pipeline)?, &recording),
+        Command::Plugin(command) => command.run(),
+        Command::Verify {
+            arguments: PipelineArguments { pipeline, replay },
+            repair,
+            take_over,
+        } => cdc_engine::verify(read(&pipeline)?, replay, repair, take_over.into()),
+        Command::Resync {
+            arguments: PipelineArguments { pipeline, replay },
+            tables,
+            take_over,
+        } => cdc_engine::resync(read(&pipeline)?, replay, &tables, take_over.into()),
+        Command::DeadLetters { arguments: PipelineArguments { pipeline, replay }, action } => {
+            let definition = read(&pipeline)?;
+            match action {
+                LetterAction::List => cdc_engine::list_dead_letters(&definition),
+                LetterAction::Retry => cdc_engine::retry_dead_letters(definition, replay),
+                LetterAction::Drop => cdc_engine::drop_dead_letters(&definition),
+            }
+        }
+        Command::Status { pipeline, json } => status::status(read(&pipeline)?, json),
+        Command::Init { folder } => init::init(&folder).map_err(Failure::Config),
+        Command::Import(job) => cdc_sql::import(&job).map_err(Failure::Config),
+        Command::Schema => Ok(stdout::write(&registry::pipeline_schema()?)?),
+        Command::Completions { shell } => Ok(stdout::write(&completions(shell))?),
+    }
+}
+
+/// Writes a capture of the pipeline's source. The rest of the pipeline plays no part.
+fn record(definition: &Definition, recording: &Recording) -> Result<(), Failure> {
+    let mut source = definition.file()?.source;
+    let connector = REGISTRY.source_of(&mut source).map_err(Failure::Config)?;
+    if connector.name != cdc_source_oracle::CONNECTOR.name {
+        let location = source.location().of("type");
+        return Err(Failure::Config(anyhow!("{location}: `record` {ONLY_FOR_CAPTURES}")));
+    }
+    cdc_source_oracle::record(source, &definition.name, recording).map_err(Failure::of_opening)
 }
 
 fn completions(shell: Shell) -> String {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Arguments::command(), env!("CARGO_PKG_NAME"), &mut script);
     String::from_utf8_lossy(&script).into()
-}
-
-/// Runs no exit handlers: Oracle's would free the client under a call that the source is still in.
-#[expect(unsafe_code, reason = "std has no exit without the handlers")]
-fn exit(status: i32) -> ! {
-    drop(io::stdout().flush());
-    // SAFETY: `_exit` has no precondition.
-    unsafe { libc::_exit(status) }
-}
-
-/// A limit on the size of files then fails a write, as a full disk does, and kills no process.
-#[expect(unsafe_code, reason = "std cannot ignore a signal")]
-fn ignore_file_size_signal() {
-    // SAFETY: this installs no handler.
-    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
 }

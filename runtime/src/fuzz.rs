@@ -1,9 +1,7 @@
 //! What must hold of each parser for any bytes. Property tests and `./dev fuzz` both try it.
 
+use cdc_source_kit::assert_is_json;
 use plugin_sdk::{Bytes, Decimal, Event, Head, Moment, Zone};
-use serde::de::IgnoredAny;
-
-use crate::source;
 
 pub struct Target {
     pub name: &'static str,
@@ -21,19 +19,15 @@ macro_rules! target {
 
 pub static TARGETS: [Target; 4] = [
     target!("event", event),
-    target!("redo", source::oracle::fuzz::redo),
-    target!("binlog-rows", source::mysql::fuzz::rows),
-    target!("mysql-sql", source::mysql::fuzz::sql),
+    target!("redo", cdc_source_oracle::fuzz::redo),
+    target!("binlog-rows", cdc_source_mysql::fuzz::rows),
+    target!("mysql-sql", cdc_source_mysql::fuzz::sql),
 ];
 
 impl Target {
     pub fn seeds(&self) -> Vec<Vec<u8>> {
         self.seeds.lines().map(|line| hex::decode(line).unwrap_or_else(|_| line.into())).collect()
     }
-}
-
-pub(crate) fn assert_is_json(text: &str) {
-    assert!(serde_json::from_str::<IgnoredAny>(text).is_ok(), "no JSON: {text}");
 }
 
 fn event(data: &[u8]) {

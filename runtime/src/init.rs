@@ -5,8 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::config;
-use crate::sink::print;
+use crate::registry;
+use cdc_core::stdout;
 
 const PIPELINE: &str = include_str!("../../pipelines/orders.toml");
 const CAPTURE: &str = include_str!("../../pipelines/captures/orders.jsonl");
@@ -17,7 +17,7 @@ pub fn init(folder: &Path) -> Result<()> {
     let files = [
         ("orders.toml", pipeline),
         ("captures/orders.jsonl", CAPTURE.into()),
-        (SCHEMA, config::schema()?),
+        (SCHEMA, registry::pipeline_schema()?),
     ];
     let files = files.map(|(name, text)| (folder.join(name), text));
     for (path, _) in &files {
@@ -32,7 +32,7 @@ pub fn init(folder: &Path) -> Result<()> {
             .and_then(|()| fs::write(path, text))
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
-    print::write(&format!(
+    stdout::write(&format!(
         "Wrote an example to {}. To run it with no server, go there, and then:\n\n  \
          cdc-run orders.toml --replay captures/orders.jsonl --print=table\n",
         folder.display()

@@ -7,13 +7,12 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use cdc_core::config;
+use cdc_core::stdout;
+use cdc_engine::Failure;
+use cdc_wasm_host::{Compiler, Limits, PluginFile, is_module_path};
 use clap::Args;
 use serde::Deserialize;
-
-use crate::config;
-use crate::pipeline::Failure;
-use crate::plugin::{Compiler, Contents, Limits, is_module_path};
-use crate::sink::print;
 
 const TARGET: &str = "wasm32-unknown-unknown";
 
@@ -76,7 +75,7 @@ fn build(folder: &Path, name: &str) -> Result<()> {
     let artifacts = messages.filter_map(|line| serde_json::from_str::<Artifact>(line).ok());
     let path = artifacts.flat_map(|own| own.filenames).rfind(|path| is_module_path(path));
     let path = path.context("Cargo made no .wasm; under [lib], set crate-type = [\"cdylib\"]")?;
-    let module = Contents::of_module(Path::new(&path), &Limits::default())?;
+    let module = PluginFile::of_module(Path::new(&path), &Limits::default())?;
     Compiler::default().check(&module).with_context(|| name.to_owned())?;
 
     // In one step, as a running pipeline may be watching.
@@ -88,5 +87,5 @@ fn build(folder: &Path, name: &str) -> Result<()> {
         Ok(file.into_temp_path().persist(&output)?)
     };
     place().with_context(|| format!("cannot write {}", output.display()))?;
-    print::write(&format!("{}  {}\n", module.sha256, output.display()))
+    stdout::write(&format!("{}  {}\n", module.sha256, output.display()))
 }

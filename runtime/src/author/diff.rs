@@ -6,21 +6,26 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::thread;
 
+use crate::registry::REGISTRY;
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use cdc_core::RunContext;
+use cdc_core::config::{TableSelector, WatchedFiles};
+use cdc_core::event::{Batch, Spool};
+use cdc_core::findings::Findings;
+use cdc_core::spill::scratch_folder;
+use cdc_core::stdout;
+use cdc_engine::Definition;
+use cdc_engine::Failure;
+use cdc_sink_kit::describe_row;
+use cdc_source_kit::SourceSetup;
+use cdc_source_kit::{Batcher, OpenSource, SourceContext, SourceOptions};
+use cdc_wasm_host::{PluginFile, TransformConfig, is_module_path};
 use clap::Args;
 use plugin_sdk::names::suggest;
 use plugin_sdk::{Row, Shape, TableName};
 
 use super::offline::Offline;
 use super::targets::{Table, Targets, changed_columns, differences};
-use crate::checkpoint::scratch_folder;
-use crate::config::{self, PipelineFile, Reads, Selector};
-use crate::event::{Batch, Spool};
-use crate::findings::Findings;
-use crate::pipeline::Failure;
-use crate::plugin::{Contents, TransformConfig, is_module_path};
-use crate::sink::{describe_row, print};
-use crate::source::{self, Demands, Memory, Opener, Outlet};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -41,10 +46,10 @@ pub struct Arguments {
 }
 
 struct Version {
-    source: Opener,
+    source: OpenSource,
     transforms: Vec<TransformConfig>,
     /// Each sink's `tables`.
-    sinks: Vec<Selector>,
+    sinks: Vec<TableSelector>,
 }
 
 pub fn run(arguments: &Arguments) -> Result<(), Failure> {
@@ -57,7 +62,7 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
         let differs = report([old.0.get(name), new.0.get(name)], name, arguments.rows, &mut text);
         differing += usize::from(differs.map_err(Failure::Run)?);
     }
-    print::write(&text).map_err(Failure::Run)?;
+    stdout::write(&text).map_err(Failure::Run)?;
     match differing {
         0 => Ok(()),
         _ => Err(Failure::Run(anyhow!("{differing} of {} tables would differ", names.len()))),
@@ -84,7 +89,7 @@ impl Arguments {
         let mut meant: Vec<_> = new.transforms.iter_mut().filter(is_meant).collect();
         match (&mut meant[..], &self.transform) {
             ([one], _) => {
-                (one.module, one.stock) = (Contents::of_module(&self.new, &one.limits)?, None)
+                (one.module, one.stock) = (PluginFile::of_module(&self.new, &one.limits)?, None)
             }
             ([], Some(name)) => bail!("no transform is called `{name}`{}", suggest(name, names)),
             (_, Some(name)) => bail!("several transforms are called `{name}`; give one a `name`"),
@@ -98,17 +103,24 @@ impl Arguments {
 
 impl Version {
     fn read(path: &Path, capture: &Path) -> Result<Self> {
-        let text = config::read_text(path)?;
-        let file = PipelineFile::parse(path, &text)?;
-        let transforms =
-            TransformConfig::read_all(file.transforms, &file.folder, &mut Reads::default())?;
+        let definition = Definition::read(REGISTRY, path).map_err(Failure::into_error)?;
+        let file = definition.file()?;
+        let transforms = TransformConfig::read_all(
+            file.transforms,
+            &file.folder,
+            &mut WatchedFiles::default(),
+            REGISTRY.stock_plugins,
+        )?;
         let mut sinks = Vec::new();
         for mut section in file.sinks {
             section.expand_variables(|key| key == "tables")?;
-            sinks.push(Selector::take_from(&mut section)?);
+            sinks.push(TableSelector::take_from(&mut section)?);
         }
         Ok(Self {
-            source: source::read(file.source, (&file.name, &file.folder), Some(capture))?,
+            source: REGISTRY.configure_source(
+                file.source,
+                &SourceSetup { pipeline: &file.name, folder: &file.folder, replay: Some(capture) },
+            )?,
             transforms,
             sinks,
         })
@@ -118,16 +130,26 @@ impl Version {
     fn play(self, label: &'static str) -> Result<Targets, Failure> {
         let Self { source, transforms, sinks } = self;
         let scratch = scratch_folder().map_err(Failure::Run)?;
-        let memory = Memory { folder: scratch.path().into(), notes: BTreeMap::new() };
+        let memory = SourceContext {
+            folder: scratch.path().into(),
+            notes: BTreeMap::new(),
+            run: RunContext::default(),
+        };
         let source = source(memory, &mut Findings::default()).map_err(Failure::of_opening)?;
         let started = Offline::start(&transforms, source.tables()).context(label);
         let mut offline = started.map_err(Failure::Config)?;
 
         let (sender, batches) = mpsc::channel::<Batch>();
         let send = move |batch| sender.send(batch).ok().context("the run has ended");
-        let mut outlet =
-            Outlet::new(Spool::new(scratch.path().into()), 0, Vec::new(), Vec::new(), send);
-        let reading = thread::spawn(move || source.run(&mut outlet, &Demands::default()));
+        let mut batcher = Batcher::new(
+            RunContext::default(),
+            Spool::new(scratch.path().into()),
+            0,
+            Vec::new(),
+            Vec::new(),
+            send,
+        );
+        let reading = thread::spawn(move || source.run(&mut batcher, &SourceOptions::default()));
         let mut targets = Targets::default();
         for batch in batches {
             let applied = offline.process(batch.events).and_then(|output| targets.apply(&output));

@@ -7,9 +7,8 @@ mod offline;
 mod targets;
 mod test;
 
+use cdc_engine::Failure;
 use clap::Subcommand;
-
-use crate::pipeline::Failure;
 
 #[derive(Subcommand)]
 pub enum Command {

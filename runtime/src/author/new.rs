@@ -4,10 +4,9 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use cdc_core::stdout;
 use clap::Args;
 use toml::{Table, Value};
-
-use crate::sink::print;
 
 const SDK: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/sdk.rs"));
 const PLACEHOLDER: &str = "plugin-name";
@@ -52,7 +51,7 @@ pub fn run(Arguments { name: folder }: &Arguments) -> Result<()> {
     write("plugin-sdk/Cargo.toml", &sdk_manifest()?)?;
     write("plugin-sdk/LICENSE", include_str!("../../../LICENSE"))?;
     let folder = folder.display();
-    print::write(&format!(
+    stdout::write(&format!(
         "Made {folder}. Edit its src/lib.rs, and then:\n\n  cd {folder}\n  cargo test\n  \
          cdc-run plugin build\n  cdc-run plugin test {name}.wasm events.jsonl\n"
     ))

@@ -1,12 +1,15 @@
 //! A chain with state of its own, which is thrown away.
 
+use std::sync::Arc;
+
 use anyhow::Result;
+use cdc_core::event::{Position, Spool, Watermark};
+use cdc_core::observer::NoObserver;
+use cdc_core::spill::scratch_folder;
+use cdc_store::{Checkpoint, DeadLetters, Store};
+use cdc_wasm_host::{Chain, Compiler, KnownTables, TransformConfig};
 use plugin_sdk::Shape;
 use tempfile::TempDir;
-
-use crate::checkpoint::{Checkpoint, DeadLetters, Store, scratch_folder};
-use crate::event::{Mark, Position, Spool};
-use crate::plugin::{Chain, Compiler, Tables, TransformConfig};
 
 pub struct Offline {
     chain: Chain,
@@ -23,8 +26,11 @@ impl Offline {
         (shapes, complete): (Vec<Shape>, bool),
     ) -> Result<Self> {
         let folder = scratch_folder()?;
-        let (store, letters) = (Store::open(folder.path())?, DeadLetters::open(folder.path(), 0)?);
-        let inputs = Tables { shapes, opening: Vec::new(), complete };
+        let (store, letters) = (
+            Store::open(folder.path())?,
+            DeadLetters::open(folder.path(), 0, Arc::new(NoObserver))?,
+        );
+        let inputs = KnownTables { shapes, initial_shapes: Vec::new(), complete };
         let (chain, _) =
             Chain::start(&mut Compiler::default(), transforms, inputs, &[], &store, folder.path())?;
         let checkpoint = Checkpoint { transforms: chain.records(), ..Checkpoint::default() };
@@ -37,7 +43,7 @@ impl Offline {
         self.chain.accept();
         let layers = self.chain.seal(sequence);
         self.letters.commit()?;
-        self.checkpoint.mark = Some(Mark { sequence, position: Position::Null });
+        self.checkpoint.watermark = Some(Watermark { sequence, position: Position::Null });
         if !layers.is_empty() {
             self.store.save(&self.checkpoint, &layers)?;
         }

@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
+use cdc_core::event::Spool;
 use indexmap::IndexMap;
 use plugin_sdk::{Event, Kind, Op, Row, Shape, TableName, Value};
 use serde_json::value::RawValue;
-
-use crate::event::Spool;
 
 #[derive(Default)]
 pub struct Targets(pub BTreeMap<TableName, Table>);

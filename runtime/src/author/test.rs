@@ -2,19 +2,21 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::registry::REGISTRY;
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
+use cdc_core::config::{Section, WatchedFiles, read_at_most};
+use cdc_core::event::{Spool, widen};
+use cdc_core::stdout;
+use cdc_engine::Failure;
+use cdc_sink_kit::print::Format;
+use cdc_wasm_host::TransformConfig;
 use clap::Args;
 use indexmap::IndexMap;
 use plugin_sdk::{Event, Op, Row, Shape, TableName, Value};
 
 use super::offline::Offline;
 use super::targets::differences;
-use crate::config::{Reads, Section, read_at_most};
-use crate::event::{Spool, widen};
-use crate::pipeline::Failure;
-use crate::plugin::TransformConfig;
-use crate::sink::print::{self, Format};
 
 const MAX_FILE: ByteSize = ByteSize::mib(256);
 
@@ -54,7 +56,7 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     let Some((expected, path)) = expected.as_deref().zip(arguments.expect.as_deref()) else {
         let mut text = String::new();
         let written = output.lines().try_for_each(|line| arguments.print.write(line, &mut text));
-        return written.and_then(|()| print::write(&text)).map_err(Failure::Run);
+        return written.and_then(|()| stdout::write(&text)).map_err(Failure::Run);
     };
     compare(&output, &parse(expected, path).map_err(Failure::Config)?).map_err(Failure::Run)
 }
@@ -72,7 +74,12 @@ impl Arguments {
             }
         }
         let section = Section::parse_arguments(&text)?;
-        TransformConfig::read(section, Path::new(""), &mut Reads::default())
+        TransformConfig::read(
+            section,
+            Path::new(""),
+            &mut WatchedFiles::default(),
+            REGISTRY.stock_plugins,
+        )
     }
 }
 
@@ -161,7 +168,7 @@ fn compare(output: &str, expected: &[(String, Event)]) -> Result<()> {
         bail!("after all that was expected, the output has {}", summary(extra));
     }
     let (count, plural) = (output.len(), if output.len() == 1 { "" } else { "s" });
-    print::write(&format!("the output is as expected: {count} event{plural}\n"))
+    stdout::write(&format!("the output is as expected: {count} event{plural}\n"))
 }
 
 fn contents<'e>(event: &'e Event) -> Result<[(&'static str, Row<'e>); 4]> {

@@ -1,0 +1,120 @@
+//! The pipeline file. Each source, sink and transform keeps its own settings beside its code.
+
+mod schema;
+mod secret;
+mod section;
+mod selector;
+mod variables;
+mod watched_files;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use self::schema::{SectionSchema, pipeline_schema};
+pub use self::secret::{Secret, check_cleartext_password};
+pub use self::section::{ConfigLocation, Section};
+pub use self::selector::TableSelector;
+pub use self::variables::is_variable_name;
+pub use self::watched_files::WatchedFiles;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// A pipeline in TOML, as it was read or translated.
+#[derive(Clone)]
+pub struct PipelineText {
+    pub path: PathBuf,
+    pub toml: String,
+    /// For a translation: offsets in `toml`, each with the user's line from there on.
+    pub source_lines: Option<Vec<(usize, usize)>>,
+}
+
+/// What a transform or a sink does with an event that it cannot take.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum OnError {
+    #[default]
+    Stop,
+    DeadLetter,
+}
+
+pub struct PipelineFile<'t> {
+    pub name: String,
+    /// The folder that the file's paths are relative to.
+    pub folder: PathBuf,
+    pub state_dir: PathBuf,
+    pub source: Section<'t>,
+    pub transforms: Vec<Section<'t>>,
+    pub sinks: Vec<Section<'t>>,
+    pub http: Option<Section<'t>>,
+    pub location: ConfigLocation,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct TopLevelKeys {
+    /// By default the file's stem.
+    name: Option<String>,
+    /// Holds the checkpoint; by default `.cdc/<name>`.
+    state_dir: Option<PathBuf>,
+}
+
+/// `None` for a file larger than `limit`, of which no more is read.
+pub fn read_at_most(path: &Path, limit: u64) -> Result<Option<Vec<u8>>> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(limit.saturating_add(1)).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    Ok((bytes.len() as u64 <= limit).then_some(bytes))
+}
+
+pub fn read_plain_text(path: &Path) -> Result<String> {
+    let bytes = read_at_most(path, MAX_FILE_BYTES)?
+        .with_context(|| format!("{} is larger than 1 MiB", path.display()))?;
+    String::from_utf8(bytes)
+        .with_context(|| format!("{} is not UTF-8; save it as UTF-8", path.display()))
+}
+
+impl PipelineText {
+    pub fn read(path: &Path) -> Result<Self> {
+        Ok(Self { path: path.into(), toml: read_plain_text(path)?, source_lines: None })
+    }
+
+    /// Whether two pipeline files, both well formed, say the same outside `[[transform]]`.
+    pub fn same_but_for_transforms(&self, other: &Self) -> Result<bool> {
+        let rest = |text| {
+            let mut file = Section::parse(text)?;
+            file.take_tables("transform")?;
+            file.read::<toml::Table>()
+        };
+        Ok(rest(self)? == rest(other)?)
+    }
+}
+
+impl<'t> PipelineFile<'t> {
+    pub fn parse(text: &'t PipelineText) -> Result<Self> {
+        let (mut top, path) = (Section::parse(text)?, &text.path);
+        let (source, http) = (top.take_table("source")?, top.take_table("http")?);
+        let (transforms, sinks) = (top.take_tables("transform")?, top.take_tables("sink")?);
+        top.expand_variables(|_| true)?;
+        let location = top.location().clone();
+        let TopLevelKeys { name, state_dir } = top.read()?;
+        let source = source.with_context(|| format!("{location}: there is no [source]"))?;
+
+        let name =
+            name.unwrap_or_else(|| path.file_stem().unwrap_or_default().to_string_lossy().into());
+        let plain = !name.contains(['/', '\\']) && !name.starts_with('.');
+        ensure!(
+            plain && (1..=200).contains(&name.len()),
+            "{}: `name` must have 1 to 200 bytes, with no slash and no leading dot",
+            location.of("name")
+        );
+        let folder = path.parent().unwrap_or(path).to_owned();
+        let state_dir = folder.join(state_dir.unwrap_or_else(|| Path::new(".cdc").join(&name)));
+        Ok(Self { name, folder, state_dir, source, transforms, sinks, http, location })
+    }
+}

@@ -1,0 +1,68 @@
+//! The pipeline file's JSON Schema, for editors. It is made from the types that read the file.
+
+use anyhow::Result;
+use schemars::generate::SchemaSettings;
+use schemars::{JsonSchema, Schema};
+use serde_json::{Map, Value, json};
+
+use super::TopLevelKeys;
+
+/// The keys of a table in the file, which several types may read between them.
+#[derive(Default)]
+pub struct SectionSchema {
+    properties: Map<String, Value>,
+    required: Vec<Value>,
+}
+
+impl SectionSchema {
+    /// One of several kinds of section.
+    pub fn of_type(name: &str) -> Self {
+        Self { required: vec!["type".into()], ..Self::default() }
+            .key("type", json!({"const": name}))
+            .tables()
+    }
+
+    pub fn with<T: JsonSchema>(mut self) -> Self {
+        let settings = SchemaSettings::draft07().with(|own| own.inline_subschemas = true);
+        let schema: Schema = settings.into_generator().into_root_schema_for::<T>();
+        self.properties.extend(
+            schema.get("properties").and_then(Value::as_object).cloned().unwrap_or_default(),
+        );
+        self.required
+            .extend(schema.get("required").and_then(Value::as_array).cloned().unwrap_or_default());
+        self
+    }
+
+    pub fn key(mut self, name: &str, schema: Value) -> Self {
+        self.properties.insert(name.into(), schema);
+        self
+    }
+
+    pub fn tables(self) -> Self {
+        let description = "Patterns such as `orders`, `erp.*` or `!erp.tmp_*`.";
+        self.key("tables", json!({"description": description, "type": "array", "items": {"type": "string"}, "minItems": 1}))
+    }
+
+    fn into_json(self) -> Value {
+        json!({"type": "object", "properties": self.properties, "required": self.required, "additionalProperties": false})
+    }
+}
+
+pub fn pipeline_schema(
+    sources: Vec<SectionSchema>,
+    transform: SectionSchema,
+    sinks: Vec<SectionSchema>,
+    http: SectionSchema,
+) -> Result<String> {
+    let one_of = |kinds: Vec<SectionSchema>| json!({"oneOf": kinds.into_iter().map(SectionSchema::into_json).collect::<Vec<_>>()});
+    let file = SectionSchema { required: vec!["source".into()], ..SectionSchema::default() }
+        .with::<TopLevelKeys>()
+        .key("source", one_of(sources))
+        .key("transform", json!({"type": "array", "items": transform.into_json()}))
+        .key("sink", json!({"type": "array", "items": one_of(sinks)}))
+        .key("http", http.into_json());
+    let mut schema = file.into_json();
+    schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();
+    schema["title"] = "A cdc-run pipeline".into();
+    Ok(serde_json::to_string_pretty(&schema)? + "\n")
+}

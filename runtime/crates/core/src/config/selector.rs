@@ -1,0 +1,99 @@
+//! A `tables` list.
+
+use anyhow::{Result, bail, ensure};
+use plugin_sdk::TableName;
+use plugin_sdk::names::TablePattern;
+use tracing::warn;
+
+use super::{ConfigLocation, Section};
+
+/// Takes the tables that match a pattern and no `!pattern`.
+#[derive(Clone)]
+pub struct TableSelector {
+    included: Vec<TablePattern>,
+    excluded: Vec<TablePattern>,
+    /// The list as it was typed.
+    pub text: String,
+    location: ConfigLocation,
+}
+
+impl TableSelector {
+    /// Reads the section's `tables`; with none, it takes every table.
+    pub fn take_from(section: &mut Section) -> Result<Self> {
+        let texts: Option<Vec<String>> = section.take("tables")?;
+        let location = section.location();
+        ensure!(
+            texts.as_ref().is_none_or(|texts| !texts.is_empty()),
+            "{}: `tables` is empty",
+            location.of("tables")
+        );
+        Self::new(&texts.iter().flatten().map(String::as_str).collect::<Vec<_>>(), location)
+    }
+
+    pub fn new(texts: &[&str], location: &ConfigLocation) -> Result<Self> {
+        let mut selector = Self { text: texts.join("\n"), ..Self::all(location) };
+        for text in texts.iter().map(|text| text.trim()) {
+            let (list, text) = match text.strip_prefix('!') {
+                Some(text) => (&mut selector.excluded, text),
+                None => (&mut selector.included, text),
+            };
+            list.push(TablePattern::parse(text).map_err(|error| location.locate(error))?);
+        }
+        Ok(selector)
+    }
+
+    pub fn all(location: &ConfigLocation) -> Self {
+        Self {
+            included: Vec::new(),
+            excluded: Vec::new(),
+            text: String::new(),
+            location: location.clone(),
+        }
+    }
+
+    pub fn takes_all(&self) -> bool {
+        self.included.is_empty() && self.excluded.is_empty()
+    }
+
+    pub fn takes(&self, schema: &str, table: &str) -> bool {
+        let any = |patterns: &[TablePattern]| patterns.iter().any(|p| p.matches(schema, table));
+        (self.included.is_empty() || any(&self.included)) && !any(&self.excluded)
+    }
+
+    pub fn has(&self, name: &TableName) -> bool {
+        self.takes(&name.schema, &name.table)
+    }
+
+    /// Whether a pattern with no `*` takes it.
+    pub fn names(&self, name: &TableName) -> bool {
+        self.included.iter().any(|own| !own.is_wild() && own.matches(&name.schema, &name.table))
+    }
+
+    /// Whether a `!pattern` leaves it out.
+    pub fn excludes(&self, name: &TableName) -> bool {
+        self.excluded.iter().any(|pattern| pattern.matches(&name.schema, &name.table))
+    }
+
+    /// A pattern with no `!` that takes none of these tables.
+    pub fn first_unmatched(&self, known: &[&TableName]) -> Option<&TablePattern> {
+        let is_unmatched = |pattern: &&TablePattern| {
+            !known.iter().any(|name| pattern.matches(&name.schema, &name.table))
+        };
+        self.included.iter().find(is_unmatched)
+    }
+
+    /// Checks the patterns against the tables known at start. Unless that list is `complete`, a
+    /// name that matches nothing only warns.
+    pub fn bind(&mut self, known: &[&TableName], complete: bool) -> Result<()> {
+        for pattern in self.included.iter_mut().chain(&mut self.excluded) {
+            if pattern.bind(known).map_err(|error| self.location.locate(error))?.is_empty() {
+                let fault = self.location.locate(anyhow::anyhow!(pattern.no_match(known)));
+                if complete && !pattern.is_wild() {
+                    bail!(fault);
+                }
+                warn!("{fault}");
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,48 @@
+//! What travels between the stages. Single events are read through `plugin_sdk`, as in plugins.
+
+mod budget;
+mod shapes;
+mod size;
+mod spool;
+mod workers;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::budget::{MemoryBudget, Permit};
+pub use self::shapes::{TableShapes, unite, widen};
+pub use self::size::{MAX_EVENT_BYTES, MAX_ROW_BYTES, check_size};
+pub use self::spool::Spool;
+pub use self::workers::{
+    Assignment, Fenced, Lease, Partition, ResentKeys, WorkerScope, target_digest,
+};
+
+/// A source's own account of which of its events have gone by. Nothing else looks inside.
+pub type Position = serde_json::Value;
+
+/// What a source must remember beside its position, such as its tables' layouts.
+pub type SourceNotes = BTreeMap<String, String>;
+
+/// The end of a batch.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Watermark {
+    /// Counts batches from 1 within a lineage, which orders marks where positions cannot be.
+    pub sequence: u64,
+    pub position: Position,
+}
+
+/// Events that the sinks acknowledge, and that are checkpointed, as one.
+pub struct Batch {
+    pub watermark: Watermark,
+    pub events: Spool,
+    /// Its rows only fill the plugins' state, and reach no sink.
+    pub silent: bool,
+    /// It ends within a source transaction.
+    pub split: bool,
+    /// Those that have changed with it.
+    pub notes: SourceNotes,
+    pub worker_scope: WorkerScope,
+    /// The batch's part of a queue's memory.
+    pub permit: Permit,
+}

@@ -1,0 +1,86 @@
+//! What the checks before a run have found.
+
+use std::fmt;
+
+use anyhow::{Error, Result, ensure};
+use tracing::warn;
+
+#[derive(Default)]
+pub struct Findings(Vec<Finding>);
+
+pub struct Finding {
+    grade: Grade,
+    text: String,
+    /// Statements, ready to be pasted.
+    fix: String,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Grade {
+    Fine,
+    Warning,
+    Fault,
+}
+
+impl Findings {
+    pub fn passed(&mut self, text: impl Into<String>) {
+        self.add(Grade::Fine, text.into(), "");
+    }
+
+    pub fn warning(&mut self, text: impl Into<String>, fix: &str) {
+        self.add(Grade::Warning, text.into(), fix);
+    }
+
+    pub fn fault(&mut self, text: impl Into<String>, fix: &str) {
+        self.add(Grade::Fault, text.into(), fix);
+    }
+
+    pub fn append(&mut self, mut later: Self) {
+        self.0.append(&mut later.0);
+    }
+
+    /// Turns an error into a fault.
+    pub fn note<T>(&mut self, outcome: Result<T>) -> Option<T> {
+        outcome.map_err(|error: Error| self.fault(format!("{error:#}"), "")).ok()
+    }
+
+    pub fn faults(&self) -> impl Iterator<Item = &Finding> {
+        self.0.iter().filter(|finding| finding.grade == Grade::Fault)
+    }
+
+    /// Logs the warnings, and makes one error of the faults.
+    pub fn enforce(&mut self) -> Result<()> {
+        for warning in self.0.iter().filter(|finding| finding.grade == Grade::Warning) {
+            warn!("{warning}");
+        }
+        let faults: Vec<String> = self.faults().map(Finding::to_string).collect();
+        self.0.clear();
+        ensure!(faults.is_empty(), "{}", faults.join("\n"));
+        Ok(())
+    }
+
+    fn add(&mut self, grade: Grade, text: String, fix: &str) {
+        self.0.push(Finding { grade, text, fix: fix.into() });
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)?;
+        self.fix.lines().try_for_each(|line| write!(f, "\n           {line}"))
+    }
+}
+
+impl fmt::Display for Findings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for finding in &self.0 {
+            let grade = match finding.grade {
+                Grade::Fine => "ok",
+                Grade::Warning => "warning",
+                Grade::Fault => "FAULT",
+            };
+            writeln!(f, "{grade:<9}{finding}")?;
+        }
+        Ok(())
+    }
+}

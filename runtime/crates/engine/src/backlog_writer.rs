@@ -1,0 +1,61 @@
+//! The backlog's thread: it stores a live source's batches on their way to the chain, while the
+//! source reads on.
+
+use std::sync::mpsc::{Receiver, Sender};
+
+use anyhow::Result;
+use cdc_core::event::Batch;
+use cdc_core::{RunContext, Stopped};
+use cdc_store::Backlog;
+
+use crate::transformer::Input;
+
+pub struct BacklogWriter {
+    pub backlog: Backlog,
+    /// The batches up to this one have come from the backlog.
+    pub stored_until: u64,
+    pub chain: Sender<Input>,
+    pub run: RunContext,
+}
+
+impl BacklogWriter {
+    pub fn run(&self, inputs: &Receiver<Input>) -> Result<()> {
+        // Behind the batches, so that those before a fault are delivered.
+        if let Err(error) = self.store_all(inputs) {
+            drop(self.chain.send(Input::End(Err(error))));
+        }
+        Ok(())
+    }
+
+    fn store_all(&self, inputs: &Receiver<Input>) -> Result<()> {
+        while let Ok(first) = inputs.recv() {
+            let mut batches = Vec::new();
+            for input in [first].into_iter().chain(inputs.try_iter()) {
+                match input {
+                    Input::Batch(batch) if batch.watermark.sequence > self.stored_until => {
+                        batches.push(batch)
+                    }
+                    other => self.store(&mut batches).and_then(|()| self.forward(other))?,
+                }
+            }
+            self.store(&mut batches)?;
+        }
+        Ok(())
+    }
+
+    fn store(&self, batches: &mut Vec<Batch>) -> Result<()> {
+        self.run.shutdown.check()?;
+        if !batches.is_empty() {
+            self.backlog.append(batches)?;
+        }
+        for batch in batches.drain(..) {
+            self.run.crash_points.reach("backlogged");
+            self.forward(Input::Batch(batch))?;
+        }
+        Ok(())
+    }
+
+    fn forward(&self, input: Input) -> Result<()> {
+        self.chain.send(input).map_err(|_| Stopped.into())
+    }
+}

@@ -1,0 +1,121 @@
+//! `cdc-run check`: all that a run tests at its start, with nothing written anywhere.
+
+use anyhow::{Context, Result, anyhow};
+use cdc_core::RunContext;
+use cdc_core::findings::Findings;
+use cdc_core::spill::scratch_folder;
+use cdc_source_kit::{BadInput, CapturedTables};
+use cdc_store::Store;
+use cdc_wasm_host::{Chain, Compiler, KnownTables};
+use tracing::subscriber::{self, NoSubscriber};
+
+use crate::assembly::{sink_history, sinks_on};
+use crate::definition::{Components, Start};
+use crate::executor::Executor;
+use crate::options::Role;
+use crate::resume::{self, StoredState};
+use crate::router::Router;
+use crate::worker_filter::WorkerFilter;
+use crate::{Definition, Failure, Options};
+
+pub fn check(definition: &Definition, options: &Options) -> Result<(), Failure> {
+    let components = definition.configure(options, Start::AsConfigured, RunContext::default());
+    let components = components.map_err(Failure::Config)?;
+    let mut findings = Findings::default();
+    findings.passed(format!("{} is well formed", definition.text.path.display()));
+    let outcome = examine(components, options, &mut findings);
+    print!("{findings}");
+    outcome?;
+    match findings.faults().count() {
+        0 => Ok(()),
+        1 => Err(Failure::Run(anyhow!("the check found a fault"))),
+        count => Err(Failure::Run(anyhow!("the check found {count} faults"))),
+    }
+}
+
+fn examine(
+    components: Components,
+    options: &Options,
+    findings: &mut Findings,
+) -> Result<(), Failure> {
+    let mode = options.mode();
+    let Components { definition, source, transforms, sinks, run, .. } = components;
+    let (folder, scratch) = (definition.state_folder(options), scratch_folder()?);
+    let existing = Store::open_existing(&folder).transpose();
+    let is_in_use = matches!(&existing, Some(Err(error)) if Store::is_in_use(error));
+    if is_in_use {
+        findings.warning("the pipeline is running, so its position was not checked", "");
+    }
+    let existing = existing.filter(|_| !is_in_use).and_then(|opened| findings.note(opened));
+    let store = existing.map_or_else(|| Store::open(scratch.path()), Ok)?;
+    let mut stored = StoredState::read(&store)?;
+
+    let mut opened = match source(StoredState::source_context(&store, &run)?, findings) {
+        Err(error) if !error.is::<BadInput>() => return Err(Failure::Config(error)),
+        opened => findings.note(opened),
+    };
+    let mut tables =
+        KnownTables { shapes: Vec::new(), initial_shapes: Vec::new(), complete: false };
+    // With no tables to go by, every name in the file would be warned of.
+    let _quiet = opened.is_none().then(|| subscriber::set_default(NoSubscriber::new()));
+    let captured = opened.as_ref().and_then(|source| source.captured());
+    let is_shared = opened.as_ref().is_some_and(|source| source.is_shared());
+    if let Some(source) = &mut opened {
+        (tables.shapes, tables.complete) = source.tables();
+        if let Some(initial_shapes) =
+            findings.note(stored.seek(&mut **source, options, Role::Deliver))
+        {
+            tables.initial_shapes = initial_shapes;
+            let checked = if is_in_use { Ok(()) } else { source.check(findings) };
+            findings.note(checked);
+        }
+    }
+
+    let checkpoint = &stored.checkpoint;
+    let compiler = &mut Compiler::default();
+    let started =
+        Chain::start(compiler, &transforms, tables, &checkpoint.transforms, &store, &folder);
+    let (chain, tables) = started.map_err(Failure::Config)?;
+    let records = chain.records();
+    records.iter().for_each(|record| findings.passed(format!("transform {} loads", record.name)));
+    if findings.note(resume::check_transforms(checkpoint, &records, is_shared)) == Some(true) {
+        resume::warn_of_stale_rows(&tables.initial_shapes.iter().collect::<Vec<_>>());
+    }
+    let (routes, mut sinks): (_, Vec<_>) = sinks.into_iter().unzip();
+    let mut router = Router::new(routes, &tables, checkpoint).map_err(Failure::Config)?;
+    if let Some(source) = &mut opened {
+        WorkerFilter::plan(
+            &mut **source,
+            (&chain, &tables),
+            &router,
+            (options, Role::Deliver),
+            &store,
+        )
+        .map_err(Failure::Config)?;
+    }
+    match checkpoint.pending_repair {
+        Some(_) => findings.warning("a resync was cut off; the next run finishes it", ""),
+        None => _ = findings.note(router.check_targets_are_filled(&tables.initial_shapes)),
+    }
+
+    let executor = Executor::new(run)?;
+    // A sink that cannot be reached is a finding below.
+    if let Some(CapturedTables { server, tables: captured }) = captured
+        && let Ok(beside) =
+            sinks_on(&server, &router, &mut sinks, |_, own| executor.block_on(own.server()))
+    {
+        router.forbid(beside, &captured, &tables).map_err(Failure::Config)?;
+    }
+    for (route, sink) in router.routes().iter().zip(&mut sinks) {
+        let history = (!is_in_use && !is_shared && checkpoint.pending_repair.is_none())
+            .then(|| sink_history(&definition.name, mode, route, checkpoint, &store));
+        let kept = tables.shapes.iter().filter(|shape| route.keeps(&shape.name));
+        let shapes: Result<Vec<_>> = kept.map(|shape| route.policy.shape(shape)).collect();
+        let checked =
+            shapes.and_then(|shapes| executor.block_on(sink.check(history.as_ref(), &shapes)));
+        if findings.note(checked.with_context(|| format!("sink {}", route.name))).is_some() {
+            findings.passed(format!("sink {} is ready", route.name));
+        }
+    }
+    Ok(())
+}

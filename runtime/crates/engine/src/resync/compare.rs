@@ -1,0 +1,218 @@
+//! Finds where a target differs from the expected rows. All that grows with the table is on disk.
+
+use std::path::Path;
+
+use crate::executor::Executor;
+use anyhow::Result;
+use cdc_sink_kit::{ComparableRow, Policy, TargetReader};
+use cdc_store::Store;
+use plugin_sdk::{Event, Row};
+use redb::{ReadableTable, TableDefinition};
+use tempfile::TempDir;
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::expected::{ExpectedRows, ExpectedTable};
+use super::owned::Owned;
+
+/// By its key's slot and its name in the expected rows, the digest of each row that is yet to be met.
+const AWAITED: TableDefinition<(&[u8], &str), u128> = TableDefinition::new("awaited");
+/// The slots of the keys that the pipeline has written, and no longer gives.
+const WRITTEN: TableDefinition<&[u8], ()> = TableDefinition::new("written");
+/// By its key's slot and a number, each `Difference` as JSON.
+type List = TableDefinition<'static, (&'static [u8], u64), &'static str>;
+const FOUND: List = TableDefinition::new("found");
+const PICKED: List = TableDefinition::new("picked");
+/// How much of a key orders it. That of a keyless table is its whole row.
+const ORDERED_BYTES: usize = 64;
+
+#[derive(serde::Serialize, serde::Deserialize)]
+pub enum Difference {
+    /// With the row's name in the expected rows.
+    Missing(String),
+    Different(String, ComparableRow),
+    Extra(ComparableRow),
+    /// An extra row that the pipeline has no record of writing.
+    Foreign(ComparableRow),
+}
+
+pub struct Differences {
+    store: Store,
+    list: List,
+    pub count: u64,
+    /// How many rows the target should have.
+    pub rows: u64,
+    /// How many it has beside them that are taken for other pipelines', and so are no difference.
+    pub others: u64,
+    _folder: TempDir,
+}
+
+/// One table of one sink.
+pub struct Comparison<'s> {
+    pub expected: &'s ExpectedRows,
+    pub table: &'s ExpectedTable,
+    pub policy: &'s Policy,
+    /// None where the target is missing.
+    pub view: Option<Box<dyn TargetReader>>,
+    pub owned: Owned,
+    /// The other pipelines that write to the target.
+    pub others: Vec<String>,
+}
+
+impl Comparison<'_> {
+    pub fn image(&self, json: &str) -> Result<ComparableRow> {
+        let mut row = Row::parse(json)?;
+        self.policy.complete(&mut row);
+        Ok(match &self.view {
+            Some(view) => view.image(&row),
+            None => {
+                let key = &self.table.shape.key;
+                let parts = row
+                    .iter()
+                    .filter(|(name, _)| key.is_empty() || key.iter().any(|own| own == name));
+                let parts: Vec<_> =
+                    parts.map(|(name, value)| format!("{name}={}", value.json())).collect();
+                ComparableRow { key: parts.join(", "), row: String::new() }
+            }
+        })
+    }
+
+    /// Gives the key of each of the event's rows.
+    pub fn keys(&self, event: &Event, take: &mut dyn FnMut(&str) -> Result<()>) -> Result<()> {
+        [&event.before, &event.after]
+            .into_iter()
+            .flatten()
+            .try_for_each(|row| take(&self.image(&row.to_json())?.key))
+    }
+
+    /// `scratch` takes the files.
+    pub fn compare(&mut self, scratch: &Path, executor: &Executor) -> Result<Differences> {
+        let folder = tempfile::tempdir_in(scratch)?;
+        let (store, (mut count, mut rows, mut others)) = (Store::open(folder.path())?, (0, 0, 0));
+        let marks = self.as_held(&self.policy.marks)?;
+        let scope = self.policy.scope.as_ref().map(|scope| self.as_held(scope)).transpose()?;
+        store.write_lazily(|transaction| {
+            let (mut awaited, mut found) =
+                (transaction.open_table(AWAITED)?, transaction.open_table(FOUND)?);
+            self.expected.each(self.table, |name, json| {
+                let ComparableRow { key, row } = self.image(json)?;
+                rows += 1;
+                Ok(awaited.insert((&*slot(&key), name), digest(&row)).map(drop)?)
+            })?;
+            let mut written = transaction.open_table(WRITTEN)?;
+            self.owned.each_key(|key| {
+                let key = &*slot(key);
+                if first_awaited(&awaited, key)?.is_none() {
+                    written.insert(key, ())?;
+                }
+                Ok(())
+            })?;
+            let mut note = |key: &[u8], difference: Difference| {
+                count += 1;
+                anyhow::Ok(
+                    found.insert((key, count), &*serde_json::to_string(&difference)?).map(drop)?,
+                )
+            };
+            let keeps_rows = self.policy.keeps_unmarked_rows();
+            let mut meet = |held: ComparableRow| {
+                let key = &*slot(&held.key);
+                let Some((name, row)) = first_awaited(&awaited, key)? else {
+                    let is_in_scope = scope.as_ref().is_none_or(|scope| has_values(&held, scope));
+                    let is_own = matches!(self.owned, Owned::All) || written.get(key)?.is_some();
+                    if !is_in_scope || (!is_own && !self.others.is_empty()) {
+                        others += 1;
+                        return Ok(());
+                    }
+                    return match keeps_rows || (!marks.is_empty() && has_values(&held, &marks)) {
+                        true => Ok(()),
+                        false if is_own => note(key, Difference::Extra(held)),
+                        false => note(key, Difference::Foreign(held)),
+                    };
+                };
+                awaited.remove((key, &*name))?;
+                if row == digest(&held.row) {
+                    Ok(())
+                } else {
+                    note(key, Difference::Different(name, held))
+                }
+            };
+            if let Some(view) = &mut self.view {
+                executor.block_on(view.scan(folder.path(), &mut meet))?;
+            }
+            awaited.iter()?.try_for_each(|entry| {
+                let (own, _) = entry?;
+                note(own.value().0, Difference::Missing(own.value().1.into()))
+            })
+        })?;
+        Ok(Differences { store, list: FOUND, count, rows, others, _folder: folder })
+    }
+
+    /// Some columns' values as the target holds them.
+    fn as_held(&self, values: &Row) -> Result<Row<'static>> {
+        let Some(view) = &self.view else { return Ok(Row::new()) };
+        let (shape, mut row) = (self.policy.shape(&self.table.shape)?, Row::new());
+        for (name, value) in values.iter() {
+            row.set_exact(&shape.column(name)?.name, value.borrowed());
+        }
+        let mut held = Row::parse(&view.image(&row).row)?.into_owned();
+        held.retain(|name| row.exact(name).is_some());
+        Ok(held)
+    }
+}
+
+impl Differences {
+    pub fn each(&self, mut take: impl FnMut(Difference) -> Result<()>) -> Result<()> {
+        let Some(found) = self.store.table(self.list)? else { return Ok(()) };
+        found.iter()?.try_for_each(|entry| take(serde_json::from_str(entry?.1.value())?))
+    }
+
+    /// Takes out those under the keys that `list` gives. With `keeps_those`, it drops the others.
+    pub fn pick(
+        &mut self,
+        keeps_those: bool,
+        list: impl FnOnce(&mut dyn FnMut(&str) -> Result<()>) -> Result<()>,
+    ) -> Result<()> {
+        let mut count = 0;
+        self.store.write_lazily(|transaction| {
+            let (mut found, mut picked) =
+                (transaction.open_table(FOUND)?, transaction.open_table(PICKED)?);
+            list(&mut |key| {
+                let key = &*slot(key);
+                let range = (key, 0)..=(key, u64::MAX);
+                for entry in found.range(range.clone())? {
+                    let (key, difference) = entry?;
+                    picked.insert(key.value(), difference.value())?;
+                    count += 1;
+                }
+                Ok(found.retain_in(range, |_, _| false)?)
+            })
+        })?;
+        (self.list, self.count) =
+            if keeps_those { (PICKED, count) } else { (FOUND, self.count - count) };
+        Ok(())
+    }
+}
+
+/// The name in the expected rows, and the digest, of a row that is yet to be met under this key.
+fn first_awaited(
+    awaited: &redb::Table<(&'static [u8], &'static str), u128>,
+    key: &[u8],
+) -> Result<Option<(String, u128)>> {
+    let first = awaited.range((key, "")..)?.next().transpose()?;
+    let first = first.filter(|(slot_and_name, _)| slot_and_name.value().0 == key);
+    Ok(first.map(|(slot_and_name, row)| (slot_and_name.value().1.to_owned(), row.value())))
+}
+
+fn has_values(held: &ComparableRow, values: &Row) -> bool {
+    let has_all = |row: Row| values.iter().all(|(name, value)| row.exact(name) == Some(value));
+    values.is_empty() || Row::parse(&held.row).is_ok_and(has_all)
+}
+
+/// Stands for a key, and keeps near keys together: in random order, a table that outgrows the
+/// target's cache, or ours, costs a page read for each row.
+fn slot(key: &str) -> Vec<u8> {
+    [&key.as_bytes()[..key.len().min(ORDERED_BYTES)], &digest(key).to_be_bytes()].concat()
+}
+
+fn digest(text: &str) -> u128 {
+    xxh3_128(text.as_bytes())
+}

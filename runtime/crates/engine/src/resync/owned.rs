@@ -1,0 +1,157 @@
+//! Which of a target's extra rows are the pipeline's own, and so may be removed.
+
+use crate::executor::Executor;
+use anyhow::{Context, Result, ensure};
+use cdc_sink_kit::ownership::{KeyList, TargetWriter, WrittenKeys};
+use cdc_sink_kit::{Route, Sink, TargetReader, TransientError};
+use cdc_store::Store;
+use plugin_sdk::Shape;
+use serde::{Deserialize, Serialize};
+
+use super::compare::Comparison;
+use super::expected::{ExpectedRows, ExpectedTable};
+
+/// The user's word that every row in the targets is the pipeline's. Part of a resync's stored rows.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TakeOver {
+    /// Those that have written to the targets, and are no longer used.
+    pub pipelines: Vec<String>,
+}
+
+/// The pipeline that a target is compared for.
+pub struct Owner<'o> {
+    pub pipeline: &'o str,
+    /// Has the keys that it has written. None where the state folder is lost.
+    pub store: Option<&'o Store>,
+    pub take_over: Option<&'o TakeOver>,
+    /// Workers keep none, and remove only the keys that their topics name.
+    pub keeps_keys: bool,
+}
+
+pub enum Owned {
+    /// Every row in the sink's scope.
+    All,
+    /// The rows that have these keys. Each list comes with a view that spells them as the target does.
+    Written(Vec<(WrittenKeys, KeyList, Box<dyn TargetReader>)>),
+}
+
+impl Owner<'_> {
+    pub fn comparison<'s>(
+        &self,
+        (expected, table): (&'s ExpectedRows, &'s ExpectedTable),
+        (route, sink): (&'s Route, &dyn Sink),
+        executor: &Executor,
+    ) -> Result<Comparison<'s>> {
+        let (policy, shape) = (&route.policy, &table.shape);
+        let view = executor.block_on(sink.view(&policy.shape(shape)?))?;
+        let others = view.iter().flat_map(|view| self.other_writers(&**view));
+        let others: Vec<String> = others.map(|writer| writer.pipeline).collect();
+        check_topic_is_unshared(route, shape, &others)?;
+        let is_sole_owner = others.is_empty() && (self.take_over.is_some() || !self.keeps_keys);
+        let owns_all = |view: &dyn TargetReader| {
+            is_sole_owner
+                || policy.scope.is_some()
+                || route.is_changelog
+                || view.has_only_rows_of(self.pipeline)
+        };
+        let owned = match view.as_deref().is_none_or(owns_all) {
+            true => Owned::All,
+            false => self.written(route, sink, shape, executor)?,
+        };
+        Ok(Comparison { expected, table, policy, view, owned, others })
+    }
+
+    /// Refuses a target in which repair would remove the rows of a pipeline that is still used.
+    pub fn check_writers(
+        &self,
+        route: &Route,
+        shape: &Shape,
+        view: &dyn TargetReader,
+    ) -> Result<()> {
+        let (others, target) = (self.other_writers(view), target_name(route, shape)?);
+        let is_shareable = self.take_over.is_none() || route.policy.scope.is_some();
+        let names: Vec<String> = others.iter().map(|writer| writer.pipeline.clone()).collect();
+        check_topic_is_unshared(route, shape, &names)?;
+        if route.is_changelog && self.take_over.is_none() {
+            let checkpoint = self.store.map(Store::checkpoint).transpose()?.flatten();
+            let record = checkpoint.as_ref().and_then(|saved| saved.sinks.get(&route.name));
+            ensure!(
+                record.is_some_and(|record| record.targets.contains(&target)),
+                "the topic {target} was written with another state folder. If that is another \
+                 pipeline's, such as another shard's, set another `topic`. If it was this one's, run \
+                 this again with --take-over, which deletes each row that the source does not have"
+            );
+        }
+        let (names, policy) = (names.join(","), &route.policy);
+        ensure!(
+            is_shareable || others.is_empty(),
+            "the pipeline {names} writes to {target} too, and --take-over would remove its rows. If \
+             it is no longer used, say so with --take-over={names}"
+        );
+        TargetWriter::new(self.pipeline, policy).check_beside(&others, &target)
+    }
+
+    fn other_writers(&self, view: &dyn TargetReader) -> Vec<TargetWriter> {
+        let replaced = self.take_over.map_or(&[][..], |flag| &flag.pipelines);
+        let mut others = view.writers();
+        others.retain(|other| other.is_other_than(self.pipeline, replaced));
+        others
+    }
+
+    fn written(
+        &self,
+        route: &Route,
+        sink: &dyn Sink,
+        shape: &Shape,
+        executor: &Executor,
+    ) -> Result<Owned> {
+        let (target, mut lists) = (target_name(route, shape)?, Vec::new());
+        let found = self.store.map(|store| WrittenKeys::find(store, &route.name, &target));
+        let Some(keys) = found.transpose()?.flatten() else { return Ok(Owned::Written(lists)) };
+        let (current, mut reordered) = (&keys.record.current, keys.record.current.shape.clone());
+        // An index's ids follow the order of the key's columns, and may have been made anew.
+        reordered.key.sort_by_key(|name| shape.key.iter().position(|part| part == name));
+        let reordered = (reordered != current.shape).then_some((current, reordered));
+        let as_written =
+            keys.record.former.iter().chain([current]).map(|list| (list, list.shape.clone()));
+        for (list, mut key_shape) in as_written.chain(reordered) {
+            key_shape.name = shape.name.clone();
+            match executor.block_on(sink.view(&key_shape)) {
+                Ok(view) => lists.extend(view.map(|view| (keys.clone(), list.clone(), view))),
+                // The target no longer has that key, so no row can be found by it.
+                Err(error) if list.shape.key != shape.key && !error.is::<TransientError>() => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(Owned::Written(lists))
+    }
+}
+
+impl Owned {
+    /// Gives each written key as the target's images have it.
+    pub fn each_key(&self, mut take: impl FnMut(&str) -> Result<()>) -> Result<()> {
+        let Self::Written(lists) = self else { return Ok(()) };
+        for (keys, list, view) in lists {
+            for page in keys.pages(list) {
+                page?.iter().try_for_each(|key| take(&view.image(key).key))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// No keys are kept for a topic, so all its rows are taken for the pipeline's.
+fn check_topic_is_unshared(route: &Route, shape: &Shape, others: &[String]) -> Result<()> {
+    ensure!(
+        others.is_empty() || !route.is_changelog,
+        "the pipeline {} writes to the target of {} too, and its rows would count as extra. Give \
+         each its own, or if that pipeline is no more, delete the target",
+        others.join(", "),
+        shape.name
+    );
+    Ok(())
+}
+
+fn target_name(route: &Route, shape: &Shape) -> Result<String> {
+    Ok(route.target_of.as_ref().context("the sink has no targets")?(shape)?.name)
+}

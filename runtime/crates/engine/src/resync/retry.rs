@@ -1,0 +1,66 @@
+//! Narrows a resync to the keys of the dead letters, where those can be told.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::Result;
+use cdc_store::DeadLetters;
+use plugin_sdk::{Event, Op, Row, Shape};
+use tracing::warn;
+
+use super::expected;
+use super::expected::Extent;
+use super::shadow::ShadowRun;
+
+/// `folder` has the letters.
+pub fn narrow(shadow: &ShadowRun, folder: &Path) -> Result<()> {
+    let transforms = shadow.store.checkpoint()?.unwrap_or_default().transforms;
+    let joins = transforms.iter().any(|own| own.fingerprint.is_some());
+    let mut expected = shadow.expected();
+    let whole = expected.tables.values().filter(|own| own.extent == Extent::Whole);
+    let shapes: Vec<Shape> = whole.map(|own| own.shape.clone()).collect();
+    let mut untold = BTreeSet::new();
+    DeadLetters::read(folder, |_, letter| {
+        if !shadow.redoes(letter) {
+            return Ok(());
+        }
+        let event = letter.event()?;
+        for shape in
+            shapes.iter().filter(|own| !letter.is_from_sink() || own.name == event.table_name())
+        {
+            for row in [&event.before, &event.after].into_iter().flatten() {
+                let key = if letter.is_from_sink() {
+                    Some(row.clone())
+                } else {
+                    key_in(shape, &event, row).filter(|_| !joins)
+                };
+                match key {
+                    Some(key) => {
+                        expected.ask(&expected::event(Op::Create, &shape.name, &key.to_json()))?
+                    }
+                    None => _ = untold.insert(&shape.name),
+                }
+            }
+        }
+        Ok(())
+    })?;
+    for (name, table) in expected.tables.iter_mut().filter(|(_, own)| own.extent == Extent::Whole) {
+        match untold.contains(name) || !table.has_plain_tail {
+            true => warn!(
+                "there is no telling which rows of {name} the letters are about, so all are repaired"
+            ),
+            false => table.extent = Extent::Asked,
+        }
+    }
+    Ok(())
+}
+
+/// The row's key in a table behind further transforms, if that has kept it.
+fn key_in<'r>(shape: &Shape, event: &Event, row: &'r Row) -> Option<Row<'r>> {
+    let (own, mut key) = (event.key(), Row::new());
+    for (name, own) in shape.key.iter().zip(&own) {
+        shape.find(own).ok()?.filter(|column| column.name == *name && column.made_by.is_none())?;
+        key.set_exact(name, row.exact(own)?.borrowed());
+    }
+    (!own.is_empty() && own.len() == shape.key.len()).then_some(key)
+}

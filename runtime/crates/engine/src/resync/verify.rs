@@ -1,0 +1,229 @@
+//! Reports where the targets differ from a shadow's expected rows, and changes nothing.
+//!
+//! A target stands somewhere between the live checkpoint and the present. So a copy of the live
+//! state is run from the one to the other, and a row that this changes is in flight.
+
+use std::fmt::Write;
+use std::sync::Arc;
+
+use crate::definition::Start;
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use cdc_core::event::{Spool, TableShapes};
+use cdc_core::stdout;
+use cdc_sink_kit::fold::first_missing_column;
+use cdc_sink_kit::{Delivery, Route, Sink};
+use cdc_store::Store;
+use parking_lot::Mutex;
+use plugin_sdk::{Event, Op, Row};
+use tracing::{info, warn};
+
+use super::compare::{Comparison, Difference, Differences};
+use super::shadow::ShadowRun;
+use super::{Resync, shadow};
+use crate::{Failure, control};
+
+/// For each table of each sink.
+const SHOWN: u64 = 20;
+
+#[derive(Default)]
+pub struct Summary {
+    pub differing: u64,
+    /// How many of those are extra rows that the pipeline has no record of writing.
+    pub foreign: u64,
+    /// Some table has DDL in flight, behind which no difference can be judged.
+    pub is_partial: bool,
+}
+
+pub fn report(resync: &Resync, shadow: &ShadowRun) -> Result<Summary, Failure> {
+    // One worker's state says nothing of where the others stand.
+    let live = (!resync.is_shared).then(|| control::copy_store(&resync.folder)).transpose();
+    let is_running = matches!(live, Ok(Some((_, true))));
+    let live = live.and_then(|live| match live {
+        Some((own, _)) => Ok(own.checkpoint()?.and_then(|own| own.watermark).map(|_| own)),
+        None => Ok(None),
+    });
+    shadow.catch_up(resync)?;
+    let assembly = resync.assemble(shadow.store.clone(), Start::WithSnapshot)?;
+    let (expected, mut compared) = (shadow.expected(), Vec::new());
+    let written = live.as_ref().ok().cloned().flatten();
+    let owner = resync.owner(written.as_ref());
+    for (route, sink) in assembly.router.routes().iter().zip(&assembly.sinks) {
+        for table in expected.tables.values().filter(|own| route.keeps(&own.shape.name)) {
+            let compare = || {
+                let mut comparison =
+                    owner.comparison((&expected, table), (route, &**sink), &resync.executor)?;
+                let differences = comparison.compare(&resync.scratch, &resync.executor)?;
+                let mut text = String::new();
+                summarize(&mut text, route, &comparison, &differences, 0)?;
+                anyhow::Ok((
+                    text,
+                    (differences.count > 0).then_some((route, comparison, differences)),
+                ))
+            };
+            compared.push(compare().with_context(|| format!("sink {}", route.name))?);
+        }
+    }
+
+    let in_flight_events = Arc::new(Mutex::new(Spool::new(resync.scratch.as_path().into())));
+    if compared.iter().any(|(_, differing)| differing.is_some())
+        && let Err(Failure::Run(error) | Failure::Config(error)) =
+            trace(resync, live, &in_flight_events)
+    {
+        warn!(
+            "the pipeline cannot go on from its checkpoint, so rows that wait for that count too: {error:#}"
+        );
+    }
+    let (in_flight_events, mut summary, mut in_flight) =
+        (in_flight_events.lock(), Summary::default(), 0);
+    for (mut text, differing) in compared {
+        if let Some((route, comparison, mut differences)) = differing {
+            let found = differences.count;
+            text.clear();
+            if exclude_in_flight(&comparison, &mut differences, &in_flight_events)? {
+                let excused = found - differences.count;
+                summary.foreign += summarize(&mut text, route, &comparison, &differences, excused)?;
+                summary.differing += differences.count;
+                in_flight += excused;
+            } else {
+                summary.is_partial = true;
+                text = format!(
+                    "sink {}: {} has DDL in flight, and is not judged\n",
+                    route.name, comparison.table.shape.name
+                );
+            }
+        }
+        stdout::write(&text)?;
+    }
+    if in_flight > 0 && !is_running {
+        warn!("the pipeline is not running, so the rows in flight stay as they are until it does");
+    }
+    Ok(summary)
+}
+
+fn trace(
+    resync: &Resync,
+    live: Result<Option<Store>>,
+    in_flight_events: &Arc<Mutex<Spool>>,
+) -> Result<(), Failure> {
+    let Some(live) = live? else { return Ok(()) };
+    info!("looking for the rows that are in flight");
+    Ok(shadow::run_into(
+        resync.assemble(live, Start::AsConfigured)?,
+        EventRecorder(in_flight_events.clone()),
+    )?)
+}
+
+/// Drops the differences that are in flight, and says whether the rest can be judged.
+fn exclude_in_flight(
+    comparison: &Comparison,
+    differences: &mut Differences,
+    in_flight_events: &Spool,
+) -> Result<bool> {
+    let (shape, mut is_emptied, mut is_undecidable) = (&comparison.table.shape, false, false);
+    differences.pick(false, |exclude_in_flight| {
+        for piece in in_flight_events.pieces() {
+            for event in piece?.split_terminator('\n').map(Event::parse) {
+                let event = event?;
+                if event.schema != shape.name.schema || event.table != shape.name.table {
+                    continue;
+                }
+                let lacks_columns =
+                    |row| shape.key.is_empty() && first_missing_column(shape, row).is_some();
+                match event.op {
+                    Op::Truncate if event.scope()?.is_none() && !comparison.policy.keeps_rows() => {
+                        is_emptied = true
+                    }
+                    Op::Truncate => is_undecidable = true,
+                    Op::Shape => {
+                        is_undecidable |=
+                            event.shape().map(|own| TableShapes::without_ddl_marks(&own) != own)?
+                    }
+                    _ => is_undecidable |= event.before.iter().any(lacks_columns),
+                }
+                comparison.keys(&event, exclude_in_flight)?;
+            }
+        }
+        Ok(())
+    })?;
+    if is_emptied {
+        differences.count = 0;
+    }
+    Ok(!is_undecidable || differences.count == 0)
+}
+
+/// Returns the number of extra rows that the pipeline has no record of writing.
+fn summarize(
+    text: &mut String,
+    route: &Route,
+    comparison: &Comparison,
+    differences: &Differences,
+    in_flight: u64,
+) -> Result<u64> {
+    let (mut counts, mut foreign, mut lines) = ([0_u64; 3], 0, String::new());
+    let expected_row =
+        |name: &str| comparison.image(&comparison.expected.row(comparison.table, name)?);
+    let mut list = |difference| {
+        foreign += u64::from(matches!(difference, Difference::Foreign(_)));
+        counts[match difference {
+            Difference::Missing(_) => 0,
+            Difference::Extra(_) | Difference::Foreign(_) => 1,
+            Difference::Different(..) => 2,
+        }] += 1;
+        let (kind, key, columns) = match difference {
+            _ if counts.iter().sum::<u64>() > SHOWN => return Ok(()),
+            Difference::Missing(name) => ("missing", expected_row(&name)?.key, String::new()),
+            Difference::Extra(held) => ("extra", held.key, String::new()),
+            Difference::Foreign(held) => {
+                ("extra", held.key, ", not written by this pipeline".into())
+            }
+            Difference::Different(name, held) => {
+                let right = expected_row(&name)?.row;
+                let (right, row) = (Row::parse(&right)?, Row::parse(&held.row)?);
+                let other = right.iter().filter(|(name, value)| row.exact(name) != Some(value));
+                let other: Vec<_> = other.map(|(name, _)| name).collect();
+                ("different", held.key, format!(" in {}", other.join(", ")))
+            }
+        };
+        let line = format!("{key:.200}{columns}").replace(char::is_control, " ");
+        Ok(writeln!(lines, "  {kind:<10} {line}")?)
+    };
+    if differences.count > 0 {
+        differences.each(&mut list)?;
+    }
+    let ([missing, extra, different], name) = (counts, &comparison.table.shape.name);
+    write!(text, "sink {}: {name} should have {} rows; ", route.name, differences.rows)?;
+    match (differences.count, &comparison.view) {
+        (0, _) => write!(text, "none differs")?,
+        (_, None) => write!(text, "its target is missing")?,
+        _ => write!(text, "{missing} missing, {extra} extra, {different} different")?,
+    }
+    if in_flight > 0 {
+        write!(text, ", but for {in_flight} in flight")?;
+    }
+    match (differences.others, comparison.others.join(", ")) {
+        (0, _) => {}
+        (count, names) if names.is_empty() => write!(text, "; {count} more are of other shards")?,
+        (count, names) => write!(text, "; {count} more are left to {names}")?,
+    }
+    write!(text, "\n{lines}")?;
+    Ok(foreign)
+}
+
+/// Keeps every event.
+struct EventRecorder(Arc<Mutex<Spool>>);
+
+#[async_trait(?Send)]
+impl Sink for EventRecorder {
+    async fn write(&mut self, delivery: &Delivery) -> Result<u64> {
+        let (mut all, mut changes) = (self.0.lock(), 0);
+        for portion in delivery.portions() {
+            for line in portion?.lines() {
+                let (op, line) = line?;
+                changes += u64::from(op != Op::Shape);
+                all.push_line(line)?;
+            }
+        }
+        Ok(changes)
+    }
+}

@@ -1,0 +1,220 @@
+//! Maps each table to its targets, and refuses two tables in one target or a target that has missed
+//! earlier rows.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, ensure};
+use cdc_core::RESYNC;
+use cdc_core::config::TableSelector;
+use cdc_core::event::TableShapes;
+use cdc_sink_kit::{Route, Target};
+use cdc_store::{Checkpoint, SinkRecord};
+use cdc_wasm_host::KnownTables;
+use plugin_sdk::names::{same_but_for_case, suggest};
+use plugin_sdk::{Shape, TableName};
+use tracing::{info, warn};
+
+use crate::compatibility::check_compatible;
+
+pub struct Router {
+    routes: Vec<Route>,
+    /// The table and the sink that each target belongs to, by server and lower-case name.
+    owners: BTreeMap<(String, String), (TableName, String)>,
+    /// What the checkpoint that this run began from says.
+    earlier_tables: BTreeSet<TableName>,
+    earlier_sinks: BTreeMap<String, SinkRecord>,
+    /// By sink: the tables on its server that the source captures.
+    captured: BTreeMap<String, TableSelector>,
+    pub delivered: DeliveredOutputs,
+    /// As the sinks last got them, or would at start.
+    shapes: TableShapes,
+}
+
+/// What has come out of the chain in this run.
+#[derive(Clone, Default)]
+pub struct DeliveredOutputs {
+    pub tables: BTreeSet<TableName>,
+    /// By sink.
+    pub targets: BTreeMap<String, BTreeSet<String>>,
+}
+
+impl Router {
+    pub fn new(
+        mut routes: Vec<Route>,
+        tables: &KnownTables,
+        checkpoint: &Checkpoint,
+    ) -> Result<Self> {
+        let names: Vec<&TableName> = tables.shapes.iter().map(|shape| &shape.name).collect();
+        for route in &mut routes {
+            route.tables.bind(&names, tables.complete)?;
+            check_typed_columns(route, tables)?;
+        }
+        let (earlier_tables, earlier_sinks) =
+            (checkpoint.output_tables.clone(), checkpoint.sinks.clone());
+        let mut router = Self {
+            routes,
+            owners: BTreeMap::new(),
+            earlier_tables,
+            earlier_sinks,
+            captured: BTreeMap::new(),
+            delivered: DeliveredOutputs::default(),
+            shapes: tables.initial_shapes.iter().collect(),
+        };
+        for shape in &tables.shapes {
+            router.claim_targets(shape)?;
+        }
+        Ok(router)
+    }
+
+    pub fn routes(&self) -> &[Route] {
+        &self.routes
+    }
+
+    /// The table's targets, each with the name of its sink.
+    pub fn targets_of(&self, shape: &Shape) -> Result<Vec<(&str, String)>> {
+        let targets = targets(&self.routes, shape)?.into_iter();
+        Ok(targets.map(|(route, target)| (&*route.name, target.name)).collect())
+    }
+
+    /// Refuses, now and later, a target of these sinks that is among `captured`.
+    pub fn forbid(
+        &mut self,
+        sinks: Vec<String>,
+        captured: &TableSelector,
+        now: &KnownTables,
+    ) -> Result<()> {
+        self.captured = sinks.into_iter().map(|sink| (sink, captured.clone())).collect();
+        now.shapes.iter().try_for_each(|shape| self.claim_targets(shape))
+    }
+
+    /// Refuses a target that has missed the earlier rows of one of these tables.
+    pub fn check_targets_are_filled<'s>(
+        &self,
+        shapes: impl IntoIterator<Item = &'s Shape>,
+    ) -> Result<()> {
+        for shape in shapes {
+            for (route, target) in targets(&self.routes, shape)? {
+                let earlier = self.earlier_sinks.get(&route.name).map(|sink| &sink.targets);
+                let mut filled = earlier.into_iter().chain(self.delivered.targets.get(&route.name));
+                ensure!(
+                    filled.any(|targets| targets.contains(&target.name)),
+                    "sink {}: {} is a new target for {}, whose earlier rows have gone by. To fill it, {RESYNC}",
+                    route.name,
+                    target.name,
+                    shape.name
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks and notes the shapes of a batch, before any sink gets it.
+    pub fn admit(&mut self, shapes: &[Shape]) -> Result<()> {
+        let had_rows = |shape: &&Shape| self.earlier_tables.contains(&shape.name);
+        self.check_targets_are_filled(shapes.iter().filter(had_rows))?;
+        for shape in shapes {
+            self.claim_targets(shape)?;
+            self.remember(shape);
+            for (route, target) in targets(&self.routes, shape)? {
+                self.delivered.targets.entry(route.name.clone()).or_default().insert(target.name);
+            }
+            let is_new = self.delivered.tables.insert(shape.name.clone());
+            if is_new && !self.routes.iter().any(|route| route.takes(&shape.name)) {
+                info!("{} reaches no sink", shape.name);
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses the output of a chain that is to take over, where the targets as they are could not
+    /// take it. A refusal leaves the router as it was.
+    pub fn accept_swap(&mut self, tables: &KnownTables) -> Result<()> {
+        let names: Vec<&TableName> = tables.shapes.iter().map(|shape| &shape.name).collect();
+        for route in &self.routes {
+            route.tables.clone().bind(&names, tables.complete)?;
+            check_typed_columns(route, tables)?;
+        }
+        self.check_targets_are_filled(&tables.initial_shapes)?;
+        for new in tables.initial_shapes.iter().filter(|shape| self.is_kept(shape)) {
+            self.shapes.get(&new.name).map(|old| check_compatible(old, new)).transpose()?;
+        }
+        let owners = self.owners.clone();
+        let claimed = tables.shapes.iter().try_for_each(|shape| self.claim_targets(shape));
+        claimed.inspect_err(|_| self.owners = owners)
+    }
+
+    /// A column that no longer comes stays in the targets, with its type.
+    fn remember(&mut self, shape: &Shape) {
+        let (mut all, earlier) = (shape.clone(), self.shapes.get(&shape.name));
+        let left = earlier.iter().flat_map(|own| &own.columns);
+        all.columns.extend(left.filter(|own| matches!(shape.find(&own.name), Ok(None))).cloned());
+        self.shapes.note(&all);
+    }
+
+    /// Whether some sink keeps the table's rows.
+    fn is_kept(&self, shape: &Shape) -> bool {
+        self.routes.iter().any(|route| route.keeps(&shape.name))
+    }
+
+    fn claim_targets(&mut self, shape: &Shape) -> Result<()> {
+        for (route, Target { server, name }) in targets(&self.routes, shape)? {
+            let is_captured = |tables: &TableSelector| {
+                name.match_indices('.').any(|(dot, _)| tables.takes(&name[..dot], &name[dot + 1..]))
+            };
+            ensure!(
+                !self.captured.get(&route.name).is_some_and(is_captured),
+                "{}: {} would land in {name}, which the source captures, so its changes would go \
+                 round for ever. Give the sink another `database` or `table`, or narrow the \
+                 source's `tables`",
+                route.location,
+                shape.name
+            );
+            let claim = (shape.name.clone(), route.name.clone());
+            let owner =
+                self.owners.entry((server, name.to_lowercase())).or_insert_with(|| claim.clone());
+            let (table, sink) = &*owner;
+            let renamed = shape.renamed_from.as_ref() == Some(&table.table)
+                && table.schema == shape.name.schema;
+            ensure!(
+                *table == shape.name || renamed,
+                "{}: {table} and {} would both land in {name}. Tell them apart with {{schema}} in \
+                 the target's name, or merge them with the rename plugin",
+                route.location,
+                shape.name
+            );
+            ensure!(
+                *sink == route.name,
+                "{}: the sink {sink} writes {table} to {name} as well",
+                route.location
+            );
+            *owner = claim;
+        }
+        Ok(())
+    }
+}
+
+fn check_typed_columns(route: &Route, tables: &KnownTables) -> Result<()> {
+    let mut known = BTreeSet::new();
+    for shape in tables.shapes.iter().filter(|shape| route.takes(&shape.name)) {
+        for column in shape.column_names() {
+            known.extend([column.to_owned(), format!("{}.{column}", shape.name.table)]);
+        }
+    }
+    for name in &route.typed_columns {
+        if !known.iter().any(|known| same_but_for_case(known, name)) {
+            let (location, hint) = (route.location.of("types"), suggest(name, &known));
+            let message = format!("{location}: no table of this sink has a column `{name}`{hint}");
+            ensure!(!tables.complete, message);
+            warn!("{message}");
+        }
+    }
+    Ok(())
+}
+
+fn targets<'r>(routes: &'r [Route], shape: &Shape) -> Result<Vec<(&'r Route, Target)>> {
+    let taking = routes.iter().filter(|route| route.takes(&shape.name));
+    let named = taking.filter_map(|route| Some((route, route.target_of.as_ref()?(shape))));
+    named
+        .map(|(route, target)| Ok((route, target.with_context(|| route.location.to_string())?)))
+        .collect()
+}

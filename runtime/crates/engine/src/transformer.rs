@@ -1,0 +1,328 @@
+//! The chain's thread: it runs each batch through the transforms, and swaps them in between.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Error, Result};
+use cdc_core::RunContext;
+use cdc_core::event::{Batch, MemoryBudget, Spool, TableShapes};
+use cdc_core::observer::TransformVersion;
+use cdc_store::{ChainSpec, SharedDeadLetters, Store, TransformRecord};
+use cdc_wasm_host::{Chain, KnownTables};
+use parking_lot::{Mutex, MutexGuard};
+use plugin_sdk::{Head, Op, Shape, TableName};
+use tracing::info;
+
+use crate::checkpointer::{PipelineLayout, Processed, Report, Seal, Swap};
+use crate::resume::warn_of_stale_rows;
+use crate::router::Router;
+use crate::worker_filter::WorkerFilter;
+
+/// How far the chain may run ahead of the slowest sink.
+const OUTPUT_BYTES: usize = 32 << 20;
+/// A page of state costs the same to store however much of it has changed, so writes accumulate:
+/// up to this size, for this long, or until the source has been idle for that long.
+const MAX_DIRTY_BYTES: usize = 24 << 20;
+const MAX_DIRTY_TIME: Duration = Duration::from_secs(2);
+const IDLE_TIME: Duration = Duration::from_millis(20);
+
+#[expect(clippy::large_enum_variant, reason = "nearly every input is a batch")]
+pub enum Input {
+    Batch(Batch),
+    Swap(Box<PendingChain>),
+    End(Result<()>),
+}
+
+/// A chain that is ready to take over.
+pub struct PendingChain {
+    pub chain: Chain,
+    pub spec: ChainSpec,
+    /// `None` for the pipeline file's chain at start, which has passed a start's checks.
+    pub request: Option<SwapRequest>,
+}
+
+pub struct SwapRequest {
+    /// The source's tables that it was configured for.
+    pub shapes: TableShapes,
+    pub outputs: KnownTables,
+    pub reply: Sender<SwapReply>,
+}
+
+pub enum SwapReply {
+    /// With the old chain, which takes a while to free.
+    Taken(Chain),
+    Refused(Error),
+    /// The source's tables have changed meanwhile.
+    Outdated,
+}
+
+/// Where a run begins, and with which transforms.
+pub struct StartState {
+    pub chain: Chain,
+    pub pending: Option<PendingChain>,
+    pub sequence: u64,
+    pub split: bool,
+    /// The last batch that an earlier run may have given to a sink.
+    pub replay_until: u64,
+}
+
+pub struct Transformer {
+    chain: Chain,
+    pending: VecDeque<PendingChain>,
+    /// Of the latest batch.
+    sequence: u64,
+    split: bool,
+    replay_until: u64,
+    /// The chain has had no batch yet.
+    is_new: bool,
+    pub router: Router,
+    pub worker_filter: Option<WorkerFilter>,
+    store: Store,
+    pub letters: SharedDeadLetters,
+    shapes: Arc<Mutex<TableShapes>>,
+    source_tables: BTreeSet<TableName>,
+    budget: MemoryBudget,
+    /// For the state that is sealed, and not yet stored.
+    state_budget: MemoryBudget,
+    /// Since when there is state that is not sealed.
+    dirty_since: Option<Instant>,
+    dirty_bytes: usize,
+    reporter: Sender<Report>,
+    run: RunContext,
+}
+
+impl Transformer {
+    /// It keeps `shapes`, the source's, up to date.
+    pub fn new(
+        start: StartState,
+        router: Router,
+        store: Store,
+        shapes: Arc<Mutex<TableShapes>>,
+        reporter: Sender<Report>,
+        run: &RunContext,
+    ) -> Result<Self> {
+        let StartState { chain, pending, sequence, split, replay_until } = start;
+        Ok(Self {
+            chain,
+            pending: pending.into_iter().collect(),
+            sequence,
+            split,
+            replay_until,
+            is_new: true,
+            router,
+            worker_filter: None,
+            letters: SharedDeadLetters::open(store.folder(), sequence, run.observer.clone())?,
+            store,
+            shapes,
+            source_tables: BTreeSet::new(),
+            budget: MemoryBudget::new(OUTPUT_BYTES),
+            state_budget: MemoryBudget::new(MAX_DIRTY_BYTES),
+            dirty_since: None,
+            dirty_bytes: 0,
+            reporter,
+            run: run.clone(),
+        })
+    }
+
+    /// Unless it fails itself, returns how the source has ended.
+    pub fn run(
+        mut self,
+        inputs: &Receiver<Input>,
+        sinks: &[Sender<Arc<Batch>>],
+    ) -> Result<Result<()>> {
+        let outcome = self.process_all(inputs, sinks);
+        self.seal();
+        outcome
+    }
+
+    fn process_all(
+        &mut self,
+        inputs: &Receiver<Input>,
+        sinks: &[Sender<Arc<Batch>>],
+    ) -> Result<Result<()>> {
+        while let Some(input) = self.next(inputs) {
+            self.run.shutdown.check()?;
+            match input {
+                Input::Batch(batch) => {
+                    let batch = Arc::new(self.process(batch).map_err(|error| self.explain(error))?);
+                    // A sink that has failed says so itself.
+                    sinks.iter().for_each(|sink| drop(sink.send(batch.clone())));
+                }
+                Input::Swap(pending) => self.pending.push_back(*pending),
+                Input::End(outcome) => return Ok(outcome),
+            }
+            let may_swap = self.sequence >= self.replay_until && !self.split;
+            while let Some(pending) = self.pending.pop_front_if(|_| may_swap) {
+                self.try_swap(pending)?;
+            }
+        }
+        Ok(Ok(()))
+    }
+
+    fn next(&mut self, inputs: &Receiver<Input>) -> Option<Input> {
+        let may_stay_dirty = self.dirty_since.is_some_and(|since| since.elapsed() < MAX_DIRTY_TIME);
+        if may_stay_dirty
+            && self.dirty_bytes < MAX_DIRTY_BYTES
+            && let Ok(input) = inputs.recv_timeout(IDLE_TIME)
+        {
+            return Some(input);
+        }
+        self.seal();
+        inputs.recv().ok()
+    }
+
+    /// Lets a checkpoint be made at the latest batch.
+    fn seal(&mut self) {
+        if self.dirty_since.take().is_some() {
+            let layers = self.chain.seal(self.sequence);
+            let permit = self.state_budget.take(layers.iter().map(|layer| layer.bytes).sum());
+            drop(self.reporter.send(Report::Sealed(Seal { layers, _permit: permit })));
+        }
+    }
+
+    fn process(&mut self, batch: Batch) -> Result<Batch> {
+        let Batch { watermark, mut events, silent, split, notes, mut worker_scope, permit } = batch;
+        let is_new = std::mem::take(&mut self.is_new);
+        // A run's first batch has the shapes from the source.
+        if is_new && !self.source_tables.is_empty() {
+            events = self.with_leading_shapes(&events)?;
+        }
+        let has_source_shapes = !events.shapes().is_empty();
+        for shape in events.shapes() {
+            self.shapes().note(shape);
+            self.source_tables.insert(shape.name.clone());
+        }
+        if worker_scope.resets_state {
+            self.chain.forget()?;
+        }
+        let shared = self.letters.clone();
+        let mut letters = shared.lock();
+        let mut events = self.chain.process(watermark.sequence, events, &mut letters)?;
+        if silent {
+            events.drop_changes()?;
+        }
+        if let Some(worker_filter) = &mut self.worker_filter {
+            events = worker_filter.filter(events, &worker_scope)?;
+            worker_scope.resent_keys = None;
+        }
+        self.router.admit(events.shapes())?;
+        self.run.observer.transformed(&self.chain.take_usage().collect::<Vec<_>>());
+        self.run.crash_points.reach("transformed");
+        letters.commit()?;
+        drop(letters);
+        (self.sequence, self.split, self.dirty_bytes) =
+            (watermark.sequence, split, self.chain.accept());
+        self.dirty_since = self.dirty_since.or((self.dirty_bytes > 0).then(Instant::now));
+
+        let layout = (is_new || has_source_shapes || !events.shapes().is_empty()).then(|| {
+            let (source_tables, outputs) =
+                (self.source_tables.clone(), self.router.delivered.clone());
+            Box::new(PipelineLayout { source_tables, transforms: self.chain.records(), outputs })
+        });
+        let seal = self.dirty_since.is_none().then(Seal::default);
+        let processed =
+            Processed { watermark: watermark.clone(), split, seal, layout, hold: permit.hold() };
+        drop(self.reporter.send(Report::Processed(processed)));
+        Ok(Batch {
+            watermark,
+            permit: permit.and(self.budget.take(events.bytes())),
+            events,
+            silent,
+            split,
+            notes,
+            worker_scope,
+        })
+    }
+
+    fn explain(&mut self, error: Error) -> Error {
+        self.letters.lock().abandon();
+        if self.pending.is_empty() {
+            return error;
+        }
+        error.context("the next run takes the changed transforms, but the old ones failed first")
+    }
+
+    /// Puts before the events each table's shape, unless they begin with a newer one.
+    fn with_leading_shapes(&self, events: &Spool) -> Result<Spool> {
+        let mut leading = 0;
+        'pieces: for piece in events.pieces() {
+            for line in piece?.lines() {
+                if Head::parse(line)?.op != Op::Shape {
+                    break 'pieces;
+                }
+                leading += 1;
+            }
+        }
+        let mut shapes = self.shapes().clone();
+        let newer: Vec<&Shape> = events.shapes().iter().take(leading).collect();
+        newer.iter().for_each(|shape| shapes.note(shape));
+        let others = shapes.iter().filter(|own| newer.iter().all(|new| new.name != own.name));
+        let mut all = Spool::of_shapes(others, &self.store.folder().into())?;
+        all.append(events)?;
+        Ok(all)
+    }
+
+    fn try_swap(&mut self, PendingChain { chain, spec, request }: PendingChain) -> Result<()> {
+        let Some(SwapRequest { shapes, outputs, reply }) = request else {
+            self.swap_in(chain, spec, BTreeSet::new())?;
+            return Ok(());
+        };
+        let answer = if shapes != *self.shapes() {
+            SwapReply::Outdated
+        } else if let Err(error) = self.check_swap(&chain, &outputs) {
+            SwapReply::Refused(error)
+        } else {
+            let stale = chain.stale_after(&self.chain);
+            let is_stale = |shape: &&Shape| stale.contains(&shape.name);
+            let stale: Vec<&Shape> = outputs.initial_shapes.iter().filter(is_stale).collect();
+            let names = stale.iter().map(|shape| shape.name.clone()).collect();
+            let old = self.swap_in(chain, spec, names)?;
+            warn_of_stale_rows(&stale);
+            SwapReply::Taken(old)
+        };
+        drop(reply.send(answer));
+        Ok(())
+    }
+
+    fn check_swap(&mut self, chain: &Chain, outputs: &KnownTables) -> Result<()> {
+        chain.check_follows(&self.chain)?;
+        self.worker_filter
+            .iter()
+            .try_for_each(|worker_filter| worker_filter.check_swap(chain, &self.store))?;
+        self.router.accept_swap(outputs)
+    }
+
+    /// Returns the old chain.
+    fn swap_in(
+        &mut self,
+        mut chain: Chain,
+        spec: ChainSpec,
+        stale: BTreeSet<TableName>,
+    ) -> Result<Chain> {
+        let ((reply, stored), began) = (mpsc::channel(), Instant::now());
+        self.seal();
+        drop(self.reporter.send(Report::Swap(Swap { pinned: spec, stale, reply })));
+        let drained = stored.recv().context("the run has ended")?;
+        chain.inherit(&self.chain)?;
+        let old = std::mem::replace(&mut self.chain, chain);
+        self.is_new = true;
+        self.run.observer.transforms_swapped(&versions(&self.chain));
+        info!(
+            "swapped the transforms, in {:.1} ms after {:.1} ms of draining the sinks; now running: {}",
+            drained.elapsed().as_secs_f64() * 1e3,
+            drained.duration_since(began).as_secs_f64() * 1e3,
+            self.chain.versions()
+        );
+        Ok(old)
+    }
+
+    fn shapes(&self) -> MutexGuard<'_, TableShapes> {
+        self.shapes.lock()
+    }
+}
+
+pub fn versions(chain: &Chain) -> Vec<TransformVersion> {
+    chain.records().iter().map(TransformRecord::version).collect()
+}

@@ -1,0 +1,119 @@
+//! What the MySQL source and the MySQL sink both need of a server.
+
+mod tls;
+
+use std::collections::HashMap;
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result};
+use cdc_core::config::Secret;
+use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, DriverError, Opts, OptsBuilder};
+
+/// The sink keeps its position in this table, which the source never captures.
+pub const POSITION_TABLE: &str = "_cdc_run_position";
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const KEEPALIVE: Duration = Duration::from_secs(30);
+
+/// From the keys `url`, `user` and `password`. With `authorities`, it needs TLS and trusts only those.
+pub fn login(
+    url: &Secret,
+    (user, password): (Option<&str>, Option<&Secret>),
+    authorities: Option<Vec<u8>>,
+) -> Result<Opts> {
+    let url = url.url(&["mysql"])?;
+    let given = Opts::from_url(url.as_str()).context("`url` is not a MySQL URL")?;
+    let login = OptsBuilder::from_opts(given.clone())
+        .ssl_opts(tls::options(&url, &given, authorities))
+        .user(user.or(given.user()))
+        .pass(password.map(Secret::reveal).or(given.pass()));
+    Ok(login.into())
+}
+
+/// `role` is the section of the pipeline file that `options` come from.
+pub async fn connect(options: OptsBuilder, role: &str) -> Result<Conn> {
+    let options: Opts = options
+        // The database may not exist yet.
+        .db_name(None::<String>)
+        // Else the driver would move to whichever local server has the same socket path.
+        .prefer_socket(false)
+        .tcp_keepalive(Some(KEEPALIVE))
+        .into();
+    within(CONNECT_TIMEOUT, tls::connect(&options)).await.map_err(|error| {
+        let remedy = tls::remedy(&error)
+            .map_or_else(|| format!("check that it runs, and the {role}'s `url`"), Into::into);
+        Error::new(error)
+            .context(format!("cannot connect to MySQL at {}; {remedy}", address(&options)))
+    })
+}
+
+/// Takes silence for a broken connection.
+pub async fn within<T>(
+    limit: Duration,
+    work: impl Future<Output = mysql_async::Result<T>>,
+) -> mysql_async::Result<T> {
+    let silence = |_| io::Error::new(io::ErrorKind::TimedOut, "it does not answer");
+    tokio::time::timeout(limit, work).await.map_err(silence)?
+}
+
+/// Tells a server from any other, by whatever address it is reached.
+pub async fn identity(connection: &mut Conn) -> mysql_async::Result<String> {
+    let names = ["hostname", "port", "server_id", "datadir"];
+    let list = names.join("', '");
+    let query = format!("SHOW VARIABLES WHERE Variable_name IN ('server_uuid', '{list}')");
+    let mut values: HashMap<String, String> = connection.query(query).await?.into_iter().collect();
+    let uuid = values.remove("server_uuid");
+    Ok(uuid.unwrap_or_else(|| names.map(|name| values.remove(name).unwrap_or_default()).join(":")))
+}
+
+pub fn quote(identifier: &str) -> String {
+    format!("`{}`", identifier.replace('`', "``"))
+}
+
+/// Means the same under any `sql_mode` and character set.
+pub fn text_literal(text: &str) -> String {
+    format!("_utf8mb4 x'{}'", hex::encode(text))
+}
+
+pub fn address(server: &Opts) -> String {
+    format!("{}:{}", server.ip_or_hostname(), server.tcp_port())
+}
+
+/// The server's number for a fault.
+pub fn code(error: &Error) -> Option<u16> {
+    match error.downcast_ref()? {
+        mysql_async::Error::Server(fault) => Some(fault.code),
+        _ => None,
+    }
+}
+
+/// Whether the statement was undone so that another session could go on: a deadlock, or one of
+/// TiDB's write conflicts and schema changes.
+pub fn has_given_way(error: &Error) -> bool {
+    matches!(code(error), Some(1213 | 8002 | 8005 | 8022 | 8028 | 9007))
+}
+
+/// Whether a new connection and some waiting may cure the fault.
+pub fn passes(error: &Error) -> bool {
+    match code(error) {
+        // Lock wait timeout.
+        Some(1205) => true,
+        // Too many connections; shutting down; killed; closed as idle.
+        Some(1040 | 1053 | 1317 | 1927 | 3169 | 4031) => true,
+        // Read-only, or a Galera node that is not ready, as in a failover; a full disk.
+        Some(1290 | 1792 | 1836 | 1047 | 1021 | 1114) => true,
+        // TiDB's other nodes are away or busy, so that it lacks the schema, a timestamp or the data.
+        Some(8027 | 8120 | 9001..=9005 | 9008 | 9010 | 9012 | 9013) => true,
+        // TiDB: another session has locked the table; a prepared statement's table has changed.
+        Some(8020 | 8113) => true,
+        Some(_) => has_given_way(error),
+        None => matches!(
+            error.downcast_ref(),
+            Some(
+                mysql_async::Error::Io(_)
+                    | mysql_async::Error::Driver(DriverError::ConnectionClosed)
+            )
+        ),
+    }
+}

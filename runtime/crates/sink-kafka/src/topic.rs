@@ -1,0 +1,179 @@
+//! One table's changes as messages.
+
+use anyhow::{Context, Result, bail, ensure};
+use cdc_kafka_client::Entry;
+use cdc_kafka_client::message::{ABSENT, PIPELINE, REWRITTEN, VERSION, write_other_members};
+use cdc_sink_kit::fold::describe;
+use murmur2::{KAFKA_SEED, murmur2};
+use plugin_sdk::{Event, Kind, Op, Row, Shape, Type, Value};
+use rdkafka::message::{Header, OwnedHeaders};
+
+use crate::producer::{Producer, Record};
+use crate::schema;
+
+/// What Debezium writes for a value that the log lacks, and its base64.
+const UNAVAILABLE: [&str; 2] =
+    ["__debezium_unavailable_value", "X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ=="];
+/// More than a message's headers and its batch's take.
+const OVERHEAD_BYTES: usize = 1024;
+
+pub struct Topic {
+    pub name: String,
+    pub entry: Entry,
+    /// The most that a message may have.
+    pub message_bytes: usize,
+    /// In a resync.
+    rewrites: bool,
+    version: String,
+    /// The members of `source` that the values' schema was made for, and that schema.
+    schema: Option<(Vec<(String, Kind)>, String)>,
+    value: String,
+}
+
+/// The same bytes for all keys that are equal.
+pub fn key_of(entry: &Entry, row: &Row) -> Result<String> {
+    let mut key = String::from("{");
+    for (name, written) in entry.shape.key.iter().zip(entry.key_names()) {
+        let value = row.require(name)?;
+        ensure!(!value.is_null(), "the key column {name} is null");
+        Value::write_text(written, &mut key);
+        key.push(':');
+        match value.kind() {
+            Kind::String => Value::write_text(&value.text(), &mut key),
+            _ => key.push_str(&value.canonical()),
+        }
+        key.push(',');
+    }
+    key.pop();
+    Ok(key + "}")
+}
+
+/// As the Java client does it.
+fn partition_of(key: &str, partitions: i32) -> i32 {
+    (murmur2(key.as_bytes(), KAFKA_SEED) & 0x7fff_ffff).cast_signed() % partitions.max(1)
+}
+
+impl Topic {
+    pub fn new(name: String, entry: Entry, rewrites: bool, message_bytes: usize) -> Self {
+        let version = entry.version.to_string();
+        Self { name, entry, message_bytes, rewrites, version, schema: None, value: String::new() }
+    }
+
+    pub fn send(&mut self, producer: &Producer, line: &str) -> Result<()> {
+        let (members, event) = (Row::parse(line)?, Event::parse_checked(line)?);
+        let key = |row: &Option<Row>| row.as_ref().map(|own| key_of(&self.entry, own)).transpose();
+        let keys = key(&event.before).and_then(|old| Ok((old, key(&event.after)?)));
+        let (old, new) = keys.with_context(|| event.describe())?;
+        let Event { op, before, after, .. } = event;
+        match (old, new) {
+            (Some(old), Some(new)) if old != new => {
+                let shape = &self.entry.shape;
+                if let Some((column, row)) =
+                    after.as_ref().and_then(|row| Some((shape.first_absent(row)?, row)))
+                {
+                    bail!(
+                        "{} has a new key, and its update does not carry {}. Drop that column with the rename plugin",
+                        describe(shape, row),
+                        column.name
+                    );
+                }
+                self.send_change(producer, &old, (Op::Delete, before, None), &members)?;
+                self.send_change(producer, &new, (Op::Create, None, after), &members)
+            }
+            (old, new) => {
+                let key = new.or(old).context("a change has no row")?;
+                self.send_change(producer, &key, (op, before, after), &members)
+            }
+        }
+    }
+
+    fn send_change(
+        &mut self,
+        producer: &Producer,
+        key: &str,
+        (op, mut before, mut after): (Op, Option<Row>, Option<Row>),
+        members: &Row,
+    ) -> Result<()> {
+        let mut headers = OwnedHeaders::new()
+            .insert(Header { key: VERSION.to_str()?, value: Some(&self.version) })
+            .insert(Header { key: PIPELINE.to_str()?, value: Some(&self.entry.pipeline) });
+        if let Some(row) = after
+            .as_mut()
+            .filter(|row| op == Op::Update && self.entry.shape.first_absent(row).is_some())
+        {
+            let absent = serde_json::to_string(&fill_absent(&self.entry.shape, row)?)?;
+            headers = headers.insert(Header { key: ABSENT.to_str()?, value: Some(&absent) });
+        }
+        let schema = self.entry.key_schema.as_ref();
+        let wrapped = schema.map(|schema| format!(r#"{{"schema":{schema},"payload":{key}}}"#));
+        let key = wrapped.as_deref().unwrap_or(key);
+        self.write_value(op, [&before, &after], members)?;
+        // So that a row which the topic has taken can be changed.
+        let is_too_large = key.len() + self.value.len() + OVERHEAD_BYTES > self.message_bytes;
+        let cut = before.as_mut().filter(|_| is_too_large).map(|old| {
+            old.retain(|name| self.entry.shape.key.iter().any(|key| key == name));
+        });
+        if cut.is_some() {
+            self.write_value(op, [&before, &after], members)?;
+        }
+        if self.rewrites || cut.is_some() {
+            headers = headers.insert(Header { key: REWRITTEN.to_str()?, value: Some("") });
+        }
+        let record =
+            || Record::to(&self.name).key(key).partition(partition_of(key, self.entry.partitions));
+        producer.send(record().payload(&self.value).headers(headers))?;
+        if op == Op::Delete { producer.send(record()) } else { Ok(()) }
+    }
+
+    fn write_value(&mut self, op: Op, images: [&Option<Row>; 2], members: &Row) -> Result<()> {
+        let Self { name, entry: Entry { shape, key_schema, .. }, schema, value, .. } = self;
+        value.clear();
+        if key_schema.is_some() {
+            let source = members.exact("source").filter(|own| !own.is_null());
+            let source = source.map(|own| Row::parse(own.json())).transpose()?.unwrap_or_default();
+            let kinds = || source.iter().map(|(name, value)| (name, value.kind()));
+            schema.take_if(|(known, _)| {
+                known.len() != source.len()
+                    || kinds().zip(known.iter()).any(|(own, (name, kind))| own != (name, *kind))
+            });
+            let (_, schema) = schema.get_or_insert_with(|| {
+                (
+                    kinds().map(|(name, kind)| (name.into(), kind)).collect(),
+                    schema::of_envelope(name, shape, &source),
+                )
+            });
+            value.extend([r#"{"schema":"#, schema, r#","payload":"#]);
+        }
+        for (member, image) in ["{\"before\":", ",\"after\":"].into_iter().zip(images) {
+            value.push_str(member);
+            match image {
+                Some(row) => row.write(value),
+                None => value.push_str("null"),
+            }
+        }
+        value.push_str(",\"op\":\"");
+        value.extend([op.letter(), '"']);
+        write_other_members(members, value);
+        value.push_str(if key_schema.is_some() { "}}" } else { "}" });
+        Ok(())
+    }
+}
+
+/// Another program would take a missing column for NULL. Returns the names of those that it fills.
+fn fill_absent<'s>(shape: &'s Shape, row: &mut Row) -> Result<Vec<&'s str>> {
+    let mut names = Vec::new();
+    while let Some(column) = shape.first_absent(row) {
+        let placeholder = match column.kind {
+            Type::Text | Type::Json => UNAVAILABLE[0],
+            Type::Bytes => UNAVAILABLE[1],
+            _ => bail!(
+                "the update of {} does not carry {}, and a topic needs whole rows. Have the source log all columns",
+                describe(shape, row),
+                column.name
+            ),
+        };
+        row.set_exact(&column.name, placeholder);
+        names.push(&*column.name);
+    }
+    Ok(names)
+}

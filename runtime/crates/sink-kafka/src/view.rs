@@ -1,0 +1,54 @@
+//! A topic's rows, for a comparison with the pipeline's.
+
+use std::path::Path;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use cdc_kafka_client::{Cluster, Entry};
+use cdc_sink_kit::ownership::TargetWriter;
+use cdc_sink_kit::view::canonical_json;
+use cdc_sink_kit::{ComparableRow, TargetReader};
+use plugin_sdk::{Row, Shape, Value};
+
+use crate::topic::key_of;
+use crate::{judge, rows};
+
+pub struct TopicView {
+    pub cluster: Cluster,
+    pub topic: String,
+    pub entry: Entry,
+    /// As the pipeline has it now.
+    pub shape: Shape,
+}
+
+impl TopicView {
+    fn image_of(&self, row: &Row) -> Result<ComparableRow> {
+        let mut image = Row::new();
+        for column in self.shape.columns.iter().filter(|own| !own.volatile) {
+            let json = canonical_json(row.exact(&column.name).map_or("null", Value::json));
+            image.set_exact(&column.name, Value::parse(&json)?.into_owned());
+        }
+        Ok(ComparableRow { key: key_of(&self.entry, row)?, row: image.to_json() })
+    }
+}
+
+#[async_trait(?Send)]
+impl TargetReader for TopicView {
+    fn image(&self, row: &Row) -> ComparableRow {
+        self.image_of(row)
+            .unwrap_or_else(|_| ComparableRow { key: String::new(), row: row.to_json() })
+    }
+
+    fn writers(&self) -> Vec<TargetWriter> {
+        vec![TargetWriter { pipeline: self.entry.pipeline.clone(), scope: String::new() }]
+    }
+
+    async fn scan(
+        &mut self,
+        scratch: &Path,
+        take: &mut dyn FnMut(ComparableRow) -> Result<()>,
+    ) -> Result<()> {
+        let take = |row: &str| take(self.image_of(&Row::parse(row)?)?);
+        rows::each(&self.cluster, (&self.topic, &self.entry), scratch, take).map_err(judge)
+    }
+}

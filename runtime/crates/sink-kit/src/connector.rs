@@ -1,0 +1,92 @@
+//! How a kind of sink makes itself known to the program, and the reading of `[[sink]]` sections.
+
+use anyhow::{Result, ensure};
+use cdc_core::RunContext;
+use cdc_core::config::{ConfigLocation, Section, SectionSchema, TableSelector};
+
+use crate::print::{Format, Print};
+use crate::{Policy, Route, Sink, TargetOf};
+
+/// One `type` of `[[sink]]`. Each sink's crate has one, and the program lists them.
+pub struct SinkConnector {
+    pub name: &'static str,
+    /// Adds the section's keys, other than `type`, `name` and `tables`.
+    pub schema: fn(SectionSchema) -> SectionSchema,
+    /// Reads those keys. In a dry run their variables may not be set, so it judges no value.
+    pub configure: fn(Section) -> Result<SinkConfig>,
+}
+
+/// A sink, and how it names its targets if it keeps rows.
+pub type BuiltSink = (Box<dyn Sink>, Option<TargetOf>);
+
+type Build = Box<dyn FnOnce(&RunContext) -> Result<BuiltSink>>;
+
+/// A section that has been read. The public fields are those of [`Route`].
+pub struct SinkConfig {
+    pub typed_columns: Vec<String>,
+    pub policy: Policy,
+    pub prints: bool,
+    pub is_changelog: bool,
+    build: Build,
+}
+
+impl SinkConfig {
+    /// `build` judges the settings' values, and reaches no server.
+    pub fn new(build: impl FnOnce(&RunContext) -> Result<BuiltSink> + 'static) -> Self {
+        let (typed_columns, policy, prints, is_changelog) = Default::default();
+        Self { typed_columns, policy, prints, is_changelog, build: Box::new(build) }
+    }
+}
+
+/// Reads the `[[sink]]` sections. A `dry_run` checks their keys, and prints in their place.
+pub fn read_all(
+    sections: Vec<Section>,
+    connectors: &[SinkConnector],
+    dry_run: Option<Format>,
+    file: &ConfigLocation,
+    run: &RunContext,
+) -> Result<Vec<(Route, Box<dyn Sink>)>> {
+    let (mut sinks, mut types) = (Vec::<(Route, Box<dyn Sink>)>::new(), Vec::new());
+    for mut section in sections {
+        section.expand_variables(|_| dry_run.is_none())?;
+        let location = section.location().clone();
+        let connector = section.take_type(connectors, |connector| connector.name)?;
+        types.push(connector.name);
+        let name = section.take("name")?.unwrap_or_else(|| default_name(connector.name, &types));
+        let tables = TableSelector::take_from(&mut section)?;
+        let SinkConfig { typed_columns, policy, prints, is_changelog, build } =
+            (connector.configure)(section)?;
+        if dry_run.is_some() {
+            continue;
+        }
+        let has_fit_length = (1..=200).contains(&name.len());
+        ensure!(has_fit_length, "{}: `name` must have 1 to 200 bytes", location.of("name"));
+        let is_unique = sinks.iter().all(|(other, _)| other.name != name);
+        ensure!(is_unique, "{location}: two sinks are called {name}");
+        let (sink, target_of) = build(run).map_err(|error| location.locate(error))?;
+        let route = Route {
+            name,
+            location,
+            tables,
+            typed_columns,
+            target_of,
+            policy,
+            prints,
+            is_changelog,
+        };
+        sinks.push((route, sink));
+    }
+    if let Some(format) = dry_run {
+        let route = Route { prints: true, ..Route::of_all("print", file) };
+        sinks.push((route, Box::new(Print { format })));
+    }
+    Ok(sinks)
+}
+
+/// `mysql`, then `mysql-2`.
+fn default_name(sink_type: &str, types_so_far: &[&str]) -> String {
+    match types_so_far.iter().filter(|other| **other == sink_type).count() {
+        1 => sink_type.into(),
+        ordinal => format!("{sink_type}-{ordinal}"),
+    }
+}

@@ -1,0 +1,155 @@
+//! The settings that every sink with targets has.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use cdc_core::RunContext;
+use cdc_core::config::SectionSchema;
+use cdc_core::config::{ConfigLocation, Section};
+use jiff::SignedDuration;
+use jiff::civil::DateTime;
+use jiff::tz::{Offset, TimeZone};
+use plugin_sdk::names::same_but_for_case;
+use plugin_sdk::{Moment, TableName, Zone};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::policy::{self, Policy};
+use crate::{BuiltSink, SinkConfig};
+
+#[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum Case {
+    #[default]
+    Keep,
+    Lower,
+    Upper,
+}
+
+#[derive(JsonSchema)]
+pub struct Keys {
+    /// Of the names that the sink creates.
+    case: Option<Case>,
+    /// Overrides a created type, by `column` or `table.column`.
+    types: Option<BTreeMap<String, String>>,
+    /// That of zoneless times, where the target needs an instant.
+    timezone: Option<String>,
+    ca_file: Option<PathBuf>,
+    #[schemars(with = "Option<String>")]
+    timeout: Option<SignedDuration>,
+    #[schemars(skip)]
+    location: ConfigLocation,
+    #[schemars(skip)]
+    pub policy: Policy,
+}
+
+#[derive(Clone)]
+pub struct Options {
+    case: Case,
+    /// By `column` or `table.column`.
+    types: BTreeMap<String, String>,
+    /// None for UTC.
+    timezone: Option<TimeZone>,
+    /// How long the server may be silent.
+    pub timeout: Option<Duration>,
+    pub policy: Policy,
+}
+
+impl Keys {
+    pub fn take_from(section: &mut Section) -> Result<Self> {
+        Ok(Self {
+            case: section.take("case")?,
+            types: section.take("types")?,
+            timezone: section.take("timezone")?,
+            ca_file: section.take("ca_file")?,
+            timeout: section.take("timeout")?,
+            location: section.location().clone(),
+            policy: Policy::take_from(section)?,
+        })
+    }
+
+    pub fn schema(schema: SectionSchema) -> SectionSchema {
+        schema.with::<Self>().with::<policy::Keys>()
+    }
+
+    /// `build` gets the options, and the certificates of `ca_file`.
+    pub fn into_config(
+        self,
+        build: impl FnOnce((Options, Option<Vec<u8>>), &RunContext) -> Result<BuiltSink> + 'static,
+    ) -> SinkConfig {
+        let typed_columns = self.types.iter().flat_map(BTreeMap::keys).cloned().collect();
+        let policy = self.policy.clone();
+        let mut config = SinkConfig::new(|run| build(self.resolve()?, run));
+        (config.typed_columns, config.policy) = (typed_columns, policy);
+        config
+    }
+
+    fn resolve(self) -> Result<(Options, Option<Vec<u8>>)> {
+        let authorities =
+            self.ca_file.map(|path| self.location.read_authorities(&path)).transpose()?;
+        ensure!(
+            self.timeout.is_none_or(|own| own.as_secs() >= 1),
+            "`timeout` must be a second or more"
+        );
+        let timeout = self.timeout.map(SignedDuration::unsigned_abs);
+        let timezone = self.timezone.map(|name| {
+            let zone = jiff::fmt::temporal::DateTimeParser::new().parse_time_zone(&name).ok();
+            zone.with_context(|| format!("`{name}` is no time zone such as Europe/Paris or +08:00"))
+        });
+        let (case, types) = (self.case.unwrap_or_default(), self.types.unwrap_or_default());
+        Ok((
+            Options { case, types, timezone: timezone.transpose()?, timeout, policy: self.policy },
+            authorities,
+        ))
+    }
+}
+
+impl Options {
+    /// The spelling of a table or column that the sink creates.
+    pub fn spell(&self, name: &str) -> String {
+        match self.case {
+            Case::Keep => name.to_owned(),
+            Case::Lower => name.to_lowercase(),
+            Case::Upper => name.to_uppercase(),
+        }
+    }
+
+    /// The type that the user wants for a column.
+    pub fn type_of(&self, table: &TableName, column: &str) -> Option<&str> {
+        let find =
+            |wanted: &str| self.types.iter().find(|(name, _)| same_but_for_case(name, wanted));
+        find(&format!("{}.{column}", table.table))
+            .or_else(|| find(column))
+            .map(|(_, kind)| kind.as_str())
+    }
+
+    pub fn types(&self) -> impl Iterator<Item = &str> {
+        self.types.values().map(String::as_str)
+    }
+
+    pub fn has_timezone(&self) -> bool {
+        self.timezone.is_some()
+    }
+
+    /// The instant that a time stands for. One that occurs twice is the first of the two.
+    pub fn instant(&self, moment: Moment) -> Result<Moment> {
+        let Moment { year, month, day, hour, minute, second, nanosecond, zone } = moment;
+        let civil = DateTime::new(year, month, day, hour, minute, second, nanosecond);
+        let (Some(timezone), Zone::None, Ok(civil)) = (&self.timezone, zone, civil) else {
+            return Ok(moment);
+        };
+        let utc = Offset::UTC.to_datetime(timezone.to_timestamp(civil)?);
+        Ok(Moment {
+            year: utc.year(),
+            month: utc.month(),
+            day: utc.day(),
+            hour: utc.hour(),
+            minute: utc.minute(),
+            second: utc.second(),
+            nanosecond,
+            zone: Zone::Utc,
+        })
+    }
+}

@@ -1,0 +1,251 @@
+//! What a sink does with deletes, truncates, DDL and rows that its target refuses, and which rows
+//! it takes for its own.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use cdc_core::RESYNC;
+use cdc_core::config::{OnError, Section};
+use plugin_sdk::{Column, Event, Kind, Op, Row, Shape, Type, Value};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+/// The most characters in a value of `shard`.
+const SHARD_LENGTH: u32 = 64;
+
+#[derive(Clone, Default)]
+pub struct Policy {
+    pub schema_changes: SchemaChanges,
+    pub on_error: OnError,
+    on_truncate: OnTruncate,
+    ignores_deletes: bool,
+    /// The values that a deleted row gets, if it stays.
+    pub marks: Row<'static>,
+    /// Every row with these values is the pipeline's own: none under `exclusive`, else those of
+    /// `shard`. Without it, only the rows that the sink has written are.
+    pub scope: Option<Row<'static>>,
+}
+
+#[derive(JsonSchema)]
+pub struct Keys {
+    on_delete: Option<OnDelete>,
+    schema_changes: Option<SchemaChanges>,
+    on_error: Option<OnError>,
+    on_truncate: Option<OnTruncate>,
+    /// Key columns that the sink adds, with the values that tell this pipeline's rows from others'.
+    #[schemars(with = "Option<BTreeMap<String, serde_json::Value>>")]
+    shard: Option<BTreeMap<String, toml::Value>>,
+    /// Every row of the targets is this pipeline's to remove, whoever wrote it.
+    exclusive: Option<bool>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum SchemaChanges {
+    #[default]
+    Evolve,
+    Stop,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum OnTruncate {
+    #[default]
+    Apply,
+    Ignore,
+    Stop,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum OnDelete {
+    #[default]
+    Apply,
+    Ignore,
+    Set(#[schemars(with = "BTreeMap<String, serde_json::Value>")] BTreeMap<String, toml::Value>),
+}
+
+impl Policy {
+    pub fn take_from(section: &mut Section) -> Result<Self> {
+        let keys = Keys {
+            on_delete: section.take("on_delete")?,
+            schema_changes: section.take("schema_changes")?,
+            on_error: section.take("on_error")?,
+            on_truncate: section.take("on_truncate")?,
+            shard: section.take("shard")?,
+            exclusive: section.take("exclusive")?,
+        };
+        let mut scope = keys.exclusive.unwrap_or_default().then(Row::new);
+        if let Some(values) = &keys.shard {
+            let location = section.location().of("shard");
+            ensure!(scope.is_none(), "{location}: give `shard` or `exclusive`, and not both");
+            let is_short = |text: &str| (1..=SHARD_LENGTH as usize).contains(&text.chars().count());
+            let is_plain =
+                |value: &toml::Value| value.is_integer() || value.as_str().is_some_and(is_short);
+            ensure!(
+                !values.is_empty() && values.values().all(is_plain),
+                "{location}: `shard` needs columns with whole numbers, or text of up to {SHARD_LENGTH} \
+                 characters: {{ region = \"eu\" }}"
+            );
+            scope = Some(Row::from_serde(values)?);
+        }
+        let (on_delete, mut marks) = (keys.on_delete.unwrap_or_default(), Row::new());
+        if let OnDelete::Set(values) = &on_delete {
+            let is_plain = |value: &toml::Value| {
+                value.is_bool()
+                    || value.is_integer()
+                    || value.as_str().is_some_and(|own| !own.is_empty())
+            };
+            ensure!(
+                !values.is_empty() && values.values().all(is_plain),
+                "{}: `set` needs columns with text, whole numbers or booleans: {{ deleted = true }}",
+                section.location().of("on_delete")
+            );
+            marks = Row::from_serde(values)?;
+        }
+        Ok(Self {
+            schema_changes: keys.schema_changes.unwrap_or_default(),
+            on_error: keys.on_error.unwrap_or_default(),
+            on_truncate: keys.on_truncate.unwrap_or_default(),
+            ignores_deletes: matches!(on_delete, OnDelete::Ignore),
+            marks,
+            scope,
+        })
+    }
+
+    pub fn keeps_rows(&self) -> bool {
+        self.keeps_unmarked_rows() || !self.marks.is_empty()
+    }
+
+    pub fn stops_truncates(&self) -> bool {
+        self.on_truncate == OnTruncate::Stop
+    }
+
+    /// Whether deletes would take rows that `on_truncate` keeps from a truncate.
+    pub fn guards_only_against_truncates(&self) -> bool {
+        self.on_truncate != OnTruncate::Apply && !self.ignores_deletes
+    }
+
+    /// Whether a target may rightly have rows that the source has not, with nothing to show it.
+    pub fn keeps_unmarked_rows(&self) -> bool {
+        self.ignores_deletes || self.on_truncate == OnTruncate::Ignore
+    }
+
+    /// Whether this is the update that stands for a delete, which may name an unknown row.
+    pub fn has_marked(&self, row: &Row) -> bool {
+        !self.marks.is_empty()
+            && self.marks.iter().all(|(name, mark)| row.value(name) == Some(mark))
+    }
+
+    /// Stops before a change to a target, unless such are allowed.
+    pub fn allow(&self, change: &str) -> Result<()> {
+        ensure!(
+            self.schema_changes == SchemaChanges::Evolve,
+            "the table has changed, and schema_changes is \"stop\". Set that to \"evolve\", or do this \
+             yourself, and run again: {change}"
+        );
+        Ok(())
+    }
+
+    /// The table as the target has it.
+    pub fn shape(&self, shape: &Shape) -> Result<Shape> {
+        ensure!(
+            !shape.key.is_empty() || !self.keeps_rows(),
+            "{} has no key, so the rows that `on_delete` or `on_truncate` keeps could not be told \
+             from later ones; give it one with the extract-id plugin",
+            shape.name
+        );
+        let mut shape = shape.clone();
+        for (index, (name, value)) in self.shard().enumerate() {
+            ensure!(
+                shape.find(name)?.is_none(),
+                "{} already has a column {name}; give the one in `shard` another name",
+                shape.name
+            );
+            let is_text = value.kind() == Kind::String;
+            let mut column = Column::new(name, if is_text { Type::Text } else { Type::Integer });
+            (column.length, column.nullable) = (is_text.then_some(SHARD_LENGTH), false);
+            shape.columns.push(column);
+            if !shape.key.is_empty() {
+                shape.key.insert(index, name.into());
+            }
+        }
+        for (name, mark) in self.marks.iter() {
+            match shape.find(name)? {
+                Some(own) => ensure!(
+                    !shape.key.contains(&own.name),
+                    "`on_delete` cannot set {name}, which is in the key of {}",
+                    shape.name
+                ),
+                None if mark.kind() == Kind::Number => {
+                    shape.columns.push(Column::new(name, Type::Integer))
+                }
+                None => shape.columns.push(Column::new(name, Type::of(mark).unwrap_or(Type::Text))),
+            }
+        }
+        Ok(shape)
+    }
+
+    /// Gives a row the columns of `shard`, and those that say that it is not deleted.
+    pub fn complete(&self, row: &mut Row) {
+        self.add_shard(row);
+        for (name, mark) in self.marks.iter() {
+            let opposite = match mark.json() {
+                _ if row.value(name).is_some() => continue,
+                "true" | "false" => Value::from(mark.json() == "false"),
+                _ if mark.kind() == Kind::Number => Value::from(i64::from(mark.json() == "0")),
+                _ => Value::NULL,
+            };
+            row.set(name, opposite);
+        }
+    }
+
+    /// The change as the target gets it, if it does.
+    pub fn apply<'e>(&self, mut event: Event<'e>) -> Result<Option<Event<'e>>> {
+        event.before.iter_mut().for_each(|row| self.add_shard(row));
+        match event.op {
+            Op::Truncate if self.shard().next().is_some() => {
+                let mut scope = event.scope()?.unwrap_or_default().into_owned();
+                self.add_shard(&mut scope);
+                event.set_scope(&scope);
+                return Ok(self.lets_truncate(&event)?.then_some(event));
+            }
+            Op::Truncate => return Ok(self.lets_truncate(&event)?.then_some(event)),
+            Op::Delete if self.ignores_deletes => return Ok(None),
+            Op::Delete if !self.marks.is_empty() => {
+                let mut row = event.before.take().context("a delete has no row")?;
+                self.marks.iter().for_each(|(name, mark)| row.set(name, mark.clone().into_owned()));
+                (event.op, event.after) = (Op::Update, Some(row));
+            }
+            _ => event.after.iter_mut().for_each(|row| self.complete(row)),
+        }
+        Ok(Some(event))
+    }
+
+    fn shard(&self) -> impl Iterator<Item = (&str, &Value<'static>)> {
+        self.scope.iter().flat_map(Row::iter)
+    }
+
+    fn add_shard(&self, row: &mut Row) {
+        self.shard().for_each(|(name, value)| row.set_exact(name, value.clone()));
+    }
+
+    /// A source also sends one before it copies a table again, which must cost no kept row.
+    fn lets_truncate(&self, event: &Event) -> Result<bool> {
+        let table = event.table_name();
+        let precedes_copy =
+            event.source()?.exact("snapshot").is_some_and(|own| own.text() == "true");
+        match self.on_truncate {
+            OnTruncate::Ignore => Ok(false),
+            _ if precedes_copy && !self.marks.is_empty() => bail!(
+                "the source copies {table} again, and cannot say which rows `on_delete` is to mark; {RESYNC}"
+            ),
+            _ if precedes_copy => Ok(!self.ignores_deletes),
+            OnTruncate::Apply => Ok(true),
+            OnTruncate::Stop => bail!(
+                "{table} was truncated, and on_truncate is \"stop\". Set that to \"apply\" or \"ignore\" \
+                 for one run, or {RESYNC}"
+            ),
+        }
+    }
+}

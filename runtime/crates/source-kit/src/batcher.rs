@@ -1,0 +1,214 @@
+//! Gathers a source's events into batches.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use anyhow::Result;
+use cdc_core::RunContext;
+use cdc_core::event::{Batch, MemoryBudget, Position, SourceNotes, Spool, Watermark, WorkerScope};
+use plugin_sdk::{Event, Head, Op, Shape, TableMap, TableName};
+
+/// A batch of this size ends at the next commit.
+const BATCH_BYTES: usize = 1 << 20;
+/// While the sinks are busy, one grows to this size.
+const BUSY_BATCH_BYTES: usize = 7 << 19;
+/// With this many on their way, one is ready when a sink has written the other.
+const BUSY_BATCHES: usize = 2;
+/// A batch of this size ends within its transaction.
+const SPLIT_BYTES: usize = 16 << 20;
+/// How far the source may run ahead of the slowest sink.
+const AHEAD_BYTES: usize = 16 << 20;
+
+pub struct Batcher {
+    run: RunContext,
+    send: Box<dyn FnMut(Batch) -> Result<()> + Send>,
+    budget: MemoryBudget,
+    events: Spool,
+    /// How many of those are changes, and the first one's time.
+    changes: (u64, Option<i64>),
+    sequence: u64,
+    boundaries: VecDeque<Watermark>,
+    /// The shapes at the position where this run began, until something else goes out.
+    initial_shapes: Vec<Shape>,
+    /// Those that are stored with the next batch.
+    notes: SourceNotes,
+    /// The tables that are copied again into plugins which have forgotten them. Their backlog and
+    /// the truncate before their copy are left out.
+    pub reset_tables: BTreeSet<TableName>,
+    /// Whether the next batch only fills the plugins' state.
+    pub silent: bool,
+    /// Whether the next batch ends within a transaction.
+    pub split: bool,
+    /// That of the next batch.
+    pub worker_scope: WorkerScope,
+}
+
+impl Batcher {
+    /// `sequence` is the checkpoint's, and `boundaries` are where sinks stand beyond it, in order.
+    pub fn new(
+        run: RunContext,
+        events: Spool,
+        sequence: u64,
+        boundaries: Vec<Watermark>,
+        initial_shapes: Vec<Shape>,
+        send: impl FnMut(Batch) -> Result<()> + Send + 'static,
+    ) -> Self {
+        let (send, budget) = (Box::new(send), MemoryBudget::new(AHEAD_BYTES));
+        let (boundaries, notes) = (boundaries.into(), SourceNotes::new());
+        Self {
+            run,
+            send,
+            budget,
+            events,
+            changes: (0, None),
+            sequence,
+            boundaries,
+            initial_shapes,
+            notes,
+            reset_tables: BTreeSet::new(),
+            silent: false,
+            split: false,
+            worker_scope: WorkerScope::default(),
+        }
+    }
+
+    /// Sends an earlier run's batch again, as it was cut then. `read` gives its events, of which
+    /// only those of `tables` go out.
+    pub fn resend(
+        &mut self,
+        (end, silent, split): (Watermark, bool, bool),
+        tables: &TableMap<()>,
+        read: impl FnOnce(&mut dyn FnMut(&str) -> Result<()>) -> Result<()>,
+    ) -> Result<()> {
+        self.send_opening()?;
+        read(&mut |line| match Head::parse(line)? {
+            head if tables.get(&head.schema, &head.table).is_none() => Ok(()),
+            Head { op: Op::Shape, .. } => self.events.push_shape(&Event::parse(line)?),
+            _ => self.push_change(line),
+        })?;
+        (self.sequence, self.silent, self.split) = (end.sequence - 1, silent, split);
+        self.end_batch(end.position)?;
+        self.silent = false;
+        Ok(())
+    }
+
+    pub fn run(&self) -> &RunContext {
+        &self.run
+    }
+
+    /// Stores a note, as one with the next batch.
+    pub fn note(&mut self, key: String, value: String) {
+        self.notes.insert(key, value);
+    }
+
+    /// Waits until all batches so far are checkpointed.
+    pub fn drain(&self) -> Result<()> {
+        self.budget.wait_until_unused();
+        // A run that ends drops its batches too.
+        Ok(self.run.shutdown.check()?)
+    }
+
+    /// Where the batch must end, so that a sink which is ahead has either all of it or none.
+    pub fn next_boundary(&self) -> Option<&Position> {
+        self.boundaries.front().map(|watermark| &watermark.position)
+    }
+
+    pub fn change(&mut self, line: &str) -> Result<()> {
+        if !self.reset_tables.is_empty()
+            && let Head { op: Op::Truncate, schema, table, .. } = Head::parse(line)?
+            && self.reset_tables.remove(&TableName::new(&schema, &table))
+        {
+            return Ok(());
+        }
+        self.send_opening()?;
+        self.push_change(line)
+    }
+
+    fn push_change(&mut self, line: &str) -> Result<()> {
+        if self.changes.0 == 0 {
+            let last_member =
+                line.rsplit_once(r#","ts_ms":"#).map(|(_, own)| own.trim_end_matches('}'));
+            self.changes.1 = last_member.and_then(|millis| millis.parse().ok());
+        }
+        self.changes.0 += 1;
+        self.events.push_line(line)
+    }
+
+    pub fn new_table(&mut self, shape: &Shape) -> Result<()> {
+        self.send_opening()?;
+        self.events.push_shape(&Event::of_shape(shape)?)
+    }
+
+    /// Empties the targets of a table that has come back in another form, so that they can take
+    /// its new types and key. The next shape must wait until this is checkpointed.
+    pub fn truncate_former_table(&mut self, former: &Shape, truncate: &str) -> Result<()> {
+        let (mut event, mut line) = (Event::parse(truncate)?, String::new());
+        event.move_to(former);
+        event.write_line(&mut line);
+        self.new_table(former)?;
+        self.change(line.trim_end())
+    }
+
+    /// Sends a table's next shape; `before` is the position just before it.
+    ///
+    /// A target's DDL cannot be undone, so all that had the older shape is checkpointed first.
+    pub fn altered_table(&mut self, shape: &Shape, before: Position) -> Result<()> {
+        if self.events.bytes() > 0 && self.boundaries.is_empty() {
+            self.end_batch(before)?;
+        }
+        self.drain()?;
+        // The last run may have altered the target already, and the older shape would undo that.
+        let older = |own: &Shape| {
+            own.name.schema == shape.name.schema
+                && own.name.table == *shape.renamed_from.as_ref().unwrap_or(&shape.name.table)
+        };
+        self.initial_shapes.retain(|own| !older(own));
+        self.new_table(shape)
+    }
+
+    /// That of the latest batch.
+    pub fn sequence(&self) -> u64 {
+        self.sequence
+    }
+
+    pub fn has_events(&self) -> bool {
+        self.events.bytes() > 0
+    }
+
+    pub fn is_full(&self, at_commit: bool) -> bool {
+        match self.events.bytes() {
+            SPLIT_BYTES.. => true,
+            BUSY_BATCH_BYTES.. => at_commit,
+            BATCH_BYTES.. => at_commit && self.budget.batches() < BUSY_BATCHES,
+            _ => false,
+        }
+    }
+
+    /// Waits while a batch would only queue up behind others. What arrives meanwhile can join it,
+    /// and so costs the sinks no commit of its own.
+    pub fn wait_for_capacity(&self) {
+        self.budget.wait_for_fewer_batches(BUSY_BATCHES);
+    }
+
+    /// Sends the batch, which may be empty. It waits while the sinks are too far behind.
+    pub fn end_batch(&mut self, position: Position) -> Result<()> {
+        self.run.shutdown.check()?;
+        self.send_opening()?;
+        self.sequence =
+            self.boundaries.pop_front().map_or(self.sequence + 1, |watermark| watermark.sequence);
+        let (changes, first_millis) = std::mem::take(&mut self.changes);
+        self.run.observer.batch_read(self.sequence, changes, first_millis);
+        let permit = self.budget.take(self.events.bytes());
+        let watermark = Watermark { sequence: self.sequence, position };
+        let Self { silent, split, .. } = *self;
+        let (events, notes) = (self.events.take(), std::mem::take(&mut self.notes));
+        self.run.crash_points.reach("read");
+        let worker_scope = std::mem::take(&mut self.worker_scope);
+        (self.send)(Batch { watermark, events, silent, split, notes, worker_scope, permit })
+    }
+
+    fn send_opening(&mut self) -> Result<()> {
+        self.initial_shapes
+            .drain(..)
+            .try_for_each(|shape| self.events.push_shape(&Event::of_shape(&shape)?))
+    }
+}

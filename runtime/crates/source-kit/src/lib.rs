@@ -1,0 +1,176 @@
+//! The [`Source`] trait, and what sources share: batching, snapshots and the reading of lines.
+
+mod batcher;
+mod connector;
+pub mod keys;
+pub mod lines;
+pub mod snapshot;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use anyhow::Result;
+use cdc_core::RunContext;
+use cdc_core::config::TableSelector;
+use cdc_core::event::{Position, SourceNotes};
+use cdc_core::findings::Findings;
+use parking_lot::{RwLock, RwLockReadGuard};
+use plugin_sdk::{Shape, TableName};
+
+pub use self::connector::{ONLY_FOR_CAPTURES, SourceConnector, SourceSetup};
+pub use self::snapshot::notes_to_copy_again;
+pub use crate::batcher::Batcher;
+
+/// Gives committed changes in commit order. Around a snapshot, those of a table with a key may
+/// repeat what the snapshot held.
+///
+/// Each event is well formed, carries its key, and follows its table's shape. Within a
+/// transaction a key is given up before it is taken again. A change that cannot be decoded is an
+/// error, and is never passed over. A shared source keeps only each row's changes in order.
+pub trait Source: Send {
+    /// Tells this database from any other in which a position would mean something else.
+    fn identity(&self) -> String;
+
+    /// The tables to check the pipeline's names against, and whether there can be no others.
+    fn tables(&self) -> (Vec<Shape>, bool);
+
+    /// Whether it gives the same events again from the same position, and ends a batch exactly at
+    /// each of the outlet's landmarks and nowhere before the last. If not, the outlet stores its
+    /// batches, and it is never asked for anything twice.
+    fn is_replayable(&self) -> bool;
+
+    /// Moves to just after `position`, and returns the shapes that hold there. Not called on a
+    /// first run.
+    fn seek(&mut self, position: &Position) -> Result<Vec<Shape>>;
+
+    /// Tests that it can go on from where it stands.
+    fn check(&mut self, _findings: &mut Findings) -> Result<()> {
+        Ok(())
+    }
+
+    /// What it captures, where a sink could write to the same server.
+    fn captured(&self) -> Option<CapturedTables> {
+        None
+    }
+
+    /// Whether workers share it. In a group it keeps its own position, whatever `seek` has said;
+    /// a sink may then get any of a row's changes again, as long as the later ones follow.
+    fn is_shared(&self) -> bool {
+        false
+    }
+
+    /// Only for a shared source, before it runs. It refuses a plan that it cannot serve.
+    fn set_worker_plan(&mut self, _plan: WorkerPlan) -> Result<()> {
+        Ok(())
+    }
+
+    /// Only for a shared source: the tables for which its group has stored no position.
+    fn unread_tables(&self) -> Result<BTreeSet<TableName>> {
+        Ok(BTreeSet::new())
+    }
+
+    /// What is to be done after the run's last checkpoint, however the run has ended.
+    fn shutdown_hook(&mut self) -> Box<dyn FnOnce()> {
+        Box::new(|| ())
+    }
+
+    /// Sends every later change. It returns soon after the run's shutdown is requested, even from
+    /// a silent server, and leaves no thread behind.
+    fn run(self: Box<Self>, batcher: &mut Batcher, source_options: &SourceOptions) -> Result<()>;
+}
+
+/// What the rest of the pipeline needs of a shared source.
+#[derive(Clone, Default)]
+pub struct WorkerPlan {
+    /// The tables of which the plugins store rows.
+    pub stored: BTreeSet<TableName>,
+    /// Those of them that every worker needs in full, in the best order to read them.
+    pub whole: Vec<TableName>,
+    /// The digests of the targets that each table's rows go to.
+    pub targets: BTreeMap<TableName, Vec<String>>,
+    /// The tables whose targets follow deletes and not truncates, each with such a sink's place.
+    pub guarded: BTreeMap<TableName, String>,
+    /// If not, it reads every partition, and tells no one.
+    pub joins_group: bool,
+    /// It sends every row again, whatever the group has done so far.
+    pub resends_all: bool,
+}
+
+/// Ends a run whose source now has other tables than it was checked against. It starts anew.
+#[derive(Debug)]
+pub struct TablesChanged;
+
+impl std::fmt::Display for TablesChanged {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the topics or their tables have changed meanwhile; run again")
+    }
+}
+
+impl std::error::Error for TablesChanged {}
+
+pub struct CapturedTables {
+    /// As `Sink::server` names it.
+    pub server: String,
+    pub tables: TableSelector,
+}
+
+/// What the rest of the pipeline needs of a source.
+#[derive(Default)]
+pub struct SourceOptions {
+    /// It ends once all that was committed at its start is sent.
+    pub once: bool,
+    pub full_rows: FullRowTables,
+    /// Where a first run takes no snapshot, it copies these in silent batches.
+    pub preloaded: BTreeSet<TableName>,
+    /// The sequence of the latest batch that is checkpointed.
+    pub checkpointed: Arc<AtomicU64>,
+}
+
+/// The tables whose changes must carry every column, where that can be had. A swap adds to them.
+#[derive(Clone, Default)]
+pub struct FullRowTables(Arc<RwLock<Vec<TableSelector>>>);
+
+impl FullRowTables {
+    pub fn extend(&self, selectors: Vec<TableSelector>) {
+        let mut all = self.0.write();
+        all.retain(|old| selectors.iter().all(|new| new.text != old.text));
+        all.extend(selectors);
+    }
+
+    pub fn selectors(&self) -> RwLockReadGuard<'_, Vec<TableSelector>> {
+        self.0.read()
+    }
+}
+
+/// What a source is opened with.
+pub struct SourceContext {
+    /// Takes what does not fit in memory.
+    pub folder: Arc<Path>,
+    pub notes: SourceNotes,
+    pub run: RunContext,
+}
+
+/// Reaches the source, and tests what it needs. It may succeed with faults among the findings.
+pub type OpenSource =
+    Box<dyn FnOnce(SourceContext, &mut Findings) -> Result<Box<dyn Source>> + Send>;
+
+/// Marks an error from an [`OpenSource`] as a fault of the data or the server, where the others are of
+/// the pipeline file.
+#[derive(Debug)]
+pub struct BadInput(pub anyhow::Error);
+
+impl std::fmt::Display for BadInput {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:#}", self.0)
+    }
+}
+
+impl std::error::Error for BadInput {}
+
+/// For fuzzers.
+#[doc(hidden)]
+pub fn assert_is_json(text: &str) {
+    assert!(serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok(), "no JSON: {text}");
+}

@@ -1,0 +1,96 @@
+//! Reads a file or a pipe of JSON Lines.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use cdc_core::event::MAX_EVENT_BYTES;
+use memchr::memchr;
+
+pub const MAX_LINE_BYTES: usize = MAX_EVENT_BYTES + (1 << 20);
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// Gives the lines that are not blank.
+pub struct Reader {
+    input: BufReader<File>,
+    buffer: Vec<u8>,
+    /// Of the latest line, from 1.
+    pub number: u64,
+    /// False for a pipe, which can be read only once and may keep its reader waiting.
+    pub is_file: bool,
+    /// The latest line is to be given again.
+    repeat: bool,
+}
+
+impl Reader {
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+        ensure!(!file.metadata()?.is_dir(), "{} is a folder, not a file", path.display());
+        Self::new(file)
+    }
+
+    pub fn new(file: File) -> Result<Self> {
+        let is_file = file.metadata()?.is_file();
+        let input = BufReader::with_capacity(256 << 10, file);
+        Ok(Self { input, buffer: Vec::new(), number: 0, is_file, repeat: false })
+    }
+
+    /// Moves to the next line, and says whether there is one.
+    pub fn advance(&mut self) -> Result<bool> {
+        while !std::mem::take(&mut self.repeat) {
+            if !self.read_line()? {
+                return Ok(false);
+            }
+            self.number += 1;
+            ensure!(
+                self.buffer.len() <= MAX_LINE_BYTES,
+                "the line is longer than {} MiB",
+                MAX_LINE_BYTES >> 20
+            );
+            self.repeat = !self.line().is_empty();
+        }
+        Ok(true)
+    }
+
+    /// It stops within a line that is too long.
+    fn read_line(&mut self) -> Result<bool> {
+        self.buffer.clear();
+        // `read_until` searches a word at a time.
+        while self.buffer.len() <= MAX_LINE_BYTES && self.buffer.last() != Some(&b'\n') {
+            let arrived = match self.input.fill_buf() {
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                Ok([]) => break,
+                arrived => arrived?,
+            };
+            let length = memchr(b'\n', arrived).map_or(arrived.len(), |end| end + 1);
+            self.buffer.extend_from_slice(&arrived[..length]);
+            self.input.consume(length);
+        }
+        Ok(!self.buffer.is_empty())
+    }
+
+    pub fn line(&self) -> &[u8] {
+        self.buffer.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&self.buffer).trim_ascii()
+    }
+
+    pub fn step_back(&mut self) {
+        self.repeat = true;
+    }
+
+    /// Whether the next line has yet to arrive.
+    pub fn may_wait(&self) -> bool {
+        !self.is_file && !self.repeat && !self.input.buffer().trim_ascii_start().contains(&b'\n')
+    }
+
+    /// Whether it has yet to arrive, and the pipe stays silent for this long.
+    pub fn is_silent(&self, millis: i32) -> bool {
+        let fd = self.input.get_ref().as_raw_fd();
+        let mut pipe = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+        #[allow(unsafe_code)]
+        // SAFETY: it is given one `pollfd`, which outlives the call.
+        let mut poll = || unsafe { libc::poll(&mut pipe, 1, millis) };
+        self.may_wait() && poll() <= 0
+    }
+}

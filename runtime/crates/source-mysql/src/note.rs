@@ -1,0 +1,139 @@
+//! What is kept of each table beside the position.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use cdc_source_kit::snapshot;
+use cdc_source_kit::snapshot::{Copy, TableNote};
+use plugin_sdk::names::same_but_for_case;
+use plugin_sdk::{Shape, TableName};
+use serde::{Deserialize, Serialize};
+
+use crate::schema::evolve::Alteration;
+use crate::schema::{Column, Definition, Kind, Table};
+use crate::shadow::Shadow;
+
+pub struct Ledger(snapshot::Ledger<Note>);
+
+impl std::ops::Deref for Ledger {
+    type Target = snapshot::Ledger<Note>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl std::ops::DerefMut for Ledger {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Note {
+    /// That of the latest shape that was sent, if any was.
+    pub definition: Option<Definition>,
+    /// One for each statement on the table since then.
+    pub alterations: Vec<Alteration>,
+    /// The lower-case names of dropped and renamed columns, whose values a target or a plugin may still have.
+    pub gone: BTreeSet<String>,
+    pub rebuild: Rebuild,
+    /// Its key is kept as SQL literals, behind the order that they were read in.
+    pub copy: Option<Copy>,
+    /// The first run neither copied it nor loaded it into the plugins.
+    pub is_unread: bool,
+    /// It was emptied before it had a shape, and targets may have its rows from before `start`.
+    pub owes_truncate: bool,
+    pub has_generated: bool,
+    /// The captured table that was renamed to this one, until a shape has said so.
+    #[serde(default)]
+    pub moved_from: Option<TableName>,
+    /// The columns in unique indexes, from when the catalog is read until the next DDL.
+    pub unique: Option<Vec<String>>,
+    /// Whether a row has had a date such as February 30. None where not every row was looked at.
+    #[serde(default)]
+    pub has_bad_dates: Option<bool>,
+}
+
+/// What the log has shown of an online schema change.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Rebuild {
+    /// The new table's name, and what has been done to it.
+    pub shadow: Option<(String, Vec<Alteration>)>,
+    /// A tool keeps it up to date. One that is filled by hand may lack rows.
+    pub has_tool: bool,
+}
+
+impl Note {
+    /// Its targets are to be emptied and filled again, so until then its changes do not matter.
+    pub fn awaits_restart(&self) -> bool {
+        self.copy.as_ref().is_some_and(|copy| copy.empties)
+    }
+
+    /// A lenient statement that rebuilds the table makes bad dates zero, in every column. Where
+    /// the rows are not known, only a change of type is taken for such a one.
+    pub fn may_zero_dates(&self, alteration: &Alteration) -> bool {
+        let is_date = |column: &Column| matches!(column.kind, Kind::Date | Kind::Datetime { .. });
+        let retypes = alteration.converts || alteration.changed.iter().any(|change| change.retypes);
+        !alteration.is_strict
+            && self.has_bad_dates.unwrap_or(retypes)
+            && self.definition.as_ref().is_none_or(|table| table.columns.iter().any(is_date))
+    }
+
+    /// Whether rows that differed in a unique index may have become alike, which a tool then drops.
+    pub fn may_merge_rows(&self, alteration: &Alteration) -> bool {
+        let is_unique = |name: &String| {
+            self.unique
+                .as_ref()
+                .is_none_or(|all| all.iter().any(|own| same_but_for_case(own, name)))
+        };
+        let columns = self.definition.iter().flat_map(|own| &own.columns);
+        let mut texts = columns.filter(|own| own.kind.charset().is_some() && is_unique(&own.name));
+        let is_changed = |name: &str| {
+            alteration.converts
+                || alteration.changed.iter().any(|own| same_but_for_case(&own.from, name))
+        };
+        alteration.dropped.iter().any(is_unique) || texts.any(|own| is_changed(&own.name))
+    }
+}
+
+impl TableNote for Note {
+    fn copy(&self) -> Option<&Copy> {
+        self.copy.as_ref()
+    }
+}
+
+impl Ledger {
+    pub fn load(stored: &cdc_core::event::SourceNotes) -> Result<Self> {
+        snapshot::Ledger::load(stored).map(Self)
+    }
+
+    /// Adds a table whose rows are yet to be copied.
+    pub fn admit_undefined(&mut self, name: &TableName) {
+        self.admit(name, |copy| Note {
+            copy: Some(copy),
+            has_bad_dates: Some(false),
+            ..Note::default()
+        });
+    }
+
+    /// Notes what the rows that were just read from the table have shown.
+    pub fn note_dates(&mut self, table: &Table) -> Result<()> {
+        let is_news = |note: &Note| note.has_bad_dates != Some(true);
+        if table.has_read_bad_date() && self.notes().get(&table.name).is_some_and(is_news) {
+            self.edit(&table.name)?.has_bad_dates = Some(true);
+        }
+        Ok(())
+    }
+
+    pub fn shapes(&self) -> impl Iterator<Item = Shape> {
+        self.notes().iter().filter_map(|(name, note)| Some(note.definition.as_ref()?.shape(name)))
+    }
+
+    /// What the table is to a captured one, unless it is captured itself.
+    pub fn shadow(&self, name: &TableName) -> Option<Shadow> {
+        let is_known = |own: &TableName| self.notes().contains_key(own);
+        let shadow = Shadow::of(name).filter(|_| !is_known(name));
+        shadow.filter(|own| is_known(&own.base) || self.departed().contains(&own.base))
+    }
+}

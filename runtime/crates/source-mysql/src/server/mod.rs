@@ -1,0 +1,143 @@
+//! The server, as SQL shows it.
+
+pub mod catalog;
+pub mod checks;
+mod hosting;
+pub mod resume;
+mod session;
+pub mod view;
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use mysql_async::Row;
+use plugin_sdk::TableName;
+
+pub use self::session::{Session, field};
+use crate::place::Location;
+use crate::sql::table_name;
+
+/// Those that are read; a server has only some of them.
+const VARIABLES: &str = "'version', 'server_id', 'log_bin', 'binlog_format', 'binlog_row_image', \
+    'binlog_row_metadata', 'binlog_order_commits', 'gtid_mode', 'sync_binlog', \
+    'binlog_expire_logs_seconds', 'binlog_expire_logs_auto_purge', 'log_slave_updates', \
+    'log_replica_updates', 'lower_case_table_names', 'innodb_native_foreign_keys', 'basedir', \
+    'aurora_version', 'aurora_enhanced_binlog'";
+
+pub struct Server {
+    pub identity: String,
+    pub is_mariadb: bool,
+    /// Its major and minor number.
+    pub release: (u32, u32),
+    variables: HashMap<String, String>,
+    /// Their names, by id.
+    collations: HashMap<u64, String>,
+    /// The most bytes of a character, by character set.
+    widths: HashMap<String, u32>,
+}
+
+impl Server {
+    pub fn read(session: &mut Session) -> Result<Self> {
+        let query = format!("SHOW GLOBAL VARIABLES WHERE Variable_name IN ({VARIABLES})");
+        let variables: HashMap<String, String> = session.rows(&query)?.into_iter().collect();
+        let version = variables.get("version").context("the server gives no version")?;
+        let mut numbers = version.split('.').map(|number| number.parse().unwrap_or(0));
+        let release = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
+        let is_mariadb = version.contains("MariaDB");
+
+        // There a collation can serve several character sets, with an id for each.
+        let is_shared = is_mariadb && release >= (10, 10);
+        let collations: Vec<(u64, String)> = session.rows(match is_shared {
+            true => "SELECT ID, FULL_COLLATION_NAME FROM information_schema.COLLATION_CHARACTER_SET_APPLICABILITY",
+            false => "SELECT ID, COLLATION_NAME FROM information_schema.COLLATIONS",
+        })?;
+        let widths: Vec<(String, u32)> = session
+            .rows("SELECT CHARACTER_SET_NAME, MAXLEN FROM information_schema.CHARACTER_SETS")?;
+        Ok(Self {
+            identity: session.identity.clone(),
+            is_mariadb,
+            release,
+            variables,
+            collations: collations.into_iter().collect(),
+            widths: widths.iter().map(|(name, width)| (charset_of(name).into(), *width)).collect(),
+        })
+    }
+
+    pub fn invented(is_mariadb: bool) -> Self {
+        let sets = [(255, "utf8mb4", 4), (63, "binary", 1), (54, "utf16", 4), (60, "utf32", 4)];
+        let collations = sets.map(|(id, name, _)| (id, name.into())).into();
+        let widths = sets.map(|(_, name, width)| (name.into(), width)).into();
+        let (identity, release, variables) = Default::default();
+        Self { identity, is_mariadb, release, variables, collations, widths }
+    }
+
+    /// Empty where the server has no such variable.
+    pub fn variable(&self, name: &str) -> &str {
+        self.variables.get(name).map_or("", String::as_str)
+    }
+
+    /// MariaDB's GTIDs name a server only by its id, so two with one id must have the same files.
+    pub fn log_owner(&self) -> String {
+        if self.is_mariadb { self.variable("server_id").into() } else { self.identity.clone() }
+    }
+
+    pub fn has_gtids(&self) -> bool {
+        self.is_mariadb || self.variable("gtid_mode") == "ON"
+    }
+
+    /// Whether it takes a table's name in any letter case.
+    pub fn folds_names(&self) -> bool {
+        self.variable("lower_case_table_names") != "0"
+    }
+
+    pub fn table(&self, schema: &str, table: &str) -> TableName {
+        table_name(schema, table, self.folds_names())
+    }
+
+    pub fn collation(&self, id: u64) -> Result<&str> {
+        let name = self.collations.get(&id).map(String::as_str);
+        name.with_context(|| format!("the server does not know the collation {id}"))
+    }
+
+    pub fn charset(&self, collation: u64) -> Result<&str> {
+        self.collation(collation).map(charset_of)
+    }
+
+    pub fn char_bytes(&self, charset: &str) -> Result<u32> {
+        let width = self.widths.get(charset).copied().filter(|width| *width > 0);
+        width.with_context(|| format!("the server does not know the character set {charset}"))
+    }
+
+    /// Whether statements about replication have their newer names.
+    fn has_new_terms(&self) -> bool {
+        !self.is_mariadb && self.release >= (8, 2)
+    }
+
+    pub fn show_status(&self) -> &'static str {
+        if self.has_new_terms() { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" }
+    }
+
+    pub fn end_of_log(&self, session: &mut Session) -> Result<Location> {
+        location_in(&session.rows(self.show_status())?)
+    }
+}
+
+/// Each binlog file with its size, the oldest first.
+pub fn files(session: &mut Session) -> Result<Vec<Location>> {
+    let end =
+        |row: &Row| Ok(Location::new(&field::<String>(row, "Log_name")?, field(row, "File_size")?));
+    session.rows("SHOW BINARY LOGS")?.iter().map(end).collect()
+}
+
+fn location_in(status: &[Row]) -> Result<Location> {
+    let row = status.first().context("the server keeps no binlog; turn `log_bin` on")?;
+    Ok(Location::new(&field::<String>(row, "File")?, field(row, "Position")?))
+}
+
+/// Takes the name of a collation or of a character set.
+fn charset_of(name: &str) -> &str {
+    match name.split('_').next().unwrap_or(name) {
+        "utf8" => "utf8mb3",
+        other => other,
+    }
+}

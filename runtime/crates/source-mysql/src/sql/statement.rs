@@ -1,0 +1,270 @@
+//! What a logged statement does to tables.
+
+use plugin_sdk::TableName;
+
+use super::{Tokens, alter, tokenize};
+use crate::schema::evolve::Alteration;
+
+const STRICT_MODES: u64 = 0b11 << 21;
+/// What can follow these is an account, a routine, a view or the like, unless it was read above.
+const LEAVE_ROWS_ALONE: [&str; 15] = [
+    "CREATE",
+    "ALTER",
+    "DROP",
+    "RENAME USER",
+    "GRANT",
+    "REVOKE",
+    "SET PASSWORD",
+    "SET DEFAULT ROLE",
+    "ANALYZE",
+    "OPTIMIZE",
+    "REPAIR",
+    "FLUSH",
+    "INSTALL",
+    "UNINSTALL",
+    "RELEASE SAVEPOINT",
+];
+
+/// The session that ran a statement.
+#[derive(Clone, Copy)]
+pub struct Context<'c> {
+    pub schema: &'c str,
+    pub sql_mode: u64,
+    /// The server takes a table's name in any letter case.
+    pub folds: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Statement {
+    Harmless,
+    Create {
+        table: TableName,
+        /// The table is new, and each of its rows will come as an event.
+        logs_all_rows: bool,
+        /// IF NOT EXISTS, which is logged even where it did nothing.
+        may_exist: bool,
+    },
+    Alter {
+        table: TableName,
+        alteration: Alteration,
+        /// A tool that copies the table may lose rows or values by it.
+        is_unsafe_online: bool,
+        cascades: bool,
+        new_name: Option<TableName>,
+        /// The table that it trades rows with.
+        partner: Option<TableName>,
+    },
+    /// An online schema change tool puts a trigger on the table, to keep its copy up to date.
+    Mirror(TableName),
+    /// In order, so two tables can trade names.
+    Rename(Vec<(TableName, TableName)>),
+    Truncate(TableName),
+    /// A truncate that may have been of a temporary table of this name.
+    MayTruncate(TableName),
+    Drop(Vec<TableName>),
+    DropSchema(String),
+    /// Changes to rows, logged as the statement that made them; or anything unknown.
+    Write {
+        /// Where it plainly writes to one table.
+        table: Option<TableName>,
+        /// Each that it may write to.
+        schemas: Vec<String>,
+    },
+}
+
+impl Statement {
+    pub fn parse(sql: &str, context: Context) -> Self {
+        let tokens = tokenize(sql, context.sql_mode);
+        let mut tokens = Tokens(tokens.strip_suffix(&[super::Token::Sign(';')]).unwrap_or(&tokens));
+        // MariaDB.
+        if tokens.take("SET STATEMENT") {
+            tokens = tokens.after("FOR").unwrap_or(tokens);
+        }
+        context.definition(tokens).unwrap_or_else(|| context.write(tokens))
+    }
+}
+
+/// One spelling for each table.
+pub fn table_name(schema: &str, table: &str, folds: bool) -> TableName {
+    match folds {
+        true => TableName::new(&schema.to_lowercase(), &table.to_lowercase()),
+        false => TableName::new(schema, table),
+    }
+}
+
+impl Context<'_> {
+    fn schema_name(self, schema: &str) -> String {
+        table_name(schema, "", self.folds).schema
+    }
+
+    pub(super) fn is_strict(self) -> bool {
+        self.sql_mode & STRICT_MODES != 0
+    }
+
+    pub(super) fn table(self, tokens: &mut Tokens) -> Option<TableName> {
+        tokens.take(".");
+        let first = tokens.name()?;
+        let (schema, table) =
+            if tokens.take(".") { (first, tokens.name()?) } else { (self.schema, first) };
+        // MariaDB.
+        if tokens.take("WAIT") {
+            tokens.name();
+        }
+        tokens.take("NOWAIT");
+        Some(table_name(schema, table, self.folds))
+    }
+
+    fn definition(self, mut tokens: Tokens) -> Option<Statement> {
+        let whole = tokens;
+        if tokens.take("TRUNCATE") {
+            tokens.take("TABLE");
+            return self.table(&mut tokens).map(Statement::Truncate);
+        }
+        if tokens.take_any(&["RENAME TABLE", "RENAME TABLES"]) {
+            tokens.take("IF EXISTS");
+            let pair = |mut own: Tokens| {
+                let from = self.table(&mut own).filter(|_| own.take("TO"))?;
+                Some((from, self.table(&mut own)?))
+            };
+            return tokens.items().map(pair).collect::<Option<_>>().map(Statement::Rename);
+        }
+        if tokens.take_any(&["DROP TABLE", "DROP TABLES"]) {
+            tokens.take("IF EXISTS");
+            let tables = tokens.items().map(|mut own| self.table(&mut own));
+            return tables.collect::<Option<_>>().map(Statement::Drop);
+        }
+        let replaces = ["CREATE OR REPLACE DATABASE", "CREATE OR REPLACE SCHEMA"];
+        if tokens.take_any(&["DROP DATABASE", "DROP SCHEMA"]) || tokens.take_any(&replaces) {
+            tokens.take("IF EXISTS");
+            return Some(Statement::DropSchema(self.schema_name(tokens.name()?)));
+        }
+        if tokens.take_any(&["CREATE TABLE", "CREATE OR REPLACE TABLE"]) {
+            let may_exist = tokens.take("IF NOT EXISTS");
+            let table = self.table(&mut tokens)?;
+            let selects = tokens.0.iter().any(|token| token.is("SELECT"));
+            let logs_all_rows = !may_exist && !selects && !tokens.cascades();
+            return Some(Statement::Create { table, logs_all_rows, may_exist });
+        }
+        if tokens.take("ALTER") {
+            let (_, ignores) = (tokens.take("ONLINE"), tokens.take("IGNORE"));
+            if tokens.take("TABLE") {
+                tokens.take("IF EXISTS");
+                return alter::parse(self.table(&mut tokens)?, tokens, ignores, self);
+            }
+        }
+        if let Some(mut trigger) =
+            whole.after("TRIGGER").filter(|_| whole.starts_with_any(&["CREATE"]))
+        {
+            let name = self.table(&mut trigger).map(|own| own.table).unwrap_or_default();
+            if name.starts_with("pt_osc_") || name.starts_with("lhmt_") {
+                return self.table(&mut trigger.after("ON")?).map(Statement::Mirror);
+            }
+        }
+        // A unique index can be the table's key.
+        let unique = ["CREATE UNIQUE INDEX", "CREATE OR REPLACE UNIQUE INDEX", "DROP INDEX"];
+        if tokens.take_any(&unique) {
+            let table = self.table(&mut tokens.after("ON")?)?;
+            let (is_unsafe_online, alteration) =
+                (whole.has_any(&["UNIQUE"]), Alteration::default());
+            let (cascades, new_name, partner) = Default::default();
+            return Some(Statement::Alter {
+                table,
+                alteration,
+                is_unsafe_online,
+                cascades,
+                new_name,
+                partner,
+            });
+        }
+        (whole.0.is_empty() || whole.starts_with_any(&LEAVE_ROWS_ALONE))
+            .then_some(Statement::Harmless)
+    }
+
+    fn write(self, tokens: Tokens) -> Statement {
+        if let Some(table) = self.only_written(tokens) {
+            return Statement::Write { schemas: vec![table.schema.clone()], table: Some(table) };
+        }
+        let qualifiers = tokens.0.windows(2).filter(|pair| pair[1].is("."));
+        let named = qualifiers.filter_map(|pair| Tokens(pair).name());
+        Statement::Write {
+            table: None,
+            schemas: named.chain([self.schema]).map(|own| self.schema_name(own)).collect(),
+        }
+    }
+
+    fn only_written(self, mut tokens: Tokens) -> Option<TableName> {
+        if tokens.take_any(&["LOAD DATA", "LOAD XML"]) {
+            return self.table(&mut tokens.after("INTO TABLE")?);
+        }
+        let inserts = tokens.take_any(&["INSERT", "REPLACE"]);
+        let deletes = !inserts && tokens.take("DELETE");
+        (inserts || deletes || tokens.take("UPDATE")).then_some(())?;
+        while tokens.take_any(&["LOW_PRIORITY", "HIGH_PRIORITY", "DELAYED", "IGNORE"]) {}
+        (tokens.take_any(&["INTO", "FROM"]) || !deletes).then_some(())?;
+        let table = self.table(&mut tokens)?;
+        let is_alone = tokens.0.is_empty() || tokens.starts_with_any(&["SET", "WHERE", "LIMIT"]);
+        (inserts || is_alone).then_some(table)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn parse(sql: &str) -> Statement {
+        Statement::parse(sql, Context { schema: "db", sql_mode: 0, folds: false })
+    }
+
+    fn table(name: &str) -> TableName {
+        TableName::new("db", name)
+    }
+
+    #[test]
+    fn comments_and_quotes_hide_nothing() {
+        for sql in [
+            "/* app */ truncate `a``b`",
+            "-- x\n# y\nTRUNCATE TABLE db . `a``b`;",
+            "/*!50001 TRUNCATE */ /*M!100100 TABLE */ `db`.`a``b`",
+            "SET STATEMENT max_statement_time=1 FOR TRUNCATE `a``b` WAIT 5",
+        ] {
+            assert_eq!(parse(sql), Statement::Truncate(table("a`b")), "{sql}");
+        }
+        let ansi = Context { schema: "db", sql_mode: 4, folds: false };
+        assert_eq!(Statement::parse(r#"TRUNCATE "a\""#, ansi), Statement::Truncate(table("a\\")));
+        assert_eq!(parse("DROP TABLE 1a,表 /* generated */"), {
+            Statement::Drop(vec![table("1a"), table("表")])
+        });
+    }
+
+    #[test]
+    fn only_known_statements_are_harmless() {
+        for sql in [
+            "CREATE DEFINER=`a`@`%` TRIGGER x AFTER INSERT ON t FOR EACH ROW DELETE FROM u",
+            "DROP /*!40005 TEMPORARY */ TABLE IF EXISTS t",
+            "CREATE INDEX i ON t (a)",
+            "GRANT ALL ON *.* TO x",
+            "# Dummy event",
+        ] {
+            assert_eq!(parse(sql), Statement::Harmless, "{sql}");
+        }
+        for sql in
+            ["SELECT `other`.`f`(1)", "UPDATE t, other.u SET a = 1", "DELETE t FROM t, other.u"]
+        {
+            let schemas = vec!["other".into(), "db".into()];
+            assert_eq!(parse(sql), Statement::Write { table: None, schemas }, "{sql}");
+        }
+        for sql in ["INSERT IGNORE t SELECT * FROM x.y", "DELETE FROM t", "UPDATE t SET a = x.y"] {
+            let written = Statement::Write { table: Some(table("t")), schemas: vec!["db".into()] };
+            assert_eq!(parse(sql), written, "{sql}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn no_text_panics(sql in r#"(ALTER TABLE t |RENAME TABLE )?(ADD |CHANGE |[(),.`'"\\é*/!#-]|a ){0,24}"#) {
+            parse(&sql);
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! The capture file: JSON Lines of what Oracle returned.
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::reread::When;
+use crate::row::MinedRow;
+use crate::table::TableDefinition;
+
+pub const VERSION: u32 = 1;
+
+pub enum Line<'a> {
+    Header(Header),
+    Table(TableDefinition),
+    Row(SnapshotRow<'a>),
+    Cut(Cut),
+    Read(When, ReadRow<'a>),
+    Mined(MinedRow<'a>),
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub struct Header {
+    pub version: Option<u32>,
+    pub db: Option<String>,
+    /// The zone of the server's clock, in which `TIMESTAMP` is given.
+    pub server_time_zone: Option<String>,
+    pub db_time_zone: Option<String>,
+    pub characterset: Option<String>,
+    pub nchar_characterset: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub struct SnapshotRow<'a> {
+    pub owner: String,
+    pub table_name: String,
+    pub scn: u64,
+    pub timestamp: Option<String>,
+    #[serde(borrow)]
+    pub values: &'a RawValue,
+}
+
+/// From here on, the table's changes count only in transactions that commit after `scn`.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub struct Cut {
+    pub owner: String,
+    pub table_name: String,
+    /// With none, no change counts yet.
+    pub scn: Option<u64>,
+    /// Its snapshot starts again.
+    #[serde(default)]
+    pub empties: bool,
+}
+
+/// Some of a row's columns, as they were read for the next commit.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub struct ReadRow<'a> {
+    pub owner: String,
+    pub table_name: String,
+    #[serde(borrow)]
+    pub key: Vec<&'a RawValue>,
+    /// None where the row was gone.
+    #[serde(borrow)]
+    pub values: Option<&'a RawValue>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum Tagged<'a> {
+    Capture(Header),
+    Table(TableDefinition),
+    #[serde(borrow)]
+    Row(SnapshotRow<'a>),
+    Cut(Cut),
+    #[serde(borrow)]
+    Lobs(ReadRow<'a>),
+    #[serde(borrow)]
+    Before(ReadRow<'a>),
+}
+
+/// The name of a line's only member, where that says what the line is.
+pub fn tag(line: &[u8]) -> Option<&'static str> {
+    let name = line.strip_prefix(b"{")?.trim_ascii_start().strip_prefix(b"\"")?;
+    let is =
+        |tag: &&str| name.strip_prefix(tag.as_bytes()).is_some_and(|rest| rest.starts_with(b"\""));
+    ["CAPTURE", "TABLE", "ROW", "CUT", "LOBS", "BEFORE"].into_iter().find(is)
+}
+
+pub fn parse(line: &[u8]) -> Result<Line<'_>> {
+    let text = str::from_utf8(line)
+        .context("the line is not UTF-8; a capture is uncompressed JSON Lines in UTF-8")?;
+    ensure!(text.starts_with('{'), "the line is not a JSON object");
+    if tag(line).is_none() {
+        return serde_json::from_str(text).map(Line::Mined).map_err(|error| explain(&error));
+    }
+    Ok(match serde_json::from_str(text).map_err(|error| explain(&error))? {
+        Tagged::Capture(Header { version: Some(version), .. }) if version > VERSION => {
+            bail!("the capture has version {version}, from a newer cdc-run; run that release")
+        }
+        Tagged::Capture(header) => Line::Header(header),
+        Tagged::Table(definition) => Line::Table(definition),
+        Tagged::Row(row) => Line::Row(row),
+        Tagged::Cut(cut) => Line::Cut(cut),
+        Tagged::Lobs(row) => Line::Read(When::AfterCommit, row),
+        Tagged::Before(row) => Line::Read(When::BeforeCommit, row),
+    })
+}
+
+/// serde_json would call every line the first.
+fn explain(error: &serde_json::Error) -> anyhow::Error {
+    let message = error.to_string().replace(" at line 1 column ", " at column ");
+    if error.is_eof() { anyhow!("the line is cut short: {message}") } else { anyhow!(message) }
+}

@@ -1,0 +1,480 @@
+//! Decodes a committed transaction into changes of whole rows, with their LOBs put together.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use anyhow::{Context, Result, bail, ensure};
+use plugin_sdk::TableName;
+
+use crate::document::Document;
+use crate::entries::{Entry, Fault};
+use crate::image::{Change, Doubt, Image, Values};
+use crate::lob::Lob;
+use crate::plain;
+use crate::raw::{Storage, Unreadable};
+use crate::redo::lob::{Call, Locator};
+use crate::redo::{Literal, Pairs, dml, lob as plsql};
+use crate::reorder::same_row;
+use crate::row::Operation;
+use crate::stop::stop;
+use crate::table::Table;
+
+const RAW_LOB: &str = "a LOB cannot be read without the dictionary of its time";
+const NO_BEGINNING: &str = "an XML document or a long string has no beginning";
+const UNLOCATED: &str = "LOB writes came with no locator, and could belong to several LOBs";
+
+/// A change's index and a column's.
+type Cell = (usize, usize);
+
+/// `locator` is the latest entry before these that named a LOB.
+pub fn decode<'t>(
+    entries: &'t [Entry],
+    locator: Option<&'t Entry>,
+    storage: &Storage,
+) -> Result<(Vec<Change>, Values)> {
+    let (changes, values) = (Vec::with_capacity(entries.len()), Values::for_rows(entries.len()));
+    let mut builder = Builder { changes, values, earlier_locator: locator, ..Builder::default() };
+    for entry in entries {
+        builder.add(entry, storage).map_err(|error| stop(&entry.table, entry.scn, &error))?;
+    }
+    if let Some(last) = entries.last() {
+        let ended = builder.locate_as_earlier(storage).and_then(|()| builder.end_writes(storage));
+        ended.map_err(|error| stop(&last.table, last.scn, &error))?;
+    }
+    for (index, column) in builder.lobs.keys() {
+        let Change { table, doubt, .. } = &mut builder.changes[*index];
+        let column = table.column_name(*column);
+        doubt.raise(Doubt::Gap(format!(
+            "only a part of the LOB {column} was written, and the redo lacks the rest"
+        )));
+    }
+    for (index, _) in builder.unwritten {
+        builder.changes[index].doubt.raise(Doubt::Suspect);
+    }
+    Ok((builder.changes, builder.values))
+}
+
+#[derive(Default)]
+struct Builder<'t> {
+    changes: Vec<Change>,
+    values: Values,
+    /// For tables with LOBs, the latest change of each row that has an identity; none where rows
+    /// have only given it up. Within a statement, two rows may have one key.
+    holders: HashMap<(TableName, String), Vec<usize>>,
+    /// The change of the same row before each of those.
+    previous: HashMap<usize, usize>,
+    /// The latest change has only a placeholder for a ROWID, so its statement may go on.
+    is_open: bool,
+    /// The LOBs being written, and those that the writes have left in part unknown.
+    lobs: BTreeMap<Cell, Lob>,
+    /// The LOBs that were made empty, which often stands in for data, and have had none since.
+    unwritten: BTreeSet<Cell>,
+    /// What the latest locator names, and whether its statement may go on.
+    locator: Option<(Cell, bool)>,
+    earlier_locator: Option<&'t Entry>,
+    /// A BasicFile's writes, which can come before their INSERT.
+    unlocated: Vec<Call<'t>>,
+    /// The object id of their table.
+    unlocated_in: Option<u64>,
+    document: Option<(Cell, Document)>,
+}
+
+impl<'t> Builder<'t> {
+    fn add(&mut self, entry: &'t Entry, storage: &Storage) -> Result<()> {
+        match entry.fault {
+            Some(Fault::LobsInDoubt) => return self.doubt(entry, storage),
+            Some(Fault::LobUndone) => return self.doubt_row(entry, storage),
+            Some(fault) => bail!(fault.cause()),
+            None => {}
+        }
+        let sql = str::from_utf8(&entry.sql).context("the redo text is not UTF-8")?;
+        match entry.operation {
+            Operation::LobLocator | Operation::LobCall => {
+                plsql::calls(sql)?
+                    .into_iter()
+                    .try_for_each(|call| self.call(call, entry, storage))?;
+            }
+            Operation::XmlBegin => {
+                self.begin_document(plsql::document_locator(sql)?, entry, storage)?
+            }
+            Operation::LongStringBegin => {
+                self.begin_document(
+                    plsql::document_locator(&plsql::long_string_statement(sql)?)?,
+                    entry,
+                    storage,
+                )?;
+            }
+            Operation::XmlWrite => self.extend_document(plsql::xml_piece(sql)?)?,
+            Operation::LongStringWrite => self.extend_document(plsql::long_string_piece(sql)?)?,
+            Operation::DocumentEnd => self.end_document(storage)?,
+            Operation::Ddl => self.push(entry, None, None),
+            _ => self.statement(sql, entry, storage)?,
+        }
+        if entry.closed {
+            if let Some(change) = self.changes.last_mut().filter(|_| self.is_open) {
+                change.row_id = entry.row_id;
+            }
+            (self.is_open, self.locator) = (false, self.locator.map(|(cell, _)| (cell, false)));
+        }
+        Ok(())
+    }
+
+    /// Forgets all that is known of the LOBs of the row that the entry names.
+    fn doubt(&mut self, entry: &Entry, storage: &Storage) -> Result<()> {
+        let cause = Fault::LobsInDoubt.cause();
+        self.apply_unlocated(storage)?;
+        let cell = self.locate(entry.lob_locator().context(cause)?, entry, storage)?;
+        self.locator = Some((cell, false));
+        self.forget_lobs(cell.0, cause)
+    }
+
+    /// Takes a locator or an UPDATE that may have been undone, for the row that it names.
+    fn doubt_row(&mut self, entry: &Entry, storage: &Storage) -> Result<()> {
+        let (table, cause) = (&*entry.table, Fault::LobUndone.cause());
+        let dml = match entry.lob_locator() {
+            Some(locator) => dml::Dml { conditions: locator.row, ..dml::Dml::default() },
+            None => dml::parse(entry.text(), &|_| false).ok().context(cause)?,
+        };
+        let before = self.values.conditions(table, dml.conditions, storage)?;
+        self.values.check_identifies(table, &before).ok().context(cause)?;
+        let mut after = before.clone();
+        self.values.assign(table, &mut after, &dml.assigned, storage)?;
+        self.push(entry, Some(before), Some(after));
+        self.forget_lobs(self.changes.len() - 1, cause)
+    }
+
+    /// Has all of a change's LOBs read again.
+    fn forget_lobs(&mut self, index: usize, cause: &str) -> Result<()> {
+        let Change { table, doubt, .. } = &mut self.changes[index];
+        doubt.raise(Doubt::Gap(cause.into()));
+        for (column, field) in
+            table.fields.iter().enumerate().filter(|(_, field)| field.out_of_line)
+        {
+            self.lobs.insert((index, column), Lob::new(field.is_binary(), None)?);
+        }
+        Ok(())
+    }
+
+    /// Gives writes that nothing here has claimed to the LOB that an earlier piece named.
+    fn locate_as_earlier(&mut self, storage: &Storage) -> Result<()> {
+        if self.locator.is_none()
+            && !self.unlocated.is_empty()
+            && let Some(entry) = self.earlier_locator
+            && let Some(locator) = entry.lob_locator()
+        {
+            self.locator = Some((self.locate(locator, entry, storage)?, true));
+            self.apply_unlocated(storage)?;
+        }
+        Ok(())
+    }
+
+    fn statement(&mut self, sql: &str, entry: &Entry, storage: &Storage) -> Result<()> {
+        let table = &*entry.table;
+        if !table.has_lobs()
+            && let Some([before, after]) =
+                plain::read(sql, entry.operation, table, &mut self.values)
+        {
+            self.values.check_identify(table, &before, &after)?;
+            self.push(entry, before, after);
+            return Ok(());
+        }
+        let is_extended = |name: &str| table.field(name).is_some_and(|field| field.extended);
+        let has_extended = table.fields.iter().any(|field| field.extended);
+        let dml::Dml { assigned, conditions, is_ambiguous } =
+            dml::parse(sql, &|name| has_extended && is_extended(name))?;
+        let verb = sql.trim_ascii_start().get(..6).unwrap_or_default();
+        ensure!(
+            verb.eq_ignore_ascii_case(name_of(entry.operation)),
+            "the redo text does not fit its operation code"
+        );
+
+        let before = (entry.operation != Operation::Insert)
+            .then(|| self.values.conditions(table, conditions, storage));
+        let before = before.transpose()?;
+        let mut after = (entry.operation != Operation::Delete)
+            .then(|| before.clone().unwrap_or_else(|| vec![None; table.fields.len()]));
+        let mut doubt = if is_ambiguous { Doubt::Gap(dml::AMBIGUOUS.into()) } else { Doubt::None };
+        if let Some(after) = &mut after {
+            doubt.raise(self.values.assign(table, after, &assigned, storage)?);
+        }
+        // Two apostrophes may be one that was doubled, or two that were not.
+        let has_apostrophe = |(name, literal): &(&str, Literal)| {
+            matches!(literal, Literal::Text(text) if text.contains('\'')) && is_extended(name)
+        };
+        if has_extended && assigned.iter().any(has_apostrophe) {
+            doubt.raise(Doubt::Suspect);
+        }
+        let identified = self.values.check_identify(table, &before, &after);
+        ensure!(identified.is_ok() || !is_ambiguous, dml::AMBIGUOUS);
+        identified?;
+        match (&before, &after) {
+            (Some(before), Some(after))
+                if table.has_lobs() && self.fills_open_change(table, before, &assigned) =>
+            {
+                self.merge(entry, after, &assigned)?
+            }
+            _ => self.push(entry, before, after),
+        }
+        let index = self.changes.len() - 1;
+        self.changes[index].doubt.raise(doubt);
+        if !table.has_lobs() {
+            return Ok(());
+        }
+        self.locator = self.locator.map(|(cell, _)| (cell, false));
+        let mut empty = Vec::new();
+        for (name, literal) in &assigned {
+            match table.find(name, 0)? {
+                Some(named) if table.is_raw_lob(&named, literal) => {
+                    self.forget_lobs(index, RAW_LOB)?
+                }
+                Some(named) if *literal == Literal::Empty => empty.push(named.index),
+                _ => {}
+            }
+        }
+        self.unwritten.extend(empty.iter().map(|column| (index, *column)));
+        self.place_unlocated(entry, empty, storage)
+    }
+
+    /// Whether an UPDATE only gives the LOBs of the INSERT or UPDATE before it.
+    fn fills_open_change(&self, table: &Table, before: &Image, assigned: &Pairs) -> bool {
+        let is_lob = |name: &str| table.field(name).is_some_and(|field| field.out_of_line);
+        let open = self.changes.last().filter(|last| self.is_open && last.table.is(table));
+        let same_row = |after: &Image| {
+            self.values.identity(table, after) == self.values.identity(table, before)
+        };
+        open.and_then(|last| last.after.as_ref()).is_some_and(same_row)
+            && assigned.iter().all(|(name, _)| is_lob(name))
+    }
+
+    fn merge(&mut self, entry: &Entry, after: &Image, assigned: &Pairs) -> Result<()> {
+        let index = self.changes.len() - 1;
+        for (name, _) in assigned {
+            if let Some(named) = entry.table.find(name, 0)? {
+                self.lobs.remove(&(index, named.index));
+                self.set((index, named.index), after[named.index].clone());
+            }
+        }
+        self.changes[index].row_id = entry.row_id;
+        self.is_open = entry.row_id.is_none();
+        Ok(())
+    }
+
+    fn push(&mut self, entry: &Entry, before: Option<Image>, after: Option<Image>) {
+        let (Entry { table, scn, row_id, .. }, index) = (entry, self.changes.len());
+        let (scn, row_id, doubt) = (*scn, *row_id, Doubt::None);
+        let change = Change { table: table.clone(), before, after, scn, row_id, doubt };
+        let name = |image: &Image| (table.shape.name.clone(), self.values.identity(table, image));
+        if let Some(before) = change.before.as_ref().filter(|_| table.has_lobs()) {
+            let holders = self.holders.entry(name(before)).or_default();
+            let is_own =
+                |own: &usize| same_row(&self.changes[*own], &change, &self.values).unwrap_or(false);
+            let earlier = holders.iter().rposition(is_own).map(|place| holders.remove(place));
+            self.previous
+                .extend(earlier.filter(|_| !table.key.is_empty()).map(|earlier| (index, earlier)));
+        }
+        if let Some(after) = change.after.as_ref().filter(|_| table.has_lobs()) {
+            self.holders.entry(name(after)).or_default().push(index);
+        }
+        self.is_open = row_id.is_none();
+        self.changes.push(change);
+    }
+
+    fn set(&mut self, (index, column): Cell, value: Option<std::ops::Range<usize>>) {
+        self.unwritten.remove(&(index, column));
+        if let Some(after) = &mut self.changes[index].after {
+            after[column] = value;
+        }
+    }
+
+    /// Finds the change that a locator's writes belong to, or makes an update for them.
+    fn locate(&mut self, locator: Locator, entry: &Entry, storage: &Storage) -> Result<Cell> {
+        let table = &entry.table;
+        let named =
+            table.find(locator.column, 0)?.filter(|named| table.fields[named.index].out_of_line);
+        let named =
+            named.with_context(|| format!("the redo writes to {} as to a LOB", locator.column))?;
+        let row = self.values.conditions(table, locator.row, storage)?;
+        let index = self.change_of(row, named.index, entry)?;
+        if named.raw {
+            self.forget_lobs(index, RAW_LOB)?;
+        }
+        Ok((index, named.index))
+    }
+
+    fn change_of(&mut self, row: Image, column: usize, entry: &Entry) -> Result<usize> {
+        let table = &entry.table;
+        self.values.check_identifies(table, &row)?;
+        let identity = (table.shape.name.clone(), self.values.identity(table, &row));
+        let latest = self.holders.get(&identity).map(|holders| holders.last().copied());
+        match latest {
+            Some(Some(index)) if !self.changes[index].table.is(table) => {}
+            Some(Some(index)) if index + 1 == self.changes.len() => return Ok(index),
+            // Without a key it could be any of several equal rows.
+            _ if table.key.is_empty() => {}
+            Some(Some(index)) => return Ok(index),
+            Some(None) => bail!("the redo writes a LOB of a row that is gone"),
+            None => {}
+        }
+        let mut after = row.clone();
+        after[column] = None;
+        self.push(entry, Some(row), Some(after));
+        Ok(self.changes.len() - 1)
+    }
+
+    fn call(&mut self, call: Call<'t>, entry: &Entry, storage: &Storage) -> Result<()> {
+        let begins = matches!(call, Call::Write { offset: 1, .. });
+        match (call, self.locator) {
+            (Call::Select(locator), _) => {
+                self.locate_as_earlier(storage)?;
+                self.apply_unlocated(storage)?;
+                let cell = self.locate(locator, entry, storage)?;
+                if self.locator.is_some_and(|((index, _), _)| index != cell.0) {
+                    self.store_whole_lobs()?;
+                }
+                self.locator = Some((cell, true));
+            }
+            (call, Some((cell, goes_on))) if self.unlocated.is_empty() && (goes_on || !begins) => {
+                ensure!(
+                    self.changes[cell.0].table.is(&entry.table),
+                    "a LOB write follows another table's locator"
+                );
+                self.apply(cell, &call, storage)?;
+            }
+            (call, _) => {
+                let goes_on = self.unlocated.is_empty() && !begins;
+                self.unlocated.push(call);
+                self.unlocated_in = entry.table.definition.object_id;
+                if goes_on {
+                    self.locate_as_earlier(storage)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, cell: Cell, call: &Call, storage: &Storage) -> Result<()> {
+        let Change { table, doubt, .. } = &self.changes[cell.0];
+        if let Some(cause) = doubt.gap().map(str::to_owned) {
+            return self.forget_lobs(cell.0, &cause);
+        }
+        if let Call::Write { data: Literal::Bytes(bytes), .. } = call
+            && !table.fields[cell.1].is_binary()
+            && let Err(error) = storage.check_is_utf8(bytes)
+        {
+            return self.forget_lobs(cell.0, &error.to_string());
+        }
+        let mut lob = match self.lobs.remove(&cell) {
+            Some(lob) => lob,
+            None => self.lob_before_writes(cell)?,
+        };
+        let applied = match call {
+            Call::Write { length, offset, data, .. } => lob.write(*length, *offset, data),
+            Call::Trim { length } => lob.trim(*length),
+            Call::Erase { length, offset } => lob.erase(*length, *offset),
+            Call::Select(_) => Ok(()),
+        };
+        self.lobs.insert(cell, lob);
+        applied.or_else(|error| self.forget_lobs(cell.0, &error.to_string()))
+    }
+
+    fn lob_before_writes(&mut self, (written, column): Cell) -> Result<Lob> {
+        let binary = self.changes[written].table.fields[column].is_binary();
+        let previous = |index: &usize| self.previous.get(index).copied();
+        for index in std::iter::successors(Some(written), previous) {
+            // What is built on a value in doubt is in doubt too.
+            let doubt = self.changes[index].doubt.clone();
+            self.changes[written].doubt.raise(doubt);
+            if let Some(lob) = self.lobs.get(&(index, column)) {
+                return Ok(lob.clone());
+            }
+            let Change { before, after, .. } = &self.changes[index];
+            if let Some(json) = [after, before]
+                .into_iter()
+                .flatten()
+                .find_map(|image| self.values.get(image, column))
+            {
+                return Lob::new(binary, Some(json));
+            }
+        }
+        Lob::new(binary, None)
+    }
+
+    /// Gives waiting writes to the one LOB of their kind that the statement just read left `empty`.
+    fn place_unlocated(
+        &mut self,
+        entry: &Entry,
+        mut empty: Vec<usize>,
+        storage: &Storage,
+    ) -> Result<()> {
+        let (table, index) = (&entry.table, self.changes.len() - 1);
+        if let Some(Call::Write { binary, .. }) = self.unlocated.first()
+            && self.unlocated_in == table.definition.object_id
+        {
+            empty.retain(|column| table.fields[*column].is_binary() == *binary);
+            match empty[..] {
+                [column] => self.locator = Some(((index, column), true)),
+                [] if entry.operation != Operation::Insert => {}
+                _ => {
+                    self.unlocated.clear();
+                    let located = self.locator.map(|((index, _), _)| index);
+                    let mut owners = located.into_iter().chain([index]);
+                    return owners.try_for_each(|index| self.forget_lobs(index, UNLOCATED));
+                }
+            }
+        }
+        self.apply_unlocated(storage)
+    }
+
+    /// Writes that no INSERT has claimed belong to the latest locator.
+    fn apply_unlocated(&mut self, storage: &Storage) -> Result<()> {
+        for call in std::mem::take(&mut self.unlocated) {
+            let (cell, _) =
+                self.locator.context("a LOB write does not say which row it belongs to")?;
+            self.apply(cell, &call, storage)?;
+        }
+        Ok(())
+    }
+
+    fn store_whole_lobs(&mut self) -> Result<()> {
+        for (cell, lob) in self.lobs.extract_if(.., |_, lob| lob.is_whole()).collect::<Vec<_>>() {
+            let json = self.values.add(|out| {
+                lob.write_json(out);
+                Ok(())
+            })?;
+            self.set(cell, Some(json));
+        }
+        Ok(())
+    }
+
+    fn end_writes(&mut self, storage: &Storage) -> Result<()> {
+        ensure!(self.document.is_none(), "an XML document or a long string has no end");
+        self.apply_unlocated(storage)?;
+        self.store_whole_lobs()
+    }
+
+    fn begin_document(&mut self, locator: Locator, entry: &Entry, storage: &Storage) -> Result<()> {
+        self.end_writes(storage)?;
+        self.document = Some((self.locate(locator, entry, storage)?, Document::default()));
+        Ok(())
+    }
+
+    fn extend_document(&mut self, piece: Literal) -> Result<()> {
+        self.document.as_mut().context(NO_BEGINNING)?.1.extend(piece)
+    }
+
+    fn end_document(&mut self, storage: &Storage) -> Result<()> {
+        let (cell, document) = self.document.take().context(NO_BEGINNING)?;
+        let field = &self.changes[cell.0].table.fields[cell.1];
+        match self.values.add(|out| document.write_json(field, storage, out)) {
+            Err(error) if error.is::<Unreadable>() => self.forget_lobs(cell.0, &error.to_string()),
+            json => json.map(|json| self.set(cell, Some(json))),
+        }
+    }
+}
+
+fn name_of(operation: Operation) -> &'static str {
+    match operation {
+        Operation::Insert => "insert",
+        Operation::Delete => "delete",
+        _ => "update",
+    }
+}

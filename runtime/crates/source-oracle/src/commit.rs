@@ -1,0 +1,258 @@
+//! Turns a committed transaction into events, a bounded piece at a time.
+
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+
+use anyhow::{Result, anyhow};
+use cdc_core::spill::SpillFile;
+use plugin_sdk::TableName;
+
+use crate::changes;
+use crate::decoder::Committed;
+use crate::entries::Entry;
+use crate::events::EventWriter;
+use crate::image::{Change, Image, Values};
+use crate::net::NetChanges;
+use crate::raw::Storage;
+use crate::refresh::Untrusted;
+use crate::reorder::{may_clash, reorder};
+use crate::reread::{Completion, Rereader};
+use crate::row::Operation;
+use crate::sent::SentRows;
+use crate::stop::stop;
+use crate::table::Table;
+
+/// By declared widths and not by the text, which DDL can change between two readings of the redo.
+/// A restart counts on the same pieces.
+const PIECE_BYTES: usize = 16 << 20;
+const LOB_ROW_BYTES: usize = 8 << 10;
+/// A statement that goes on past this is cut, and its LOBs are read again.
+const LONGEST_PIECE_BYTES: usize = 4 * PIECE_BYTES;
+
+/// Takes one transaction's changes.
+pub trait Recipient: Rereader {
+    /// False where a snapshot holds this transaction's changes to the table.
+    fn takes(&self, table: &Table) -> bool;
+
+    /// False where it has counted this transaction's changes as they come in one piece.
+    fn takes_pieces(&self) -> bool {
+        true
+    }
+
+    /// Comes before each change, and says whether an earlier run has sent it.
+    fn has(&mut self, table: &Table) -> Result<bool>;
+
+    /// `None` for a change that has come to nothing.
+    fn send(&mut self, table: &Table, event: Option<&str>) -> Result<()>;
+}
+
+pub struct Delivery<'d, R> {
+    pub commit: &'d Committed,
+    pub storage: &'d Storage,
+    pub spill: &'d SpillFile,
+    pub writer: &'d mut EventWriter,
+    pub recipient: &'d mut R,
+    pub untrusted: Untrusted,
+    pub sent: SentRows,
+}
+
+/// Gives the entries that a recipient takes.
+struct Pieces<'t> {
+    runs: Box<dyn Iterator<Item = Result<Cow<'t, [Entry]>>> + 't>,
+    run: Cow<'t, [Entry]>,
+    next: usize,
+    /// The latest entry of the earlier pieces that named a LOB.
+    locator: Option<Entry>,
+    may_cut: bool,
+}
+
+struct Piece<'t> {
+    entries: Cow<'t, [Entry]>,
+    locator: Option<Entry>,
+    is_last: bool,
+}
+
+impl<R: Recipient> Delivery<'_, R> {
+    pub fn run(mut self) -> Result<()> {
+        let mut piece =
+            Pieces::new(self.commit, self.recipient.takes_pieces()).next(self.recipient)?;
+        if piece.entries.is_empty() {
+            return Ok(());
+        }
+        self.writer.begin_transaction(self.commit)?;
+        if !piece.is_last {
+            drop(piece);
+            match self.survey()? {
+                Some(suspects) => return self.send_in_pieces(&suspects),
+                None => piece = Pieces::new(self.commit, false).next(self.recipient)?,
+            }
+        }
+        let (mut changes, mut values) = piece.decode(self.storage)?;
+        let refreshes = self.untrusted.take_refreshes(&mut changes, &values);
+        let mut changes = reorder(changes, &values)?;
+        changes.extend(refreshes);
+        self.send_all(changes, &mut values)
+    }
+
+    fn send_all(&mut self, changes: Vec<Change>, values: &mut Values) -> Result<()> {
+        // Before any of them is sent.
+        for Change { table, doubt, scn, after, .. } in &changes {
+            if let Some(gap) =
+                doubt.gap().filter(|_| after.is_some() && !self.recipient.can_reread(table))
+            {
+                return Err(stop(table, *scn, &anyhow!("{gap}")));
+            }
+        }
+        changes.into_iter().try_for_each(|change| self.send(change, values))
+    }
+
+    /// The tables in which two rows may have had one key. `None` where the pieces depend on each
+    /// other for values that nothing can read again.
+    fn survey(&mut self) -> Result<Option<BTreeSet<TableName>>> {
+        let (mut pieces, mut suspects) = (Pieces::new(self.commit, true), BTreeSet::new());
+        let is_plain = |entry: &Entry| {
+            matches!(entry.operation, Operation::Insert | Operation::Delete)
+                && !entry.table.definition.key_deferrable
+        };
+        loop {
+            let piece = pieces.next(self.recipient)?;
+            if !piece.entries.iter().all(is_plain) {
+                let (changes, values) = piece.decode(self.storage)?;
+                for change in changes.iter().filter(|change| !self.untrusted.has(change)) {
+                    let suspect = may_clash(change, &values);
+                    suspects.extend(suspect.then(|| change.table.shape.name.clone()));
+                    let can_reread = self.recipient.can_reread(&change.table);
+                    let lacks = |after: &Image| after.iter().any(Option::is_none);
+                    let moves_in_part =
+                        change.moves(&values) && change.after.as_ref().is_some_and(lacks);
+                    if !can_reread && (moves_in_part || change.doubt.gap().is_some()) {
+                        return Ok(None);
+                    }
+                }
+            }
+            if piece.is_last {
+                return Ok(Some(suspects));
+            }
+        }
+    }
+
+    fn send_in_pieces(&mut self, suspects: &BTreeSet<TableName>) -> Result<()> {
+        let mut net = None;
+        if !suspects.is_empty() {
+            let net = net.insert(NetChanges::new(&self.spill.folder)?);
+            self.for_each_piece(|_, changes, values| {
+                let suspect = |change: &&Change| suspects.contains(&change.table.shape.name);
+                net.add(changes.iter().filter(suspect), values)
+            })?;
+        }
+        self.for_each_piece(|this, mut changes, values| {
+            let is_netted =
+                |change: &Change| net.as_ref().is_some_and(|net| net.replaces(&change.table));
+            changes.retain(|change| !is_netted(change));
+            this.send_all(changes, values)
+        })?;
+        net.map_or(Ok(()), |net| net.for_each(|change, values| self.send(change, values)))
+    }
+
+    fn for_each_piece(
+        &mut self,
+        mut take: impl FnMut(&mut Self, Vec<Change>, &mut Values) -> Result<()>,
+    ) -> Result<()> {
+        let (mut pieces, mut is_last) = (Pieces::new(self.commit, true), false);
+        while !is_last {
+            let piece = pieces.next(self.recipient)?;
+            let (mut changes, mut values) = piece.decode(self.storage)?;
+            let refreshes = self.untrusted.take_refreshes(&mut changes, &values);
+            changes.extend(refreshes);
+            is_last = piece.is_last;
+            drop(piece);
+            take(self, changes, &mut values)?;
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, change: Change, values: &mut Values) -> Result<()> {
+        let (table, scn, length) = (change.table.clone(), change.scn, values.len());
+        let (was_sent, is_refresh) = (self.recipient.has(&table)?, self.untrusted.has(&change));
+        let mut completion =
+            Completion { rereader: self.recipient, sent: &mut self.sent, values, is_refresh };
+        if was_sent {
+            completion.pass(&change);
+            return Ok(());
+        }
+        let event = completion
+            .complete(change)?
+            .map(|change| self.writer.change(&change, values))
+            .transpose()
+            .map_err(|error| stop(&table, scn, &error))?;
+        // The values that were read again would add up.
+        values.truncate(length);
+        self.recipient.send(&table, event)
+    }
+}
+
+impl<'t> Pieces<'t> {
+    fn new(commit: &'t Committed, may_cut: bool) -> Self {
+        let runs = Box::new(commit.transaction.entries.runs());
+        Self { runs, run: Cow::default(), next: 0, locator: None, may_cut }
+    }
+
+    fn next(&mut self, recipient: &impl Recipient) -> Result<Piece<'t>> {
+        let mut piece =
+            Piece { entries: Cow::default(), locator: self.locator.clone(), is_last: false };
+        let mut bytes = 0;
+        loop {
+            let Some(entry) = self.run.get(self.next) else {
+                let Some(run) = self.runs.next() else {
+                    return Ok(Piece { is_last: true, ..piece });
+                };
+                (self.run, self.next) = (run?, 0);
+                // Most transactions are one small run in memory, which need not be copied.
+                if let Cow::Borrowed(last) = self.run
+                    && piece.entries.is_empty()
+                    && last.iter().map(width).sum::<usize>() < PIECE_BYTES
+                    && last.iter().all(|entry| recipient.takes(&entry.table))
+                {
+                    self.next = last.len();
+                    return Ok(Piece { entries: last.into(), is_last: true, ..piece });
+                }
+                continue;
+            };
+            if recipient.takes(&entry.table) {
+                let ends = |last: &Entry| ends_piece(last, entry, bytes);
+                if self.may_cut && piece.entries.last().is_some_and(ends) {
+                    let locator = piece.entries.iter().rfind(|entry| entry.names_lob());
+                    self.locator = locator.cloned().or(self.locator.take());
+                    return Ok(piece);
+                }
+                bytes += width(entry);
+                piece.entries.to_mut().push(entry.clone());
+            }
+            self.next += 1;
+        }
+    }
+}
+
+impl Piece<'_> {
+    fn decode(&self, storage: &Storage) -> Result<(Vec<Change>, Values)> {
+        changes::decode(&self.entries, self.locator.as_ref(), storage)
+    }
+}
+
+fn width(entry: &Entry) -> usize {
+    if entry.operation.is_lob() { LOB_ROW_BYTES } else { entry.table.width }
+}
+
+fn ends_piece(last: &Entry, next: &Entry, bytes: usize) -> bool {
+    if bytes < PIECE_BYTES {
+        return false;
+    }
+    let begins_statement = match next.operation {
+        _ if last.closed || !last.table.has_lobs() => true,
+        // A BasicFile's writes can come before their INSERT.
+        Operation::Insert => last.operation != Operation::LobCall || last.names_lob(),
+        Operation::Update => last.row_id.is_some(),
+        operation => operation == Operation::Delete,
+    };
+    begins_statement || (bytes >= LONGEST_PIECE_BYTES && next.names_lob())
+}

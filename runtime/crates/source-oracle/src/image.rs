@@ -1,0 +1,223 @@
+//! Row images, whose values are JSON in one buffer for each transaction.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::raw::{Storage, Unreadable};
+use crate::redo::{Literal, Pairs};
+use crate::row::RowId;
+use crate::table::{Named, Table};
+use crate::{raw, value};
+
+/// One entry for each of the table's fields; `None` where the redo does not carry it.
+pub type Image = Vec<Option<Range<usize>>>;
+
+/// With neither image it is a truncate.
+#[derive(Clone)]
+pub struct Change {
+    pub table: Arc<Table>,
+    pub before: Option<Image>,
+    pub after: Option<Image>,
+    pub scn: u64,
+    pub row_id: Option<RowId>,
+    pub doubt: Doubt,
+}
+
+/// Whether a new image's LOBs, and the values that it lacks, are to be read again.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub enum Doubt {
+    #[default]
+    None,
+    /// Where that can be done. Otherwise the redo's word stands.
+    Suspect,
+    /// It cannot be delivered without, for this reason.
+    Gap(String),
+}
+
+impl Doubt {
+    /// Keeps the graver of the two, or else the earlier.
+    pub fn raise(&mut self, other: Self) {
+        if !matches!((&*self, &other), (Self::Gap(_), _) | (_, Self::None)) {
+            *self = other;
+        }
+    }
+
+    pub fn is_some(&self) -> bool {
+        !matches!(self, Self::None)
+    }
+
+    pub fn gap(&self) -> Option<&str> {
+        if let Self::Gap(cause) = self { Some(cause) } else { None }
+    }
+}
+
+impl Change {
+    /// Whether it gives a row another key.
+    pub fn moves(&self, values: &Values) -> bool {
+        self.before.as_ref().zip(self.after.as_ref()).is_some_and(|(before, after)| {
+            self.table
+                .key
+                .iter()
+                .any(|index| values.get(before, *index) != values.get(after, *index))
+        })
+    }
+
+    /// Whether a value that the new image lacks is still what an earlier change of the row left.
+    pub fn keeps(&self, index: usize) -> bool {
+        !self.doubt.is_some() || self.table.fields[index].out_of_line
+    }
+}
+
+#[derive(Default)]
+pub struct Values {
+    json: String,
+}
+
+impl Values {
+    pub fn for_rows(count: usize) -> Self {
+        Self { json: String::with_capacity(count * 128) }
+    }
+
+    #[inline]
+    pub fn get(&self, image: &Image, index: usize) -> Option<&str> {
+        image.get(index)?.clone().map(|range| &self.json[range])
+    }
+
+    #[inline]
+    pub fn add(&mut self, write: impl FnOnce(&mut String) -> Result<()>) -> Result<Range<usize>> {
+        let start = self.json.len();
+        write(&mut self.json).map(|()| start..self.json.len())
+    }
+
+    pub fn add_json(&mut self, json: &str) -> Range<usize> {
+        self.json.push_str(json);
+        self.json.len() - json.len()..self.json.len()
+    }
+
+    pub fn len(&self) -> usize {
+        self.json.len()
+    }
+
+    /// Forgets what was added since it had this length.
+    pub fn truncate(&mut self, length: usize) {
+        self.json.truncate(length);
+    }
+
+    /// The row that a `where` names.
+    pub fn conditions(
+        &mut self,
+        table: &Table,
+        mut pairs: Pairs,
+        storage: &Storage,
+    ) -> Result<Image> {
+        pairs.retain(|(name, literal)| match literal {
+            // Here it only stands in for a LOB that the redo does not carry.
+            Literal::Empty => false,
+            Literal::Null => !table.field(name).is_some_and(|field| field.hides_default),
+            _ => true,
+        });
+        let mut image = vec![None; table.fields.len()];
+        self.assign(table, &mut image, &pairs, storage).map(|_| image)
+    }
+
+    /// Lays values over an image. One that the redo does not give is left absent, and in doubt.
+    pub fn assign(
+        &mut self,
+        table: &Table,
+        image: &mut Image,
+        pairs: &Pairs,
+        storage: &Storage,
+    ) -> Result<Doubt> {
+        let (mut guess, mut doubt) = (0, Doubt::None);
+        for (name, literal) in pairs {
+            let Some(named) = table.find(name, guess)? else {
+                // An object's attributes are hidden columns.
+                if table.fields.iter().any(|field| field.withheld) {
+                    doubt.raise(Doubt::Suspect);
+                }
+                continue;
+            };
+            let (index, column) = (named.index, table.column_name(named.index));
+            (image[index], guess) = (None, index + 1);
+            if table.is_raw_lob(&named, literal) {
+                continue;
+            }
+            match self.add(|out| write(table, &named, literal, storage, out)) {
+                Ok(json) => image[index] = Some(json),
+                Err(error) if !error.is::<Unreadable>() || table.key.contains(&index) => {
+                    return Err(error).with_context(|| format!("column {column}"));
+                }
+                Err(_) if table.fields[index].withheld => doubt.raise(Doubt::Suspect),
+                Err(error) => doubt.raise(Doubt::Gap(format!("column {column}: {error}"))),
+            }
+        }
+        Ok(doubt)
+    }
+
+    /// Refuses a change that does not say which row it is of.
+    pub fn check_identify(
+        &self,
+        table: &Table,
+        before: &Option<Image>,
+        after: &Option<Image>,
+    ) -> Result<()> {
+        let mut images = before.iter().chain(after.iter().filter(|_| !table.key.is_empty()));
+        images.try_for_each(|image| self.check_identifies(table, image))
+    }
+
+    /// Refuses an image that does not say which row it is.
+    pub fn check_identifies(&self, table: &Table, image: &Image) -> Result<()> {
+        let lacks = |index: &usize| image[*index].is_none();
+        let is_logged =
+            |index: &usize| table.fields[*index].is_scalar() && !table.fields[*index].hides_default;
+        let unsaid = match table.key.is_empty() {
+            true => (0..image.len()).filter(is_logged).find(lacks),
+            false => table.key.iter().copied().find(lacks),
+        };
+        let name = &table.shape.name;
+        ensure!(
+            unsaid.is_none(),
+            "the redo lacks the column {}, so it does not say which row changed. For later changes, \
+             run ALTER TABLE \"{}\".\"{}\" ADD SUPPLEMENTAL LOG DATA (ALL) COLUMNS",
+            table.column_name(unsaid.unwrap_or_default()),
+            name.schema,
+            name.table
+        );
+        Ok(())
+    }
+
+    /// The key's values; for a keyless table, all that the redo always carries.
+    pub fn identity(&self, table: &Table, image: &Image) -> String {
+        let identifies = |index: &usize| {
+            if table.key.is_empty() {
+                table.fields[*index].is_scalar()
+            } else {
+                table.key.contains(index)
+            }
+        };
+        (0..image.len())
+            .filter(identifies)
+            .flat_map(|index| [self.get(image, index).unwrap_or("null"), ","])
+            .collect()
+    }
+}
+
+fn write(
+    table: &Table,
+    named: &Named,
+    literal: &Literal,
+    storage: &Storage,
+    out: &mut String,
+) -> Result<()> {
+    let field = &table.fields[named.index];
+    match literal {
+        Literal::Unknown => bail!(Unreadable("its value".into())),
+        Literal::Bytes(bytes) if named.raw => return raw::write(field.kind, bytes, storage, out),
+        Literal::Bytes(bytes) if !field.is_binary() => storage.check_is_utf8(bytes)?,
+        _ => {}
+    }
+    value::write(field.kind, literal, out)
+}

@@ -1,0 +1,221 @@
+//! What each error calls for. No error ever moves the position.
+
+use std::time::Duration;
+use std::{fmt, thread};
+
+use anyhow::{Error, Result, anyhow};
+use cdc_core::RESYNC;
+use tracing::warn;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+/// About six seconds of pauses.
+const TRIES: u32 = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Action {
+    Stop,
+    /// A few times, from a fresh list of logs or a fresh SCN.
+    Retry,
+    /// A few times, in a new session and with a smaller window.
+    Shrink,
+    /// For as long as it takes.
+    Wait,
+    /// In a new session, for as long as it takes.
+    Reconnect,
+}
+
+/// A fault that Oracle did not report, and that may pass. It says its own remedy.
+#[derive(Debug)]
+pub struct Doubt(pub Action, pub String);
+
+impl fmt::Display for Doubt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.1)
+    }
+}
+
+impl std::error::Error for Doubt {}
+
+pub const LOST_LOG: &str = "Restore that archived log (after deleting files by hand, run RMAN's \
+    CROSSCHECK ARCHIVELOG ALL) and keep logs for longer, or {resync}";
+
+/// The first rule that has any of a message's codes applies. `DPI-n` counts as 100,000 + n.
+const RULES: &[(&[u32], Action, &str)] = &[
+    (
+        &[101_047, 101_050, 101_072],
+        Action::Stop,
+        "Install Oracle Instant Client (Basic 19, and libaio), and put its folder in \
+         LD_LIBRARY_PATH. To work with no Oracle, read a capture with --replay FILE",
+    ),
+    (
+        &[12734, 12735, 12736, 12737],
+        Action::Stop,
+        "Install the Basic package of Oracle Instant Client in place of Basic Light",
+    ),
+    (&[3134], Action::Stop, "Install Oracle Instant Client 19; later ones do not reach 11g"),
+    // Trying again would lock the account.
+    (&[1017, 1005], Action::Stop, "Correct the source's `user` and `password`"),
+    (&[28000, 28001], Action::Stop, "Unlock the account or renew its password, with ALTER USER"),
+    (&[1045], Action::Stop, "Grant the user CREATE SESSION"),
+    (&[12162], Action::Stop, "Write the source's `connect` as host:port/service"),
+    // A name that a run has once resolved will resolve again.
+    (
+        &[12154, 12262],
+        Action::Reconnect,
+        "Write the source's `connect` as host:port/service, with a host that can be looked up",
+    ),
+    (&[65011], Action::Stop, "Correct the source's `pdb`"),
+    (
+        &[65040],
+        Action::Stop,
+        "Before 19.10 a PDB cannot be mined from inside: connect to the root as a common user, \
+         and name the PDB in `pdb`",
+    ),
+    (&[1300], Action::Stop, "Connect to the primary database; a standby cannot be mined"),
+    (&[1325], Action::Stop, "Run ALTER DATABASE ADD SUPPLEMENTAL LOG DATA"),
+    (
+        &[1287, 1295, 1324],
+        Action::Stop,
+        "The logs are of another database or incarnation; {resync}",
+    ),
+    (
+        &[101_067, 3156, 1013],
+        Action::Shrink,
+        "Raise the source's `timeout`, or make the redo logs smaller",
+    ),
+    (&[4030, 4036], Action::Shrink, "Raise PGA_AGGREGATE_LIMIT, or make the redo logs smaller"),
+    (&[1289, 1281, 1283, 1306, 1001], Action::Shrink, "This is a fault of cdc-run; report it"),
+    (
+        &[
+            101_080, 101_010, 28, 1012, 1089, 1092, 2396, 3113, 3114, 3135, 12537, 12547, 12570,
+            12543, 12545, 12170, 12514, 12516, 12518, 12519, 12520, 12528, 12541, 12560, 1033,
+            1034, 1109, 257, 18, 20, 2391, 65024, 1090, 1035, 12505, 12521, 12526, 12527, 12535,
+            12571, 25408,
+        ],
+        Action::Reconnect,
+        "Check that the database and its listener are up, and the source's `connect`",
+    ),
+    (&[16331], Action::Reconnect, "Open every PDB, and keep it so with SAVE STATE"),
+    (&[310, 334, 1368], Action::Retry, "Add redo log groups, or make them larger"),
+    (&[1291, 1292, 1284, 1285, 308, 38500], Action::Retry, LOST_LOG),
+    (&[1343, 353, 354], Action::Retry, "Restore a sound copy of that log, or {resync}"),
+    (&[1327, 1333, 1371], Action::Retry, "Wait until the LogMiner dictionary's build has ended"),
+    (
+        &[1555, 8180, 8181, 30052],
+        Action::Retry,
+        "Raise UNDO_RETENTION. A table with no primary key is read in one go, so give it a key",
+    ),
+    (&[1466, 8103], Action::Wait, "Run no DDL on a table while it is copied"),
+    (
+        &[942, 1031, 1435, 6550, 41900],
+        Action::Stop,
+        "`cdc-run check` prints the grants that are missing",
+    ),
+];
+/// Internal errors of LogMiner that a new session gets past.
+const PASSING_BUGS: [&str; 3] = ["krvrdGetUID", "krvrdccs10", "krvrdccs30"];
+
+fn message(error: &Error) -> String {
+    error.downcast_ref::<oracle::Error>().map(|own| one_line(&own.to_string())).unwrap_or_default()
+}
+
+fn one_line(text: &str) -> String {
+    let mut lines: Vec<&str> = text.lines().filter(|line| !line.starts_with("Help: ")).collect();
+    // ODPI-C 5.4 ends the next line of these two with stray bytes of its heap.
+    let wrapper = lines.iter().position(|line| names_code(line, &[101_067, 101_080]));
+    lines.truncate(wrapper.map_or(usize::MAX, |last| last + 1));
+    lines.join("; ")
+}
+
+/// Whether Oracle's message has one of these codes; the cause may be nested under another.
+pub fn has_code(error: &Error, wanted: &[u32]) -> bool {
+    names_code(&message(error), wanted)
+}
+
+fn names_code(message: &str, wanted: &[u32]) -> bool {
+    wanted.iter().any(|code| match code.checked_sub(100_000) {
+        Some(code) => message.contains(&format!("DPI-{code}")),
+        None => message.contains(&format!("ORA-{code:05}")),
+    })
+}
+
+fn rule(message: &str) -> (Action, &'static str) {
+    match RULES.iter().find(|(codes, ..)| names_code(message, codes)) {
+        Some((_, action, remedy)) => (*action, remedy),
+        None if PASSING_BUGS.iter().any(|bug| message.contains(bug)) => {
+            (Action::Shrink, "Ask Oracle's support")
+        }
+        None => (Action::Stop, ""),
+    }
+}
+
+pub fn action(error: &Error) -> Action {
+    error.downcast_ref::<Doubt>().map_or_else(|| rule(&message(error)).0, |doubt| doubt.0)
+}
+
+pub fn spell(remedy: &str) -> String {
+    remedy.replace("{resync}", RESYNC)
+}
+
+/// Adds the remedy to an error that ends the run.
+pub fn with_remedy(error: Error) -> Error {
+    match rule(&message(&error)).1 {
+        "" => error,
+        remedy => anyhow!("{}. {}", brief(&error), spell(remedy)),
+    }
+}
+
+/// On one line.
+pub fn brief(error: &Error) -> String {
+    one_line(&format!("{error:#}")).replace("OCI Error: ", "").replace("DPI Error: ", "")
+}
+
+/// Counts the failures of one piece of work.
+#[derive(Default)]
+pub struct Patience {
+    /// Those that cannot go on for ever.
+    failures: u32,
+    pause: Duration,
+}
+
+impl Patience {
+    /// Waits before the next try, or gives up. Only a run that is `under_way` sits out an outage.
+    pub fn bear(&mut self, error: Error, under_way: bool) -> Result<Action> {
+        let action = action(&error);
+        self.failures +=
+            u32::from(!(under_way && matches!(action, Action::Wait | Action::Reconnect)));
+        if action == Action::Stop || self.failures >= TRIES {
+            return Err(with_remedy(error));
+        }
+        self.pause = (self.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+        let cause = brief(&error);
+        let cause = if error.is::<Doubt>() { cause.split(". ").next() } else { Some(&*cause) };
+        warn!("Oracle: {}; trying again in {:?}", cause.unwrap_or_default(), self.pause);
+        thread::sleep(self.pause);
+        Ok(action)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cause_decides_wherever_it_stands_in_the_message() {
+        for (message, expected) in [
+            (
+                "ORA-00604: error at recursive SQL level 1\nORA-01555: snapshot too old",
+                Action::Retry,
+            ),
+            ("DPI-1080: connection was closed by ORA-03113", Action::Reconnect),
+            ("DPI-1067: call timeout of 5 ms exceeded with ORA-03156", Action::Shrink),
+            ("ORA-00600: internal error code, arguments: [krvrdccs10]", Action::Shrink),
+            ("ORA-00600: internal error code, arguments: [kdsgrp1]", Action::Stop),
+            ("ORA-28000: the account is locked", Action::Stop),
+            ("ORA-99999: not yet invented", Action::Stop),
+        ] {
+            assert_eq!(rule(message).0, expected, "{message}");
+        }
+    }
+}

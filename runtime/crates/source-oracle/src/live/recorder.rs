@@ -1,0 +1,100 @@
+//! Writes a capture's lines.
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result, ensure};
+use cdc_source_kit::lines::MAX_LINE_BYTES;
+use plugin_sdk::TableName;
+use serde::Serialize;
+use serde_json::value::RawValue;
+
+use super::select;
+use super::select::Values;
+use super::staged::Fetched;
+use crate::capture::{Cut, Header, ReadRow, SnapshotRow, Tagged};
+use crate::reread::{Request, When};
+use crate::table::TableDefinition;
+
+/// Its copies share the file, so that one can close it between two lines of another.
+#[derive(Clone)]
+pub struct Recorder {
+    file: Arc<Mutex<Option<BufWriter<File>>>>,
+    /// How many more snapshot rows and changes it takes.
+    rows_left: u64,
+}
+
+impl Recorder {
+    pub fn create(path: &Path, header: &Header, rows: u64) -> Result<Self> {
+        // It holds rows.
+        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
+        let file = file.with_context(|| format!("cannot write {}", path.display()))?;
+        let recorder =
+            Self { file: Arc::new(Mutex::new(Some(BufWriter::new(file)))), rows_left: rows };
+        recorder.line(&Tagged::Capture(header.clone())).map(|()| recorder)
+    }
+
+    pub fn close(&self) -> Result<()> {
+        let file = self.file.lock().unwrap_or_else(PoisonError::into_inner).take();
+        file.map_or(Ok(()), |mut file| file.flush()).context("cannot write the capture")
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.rows_left == 0
+    }
+
+    pub fn count_row(&mut self) {
+        self.rows_left = self.rows_left.saturating_sub(1);
+    }
+
+    pub fn table(&self, definition: &TableDefinition) -> Result<()> {
+        self.line(&Tagged::Table(definition.clone()))
+    }
+
+    pub fn cut(&self, name: &TableName, scn: Option<u64>, empties: bool) -> Result<()> {
+        let (owner, table_name) = (name.schema.clone(), name.table.clone());
+        self.line(&Tagged::Cut(Cut { owner, table_name, scn, empties }))
+    }
+
+    pub fn row(&mut self, name: &TableName, scn: u64, time: &str, row: &str) -> Result<()> {
+        if self.is_full() {
+            return Ok(());
+        }
+        self.count_row();
+        let (owner, table_name) = (name.schema.clone(), name.table.clone());
+        let (timestamp, values) = (Some(time.into()), serde_json::from_str(row)?);
+        self.line(&Tagged::Row(SnapshotRow { owner, table_name, scn, timestamp, values }))
+    }
+
+    pub fn read(&self, request: &Request, values: Option<&Values>) -> Result<()> {
+        let Request { table, key, when, .. } = *request;
+        let values = values
+            .map(|values| RawValue::from_string(select::object(table, values)))
+            .transpose()?;
+        let key = key.iter().map(|json| serde_json::from_str(json)).collect::<Result<_, _>>()?;
+        let TableName { schema: owner, table: table_name } = table.shape.name.clone();
+        let row = ReadRow { owner, table_name, key, values: values.as_deref() };
+        self.line(&if when == When::BeforeCommit { Tagged::Before(row) } else { Tagged::Lobs(row) })
+    }
+
+    pub fn mined(&self, row: &Fetched) -> Result<()> {
+        self.line(row).with_context(|| format!("cannot record the row at SCN {}", row.scn))
+    }
+
+    fn line(&self, value: &impl Serialize) -> Result<()> {
+        let mut line = serde_json::to_vec(value)?;
+        line.push(b'\n');
+        ensure!(
+            line.len() <= MAX_LINE_BYTES,
+            "it is longer than the {} MiB that a line can hold",
+            MAX_LINE_BYTES >> 20
+        );
+        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        file.as_mut()
+            .map_or(Ok(()), |file| file.write_all(&line))
+            .context("cannot write the capture")
+    }
+}

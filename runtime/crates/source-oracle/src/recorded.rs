@@ -1,0 +1,49 @@
+//! The rows that were read again while a capture was recorded.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anyhow::{Context, Result};
+use plugin_sdk::{Row, TableName};
+
+use crate::capture::ReadRow;
+use crate::events::write_snapshot_value;
+use crate::reread::{Request, Reread, When};
+
+/// By key, the JSON object of each read; `None` where the row was gone.
+type Reads = HashMap<String, Vec<Option<String>>>;
+
+/// Those for one commit.
+#[derive(Default)]
+pub struct RecordedReads(BTreeMap<(TableName, When), Reads>);
+
+impl RecordedReads {
+    pub fn add(&mut self, when: When, ReadRow { owner, table_name, key, values }: ReadRow) {
+        let key: Vec<&str> = key.iter().map(|value| value.get()).collect();
+        let rows = self.0.entry((TableName::new(&owner, &table_name), when)).or_default();
+        rows.entry(key.join(",")).or_default().push(values.map(|values| values.get().into()));
+    }
+
+    pub fn has(&self, table: &TableName) -> bool {
+        self.0.contains_key(&(table.clone(), When::AfterCommit))
+    }
+
+    pub fn get(&self, &Request { table, key, columns, when, .. }: &Request) -> Result<Reread> {
+        let rows = self.0.get(&(table.shape.name.clone(), when));
+        let Some(reads) = rows.and_then(|rows| rows.get(&key.join(","))) else {
+            return Ok(Reread::Unknown);
+        };
+        let mut found = BTreeMap::new();
+        for read in reads {
+            let Some(values) = read else { return Ok(Reread::Gone) };
+            let values = Row::parse(values).context("VALUES must be a JSON object")?;
+            for index in columns {
+                let (column, mut json) = (&table.shape.columns[*index], String::new());
+                let Some(value) = values.exact(&column.name) else { continue };
+                write_snapshot_value(column.kind, value, &mut json)
+                    .with_context(|| format!("column {}", column.name))?;
+                found.insert(*index, json);
+            }
+        }
+        Ok(Reread::Found(found.into_iter().collect()))
+    }
+}

@@ -1,0 +1,70 @@
+//! Where the redo does not say which of a table's changes were rolled back, each key that the
+//! transaction has touched gets the row that the database has for it.
+
+use std::collections::{BTreeMap, HashSet};
+
+use anyhow::{Result, anyhow};
+use plugin_sdk::TableName;
+
+use crate::commit::Recipient;
+use crate::entries::Fault;
+use crate::image::{Change, Doubt, Values};
+use crate::stop::stop;
+use crate::transaction::Transaction;
+
+const UNMATCHED: &str = "a change was rolled back, and the redo does not show which";
+
+/// The tables whose changes cannot be trusted, each with the cause.
+pub struct Untrusted(BTreeMap<TableName, &'static str>);
+
+impl Untrusted {
+    pub fn find(transaction: &Transaction, recipient: &impl Recipient) -> Result<Self> {
+        let mut tables = BTreeMap::new();
+        for undo in transaction.unmatched_undos().filter(|undo| recipient.takes(&undo.table)) {
+            let can_reread = recipient.can_reread(&undo.table);
+            let cause = match undo.fault {
+                None if can_reread || transaction.started || recipient.is_live() => UNMATCHED,
+                // Its change came before the capture.
+                None => continue,
+                Some(Fault::LobUndone) if can_reread => Fault::LobUndone.cause(),
+                // The entries that it has left stop the run, unless they were undone in turn.
+                Some(Fault::LobUndone) => continue,
+                Some(fault) => return Err(stop(&undo.table, undo.scn, &anyhow!(fault.cause()))),
+            };
+            tables.insert(undo.table.shape.name.clone(), cause);
+        }
+        Ok(Self(tables))
+    }
+
+    pub fn has(&self, change: &Change) -> bool {
+        self.0.contains_key(&change.table.shape.name)
+    }
+
+    /// Takes their changes out, and returns one for each key, with nothing but that key.
+    pub fn take_refreshes(&self, changes: &mut Vec<Change>, values: &Values) -> Vec<Change> {
+        let (mut refreshes, mut seen) = (Vec::new(), HashSet::new());
+        for Change { table, before, after, scn, .. } in
+            changes.extract_if(.., |change| self.has(change))
+        {
+            for mut image in before.into_iter().chain(after) {
+                if !seen.insert((table.shape.name.clone(), values.identity(&table, &image))) {
+                    continue;
+                }
+                for (index, value) in image.iter_mut().enumerate() {
+                    value.take_if(|_| !table.key.contains(&index));
+                }
+                let (before, after) = (Some(image.clone()), Some(image));
+                let doubt = Doubt::Gap(self.0[&table.shape.name].into());
+                refreshes.push(Change {
+                    table: table.clone(),
+                    before,
+                    after,
+                    scn,
+                    row_id: None,
+                    doubt,
+                });
+            }
+        }
+        refreshes
+    }
+}

@@ -1,0 +1,370 @@
+//! A capture as a source. It is always read from its first line, which rebuilds the open
+//! transactions; what the position covers is not decoded or sent again.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use cdc_core::RESYNC;
+use cdc_core::config::TableSelector;
+use cdc_core::event::{Position, unite};
+use cdc_source_kit::lines::Reader;
+use cdc_source_kit::{BadInput, Batcher, Source, SourceOptions};
+use plugin_sdk::{Row, Shape, TableName};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::capture;
+use crate::capture::{Cut, Header, Line, SnapshotRow};
+use crate::catalog::Defined;
+use crate::commit::Recipient;
+use crate::player::Player;
+use crate::recorded::RecordedReads;
+use crate::reread::{Request, Reread, Rereader};
+use crate::table::Table;
+
+/// The stored form of a position.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Place {
+    /// How many lines have gone by whole, not counting blank ones.
+    lines: u64,
+    /// Of those lines, so that another capture is noticed.
+    digest: u64,
+    /// How many events of the next line, a commit, have gone by, and under which `tables`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    within: Option<(usize, String)>,
+    /// Those were counted with a large transaction cut into pieces, which orders them otherwise.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    in_pieces: bool,
+}
+
+pub struct Replay {
+    file: String,
+    reader: Reader,
+    /// The lines that were read from a pipe to learn its tables, with their numbers.
+    read_ahead: VecDeque<(u64, Vec<u8>)>,
+    survey: Survey,
+    playback: Playback,
+}
+
+/// What the header and the TABLE lines say, read before the run.
+#[derive(Default)]
+struct Survey {
+    header: Header,
+    /// Each table as it first is, with the columns that it gets later.
+    shapes: BTreeMap<TableName, Shape>,
+}
+
+struct Playback {
+    player: Player,
+    header: Header,
+    /// For some tables, the SCN up to which a snapshot stands for the commits.
+    cuts: BTreeMap<TableName, u64>,
+    /// Those of them that have had a TABLE line since, so that a further row of a keyless one
+    /// begins a new snapshot.
+    redefined: BTreeSet<TableName>,
+    /// For the next commit.
+    reads: RecordedReads,
+    progress: Progress,
+}
+
+struct Progress {
+    /// The source's `tables`.
+    tables: String,
+    place: Place,
+    /// Where the latest batch of this run ended.
+    sent: Option<Place>,
+}
+
+/// Takes one commit's changes.
+struct Listener<'l> {
+    scn: u64,
+    count: usize,
+    in_pieces: bool,
+    cuts: &'l BTreeMap<TableName, u64>,
+    reads: &'l RecordedReads,
+    progress: &'l mut Progress,
+    batcher: &'l mut Batcher,
+}
+
+impl Replay {
+    pub fn open(
+        path: &Path,
+        pipeline: &str,
+        mut tables: TableSelector,
+        folder: Arc<Path>,
+    ) -> Result<Self> {
+        let (file, mut reader) = (path.display().to_string(), Reader::open(path)?);
+        let (mut survey, mut read_ahead) = (Survey::default(), VecDeque::new());
+        let surveyed = survey.read(&mut reader, &mut read_ahead);
+        surveyed.with_context(|| format!("{file}:{}", reader.number)).map_err(BadInput)?;
+        if reader.is_file {
+            reader = Reader::open(path)?;
+        }
+        tables.bind(&survey.shapes.keys().collect::<Vec<_>>(), reader.is_file)?;
+        survey.shapes.retain(|name, _| tables.takes(&name.schema, &name.table));
+        let playback = Playback::new(pipeline, tables, &survey.header, folder)
+            .with_context(|| file.clone())
+            .map_err(BadInput)?;
+        Ok(Self { file, reader, read_ahead, survey, playback })
+    }
+
+    /// Plays one line, and says whether there was one. With no outlet, its events are dropped.
+    fn step(&mut self, batcher: Option<&mut Batcher>) -> Result<bool> {
+        let (number, played) = match self.read_ahead.pop_front() {
+            Some((number, line)) => (number, self.playback.play(&line, batcher).map(|()| true)),
+            None => {
+                let played = match self.reader.advance() {
+                    Ok(true) => self.playback.play(self.reader.line(), batcher).map(|()| true),
+                    ended => ended,
+                };
+                (self.reader.number, played)
+            }
+        };
+        played.with_context(|| format!("{}:{number}", self.file))
+    }
+
+    fn play_to_end(&mut self, batcher: &mut Batcher) -> Result<()> {
+        while self.step(Some(batcher))? {
+            let has_news = batcher.has_events() || batcher.split;
+            let idle = self.read_ahead.is_empty() && has_news && self.reader.may_wait();
+            self.playback.progress.end_batch_if(idle || batcher.is_full(true), batcher)?;
+        }
+        self.playback
+            .player
+            .decoder
+            .check_finished()
+            .with_context(|| format!("{}:{}", self.file, self.reader.number))?;
+        ensure!(batcher.next_boundary().is_none(), another_capture(&self.file));
+        Ok(())
+    }
+}
+
+impl Source for Replay {
+    fn identity(&self) -> String {
+        format!(
+            "a capture of {}",
+            self.survey.header.db.as_deref().unwrap_or("an unnamed database")
+        )
+    }
+
+    fn tables(&self) -> (Vec<Shape>, bool) {
+        (self.survey.shapes.values().cloned().collect(), self.reader.is_file)
+    }
+
+    fn is_replayable(&self) -> bool {
+        true
+    }
+
+    fn seek(&mut self, position: &Position) -> Result<Vec<Shape>> {
+        let Place { lines, digest, within, in_pieces } = Place::deserialize(position)?;
+        while self.playback.progress.place.lines < lines && self.step(None)? {}
+        ensure!(
+            self.playback.progress.place == Place { lines, digest, ..Place::default() },
+            another_capture(&self.file)
+        );
+        ensure!(
+            within.as_ref().is_none_or(|(_, tables)| *tables == self.playback.progress.tables),
+            "the last run ended within a transaction; run once more with the source's `tables` as they were"
+        );
+        self.playback.progress.place = Place { lines, digest, within, in_pieces };
+        Ok(self.playback.player.decoder.catalog.shapes())
+    }
+
+    fn run(mut self: Box<Self>, batcher: &mut Batcher, _: &SourceOptions) -> Result<()> {
+        let outcome = self.play_to_end(batcher);
+        // What came before a bad line is sound, and is delivered.
+        let progress = &mut self.playback.progress;
+        if progress.sent.as_ref() != Some(&progress.place) && batcher.next_boundary().is_none() {
+            progress.end_batch_if(true, batcher)?;
+        }
+        outcome
+    }
+}
+
+fn another_capture(file: &str) -> anyhow::Error {
+    anyhow!(
+        "{file} does not begin with the lines that this pipeline has already replayed. Give it \
+         that capture, with any new lines at its end, or {RESYNC}"
+    )
+}
+
+impl Survey {
+    /// Reads all of a file, and of a pipe the lines before its first row, which go to `kept`.
+    fn read(&mut self, reader: &mut Reader, kept: &mut VecDeque<(u64, Vec<u8>)>) -> Result<()> {
+        for count in 0.. {
+            if !reader.advance()? {
+                break;
+            }
+            let describes = matches!(capture::tag(reader.line()), Some("CAPTURE" | "TABLE"));
+            // The first line shows whether this is a capture at all.
+            match (describes || count == 0).then(|| capture::parse(reader.line())).transpose()? {
+                Some(Line::Header(header)) if count == 0 => self.header = header,
+                Some(Line::Table(definition)) => {
+                    unite(&mut self.shapes, Table::new(definition)?.shape)
+                }
+                _ => {}
+            }
+            if !reader.is_file && !describes {
+                reader.step_back();
+                break;
+            }
+            kept.extend((!reader.is_file).then(|| (reader.number, reader.line().to_vec())));
+        }
+        Ok(())
+    }
+}
+
+impl Playback {
+    fn new(
+        pipeline: &str,
+        tables: TableSelector,
+        header: &Header,
+        folder: Arc<Path>,
+    ) -> Result<Self> {
+        let progress =
+            Progress { tables: tables.text.clone(), place: Place::default(), sent: None };
+        let (cuts, redefined, reads) = Default::default();
+        let player = Player::new(pipeline, tables, header, folder)?;
+        Ok(Self { player, header: header.clone(), cuts, redefined, reads, progress })
+    }
+
+    fn play(&mut self, line: &[u8], batcher: Option<&mut Batcher>) -> Result<()> {
+        match capture::parse(line)? {
+            Line::Header(header) => ensure!(
+                header == self.header,
+                "this CAPTURE line differs from the file's first line"
+            ),
+            Line::Table(definition) => {
+                let name = definition.name();
+                self.redefined.extend(self.cuts.contains_key(&name).then_some(name));
+                let defined = self.player.decoder.catalog.define(definition)?;
+                batcher.map(|batcher| self.send_shape(defined, batcher)).transpose()?;
+            }
+            Line::Row(row) => self.snapshot_row(&row, batcher)?,
+            Line::Cut(cut) => self.cut(&cut, batcher)?,
+            Line::Read(when, row) => self.reads.add(when, row),
+            Line::Mined(row) => {
+                let commit = self.player.decoder.feed(row)?;
+                let reads = commit.as_ref().map(|_| std::mem::take(&mut self.reads));
+                let correction = self.player.decoder.catalog.correction.take();
+                if let Some(batcher) = batcher {
+                    correction
+                        .map(|shape| self.send_shape(Defined::Altered(shape), batcher))
+                        .transpose()?;
+                    if let Some((commit, reads)) = commit.zip(reads.as_ref()) {
+                        let Self { player, cuts, progress, .. } = self;
+                        let (scn, in_pieces) = (commit.scn, progress.counts_in_pieces(batcher)?);
+                        let mut listener =
+                            Listener { scn, count: 0, in_pieces, cuts, reads, progress, batcher };
+                        player.deliver(&commit, &mut listener)?;
+                    }
+                }
+            }
+        }
+        let Place { lines, digest, .. } = self.progress.place;
+        self.progress.place =
+            Place { lines: lines + 1, digest: xxh3_64_with_seed(line, digest), ..Place::default() };
+        Ok(())
+    }
+
+    fn send_shape(&mut self, defined: Defined, batcher: &mut Batcher) -> Result<()> {
+        batcher.split = self.progress.place.within.is_some();
+        self.player.send_shape(defined, serde_json::to_value(&self.progress.place)?, batcher)
+    }
+
+    fn cut(&mut self, cut: &Cut, batcher: Option<&mut Batcher>) -> Result<()> {
+        let Player { decoder, writer, .. } = &mut self.player;
+        let Some(table) = decoder.catalog.get(&cut.owner, &cut.table_name) else { return Ok(()) };
+        self.cuts.insert(table.shape.name.clone(), cut.scn.unwrap_or(u64::MAX));
+        self.redefined.remove(&table.shape.name);
+        let emptied = batcher.filter(|_| cut.empties);
+        emptied.map_or(Ok(()), |batcher| batcher.change(writer.emptied(table)?))
+    }
+
+    fn snapshot_row(&mut self, row: &SnapshotRow, batcher: Option<&mut Batcher>) -> Result<()> {
+        let Player { decoder, writer, .. } = &mut self.player;
+        let Some(table) = decoder.catalog.get(&row.owner, &row.table_name) else {
+            return Ok(());
+        };
+        if table.key.is_empty() {
+            self.cuts.insert(table.shape.name.clone(), row.scn);
+        }
+        let restarts = self.redefined.remove(&table.shape.name) && table.key.is_empty();
+        let Some(batcher) = batcher else { return Ok(()) };
+        let values = Row::parse(row.values.get()).context("VALUES must be a JSON object")?;
+        if restarts {
+            batcher.change(writer.emptied(table)?)?;
+        }
+        let time = row.timestamp.as_deref().unwrap_or_default();
+        let event = writer.snapshot_row(table, &values, row.scn, time);
+        batcher.change(event.with_context(|| table.shape.name.clone())?)
+    }
+}
+
+impl Progress {
+    /// False where the position or a sink stands within the next commit, as counted in one piece.
+    fn counts_in_pieces(&self, batcher: &Batcher) -> Result<bool> {
+        let next_boundary = batcher.next_boundary().map(Place::deserialize).transpose()?;
+        let mut places = next_boundary.iter().chain([&self.place]);
+        Ok(!places
+            .any(|own| own.lines == self.place.lines && own.within.is_some() && !own.in_pieces))
+    }
+
+    /// Ends the batch at a landmark, or, with none ahead, where that is `wanted`.
+    fn end_batch_if(&mut self, wanted: bool, batcher: &mut Batcher) -> Result<()> {
+        let ends = batcher.next_boundary().map_or(Ok(wanted), |next_boundary| {
+            Place::deserialize(next_boundary).map(|at| at == self.place)
+        })?;
+        if ends {
+            batcher.split = self.place.within.is_some();
+            batcher.end_batch(serde_json::to_value(&self.place)?)?;
+            self.sent = Some(self.place.clone());
+        }
+        Ok(())
+    }
+}
+
+impl Recipient for Listener<'_> {
+    fn takes(&self, table: &Table) -> bool {
+        self.cuts.get(&table.shape.name).is_none_or(|cut| self.scn > *cut)
+    }
+
+    fn takes_pieces(&self) -> bool {
+        self.in_pieces
+    }
+
+    fn has(&mut self, _: &Table) -> Result<bool> {
+        let gone_by = self.progress.place.within.as_ref().map_or(0, |(events, _)| *events);
+        self.count += 1;
+        if self.count > gone_by && gone_by > 0 {
+            self.progress.end_batch_if(self.batcher.is_full(false), self.batcher)?;
+        }
+        Ok(self.count <= gone_by)
+    }
+
+    fn send(&mut self, _: &Table, event: Option<&str>) -> Result<()> {
+        event.map(|event| self.batcher.change(event)).transpose()?;
+        self.progress.place.in_pieces = self.in_pieces;
+        match &mut self.progress.place.within {
+            Some((events, _)) => *events = self.count,
+            none => *none = Some((self.count, self.progress.tables.clone())),
+        }
+        Ok(())
+    }
+}
+
+impl Rereader for Listener<'_> {
+    fn can_reread(&self, table: &Table) -> bool {
+        self.reads.has(&table.shape.name)
+    }
+
+    fn needs_whole_rows(&self, _: &Table) -> bool {
+        true
+    }
+
+    fn reread(&mut self, request: &Request) -> Result<Reread> {
+        self.reads.get(request)
+    }
+}

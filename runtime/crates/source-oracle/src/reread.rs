@@ -1,0 +1,222 @@
+//! Completes a change that the redo gives only in part, or leaves in doubt, by reading its row again.
+
+use anyhow::{Result, anyhow};
+use plugin_sdk::Value;
+
+use crate::image::{Change, Doubt, Image, Values};
+use crate::sent::SentRows;
+use crate::stop::stop;
+use crate::table::{Field, Table};
+
+#[derive(Clone)]
+pub enum Reread {
+    /// There is nowhere to read it from.
+    Unknown,
+    /// No row has the key at that time.
+    Gone,
+    /// The JSON of some columns, by their index.
+    Found(Vec<(usize, String)>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum When {
+    /// Exactly as the transaction found the row.
+    BeforeCommit,
+    /// Or at some later time; the changes up to then put right what that makes wrong.
+    AfterCommit,
+}
+
+pub struct Request<'r> {
+    pub table: &'r Table,
+    /// The JSON of each key column; in a keyless table, of the ROWID.
+    pub key: &'r [String],
+    pub columns: &'r [usize],
+    pub when: When,
+    /// Of the change.
+    pub scn: u64,
+}
+
+pub trait Rereader {
+    /// Whether it reads the table's rows by their primary key.
+    fn can_reread(&self, table: &Table) -> bool;
+
+    /// Whether this commit's changes to the table must carry even the LOBs that they leave alone.
+    fn needs_whole_rows(&self, table: &Table) -> bool;
+
+    fn reread(&mut self, request: &Request) -> Result<Reread>;
+
+    /// False for a capture, which has only what was read when it was recorded.
+    fn is_live(&self) -> bool {
+        false
+    }
+
+    /// Has the table emptied and copied in place of its further changes, and says whether it can.
+    fn copy_again(&mut self, _: &Table) -> Result<bool> {
+        Ok(false)
+    }
+}
+
+/// Completes one transaction's changes, in the order in which they are sent.
+pub struct Completion<'c, R> {
+    pub rereader: &'c mut R,
+    pub sent: &'c mut SentRows,
+    pub values: &'c mut Values,
+    /// The change gives only a key, under which there may have been no row.
+    pub is_refresh: bool,
+}
+
+/// `None` in a keyless table where the ROWID is a placeholder.
+pub fn row_key(change: &Change, image: &Image, values: &Values) -> Option<Vec<String>> {
+    if change.table.key.is_empty() {
+        return Some(vec![Value::from(change.row_id?.as_str()).json().into()]);
+    }
+    let json = |index: &usize| values.get(image, *index).unwrap_or("null").to_owned();
+    Some(change.table.key.iter().map(json).collect())
+}
+
+fn columns(table: &Table, wanted: impl Fn(usize, &Field) -> bool) -> Vec<usize> {
+    (0..table.fields.len()).filter(|index| wanted(*index, &table.fields[*index])).collect()
+}
+
+impl<R: Rereader> Completion<'_, R> {
+    /// `None` where it has come to nothing.
+    pub fn complete(&mut self, mut change: Change) -> Result<Option<Change>> {
+        let lacks = |image: &Option<Image>| image.iter().flatten().any(Option::is_none);
+        if change.doubt.is_some() || lacks(&change.before) || lacks(&change.after) {
+            let is_left = self.complete_old(&mut change)? && self.complete_new(&mut change)?;
+            if !is_left || (change.before.is_none() && change.after.is_none()) {
+                return Ok(None);
+            }
+        }
+        self.pass(&change);
+        Ok(Some(change))
+    }
+
+    /// Notes a change that has been sent.
+    pub fn pass(&mut self, change: &Change) {
+        if self.is_refresh || change.table.hides_defaults() {
+            let kept = columns(&change.table, |_, field| self.reads_old(field));
+            self.sent.note(change, &kept, self.values);
+        }
+    }
+
+    fn reads_old(&self, field: &Field) -> bool {
+        field.is_scalar() && (self.is_refresh || field.hides_default)
+    }
+
+    /// Returns false where a copy takes the change's place.
+    fn complete_old(&mut self, change: &mut Change) -> Result<bool> {
+        let (table, scn) = (change.table.clone(), change.scn);
+        let Some(before) = &change.before else { return Ok(true) };
+        let is_missing =
+            |index: usize, field: &Field| self.reads_old(field) && before[index].is_none();
+        let mut missing = columns(&table, is_missing);
+        if missing.is_empty() {
+            return Ok(true);
+        }
+        let mut found = Reread::Unknown;
+        if let Some(key) = &row_key(change, before, self.values) {
+            let request =
+                Request { table: &table, key, columns: &missing, when: When::BeforeCommit, scn };
+            let sent = self.sent.get(&table.shape.name, key);
+            found = sent.map_or_else(|| self.rereader.reread(&request), Ok)?;
+        }
+        match found {
+            Reread::Gone if self.is_refresh => change.before = None,
+            Reread::Gone | Reread::Unknown => {}
+            Reread::Found(cells) => {
+                for (index, json) in cells {
+                    let Some(place) = missing.iter().position(|column| *column == index) else {
+                        continue;
+                    };
+                    missing.swap_remove(place);
+                    let value = Some(self.values.add_json(&json));
+                    let after = change.after.as_mut().filter(|_| !change.doubt.is_some());
+                    for image in change.before.iter_mut().chain(after) {
+                        image[index] = image[index].take().or(value.clone());
+                    }
+                }
+            }
+        }
+        // With a key, an old image may go without them.
+        match missing.first().filter(|_| table.key.is_empty()) {
+            None => Ok(true),
+            Some(_) if self.rereader.copy_again(&table)? => Ok(false),
+            Some(index) => {
+                let column = table.column_name(*index);
+                let cause =
+                    anyhow!("the redo does not say whether {column} was NULL or its default");
+                Err(stop(&table, scn, &cause))
+            }
+        }
+    }
+
+    /// Returns false where a copy takes the change's place.
+    fn complete_new(&mut self, change: &mut Change) -> Result<bool> {
+        let (table, scn) = (change.table.clone(), change.scn);
+        let Some(after) = &change.after else { return Ok(true) };
+        let is_doubted = change.doubt.is_some();
+        let missing = columns(&table, |index, field| {
+            after[index].is_none() || (is_doubted && field.out_of_line)
+        });
+        let is_wanted = is_doubted
+            || missing.iter().any(|index| table.fields[*index].is_scalar())
+            || (!missing.is_empty()
+                && (change.moves(self.values) || self.rereader.needs_whole_rows(&table)));
+        let key = row_key(change, after, self.values);
+        let mut found = Reread::Unknown;
+        let by_row_id = table.key.is_empty()
+            && matches!(change.doubt, Doubt::Suspect)
+            && !table.fields.iter().any(|field| field.withheld);
+        if by_row_id || (is_wanted && self.rereader.can_reread(&table)) {
+            // A keyless row is known by its scalars, which the commit may have left otherwise.
+            let is_readable =
+                !by_row_id || missing.iter().all(|index| table.fields[*index].out_of_line);
+            if let Some(key) = key.as_deref().filter(|_| is_readable) {
+                let (columns, when) = (&missing[..], When::AfterCommit);
+                found =
+                    self.rereader.reread(&Request { table: &table, key, columns, when, scn })?;
+            }
+            // No later change would put back a keyless row that was only moved.
+            if by_row_id && matches!(found, Reread::Gone) {
+                found = Reread::Unknown;
+            }
+            if matches!(found, Reread::Unknown) && self.rereader.copy_again(&table)? {
+                return Ok(false);
+            }
+        }
+        let mut unread = missing;
+        match (found, &mut change.after) {
+            (Reread::Gone, after) => (*after, unread) = (None, Vec::new()),
+            (Reread::Found(cells), Some(after)) => {
+                for (index, json) in cells {
+                    if let Some(place) = unread.iter().position(|column| *column == index) {
+                        after[unread.swap_remove(place)] = Some(self.values.add_json(&json));
+                    }
+                }
+            }
+            _ => {}
+        }
+        self.judge(change, &unread).map(|()| true)
+    }
+
+    /// Refuses a change that cannot do without the columns that could not be read.
+    fn judge(&self, Change { table, doubt, scn, .. }: &Change, unread: &[usize]) -> Result<()> {
+        for index in unread {
+            let cause = match (doubt, table.fields[*index].withheld) {
+                (Doubt::Gap(cause), false) => anyhow!("{cause}"),
+                (Doubt::None, _) | (_, false) => continue,
+                (_, true) if self.rereader.is_live() => anyhow!(
+                    "LogMiner does not give the values of {}, and reading them takes a primary key",
+                    table.column_name(*index)
+                ),
+                (_, true) => {
+                    table.warn_withheld(*index);
+                    continue;
+                }
+            };
+            return Err(stop(table, *scn, &cause));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,105 @@
+//! The `[source]` section for Oracle.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use cdc_core::config::{Secret, Section, TableSelector};
+use cdc_source_kit::keys::{read_timeout, require_tables};
+use cdc_source_kit::snapshot::Limits;
+use jiff::SignedDuration;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+/// One fetch may have to scan a whole window of logs before it finds a row.
+const TIMEOUT: Duration = Duration::from_secs(600);
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Keys {
+    /// `host:port/service`, a TNS alias or a descriptor.
+    connect: Option<String>,
+    /// The PDB to capture, where `connect` leads to the root.
+    pdb: Option<String>,
+    user: Option<String>,
+    password: Option<Secret>,
+    start: Option<Start>,
+    /// For one round trip, such as `"10m"`.
+    #[schemars(with = "Option<String>")]
+    timeout: Option<SignedDuration>,
+    chunk_rows: Option<u32>,
+    copy_connections: Option<u8>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Start {
+    Snapshot,
+    Latest,
+    Scn(u64),
+}
+
+pub struct Settings {
+    pub login: Login,
+    pub tables: TableSelector,
+    pub start: Start,
+    pub copy: Limits,
+}
+
+#[derive(Clone)]
+pub struct Login {
+    pub connect: String,
+    pub pdb: Option<String>,
+    pub user: String,
+    pub password: Secret,
+    /// For one round trip.
+    pub timeout: Duration,
+}
+
+impl Settings {
+    pub fn read(mut section: Section) -> Result<Self> {
+        let place = section.location().clone();
+        section.expand_variables(|_| true)?;
+        let (tables, keys) = read_keys(section)?;
+        let missing = |key: &str| {
+            format!(
+                "{place}: the source has no `{key}`. To read a capture instead, use --replay FILE"
+            )
+        };
+        let given = |text: Option<String>| {
+            text.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
+        };
+        let connect = given(keys.connect).with_context(|| missing("connect"))?;
+        // As a JDBC job has it.
+        let connect = connect.strip_prefix("jdbc:oracle:thin:@").unwrap_or(&connect).to_owned();
+        // Messages name the address. A descriptor may hold an @ in a certificate's name.
+        ensure!(
+            connect.starts_with('(') || !connect.contains('@'),
+            "{}: `connect` is host:port/service; give `user` and `password` as keys of their own",
+            place.of("connect")
+        );
+        let timeout = read_timeout(keys.timeout, TIMEOUT, &place)?;
+        let copy = Limits::new(keys.chunk_rows, keys.copy_connections, &place)?;
+        let login = Login {
+            connect,
+            pdb: given(keys.pdb).map(|name| name.to_uppercase()),
+            user: given(keys.user).with_context(|| missing("user"))?,
+            password: (keys.password.filter(|password| !password.reveal().is_empty()))
+                .with_context(|| missing("password"))?,
+            timeout,
+        };
+        let start = keys.start.unwrap_or(Start::Snapshot);
+        Ok(Self { login, tables, start, copy })
+    }
+
+    /// For a replay, which checks the other keys and does not need them.
+    pub fn read_tables(mut section: Section) -> Result<TableSelector> {
+        section.expand_variables(|key| key == "tables")?;
+        Ok(read_keys(section)?.0)
+    }
+}
+
+fn read_keys(mut section: Section) -> Result<(TableSelector, Keys)> {
+    let place = section.location().clone();
+    let (tables, keys) = (TableSelector::take_from(&mut section)?, section.read()?);
+    require_tables(&tables, &place).map(|()| (tables, keys))
+}

@@ -1,0 +1,69 @@
+//! Times the decoding of LogMiner's rows apart from their reading, for the benchmark.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use cdc_core::config::{ConfigLocation, TableSelector};
+
+use crate::capture;
+use crate::capture::{Header, Line};
+use crate::commit::Recipient;
+use crate::player::Player;
+use crate::reread::{Request, Reread, Rereader};
+use crate::table::Table;
+
+/// Rows wait for no longer than a live source's fetch.
+const ROWS_AT_ONCE: usize = 1000;
+
+struct Listener<'l>(&'l mut dyn FnMut(&str));
+
+/// Gives `take` the events of a capture's TABLE lines and mined rows. `folder` is for spilling.
+pub fn time_decoding(capture: &str, folder: &Path, take: &mut dyn FnMut(&str)) -> Result<Duration> {
+    let tables = TableSelector::all(&ConfigLocation::of_arguments());
+    let mut player = Player::new("orders", tables, &Header::default(), folder.into())?;
+    let (mut listener, mut time) = (Listener(take), Duration::ZERO);
+    for texts in capture.lines().collect::<Vec<_>>().chunks(ROWS_AT_ONCE) {
+        let lines = texts.iter().map(|text| capture::parse(text.as_bytes()));
+        let (lines, began) = (lines.collect::<Result<Vec<_>>>()?, Instant::now());
+        for line in lines {
+            let commit = match line {
+                Line::Table(table) => player.decoder.catalog.define(table).map(|_| None)?,
+                Line::Mined(row) => player.decoder.feed(row)?,
+                _ => None,
+            };
+            commit.map(|commit| player.deliver(&commit, &mut listener)).transpose()?;
+        }
+        time += began.elapsed();
+    }
+    Ok(time)
+}
+
+impl Recipient for Listener<'_> {
+    fn takes(&self, _: &Table) -> bool {
+        true
+    }
+
+    fn has(&mut self, _: &Table) -> Result<bool> {
+        Ok(false)
+    }
+
+    fn send(&mut self, _: &Table, event: Option<&str>) -> Result<()> {
+        event.into_iter().for_each(&mut self.0);
+        Ok(())
+    }
+}
+
+impl Rereader for Listener<'_> {
+    fn can_reread(&self, _: &Table) -> bool {
+        false
+    }
+
+    fn needs_whole_rows(&self, _: &Table) -> bool {
+        false
+    }
+
+    fn reread(&mut self, _: &Request) -> Result<Reread> {
+        Ok(Reread::Unknown)
+    }
+}

@@ -1,0 +1,46 @@
+//! `cdc-run import`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use cdc_core::config::read_plain_text;
+use cdc_core::stdout;
+use clap::Args;
+use tracing::info;
+
+use crate::{Passwords, Translation, draft, translate};
+
+#[derive(Args)]
+pub struct Import {
+    /// The Flink SQL job
+    #[arg(value_name = "JOB.sql")]
+    job: PathBuf,
+    /// Where to write; `-` for stdout [default: JOB.toml]
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+pub fn import(Import { job, output }: &Import) -> Result<()> {
+    let Translation { pipeline, notes, variables } =
+        translate(job, &read_plain_text(job)?, Passwords::AsVariables)?;
+    notes.iter().for_each(|note| info!("{note}"));
+    let name = job.file_name().unwrap_or_default().to_string_lossy();
+    let stem = draft::text(&job.file_stem().unwrap_or_default().to_string_lossy());
+    let pipeline =
+        format!("# The Flink SQL job {}.\n\nname = {stem}\n\n{pipeline}", name.escape_debug());
+    let output = output.clone().unwrap_or_else(|| job.with_extension("toml"));
+    let shown = output.display();
+    if output == Path::new("-") {
+        stdout::write(&pipeline)?;
+    } else {
+        let is_free = output.metadata().map_or(true, |own| own.len() == 0);
+        ensure!(is_free, "{shown} is already there; remove it, or name another file with --output");
+        fs::write(&output, pipeline).with_context(|| format!("cannot write {shown}"))?;
+        info!("wrote {shown}; test it with `cdc-run check`");
+    }
+    if !variables.is_empty() {
+        info!("it has no password; set {} when you run it", variables.join(", "));
+    }
+    Ok(())
+}

@@ -1,0 +1,30 @@
+//! Opens the store's file, and turns any damage in it into an error.
+
+use std::path::Path;
+use std::thread;
+
+use redb::{Database, DatabaseError, StorageError};
+
+/// The thread that opens the file. redb panics at some damage, and a program should not print
+/// those panics, whose words would hide the remedy.
+pub const INTEGRITY_THREAD: &str = "integrity check";
+const CACHE_BYTES: usize = 48 << 20;
+/// A larger file is not read whole at each start.
+const CHECKED_BYTES: u64 = 256 << 20;
+
+pub fn open_checked(path: &Path) -> Result<Database, DatabaseError> {
+    let size = path.metadata().map_or(0, |own| own.len());
+    let open = || {
+        let mut database = Database::builder().set_cache_size(CACHE_BYTES).create(path)?;
+        // No later read looks at a checksum.
+        if (1..=CHECKED_BYTES).contains(&size) {
+            database.check_integrity()?;
+        }
+        Ok(database)
+    };
+    thread::scope(|scope| {
+        let checker = thread::Builder::new().name(INTEGRITY_THREAD.into());
+        let opened = checker.spawn_scoped(scope, open).map_err(StorageError::Io)?.join();
+        opened.map_err(|_| StorageError::Corrupted("it cannot be read".into()))?
+    })
+}

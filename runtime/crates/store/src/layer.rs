@@ -1,0 +1,195 @@
+//! Writes to a transform's state, and their way into its table.
+
+use std::collections::BTreeMap;
+use std::hash::BuildHasher;
+use std::ops::Bound;
+
+use anyhow::Result;
+use foldhash::quality::FixedState;
+use redb::Table;
+
+/// About what a write takes in memory beside its value and the tail of its key.
+const WRITE_BYTES: usize = 96;
+const HEAD_BYTES: usize = 15;
+const KEYS_PER_WORD: usize = 8;
+
+/// A key's new value, or its removal.
+pub type Write = (Vec<u8>, Option<Vec<u8>>);
+/// The keys from the first up to the second, if any.
+pub(super) type Span = (Vec<u8>, Option<Vec<u8>>);
+type Bounds<'k> = (Bound<&'k [u8]>, Bound<&'k [u8]>);
+type Rows<'t> = Table<'t, &'static [u8], &'static [u8]>;
+
+#[derive(Default)]
+pub struct StateDelta {
+    pub(super) transform: String,
+    /// Of its last batch.
+    pub(super) sequence: u64,
+    /// Ranges that were cleared before any of `writes`.
+    cleared: Vec<Span>,
+    writes: BTreeMap<Key, Option<Box<[u8]>>>,
+    pub bytes: usize,
+    /// A Bloom filter of the keys, as most reads are of none of them.
+    filter: Vec<u64>,
+}
+
+/// It sorts as its bytes do, and mostly with no look at other memory.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Key {
+    /// The first bytes, filled up with zeros, and then how many they are.
+    head: [u64; 2],
+    tail: Option<Box<[u8]>>,
+}
+
+impl Key {
+    pub fn of(key: &[u8]) -> Self {
+        let (mut head, (first, tail)) = ([0; 16], key.split_at(key.len().min(HEAD_BYTES)));
+        head[..first.len()].copy_from_slice(first);
+        head[HEAD_BYTES] = first.len() as u8;
+        let head = u128::from_be_bytes(head);
+        Self {
+            head: [(head >> 64) as u64, head as u64],
+            tail: (!tail.is_empty()).then(|| tail.into()),
+        }
+    }
+
+    fn to_vec(&self) -> Vec<u8> {
+        let head = (u128::from(self.head[0]) << 64 | u128::from(self.head[1])).to_be_bytes();
+        [&head[..head[HEAD_BYTES].into()], self.tail.as_deref().unwrap_or_default()].concat()
+    }
+
+    /// Its word in a filter of this length, which is a power of two, and its bits there.
+    fn in_filter(&self, length: usize) -> (usize, u64) {
+        let hash = FixedState::with_seed(0).hash_one(self);
+        let bits = [0, 6, 12].iter().fold(0, |bits, shift| bits | 1 << (hash >> shift & 63));
+        ((hash >> 32) as usize & length.wrapping_sub(1), bits)
+    }
+
+    fn weight(&self) -> usize {
+        WRITE_BYTES + length(&self.tail)
+    }
+}
+
+fn length(bytes: &Option<Box<[u8]>>) -> usize {
+    bytes.as_deref().map_or(0, <[u8]>::len)
+}
+
+/// An end before the start gives an empty range, where the maps would panic.
+pub(super) fn bounds<'k>(start: &'k [u8], end: Option<&'k [u8]>) -> Bounds<'k> {
+    (Bound::Included(start), end.map_or(Bound::Unbounded, |end| Bound::Excluded(end.max(start))))
+}
+
+pub(super) fn is_within(key: &[u8], (start, end): &Span) -> bool {
+    **start <= *key && end.as_deref().is_none_or(|end| key < end)
+}
+
+impl StateDelta {
+    pub(super) fn write(&mut self, (key, value): Write) {
+        self.put(Key::of(&key), value.map(Vec::into_boxed_slice));
+    }
+
+    fn put(&mut self, key: Key, value: Option<Box<[u8]>>) {
+        let note = |filter: &mut Vec<u64>, key: &Key| {
+            let (word, bits) = key.in_filter(filter.len());
+            filter[word] |= bits;
+        };
+        if self.writes.len() >= self.filter.len() * KEYS_PER_WORD {
+            self.filter = vec![0; (self.filter.len() * 8).max(64)];
+            self.writes.keys().for_each(|key| note(&mut self.filter, key));
+        }
+        note(&mut self.filter, &key);
+        let weight = key.weight();
+        self.bytes += weight + length(&value);
+        self.bytes -= self.writes.insert(key, value).map_or(0, |old| weight + length(&old));
+    }
+
+    pub(super) fn clear(&mut self, start: Vec<u8>, end: Option<Vec<u8>>) {
+        let (from, to) = bounds(&start, end.as_deref());
+        let removed = self.writes.extract_if((from.map(Key::of), to.map(Key::of)), |_, _| true);
+        self.bytes -= removed.map(|(key, value)| key.weight() + length(&value)).sum::<usize>();
+        self.bytes += WRITE_BYTES + start.len() + end.as_ref().map_or(0, Vec::len);
+        self.cleared.push((start, end));
+    }
+
+    pub(super) fn absorb(&mut self, later: Self) {
+        later.cleared.into_iter().for_each(|(start, end)| self.clear(start, end));
+        later.writes.into_iter().for_each(|(key, value)| self.put(key, value));
+    }
+
+    /// None where it says nothing of the key, which is given in both forms.
+    pub(super) fn get(&self, key: &Key, bytes: &[u8]) -> Option<Option<&[u8]>> {
+        let (word, bits) = key.in_filter(self.filter.len());
+        let may_have = self.filter.get(word).is_some_and(|word| word & bits == bits);
+        let written = may_have.then(|| self.writes.get(key)).flatten();
+        written.map(Option::as_deref).or_else(|| self.hides(bytes).then_some(None))
+    }
+
+    pub(super) fn range(&self, (from, to): Bounds) -> impl Iterator<Item = Write> + use<'_> {
+        let writes = self.writes.range((from.map(Key::of), to.map(Key::of)));
+        writes.map(|(key, value)| (key.to_vec(), value.as_deref().map(<[u8]>::to_vec)))
+    }
+
+    /// Each read goes through all of them.
+    pub(super) fn clears(&self) -> usize {
+        self.cleared.len()
+    }
+
+    pub(super) fn hides(&self, key: &[u8]) -> bool {
+        self.cleared.iter().any(|span| is_within(key, span))
+    }
+
+    pub(super) fn apply(&self, table: &mut Rows) -> Result<()> {
+        for (start, end) in &self.cleared {
+            table.retain_in(bounds(start, end.as_deref()), |_, _| false)?;
+        }
+        write_in_order(
+            self.writes.iter().map(|(key, value)| (key.to_vec(), value.as_deref())),
+            table,
+        )
+    }
+}
+
+fn write_in_order<'w>(
+    writes: impl Iterator<Item = (Vec<u8>, Option<&'w [u8]>)>,
+    table: &mut Rows,
+) -> Result<()> {
+    let mut writes = writes.peekable();
+    while let Some((key, value)) = writes.next() {
+        let Some(value) = value else {
+            table.remove(&*key)?;
+            continue;
+        };
+        if table.insert(&*key, value)?.is_some() || writes.peek().is_none() {
+            continue;
+        }
+        // New keys tend to come in runs, which a cursor adds a page at a time.
+        let mut cursor = table.lower_bound_mut(Bound::Excluded(&*key))?;
+        let end = cursor.peek_next()?.map(|(key, _)| key.value().to_vec());
+        while let Some((key, value)) =
+            writes.next_if(|(key, _)| end.as_ref().is_none_or(|end| key < end))
+        {
+            value.map(|value| cursor.insert_before(&*key, value)).transpose()?;
+        }
+        cursor.close()?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn keys_sort_as_their_bytes(
+            shared in 0..20_usize,
+            ends in [(); 2].map(|()| prop::collection::vec(prop::sample::select(&[0_u8, 1, 255][..]), 0..4)),
+        ) {
+            let [one, other] = ends.map(|end| [vec![0; shared], end].concat());
+            prop_assert_eq!(Key::of(&one).cmp(&Key::of(&other)), one.cmp(&other));
+            prop_assert_eq!(Key::of(&one).to_vec(), one);
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! One running plugin, and why a call to it failed.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Error, Result};
+use memchr::memchr_iter;
+use wasmtime::{Store, Trap};
+
+use crate::limits::raise;
+use crate::log::printable;
+use crate::sandbox::{Call, Failure, Sandbox, Setup, Traits, Transform, TransformPre};
+
+pub struct Instance {
+    store: Store<Sandbox>,
+    exports: Transform,
+    /// The events that it has taken, and the time of its calls.
+    pub usage: (u64, Duration),
+}
+
+pub struct Fault {
+    pub cause: String,
+    /// The input line (from 0), where the plugin names it.
+    pub line: Option<u32>,
+    /// Neither the plugin nor the event is to blame.
+    pub is_hosts: bool,
+}
+
+impl Instance {
+    /// Starts and configures the plugin.
+    pub fn start(
+        plugin: &TransformPre<Sandbox>,
+        sandbox: Sandbox,
+        setup: &Setup,
+    ) -> Result<(Self, Traits)> {
+        let mut store = Store::new(plugin.engine(), sandbox);
+        store.limiter(|sandbox| sandbox);
+        store.set_epoch_deadline(1);
+        store.epoch_deadline_callback(|store| store.data().check_deadline());
+        let started = plugin.instantiate(&mut store).and_then(|exports| {
+            Ok(exports.call_configure(&mut store, setup)?.map(|traits| (exports, traits)))
+        });
+        match started {
+            Ok(Ok((exports, traits))) => {
+                Ok((Self { store, exports, usage: Default::default() }, traits))
+            }
+            Ok(Err(message)) => Err(Error::msg(printable(&message))),
+            Err(trap) => Err(Error::msg(printable(&explain(store.data_mut(), &trap).message))),
+        }
+    }
+
+    pub fn sandbox(&self) -> &Sandbox {
+        self.store.data()
+    }
+
+    pub fn sandbox_mut(&mut self) -> &mut Sandbox {
+        self.store.data_mut()
+    }
+
+    /// After a fault the instance must be thrown away, with its output and its state writes.
+    pub fn process(&mut self, events: &str) -> Result<(), Fault> {
+        let sandbox = self.sandbox_mut();
+        sandbox.call = Call::begin();
+        sandbox.wasi.last_words.clear();
+        let (lines, bookmarks) =
+            (memchr_iter(b'\n', events.as_bytes()), sandbox.output.bypassed.len());
+        let (count, began) = (lines.count().saturating_sub(bookmarks) as u64, Instant::now());
+        let outcome = self.exports.call_process(&mut self.store, events.as_bytes());
+        self.usage = (self.usage.0 + count, self.usage.1 + began.elapsed());
+        let sandbox = self.sandbox_mut();
+        let Failure { message, line } = match outcome {
+            Ok(Ok(())) if sandbox.output.bypassed.is_empty() => return Ok(()),
+            Ok(Ok(())) => Failure {
+                message: "it did not emit the empty lines of its input".into(),
+                line: None,
+            },
+            Ok(Err(failure)) => failure,
+            Err(trap) => explain(sandbox, &trap),
+        };
+        Err(Fault { cause: printable(&message), line, is_hosts: sandbox.call.let_down })
+    }
+}
+
+/// Leaves out the backtrace, which has no names in a release build.
+fn explain(sandbox: &mut Sandbox, trap: &wasmtime::Error) -> Failure {
+    if let Some(panic) = sandbox.call.panic.take() {
+        return panic;
+    }
+    let (stack, printed) = (sandbox.limits.stack, &sandbox.wasi.last_words);
+    let message = match trap.downcast_ref() {
+        Some(Trap::StackOverflow) => {
+            format!("its calls nest deeper than its {stack} of stack; {}", raise("stack"))
+        }
+        // Rust keeps a second stack at the bottom of the plugin's memory.
+        Some(Trap::MemoryOutOfBounds) => {
+            "it reached outside its memory, as it does when calls nest without end".into()
+        }
+        Some(Trap::UnreachableCodeReached) if !printed.is_empty() => {
+            format!("it crashed, after printing: {printed}")
+        }
+        _ => trap.root_cause().to_string(),
+    };
+    Failure { message, line: None }
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self { cause: format!("{error:#}"), line: None, is_hosts: true }
+    }
+}

@@ -1,0 +1,198 @@
+//! The plugin host. Only this crate knows wasmtime.
+
+pub mod chain_spec;
+mod config;
+mod dependencies;
+mod engine;
+mod instance;
+mod leaks;
+mod limits;
+mod log;
+mod mould;
+mod output;
+mod partitioning;
+mod relay;
+mod runner;
+mod sandbox;
+mod settle;
+mod stage;
+mod succession;
+mod wasi;
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use cdc_core::config::TableSelector;
+use cdc_core::event::Spool;
+use cdc_store::{DeadLetters, PluginState, StateDelta, Store, TransformRecord};
+use plugin_sdk::names::same_but_for_case;
+use plugin_sdk::{Shape, TableName};
+
+pub use self::config::{
+    PluginFile, StockPlugins, TransformConfig, is_module_path, transform_schema,
+};
+pub use self::dependencies::TableDependencies;
+pub use self::engine::Compiler;
+use self::leaks::LeakGuard;
+pub use self::limits::{Limits, THREAD_STACK_BYTES};
+pub use self::partitioning::Partitioning;
+use self::stage::{Past, Stage};
+
+/// The pipeline's transforms, in order.
+pub struct Chain {
+    stages: Vec<Stage>,
+    /// The source's tables that some transform must have seen in full.
+    pub preloaded: BTreeSet<TableName>,
+    /// The tables that come out, as far as is known at start.
+    outputs: BTreeSet<TableName>,
+    guard: Box<LeakGuard>,
+}
+
+/// The tables at some point of the chain, as far as they are known at start.
+#[derive(Clone)]
+pub struct KnownTables {
+    pub shapes: Vec<Shape>,
+    /// Those that exist at the checkpoint, and so may have had rows.
+    pub initial_shapes: Vec<Shape>,
+    /// False after a custom plugin, which may yet produce others.
+    pub complete: bool,
+}
+
+impl Chain {
+    /// Compiles and configures each transform, and tries the source's shapes on it, so that a
+    /// wrong name is found before any row moves. Returns the tables that come out.
+    ///
+    /// `earlier` is what the checkpoint says of the transforms, and `store` takes their state.
+    /// That may be a scratch one, so `pipeline_folder` says where the pipeline keeps its own.
+    pub fn start(
+        compiler: &mut Compiler,
+        configs: &[TransformConfig],
+        mut tables: KnownTables,
+        earlier: &[TransformRecord],
+        store: &Store,
+        pipeline_folder: &Path,
+    ) -> Result<(Self, KnownTables)> {
+        compiler.prepare(configs);
+        let (mut stages, mut preloaded, mut established) =
+            (Vec::<Stage>::new(), BTreeSet::new(), Vec::new());
+        let sources = tables.names();
+        for (index, config) in configs.iter().enumerate() {
+            let (TransformConfig { location, name, .. }, inputs) = (config, tables.names());
+            established
+                .push(tables.initial_shapes.iter().map(|shape| shape.name.clone()).collect());
+            let past = Past::of(name, &stages, earlier);
+            let stage = Stage::start(compiler, index, config, &mut tables, past, store)?;
+            let is_namesake = |other: &Stage| other.fingerprint().is_some() && other.name() == name;
+            ensure!(
+                stage.fingerprint().is_none() || !stages.iter().any(is_namesake),
+                "{location}: two transforms that keep state are both called {name}; give each a `name`"
+            );
+            preloaded
+                .extend(stage.needs_full.iter().flat_map(|name| feeders(name, &sources, &inputs)));
+            stages.push(stage);
+        }
+        let intakes: Vec<_> = stages.iter().map(|stage| &stage.intake).collect();
+        let guard =
+            Box::new(LeakGuard::start(pipeline_folder, store.folder(), &intakes, &established)?);
+        Ok((Self { stages, preloaded, outputs: tables.names(), guard }, tables))
+    }
+
+    /// Tries the source's shapes against the stored state, and changes nothing.
+    pub fn check_shapes(&self, shapes: Vec<Shape>, store: &Store) -> Result<()> {
+        self.stages
+            .iter()
+            .try_fold(shapes, |shapes, stage| stage.check_shapes(&shapes, store))
+            .map(drop)
+    }
+
+    /// Runs one batch through every transform. After an error, all that is left to do with the
+    /// chain is to [`seal`](Self::seal) the earlier batches.
+    pub fn process(
+        &mut self,
+        sequence: u64,
+        events: Spool,
+        letters: &mut DeadLetters,
+    ) -> Result<Spool> {
+        let output = if relay::suits(&self.stages, &events) {
+            relay::run(&mut self.stages, events)
+        } else {
+            let mut stages = self.stages.iter_mut();
+            stages.try_fold(events, |events, stage| stage.process(sequence, &events, letters))
+        };
+        if self.stages.iter().any(|stage| !stage.intake.arrived.is_empty()) {
+            let intakes: Vec<_> = self.stages.iter().map(|stage| &stage.intake).collect();
+            self.guard.check_arrivals(&intakes)?;
+            self.stages.iter_mut().for_each(|stage| stage.intake.arrived.clear());
+        }
+        output
+    }
+
+    /// Empties the plugins' state, as a part of the next batch.
+    pub fn forget(&mut self) -> Result<()> {
+        self.stages.iter_mut().try_for_each(Stage::forget)
+    }
+
+    /// Lets the state that the batch wrote count. Returns the burden of all that is not sealed.
+    pub fn accept(&mut self) -> usize {
+        let accept = |state: &mut PluginState| {
+            state.accept();
+            state.dirty_bytes()
+        };
+        self.stages.iter_mut().flat_map(Stage::states).map(accept).sum()
+    }
+
+    /// The state that was accepted since the last time, up to the batch `sequence`.
+    pub fn seal(&mut self, sequence: u64) -> Vec<Arc<StateDelta>> {
+        self.stages
+            .iter_mut()
+            .flat_map(Stage::states)
+            .filter_map(|own| own.seal(sequence))
+            .collect()
+    }
+
+    /// Each transform's events, and the time that they took, since this was last called.
+    pub fn take_usage(&mut self) -> impl Iterator<Item = (u64, Duration)> {
+        self.stages.iter_mut().map(Stage::take_usage)
+    }
+
+    /// Which tables each transform takes.
+    pub fn selectors(&self) -> Vec<TableSelector> {
+        self.stages.iter().map(|stage| stage.tables().clone()).collect()
+    }
+
+    pub fn records(&self) -> Vec<TransformRecord> {
+        self.stages.iter().map(Stage::record).collect()
+    }
+
+    /// The transforms' names for the log, each with the start of its file's SHA-256.
+    pub fn versions(&self) -> String {
+        let version = |record: TransformRecord| match record.stock {
+            Some(_) => record.name,
+            None => format!("{} ({:.12})", record.name, record.module_sha256),
+        };
+        let versions: Vec<String> = self.records().into_iter().map(version).collect();
+        if versions.is_empty() { "none".into() } else { versions.join(", ") }
+    }
+}
+
+impl KnownTables {
+    fn names(&self) -> BTreeSet<TableName> {
+        self.shapes.iter().map(|shape| shape.name.clone()).collect()
+    }
+}
+
+/// The source's tables whose rows may come to a transform under `name`. `inputs` are the names
+/// that come to it: a table that is not among them may have been renamed or merged into any.
+fn feeders(
+    name: &TableName,
+    sources: &BTreeSet<TableName>,
+    inputs: &BTreeSet<TableName>,
+) -> Vec<TableName> {
+    let is_named = |own: &TableName| same_but_for_case(&own.to_string(), &name.to_string());
+    let is_made = !sources.iter().any(is_named);
+    let feeds = |own: &&TableName| is_made || is_named(own) || !inputs.contains(own);
+    sources.iter().filter(feeds).cloned().collect()
+}

@@ -1,0 +1,221 @@
+//! Checks what a plugin emits, and merges it with the events that passed it by.
+//!
+//! What leaves here keeps the promise that every later stage relies on: each event is well
+//! formed, and is described by the latest shape of its table.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
+use cdc_core::event::{Spool, check_size, widen};
+use plugin_sdk::note::note_in;
+use plugin_sdk::{Column, Event, Head, Hiding, Op, Row, Shape, TableMap, compact};
+
+use crate::limits::raise;
+use crate::mould::{Ending, Mould};
+
+pub struct Output {
+    events: Spool,
+    /// The lines that each bookmark still to come stands for.
+    pub bypassed: VecDeque<String>,
+    /// Shared, so that it costs nothing to keep a copy for going back to.
+    pub known: Arc<Known>,
+    /// What the plugin has declared while it was configured.
+    pub hiding: Hiding,
+    /// Shapes never go to disk, so they count against the plugin's memory.
+    shape_limit: ByteSize,
+    shape_bytes: usize,
+    ending: Ending,
+}
+
+#[derive(Clone, Default)]
+pub struct Known {
+    /// The tables that the plugin has given other keys.
+    pub rekeyed: TableMap<()>,
+    /// The latest that the plugin has set in this run.
+    pub note: Option<String>,
+    tables: TableMap<Table>,
+    /// The tables whose events pass by.
+    bypassing: TableMap<()>,
+}
+
+#[derive(Clone)]
+struct Table {
+    shape: Shape,
+    /// None for a shape from the checkpoint, which has not gone out in this run.
+    mould: Option<Mould>,
+}
+
+impl Output {
+    pub fn new(events: Spool, inferred: &[Shape], shape_limit: ByteSize) -> Self {
+        let (bypassed, known, hiding, ending) = Default::default();
+        let mut output =
+            Self { events, bypassed, known, hiding, shape_limit, shape_bytes: 0, ending };
+        output.remember(inferred);
+        output
+    }
+
+    /// Takes what [`Self::inferred`] gave earlier.
+    pub fn remember(&mut self, inferred: &[Shape]) {
+        for shape in inferred {
+            self.learn().tables.insert(&shape.name, Table { shape: shape.clone(), mould: None });
+        }
+    }
+
+    /// Hands over the events so far.
+    pub fn take(&mut self) -> Spool {
+        self.shape_bytes = 0;
+        self.events.take()
+    }
+
+    pub fn learn(&mut self) -> &mut Known {
+        Arc::make_mut(&mut self.known)
+    }
+
+    /// The shapes that have undeclared columns.
+    pub fn inferred(&self) -> Vec<Shape> {
+        let shapes = self.known.tables.values().map(|table| &table.shape);
+        shapes.filter(|shape| shape.columns.iter().any(|column| column.inferred)).cloned().collect()
+    }
+
+    pub fn accept(&mut self, piece: &[u8]) -> Result<()> {
+        let piece = str::from_utf8(piece).context("it emitted text that is not UTF-8")?;
+        self.events.reserve(piece.len());
+        for line in compact::lines(piece) {
+            if line.is_empty() {
+                let lines =
+                    self.bypassed.pop_front().context("it emitted an empty line of its own")?;
+                self.pass_by(&lines)?;
+                continue;
+            }
+            check_size(line).context("what it emitted is too large")?;
+            if self.fits_its_mould(line) {
+                self.events.push_line(line)?;
+            } else if let Some(hiding) = Hiding::parse(line) {
+                self.hiding = hiding.context("it emitted a malformed list of hidden columns")?;
+            } else if let Some(note) = note_in(line) {
+                self.learn().note = Some(note.context("it emitted a malformed note")?);
+            } else {
+                self.event(Event::parse(line).context("it emitted a malformed event")?)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn fits_its_mould(&mut self, line: &str) -> bool {
+        let ending = Head::parse(line).ok().and_then(|head| {
+            self.known.tables.get(&head.schema, &head.table)?.mould.as_ref()?.ending(line)
+        });
+        ending.is_some_and(|ending| self.ending.passes(ending))
+    }
+
+    pub fn pass_by(&mut self, lines: &str) -> Result<()> {
+        for line in compact::lines(lines) {
+            if Head::parse(line)?.op == Op::Shape {
+                let event = Event::parse(line)?;
+                self.learn().bypassing.insert(&event.table_name(), ());
+                self.check_name_is_free(&event)?;
+                self.events.push_shape(&event)?;
+            } else {
+                self.events.push_line(line)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn event(&mut self, event: Event) -> Result<()> {
+        let known = self.known.tables.get(&event.schema, &event.table);
+        if event.op == Op::Shape {
+            let mut shape = event.shape().context("it emitted a malformed shape")?;
+            for column in known.iter().flat_map(|table| &table.shape.columns) {
+                if column.inferred && shape.exact(&column.name).is_none() {
+                    shape.columns.push(column.clone());
+                }
+            }
+            if std::mem::take(&mut shape.rekeyed) {
+                self.learn().rekeyed.insert(&shape.name, ());
+            }
+            return self.announce(shape, event);
+        }
+        let images = || [&event.before, &event.after].into_iter().flatten();
+        let fits = |table: &&Table| {
+            table.mould.is_some() && images().all(|row| describes(&table.shape, row))
+        };
+        let table = match known.filter(fits) {
+            Some(table) => table,
+            None => {
+                let shape = infer(known.map(|table| &table.shape), &event)?;
+                self.announce(shape.clone(), Event::of_shape(&shape)?)?;
+                return self.event(event);
+            }
+        };
+        let key = &table.shape.key;
+        let same_key = event.key().iter().eq(key);
+        ensure!(same_key, "it emitted {} with another key than its shape has", event.describe());
+        if let Some(name) = key.iter().find(|name| images().any(|row| row.exact(name).is_none())) {
+            anyhow::bail!("it emitted {} without its key column {name}", event.describe());
+        }
+        // Later stages take an event that begins as the SDK writes it to be so throughout.
+        let mut line = String::new();
+        event.write_line(&mut line);
+        self.events.push_line(line.trim_end())
+    }
+
+    fn announce(&mut self, shape: Shape, mut event: Event) -> Result<()> {
+        event.set_shape(&shape)?;
+        self.shape_bytes += size_of::<Shape>() + shape.columns.len() * size_of::<Column>();
+        self.learn()
+            .tables
+            .insert(&event.table_name(), Table { mould: Some(Mould::of(&shape)), shape });
+        self.check_name_is_free(&event)?;
+        let earlier = self.events.bytes();
+        self.events.push_shape(&event)?;
+        self.shape_bytes += self.events.bytes() - earlier;
+        ensure!(
+            self.shape_bytes as u64 <= self.shape_limit.as_u64(),
+            "it emitted more than {} of table shapes for one batch; {}",
+            self.shape_limit,
+            raise("memory")
+        );
+        Ok(())
+    }
+
+    fn check_name_is_free(&self, event: &Event) -> Result<()> {
+        let emitted = self
+            .known
+            .tables
+            .get(&event.schema, &event.table)
+            .is_some_and(|table| table.mould.is_some());
+        ensure!(
+            !emitted || self.known.bypassing.get(&event.schema, &event.table).is_none(),
+            "it emits the table {}, and another table of that name passes it by; to merge them, \
+             give both to one rename",
+            event.table_name()
+        );
+        Ok(())
+    }
+}
+
+fn describes(shape: &Shape, row: &Row) -> bool {
+    row.iter().enumerate().all(|(index, (name, value))| {
+        let aligned = shape.columns.get(index).filter(|column| column.name == name);
+        aligned
+            .or_else(|| shape.exact(name))
+            .is_some_and(|column| !column.untyped || value.is_null())
+    })
+}
+
+/// The table's shape, with a wide column for each that the event has and the plugin did not declare.
+fn infer(known: Option<&Shape>, event: &Event) -> Result<Shape> {
+    ensure!(
+        known.is_some() || event.op != Op::Truncate,
+        "it emitted a truncate of {} before the table's shape",
+        event.table_name()
+    );
+    let key = || event.key().into_iter().map(Into::into).collect();
+    let mut shape =
+        known.cloned().unwrap_or_else(|| Shape::new(event.table_name(), key(), Vec::new()));
+    widen(&mut shape, event, true);
+    Ok(shape)
+}

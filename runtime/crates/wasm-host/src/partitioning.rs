@@ -1,0 +1,109 @@
+//! Whether a chain stays right where each worker sees only some rows of each table.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, bail, ensure};
+use cdc_core::BEFORE_KAFKA;
+use cdc_store::Store;
+use plugin_sdk::names::TablePattern;
+use plugin_sdk::{Shape, TableName};
+use serde::Deserialize;
+
+use crate::Chain;
+use crate::stage::Stage;
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Partitioning {
+    /// For each output table, the source's table whose keys its rows have.
+    pub origins: BTreeMap<TableName, TableName>,
+    /// The source's tables of which a join stores rows.
+    pub stored: BTreeSet<TableName>,
+    /// Those of them that every worker needs in full, in the order of the joins.
+    pub whole: Vec<TableName>,
+}
+
+/// Of the config of `enrich`.
+#[derive(Deserialize)]
+struct Sides {
+    table: String,
+    with: String,
+}
+
+impl Chain {
+    /// `shapes` are the source's.
+    pub fn partitioning(&self, shapes: &[Shape], store: &Store) -> Result<Partitioning> {
+        let mut spread = Partitioning::default();
+        let mut tables: Vec<_> = shapes.iter().map(|own| (own.clone(), own.name.clone())).collect();
+        for stage in &self.stages {
+            let step = spread.note_join(stage, &tables).and_then(|()| follow(stage, tables, store));
+            tables = step.with_context(|| format!("transform {}", stage.name()))?;
+        }
+        spread.origins = tables.into_iter().map(|(shape, origin)| (shape.name, origin)).collect();
+        Ok(spread)
+    }
+}
+
+impl Partitioning {
+    fn note_join(&mut self, stage: &Stage, tables: &[(Shape, TableName)]) -> Result<()> {
+        let record = stage.record();
+        if record.fingerprint.is_none() {
+            return Ok(());
+        }
+        ensure!(
+            record.stock.as_deref() == Some("enrich"),
+            "it keeps state, which may need rows that other workers have. {BEFORE_KAFKA}"
+        );
+        let Sides { table, with } = serde_json::from_str(&record.config)?;
+        let (left, right) = (TablePattern::parse(&table)?, TablePattern::parse(&with)?);
+        for (Shape { name, .. }, origin) in tables {
+            let is_on = |side: &TablePattern| {
+                stage.takes.contains(name) && side.matches(&name.schema, &name.table)
+            };
+            if is_on(&left) || is_on(&right) {
+                self.stored.insert(origin.clone());
+            }
+            if is_on(&right) && !self.whole.contains(origin) {
+                self.whole.push(origin.clone());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The tables that come out of the transform, each with its origin.
+fn follow(
+    stage: &Stage,
+    tables: Vec<(Shape, TableName)>,
+    store: &Store,
+) -> Result<Vec<(Shape, TableName)>> {
+    let (taken, mut outputs): (Vec<_>, Vec<_>) =
+        tables.into_iter().partition(|(shape, _)| stage.takes.contains(&shape.name));
+    for (input, origin) in taken {
+        for output in stage.try_alone(&input, store)? {
+            ensure!(
+                !output.rekeyed && keeps_key(&input, &output),
+                "it gives the rows of {} another key, so that two workers could write one row of {}. \
+                 {BEFORE_KAFKA}",
+                input.name,
+                output.name
+            );
+            if let Some((_, other)) = outputs.iter().find(|(own, _)| own.name == output.name) {
+                bail!("it merges {other} and {origin} into {}. {BEFORE_KAFKA}", output.name);
+            }
+            outputs.push((output, origin.clone()));
+        }
+    }
+    Ok(outputs)
+}
+
+/// Whether the two keys have the same values, in the same order.
+fn keeps_key(input: &Shape, output: &Shape) -> bool {
+    let is_alike = |(old, new): (&String, &String)| {
+        let has_moved = old != new && input.key.contains(new);
+        input.exact(old).zip(output.exact(new)).is_some_and(|(old, new)| {
+            let has_kind = old.kind == new.kind || (old.kind.is_numeric() && new.kind.is_numeric());
+            has_kind && old.made_by == new.made_by && !has_moved
+        })
+    };
+    input.key.len() == output.key.len() && input.key.iter().zip(&output.key).all(is_alike)
+}

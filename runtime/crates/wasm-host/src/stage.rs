@@ -1,0 +1,350 @@
+//! One transform of the chain: its plugin, its state, and what is kept of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use cdc_core::config::{OnError, TableSelector};
+use cdc_core::event::{Spool, TableShapes};
+use cdc_store::{DeadLetters, PluginState, RejectedBy, Store, TransformRecord};
+use plugin_sdk::note::NOTE_FILE;
+use plugin_sdk::{Event, Shape, TableName};
+use sha2::{Digest, Sha256};
+use tracing::warn;
+
+use crate::leaks::Intake;
+use crate::log::Log;
+use crate::runner::{Blueprint, Runner};
+use crate::sandbox::Setup;
+use crate::settle::Settler;
+use crate::{Compiler, KnownTables, TransformConfig};
+
+pub struct Stage {
+    pub needs_full: Vec<TableName>,
+    /// The tables that go into the plugin and that come out of it, as far as is known at start.
+    pub takes: BTreeSet<TableName>,
+    pub gives: BTreeSet<TableName>,
+    pub intake: Intake,
+    runner: Runner,
+    on_error: OnError,
+    settler: Settler,
+    record: TransformRecord,
+}
+
+/// What the checkpoint says of the transforms.
+pub struct Past<'p> {
+    records: &'p [TransformRecord],
+    /// Those before this one are not the ones that its state was made behind.
+    upstream_changed: bool,
+}
+
+impl<'p> Past<'p> {
+    pub fn of(name: &str, upstream: &[Stage], records: &'p [TransformRecord]) -> Self {
+        let has_state =
+            |record: &TransformRecord| record.name == name && record.fingerprint.is_some();
+        let upstream_changed = records.iter().position(has_state).is_some_and(|index| {
+            index != upstream.len()
+                || !upstream.iter().zip(records).all(|(stage, record)| stage.record.same_as(record))
+        });
+        Self { records, upstream_changed }
+    }
+}
+
+impl Stage {
+    /// Starts the transform, and turns `tables` into those that come out of it.
+    pub fn start(
+        compiler: &mut Compiler,
+        index: usize,
+        config: &TransformConfig,
+        tables: &mut KnownTables,
+        Past { records, upstream_changed }: Past,
+        store: &Store,
+    ) -> Result<Self> {
+        let (inputs, mut selector) = (tables.names(), config.tables.clone());
+        selector.bind(&inputs.iter().collect::<Vec<_>>(), tables.complete)?;
+        let (takes, passing): (BTreeSet<_>, _) =
+            inputs.into_iter().partition(|name| selector.takes(&name.schema, &name.table));
+        let mut record = record_of(config)?;
+        let unchanged = record.unchanged_in(records);
+        if let Some(TransformRecord { inferred, note, .. }) = unchanged {
+            (record.inferred, record.note) = (inferred.clone(), note.clone());
+        }
+
+        let TransformConfig { location, name, limits, .. } = config;
+        let locate =
+            |error: anyhow::Error| location.locate(error.context(format!("transform {name}")));
+        let plugin = compiler.compile(&config.module, limits).map_err(locate)?;
+        let folder = Arc::<Path>::from(store.folder());
+        let taken = tables.shapes.iter().filter(|shape| takes.contains(&shape.name));
+        let files = config.files.iter().map(|(name, file)| (name.clone(), file.bytes.to_vec()));
+        let note = record.note.clone().map(|note| (NOTE_FILE.into(), note.into()));
+        let setup = Setup {
+            config: config.config.clone(),
+            files: files.chain(note).collect(),
+            tables: shape_lines(taken, upstream_changed)?,
+            tables_complete: tables.complete,
+        };
+        let input_shapes: TableShapes = tables.shapes.iter().collect();
+        let blueprint =
+            Arc::new(Blueprint { plugin, setup, limits: *limits, tables: selector, folder });
+
+        // Empty state shows a slip in the config. Where nothing has been edited, the fault may be
+        // of DDL that the stored state has followed. Neither trial is stored.
+        let may_have_followed =
+            !upstream_changed && unchanged.is_some_and(|record| record.fingerprint.is_some());
+        let tried = |shapes: &[Shape]| {
+            let with = |state| output_of(&blueprint, shapes, &record.inferred, state, None);
+            match with(PluginState::of_host(store.clone(), "trial")) {
+                Err(_) if may_have_followed => with(PluginState::new(store.clone(), name)),
+                outputs => outputs,
+            }
+        };
+        tables.shapes = tried(&tables.shapes).map_err(locate)?;
+        if !tables.initial_shapes.is_empty() {
+            tables.initial_shapes = tried(&tables.initial_shapes).map_err(locate)?;
+        }
+        tables.complete &= config.stock.is_some();
+
+        let log = Some(Log::new(name, limits.log_rate));
+        let (mut runner, traits) =
+            Runner::start(blueprint, log, &record.inferred).map_err(locate)?;
+        runner.instance.sandbox_mut().state =
+            traits.stateful.then(|| PluginState::new(store.clone(), name));
+        record.fingerprint = traits.stateful.then_some(traits.fingerprint);
+        if traits.stateful && config.on_error == OnError::DeadLetter {
+            let location = location.of("on_error");
+            warn!(
+                "{location}: {name} keeps state, which must miss no event, so a fault in it stops the run"
+            );
+        }
+        let intake = Intake {
+            transform: name.clone(),
+            location: location.clone(),
+            selector: runner.blueprint.tables.clone(),
+            hiding: runner.instance.sandbox().output.hiding.clone(),
+            tables: input_shapes.clone(),
+            expected: input_shapes,
+            arrived: Vec::new(),
+        };
+        let needs_full = traits.needs_full.iter();
+        Ok(Self {
+            needs_full: needs_full.map(|(schema, table)| TableName::new(schema, table)).collect(),
+            gives: &tables.names() - &passing,
+            takes,
+            intake,
+            runner,
+            on_error: if traits.stateful { OnError::Stop } else { config.on_error },
+            settler: Settler::new(PluginState::of_host(store.clone(), &format!("keys {index}"))),
+            record,
+        })
+    }
+
+    /// The shapes that these would become, given the stored state, which is left as it is.
+    pub fn check_shapes(&self, shapes: &[Shape], store: &Store) -> Result<Vec<Shape>> {
+        let TransformRecord { name, inferred, .. } = &self.record;
+        let (blueprint, state) = (&self.runner.blueprint, PluginState::new(store.clone(), name));
+        output_of(
+            blueprint,
+            shapes,
+            inferred,
+            state,
+            Some(Log::new(name, blueprint.limits.log_rate)),
+        )
+        .with_context(|| format!("transform {name}"))
+    }
+
+    /// The same, with no state and no log.
+    pub fn try_shapes(&self, shapes: &[Shape], store: &Store) -> Result<Vec<Shape>> {
+        let state = PluginState::of_host(store.clone(), "trial");
+        output_of(&self.runner.blueprint, shapes, &self.record.inferred, state, None)
+    }
+
+    /// The same for one table. Those that get another key are `rekeyed`.
+    pub fn try_alone(&self, shape: &Shape, store: &Store) -> Result<Vec<Shape>> {
+        let (shapes, state) =
+            (std::slice::from_ref(shape), PluginState::of_host(store.clone(), "trial"));
+        let (mut runner, mut outputs) =
+            try_out(&self.runner.blueprint, shapes, &self.record.inferred, state, None)?;
+        let rekeyed = &runner.instance.sandbox_mut().output.known.rekeyed;
+        for shape in &mut outputs {
+            shape.rekeyed = rekeyed.get(&shape.name.schema, &shape.name.table).is_some();
+        }
+        Ok(outputs)
+    }
+
+    /// Empties the plugin's state, and all that it has cached of that.
+    pub fn forget(&mut self) -> Result<()> {
+        let Some(state) = &mut self.runner.instance.sandbox_mut().state else { return Ok(()) };
+        state.clear(Vec::new(), None);
+        state.accept();
+        state.begin()?;
+        let known = self.runner.instance.sandbox().output.known.clone();
+        self.runner.replace_instance(known)
+    }
+
+    /// Before its first batch, learns what the same transform has inferred or noted in another chain.
+    pub fn inherit(&mut self, earlier: &[TransformRecord]) -> Result<()> {
+        let Some(TransformRecord { inferred, note, .. }) = self.record.unchanged_in(earlier) else {
+            return Ok(());
+        };
+        let output = &mut self.runner.instance.sandbox_mut().output;
+        output.remember(inferred);
+        if *note == self.record.note {
+            return Ok(());
+        }
+        output.learn().note.clone_from(note);
+        let known = output.known.clone();
+        self.runner.replace_instance(known)
+    }
+
+    pub fn process(
+        &mut self,
+        sequence: u64,
+        input: &Spool,
+        letters: &mut DeadLetters,
+    ) -> Result<Spool> {
+        self.states().try_for_each(PluginState::begin)?;
+        self.intake.note(input.shapes());
+        let output = match self.on_error {
+            OnError::Stop => self.runner.run(input),
+            OnError::DeadLetter => self.runner.sift(input, &mut |event, cause| {
+                letters.add(sequence, RejectedBy::Transform(self.record.name.clone()), event, cause)
+            }),
+        };
+        let output = output.and_then(|output| self.settle(output));
+        output.with_context(|| format!("transform {}", self.record.name))
+    }
+
+    /// As `process`, for a transform that sets nothing aside. `send` gets output as soon as it can.
+    pub fn process_parts(
+        &mut self,
+        parts: impl Iterator<Item = Spool>,
+        mut send: impl FnMut(Spool),
+    ) -> Result<()> {
+        let process = || {
+            self.states().try_for_each(PluginState::begin)?;
+            let [mut earlier, mut held] =
+                [(); 2].map(|()| Spool::new(self.runner.blueprint.folder.clone()));
+            for part in parts {
+                self.intake.note(part.shapes());
+                let output = self.runner.run_after(&earlier, &part)?;
+                // Without state, a fault can be found again with no earlier part.
+                if self.fingerprint().is_some() {
+                    earlier.absorb(part)?;
+                }
+                // Settling needs whole transactions.
+                match self.runner.instance.sandbox().output.known.rekeyed.is_empty() {
+                    true => send(output),
+                    false => held.absorb(output)?,
+                }
+            }
+            self.settle(held).map(|settled| settled.into_parts().into_iter().for_each(send))
+        };
+        process().with_context(|| format!("transform {}", self.record.name))
+    }
+
+    pub fn take_usage(&mut self) -> (u64, Duration) {
+        std::mem::take(&mut self.runner.instance.usage)
+    }
+
+    pub fn sets_aside(&self) -> bool {
+        self.on_error == OnError::DeadLetter
+    }
+
+    pub fn states(&mut self) -> impl Iterator<Item = &mut PluginState> {
+        self.runner.instance.sandbox_mut().state.iter_mut().chain([&mut self.settler.taken])
+    }
+
+    fn settle(&mut self, mut output: Spool) -> Result<Spool> {
+        let rekeyed = &self.runner.instance.sandbox().output.known.rekeyed;
+        if !rekeyed.is_empty() {
+            self.settler.settle(&mut output, rekeyed)?;
+        }
+        Ok(output)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.record.name
+    }
+
+    pub fn tables(&self) -> &TableSelector {
+        &self.runner.blueprint.tables
+    }
+
+    pub fn fingerprint(&self) -> Option<&str> {
+        self.record.fingerprint.as_deref()
+    }
+
+    /// Whether the two would give the same output.
+    pub fn same_as(&self, other: &Self) -> bool {
+        self.record.same_as(&other.record)
+    }
+
+    pub fn record(&self) -> TransformRecord {
+        let output = &self.runner.instance.sandbox().output;
+        let note = output.known.note.clone().or_else(|| self.record.note.clone());
+        TransformRecord { inferred: output.inferred(), note, ..self.record.clone() }
+    }
+}
+
+fn shape_lines<'s>(
+    shapes: impl Iterator<Item = &'s Shape>,
+    upstream_changed: bool,
+) -> Result<String> {
+    let mut lines = String::new();
+    for shape in shapes {
+        let mut event = Event::of_shape(shape)?;
+        if upstream_changed {
+            event.set_changed_upstream();
+        }
+        event.write_line(&mut lines);
+    }
+    Ok(lines)
+}
+
+/// Runs shapes through an instance of their own.
+fn output_of(
+    blueprint: &Arc<Blueprint>,
+    shapes: &[Shape],
+    inferred: &[Shape],
+    state: PluginState,
+    log: Option<Log>,
+) -> Result<Vec<Shape>> {
+    Ok(try_out(blueprint, shapes, inferred, state, log)?.1)
+}
+
+fn try_out(
+    blueprint: &Arc<Blueprint>,
+    shapes: &[Shape],
+    inferred: &[Shape],
+    mut state: PluginState,
+    log: Option<Log>,
+) -> Result<(Runner, Vec<Shape>)> {
+    let (mut runner, traits) = Runner::start(blueprint.clone(), None, inferred)?;
+    state.begin()?;
+    let sandbox = runner.instance.sandbox_mut();
+    (sandbox.state, sandbox.log) = (traits.stateful.then_some(state), log);
+    let output = runner.run(&Spool::of_shapes(shapes, &blueprint.folder)?)?;
+    let by_name = output.shapes().iter().map(|shape| (&shape.name, shape.clone()));
+    Ok((runner, by_name.collect::<BTreeMap<_, _>>().into_values().collect()))
+}
+
+fn record_of(config: &TransformConfig) -> Result<TransformRecord> {
+    let mut inputs = Sha256::new_with_prefix(&config.tables.text);
+    for (name, contents) in &config.files {
+        inputs.update(Sha256::digest(name));
+        inputs.update(hex::decode(&contents.sha256)?);
+    }
+    Ok(TransformRecord {
+        name: config.name.clone(),
+        stock: config.stock.clone(),
+        module_sha256: config.module.sha256.clone(),
+        config: config.config.clone(),
+        inputs_sha256: hex::encode(inputs.finalize()),
+        fingerprint: None,
+        inferred: Vec::new(),
+        note: None,
+    })
+}

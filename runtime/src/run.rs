@@ -1,0 +1,98 @@
+//! `cdc-run PIPELINE.toml`: runs one pipeline with its monitor, and passes signals on to it.
+
+use std::io::{self, IsTerminal, Write};
+use std::path::Path;
+use std::sync::Arc;
+use std::{mem, thread};
+
+use anyhow::Result;
+use cdc_core::RunContext;
+use cdc_core::crash::CrashPoints;
+use cdc_engine::{Definition, Ending, Failure, Handle, OpenPipeline, Options, Pipeline};
+use cdc_monitor::{Http, Monitor, Terminal};
+use parking_lot::Mutex;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tracing::info;
+
+use crate::registry::REGISTRY;
+
+/// What the signals act on.
+#[derive(Default)]
+struct Current {
+    /// None while the pipeline is being opened.
+    pipeline: Option<(Handle, Monitor)>,
+    is_stopping: bool,
+}
+
+/// With a `terminal`, it may draw a progress bar.
+pub fn run(path: &Path, options: &Options, terminal: Option<Terminal>) -> Result<(), Failure> {
+    let current = Arc::<Mutex<Current>>::default();
+    handle_signals(current.clone())?;
+    loop {
+        let (mut pipeline, monitor) = start(path, options, terminal.clone())?;
+        current.lock().pipeline = Some((pipeline.handle(), monitor));
+        let outcome = pipeline.wait();
+        let mut current = current.lock();
+        current.pipeline = None;
+        if current.is_stopping || !matches!(outcome, Ok(Ending::Restart)) {
+            // The process ends now, so it waits for no thread that a silent server holds up, and
+            // no later signal may change its exit status.
+            mem::forget((pipeline, current));
+            return outcome.map(drop);
+        }
+    }
+}
+
+fn start(
+    path: &Path,
+    options: &Options,
+    terminal: Option<Terminal>,
+) -> Result<(Pipeline, Monitor), Failure> {
+    let definition = Definition::read(REGISTRY, path)?;
+    let http = definition.file()?.http.filter(|_| options.print.is_none());
+    let http = http.map(Http::read).transpose().map_err(Failure::Config)?;
+    let mut monitor = Monitor::new(|position| REGISTRY.describe_position(position));
+    let (observer, crash_points) = (monitor.observer(), CrashPoints::from_env());
+    let run = RunContext { observer, crash_points, ..RunContext::default() };
+    let open = OpenPipeline::open(definition, options.clone(), run)?;
+    http.iter().try_for_each(|http| monitor.serve(http))?;
+    // Printed rows would run into the bar.
+    monitor.report_progress(terminal.filter(|_| !(open.prints() && io::stdout().is_terminal())))?;
+    Ok((open.start()?, monitor))
+}
+
+/// From the first moment on: SIGHUP would end the process until then, and a container's first
+/// process ignores a signal that it has no handler for.
+fn handle_signals(current: Arc<Mutex<Current>>) -> Result<()> {
+    let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
+    let handle_all = move || signals.forever().for_each(|signal| current.lock().handle(signal));
+    thread::Builder::new().name("signals".into()).spawn(handle_all)?;
+    Ok(())
+}
+
+impl Current {
+    fn handle(&mut self, signal: i32) {
+        let handle = self.pipeline.as_ref().map(|(handle, _)| handle);
+        if signal == SIGHUP {
+            return handle.into_iter().for_each(Handle::reload);
+        }
+        let Some(handle) = handle.filter(|handle| handle.has_started()) else {
+            self.pipeline = None;
+            info!("stopped while starting");
+            exit(0)
+        };
+        if mem::replace(&mut self.is_stopping, true) {
+            handle.abort();
+        } else {
+            info!("stopping once the sinks have what was read; signal again to stop at once");
+            handle.stop();
+        }
+    }
+}
+
+/// Runs no exit handlers: Oracle's would free the client under a call that the source is still in.
+pub fn exit(status: i32) -> ! {
+    drop(io::stdout().flush());
+    signal_hook::low_level::exit(status)
+}

@@ -1,4 +1,4 @@
-//! A table's columns and key.
+//! Describes a table's name, columns and key, and lets a plugin edit them.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -62,7 +62,7 @@ impl Type {
 /// One column of a [`Shape`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Column {
-    /// The name, spelt as rows spell it.
+    /// The name, exactly as it appears in rows.
     pub name: String,
     /// The type.
     #[serde(rename = "type")]
@@ -79,7 +79,7 @@ pub struct Column {
     /// Whether it may hold NULL.
     #[serde(default = "yes")]
     pub nullable: bool,
-    /// Filled up with blanks to its length, as Oracle's CHAR is; comparisons ignore them.
+    /// Padded with blanks to its length, as Oracle's CHAR is; comparisons ignore them.
     #[serde(default, skip_serializing_if = "is_false")]
     pub padded: bool,
     /// For text in a MySQL source's key, the collation under which the keys are unique.
@@ -174,10 +174,51 @@ impl Column {
         }
     }
 
+    /// Widens this column so that it also holds the values of `other`.
+    ///
+    /// Limits grow to the larger of the two, where no limit is the largest. An integer and a decimal
+    /// give a decimal, and a float and a double give a double. Any other two types give unlimited
+    /// text, or bytes if one is bytes, and the caller must then convert the values. An
+    /// [`untyped`](Self::untyped) column gives way to the other, and becomes a
+    /// [copy](Self::copy_as) of it under its own name.
+    ///
+    /// ```
+    /// # use plugin_sdk::{Column, Type};
+    /// let (mut total, mut count) = (Column::new("N", Type::Decimal), Column::new("N", Type::Integer));
+    /// (total.precision, total.scale, count.precision) = (Some(5), Some(2), Some(10));
+    /// total.widen(&count);
+    /// assert_eq!((total.kind, total.precision, total.scale), (Type::Decimal, Some(12), Some(2)));
+    /// ```
+    pub fn widen(&mut self, other: &Self) {
+        let larger = |a: Option<u32>, b: Option<u32>| Some(a?.max(b?));
+        let whole_digits =
+            |column: &Self| Some(column.precision?.saturating_sub(column.scale.unwrap_or(0)));
+        self.nullable |= other.nullable;
+        match (self.kind, other.kind) {
+            _ if other.untyped => return,
+            _ if self.untyped => *self = other.copy_as(&self.name),
+            (Type::Decimal, Type::Decimal | Type::Integer) | (Type::Integer, Type::Decimal) => {
+                let scale = self.scale.unwrap_or(0).max(other.scale.unwrap_or(0));
+                let whole = larger(whole_digits(self), whole_digits(other));
+                self.kind = Type::Decimal;
+                (self.precision, self.scale) = whole.map(|whole| (whole + scale, scale)).unzip();
+            }
+            (a, b) if a == b => self.precision = larger(self.precision, other.precision),
+            (Type::Float | Type::Double, Type::Float | Type::Double) => self.kind = Type::Double,
+            (a, b) => {
+                self.kind =
+                    if a == Type::Bytes || b == Type::Bytes { Type::Bytes } else { Type::Text };
+                (self.precision, self.scale, self.length) = (None, None, None);
+                (self.padded, self.collation, self.members) = (false, None, Vec::new());
+            }
+        }
+        self.length = larger(self.length, other.length);
+    }
+
     /// Sets [`made_by`](Self::made_by) to `method`, and to how its `inputs` were made.
     pub fn set_made_by<'c>(&mut self, method: &str, inputs: impl IntoIterator<Item = &'c Self>) {
         let earlier: BTreeSet<&str> =
-            inputs.into_iter().filter_map(|own| own.made_by.as_deref()).collect();
+            inputs.into_iter().filter_map(|input| input.made_by.as_deref()).collect();
         self.made_by = Some([method].into_iter().chain(earlier).collect::<Vec<_>>().join(" < "));
     }
 
@@ -222,7 +263,7 @@ pub struct Shape {
     pub columns: Vec<Column>,
     /// The name that the table had before the source's latest DDL.
     pub renamed_from: Option<String>,
-    /// The same, where the source copies the table anew, and the old name's targets stay as they are.
+    /// The table's earlier name, if the source copies it again and leaves the old name's targets as they are.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub moved_from: Option<TableName>,
     /// Rows that had different keys when they came into this plugin can now have the same, for a
@@ -230,7 +271,7 @@ pub struct Shape {
     /// you where the key's columns change; set it where you merge tables or rewrite key values.
     #[serde(skip)]
     pub rekeyed: bool,
-    /// Set it where a new key differs between any two rows whose old keys did, and never else.
+    /// Set it where a new key differs between any two rows whose old keys did, and only there.
     #[serde(skip)]
     pub keys_stay_apart: bool,
 }
@@ -276,7 +317,7 @@ impl Shape {
         Ok(index.map(|index| &self.columns[index]))
     }
 
-    /// The column spelt exactly so.
+    /// The column with exactly this name.
     pub fn exact(&self, name: &str) -> Option<&Column> {
         self.columns.iter().find(|column| column.name == name)
     }
@@ -315,7 +356,7 @@ impl Shape {
     /// Renames a column, in the key too.
     pub fn rename_column(&mut self, name: &str, to: &str) -> Result<()> {
         let name = self.column(name)?.name.clone();
-        self.rename_columns(|own| if own == name { to } else { own }.to_owned());
+        self.rename_columns(|old| if old == name { to } else { old }.to_owned());
         Ok(())
     }
 
@@ -334,7 +375,7 @@ impl Shape {
         }
     }
 
-    /// Takes out what the shape says of the latest DDL, which must be acted on only once.
+    /// Clears what the shape says about the latest DDL, which must be acted on only once.
     pub fn clear_ddl_marks(&mut self) {
         (self.renamed_from, self.moved_from) = (None, None);
         for column in &mut self.columns {
@@ -363,10 +404,11 @@ impl Shape {
         Ok(key)
     }
 
-    /// Whether the key takes in all of the key that the table came into this plugin with.
+    /// Whether the key includes all of the key that the table came into this plugin with.
     pub(crate) fn keeps_key(&self, input: &[Cow<str>]) -> bool {
-        let own = || self.key.iter().filter_map(|name| self.exact(name));
-        !input.is_empty() && input.iter().all(|old| own().any(|column| column.input_name() == old))
+        let key_columns = || self.key.iter().filter_map(|name| self.exact(name));
+        !input.is_empty()
+            && input.iter().all(|old| key_columns().any(|column| column.input_name() == old))
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -384,5 +426,57 @@ impl Shape {
             self.stable_column(name)?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Type::{Bytes, Date, Datetime, Decimal, Double, Float, Integer, Text};
+    use super::*;
+
+    /// A type with its precision, scale and length.
+    type Limits = (Type, Option<u32>, Option<u32>, Option<u32>);
+
+    fn column((kind, precision, scale, length): Limits) -> Column {
+        Column { precision, scale, length, nullable: false, ..Column::new("A", kind) }
+    }
+
+    #[test]
+    fn a_widened_column_holds_the_values_of_both() {
+        let unlimited = |kind| (kind, None, None, None);
+        let digits = |kind, precision| (kind, Some(precision), None, None);
+        let decimal = |precision, scale| (Decimal, Some(precision), Some(scale), None);
+        let text = |length| (Text, None, None, Some(length));
+        for (one, other, expected) in [
+            (digits(Integer, 3), digits(Integer, 10), digits(Integer, 10)),
+            (decimal(5, 4), decimal(8, 2), decimal(10, 4)),
+            (digits(Integer, 10), decimal(5, 2), decimal(12, 2)),
+            (unlimited(Integer), decimal(5, 2), unlimited(Decimal)),
+            (unlimited(Float), unlimited(Double), unlimited(Double)),
+            (digits(Datetime, 3), digits(Datetime, 6), digits(Datetime, 6)),
+            (text(5), text(9), text(9)),
+            (text(5), unlimited(Text), unlimited(Text)),
+            (text(5), decimal(5, 2), unlimited(Text)),
+            (digits(Integer, 10), unlimited(Double), unlimited(Text)),
+            (unlimited(Date), digits(Datetime, 3), unlimited(Text)),
+            (text(5), (Bytes, None, None, Some(9)), unlimited(Bytes)),
+        ] {
+            for (first, second) in [(one, other), (other, one)] {
+                let mut widened = column(first);
+                widened.widen(&column(second));
+                assert_eq!(widened, column(expected), "{first:?} and {second:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn an_untyped_column_gives_way_and_allows_null() {
+        let typed = column((Integer, Some(3), None, None));
+        let untyped = Column { untyped: true, ..Column::new("B", Text) };
+        for (first, second) in [(&typed, &untyped), (&untyped, &typed)] {
+            let mut widened = first.clone();
+            widened.widen(second);
+            assert_eq!(widened, typed.copy_as(&first.name));
+        }
     }
 }

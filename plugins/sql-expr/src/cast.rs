@@ -171,7 +171,8 @@ fn oracles_column(declared: &str) -> Option<Column> {
     column_of(&crate::parser(&standard).ok()?.parse_data_type().ok()?)
 }
 
-/// A type that can hold a value of either.
+/// A column that can hold a value of either. SQL first promotes both to one type, so an integer and a
+/// float give a double, where [`Column::widen`] alone would give text.
 pub fn widest(one: Column, other: &Column) -> Result<Column> {
     let is_float = |column: &Column| matches!(column.kind, Type::Float | Type::Double);
     let kind = match (one.kind, other.kind) {
@@ -182,16 +183,14 @@ pub fn widest(one: Column, other: &Column) -> Result<Column> {
         (Type::Date | Type::Datetime, _) => Type::Datetime,
         (a, b) => bail!("one value is {a:?} and another {b:?}"),
     };
-    let larger = |a: Option<u32>, b: Option<u32>| Some(a?.max(b?));
-    let mut column = Column::new("", kind);
-    column.length = larger(one.length, other.length);
-    if kind != Type::Decimal {
-        column.precision = larger(one.precision, other.precision).filter(|_| !is_float(&column));
-    } else if let (Some(a), Some(b)) = (one.precision, other.precision) {
-        let (a_scale, b_scale) = (one.scale.unwrap_or(0), other.scale.unwrap_or(0));
-        let (whole, scale) =
-            (a.saturating_sub(a_scale).max(b.saturating_sub(b_scale)), a_scale.max(b_scale));
-        (column.precision, column.scale) = (Some(whole + scale), Some(scale));
-    }
+    let promote = |from: &Column| {
+        let mut column = Column::new("", kind);
+        column.length = from.length;
+        column.precision = from.precision.filter(|_| !is_float(&column));
+        column.scale = from.scale.filter(|_| kind == Type::Decimal);
+        column
+    };
+    let mut column = promote(&one);
+    column.widen(&promote(other));
     Ok(column)
 }

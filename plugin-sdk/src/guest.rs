@@ -34,6 +34,9 @@ impl<T: Transform> Guest for Plugin<T> {
         if !hiding.is_empty() {
             Imports.emit(&hiding.to_line().map_err(|error| error.to_string())?);
         }
+        if !traits.partitioning.is_empty() {
+            Imports.emit(&traits.partitioning.to_line().map_err(|error| error.to_string())?);
+        }
         DRIVER.set(Some(driver));
         Ok(Traits {
             stateful: traits.fingerprint.is_some(),

@@ -50,6 +50,7 @@ mod moment;
 pub mod names;
 #[doc(hidden)]
 pub mod note;
+mod partitioning;
 mod row;
 mod rows;
 mod scan;
@@ -68,6 +69,8 @@ pub use event::{Event, Head, Op};
 pub use hiding::Hiding;
 pub use host::{Level, log};
 pub use moment::{Moment, Zone};
+#[doc(hidden)]
+pub use partitioning::StatePartitioning;
 pub use row::{Absent, Row};
 pub use rows::{RowContext, RowTransform, Rows};
 pub use setup::Setup;

@@ -68,7 +68,7 @@ pub fn suggest(name: &str, candidates: impl IntoIterator<Item = impl AsRef<str>>
 /// ```
 #[derive(Clone, Debug)]
 pub struct TablePattern {
-    text: String,
+    pub(crate) text: String,
     schema: Option<Part>,
     table: Part,
 }

@@ -5,8 +5,9 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::host::Host;
+use crate::names::TablePattern;
 use crate::note::NOTE_LINE;
-use crate::{Event, Setup, State, TableName, Value};
+use crate::{Event, Setup, State, StatePartitioning, TableName, Value};
 
 /// Output is handed over in pieces of about this size, so that any amount fits in memory.
 const PIECE_BYTES: usize = 256 << 10;
@@ -93,19 +94,40 @@ pub struct NoConfig {}
 pub struct Traits {
     pub(crate) fingerprint: Option<String>,
     pub(crate) needs_full: Vec<TableName>,
+    pub(crate) partitioning: StatePartitioning,
 }
 
 impl Traits {
     /// The plugin keeps state. `fingerprint` names all that the stored state depends on (the
     /// layout's version, parts of the config), so that the host can refuse state that is wrong.
     pub fn stateful(fingerprint: impl Into<String>) -> Self {
-        Self { fingerprint: Some(fingerprint.into()), needs_full: Vec::new() }
+        Self { fingerprint: Some(fingerprint.into()), ..Self::default() }
     }
 
     /// The state is right only if it has seen every row of this table.
     #[must_use]
     pub fn needs_full(mut self, table: TableName) -> Self {
         self.needs_full.push(table);
+        self
+    }
+
+    /// The plugin stores rows of these tables, and its output for one row depends on no other row,
+    /// except those of [`broadcast`](Self::broadcast) tables. So several workers can share the
+    /// tables, each with the keys of its own partitions.
+    ///
+    /// A stateful plugin that declares neither this nor `broadcast` is refused on workers. One that
+    /// declares either must name every table whose rows it stores.
+    #[must_use]
+    pub fn partitioned_by_key(mut self, tables: &TablePattern) -> Self {
+        self.partitioning.by_key.push(tables.text.clone());
+        self
+    }
+
+    /// The plugin stores rows of these tables, and every worker needs all of them, as with the
+    /// table that a join looks up. See [`partitioned_by_key`](Self::partitioned_by_key).
+    #[must_use]
+    pub fn broadcast(mut self, tables: &TablePattern) -> Self {
+        self.partitioning.broadcast.push(tables.text.clone());
         self
     }
 

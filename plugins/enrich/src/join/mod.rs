@@ -67,6 +67,8 @@ impl Join {
         let ((left_on, right_on), upstream_changed) =
             (on.into_iter().unzip(), setup.upstream_changed());
         let columns = config.columns.values().cloned().collect();
+        let traits =
+            Traits::stateful(fingerprint).partitioned_by_key(&left_pattern).broadcast(&pattern);
         Ok(Self {
             table: left_pattern,
             with: pattern,
@@ -87,7 +89,7 @@ impl Join {
             columns: config.columns.clone().into_iter().collect(),
             kind,
             into: config.into.clone(),
-            traits: tables.fold(Traits::stateful(fingerprint), Traits::needs_full),
+            traits: tables.fold(traits, Traits::needs_full),
             expected_right: right.cloned(),
             left: None,
             right: None,

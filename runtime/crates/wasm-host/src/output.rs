@@ -10,7 +10,9 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use cdc_core::event::{Spool, check_size, widen};
 use plugin_sdk::note::note_in;
-use plugin_sdk::{Column, Event, Head, Hiding, Op, Row, Shape, TableMap, compact};
+use plugin_sdk::{
+    Column, Event, Head, Hiding, Op, Row, Shape, StatePartitioning, TableMap, compact,
+};
 
 use crate::limits::raise;
 use crate::mould::{Ending, Mould};
@@ -23,6 +25,7 @@ pub struct Output {
     pub known: Arc<Known>,
     /// What the plugin has declared while it was configured.
     pub hiding: Hiding,
+    pub partitioning: StatePartitioning,
     /// Shapes never go to disk, so they count against the plugin's memory.
     shape_limit: ByteSize,
     shape_bytes: usize,
@@ -49,9 +52,17 @@ struct Table {
 
 impl Output {
     pub fn new(events: Spool, inferred: &[Shape], shape_limit: ByteSize) -> Self {
-        let (bypassed, known, hiding, ending) = Default::default();
-        let mut output =
-            Self { events, bypassed, known, hiding, shape_limit, shape_bytes: 0, ending };
+        let (bypassed, known, hiding, partitioning, ending) = Default::default();
+        let mut output = Self {
+            events,
+            bypassed,
+            known,
+            hiding,
+            partitioning,
+            shape_limit,
+            shape_bytes: 0,
+            ending,
+        };
         output.remember(inferred);
         output
     }
@@ -94,6 +105,9 @@ impl Output {
                 self.events.push_line(line)?;
             } else if let Some(hiding) = Hiding::parse(line) {
                 self.hiding = hiding.context("it emitted a malformed list of hidden columns")?;
+            } else if let Some(partitioning) = StatePartitioning::parse(line) {
+                self.partitioning =
+                    partitioning.context("it emitted a malformed list of partitioned tables")?;
             } else if let Some(note) = note_in(line) {
                 self.learn().note = Some(note.context("it emitted a malformed note")?);
             } else {

@@ -7,7 +7,6 @@ use cdc_core::BEFORE_KAFKA;
 use cdc_store::Store;
 use plugin_sdk::names::TablePattern;
 use plugin_sdk::{Shape, TableName};
-use serde::Deserialize;
 
 use crate::Chain;
 use crate::stage::Stage;
@@ -22,47 +21,46 @@ pub struct Partitioning {
     pub whole: Vec<TableName>,
 }
 
-/// Of the config of `enrich`.
-#[derive(Deserialize)]
-struct Sides {
-    table: String,
-    with: String,
-}
-
 impl Chain {
     /// `shapes` are the source's.
     pub fn partitioning(&self, shapes: &[Shape], store: &Store) -> Result<Partitioning> {
-        let mut spread = Partitioning::default();
+        let mut partitioning = Partitioning::default();
         let mut tables: Vec<_> = shapes.iter().map(|own| (own.clone(), own.name.clone())).collect();
         for stage in &self.stages {
-            let step = spread.note_join(stage, &tables).and_then(|()| follow(stage, tables, store));
+            let step =
+                partitioning.add_stored(stage, &tables).and_then(|()| follow(stage, tables, store));
             tables = step.with_context(|| format!("transform {}", stage.name()))?;
         }
-        spread.origins = tables.into_iter().map(|(shape, origin)| (shape.name, origin)).collect();
-        Ok(spread)
+        partitioning.origins =
+            tables.into_iter().map(|(shape, origin)| (shape.name, origin)).collect();
+        Ok(partitioning)
     }
 }
 
 impl Partitioning {
-    fn note_join(&mut self, stage: &Stage, tables: &[(Shape, TableName)]) -> Result<()> {
-        let record = stage.record();
-        if record.fingerprint.is_none() {
+    /// Adds the tables whose rows the stage's plugin has declared that it stores.
+    fn add_stored(&mut self, stage: &Stage, tables: &[(Shape, TableName)]) -> Result<()> {
+        if stage.fingerprint().is_none() {
             return Ok(());
         }
+        let declared = &stage.partitioning;
         ensure!(
-            record.stock.as_deref() == Some("enrich"),
+            !declared.is_empty(),
             "it keeps state, which may need rows that other workers have. {BEFORE_KAFKA}"
         );
-        let Sides { table, with } = serde_json::from_str(&record.config)?;
-        let (left, right) = (TablePattern::parse(&table)?, TablePattern::parse(&with)?);
+        let parse = |patterns: &[String]| -> Result<Vec<_>> {
+            patterns.iter().map(|pattern| TablePattern::parse(pattern)).collect()
+        };
+        let (by_key, broadcast) = (parse(&declared.by_key)?, parse(&declared.broadcast)?);
         for (Shape { name, .. }, origin) in tables {
-            let is_on = |side: &TablePattern| {
-                stage.takes.contains(name) && side.matches(&name.schema, &name.table)
+            let is_in = |patterns: &[TablePattern]| {
+                stage.takes.contains(name)
+                    && patterns.iter().any(|pattern| pattern.matches(&name.schema, &name.table))
             };
-            if is_on(&left) || is_on(&right) {
+            if is_in(&by_key) || is_in(&broadcast) {
                 self.stored.insert(origin.clone());
             }
-            if is_on(&right) && !self.whole.contains(origin) {
+            if is_in(&broadcast) && !self.whole.contains(origin) {
                 self.whole.push(origin.clone());
             }
         }

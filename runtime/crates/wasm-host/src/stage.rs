@@ -10,7 +10,7 @@ use cdc_core::config::{OnError, TableSelector};
 use cdc_core::event::{Spool, TableShapes};
 use cdc_store::{DeadLetters, PluginState, RejectedBy, Store, TransformRecord};
 use plugin_sdk::note::NOTE_FILE;
-use plugin_sdk::{Event, Shape, TableName};
+use plugin_sdk::{Event, Shape, StatePartitioning, TableName};
 use sha2::{Digest, Sha256};
 use tracing::warn;
 
@@ -27,6 +27,7 @@ pub struct Stage {
     pub takes: BTreeSet<TableName>,
     pub gives: BTreeSet<TableName>,
     pub intake: Intake,
+    pub partitioning: StatePartitioning,
     runner: Runner,
     on_error: OnError,
     settler: Settler,
@@ -134,6 +135,7 @@ impl Stage {
             gives: &tables.names() - &passing,
             takes,
             intake,
+            partitioning: runner.instance.sandbox().output.partitioning.clone(),
             runner,
             on_error: if traits.stateful { OnError::Stop } else { config.on_error },
             settler: Settler::new(PluginState::of_host(store.clone(), &format!("keys {index}"))),

@@ -1,0 +1,4 @@
+//! Tests the Elasticsearch sink on a real OpenSearch.
+
+mod mappings;
+mod writes;

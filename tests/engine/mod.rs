@@ -1,0 +1,12 @@
+//! Tests what the engine promises with any connector: resuming, swaps, repairs and convergence.
+
+mod convergence;
+mod dead_letters;
+mod fault_suite;
+mod large_rows;
+mod random_ddl;
+mod resume;
+mod resync;
+mod stored_state;
+mod swaps;
+mod verify;

@@ -1,0 +1,4 @@
+//! Tests running and importing Flink SQL jobs.
+
+mod jobs;
+mod sql;

@@ -1,0 +1,15 @@
+//! Tests the Oracle source, on recorded captures and on a live database or its test double.
+
+mod cases;
+mod check;
+mod ddl;
+mod faults;
+mod histories;
+mod large_transactions;
+mod new_tables;
+mod record;
+mod redo;
+mod rereads;
+mod scenarios;
+mod start_scn;
+mod targets;

@@ -13,14 +13,9 @@ pub struct Keys {
 }
 
 /// A fault of `keys`, where others are of the events.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("`keys` at {0}")]
 pub struct WrongKeys(String);
-
-impl std::fmt::Display for WrongKeys {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "`keys` at {}", self.0)
-    }
-}
 
 impl Keys {
     pub fn new(given: BTreeMap<String, Vec<String>>, place: &ConfigLocation) -> Result<Self> {

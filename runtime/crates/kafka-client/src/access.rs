@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use cdc_core::Shutdown;
 use cdc_core::config::{ConfigLocation, Secret, Section};
 use jiff::SignedDuration;
+use parking_lot::Mutex;
 use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
 use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
@@ -100,7 +102,7 @@ pub struct Access {
 
 /// Keeps what librdkafka last said was wrong, which its calls' own errors lack.
 #[derive(Clone, Default)]
-pub struct Observer(Arc<Mutex<Option<Complaint>>>);
+pub struct ErrorRecorder(Arc<Mutex<Option<Complaint>>>);
 
 #[derive(Clone)]
 pub struct Complaint {
@@ -147,7 +149,7 @@ impl Keys {
             has_tls: Arc::default(),
         };
         if access.property(PROTOCOL).is_some() {
-            access.protocol()?;
+            access.protocol(&Shutdown::default())?;
         }
         access.config(&[]).create_native_config().map_err(explain).context("`properties`")?;
         Ok(access)
@@ -254,23 +256,23 @@ impl Access {
         self.properties.get(name).map(String::as_str)
     }
 
-    /// The user's properties win over `settings`.
-    pub fn client<C: ClientContext, T: FromClientConfigAndContext<C>>(
+    pub(crate) fn client<C: ClientContext, T: FromClientConfigAndContext<C>>(
         &self,
         settings: &[(&str, &str)],
         context: C,
+        shutdown: &Shutdown,
     ) -> Result<T> {
         let mut config = self.config(settings);
-        config.set(PROTOCOL, self.protocol()?).create_with_context(context).map_err(explain)
+        config.set(PROTOCOL, self.protocol(shutdown)?).create_with_context(context).map_err(explain)
     }
 
     /// It refuses one that would give the password away.
-    fn protocol(&self) -> Result<&str> {
+    fn protocol(&self, shutdown: &Shutdown) -> Result<&str> {
         let protocol = match (self.property(PROTOCOL), self.has_tls.get()) {
             (Some(protocol), _) => protocol,
             (None, Some(has_tls)) => security::protocol(self.has_login, *has_tls),
             (None, None) => {
-                let has_tls = security::detect_tls(&self.brokers, self.timeout)?;
+                let has_tls = security::detect_tls(&self.brokers, self.timeout, shutdown)?;
                 security::protocol(self.has_login, *self.has_tls.get_or_init(|| has_tls))
             }
         };
@@ -298,13 +300,13 @@ fn explain(error: KafkaError) -> anyhow::Error {
     }
 }
 
-impl Observer {
+impl ErrorRecorder {
     pub fn take_complaint(&self) -> Option<Complaint> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
+        self.0.lock().take()
     }
 }
 
-impl ClientContext for Observer {
+impl ClientContext for ErrorRecorder {
     fn log(&self, _: RDKafkaLogLevel, facility: &str, text: &str) {
         debug!("librdkafka: {facility}: {text}");
     }
@@ -319,9 +321,9 @@ impl ClientContext for Observer {
         // That one only sums up the others.
         if code != Some(RDKafkaErrorCode::AllBrokersDown) {
             let complaint = Complaint { text: reason.into(), is_refusal };
-            *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(complaint);
+            *self.0.lock() = Some(complaint);
         }
     }
 }
 
-impl ConsumerContext for Observer {}
+impl ConsumerContext for ErrorRecorder {}

@@ -98,7 +98,7 @@ impl Catalog {
         let start = cluster.starts([partition.clone()])?.into_values().fold(self.next, i64::max);
         let end = cluster.ends([partition.clone()])?.into_values().fold(0, i64::max);
         if start < end {
-            Fetcher::new(&cluster.access, group)?.read(
+            Fetcher::new(cluster, group)?.read(
                 cluster,
                 topic,
                 [(*number, start)].into(),

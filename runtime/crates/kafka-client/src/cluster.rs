@@ -1,27 +1,28 @@
 //! Questions about topics, and their creation.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
-use std::{fmt, mem, thread};
 
 use anyhow::{Context, Result, bail, ensure};
+use cdc_core::Shutdown;
 use cdc_core::event::Partition;
-use futures_executor::block_on;
 use rdkafka::admin::{
     AdminClient, AdminOptions, ConfigResource, NewTopic, ResourceSpecifier, TopicReplication,
 };
+use rdkafka::config::FromClientConfigAndContext;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
-use rdkafka::{Offset, TopicPartitionList};
+use rdkafka::{ClientContext, Offset, TopicPartitionList};
 use tracing::{info, warn};
 
 use crate::access::Complaint;
 use crate::security::PROTOCOL;
-use crate::{Access, Observer};
+use crate::{Access, ErrorRecorder};
 
-/// The first try is short, so that a refused login shows at once.
-const FIRST_TRY: Duration = Duration::from_secs(1);
+/// The limit of a blocking call that is repeated, so that a refused login or a shutdown shows soon.
+pub const SHORT_WAIT: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_millis(50);
 const MOST_COMPLAINTS: usize = 20;
 /// Kafka's own defaults.
@@ -34,11 +35,14 @@ pub type Offsets = BTreeMap<Partition, i64>;
 
 pub struct Cluster {
     pub access: Access,
-    client: OnceLock<BaseConsumer<Observer>>,
+    /// Ends every wait for the brokers.
+    pub shutdown: Shutdown,
+    client: OnceLock<BaseConsumer<ErrorRecorder>>,
 }
 
 /// A fault that waiting may cure.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Away(pub String);
 
 #[derive(Clone)]
@@ -51,14 +55,6 @@ pub struct Retention {
     /// `max.message.bytes`
     pub message_bytes: usize,
 }
-
-impl fmt::Display for Away {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Away {}
 
 impl Retention {
     /// Whether each key's last message stays for good.
@@ -86,8 +82,9 @@ impl Retention {
 
 impl Cluster {
     /// It connects at the first question.
-    pub fn new(access: &Access) -> Result<Self> {
-        let cluster = Self { client: OnceLock::new(), access: access.clone() };
+    pub fn new(access: &Access, shutdown: &Shutdown) -> Result<Self> {
+        let cluster =
+            Self { client: OnceLock::new(), access: access.clone(), shutdown: shutdown.clone() };
         // So that a certificate or a key that cannot be read shows as a mistake in the pipeline.
         if access.property(PROTOCOL).is_some() {
             cluster.client()?;
@@ -95,11 +92,20 @@ impl Cluster {
         Ok(cluster)
     }
 
-    fn client(&self) -> Result<&BaseConsumer<Observer>> {
+    /// The user's properties win over `settings`.
+    pub fn create_client<C: ClientContext, T: FromClientConfigAndContext<C>>(
+        &self,
+        settings: &[(&str, &str)],
+        context: C,
+    ) -> Result<T> {
+        self.access.client(settings, context, &self.shutdown)
+    }
+
+    fn client(&self) -> Result<&BaseConsumer<ErrorRecorder>> {
         if let Some(client) = self.client.get() {
             return Ok(client);
         }
-        let client = self.access.client(&[], Observer::default())?;
+        let client = self.create_client(&[], ErrorRecorder::default())?;
         Ok(self.client.get_or_init(|| client))
     }
 
@@ -158,9 +164,10 @@ impl Cluster {
         if asked.count() == 0 {
             return Ok(BTreeMap::new());
         }
-        let client: BaseConsumer<_> = self
-            .access
-            .client(&[("group.id", group), ("enable.auto.commit", "false")], Observer::default())?;
+        let client: BaseConsumer<_> = self.create_client(
+            &[("group.id", group), ("enable.auto.commit", "false")],
+            ErrorRecorder::default(),
+        )?;
         self.ask("read the group's offsets", |wait| committed_by(&client, asked.clone(), wait))
     }
 
@@ -184,7 +191,7 @@ impl Cluster {
                 "cannot read the settings of the topic {}; give the user the right DescribeConfigs on it",
                 topics[blank]
             );
-            thread::sleep(PAUSE * 5);
+            self.shutdown.sleep(PAUSE * 5)?;
         }
     }
 
@@ -198,7 +205,7 @@ impl Cluster {
             let options = AdminOptions::new()
                 .request_timeout(Some(wait))
                 .broker_id((broker >= 0).then_some(broker));
-            match block_on(admin.describe_configs(&wanted, &options)) {
+            match self.block_on(admin.describe_configs(&wanted, &options)) {
                 Err(KafkaError::AdminOp(RDKafkaErrorCode::UnsupportedFeature)) => Ok(None),
                 answer => Ok(Some(answer?.into_iter().flatten().collect())),
             }
@@ -214,7 +221,7 @@ impl Cluster {
                 .set("delete.retention.ms", TOMBSTONE_MILLIS);
             let options = AdminOptions::new().request_timeout(Some(self.access.timeout));
             let answer =
-                self.ask(&doing, |_| block_on(admin.create_topics([&wanted], &options)))?;
+                self.ask(&doing, |_| self.block_on(admin.create_topics([&wanted], &options)))?;
             match answer.into_iter().next() {
                 Some(Err((_, RDKafkaErrorCode::TopicAlreadyExists))) => {}
                 Some(Err((_, code))) => {
@@ -242,8 +249,13 @@ impl Cluster {
         client.context().take_complaint()
     }
 
-    fn admin(&self) -> Result<AdminClient<Observer>> {
-        self.access.client(&[], Observer::default())
+    fn admin(&self) -> Result<AdminClient<ErrorRecorder>> {
+        self.create_client(&[], ErrorRecorder::default())
+    }
+
+    fn block_on<T>(&self, request: impl Future<Output = KafkaResult<T>>) -> KafkaResult<T> {
+        let answer = futures_executor::block_on(self.shutdown.interruptible(request));
+        answer.unwrap_or(Err(KafkaError::Canceled))
     }
 
     /// Tries until the timeout, and then says that the cluster is [`Away`].
@@ -253,17 +265,19 @@ impl Cluster {
         mut attempt: impl FnMut(Duration) -> KafkaResult<T>,
     ) -> Result<T> {
         let (Access { brokers, timeout, .. }, began) = (&self.access, Instant::now());
-        let (mut wait, mut cause) = (FIRST_TRY, None);
-        // Its complaints say why another client's attempt fails.
-        self.client()?;
+        // Its errors say why another client's attempt fails.
+        let client = self.client()?;
+        self.shutdown.check()?;
+        let (mut outcome, mut cause) = (attempt(SHORT_WAIT), None);
         loop {
-            let error = match attempt(wait) {
+            let error = match outcome {
                 Ok(answer) => {
                     self.listen(Duration::ZERO);
                     return Ok(answer);
                 }
                 Err(error) => error,
             };
+            self.shutdown.check()?;
             if let Some(complaint) = self.listen(PAUSE) {
                 ensure!(
                     !complaint.is_refusal,
@@ -286,8 +300,20 @@ impl Cluster {
                     "cannot {doing} at {brokers} ({cause}); check that Kafka runs, and `brokers` and `tls`"
                 )));
             }
-            wait = timeout.saturating_sub(began.elapsed()).max(FIRST_TRY);
+            // A long wait cannot be interrupted, so only a broker that is connected gets one.
+            outcome = probe(client)
+                .and_then(|()| attempt(timeout.saturating_sub(began.elapsed()).max(SHORT_WAIT)));
         }
+    }
+}
+
+/// Fails if the client has no connection to any broker after a short wait. A slow broker passes.
+pub fn probe<C: ConsumerContext>(client: &BaseConsumer<C>) -> KafkaResult<()> {
+    match client.fetch_metadata(None, SHORT_WAIT) {
+        Err(error @ KafkaError::MetadataFetch(RDKafkaErrorCode::BrokerTransportFailure)) => {
+            Err(error)
+        }
+        _ => Ok(()),
     }
 }
 
@@ -331,9 +357,36 @@ mod tests {
         mock.create_topic("t", 1, 2).and_then(|()| mock.partition_leader("t", 0, Some(1))).unwrap();
         let text = format!("brokers = '{}'", mock.bootstrap_servers());
         let keys = Keys::take_from(&mut Section::parse_arguments(&text).unwrap()).unwrap();
-        let cluster = Cluster::new(&keys.resolve().unwrap()).unwrap();
+        let cluster = Cluster::new(&keys.resolve().unwrap(), &Shutdown::default()).unwrap();
         cluster.ends([partition.clone()]).unwrap();
         mock.broker_down(1).and_then(|()| mock.partition_leader("t", 0, Some(2))).unwrap();
         assert_eq!(cluster.ends([partition.clone()]).unwrap(), [(partition, 0)].into());
+    }
+
+    #[test]
+    fn a_shutdown_ends_each_wait_for_brokers_that_are_down() {
+        let mock = MockCluster::new(1).unwrap();
+        mock.broker_down(1).unwrap();
+        let requests: [(&str, fn(&Cluster) -> Result<()>); 4] = [
+            ("", |cluster| cluster.topics().map(drop)),
+            ("tls = false", |cluster| cluster.ends([("t".into(), 0)]).map(drop)),
+            ("tls = false", |cluster| cluster.committed("g", [("t".into(), 0)]).map(drop)),
+            ("tls = false", |cluster| cluster.create("t", 1).map(drop)),
+        ];
+        let (shutdown, began) = (Shutdown::default(), Instant::now());
+        std::thread::scope(|scope| {
+            for (tls, request) in requests {
+                let text =
+                    format!("brokers = '{}'\ntimeout = '2m'\n{tls}", mock.bootstrap_servers());
+                let keys = Keys::take_from(&mut Section::parse_arguments(&text).unwrap()).unwrap();
+                let cluster = Cluster::new(&keys.resolve().unwrap(), &shutdown).unwrap();
+                scope.spawn(move || {
+                    assert!(request(&cluster).unwrap_err().is::<cdc_core::Stopped>())
+                });
+            }
+            std::thread::sleep(SHORT_WAIT * 3);
+            shutdown.request();
+        });
+        assert!(began.elapsed() < Duration::from_secs(20));
     }
 }

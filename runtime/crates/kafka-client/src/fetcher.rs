@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use cdc_core::Shutdown;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset};
 
-use crate::{Access, Cluster, Observer, Offsets, list_of};
+use crate::{Cluster, ErrorRecorder, Offsets, list_of};
 
 /// How long to wait for a message before looking up.
 pub const POLL: Duration = Duration::from_millis(100);
@@ -17,7 +18,10 @@ pub const POLL: Duration = Duration::from_millis(100);
 const SILENCE: Duration = Duration::from_secs(3);
 const FRESH_END: Duration = Duration::from_secs(2);
 
-pub struct Fetcher(BaseConsumer<Observer>);
+pub struct Fetcher {
+    consumer: BaseConsumer<ErrorRecorder>,
+    shutdown: Shutdown,
+}
 
 enum Polled<'f> {
     Message(BorrowedMessage<'f>),
@@ -28,7 +32,7 @@ enum Polled<'f> {
 
 impl Fetcher {
     /// librdkafka wants the name of a `group`, though it neither joins it nor commits.
-    pub fn new(access: &Access, group: &str) -> Result<Self> {
+    pub fn new(cluster: &Cluster, group: &str) -> Result<Self> {
         let settings = [
             ("group.id", group),
             ("enable.auto.commit", "false"),
@@ -40,16 +44,17 @@ impl Fetcher {
             ("queued.max.messages.kbytes", "16384"),
             ("fetch.queue.backoff.ms", "10"),
         ];
-        Ok(Self(access.client(&settings, Observer::default())?))
+        let consumer = cluster.create_client(&settings, ErrorRecorder::default())?;
+        Ok(Self { consumer, shutdown: cluster.shutdown.clone() })
     }
 
     /// In place of all that it has read so far.
     pub fn assign(&self, starts: Offsets) -> Result<()> {
         // With no connection, librdkafka would look for the leaders only a second later.
         if let Some(((topic, _), _)) = starts.first_key_value() {
-            drop(self.0.fetch_metadata(Some(topic), SILENCE));
+            drop(self.consumer.fetch_metadata(Some(topic), SILENCE));
         }
-        Ok(self.0.assign(&list_of(
+        Ok(self.consumer.assign(&list_of(
             starts.into_iter().map(|(own, start)| (own, Offset::Offset(start))),
         )?)?)
     }
@@ -66,7 +71,7 @@ impl Fetcher {
 
     /// They are also past transactions' markers, which are no messages.
     pub fn positions(&self) -> Result<Offsets> {
-        let all = self.0.position()?.to_topic_map().into_iter();
+        let all = self.consumer.position()?.to_topic_map().into_iter();
         Ok(all
             .filter_map(|(own, offset)| Some((own, offset.to_raw().filter(|own| *own >= 0)?)))
             .collect())
@@ -145,7 +150,8 @@ impl Fetcher {
 
     fn poll(&self, wait: Duration) -> Result<Polled<'_>> {
         use RDKafkaErrorCode::*;
-        match self.0.poll(wait) {
+        self.shutdown.check()?;
+        match self.consumer.poll(wait) {
             Some(Ok(message)) => Ok(Polled::Message(message)),
             Some(Err(KafkaError::PartitionEOF(number))) => Ok(Polled::End(number)),
             None => Ok(Polled::Nothing),
@@ -163,7 +169,7 @@ impl Fetcher {
                 UnknownTopicOrPartition | UnknownTopic | UnknownPartition,
             ))) => Ok(Polled::Nothing),
             Some(Err(error)) => {
-                let complaint = self.0.context().take_complaint();
+                let complaint = self.consumer.context().take_complaint();
                 let is_refusal = complaint.as_ref().is_none_or(|own| own.is_refusal);
                 let cause = complaint.map_or_else(|| error.to_string(), |own| own.text);
                 match error.rdkafka_error_code() {

@@ -8,8 +8,8 @@ mod fetcher;
 pub mod message;
 mod security;
 
-pub use self::access::{Access, Keys, Observer};
+pub use self::access::{Access, ErrorRecorder, Keys};
 pub use self::barrier::Barrier;
 pub use self::catalog::{Catalog, Entry};
-pub use self::cluster::{Away, Cluster, Offsets, Retention, committed_by, list_of};
+pub use self::cluster::{Away, Cluster, Offsets, Retention, committed_by, list_of, probe};
 pub use self::fetcher::{Fetcher, POLL};

@@ -1,15 +1,17 @@
 //! Whether the link to a cluster is encrypted, and whether a password may cross it.
 
 use std::collections::BTreeMap;
+use std::env;
 use std::io::{self, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use anyhow::{Result, bail};
+use cdc_core::Shutdown;
 use cdc_core::config::check_cleartext_password;
 
 use crate::Away;
+use crate::cluster::SHORT_WAIT;
 
 pub const PROTOCOL: &str = "security.protocol";
 /// A request for the API versions, which every broker answers with no login. Its id is `cdc!`.
@@ -59,15 +61,16 @@ pub fn trust_system_authorities(properties: &mut BTreeMap<String, String>) {
 }
 
 /// A listener speaks either TLS or plain text, and its first answer shows which.
-pub fn detect_tls(brokers: &str, timeout: Duration) -> Result<bool> {
+pub fn detect_tls(brokers: &str, timeout: Duration, shutdown: &Shutdown) -> Result<bool> {
     let (began, count) = (Instant::now(), brokers.split(',').count() as u32);
     loop {
         let mut cause = String::new();
         for broker in brokers.split(',') {
-            match answers_with_tls(broker, timeout / count) {
+            match answers_with_tls(broker, timeout / count, shutdown) {
                 Ok(has_tls) => return Ok(has_tls),
                 Err(error) => cause = format!("{broker}: {error}"),
             }
+            shutdown.check()?;
         }
         if began.elapsed() >= timeout {
             bail!(Away(format!(
@@ -75,20 +78,24 @@ pub fn detect_tls(brokers: &str, timeout: Duration) -> Result<bool> {
                  proxy for TLS, set tls = true"
             )));
         }
-        thread::sleep(PAUSE);
+        shutdown.sleep(PAUSE)?;
     }
 }
 
-fn answers_with_tls(broker: &str, timeout: Duration) -> io::Result<bool> {
+fn answers_with_tls(broker: &str, timeout: Duration, shutdown: &Shutdown) -> io::Result<bool> {
     let has_port = broker.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
     let broker = if has_port { broker.into() } else { format!("{broker}:{DEFAULT_PORT}") };
     let mut link = Err(io::ErrorKind::NotFound.into());
     for address in broker.to_socket_addrs()? {
-        link = link.or_else(|_| TcpStream::connect_timeout(&address, timeout));
+        let connect = |wait| TcpStream::connect_timeout(&address, wait);
+        link = link.or_else(|_| in_short_waits(timeout, shutdown, connect));
     }
     let (mut link, mut length, mut id) = (link?, [0; 4], [0; 4]);
-    link.set_read_timeout(Some(timeout))?;
     link.write_all(API_VERSIONS)?;
+    in_short_waits(timeout, shutdown, |wait| {
+        link.set_read_timeout(Some(wait)).and_then(|()| link.peek(&mut length))
+    })?;
+    link.set_read_timeout(Some(timeout))?;
     link.read_exact(&mut length)?;
     if length.starts_with(&TLS_ALERT) {
         return Ok(true);
@@ -97,5 +104,24 @@ fn answers_with_tls(broker: &str, timeout: Duration) -> io::Result<bool> {
     match &id {
         b"cdc!" => Ok(false),
         _ => Err(io::Error::other("its answer is not a broker's")),
+    }
+}
+
+/// Repeats a call that times out, until `timeout` has passed or a shutdown is requested.
+fn in_short_waits<T>(
+    timeout: Duration,
+    shutdown: &Shutdown,
+    mut call: impl FnMut(Duration) -> io::Result<T>,
+) -> io::Result<T> {
+    use io::ErrorKind::{Interrupted, TimedOut, WouldBlock};
+    let began = Instant::now();
+    loop {
+        match call(timeout.min(SHORT_WAIT)) {
+            Err(error)
+                if matches!(error.kind(), Interrupted | TimedOut | WouldBlock)
+                    && began.elapsed() < timeout
+                    && !shutdown.is_requested() => {}
+            outcome => return outcome,
+        }
     }
 }

@@ -85,7 +85,7 @@ fn build(
         (1..=MOST_PARTITIONS).contains(&partitions),
         "`partitions` must be from 1 to {MOST_PARTITIONS}"
     );
-    let (naming, cluster) = (template.clone(), Cluster::new(&access)?);
+    let (naming, cluster) = (template.clone(), Cluster::new(&access, &run.shutdown)?);
     let target_of = move |shape: &Shape| {
         ensure!(
             !shape.key.is_empty(),
@@ -175,7 +175,7 @@ impl Sink for Kafka {
             Ok(catalog)
         };
         let (catalog, producer) =
-            (open().map_err(judge)?, Producer::new(&cluster.access, &history.sink, &self.run)?);
+            (open().map_err(judge)?, Producer::new(cluster, &history.sink, &self.run)?);
         self.session = Some(Session { history, producer, catalog, topics: TableMap::default() });
         Ok(None)
     }
@@ -202,7 +202,7 @@ impl Sink for Kafka {
             Err(_) if evolve::is_emptied(&entry, &ends) => return Ok(None),
             checked => checked.with_context(context)?,
         }
-        let cluster = Cluster::new(&self.cluster.access)?;
+        let cluster = Cluster::new(&self.cluster.access, &self.run.shutdown)?;
         Ok(Some(Box::new(TopicView { cluster, topic, entry, shape: shape.clone() })))
     }
 

@@ -1,24 +1,25 @@
 //! Sends messages, and waits until the brokers have them all.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, anyhow};
 use cdc_core::RunContext;
-use cdc_kafka_client::{Access, Observer};
+use cdc_core::retry::{FIRST_DELAY, Retry};
+use cdc_kafka_client::{Cluster, ErrorRecorder, POLL};
+use parking_lot::{Condvar, Mutex};
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::producer::{
     BaseRecord, DeliveryResult, Producer as _, ProducerContext, ThreadedProducer,
 };
 use rdkafka::{ClientContext, Message};
-use tracing::{info, warn};
 
 pub type Record<'r> = BaseRecord<'r, str, str>;
 /// By topic, the partitions in which a message has got the first offset.
 type Begun = BTreeMap<String, BTreeSet<i32>>;
 
+/// Dropping it purges the messages that the brokers have not acknowledged.
 pub struct Producer {
     client: ThreadedProducer<Tally>,
     /// As the monitor names the sink.
@@ -29,7 +30,7 @@ pub struct Producer {
 
 #[derive(Default)]
 struct Tally {
-    observer: Observer,
+    observer: ErrorRecorder,
     count: Mutex<Count>,
     settled: Condvar,
 }
@@ -42,7 +43,7 @@ struct Count {
 }
 
 impl Producer {
-    pub fn new(access: &Access, sink: &str, run: &RunContext) -> Result<Self> {
+    pub fn new(cluster: &Cluster, sink: &str, run: &RunContext) -> Result<Self> {
         let settings = [
             ("enable.idempotence", "true"),
             // Only this producer can send a message again in its place, so it never gives one up.
@@ -56,20 +57,20 @@ impl Producer {
             ("queue.buffering.max.kbytes", "65536"),
             ("linger.ms", "2"),
         ];
-        let client = access.client(&settings, Tally::default())?;
+        let client = cluster.create_client(&settings, Tally::default())?;
         Ok(Self {
             client,
             stage: format!("sink {sink}"),
-            patience: access.timeout,
+            patience: cluster.access.timeout,
             run: run.clone(),
         })
     }
 
     pub fn send(&self, mut record: Record) -> Result<()> {
         loop {
-            self.client.context().lock().unsettled += 1;
+            self.client.context().count.lock().unsettled += 1;
             let Err((error, unsent)) = self.client.send(record) else { return Ok(()) };
-            self.client.context().lock().unsettled -= 1;
+            self.client.context().count.lock().unsettled -= 1;
             if error.rdkafka_error_code() != Some(RDKafkaErrorCode::QueueFull) {
                 return Err(refusal(&error, unsent.topic, unsent.key.unwrap_or_default()));
             }
@@ -79,34 +80,31 @@ impl Producer {
     }
 
     pub fn take_begun(&self) -> Begun {
-        std::mem::take(&mut self.client.context().lock().begun)
+        std::mem::take(&mut self.client.context().count.lock().begun)
     }
 
-    /// Waits for as long as it takes.
+    /// Waits until the brokers have every message, or until a shutdown.
     pub fn flush(&self) -> Result<()> {
-        let (Self { stage, patience, .. }, tally, mut has_waited) =
-            (self, self.client.context(), false);
+        let (tally, mut reported_at) = (self.client.context(), Instant::now());
+        // librdkafka sends the messages again by itself, so this only reports the outage.
+        let mut retry = Retry::new(&self.run, &self.stage).with_delays(FIRST_DELAY, FIRST_DELAY);
         loop {
-            let is_open = |own: &mut Count| own.unsettled > 0 && own.fault.is_none();
-            let waited = tally.settled.wait_timeout_while(tally.lock(), *patience, is_open);
-            let (mut count, wait) = waited.unwrap_or_else(PoisonError::into_inner);
+            let mut count = tally.count.lock();
+            let is_open = |count: &mut Count| count.unsettled > 0 && count.fault.is_none();
+            tally.settled.wait_while_for(&mut count, is_open, POLL);
             count.fault.take().map_or(Ok(()), Err)?;
-            drop(count);
-            if !wait.timed_out() {
+            if count.unsettled == 0 {
                 break;
             }
-            let cause = tally
-                .observer
-                .take_complaint()
-                .map_or("the brokers have not answered".into(), |own| own.text);
-            warn!("{stage}: {cause}; the pipeline waits for it");
-            self.run.observer.waiting_for(stage, true);
-            has_waited = true;
+            drop(count);
+            self.run.shutdown.check()?;
+            if reported_at.elapsed() >= self.patience {
+                let cause = tally.observer.take_complaint().map(|error| error.text);
+                retry.wait(cause.as_deref().unwrap_or("the brokers have not answered"))?;
+                reported_at = Instant::now();
+            }
         }
-        if has_waited {
-            self.run.observer.waiting_for(stage, false);
-            info!("{stage} is back");
-        }
+        retry.succeeded();
         Ok(())
     }
 }
@@ -124,12 +122,6 @@ fn refusal(error: &KafkaError, topic: &str, key: &str) -> Error {
     )
 }
 
-impl Tally {
-    fn lock(&self) -> MutexGuard<'_, Count> {
-        self.count.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 impl ClientContext for Tally {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, text: &str) {
         self.observer.log(level, facility, text);
@@ -144,7 +136,7 @@ impl ProducerContext for Tally {
     type DeliveryOpaque = ();
 
     fn delivery(&self, outcome: &DeliveryResult<'_>, (): ()) {
-        let mut count = self.lock();
+        let mut count = self.count.lock();
         count.unsettled -= 1;
         if let Some(first) = outcome.as_ref().ok().filter(|message| message.offset() == 0) {
             count.begun.entry(first.topic().into()).or_default().insert(first.partition());

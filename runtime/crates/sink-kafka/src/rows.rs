@@ -26,7 +26,7 @@ pub fn each(
         .map(|((_, number), start)| (number, start.max(entry.first_row_offset(number))));
     let (mut rows, routing, mut line) =
         (SpillMap::new(scratch), message::routing(&entry.shape)?, String::new());
-    Fetcher::new(&cluster.access, READER)?.read(cluster, topic, starts.collect(), |message| {
+    Fetcher::new(cluster, READER)?.read(cluster, topic, starts.collect(), |message| {
         let place = || format!("offset {} of {topic}/{}", message.offset(), message.partition());
         fold(&mut rows, message, (entry, &routing), &mut line).with_context(place)?;
         Ok(true)

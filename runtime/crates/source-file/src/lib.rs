@@ -7,9 +7,9 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use cdc_core::RESYNC;
 use cdc_core::config::{Section, TableSelector};
 use cdc_core::event::{Position, TableShapes, unite};
+use cdc_core::{RESYNC, Shutdown};
 use cdc_debezium::{Decoded, Decoder, Keys, Outlook, Settings, WrongKeys};
 use cdc_source_kit::lines::Reader;
 use cdc_source_kit::{BadInput, Batcher, OpenSource, Source, SourceOptions};
@@ -23,6 +23,8 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 const SURVEY_BYTES: usize = 8 << 20;
 /// A pipe that is silent for this long has given what it has.
 const SURVEY_SILENCE_MILLIS: i32 = 200;
+/// How often a wait for a silent pipe checks for a shutdown.
+const POLL_MILLIS: i32 = 100;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -59,6 +61,7 @@ struct File {
     read_ahead: VecDeque<(u64, Vec<u8>)>,
     tables: (Vec<Shape>, bool),
     playback: Playback,
+    shutdown: Shutdown,
 }
 
 struct Playback {
@@ -94,12 +97,13 @@ fn configure(
     let settings =
         Settings { tables, keys: Keys::new(keys, &place)?, unnamed, postgres_logs_whole_rows };
     let path = path.filter(|path| path != Path::new("-")).map(|path| folder.join(path));
-    Ok(Box::new(move |_, _| {
+    Ok(Box::new(move |context, _| {
         let (name, reader) = match path {
             Some(path) => (path.display().to_string(), Reader::open(&path)),
             None => ("stdin".into(), standard_input()),
         };
-        Ok(Box::new(File::open(name, reader.with_context(|| place.of("path"))?, settings)?))
+        let reader = reader.with_context(|| place.of("path"))?;
+        Ok(Box::new(File::open(name, reader, settings, context.run.shutdown)?))
     }))
 }
 
@@ -108,10 +112,25 @@ fn standard_input() -> Result<Reader> {
     Reader::new(io::stdin().as_fd().try_clone_to_owned()?.into())
 }
 
+/// Moves to the next line, and returns whether there is one. A shutdown ends the wait for it.
+fn next_line(reader: &mut Reader, shutdown: &Shutdown) -> Result<bool> {
+    loop {
+        shutdown.check()?;
+        if !reader.is_silent(POLL_MILLIS) {
+            return reader.advance();
+        }
+    }
+}
+
 impl File {
-    fn open(name: String, mut reader: Reader, mut settings: Settings) -> Result<Self> {
+    fn open(
+        name: String,
+        mut reader: Reader,
+        mut settings: Settings,
+        shutdown: Shutdown,
+    ) -> Result<Self> {
         let (mut read_ahead, mut outlook) = (VecDeque::new(), Outlook::default());
-        let surveyed = survey(&mut reader, &settings, &mut read_ahead, &mut outlook);
+        let surveyed = survey(&mut reader, &settings, &mut read_ahead, &mut outlook, &shutdown);
         let complete = match surveyed.with_context(|| format!("{name}:{}", reader.number)) {
             Ok(complete) => complete,
             Err(error) if error.is::<WrongKeys>() => return Err(error),
@@ -130,14 +149,14 @@ impl File {
         let tables = (outlook.united.values().cloned().collect(), complete);
         let decoder = Decoder::new(settings, outlook);
         let playback = Playback { decoder, place: Place::default(), sent: None };
-        Ok(Self { name, reader, read_ahead, tables, playback })
+        Ok(Self { name, reader, read_ahead, tables, playback, shutdown })
     }
 
     /// Plays one line, and says whether there was one. With no outlet, its events are dropped.
     fn step(&mut self, batcher: Option<&mut Batcher>) -> Result<bool> {
         let (played, number) = match self.read_ahead.pop_front() {
             Some((number, line)) => (self.playback.play(&line, batcher), number),
-            None => match self.reader.advance() {
+            None => match next_line(&mut self.reader, &self.shutdown) {
                 Ok(false) => return Ok(false),
                 Ok(true) => (self.playback.play(self.reader.line(), batcher), self.reader.number),
                 Err(error) => (Err(error), self.reader.number),
@@ -172,11 +191,12 @@ fn survey(
     settings: &Settings,
     kept: &mut VecDeque<(u64, Vec<u8>)>,
     outlook: &mut Outlook,
+    shutdown: &Shutdown,
 ) -> Result<bool> {
     let (mut decoder, mut bytes) = (Decoder::new(settings.clone(), Outlook::default()), 0);
     let mut latest = BTreeMap::new();
     while bytes < SURVEY_BYTES && (kept.is_empty() || !reader.is_silent(SURVEY_SILENCE_MILLIS)) {
-        if !reader.advance()? {
+        if !next_line(reader, shutdown)? {
             return Ok(true);
         }
         bytes += reader.line().len() + size_of::<(u64, Vec<u8>)>();

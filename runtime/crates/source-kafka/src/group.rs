@@ -1,14 +1,16 @@
 //! What a worker's reader and the thread of its [member](super::member) tell each other.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use cdc_core::Shutdown;
 use cdc_core::event::{Assignment, Partition};
 use cdc_kafka_client::POLL;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::progress::Progress;
 
@@ -20,11 +22,11 @@ pub struct Term {
     pub gained: Standings,
 }
 
-#[derive(Default)]
 pub struct Group {
     ledger: Mutex<Ledger>,
     pub is_rebalancing: AtomicBool,
-    pub is_leaving: AtomicBool,
+    is_leaving: AtomicBool,
+    shutdown: Shutdown,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -40,12 +42,21 @@ pub struct Ledger {
 }
 
 impl Group {
+    pub fn new(shutdown: Shutdown) -> Self {
+        let (ledger, is_rebalancing, is_leaving, thread) = Default::default();
+        Self { ledger, is_rebalancing, is_leaving, shutdown, thread }
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.is_leaving.load(SeqCst) || self.shutdown.is_requested()
+    }
+
     pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        lock(&self.ledger)
+        self.ledger.lock()
     }
 
     pub fn is_served_by(&self, thread: JoinHandle<()>) {
-        *lock(&self.thread) = Some(thread);
+        *self.thread.lock() = Some(thread);
     }
 
     /// Has the standings committed once the batch is checkpointed.
@@ -62,16 +73,26 @@ impl Group {
         ledger.pending.is_empty() && !ledger.is_ahead
     }
 
-    /// Commits what the sinks have, and lets the others take over at once.
-    pub fn leave(&self, patience: Duration) {
+    /// Commits what the sinks have, and lets the other workers take over at once. The process may
+    /// exit next, so this waits for the member's thread, but no longer than `timeout`.
+    pub fn leave(&self, timeout: Duration) {
+        // Held throughout, so that `join_if_leaving` cannot take the thread and cut this wait short.
+        let (mut member, began) = (self.thread.lock(), Instant::now());
         self.is_leaving.store(true, SeqCst);
-        let (thread, began) = (lock(&self.thread).take(), Instant::now());
-        while thread.as_ref().is_some_and(|own| !own.is_finished()) && began.elapsed() < patience {
-            thread::sleep(POLL / 10);
+        while member.is_some() && began.elapsed() < timeout {
+            match member.take_if(|member| member.is_finished()) {
+                Some(finished) => drop(finished.join()),
+                None => thread::sleep(POLL / 10),
+            }
         }
     }
-}
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Joins a member's thread that `leave` has not. Before that call the member must run on, as it
+    /// has yet to commit the last batches.
+    pub fn join_if_leaving(&self) {
+        if self.is_leaving() {
+            let member = self.thread.lock().take();
+            drop(member.map(JoinHandle::join));
+        }
+    }
 }

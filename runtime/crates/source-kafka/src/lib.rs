@@ -131,8 +131,10 @@ fn configure(
     );
     let postgres_logs_whole_rows = replica_identity == Some(ReplicaIdentity::Full);
     let mut choice = Choice { group, patterns, tables, postgres_logs_whole_rows, place };
-    Ok(Box::new(move |memory, findings| {
-        let cluster = Arc::new(Cluster::new(&access).map_err(|error| choice.place.locate(error))?);
+    Ok(Box::new(move |context, findings| {
+        let shutdown = context.run.shutdown;
+        let cluster =
+            Arc::new(Cluster::new(&access, &shutdown).map_err(|error| choice.place.locate(error))?);
         let (survey, is_complete) = survey(&cluster, &mut choice, findings)?;
         let start = start.unwrap_or(Start::Snapshot);
         let [ignores_truncates, ignores_expired, ignores_new_partitions] =
@@ -146,15 +148,15 @@ fn configure(
             ignores_expired,
             ignores_new_partitions,
         };
-        let (plan, group, resumed, past) = Default::default();
+        let (plan, resumed, past) = Default::default();
         Ok(Box::new(Kafka {
             topics,
             is_complete,
             plan,
-            group,
+            group: Arc::new(Group::new(shutdown)),
             resumed,
             past,
-            folder: memory.folder,
+            folder: context.folder,
         }))
     }))
 }
@@ -330,7 +332,7 @@ impl Source for Kafka {
             group: topics.choice.group.clone(),
             claimed: Default::default(),
         });
-        let (access, time) = (topics.cluster.access.clone(), (Timestamp::now(), Instant::now()));
+        let (cluster, time) = (topics.cluster.clone(), (Timestamp::now(), Instant::now()));
         let whole = topics
             .survey
             .topics
@@ -345,7 +347,7 @@ impl Source for Kafka {
             checkpointed: source_options.checkpointed.clone(),
         };
         let mut reader = Reader {
-            fetcher: Fetcher::new(&access, &topics.choice.group)?,
+            fetcher: Fetcher::new(&cluster, &topics.choice.group)?,
             ends: ends_by_itself
                 .then(|| topics.cluster.ends(topics.partitions()))
                 .transpose()?
@@ -360,7 +362,12 @@ impl Source for Kafka {
         };
         let outcome = match reader.plan.joins_group {
             _ if subscription.topics.is_empty() => reader.await_topics(),
-            true => reader.run_in_group(&group, &member::join(&group, &access, subscription)?),
+            true => {
+                let terms = member::join(&group, &cluster, subscription)?;
+                let outcome = reader.run_in_group(&group, &terms);
+                group.join_if_leaving();
+                outcome
+            }
             false => reader.run_alone(resumed),
         };
         // What came before a bad message is sound, and is delivered.

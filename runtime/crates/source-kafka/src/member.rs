@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use cdc_core::event::{Assignment, Lease, Partition};
-use cdc_kafka_client::{Access, Observer, POLL, committed_by, list_of};
+use cdc_kafka_client::{Cluster, ErrorRecorder, POLL, committed_by, list_of, probe};
 use jiff::Timestamp;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{
@@ -49,29 +49,36 @@ pub struct Subscription {
 struct Member {
     group: Arc<Group>,
     subscription: Subscription,
-    observer: Observer,
+    observer: ErrorRecorder,
     timeout: Duration,
     /// The partitions may have changed.
     has_news: AtomicBool,
+    /// librdkafka has reported an error since the brokers last answered a probe.
+    may_be_disconnected: AtomicBool,
 }
 
 type Client = BaseConsumer<Member>;
 
 pub fn join(
     group: &Arc<Group>,
-    access: &Access,
+    cluster: &Cluster,
     subscription: Subscription,
 ) -> Result<Receiver<Result<Term>>> {
     let (name, topics) = (subscription.group.clone(), subscription.topics.clone());
     let mut settings = vec![("group.id", &*name), ("enable.auto.commit", "false")];
     // It shares out each topic evenly, where the sticky one would only their sum.
-    if access.property("group.protocol").is_none_or(|own| own == "classic") {
+    if cluster.access.property("group.protocol").is_none_or(|own| own == "classic") {
         settings.push(("partition.assignment.strategy", "roundrobin"));
     }
-    let (observer, has_news) = Default::default();
-    let member =
-        Member { group: group.clone(), subscription, observer, timeout: access.timeout, has_news };
-    let client: Client = access.client(&settings, member)?;
+    let member = Member {
+        group: group.clone(),
+        subscription,
+        observer: ErrorRecorder::default(),
+        timeout: cluster.access.timeout,
+        has_news: false.into(),
+        may_be_disconnected: false.into(),
+    };
+    let client: Client = cluster.create_client(&settings, member)?;
     client.subscribe(&topics.iter().map(String::as_str).collect::<Vec<_>>())?;
     let (terms, received) = mpsc::channel();
     let serve = move || {
@@ -84,7 +91,7 @@ pub fn join(
 impl Member {
     fn serve(&self, client: &Client, terms: &Sender<Result<Term>>) -> Result<()> {
         let (mut committed_at, mut tried_at) = (Instant::now(), None::<Instant>);
-        while !self.group.is_leaving.load(SeqCst) {
+        while !self.group.is_leaving() {
             if let Some(Err(error)) = client.poll(POLL) {
                 self.judge(error)?;
             }
@@ -148,8 +155,19 @@ impl Member {
         Ok(())
     }
 
+    /// With no broker, librdkafka would hold a commit for the whole session timeout. The commit
+    /// cannot be interrupted, and the client cannot be closed meanwhile.
+    fn check_connected(&self, client: &Client) -> Result<()> {
+        if self.may_be_disconnected.load(SeqCst) {
+            probe(client)?;
+            self.may_be_disconnected.store(false, SeqCst);
+        }
+        Ok(())
+    }
+
     /// None where the worker has just what it had.
     fn assignment(&self, client: &Client) -> Result<Option<Term>> {
+        self.check_connected(client)?;
         let (partitions, began) = (self.partitions(&client.assignment()?), Instant::now());
         let mut gained = self.committed(client, &partitions)?;
         let old = self.group.ledger().assignment.clone();
@@ -254,6 +272,7 @@ impl Member {
         };
         let (standings, began) = (ledger.standings.clone(), Instant::now());
         drop(ledger);
+        self.check_connected(client)?;
         send(client, &standings, assignment.epoch)?;
         assignment.lease.renew(began);
         self.group.ledger().is_ahead = false;
@@ -261,8 +280,11 @@ impl Member {
     }
 
     fn hand_over(&self, client: &Client) -> Result<()> {
-        let (began, is_leaving) = (Instant::now(), self.group.is_leaving.load(SeqCst));
-        while !is_leaving && !self.group.ledger().pending.is_empty() && began.elapsed() < DRAINING {
+        let began = Instant::now();
+        while !self.group.is_leaving()
+            && !self.group.ledger().pending.is_empty()
+            && began.elapsed() < DRAINING
+        {
             thread::sleep(POLL / 10);
             self.take_stock();
         }
@@ -287,6 +309,7 @@ impl ClientContext for Member {
     }
 
     fn error(&self, error: KafkaError, reason: &str) {
+        self.may_be_disconnected.store(true, SeqCst);
         self.observer.error(error, reason);
     }
 }
@@ -323,5 +346,43 @@ impl ConsumerContext for Member {
         };
         self.has_news.store(true, SeqCst);
         self.group.is_rebalancing.store(!is_over, SeqCst);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cdc_core::Shutdown;
+    use cdc_core::config::Section;
+    use cdc_kafka_client::Keys;
+    use rdkafka::mocking::MockCluster;
+
+    use super::*;
+
+    #[test]
+    fn a_member_whose_brokers_are_down_ends_soon_after_a_shutdown() {
+        let (mock, shutdown) = (MockCluster::new(1).unwrap(), Shutdown::default());
+        mock.create_topic("t", 1, 1).unwrap();
+        let text = format!("brokers = '{}'", mock.bootstrap_servers());
+        let keys = Keys::take_from(&mut Section::parse_arguments(&text).unwrap()).unwrap();
+        let cluster = Cluster::new(&keys.resolve().unwrap(), &shutdown).unwrap();
+        let subscription = Subscription {
+            group: "g".into(),
+            topics: vec!["t".into()],
+            whole: BTreeMap::new(),
+            barriers: BTreeMap::new(),
+            resends_all: false,
+            checkpointed: Arc::default(),
+        };
+        let group = Arc::new(Group::new(shutdown.clone()));
+        let terms = join(&group, &cluster, subscription).unwrap();
+        terms.recv().unwrap().unwrap();
+        thread::sleep(RETRY * 3);
+        mock.broker_down(1).unwrap();
+        // A commit falls due meanwhile.
+        thread::sleep(RENEWAL + RETRY);
+        let began = Instant::now();
+        shutdown.request();
+        group.join_if_leaving();
+        assert!(began.elapsed() < Duration::from_secs(15));
     }
 }

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -111,7 +110,7 @@ impl Reader<'_> {
         // So that the next run knows a topic for one that came later.
         self.courier.end_batch(None)?;
         while self.ends.is_none() {
-            thread::sleep(TICK);
+            self.topics.cluster.shutdown.sleep(TICK)?;
             self.tick()?;
         }
         Ok(())
@@ -132,6 +131,7 @@ impl Reader<'_> {
         loop {
             // A sink gives up the lease before its batch is settled.
             let is_settled = group.is_settled();
+            self.topics.cluster.shutdown.check()?;
             match terms.recv_timeout(POLL / 10) {
                 Ok(term) => return term.map(Halt::Term),
                 Err(RecvTimeoutError::Disconnected) => bail!("the group's thread has ended"),

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::Receiver;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -93,7 +92,7 @@ impl Reader<'_> {
                 .is_some_and(|(group, _)| group.is_rebalancing.load(SeqCst))
             {
                 true => {
-                    thread::sleep(wait);
+                    topics.cluster.shutdown.sleep(wait)?;
                     None
                 }
                 false => fetcher.next(wait)?,
@@ -117,6 +116,7 @@ impl Reader<'_> {
     /// Looks at the partitions' ends, at the shapes, and now and then for new topics.
     pub fn tick(&mut self) -> Result<()> {
         let run = self.courier.batcher.run().clone();
+        run.shutdown.check()?;
         self.ticks = self.ticks.wrapping_add(1);
         let Self { topics, fetcher, courier, ticks, .. } = self;
         let (offsets, shapes) = (courier.offsets(), Catalog::partition(&topics.cluster));

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
+use cdc_core::Stopped;
 use cdc_core::config::{ConfigLocation, TableSelector};
 use cdc_debezium::{Keys, Settings};
-use cdc_kafka_client::{Catalog, Cluster, Entry, Fetcher, Retention};
+use cdc_kafka_client::{Away, Catalog, Cluster, Entry, Fetcher, Retention};
 use plugin_sdk::TableName;
 use plugin_sdk::names::suggest;
 use rdkafka::Message;
@@ -90,7 +91,7 @@ impl Choice {
             return Ok(None);
         }
         let (fetcher, mut table, mut has_values) =
-            (Fetcher::new(&cluster.access, &self.group)?, None::<Table>, false);
+            (Fetcher::new(cluster, &self.group)?, None::<Table>, false);
         for is_tail in [true, false] {
             let start = |((own, start), end): ((&(String, i32), &i64), &i64)| {
                 (own.1, if is_tail { (end - TAIL).max(*start) } else { *start })
@@ -209,12 +210,10 @@ impl Survey {
             return Ok(false);
         }
         for name in &self.blank {
-            // The next survey says what is wrong with it.
-            let is_blank = |own: Result<_>| {
-                own.map_or_else(
-                    |error| error.is::<cdc_kafka_client::Away>(),
-                    |own: Option<_>| own.is_none(),
-                )
+            // The next survey reports any other error.
+            let is_blank = |table: Result<Option<_>>| match table {
+                Ok(table) => table.is_none(),
+                Err(error) => error.is::<Away>() || error.is::<Stopped>(),
             };
             if self.catalog.entries.contains_key(name)
                 || !is_blank(choice.table_of(cluster, name, self.matching[name]))

@@ -1,7 +1,6 @@
 //! One topic's messages as events, all under one shape, though its partitions are at other DDL.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use anyhow::{Context, Result, ensure};
 use cdc_core::event::TableShapes;
@@ -14,7 +13,12 @@ use rdkafka::message::BorrowedMessage;
 
 use crate::barrier::Stage;
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "it has no key, so its row's changes may be in any partition, and one that comes twice would \
+     count twice. Set Debezium's message.key.columns, or capture the table with a pipeline of its \
+     own, before Kafka"
+)]
 pub struct Keyless;
 
 pub struct Table {
@@ -50,18 +54,6 @@ pub enum Content {
     Truncate,
     Nothing,
 }
-
-impl fmt::Display for Keyless {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(
-            "it has no key, so its row's changes may be in any partition, and one that comes twice \
-             would count twice. Set Debezium's message.key.columns, or capture the table with a \
-             pipeline of its own, before Kafka",
-        )
-    }
-}
-
-impl std::error::Error for Keyless {}
 
 impl Table {
     pub fn of_stage(Stage { entry, ahead, renamed }: Stage) -> Result<Self> {

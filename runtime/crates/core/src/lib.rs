@@ -4,6 +4,7 @@ pub mod config;
 pub mod crash;
 pub mod event;
 pub mod findings;
+pub mod netting;
 pub mod observer;
 pub mod retry;
 mod shutdown;

@@ -12,7 +12,7 @@ use crate::decoder::Committed;
 use crate::entries::Entry;
 use crate::events::EventWriter;
 use crate::image::{Change, Image, Values};
-use crate::net::NetChanges;
+use crate::net::SpilledNetting;
 use crate::raw::Storage;
 use crate::refresh::Untrusted;
 use crate::reorder::{may_clash, reorder};
@@ -137,21 +137,18 @@ impl<R: Recipient> Delivery<'_, R> {
     }
 
     fn send_in_pieces(&mut self, suspects: &BTreeSet<TableName>) -> Result<()> {
-        let mut net = None;
+        let mut net = SpilledNetting::new(&self.spill.folder);
         if !suspects.is_empty() {
-            let net = net.insert(NetChanges::new(&self.spill.folder)?);
             self.for_each_piece(|_, changes, values| {
                 let suspect = |change: &&Change| suspects.contains(&change.table.shape.name);
-                net.add(changes.iter().filter(suspect), values)
+                changes.iter().filter(suspect).try_for_each(|change| net.add(change, values))
             })?;
         }
         self.for_each_piece(|this, mut changes, values| {
-            let is_netted =
-                |change: &Change| net.as_ref().is_some_and(|net| net.replaces(&change.table));
-            changes.retain(|change| !is_netted(change));
+            changes.retain(|change| !net.replaces(&change.table));
             this.send_all(changes, values)
         })?;
-        net.map_or(Ok(()), |net| net.for_each(|change, values| self.send(change, values)))
+        net.for_each(|change, values| self.send(change, values))
     }
 
     fn for_each_piece(

@@ -1,12 +1,13 @@
-//! What `reorder` does, for a transaction that does not fit in memory: where two rows have had one
-//! key, each key gets one change, from what it held before to what it holds after.
+//! Nets a transaction that does not fit in memory. In a table with a key conflict, each key gets
+//! one change, from the row that it had before the transaction to the row that it has after.
 
+use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use redb::backends::FileBackend;
-use redb::{Database, Durability, ReadableDatabase, ReadableTable, TableDefinition};
+use anyhow::Result;
+use cdc_core::netting::ConflictDetector;
+use cdc_core::spill::SpillMap;
 use serde::{Deserialize, Serialize};
 
 use crate::image::{Change, Doubt, Image, Values};
@@ -14,20 +15,19 @@ use crate::reorder::{SWAPPED, same_row};
 use crate::row::RowId;
 use crate::table::Table;
 
-const CACHE_BYTES: usize = 16 << 20;
-/// By the table's number and the row's key.
-const KEYS: TableDefinition<(u32, &str), &[u8]> = TableDefinition::new("keys");
+/// The hex digits of a table's number. The width is fixed, so that entries sort by it.
+const NUMBER_DIGITS: usize = 8;
 
-pub struct NetChanges {
-    scratch: Database,
-    /// Each with whether a key of it has had two holders.
-    tables: Vec<(Arc<Table>, bool)>,
+pub struct SpilledNetting {
+    /// A `KeyState` under each table's number followed by each key.
+    keys: SpillMap,
+    tables: Vec<(Arc<Table>, ConflictDetector)>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Key {
+struct KeyState {
     /// The row that had the key when the transaction began, once a change has named it.
-    first: Option<Vec<Option<String>>>,
+    original: Option<Vec<Option<String>>>,
     holders: Vec<Holder>,
     scn: u64,
 }
@@ -37,124 +37,121 @@ struct Holder {
     row: Vec<Option<String>>,
     row_id: Option<RowId>,
     doubt: Doubt,
-    /// It came to this key within the transaction.
-    is_newcomer: bool,
+    /// The row got this key within the transaction.
+    has_new_key: bool,
 }
 
-impl NetChanges {
-    pub fn new(folder: &Path) -> Result<Self> {
-        let file = tempfile::tempfile_in(folder).context("cannot create a scratch file")?;
-        let scratch = Database::builder()
-            .set_cache_size(CACHE_BYTES)
-            .create_with_backend(FileBackend::new(file))?;
-        Ok(Self { scratch, tables: Vec::new() })
+impl SpilledNetting {
+    pub fn new(folder: &Path) -> Self {
+        Self { keys: SpillMap::new(folder), tables: Vec::new() }
     }
 
-    pub fn add<'c>(
-        &mut self,
-        changes: impl Iterator<Item = &'c Change>,
-        values: &mut Values,
-    ) -> Result<()> {
-        let mut transaction = self.scratch.begin_write()?;
-        transaction.set_durability(Durability::None)?;
-        let mut keys = transaction.open_table(KEYS)?;
-        for change in changes {
-            let known = self.tables.iter().position(|(own, _)| own.is(&change.table));
-            let number = known.unwrap_or_else(|| {
-                self.tables.push((change.table.clone(), false));
-                self.tables.len() - 1
-            });
-            self.tables[number].1 |= apply(&mut keys, number.try_into()?, change, values)?;
-        }
-        drop(keys);
-        Ok(transaction.commit()?)
-    }
-
-    /// Whether the table's changes come from here.
-    pub fn replaces(&self, table: &Table) -> bool {
-        self.tables.iter().any(|(own, clashed)| *clashed && own.is(table))
-    }
-
-    pub fn for_each(self, mut take: impl FnMut(Change, &mut Values) -> Result<()>) -> Result<()> {
-        let mut values = Values::default();
-        for entry in self.scratch.begin_read()?.open_table(KEYS)?.iter()? {
-            let (name, stored) = entry?;
-            let (table, clashed) = &self.tables[name.value().0 as usize];
-            let Key { first, mut holders, scn } = postcard::from_bytes(stored.value())?;
-            let holder = holders.pop();
-            if !clashed || (first.is_none() && holder.is_none()) {
-                continue;
+    pub fn add(&mut self, change: &Change, values: &mut Values) -> Result<()> {
+        let Self { keys, tables } = self;
+        let table = &change.table;
+        let number = tables.iter().position(|(known, _)| known.is(table)).unwrap_or_else(|| {
+            tables.push((table.clone(), ConflictDetector::default()));
+            tables.len() - 1
+        });
+        let detector = &mut tables[number].1;
+        let [old_key, new_key] = [&change.before, &change.after].map(|image| {
+            Some(format!("{number:0NUMBER_DIGITS$x}{}", values.identity(table, image.as_ref()?)))
+        });
+        let (changes_key, mut earlier) = (old_key != new_key, None);
+        if let Some((key, before)) = old_key.zip(change.before.as_ref()) {
+            let mut state = KeyState::load(keys, &key)?;
+            let found = find_row(&state.holders, change, values)?;
+            let may_hide_holder = |_: &Holder| changes_key && table.definition.key_deferrable;
+            earlier = detector.release(&mut state.holders, found, may_hide_holder);
+            if earlier.is_none() {
+                state.original.get_or_insert_with(|| owned(before, values));
             }
-            values.truncate(0);
-            let doubt = holder.as_ref().map(|holder| holder.doubt.clone()).unwrap_or_default();
-            let before = first.map(|row| image(&row, &mut values));
-            let after = holder.map(|holder| image(&holder.row, &mut values));
-            let change = Change { table: table.clone(), before, after, scn, row_id: None, doubt };
-            take(change, &mut values)?;
+            state.store(keys, key, change.scn)?;
+        }
+        if let Some((key, after)) = new_key.zip(change.after.as_ref()) {
+            let holder = Holder::new(change, owned(after, values), earlier, changes_key);
+            let mut state = KeyState::load(keys, &key)?;
+            detector.acquire(&mut state.holders, holder);
+            state.store(keys, key, change.scn)?;
         }
         Ok(())
     }
+
+    /// Whether the net changes replace the table's original ones.
+    pub fn replaces(&self, table: &Table) -> bool {
+        self.tables.iter().any(|(known, detector)| detector.has_conflict && known.is(table))
+    }
+
+    /// Visits the net changes, ordered by table number and then by key.
+    pub fn for_each(self, mut visit: impl FnMut(Change, &mut Values) -> Result<()>) -> Result<()> {
+        let mut values = Values::default();
+        self.keys.for_each(|key, stored| {
+            let (table, detector) = &self.tables[usize::from_str_radix(&key[..NUMBER_DIGITS], 16)?];
+            let KeyState { original, mut holders, scn } = postcard::from_bytes(stored)?;
+            let holder = holders.pop();
+            if detector.has_conflict && (original.is_some() || holder.is_some()) {
+                values.truncate(0);
+                let doubt = holder.as_ref().map(|holder| holder.doubt.clone()).unwrap_or_default();
+                let before = original.map(|row| image(&row, &mut values));
+                let after = holder.map(|holder| image(&holder.row, &mut values));
+                let table = table.clone();
+                visit(Change { table, before, after, scn, row_id: None, doubt }, &mut values)?;
+            }
+            Ok(ControlFlow::Continue(()))
+        })
+    }
 }
 
-/// Says whether the change shows a key with two holders.
-fn apply(
-    keys: &mut redb::Table<(u32, &str), &[u8]>,
-    number: u32,
-    change: &Change,
-    values: &mut Values,
-) -> Result<bool> {
-    let table = &change.table;
-    let name = |image: &Option<Image>| image.as_ref().map(|image| values.identity(table, image));
-    let (old, new, length) = (name(&change.before), name(&change.after), values.len());
-    let (mut clashed, mut earlier) = (false, None);
-    let mut edit = |name: &str, edit: &mut dyn FnMut(&mut Key) -> Result<()>| {
-        let stored = keys.get((number, name))?.map(|stored| postcard::from_bytes(stored.value()));
-        let mut key: Key = stored.transpose()?.unwrap_or_default();
-        key.scn = change.scn;
-        edit(&mut key)?;
-        keys.insert((number, name), &postcard::to_stdvec(&key)?[..])?;
-        anyhow::Ok(())
-    };
-    if let Some((name, before)) = old.as_ref().zip(change.before.as_ref()) {
-        edit(name, &mut |key| {
-            for (place, Holder { row, row_id, .. }) in key.holders.iter().enumerate() {
-                let left =
-                    Change { after: Some(image(row, values)), row_id: *row_id, ..change.clone() };
-                if same_row(&left, change, values)? {
-                    clashed |= table.definition.key_deferrable && old != new;
-                    earlier = Some(key.holders.remove(place));
-                    return Ok(());
-                }
-            }
-            clashed |= !key.holders.is_empty();
-            key.first = key.first.take().or_else(|| Some(owned(before, values)));
-            Ok(())
-        })?;
+impl KeyState {
+    fn load(keys: &SpillMap, key: &str) -> Result<Self> {
+        Ok(keys
+            .get(key)?
+            .map(|bytes| postcard::from_bytes(&bytes))
+            .transpose()?
+            .unwrap_or_default())
     }
-    if let Some((name, after)) = new.as_ref().zip(change.after.as_ref()) {
-        let mut row = owned(after, values);
+
+    fn store(self, keys: &mut SpillMap, key: String, scn: u64) -> Result<()> {
+        keys.put(key, postcard::to_stdvec(&Self { scn, ..self })?)
+    }
+}
+
+impl Holder {
+    /// `row` is the change's new image, and `earlier` what the row's previous change left.
+    fn new(
+        change: &Change,
+        mut row: Vec<Option<String>>,
+        earlier: Option<Self>,
+        changes_key: bool,
+    ) -> Self {
         let older = earlier.iter().flat_map(|holder| &holder.row);
         for (index, (value, older)) in row.iter_mut().zip(older).enumerate() {
             *value = value.take().or_else(|| older.clone().filter(|_| change.keeps(index)));
         }
-        let is_newcomer = old != new || earlier.as_ref().is_some_and(|holder| holder.is_newcomer);
+        let has_new_key = changes_key || earlier.as_ref().is_some_and(|holder| holder.has_new_key);
         let mut doubt = earlier.map(|holder| holder.doubt).unwrap_or_default();
         doubt.raise(change.doubt.clone());
-        // What it lacks is not what the targets have under this key.
-        for (field, _) in
-            table.fields.iter().zip(&row).filter(|(_, value)| is_newcomer && value.is_none())
-        {
+        // Under a new key, the targets have another row's values in the columns that this one lacks.
+        let fields = change.table.fields.iter().zip(&row);
+        for (field, _) in fields.filter(|(_, value)| has_new_key && value.is_none()) {
             doubt.raise(if field.withheld { Doubt::Suspect } else { Doubt::Gap(SWAPPED.into()) });
         }
-        let mut holder = Some(Holder { row, row_id: change.row_id, doubt, is_newcomer });
-        edit(name, &mut |key| {
-            clashed |= !key.holders.is_empty();
-            key.holders.extend(holder.take());
-            Ok(())
-        })?;
+        Self { row, row_id: change.row_id, doubt, has_new_key }
     }
-    values.truncate(length);
-    Ok(clashed)
+}
+
+/// The index of the first holder that is the row of `change`.
+fn find_row(holders: &[Holder], change: &Change, values: &mut Values) -> Result<Option<usize>> {
+    let length = values.len();
+    for (index, Holder { row, row_id, .. }) in holders.iter().enumerate() {
+        let earlier = Change { after: Some(image(row, values)), row_id: *row_id, ..change.clone() };
+        let is_same = same_row(&earlier, change, values)?;
+        values.truncate(length);
+        if is_same {
+            return Ok(Some(index));
+        }
+    }
+    Ok(None)
 }
 
 fn owned(image: &Image, values: &Values) -> Vec<Option<String>> {

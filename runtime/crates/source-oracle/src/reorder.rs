@@ -1,9 +1,11 @@
 //! Oracle checks a key at the end of a statement, so `SET id = id + 1` may log 10→11 before
 //! 11→12. This puts a transaction in an order in which each key is given up before it is taken.
 
+use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Result, anyhow};
+use cdc_core::netting::{NetChanges, NettingRules, net_changes};
 use plugin_sdk::TableName;
 
 use crate::image::{Change, Doubt, Image, Values};
@@ -16,9 +18,12 @@ pub fn reorder(mut changes: Vec<Change>, values: &Values) -> Result<Vec<Change>>
     let suspects: BTreeSet<TableName> =
         suspects.map(|change| change.table.shape.name.clone()).collect();
     for name in suspects {
-        let is_own = |change: &Change| change.table.shape.name == name;
-        if let Some(rows) = net_changes(changes.iter().filter(|change| is_own(change)), values)? {
-            changes.retain(|change| !is_own(change));
+        let is_of_table = |change: &Change| change.table.shape.name == name;
+        let of_table = changes.iter().filter(|change| is_of_table(change)).cloned().map(Ok);
+        let NetChanges { mut rows, has_conflict } = net_changes(&RedoRules(values), of_table)?;
+        if has_conflict {
+            rows.retain(|row| row.before.is_some() || row.after.is_some());
+            changes.retain(|change| !is_of_table(change));
             changes.extend(in_order(rows, values));
         }
     }
@@ -35,51 +40,36 @@ fn key(change: &Change, image: &Option<Image>, values: &Values) -> Option<String
     image.as_ref().map(|image| values.identity(&change.table, image))
 }
 
-/// One change for each row, from how it began to how it ended; `None` if no key had two holders.
-fn net_changes<'c>(
-    changes: impl Iterator<Item = &'c Change>,
-    values: &Values,
-) -> Result<Option<Vec<Change>>> {
-    let (mut rows, mut holders, mut clashed) =
-        (Vec::<Change>::new(), HashMap::<String, Vec<usize>>::new(), false);
-    for change in changes {
-        let mut earlier = None;
-        if let Some(holders) =
-            key(change, &change.before, values).and_then(|key| holders.get_mut(&key))
-        {
-            for (place, row) in holders.iter().enumerate() {
-                earlier = earlier.or(same_row(&rows[*row], change, values)?.then_some(place));
-            }
-            clashed |= earlier.is_none() && !holders.is_empty();
-            // A row that holds a deferrable key only for a while may hide its lasting holder.
-            clashed |= change.table.definition.key_deferrable
-                && earlier.is_some()
-                && key(change, &change.before, values) != key(change, &change.after, values);
-            earlier = earlier.map(|place| holders.remove(place));
-        }
-        let index = earlier.unwrap_or(rows.len());
-        match rows.get_mut(index) {
-            Some(row) => {
-                let fill = |(index, (new, old)): (usize, (&Option<_>, &Option<_>))| {
-                    new.clone().or(old.clone().filter(|_| change.keeps(index)))
-                };
-                let images = change.after.as_ref().zip(row.after.as_ref());
-                let after =
-                    images.map(|(new, old)| new.iter().zip(old).enumerate().map(fill).collect());
-                let mut doubt = std::mem::take(&mut row.doubt);
-                doubt.raise(change.doubt.clone());
-                *row = Change { before: row.before.take(), after, doubt, ..change.clone() };
-            }
-            None => rows.push(change.clone()),
-        }
-        if let Some(key) = key(change, &change.after, values) {
-            let holders = holders.entry(key).or_default();
-            clashed |= !holders.is_empty();
-            holders.push(index);
-        }
+struct RedoRules<'v>(&'v Values);
+
+impl NettingRules for RedoRules<'_> {
+    type Change = Change;
+
+    fn keys<'c>(&self, change: &'c Change) -> [Option<Cow<'c, str>>; 2] {
+        [&change.before, &change.after].map(|image| key(change, image, self.0).map(Cow::Owned))
     }
-    rows.retain(|row| row.before.is_some() || row.after.is_some());
-    Ok(clashed.then_some(rows))
+
+    /// Compares every holder, so that one that cannot be told from the row is an error.
+    fn find_row(&self, rows: &[Change], holders: &[usize], next: &Change) -> Result<Option<usize>> {
+        holders.iter().enumerate().try_fold(None, |found, (index, row)| {
+            Ok(found.or(same_row(&rows[*row], next, self.0)?.then_some(index)))
+        })
+    }
+
+    fn may_hide_holder(&self, _: &Change, next: &Change) -> bool {
+        next.table.definition.key_deferrable
+    }
+
+    fn merge(&self, net: &mut Change, next: Change) {
+        let fill = |(index, (new, old)): (usize, (&Option<_>, &Option<_>))| {
+            new.clone().or(old.clone().filter(|_| next.keeps(index)))
+        };
+        let images = next.after.as_ref().zip(net.after.as_ref());
+        let after = images.map(|(new, old)| new.iter().zip(old).enumerate().map(fill).collect());
+        let mut doubt = std::mem::take(&mut net.doubt);
+        doubt.raise(next.doubt);
+        *net = Change { before: net.before.take(), after, doubt, ..next };
+    }
 }
 
 /// Whether `next` changes the row that `earlier` left under the same key.

@@ -24,6 +24,9 @@ use crate::recorded::RecordedReads;
 use crate::reread::{Request, Reread, Rereader};
 use crate::table::Table;
 
+/// How often a wait on a silent pipe checks for a shutdown.
+const SHUTDOWN_POLL_MILLIS: i32 = 100;
+
 /// The stored form of a position.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 struct Place {
@@ -125,8 +128,18 @@ impl Replay {
         played.with_context(|| format!("{}:{number}", self.file))
     }
 
+    /// Returns when the next line can be read, and fails at a shutdown.
+    fn wait_for_line(&self, batcher: &Batcher) -> Result<()> {
+        loop {
+            batcher.run().shutdown.check()?;
+            if !self.read_ahead.is_empty() || !self.reader.is_silent(SHUTDOWN_POLL_MILLIS) {
+                return Ok(());
+            }
+        }
+    }
+
     fn play_to_end(&mut self, batcher: &mut Batcher) -> Result<()> {
-        while self.step(Some(batcher))? {
+        while self.wait_for_line(batcher).and_then(|()| self.step(Some(batcher)))? {
             let has_news = batcher.has_events() || batcher.split;
             let idle = self.read_ahead.is_empty() && has_news && self.reader.may_wait();
             self.playback.progress.end_batch_if(idle || batcher.is_full(true), batcher)?;

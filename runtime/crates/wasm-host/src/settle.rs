@@ -1,18 +1,20 @@
-//! A key that a plugin made need be unique only at each commit, so within a transaction a row can
-//! take it before its holder gives it up. This rewrites such a transaction to its net changes, in
-//! an order that upserts and deletes can follow.
+//! Rewrites a transaction to its net changes where the keys that a plugin made conflict. Such a key
+//! has to be unique only at each commit, so a row can take it before its holder gives it up. The
+//! net changes come in an order that upserts and deletes can follow.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use cdc_core::event::Spool;
+use cdc_core::netting::{NetChanges, NettingRules, net_changes};
 use cdc_store::PluginState;
 use plugin_sdk::{Event, Head, Op, RESYNC, Row, Shape, TableMap, TableName, compact};
 
-/// A longer transaction is settled in parts.
+/// A longer transaction is netted in parts.
 const PART_BYTES: usize = 32 << 20;
-/// Where `taken` holds the id of its transaction. No row's key is empty.
-const TRANSACTION: &[u8] = b"";
+/// The entry of `taken` that holds its transaction's id. No row's key is empty.
+const TRANSACTION_ENTRY: &[u8] = b"";
 /// What `taken` holds for a key that its only holder has given up.
 const VACANT: &[u8] = b"";
 
@@ -21,27 +23,27 @@ pub struct Settler {
     /// with no entry has at most one holder.
     pub taken: PluginState,
     shapes: TableMap<Shape>,
-    part: Option<Part>,
+    part: Option<TransactionPart>,
 }
 
 /// The lines since a transaction's first change to a rekeyed table.
-struct Part {
+struct TransactionPart {
     transaction: String,
     lines: Vec<String>,
     bytes: usize,
-    /// The places in `lines` of each rekeyed table's changes.
-    places: BTreeMap<TableName, Vec<usize>>,
+    /// For each rekeyed table, the indexes of its changes in `lines`.
+    lines_by_table: BTreeMap<TableName, Vec<usize>>,
 }
 
-/// An image, with its key.
-type Keyed<'a> = (String, Row<'a>);
+/// A row image, with its key.
+type KeyedRow<'a> = (String, Row<'a>);
 
-/// One row, from how it began to how it ended.
-struct Net<'a> {
-    before: Option<Keyed<'a>>,
-    after: Option<Keyed<'a>>,
+/// One row's net change, from its first old image to its last new one.
+struct NetRow<'a> {
+    before: Option<KeyedRow<'a>>,
+    after: Option<KeyedRow<'a>>,
     /// The index of its latest event.
-    last: usize,
+    last_event: usize,
     /// Another row took its key in an earlier part, and has overwritten it in the targets.
     displaced: bool,
 }
@@ -72,17 +74,21 @@ impl Settler {
         if rekeyed.get(&head.schema, &head.table).is_some() {
             let transaction = match head.op {
                 Op::Read | Op::Truncate => None,
-                _ => transaction_of(&Event::parse_checked(line)?)?,
+                _ => transaction_id(&Event::parse_checked(line)?)?,
             };
             if self.part.as_ref().map(|part| &part.transaction) != transaction.as_ref() {
                 self.end_part(false, out)?;
-                let (lines, bytes, places) = Default::default();
-                self.part =
-                    transaction.map(|transaction| Part { transaction, lines, bytes, places });
+                let (lines, bytes, lines_by_table) = Default::default();
+                self.part = transaction.map(|transaction| TransactionPart {
+                    transaction,
+                    lines,
+                    bytes,
+                    lines_by_table,
+                });
             }
             if let Some(part) = &mut self.part {
                 let name = TableName::new(&head.schema, &head.table);
-                part.places.entry(name).or_default().push(part.lines.len());
+                part.lines_by_table.entry(name).or_default().push(part.lines.len());
             }
         }
         let Some(part) = &mut self.part else { return out.push_line(line) };
@@ -91,35 +97,42 @@ impl Settler {
         if part.bytes > PART_BYTES { self.end_part(true, out) } else { Ok(()) }
     }
 
-    fn end_part(&mut self, may_go_on: bool, out: &mut Spool) -> Result<()> {
-        let Some(Part { transaction, mut lines, places, .. }) = self.part.take() else {
+    fn end_part(&mut self, may_continue: bool, out: &mut Spool) -> Result<()> {
+        let Some(TransactionPart { transaction, mut lines, lines_by_table, .. }) = self.part.take()
+        else {
             return Ok(());
         };
-        let goes_on = self.taken.get(TRANSACTION)?.is_some_and(|id| id == transaction.as_bytes());
-        if may_go_on && !goes_on {
+        let continues =
+            self.taken.get(TRANSACTION_ENTRY)?.is_some_and(|id| id == transaction.as_bytes());
+        if may_continue && !continues {
             self.taken.clear(Vec::new(), None);
-            self.taken.write(vec![(TRANSACTION.into(), Some(transaction.into_bytes()))]);
+            self.taken.write(vec![(TRANSACTION_ENTRY.into(), Some(transaction.into_bytes()))]);
         }
-        for (name, places) in &places {
+        for (name, indexes) in &lines_by_table {
             let shape = self.shapes.get(&name.schema, &name.table).context("unknown table")?;
-            let events: Vec<Event> = places
+            let events: Vec<Event> = indexes
                 .iter()
-                .map(|place| Event::parse_checked(&lines[*place]))
+                .map(|index| Event::parse_checked(&lines[*index]))
                 .collect::<Result<_>>()?;
-            let (mut rows, mut clashed) = net_rows(shape, &events)?;
-            let vacated =
-                if may_go_on { vacated(shape, &rows, &mut self.taken)? } else { Vec::new() };
-            if goes_on {
-                clashed |= find_displaced(shape, &mut rows, &events, &mut self.taken)?;
+            let rules = EventRules { shape, events: &events };
+            let changes = (0..events.len()).map(|index| rules.change(index));
+            let NetChanges { mut rows, mut has_conflict } = net_changes(&rules, changes)?;
+            let vacated = if may_continue {
+                vacated_entries(shape, &rows, &mut self.taken)?
+            } else {
+                Vec::new()
+            };
+            if continues {
+                has_conflict |= mark_displaced(shape, &mut rows, &events, &mut self.taken)?;
             }
-            if may_go_on {
+            if may_continue {
                 self.taken
                     .write(vacated.into_iter().map(|entry| (entry, Some(VACANT.into()))).collect());
-                note_takers(shape, &rows, &mut self.taken)?;
+                record_new_holders(shape, &rows, &mut self.taken)?;
             }
-            if clashed {
-                let rewritten = in_order(shape, rows, &events)?;
-                places.iter().zip(rewritten).for_each(|(place, text)| lines[*place] = text);
+            if has_conflict {
+                let rewritten = rewrite_events(shape, rows, &events)?;
+                indexes.iter().zip(rewritten).for_each(|(index, text)| lines[*index] = text);
             }
         }
         let mut lines = lines.iter().flat_map(|text| compact::lines(text));
@@ -127,7 +140,7 @@ impl Settler {
     }
 }
 
-impl Net<'_> {
+impl NetRow<'_> {
     fn old_key(&self) -> Option<&String> {
         self.before.as_ref().map(|(key, _)| key)
     }
@@ -136,12 +149,12 @@ impl Net<'_> {
         self.after.as_ref().map(|(key, _)| key)
     }
 
-    fn moves(&self) -> bool {
+    fn changes_key(&self) -> bool {
         self.old_key() != self.new_key()
     }
 }
 
-fn transaction_of(event: &Event) -> Result<Option<String>> {
+fn transaction_id(event: &Event) -> Result<Option<String>> {
     Ok(event.source()?.exact("txId").filter(|id| !id.is_null()).map(|id| id.json().to_owned()))
 }
 
@@ -149,63 +162,77 @@ fn entry_key(shape: &Shape, key: &str) -> Vec<u8> {
     format!("{}\0{}\0{key}", shape.name.schema, shape.name.table).into()
 }
 
-/// Also says whether any key may have had two holders.
-fn net_rows<'a>(shape: &Shape, events: &[Event<'a>]) -> Result<(Vec<Net<'a>>, bool)> {
-    let (mut rows, mut clashed) = (Vec::<Net>::new(), false);
-    let mut holders = HashMap::<String, Vec<usize>>::new();
-    for (last, event) in events.iter().enumerate() {
-        let keyed = |row: &Row<'a>| shape.key_of(row).map(|key| (key, row.clone()));
-        let unmoved = event.after.as_ref().filter(|_| event.op == Op::Update);
-        let before = event.before.as_ref().or(unmoved);
-        let images = before
-            .map(keyed)
-            .transpose()
-            .and_then(|before| Ok((before, event.after.as_ref().map(keyed).transpose()?)));
-        let (before, after) = images.with_context(|| event.describe())?;
-        let mut row = Net { before, after, last, displaced: false };
+/// Nets one table's events of one part.
+struct EventRules<'r, 'a> {
+    shape: &'r Shape,
+    events: &'r [Event<'a>],
+}
+
+impl<'a> EventRules<'_, 'a> {
+    /// The event at `index`, as the net change of a row that has no other.
+    fn change(&self, index: usize) -> Result<NetRow<'a>> {
+        let event = &self.events[index];
+        let keyed = |row: Option<&Row<'a>>| {
+            let keyed = row.map(|row| self.shape.key_of(row).map(|key| (key, row.clone())));
+            keyed.transpose().with_context(|| event.describe())
+        };
+        // An update with no old image has kept its key.
+        let updated = event.after.as_ref().filter(|_| event.op == Op::Update);
+        let before = keyed(event.before.as_ref().or(updated))?;
+        let row = NetRow {
+            before,
+            after: keyed(event.after.as_ref())?,
+            last_event: index,
+            displaced: false,
+        };
         ensure!(
-            !event.is_presumed() || !row.moves(),
+            !event.is_presumed() || !row.changes_key(),
             "{} gives up its key, but the log lacks a column that an earlier transform needs to \
              tell whether it held it. Keep the source's key, or do not filter on that column; \
              then {RESYNC}",
             event.describe()
         );
-
-        let mut index = rows.len();
-        if let Some((key, found)) = &row.before
-            && let Some(holders) = holders.get_mut(key).filter(|holders| !holders.is_empty())
-        {
-            let is_own = |index: &usize| {
-                let left = rows[*index].after.as_ref();
-                event.before.is_none() || left.is_some_and(|(_, left)| same(shape, left, found))
-            };
-            let own = holders.iter().position(is_own).map(|place| holders.remove(place));
-            // A row that holds a key only for a while may have hidden its lasting holder.
-            clashed |= own.is_none_or(|own| rows[own].moves() && row.moves());
-            index = own.unwrap_or(index);
-        }
-        if let Some(key) = row.new_key() {
-            let holders = holders.entry(key.clone()).or_default();
-            clashed |= !holders.is_empty();
-            holders.push(index);
-        }
-        match rows.get_mut(index) {
-            Some(earlier) => {
-                if let (Some((_, after)), Some((_, older))) = (&mut row.after, &earlier.after) {
-                    after.fill_from(older);
-                }
-                (earlier.after, earlier.last) = (row.after, last);
-            }
-            None => rows.push(row),
-        }
+        Ok(row)
     }
-    Ok((rows, clashed))
 }
 
-/// Of two rows that are the same in all that is known of both, either will do.
-fn same(shape: &Shape, one: &Row, other: &Row) -> bool {
-    let mut telling = shape.columns.iter().filter(|column| !column.volatile && !column.inferred);
-    telling.all(|column| match (one.exact(&column.name), other.exact(&column.name)) {
+impl<'a> NettingRules for EventRules<'_, 'a> {
+    type Change = NetRow<'a>;
+
+    fn keys<'c>(&self, row: &'c NetRow<'a>) -> [Option<Cow<'c, str>>; 2] {
+        [row.old_key(), row.new_key()].map(|key| key.map(Cow::from))
+    }
+
+    fn find_row(
+        &self,
+        rows: &[NetRow<'a>],
+        holders: &[usize],
+        next: &NetRow<'a>,
+    ) -> Result<Option<usize>> {
+        Ok(holders.iter().position(|row| {
+            let images = rows[*row].after.as_ref().zip(next.before.as_ref());
+            self.events[next.last_event].before.is_none()
+                || images
+                    .is_some_and(|((_, held), (_, old))| may_be_same_row(self.shape, held, old))
+        }))
+    }
+
+    fn may_hide_holder(&self, net: &NetRow<'a>, _: &NetRow<'a>) -> bool {
+        net.changes_key()
+    }
+
+    fn merge(&self, net: &mut NetRow<'a>, mut next: NetRow<'a>) {
+        if let (Some((_, after)), Some((_, older))) = (&mut next.after, &net.after) {
+            after.fill_from(older);
+        }
+        (net.after, net.last_event) = (next.after, next.last_event);
+    }
+}
+
+/// Whether the rows agree in every stable column that both carry. If so, either will do.
+fn may_be_same_row(shape: &Shape, one: &Row, other: &Row) -> bool {
+    let mut compared = shape.columns.iter().filter(|column| !column.volatile && !column.inferred);
+    compared.all(|column| match (one.exact(&column.name), other.exact(&column.name)) {
         (Some(one), Some(other)) => {
             one.kind() == other.kind() && one.canonical() == other.canonical()
         }
@@ -213,10 +240,14 @@ fn same(shape: &Shape, one: &Row, other: &Row) -> bool {
     })
 }
 
-/// The entries of the keys whose only holder gives them up.
-fn vacated(shape: &Shape, rows: &[Net], taken: &mut PluginState) -> Result<Vec<Vec<u8>>> {
+/// The entries in `taken` for the keys that their only holder gives up.
+fn vacated_entries(
+    shape: &Shape,
+    rows: &[NetRow],
+    taken: &mut PluginState,
+) -> Result<Vec<Vec<u8>>> {
     let mut entries = Vec::new();
-    for key in rows.iter().filter(|row| row.moves()).filter_map(Net::old_key) {
+    for key in rows.iter().filter(|row| row.changes_key()).filter_map(NetRow::old_key) {
         let entry = entry_key(shape, key);
         if taken.get(&entry)?.is_none() {
             entries.push(entry);
@@ -225,40 +256,42 @@ fn vacated(shape: &Shape, rows: &[Net], taken: &mut PluginState) -> Result<Vec<V
     Ok(entries)
 }
 
-/// A row that takes a vacant key overwrites no other, and so may give it up again.
-fn note_takers(shape: &Shape, rows: &[Net], taken: &mut PluginState) -> Result<()> {
-    for (key, row) in rows.iter().filter(|row| row.moves()).flat_map(|row| &row.after) {
+/// Records the rows that took a key. One that takes a vacant key overwrites no other row, so it
+/// needs no entry and may give the key up again.
+fn record_new_holders(shape: &Shape, rows: &[NetRow], taken: &mut PluginState) -> Result<()> {
+    for (key, row) in rows.iter().filter(|row| row.changes_key()).flat_map(|row| &row.after) {
         let entry = entry_key(shape, key);
-        let is_vacant = taken.get(&entry)?.is_some_and(|taker| taker == VACANT);
+        let is_vacant = taken.get(&entry)?.is_some_and(|holder| holder == VACANT);
         taken.write(vec![(entry, (!is_vacant).then(|| row.to_json().into()))]);
     }
     Ok(())
 }
 
-fn find_displaced(
+/// Marks the rows whose key another row took in an earlier part, and says whether there are any.
+fn mark_displaced(
     shape: &Shape,
-    rows: &mut [Net],
+    rows: &mut [NetRow],
     events: &[Event],
     taken: &mut PluginState,
 ) -> Result<bool> {
     let retaken: HashSet<String> =
-        rows.iter().filter(|row| row.moves()).filter_map(Net::new_key).cloned().collect();
+        rows.iter().filter(|row| row.changes_key()).filter_map(NetRow::new_key).cloned().collect();
     for row in rows.iter_mut() {
         let Some((key, before)) = &row.before else { continue };
         let entry = entry_key(shape, key);
-        let Some(taker) = taken.get(&entry)?.filter(|taker| taker != VACANT) else { continue };
-        row.displaced = !same(shape, &Row::parse(str::from_utf8(&taker)?)?, before);
+        let Some(holder) = taken.get(&entry)?.filter(|holder| holder != VACANT) else { continue };
+        row.displaced = !may_be_same_row(shape, &Row::parse(str::from_utf8(&holder)?)?, before);
         if !row.displaced {
             // The row that it may have overwritten has had no event, so it cannot be put back.
             ensure!(
-                !row.moves() || retaken.contains(key),
+                !row.changes_key() || retaken.contains(key),
                 "{} gives up a key that it took earlier in a transaction which is too large to \
                  settle at once. Another row may have had that key all along, and would be lost. \
                  To go on, {RESYNC}",
-                events[row.last].describe()
+                events[row.last_event].describe()
             );
-            let stays = row.after.as_ref().filter(|_| !row.moves());
-            taken.write(vec![(entry, stays.map(|(_, after)| after.to_json().into()))]);
+            let kept_row = row.after.as_ref().filter(|_| !row.changes_key());
+            taken.write(vec![(entry, kept_row.map(|(_, after)| after.to_json().into()))]);
         }
     }
     Ok(rows.iter().any(|row| row.displaced))
@@ -266,18 +299,19 @@ fn find_displaced(
 
 /// The lines that stand in place of each event. A row changes at its last event, but gives up its
 /// key just before another row takes it.
-fn in_order(shape: &Shape, mut rows: Vec<Net>, events: &[Event]) -> Result<Vec<String>> {
-    rows.sort_by_key(|row| row.last);
+fn rewrite_events(shape: &Shape, mut rows: Vec<NetRow>, events: &[Event]) -> Result<Vec<String>> {
+    rows.sort_by_key(|row| row.last_event);
     let mut taken_at = HashMap::<String, usize>::new();
-    for row in rows.iter().filter(|row| row.moves()) {
+    for row in rows.iter().filter(|row| row.changes_key()) {
         if let Some(key) = row.new_key() {
-            taken_at.entry(key.clone()).or_insert(row.last);
+            taken_at.entry(key.clone()).or_insert(row.last_event);
         }
     }
     let mut texts = vec![String::new(); events.len()];
     for row in rows {
-        let (event, moves) = (&events[row.last], row.moves());
-        let taken_at = row.old_key().and_then(|key| taken_at.get(key)).filter(|at| **at < row.last);
+        let (event, changes_key) = (&events[row.last_event], row.changes_key());
+        let taken_at =
+            row.old_key().and_then(|key| taken_at.get(key)).filter(|at| **at < row.last_event);
         let line = |before, after| {
             let mut line = String::new();
             if let Some(net) = event.derive(shape, before, after) {
@@ -287,8 +321,8 @@ fn in_order(shape: &Shape, mut rows: Vec<Net>, events: &[Event]) -> Result<Vec<S
         };
         let (mut before, after) = (row.before.map(|(_, row)| row), row.after.map(|(_, row)| row));
         if row.displaced || taken_at.is_some() {
-            // It has yet to give up its key, which it does in a later part.
-            if !moves {
+            // The row gives up its key in a later part.
+            if !changes_key {
                 continue;
             }
             if let Some(absent) = after.as_ref().and_then(|after| shape.first_absent(after)) {
@@ -304,7 +338,7 @@ fn in_order(shape: &Shape, mut rows: Vec<Net>, events: &[Event]) -> Result<Vec<S
                 texts[*at].insert_str(0, &removal);
             }
         }
-        texts[row.last] += &line(before, after);
+        texts[row.last_event] += &line(before, after);
     }
     Ok(texts)
 }

@@ -35,8 +35,9 @@ fn event(data: &[u8]) {
     let head = Head::parse(&line);
     let Ok(event) = Event::parse(&line) else { return };
     assert_is_json(&line);
-    let agrees =
-        |own: &Head| (own.op, &own.schema, &own.table) == (event.op, &event.schema, &event.table);
+    let agrees = |head: &Head| {
+        (head.op, &head.schema, &head.table) == (event.op, &event.schema, &event.table)
+    };
     assert!(head.as_ref().is_ok_and(agrees), "it would be routed as another event: {line}");
 
     let written = |event: &Event| {
@@ -55,8 +56,8 @@ fn event(data: &[u8]) {
         drop(
             value
                 .get::<Moment>()
-                .and_then(|own| own.in_zone(Zone::Utc))
-                .map(|own| own.unix_nanos()),
+                .and_then(|moment| moment.in_zone(Zone::Utc))
+                .map(|moment| moment.unix_nanos()),
         );
     }
 }
@@ -81,7 +82,7 @@ mod tests {
                 let mut data = seed.get(&target.seeds()).clone();
                 for ([at, from], length, byte) in &edits {
                     let (at, from) = (at.index(data.len()), from.index(data.len()));
-                    let new = byte.map_or_else(|| data.iter().skip(from).take(6).copied().collect(), |own| vec![own]);
+                    let new = byte.map_or_else(|| data.iter().skip(from).take(6).copied().collect(), |byte| vec![byte]);
                     data.splice(at..data.len().min(at + length), new);
                 }
                 (target.run)(&data);

@@ -4,9 +4,9 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use cdc_core::stdout;
 
 use crate::registry;
-use cdc_core::stdout;
 
 const PIPELINE: &str = include_str!("../../pipelines/orders.toml");
 const CAPTURE: &str = include_str!("../../pipelines/captures/orders.jsonl");

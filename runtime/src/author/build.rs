@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use cdc_core::config;
-use cdc_core::stdout;
+use cdc_core::{config, stdout};
 use cdc_engine::Failure;
 use cdc_wasm_host::{Compiler, Limits, PluginFile, is_module_path};
 use clap::Args;
@@ -73,7 +72,7 @@ fn build(folder: &Path, name: &str) -> Result<()> {
     ensure!(built.status.success(), "{name} did not compile");
     let messages = str::from_utf8(&built.stdout)?.lines();
     let artifacts = messages.filter_map(|line| serde_json::from_str::<Artifact>(line).ok());
-    let path = artifacts.flat_map(|own| own.filenames).rfind(|path| is_module_path(path));
+    let path = artifacts.flat_map(|artifact| artifact.filenames).rfind(|path| is_module_path(path));
     let path = path.context("Cargo made no .wasm; under [lib], set crate-type = [\"cdylib\"]")?;
     let module = PluginFile::of_module(Path::new(&path), &Limits::default())?;
     Compiler::default().check(&module).with_context(|| name.to_owned())?;

@@ -6,26 +6,23 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::thread;
 
-use crate::registry::REGISTRY;
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use cdc_core::RunContext;
 use cdc_core::config::{TableSelector, WatchedFiles};
 use cdc_core::event::{Batch, Spool};
 use cdc_core::findings::Findings;
 use cdc_core::spill::scratch_folder;
-use cdc_core::stdout;
-use cdc_engine::Definition;
-use cdc_engine::Failure;
+use cdc_core::{RunContext, stdout};
+use cdc_engine::{Definition, Failure};
 use cdc_sink_kit::describe_row;
-use cdc_source_kit::SourceSetup;
-use cdc_source_kit::{Batcher, OpenSource, SourceContext, SourceOptions};
+use cdc_source_kit::{Batcher, OpenSource, SourceContext, SourceOptions, SourceSetup};
 use cdc_wasm_host::{PluginFile, TransformConfig, is_module_path};
 use clap::Args;
 use plugin_sdk::names::suggest;
 use plugin_sdk::{Row, Shape, TableName};
 
 use super::offline::Offline;
-use super::targets::{Table, Targets, changed_columns, differences};
+use super::targets::{TargetTable, Targets, changed_columns, differences};
+use crate::registry::REGISTRY;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -82,10 +79,12 @@ impl Arguments {
             return Ok((old, Version::read(&self.new, &self.replay)?));
         }
         let mut new = Version::read(&self.pipeline, &self.replay)?;
-        let is_meant = |own: &&mut TransformConfig| {
-            self.transform.as_ref().map_or(own.stock.is_none(), |name| own.name == *name)
+        let is_meant = |transform: &&mut TransformConfig| {
+            self.transform
+                .as_ref()
+                .map_or(transform.stock.is_none(), |name| transform.name == *name)
         };
-        let names = old.transforms.iter().map(|own| &own.name);
+        let names = old.transforms.iter().map(|transform| &transform.name);
         let mut meant: Vec<_> = new.transforms.iter_mut().filter(is_meant).collect();
         match (&mut meant[..], &self.transform) {
             ([one], _) => {
@@ -130,12 +129,12 @@ impl Version {
     fn play(self, label: &'static str) -> Result<Targets, Failure> {
         let Self { source, transforms, sinks } = self;
         let scratch = scratch_folder().map_err(Failure::Run)?;
-        let memory = SourceContext {
+        let context = SourceContext {
             folder: scratch.path().into(),
             notes: BTreeMap::new(),
             run: RunContext::default(),
         };
-        let source = source(memory, &mut Findings::default()).map_err(Failure::of_opening)?;
+        let source = source(context, &mut Findings::default()).map_err(Failure::of_opening)?;
         let started = Offline::start(&transforms, source.tables()).context(label);
         let mut offline = started.map_err(Failure::Config)?;
 
@@ -149,18 +148,20 @@ impl Version {
             Vec::new(),
             send,
         );
-        let reading = thread::spawn(move || source.run(&mut batcher, &SourceOptions::default()));
         let mut targets = Targets::default();
-        for batch in batches {
-            let applied = offline.process(batch.events).and_then(|output| targets.apply(&output));
-            applied.context(label).map_err(Failure::Run)?;
-        }
-        let read = reading
-            .join()
-            .unwrap_or_else(|_| bail!("the source crashed, which is a bug in cdc-run"));
-        read.map_err(Failure::Run)?;
-        let is_taken =
-            |name: &TableName| sinks.iter().any(|own| own.takes(&name.schema, &name.table));
+        thread::scope(|scope| {
+            let reading = scope.spawn(move || source.run(&mut batcher, &SourceOptions::default()));
+            for batch in batches {
+                let output = offline.process(batch.events);
+                output.and_then(|output| targets.apply(&output)).context(label)?;
+            }
+            reading
+                .join()
+                .unwrap_or_else(|_| bail!("the source crashed, which is a bug in cdc-run"))
+        })?;
+        let is_taken = |name: &TableName| {
+            sinks.iter().any(|selector| selector.takes(&name.schema, &name.table))
+        };
         targets.0.retain(|name, _| sinks.is_empty() || is_taken(name));
         Ok(targets)
     }
@@ -168,23 +169,24 @@ impl Version {
 
 /// Says whether the table differs.
 fn report(
-    tables: [Option<&Table>; 2],
+    tables: [Option<&TargetTable>; 2],
     name: &TableName,
     limit: usize,
     text: &mut String,
 ) -> Result<bool> {
-    let notes = match tables.map(|table| table.map(|own| &own.shape)) {
+    let notes = match tables.map(|table| table.map(|table| &table.shape)) {
         [Some(old), Some(new)] => shape_changes(old, new),
         [None, _] => vec!["only the new version gives this table".into()],
         [_, None] => vec!["only the old version gives this table".into()],
     };
-    let keys: BTreeSet<&String> = tables.iter().flatten().flat_map(|own| own.rows.keys()).collect();
+    let keys: BTreeSet<&String> =
+        tables.iter().flatten().flat_map(|table| table.rows.keys()).collect();
     let (mut lines, mut by_column) = (Vec::new(), BTreeMap::<String, u64>::new());
     let (mut kept, mut changed, mut added, mut removed) = (0, 0, 0, 0);
     for key in keys {
         let [old, new] = tables.map(|table| {
             let ((json, count), shape) =
-                table.and_then(|own| Some((own.rows.get(key)?, &own.shape)))?;
+                table.and_then(|table| Some((table.rows.get(key)?, &table.shape)))?;
             Some((Row::parse(json).ok()?, *count, shape))
         });
         let [before, after] =
@@ -232,7 +234,7 @@ fn shape_changes(old: &Shape, new: &Shape) -> Vec<String> {
         ));
     }
     for column in &new.columns {
-        match old.exact(&column.name).map(|own| own.kind) {
+        match old.exact(&column.name).map(|column| column.kind) {
             None => notes.push(format!("column {} is new", column.name)),
             Some(kind) if kind == column.kind => {}
             Some(kind) => notes

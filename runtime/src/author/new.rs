@@ -29,15 +29,17 @@ pub struct Arguments {
 
 pub fn run(Arguments { name: folder }: &Arguments) -> Result<()> {
     let name = folder.file_name().unwrap_or_default().to_string_lossy();
-    let is_plain = name.chars().all(|own| own.is_ascii_alphanumeric() || own == '-' || own == '_');
+    let is_plain =
+        name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '-' || letter == '_');
     ensure!(
-        is_plain && name.starts_with(|own: char| own.is_ascii_alphabetic()),
+        is_plain && name.starts_with(|letter: char| letter.is_ascii_alphabetic()),
         "{name:?} cannot name a crate; begin with a letter, and use letters, digits, - and _"
     );
     let is_taken =
         ["plugin_sdk", "serde", "std", "core", "test"].contains(&&*name.replace('-', "_"));
     ensure!(!is_taken, "a crate that the plugin needs is called {name}; choose another name");
-    let is_free = fs::read_dir(folder).map_or(!folder.exists(), |mut own| own.next().is_none());
+    let is_free =
+        fs::read_dir(folder).map_or(!folder.exists(), |mut entries| entries.next().is_none());
     ensure!(is_free, "{} is already there; choose another name", folder.display());
 
     let write = |path: &str, text: &str| {
@@ -65,7 +67,8 @@ fn sdk_manifest() -> Result<String> {
     for (section, entries) in manifest.iter_mut() {
         for (key, value) in entries.as_table_mut().into_iter().flatten() {
             if value.get("workspace") == Some(&Value::Boolean(true)) {
-                let shared = root.get("workspace").and_then(|own| own.get(section)?.get(key));
+                let shared =
+                    root.get("workspace").and_then(|workspace| workspace.get(section)?.get(key));
                 *value = shared.with_context(|| format!("the workspace has no {key}"))?.clone();
             }
         }

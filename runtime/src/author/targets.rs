@@ -9,9 +9,9 @@ use plugin_sdk::{Event, Kind, Op, Row, Shape, TableName, Value};
 use serde_json::value::RawValue;
 
 #[derive(Default)]
-pub struct Targets(pub BTreeMap<TableName, Table>);
+pub struct Targets(pub BTreeMap<TableName, TargetTable>);
 
-pub struct Table {
+pub struct TargetTable {
     pub shape: Shape,
     /// Each row's JSON and how often it is there, by its key; with no key, by all its values.
     pub rows: IndexMap<String, (String, u64)>,
@@ -37,8 +37,8 @@ impl Targets {
         let old_name = shape.renamed_from.as_deref().unwrap_or(&shape.name.table);
         let earlier = self.0.remove(&TableName::new(&shape.name.schema, old_name));
         let earlier = earlier.or_else(|| self.0.remove(&shape.name));
-        let mut table = Table { shape, rows: IndexMap::new() };
-        for (json, count) in earlier.into_iter().flat_map(|own| own.rows.into_values()) {
+        let mut table = TargetTable { shape, rows: IndexMap::new() };
+        for (json, count) in earlier.into_iter().flat_map(|table| table.rows.into_values()) {
             let (old, mut row) = (Row::parse(&json)?, Row::new());
             for column in &table.shape.columns {
                 let value =
@@ -52,14 +52,14 @@ impl Targets {
     }
 }
 
-impl Table {
+impl TargetTable {
     fn apply(&mut self, event: &Event) -> Result<()> {
         if event.op == Op::Truncate {
             let scope = event.scope()?.unwrap_or_default();
             let is_within = |row: Row| {
                 scope
                     .iter()
-                    .all(|(name, value)| row.exact(name).is_some_and(|own| same(own, value)))
+                    .all(|(name, value)| row.exact(name).is_some_and(|found| same(found, value)))
             };
             self.rows.retain(|_, (json, _)| !Row::parse(json).is_ok_and(is_within));
             return Ok(());
@@ -133,7 +133,7 @@ fn same(one: &Value, other: &Value) -> bool {
     }
     if let (Ok(one), Ok(other)) = (items(one), items(other)) {
         let [one, other] =
-            [&one, &other].map(|all| all.iter().filter_map(|own| Value::parse(own.get()).ok()));
+            [&one, &other].map(|all| all.iter().filter_map(|item| Value::parse(item.get()).ok()));
         return one.clone().count() == other.clone().count()
             && one.zip(other).all(|(a, b)| same(&a, &b));
     }

@@ -2,7 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::registry::REGISTRY;
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use cdc_core::config::{Section, WatchedFiles, read_at_most};
@@ -17,6 +16,7 @@ use plugin_sdk::{Event, Op, Row, Shape, TableName, Value};
 
 use super::offline::Offline;
 use super::targets::differences;
+use crate::registry::REGISTRY;
 
 const MAX_FILE: ByteSize = ByteSize::mib(256);
 
@@ -151,8 +151,8 @@ fn compare(output: &str, expected: &[(String, Event)]) -> Result<()> {
             summary(got),
             got.key()
         );
-        for ((member, wanted), (_, own)) in contents(wanted)?.iter().zip(&contents(got)?) {
-            let found = differences(wanted, own);
+        for ((member, wanted), (_, actual)) in contents(wanted)?.iter().zip(&contents(got)?) {
+            let found = differences(wanted, actual);
             ensure!(
                 found.is_empty(),
                 "{place}: {} differs in `{member}` (expected -> got): {}",
@@ -177,7 +177,7 @@ fn contents<'e>(event: &'e Event) -> Result<[(&'static str, Row<'e>); 4]> {
         .then(|| event.shape())
         .transpose()?
         .iter()
-        .flat_map(|own| &own.columns)
+        .flat_map(|shape| &shape.columns)
     {
         columns.set_exact(&column.name, Value::from_serde(column)?);
     }

@@ -1,4 +1,4 @@
-//! What the checks before a run have found.
+//! Collects the results of the checks before a run: passes, warnings and faults with their fixes.
 
 use std::fmt;
 
@@ -9,30 +9,30 @@ use tracing::warn;
 pub struct Findings(Vec<Finding>);
 
 pub struct Finding {
-    grade: Grade,
+    severity: Severity,
     text: String,
     /// Statements, ready to be pasted.
     fix: String,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Grade {
-    Fine,
+enum Severity {
+    Passed,
     Warning,
     Fault,
 }
 
 impl Findings {
     pub fn passed(&mut self, text: impl Into<String>) {
-        self.add(Grade::Fine, text.into(), "");
+        self.add(Severity::Passed, text.into(), "");
     }
 
     pub fn warning(&mut self, text: impl Into<String>, fix: &str) {
-        self.add(Grade::Warning, text.into(), fix);
+        self.add(Severity::Warning, text.into(), fix);
     }
 
     pub fn fault(&mut self, text: impl Into<String>, fix: &str) {
-        self.add(Grade::Fault, text.into(), fix);
+        self.add(Severity::Fault, text.into(), fix);
     }
 
     pub fn append(&mut self, mut later: Self) {
@@ -45,12 +45,12 @@ impl Findings {
     }
 
     pub fn faults(&self) -> impl Iterator<Item = &Finding> {
-        self.0.iter().filter(|finding| finding.grade == Grade::Fault)
+        self.0.iter().filter(|finding| finding.severity == Severity::Fault)
     }
 
     /// Logs the warnings, and makes one error of the faults.
     pub fn enforce(&mut self) -> Result<()> {
-        for warning in self.0.iter().filter(|finding| finding.grade == Grade::Warning) {
+        for warning in self.0.iter().filter(|finding| finding.severity == Severity::Warning) {
             warn!("{warning}");
         }
         let faults: Vec<String> = self.faults().map(Finding::to_string).collect();
@@ -59,8 +59,8 @@ impl Findings {
         Ok(())
     }
 
-    fn add(&mut self, grade: Grade, text: String, fix: &str) {
-        self.0.push(Finding { grade, text, fix: fix.into() });
+    fn add(&mut self, severity: Severity, text: String, fix: &str) {
+        self.0.push(Finding { severity, text, fix: fix.into() });
     }
 }
 
@@ -74,12 +74,12 @@ impl fmt::Display for Finding {
 impl fmt::Display for Findings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for finding in &self.0 {
-            let grade = match finding.grade {
-                Grade::Fine => "ok",
-                Grade::Warning => "warning",
-                Grade::Fault => "FAULT",
+            let severity = match finding.severity {
+                Severity::Passed => "ok",
+                Severity::Warning => "warning",
+                Severity::Fault => "FAULT",
             };
-            writeln!(f, "{grade:<9}{finding}")?;
+            writeln!(f, "{severity:<9}{finding}")?;
         }
         Ok(())
     }

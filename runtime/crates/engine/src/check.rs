@@ -102,7 +102,7 @@ fn examine(
     // A sink that cannot be reached is a finding below.
     if let Some(CapturedTables { server, tables: captured }) = captured
         && let Ok(beside) =
-            sinks_on(&server, &router, &mut sinks, |_, own| executor.block_on(own.server()))
+            sinks_on(&server, &router, &mut sinks, |_, sink| executor.block_on(sink.server()))
     {
         router.forbid(beside, &captured, &tables).map_err(Failure::Config)?;
     }

@@ -1,4 +1,4 @@
-//! Whether targets that were made for one shape can take a swap's other one.
+//! Checks that the existing targets can take the shapes which swapped transforms would give.
 
 use anyhow::{Result, ensure};
 use cdc_core::RESYNC;

@@ -1,4 +1,4 @@
-//! How other commands get at a state folder while a run may have it.
+//! Lets other commands inspect, copy or take a state folder that a run may have open.
 //!
 //! A run answers on a socket there. Asked to pause, it stops as for SIGTERM. It is then opened
 //! again, and waits for the folder's lock, which the other command holds.

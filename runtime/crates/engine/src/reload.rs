@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 
-use crate::Definition;
 use anyhow::{Context, Result};
 use cdc_core::RunContext;
 use cdc_core::config::{PipelineFile, WatchedFiles};
@@ -16,6 +15,7 @@ use parking_lot::Mutex;
 use plugin_sdk::Shape;
 use tracing::{info, warn};
 
+use crate::Definition;
 use crate::transformer::{Input, PendingChain, SwapReply, SwapRequest};
 use crate::watch::{Cause, Watch};
 
@@ -118,7 +118,7 @@ impl Reloader {
         transforms: &[TransformConfig],
         shapes: &TableShapes,
     ) -> Result<(Chain, KnownTables)> {
-        let yet_to_come = self.tables.iter().filter(|own| shapes.get(&own.name).is_none());
+        let yet_to_come = self.tables.iter().filter(|shape| shapes.get(&shape.name).is_none());
         let initial_shapes: Vec<Shape> = shapes.iter().cloned().collect();
         let all = initial_shapes.iter().chain(yet_to_come).cloned().collect();
         // A slip in a name must be refused now, and not stop the run at the next row.

@@ -1,9 +1,8 @@
-//! Whether today's pipeline file can carry on from the checkpoint.
+//! Checks that the pipeline file can resume from the checkpoint, and moves the source there.
 
 use anyhow::{Result, ensure};
-use cdc_core::RESYNC;
-use cdc_core::RunContext;
 use cdc_core::event::Watermark;
+use cdc_core::{RESYNC, RunContext};
 use cdc_source_kit::{Source, SourceContext};
 use cdc_store::{Backlog, BacklogEntry, Checkpoint, Store, TransformRecord};
 use plugin_sdk::Shape;
@@ -66,7 +65,7 @@ impl StoredState {
         }
         let mut initial_shapes = source.seek(&watermark.position)?;
         initial_shapes
-            .retain(|own| !self.backlog.iter().any(|batch| batch.shaped.contains(&own.name)));
+            .retain(|shape| !self.backlog.iter().any(|batch| batch.shaped.contains(&shape.name)));
         for Shape { name, .. } in initial_shapes.iter().filter(|_| source.is_replayable()) {
             ensure!(
                 checkpoint.source_tables.contains(name),

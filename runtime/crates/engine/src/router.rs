@@ -146,8 +146,9 @@ impl Router {
     /// A column that no longer comes stays in the targets, with its type.
     fn remember(&mut self, shape: &Shape) {
         let (mut all, earlier) = (shape.clone(), self.shapes.get(&shape.name));
-        let left = earlier.iter().flat_map(|own| &own.columns);
-        all.columns.extend(left.filter(|own| matches!(shape.find(&own.name), Ok(None))).cloned());
+        let left = earlier.iter().flat_map(|shape| &shape.columns);
+        all.columns
+            .extend(left.filter(|column| matches!(shape.find(&column.name), Ok(None))).cloned());
         self.shapes.note(&all);
     }
 

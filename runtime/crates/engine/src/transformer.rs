@@ -258,7 +258,7 @@ impl Transformer {
         let mut shapes = self.shapes().clone();
         let newer: Vec<&Shape> = events.shapes().iter().take(leading).collect();
         newer.iter().for_each(|shape| shapes.note(shape));
-        let others = shapes.iter().filter(|own| newer.iter().all(|new| new.name != own.name));
+        let others = shapes.iter().filter(|shape| newer.iter().all(|new| new.name != shape.name));
         let mut all = Spool::of_shapes(others, &self.store.folder().into())?;
         all.append(events)?;
         Ok(all)

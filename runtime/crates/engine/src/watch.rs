@@ -95,7 +95,7 @@ impl Watch {
         for folder in paths.iter().filter_map(|path| path.parent()) {
             self.watcher
                 .iter_mut()
-                .for_each(|own| drop(own.watch(folder, RecursiveMode::NonRecursive)));
+                .for_each(|watcher| drop(watcher.watch(folder, RecursiveMode::NonRecursive)));
         }
     }
 }

@@ -37,7 +37,7 @@ impl WorkerFilter {
         if !source.is_shared() {
             return Ok(None);
         }
-        if let Some(route) = router.routes().iter().find(|own| own.is_changelog) {
+        if let Some(route) = router.routes().iter().find(|route| route.is_changelog) {
             bail!(
                 "{}: a worker cannot write to Kafka, where nothing would keep out one that has lost \
                  its partitions. {BEFORE_KAFKA}",
@@ -122,7 +122,7 @@ impl WorkerFilter {
             self.outputs.note(shape);
         }
         for (name, _) in
-            self.partitioning.origins.iter().filter(|(_, own)| scope.foreign.contains(own))
+            self.partitioning.origins.iter().filter(|(_, origin)| scope.foreign.contains(origin))
         {
             is_foreign.insert(name, ());
         }
@@ -144,13 +144,14 @@ impl WorkerFilter {
         events: &mut Spool,
         ResentKeys { table, keys }: &ResentKeys,
     ) -> Result<()> {
-        let own = |shape: &&Shape| self.partitioning.origins.get(&shape.name) == Some(table);
+        let is_from_table =
+            |shape: &&Shape| self.partitioning.origins.get(&shape.name) == Some(table);
         let (asked, mut given): (HashSet<KeyValues>, _) =
             (keys.iter().map(key_of).collect(), TableMap::default());
         self.outputs
             .iter()
-            .filter(own)
-            .for_each(|own| _ = given.insert(&own.name, HashSet::default()));
+            .filter(is_from_table)
+            .for_each(|shape| _ = given.insert(&shape.name, HashSet::default()));
         for piece in events.pieces() {
             for line in compact::lines(&piece?) {
                 let event = Event::parse_checked(line)?;
@@ -158,7 +159,7 @@ impl WorkerFilter {
                 let row = event.after.as_ref().or(event.before.as_ref());
                 let Some((keys, row)) = keys.zip(row) else { continue };
                 let values: Result<Vec<_>> =
-                    event.key().iter().map(|own| row.require(own)).collect();
+                    event.key().iter().map(|name| row.require(name)).collect();
                 let key = key_of(values?);
                 // In a join with itself, one row changes others.
                 ensure!(
@@ -170,18 +171,18 @@ impl WorkerFilter {
             }
         }
         let mut line = String::new();
-        for shape in self.outputs.iter().filter(own) {
+        for shape in self.outputs.iter().filter(is_from_table) {
             let (cause, given) =
                 (Event::of_shape(shape)?, given.get(&shape.name.schema, &shape.name.table));
             for values in
-                keys.iter().filter(|key| given.is_none_or(|own| !own.contains(&key_of(*key))))
+                keys.iter().filter(|key| given.is_none_or(|keys| !keys.contains(&key_of(*key))))
             {
                 let mut row = Row::new();
                 shape
                     .key
                     .iter()
                     .zip(values)
-                    .for_each(|(name, own)| row.set_exact(name, own.borrowed()));
+                    .for_each(|(name, value)| row.set_exact(name, value.borrowed()));
                 line.clear();
                 cause.derive(shape, Some(row), None).context("no row")?.write_line(&mut line);
                 events.push_line(line.trim_end())?;

@@ -1,4 +1,4 @@
-//! The `[http]` section, and its routes. None changes anything.
+//! Reads the `[http]` section, and serves the status page, metrics and health checks, all read-only.
 
 use std::net::TcpListener;
 use std::sync::Arc;
@@ -73,27 +73,24 @@ impl Http {
 
 fn routes() -> Router<Arc<StatusObserver>> {
     Router::new()
-        .route("/", get(async || answer("text/html; charset=utf-8", PAGE.into())))
+        .route("/", get(async || respond("text/html; charset=utf-8", PAGE.into())))
         .route(
             "/page.json",
-            get(async |observer: Observed| answer("application/json", page_data(&observer))),
+            get(async |observer: Observed| respond("application/json", page_data(&observer))),
         )
-        .route(
-            "/metrics",
-            get(async |observer: Observed| {
-                answer(
-                    "text/plain; version=0.0.4; charset=utf-8",
-                    metrics::render(&observer.status()),
-                )
-            }),
-        )
+        .route("/metrics", get(async |observer: Observed| scrape(&observer)))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(async |observer: Observed| readiness(&observer)))
 }
 
-fn answer(kind: &'static str, body: String) -> impl IntoResponse {
+fn respond(kind: &'static str, body: String) -> impl IntoResponse {
     let guards = [(CONTENT_SECURITY_POLICY, POLICY), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
     ([(CONTENT_TYPE, kind), (CACHE_CONTROL, "no-store")], guards, body)
+}
+
+fn scrape(observer: &StatusObserver) -> Result<impl IntoResponse + use<>, StatusCode> {
+    let text = metrics::render(&observer.status()).or(Err(StatusCode::INTERNAL_SERVER_ERROR))?;
+    Ok(respond("text/plain; version=0.0.4; charset=utf-8", text))
 }
 
 fn page_data(observer: &StatusObserver) -> String {
@@ -102,8 +99,8 @@ fn page_data(observer: &StatusObserver) -> String {
 }
 
 fn readiness(observer: &StatusObserver) -> (StatusCode, String) {
-    match observer.status().hindrance() {
-        Some(hindrance) => (StatusCode::SERVICE_UNAVAILABLE, hindrance + "\n"),
+    match observer.status().not_ready_reason() {
+        Some(not_ready_reason) => (StatusCode::SERVICE_UNAVAILABLE, not_ready_reason + "\n"),
         None => (StatusCode::OK, "ok\n".into()),
     }
 }

@@ -1,140 +1,135 @@
-//! The status in Prometheus's text format.
+//! Renders the status as Prometheus metrics.
+
+use cdc_core::observer::SOURCE;
+use prometheus::{Counter, Gauge, Opts, Registry, Result, TextEncoder};
 
 use crate::status::{Phase, Status};
 
-type Labels = Vec<(&'static str, String)>;
-
-struct Page<'s> {
+struct Metrics<'s> {
     pipeline: &'s str,
-    text: String,
+    registry: Registry,
 }
 
-pub fn render(status: &Status) -> String {
-    let mut page = Page { pipeline: &status.pipeline, text: String::new() };
-    let plain = |value: Option<f64>| value.map(|own| (Labels::new(), own));
-    let count = |value: u64| plain(Some(value as f64));
-    let truth = |is: bool| f64::from(u8::from(is));
+pub fn render(status: &Status) -> Result<String> {
+    let metrics = Metrics { pipeline: &status.pipeline, registry: Registry::new() };
+    let release = [("version", env!("CARGO_PKG_VERSION"))];
+    metrics.add("build_info", "The release.", &release, 1.0)?;
+    for phase in Phase::RUNNING {
+        let (name, is_current) = (phase.words().replace(' ', "_"), phase == status.phase);
+        let help = "1 for the phase that the run is in.";
+        metrics.add("phase", help, &[("phase", &name)], is_current.into())?;
+    }
+    for (name, help, value) in pipeline_metrics(status) {
+        value.map(|value| metrics.add(name, help, &[], value)).transpose()?;
+    }
+    for (step, transform) in (1_usize..).zip(&status.transforms) {
+        let step = step.to_string();
+        let labels =
+            [("step", &*step), ("transform", &transform.name), ("version", &transform.version)];
+        metrics.add(
+            "transform_info",
+            "A stock plugin's name, or a file's SHA-256.",
+            &labels,
+            1.0,
+        )?;
+        let (labels, events) = (&labels[..2], transform.events as f64);
+        metrics.add("transform_events_total", "Events that a plugin took.", labels, events)?;
+        let help = "The time that a plugin took.";
+        metrics.add("transform_seconds_total", help, labels, transform.seconds)?;
+    }
+    for sink in &status.sinks {
+        let (labels, changes) = (&[("sink", &*sink.name)], sink.changes as f64);
+        metrics.add(
+            "sink_changes_total",
+            "Changes that a sink has made durable.",
+            labels,
+            changes,
+        )?;
+        let is_up = !status.waits_for.contains(&format!("sink {}", sink.name));
+        metrics.add("sink_up", "0 while a sink is waited for.", labels, is_up.into())?;
+    }
+    TextEncoder::new().encode_to_string(&metrics.registry.gather())
+}
 
-    page.add(
-        "build_info",
-        "The release.",
-        [(vec![("version", env!("CARGO_PKG_VERSION").into())], 1.0)],
-    );
-    let phase =
-        |own: Phase| (vec![("phase", own.words().replace(' ', "_"))], truth(own == status.phase));
-    page.add("phase", "1 for the phase that the run is in.", Phase::RUNNING.map(phase));
-    page.add(
-        "lag_seconds",
-        "The age of the oldest change that some target lacks.",
-        plain(status.lag_seconds),
-    );
-    page.add(
-        "log_headroom_seconds",
-        "Until the source may delete a log that is needed.",
-        plain(status.headroom_seconds),
-    );
+/// The metrics that have no label but the pipeline's name: each one's name, help and value.
+fn pipeline_metrics(status: &Status) -> [(&'static str, &'static str, Option<f64>); 14] {
+    let count = |value: u64| Some(value as f64);
+    let size = |length: usize| Some(length as f64);
     let open = status.oldest_transaction.as_ref().zip(status.updated_at);
-    let age = open.map_or(0, |(own, now)| now.duration_since(own.seen_at).as_secs());
-    page.add(
-        "oldest_transaction_seconds",
-        "How long the oldest open one has been known.",
-        plain(Some(age as f64)),
-    );
-    page.add(
-        "progress_ratio",
-        "How far a snapshot or a catch-up has got.",
-        plain(status.progress.map(|own| own.done)),
-    );
-    page.add(
-        "source_changes_total",
-        "Changes and snapshot rows that were read.",
-        count(status.changes_read),
-    );
-    page.add(
-        "source_up",
-        "0 while the source is waited for.",
-        plain(Some(truth(!status.waits_for.contains(cdc_core::observer::SOURCE)))),
-    );
-
-    page.add(
-        "source_partitions",
-        "The partitions that a worker has.",
-        plain(status.partitions.as_ref().map(|own| own.len() as f64)),
-    );
-    page.add(
-        "source_unread_messages",
-        "The messages in those that it has yet to read.",
-        plain(status.unread_messages.map(|own| own as f64)),
-    );
-
-    let transforms = || {
-        let labels = |step: usize, name: &String| {
-            vec![("step", step.to_string()), ("transform", name.clone())]
-        };
-        (1..).zip(&status.transforms).map(move |(step, own)| (labels(step, &own.name), own))
-    };
-    let version = transforms()
-        .map(|(labels, own)| ([labels, vec![("version", own.version.clone())]].concat(), 1.0));
-    page.add("transform_info", "A stock plugin's name, or a file's SHA-256.", version);
-    page.add(
-        "transform_events_total",
-        "Events that a plugin took.",
-        transforms().map(|(labels, own)| (labels, own.events as f64)),
-    );
-    page.add(
-        "transform_seconds_total",
-        "The time that they took.",
-        transforms().map(|(labels, own)| (labels, own.seconds)),
-    );
-    page.add("swaps_total", "Changes of the transforms that were taken up.", count(status.swaps));
-    page.add("refused_swaps_total", "Those that were refused.", count(status.refused_swaps));
-
-    let sinks = || status.sinks.iter().map(|own| (vec![("sink", own.name.clone())], own));
-    page.add(
-        "sink_changes_total",
-        "Changes that a sink has made durable.",
-        sinks().map(|(labels, own)| (labels, own.changes as f64)),
-    );
-    let is_up = |name: &str| truth(!status.waits_for.contains(&format!("sink {name}")));
-    page.add(
-        "sink_up",
-        "0 while a sink is waited for.",
-        sinks().map(|(labels, own)| (labels, is_up(&own.name))),
-    );
-    page.add("dead_letters", "Events that are set aside.", count(status.dead_letters));
-    page.add(
-        "stale_tables",
-        "Tables with rows from earlier transforms.",
-        count(status.stale_tables.len() as u64),
-    );
-    page.add(
-        "frozen_tables",
-        "Tables that are gone from the source, and whose targets keep their rows.",
-        count(status.frozen_tables.len() as u64),
-    );
-    page.add(
-        "unreadable_tables",
-        "Tables that are left out, as the user may not read them.",
-        count(status.unreadable_tables.len() as u64),
-    );
-    page.text
+    let age =
+        open.map_or(0, |(transaction, now)| now.duration_since(transaction.seen_at).as_secs());
+    let partitions = status.partitions.as_ref().map(|names| names.len() as f64);
+    let is_source_up = f64::from(!status.waits_for.contains(SOURCE));
+    let progress = status.progress.map(|progress| progress.done);
+    let unread = status.unread_messages.and_then(count);
+    let (frozen, unreadable) = (status.frozen_tables.len(), status.unreadable_tables.len());
+    [
+        ("lag_seconds", "The age of the oldest change that some target lacks.", status.lag_seconds),
+        (
+            "log_headroom_seconds",
+            "Time until a needed log may be deleted.",
+            status.headroom_seconds,
+        ),
+        (
+            "oldest_transaction_seconds",
+            "The oldest open transaction's known age.",
+            Some(age as f64),
+        ),
+        ("progress_ratio", "How far a snapshot or a catch-up has got.", progress),
+        ("source_changes_total", "Changes and snapshot rows read.", count(status.changes_read)),
+        ("source_up", "0 while the source is waited for.", Some(is_source_up)),
+        ("source_partitions", "The partitions that a worker has.", partitions),
+        ("source_unread_messages", "The messages that a worker has yet to read.", unread),
+        ("swaps_total", "Changes of the transforms that were applied.", count(status.swaps)),
+        ("refused_swaps_total", "Changes of the transforms refused.", count(status.refused_swaps)),
+        ("dead_letters", "Events that are set aside.", count(status.dead_letters)),
+        (
+            "stale_tables",
+            "Tables with rows from earlier transforms.",
+            size(status.stale_tables.len()),
+        ),
+        (
+            "frozen_tables",
+            "Tables gone from the source, whose targets keep their rows.",
+            size(frozen),
+        ),
+        ("unreadable_tables", "Tables left out, as the user may not read them.", size(unreadable)),
+    ]
 }
 
-impl Page<'_> {
-    fn add(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (Labels, f64)>) {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        self.text += &format!("# HELP cdc_run_{name} {help}\n# TYPE cdc_run_{name} {kind}\n");
-        for (labels, value) in series {
-            let all = [("pipeline", self.pipeline)]
-                .into_iter()
-                .chain(labels.iter().map(|(name, own)| (*name, &**own)));
-            let all: Vec<String> =
-                all.map(|(name, own)| format!("{name}=\"{}\"", escape(own))).collect();
-            self.text += &format!("cdc_run_{name}{{{}}} {value}\n", all.join(","));
+impl Metrics<'_> {
+    /// Adds one series. A name that ends in `_total` is a counter's.
+    fn add(&self, name: &str, help: &str, labels: &[(&str, &str)], value: f64) -> Result<()> {
+        let options =
+            Opts::new(name, help).namespace("cdc_run").const_label("pipeline", self.pipeline);
+        let options =
+            labels.iter().fold(options, |all, (label, text)| all.const_label(*label, *text));
+        if name.ends_with("_total") {
+            let counter = Counter::with_opts(options)?;
+            counter.inc_by(value);
+            self.registry.register(Box::new(counter))
+        } else {
+            let gauge = Gauge::with_opts(options)?;
+            gauge.set(value);
+            self.registry.register(Box::new(gauge))
         }
     }
 }
 
-fn escape(label: &str) -> String {
-    label.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::status::SinkStatus;
+
+    #[test]
+    fn a_users_name_stays_within_its_label() {
+        let sinks =
+            ["a\"} 9\n\\", "b"].map(|name| SinkStatus { name: name.into(), changes: 3 }).into();
+        let text = render(&Status { pipeline: "p".into(), sinks, ..Status::default() }).unwrap();
+        assert!(
+            text.contains(r#"cdc_run_sink_changes_total{pipeline="p",sink="a\"} 9\n\\"} 3"#),
+            "{text}"
+        );
+        assert_eq!(text.matches("# TYPE cdc_run_sink_changes_total counter").count(), 1, "{text}");
+    }
 }

@@ -1,4 +1,4 @@
-//! How a pipeline stands. It holds no row data and no secret, as anyone who can reach the port may
+//! A pipeline's status. It holds no row data and no secret, as anyone who can reach the port may
 //! read it. This is also the form of `status --json`, so a later release may only add to it.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -21,7 +21,7 @@ pub struct Status {
     pub started_at: Option<Timestamp>,
     /// When the run last gave its figures.
     pub updated_at: Option<Timestamp>,
-    /// That of the checkpoint.
+    /// The checkpoint's position, in words.
     pub position: Option<String>,
     /// The targets have all that was committed before this.
     pub delivered_until: Option<Timestamp>,
@@ -32,21 +32,21 @@ pub struct Status {
     pub oldest_transaction: Option<OpenTransaction>,
     /// A worker's, as `topic/number`.
     pub partitions: Option<Vec<String>>,
-    /// The messages in those that it has yet to read.
+    /// How many messages of those partitions the worker has yet to read.
     pub unread_messages: Option<u64>,
     pub changes_read: u64,
     pub changes_per_second: f64,
     /// The tables of the snapshot that is under way.
-    pub copies: BTreeMap<String, Copy>,
+    pub copies: BTreeMap<String, TableSnapshot>,
     /// Of a snapshot or a catch-up.
     pub progress: Option<Progress>,
-    pub transforms: Vec<Transform>,
-    pub sinks: Vec<Sink>,
+    pub transforms: Vec<TransformStatus>,
+    pub sinks: Vec<SinkStatus>,
     pub dead_letters: u64,
     pub stale_tables: Vec<String>,
     /// The source's tables that were dropped or renamed, and whose targets keep their last rows.
     pub frozen_tables: BTreeSet<String>,
-    /// Those that `tables` takes and that have changed, but that the user may not read.
+    /// The tables that `tables` takes and that have changed, but that the user may not read.
     pub unreadable_tables: BTreeSet<String>,
     pub swaps: u64,
     pub refused_swaps: u64,
@@ -78,7 +78,7 @@ pub struct OpenTransaction {
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Copy {
+pub struct TableSnapshot {
     pub rows: u64,
     /// From the server's statistics.
     pub estimate: Option<u64>,
@@ -93,7 +93,7 @@ pub struct Progress {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Transform {
+pub struct TransformStatus {
     pub name: String,
     /// A stock plugin's name, or else its file's SHA-256.
     pub version: String,
@@ -102,7 +102,7 @@ pub struct Transform {
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Sink {
+pub struct SinkStatus {
     pub name: String,
     pub changes: u64,
 }
@@ -155,8 +155,8 @@ impl Status {
         let mut earlier = std::mem::take(&mut self.transforms);
         for TransformVersion { name, version } in transforms {
             let same =
-                earlier.extract_if(.., |own| own.name == *name && own.version == *version).next();
-            self.transforms.push(same.unwrap_or(Transform {
+                earlier.extract_if(.., |old| old.name == *name && old.version == *version).next();
+            self.transforms.push(same.unwrap_or(TransformStatus {
                 name: name.clone(),
                 version: version.clone(),
                 events: 0,
@@ -169,12 +169,12 @@ impl Status {
     pub fn measure(&mut self, now: Timestamp) {
         let seconds =
             |from: Timestamp, to: Timestamp| to.duration_since(from).as_millis() as f64 / 1e3;
-        self.lag_seconds = self.delivered_until.map(|own| seconds(own, now).max(0.0));
-        self.headroom_seconds = self.logs_expire_at.map(|own| seconds(now, own));
+        self.lag_seconds = self.delivered_until.map(|time| seconds(time, now).max(0.0));
+        self.headroom_seconds = self.logs_expire_at.map(|time| seconds(now, time));
     }
 
     /// Why it does not deliver, if it does not.
-    pub fn hindrance(&self) -> Option<String> {
+    pub fn not_ready_reason(&self) -> Option<String> {
         let awaited: Vec<&str> = self.waits_for.iter().map(String::as_str).collect();
         match awaited.is_empty() {
             true => (self.phase == Phase::Starting).then(|| "starting".into()),

@@ -4,7 +4,7 @@ use std::fmt;
 
 use jiff::{SignedDuration, Timestamp};
 
-use crate::status::{OpenTransaction, Phase, Progress, Status, Transform};
+use crate::status::{OpenTransaction, Phase, Progress, Status, TransformStatus};
 
 const MINUTE: i64 = 60;
 const HOUR: i64 = 60 * MINUTE;
@@ -12,7 +12,7 @@ const HOUR: i64 = 60 * MINUTE;
 impl Status {
     /// On one line.
     pub fn summary(&self) -> String {
-        let copied = self.copies.values().filter(|own| own.is_done).count();
+        let copied = self.copies.values().filter(|copy| copy.is_done).count();
         let parts = [
             Some(self.phase_in_words()),
             (self.phase == Phase::Snapshot)
@@ -20,7 +20,7 @@ impl Status {
             Some(format!("{} changes, {:.0}/s", self.changes_read, self.changes_per_second)),
             self.lag_seconds
                 .filter(|_| self.phase != Phase::Snapshot)
-                .map(|own| format!("lag {}", span(own))),
+                .map(|lag| format!("lag {}", format_duration(lag))),
             (self.dead_letters > 0).then(|| format!("{} dead letters", self.dead_letters)),
         ];
         parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
@@ -30,10 +30,14 @@ impl Status {
         let mut words = self.phase.words().to_owned();
         if let Some(Progress { done, seconds_left }) = self.progress {
             words += &format!(", {:.0}%", (done * 100.0).floor());
-            words.extend(seconds_left.map(|own| format!(", about {} left", span(own))));
+            words.extend(
+                seconds_left.map(|seconds| format!(", about {} left", format_duration(seconds))),
+            );
         }
         words.extend(
-            self.hindrance().filter(|_| !self.waits_for.is_empty()).map(|own| format!(", {own}")),
+            self.not_ready_reason()
+                .filter(|_| !self.waits_for.is_empty())
+                .map(|cause| format!(", {cause}")),
         );
         words
     }
@@ -50,21 +54,21 @@ impl fmt::Display for Status {
             return Ok(());
         }
         let is_running = Phase::RUNNING.contains(&self.phase);
-        row("last seen running", self.updated_at.filter(|_| !is_running).map(second))?;
+        row("last seen running", self.updated_at.filter(|_| !is_running).map(format_time))?;
         row("position", self.position.clone())?;
         let partitions = self.partitions.as_ref().filter(|_| is_running);
         row(
             "partitions",
-            partitions.map(|own| if own.is_empty() { "none".into() } else { own.join(", ") }),
+            partitions.map(|names| if names.is_empty() { "none".into() } else { names.join(", ") }),
         )?;
         row(
             "unread messages",
-            self.unread_messages.filter(|_| is_running).map(|own| own.to_string()),
+            self.unread_messages.filter(|_| is_running).map(|count| count.to_string()),
         )?;
-        row("lag", self.lag_seconds.map(span))?;
+        row("lag", self.lag_seconds.map(format_duration))?;
         row("log headroom", self.headroom_seconds.map(headroom))?;
         let open = |OpenTransaction { id, position, seen_at }: &OpenTransaction| {
-            format!("{id}, from {position}, open since before {}", second(*seen_at))
+            format!("{id}, from {position}, open since before {}", format_time(*seen_at))
         };
         row(
             "oldest transaction",
@@ -72,11 +76,12 @@ impl fmt::Display for Status {
         )?;
         let rate = is_running.then(|| format!(", {:.0}/s", self.changes_per_second));
         row("changes read", Some(format!("{}{}", self.changes_read, rate.unwrap_or_default())))?;
-        for (name, copy) in self.copies.iter().filter(|(_, own)| !own.is_done && own.rows > 0) {
-            let estimate = copy.estimate.map(|own| format!(" of about {own}")).unwrap_or_default();
+        for (name, copy) in self.copies.iter().filter(|(_, copy)| !copy.is_done && copy.rows > 0) {
+            let estimate =
+                copy.estimate.map(|rows| format!(" of about {rows}")).unwrap_or_default();
             row("copying", Some(format!("{name}: {}{estimate} rows", copy.rows)))?;
         }
-        for Transform { name, version, events, seconds } in &self.transforms {
+        for TransformStatus { name, version, events, seconds } in &self.transforms {
             let cost =
                 (*events > 0).then(|| format!(", {:.1} µs each", seconds * 1e6 / *events as f64));
             row(
@@ -97,20 +102,27 @@ impl fmt::Display for Status {
         for table in &self.unreadable_tables {
             row("left out", Some(format!("{table}, which the user may not read")))?;
         }
-        row("stale until resync", Some(self.stale_tables.join(", ")).filter(|own| !own.is_empty()))
+        row(
+            "stale until resync",
+            Some(self.stale_tables.join(", ")).filter(|names| !names.is_empty()),
+        )
     }
 }
 
 fn headroom(seconds: f64) -> String {
-    if seconds > 0.0 { span(seconds) } else { "none: the logs that it needs may be gone".into() }
+    if seconds > 0.0 {
+        format_duration(seconds)
+    } else {
+        "none: the logs that it needs may be gone".into()
+    }
 }
 
-fn second(time: Timestamp) -> String {
+fn format_time(time: Timestamp) -> String {
     format!("{time:.0}")
 }
 
 /// As exact as is of use.
-fn span(seconds: f64) -> String {
+fn format_duration(seconds: f64) -> String {
     let whole = seconds as i64;
     let unit = match whole {
         ..10 => return format!("{seconds:.1}s"),

@@ -1,4 +1,4 @@
-//! Works out a run's status from what its stages tell.
+//! Works out a run's status from what its stages report.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 use plugin_sdk::TableName;
 use serde::Serialize;
 
-use crate::status::{Incident, OpenTransaction, Phase, Progress, Sink, Status};
+use crate::status::{Incident, OpenTransaction, Phase, Progress, SinkStatus, Status};
 
 /// A source with no changes says so at least this often.
 const SILENCE: SignedDuration = SignedDuration::from_secs(3);
@@ -34,7 +34,7 @@ pub struct Tracker {
     retention: Option<SignedDuration>,
     /// The tables whose size has been asked for.
     estimated: BTreeSet<TableName>,
-    /// Since it last kept up.
+    /// The greatest lag since the run last kept up.
     worst_lag: f64,
     pub(super) samples: VecDeque<Sample>,
 }
@@ -46,7 +46,7 @@ pub(super) struct Sample {
     lag_seconds: Option<f64>,
 }
 
-/// What every stage has.
+/// Reports of the engine.
 impl Tracker {
     pub fn started(&mut self, is_live: bool) {
         (self.status.phase, self.is_live) = (Phase::Streaming, is_live);
@@ -54,7 +54,7 @@ impl Tracker {
 
     pub fn batch_read(&mut self, sequence: u64, changes: u64, first_millis: Option<i64>) {
         self.status.changes_read += changes;
-        let first = first_millis.and_then(|own| Timestamp::from_millisecond(own).ok());
+        let first = first_millis.and_then(|millis| Timestamp::from_millisecond(millis).ok());
         self.pending.extend(first.map(|first| (sequence, first)));
     }
 
@@ -71,10 +71,13 @@ impl Tracker {
     }
 
     pub fn batch_delivered(&mut self, sink: usize, sequence: u64, changes: u64) {
-        self.status.sinks.get_mut(sink).into_iter().for_each(|own| own.changes += changes);
-        self.acknowledged.get_mut(sink).into_iter().for_each(|own| *own = sequence);
+        self.status.sinks.get_mut(sink).into_iter().for_each(|sink| sink.changes += changes);
+        self.acknowledged
+            .get_mut(sink)
+            .into_iter()
+            .for_each(|acknowledged| *acknowledged = sequence);
         let by_all = self.acknowledged.iter().min().copied().unwrap_or(sequence);
-        while let Some((_, time)) = self.pending.pop_front_if(|(own, _)| *own <= by_all) {
+        while let Some((_, time)) = self.pending.pop_front_if(|(pending, _)| *pending <= by_all) {
             self.latest_delivered = Some(time);
         }
     }
@@ -87,10 +90,10 @@ impl Tracker {
     pub fn waiting_for(&mut self, stage: &str, waits: bool) {
         match waits {
             true if self.status.waits_for.insert(stage.into()) => {
-                self.note(true, format!("waiting for {stage}"))
+                self.add_incident(true, format!("waiting for {stage}"))
             }
             false if self.status.waits_for.remove(stage) => {
-                self.note(false, format!("{stage} is back"))
+                self.add_incident(false, format!("{stage} is back"))
             }
             _ => {}
         }
@@ -102,22 +105,22 @@ impl Tracker {
 
     pub fn dead_letters_added(&mut self, count: u64, by: &str) {
         self.status.dead_letters += count;
-        self.note(true, format!("{by} made dead letters: {count}"));
+        self.add_incident(true, format!("{by} made dead letters: {count}"));
     }
 
     pub fn transforms_swapped(&mut self, transforms: &[TransformVersion]) {
         self.status.swaps += 1;
         self.transforms_started(transforms);
-        self.note(false, "the transforms were swapped".into());
+        self.add_incident(false, "the transforms were swapped".into());
     }
 
     pub fn swap_refused(&mut self) {
         self.status.refused_swaps += 1;
-        self.note(true, "a change of the transforms was refused".into());
+        self.add_incident(true, "a change of the transforms was refused".into());
     }
 }
 
-/// What a live source knows.
+/// Reports of a live source.
 impl Tracker {
     /// It has read all that was committed before this.
     pub fn read_until(&mut self, time: Timestamp) {
@@ -154,7 +157,8 @@ impl Tracker {
         let known = self.status.oldest_transaction.take();
         self.status.oldest_transaction =
             oldest.map(|observer::OpenTransaction { id, position, seen_at: time }| {
-                let seen_at = known.filter(|own| own.id == id).map_or(time, |own| own.seen_at);
+                let seen_at =
+                    known.filter(|known| known.id == id).map_or(time, |known| known.seen_at);
                 OpenTransaction { id, position, seen_at }
             });
     }
@@ -195,7 +199,7 @@ impl Tracker {
             pipeline: pipeline.into(),
             phase: Phase::Starting,
             started_at: Some(Timestamp::now()),
-            sinks: sinks.into_iter().map(|name| Sink { name, changes: 0 }).collect(),
+            sinks: sinks.into_iter().map(|name| SinkStatus { name, changes: 0 }).collect(),
             copies,
             delivered_until,
             logs_expire_at,
@@ -226,26 +230,33 @@ impl Tracker {
         let mut status = Status { updated_at: Some(now), ..self.status.clone() };
         if self.is_live {
             let read = self.read_until.max(self.latest_delivered);
-            let read = read.map(|own| if now.duration_since(own) < SILENCE { now } else { own });
+            let read = read.map(|time| if now.duration_since(time) < SILENCE { now } else { time });
             status.delivered_until = self.pending.front().map(|(_, time)| *time).or(read);
         }
         if let Some((delivered, retention)) = status.delivered_until.zip(self.retention) {
-            let open = status.oldest_transaction.as_ref().map_or(delivered, |own| own.seen_at);
+            let open = status
+                .oldest_transaction
+                .as_ref()
+                .map_or(delivered, |transaction| transaction.seen_at);
             status.logs_expire_at = delivered.min(open).checked_add(retention).ok();
         }
         status.measure(now);
         let earlier = self.samples.iter().rev().take(RECENT_SAMPLES).next_back();
-        let seconds =
-            earlier.map_or(0.0, |own| (now.as_millisecond() - own.millis) as f64 / 1e3).max(1.0);
+        let seconds = earlier
+            .map_or(0.0, |sample| (now.as_millisecond() - sample.millis) as f64 / 1e3)
+            .max(1.0);
         status.changes_per_second =
-            (status.changes_read - earlier.map_or(0, |own| own.changes_read)) as f64 / seconds;
+            (status.changes_read - earlier.map_or(0, |sample| sample.changes_read)) as f64
+                / seconds;
         if status.phase == Phase::Starting {
             return status;
         }
         if !status.copies.is_empty() {
             (status.phase, status.progress) = (Phase::Snapshot, of_snapshot(&status));
         } else if let Some(lag) = status.lag_seconds.filter(|lag| *lag > BEHIND_SECONDS) {
-            let gain = earlier.and_then(|own| own.lag_seconds).map(|own| (own - lag) / seconds);
+            let gain = earlier
+                .and_then(|sample| sample.lag_seconds)
+                .map(|earlier_lag| (earlier_lag - lag) / seconds);
             let seconds_left = gain.filter(|gain| *gain > 0.0).map(|gain| lag / gain);
             let done = 1.0 - lag / self.worst_lag.max(lag);
             (status.phase, status.progress) =
@@ -269,7 +280,7 @@ impl Tracker {
         has_run.then(|| (self.status(Timestamp::now()), self.folder.clone()))
     }
 
-    fn note(&mut self, is_fault: bool, text: String) {
+    fn add_incident(&mut self, is_fault: bool, text: String) {
         let incidents = &mut self.status.incidents;
         incidents.push_back(Incident { at: Timestamp::now(), is_fault, text });
         incidents.drain(..incidents.len().saturating_sub(INCIDENTS));
@@ -278,10 +289,10 @@ impl Tracker {
 
 /// None where the server has no statistics for the tables that are left.
 fn of_snapshot(Status { copies, changes_per_second, .. }: &Status) -> Option<Progress> {
-    let open = copies.values().filter(|own| !own.is_done);
+    let open = copies.values().filter(|copy| !copy.is_done);
     let left =
-        open.filter_map(|own| Some(own.estimate?.saturating_sub(own.rows))).sum::<u64>() as f64;
-    let copied = copies.values().map(|own| own.rows).sum::<u64>() as f64;
+        open.filter_map(|copy| Some(copy.estimate?.saturating_sub(copy.rows))).sum::<u64>() as f64;
+    let copied = copies.values().map(|copy| copy.rows).sum::<u64>() as f64;
     let seconds_left = (*changes_per_second > 0.0).then(|| left / changes_per_second);
     (left > 0.0).then(|| Progress { done: copied / (copied + left), seconds_left })
 }
@@ -325,7 +336,8 @@ mod tests {
     #[test]
     fn estimates_go_by_the_recent_pace() {
         let mut tracker = live();
-        let progress = |status: Status| status.progress.map(|own| (own.done, own.seconds_left));
+        let progress =
+            |status: Status| status.progress.map(|progress| (progress.done, progress.seconds_left));
         tracker.read_until(at(0));
         tracker.sample(at(400));
         tracker.read_until(at(110));

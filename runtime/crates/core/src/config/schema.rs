@@ -23,7 +23,7 @@ impl SectionSchema {
     }
 
     pub fn with<T: JsonSchema>(mut self) -> Self {
-        let settings = SchemaSettings::draft07().with(|own| own.inline_subschemas = true);
+        let settings = SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
         let schema: Schema = settings.into_generator().into_root_schema_for::<T>();
         self.properties.extend(
             schema.get("properties").and_then(Value::as_object).cloned().unwrap_or_default(),

@@ -1,4 +1,4 @@
-//! Settings that must never be shown.
+//! Holds passwords and URLs so that no message or log line can show them.
 
 use std::net::IpAddr;
 

@@ -69,8 +69,8 @@ impl ConfigLocation {
     /// The certificates in the file that `ca_file` names.
     pub fn read_authorities(&self, path: &Path) -> Result<Vec<u8>> {
         let pem = read_at_most(&self.resolve(path), MAX_FILE_BYTES).context("`ca_file`")?;
-        let pem =
-            pem.filter(|own| memchr::memmem::find(own, b"-----BEGIN CERTIFICATE-----").is_some());
+        let pem = pem
+            .filter(|bytes| memchr::memmem::find(bytes, b"-----BEGIN CERTIFICATE-----").is_some());
         let pem = pem.context("`ca_file` must hold certificates in PEM form, and at most 1 MiB")?;
         Ok(pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem).into())
     }
@@ -84,7 +84,7 @@ impl ConfigLocation {
     }
 
     fn find(&self, word: &str) -> Option<usize> {
-        self.words.iter().find(|(own, _)| own == word).map(|(_, offset)| *offset)
+        self.words.iter().find(|(candidate, _)| candidate == word).map(|(_, offset)| *offset)
     }
 }
 

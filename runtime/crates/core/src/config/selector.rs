@@ -1,4 +1,4 @@
-//! A `tables` list.
+//! Matches tables against the patterns of a `tables` list.
 
 use anyhow::{Result, bail, ensure};
 use plugin_sdk::TableName;
@@ -66,7 +66,9 @@ impl TableSelector {
 
     /// Whether a pattern with no `*` takes it.
     pub fn names(&self, name: &TableName) -> bool {
-        self.included.iter().any(|own| !own.is_wild() && own.matches(&name.schema, &name.table))
+        self.included
+            .iter()
+            .any(|pattern| !pattern.is_wild() && pattern.matches(&name.schema, &name.table))
     }
 
     /// Whether a `!pattern` leaves it out.

@@ -1,10 +1,10 @@
-//! Bounds a queue in bytes.
+//! Bounds a queue by the bytes in it, so that a slow sink holds the source back.
 
 use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-/// Each costs a sink a commit, however small it is. A source that waits makes larger ones.
+/// Each batch costs a sink a commit, however small it is. A source that waits makes larger ones.
 const MAX_BATCHES: usize = 32;
 
 #[derive(Clone)]
@@ -50,7 +50,7 @@ impl MemoryBudget {
         drop(self.wait(|used| used.batches < than));
     }
 
-    /// Until every permit is dropped, holds too.
+    /// Waits until every permit is dropped, those from [`Permit::hold`] too.
     pub fn wait_until_unused(&self) {
         self.lock().is_awaited = true;
         self.wait(|used| used.batches + used.holds == 0).is_awaited = false;
@@ -73,7 +73,7 @@ impl Permit {
         self
     }
 
-    /// One that takes no room, and only keeps the budget from being unused.
+    /// A permit that takes no room, and only keeps the budget from being unused.
     pub fn hold(&self) -> Self {
         self.0.iter().for_each(|(budget, _)| budget.lock().holds += 1);
         Self(self.0.iter().map(|(budget, _)| (budget.clone(), 0)).collect())

@@ -18,16 +18,16 @@ pub use self::workers::{
     Assignment, Fenced, Lease, Partition, ResentKeys, WorkerScope, target_digest,
 };
 
-/// A source's own account of which of its events have gone by. Nothing else looks inside.
+/// A source's offset in its log, in a form that only that source reads.
 pub type Position = serde_json::Value;
 
 /// What a source must remember beside its position, such as its tables' layouts.
 pub type SourceNotes = BTreeMap<String, String>;
 
-/// The end of a batch.
+/// The end of a batch: all that the source had before this position is in it, or in earlier ones.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Watermark {
-    /// Counts batches from 1 within a lineage, which orders marks where positions cannot be.
+    /// Counts batches from 1 within a lineage, which orders watermarks where positions cannot be.
     pub sequence: u64,
     pub position: Position,
 }
@@ -40,7 +40,7 @@ pub struct Batch {
     pub silent: bool,
     /// It ends within a source transaction.
     pub split: bool,
-    /// Those that have changed with it.
+    /// The source's notes that have changed with this batch.
     pub notes: SourceNotes,
     pub worker_scope: WorkerScope,
     /// The batch's part of a queue's memory.

@@ -1,4 +1,4 @@
-//! Tables' shapes, as events tell them.
+//! Keeps each table's latest shape (its columns and key), and merges shapes.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use plugin_sdk::{Column, Event, Row, Shape, TableName, Type};
 pub struct TableShapes(IndexMap<TableName, Shape>);
 
 impl TableShapes {
-    /// Less what the shape says of the latest DDL, which must be acted on only once.
+    /// The shape without its record of the latest DDL, which must be acted on only once.
     pub fn without_ddl_marks(shape: &Shape) -> Shape {
         let mut shape = shape.clone();
         shape.clear_ddl_marks();
@@ -54,8 +54,8 @@ pub fn widen(shape: &mut Shape, event: &Event, inferred: bool) {
     for (name, value) in [&event.after, &event.before].into_iter().flatten().flat_map(Row::iter) {
         let mut column = Column::new(name, Type::of(value).unwrap_or(Type::Text));
         (column.inferred, column.untyped) = (inferred, value.is_null());
-        match shape.columns.iter_mut().find(|own| own.name == name) {
-            Some(own) if own.untyped => *own = column,
+        match shape.columns.iter_mut().find(|known| known.name == name) {
+            Some(known) if known.untyped => *known = column,
             Some(_) => {}
             None => shape.columns.push(column),
         }

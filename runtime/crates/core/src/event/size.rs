@@ -1,4 +1,4 @@
-//! How large rows and events may be, as JSON.
+//! Limits the size of rows and events, as JSON.
 
 use anyhow::{Result, ensure};
 use plugin_sdk::Event;

@@ -1,4 +1,4 @@
-//! What a batch carries where several workers share one source.
+//! A worker's partitions and fencing epoch, which a batch carries where workers share a source.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

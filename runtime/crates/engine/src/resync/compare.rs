@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use crate::executor::Executor;
 use anyhow::Result;
 use cdc_sink_kit::{ComparableRow, Policy, TargetReader};
 use cdc_store::Store;
@@ -13,12 +12,13 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::expected::{ExpectedRows, ExpectedTable};
 use super::owned::Owned;
+use crate::executor::Executor;
 
-/// By its key's slot and its name in the expected rows, the digest of each row that is yet to be met.
-const AWAITED: TableDefinition<(&[u8], &str), u128> = TableDefinition::new("awaited");
-/// The slots of the keys that the pipeline has written, and no longer gives.
+/// By its sort key and its name in the expected rows, the digest of each row that is yet to be found in the target.
+const EXPECTED: TableDefinition<(&[u8], &str), u128> = TableDefinition::new("awaited");
+/// The sort keys of the keys that the pipeline has written, and no longer gives.
 const WRITTEN: TableDefinition<&[u8], ()> = TableDefinition::new("written");
-/// By its key's slot and a number, each `Difference` as JSON.
+/// By its sort key and a number, each `Difference` as JSON.
 type List = TableDefinition<'static, (&'static [u8], u64), &'static str>;
 const FOUND: List = TableDefinition::new("found");
 const PICKED: List = TableDefinition::new("picked");
@@ -68,7 +68,7 @@ impl Comparison<'_> {
                 let key = &self.table.shape.key;
                 let parts = row
                     .iter()
-                    .filter(|(name, _)| key.is_empty() || key.iter().any(|own| own == name));
+                    .filter(|(name, _)| key.is_empty() || key.iter().any(|part| part == name));
                 let parts: Vec<_> =
                     parts.map(|(name, value)| format!("{name}={}", value.json())).collect();
                 ComparableRow { key: parts.join(", "), row: String::new() }
@@ -77,92 +77,92 @@ impl Comparison<'_> {
     }
 
     /// Gives the key of each of the event's rows.
-    pub fn keys(&self, event: &Event, take: &mut dyn FnMut(&str) -> Result<()>) -> Result<()> {
+    pub fn keys(&self, event: &Event, visit: &mut dyn FnMut(&str) -> Result<()>) -> Result<()> {
         [&event.before, &event.after]
             .into_iter()
             .flatten()
-            .try_for_each(|row| take(&self.image(&row.to_json())?.key))
+            .try_for_each(|row| visit(&self.image(&row.to_json())?.key))
     }
 
     /// `scratch` takes the files.
     pub fn compare(&mut self, scratch: &Path, executor: &Executor) -> Result<Differences> {
         let folder = tempfile::tempdir_in(scratch)?;
         let (store, (mut count, mut rows, mut others)) = (Store::open(folder.path())?, (0, 0, 0));
-        let marks = self.as_held(&self.policy.marks)?;
-        let scope = self.policy.scope.as_ref().map(|scope| self.as_held(scope)).transpose()?;
+        let marks = self.as_stored(&self.policy.marks)?;
+        let scope = self.policy.scope.as_ref().map(|scope| self.as_stored(scope)).transpose()?;
         store.write_lazily(|transaction| {
-            let (mut awaited, mut found) =
-                (transaction.open_table(AWAITED)?, transaction.open_table(FOUND)?);
+            let (mut unmatched, mut found) =
+                (transaction.open_table(EXPECTED)?, transaction.open_table(FOUND)?);
             self.expected.each(self.table, |name, json| {
                 let ComparableRow { key, row } = self.image(json)?;
                 rows += 1;
-                Ok(awaited.insert((&*slot(&key), name), digest(&row)).map(drop)?)
+                Ok(unmatched.insert((&*sort_key(&key), name), digest(&row)).map(drop)?)
             })?;
             let mut written = transaction.open_table(WRITTEN)?;
             self.owned.each_key(|key| {
-                let key = &*slot(key);
-                if first_awaited(&awaited, key)?.is_none() {
+                let key = &*sort_key(key);
+                if first_unmatched(&unmatched, key)?.is_none() {
                     written.insert(key, ())?;
                 }
                 Ok(())
             })?;
-            let mut note = |key: &[u8], difference: Difference| {
+            let mut record = |key: &[u8], difference: Difference| {
                 count += 1;
                 anyhow::Ok(
                     found.insert((key, count), &*serde_json::to_string(&difference)?).map(drop)?,
                 )
             };
             let keeps_rows = self.policy.keeps_unmarked_rows();
-            let mut meet = |held: ComparableRow| {
-                let key = &*slot(&held.key);
-                let Some((name, row)) = first_awaited(&awaited, key)? else {
-                    let is_in_scope = scope.as_ref().is_none_or(|scope| has_values(&held, scope));
+            let mut match_row = |actual: ComparableRow| {
+                let key = &*sort_key(&actual.key);
+                let Some((name, row)) = first_unmatched(&unmatched, key)? else {
+                    let is_in_scope = scope.as_ref().is_none_or(|scope| has_values(&actual, scope));
                     let is_own = matches!(self.owned, Owned::All) || written.get(key)?.is_some();
                     if !is_in_scope || (!is_own && !self.others.is_empty()) {
                         others += 1;
                         return Ok(());
                     }
-                    return match keeps_rows || (!marks.is_empty() && has_values(&held, &marks)) {
+                    return match keeps_rows || (!marks.is_empty() && has_values(&actual, &marks)) {
                         true => Ok(()),
-                        false if is_own => note(key, Difference::Extra(held)),
-                        false => note(key, Difference::Foreign(held)),
+                        false if is_own => record(key, Difference::Extra(actual)),
+                        false => record(key, Difference::Foreign(actual)),
                     };
                 };
-                awaited.remove((key, &*name))?;
-                if row == digest(&held.row) {
+                unmatched.remove((key, &*name))?;
+                if row == digest(&actual.row) {
                     Ok(())
                 } else {
-                    note(key, Difference::Different(name, held))
+                    record(key, Difference::Different(name, actual))
                 }
             };
             if let Some(view) = &mut self.view {
-                executor.block_on(view.scan(folder.path(), &mut meet))?;
+                executor.block_on(view.scan(folder.path(), &mut match_row))?;
             }
-            awaited.iter()?.try_for_each(|entry| {
-                let (own, _) = entry?;
-                note(own.value().0, Difference::Missing(own.value().1.into()))
+            unmatched.iter()?.try_for_each(|entry| {
+                let (stored, _) = entry?;
+                record(stored.value().0, Difference::Missing(stored.value().1.into()))
             })
         })?;
         Ok(Differences { store, list: FOUND, count, rows, others, _folder: folder })
     }
 
     /// Some columns' values as the target holds them.
-    fn as_held(&self, values: &Row) -> Result<Row<'static>> {
+    fn as_stored(&self, values: &Row) -> Result<Row<'static>> {
         let Some(view) = &self.view else { return Ok(Row::new()) };
         let (shape, mut row) = (self.policy.shape(&self.table.shape)?, Row::new());
         for (name, value) in values.iter() {
             row.set_exact(&shape.column(name)?.name, value.borrowed());
         }
-        let mut held = Row::parse(&view.image(&row).row)?.into_owned();
-        held.retain(|name| row.exact(name).is_some());
-        Ok(held)
+        let mut actual = Row::parse(&view.image(&row).row)?.into_owned();
+        actual.retain(|name| row.exact(name).is_some());
+        Ok(actual)
     }
 }
 
 impl Differences {
-    pub fn each(&self, mut take: impl FnMut(Difference) -> Result<()>) -> Result<()> {
+    pub fn each(&self, mut visit: impl FnMut(Difference) -> Result<()>) -> Result<()> {
         let Some(found) = self.store.table(self.list)? else { return Ok(()) };
-        found.iter()?.try_for_each(|entry| take(serde_json::from_str(entry?.1.value())?))
+        found.iter()?.try_for_each(|entry| visit(serde_json::from_str(entry?.1.value())?))
     }
 
     /// Takes out those under the keys that `list` gives. With `keeps_those`, it drops the others.
@@ -176,7 +176,7 @@ impl Differences {
             let (mut found, mut picked) =
                 (transaction.open_table(FOUND)?, transaction.open_table(PICKED)?);
             list(&mut |key| {
-                let key = &*slot(key);
+                let key = &*sort_key(key);
                 let range = (key, 0)..=(key, u64::MAX);
                 for entry in found.range(range.clone())? {
                     let (key, difference) = entry?;
@@ -192,24 +192,24 @@ impl Differences {
     }
 }
 
-/// The name in the expected rows, and the digest, of a row that is yet to be met under this key.
-fn first_awaited(
-    awaited: &redb::Table<(&'static [u8], &'static str), u128>,
+/// The name in the expected rows, and the digest, of a row that is yet to be found in the target under this key.
+fn first_unmatched(
+    unmatched: &redb::Table<(&'static [u8], &'static str), u128>,
     key: &[u8],
 ) -> Result<Option<(String, u128)>> {
-    let first = awaited.range((key, "")..)?.next().transpose()?;
+    let first = unmatched.range((key, "")..)?.next().transpose()?;
     let first = first.filter(|(slot_and_name, _)| slot_and_name.value().0 == key);
     Ok(first.map(|(slot_and_name, row)| (slot_and_name.value().1.to_owned(), row.value())))
 }
 
-fn has_values(held: &ComparableRow, values: &Row) -> bool {
+fn has_values(actual: &ComparableRow, values: &Row) -> bool {
     let has_all = |row: Row| values.iter().all(|(name, value)| row.exact(name) == Some(value));
-    values.is_empty() || Row::parse(&held.row).is_ok_and(has_all)
+    values.is_empty() || Row::parse(&actual.row).is_ok_and(has_all)
 }
 
 /// Stands for a key, and keeps near keys together: in random order, a table that outgrows the
 /// target's cache, or ours, costs a page read for each row.
-fn slot(key: &str) -> Vec<u8> {
+fn sort_key(key: &str) -> Vec<u8> {
     [&key.as_bytes()[..key.len().min(ORDERED_BYTES)], &digest(key).to_be_bytes()].concat()
 }
 

@@ -1,4 +1,4 @@
-//! The rows that the targets should have, on disk.
+//! Keeps on disk the rows that the targets should have, for a verify or a resync.
 //!
 //! Beside the rows of the tables that were read in full it has a tail: the latest changes as they
 //! came, which is all that it has of any other table.
@@ -73,7 +73,7 @@ impl ExpectedRows {
     pub fn open(folder: &Path, scope: Option<Outputs>) -> Result<Self> {
         let store = Store::open(folder)?;
         let tables: Vec<ExpectedTable> = store.get("tables")?.unwrap_or_default();
-        let tables = tables.into_iter().map(|own| (own.shape.name.clone(), own)).collect();
+        let tables = tables.into_iter().map(|table| (table.shape.name.clone(), table)).collect();
         Ok(Self {
             store,
             tables,
@@ -99,15 +99,15 @@ impl ExpectedRows {
         self.store.folder()
     }
 
-    /// Gives each row behind its name here.
+    /// Gives each row with its name in this store.
     pub fn each(
         &self,
         table: &ExpectedTable,
-        mut take: impl FnMut(&str, &str) -> Result<()>,
+        mut visit: impl FnMut(&str, &str) -> Result<()>,
     ) -> Result<()> {
         let Some(rows) = self.store.table(table.definition())? else { return Ok(()) };
         rows.iter()?
-            .try_for_each(|entry| entry.map(|(name, row)| take(name.value(), row.value()))?)
+            .try_for_each(|entry| entry.map(|(name, row)| visit(name.value(), row.value()))?)
     }
 
     pub fn row(&self, table: &ExpectedTable, name: &str) -> Result<String> {
@@ -115,11 +115,11 @@ impl ExpectedRows {
         Ok(rows.get(name)?.context("the row is gone")?.value().into())
     }
 
-    /// Gives each event behind its table.
+    /// Gives each event with its table.
     pub fn events(
         &self,
         list: Events,
-        mut take: impl FnMut(&ExpectedTable, &str) -> Result<()>,
+        mut visit: impl FnMut(&ExpectedTable, &str) -> Result<()>,
     ) -> Result<()> {
         let Some(events) = self.store.table(list)? else { return Ok(()) };
         events.iter()?.try_for_each(|entry| {
@@ -127,24 +127,25 @@ impl ExpectedRows {
             let Head { schema, table, .. } = Head::parse(line.value())?;
             self.tables
                 .get(&TableName::new(&schema, &table))
-                .map_or(Ok(()), |own| take(own, line.value()))
+                .map_or(Ok(()), |table| visit(table, line.value()))
         })
     }
 
-    pub fn ask(&mut self, event: &str) -> Result<()> {
+    pub fn request_key(&mut self, event: &str) -> Result<()> {
         self.serial += 1;
-        self.store
-            .write_lazily(|own| Ok(own.open_table(ASKED)?.insert(self.serial, event).map(drop)?))
+        self.store.write_lazily(|transaction| {
+            Ok(transaction.open_table(ASKED)?.insert(self.serial, event).map(drop)?)
+        })
     }
 
     /// For changes that the targets are known to have.
     pub fn drop_tail(&mut self) -> Result<()> {
-        self.tables.values_mut().for_each(|own| own.has_plain_tail = true);
-        self.store.write_lazily(|own| Ok(own.delete_table(TAIL).map(drop)?))
+        self.tables.values_mut().for_each(|table| table.has_plain_tail = true);
+        self.store.write_lazily(|transaction| Ok(transaction.delete_table(TAIL).map(drop)?))
     }
 
     /// Takes a batch's shapes, and then its changes.
-    pub fn take(&mut self, shapes: &[Shape], lines: &[&str]) -> Result<()> {
+    pub fn apply_batch(&mut self, shapes: &[Shape], lines: &[&str]) -> Result<()> {
         self.store.clone().write_lazily(|transaction| {
             shapes.iter().try_for_each(|shape| self.reshape(transaction, shape))?;
             for (name, steps) in
@@ -156,7 +157,7 @@ impl ExpectedRows {
             for line in lines.iter().filter(|_| self.is_complete || self.scope.is_some()) {
                 let Head { schema, table, .. } = Head::parse(line)?;
                 let table = self.tables.get(&TableName::new(&schema, &table));
-                if self.is_complete || table.is_some_and(|own| own.extent == Extent::Tail) {
+                if self.is_complete || table.is_some_and(|table| table.extent == Extent::Tail) {
                     self.serial += 1;
                     tail.insert(self.serial, line)?;
                 }
@@ -179,7 +180,7 @@ impl ExpectedRows {
             Step::Move { .. } | Step::Truncate(_) => false,
         });
         if table.extent == Extent::Tail {
-            let is_guarded = self.scope.as_ref().is_some_and(|own| own.guarded.contains(name));
+            let is_guarded = self.scope.as_ref().is_some_and(|scope| scope.guarded.contains(name));
             ensure!(
                 !is_guarded || !steps.iter().any(|step| matches!(step, Step::Truncate(_))),
                 "{name} was truncated, and on_truncate is \"stop\". To have its targets follow, name it too"
@@ -190,7 +191,7 @@ impl ExpectedRows {
         table.has_plain_tail &= is_plain || !self.is_complete;
         let rows = transaction.open_table(table.definition())?;
         let mut writer = RowWriter { shape: &table.shape, rows, serial: &mut self.serial };
-        steps.into_iter().try_for_each(|step| writer.take(step))
+        steps.into_iter().try_for_each(|step| writer.apply(step))
     }
 
     fn reshape(&mut self, transaction: &WriteTransaction, new: &Shape) -> Result<()> {

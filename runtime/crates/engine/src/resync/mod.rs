@@ -223,7 +223,7 @@ impl Resync {
             Err(error) if is_retry => {
                 return Err(error.context("the pipeline cannot catch up").into());
             }
-            Err(error) if routes.iter().any(|own| own.policy.keeps_rows()) => {
+            Err(error) if routes.iter().any(|route| route.policy.keeps_rows()) => {
                 warn!(
                     "the pipeline cannot catch up, so rows that came and went since its checkpoint are not kept: {error:#}"
                 );
@@ -247,7 +247,7 @@ impl Resync {
         }
         for (route, sink) in routes.iter().zip(&sinks) {
             for table in
-                shadow.expected().tables.values().filter(|own| route.keeps(&own.shape.name))
+                shadow.expected().tables.values().filter(|table| route.keeps(&table.shape.name))
             {
                 let view =
                     self.executor.retry(&route.name, || self.view(route, &**sink, &table.shape))?;
@@ -347,7 +347,7 @@ impl Resync {
     fn tables_with_dead_letters(&self) -> Result<BTreeSet<TableName>> {
         let mut tables = BTreeSet::new();
         DeadLetters::read(&self.folder, |_, letter| {
-            letter.table().map(|own| _ = tables.insert(own))
+            letter.table().map(|table| _ = tables.insert(table))
         })?;
         Ok(tables)
     }

@@ -1,6 +1,5 @@
-//! Which of a target's extra rows are the pipeline's own, and so may be removed.
+//! Decides which of a target's extra rows this pipeline has written, and so may remove.
 
-use crate::executor::Executor;
 use anyhow::{Context, Result, ensure};
 use cdc_sink_kit::ownership::{KeyList, TargetWriter, WrittenKeys};
 use cdc_sink_kit::{Route, Sink, TargetReader, TransientError};
@@ -10,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::compare::Comparison;
 use super::expected::{ExpectedRows, ExpectedTable};
+use crate::executor::Executor;
 
 /// The user's word that every row in the targets is the pipeline's. Part of a resync's stored rows.
 #[derive(Clone, Serialize, Deserialize)]

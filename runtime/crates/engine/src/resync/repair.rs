@@ -7,7 +7,6 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::executor::Executor;
 use anyhow::{Context, Result, ensure};
 use cdc_core::RESYNC;
 use cdc_core::crash::CrashPoints;
@@ -27,6 +26,7 @@ use super::{TakeOver, expected};
 use crate::assembly::sink_history;
 use crate::control::ExclusiveFolder;
 use crate::definition::{Components, Start};
+use crate::executor::Executor;
 use crate::resume::StoredState;
 use crate::router::Router;
 use crate::{Definition, Options};
@@ -80,8 +80,8 @@ pub fn switch(
     drop(fs::remove_file(folder.join(STATUS_FILE)));
     crash_points.reach("resync-switched");
     let mut seen = HashSet::new();
-    DeadLetters::rewrite(folder, None, |index, own| {
-        (index >= old_count || !shadow.redoes(own)) && seen.insert(own.digest())
+    DeadLetters::rewrite(folder, None, |index, letter| {
+        (index >= old_count || !shadow.redoes(letter)) && seen.insert(letter.digest())
     })?;
     Ok(store)
 }
@@ -110,7 +110,7 @@ pub fn finish(
     let (expected, name) = (ExpectedRows::open(&folder, None)?, &definition.name);
     let Components { sinks, .. } =
         definition.configure(options, Start::AsConfigured, executor.run.clone())?;
-    let shapes: Vec<_> = expected.tables.values().map(|own| own.shape.clone()).collect();
+    let shapes: Vec<_> = expected.tables.values().map(|table| table.shape.clone()).collect();
     let (routes, sinks): (_, Vec<_>) = sinks.into_iter().unzip();
     let tables = KnownTables { shapes, initial_shapes: Vec::new(), complete: false };
     let mut router = Router::new(routes, &tables, &Checkpoint::default())?;
@@ -125,7 +125,8 @@ pub fn finish(
         take_over: take_over.as_ref(),
         keeps_keys: true,
     };
-    for (route, mut sink) in router.routes().iter().zip(sinks).filter(|(own, _)| own.has_targets())
+    for (route, mut sink) in
+        router.routes().iter().zip(sinks).filter(|(route, _)| route.has_targets())
     {
         let history = SinkHistory {
             record: SinkRecord::default(),
@@ -152,9 +153,9 @@ pub fn finish(
         let targets = router.delivered.targets.get(&route.name).cloned().unwrap_or_default();
         records.push((route.name.clone(), SinkRecord { stored: sink.stored(), targets }));
     }
-    checkpoint
-        .stale
-        .retain(|name| expected.tables.get(name).is_some_and(|own| own.extent != Extent::Whole));
+    checkpoint.stale.retain(|name| {
+        expected.tables.get(name).is_some_and(|table| table.extent != Extent::Whole)
+    });
     (checkpoint.watermark, checkpoint.sinks) = (Some(watermark), records.into_iter().collect());
     executor.run.crash_points.reach("resync-mended");
     store.save(&checkpoint, &[])?;
@@ -182,7 +183,7 @@ impl Repairer<'_> {
     /// what the source has now.
     fn send_tail<'t>(&mut self, tables: impl Iterator<Item = &'t ExpectedTable>) -> Result<()> {
         let mut events =
-            Spool::of_shapes(tables.map(|own| &own.shape), &self.expected.folder().into())?;
+            Spool::of_shapes(tables.map(|table| &table.shape), &self.expected.folder().into())?;
         let keeps_rows = self.route.policy.keeps_rows();
         self.expected.events(TAIL, |table, line| {
             let is_needed = table.extent == Extent::Tail || (keeps_rows && table.has_plain_tail);
@@ -311,7 +312,7 @@ impl Repairer<'_> {
         let delivery = Delivery::new(
             &batch,
             &self.context,
-            extra_rows.as_ref().map(|(name, own)| (*name, own)),
+            extra_rows.as_ref().map(|(name, rows)| (*name, rows)),
         );
         self.executor
             .retry(&self.route.name, || self.executor.block_on(self.sink.write(&delivery)))?;

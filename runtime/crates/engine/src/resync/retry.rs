@@ -1,4 +1,4 @@
-//! Narrows a resync to the keys of the dead letters, where those can be told.
+//! Narrows a resync to the keys of the dead letters, where those are known.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -15,18 +15,18 @@ use super::shadow::ShadowRun;
 /// `folder` has the letters.
 pub fn narrow(shadow: &ShadowRun, folder: &Path) -> Result<()> {
     let transforms = shadow.store.checkpoint()?.unwrap_or_default().transforms;
-    let joins = transforms.iter().any(|own| own.fingerprint.is_some());
+    let joins = transforms.iter().any(|transform| transform.fingerprint.is_some());
     let mut expected = shadow.expected();
-    let whole = expected.tables.values().filter(|own| own.extent == Extent::Whole);
-    let shapes: Vec<Shape> = whole.map(|own| own.shape.clone()).collect();
-    let mut untold = BTreeSet::new();
+    let whole = expected.tables.values().filter(|table| table.extent == Extent::Whole);
+    let shapes: Vec<Shape> = whole.map(|table| table.shape.clone()).collect();
+    let mut unknown_keys = BTreeSet::new();
     DeadLetters::read(folder, |_, letter| {
         if !shadow.redoes(letter) {
             return Ok(());
         }
         let event = letter.event()?;
         for shape in
-            shapes.iter().filter(|own| !letter.is_from_sink() || own.name == event.table_name())
+            shapes.iter().filter(|shape| !letter.is_from_sink() || shape.name == event.table_name())
         {
             for row in [&event.before, &event.after].into_iter().flatten() {
                 let key = if letter.is_from_sink() {
@@ -35,19 +35,23 @@ pub fn narrow(shadow: &ShadowRun, folder: &Path) -> Result<()> {
                     key_in(shape, &event, row).filter(|_| !joins)
                 };
                 match key {
-                    Some(key) => {
-                        expected.ask(&expected::event(Op::Create, &shape.name, &key.to_json()))?
-                    }
-                    None => _ = untold.insert(&shape.name),
+                    Some(key) => expected.request_key(&expected::event(
+                        Op::Create,
+                        &shape.name,
+                        &key.to_json(),
+                    ))?,
+                    None => _ = unknown_keys.insert(&shape.name),
                 }
             }
         }
         Ok(())
     })?;
-    for (name, table) in expected.tables.iter_mut().filter(|(_, own)| own.extent == Extent::Whole) {
-        match untold.contains(name) || !table.has_plain_tail {
+    for (name, table) in
+        expected.tables.iter_mut().filter(|(_, table)| table.extent == Extent::Whole)
+    {
+        match unknown_keys.contains(name) || !table.has_plain_tail {
             true => warn!(
-                "there is no telling which rows of {name} the letters are about, so all are repaired"
+                "it is not known which rows of {name} the dead letters are about, so all are repaired"
             ),
             false => table.extent = Extent::Asked,
         }
@@ -57,10 +61,13 @@ pub fn narrow(shadow: &ShadowRun, folder: &Path) -> Result<()> {
 
 /// The row's key in a table behind further transforms, if that has kept it.
 fn key_in<'r>(shape: &Shape, event: &Event, row: &'r Row) -> Option<Row<'r>> {
-    let (own, mut key) = (event.key(), Row::new());
-    for (name, own) in shape.key.iter().zip(&own) {
-        shape.find(own).ok()?.filter(|column| column.name == *name && column.made_by.is_none())?;
-        key.set_exact(name, row.exact(own)?.borrowed());
+    let (event_key, mut key) = (event.key(), Row::new());
+    for (name, event_column) in shape.key.iter().zip(&event_key) {
+        shape
+            .find(event_column)
+            .ok()?
+            .filter(|column| column.name == *name && column.made_by.is_none())?;
+        key.set_exact(name, row.exact(event_column)?.borrowed());
     }
-    (!own.is_empty() && own.len() == shape.key.len()).then_some(key)
+    (!event_key.is_empty() && event_key.len() == shape.key.len()).then_some(key)
 }

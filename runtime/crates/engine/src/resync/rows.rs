@@ -16,7 +16,7 @@ pub struct RowWriter<'w> {
 }
 
 impl RowWriter<'_> {
-    pub fn take(&mut self, step: Step) -> Result<()> {
+    pub fn apply(&mut self, step: Step) -> Result<()> {
         let shape = self.shape;
         match step {
             Step::Keyed(actions) => {
@@ -69,12 +69,13 @@ impl RowWriter<'_> {
         if shape.key.is_empty() {
             // One that lacks a column has another name, and must be sought among all.
             let prefix = if first_missing_column(shape, row).is_some() { "" } else { &name };
-            let is_it = |json: &str| Row::parse(json).is_ok_and(|own| has_all(&own, row, shape));
+            let is_match =
+                |json: &str| Row::parse(json).is_ok_and(|stored| has_all(&stored, row, shape));
             let mut found = None;
             for entry in self.rows.range(prefix..)? {
-                let (own, json) = entry?;
-                if !own.value().starts_with(prefix) || is_it(json.value()) {
-                    found = own.value().starts_with(prefix).then(|| own.value().to_owned());
+                let (stored, json) = entry?;
+                if !stored.value().starts_with(prefix) || is_match(json.value()) {
+                    found = stored.value().starts_with(prefix).then(|| stored.value().to_owned());
                     break;
                 }
             }
@@ -90,19 +91,20 @@ impl RowWriter<'_> {
         if !shape.key.is_empty() {
             return shape.key_of(row);
         }
-        let telling = shape.columns.iter().filter(|column| !column.volatile);
-        let values =
-            telling.filter_map(|column| row.exact(&column.name)).filter(|own| !own.is_null());
-        let text = values.map(|own| own.canonical()).collect::<Vec<_>>().join("\n");
+        let identifying = shape.columns.iter().filter(|column| !column.volatile);
+        let values = identifying
+            .filter_map(|column| row.exact(&column.name))
+            .filter(|value| !value.is_null());
+        let text = values.map(|value| value.canonical()).collect::<Vec<_>>().join("\n");
         Ok(format!("{:032x}", xxh3_128(text.as_bytes())))
     }
 }
 
 fn has_all(row: &Row, values: &Row, shape: &Shape) -> bool {
-    let mut telling =
-        values.iter().filter(|(name, _)| shape.exact(name).is_some_and(|own| !own.volatile));
-    telling.all(|(name, value)| {
-        let own = row.exact(name).unwrap_or(&Value::NULL);
-        own.is_null() == value.is_null() && own.canonical() == value.canonical()
+    let mut identifying =
+        values.iter().filter(|(name, _)| shape.exact(name).is_some_and(|column| !column.volatile));
+    identifying.all(|(name, value)| {
+        let stored = row.exact(name).unwrap_or(&Value::NULL);
+        stored.is_null() == value.is_null() && stored.canonical() == value.canonical()
     })
 }

@@ -65,10 +65,11 @@ impl ShadowRun {
         }
         let expected = ExpectedRows::open(
             &folder.join("rows"),
-            scope.as_ref().map(|own| own.outputs.clone()),
+            scope.as_ref().map(|scope| scope.outputs.clone()),
         )?;
         let shadow = Self { store, expected: Arc::new(Mutex::new(expected)), scope };
-        shadow.run(resync, shadow.scope.iter().flat_map(|own| own.sources.clone()).collect())?;
+        shadow
+            .run(resync, shadow.scope.iter().flat_map(|scope| scope.sources.clone()).collect())?;
         shadow.expected().is_complete = true;
         Ok(shadow)
     }
@@ -80,10 +81,10 @@ impl ShadowRun {
 
     /// Whether it has read again the table that the letter is about.
     pub fn redoes(&self, letter: &DeadLetter) -> bool {
-        let has = |own: &Scope| {
-            letter
-                .table()
-                .is_ok_and(|name| own.sources.contains(&name) || own.outputs.whole.contains(&name))
+        let has = |scope: &Scope| {
+            letter.table().is_ok_and(|name| {
+                scope.sources.contains(&name) || scope.outputs.whole.contains(&name)
+            })
         };
         self.scope.as_ref().is_none_or(has)
     }
@@ -94,8 +95,8 @@ impl ShadowRun {
 
     fn run(&self, resync: &Resync, reset_tables: BTreeSet<TableName>) -> Result<(), Failure> {
         let mut assembly = resync.assemble(self.store.clone(), Start::WithSnapshot)?;
-        let routes = assembly.router.routes().iter().filter(|own| own.has_targets());
-        let kept: Vec<_> = routes.map(|own| own.tables.clone()).collect();
+        let routes = assembly.router.routes().iter().filter(|route| route.has_targets());
+        let kept: Vec<_> = routes.map(|route| route.tables.clone()).collect();
         assembly.reset_tables = reset_tables;
         Ok(run_into(assembly, ExpectedRowsSink { expected: self.expected.clone(), kept })?)
     }
@@ -129,7 +130,7 @@ fn narrow(
         return Ok(None);
     };
     dependencies.close(&mut sources);
-    let is_all = inputs.shapes.iter().all(|own| sources.contains(&own.name));
+    let is_all = inputs.shapes.iter().all(|shape| sources.contains(&shape.name));
     if is_all || checkpoint.watermark.is_none() || checkpoint.pending_repair.is_some() {
         return Ok(None);
     }
@@ -138,29 +139,30 @@ fn narrow(
         .keys()
         .cloned()
         .partition(|name| !dependencies.outputs[name].is_disjoint(&sources));
-    let guards = || router.routes().iter().filter(|own| own.policy.stops_truncates());
+    let guards = || router.routes().iter().filter(|route| route.policy.stops_truncates());
     let guarded = dependencies
         .outputs
         .keys()
-        .filter(|name| guards().any(|own| own.takes(name)))
+        .filter(|name| guards().any(|route| route.takes(name)))
         .cloned()
         .collect();
     let scope = Scope { outputs: Outputs { whole, others, guarded }, sources };
 
     let untouched =
-        outputs.initial_shapes.iter().filter(|own| scope.outputs.others.contains(&own.name));
+        outputs.initial_shapes.iter().filter(|shape| scope.outputs.others.contains(&shape.name));
     router.check_targets_are_filled(untouched)?;
     resync.check_sinks(router.routes(), &mut sinks, &checkpoint, &store)?;
-    let renewed = dependencies.states.iter().filter(|(_, own)| !own.is_disjoint(&scope.sources));
+    let renewed =
+        dependencies.states.iter().filter(|(_, inputs)| !inputs.is_disjoint(&scope.sources));
     let renewed: Vec<&str> = renewed.map(|(name, _)| name.as_str()).collect();
     store.forget(&renewed, &cdc_source_kit::notes_to_copy_again(&scope.sources)?)?;
     let is_renewed =
-        |own: &TransformRecord| own.fingerprint.is_some() && renewed.contains(&&*own.name);
+        |record: &TransformRecord| record.fingerprint.is_some() && renewed.contains(&&*record.name);
     for record in chain.records().into_iter().filter(is_renewed) {
         match checkpoint
             .transforms
             .iter_mut()
-            .find(|own| own.name == record.name && is_renewed(own))
+            .find(|old| old.name == record.name && is_renewed(old))
         {
             Some(old) => *old = record,
             None => checkpoint.transforms.push(record),
@@ -193,7 +195,7 @@ fn sources_of(
         Selection::Matching(selector) => {
             let mut selector = selector.clone();
             selector.bind(&known, true)?;
-            names.extend(known.iter().filter(|own| selector.has(own)));
+            names.extend(known.iter().filter(|name| selector.has(name)));
         }
     }
     let mut sources = BTreeSet::new();
@@ -229,20 +231,22 @@ struct ExpectedRowsSink {
 #[async_trait(?Send)]
 impl Sink for ExpectedRowsSink {
     async fn write(&mut self, delivery: &Delivery) -> Result<u64> {
-        let is_kept =
-            |schema: &str, table: &str| self.kept.iter().any(|own| own.takes(schema, table));
+        let is_kept = |schema: &str, table: &str| {
+            self.kept.iter().any(|selector| selector.takes(schema, table))
+        };
         let mut expected = self.expected.lock();
         let (mut shapes, mut changes) = (delivery.shapes()?, 0);
-        shapes.retain(|own| is_kept(&own.name.schema, &own.name.table));
+        shapes.retain(|shape| is_kept(&shape.name.schema, &shape.name.table));
         if !shapes.is_empty() {
-            expected.take(&shapes, &[])?;
+            expected.apply_batch(&shapes, &[])?;
         }
         for portion in delivery.portions() {
             let portion = portion?;
             let mut lines = portion.changes()?;
-            lines
-                .retain(|line| Head::parse(line).is_ok_and(|own| is_kept(&own.schema, &own.table)));
-            expected.take(&[], &lines)?;
+            lines.retain(|line| {
+                Head::parse(line).is_ok_and(|head| is_kept(&head.schema, &head.table))
+            });
+            expected.apply_batch(&[], &lines)?;
             changes += lines.len() as u64;
         }
         Ok(changes)

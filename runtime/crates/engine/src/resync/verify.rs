@@ -6,7 +6,6 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
-use crate::definition::Start;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use cdc_core::event::{Spool, TableShapes};
@@ -21,6 +20,7 @@ use tracing::{info, warn};
 use super::compare::{Comparison, Difference, Differences};
 use super::shadow::ShadowRun;
 use super::{Resync, shadow};
+use crate::definition::Start;
 use crate::{Failure, control};
 
 /// For each table of each sink.
@@ -40,7 +40,9 @@ pub fn report(resync: &Resync, shadow: &ShadowRun) -> Result<Summary, Failure> {
     let live = (!resync.is_shared).then(|| control::copy_store(&resync.folder)).transpose();
     let is_running = matches!(live, Ok(Some((_, true))));
     let live = live.and_then(|live| match live {
-        Some((own, _)) => Ok(own.checkpoint()?.and_then(|own| own.watermark).map(|_| own)),
+        Some((store, _)) => {
+            Ok(store.checkpoint()?.and_then(|checkpoint| checkpoint.watermark).map(|_| store))
+        }
         None => Ok(None),
     });
     shadow.catch_up(resync)?;
@@ -49,7 +51,7 @@ pub fn report(resync: &Resync, shadow: &ShadowRun) -> Result<Summary, Failure> {
     let written = live.as_ref().ok().cloned().flatten();
     let owner = resync.owner(written.as_ref());
     for (route, sink) in assembly.router.routes().iter().zip(&assembly.sinks) {
-        for table in expected.tables.values().filter(|own| route.keeps(&own.shape.name)) {
+        for table in expected.tables.values().filter(|table| route.keeps(&table.shape.name)) {
             let compare = || {
                 let mut comparison =
                     owner.comparison((&expected, table), (route, &**sink), &resync.executor)?;
@@ -68,7 +70,7 @@ pub fn report(resync: &Resync, shadow: &ShadowRun) -> Result<Summary, Failure> {
     let in_flight_events = Arc::new(Mutex::new(Spool::new(resync.scratch.as_path().into())));
     if compared.iter().any(|(_, differing)| differing.is_some())
         && let Err(Failure::Run(error) | Failure::Config(error)) =
-            trace(resync, live, &in_flight_events)
+            record_in_flight(resync, live, &in_flight_events)
     {
         warn!(
             "the pipeline cannot go on from its checkpoint, so rows that wait for that count too: {error:#}"
@@ -101,7 +103,7 @@ pub fn report(resync: &Resync, shadow: &ShadowRun) -> Result<Summary, Failure> {
     Ok(summary)
 }
 
-fn trace(
+fn record_in_flight(
     resync: &Resync,
     live: Result<Option<Store>>,
     in_flight_events: &Arc<Mutex<Spool>>,
@@ -136,8 +138,9 @@ fn exclude_in_flight(
                     }
                     Op::Truncate => is_undecidable = true,
                     Op::Shape => {
-                        is_undecidable |=
-                            event.shape().map(|own| TableShapes::without_ddl_marks(&own) != own)?
+                        is_undecidable |= event
+                            .shape()
+                            .map(|shape| TableShapes::without_ddl_marks(&shape) != shape)?
                     }
                     _ => is_undecidable |= event.before.iter().any(lacks_columns),
                 }

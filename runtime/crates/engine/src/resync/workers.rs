@@ -1,4 +1,4 @@
-//! The resync of workers. It is one of them, so that the targets keep out any earlier one.
+//! Resyncs a pipeline of Kafka workers. It runs as a worker, so that the targets fence off earlier ones.
 
 use std::collections::BTreeSet;
 

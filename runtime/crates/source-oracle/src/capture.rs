@@ -1,4 +1,5 @@
-//! The capture file: JSON Lines of what Oracle returned.
+//! Defines and parses the lines of a capture file, which records in JSON Lines what Oracle
+//! returned.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -48,9 +49,9 @@ pub struct SnapshotRow<'a> {
 pub struct Cut {
     pub owner: String,
     pub table_name: String,
-    /// With none, no change counts yet.
+    /// `None` while no change of the table counts yet.
     pub scn: Option<u64>,
-    /// Its snapshot starts again.
+    /// The table's snapshot starts again, so its targets are emptied.
     #[serde(default)]
     pub empties: bool,
 }
@@ -63,7 +64,7 @@ pub struct ReadRow<'a> {
     pub table_name: String,
     #[serde(borrow)]
     pub key: Vec<&'a RawValue>,
-    /// None where the row was gone.
+    /// `None` if the row no longer existed.
     #[serde(borrow)]
     pub values: Option<&'a RawValue>,
 }
@@ -82,7 +83,7 @@ pub enum Tagged<'a> {
     Before(ReadRow<'a>),
 }
 
-/// The name of a line's only member, where that says what the line is.
+/// The name of the line's only member, if that is one of the tags. A mined row has no tag.
 pub fn tag(line: &[u8]) -> Option<&'static str> {
     let name = line.strip_prefix(b"{")?.trim_ascii_start().strip_prefix(b"\"")?;
     let is =
@@ -110,7 +111,7 @@ pub fn parse(line: &[u8]) -> Result<Line<'_>> {
     })
 }
 
-/// serde_json would call every line the first.
+/// Leaves out serde_json's line number, which is always 1.
 fn explain(error: &serde_json::Error) -> anyhow::Error {
     let message = error.to_string().replace(" at line 1 column ", " at column ");
     if error.is_eof() { anyhow!("the line is cut short: {message}") } else { anyhow!(message) }

@@ -1,4 +1,4 @@
-//! The captured tables as they are at the present point of the log.
+//! Tracks the definitions of the captured tables as of the current position in the log.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -20,11 +20,11 @@ pub struct Catalog {
     /// The DDL that each table has had since its latest definition.
     pending: BTreeMap<TableName, Vec<Alteration>>,
     pub pasts: BTreeMap<TableName, Past>,
-    /// A shape to send again, since DDL has come after the definition that it led to.
+    /// A shape to send again, because DDL arrived after the definition that resulted from it.
     pub correction: Option<Shape>,
 }
 
-/// What a table's earlier definitions have left in the targets.
+/// What a table's earlier definitions have left in the targets' columns.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Past {
     dropped: BTreeSet<String>,
@@ -32,12 +32,12 @@ pub struct Past {
     added: BTreeSet<String>,
 }
 
-/// What a definition changes.
+/// The effect of a new definition on a table.
 pub enum Defined {
     Nothing,
     New(Shape),
     Altered(Shape),
-    /// It was dropped and created again, so it is empty.
+    /// The table was dropped and created again, so it is empty.
     Recreated(Arc<Table>),
 }
 
@@ -75,7 +75,9 @@ impl Catalog {
             self.get(schema, table).filter(|_| nameless || text(&row.seg_owner) == schema)
         };
         match named {
-            Some(table) if table.definition.object_id.is_none_or(|own| Some(own) == id) => named,
+            Some(table) if table.definition.object_id.is_none_or(|known| Some(known) == id) => {
+                named
+            }
             // Another table may have taken the name since.
             _ => by_id()
                 .filter(|table| named.is_none() || table.definition.object_id == id)
@@ -87,15 +89,15 @@ impl Catalog {
         self.tables.values().flatten()
     }
 
-    /// Takes a table out, as if it had never been defined.
+    /// Removes a table, as if it had never been defined.
     pub fn forget(&mut self, table: &TableName) {
         self.tables.insert(table, None);
-        self.by_object_id.retain(|_, own| own != table);
+        self.by_object_id.retain(|_, name| name != table);
         self.pending.remove(table);
         self.pasts.remove(table);
     }
 
-    pub fn note(&mut self, table: &TableName, alteration: Alteration) {
+    pub fn record_ddl(&mut self, table: &TableName, alteration: Alteration) {
         if let Alteration::AddWithValues(name) | Alteration::RenameColumn { to: name, .. } =
             &alteration
             && self.pasts.get_mut(table).is_some_and(|past| past.added.remove(name))
@@ -107,7 +109,7 @@ impl Catalog {
         self.pending.entry(table.clone()).or_default().push(alteration);
     }
 
-    /// Whether DDL has moved the table's columns, and no definition has said where to.
+    /// Whether DDL has moved the table's columns, and no definition gives their new positions yet.
     pub fn positions_are_stale(&self, table: &TableName) -> bool {
         let mut pending = self.pending.get(table).into_iter().flatten();
         pending.any(|ddl| matches!(ddl, Alteration::RemoveColumns { moves_others: true, .. }))
@@ -121,7 +123,7 @@ impl Catalog {
         };
         let old_name = self.pending.iter().find(was_renamed).map(|(old, _)| old.clone());
         if !self.selector.takes(&name.schema, &name.table) {
-            // It has left the pipeline, and must not be found by its id.
+            // The table has left the pipeline, and must not be found by its id.
             self.by_object_id.retain(|_, table| Some(&*table) != old_name.as_ref());
             return Ok(Defined::Nothing);
         }
@@ -159,14 +161,14 @@ impl Catalog {
         );
         mark_columns(&mut shape, &earlier.shape, &pending);
         if shape != earlier.shape {
-            self.pasts.entry(name).or_default().follow(&mut shape, &earlier.shape);
+            self.pasts.entry(name).or_default().update(&mut shape, &earlier.shape);
         }
         Ok(if shape == earlier.shape { Defined::Nothing } else { Defined::Altered(shape) })
     }
 }
 
 impl Past {
-    fn follow(&mut self, shape: &mut Shape, earlier: &Shape) {
+    fn update(&mut self, shape: &mut Shape, earlier: &Shape) {
         self.added.clear();
         for column in &mut shape.columns {
             column.stale |= self.dropped.remove(&column.name);
@@ -203,7 +205,7 @@ fn mark_defaults(table: &mut Table, earlier: Option<&Arc<Table>>, ddl: &[Alterat
     }
 }
 
-/// Says which columns are old ones renamed, which came with values, and which took another's name.
+/// Marks the columns that were renamed, that came with values, or that took another's name.
 fn mark_columns(shape: &mut Shape, earlier: &Shape, ddl: &[Alteration]) {
     for column in &mut shape.columns {
         let (mut origin, mut backfilled) = (Some(&column.name), false);

@@ -23,16 +23,17 @@ const NO_BEGINNING: &str = "an XML document or a long string has no beginning";
 const UNLOCATED: &str = "LOB writes came with no locator, and could belong to several LOBs";
 
 /// A change's index and a column's.
-type Cell = (usize, usize);
+type LobCell = (usize, usize);
 
-/// `locator` is the latest entry before these that named a LOB.
+/// `locator` is the latest entry before `entries` that named a LOB.
 pub fn decode<'t>(
     entries: &'t [Entry],
     locator: Option<&'t Entry>,
     storage: &Storage,
 ) -> Result<(Vec<Change>, Values)> {
     let (changes, values) = (Vec::with_capacity(entries.len()), Values::for_rows(entries.len()));
-    let mut builder = Builder { changes, values, earlier_locator: locator, ..Builder::default() };
+    let mut builder =
+        ChangeBuilder { changes, values, earlier_locator: locator, ..ChangeBuilder::default() };
     for entry in entries {
         builder.add(entry, storage).map_err(|error| stop(&entry.table, entry.scn, &error))?;
     }
@@ -54,35 +55,35 @@ pub fn decode<'t>(
 }
 
 #[derive(Default)]
-struct Builder<'t> {
+struct ChangeBuilder<'t> {
     changes: Vec<Change>,
     values: Values,
-    /// For tables with LOBs, the latest change of each row that has an identity; none where rows
-    /// have only given it up. Within a statement, two rows may have one key.
+    /// For tables with LOBs, the latest change of each row that holds a key. The list is empty if
+    /// rows have only given the key up. Within a statement, two rows may have one key.
     holders: HashMap<(TableName, String), Vec<usize>>,
-    /// The change of the same row before each of those.
+    /// For each change in `holders`, the previous change of the same row.
     previous: HashMap<usize, usize>,
     /// The latest change has only a placeholder for a ROWID, so its statement may go on.
     is_open: bool,
-    /// The LOBs being written, and those that the writes have left in part unknown.
-    lobs: BTreeMap<Cell, Lob>,
-    /// The LOBs that were made empty, which often stands in for data, and have had none since.
-    unwritten: BTreeSet<Cell>,
-    /// What the latest locator names, and whether its statement may go on.
-    locator: Option<(Cell, bool)>,
+    /// The LOBs that are being written, and those that their writes have left partly unknown.
+    lobs: BTreeMap<LobCell, Lob>,
+    /// The LOBs that were set to empty and not written since. Empty often stands in for data.
+    unwritten: BTreeSet<LobCell>,
+    /// The LOB that the latest locator names, and whether its statement may continue.
+    locator: Option<(LobCell, bool)>,
     earlier_locator: Option<&'t Entry>,
-    /// A BasicFile's writes, which can come before their INSERT.
+    /// Writes that have no locator yet. A BasicFile's writes can come before their INSERT.
     unlocated: Vec<Call<'t>>,
-    /// The object id of their table.
+    /// The object id of the table that `unlocated` writes to.
     unlocated_in: Option<u64>,
-    document: Option<(Cell, Document)>,
+    document: Option<(LobCell, Document)>,
 }
 
-impl<'t> Builder<'t> {
+impl<'t> ChangeBuilder<'t> {
     fn add(&mut self, entry: &'t Entry, storage: &Storage) -> Result<()> {
         match entry.fault {
-            Some(Fault::LobsInDoubt) => return self.doubt(entry, storage),
-            Some(Fault::LobUndone) => return self.doubt_row(entry, storage),
+            Some(Fault::LobsUncertain) => return self.invalidate_named_lobs(entry, storage),
+            Some(Fault::LobUndone) => return self.invalidate_row(entry, storage),
             Some(fault) => bail!(fault.cause()),
             None => {}
         }
@@ -91,7 +92,7 @@ impl<'t> Builder<'t> {
             Operation::LobLocator | Operation::LobCall => {
                 plsql::calls(sql)?
                     .into_iter()
-                    .try_for_each(|call| self.call(call, entry, storage))?;
+                    .try_for_each(|call| self.add_lob_call(call, entry, storage))?;
             }
             Operation::XmlBegin => {
                 self.begin_document(plsql::document_locator(sql)?, entry, storage)?
@@ -107,7 +108,7 @@ impl<'t> Builder<'t> {
             Operation::LongStringWrite => self.extend_document(plsql::long_string_piece(sql)?)?,
             Operation::DocumentEnd => self.end_document(storage)?,
             Operation::Ddl => self.push(entry, None, None),
-            _ => self.statement(sql, entry, storage)?,
+            _ => self.add_statement(sql, entry, storage)?,
         }
         if entry.closed {
             if let Some(change) = self.changes.last_mut().filter(|_| self.is_open) {
@@ -118,32 +119,33 @@ impl<'t> Builder<'t> {
         Ok(())
     }
 
-    /// Forgets all that is known of the LOBs of the row that the entry names.
-    fn doubt(&mut self, entry: &Entry, storage: &Storage) -> Result<()> {
-        let cause = Fault::LobsInDoubt.cause();
+    /// Discards all that is known of the LOBs of the row that the entry names.
+    fn invalidate_named_lobs(&mut self, entry: &Entry, storage: &Storage) -> Result<()> {
+        let cause = Fault::LobsUncertain.cause();
         self.apply_unlocated(storage)?;
         let cell = self.locate(entry.lob_locator().context(cause)?, entry, storage)?;
         self.locator = Some((cell, false));
-        self.forget_lobs(cell.0, cause)
+        self.invalidate_lobs(cell.0, cause)
     }
 
-    /// Takes a locator or an UPDATE that may have been undone, for the row that it names.
-    fn doubt_row(&mut self, entry: &Entry, storage: &Storage) -> Result<()> {
+    /// Handles a locator or an UPDATE that may have been undone: the row that it names is read
+    /// again.
+    fn invalidate_row(&mut self, entry: &Entry, storage: &Storage) -> Result<()> {
         let (table, cause) = (&*entry.table, Fault::LobUndone.cause());
         let dml = match entry.lob_locator() {
             Some(locator) => dml::Dml { conditions: locator.row, ..dml::Dml::default() },
             None => dml::parse(entry.text(), &|_| false).ok().context(cause)?,
         };
         let before = self.values.conditions(table, dml.conditions, storage)?;
-        self.values.check_identifies(table, &before).ok().context(cause)?;
+        self.values.check_identifies_row(table, &before).ok().context(cause)?;
         let mut after = before.clone();
         self.values.assign(table, &mut after, &dml.assigned, storage)?;
         self.push(entry, Some(before), Some(after));
-        self.forget_lobs(self.changes.len() - 1, cause)
+        self.invalidate_lobs(self.changes.len() - 1, cause)
     }
 
-    /// Has all of a change's LOBs read again.
-    fn forget_lobs(&mut self, index: usize, cause: &str) -> Result<()> {
+    /// Marks all of a change's LOBs as unknown, so that they are read again.
+    fn invalidate_lobs(&mut self, index: usize, cause: &str) -> Result<()> {
         let Change { table, doubt, .. } = &mut self.changes[index];
         doubt.raise(Doubt::Gap(cause.into()));
         for (column, field) in
@@ -154,7 +156,7 @@ impl<'t> Builder<'t> {
         Ok(())
     }
 
-    /// Gives writes that nothing here has claimed to the LOB that an earlier piece named.
+    /// Applies writes that have no locator in this piece to the LOB that an earlier piece named.
     fn locate_as_earlier(&mut self, storage: &Storage) -> Result<()> {
         if self.locator.is_none()
             && !self.unlocated.is_empty()
@@ -167,13 +169,13 @@ impl<'t> Builder<'t> {
         Ok(())
     }
 
-    fn statement(&mut self, sql: &str, entry: &Entry, storage: &Storage) -> Result<()> {
+    fn add_statement(&mut self, sql: &str, entry: &Entry, storage: &Storage) -> Result<()> {
         let table = &*entry.table;
         if !table.has_lobs()
             && let Some([before, after]) =
                 plain::read(sql, entry.operation, table, &mut self.values)
         {
-            self.values.check_identify(table, &before, &after)?;
+            self.values.check_change_identifies_row(table, &before, &after)?;
             self.push(entry, before, after);
             return Ok(());
         }
@@ -183,7 +185,7 @@ impl<'t> Builder<'t> {
             dml::parse(sql, &|name| has_extended && is_extended(name))?;
         let verb = sql.trim_ascii_start().get(..6).unwrap_or_default();
         ensure!(
-            verb.eq_ignore_ascii_case(name_of(entry.operation)),
+            verb.eq_ignore_ascii_case(sql_verb(entry.operation)),
             "the redo text does not fit its operation code"
         );
 
@@ -203,7 +205,7 @@ impl<'t> Builder<'t> {
         if has_extended && assigned.iter().any(has_apostrophe) {
             doubt.raise(Doubt::Suspect);
         }
-        let identified = self.values.check_identify(table, &before, &after);
+        let identified = self.values.check_change_identifies_row(table, &before, &after);
         ensure!(identified.is_ok() || !is_ambiguous, dml::AMBIGUOUS);
         identified?;
         match (&before, &after) {
@@ -224,17 +226,17 @@ impl<'t> Builder<'t> {
         for (name, literal) in &assigned {
             match table.find(name, 0)? {
                 Some(named) if table.is_raw_lob(&named, literal) => {
-                    self.forget_lobs(index, RAW_LOB)?
+                    self.invalidate_lobs(index, RAW_LOB)?
                 }
                 Some(named) if *literal == Literal::Empty => empty.push(named.index),
                 _ => {}
             }
         }
         self.unwritten.extend(empty.iter().map(|column| (index, *column)));
-        self.place_unlocated(entry, empty, storage)
+        self.locate_in_statement(entry, empty, storage)
     }
 
-    /// Whether an UPDATE only gives the LOBs of the INSERT or UPDATE before it.
+    /// Whether an UPDATE only fills in the LOBs of the INSERT or UPDATE before it.
     fn fills_open_change(&self, table: &Table, before: &Image, assigned: &Pairs) -> bool {
         let is_lob = |name: &str| table.field(name).is_some_and(|field| field.out_of_line);
         let open = self.changes.last().filter(|last| self.is_open && last.table.is(table));
@@ -265,9 +267,11 @@ impl<'t> Builder<'t> {
         let name = |image: &Image| (table.shape.name.clone(), self.values.identity(table, image));
         if let Some(before) = change.before.as_ref().filter(|_| table.has_lobs()) {
             let holders = self.holders.entry(name(before)).or_default();
-            let is_own =
-                |own: &usize| same_row(&self.changes[*own], &change, &self.values).unwrap_or(false);
-            let earlier = holders.iter().rposition(is_own).map(|place| holders.remove(place));
+            let is_same_row = |holder: &usize| {
+                same_row(&self.changes[*holder], &change, &self.values).unwrap_or(false)
+            };
+            let earlier =
+                holders.iter().rposition(is_same_row).map(|position| holders.remove(position));
             self.previous
                 .extend(earlier.filter(|_| !table.key.is_empty()).map(|earlier| (index, earlier)));
         }
@@ -278,7 +282,7 @@ impl<'t> Builder<'t> {
         self.changes.push(change);
     }
 
-    fn set(&mut self, (index, column): Cell, value: Option<std::ops::Range<usize>>) {
+    fn set(&mut self, (index, column): LobCell, value: Option<std::ops::Range<usize>>) {
         self.unwritten.remove(&(index, column));
         if let Some(after) = &mut self.changes[index].after {
             after[column] = value;
@@ -286,7 +290,7 @@ impl<'t> Builder<'t> {
     }
 
     /// Finds the change that a locator's writes belong to, or makes an update for them.
-    fn locate(&mut self, locator: Locator, entry: &Entry, storage: &Storage) -> Result<Cell> {
+    fn locate(&mut self, locator: Locator, entry: &Entry, storage: &Storage) -> Result<LobCell> {
         let table = &entry.table;
         let named =
             table.find(locator.column, 0)?.filter(|named| table.fields[named.index].out_of_line);
@@ -295,14 +299,14 @@ impl<'t> Builder<'t> {
         let row = self.values.conditions(table, locator.row, storage)?;
         let index = self.change_of(row, named.index, entry)?;
         if named.raw {
-            self.forget_lobs(index, RAW_LOB)?;
+            self.invalidate_lobs(index, RAW_LOB)?;
         }
         Ok((index, named.index))
     }
 
     fn change_of(&mut self, row: Image, column: usize, entry: &Entry) -> Result<usize> {
         let table = &entry.table;
-        self.values.check_identifies(table, &row)?;
+        self.values.check_identifies_row(table, &row)?;
         let identity = (table.shape.name.clone(), self.values.identity(table, &row));
         let latest = self.holders.get(&identity).map(|holders| holders.last().copied());
         match latest {
@@ -320,7 +324,7 @@ impl<'t> Builder<'t> {
         Ok(self.changes.len() - 1)
     }
 
-    fn call(&mut self, call: Call<'t>, entry: &Entry, storage: &Storage) -> Result<()> {
+    fn add_lob_call(&mut self, call: Call<'t>, entry: &Entry, storage: &Storage) -> Result<()> {
         let begins = matches!(call, Call::Write { offset: 1, .. });
         match (call, self.locator) {
             (Call::Select(locator), _) => {
@@ -332,7 +336,9 @@ impl<'t> Builder<'t> {
                 }
                 self.locator = Some((cell, true));
             }
-            (call, Some((cell, goes_on))) if self.unlocated.is_empty() && (goes_on || !begins) => {
+            (call, Some((cell, continues)))
+                if self.unlocated.is_empty() && (continues || !begins) =>
+            {
                 ensure!(
                     self.changes[cell.0].table.is(&entry.table),
                     "a LOB write follows another table's locator"
@@ -340,10 +346,10 @@ impl<'t> Builder<'t> {
                 self.apply(cell, &call, storage)?;
             }
             (call, _) => {
-                let goes_on = self.unlocated.is_empty() && !begins;
+                let continues = self.unlocated.is_empty() && !begins;
                 self.unlocated.push(call);
                 self.unlocated_in = entry.table.definition.object_id;
-                if goes_on {
+                if continues {
                     self.locate_as_earlier(storage)?;
                 }
             }
@@ -351,16 +357,16 @@ impl<'t> Builder<'t> {
         Ok(())
     }
 
-    fn apply(&mut self, cell: Cell, call: &Call, storage: &Storage) -> Result<()> {
+    fn apply(&mut self, cell: LobCell, call: &Call, storage: &Storage) -> Result<()> {
         let Change { table, doubt, .. } = &self.changes[cell.0];
         if let Some(cause) = doubt.gap().map(str::to_owned) {
-            return self.forget_lobs(cell.0, &cause);
+            return self.invalidate_lobs(cell.0, &cause);
         }
         if let Call::Write { data: Literal::Bytes(bytes), .. } = call
             && !table.fields[cell.1].is_binary()
             && let Err(error) = storage.check_is_utf8(bytes)
         {
-            return self.forget_lobs(cell.0, &error.to_string());
+            return self.invalidate_lobs(cell.0, &error.to_string());
         }
         let mut lob = match self.lobs.remove(&cell) {
             Some(lob) => lob,
@@ -373,14 +379,14 @@ impl<'t> Builder<'t> {
             Call::Select(_) => Ok(()),
         };
         self.lobs.insert(cell, lob);
-        applied.or_else(|error| self.forget_lobs(cell.0, &error.to_string()))
+        applied.or_else(|error| self.invalidate_lobs(cell.0, &error.to_string()))
     }
 
-    fn lob_before_writes(&mut self, (written, column): Cell) -> Result<Lob> {
+    fn lob_before_writes(&mut self, (written, column): LobCell) -> Result<Lob> {
         let binary = self.changes[written].table.fields[column].is_binary();
         let previous = |index: &usize| self.previous.get(index).copied();
         for index in std::iter::successors(Some(written), previous) {
-            // What is built on a value in doubt is in doubt too.
+            // A LOB that is built on an uncertain value is uncertain too.
             let doubt = self.changes[index].doubt.clone();
             self.changes[written].doubt.raise(doubt);
             if let Some(lob) = self.lobs.get(&(index, column)) {
@@ -398,8 +404,9 @@ impl<'t> Builder<'t> {
         Lob::new(binary, None)
     }
 
-    /// Gives waiting writes to the one LOB of their kind that the statement just read left `empty`.
-    fn place_unlocated(
+    /// Applies the writes without a locator to the one LOB of their kind that the latest statement
+    /// left `empty`.
+    fn locate_in_statement(
         &mut self,
         entry: &Entry,
         mut empty: Vec<usize>,
@@ -417,7 +424,7 @@ impl<'t> Builder<'t> {
                     self.unlocated.clear();
                     let located = self.locator.map(|((index, _), _)| index);
                     let mut owners = located.into_iter().chain([index]);
-                    return owners.try_for_each(|index| self.forget_lobs(index, UNLOCATED));
+                    return owners.try_for_each(|index| self.invalidate_lobs(index, UNLOCATED));
                 }
             }
         }
@@ -465,13 +472,15 @@ impl<'t> Builder<'t> {
         let (cell, document) = self.document.take().context(NO_BEGINNING)?;
         let field = &self.changes[cell.0].table.fields[cell.1];
         match self.values.add(|out| document.write_json(field, storage, out)) {
-            Err(error) if error.is::<Unreadable>() => self.forget_lobs(cell.0, &error.to_string()),
+            Err(error) if error.is::<Unreadable>() => {
+                self.invalidate_lobs(cell.0, &error.to_string())
+            }
             json => json.map(|json| self.set(cell, Some(json))),
         }
     }
 }
 
-fn name_of(operation: Operation) -> &'static str {
+fn sql_verb(operation: Operation) -> &'static str {
     match operation {
         Operation::Insert => "insert",
         Operation::Delete => "delete",

@@ -1,4 +1,4 @@
-//! Oracle's column types, and what they become in events.
+//! Maps Oracle's column types to the types that events have.
 
 use plugin_sdk::{Column, Type};
 use serde::{Deserialize, Serialize};
@@ -41,7 +41,7 @@ pub enum OracleType {
     YearToMonth,
     DayToSecond,
     Boolean,
-    /// What LogMiner gives as plain text, or not at all.
+    /// A type that LogMiner gives as plain text, or not at all.
     Other,
 }
 
@@ -64,7 +64,7 @@ impl ColumnDefinition {
         self.virtual_column.as_deref() == Some("YES") && self.kind() != OracleType::Xml
     }
 
-    /// Whether events carry it: it is stored, and is the user's own, even if invisible.
+    /// Whether events carry the column: it is stored and made by the user, even if invisible.
     pub fn is_captured(&self) -> bool {
         let system = match self.user_generated.as_deref() {
             Some(generated) => generated == "NO",
@@ -106,7 +106,7 @@ impl ColumnDefinition {
         self.kind().is_lob() || self.is_extended() || self.is_long()
     }
 
-    /// About the most bytes that it adds to a change's text and images.
+    /// An estimate of the most bytes that the column adds to a change's text and images.
     pub fn width(&self) -> usize {
         100 + 2 * self.data_length.unwrap_or(INLINE_TEXT_BYTES).min(INLINE_TEXT_BYTES) as usize
     }

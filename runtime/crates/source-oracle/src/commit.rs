@@ -14,35 +14,35 @@ use crate::events::EventWriter;
 use crate::image::{Change, Image, Values};
 use crate::net::SpilledNetting;
 use crate::raw::Storage;
-use crate::refresh::Untrusted;
-use crate::reorder::{may_clash, reorder};
-use crate::reread::{Completion, Rereader};
+use crate::refresh::UntrustedTables;
+use crate::reorder::{may_conflict, reorder};
+use crate::reread::{ChangeCompleter, Rereader};
 use crate::row::Operation;
 use crate::sent::SentRows;
 use crate::stop::stop;
 use crate::table::Table;
 
-/// By declared widths and not by the text, which DDL can change between two readings of the redo.
-/// A restart counts on the same pieces.
+/// Counted by declared widths and not by the redo text, which DDL can change between two readings.
+/// A restart relies on getting the same pieces.
 const PIECE_BYTES: usize = 16 << 20;
 const LOB_ROW_BYTES: usize = 8 << 10;
 /// A statement that goes on past this is cut, and its LOBs are read again.
 const LONGEST_PIECE_BYTES: usize = 4 * PIECE_BYTES;
 
-/// Takes one transaction's changes.
+/// Receives one transaction's changes.
 pub trait Recipient: Rereader {
-    /// False where a snapshot holds this transaction's changes to the table.
+    /// False if a snapshot already holds this transaction's changes to the table.
     fn takes(&self, table: &Table) -> bool;
 
-    /// False where it has counted this transaction's changes as they come in one piece.
+    /// False if a stored position counts this transaction's changes as decoded in one piece.
     fn takes_pieces(&self) -> bool {
         true
     }
 
-    /// Comes before each change, and says whether an earlier run has sent it.
+    /// Called before each change. Says whether an earlier run has sent that change.
     fn has(&mut self, table: &Table) -> Result<bool>;
 
-    /// `None` for a change that has come to nothing.
+    /// `event` is `None` for a change that turned out to need no event.
     fn send(&mut self, table: &Table, event: Option<&str>) -> Result<()>;
 }
 
@@ -52,12 +52,12 @@ pub struct Delivery<'d, R> {
     pub spill: &'d SpillFile,
     pub writer: &'d mut EventWriter,
     pub recipient: &'d mut R,
-    pub untrusted: Untrusted,
+    pub untrusted: UntrustedTables,
     pub sent: SentRows,
 }
 
-/// Gives the entries that a recipient takes.
-struct Pieces<'t> {
+/// Cuts the entries that a consumer wants into pieces.
+struct PieceReader<'t> {
     runs: Box<dyn Iterator<Item = Result<Cow<'t, [Entry]>>> + 't>,
     run: Cow<'t, [Entry]>,
     next: usize,
@@ -75,16 +75,16 @@ struct Piece<'t> {
 impl<R: Recipient> Delivery<'_, R> {
     pub fn run(mut self) -> Result<()> {
         let mut piece =
-            Pieces::new(self.commit, self.recipient.takes_pieces()).next(self.recipient)?;
+            PieceReader::new(self.commit, self.recipient.takes_pieces()).next(self.recipient)?;
         if piece.entries.is_empty() {
             return Ok(());
         }
         self.writer.begin_transaction(self.commit)?;
         if !piece.is_last {
             drop(piece);
-            match self.survey()? {
-                Some(suspects) => return self.send_in_pieces(&suspects),
-                None => piece = Pieces::new(self.commit, false).next(self.recipient)?,
+            match self.find_conflict_candidates()? {
+                Some(candidates) => return self.send_in_pieces(&candidates),
+                None => piece = PieceReader::new(self.commit, false).next(self.recipient)?,
             }
         }
         let (mut changes, mut values) = piece.decode(self.storage)?;
@@ -95,7 +95,7 @@ impl<R: Recipient> Delivery<'_, R> {
     }
 
     fn send_all(&mut self, changes: Vec<Change>, values: &mut Values) -> Result<()> {
-        // Before any of them is sent.
+        // Fail before any of the changes is sent.
         for Change { table, doubt, scn, after, .. } in &changes {
             if let Some(gap) =
                 doubt.gap().filter(|_| after.is_some() && !self.recipient.can_reread(table))
@@ -106,10 +106,10 @@ impl<R: Recipient> Delivery<'_, R> {
         changes.into_iter().try_for_each(|change| self.send(change, values))
     }
 
-    /// The tables in which two rows may have had one key. `None` where the pieces depend on each
-    /// other for values that nothing can read again.
-    fn survey(&mut self) -> Result<Option<BTreeSet<TableName>>> {
-        let (mut pieces, mut suspects) = (Pieces::new(self.commit, true), BTreeSet::new());
+    /// Finds the tables in which two rows may have had one key. Returns `None` if the pieces depend
+    /// on each other for values that cannot be read again.
+    fn find_conflict_candidates(&mut self) -> Result<Option<BTreeSet<TableName>>> {
+        let (mut pieces, mut candidates) = (PieceReader::new(self.commit, true), BTreeSet::new());
         let is_plain = |entry: &Entry| {
             matches!(entry.operation, Operation::Insert | Operation::Delete)
                 && !entry.table.definition.key_deferrable
@@ -119,29 +119,29 @@ impl<R: Recipient> Delivery<'_, R> {
             if !piece.entries.iter().all(is_plain) {
                 let (changes, values) = piece.decode(self.storage)?;
                 for change in changes.iter().filter(|change| !self.untrusted.has(change)) {
-                    let suspect = may_clash(change, &values);
-                    suspects.extend(suspect.then(|| change.table.shape.name.clone()));
+                    let is_candidate = may_conflict(change, &values);
+                    candidates.extend(is_candidate.then(|| change.table.shape.name.clone()));
                     let can_reread = self.recipient.can_reread(&change.table);
                     let lacks = |after: &Image| after.iter().any(Option::is_none);
                     let moves_in_part =
-                        change.moves(&values) && change.after.as_ref().is_some_and(lacks);
+                        change.changes_key(&values) && change.after.as_ref().is_some_and(lacks);
                     if !can_reread && (moves_in_part || change.doubt.gap().is_some()) {
                         return Ok(None);
                     }
                 }
             }
             if piece.is_last {
-                return Ok(Some(suspects));
+                return Ok(Some(candidates));
             }
         }
     }
 
-    fn send_in_pieces(&mut self, suspects: &BTreeSet<TableName>) -> Result<()> {
+    fn send_in_pieces(&mut self, candidates: &BTreeSet<TableName>) -> Result<()> {
         let mut net = SpilledNetting::new(&self.spill.folder);
-        if !suspects.is_empty() {
+        if !candidates.is_empty() {
             self.for_each_piece(|_, changes, values| {
-                let suspect = |change: &&Change| suspects.contains(&change.table.shape.name);
-                changes.iter().filter(suspect).try_for_each(|change| net.add(change, values))
+                let is_candidate = |change: &&Change| candidates.contains(&change.table.shape.name);
+                changes.iter().filter(is_candidate).try_for_each(|change| net.add(change, values))
             })?;
         }
         self.for_each_piece(|this, mut changes, values| {
@@ -153,9 +153,9 @@ impl<R: Recipient> Delivery<'_, R> {
 
     fn for_each_piece(
         &mut self,
-        mut take: impl FnMut(&mut Self, Vec<Change>, &mut Values) -> Result<()>,
+        mut visit: impl FnMut(&mut Self, Vec<Change>, &mut Values) -> Result<()>,
     ) -> Result<()> {
-        let (mut pieces, mut is_last) = (Pieces::new(self.commit, true), false);
+        let (mut pieces, mut is_last) = (PieceReader::new(self.commit, true), false);
         while !is_last {
             let piece = pieces.next(self.recipient)?;
             let (mut changes, mut values) = piece.decode(self.storage)?;
@@ -163,7 +163,7 @@ impl<R: Recipient> Delivery<'_, R> {
             changes.extend(refreshes);
             is_last = piece.is_last;
             drop(piece);
-            take(self, changes, &mut values)?;
+            visit(self, changes, &mut values)?;
         }
         Ok(())
     }
@@ -171,24 +171,24 @@ impl<R: Recipient> Delivery<'_, R> {
     fn send(&mut self, change: Change, values: &mut Values) -> Result<()> {
         let (table, scn, length) = (change.table.clone(), change.scn, values.len());
         let (was_sent, is_refresh) = (self.recipient.has(&table)?, self.untrusted.has(&change));
-        let mut completion =
-            Completion { rereader: self.recipient, sent: &mut self.sent, values, is_refresh };
+        let mut completer =
+            ChangeCompleter { rereader: self.recipient, sent: &mut self.sent, values, is_refresh };
         if was_sent {
-            completion.pass(&change);
+            completer.record_sent(&change);
             return Ok(());
         }
-        let event = completion
+        let event = completer
             .complete(change)?
             .map(|change| self.writer.change(&change, values))
             .transpose()
             .map_err(|error| stop(&table, scn, &error))?;
-        // The values that were read again would add up.
+        // Otherwise the values that were read again would pile up.
         values.truncate(length);
         self.recipient.send(&table, event)
     }
 }
 
-impl<'t> Pieces<'t> {
+impl<'t> PieceReader<'t> {
     fn new(commit: &'t Committed, may_cut: bool) -> Self {
         let runs = Box::new(commit.transaction.entries.runs());
         Self { runs, run: Cow::default(), next: 0, locator: None, may_cut }

@@ -1,4 +1,4 @@
-//! Sorts LogMiner's rows into transactions.
+//! Groups LogMiner's rows into transactions, and buffers each until it commits or rolls back.
 
 use anyhow::{Context, Result, bail, ensure};
 use cdc_core::RESYNC;
@@ -21,18 +21,18 @@ const HOLE_IN_LOGS: u32 = 1291;
 const SKIPPED_CORRUPTION: u32 = 1343;
 
 /// Open transactions by undo slot; the newest is last.
-type Slots = HashMap<[u8; 4], Vec<(Xid, Transaction)>>;
+type UndoSlots = HashMap<[u8; 4], Vec<(Xid, Transaction)>>;
 
 pub struct Decoder {
     pub catalog: Catalog,
     pub spill: SpillFile,
-    /// By container.
-    open: Vec<(String, Slots)>,
-    /// The row whose text goes on in the next one.
-    unfinished: Option<Unfinished>,
+    /// The open transactions of each container.
+    open: Vec<(String, UndoSlots)>,
+    /// The row whose text continues in the next one.
+    unfinished: Option<PartialStatement>,
 }
 
-struct Unfinished {
+struct PartialStatement {
     scn: u64,
     operation: Operation,
     xid: String,
@@ -52,7 +52,7 @@ impl Decoder {
         Self { catalog, spill, open: Vec::new(), unfinished: None }
     }
 
-    /// Takes the next row, in the order that LogMiner gave it.
+    /// Adds the next row, in LogMiner's order. Returns the transaction that it commits, if any.
     pub fn feed(&mut self, mut row: MinedRow) -> Result<Option<Committed>> {
         let scn = row.scn;
         ensure!(
@@ -60,7 +60,7 @@ impl Decoder {
             "redo is missing or corrupt at SCN {scn}, so changes may be lost. Restore the archived \
              log and capture it again, or {RESYNC}"
         );
-        if !self.join(&mut row)? {
+        if !self.join_fragments(&mut row)? {
             return Ok(None);
         }
         match row.operation {
@@ -87,29 +87,29 @@ impl Decoder {
         self.open.iter().flat_map(|(_, slots)| slots.values()).flatten()
     }
 
-    /// Forgets the open transactions that are not to be kept.
+    /// Drops the open transactions for which `keep` is false.
     pub fn retain(&mut self, mut keep: impl FnMut(Xid, &Transaction) -> bool) {
         for slot in self.open.iter_mut().flat_map(|(_, slots)| slots.values_mut()) {
             slot.retain(|(xid, transaction)| keep(*xid, transaction));
         }
     }
 
-    /// Refuses to end within a statement.
+    /// Fails if the text of the latest statement is incomplete.
     pub fn check_finished(&self) -> Result<()> {
         match &self.unfinished {
-            Some(Unfinished { scn, .. }) => {
+            Some(PartialStatement { scn, .. }) => {
                 bail!("the row at SCN {scn} has CSF=1, and the rest of its text is missing")
             }
             None => Ok(()),
         }
     }
 
-    /// Puts the earlier pieces before the row's text, and says whether it is now whole.
-    fn join(&mut self, row: &mut MinedRow) -> Result<bool> {
-        let goes_on = |first: &mut Unfinished| {
+    /// Puts the earlier fragments before the row's text, and says whether that is now complete.
+    fn join_fragments(&mut self, row: &mut MinedRow) -> Result<bool> {
+        let continues = |first: &mut PartialStatement| {
             first.operation == row.operation && first.xid == text(&row.xid)
         };
-        if let Some(mut first) = self.unfinished.take_if(goes_on) {
+        if let Some(mut first) = self.unfinished.take_if(continues) {
             first.sql.append(&mut row.sql_redo);
             ensure!(
                 first.sql.len() <= MAX_STATEMENT_BYTES,
@@ -121,7 +121,8 @@ impl Decoder {
         self.check_finished()?;
         if row.continues {
             let (xid, sql) = (text(&row.xid).to_owned(), std::mem::take(&mut row.sql_redo));
-            self.unfinished = Some(Unfinished { scn: row.scn, operation: row.operation, xid, sql });
+            self.unfinished =
+                Some(PartialStatement { scn: row.scn, operation: row.operation, xid, sql });
         }
         Ok(!row.continues)
     }
@@ -175,14 +176,14 @@ impl Decoder {
         } else {
             transaction.push(entry);
         }
-        if !transaction.entries.are_too_many() {
+        if !transaction.entries.should_spill() {
             return Ok(());
         }
         let spill = self.spill.clone();
         self.transaction(&row)?.entries.spill(&spill)
     }
 
-    /// Notes a DDL statement, and says whether its commit must be delivered.
+    /// Records a DDL statement, and says whether its commit must be delivered.
     fn changes_rows(&mut self, entry: &mut Entry) -> Result<bool> {
         let name = &entry.table.shape.name;
         let sql = String::from_utf8(std::mem::take(&mut entry.sql)).ok();
@@ -195,17 +196,19 @@ impl Decoder {
                 if alterations.contains(&Alteration::DropTable) {
                     warn!("{name} was dropped at SCN {}; its targets keep their rows", entry.scn);
                 }
-                alterations.into_iter().for_each(|alteration| self.catalog.note(name, alteration));
+                alterations
+                    .into_iter()
+                    .for_each(|alteration| self.catalog.record_ddl(name, alteration));
             }
         }
         Ok(entry.fault.is_some())
     }
 
-    /// Opens it, if it is not open.
+    /// The row's transaction, which is opened if need be.
     pub fn transaction(&mut self, row: &MinedRow) -> Result<&mut Transaction> {
         let xid = row.xid()?;
         let slot = self.slots(row).entry(xid.slot()).or_default();
-        let index = find(slot, xid).unwrap_or_else(|| {
+        let index = find_in_slot(slot, xid).unwrap_or_else(|| {
             slot.push((xid, Transaction::new(row.scn)));
             slot.len() - 1
         });
@@ -214,10 +217,10 @@ impl Decoder {
         Ok(transaction)
     }
 
-    fn slots(&mut self, row: &MinedRow) -> &mut Slots {
+    fn slots(&mut self, row: &MinedRow) -> &mut UndoSlots {
         let container = text(&row.src_con_name);
-        let index = self.open.iter().position(|(own, _)| own == container).unwrap_or_else(|| {
-            self.open.push((container.into(), Slots::default()));
+        let index = self.open.iter().position(|(name, _)| name == container).unwrap_or_else(|| {
+            self.open.push((container.into(), UndoSlots::default()));
             self.open.len() - 1
         });
         &mut self.open[index].1
@@ -226,7 +229,7 @@ impl Decoder {
     fn close(&mut self, row: &MinedRow) -> Result<Option<(Xid, Transaction)>> {
         let xid = row.xid()?;
         let slot = self.slots(row).get_mut(&xid.slot());
-        Ok(slot.and_then(|slot| find(slot, xid).map(|index| slot.remove(index))))
+        Ok(slot.and_then(|slot| find_in_slot(slot, xid).map(|index| slot.remove(index))))
     }
 }
 
@@ -235,6 +238,6 @@ pub fn shows_lost_redo(row: &MinedRow) -> bool {
         || [CORRUPT_BLOCK, HOLE_IN_LOGS, SKIPPED_CORRUPTION].contains(&row.status.unwrap_or(0))
 }
 
-fn find(slot: &[(Xid, Transaction)], xid: Xid) -> Option<usize> {
-    slot.iter().rposition(|(own, _)| *own == xid || xid.is_partial())
+fn find_in_slot(slot: &[(Xid, Transaction)], xid: Xid) -> Option<usize> {
+    slot.iter().rposition(|(open, _)| *open == xid || xid.is_partial())
 }

@@ -1,4 +1,4 @@
-//! An XML document or a string of more than 4,000 bytes, put together from its pieces.
+//! Puts an XML document or a string of more than 4,000 bytes together from its pieces.
 
 use anyhow::{Result, bail};
 
@@ -11,7 +11,7 @@ use crate::value;
 #[derive(Default)]
 pub struct Document {
     bytes: Vec<u8>,
-    /// The client has not converted those pieces to UTF-8.
+    /// Some pieces came as hex digits, which the client has not converted to UTF-8.
     has_hex: bool,
     has_unknown: bool,
 }

@@ -1,4 +1,4 @@
-//! A transaction's rows in order: the newest in memory, and the others in blocks on disk.
+//! Buffers a transaction's rows in order: the newest in memory, and the others in blocks on disk.
 
 use std::borrow::Cow;
 use std::ops::{Deref, Range};
@@ -36,8 +36,8 @@ pub enum Fault {
     LayoutUnknown,
     PartitionDdl,
     LobUndone,
-    /// Like `LobUndone`, but the entry's text names the row, and only its LOBs are in doubt.
-    LobsInDoubt,
+    /// Like `LobUndone`, but the entry's text names the row, and only its LOBs are uncertain.
+    LobsUncertain,
 }
 
 impl Fault {
@@ -58,7 +58,7 @@ impl Fault {
             Self::PartitionDdl => {
                 "partition DDL added or removed rows, and the redo does not say which"
             }
-            Self::LobUndone | Self::LobsInDoubt => {
+            Self::LobUndone | Self::LobsUncertain => {
                 "some of the writes to a LOB were rolled back, and the redo does not say which"
             }
         }
@@ -66,7 +66,7 @@ impl Fault {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Stored<'a> {
+struct SpilledEntry<'a> {
     table: usize,
     operation: u16,
     scn: u64,
@@ -77,7 +77,7 @@ struct Stored<'a> {
     fault: Option<Fault>,
 }
 
-/// Reads as a slice of those in memory, which is empty only when there are none at all.
+/// Dereferences to the entries in memory. That slice is empty only if there are no entries at all.
 #[derive(Default)]
 pub struct Entries {
     newest: Vec<Entry>,
@@ -120,23 +120,30 @@ impl Entries {
         Ok(removed)
     }
 
-    pub fn are_too_many(&self) -> bool {
+    pub fn should_spill(&self) -> bool {
         self.newest_bytes > MEMORY_BYTES
     }
 
-    /// Moves the older ones to disk, where there [are too many](Self::are_too_many).
+    /// Moves the older entries to disk. Call it only if [`Self::should_spill`].
     pub fn spill(&mut self, spill: &SpillFile) -> Result<()> {
         let (mut count, mut block) = (0, Vec::new());
         while self.newest_bytes - size(&self.newest[count]) >= BLOCK_BYTES {
             let entry = &self.newest[count];
             let Entry { ref table, operation, scn, row_id, ref sql, closed, fault } = *entry;
-            let known = self.tables.iter().rposition(|own| Arc::ptr_eq(own, table));
+            let known = self.tables.iter().rposition(|known| Arc::ptr_eq(known, table));
             let table = known.unwrap_or_else(|| {
                 self.tables.push(table.clone());
                 self.tables.len() - 1
             });
-            let stored =
-                Stored { table, operation: operation.code(), scn, row_id, sql, closed, fault };
+            let stored = SpilledEntry {
+                table,
+                operation: operation.code(),
+                scn,
+                row_id,
+                sql,
+                closed,
+                fault,
+            };
             block = postcard::to_extend(&stored, block)?;
             (self.newest_bytes, count) = (self.newest_bytes - size(entry), count + 1);
             if block.len() >= MEMORY_BYTES {
@@ -157,7 +164,7 @@ impl Entries {
         Ok(true)
     }
 
-    /// All of them, in runs.
+    /// All entries, oldest first, a block at a time.
     pub fn runs(&self) -> impl Iterator<Item = Result<Cow<'_, [Entry]>>> {
         let stored = self.blocks.iter().map(|block| self.read(block).map(Cow::Owned));
         stored.chain([Ok(Cow::Borrowed(&self.newest[..]))])
@@ -169,7 +176,7 @@ impl Entries {
         while !rest.is_empty() {
             let stored;
             (stored, rest) = postcard::take_from_bytes(rest)?;
-            let Stored { table, operation, scn, row_id, sql, closed, fault } = stored;
+            let SpilledEntry { table, operation, scn, row_id, sql, closed, fault } = stored;
             let (table, operation) = (self.tables[table].clone(), operation.into());
             entries.push(Entry { table, operation, scn, row_id, sql: sql.into(), closed, fault });
         }

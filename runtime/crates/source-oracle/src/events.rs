@@ -71,7 +71,7 @@ impl EventWriter {
         self.finish()
     }
 
-    /// A truncate that no transaction shows, and that makes way for a copy.
+    /// A truncate that comes from no transaction, and empties the targets for a snapshot.
     pub fn emptied(&mut self, table: &Table) -> Result<&str> {
         self.begin("t", table);
         self.line.extend([r#","before":null,"after":null"#, &self.source_json, &table.source_json]);
@@ -156,7 +156,7 @@ impl EventWriter {
 
 /// Checks a value against its column, and spells it as the log would.
 pub fn write_snapshot_value(kind: Type, value: &Value, out: &mut String) -> Result<()> {
-    let respelt: Value = match kind {
+    let canonical: Value = match kind {
         _ if value.is_null() => Value::NULL,
         Type::Integer | Type::Decimal => {
             ensure!(value.kind() == Kind::Number, "expected a number, found {value}");
@@ -170,6 +170,6 @@ pub fn write_snapshot_value(kind: Type, value: &Value, out: &mut String) -> Resu
         Type::Bytes => value.get::<Bytes>()?.into(),
         _ => value.get::<String>()?.into(),
     };
-    out.push_str(respelt.json());
+    out.push_str(canonical.json());
     Ok(())
 }

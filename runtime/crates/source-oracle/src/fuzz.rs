@@ -1,4 +1,4 @@
-//! Tries any text as redo, and each value in it as every type.
+//! The fuzz target parses any text as redo, and converts each value in it to every type.
 
 use cdc_source_kit::assert_is_json;
 
@@ -43,7 +43,7 @@ pub fn redo(data: &[u8]) {
             if value::write(kind, literal, &mut json[0]).is_ok() {
                 assert_is_json(&json[0]);
             }
-            if matches!(literal, Literal::Bytes(own) if raw::write(kind, own, &storage, &mut json[1]).is_ok())
+            if matches!(literal, Literal::Bytes(bytes) if raw::write(kind, bytes, &storage, &mut json[1]).is_ok())
             {
                 assert_is_json(&json[1]);
             }

@@ -1,4 +1,4 @@
-//! Row images, whose values are JSON in one buffer for each transaction.
+//! Holds changes and their row images, whose values are JSON in one buffer for each transaction.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::{raw, value};
 /// One entry for each of the table's fields; `None` where the redo does not carry it.
 pub type Image = Vec<Option<Range<usize>>>;
 
-/// With neither image it is a truncate.
+/// A change with neither image is a truncate.
 #[derive(Clone)]
 pub struct Change {
     pub table: Arc<Table>,
@@ -31,14 +31,14 @@ pub struct Change {
 pub enum Doubt {
     #[default]
     None,
-    /// Where that can be done. Otherwise the redo's word stands.
+    /// Read them again if possible. Otherwise the redo's values are used.
     Suspect,
-    /// It cannot be delivered without, for this reason.
+    /// The change cannot be delivered without reading them again, for this reason.
     Gap(String),
 }
 
 impl Doubt {
-    /// Keeps the graver of the two, or else the earlier.
+    /// Keeps the stronger of the two needs, or else the earlier.
     pub fn raise(&mut self, other: Self) {
         if !matches!((&*self, &other), (Self::Gap(_), _) | (_, Self::None)) {
             *self = other;
@@ -55,8 +55,8 @@ impl Doubt {
 }
 
 impl Change {
-    /// Whether it gives a row another key.
-    pub fn moves(&self, values: &Values) -> bool {
+    /// Whether the change gives its row another key.
+    pub fn changes_key(&self, values: &Values) -> bool {
         self.before.as_ref().zip(self.after.as_ref()).is_some_and(|(before, after)| {
             self.table
                 .key
@@ -66,7 +66,7 @@ impl Change {
     }
 
     /// Whether a value that the new image lacks is still what an earlier change of the row left.
-    pub fn keeps(&self, index: usize) -> bool {
+    pub fn keeps_earlier_value(&self, index: usize) -> bool {
         !self.doubt.is_some() || self.table.fields[index].out_of_line
     }
 }
@@ -101,12 +101,12 @@ impl Values {
         self.json.len()
     }
 
-    /// Forgets what was added since it had this length.
+    /// Drops what was added since the buffer had this length.
     pub fn truncate(&mut self, length: usize) {
         self.json.truncate(length);
     }
 
-    /// The row that a `where` names.
+    /// The image of the row that a `where` clause names.
     pub fn conditions(
         &mut self,
         table: &Table,
@@ -123,7 +123,7 @@ impl Values {
         self.assign(table, &mut image, &pairs, storage).map(|_| image)
     }
 
-    /// Lays values over an image. One that the redo does not give is left absent, and in doubt.
+    /// Sets values in an image. One that the redo does not give is left absent, to be read again.
     pub fn assign(
         &mut self,
         table: &Table,
@@ -157,39 +157,39 @@ impl Values {
         Ok(doubt)
     }
 
-    /// Refuses a change that does not say which row it is of.
-    pub fn check_identify(
+    /// Fails if a change does not identify its row.
+    pub fn check_change_identifies_row(
         &self,
         table: &Table,
         before: &Option<Image>,
         after: &Option<Image>,
     ) -> Result<()> {
         let mut images = before.iter().chain(after.iter().filter(|_| !table.key.is_empty()));
-        images.try_for_each(|image| self.check_identifies(table, image))
+        images.try_for_each(|image| self.check_identifies_row(table, image))
     }
 
-    /// Refuses an image that does not say which row it is.
-    pub fn check_identifies(&self, table: &Table, image: &Image) -> Result<()> {
+    /// Fails if an image does not identify its row.
+    pub fn check_identifies_row(&self, table: &Table, image: &Image) -> Result<()> {
         let lacks = |index: &usize| image[*index].is_none();
         let is_logged =
             |index: &usize| table.fields[*index].is_scalar() && !table.fields[*index].hides_default;
-        let unsaid = match table.key.is_empty() {
+        let missing_column = match table.key.is_empty() {
             true => (0..image.len()).filter(is_logged).find(lacks),
             false => table.key.iter().copied().find(lacks),
         };
         let name = &table.shape.name;
         ensure!(
-            unsaid.is_none(),
+            missing_column.is_none(),
             "the redo lacks the column {}, so it does not say which row changed. For later changes, \
              run ALTER TABLE \"{}\".\"{}\" ADD SUPPLEMENTAL LOG DATA (ALL) COLUMNS",
-            table.column_name(unsaid.unwrap_or_default()),
+            table.column_name(missing_column.unwrap_or_default()),
             name.schema,
             name.table
         );
         Ok(())
     }
 
-    /// The key's values; for a keyless table, all that the redo always carries.
+    /// The key's values as text. For a keyless table, all values that the redo always carries.
     pub fn identity(&self, table: &Table, image: &Image) -> String {
         let identifies = |index: &usize| {
             if table.key.is_empty() {

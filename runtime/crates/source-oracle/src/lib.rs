@@ -1,4 +1,4 @@
-//! Oracle, through LogMiner.
+//! The Oracle source reads changes through LogMiner, from a live database or a recorded capture.
 //!
 //! ```text
 //! live ────┬─► decoder ─► transaction ─► commit: changes ─► reorder ─► reread ─► events

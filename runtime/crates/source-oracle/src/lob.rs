@@ -1,4 +1,4 @@
-//! A LOB's value, as far as a transaction's writes prove it.
+//! Rebuilds a LOB's value, as far as a transaction's writes determine it.
 
 use anyhow::{Context, Result, bail, ensure};
 use cdc_core::event::MAX_ROW_BYTES;
@@ -7,7 +7,7 @@ use plugin_sdk::{Bytes, Value};
 use crate::redo::Literal;
 use crate::value::write_bytes;
 
-/// Stands where the old value shows through.
+/// Marks a unit that still has its old, unknown value.
 const UNKNOWN: u32 = u32::MAX;
 
 #[derive(Clone)]

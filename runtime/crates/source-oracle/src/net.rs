@@ -64,12 +64,12 @@ impl SpilledNetting {
             let may_hide_holder = |_: &Holder| changes_key && table.definition.key_deferrable;
             earlier = detector.release(&mut state.holders, found, may_hide_holder);
             if earlier.is_none() {
-                state.original.get_or_insert_with(|| owned(before, values));
+                state.original.get_or_insert_with(|| to_owned_row(before, values));
             }
             state.store(keys, key, change.scn)?;
         }
         if let Some((key, after)) = new_key.zip(change.after.as_ref()) {
-            let holder = Holder::new(change, owned(after, values), earlier, changes_key);
+            let holder = Holder::new(change, to_owned_row(after, values), earlier, changes_key);
             let mut state = KeyState::load(keys, &key)?;
             detector.acquire(&mut state.holders, holder);
             state.store(keys, key, change.scn)?;
@@ -92,8 +92,8 @@ impl SpilledNetting {
             if detector.has_conflict && (original.is_some() || holder.is_some()) {
                 values.truncate(0);
                 let doubt = holder.as_ref().map(|holder| holder.doubt.clone()).unwrap_or_default();
-                let before = original.map(|row| image(&row, &mut values));
-                let after = holder.map(|holder| image(&holder.row, &mut values));
+                let before = original.map(|row| to_image(&row, &mut values));
+                let after = holder.map(|holder| to_image(&holder.row, &mut values));
                 let table = table.clone();
                 visit(Change { table, before, after, scn, row_id: None, doubt }, &mut values)?;
             }
@@ -126,7 +126,9 @@ impl Holder {
     ) -> Self {
         let older = earlier.iter().flat_map(|holder| &holder.row);
         for (index, (value, older)) in row.iter_mut().zip(older).enumerate() {
-            *value = value.take().or_else(|| older.clone().filter(|_| change.keeps(index)));
+            *value = value
+                .take()
+                .or_else(|| older.clone().filter(|_| change.keeps_earlier_value(index)));
         }
         let has_new_key = changes_key || earlier.as_ref().is_some_and(|holder| holder.has_new_key);
         let mut doubt = earlier.map(|holder| holder.doubt).unwrap_or_default();
@@ -144,7 +146,8 @@ impl Holder {
 fn find_row(holders: &[Holder], change: &Change, values: &mut Values) -> Result<Option<usize>> {
     let length = values.len();
     for (index, Holder { row, row_id, .. }) in holders.iter().enumerate() {
-        let earlier = Change { after: Some(image(row, values)), row_id: *row_id, ..change.clone() };
+        let earlier =
+            Change { after: Some(to_image(row, values)), row_id: *row_id, ..change.clone() };
         let is_same = same_row(&earlier, change, values)?;
         values.truncate(length);
         if is_same {
@@ -154,10 +157,10 @@ fn find_row(holders: &[Holder], change: &Change, values: &mut Values) -> Result<
     Ok(None)
 }
 
-fn owned(image: &Image, values: &Values) -> Vec<Option<String>> {
+fn to_owned_row(image: &Image, values: &Values) -> Vec<Option<String>> {
     (0..image.len()).map(|index| values.get(image, index).map(str::to_owned)).collect()
 }
 
-fn image(row: &[Option<String>], values: &mut Values) -> Image {
+fn to_image(row: &[Option<String>], values: &mut Values) -> Image {
     row.iter().map(|json| json.as_ref().map(|json| values.add_json(json))).collect()
 }

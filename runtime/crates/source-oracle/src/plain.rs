@@ -1,5 +1,6 @@
 //! Reads the usual redo of a table with no LOBs in one pass: Oracle's own spacing, columns in their
-//! order, and simple values. Any other statement is left to the parser, which gives the same for these.
+//! order, and simple values. Any other statement is left to the full parser, which gives the same
+//! result for these.
 
 use plugin_sdk::compact::after;
 
@@ -9,14 +10,14 @@ use crate::row::Operation;
 use crate::table::Table;
 use crate::value;
 
-struct Reader<'r> {
+struct FastReader<'r> {
     sql: &'r str,
     at: usize,
     table: &'r Table,
     values: &'r mut Values,
 }
 
-/// The images before and after.
+/// Returns the old and the new image, or `None` if the statement needs the full parser.
 pub fn read(
     sql: &str,
     operation: Operation,
@@ -24,14 +25,14 @@ pub fn read(
     values: &mut Values,
 ) -> Option<[Option<Image>; 2]> {
     let length = values.len();
-    let images = Reader { sql, at: 0, table, values }.statement(operation);
+    let images = FastReader { sql, at: 0, table, values }.statement(operation);
     if images.is_none() {
         values.truncate(length);
     }
     images
 }
 
-impl<'r> Reader<'r> {
+impl<'r> FastReader<'r> {
     fn statement(&mut self, operation: Operation) -> Option<[Option<Image>; 2]> {
         let mut image = vec![None; self.table.fields.len()];
         let images = match operation {
@@ -73,7 +74,7 @@ impl<'r> Reader<'r> {
         (self.at == self.sql.len()).then_some(images)
     }
 
-    /// Passes the verb and the table's name.
+    /// Skips the verb and the table's name.
     #[inline(always)]
     fn begin(&mut self, verb: &str) -> Option<()> {
         self.take(verb)?;
@@ -99,7 +100,7 @@ impl<'r> Reader<'r> {
         Some(image)
     }
 
-    /// The index of a column from `next` on.
+    /// Reads the name of a column at or after `next`, and returns its index.
     #[inline(always)]
     fn column(&mut self, next: &mut usize) -> Option<usize> {
         let fields = &self.table.fields;
@@ -131,7 +132,8 @@ impl<'r> Reader<'r> {
         after(self.sql.as_bytes(), self.at, text).map(|end| self.at = end)
     }
 
-    /// Passes the text and the `end` after it. One that is doubled fits nothing that can follow.
+    /// Reads the text up to `end`, and skips `end`. A doubled `end` matches nothing that can
+    /// follow, so such a statement goes to the full parser.
     #[inline(always)]
     fn until(&mut self, end: u8) -> Option<&'r str> {
         let start = self.at;
@@ -161,7 +163,7 @@ mod tests {
             (0..3).map(|index| values.get(image, index).map(str::to_owned)).collect::<Vec<_>>()
         };
         let date = "TO_DATE('2020-07-30 15:22:00', 'YYYY-MM-DD HH24:MI:SS')";
-        for (operation, sound) in [
+        for (operation, valid) in [
             (
                 Operation::Insert,
                 format!(r#"insert into "S"."T"("K","D","T") values ('.5',{date},NULL);"#),
@@ -177,11 +179,11 @@ mod tests {
                 r#"delete from "S"."T" where "K" = '1' and "T" IS NULL and ROWID = 'x';"#.into(),
             ),
         ] {
-            assert!(read(&sound, operation, &table, &mut Values::default()).is_some());
-            for (at, new) in (0..sound.len()).flat_map(|at| {
+            assert!(read(&valid, operation, &table, &mut Values::default()).is_some());
+            for (at, new) in (0..valid.len()).flat_map(|at| {
                 ["", "'", "''", "\"", " ", "9", "x", "'||'", "é"].map(|new| (at, new))
             }) {
-                for sql in [at, at + 1].map(|kept| [&sound[..at], new, &sound[kept..]].concat()) {
+                for sql in [at, at + 1].map(|kept| [&valid[..at], new, &valid[kept..]].concat()) {
                     let (mut values, mut expected) = (Values::default(), Values::default());
                     let Some([before, after]) = read(&sql, operation, &table, &mut values) else {
                         continue;
@@ -189,12 +191,12 @@ mod tests {
                     let Dml { assigned, conditions, .. } = dml::parse(&sql, &|_| false).unwrap();
                     let mut image = expected.conditions(&table, conditions, &storage).unwrap();
                     assert!(
-                        before.is_none_or(|own| texts(&values, &own) == texts(&expected, &image)),
+                        before.is_none_or(|fast| texts(&values, &fast) == texts(&expected, &image)),
                         "{sql}"
                     );
                     expected.assign(&table, &mut image, &assigned, &storage).unwrap();
                     assert!(
-                        after.is_none_or(|own| texts(&values, &own) == texts(&expected, &image)),
+                        after.is_none_or(|fast| texts(&values, &fast) == texts(&expected, &image)),
                         "{sql}"
                     );
                 }

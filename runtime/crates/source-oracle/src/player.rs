@@ -1,4 +1,4 @@
-//! What a capture and a live database share: from definitions and rows to events.
+//! Turns table definitions and mined rows into events, for both a capture and a live database.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::commit::{Delivery, Recipient};
 use crate::decoder::{Committed, Decoder};
 use crate::events::EventWriter;
 use crate::raw::Storage;
-use crate::refresh::Untrusted;
+use crate::refresh::UntrustedTables;
 use crate::sent::SentRows;
 
 pub struct Player {
@@ -26,7 +26,7 @@ pub struct Player {
 }
 
 impl Player {
-    /// `folder` takes what does not fit in memory.
+    /// What does not fit in memory spills to `folder`.
     pub fn new(
         pipeline: &str,
         tables: TableSelector,
@@ -69,7 +69,7 @@ impl Player {
     pub fn deliver(&mut self, commit: &Committed, recipient: &mut impl Recipient) -> Result<()> {
         let Self { decoder, writer, storage } = self;
         let (untrusted, sent) =
-            (Untrusted::find(&commit.transaction, recipient)?, SentRows::default());
+            (UntrustedTables::find(&commit.transaction, recipient)?, SentRows::default());
         Delivery { commit, storage, spill: &decoder.spill, writer, recipient, untrusted, sent }
             .run()
     }

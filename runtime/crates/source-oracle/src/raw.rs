@@ -1,7 +1,7 @@
-//! Values in Oracle's internal form, which is how LogMiner gives the rows of a table that has
-//! been altered or dropped since.
+//! Decodes values in Oracle's internal form, which is how LogMiner gives the rows of a table that
+//! has been altered or dropped since.
 
-use std::fmt::{self, Write};
+use std::fmt::Write;
 
 use anyhow::{Context, Result, bail, ensure};
 use encoding_rs::{Encoding, UTF_16BE};
@@ -10,7 +10,7 @@ use plugin_sdk::{Decimal, Moment, Value, Zone};
 use crate::column::OracleType;
 use crate::value::{Interval, offset_in_region, write_bytes};
 
-/// What the bytes depend on.
+/// The database settings that the internal form depends on.
 #[derive(Clone)]
 pub struct Storage {
     pub charset: String,
@@ -19,17 +19,10 @@ pub struct Storage {
     pub time_zone: String,
 }
 
-/// A value whose bytes may be sound, and that only the database can turn into text.
-#[derive(Debug)]
+/// The error for a value whose bytes may be valid, but that only the database can turn into text.
+#[derive(Debug, thiserror::Error)]
+#[error("{0} cannot be read from the redo")]
 pub struct Unreadable(pub String);
-
-impl fmt::Display for Unreadable {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} cannot be read from the redo", self.0)
-    }
-}
-
-impl std::error::Error for Unreadable {}
 
 impl Storage {
     /// Refuses text that came as hex digits, unless it means the same when it is read as UTF-8.

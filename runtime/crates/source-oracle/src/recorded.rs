@@ -1,4 +1,4 @@
-//! The rows that were read again while a capture was recorded.
+//! Answers a replay's rereads from the rows that were read again while the capture was recorded.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -12,7 +12,7 @@ use crate::reread::{Request, Reread, When};
 /// By key, the JSON object of each read; `None` where the row was gone.
 type Reads = HashMap<String, Vec<Option<String>>>;
 
-/// Those for one commit.
+/// The recorded reads of one commit.
 #[derive(Default)]
 pub struct RecordedReads(BTreeMap<(TableName, When), Reads>);
 

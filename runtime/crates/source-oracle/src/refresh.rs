@@ -1,5 +1,5 @@
-//! Where the redo does not say which of a table's changes were rolled back, each key that the
-//! transaction has touched gets the row that the database has for it.
+//! Refreshes from the database each key that a transaction has touched, in the tables for which the
+//! redo does not say which changes were rolled back.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -15,19 +15,20 @@ use crate::transaction::Transaction;
 const UNMATCHED: &str = "a change was rolled back, and the redo does not show which";
 
 /// The tables whose changes cannot be trusted, each with the cause.
-pub struct Untrusted(BTreeMap<TableName, &'static str>);
+pub struct UntrustedTables(BTreeMap<TableName, &'static str>);
 
-impl Untrusted {
+impl UntrustedTables {
     pub fn find(transaction: &Transaction, recipient: &impl Recipient) -> Result<Self> {
         let mut tables = BTreeMap::new();
         for undo in transaction.unmatched_undos().filter(|undo| recipient.takes(&undo.table)) {
             let can_reread = recipient.can_reread(&undo.table);
             let cause = match undo.fault {
                 None if can_reread || transaction.started || recipient.is_live() => UNMATCHED,
-                // Its change came before the capture.
+                // The undone change came before the capture.
                 None => continue,
                 Some(Fault::LobUndone) if can_reread => Fault::LobUndone.cause(),
-                // The entries that it has left stop the run, unless they were undone in turn.
+                // The entries that this undo has left stop the run, unless they were undone in
+                // turn.
                 Some(Fault::LobUndone) => continue,
                 Some(fault) => return Err(stop(&undo.table, undo.scn, &anyhow!(fault.cause()))),
             };
@@ -40,7 +41,8 @@ impl Untrusted {
         self.0.contains_key(&change.table.shape.name)
     }
 
-    /// Takes their changes out, and returns one for each key, with nothing but that key.
+    /// Removes these tables' changes, and returns one change for each key, with only that key's
+    /// values.
     pub fn take_refreshes(&self, changes: &mut Vec<Change>, values: &Values) -> Vec<Change> {
         let (mut refreshes, mut seen) = (Vec::new(), HashSet::new());
         for Change { table, before, after, scn, .. } in

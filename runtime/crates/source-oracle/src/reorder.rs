@@ -1,5 +1,5 @@
-//! Oracle checks a key at the end of a statement, so `SET id = id + 1` may log 10→11 before
-//! 11→12. This puts a transaction in an order in which each key is given up before it is taken.
+//! Orders a transaction so that each key is given up before it is taken. Oracle checks a key only
+//! at the end of a statement, so `SET id = id + 1` may log 10→11 before 11→12.
 
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
@@ -14,26 +14,26 @@ use crate::stop::stop;
 pub const SWAPPED: &str = "rows swapped keys, and the redo does not carry all their columns";
 
 pub fn reorder(mut changes: Vec<Change>, values: &Values) -> Result<Vec<Change>> {
-    let suspects = changes.iter().filter(|change| may_clash(change, values));
-    let suspects: BTreeSet<TableName> =
-        suspects.map(|change| change.table.shape.name.clone()).collect();
-    for name in suspects {
+    let candidates = changes.iter().filter(|change| may_conflict(change, values));
+    let candidates: BTreeSet<TableName> =
+        candidates.map(|change| change.table.shape.name.clone()).collect();
+    for name in candidates {
         let is_of_table = |change: &Change| change.table.shape.name == name;
         let of_table = changes.iter().filter(|change| is_of_table(change)).cloned().map(Ok);
         let NetChanges { mut rows, has_conflict } = net_changes(&RedoRules(values), of_table)?;
         if has_conflict {
             rows.retain(|row| row.before.is_some() || row.after.is_some());
             changes.retain(|change| !is_of_table(change));
-            changes.extend(in_order(rows, values));
+            changes.extend(release_before_acquire(rows, values));
         }
     }
     Ok(changes)
 }
 
 /// Whether the change may take a key that another row still has.
-pub fn may_clash(change: &Change, values: &Values) -> bool {
+pub fn may_conflict(change: &Change, values: &Values) -> bool {
     let is_truncate = change.before.is_none() && change.after.is_none();
-    change.moves(values) || (change.table.definition.key_deferrable && !is_truncate)
+    change.changes_key(values) || (change.table.definition.key_deferrable && !is_truncate)
 }
 
 fn key(change: &Change, image: &Option<Image>, values: &Values) -> Option<String> {
@@ -62,7 +62,7 @@ impl NettingRules for RedoRules<'_> {
 
     fn merge(&self, net: &mut Change, next: Change) {
         let fill = |(index, (new, old)): (usize, (&Option<_>, &Option<_>))| {
-            new.clone().or(old.clone().filter(|_| next.keeps(index)))
+            new.clone().or(old.clone().filter(|_| next.keeps_earlier_value(index)))
         };
         let images = next.after.as_ref().zip(net.after.as_ref());
         let after = images.map(|(new, old)| new.iter().zip(old).enumerate().map(fill).collect());
@@ -91,7 +91,7 @@ pub fn same_row(earlier: &Change, next: &Change, values: &Values) -> Result<bool
     }
 }
 
-fn in_order(rows: Vec<Change>, values: &Values) -> Vec<Change> {
+fn release_before_acquire(rows: Vec<Change>, values: &Values) -> Vec<Change> {
     let leaving = rows
         .iter()
         .enumerate()
@@ -112,7 +112,7 @@ fn in_order(rows: Vec<Change>, values: &Values) -> Vec<Change> {
             chain.push(rows[index].clone());
             next = waits_for(index);
         }
-        // A ring is broken by deleting one row first, and inserting it last.
+        // A cycle is broken by deleting one row first, and inserting it last.
         if let Some(row) = chain.first_mut().filter(|_| next == Some(first)) {
             if row.after.iter().flatten().any(Option::is_none) {
                 row.doubt.raise(Doubt::Gap(SWAPPED.into()));

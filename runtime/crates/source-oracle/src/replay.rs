@@ -1,5 +1,5 @@
-//! A capture as a source. It is always read from its first line, which rebuilds the open
-//! transactions; what the position covers is not decoded or sent again.
+//! Replays a capture as a source. The capture is always read from its first line, which rebuilds
+//! the open transactions; what the position covers is not decoded or sent again.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::Path;
@@ -29,15 +29,15 @@ const SHUTDOWN_POLL_MILLIS: i32 = 100;
 
 /// The stored form of a position.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-struct Place {
-    /// How many lines have gone by whole, not counting blank ones.
+struct ReplayPosition {
+    /// How many lines are completely processed, not counting blank ones.
     lines: u64,
-    /// Of those lines, so that another capture is noticed.
+    /// The hash of those lines, so that another capture is noticed.
     digest: u64,
-    /// How many events of the next line, a commit, have gone by, and under which `tables`.
+    /// How many events of the next line, a commit, are processed, and under which `tables`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     within: Option<(usize, String)>,
-    /// Those were counted with a large transaction cut into pieces, which orders them otherwise.
+    /// Those events were counted with the transaction cut into pieces, which gives another order.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     in_pieces: bool,
 }
@@ -47,13 +47,13 @@ pub struct Replay {
     reader: Reader,
     /// The lines that were read from a pipe to learn its tables, with their numbers.
     read_ahead: VecDeque<(u64, Vec<u8>)>,
-    survey: Survey,
+    summary: CaptureSummary,
     playback: Playback,
 }
 
 /// What the header and the TABLE lines say, read before the run.
 #[derive(Default)]
-struct Survey {
+struct CaptureSummary {
     header: Header,
     /// Each table as it first is, with the columns that it gets later.
     shapes: BTreeMap<TableName, Shape>,
@@ -64,30 +64,30 @@ struct Playback {
     header: Header,
     /// For some tables, the SCN up to which a snapshot stands for the commits.
     cuts: BTreeMap<TableName, u64>,
-    /// Those of them that have had a TABLE line since, so that a further row of a keyless one
-    /// begins a new snapshot.
+    /// The tables in `cuts` that have had a TABLE line since. A further row of a keyless one begins
+    /// a new snapshot.
     redefined: BTreeSet<TableName>,
-    /// For the next commit.
+    /// The recorded reads for the next commit.
     reads: RecordedReads,
-    progress: Progress,
+    progress: ReplayProgress,
 }
 
-struct Progress {
+struct ReplayProgress {
     /// The source's `tables`.
     tables: String,
-    place: Place,
+    position: ReplayPosition,
     /// Where the latest batch of this run ended.
-    sent: Option<Place>,
+    sent: Option<ReplayPosition>,
 }
 
-/// Takes one commit's changes.
-struct Listener<'l> {
+/// Sends one commit's changes to the batcher, and counts them in the position.
+struct ReplayConsumer<'l> {
     scn: u64,
     count: usize,
     in_pieces: bool,
     cuts: &'l BTreeMap<TableName, u64>,
     reads: &'l RecordedReads,
-    progress: &'l mut Progress,
+    progress: &'l mut ReplayProgress,
     batcher: &'l mut Batcher,
 }
 
@@ -99,21 +99,21 @@ impl Replay {
         folder: Arc<Path>,
     ) -> Result<Self> {
         let (file, mut reader) = (path.display().to_string(), Reader::open(path)?);
-        let (mut survey, mut read_ahead) = (Survey::default(), VecDeque::new());
-        let surveyed = survey.read(&mut reader, &mut read_ahead);
-        surveyed.with_context(|| format!("{file}:{}", reader.number)).map_err(BadInput)?;
+        let (mut summary, mut read_ahead) = (CaptureSummary::default(), VecDeque::new());
+        let outcome = summary.read(&mut reader, &mut read_ahead);
+        outcome.with_context(|| format!("{file}:{}", reader.number)).map_err(BadInput)?;
         if reader.is_file {
             reader = Reader::open(path)?;
         }
-        tables.bind(&survey.shapes.keys().collect::<Vec<_>>(), reader.is_file)?;
-        survey.shapes.retain(|name, _| tables.takes(&name.schema, &name.table));
-        let playback = Playback::new(pipeline, tables, &survey.header, folder)
+        tables.bind(&summary.shapes.keys().collect::<Vec<_>>(), reader.is_file)?;
+        summary.shapes.retain(|name, _| tables.takes(&name.schema, &name.table));
+        let playback = Playback::new(pipeline, tables, &summary.header, folder)
             .with_context(|| file.clone())
             .map_err(BadInput)?;
-        Ok(Self { file, reader, read_ahead, survey, playback })
+        Ok(Self { file, reader, read_ahead, summary, playback })
     }
 
-    /// Plays one line, and says whether there was one. With no outlet, its events are dropped.
+    /// Plays one line, and says whether there was one. With no batcher, its events are dropped.
     fn step(&mut self, batcher: Option<&mut Batcher>) -> Result<bool> {
         let (number, played) = match self.read_ahead.pop_front() {
             Some((number, line)) => (number, self.playback.play(&line, batcher).map(|()| true)),
@@ -140,8 +140,8 @@ impl Replay {
 
     fn play_to_end(&mut self, batcher: &mut Batcher) -> Result<()> {
         while self.wait_for_line(batcher).and_then(|()| self.step(Some(batcher)))? {
-            let has_news = batcher.has_events() || batcher.split;
-            let idle = self.read_ahead.is_empty() && has_news && self.reader.may_wait();
+            let has_output = batcher.has_events() || batcher.split;
+            let idle = self.read_ahead.is_empty() && has_output && self.reader.may_wait();
             self.playback.progress.end_batch_if(idle || batcher.is_full(true), batcher)?;
         }
         self.playback
@@ -149,7 +149,7 @@ impl Replay {
             .decoder
             .check_finished()
             .with_context(|| format!("{}:{}", self.file, self.reader.number))?;
-        ensure!(batcher.next_boundary().is_none(), another_capture(&self.file));
+        ensure!(batcher.next_boundary().is_none(), different_capture_error(&self.file));
         Ok(())
     }
 }
@@ -158,52 +158,54 @@ impl Source for Replay {
     fn identity(&self) -> String {
         format!(
             "a capture of {}",
-            self.survey.header.db.as_deref().unwrap_or("an unnamed database")
+            self.summary.header.db.as_deref().unwrap_or("an unnamed database")
         )
     }
 
     fn tables(&self) -> (Vec<Shape>, bool) {
-        (self.survey.shapes.values().cloned().collect(), self.reader.is_file)
+        (self.summary.shapes.values().cloned().collect(), self.reader.is_file)
     }
 
     fn is_replayable(&self) -> bool {
         true
     }
 
-    fn seek(&mut self, position: &Position) -> Result<Vec<Shape>> {
-        let Place { lines, digest, within, in_pieces } = Place::deserialize(position)?;
-        while self.playback.progress.place.lines < lines && self.step(None)? {}
+    fn seek(&mut self, stored: &Position) -> Result<Vec<Shape>> {
+        let ReplayPosition { lines, digest, within, in_pieces } =
+            ReplayPosition::deserialize(stored)?;
+        while self.playback.progress.position.lines < lines && self.step(None)? {}
         ensure!(
-            self.playback.progress.place == Place { lines, digest, ..Place::default() },
-            another_capture(&self.file)
+            self.playback.progress.position
+                == ReplayPosition { lines, digest, ..ReplayPosition::default() },
+            different_capture_error(&self.file)
         );
         ensure!(
             within.as_ref().is_none_or(|(_, tables)| *tables == self.playback.progress.tables),
             "the last run ended within a transaction; run once more with the source's `tables` as they were"
         );
-        self.playback.progress.place = Place { lines, digest, within, in_pieces };
+        self.playback.progress.position = ReplayPosition { lines, digest, within, in_pieces };
         Ok(self.playback.player.decoder.catalog.shapes())
     }
 
     fn run(mut self: Box<Self>, batcher: &mut Batcher, _: &SourceOptions) -> Result<()> {
         let outcome = self.play_to_end(batcher);
-        // What came before a bad line is sound, and is delivered.
+        // What came before a bad line is valid, and is delivered.
         let progress = &mut self.playback.progress;
-        if progress.sent.as_ref() != Some(&progress.place) && batcher.next_boundary().is_none() {
+        if progress.sent.as_ref() != Some(&progress.position) && batcher.next_boundary().is_none() {
             progress.end_batch_if(true, batcher)?;
         }
         outcome
     }
 }
 
-fn another_capture(file: &str) -> anyhow::Error {
+fn different_capture_error(file: &str) -> anyhow::Error {
     anyhow!(
         "{file} does not begin with the lines that this pipeline has already replayed. Give it \
          that capture, with any new lines at its end, or {RESYNC}"
     )
 }
 
-impl Survey {
+impl CaptureSummary {
     /// Reads all of a file, and of a pipe the lines before its first row, which go to `kept`.
     fn read(&mut self, reader: &mut Reader, kept: &mut VecDeque<(u64, Vec<u8>)>) -> Result<()> {
         for count in 0.. {
@@ -236,8 +238,11 @@ impl Playback {
         header: &Header,
         folder: Arc<Path>,
     ) -> Result<Self> {
-        let progress =
-            Progress { tables: tables.text.clone(), place: Place::default(), sent: None };
+        let progress = ReplayProgress {
+            tables: tables.text.clone(),
+            position: ReplayPosition::default(),
+            sent: None,
+        };
         let (cuts, redefined, reads) = Default::default();
         let player = Player::new(pipeline, tables, header, folder)?;
         Ok(Self { player, header: header.clone(), cuts, redefined, reads, progress })
@@ -269,22 +274,32 @@ impl Playback {
                     if let Some((commit, reads)) = commit.zip(reads.as_ref()) {
                         let Self { player, cuts, progress, .. } = self;
                         let (scn, in_pieces) = (commit.scn, progress.counts_in_pieces(batcher)?);
-                        let mut listener =
-                            Listener { scn, count: 0, in_pieces, cuts, reads, progress, batcher };
-                        player.deliver(&commit, &mut listener)?;
+                        let mut consumer = ReplayConsumer {
+                            scn,
+                            count: 0,
+                            in_pieces,
+                            cuts,
+                            reads,
+                            progress,
+                            batcher,
+                        };
+                        player.deliver(&commit, &mut consumer)?;
                     }
                 }
             }
         }
-        let Place { lines, digest, .. } = self.progress.place;
-        self.progress.place =
-            Place { lines: lines + 1, digest: xxh3_64_with_seed(line, digest), ..Place::default() };
+        let ReplayPosition { lines, digest, .. } = self.progress.position;
+        self.progress.position = ReplayPosition {
+            lines: lines + 1,
+            digest: xxh3_64_with_seed(line, digest),
+            ..ReplayPosition::default()
+        };
         Ok(())
     }
 
     fn send_shape(&mut self, defined: Defined, batcher: &mut Batcher) -> Result<()> {
-        batcher.split = self.progress.place.within.is_some();
-        self.player.send_shape(defined, serde_json::to_value(&self.progress.place)?, batcher)
+        batcher.split = self.progress.position.within.is_some();
+        self.player.send_shape(defined, serde_json::to_value(&self.progress.position)?, batcher)
     }
 
     fn cut(&mut self, cut: &Cut, batcher: Option<&mut Batcher>) -> Result<()> {
@@ -316,30 +331,30 @@ impl Playback {
     }
 }
 
-impl Progress {
-    /// False where the position or a sink stands within the next commit, as counted in one piece.
+impl ReplayProgress {
+    /// False if the position or a sink is within the next commit, as counted in one piece.
     fn counts_in_pieces(&self, batcher: &Batcher) -> Result<bool> {
-        let next_boundary = batcher.next_boundary().map(Place::deserialize).transpose()?;
-        let mut places = next_boundary.iter().chain([&self.place]);
-        Ok(!places
-            .any(|own| own.lines == self.place.lines && own.within.is_some() && !own.in_pieces))
+        let next_boundary = batcher.next_boundary().map(ReplayPosition::deserialize).transpose()?;
+        let mut positions = next_boundary.iter().chain([&self.position]);
+        Ok(!positions
+            .any(|at| at.lines == self.position.lines && at.within.is_some() && !at.in_pieces))
     }
 
-    /// Ends the batch at a landmark, or, with none ahead, where that is `wanted`.
+    /// Ends the batch at the next boundary. If there is none ahead, ends it if that is `wanted`.
     fn end_batch_if(&mut self, wanted: bool, batcher: &mut Batcher) -> Result<()> {
         let ends = batcher.next_boundary().map_or(Ok(wanted), |next_boundary| {
-            Place::deserialize(next_boundary).map(|at| at == self.place)
+            ReplayPosition::deserialize(next_boundary).map(|at| at == self.position)
         })?;
         if ends {
-            batcher.split = self.place.within.is_some();
-            batcher.end_batch(serde_json::to_value(&self.place)?)?;
-            self.sent = Some(self.place.clone());
+            batcher.split = self.position.within.is_some();
+            batcher.end_batch(serde_json::to_value(&self.position)?)?;
+            self.sent = Some(self.position.clone());
         }
         Ok(())
     }
 }
 
-impl Recipient for Listener<'_> {
+impl Recipient for ReplayConsumer<'_> {
     fn takes(&self, table: &Table) -> bool {
         self.cuts.get(&table.shape.name).is_none_or(|cut| self.scn > *cut)
     }
@@ -349,18 +364,18 @@ impl Recipient for Listener<'_> {
     }
 
     fn has(&mut self, _: &Table) -> Result<bool> {
-        let gone_by = self.progress.place.within.as_ref().map_or(0, |(events, _)| *events);
+        let already_sent = self.progress.position.within.as_ref().map_or(0, |(events, _)| *events);
         self.count += 1;
-        if self.count > gone_by && gone_by > 0 {
+        if self.count > already_sent && already_sent > 0 {
             self.progress.end_batch_if(self.batcher.is_full(false), self.batcher)?;
         }
-        Ok(self.count <= gone_by)
+        Ok(self.count <= already_sent)
     }
 
     fn send(&mut self, _: &Table, event: Option<&str>) -> Result<()> {
         event.map(|event| self.batcher.change(event)).transpose()?;
-        self.progress.place.in_pieces = self.in_pieces;
-        match &mut self.progress.place.within {
+        self.progress.position.in_pieces = self.in_pieces;
+        match &mut self.progress.position.within {
             Some((events, _)) => *events = self.count,
             none => *none = Some((self.count, self.progress.tables.clone())),
         }
@@ -368,7 +383,7 @@ impl Recipient for Listener<'_> {
     }
 }
 
-impl Rereader for Listener<'_> {
+impl Rereader for ReplayConsumer<'_> {
     fn can_reread(&self, table: &Table) -> bool {
         self.reads.has(&table.shape.name)
     }

@@ -1,4 +1,4 @@
-//! Completes a change that the redo gives only in part, or leaves in doubt, by reading its row again.
+//! Completes a change whose redo is partial or uncertain, by reading its row again.
 
 use anyhow::{Result, anyhow};
 use plugin_sdk::Value;
@@ -10,7 +10,7 @@ use crate::table::{Field, Table};
 
 #[derive(Clone)]
 pub enum Reread {
-    /// There is nowhere to read it from.
+    /// The row cannot be read.
     Unknown,
     /// No row has the key at that time.
     Gone,
@@ -22,7 +22,7 @@ pub enum Reread {
 pub enum When {
     /// Exactly as the transaction found the row.
     BeforeCommit,
-    /// Or at some later time; the changes up to then put right what that makes wrong.
+    /// At the commit or later. The changes up to that time correct any value that is too new.
     AfterCommit,
 }
 
@@ -32,12 +32,12 @@ pub struct Request<'r> {
     pub key: &'r [String],
     pub columns: &'r [usize],
     pub when: When,
-    /// Of the change.
+    /// The SCN of the change.
     pub scn: u64,
 }
 
 pub trait Rereader {
-    /// Whether it reads the table's rows by their primary key.
+    /// Whether the table's rows can be read by their primary key.
     fn can_reread(&self, table: &Table) -> bool;
 
     /// Whether this commit's changes to the table must carry even the LOBs that they leave alone.
@@ -50,14 +50,15 @@ pub trait Rereader {
         false
     }
 
-    /// Has the table emptied and copied in place of its further changes, and says whether it can.
+    /// Schedules a truncate and a new snapshot in place of the table's further changes. Returns
+    /// false if that is not possible.
     fn copy_again(&mut self, _: &Table) -> Result<bool> {
         Ok(false)
     }
 }
 
 /// Completes one transaction's changes, in the order in which they are sent.
-pub struct Completion<'c, R> {
+pub struct ChangeCompleter<'c, R> {
     pub rereader: &'c mut R,
     pub sent: &'c mut SentRows,
     pub values: &'c mut Values,
@@ -65,7 +66,7 @@ pub struct Completion<'c, R> {
     pub is_refresh: bool,
 }
 
-/// `None` in a keyless table where the ROWID is a placeholder.
+/// The key by which to read a row. `None` in a keyless table if the ROWID is a placeholder.
 pub fn row_key(change: &Change, image: &Image, values: &Values) -> Option<Vec<String>> {
     if change.table.key.is_empty() {
         return Some(vec![Value::from(change.row_id?.as_str()).json().into()]);
@@ -78,25 +79,25 @@ fn columns(table: &Table, wanted: impl Fn(usize, &Field) -> bool) -> Vec<usize> 
     (0..table.fields.len()).filter(|index| wanted(*index, &table.fields[*index])).collect()
 }
 
-impl<R: Rereader> Completion<'_, R> {
-    /// `None` where it has come to nothing.
+impl<R: Rereader> ChangeCompleter<'_, R> {
+    /// Returns `None` if the change needs no event.
     pub fn complete(&mut self, mut change: Change) -> Result<Option<Change>> {
         let lacks = |image: &Option<Image>| image.iter().flatten().any(Option::is_none);
         if change.doubt.is_some() || lacks(&change.before) || lacks(&change.after) {
-            let is_left = self.complete_old(&mut change)? && self.complete_new(&mut change)?;
-            if !is_left || (change.before.is_none() && change.after.is_none()) {
+            let is_kept = self.complete_old(&mut change)? && self.complete_new(&mut change)?;
+            if !is_kept || (change.before.is_none() && change.after.is_none()) {
                 return Ok(None);
             }
         }
-        self.pass(&change);
+        self.record_sent(&change);
         Ok(Some(change))
     }
 
-    /// Notes a change that has been sent.
-    pub fn pass(&mut self, change: &Change) {
+    /// Remembers a change that has been sent.
+    pub fn record_sent(&mut self, change: &Change) {
         if self.is_refresh || change.table.hides_defaults() {
             let kept = columns(&change.table, |_, field| self.reads_old(field));
-            self.sent.note(change, &kept, self.values);
+            self.sent.record(change, &kept, self.values);
         }
     }
 
@@ -104,7 +105,7 @@ impl<R: Rereader> Completion<'_, R> {
         field.is_scalar() && (self.is_refresh || field.hides_default)
     }
 
-    /// Returns false where a copy takes the change's place.
+    /// Returns false if a new snapshot replaces the change.
     fn complete_old(&mut self, change: &mut Change) -> Result<bool> {
         let (table, scn) = (change.table.clone(), change.scn);
         let Some(before) = &change.before else { return Ok(true) };
@@ -126,10 +127,10 @@ impl<R: Rereader> Completion<'_, R> {
             Reread::Gone | Reread::Unknown => {}
             Reread::Found(cells) => {
                 for (index, json) in cells {
-                    let Some(place) = missing.iter().position(|column| *column == index) else {
+                    let Some(position) = missing.iter().position(|column| *column == index) else {
                         continue;
                     };
-                    missing.swap_remove(place);
+                    missing.swap_remove(position);
                     let value = Some(self.values.add_json(&json));
                     let after = change.after.as_mut().filter(|_| !change.doubt.is_some());
                     for image in change.before.iter_mut().chain(after) {
@@ -151,18 +152,18 @@ impl<R: Rereader> Completion<'_, R> {
         }
     }
 
-    /// Returns false where a copy takes the change's place.
+    /// Returns false if a new snapshot replaces the change.
     fn complete_new(&mut self, change: &mut Change) -> Result<bool> {
         let (table, scn) = (change.table.clone(), change.scn);
         let Some(after) = &change.after else { return Ok(true) };
-        let is_doubted = change.doubt.is_some();
+        let is_uncertain = change.doubt.is_some();
         let missing = columns(&table, |index, field| {
-            after[index].is_none() || (is_doubted && field.out_of_line)
+            after[index].is_none() || (is_uncertain && field.out_of_line)
         });
-        let is_wanted = is_doubted
+        let is_wanted = is_uncertain
             || missing.iter().any(|index| table.fields[*index].is_scalar())
             || (!missing.is_empty()
-                && (change.moves(self.values) || self.rereader.needs_whole_rows(&table)));
+                && (change.changes_key(self.values) || self.rereader.needs_whole_rows(&table)));
         let key = row_key(change, after, self.values);
         let mut found = Reread::Unknown;
         let by_row_id = table.key.is_empty()
@@ -190,18 +191,22 @@ impl<R: Rereader> Completion<'_, R> {
             (Reread::Gone, after) => (*after, unread) = (None, Vec::new()),
             (Reread::Found(cells), Some(after)) => {
                 for (index, json) in cells {
-                    if let Some(place) = unread.iter().position(|column| *column == index) {
-                        after[unread.swap_remove(place)] = Some(self.values.add_json(&json));
+                    if let Some(position) = unread.iter().position(|column| *column == index) {
+                        after[unread.swap_remove(position)] = Some(self.values.add_json(&json));
                     }
                 }
             }
             _ => {}
         }
-        self.judge(change, &unread).map(|()| true)
+        self.check_unread_columns(change, &unread).map(|()| true)
     }
 
-    /// Refuses a change that cannot do without the columns that could not be read.
-    fn judge(&self, Change { table, doubt, scn, .. }: &Change, unread: &[usize]) -> Result<()> {
+    /// Fails if the change cannot be delivered without the columns that could not be read.
+    fn check_unread_columns(
+        &self,
+        Change { table, doubt, scn, .. }: &Change,
+        unread: &[usize],
+    ) -> Result<()> {
         for index in unread {
             let cause = match (doubt, table.fields[*index].withheld) {
                 (Doubt::Gap(cause), false) => anyhow!("{cause}"),

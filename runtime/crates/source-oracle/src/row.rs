@@ -1,4 +1,4 @@
-//! A row of `V$LOGMNR_CONTENTS`.
+//! Defines a row of `V$LOGMNR_CONTENTS`, with its operation codes, ROWIDs and transaction ids.
 
 use std::borrow::Cow;
 
@@ -28,7 +28,7 @@ pub struct MinedRow<'a> {
     /// The row undoes an earlier one.
     #[serde(default, deserialize_with = "flag")]
     pub rollback: bool,
-    /// The text goes on in the next row.
+    /// The text continues in the next row.
     #[serde(default, deserialize_with = "flag", rename = "CSF")]
     pub continues: bool,
     pub status: Option<u32>,
@@ -83,7 +83,7 @@ pub enum Operation {
     XmlWrite,
     LongStringBegin,
     LongStringWrite,
-    /// Of XML or of a long string.
+    /// The end of an XML document or of a long string.
     DocumentEnd,
     Other(u16),
 }
@@ -115,7 +115,7 @@ impl From<u16> for Operation {
 }
 
 impl Operation {
-    /// One of the codes that read as this.
+    /// One of the codes that map to this operation.
     pub fn code(self) -> u16 {
         match self {
             Self::Other(code) => code,

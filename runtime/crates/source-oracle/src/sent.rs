@@ -1,5 +1,6 @@
-//! What a transaction's changes so far have left under each key. The database can only say how a
-//! row was before the whole transaction, and an old image must be what the last event left.
+//! Remembers what a transaction's changes so far have left under each key. The database can only
+//! say how a row was before the whole transaction, and an old image must be what the last event
+//! left.
 
 use std::collections::HashMap;
 
@@ -28,7 +29,7 @@ impl SentRows {
     }
 
     /// Keeps those of the change's new values that are among `columns`.
-    pub fn note(&mut self, change: &Change, columns: &[usize], values: &Values) {
+    pub fn record(&mut self, change: &Change, columns: &[usize], values: &Values) {
         if let Some(before) = &change.before {
             self.insert(change, before, Reread::Gone, values);
         }

@@ -1,4 +1,4 @@
-//! The `[source]` section for Oracle.
+//! Reads and validates the `[source]` section for Oracle.
 
 use std::time::Duration;
 
@@ -57,28 +57,28 @@ pub struct Login {
 
 impl Settings {
     pub fn read(mut section: Section) -> Result<Self> {
-        let place = section.location().clone();
+        let location = section.location().clone();
         section.expand_variables(|_| true)?;
         let (tables, keys) = read_keys(section)?;
         let missing = |key: &str| {
             format!(
-                "{place}: the source has no `{key}`. To read a capture instead, use --replay FILE"
+                "{location}: the source has no `{key}`. To read a capture instead, use --replay FILE"
             )
         };
         let given = |text: Option<String>| {
             text.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
         };
         let connect = given(keys.connect).with_context(|| missing("connect"))?;
-        // As a JDBC job has it.
+        // Accept the address in its JDBC form too.
         let connect = connect.strip_prefix("jdbc:oracle:thin:@").unwrap_or(&connect).to_owned();
         // Messages name the address. A descriptor may hold an @ in a certificate's name.
         ensure!(
             connect.starts_with('(') || !connect.contains('@'),
             "{}: `connect` is host:port/service; give `user` and `password` as keys of their own",
-            place.of("connect")
+            location.of("connect")
         );
-        let timeout = read_timeout(keys.timeout, TIMEOUT, &place)?;
-        let copy = Limits::new(keys.chunk_rows, keys.copy_connections, &place)?;
+        let timeout = read_timeout(keys.timeout, TIMEOUT, &location)?;
+        let copy = Limits::new(keys.chunk_rows, keys.copy_connections, &location)?;
         let login = Login {
             connect,
             pdb: given(keys.pdb).map(|name| name.to_uppercase()),
@@ -99,7 +99,7 @@ impl Settings {
 }
 
 fn read_keys(mut section: Section) -> Result<(TableSelector, Keys)> {
-    let place = section.location().clone();
+    let location = section.location().clone();
     let (tables, keys) = (TableSelector::take_from(&mut section)?, section.read()?);
-    require_tables(&tables, &place).map(|()| (tables, keys))
+    require_tables(&tables, &location).map(|()| (tables, keys))
 }

@@ -1,4 +1,4 @@
-//! One version of a table's definition.
+//! Holds one version of a table's definition, with the lookups that decoding needs.
 
 use std::collections::HashMap;
 use std::sync::Once;
@@ -11,7 +11,7 @@ use tracing::warn;
 use crate::column::{ColumnDefinition, OracleType};
 use crate::redo::Literal;
 
-/// What a change takes besides its columns.
+/// The memory that a change takes besides its columns.
 const CHANGE_BYTES: usize = 300;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -83,13 +83,13 @@ pub struct Field {
     pub hides_default: bool,
     /// `"NAME":`
     pub member_json: String,
-    /// In double quotes.
+    /// The name in double quotes.
     pub redo_name: String,
     warned: Once,
 }
 
 impl Field {
-    /// Whether an old image is meant to have it.
+    /// Whether an old image should have this column.
     pub fn is_scalar(&self) -> bool {
         !self.out_of_line && !self.withheld
     }
@@ -99,10 +99,10 @@ impl Field {
     }
 }
 
-/// What a name in the redo stands for.
+/// The column that a name in the redo refers to.
 pub struct Named {
     pub index: usize,
-    /// It was `COL n`, so the value is in Oracle's internal form.
+    /// The name was `COL n`, so the value is in Oracle's internal form.
     pub raw: bool,
 }
 
@@ -116,7 +116,7 @@ impl Table {
         let shape = Shape::new(name, definition.primary_key.clone(), columns);
         Event::of_shape(&shape)?;
 
-        let index_of = |name: &str| shape.column_names().position(|own| own == name);
+        let index_of = |name: &str| shape.column_names().position(|column| column == name);
         let entry =
             |column: &ColumnDefinition| (column.column_name.clone(), index_of(&column.column_name));
         let by_name: HashMap<_, _> = definition.columns.iter().map(entry).collect();
@@ -198,7 +198,8 @@ impl Table {
         self.fields.iter().any(|field| field.hides_default)
     }
 
-    /// A definition is also renewed for what leaves its columns alone, such as a new partition.
+    /// Whether both have the same shape. A definition is also renewed for changes that leave its
+    /// columns alone, such as a new partition.
     pub fn is(&self, other: &Self) -> bool {
         std::ptr::eq(self, other) || self.shape == other.shape
     }

@@ -13,16 +13,21 @@ use crate::player::Player;
 use crate::reread::{Request, Reread, Rereader};
 use crate::table::Table;
 
-/// Rows wait for no longer than a live source's fetch.
+/// As in a live source's fetch, only a few rows are parsed ahead.
 const ROWS_AT_ONCE: usize = 1000;
 
-struct Listener<'l>(&'l mut dyn FnMut(&str));
+struct EventCallback<'l>(&'l mut dyn FnMut(&str));
 
-/// Gives `take` the events of a capture's TABLE lines and mined rows. `folder` is for spilling.
-pub fn time_decoding(capture: &str, folder: &Path, take: &mut dyn FnMut(&str)) -> Result<Duration> {
+/// Passes the events of a capture's TABLE lines and mined rows to `on_event`. `folder` is for
+/// spilling.
+pub fn time_decoding(
+    capture: &str,
+    folder: &Path,
+    on_event: &mut dyn FnMut(&str),
+) -> Result<Duration> {
     let tables = TableSelector::all(&ConfigLocation::of_arguments());
     let mut player = Player::new("orders", tables, &Header::default(), folder.into())?;
-    let (mut listener, mut time) = (Listener(take), Duration::ZERO);
+    let (mut consumer, mut time) = (EventCallback(on_event), Duration::ZERO);
     for texts in capture.lines().collect::<Vec<_>>().chunks(ROWS_AT_ONCE) {
         let lines = texts.iter().map(|text| capture::parse(text.as_bytes()));
         let (lines, began) = (lines.collect::<Result<Vec<_>>>()?, Instant::now());
@@ -32,14 +37,14 @@ pub fn time_decoding(capture: &str, folder: &Path, take: &mut dyn FnMut(&str)) -
                 Line::Mined(row) => player.decoder.feed(row)?,
                 _ => None,
             };
-            commit.map(|commit| player.deliver(&commit, &mut listener)).transpose()?;
+            commit.map(|commit| player.deliver(&commit, &mut consumer)).transpose()?;
         }
         time += began.elapsed();
     }
     Ok(time)
 }
 
-impl Recipient for Listener<'_> {
+impl Recipient for EventCallback<'_> {
     fn takes(&self, _: &Table) -> bool {
         true
     }
@@ -54,7 +59,7 @@ impl Recipient for Listener<'_> {
     }
 }
 
-impl Rereader for Listener<'_> {
+impl Rereader for EventCallback<'_> {
     fn can_reread(&self, _: &Table) -> bool {
         false
     }

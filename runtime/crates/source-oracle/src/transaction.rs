@@ -1,4 +1,4 @@
-//! An open transaction's rows, less those that it has undone.
+//! Buffers an open transaction's rows, and cancels those that it undoes.
 
 use std::ops::Range;
 
@@ -13,9 +13,9 @@ use crate::table::Table;
 #[derive(Default)]
 pub struct Transaction {
     pub entries: Entries,
-    /// Its START row was seen, so every undo must find its change.
+    /// The START row was seen, so every undo must find its change.
     pub started: bool,
-    /// It has changed a captured table, even if that was undone.
+    /// The transaction has changed a captured table, even if that was undone.
     pub has_changes: bool,
     /// Undos that found no change, and whose change may yet follow, as it can in release 19.13.
     early_undos: Vec<Entry>,
@@ -54,7 +54,7 @@ impl Entry {
     /// A placeholder may stand for any row.
     fn may_be_row_of(&self, other: &Self) -> bool {
         self.same_table(other)
-            && self.row_id.zip(other.row_id).is_none_or(|(own, other)| own == other)
+            && self.row_id.zip(other.row_id).is_none_or(|(id, other)| id == other)
     }
 
     /// Whether this UPDATE would not restore what `change` has overwritten.
@@ -97,12 +97,12 @@ impl Entry {
 }
 
 /// The writes to one LOB that follow one locator row.
-struct Segment {
+struct LobWrites {
     start: usize,
     column: Option<usize>,
     /// The `where` that names the row.
     row: String,
-    /// One statement gave all of it, or one call did.
+    /// All of the writes came from one statement, or from one call.
     is_single: bool,
 }
 
@@ -113,7 +113,7 @@ impl Transaction {
 
     pub fn push(&mut self, change: Entry) {
         self.has_changes = true;
-        self.give_up_undos_before(change.scn);
+        self.expire_early_undos(change.scn);
         match self.early_undos.iter().position(|undo| undo.undoes_later(&change)) {
             Some(index) => drop(self.early_undos.remove(index)),
             None => self.entries.push(change),
@@ -124,20 +124,20 @@ impl Transaction {
         self.stray_undos.iter().chain(&self.early_undos)
     }
 
-    fn give_up_undos_before(&mut self, scn: u64) {
+    fn expire_early_undos(&mut self, scn: u64) {
         for undo in self.early_undos.extract_if(.., |undo| undo.scn < scn).collect::<Vec<_>>() {
-            self.note_stray(undo);
+            self.add_stray_undo(undo);
         }
     }
 
-    fn note_stray(&mut self, undo: Entry) {
+    fn add_stray_undo(&mut self, undo: Entry) {
         let is_like = |stray: &Entry| stray.same_table(&undo) && stray.fault == undo.fault;
         if !self.stray_undos.iter().any(is_like) {
             self.stray_undos.push(undo);
         }
     }
 
-    /// Takes a row with no change of its own, which ends a statement with LOBs and gives the real
+    /// Handles a row with no change of its own, which ends a statement with LOBs and gives the real
     /// ROWID. Returns whether there was such a statement.
     pub fn close_statement(&mut self, table: &Table, row_id: Option<RowId>) -> bool {
         let open = |last: &&mut Entry| {
@@ -151,7 +151,7 @@ impl Transaction {
     /// Cancels the one change that a compensating row stands for, with its LOB rows.
     pub fn undo(&mut self, undo: Entry) -> Result<()> {
         self.has_changes = true;
-        self.give_up_undos_before(undo.scn);
+        self.expire_early_undos(undo.scn);
         // A statement has a row that begins it, and at most one more for each LOB.
         let begins = |entry: &&Entry| !entry.operation.is_lob() || entry.operation.begins_lob();
         while undo.table.has_lobs()
@@ -159,19 +159,19 @@ impl Transaction {
             && self.entries.reload()?
         {}
         if undo.operation.is_lob() {
-            let fault = if undo.names_lob() { Fault::LobsInDoubt } else { Fault::LobUndone };
-            self.doubt(&undo, fault, undo.sql.clone());
+            let fault = if undo.names_lob() { Fault::LobsUncertain } else { Fault::LobUndone };
+            self.mark_uncertain(&undo, fault, undo.sql.clone());
             return Ok(());
         }
         let cancelled = loop {
-            let only = |inverse: Operation| self.newest(&undo, |other| other == inverse);
+            let only = |inverse: Operation| self.newest_match(&undo, |other| other == inverse);
             let last = match undo.operation {
                 Operation::Delete => None,
                 Operation::Update => {
-                    self.newest(&undo, |other| other == Operation::Update || other.is_lob())
+                    self.newest_match(&undo, |other| other == Operation::Update || other.is_lob())
                 }
                 Operation::Insert => only(Operation::Delete),
-                own => only(own),
+                operation => only(operation),
             };
             let cancelled = match last {
                 Some(last) if self.entries[last].operation.is_lob() => {
@@ -186,7 +186,7 @@ impl Transaction {
                 }
                 last => last.map(|last| self.statement_start(last)..last + 1),
             };
-            // Twice as many each time, since each search begins at the end again.
+            // Load twice as many entries each time, since each search begins at the end again.
             let searched = self.entries.len();
             while cancelled.is_none()
                 && self.entries.len() <= 2 * searched
@@ -218,7 +218,7 @@ impl Transaction {
     }
 
     /// The newest entry if it can be the undone one, else the latest with the same real ROWID.
-    fn newest(&self, undo: &Entry, is_inverse: impl Fn(Operation) -> bool) -> Option<usize> {
+    fn newest_match(&self, undo: &Entry, is_inverse: impl Fn(Operation) -> bool) -> Option<usize> {
         let fits = |entry: &Entry| is_inverse(entry.operation) && entry.may_be_row_of(undo);
         match self.entries.last() {
             Some(last) if fits(last) => Some(self.entries.len() - 1),
@@ -231,8 +231,8 @@ impl Transaction {
 
     fn insert_undone_by(&self, undo: &Entry) -> Option<Range<usize>> {
         let fills = |operation: Operation| operation == Operation::Update || operation.is_lob();
-        let last =
-            self.newest(undo, |operation| operation == Operation::Insert || fills(operation))?;
+        let last = self
+            .newest_match(undo, |operation| operation == Operation::Insert || fills(operation))?;
         let insert = self.entries[..=last]
             .iter()
             .rposition(|entry| !fills(entry.operation) || !entry.may_be_row_of(undo))?;
@@ -252,27 +252,27 @@ impl Transaction {
 
     fn undo_lob_writes(&mut self, last: usize, undo: Entry) -> Result<()> {
         let undone = undo.assignments();
-        let mut segments = vec![self.segment_ending_at(last)];
+        let mut written_lobs = vec![self.lob_writes_ending_at(last)];
         // One UPDATE may have set several LOBs of the row.
-        while let Some(Segment { start, row, .. }) = segments.last()
+        while let Some(LobWrites { start, row, .. }) = written_lobs.last()
             && let Some(end) =
                 self.open_before(*start, &undo).filter(|end| self.entries[*end].operation.is_lob())
-            && let earlier = self.segment_ending_at(end)
+            && let earlier = self.lob_writes_ending_at(end)
             && earlier.row == *row
             && undone.iter().any(|(column, _)| Some(*column) == earlier.column)
-            && segments.iter().all(|segment| segment.column != earlier.column)
+            && written_lobs.iter().all(|writes| writes.column != earlier.column)
         {
-            segments.push(earlier);
+            written_lobs.push(earlier);
         }
-        let mut start = segments.last().map_or(last, |segment| segment.start);
-        let mut certain = segments.iter().all(|segment| segment.is_single);
+        let mut start = written_lobs.last().map_or(last, |writes| writes.start);
+        let mut certain = written_lobs.iter().all(|writes| writes.is_single);
         if let Some(index) = self
             .open_before(start, &undo)
             .filter(|index| self.entries[*index].operation == Operation::Update)
         {
             let (update, assigned) = (&self.entries[index], self.entries[index].assignments());
             let is_written =
-                |column: usize| segments.iter().any(|segment| segment.column == Some(column));
+                |column: usize| written_lobs.iter().any(|writes| writes.column == Some(column));
             let undone_too = |column: usize| {
                 !is_written(column) && undone.iter().any(|(other, _)| *other == column)
             };
@@ -285,7 +285,7 @@ impl Transaction {
         let removed = self.entries.remove(start..last + 1)?;
         if !certain || removed.iter().any(|entry| entry.fault.is_some()) {
             let is_of_lobs = |entry: &Entry| {
-                entry.fault.is_none_or(|fault| fault == Fault::LobsInDoubt)
+                entry.fault.is_none_or(|fault| fault == Fault::LobsUncertain)
                     && entry.sets_only_lobs()
             };
             let mut locators = removed.iter().filter(|entry| entry.names_lob());
@@ -295,17 +295,19 @@ impl Transaction {
                     && locators.all(|other| row(other) == row(first))
             });
             match locator {
-                Some(locator) => self.doubt(&undo, Fault::LobsInDoubt, locator.sql.clone()),
-                None => self.doubt_rows(&undo, removed),
+                Some(locator) => {
+                    self.mark_uncertain(&undo, Fault::LobsUncertain, locator.sql.clone())
+                }
+                None => self.mark_rows_uncertain(&undo, removed),
             }
         }
         Ok(())
     }
 
-    /// Keeps of entries that may have been undone those that name their rows.
-    fn doubt_rows(&mut self, undo: &Entry, mut removed: Vec<Entry>) {
+    /// Marks the rows of entries that may have been undone, as far as the entries name them.
+    fn mark_rows_uncertain(&mut self, undo: &Entry, mut removed: Vec<Entry>) {
         let is_readable = |entry: &Entry| {
-            matches!(entry.fault, None | Some(Fault::LobsInDoubt | Fault::LobUndone))
+            matches!(entry.fault, None | Some(Fault::LobsUncertain | Fault::LobUndone))
                 && !matches!(entry.operation, Operation::XmlBegin | Operation::LongStringBegin)
         };
         let are_named = removed.iter().all(is_readable);
@@ -313,9 +315,11 @@ impl Transaction {
             entry.names_lob() || entry.operation == Operation::Update || entry.fault.is_some()
         });
         if !are_named || removed.is_empty() {
-            return self.doubt(undo, Fault::LobUndone, Vec::new());
+            return self.mark_uncertain(undo, Fault::LobUndone, Vec::new());
         }
-        removed.into_iter().for_each(|entry| self.doubt(undo, Fault::LobUndone, entry.sql));
+        removed
+            .into_iter()
+            .for_each(|entry| self.mark_uncertain(undo, Fault::LobUndone, entry.sql));
     }
 
     /// The entry before `index`, if it may belong to the same statement.
@@ -325,7 +329,7 @@ impl Transaction {
         })
     }
 
-    fn segment_ending_at(&self, last: usize) -> Segment {
+    fn lob_writes_ending_at(&self, last: usize) -> LobWrites {
         let mut start = last;
         while !self.entries[start].operation.begins_lob()
             && self
@@ -334,7 +338,7 @@ impl Transaction {
         {
             start -= 1;
         }
-        let mut segment = Segment { start, column: None, row: String::new(), is_single: true };
+        let mut writes = LobWrites { start, column: None, row: String::new(), is_single: true };
         let (mut calls, mut next_offset, mut in_order, mut trimmed) = (0, 1, true, false);
         for entry in &self.entries[start..=last] {
             let statement = lob::long_string_statement(entry.text()).unwrap_or_default();
@@ -348,7 +352,7 @@ impl Transaction {
                 }
                 _ => continue,
             };
-            segment.is_single &= parsed.is_ok();
+            writes.is_single &= parsed.is_ok();
             for call in parsed.unwrap_or_default() {
                 calls += usize::from(!matches!(call, Call::Select(_)));
                 match call {
@@ -360,9 +364,9 @@ impl Transaction {
                             .flatten()
                             .map(|named| named.index);
                         let row = format!("{:?}", locator.row);
-                        segment.is_single &= segment.column.is_none()
-                            || (segment.column == column && segment.row == row);
-                        (segment.column, segment.row) = (column, row);
+                        writes.is_single &= writes.column.is_none()
+                            || (writes.column == column && writes.row == row);
+                        (writes.column, writes.row) = (column, row);
                     }
                     Call::Write { length, offset, .. } => {
                         in_order &= offset == next_offset;
@@ -379,16 +383,16 @@ impl Transaction {
             }
         }
         // Consecutive DBMS_LOB calls cannot be told apart; a rewrite from the start can.
-        segment.is_single &= calls <= 1 || (in_order && trimmed);
-        segment
+        writes.is_single &= calls <= 1 || (in_order && trimmed);
+        writes
     }
 
-    /// Only the undo of the row's INSERT, or a rollback of everything, takes this out again.
-    /// `sql` names the row.
-    fn doubt(&mut self, undo: &Entry, fault: Fault, sql: Vec<u8>) {
+    /// Adds an entry that marks a row's LOBs as uncertain. `sql` names the row. Only the undo of
+    /// the row's INSERT, or a full rollback, removes it again.
+    fn mark_uncertain(&mut self, undo: &Entry, fault: Fault, sql: Vec<u8>) {
         let marker = Entry { operation: Operation::LobCall, fault: Some(fault), ..undo.clone() };
         if fault == Fault::LobUndone {
-            self.note_stray(marker.clone());
+            self.add_stray_undo(marker.clone());
         }
         self.entries.push(Entry { sql, ..marker });
     }

@@ -1,4 +1,4 @@
-//! From a literal in the redo to the JSON of an event.
+//! Converts a literal in the redo to the JSON of an event.
 
 use std::fmt::Write;
 
@@ -60,7 +60,7 @@ pub fn write_bytes(bytes: &[u8], out: &mut String) {
     out.push('"');
 }
 
-/// Whether events spell it so.
+/// Whether the text is already the number's canonical form.
 fn is_plain_number(text: &str) -> bool {
     let digits = text.strip_prefix('-').unwrap_or(text).as_bytes();
     let whole = digits.iter().take_while(|byte| byte.is_ascii_digit()).count();
@@ -73,7 +73,7 @@ fn is_plain_number(text: &str) -> bool {
     }
 }
 
-/// As `2020-07-30 15:22:00`.
+/// Whether the text is a time in the form `2020-07-30 15:22:00`.
 fn is_plain_date(text: &str) -> bool {
     let Ok(bytes) = <&[u8; 19]>::try_from(text.as_bytes()) else { return false };
     let ranges = b"0000-00-00 00:00:00".iter().zip(b"9999-19-39 29:59:59");
@@ -110,7 +110,7 @@ fn moment(kind: OracleType, text: &str) -> Result<Moment> {
     }
 }
 
-/// Refuses a time that the clocks there showed twice.
+/// The region's offset at a local time. Fails for a time that is ambiguous there.
 pub fn offset_in_region(local: Moment, region: &str) -> Result<Zone> {
     let Moment { year, month, day, hour, minute, second, .. } = local;
     let civil = DateTime::new(year, month, day, hour, minute, second, 0)?;

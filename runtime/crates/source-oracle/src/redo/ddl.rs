@@ -1,5 +1,5 @@
-//! What a DDL statement does to a table's rows. The text is as the user typed it, and may hold
-//! secrets, so none of it goes into a message.
+//! Works out what a DDL statement does to a table's rows. The text is as the user typed it, and may
+//! hold secrets, so none of it goes into a message.
 
 use super::scanner::Scanner;
 
@@ -78,7 +78,7 @@ pub fn classify(sql: &str) -> Ddl {
     Ddl::Alters(vec![alteration])
 }
 
-/// Whether it keeps every row, and does away with some partitions' object ids.
+/// Whether the statement keeps every row, but retires the object ids of some partitions.
 pub fn regroups_partitions(sql: &str) -> bool {
     tokens(sql).windows(2).any(|pair| {
         matches!(pair[0].word(), "SPLIT" | "MERGE" | "COALESCE")
@@ -86,7 +86,7 @@ pub fn regroups_partitions(sql: &str) -> bool {
     })
 }
 
-/// Whether it empties other tables than the one that it names.
+/// Whether the statement empties other tables than the one that it names.
 pub fn truncates_others(sql: &str) -> bool {
     let tokens = tokens(sql);
     let words: Vec<&str> = tokens.iter().map(Token::word).collect();
@@ -114,7 +114,7 @@ pub fn enforced_constraint(sql: &str) -> Option<Enforced> {
     has("ENABLE").then_some(Enforced::Named(name))
 }
 
-/// Whether it may let later loads of a table go without redo. An index's redo does not matter.
+/// Whether the statement may let later loads of a table write no redo. An index does not count.
 pub fn mentions_nologging(sql: &str) -> bool {
     let tokens = tokens(sql);
     let mut words = tokens.iter().map(Token::word).take_while(|word| *word != "INDEX");
@@ -134,8 +134,8 @@ pub fn exchanged_table(sql: &str) -> Option<(Option<String>, String)> {
     }
 }
 
-/// Finds `ADD name … DEFAULT x` and `ADD (name … DEFAULT x, …)`, and identity columns. The
-/// catalog passes over a name that is not of a new column.
+/// Finds `ADD name … DEFAULT x` and `ADD (name … DEFAULT x, …)`, and identity columns. The catalog
+/// ignores a name that is not a new column's.
 fn added_with_values(clauses: &[Token]) -> Vec<Alteration> {
     let (mut found, mut column, mut depth) = (Vec::new(), None, 0_usize);
     for (index, token) in clauses.iter().enumerate() {

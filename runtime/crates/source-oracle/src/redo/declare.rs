@@ -1,4 +1,4 @@
-//! The columns that an `ALTER TABLE` adds or modifies, as far as its text says.
+//! Parses the columns that an `ALTER TABLE` adds or modifies, as far as its text describes them.
 
 use super::ddl::{Token, tokens};
 
@@ -14,7 +14,7 @@ pub struct Declared {
     pub has_default: bool,
 }
 
-/// It may also give a word that is no column's name, with no type.
+/// The result may include a word that is not a column's name. Such an item has no type.
 pub fn declared(sql: &str) -> Vec<Declared> {
     let tokens = tokens(sql);
     let (mut found, mut rest) = (Vec::new(), &tokens[..]);
@@ -62,10 +62,11 @@ fn column(item: &[Token], is_new: bool) -> Option<Declared> {
         }
         ["INTERVAL", unit @ ("YEAR" | "DAY"), ..] => (format!("INTERVAL {unit}"), (None, None)),
         [
-            own @ ("NUMBER" | "FLOAT" | "BINARY_FLOAT" | "BINARY_DOUBLE" | "VARCHAR2" | "NVARCHAR2"
-            | "NCHAR" | "RAW" | "LONG" | "DATE" | "CLOB" | "NCLOB" | "BLOB" | "XMLTYPE"),
+            name @ ("NUMBER" | "FLOAT" | "BINARY_FLOAT" | "BINARY_DOUBLE" | "VARCHAR2"
+            | "NVARCHAR2" | "NCHAR" | "RAW" | "LONG" | "DATE" | "CLOB" | "NCLOB" | "BLOB"
+            | "XMLTYPE"),
             ..,
-        ] => (own.into(), size),
+        ] => (name.into(), size),
         _ => (String::new(), size),
     };
     let is_expression = |pair: &[Token]| pair[0].word() == "AS" && pair[1] == Token::Mark('(');
@@ -98,9 +99,9 @@ mod tests {
     #[test]
     fn columns_are_found_however_the_statement_is_typed() {
         let found = |sql: &str| -> Vec<String> {
-            let typed = declared(sql).into_iter().filter_map(|own| {
-                let verb = if own.is_new { '+' } else { '~' };
-                Some(format!("{verb}{} {} {:?}", own.name, own.data_type?, own.size))
+            let typed = declared(sql).into_iter().filter_map(|column| {
+                let verb = if column.is_new { '+' } else { '~' };
+                Some(format!("{verb}{} {} {:?}", column.name, column.data_type?, column.size))
             });
             typed.collect()
         };

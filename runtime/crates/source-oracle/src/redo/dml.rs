@@ -1,4 +1,4 @@
-//! INSERT, UPDATE and DELETE.
+//! Parses the redo text of an INSERT, an UPDATE or a DELETE.
 
 use anyhow::{Result, bail};
 
@@ -14,7 +14,7 @@ pub struct Dml<'a> {
     pub assigned: Pairs<'a>,
     /// The values after `where`.
     pub conditions: Pairs<'a>,
-    /// It can be read in several ways, and the values on which those differ are unknown.
+    /// The text can be read in several ways, and the values on which those differ are unknown.
     pub is_ambiguous: bool,
 }
 
@@ -68,7 +68,7 @@ struct Parser<'a, 'c> {
     unescaped: &'c dyn Fn(&str) -> bool,
     /// For each unescaped value to come, which of its possible ends to take.
     choices: &'c [usize],
-    /// How many ends the value has at which the choices ran out.
+    /// The number of possible ends of the value at which the choices ran out.
     undecided: usize,
 }
 

@@ -1,4 +1,4 @@
-//! The PL/SQL that writes LOBs, XML documents and strings of more than 4,000 bytes.
+//! Parses the PL/SQL that writes LOBs, XML documents and strings of more than 4,000 bytes.
 
 use std::borrow::Cow;
 
@@ -27,7 +27,7 @@ pub enum Call<'a> {
 pub fn calls(sql: &str) -> Result<Vec<Call<'_>>> {
     let mut scanner = Scanner::new(sql);
     if scanner.take_word("DECLARE") {
-        pass_declarations(&mut scanner)?;
+        skip_declarations(&mut scanner)?;
     }
     let (mut calls, mut variable) = (Vec::new(), None);
     while !scanner.rest().is_empty() {
@@ -45,7 +45,7 @@ pub fn calls(sql: &str) -> Result<Vec<Call<'_>>> {
     Ok(calls)
 }
 
-fn pass_declarations(scanner: &mut Scanner) -> Result<()> {
+fn skip_declarations(scanner: &mut Scanner) -> Result<()> {
     while !scanner.take_word("BEGIN") {
         let end = scanner.rest().find(';').ok_or_else(|| scanner.expected("BEGIN"))?;
         scanner.advance(end + 1);
@@ -131,7 +131,7 @@ pub fn long_string_statement(sql: &str) -> Result<Cow<'_, str>> {
     Scanner::new(rest).string()
 }
 
-/// The next piece of a long string. It is unknown where an apostrophe is in doubt.
+/// The next piece of a long string. It is unknown if an apostrophe is ambiguous.
 pub fn long_string_piece(sql: &str) -> Result<Literal<'_>> {
     let (_, rest) = sql.split_once(":=").context("a piece of a long string has no data")?;
     let mut scanner = Scanner::new(rest);
@@ -140,7 +140,7 @@ pub fn long_string_piece(sql: &str) -> Result<Literal<'_>> {
     Ok(if scanner.rest().is_empty() || scanner.take(";") { data } else { Literal::Unknown })
 }
 
-/// The next piece of an XML document. It is unknown where an apostrophe is in doubt.
+/// The next piece of an XML document. It is unknown if an apostrophe is ambiguous.
 pub fn xml_piece(sql: &str) -> Result<Literal<'_>> {
     let Some(value) = sql.strip_prefix("XML_REDO :=").map(str::trim_start) else {
         return Ok(Literal::Text(sql.into()));

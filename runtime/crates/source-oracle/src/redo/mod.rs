@@ -1,5 +1,5 @@
-//! The text of `SQL_REDO`. Nothing here knows a table: types come from the catalog, never from a
-//! value's look.
+//! Parses the text of `SQL_REDO`. Nothing here knows a table: types come from the catalog, never
+//! from what a value looks like.
 
 pub mod ddl;
 pub mod declare;

@@ -1,4 +1,4 @@
-//! Names, words and literals.
+//! Scans redo text for names, keywords and literals.
 
 use std::borrow::Cow;
 
@@ -63,7 +63,7 @@ impl<'a> Scanner<'a> {
         self.rest = &self.rest[bytes..];
     }
 
-    /// It gives a place and no text, which would be the user's data.
+    /// The error has an offset and none of the text, which is the user's data.
     pub fn expected(&self, what: &str) -> Error {
         anyhow!(
             "the redo text cannot be read: expected {what} at byte {}",
@@ -109,7 +109,7 @@ impl<'a> Scanner<'a> {
         Ok(name)
     }
 
-    /// Passes `"OWNER"."TABLE"` and the alias `a`.
+    /// Skips `"OWNER"."TABLE"` and the alias `a`.
     pub fn table(&mut self) -> Result<()> {
         self.quoted_name()?;
         if self.take(".") {
@@ -154,7 +154,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// Passes `IS NULL`, or else the `=` before a value.
+    /// Skips `IS NULL`, or else the `=` before a value.
     pub fn is_null(&mut self) -> Result<bool> {
         if self.take("=") {
             return Ok(false);
@@ -193,7 +193,7 @@ impl<'a> Scanner<'a> {
         } else if is("Unsupported") {
             self.take_word("Type");
             Ok(Literal::Unknown)
-        } else if call.pass_call().is_some() {
+        } else if call.skip_call().is_some() {
             *self = call;
             Ok(Literal::Unknown)
         } else {
@@ -201,8 +201,8 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// Passes `NAME(…)` or `"OWNER"."TYPE"(…)`, whatever its arguments.
-    fn pass_call(&mut self) -> Option<()> {
+    /// Skips `NAME(…)` or `"OWNER"."TYPE"(…)`, whatever its arguments.
+    fn skip_call(&mut self) -> Option<()> {
         loop {
             if self.word().is_empty() {
                 self.quoted_name().ok()?;

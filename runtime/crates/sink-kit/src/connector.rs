@@ -1,4 +1,4 @@
-//! How a kind of sink makes itself known to the program, and the reading of `[[sink]]` sections.
+//! Describes a type of sink to the program's registry, and builds sinks from `[[sink]]` sections.
 
 use anyhow::{Result, ensure};
 use cdc_core::RunContext;
@@ -7,38 +7,41 @@ use cdc_core::config::{ConfigLocation, Section, SectionSchema, TableSelector};
 use crate::print::{Format, Print};
 use crate::{Policy, Route, Sink, TargetOf};
 
-/// One `type` of `[[sink]]`. Each sink's crate has one, and the program lists them.
+/// One `type` of `[[sink]]`. Each sink's crate exports one, and the program's registry lists them.
 pub struct SinkConnector {
     pub name: &'static str,
-    /// Adds the section's keys, other than `type`, `name` and `tables`.
+    /// Adds the section's settings, other than `type`, `name` and `tables`, to the JSON Schema.
     pub schema: fn(SectionSchema) -> SectionSchema,
-    /// Reads those keys. In a dry run their variables may not be set, so it judges no value.
+    /// Reads those settings. It must not validate their values, because in a dry run the variables
+    /// in them may be unset.
     pub configure: fn(Section) -> Result<SinkConfig>,
 }
 
-/// A sink, and how it names its targets if it keeps rows.
+/// A sink and, if it stores rows, the function that names its targets.
 pub type BuiltSink = (Box<dyn Sink>, Option<TargetOf>);
 
-type Build = Box<dyn FnOnce(&RunContext) -> Result<BuiltSink>>;
+type BuildSink = Box<dyn FnOnce(&RunContext) -> Result<BuiltSink>>;
 
-/// A section that has been read. The public fields are those of [`Route`].
+/// A parsed `[[sink]]` section. The public fields are copied to the sink's [`Route`].
 pub struct SinkConfig {
     pub typed_columns: Vec<String>,
     pub policy: Policy,
     pub prints: bool,
     pub is_changelog: bool,
-    build: Build,
+    build: BuildSink,
 }
 
 impl SinkConfig {
-    /// `build` judges the settings' values, and reaches no server.
+    /// `build` validates the settings' values and creates the sink. It must not connect to a
+    /// server.
     pub fn new(build: impl FnOnce(&RunContext) -> Result<BuiltSink> + 'static) -> Self {
         let (typed_columns, policy, prints, is_changelog) = Default::default();
         Self { typed_columns, policy, prints, is_changelog, build: Box::new(build) }
     }
 }
 
-/// Reads the `[[sink]]` sections. A `dry_run` checks their keys, and prints in their place.
+/// Builds the sinks of the `[[sink]]` sections. A `dry_run` only checks the sections' keys, and
+/// returns one `print` sink instead.
 pub fn read_all(
     sections: Vec<Section>,
     connectors: &[SinkConnector],
@@ -59,8 +62,8 @@ pub fn read_all(
         if dry_run.is_some() {
             continue;
         }
-        let has_fit_length = (1..=200).contains(&name.len());
-        ensure!(has_fit_length, "{}: `name` must have 1 to 200 bytes", location.of("name"));
+        let has_valid_length = (1..=200).contains(&name.len());
+        ensure!(has_valid_length, "{}: `name` must have 1 to 200 bytes", location.of("name"));
         let is_unique = sinks.iter().all(|(other, _)| other.name != name);
         ensure!(is_unique, "{location}: two sinks are called {name}");
         let (sink, target_of) = build(run).map_err(|error| location.locate(error))?;
@@ -83,7 +86,7 @@ pub fn read_all(
     Ok(sinks)
 }
 
-/// `mysql`, then `mysql-2`.
+/// The first sink of a type is called `mysql`, the second `mysql-2`, and so on.
 fn default_name(sink_type: &str, types_so_far: &[&str]) -> String {
     match types_so_far.iter().filter(|other| **other == sink_type).count() {
         1 => sink_type.into(),

@@ -1,4 +1,5 @@
-//! One sink's view of a batch.
+//! Presents a batch to one sink: it selects the sink's tables, applies its policy and writes its
+//! dead letters.
 
 use std::borrow::Cow;
 use std::cell::RefCell;
@@ -15,43 +16,49 @@ use crate::ownership::Ownership;
 use crate::policy::Policy;
 use crate::{ComparableRow, Route, RowRejected};
 
-/// How much a sink folds and sends at a time.
+/// How many bytes of events a sink compacts and sends at a time.
 const PORTION_BYTES: usize = 4 << 20;
 
-/// What of its route a sink's thread needs.
+/// The per-sink state that all of the sink's deliveries share.
 #[derive(Clone)]
 pub struct SinkContext {
     pub name: String,
     tables: TableSelector,
     policy: Policy,
-    letters: SharedDeadLetters,
+    dead_letters: SharedDeadLetters,
     pub ownership: Arc<Ownership>,
 }
 
+/// One batch, as [`Sink::write`](crate::Sink::write) receives it.
+///
+/// A sink that stores rows first applies the [`shapes`](Self::shapes). It then passes the changes
+/// of each of the [`portions`](Self::portions) to
+/// [`write_or_dead_letter`](Self::write_or_dead_letter), and parses them with
+/// [`events`](Self::events).
 pub struct Delivery<'b> {
     pub batch: &'b Arc<Batch>,
-    to: &'b SinkContext,
-    /// Rows that the target must not have, as [`ComparableRow`]s in JSON Lines.
+    context: &'b SinkContext,
+    /// Rows that a repair must delete from the target, as [`ComparableRow`]s in JSON Lines.
     extra_rows: Option<(&'b TableName, &'b Spool)>,
-    /// So that another try writes no second letter.
-    set_aside: RefCell<HashSet<String>>,
+    /// The events that have become dead letters, so that a retry does not record them twice.
+    dead_lettered: RefCell<HashSet<String>>,
 }
 
-/// A run of events that fits in memory.
+/// Consecutive events of a batch, few enough to fit in memory.
 pub struct Portion<'b> {
     pieces: Vec<Cow<'b, str>>,
     tables: &'b TableSelector,
 }
 
 impl SinkContext {
-    pub fn new(route: &Route, letters: SharedDeadLetters, store: &Store) -> Self {
+    pub fn new(route: &Route, dead_letters: SharedDeadLetters, store: &Store) -> Self {
         let Route { name, tables, policy, .. } = route;
         let ownership = Arc::new(Ownership::new(name, policy, store));
         Self {
             name: name.clone(),
             tables: tables.clone(),
             policy: policy.clone(),
-            letters,
+            dead_letters,
             ownership,
         }
     }
@@ -60,65 +67,73 @@ impl SinkContext {
 impl<'b> Delivery<'b> {
     pub fn new(
         batch: &'b Arc<Batch>,
-        to: &'b SinkContext,
+        context: &'b SinkContext,
         extra_rows: Option<(&'b TableName, &'b Spool)>,
     ) -> Self {
-        Self { batch, to, extra_rows, set_aside: RefCell::default() }
+        Self { batch, context, extra_rows, dead_lettered: RefCell::default() }
     }
 
     pub fn sink(&self) -> &str {
-        &self.to.name
+        &self.context.name
     }
 
     pub fn ownership(&self) -> &'b Ownership {
-        &self.to.ownership
+        &self.context.ownership
     }
 
-    /// Once the sink has written it. Its keys are recorded when the ownership next settles.
+    /// The engine calls this once the sink has written the batch. It queues the batch's keys for
+    /// [`Ownership::store_written_keys`].
     pub fn finish(self) {
-        self.to.ownership.note_written(self.batch.clone(), self.set_aside.into_inner());
+        self.context
+            .ownership
+            .queue_written_batch(self.batch.clone(), self.dead_lettered.into_inner());
     }
 
-    /// How many of its events the sink has set aside.
+    /// How many of the batch's events have become dead letters.
     pub fn dead_letters(&self) -> u64 {
-        self.set_aside.borrow().len() as u64
+        self.dead_lettered.borrow().len() as u64
     }
 
     pub fn watermark(&self) -> &Watermark {
         &self.batch.watermark
     }
 
+    /// The worker's partitions and epoch, if several workers share the source.
     pub fn assignment(&self) -> Option<&'b Arc<Assignment>> {
         self.batch.worker_scope.assignment.as_ref()
     }
 
-    /// Whether some worker has written to this target of the sink's.
+    /// Whether any worker of the group has written to this target.
     pub fn group_has_filled(&self, target: &str) -> bool {
-        self.assignment()
-            .is_some_and(|own| own.filled.contains(&target_digest(&self.to.name, target)))
+        self.assignment().is_some_and(|assignment| {
+            assignment.filled.contains(&target_digest(&self.context.name, target))
+        })
     }
 
-    /// The shapes of the sink's tables, in order. They can all be applied before any row.
+    /// The batch's shapes for the sink's tables, in order, with the columns that the policy adds.
+    /// They can all be applied before any row.
     pub fn shapes(&self) -> Result<Vec<Shape>> {
-        let own = self.batch.events.shapes().iter().filter(|shape| self.to.tables.has(&shape.name));
-        own.map(|shape| self.to.policy.shape(shape)).collect()
+        let shapes =
+            self.batch.events.shapes().iter().filter(|shape| self.context.tables.has(&shape.name));
+        shapes.map(|shape| self.context.policy.shape(shape)).collect()
     }
 
-    /// In runs that fit in memory.
+    /// The rows that a repair must delete from the target, in chunks that fit in memory.
     pub fn extra_rows(&self) -> impl Iterator<Item = Result<(&TableName, Vec<ComparableRow>)>> {
         let pieces = self
             .extra_rows
             .iter()
-            .flat_map(|(table, all)| all.pieces().map(move |own| (*table, own)));
+            .flat_map(|(table, spool)| spool.pieces().map(move |piece| (*table, piece)));
         pieces.map(|(table, piece)| {
             let piece = piece?;
-            let images = piece.split_terminator('\n').map(serde_json::from_str);
-            Ok((table, images.collect::<Result<_, _>>()?))
+            let rows = piece.split_terminator('\n').map(serde_json::from_str);
+            Ok((table, rows.collect::<Result<_, _>>()?))
         })
     }
 
+    /// Splits the batch, which may be larger than memory.
     pub fn portions(&self) -> impl Iterator<Item = Result<Portion<'b>>> {
-        let (mut pieces, tables) = (self.batch.events.pieces(), &self.to.tables);
+        let (mut pieces, tables) = (self.batch.events.pieces(), &self.context.tables);
         std::iter::from_fn(move || {
             let (mut portion, mut bytes) = (Portion { pieces: Vec::new(), tables }, 0);
             while bytes < PORTION_BYTES {
@@ -135,65 +150,70 @@ impl<'b> Delivery<'b> {
         })
     }
 
-    /// The changes of these lines, as the sink's policy leaves them.
+    /// Parses the lines and applies the sink's policy, which may change an event or drop it.
     pub fn events<'l>(&self, lines: &[&'l str]) -> impl Iterator<Item = Result<Event<'l>>> {
-        let apply =
-            |line: &&'l str| Event::parse_checked(line).and_then(|own| self.to.policy.apply(own));
+        let apply = |line: &&'l str| {
+            Event::parse_checked(line).and_then(|event| self.context.policy.apply(event))
+        };
         lines.iter().filter_map(move |line| apply(line).transpose())
     }
 
+    /// Whether a rejected row becomes a dead letter instead of stopping the pipeline.
     pub fn sets_aside(&self) -> bool {
-        self.to.policy.on_error == OnError::DeadLetter
+        self.context.policy.on_error == OnError::DeadLetter
     }
 
-    /// Has `write` take the lines. With dead letters, a run that it [`RowRejected`] is halved and taken
-    /// again, down to the event at fault, whose letter is durable when this returns.
+    /// Passes the lines to `write`, and returns the number of changes written.
+    ///
+    /// If dead letters are allowed and `write` fails with [`RowRejected`], the lines are bisected
+    /// down to the rejected events, so `write` must tolerate seeing a line again. The dead letters
+    /// are durable when this returns.
     pub async fn write_or_dead_letter(
         &self,
         lines: &[&str],
         mut write: impl AsyncFnMut(&[&str]) -> Result<u64>,
     ) -> Result<u64> {
-        let (mut waiting, mut changes, mut refused) = (vec![lines], 0, Vec::new());
-        while let Some(part) = waiting.pop() {
+        let (mut pending, mut changes, mut rejected) = (vec![lines], 0, Vec::new());
+        while let Some(part) = pending.pop() {
             match (write(part).await, part) {
                 (Ok(count), _) => changes += count,
                 (Err(error), _) if !self.sets_aside() || !error.is::<RowRejected>() => {
                     return Err(error);
                 }
                 (Err(error), [line]) if Head::parse(line)?.op != Op::Truncate => {
-                    refused.push((*line, format!("{error:#}")))
+                    rejected.push((*line, format!("{error:#}")))
                 }
                 (Err(error), [] | [_]) => return Err(error),
-                (Err(_), _) => waiting.extend([&part[part.len() / 2..], &part[..part.len() / 2]]),
+                (Err(_), _) => pending.extend([&part[part.len() / 2..], &part[..part.len() / 2]]),
             }
         }
-        refused.retain(|(line, _)| self.set_aside.borrow_mut().insert((*line).into()));
-        if !refused.is_empty() {
-            let mut letters = self.to.letters.lock();
-            for (line, cause) in refused {
-                letters.add(
+        rejected.retain(|(line, _)| self.dead_lettered.borrow_mut().insert((*line).into()));
+        if !rejected.is_empty() {
+            let mut dead_letters = self.context.dead_letters.lock();
+            for (line, cause) in rejected {
+                dead_letters.add(
                     self.watermark().sequence,
-                    RejectedBy::Sink(self.to.name.clone()),
+                    RejectedBy::Sink(self.context.name.clone()),
                     line,
                     &cause,
                 )?;
             }
-            letters.commit()?;
+            dead_letters.commit()?;
         }
         Ok(changes)
     }
 }
 
 impl Portion<'_> {
-    /// The events of the sink's tables, shapes too.
+    /// The events of the sink's tables, including shapes.
     pub fn lines(&self) -> impl Iterator<Item = Result<(Op, &str)>> {
-        let (lines, mut takes) =
-            (self.pieces.iter().flat_map(|own| compact::lines(own)), TableMap::default());
+        let (lines, mut is_selected_by_table) =
+            (self.pieces.iter().flat_map(|piece| compact::lines(piece)), TableMap::default());
         lines.filter_map(move |line| match Head::parse(line) {
             Ok(Head { op, schema, table, .. }) => {
-                let is_taken =
-                    takes.get_or_insert(&schema, &table, || self.tables.takes(&schema, &table));
-                is_taken.then_some(Ok((op, line)))
+                let is_selected = is_selected_by_table
+                    .get_or_insert(&schema, &table, || self.tables.takes(&schema, &table));
+                is_selected.then_some(Ok((op, line)))
             }
             Err(error) => Some(Err(error)),
         })

@@ -1,4 +1,4 @@
-//! A sink that only counts.
+//! Implements the `discard` sink, which counts changes and stores nothing.
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -28,6 +28,8 @@ impl Sink for Discard {
             for line in portion?.lines() {
                 changes += u64::from(line?.0 != Op::Shape);
             }
+            // Lets a shutdown interrupt a large batch.
+            tokio::task::yield_now().await;
         }
         Ok(changes)
     }

@@ -1,4 +1,5 @@
-//! Reduces a run of changes to the least that a target must do: one action for each key.
+//! Compacts a sequence of changes to the fewest writes with the same result: one action for each
+//! key.
 
 use anyhow::{Context, Result, bail, ensure};
 use cdc_core::RESYNC;
@@ -8,39 +9,41 @@ use plugin_sdk::{Column, Event, Op, Row, Shape, TableMap, TableName};
 
 use crate::RowRejected;
 
-/// What becomes of one key.
+/// The net change to one key.
 #[derive(Debug)]
 pub enum Action<'a> {
-    /// Replace the row, or create it. A column that it does not carry is NULL.
+    /// Insert or replace the row. Columns that it lacks become NULL.
     Put(Row<'a>),
-    /// Set the columns that it carries, in a row that must exist.
+    /// Update only the columns that are present. The row must exist.
     Patch(Row<'a>),
     Delete(Row<'a>),
 }
 
-/// By key.
+/// Actions by the row's encoded key.
 pub type Actions<'a> = IndexMap<String, Action<'a>, RandomState>;
 
-/// One table's steps must be taken in order.
+/// One unit of work on a table. A table's steps must be applied in order.
 #[derive(Debug)]
 pub enum Step<'a> {
-    /// Actions on different keys, in any order.
+    /// Actions on distinct keys, which may be applied in any order.
     Keyed(Actions<'a>),
-    /// A key change that must keep the columns which it does not carry.
+    /// Change a row's key, and keep the stored values of the columns that `after` lacks.
     Move { before: Row<'a>, after: Row<'a> },
-    /// Remove the rows that have these values; with none, all.
+    /// Delete the rows that have these values, or all rows if there are no values.
     Truncate(Row<'static>),
-    /// New rows of a keyless table.
+    /// Insert rows into a keyless table.
     Append(Vec<Row<'a>>),
-    /// Change or remove one row of a keyless table.
+    /// Update or delete one row of a keyless table.
     Replace { before: Row<'a>, after: Option<Row<'a>> },
 }
 
 pub struct Compacted<'a> {
     pub tables: IndexMap<TableName, Vec<Step<'a>>>,
+    /// The number of events before compaction.
     pub changes: u64,
 }
 
+/// Compacts events, using the latest shape of each table.
 #[derive(Default)]
 pub struct Compactor {
     shapes: TableMap<Shape>,
@@ -55,6 +58,7 @@ impl Action<'_> {
 }
 
 impl Compactor {
+    /// Registers a table's shape, which must happen before its rows are compacted.
     pub fn note(&mut self, shape: &Shape) {
         self.shapes.insert(&shape.name, shape.clone());
     }
@@ -63,26 +67,26 @@ impl Compactor {
         &self,
         events: impl Iterator<Item = Result<Event<'a>>>,
     ) -> Result<Compacted<'a>> {
-        let mut folded = Compacted { tables: IndexMap::new(), changes: 0 };
+        let mut compacted = Compacted { tables: IndexMap::new(), changes: 0 };
         for event in events {
             let event = event?;
             let shape = self.shapes.get(&event.schema, &event.table);
             let shape =
                 shape.with_context(|| format!("{} came before its shape", event.describe()))?;
-            let last = folded.tables.len().checked_sub(1);
-            let last = last.filter(|last| folded.tables.keys()[*last] == shape.name);
-            let index = match last.or_else(|| folded.tables.get_index_of(&shape.name)) {
+            let last = compacted.tables.len().checked_sub(1);
+            let last = last.filter(|last| compacted.tables.keys()[*last] == shape.name);
+            let index = match last.or_else(|| compacted.tables.get_index_of(&shape.name)) {
                 Some(index) => index,
-                None => folded.tables.insert_full(shape.name.clone(), Vec::new()).0,
+                None => compacted.tables.insert_full(shape.name.clone(), Vec::new()).0,
             };
-            fold_event(shape, event, &mut folded.tables[index])?;
-            folded.changes += 1;
+            compact_event(shape, event, &mut compacted.tables[index])?;
+            compacted.changes += 1;
         }
-        Ok(folded)
+        Ok(compacted)
     }
 }
 
-fn fold_event<'a>(shape: &Shape, event: Event<'a>, steps: &mut Vec<Step<'a>>) -> Result<()> {
+fn compact_event<'a>(shape: &Shape, event: Event<'a>, steps: &mut Vec<Step<'a>>) -> Result<()> {
     if event.op == Op::Truncate {
         let scope = event.scope()?.unwrap_or_default().into_owned();
         if scope.is_empty() {
@@ -92,22 +96,24 @@ fn fold_event<'a>(shape: &Shape, event: Event<'a>, steps: &mut Vec<Step<'a>>) ->
         return Ok(());
     }
     if shape.key.is_empty() {
-        return fold_keyless(event, steps);
+        return compact_keyless(event, steps);
     }
     let key = |row: &Option<Row>| row.as_ref().map(|row| shape.key_of(row)).transpose();
     let keys = key(&event.before).and_then(|old| Ok((old, key(&event.after)?)));
     let (old, new) = keys.with_context(|| event.describe()).map_err(RowRejected::wrap)?;
-    let whole = |row: &Row| event.op != Op::Update || shape.first_absent(row).is_none();
-    let whole = event.after.as_ref().is_none_or(whole);
+    let has_all_columns = |row: &Row| event.op != Op::Update || shape.first_absent(row).is_none();
+    let is_complete = event.after.as_ref().is_none_or(has_all_columns);
     let old = old.filter(|old| Some(old) != new.as_ref()).zip(event.before);
-    fold_keyed(shape, old, new.zip(event.after), whole, steps)
+    compact_keyed(shape, old, new.zip(event.after), is_complete, steps)
 }
 
-fn fold_keyed<'a>(
+/// `removed` is the old key of a delete or a key change, and `written` the row after the change.
+/// That is not `is_complete` if an update left columns out.
+fn compact_keyed<'a>(
     shape: &Shape,
     removed: Option<(String, Row<'a>)>,
     written: Option<(String, Row<'a>)>,
-    whole: bool,
+    is_complete: bool,
     steps: &mut Vec<Step<'a>>,
 ) -> Result<()> {
     let mut actions = match steps.pop_if(|step| matches!(step, Step::Keyed(_))) {
@@ -116,7 +122,7 @@ fn fold_keyed<'a>(
     };
     let mut moved = None;
     match (removed, written) {
-        (removed, Some((key, mut row))) if !whole => {
+        (removed, Some((key, mut row))) if !is_complete => {
             let earlier = actions.get(removed.as_ref().map_or(&key, |(old, _)| old));
             if let Some(Action::Put(earlier) | Action::Patch(earlier)) = earlier {
                 row.fill_from(earlier);
@@ -140,10 +146,10 @@ fn fold_keyed<'a>(
     Ok(())
 }
 
-fn fold_keyless<'a>(event: Event<'a>, steps: &mut Vec<Step<'a>>) -> Result<()> {
-    let findable = event.op != Op::Update || event.before.is_some();
+fn compact_keyless<'a>(event: Event<'a>, steps: &mut Vec<Step<'a>>) -> Result<()> {
+    let is_identifiable = event.op != Op::Update || event.before.is_some();
     ensure!(
-        findable,
+        is_identifiable,
         "an update of {} has no `before`, and the table has no key",
         event.describe()
     );
@@ -155,12 +161,12 @@ fn fold_keyless<'a>(event: Event<'a>, steps: &mut Vec<Step<'a>>) -> Result<()> {
     Ok(())
 }
 
-/// The first column that the row does not carry, of those that tell a keyless table's rows apart.
+/// The first column that is needed to identify a row of a keyless table, and that the row lacks.
 pub fn first_missing_column<'s>(shape: &'s Shape, row: &Row) -> Option<&'s Column> {
     shape
         .columns
         .iter()
-        .find(|own| !own.inferred && !own.volatile && row.exact(&own.name).is_none())
+        .find(|column| !column.inferred && !column.volatile && row.exact(&column.name).is_none())
 }
 
 /// Names a row for a message, as in `SHOP.ORDERS (ORDER_ID=7)`.
@@ -172,7 +178,7 @@ pub fn describe(shape: &Shape, row: &Row) -> String {
     format!("{} ({})", shape.name, parts.join(", "))
 }
 
-/// The fault of an update that would have to create a row from a part of it.
+/// The error for a partial update of a row that is not in the target.
 pub fn missing_row(shape: &Shape, row: &Row) -> RowRejected {
     RowRejected(format!(
         "{} is not in the target, and its update does not carry {}. Put the row there, or {RESYNC}",
@@ -187,12 +193,12 @@ mod tests {
 
     use super::*;
 
-    /// Folds `(before, after)` pairs, and lists the steps.
+    /// Compacts `(before, after)` pairs, and lists the steps.
     fn steps(changes: &[(&str, &str)]) -> Result<Vec<String>> {
         let columns = ["K", "V", "LOB"].map(|name| Column::new(name, Type::Integer));
-        let mut folder = Compactor::default();
+        let mut compactor = Compactor::default();
         let name = TableName::new("S", "T");
-        folder.note(&Shape::new(name, vec!["K".into()], columns.into()));
+        compactor.note(&Shape::new(name, vec!["K".into()], columns.into()));
         let image = |values: &str| {
             let members = ["K", "V", "LOB"]
                 .iter()
@@ -216,7 +222,7 @@ mod tests {
             format!(r#"{{"op":"{op}","schema":"S","table":"T","before":{before},"after":{after}}}"#)
         };
         let lines: Vec<String> = changes.iter().map(line).collect();
-        let folded = folder.fold(lines.iter().map(|line| Event::parse(line)))?;
+        let compacted = compactor.fold(lines.iter().map(|line| Event::parse(line)))?;
         let values =
             |row: &Row| row.iter().map(|(_, value)| value.json()).collect::<Vec<_>>().join(" ");
         let show = |step: &Step| match step {
@@ -230,11 +236,11 @@ mod tests {
             Step::Move { after, .. } => vec![format!("move {}", values(after))],
             other => vec![format!("{other:?}")],
         };
-        Ok(folded.tables[0].iter().flat_map(show).collect())
+        Ok(compacted.tables[0].iter().flat_map(show).collect())
     }
 
     #[test]
-    fn the_last_action_on_a_key_wins_however_the_number_is_spelt() {
+    fn the_last_action_on_a_key_wins_however_the_number_is_formatted() {
         assert_eq!(steps(&[("", "7 1 1"), ("7.0 1 1", ""), ("", "7 2 2")]).unwrap(), ["put 7 2 2"]);
     }
 

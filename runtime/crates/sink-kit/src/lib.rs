@@ -1,183 +1,131 @@
-//! The [`Sink`] trait, and what sinks share: settings, policies, compaction and row ownership.
+//! Defines the [`Sink`] trait and the parts that sinks share: settings, policies, compaction and
+//! row ownership.
+//!
+//! A new sink implements [`Sink`] and exports a [`SinkConnector`] for the program's registry.
+//! [`discard`] is the smallest example.
 
 mod connector;
 mod delivery;
 pub mod discard;
+mod error;
 pub mod fold;
 pub mod options;
 pub mod ownership;
 pub mod policy;
 pub mod print;
+mod route;
 pub mod view;
 
-use anyhow::{Context, Error, Result};
+use anyhow::Result;
 use async_trait::async_trait;
-use cdc_core::RunContext;
-use cdc_core::config::{ConfigLocation, TableSelector};
 use cdc_core::event::Watermark;
-use cdc_core::retry::Retry;
 use cdc_store::{SinkJournal, SinkRecord};
 use plugin_sdk::{Shape, TableName};
 
 pub use self::connector::{BuiltSink, SinkConfig, SinkConnector, read_all};
 pub use self::delivery::{Delivery, SinkContext};
+pub use self::error::{RowRejected, TransientError, retry_transient};
 pub use self::fold::describe as describe_row;
 pub use self::policy::Policy;
+pub use self::route::{Route, Target, TargetOf};
 pub use self::view::{ComparableRow, TargetReader};
 
-/// Gets batches one at a time and in order. A table's shape comes before its rows, on every run.
+/// Writes a pipeline's changes to one destination. Only [`write`](Self::write) is required.
 ///
-/// After a crash the batches since the checkpoint come again, perhaps cut at other places, and
-/// the target must end up as if each change had come once.
+/// The engine guarantees:
 ///
-/// At a shutdown its futures are dropped. What blocks a thread must heed the shutdown itself.
+/// - Calls never overlap, and batches arrive in order.
+/// - `open` is called before the first `write`.
+/// - In every run, a table's shape (its schema) arrives before its rows.
 ///
-/// It removes only the pipeline's own rows, which the delivery's [`ownership`] tells it.
+/// The sink must guarantee:
 ///
-/// A batch with a [claim](Delivery::claim) is one of several workers'. It must overwrite no row that
-/// a later claim has written, and fails with [`Deposed`](cdc_core::event::Deposed) where it meets one.
+/// - **Idempotence.** After a crash the batches since the checkpoint are replayed, perhaps with
+///   other boundaries. The target must end up as if each change had been applied once.
+/// - **Cancellation.** At a shutdown the running future is dropped at an `await`, and the sink is
+///   then dropped outside any tokio context. Code that blocks its thread must watch the run's
+///   shutdown itself.
+/// - **Ownership.** It deletes only this pipeline's rows. [`Delivery::ownership`] knows which those
+///   are.
+/// - **Fencing.** A batch with an [assignment](Delivery::assignment) comes from one of several
+///   workers. It must not overwrite a row written under a later assignment, and fails with
+///   [`Fenced`](cdc_core::event::Fenced) when it meets one.
+///
+/// A [`TransientError`] is retried with backoff. Any other error stops the pipeline.
 #[async_trait(?Send)]
 pub trait Sink: Send {
-    /// Tests what `open` would, and that each existing target can take the rows of its table among
-    /// `shapes`. It changes nothing. There is no history while the pipeline runs.
+    /// Runs the checks of `open` for `cdc-run check`, and checks that each existing target can hold
+    /// the rows of its table in `shapes`. It must change nothing. `history` is `None` while the
+    /// pipeline is running.
     async fn check(&mut self, _history: Option<&SinkHistory>, _shapes: &[Shape]) -> Result<()> {
         Ok(())
     }
 
-    /// Names its server, if that is of a kind that a source can capture.
+    /// Identifies the server, if a source could capture that kind of server. The engine uses this
+    /// to notice a pipeline that would read its own writes.
     async fn server(&mut self) -> Result<Option<String>> {
         Ok(None)
     }
 
-    /// Connects, and refuses a target that does not fit `history`. Returns a watermark that it may have
-    /// reached in an earlier run: a batch will end exactly there, with that sequence.
+    /// Connects, and fails if the targets do not match `history`.
+    ///
+    /// Returns a watermark that the sink may have reached in an earlier run. If that is past the
+    /// checkpoint, the replay ends a batch exactly there, with the same sequence number.
     async fn open(&mut self, _history: SinkHistory) -> Result<Option<Watermark>> {
         Ok(None)
     }
 
-    /// Returns the number of changes that it took, once they are durable. After a [`TransientError`]
-    /// error it is called again with the same batch. It removes the delivery's strays too.
+    /// Writes a batch and deletes its [extra rows](Delivery::extra_rows). Returns the number of
+    /// changes written, and only once they are durable.
+    ///
+    /// After a [`TransientError`] it is called again with the same batch, of which a part may
+    /// already be written.
     async fn write(&mut self, delivery: &Delivery) -> Result<u64>;
 
-    /// The table's target as it is, which this does not change. None if there is no such target.
+    /// Opens the table's target for `verify` and `resync` to read, without changing it. Returns
+    /// `None` if the target does not exist or the sink stores no rows.
     async fn view(&self, _shape: &Shape) -> Result<Option<Box<dyn TargetReader>>> {
         Ok(None)
     }
 
-    /// In a resync, it is told that the table's target now has just the right rows.
+    /// Called in a resync once the table's target has exactly the right rows.
     async fn repaired(&mut self, _table: &TableName) -> Result<()> {
         Ok(())
     }
 
-    /// In a resync, it is told how many rows of a keyless table's target are the pipeline's.
+    /// Called in a resync with the number of rows in a keyless table's target that belong to this
+    /// pipeline.
     async fn set_own_rows(&mut self, _table: &TableName, _count: u64) -> Result<()> {
         Ok(())
     }
 
-    /// The sequence of the last watermark that the target itself holds; 0 for none.
+    /// The sequence number of the last watermark that is stored in the target itself, or 0 if none
+    /// is. The checkpoint saves it, and `open` gets it back in [`SinkHistory::record`].
     fn stored(&self) -> u64 {
         0
     }
 }
 
-/// What the state folder knows of a sink.
+/// What the state folder records about a sink's earlier runs.
 #[derive(Clone)]
 pub struct SinkHistory {
     pub pipeline: String,
     /// `live` or `replay`.
     pub mode: &'static str,
     pub sink: String,
+    /// Identifies the state folder. A sink stores it in its targets to notice a lost or replaced
+    /// folder.
     pub lineage: String,
+    /// The sink's entry in the last checkpoint.
     pub record: SinkRecord,
+    /// Durable storage that the sink may write between checkpoints.
     pub journal: SinkJournal,
-    /// In a resync: the sink takes over its targets as of this watermark, whatever their past.
+    /// Set in a resync: the sink takes over its targets at this watermark, whatever was written to
+    /// them before.
     pub takes_over_at: Option<Watermark>,
-    /// In a resync: the pipelines that the user has said no longer write to its targets.
+    /// Set in a resync: the pipelines that, by `--take-over`, no longer write to the targets.
     pub replaces: Vec<String>,
-    /// Other workers write to its targets too, so the lineage and the marks mean nothing there.
+    /// Whether other workers write to the same targets. If so, a lineage or watermark stored there
+    /// means nothing.
     pub is_shared: bool,
-}
-
-/// A fault that waiting may cure.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct TransientError(pub String);
-
-/// A fault of one row, whose neighbours the target would take.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct RowRejected(pub String);
-
-impl RowRejected {
-    pub fn wrap(error: Error) -> Error {
-        Self(format!("{error:#}")).into()
-    }
-}
-
-/// Tries for as long as the faults are [`TransientError`].
-pub fn retry_transient<T>(
-    run: &RunContext,
-    sink: &str,
-    attempt: impl FnMut() -> Result<T>,
-) -> Result<T> {
-    let peer = format!("sink {sink}");
-    Retry::new(run, &peer).run(Error::is::<TransientError>, attempt).context(peer)
-}
-
-/// A table or an index.
-pub struct Target {
-    pub server: String,
-    pub name: String,
-}
-
-/// Names a table's target, or says why the sink cannot take the table.
-pub type TargetOf = Box<dyn Fn(&Shape) -> Result<Target> + Send>;
-
-/// Which tables a sink takes, and where it puts them.
-pub struct Route {
-    /// Names the sink in messages, in the checkpoint and in the position table.
-    pub name: String,
-    pub location: ConfigLocation,
-    pub tables: TableSelector,
-    /// The names in its `types`.
-    pub typed_columns: Vec<String>,
-    /// None where the sink keeps no rows.
-    pub target_of: Option<TargetOf>,
-    pub policy: Policy,
-    /// It writes to stdout.
-    pub prints: bool,
-    /// It passes the changes on to other programs, which need whole rows.
-    pub is_changelog: bool,
-}
-
-impl Route {
-    /// For a sink that takes every table, and has no targets.
-    pub fn of_all(name: &str, location: &ConfigLocation) -> Self {
-        let (tables, (typed_columns, target_of, policy, prints, is_changelog)) =
-            (TableSelector::all(location), Default::default());
-        Self {
-            name: name.into(),
-            location: location.clone(),
-            tables,
-            typed_columns,
-            target_of,
-            policy,
-            prints,
-            is_changelog,
-        }
-    }
-
-    /// Whether the sink stores what it is given, as `print` does not.
-    pub fn has_targets(&self) -> bool {
-        self.target_of.is_some()
-    }
-
-    /// Whether the sink has a target for the table.
-    pub fn keeps(&self, table: &TableName) -> bool {
-        self.has_targets() && self.takes(table)
-    }
-
-    pub fn takes(&self, table: &TableName) -> bool {
-        self.tables.takes(&table.schema, &table.table)
-    }
 }

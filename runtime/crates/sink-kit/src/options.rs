@@ -1,4 +1,4 @@
-//! The settings that every sink with targets has.
+//! Reads and validates the settings that are common to the sinks that store rows.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -16,25 +16,26 @@ use plugin_sdk::{Moment, TableName, Zone};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::policy::{self, Policy};
+use crate::policy::{Policy, PolicySettings};
 use crate::{BuiltSink, SinkConfig};
 
 #[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-enum Case {
+enum LetterCase {
     #[default]
     Keep,
     Lower,
     Upper,
 }
 
+/// The common settings as written in the pipeline file.
 #[derive(JsonSchema)]
 pub struct Keys {
-    /// Of the names that the sink creates.
-    case: Option<Case>,
-    /// Overrides a created type, by `column` or `table.column`.
+    /// The letter case of the names that the sink creates.
+    case: Option<LetterCase>,
+    /// Overrides the type that the sink creates, by `column` or `table.column`.
     types: Option<BTreeMap<String, String>>,
-    /// That of zoneless times, where the target needs an instant.
+    /// The time zone of times that have none, used where the target needs an instant.
     timezone: Option<String>,
     ca_file: Option<PathBuf>,
     #[schemars(with = "Option<String>")]
@@ -45,14 +46,15 @@ pub struct Keys {
     pub policy: Policy,
 }
 
+/// The common settings after validation.
 #[derive(Clone)]
 pub struct Options {
-    case: Case,
-    /// By `column` or `table.column`.
+    case: LetterCase,
+    /// The user's type overrides, by `column` or `table.column`.
     types: BTreeMap<String, String>,
-    /// None for UTC.
+    /// `None` means UTC.
     timezone: Option<TimeZone>,
-    /// How long the server may be silent.
+    /// How long to wait for a response from the server.
     pub timeout: Option<Duration>,
     pub policy: Policy,
 }
@@ -71,26 +73,26 @@ impl Keys {
     }
 
     pub fn schema(schema: SectionSchema) -> SectionSchema {
-        schema.with::<Self>().with::<policy::Keys>()
+        schema.with::<Self>().with::<PolicySettings>()
     }
 
-    /// `build` gets the options, and the certificates of `ca_file`.
+    /// `build` receives the validated options and the certificates of `ca_file`.
     pub fn into_config(
         self,
         build: impl FnOnce((Options, Option<Vec<u8>>), &RunContext) -> Result<BuiltSink> + 'static,
     ) -> SinkConfig {
         let typed_columns = self.types.iter().flat_map(BTreeMap::keys).cloned().collect();
         let policy = self.policy.clone();
-        let mut config = SinkConfig::new(|run| build(self.resolve()?, run));
+        let mut config = SinkConfig::new(|run| build(self.validate()?, run));
         (config.typed_columns, config.policy) = (typed_columns, policy);
         config
     }
 
-    fn resolve(self) -> Result<(Options, Option<Vec<u8>>)> {
-        let authorities =
+    fn validate(self) -> Result<(Options, Option<Vec<u8>>)> {
+        let ca_certificates =
             self.ca_file.map(|path| self.location.read_authorities(&path)).transpose()?;
         ensure!(
-            self.timeout.is_none_or(|own| own.as_secs() >= 1),
+            self.timeout.is_none_or(|timeout| timeout.as_secs() >= 1),
             "`timeout` must be a second or more"
         );
         let timeout = self.timeout.map(SignedDuration::unsigned_abs);
@@ -101,22 +103,22 @@ impl Keys {
         let (case, types) = (self.case.unwrap_or_default(), self.types.unwrap_or_default());
         Ok((
             Options { case, types, timezone: timezone.transpose()?, timeout, policy: self.policy },
-            authorities,
+            ca_certificates,
         ))
     }
 }
 
 impl Options {
-    /// The spelling of a table or column that the sink creates.
+    /// Applies the `case` setting to the name of a table or column that the sink creates.
     pub fn spell(&self, name: &str) -> String {
         match self.case {
-            Case::Keep => name.to_owned(),
-            Case::Lower => name.to_lowercase(),
-            Case::Upper => name.to_uppercase(),
+            LetterCase::Keep => name.to_owned(),
+            LetterCase::Lower => name.to_lowercase(),
+            LetterCase::Upper => name.to_uppercase(),
         }
     }
 
-    /// The type that the user wants for a column.
+    /// The column's entry in the `types` setting.
     pub fn type_of(&self, table: &TableName, column: &str) -> Option<&str> {
         let find =
             |wanted: &str| self.types.iter().find(|(name, _)| same_but_for_case(name, wanted));
@@ -133,7 +135,8 @@ impl Options {
         self.timezone.is_some()
     }
 
-    /// The instant that a time stands for. One that occurs twice is the first of the two.
+    /// Converts a time with no zone to UTC, by the `timezone` setting. A time that occurs twice
+    /// becomes the earlier instant.
     pub fn instant(&self, moment: Moment) -> Result<Moment> {
         let Moment { year, month, day, hour, minute, second, nanosecond, zone } = moment;
         let civil = DateTime::new(year, month, day, hour, minute, second, nanosecond);

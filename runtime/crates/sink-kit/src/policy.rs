@@ -1,5 +1,4 @@
-//! What a sink does with deletes, truncates, DDL and rows that its target refuses, and which rows
-//! it takes for its own.
+//! Applies a sink's settings for deletes, truncates, schema changes, rejected rows and shards.
 
 use std::collections::BTreeMap;
 
@@ -10,8 +9,8 @@ use plugin_sdk::{Column, Event, Kind, Op, Row, Shape, Type, Value};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-/// The most characters in a value of `shard`.
-const SHARD_LENGTH: u32 = 64;
+/// The maximum number of characters in a value of `shard`.
+const MAX_SHARD_LENGTH: u32 = 64;
 
 #[derive(Clone, Default)]
 pub struct Policy {
@@ -19,23 +18,25 @@ pub struct Policy {
     pub on_error: OnError,
     on_truncate: OnTruncate,
     ignores_deletes: bool,
-    /// The values that a deleted row gets, if it stays.
+    /// The values that a soft delete sets. Empty unless `on_delete` is `set`.
     pub marks: Row<'static>,
-    /// Every row with these values is the pipeline's own: none under `exclusive`, else those of
-    /// `shard`. Without it, only the rows that the sink has written are.
+    /// The pipeline owns every row that has these values. They are those of `shard`, or empty under
+    /// `exclusive`, which matches all rows. With `None` it owns only the rows that the sink has
+    /// written.
     pub scope: Option<Row<'static>>,
 }
 
 #[derive(JsonSchema)]
-pub struct Keys {
+pub struct PolicySettings {
     on_delete: Option<OnDelete>,
     schema_changes: Option<SchemaChanges>,
     on_error: Option<OnError>,
     on_truncate: Option<OnTruncate>,
-    /// Key columns that the sink adds, with the values that tell this pipeline's rows from others'.
+    /// Key columns that the sink adds, with the values that distinguish this pipeline's rows from
+    /// others'.
     #[schemars(with = "Option<BTreeMap<String, serde_json::Value>>")]
     shard: Option<BTreeMap<String, toml::Value>>,
-    /// Every row of the targets is this pipeline's to remove, whoever wrote it.
+    /// Lets this pipeline delete any row of the targets, whoever wrote it.
     exclusive: Option<bool>,
 }
 
@@ -67,7 +68,7 @@ enum OnDelete {
 
 impl Policy {
     pub fn take_from(section: &mut Section) -> Result<Self> {
-        let keys = Keys {
+        let settings = PolicySettings {
             on_delete: section.take("on_delete")?,
             schema_changes: section.take("schema_changes")?,
             on_error: section.take("on_error")?,
@@ -75,44 +76,46 @@ impl Policy {
             shard: section.take("shard")?,
             exclusive: section.take("exclusive")?,
         };
-        let mut scope = keys.exclusive.unwrap_or_default().then(Row::new);
-        if let Some(values) = &keys.shard {
+        let mut scope = settings.exclusive.unwrap_or_default().then(Row::new);
+        if let Some(values) = &settings.shard {
             let location = section.location().of("shard");
             ensure!(scope.is_none(), "{location}: give `shard` or `exclusive`, and not both");
-            let is_short = |text: &str| (1..=SHARD_LENGTH as usize).contains(&text.chars().count());
-            let is_plain =
+            let is_short =
+                |text: &str| (1..=MAX_SHARD_LENGTH as usize).contains(&text.chars().count());
+            let is_valid =
                 |value: &toml::Value| value.is_integer() || value.as_str().is_some_and(is_short);
             ensure!(
-                !values.is_empty() && values.values().all(is_plain),
-                "{location}: `shard` needs columns with whole numbers, or text of up to {SHARD_LENGTH} \
+                !values.is_empty() && values.values().all(is_valid),
+                "{location}: `shard` needs columns with whole numbers, or text of up to {MAX_SHARD_LENGTH} \
                  characters: {{ region = \"eu\" }}"
             );
             scope = Some(Row::from_serde(values)?);
         }
-        let (on_delete, mut marks) = (keys.on_delete.unwrap_or_default(), Row::new());
+        let (on_delete, mut marks) = (settings.on_delete.unwrap_or_default(), Row::new());
         if let OnDelete::Set(values) = &on_delete {
-            let is_plain = |value: &toml::Value| {
+            let is_valid = |value: &toml::Value| {
                 value.is_bool()
                     || value.is_integer()
-                    || value.as_str().is_some_and(|own| !own.is_empty())
+                    || value.as_str().is_some_and(|text| !text.is_empty())
             };
             ensure!(
-                !values.is_empty() && values.values().all(is_plain),
+                !values.is_empty() && values.values().all(is_valid),
                 "{}: `set` needs columns with text, whole numbers or booleans: {{ deleted = true }}",
                 section.location().of("on_delete")
             );
             marks = Row::from_serde(values)?;
         }
         Ok(Self {
-            schema_changes: keys.schema_changes.unwrap_or_default(),
-            on_error: keys.on_error.unwrap_or_default(),
-            on_truncate: keys.on_truncate.unwrap_or_default(),
+            schema_changes: settings.schema_changes.unwrap_or_default(),
+            on_error: settings.on_error.unwrap_or_default(),
+            on_truncate: settings.on_truncate.unwrap_or_default(),
             ignores_deletes: matches!(on_delete, OnDelete::Ignore),
             marks,
             scope,
         })
     }
 
+    /// Whether rows that the source has deleted may stay in the target.
     pub fn keeps_rows(&self) -> bool {
         self.keeps_unmarked_rows() || !self.marks.is_empty()
     }
@@ -121,23 +124,24 @@ impl Policy {
         self.on_truncate == OnTruncate::Stop
     }
 
-    /// Whether deletes would take rows that `on_truncate` keeps from a truncate.
+    /// Whether `on_truncate` protects rows that deletes would still remove.
     pub fn guards_only_against_truncates(&self) -> bool {
         self.on_truncate != OnTruncate::Apply && !self.ignores_deletes
     }
 
-    /// Whether a target may rightly have rows that the source has not, with nothing to show it.
+    /// Whether the target may keep deleted rows with no soft-delete column to identify them.
     pub fn keeps_unmarked_rows(&self) -> bool {
         self.ignores_deletes || self.on_truncate == OnTruncate::Ignore
     }
 
-    /// Whether this is the update that stands for a delete, which may name an unknown row.
+    /// Whether the row is that of a soft delete, which may be for a row that the target lacks.
     pub fn has_marked(&self, row: &Row) -> bool {
         !self.marks.is_empty()
             && self.marks.iter().all(|(name, mark)| row.value(name) == Some(mark))
     }
 
-    /// Stops before a change to a target, unless such are allowed.
+    /// Fails unless `schema_changes` allows altering the target. `change` is shown to the user as
+    /// the thing to do by hand.
     pub fn allow(&self, change: &str) -> Result<()> {
         ensure!(
             self.schema_changes == SchemaChanges::Evolve,
@@ -147,7 +151,7 @@ impl Policy {
         Ok(())
     }
 
-    /// The table as the target has it.
+    /// The table's shape in the target, which adds the shard and soft-delete columns.
     pub fn shape(&self, shape: &Shape) -> Result<Shape> {
         ensure!(
             !shape.key.is_empty() || !self.keeps_rows(),
@@ -164,7 +168,7 @@ impl Policy {
             );
             let is_text = value.kind() == Kind::String;
             let mut column = Column::new(name, if is_text { Type::Text } else { Type::Integer });
-            (column.length, column.nullable) = (is_text.then_some(SHARD_LENGTH), false);
+            (column.length, column.nullable) = (is_text.then_some(MAX_SHARD_LENGTH), false);
             shape.columns.push(column);
             if !shape.key.is_empty() {
                 shape.key.insert(index, name.into());
@@ -172,8 +176,8 @@ impl Policy {
         }
         for (name, mark) in self.marks.iter() {
             match shape.find(name)? {
-                Some(own) => ensure!(
-                    !shape.key.contains(&own.name),
+                Some(column) => ensure!(
+                    !shape.key.contains(&column.name),
                     "`on_delete` cannot set {name}, which is in the key of {}",
                     shape.name
                 ),
@@ -186,21 +190,22 @@ impl Policy {
         Ok(shape)
     }
 
-    /// Gives a row the columns of `shard`, and those that say that it is not deleted.
+    /// Adds the shard columns to a row, and the soft-delete columns with their "not deleted"
+    /// values.
     pub fn complete(&self, row: &mut Row) {
         self.add_shard(row);
         for (name, mark) in self.marks.iter() {
-            let opposite = match mark.json() {
+            let not_deleted = match mark.json() {
                 _ if row.value(name).is_some() => continue,
                 "true" | "false" => Value::from(mark.json() == "false"),
                 _ if mark.kind() == Kind::Number => Value::from(i64::from(mark.json() == "0")),
                 _ => Value::NULL,
             };
-            row.set(name, opposite);
+            row.set(name, not_deleted);
         }
     }
 
-    /// The change as the target gets it, if it does.
+    /// Rewrites a change for the target. Returns `None` if the policy drops it.
     pub fn apply<'e>(&self, mut event: Event<'e>) -> Result<Option<Event<'e>>> {
         event.before.iter_mut().for_each(|row| self.add_shard(row));
         match event.op {
@@ -208,9 +213,9 @@ impl Policy {
                 let mut scope = event.scope()?.unwrap_or_default().into_owned();
                 self.add_shard(&mut scope);
                 event.set_scope(&scope);
-                return Ok(self.lets_truncate(&event)?.then_some(event));
+                return Ok(self.applies_truncate(&event)?.then_some(event));
             }
-            Op::Truncate => return Ok(self.lets_truncate(&event)?.then_some(event)),
+            Op::Truncate => return Ok(self.applies_truncate(&event)?.then_some(event)),
             Op::Delete if self.ignores_deletes => return Ok(None),
             Op::Delete if !self.marks.is_empty() => {
                 let mut row = event.before.take().context("a delete has no row")?;
@@ -230,17 +235,18 @@ impl Policy {
         self.shard().for_each(|(name, value)| row.set_exact(name, value.clone()));
     }
 
-    /// A source also sends one before it copies a table again, which must cost no kept row.
-    fn lets_truncate(&self, event: &Event) -> Result<bool> {
+    /// Whether the truncate reaches the target. A source also sends one before it snapshots a table
+    /// again, and that must not remove rows which the policy keeps.
+    fn applies_truncate(&self, event: &Event) -> Result<bool> {
         let table = event.table_name();
-        let precedes_copy =
-            event.source()?.exact("snapshot").is_some_and(|own| own.text() == "true");
+        let precedes_snapshot =
+            event.source()?.exact("snapshot").is_some_and(|value| value.text() == "true");
         match self.on_truncate {
             OnTruncate::Ignore => Ok(false),
-            _ if precedes_copy && !self.marks.is_empty() => bail!(
+            _ if precedes_snapshot && !self.marks.is_empty() => bail!(
                 "the source copies {table} again, and cannot say which rows `on_delete` is to mark; {RESYNC}"
             ),
-            _ if precedes_copy => Ok(!self.ignores_deletes),
+            _ if precedes_snapshot => Ok(!self.ignores_deletes),
             OnTruncate::Apply => Ok(true),
             OnTruncate::Stop => bail!(
                 "{table} was truncated, and on_truncate is \"stop\". Set that to \"apply\" or \"ignore\" \

@@ -1,4 +1,4 @@
-//! A sink that writes to stdout.
+//! Implements the `print` sink, which writes events to stdout.
 
 use std::fmt::Write;
 
@@ -61,6 +61,8 @@ impl Sink for Print {
                 self.format.write(line, &mut text)?;
             }
             stdout::write(&text)?;
+            // Lets a shutdown interrupt a large batch.
+            tokio::task::yield_now().await;
         }
         Ok(changes)
     }

@@ -1,4 +1,4 @@
-//! A target's rows, in a form that can be compared with the pipeline's.
+//! Defines how `verify` and `resync` read a target's rows to compare them with the pipeline's.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -11,55 +11,58 @@ use serde_json::value::RawValue;
 
 use crate::ownership::TargetWriter;
 
-/// No document that a target takes is nested deeper.
-const DEPTH: usize = 100;
+/// No target accepts a document that is nested deeper.
+const MAX_DEPTH: usize = 100;
 
-/// One table's target. It leaves out volatile columns, and the target's own.
+/// Reads one table's target. Rows leave out volatile columns and columns that only the target has.
 #[async_trait(?Send)]
 pub trait TargetReader {
-    /// What the target would hold for this row. One that it would refuse matches nothing there.
+    /// The row as [`scan`](Self::scan) would return it after the sink had written it. If the target
+    /// would reject the row, the result must equal no stored row.
     fn image(&self, row: &Row) -> ComparableRow;
 
-    /// Whether rows may stand in each other's way in a unique index, and lose nothing if they are
-    /// deleted and written again.
+    /// Whether a repair should delete differing rows before it writes them again. That is for
+    /// targets where they could collide in a unique index, and lose nothing by being deleted.
     fn needs_delete_before_write(&self) -> bool {
         false
     }
 
-    /// The pipelines that are known to write to it.
+    /// The pipelines that are known to write to the target.
     fn writers(&self) -> Vec<TargetWriter> {
         Vec::new()
     }
 
-    /// For a keyless table: whether it has no more rows than this pipeline has written.
+    /// Whether a keyless table's target has no more rows than this pipeline has written.
     fn has_only_rows_of(&self, _pipeline: &str) -> bool {
         false
     }
 
-    /// Gives each row that it holds, in any order and in bounded memory. `scratch` takes any files.
+    /// Passes every stored row to `on_row`, in any order and in bounded memory. Temporary files go
+    /// in the folder `scratch`.
     async fn scan(
         &mut self,
         scratch: &Path,
-        take: &mut dyn FnMut(ComparableRow) -> Result<()>,
+        on_row: &mut dyn FnMut(ComparableRow) -> Result<()>,
     ) -> Result<()>;
 }
 
+/// A row in a normal form, so that an expected row and a stored one can be compared as text.
 #[derive(Serialize, Deserialize)]
 pub struct ComparableRow {
-    /// The same for two rows only if they take one place in the target.
+    /// Identifies the row. Two rows share it only if the target treats them as the same row.
     pub key: String,
-    /// A JSON object under the shape's names. Equal values are spelt alike.
+    /// A JSON object with the shape's column names, in which equal values have equal text.
     pub row: String,
 }
 
-/// One spelling for all JSON of the same value.
+/// Normalizes JSON so that equal values have equal text. Invalid JSON is returned as it is.
 pub fn canonical_json(json: &str) -> String {
-    canonical_within(json.trim(), DEPTH)
+    canonical_to_depth(json.trim(), MAX_DEPTH)
 }
 
-fn canonical_within(json: &str, depth: usize) -> String {
-    let inner = |value: &RawValue| canonical_within(value.get(), depth - 1);
-    let spelt = match json.bytes().next() {
+fn canonical_to_depth(json: &str, depth: usize) -> String {
+    let inner = |value: &RawValue| canonical_to_depth(value.get(), depth - 1);
+    let canonical = match json.bytes().next() {
         _ if depth == 0 => None,
         Some(b'{') => {
             serde_json::from_str::<BTreeMap<String, &RawValue>>(json).ok().map(|members| {
@@ -72,8 +75,10 @@ fn canonical_within(json: &str, depth: usize) -> String {
         Some(b'[') => (serde_json::from_str::<Vec<&RawValue>>(json).ok()).map(|items| {
             format!("[{}]", items.into_iter().map(inner).collect::<Vec<_>>().join(","))
         }),
-        Some(b'"') => Value::parse(json).ok().map(|own| Value::from(&*own.text()).json().into()),
-        _ => Value::parse(json).ok().map(|own| own.canonical().into()),
+        Some(b'"') => {
+            Value::parse(json).ok().map(|string| Value::from(&*string.text()).json().into())
+        }
+        _ => Value::parse(json).ok().map(|scalar| scalar.canonical().into()),
     };
-    spelt.unwrap_or_else(|| json.into())
+    canonical.unwrap_or_else(|| json.into())
 }

@@ -1,75 +1,82 @@
-//! Which rows of a target are the pipeline's own. It removes no others.
+//! Tracks which rows of a target belong to this pipeline, so that it deletes no others.
 //!
-//! With `shard` they are the rows that have those values, and with `exclusive` all. By default
-//! they are the rows that the sink has written, whose keys are kept for that. The keys follow the
-//! batches as a target does, so a replay after a crash brings both to the same rows.
+//! With `shard`, those are the rows that have the shard's values. With `exclusive`, they are all
+//! rows. By default they are the rows that the sink has written, whose keys are stored for this
+//! purpose. The stored keys are updated by the same batches as the target, so a replay after a
+//! crash brings both to the same rows.
 
-mod keys;
 mod writers;
+mod written_keys;
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Result, bail, ensure};
 use cdc_core::RESYNC;
 use cdc_core::event::Batch;
 use cdc_store::{Backlog, Store};
+use parking_lot::{Mutex, MutexGuard};
 use plugin_sdk::{Event, Head, Op, Row, Shape, TableMap, TableName, compact};
 
-pub use self::keys::{KeyList, WrittenKeys};
-use self::keys::{PAGE_KEYS, fits};
 pub use self::writers::TargetWriter;
+use self::written_keys::{KEYS_PER_PAGE, matches_scope};
+pub use self::written_keys::{KeyList, WrittenKeys};
 use crate::{Policy, describe_row};
 
-/// One sink's.
+/// Tracks the row ownership of all targets of one sink.
 pub struct Ownership {
     sink: String,
     policy: Policy,
     store: Store,
-    targets: Mutex<TableMap<Option<Tracked>>>,
-    /// Some target has other writers. It can be read while `targets` is busy recording keys.
-    is_guarding: AtomicBool,
-    /// Batches that the sink has written, each with the events that it set aside. Their keys are
-    /// recorded while it writes the next.
-    unrecorded: Mutex<VecDeque<(Arc<Batch>, HashSet<String>)>>,
+    targets: Mutex<TableMap<Option<TrackedTarget>>>,
+    /// Whether any target has other writers. It is kept outside `targets`, which is locked while
+    /// keys are recorded.
+    has_shared_target: AtomicBool,
+    /// Written batches whose keys are not yet recorded, each with its dead-lettered events. They
+    /// are recorded while the sink writes the next batch.
+    pending_batches: Mutex<VecDeque<(Arc<Batch>, HashSet<String>)>>,
 }
 
 /// What a sink has found out about a table's target.
 pub struct FoundTarget<'t> {
     pub shape: &'t Shape,
-    /// As the route names it.
+    /// The target's name, as the route gives it.
     pub name: &'t str,
-    /// Where the table has been renamed.
+    /// The target's previous name, if the table was renamed.
     pub old_name: Option<&'t str>,
+    /// The other pipelines that write to the target.
     pub others: &'t [TargetWriter],
-    /// It lists this pipeline as a writer, perhaps from a state folder that is lost.
+    /// Whether the target lists this pipeline as a writer, perhaps from a state folder that is
+    /// lost.
     pub is_listed: bool,
 }
 
 #[derive(Clone)]
-struct Tracked {
+struct TrackedTarget {
     name: String,
     keys: WrittenKeys,
     others: Vec<String>,
-    /// An earlier run may have written the batches before this one, and lost their keys in a crash.
+    /// The first batch that no earlier run can have written. Batches before it may be in the target
+    /// although a crash lost their keys.
     first_unwritten: u64,
 }
 
 impl Ownership {
     pub fn new(sink: &str, policy: &Policy, store: &Store) -> Self {
-        let (targets, is_guarding, unrecorded) = Default::default();
+        let (targets, has_shared_target, pending_batches) = Default::default();
         Self {
             sink: sink.into(),
             policy: policy.clone(),
             store: store.clone(),
             targets,
-            is_guarding,
-            unrecorded,
+            has_shared_target,
+            pending_batches,
         }
     }
 
-    /// A sink calls this for each shape, before it writes the table's rows.
+    /// Starts tracking a table's target. A sink calls this for each shape, before it writes the
+    /// table's rows. `has_rows` is called only if no keys are stored for the target yet.
     pub async fn track(
         &self,
         target: FoundTarget<'_>,
@@ -77,7 +84,7 @@ impl Ownership {
     ) -> Result<()> {
         let FoundTarget { shape, name, old_name, others, is_listed } = target;
         let (store, sink) = (&self.store, &self.sink);
-        self.settled()?.insert(&shape.name, None);
+        self.up_to_date_targets()?.insert(&shape.name, None);
         let mut found = WrittenKeys::find(store, sink, name)?;
         if let (None, Some(old_name)) = (&found, old_name) {
             found = WrittenKeys::find(store, sink, old_name)?;
@@ -88,42 +95,51 @@ impl Ownership {
         }
         let is_new = found.is_none();
         let mut keys = found.map_or_else(|| WrittenKeys::new(store, sink, name, shape), Ok)?;
-        let has_changed = keys.follow(shape)?;
+        let has_changed = keys.update_key_columns(shape)?;
         if is_new {
-            let joins_others = !others.is_empty() && !is_listed && !self.has_filled(name)?;
+            let joins_others =
+                !others.is_empty() && !is_listed && !self.has_checkpointed_rows(name)?;
             keys.record.is_complete = joins_others || !has_rows().await?;
         }
         let backlog = if is_new { Vec::new() } else { Backlog(store.clone()).batches()? };
         let first_unwritten = backlog.last().map_or(0, |batch| batch.watermark.sequence + 1);
-        let mut tracked = Tracked { name: name.into(), keys, others: Vec::new(), first_unwritten };
-        if self.set_others(&mut tracked, others, 0) || has_changed || is_new {
+        let mut tracked =
+            TrackedTarget { name: name.into(), keys, others: Vec::new(), first_unwritten };
+        if self.set_other_writers(&mut tracked, others, 0) || has_changed || is_new {
             tracked.keys.save()?;
         }
-        self.settled()?.insert(&shape.name, Some(tracked));
+        self.up_to_date_targets()?.insert(&shape.name, Some(tracked));
         Ok(())
     }
 
-    /// A sink calls this before it writes `batch`, where pipelines have joined a table's target
-    /// since it was tracked. It says whether they are the first.
+    /// A sink calls this before it writes `batch`, if other pipelines have started writing to the
+    /// table's target since `track`. Returns true if the target had no other writers before, in
+    /// which case the sink must call `check_new_keys` again.
     pub fn note_others(
         &self,
         table: &TableName,
         others: &[TargetWriter],
         batch: &Batch,
     ) -> Result<bool> {
-        let mut targets = self.settled()?;
+        let mut targets = self.up_to_date_targets()?;
         if let Some(Some(tracked)) = targets.get_mut(&table.schema, &table.table)
-            && self.set_others(tracked, others, batch.watermark.sequence)
+            && self.set_other_writers(tracked, others, batch.watermark.sequence)
         {
             return tracked.keys.save().map(|()| true);
         }
         Ok(false)
     }
 
-    /// Says whether the keys' record has changed. `sequence` is the first batch to guard.
-    fn set_others(&self, tracked: &mut Tracked, others: &[TargetWriter], sequence: u64) -> bool {
+    /// Returns whether the keys' record changed. `sequence` is the first batch to check for
+    /// collisions.
+    fn set_other_writers(
+        &self,
+        tracked: &mut TrackedTarget,
+        others: &[TargetWriter],
+        sequence: u64,
+    ) -> bool {
         tracked.others = others.iter().map(|writer| writer.pipeline.clone()).collect();
-        self.is_guarding.fetch_or(!others.is_empty(), Ordering::Relaxed);
+        self.has_shared_target.fetch_or(!others.is_empty(), Ordering::Relaxed);
         let guarded_from = &mut tracked.keys.record.guarded_from;
         let has_changed = others.is_empty() != guarded_from.is_none();
         if has_changed {
@@ -132,28 +148,28 @@ impl Ownership {
         has_changed
     }
 
-    /// Stops before the batch changes a row of another pipeline's that has the same key.
-    /// `first_held` gives the place of the first of some keys that the table's target has.
+    /// Fails if the batch would overwrite another pipeline's row that has the same key.
+    /// `find_existing` returns the index of the first given key that exists in the table's target.
     pub async fn check_new_keys(
         &self,
         batch: &Batch,
-        mut first_held: impl AsyncFnMut(&TableName, &[Row<'static>]) -> Result<Option<usize>>,
+        mut find_existing: impl AsyncFnMut(&TableName, &[Row<'static>]) -> Result<Option<usize>>,
     ) -> Result<()> {
-        let is_guarded = |tracked: &&Tracked| {
+        let is_guarded = |tracked: &&TrackedTarget| {
             let record = &tracked.keys.record;
             record.is_complete
                 && record.guarded_from.is_some_and(|first| batch.watermark.sequence >= first)
         };
-        if !self.is_guarding.load(Ordering::Relaxed) {
+        if !self.has_shared_target.load(Ordering::Relaxed) {
             return Ok(());
         }
-        let guarded: Vec<Tracked> =
-            self.settled()?.values().flatten().filter(is_guarded).cloned().collect();
-        for Tracked { name, keys, others, .. } in guarded {
+        let guarded: Vec<TrackedTarget> =
+            self.up_to_date_targets()?.values().flatten().filter(is_guarded).cloned().collect();
+        for TrackedTarget { name, keys, others, .. } in guarded {
             let (shape, new_keys) = (&keys.record.current.shape, self.new_keys(batch, &keys)?);
             let rows = new_keys.keys().map(|key| Ok(Row::of_values(&shape.key, key)?.into_owned()));
-            for page in rows.collect::<Result<Vec<_>>>()?.chunks(PAGE_KEYS) {
-                let Some(index) = first_held(&shape.name, page).await? else { continue };
+            for page in rows.collect::<Result<Vec<_>>>()?.chunks(KEYS_PER_PAGE) {
+                let Some(index) = find_existing(&shape.name, page).await? else { continue };
                 let (row, others) = (describe_row(shape, &page[index]), others.join(","));
                 bail!(
                     "{name} already has a row with the key of {row}, and the pipeline {others} writes \
@@ -164,7 +180,8 @@ impl Ownership {
                 );
             }
             if !new_keys.is_empty() {
-                // First, or after a crash the sink's own rows would look like another's.
+                // Saved before the write. Otherwise, after a crash, the sink's rows would look like
+                // another pipeline's.
                 keys.apply(&new_keys)?;
                 keys.save()?;
             }
@@ -172,34 +189,38 @@ impl Ownership {
         Ok(())
     }
 
-    /// The keys of the rows that a truncate in `batch` may remove, in pages. Of its `scope`, only
-    /// the key's columns are heeded. None where no keys are kept for the table.
+    /// The keys of the rows that a truncate in `batch` may delete, in pages. Only the key columns
+    /// of `scope` are compared. Returns `None` if the table's keys are not tracked.
     pub fn keys_in(
         &self,
         batch: &Batch,
         table: &TableName,
         scope: &Row,
     ) -> Result<Option<impl Iterator<Item = Result<Vec<Row<'static>>>> + use<>>> {
-        let Some(Tracked { keys, .. }) = self.tracked(table)? else { return Ok(None) };
-        // Those that the batch writes after the truncate are overwritten anyway.
+        let Some(TrackedTarget { keys, .. }) = self.tracked(table)? else { return Ok(None) };
+        // Including keys that the batch writes after the truncate is harmless, as it overwrites
+        // those rows anyway.
         keys.apply(&self.new_keys(batch, &keys)?)?;
         let scope = scope.clone().into_owned();
         let in_scope = move |mut page: Vec<Row<'static>>| {
-            page.retain(|key| fits(key, &scope));
+            page.retain(|key| matches_scope(key, &scope));
             page
         };
         let pages = keys.pages(&keys.record.current).map(move |page| page.map(&in_scope));
         Ok(Some(pages.filter(|page| !matches!(page.as_deref(), Ok([])))))
     }
 
-    /// After a truncate has removed the pipeline's rows. It stops if others are left that may be
-    /// copies of the source's too. `count_left` counts those in the truncate's scope.
+    /// A sink calls this after a truncate has deleted the pipeline's rows. It fails if rows remain
+    /// that may also have come from this source. `count_left` counts the rows that remain in the
+    /// truncate's scope.
     pub async fn check_truncated(
         &self,
         table: &TableName,
         count_left: impl AsyncFnOnce() -> Result<u64>,
     ) -> Result<()> {
-        let Some(Tracked { name, keys, others, .. }) = self.tracked(table)? else { return Ok(()) };
+        let Some(TrackedTarget { name, keys, others, .. }) = self.tracked(table)? else {
+            return Ok(());
+        };
         let count = if keys.record.is_complete { 0 } else { count_left().await? };
         ensure!(
             count == 0 || others.is_empty(),
@@ -210,69 +231,73 @@ impl Ownership {
         check_none_unknown(table, &name, count)
     }
 
-    /// Whether the table's target may have rows of the pipeline's that it has no record of.
+    /// Whether the table's target may hold rows of this pipeline whose keys are not stored.
     pub fn may_lack_keys(&self, table: &TableName) -> Result<bool> {
         Ok(self.tracked(table)?.is_some_and(|tracked| !tracked.keys.record.is_complete))
     }
 
-    /// Takes a batch that the sink has written. Its keys are recorded by `settle`.
-    pub fn note_written(&self, batch: Arc<Batch>, set_aside: HashSet<String>) {
-        lock(&self.unrecorded).push_back((batch, set_aside));
+    /// Queues a written batch for `store_written_keys`.
+    pub fn queue_written_batch(&self, batch: Arc<Batch>, dead_lettered: HashSet<String>) {
+        self.pending_batches.lock().push_back((batch, dead_lettered));
     }
 
-    /// Records the keys of all written batches. They are durable with the next checkpoint.
+    /// Records the keys of all written batches. The next checkpoint makes them durable.
     pub fn store_written_keys(&self) -> Result<()> {
-        self.settled().map(drop)
+        self.up_to_date_targets().map(drop)
     }
 
-    /// After a resync: the rows that `list` gives are the pipeline's, and so are those it keeps.
+    /// After a resync, records the rows that `for_each_row` yields as the pipeline's. If the policy
+    /// keeps deleted rows, the keys stored so far stay too.
     pub fn adopt(
         &self,
         shape: &Shape,
-        list: impl FnOnce(&mut dyn FnMut(&Row) -> Result<()>) -> Result<()>,
+        for_each_row: impl FnOnce(&mut dyn FnMut(&Row) -> Result<()>) -> Result<()>,
     ) -> Result<()> {
-        match self.settled()?.get_mut(&shape.name.schema, &shape.name.table) {
-            Some(Some(tracked)) => tracked.keys.replace((shape, self.policy.keeps_rows()), list),
+        match self.up_to_date_targets()?.get_mut(&shape.name.schema, &shape.name.table) {
+            Some(Some(tracked)) => {
+                tracked.keys.replace((shape, self.policy.keeps_rows()), for_each_row)
+            }
             _ => Ok(()),
         }
     }
 
     /// Whether the sink has written the row's key to the table's target.
     pub fn has_written(&self, table: &TableName, row: &Row) -> Result<bool> {
-        let Some(Tracked { keys, .. }) = self.tracked(table)? else { return Ok(false) };
+        let Some(TrackedTarget { keys, .. }) = self.tracked(table)? else { return Ok(false) };
         keys.lookup()?.has(&encode(&keys, row)?)
     }
 
-    fn has_filled(&self, target: &str) -> Result<bool> {
+    fn has_checkpointed_rows(&self, target: &str) -> Result<bool> {
         let sinks = self.store.checkpoint()?.map(|checkpoint| checkpoint.sinks).unwrap_or_default();
         Ok(sinks.get(&self.sink).is_some_and(|record| record.targets.contains(target)))
     }
 
-    fn tracked(&self, table: &TableName) -> Result<Option<Tracked>> {
-        Ok(self.settled()?.get(&table.schema, &table.table).cloned().flatten())
+    fn tracked(&self, table: &TableName) -> Result<Option<TrackedTarget>> {
+        Ok(self.up_to_date_targets()?.get(&table.schema, &table.table).cloned().flatten())
     }
 
-    fn settled(&self) -> Result<MutexGuard<'_, TableMap<Option<Tracked>>>> {
-        let targets = lock(&self.targets);
+    /// Locks the targets, after recording the keys of all queued batches.
+    fn up_to_date_targets(&self) -> Result<MutexGuard<'_, TableMap<Option<TrackedTarget>>>> {
+        let targets = self.targets.lock();
         loop {
-            let Some((batch, set_aside)) = lock(&self.unrecorded).pop_front() else {
+            let Some((batch, dead_lettered)) = self.pending_batches.lock().pop_front() else {
                 return Ok(targets);
             };
             if targets.values().any(Option::is_some) {
-                self.record(&targets, &batch, &set_aside)?;
+                self.record_keys(&targets, &batch, &dead_lettered)?;
             }
         }
     }
 
-    fn record(
+    fn record_keys(
         &self,
-        targets: &TableMap<Option<Tracked>>,
+        targets: &TableMap<Option<TrackedTarget>>,
         batch: &Batch,
-        set_aside: &HashSet<String>,
+        dead_lettered: &HashSet<String>,
     ) -> Result<()> {
         let (mut tables, mut key) = (TableMap::default(), String::new());
         let keys_of = |head: &Head| Some(&targets.get(&head.schema, &head.table)?.as_ref()?.keys);
-        self.each_change(batch, set_aside, keys_of, |keys, event| {
+        self.for_each_change(batch, dead_lettered, keys_of, |keys, event| {
             if tables.get(&event.schema, &event.table).is_none() {
                 tables.insert(&event.table_name(), (keys, keys.lookup()?, BTreeMap::new()));
             }
@@ -305,8 +330,8 @@ impl Ownership {
             (&keys.record.current.shape.name, keys.lookup()?, BTreeMap::new());
         let keys_of =
             |head: &Head| (head.schema == name.schema && head.table == name.table).then_some(keys);
-        self.each_change(batch, &HashSet::new(), keys_of, |_, event| {
-            // A row with no key is refused when it is written.
+        self.for_each_change(batch, &HashSet::new(), keys_of, |_, event| {
+            // A row with no key is skipped here, and rejected when it is written.
             for key in event.before.iter().chain(&event.after).flat_map(|row| encode(keys, row)) {
                 if !lookup.has(&key)? {
                     new.insert(key, true);
@@ -317,23 +342,24 @@ impl Ownership {
         Ok(new)
     }
 
-    /// Gives each change as the target gets it, if `keys_of` has a list for its table.
-    fn each_change<'k>(
+    /// Passes each change to `on_change`, with the policy applied, if `keys_of` has keys for its
+    /// table.
+    fn for_each_change<'k>(
         &self,
         batch: &Batch,
-        set_aside: &HashSet<String>,
+        dead_lettered: &HashSet<String>,
         keys_of: impl Fn(&Head) -> Option<&'k WrittenKeys>,
-        mut take: impl FnMut(&'k WrittenKeys, Event) -> Result<()>,
+        mut on_change: impl FnMut(&'k WrittenKeys, Event) -> Result<()>,
     ) -> Result<()> {
         for piece in batch.events.pieces() {
             for line in compact::lines(&piece?) {
                 let head = Head::parse(line)?;
                 if let Some(keys) = keys_of(&head).filter(|_| head.op != Op::Shape)
-                    && (set_aside.is_empty() || !set_aside.contains(line))
-                    // What the policy stops at has not been written.
+                    && (dead_lettered.is_empty() || !dead_lettered.contains(line))
+                    // An event that the policy fails on was not written.
                     && let Ok(Some(event)) = self.policy.apply(Event::parse_checked(line)?)
                 {
-                    take(keys, event)?;
+                    on_change(keys, event)?;
                 }
             }
         }
@@ -341,7 +367,7 @@ impl Ownership {
     }
 }
 
-/// Stops a truncate of a target that has `count` rows of which the pipeline cannot tell the writer.
+/// Fails a truncate if the target has `count` rows whose writer is unknown.
 pub fn check_none_unknown(table: &TableName, target: &str, count: u64) -> Result<()> {
     ensure!(
         count == 0,
@@ -356,8 +382,4 @@ pub fn check_none_unknown(table: &TableName, target: &str, count: u64) -> Result
 fn encode(keys: &WrittenKeys, row: &Row) -> Result<String> {
     let mut key = String::new();
     keys.encode(row, &mut key).map(|()| key)
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,4 +1,5 @@
-//! The pipelines that write to one target. Each sink keeps their list in its own server.
+//! Checks that the pipelines which write to one target cannot delete each other's rows. Each sink
+//! stores the list of writers on its target's server.
 
 use anyhow::{Result, ensure};
 use cdc_core::RESYNC;
@@ -9,10 +10,12 @@ use crate::Policy;
 /// The scope of a sink with `exclusive`.
 const WHOLE_TARGET: &str = "all";
 
+/// A pipeline that writes to a target.
 #[derive(Clone, PartialEq)]
 pub struct TargetWriter {
     pub pipeline: String,
-    /// Stands for the rows that it takes for its own. Empty where those are the ones it has written.
+    /// Identifies the rows that the pipeline owns: `all`, a hash of its `shard`, or empty if it
+    /// owns the rows that it has written.
     pub scope: String,
 }
 
@@ -26,12 +29,12 @@ impl TargetWriter {
         Self { pipeline: pipeline.into(), scope }
     }
 
-    /// Whether it is neither `pipeline` nor one that this has `replaced`.
+    /// Whether this writer is neither `pipeline` nor one that `pipeline` has `replaced`.
     pub fn is_other_than(&self, pipeline: &str, replaced: &[String]) -> bool {
         self.pipeline != pipeline && !replaced.contains(&self.pipeline)
     }
 
-    /// Refuses a target in which this pipeline is `listed` with other values of `shard`.
+    /// Fails if the target has this pipeline `listed` with other values of `shard`.
     pub fn check_same_shard<'w>(
         &self,
         listed: impl IntoIterator<Item = &'w Self>,
@@ -48,7 +51,7 @@ impl TargetWriter {
         Ok(())
     }
 
-    /// Refuses a target in which two pipelines would take the same rows for their own.
+    /// Fails if this pipeline and one of the `others` would own the same rows.
     pub fn check_beside(&self, others: &[Self], target: &str) -> Result<()> {
         for Self { pipeline, scope } in others {
             let remedy = format!(

@@ -1,4 +1,4 @@
-//! The keys of the rows that a sink has written to one target, kept in the state folder.
+//! Stores, in the state folder, the keys of the rows that a sink has written to one target.
 
 use std::collections::BTreeMap;
 use std::ops::Bound;
@@ -11,40 +11,45 @@ use plugin_sdk::{Column, Kind, Row, Shape, Value};
 use redb::{ReadOnlyTable, ReadableTable, ReadableTableMetadata, TableDefinition};
 use serde::{Deserialize, Serialize};
 
-/// As many as one statement or request should name.
-pub const PAGE_KEYS: usize = 512;
+/// The maximum number of keys in one statement or request.
+pub const KEYS_PER_PAGE: usize = 512;
 
 type KeyTable<'t> = TableDefinition<'t, &'static [u8], &'static [u8]>;
 
+/// The keys that one sink has written to one target.
 #[derive(Clone)]
 pub struct WrittenKeys {
     store: Store,
+    /// The name under which the store keeps `record`.
     entry: String,
-    pub record: Record,
+    pub record: WrittenKeysRecord,
 }
 
-/// Stored as JSON.
+/// Describes a target's key lists. It is stored as JSON.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Record {
+pub struct WrittenKeysRecord {
     pub current: KeyList,
-    /// Rows that were written under another key, until a resync has removed them.
+    /// The lists from before the table's key changed. They stay until a resync has removed their
+    /// rows.
     pub former: Vec<KeyList>,
-    /// Every other row of the target is known to be another writer's.
+    /// Whether every row that is not listed is known to belong to another writer.
     pub is_complete: bool,
-    /// The first batch whose new keys are looked up in the target, as other pipelines write there.
+    /// Set if other pipelines write to the target: the first batch whose new keys are checked for
+    /// collisions with their rows.
     pub guarded_from: Option<u64>,
 }
 
+/// A stored set of keys that all have the same columns.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct KeyList {
-    /// Names its table in the store, in which each key is a JSON array.
+    /// The name of the redb table, in which each key is a JSON array.
     name: String,
-    /// Has only the key's columns.
+    /// The table's shape, with only the key columns.
     pub shape: Shape,
 }
 
-/// Answers for the keys as they were when it was made.
-pub struct Lookup(Option<ReadOnlyTable<&'static [u8], &'static [u8]>>);
+/// A read snapshot of the current key list. It does not see later changes.
+pub struct KeyLookup(Option<ReadOnlyTable<&'static [u8], &'static [u8]>>);
 
 impl WrittenKeys {
     pub fn find(store: &Store, sink: &str, target: &str) -> Result<Option<Self>> {
@@ -52,9 +57,9 @@ impl WrittenKeys {
         Ok(store.get(&entry)?.flatten().map(|record| Self { store: store.clone(), entry, record }))
     }
 
-    /// An empty list, which is not yet saved.
+    /// Creates an empty list, without saving it.
     pub fn new(store: &Store, sink: &str, target: &str, shape: &Shape) -> Result<Self> {
-        let record = Record {
+        let record = WrittenKeysRecord {
             current: KeyList::new(shape),
             former: Vec::new(),
             is_complete: true,
@@ -63,33 +68,33 @@ impl WrittenKeys {
         Ok(Self { store: store.clone(), entry: entry_name(sink, target)?, record })
     }
 
-    /// Makes it durable, with all its keys.
+    /// Makes the record and all keys durable.
     pub fn save(&self) -> Result<()> {
         self.store.put(&self.entry, &self.record)
     }
 
     pub fn delete(mut self) -> Result<()> {
         self.clear()?;
-        self.store.put(&self.entry, &None::<Record>)
+        self.store.put(&self.entry, &None::<WrittenKeysRecord>)
     }
 
     pub fn move_to(&mut self, sink: &str, target: &str) -> Result<()> {
         let old_entry = std::mem::replace(&mut self.entry, entry_name(sink, target)?);
         self.save()?;
-        self.store.put(&old_entry, &None::<Record>)
+        self.store.put(&old_entry, &None::<WrittenKeysRecord>)
     }
 
-    /// Follows a renamed, retyped or new key, and says whether there was one.
-    pub fn follow(&mut self, shape: &Shape) -> Result<bool> {
+    /// Adapts to a renamed, retyped or different key. Returns whether the record changed.
+    pub fn update_key_columns(&mut self, shape: &Shape) -> Result<bool> {
         let current = &mut self.record.current;
-        let present_name = |old: &String| {
-            let is_it = |column: &&Column| {
+        let current_name = |old: &String| {
+            let is_same_column = |column: &&Column| {
                 let mut names = column.renamed_from.iter().chain([&column.name]);
                 shape.key.contains(&column.name) && names.any(|name| same_but_for_case(name, old))
             };
-            shape.columns.iter().find(is_it).map(|column| column.name.clone())
+            shape.columns.iter().find(is_same_column).map(|column| column.name.clone())
         };
-        let key: Option<Vec<String>> = current.shape.key.iter().map(present_name).collect();
+        let key: Option<Vec<String>> = current.shape.key.iter().map(current_name).collect();
         let mut key_shape = key_shape(shape);
         if let Some(key) = key.filter(|key| key.len() == shape.key.len()) {
             key_shape.key = key;
@@ -120,11 +125,12 @@ impl WrittenKeys {
         Ok(())
     }
 
-    pub fn lookup(&self) -> Result<Lookup> {
-        self.store.table(self.record.current.table()).map(Lookup)
+    pub fn lookup(&self) -> Result<KeyLookup> {
+        self.store.table(self.record.current.table()).map(KeyLookup)
     }
 
-    /// Adds the keys that have `true`, and removes the others. It is durable with the next checkpoint.
+    /// Adds the keys that map to `true`, and removes the others. The next checkpoint makes this
+    /// durable.
     pub fn apply(&self, changes: &BTreeMap<String, bool>) -> Result<()> {
         if changes.is_empty() {
             return Ok(());
@@ -148,7 +154,8 @@ impl WrittenKeys {
             if scope.is_empty() {
                 transaction.delete_table(self.record.current.table())?;
             } else if scope.iter().all(|(name, _)| shape.exact(name).is_some()) {
-                let is_kept = |key: &[u8]| !decode(shape, key).is_ok_and(|key| fits(&key, scope));
+                let is_kept =
+                    |key: &[u8]| !decode(shape, key).is_ok_and(|key| matches_scope(&key, scope));
                 transaction
                     .open_table(self.record.current.table())?
                     .retain(|key, _| is_kept(key))?;
@@ -157,21 +164,22 @@ impl WrittenKeys {
         })
     }
 
-    /// Makes the keys that `list` gives the only ones, or with `keeps_others` adds them.
+    /// Replaces all keys with those that `for_each_row` yields, or adds them if `keeps_others` is
+    /// set.
     pub fn replace(
         &mut self,
         (shape, keeps_others): (&Shape, bool),
-        list: impl FnOnce(&mut dyn FnMut(&Row) -> Result<()>) -> Result<()>,
+        for_each_row: impl FnOnce(&mut dyn FnMut(&Row) -> Result<()>) -> Result<()>,
     ) -> Result<()> {
-        let mut unused = Vec::new();
+        let mut obsolete = Vec::new();
         if !keeps_others {
-            unused = std::mem::take(&mut self.record.former);
-            unused.push(std::mem::replace(&mut self.record.current, KeyList::new(shape)));
+            obsolete = std::mem::take(&mut self.record.former);
+            obsolete.push(std::mem::replace(&mut self.record.current, KeyList::new(shape)));
         }
         self.store.write_lazily(|transaction| {
             let (mut table, mut key) =
                 (transaction.open_table(self.record.current.table())?, String::new());
-            list(&mut |row| {
+            for_each_row(&mut |row| {
                 key.clear();
                 self.encode(row, &mut key)?;
                 Ok(table.insert(key.as_bytes(), &[][..]).map(drop)?)
@@ -179,17 +187,17 @@ impl WrittenKeys {
         })?;
         self.record.is_complete = true;
         self.save()?;
-        self.delete_lists(&unused)
+        self.delete_lists(&obsolete)
     }
 
-    /// The keys of one of its lists, in pages.
+    /// Reads the keys of the current list or a former one, in pages.
     pub fn pages(&self, list: &KeyList) -> impl Iterator<Item = Result<Vec<Row<'static>>>> + use<> {
         let (store, list, mut last) = (self.store.clone(), list.clone(), Vec::new());
         let mut next_page = move || {
             let Some(table) = store.table(list.table())? else { return Ok(Vec::new()) };
             let (start, mut page) = (last.clone(), Vec::new());
             let range = (Bound::Excluded(&start[..]), Bound::Unbounded);
-            for entry in table.range(range)?.take(PAGE_KEYS) {
+            for entry in table.range(range)?.take(KEYS_PER_PAGE) {
                 last = entry?.0.value().to_vec();
                 page.push(decode(&list.shape, &last)?.into_owned());
             }
@@ -225,7 +233,7 @@ impl KeyList {
     }
 }
 
-impl Lookup {
+impl KeyLookup {
     pub fn has(&self, key: &str) -> Result<bool> {
         let Some(table) = &self.0 else { return Ok(false) };
         Ok(ReadableTable::get(table, key.as_bytes())?.is_some())
@@ -233,11 +241,11 @@ impl Lookup {
 }
 
 /// Whether a key has the scope's value in each column that both have.
-pub fn fits(key: &Row, scope: &Row) -> bool {
-    let agrees = |(name, value): (&str, &Value)| {
-        key.exact(name).is_none_or(|held| held.canonical() == value.canonical())
+pub fn matches_scope(key: &Row, scope: &Row) -> bool {
+    let matches = |(name, value): (&str, &Value)| {
+        key.exact(name).is_none_or(|key_value| key_value.canonical() == value.canonical())
     };
-    scope.iter().all(agrees)
+    scope.iter().all(matches)
 }
 
 fn decode<'k>(shape: &'k Shape, key: &'k [u8]) -> Result<Row<'k>> {

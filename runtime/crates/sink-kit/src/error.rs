@@ -1,0 +1,31 @@
+//! Defines the errors that a sink returns to ask for a retry or a dead letter.
+
+use anyhow::{Context, Error, Result};
+use cdc_core::RunContext;
+use cdc_core::retry::Retry;
+
+/// An error that may go away by itself, such as a lost connection. The call is retried.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct TransientError(pub String);
+
+/// The target rejected one row and would accept the others, so the row may become a dead letter.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct RowRejected(pub String);
+
+impl RowRejected {
+    pub fn wrap(error: Error) -> Error {
+        Self(format!("{error:#}")).into()
+    }
+}
+
+/// Calls `attempt` with backoff for as long as it fails with a [`TransientError`].
+pub fn retry_transient<T>(
+    run: &RunContext,
+    sink: &str,
+    attempt: impl FnMut() -> Result<T>,
+) -> Result<T> {
+    let peer = format!("sink {sink}");
+    Retry::new(run, &peer).run(Error::is::<TransientError>, attempt).context(peer)
+}

@@ -1,4 +1,4 @@
-//! Turns a table's folded changes into writes of documents.
+//! Turns a table's compacted changes into document writes.
 
 use std::collections::BTreeMap;
 
@@ -9,44 +9,52 @@ use cdc_sink_kit::fold::{Action, Actions, Step, describe, missing_row};
 use cdc_sink_kit::{ComparableRow, Delivery, RowRejected};
 use plugin_sdk::{Row, TableName};
 
-use crate::bulk::{Bulk, Write};
+use crate::bulk::{BulkWriter, DocumentWrite};
 use crate::client::Client;
-use crate::index::Index;
-use crate::{Elasticsearch, id, own_documents};
+use crate::index::TargetIndex;
+use crate::{ElasticsearchSink, id, ownership};
 
-/// How many stored documents are read at a time. They hold LOBs.
-const READ_AT_ONCE: usize = 64;
+/// How many stored documents are read in one request. It is small because they may hold LOBs.
+const DOCUMENTS_PER_READ: usize = 64;
 
-/// An update that carries part of a row needs the stored document. In a replay that may have been
-/// deleted by a later change, which is no fault as long as that change comes again.
+/// A partial update needs the stored document. In a replay, a later change may already have deleted
+/// that document. This is not an error as long as that later change is replayed too.
 #[derive(Default)]
-pub struct Patches {
+pub struct PartialUpdates {
+    /// Whether this run has had a partial update.
     seen: bool,
-    /// The sequence of the last batch that may have deleted documents after a patch.
-    pub journalled: u64,
-    /// Patches that found no document, by table and id, with the message that each is owed.
-    pub unmet: BTreeMap<(TableName, String), (Row<'static>, RowRejected)>,
+    /// The sequence number of the last batch that may have deleted documents after a partial
+    /// update.
+    pub journaled_sequence: u64,
+    /// The partial updates that found no document, by table and id, each with the error to report
+    /// if no later change resolves it.
+    pub missing: BTreeMap<(TableName, String), (Row<'static>, RowRejected)>,
 }
 
-impl Elasticsearch {
-    /// Deletes documents by their ids, or marks them as deleted.
-    pub(super) async fn remove(&self, table: &TableName, images: &[ComparableRow]) -> Result<()> {
+impl ElasticsearchSink {
+    /// Deletes the rows' documents, or soft-deletes them if `on_delete` is `set`.
+    pub(super) async fn delete_extra_rows(
+        &self,
+        table: &TableName,
+        rows: &[ComparableRow],
+    ) -> Result<()> {
         let (Self { client, bulk, .. }, index) = (self, self.index(table)?);
         let marks = &index.options.policy.marks;
         let mut row = Row::new();
         for (name, mark) in marks.iter() {
             row.set_exact(&index.shape.column(name)?.name, mark.borrowed());
         }
-        for chunk in images.chunks(if marks.is_empty() { usize::MAX } else { READ_AT_ONCE }) {
-            let ids: Vec<&str> = chunk.iter().map(|own| &*own.key).collect();
+        for chunk in rows.chunks(if marks.is_empty() { usize::MAX } else { DOCUMENTS_PER_READ }) {
+            let ids: Vec<&str> = chunk.iter().map(|extra| &*extra.key).collect();
             let stored = if marks.is_empty() {
                 vec![None; ids.len()]
             } else {
                 index.read(client, ids.clone()).await?
             };
             let write = |(id, stored): (&str, Option<String>)| {
-                let document = stored.map(|own| index.document(&row, Some(&own))).transpose()?;
-                Ok(Write::new(id.into(), document, &row))
+                let document =
+                    stored.map(|source| index.document(&row, Some(&source))).transpose()?;
+                Ok(DocumentWrite::new(id.into(), document, &row))
             };
             bulk.send(
                 client,
@@ -58,25 +66,30 @@ impl Elasticsearch {
         Ok(())
     }
 
-    /// Notes the batch before it removes a document that a replayed patch could look for.
-    pub(super) fn journal(&mut self, steps: &[Step], watermark: &Watermark) -> Result<()> {
-        let has = |wanted: fn(&Action) -> bool| {
+    /// Journals the batch's watermark before it deletes a document that a replayed partial update
+    /// could need.
+    pub(super) fn journal_if_deleting(
+        &mut self,
+        steps: &[Step],
+        watermark: &Watermark,
+    ) -> Result<()> {
+        let has_action = |wanted: fn(&Action) -> bool| {
             steps
                 .iter()
                 .any(|step| matches!(step, Step::Keyed(actions) if actions.values().any(wanted)))
         };
-        self.patches.seen |= has(|action| matches!(action, Action::Patch(_)));
+        self.partial_updates.seen |= has_action(|action| matches!(action, Action::Patch(_)));
         let removes = || {
-            has(|action| matches!(action, Action::Delete(_)))
+            has_action(|action| matches!(action, Action::Delete(_)))
                 || steps.iter().any(|step| matches!(step, Step::Truncate(_)))
         };
         if let Some(history) = &self.history
-            && self.patches.seen
-            && watermark.sequence > self.patches.journalled
+            && self.partial_updates.seen
+            && watermark.sequence > self.partial_updates.journaled_sequence
             && removes()
         {
             history.journal.write(watermark)?;
-            self.patches.journalled = watermark.sequence;
+            self.partial_updates.journaled_sequence = watermark.sequence;
         }
         Ok(())
     }
@@ -87,23 +100,25 @@ impl Elasticsearch {
         steps: &[Step<'_>],
         delivery: &Delivery<'_>,
     ) -> Result<()> {
-        let Self { client, indices, bulk, patches, .. } = self;
+        let Self { client, indices, bulk, partial_updates, .. } = self;
         let index = indices
             .get(&table.schema, &table.table)
             .with_context(|| format!("{table} came before its shape"))?;
         for step in steps {
             match step {
                 Step::Keyed(actions) => {
-                    write_actions(client, index, bulk, patches, actions).await?
+                    write_actions(client, index, bulk, partial_updates, actions).await?
                 }
                 Step::Truncate(scope) => {
-                    own_documents::truncate((client, bulk), index, scope, delivery).await?;
+                    ownership::truncate((client, bulk), index, scope, delivery).await?;
                     let in_scope = |row: &Row| {
                         scope.iter().all(|(name, value)| row.exact(name) == Some(value))
                     };
-                    patches.unmet.retain(|(own, _), (row, _)| own != table || !in_scope(row));
+                    partial_updates.missing.retain(|(missing_table, _), (row, _)| {
+                        missing_table != table || !in_scope(row)
+                    });
                 }
-                // Copying the old document could not be repeated after a crash.
+                // Copying the old document to the new id would not be repeatable after a crash.
                 Step::Move { after, .. } => bail!(RowRejected(format!(
                     "{} has a new key, and its update does not carry {}. Drop that column with the \
                      rename plugin, or {RESYNC}",
@@ -119,9 +134,9 @@ impl Elasticsearch {
 
 async fn write_actions(
     client: &Client,
-    index: &Index,
-    bulk: &Bulk,
-    patches: &mut Patches,
+    index: &TargetIndex,
+    bulk: &BulkWriter,
+    partial_updates: &mut PartialUpdates,
     actions: &Actions<'_>,
 ) -> Result<()> {
     let (mut writes, mut partial, shape) = (Vec::new(), Vec::new(), &index.shape);
@@ -131,29 +146,29 @@ async fn write_actions(
             partial.push((id, row));
             continue;
         }
-        if !patches.unmet.is_empty() {
-            patches.unmet.remove(&(shape.name.clone(), id.clone()));
+        if !partial_updates.missing.is_empty() {
+            partial_updates.missing.remove(&(shape.name.clone(), id.clone()));
         }
         let document =
             matches!(action, Action::Put(_)).then(|| index.document(row, None)).transpose()?;
-        writes.push(Write::new(id, document, row));
+        writes.push(DocumentWrite::new(id, document, row));
     }
     bulk.send(client, index, writes).await?;
 
-    // The update API would merge nested objects, where a field must be replaced whole.
-    for chunk in partial.chunks(READ_AT_ONCE) {
+    // The update API is not used, as it would merge nested objects instead of replacing them.
+    for chunk in partial.chunks(DOCUMENTS_PER_READ) {
         let stored = index.read(client, chunk.iter().map(|(id, _)| id.as_str()).collect()).await?;
         let mut writes = Vec::new();
         for ((id, row), stored) in chunk.iter().zip(stored) {
             match stored {
                 Some(stored) => {
                     let document = index.document(row, Some(&stored))?;
-                    writes.push(Write::new(id.clone(), Some(document), row))
+                    writes.push(DocumentWrite::new(id.clone(), Some(document), row))
                 }
                 None if index.options.policy.has_marked(row) => {}
                 None => {
-                    let unmet = ((*row).clone().into_owned(), missing_row(shape, row));
-                    patches.unmet.insert((shape.name.clone(), id.clone()), unmet);
+                    let missing = ((*row).clone().into_owned(), missing_row(shape, row));
+                    partial_updates.missing.insert((shape.name.clone(), id.clone()), missing);
                 }
             }
         }

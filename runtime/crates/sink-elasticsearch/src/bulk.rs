@@ -1,4 +1,4 @@
-//! Bulk requests, sent until every item is settled.
+//! Sends bulk requests, and resends their items until each has succeeded or failed for good.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -17,81 +17,98 @@ use tracing::warn;
 
 use crate::client;
 use crate::client::Client;
-use crate::index::Index;
+use crate::index::TargetIndex;
 use crate::scroll::Hit;
 
-const REQUEST_BYTES: usize = 5 << 20;
-/// A shard indexes each request on one thread.
-const REQUESTS_AT_ONCE: usize = 4;
-/// Fewer are not worth a request of their own.
-const LEAST_WRITES: usize = 1000;
-/// A worker's version is its claim's epoch, above so many bits that count its requests.
-const COUNT_BITS: u32 = 32;
+const MAX_REQUEST_BYTES: usize = 5 << 20;
+/// A shard indexes each request on one thread, so several requests run in parallel.
+const MAX_PARALLEL_REQUESTS: usize = 4;
+/// Fewer writes than this are not worth a separate request.
+const MIN_WRITES_PER_REQUEST: usize = 1000;
+/// A worker's document version has its assignment's epoch in the high bits, and a request counter
+/// in this many low bits.
+const COUNTER_BITS: u32 = 32;
 
-pub struct Write<'r> {
+pub struct DocumentWrite<'r> {
     pub id: String,
-    /// None deletes.
+    /// `None` deletes the document.
     pub document: Option<String>,
     pub row: &'r Row<'r>,
-    /// For a copy of a stored document, which keeps its version and routing.
+    /// Set when a rebuild copies a stored document, which keeps its version and routing.
     pub original: Option<&'r Hit>,
 }
 
-impl<'r> Write<'r> {
+impl<'r> DocumentWrite<'r> {
     pub fn new(id: String, document: Option<String>, row: &'r Row<'r>) -> Self {
         Self { id, document, row, original: None }
     }
 }
 
-pub struct Bulk {
-    /// Grows with each request, so that one which timed out cannot land on top of a later one.
+pub struct BulkWriter {
+    /// The external document version. It grows with each request, so that a request which timed out
+    /// cannot overwrite a later one.
     version: Cell<u64>,
-    /// Shrinks to what the server, or a proxy before it, accepts.
+    /// The request size limit. It shrinks to what the server, or a proxy in front of it, accepts.
     request_bytes: Cell<usize>,
-    /// That of the batch at hand.
-    pub claim: Option<Arc<Assignment>>,
+    /// The current batch's assignment, if this is one of several workers.
+    pub assignment: Option<Arc<Assignment>>,
 }
 
 #[derive(Deserialize)]
-struct Items {
-    items: Vec<Item>,
+struct BulkResponse {
+    items: Vec<BulkItem>,
 }
 
 #[derive(Deserialize)]
-struct Item {
+struct BulkItem {
     #[serde(alias = "delete")]
-    index: Outcome,
+    index: ItemResult,
 }
 
 #[derive(Deserialize)]
-struct Outcome {
+struct ItemResult {
     status: u16,
     error: Option<serde_json::Value>,
 }
 
-impl Default for Bulk {
+impl Default for BulkWriter {
     fn default() -> Self {
-        Self { version: 0.into(), request_bytes: REQUEST_BYTES.into(), claim: None }
+        Self { version: 0.into(), request_bytes: MAX_REQUEST_BYTES.into(), assignment: None }
     }
 }
 
-impl Bulk {
-    /// The ids must differ, since the writes land in any order.
-    pub async fn send(&self, client: &Client, index: &Index, writes: Vec<Write<'_>>) -> Result<()> {
-        let requests = (writes.len() / LEAST_WRITES).clamp(1, REQUESTS_AT_ONCE);
-        let shares = writes.chunks(writes.len().div_ceil(requests).max(1));
-        // Each is seen to its end, so that none is under way when the batch is tried again.
-        join_all(shares.map(|share| self.settle(client, index, share))).await.into_iter().collect()
+impl BulkWriter {
+    /// The ids must be distinct, because the writes are applied in any order.
+    pub async fn send(
+        &self,
+        client: &Client,
+        index: &TargetIndex,
+        writes: Vec<DocumentWrite<'_>>,
+    ) -> Result<()> {
+        let requests = (writes.len() / MIN_WRITES_PER_REQUEST).clamp(1, MAX_PARALLEL_REQUESTS);
+        let chunks = writes.chunks(writes.len().div_ceil(requests).max(1));
+        // Wait for all requests even if one fails, so that none is in flight when the batch is
+        // retried.
+        join_all(chunks.map(|chunk| self.send_with_retries(client, index, chunk)))
+            .await
+            .into_iter()
+            .collect()
     }
 
-    async fn settle(&self, client: &Client, index: &Index, writes: &[Write<'_>]) -> Result<()> {
-        let mut writes: Vec<&Write> = writes.iter().collect();
+    async fn send_with_retries(
+        &self,
+        client: &Client,
+        index: &TargetIndex,
+        writes: &[DocumentWrite<'_>],
+    ) -> Result<()> {
+        let mut writes: Vec<&DocumentWrite> = writes.iter().collect();
         let path = format!("{}/_bulk?filter_path=items.*.status,items.*.error", index.path);
+        // `Retry` would block the thread, and with it the other requests.
         let mut delays = backoff(FIRST_DELAY, MAX_DELAY);
         while let Some(first) = writes.first() {
             let (body, count) = self.body(&writes, self.next_version()?);
-            let answer = client.send(Method::POST, &path, Some(&body)).await?;
-            if answer.status == 413 {
+            let response = client.send(Method::POST, &path, Some(&body)).await?;
+            if response.status == 413 {
                 ensure!(
                     count > 1,
                     RowRejected(format!(
@@ -103,94 +120,98 @@ impl Bulk {
                 self.request_bytes.update(|bytes| bytes.min(body.len() / 2));
                 continue;
             }
-            let Items { items } =
-                answer.read().with_context(|| format!("cannot write to {}", index.name))?;
+            let BulkResponse { items } =
+                response.read().with_context(|| format!("cannot write to {}", index.name))?;
             client.run.crash_points.reach("bulk-sent");
             ensure!(
                 items.len() == count,
                 "the server answered for {} of {count} documents",
                 items.len()
             );
-            let (mut again, mut busy) = (Vec::new(), None);
-            for (write, Item { index: outcome }) in writes.drain(..count).zip(items) {
-                let settled =
-                    matches!((outcome.status, &write.document), (200 | 201, _) | (404, None));
-                if settled && outcome.error.is_none() {
+            let (mut to_resend, mut busy_reason) = (Vec::new(), None);
+            for (write, BulkItem { index: result }) in writes.drain(..count).zip(items) {
+                let succeeded =
+                    matches!((result.status, &write.document), (200 | 201, _) | (404, None));
+                if succeeded && result.error.is_none() {
                     continue;
                 }
-                let reason = client::reason(&outcome.error.unwrap_or_default());
+                let reason = client::reason(&result.error.unwrap_or_default());
                 match stored_version(&reason) {
-                    // Two copies have one id, which the count of them will show.
-                    _ if outcome.status == 409 && write.original.is_some() => continue,
-                    Some(version) if outcome.status == 409 && self.is_of_later_claim(version) => {
+                    // Two copied documents have the same id. The rebuild notices that when it
+                    // counts them.
+                    _ if result.status == 409 && write.original.is_some() => continue,
+                    Some(version) if result.status == 409 && self.is_from_later_epoch(version) => {
                         bail!(Fenced)
                     }
-                    // The clock has gone back since that was written.
-                    Some(version) if outcome.status == 409 => {
-                        self.version.update(|own| own.max(version))
+                    // The clock has gone back since the stored document was written.
+                    Some(version) if result.status == 409 => {
+                        self.version.update(|last| last.max(version))
                     }
-                    _ if client::passes(outcome.status, &reason) => busy = Some(reason),
-                    _ if client::is_denial(&reason) => bail!(
+                    _ if client::is_transient(result.status, &reason) => busy_reason = Some(reason),
+                    _ if client::is_access_denied(&reason) => bail!(
                         "{} takes no documents: {reason:.500}. {}",
                         index.name,
                         client::GRANT_PRIVILEGES
                     ),
-                    _ if outcome.status != 400 => bail!(
-                        "{} takes no documents: {} {reason:.500}. Mend that, and run again",
+                    _ if result.status != 400 => bail!(
+                        "{} takes no documents: {} {reason:.500}. Fix that, and run again",
                         index.name,
-                        outcome.status
+                        result.status
                     ),
                     _ => bail!(RowRejected(format!(
-                        "{} refused {} with {}: {reason:.500}. Mend the index's mapping, or the value in a \
+                        "{} refused {} with {}: {reason:.500}. Fix the index's mapping, or the value in a \
                          plugin, and run again",
                         index.name,
                         describe(&index.shape, write.row),
-                        outcome.status
+                        result.status
                     ))),
                 }
-                again.push(write);
+                to_resend.push(write);
             }
-            if let Some(reason) = busy {
-                let pause = delays.next().unwrap_or(MAX_DELAY);
+            if let Some(reason) = busy_reason {
+                let delay = delays.next().unwrap_or(MAX_DELAY);
                 warn!(
-                    "{} put off {} documents ({reason:.200}); trying again in {pause:?}",
+                    "{} put off {} documents ({reason:.200}); trying again in {delay:?}",
                     index.name,
-                    again.len()
+                    to_resend.len()
                 );
-                tokio::time::sleep(pause).await;
+                tokio::time::sleep(delay).await;
             }
-            writes.splice(..0, again);
+            writes.splice(..0, to_resend);
         }
         Ok(())
     }
 
     fn next_version(&self) -> Result<u64> {
-        let least = match &self.claim {
-            Some(claim) => u64::from(claim.epoch) << COUNT_BITS,
+        let minimum = match &self.assignment {
+            Some(assignment) => u64::from(assignment.epoch) << COUNTER_BITS,
             None => SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64),
         };
-        self.version.update(|last| least.max(last.saturating_add(1)));
-        // Its count has run out, and it needs a new epoch.
-        ensure!(!self.is_of_later_claim(self.version.get()), Fenced);
-        // The server may have forgotten a later owner's deletes.
+        self.version.update(|last| minimum.max(last.saturating_add(1)));
+        // The request counter has overflowed, so the worker needs a new epoch.
+        ensure!(!self.is_from_later_epoch(self.version.get()), Fenced);
+        // After a long pause the server may have forgotten a later owner's deletes, and so would
+        // not reject this worker's writes.
         ensure!(
-            self.claim.as_ref().is_none_or(|claim| claim.lease.is_fresh()),
+            self.assignment.as_ref().is_none_or(|assignment| assignment.lease.is_fresh()),
             TransientError("the group has not lately confirmed this worker's partitions".into())
         );
         Ok(self.version.get())
     }
 
-    fn is_of_later_claim(&self, version: u64) -> bool {
-        self.claim.as_ref().is_some_and(|claim| version >> COUNT_BITS > claim.epoch.into())
+    fn is_from_later_epoch(&self, version: u64) -> bool {
+        self.assignment
+            .as_ref()
+            .is_some_and(|assignment| version >> COUNTER_BITS > assignment.epoch.into())
     }
 
-    /// A request for the first writes, and how many they are.
-    fn body(&self, writes: &[&Write], version: u64) -> (String, usize) {
-        let versioned =
+    /// Builds a request from as many of the first writes as fit. Returns it and their number.
+    fn body(&self, writes: &[&DocumentWrite], version: u64) -> (String, usize) {
+        let version_suffix =
             |version| format!(",\"version\":{version},\"version_type\":\"external_gte\"}}}}\n");
-        let usual_end = versioned(version);
+        let default_suffix = version_suffix(version);
         let mut body = String::new();
-        for (count, Write { id, document, original, .. }) in writes.iter().enumerate() {
+        for (count, DocumentWrite { id, document, original, .. }) in writes.iter().enumerate() {
             let start = body.len();
             body += if document.is_some() { r#"{"index":{"_id":"# } else { r#"{"delete":{"_id":"# };
             Value::write_text(id, &mut body);
@@ -199,8 +220,8 @@ impl Bulk {
                 Value::write_text(routing, &mut body);
             }
             match original {
-                Some(hit) => body += &versioned(hit.version),
-                None => body += &usual_end,
+                Some(hit) => body += &version_suffix(hit.version),
+                None => body += &default_suffix,
             }
             body.extend(document.iter().flat_map(|document| [document, "\n"]));
             if body.len() > self.request_bytes.get() && count > 0 {
@@ -212,7 +233,7 @@ impl Bulk {
     }
 }
 
-/// Reads "…: version conflict, current version [7] is higher than the one provided [5]".
+/// Parses "…: version conflict, current version [7] is higher than the one provided [5]".
 fn stored_version(reason: &str) -> Option<u64> {
     reason.rsplit_once("current version [")?.1.split_once(']')?.0.parse().ok()
 }

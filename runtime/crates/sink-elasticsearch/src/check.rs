@@ -1,4 +1,4 @@
-//! What `cdc-run check` tests of an index. It changes nothing.
+//! Checks an index for `cdc-run check`, without changing it.
 
 use anyhow::{Result, bail, ensure};
 use cdc_core::RESYNC;
@@ -8,28 +8,28 @@ use reqwest::Method;
 use serde_json::{Map, Value as Json, json};
 use tracing::warn;
 
-use crate::claim::Claim;
 use crate::client::{Client, GRANT_PRIVILEGES};
-use crate::definition::{Definition, path_of, strings};
-use crate::evolve::earlier_shape;
-use crate::index::Index;
-use crate::plan::Planner;
-use crate::rebuild::Marker;
-use crate::{Settings, client, definition};
+use crate::definition::{IndexDefinition, strings, url_path};
+use crate::evolve::previous_shape;
+use crate::index::TargetIndex;
+use crate::plan::MappingPlanner;
+use crate::rebuild::RebuildMarker;
+use crate::writer_meta::WriterMeta;
+use crate::{IndexOptions, client, definition};
 
 pub async fn check(
     client: &Client,
-    settings: &Settings,
+    settings: &IndexOptions,
     history: Option<&SinkHistory>,
     (name, shape): (&str, &Shape),
 ) -> Result<()> {
-    let claim = history.map(|history| Claim::new(client, history));
-    let was_filled = history.is_some_and(|history| history.record.targets.contains(name));
-    let found = Definition::read(client, name).await?;
+    let writer_meta = history.map(|history| WriterMeta::new(client, history));
+    let was_written = history.is_some_and(|history| history.record.targets.contains(name));
+    let found = IndexDefinition::read(client, name).await?;
     let exists = found.is_some();
     let definition = match found {
         Some(definition) => definition,
-        None if was_filled => {
+        None if was_written => {
             bail!("it is gone, and with it the documents written so far. Put it back, or {RESYNC}")
         }
         None => {
@@ -37,34 +37,38 @@ pub async fn check(
             from_templates(client, name).await?
         }
     };
-    let index = Index::new(name, definition, shape, &settings.options)?;
-    settings.check_keeps_documents(&index)?;
+    let index = TargetIndex::new(name, definition, shape, &settings.options)?;
+    settings.check_stores_documents_unchanged(&index)?;
     if exists {
-        let shards = index.definition.history(client).await?;
+        let shard_history = index.definition.shard_history(client).await?;
         index.count(client).await?;
         check_may_write(client, &index).await?;
-        if let Some(claim) = &claim {
-            let writer = claim.as_writer(&settings.options.policy);
-            writer.check_beside(&claim.other_pipelines(&index.definition), name)?;
-            if was_filled {
-                claim.check_is_listed(&index).await?;
+        if let Some(writer_meta) = &writer_meta {
+            let writer = writer_meta.as_writer(&settings.options.policy);
+            writer.check_beside(&writer_meta.other_pipelines(&index.definition), name)?;
+            if was_written {
+                writer_meta.check_is_listed(&index).await?;
             }
-            claim.check(&index, &shards, was_filled).await?;
+            writer_meta.check(&index, &shard_history, was_written).await?;
         }
     }
-    let earlier = history.map(|history| earlier_shape(history, shape)).transpose()?.flatten();
+    let previous = history.map(|history| previous_shape(history, shape)).transpose()?.flatten();
     let definition = &index.definition;
-    let planner = Planner {
+    let planner = MappingPlanner {
         index: &index,
-        earlier: earlier.as_ref(),
-        has_written: claim
+        previous: previous.as_ref(),
+        has_written: writer_meta
             .as_ref()
-            .map_or(definition.has_writers(), |claim| claim.has_written(definition)),
-        other_columns: claim.iter().flat_map(|claim| claim.other_columns(definition)).collect(),
-        has_other_writers: claim.is_some_and(|claim| claim.has_other_writers(definition)),
+            .map_or(definition.has_writers(), |writer_meta| writer_meta.has_written(definition)),
+        other_columns: writer_meta
+            .iter()
+            .flat_map(|writer_meta| writer_meta.other_columns(definition))
+            .collect(),
+        has_other_writers: writer_meta
+            .is_some_and(|writer_meta| writer_meta.has_other_writers(definition)),
         applies_types: true,
     };
-    let purpose = planner.plan()?.retyped.join(", and ");
+    let purpose = planner.plan()?.rebuild_reasons.join(", and ");
     if !purpose.is_empty() {
         settings.options.policy.allow(&format!("reindex {name} to {purpose}"))?;
         warn!("the next run will rebuild {name} to {purpose}");
@@ -72,55 +76,56 @@ pub async fn check(
     Ok(())
 }
 
-/// Sends a delete whose condition no document meets.
-async fn check_may_write(client: &Client, index: &Index) -> Result<()> {
-    let never = json!({ "delete": { "_id": "%check", "if_seq_no": i64::MAX, "if_primary_term": i64::MAX } });
+/// Tests the write privilege with a delete whose condition no document meets.
+async fn check_may_write(client: &Client, index: &TargetIndex) -> Result<()> {
+    let no_op_delete = json!({ "delete": { "_id": "%check", "if_seq_no": i64::MAX, "if_primary_term": i64::MAX } });
     let path = format!("{}/_bulk", index.path);
-    let answer: Json =
-        client.send(Method::POST, &path, Some(&format!("{never}\n"))).await?.read()?;
-    let outcome = &answer["items"][0]["delete"];
+    let response: Json =
+        client.send(Method::POST, &path, Some(&format!("{no_op_delete}\n"))).await?.read()?;
+    let outcome = &response["items"][0]["delete"];
     let reason = client::reason(&outcome["error"]);
     ensure!(
-        !client::is_denial(&reason),
+        !client::is_access_denied(&reason),
         "it takes no documents: {reason:.500}. {GRANT_PRIVILEGES}"
     );
     ensure!(
-        outcome["status"] == 409 || Marker::of(&index.definition).is_some(),
-        "it takes no documents: {reason:.500}. Mend that, and run again"
+        outcome["status"] == 409 || RebuildMarker::of(&index.definition).is_some(),
+        "it takes no documents: {reason:.500}. Fix that, and run again"
     );
     Ok(())
 }
 
-/// Only Elasticsearch with its security on can say this of an index that does not exist.
+/// Only Elasticsearch with security enabled can report privileges on an index that does not exist
+/// yet.
 async fn check_may_create(client: &Client, name: &str) -> Result<()> {
-    let asked =
+    let request =
         json!({ "index": [{ "names": [name], "privileges": ["read", "write", "manage"] }] });
-    let answer = client
-        .send(Method::GET, "/_security/user/_has_privileges", Some(&asked.to_string()))
+    let response = client
+        .send(Method::GET, "/_security/user/_has_privileges", Some(&request.to_string()))
         .await?;
-    let granted = answer.read::<Json>().unwrap_or_default();
+    let granted = response.read::<Json>().unwrap_or_default();
     let privileges = granted["index"][name].as_object().into_iter().flatten();
-    let lacking =
+    let missing =
         Vec::from_iter(privileges.filter(|(_, has)| **has == false).map(|(name, _)| name.as_str()));
-    ensure!(lacking.is_empty(), "the user may not {} it. {GRANT_PRIVILEGES}", lacking.join(" or "));
+    ensure!(missing.is_empty(), "the user may not {} it. {GRANT_PRIVILEGES}", missing.join(" or "));
     Ok(())
 }
 
-/// What the server would give a new index of this name.
-async fn from_templates(client: &Client, name: &str) -> Result<Definition> {
-    // Composable templates came with 7.8, and one that matches shuts out the older kind.
-    let path = format!("/_index_template/_simulate_index{}", path_of(name));
+/// The definition that the server's templates would give a new index of this name.
+async fn from_templates(client: &Client, name: &str) -> Result<IndexDefinition> {
+    // Composable templates exist since 7.8. If one matches, the legacy templates do not apply.
+    let path = format!("/_index_template/_simulate_index{}", url_path(name));
     let simulated =
         client.send(Method::POST, &path, None).await?.read::<Json>().unwrap_or_default();
     let mut merged = simulated["template"].clone();
     if merged.is_null() {
-        let answer = client.send(Method::GET, "/_template", None).await?;
-        if answer.status == 403 {
+        let response = client.send(Method::GET, "/_template", None).await?;
+        if response.status == 403 {
             warn!(
                 "the user may not read index templates, so only a run will test those for {name}"
             );
         }
-        let templates: Map<String, Json> = answer.read().unwrap_or_default();
+        let templates: Map<String, Json> = response.read().unwrap_or_default();
         let applies = |template: &&Json| {
             strings(&template["index_patterns"]).any(|pattern| definition::matches(pattern, name))
         };
@@ -130,7 +135,11 @@ async fn from_templates(client: &Client, name: &str) -> Result<Definition> {
     }
     let settings = merged["settings"]["index"].as_object().into_iter().flatten();
     let settings = settings.map(|(name, value)| (format!("index.{name}"), value.clone())).collect();
-    Ok(Definition { mappings: merged["mappings"].clone(), settings, ..Definition::default() })
+    Ok(IndexDefinition {
+        mappings: merged["mappings"].clone(),
+        settings,
+        ..IndexDefinition::default()
+    })
 }
 
 fn merge(base: &mut Json, overlay: &Json) {

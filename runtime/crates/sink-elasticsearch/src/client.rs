@@ -1,4 +1,4 @@
-//! Requests, and which of their faults pass.
+//! Sends HTTP requests to the cluster, fails over between its nodes, and classifies errors.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -11,32 +11,33 @@ use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 use tracing::warn;
 
-use crate::login::{Login, Node};
+use crate::connection::{ConnectionSettings, Node};
 
-const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
-/// Above the minute that the server itself waits for a shard.
-const TIMEOUT: Duration = Duration::from_secs(120);
+const PING_TIMEOUT: Duration = Duration::from_secs(10);
+/// Longer than the minute for which the server itself waits for a shard.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// The remedy for a request that the user may not make.
+/// The remedy for a request that the user lacks the privileges for.
 pub const GRANT_PRIVILEGES: &str = "Give the sink's user the privileges read, write and manage on \
     its indices and on cdc-run-*";
 
 #[derive(Clone)]
 pub struct Client {
     nodes: Vec<Node>,
-    /// The one that is asked first.
+    /// The index of the node that is tried first.
     preferred: Cell<usize>,
     pub timeout: Duration,
     pub run: RunContext,
 }
 
-pub struct Answer {
+pub struct Response {
     pub status: u16,
     body: Vec<u8>,
 }
 
-/// Whether a request's or an item's status, or its `reason`, says that the server is busy or away.
-pub fn passes(status: u16, reason: &str) -> bool {
+/// Whether the status or `reason` of a request or a bulk item says that the server is busy or
+/// unavailable.
+pub fn is_transient(status: u16, reason: &str) -> bool {
     // Before 7.7 a full disk gave 403.
     matches!(status, 408 | 429 | 502 | 503 | 504)
         || (status == 403 && reason.contains("read-only / allow delete"))
@@ -44,33 +45,38 @@ pub fn passes(status: u16, reason: &str) -> bool {
 }
 
 /// Whether an error's `reason` says that the user lacks a privilege.
-pub fn is_denial(reason: &str) -> bool {
+pub fn is_access_denied(reason: &str) -> bool {
     reason.contains("security_exception")
 }
 
 impl Client {
-    pub fn new(login: &Login, timeout: Option<Duration>, run: &RunContext) -> Result<Self> {
-        let (nodes, timeout) = (login.nodes()?, timeout.unwrap_or(TIMEOUT));
+    pub fn new(
+        connection: &ConnectionSettings,
+        timeout: Option<Duration>,
+        run: &RunContext,
+    ) -> Result<Self> {
+        let (nodes, timeout) = (connection.nodes()?, timeout.unwrap_or(DEFAULT_TIMEOUT));
         Ok(Self { nodes, preferred: Cell::new(0), timeout, run: run.clone() })
     }
 
-    /// That of the first node.
+    /// The address of the first node.
     pub fn address(&self) -> &str {
         &self.nodes[0].address
     }
 
-    pub async fn greet(&self) -> Result<()> {
-        let answer =
-            self.send_within(GREETING_TIMEOUT.min(self.timeout), Method::GET, "/", None).await?;
+    /// Checks that the server is reachable, and is Elasticsearch or OpenSearch.
+    pub async fn ping(&self) -> Result<()> {
+        let response =
+            self.send_with_timeout(PING_TIMEOUT.min(self.timeout), Method::GET, "/", None).await?;
         // A user who has privileges only on indices is not allowed to ask.
-        let is_denied = answer.status == 403 && is_denial(&answer.complaint());
-        if !is_denied && answer.read::<Json>()?.get("version").is_none() {
+        let is_denied = response.status == 403 && is_access_denied(&response.error_summary());
+        if !is_denied && response.read::<Json>()?.get("version").is_none() {
             bail!("{} is not Elasticsearch or OpenSearch; check the sink's `url`", self.address());
         }
         Ok(())
     }
 
-    /// A request that must succeed.
+    /// Sends a request that must succeed, and parses the response.
     pub async fn call(&self, method: Method, path: &str, body: Option<&Json>) -> Result<Json> {
         self.send(method, path, body.map(Json::to_string).as_deref()).await?.read()
     }
@@ -79,28 +85,29 @@ impl Client {
         self.call(Method::PUT, path, Some(body)).await.map(drop)
     }
 
-    pub async fn send(&self, method: Method, path: &str, body: Option<&str>) -> Result<Answer> {
-        self.send_within(self.timeout, method, path, body).await
+    pub async fn send(&self, method: Method, path: &str, body: Option<&str>) -> Result<Response> {
+        self.send_with_timeout(self.timeout, method, path, body).await
     }
 
-    /// Tries each node once, for as long as the fault may be that node's.
-    pub async fn send_within(
+    /// Tries each node at most once, moving on after a transient error. The engine retries if all
+    /// of them fail.
+    pub async fn send_with_timeout(
         &self,
         timeout: Duration,
         method: Method,
         path: &str,
         body: Option<&str>,
-    ) -> Result<Answer> {
-        // Other requests may move `preferred` meanwhile.
-        let (mut others, mut node) = (self.nodes.len() - 1, self.preferred.get());
+    ) -> Result<Response> {
+        // Concurrent requests may change `preferred`, so this one keeps its own position.
+        let (mut untried, mut node) = (self.nodes.len() - 1, self.preferred.get());
         loop {
             match self.nodes[node].send(timeout, method.clone(), path, body).await {
-                Err(error) if error.is::<TransientError>() && others > 0 => {
+                Err(error) if error.is::<TransientError>() && untried > 0 => {
                     warn!("{error}; asking the next node")
                 }
                 outcome => return outcome,
             }
-            (others, node) = (others - 1, (node + 1) % self.nodes.len());
+            (untried, node) = (untried - 1, (node + 1) % self.nodes.len());
             self.preferred.set(node);
         }
     }
@@ -113,7 +120,7 @@ impl Node {
         method: Method,
         path: &str,
         body: Option<&str>,
-    ) -> Result<Answer> {
+    ) -> Result<Response> {
         let address = &self.address;
         let exchange = async {
             let url = format!("{}{path}", address.trim_end_matches('/'));
@@ -123,7 +130,7 @@ impl Node {
             }
             let response = request.send().await?;
             let status = response.status().as_u16();
-            reqwest::Result::Ok(Answer { status, body: response.bytes().await?.into() })
+            reqwest::Result::Ok(Response { status, body: response.bytes().await?.into() })
         };
         match exchange.await {
             Err(error) => {
@@ -134,29 +141,29 @@ impl Node {
                 };
                 Err(TransientError(format!("cannot reach {address} ({cause}); {remedy}")).into())
             }
-            Ok(answer) if answer.succeeded() => Ok(answer),
-            Ok(answer) if passes(answer.status, &answer.complaint()) => {
-                Err(TransientError(format!("{address} {}", answer.complaint())).into())
+            Ok(response) if response.succeeded() => Ok(response),
+            Ok(response) if is_transient(response.status, &response.error_summary()) => {
+                Err(TransientError(format!("{address} {}", response.error_summary())).into())
             }
-            Ok(answer) if answer.status == 401 => {
+            Ok(response) if response.status == 401 => {
                 bail!(
                     "{address} refused the login; check the sink's `user` and `password`, or `api_key`"
                 )
             }
-            Ok(answer) => Ok(answer),
+            Ok(response) => Ok(response),
         }
     }
 }
 
-impl Answer {
+impl Response {
     pub fn succeeded(&self) -> bool {
         (200..300).contains(&self.status)
     }
 
-    /// The body of a request that succeeded.
+    /// Parses the body, or fails if the request did not succeed.
     pub fn read<T: DeserializeOwned>(&self) -> Result<T> {
         if !self.succeeded() {
-            match self.complaint() {
+            match self.error_summary() {
                 text if self.status == 403 && !text.contains("cluster_block_exception") => {
                     bail!("the server {text}. {GRANT_PRIVILEGES}")
                 }
@@ -167,7 +174,7 @@ impl Answer {
             .context("the server's answer is not Elasticsearch's; check the sink's `url`")
     }
 
-    fn complaint(&self) -> String {
+    fn error_summary(&self) -> String {
         let body = String::from_utf8_lossy(&self.body);
         let error = serde_json::from_str::<Json>(&body)
             .ok()

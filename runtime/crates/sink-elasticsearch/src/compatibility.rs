@@ -1,15 +1,15 @@
-//! Which fields can hold which types of column.
+//! Decides which field mappings can hold which column types.
 
 use plugin_sdk::{Column, Moment, Type, Value};
 use serde_json::Value as Json;
 
 use crate::date_format::DateFormats;
-use crate::encode::{Field, is_temporal};
+use crate::encode::{FieldType, is_temporal};
 use crate::mapping;
 
 /// Types whose values sort and compare alike.
 #[derive(PartialEq)]
-enum Family {
+enum TypeFamily {
     Boolean,
     Number,
     Text,
@@ -18,69 +18,74 @@ enum Family {
     Json,
 }
 
-/// Whether a field that held a column when it `was` of another type is right for it still.
-pub fn suits_new_type(mapping: &Json, was: &Column, column: &Column) -> bool {
-    let (field, family) = (Field::of(mapping), Family::of(column));
+/// Whether a field still suits a column whose type has changed from `previous`.
+pub fn fits_new_type(mapping: &Json, previous: &Column, column: &Column) -> bool {
+    let (field, family) = (FieldType::of(mapping), TypeFamily::of(column));
     let has_range = match &field {
-        Field::Number(number) => number.has_range_for(column),
+        FieldType::Number(number) => number.has_range_for(column),
         // MySQL's BOOLEAN is a TINYINT.
-        Field::Boolean => {
+        FieldType::Boolean => {
             column.kind == Type::Boolean || column.precision.is_some_and(|digits| digits <= 3)
         }
         _ => true,
     };
-    fault(mapping, column).is_none()
+    incompatibility(mapping, column).is_none()
         && has_range
-        && (family == Family::of(was) || Family::of_field(&field, mapping) == Some(family))
+        && (family == TypeFamily::of(previous)
+            || TypeFamily::of_field(&field, mapping) == Some(family))
 }
 
-/// Whether the field takes every value of the column as it is, though text sorts it otherwise.
+/// Whether the field can hold every value of the column unchanged. A text field can, although it
+/// sorts them differently.
 pub fn holds(mapping: &Json, column: &Column) -> bool {
-    let field = Field::of(mapping);
-    matches!(field, Field::Text)
+    let field = FieldType::of(mapping);
+    matches!(field, FieldType::Text)
         || (column.kind.is_numeric() && *mapping == mapping::double_with_keyword())
-        || (Family::of_field(&field, mapping) == Some(Family::of(column))
-            && suits_new_type(mapping, column, column))
+        || (TypeFamily::of_field(&field, mapping) == Some(TypeFamily::of(column))
+            && fits_new_type(mapping, column, column))
 }
 
-/// How the field would change the values that the column is declared to have.
-pub fn fault(mapping: &Json, column: &Column) -> Option<String> {
+/// Describes how the field would change the column's values, as the middle of a sentence. Returns
+/// `None` if it would not.
+pub fn incompatibility(mapping: &Json, column: &Column) -> Option<String> {
     let (kind, cannot_hold) = (column.kind, || Some("cannot hold the values of".into()));
     let has_fractions = column.scale.unwrap_or(0) > 0 || matches!(kind, Type::Float | Type::Double);
-    match &Field::of(mapping) {
-        Field::Other if mapping::type_of(mapping) == "alias" => cannot_hold(),
-        Field::Other | Field::Text => None,
-        Field::Binary if kind == Type::Bytes => None,
-        Field::Binary => cannot_hold(),
+    match &FieldType::of(mapping) {
+        FieldType::Other if mapping::type_of(mapping) == "alias" => cannot_hold(),
+        FieldType::Other | FieldType::Text => None,
+        FieldType::Binary if kind == Type::Bytes => None,
+        FieldType::Binary => cannot_hold(),
         _ if kind == Type::Json => None,
-        Field::Object(_) => cannot_hold(),
-        Field::Date(formats) if is_temporal(kind) => (!holds_times(formats, column)).then(|| {
-            format!("has the format {}, which cannot spell the whole of", mapping["format"])
-        }),
+        FieldType::Object(_) => cannot_hold(),
+        FieldType::Date(formats) if is_temporal(kind) => {
+            (!holds_times(formats, column)).then(|| {
+                format!("has the format {}, which cannot spell the whole of", mapping["format"])
+            })
+        }
         _ if is_temporal(kind) || matches!(kind, Type::Bytes | Type::Interval) => cannot_hold(),
-        Field::Date(_) if kind == Type::Boolean => cannot_hold(),
-        Field::Boolean if has_fractions || kind == Type::Time => cannot_hold(),
-        Field::Date(_) | Field::Boolean => None,
-        Field::Number(_) if !kind.is_numeric() && kind != Type::Boolean => {
+        FieldType::Date(_) if kind == Type::Boolean => cannot_hold(),
+        FieldType::Boolean if has_fractions || kind == Type::Time => cannot_hold(),
+        FieldType::Date(_) | FieldType::Boolean => None,
+        FieldType::Number(_) if !kind.is_numeric() && kind != Type::Boolean => {
             Some("would coerce the text of".into())
         }
-        Field::Number(number) => {
-            number.cuts_fractions(column).then(|| "would cut the fractions of".into())
+        FieldType::Number(number) => {
+            number.truncates_fractions(column).then(|| "would cut the fractions of".into())
         }
     }
 }
 
 fn holds_times(formats: &DateFormats, column: &Column) -> bool {
-    let mut finest = Moment { year: 2001, month: 2, day: 3, ..Moment::default() };
+    let mut most_precise = Moment { year: 2001, month: 2, day: 3, ..Moment::default() };
     if column.kind != Type::Date {
         let digits = column.precision.unwrap_or(0).min(9);
-        (finest.hour, finest.minute, finest.second) = (4, 5, 6);
-        finest.nanosecond = 10_i32.pow(9 - digits) % 1_000_000_000;
+        (most_precise.hour, most_precise.minute, most_precise.second) = (4, 5, 6);
+        most_precise.nanosecond = 10_i32.pow(9 - digits) % 1_000_000_000;
     }
-    formats.spell(&finest, &Value::from(finest)).is_some()
+    formats.format(&most_precise, &Value::from(most_precise)).is_some()
 }
 
-impl Family {
+impl TypeFamily {
     fn of(column: &Column) -> Self {
         match column.kind {
             Type::Boolean => Self::Boolean,
@@ -92,15 +97,17 @@ impl Family {
         }
     }
 
-    fn of_field(field: &Field, mapping: &Json) -> Option<Self> {
+    fn of_field(field: &FieldType, mapping: &Json) -> Option<Self> {
         Some(match field {
-            Field::Boolean => Self::Boolean,
-            Field::Number(_) => Self::Number,
-            Field::Text => Self::Text,
-            Field::Binary => Self::Bytes,
-            Field::Date(_) => Self::Date,
-            Field::Object(_) => Self::Json,
-            Field::Other => return (mapping::type_of(mapping) == "object").then_some(Self::Json),
+            FieldType::Boolean => Self::Boolean,
+            FieldType::Number(_) => Self::Number,
+            FieldType::Text => Self::Text,
+            FieldType::Binary => Self::Bytes,
+            FieldType::Date(_) => Self::Date,
+            FieldType::Object(_) => Self::Json,
+            FieldType::Other => {
+                return (mapping::type_of(mapping) == "object").then_some(Self::Json);
+            }
         })
     }
 }

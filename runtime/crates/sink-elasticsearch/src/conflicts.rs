@@ -1,45 +1,48 @@
-//! Says which columns an index's fields would change, with one remedy for all of them.
+//! Collects the columns that an index's fields cannot hold, and reports them in one error with a
+//! remedy.
 
 use anyhow::{Result, ensure};
 use plugin_sdk::Shape;
 use serde_json::Value as Json;
 
 #[derive(Default)]
-pub struct Refusals {
-    /// Those that an entry in `types` cures.
+pub struct MappingConflicts {
+    /// The conflicts that an entry in `types` resolves.
     causes: Vec<String>,
-    /// Their entries that have the index rebuilt, and those that keep the fields.
-    rebuilding: Vec<String>,
-    keeping: Vec<String>,
-    /// The rest, each with its remedy.
+    /// For those, the `types` entries that rebuild the index, and the ones that keep the fields.
+    rebuild_entries: Vec<String>,
+    keep_entries: Vec<String>,
+    /// The other conflicts, each with its remedy.
     others: Vec<String>,
 }
 
-/// For the sink's `types`. It names the table, since a bare name would retype that column in all.
+/// Formats an entry of the `types` setting. It names the table, because a bare column name would
+/// apply to all tables.
 pub fn types_entry(shape: &Shape, column: &str, kind: &str) -> String {
     format!("{} = \"{kind}\"", Json::from(format!("{}.{column}", shape.name.table)))
 }
 
-impl Refusals {
-    /// For a column whose field has the type `held`, and would have `fresh` in a new index.
+impl MappingConflicts {
+    /// Adds a column whose field has the type `existing_type`, and would have `default_type` in a
+    /// new index.
     pub fn add_column(
         &mut self,
         cause: String,
         shape: &Shape,
         column: &str,
-        held: &str,
-        fresh: &str,
+        existing_type: &str,
+        default_type: &str,
     ) {
-        let keeping = types_entry(shape, column, held);
-        if held == fresh {
+        let entry = types_entry(shape, column, existing_type);
+        if existing_type == default_type {
             return self.others.push(format!(
-                "{cause}. Cut it with the compute plugin, or set types = {{ {keeping} }} on the sink, \
+                "{cause}. Cut it with the compute plugin, or set types = {{ {entry} }} on the sink, \
                  which adds ISO 8601 to the format once a value needs that"
             ));
         }
         self.causes.push(cause);
-        self.rebuilding.push(types_entry(shape, column, fresh));
-        self.keeping.push(keeping);
+        self.rebuild_entries.push(types_entry(shape, column, default_type));
+        self.keep_entries.push(entry);
     }
 
     pub fn add_member(&mut self, cause: String) {
@@ -53,10 +56,10 @@ impl Refusals {
         if !self.causes.is_empty() {
             all.push(format!(
                 "{}. Set types = {{ {} }} on the sink to have the index rebuilt, or {{ {} }} to keep \
-                 the mapping and judge each value",
+                 the mapping and check each value",
                 self.causes.join(", and "),
-                self.rebuilding.join(", "),
-                self.keeping.join(", ")
+                self.rebuild_entries.join(", "),
+                self.keep_entries.join(", ")
             ));
         }
         ensure!(all.is_empty(), "{}", all.join(". Also, "));

@@ -1,4 +1,4 @@
-//! Where the cluster is, who asks, and which authorities are trusted.
+//! Builds an HTTP client for each node from the sink's URLs, credentials and TLS settings.
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -8,14 +8,14 @@ use reqwest::Certificate;
 use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use url::Url;
 
-pub struct Login {
+pub struct ConnectionSettings {
     pub urls: Vec<Secret>,
     pub cloud_id: Option<String>,
     pub user: Option<String>,
     pub password: Option<Secret>,
     pub api_key: Option<Secret>,
     /// The certificates of `ca_file`.
-    pub authorities: Option<Vec<u8>>,
+    pub ca_certificates: Option<Vec<u8>>,
     pub allows_cleartext: bool,
 }
 
@@ -26,8 +26,8 @@ pub struct Node {
     pub address: String,
 }
 
-impl Login {
-    /// At least one.
+impl ConnectionSettings {
+    /// Returns at least one node.
     pub fn nodes(&self) -> Result<Vec<Node>> {
         ensure!(
             self.urls.is_empty() == self.cloud_id.is_some(),
@@ -46,7 +46,7 @@ impl Login {
         url.set_password(None).and(url.set_username("")).ok().context("`url` has no host")?;
         url.set_query(None);
         url.set_fragment(None);
-        ensure!(self.authorities.is_none() || has_tls, "`ca_file` needs a URL with https://");
+        ensure!(self.ca_certificates.is_none() || has_tls, "`ca_file` needs a URL with https://");
 
         let json = HeaderValue::from_static("application/json");
         let mut headers = HeaderMap::from_iter([(ACCEPT, json.clone()), (CONTENT_TYPE, json)]);
@@ -64,10 +64,10 @@ impl Login {
             .user_agent(concat!("cdc-run/", env!("CARGO_PKG_VERSION")))
             .https_only(has_tls)
             .tls_built_in_native_certs(has_tls);
-        if let Some(pem) = &self.authorities {
+        if let Some(pem) = &self.ca_certificates {
             builder = builder.tls_built_in_root_certs(false);
-            for authority in Certificate::from_pem_bundle(pem).context("`ca_file`")? {
-                builder = builder.add_root_certificate(authority);
+            for certificate in Certificate::from_pem_bundle(pem).context("`ca_file`")? {
+                builder = builder.add_root_certificate(certificate);
             }
         }
         let http = builder.build().context("cannot load the authorities; check `ca_file`")?;

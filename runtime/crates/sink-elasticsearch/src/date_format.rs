@@ -1,35 +1,35 @@
-//! Spells times in the `format` of a date field.
+//! Formats times in the `format` of a date field.
 
 use plugin_sdk::{Moment, Value, Zone};
 use serde_json::Value as Json;
 
-/// What the sink adds to a format that has become too coarse for its column.
+/// The sink appends this to a format that has become too coarse for its column.
 const FALLBACK: &str = "||strict_date_optional_time_nanos";
 const MONTHS: [&str; 12] =
     ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"];
 
-/// Those of a field's formats that the sink can write, in the server's order.
+/// The formats of a field that the sink can write, in the order in which the server tries them.
 pub struct DateFormats {
-    formats: Vec<Format>,
+    formats: Vec<DateFormat>,
     has_fallback: bool,
 }
 
-enum Format {
-    /// As events have it.
+enum DateFormat {
+    /// ISO 8601, as in events.
     Iso,
-    /// With the digits that its unit has in nanoseconds.
+    /// A count since 1970, in units of ten to this power of nanoseconds.
     Epoch(u32),
-    Pattern(Vec<Part>),
+    Pattern(Vec<PatternPart>),
 }
 
-/// Of a pattern of Java's DateTimeFormatter.
-enum Part {
+/// One element of a Java `DateTimeFormatter` pattern.
+enum PatternPart {
     Literal(char),
-    /// With how often it is repeated.
+    /// A pattern letter, and how often it is repeated.
     Letter(char, usize),
 }
 
-/// The field, made to take every time.
+/// Returns the mapping with a format that accepts every time.
 pub fn with_fallback(field: &Json) -> Json {
     let mut field = field.clone();
     if let Some(format) = field["format"].as_str() {
@@ -46,36 +46,39 @@ impl DateFormats {
         let is_english = field["locale"].as_str().is_none_or(|locale| locale.starts_with("en"));
         let formats = text.strip_prefix('8').unwrap_or(text).split("||").map(str::trim);
         let formats = formats.filter(|format| is_english || !format.contains("MMM"));
-        Self { formats: formats.filter_map(Format::parse).collect(), has_fallback }
+        Self { formats: formats.filter_map(DateFormat::parse).collect(), has_fallback }
     }
 
-    /// Whether times go as events have them.
-    pub fn takes_iso(&self) -> bool {
-        self.formats.iter().any(|format| matches!(format, Format::Iso))
+    /// Whether times can be written in the ISO form that events use.
+    pub fn accepts_iso(&self) -> bool {
+        self.formats.iter().any(|format| matches!(format, DateFormat::Iso))
     }
 
-    /// The time in a format that loses nothing of it, if there is one. `iso` is the event's form.
-    pub fn spell(&self, moment: &Moment, iso: &Value) -> Option<Value<'static>> {
-        let (mut spellings, mut follows_epoch) = (Vec::new(), false);
+    /// Formats the time without losing precision, if any of the formats can. `iso` is the value as
+    /// the event has it.
+    pub fn format(&self, moment: &Moment, iso: &Value) -> Option<Value<'static>> {
+        let (mut candidates, mut follows_epoch) = (Vec::new(), false);
         for format in &self.formats {
-            let spelt = match format {
-                Format::Iso => Some(iso.clone().into_owned()),
-                Format::Epoch(digits) => spell_epoch(moment, *digits),
-                Format::Pattern(parts) => spell_pattern(moment, parts).map(Value::from),
+            let formatted = match format {
+                DateFormat::Iso => Some(iso.clone().into_owned()),
+                DateFormat::Epoch(digits) => format_epoch(moment, *digits),
+                DateFormat::Pattern(parts) => format_pattern(moment, parts).map(Value::from),
             };
-            // The server takes the first format that can read the text.
-            let is_misread = |spelt: &Value| follows_epoch && spelt.text().parse::<f64>().is_ok();
-            spellings.extend(spelt.filter(|spelt| !is_misread(spelt)));
-            follows_epoch |= matches!(format, Format::Epoch(_));
+            // The server uses the first format that parses, so it would read digits as an epoch.
+            let is_misread =
+                |formatted: &Value| follows_epoch && formatted.text().parse::<f64>().is_ok();
+            candidates.extend(formatted.filter(|formatted| !is_misread(formatted)));
+            follows_epoch |= matches!(format, DateFormat::Epoch(_));
         }
-        // Some versions of Elasticsearch 7 read no epoch before 1970.
-        let best =
-            spellings.into_iter().min_by_key(|spelt| (spelt != iso, spelt.json().starts_with('-')));
+        // Some versions of Elasticsearch 7 cannot parse an epoch before 1970.
+        let best = candidates
+            .into_iter()
+            .min_by_key(|formatted| (formatted != iso, formatted.json().starts_with('-')));
         best.or_else(|| self.has_fallback.then(|| iso.clone().into_owned()))
     }
 }
 
-impl Format {
+impl DateFormat {
     fn parse(text: &str) -> Option<Self> {
         let name = text.strip_prefix("strict").unwrap_or(text).replace('_', "").to_lowercase();
         let pattern = match &*name {
@@ -100,23 +103,25 @@ impl Format {
         let mut characters = pattern.chars().peekable();
         while let Some(character) = characters.next() {
             match character {
-                '\'' if characters.next_if_eq(&'\'').is_some() => parts.push(Part::Literal('\'')),
+                '\'' if characters.next_if_eq(&'\'').is_some() => {
+                    parts.push(PatternPart::Literal('\''))
+                }
                 '\'' => is_quoted = !is_quoted,
-                _ if is_quoted => parts.push(Part::Literal(character)),
+                _ if is_quoted => parts.push(PatternPart::Literal(character)),
                 // Optional sections are written too.
                 '[' | ']' => {}
                 _ if character.is_ascii_alphabetic() => {
                     let repeats = std::iter::from_fn(|| characters.next_if_eq(&character)).count();
-                    parts.push(Part::Letter(character, repeats + 1));
+                    parts.push(PatternPart::Letter(character, repeats + 1));
                 }
-                _ => parts.push(Part::Literal(character)),
+                _ => parts.push(PatternPart::Literal(character)),
             }
         }
         Some(Self::Pattern(parts))
     }
 }
 
-fn spell_epoch(moment: &Moment, digits: u32) -> Option<Value<'static>> {
+fn format_epoch(moment: &Moment, digits: u32) -> Option<Value<'static>> {
     let (nanos, unit) = (moment.unix_nanos(), 10_i128.pow(digits));
     match (nanos / unit, nanos % unit) {
         (whole, 0) => Some(whole.into()),
@@ -128,16 +133,16 @@ fn spell_epoch(moment: &Moment, digits: u32) -> Option<Value<'static>> {
     }
 }
 
-/// In UTC, which the server assumes where a pattern has no offset.
-fn spell_pattern(moment: &Moment, parts: &[Part]) -> Option<String> {
+/// Formats the time in UTC, which the server assumes if a pattern has no offset.
+fn format_pattern(moment: &Moment, parts: &[PatternPart]) -> Option<String> {
     let Moment { year, month, day, hour, minute, second, nanosecond, .. } =
         moment.in_zone(Zone::Utc).ok()?;
     let has = |letters: &str| {
         parts
             .iter()
-            .any(|part| matches!(part, Part::Letter(letter, _) if letters.contains(*letter)))
+            .any(|part| matches!(part, PatternPart::Letter(letter, _) if letters.contains(*letter)))
     };
-    let is_whole = has("yu")
+    let is_lossless = has("yu")
         && has("M")
         && has("d")
         && (hour == 0 || has("Hh"))
@@ -145,14 +150,14 @@ fn spell_pattern(moment: &Moment, parts: &[Part]) -> Option<String> {
         && (minute == 0 || has("m"))
         && (second == 0 || has("s"))
         && (nanosecond == 0 || has("S"));
-    let mut text = is_whole.then(String::new)?;
+    let mut text = is_lossless.then(String::new)?;
     for part in parts {
         let (letter, width) = match *part {
-            Part::Literal(character) => {
+            PatternPart::Literal(character) => {
                 text.push(character);
                 continue;
             }
-            Part::Letter(letter, width) => (letter, width),
+            PatternPart::Letter(letter, width) => (letter, width),
         };
         let number = |number: i32| format!("{number:0width$}");
         let piece = match (letter, width) {

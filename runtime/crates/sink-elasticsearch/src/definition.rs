@@ -1,4 +1,4 @@
-//! An index's aliases, mappings and settings, as the server gives them.
+//! Reads an index's aliases, mappings and settings from the server.
 
 use std::collections::BTreeMap;
 
@@ -18,20 +18,20 @@ pub const PIPELINE_SETTINGS: [&str; 2] = ["index.default_pipeline", "index.final
 
 #[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub struct Definition {
-    /// That of the index itself, where it was asked for by an alias.
+pub struct IndexDefinition {
+    /// The name of the concrete index, even if it was requested by an alias.
     #[serde(skip)]
     pub name: String,
-    /// The name that it was asked for by, to which the user's privileges may be tied.
+    /// The name by which it was requested. The user's privileges may be tied to this one.
     #[serde(skip)]
-    pub asked_name: String,
+    pub requested_name: String,
     pub aliases: Map<String, Json>,
     pub mappings: Json,
-    /// By their whole names, such as `index.uuid`.
+    /// By their full names, such as `index.uuid`.
     pub settings: Map<String, Json>,
 }
 
-pub fn path_of(name: &str) -> String {
+pub fn url_path(name: &str) -> String {
     format!("/{}", utf8_percent_encode(name, NON_ALPHANUMERIC))
 }
 
@@ -52,27 +52,27 @@ pub fn strings(json: &Json) -> impl Iterator<Item = &str> {
         .filter_map(Json::as_str)
 }
 
-impl Definition {
-    /// None where there is no such index or alias.
+impl IndexDefinition {
+    /// Returns `None` if there is no such index or alias.
     pub async fn read(client: &Client, name: &str) -> Result<Option<Self>> {
-        let path = format!("{}?flat_settings=true", path_of(name));
-        let answer = client.send(Method::GET, &path, None).await?;
-        if answer.status == 404 {
+        let path = format!("{}?flat_settings=true", url_path(name));
+        let response = client.send(Method::GET, &path, None).await?;
+        if response.status == 404 {
             return Ok(None);
         }
-        let mut indices: BTreeMap<String, Self> = answer.read()?;
+        let mut indices: BTreeMap<String, Self> = response.read()?;
         let count = indices.len();
-        let (own_name, definition) =
+        let (concrete_name, definition) =
             indices.pop_first().filter(|_| count == 1).with_context(|| {
                 format!(
                     "it stands for {count} indices, and a document must stay in one; name that one"
                 )
             })?;
-        Ok(Some(Self { name: own_name, asked_name: name.into(), ..definition }))
+        Ok(Some(Self { name: concrete_name, requested_name: name.into(), ..definition }))
     }
 
     pub fn path(&self) -> String {
-        path_of(&self.asked_name)
+        url_path(&self.requested_name)
     }
 
     pub fn setting(&self, name: &str) -> Option<&str> {
@@ -88,7 +88,7 @@ impl Definition {
         &self.mappings["_meta"]["cdc_run"]
     }
 
-    /// Each as `mode/pipeline`.
+    /// The writers that `_meta` lists, each as `mode/pipeline`.
     pub fn writers(&self) -> impl Iterator<Item = &String> {
         self.meta()["lineages"].as_object().into_iter().flat_map(Map::keys)
     }
@@ -106,23 +106,25 @@ impl Definition {
         self.writers().next().is_some()
     }
 
-    /// Puts `meta` in the place of the sink's part of `_meta`. The server can only replace the
-    /// whole, so this fails where another writer has changed it since it was read.
+    /// Replaces the sink's part of `_meta`. The server can only replace all of `_meta`, so this
+    /// fails if another writer has changed it since it was read.
     pub async fn write_meta(&mut self, client: &Client, meta: Json) -> Result<()> {
-        let is_unchanged = |now: &Self| now.is_same_index(self) && now.meta() == self.meta();
-        let Some(now) = Self::read(client, &self.asked_name).await?.filter(is_unchanged) else {
+        let is_unchanged =
+            |current: &Self| current.is_same_index(self) && current.meta() == self.meta();
+        let Some(current) = Self::read(client, &self.requested_name).await?.filter(is_unchanged)
+        else {
             bail!(TransientError(format!("another pipeline is changing {} too", self.name)));
         };
-        let mut all = now.mappings["_meta"].as_object().cloned().unwrap_or_default();
+        let mut all = current.mappings["_meta"].as_object().cloned().unwrap_or_default();
         all.insert("cdc_run".into(), meta);
         client.put(&format!("{}/_mapping", self.path()), &json!({ "_meta": all })).await?;
         self.mappings["_meta"] = all.into();
         Ok(())
     }
 
-    /// Text that stays the same for as long as the shards go on from their own writes. A shard that
-    /// is restored from a snapshot, or from a stale copy, begins a new history.
-    pub async fn history(&self, client: &Client) -> Result<String> {
+    /// A hash of the shards' history UUIDs. It changes when a shard is restored from a snapshot or
+    /// from a stale copy, and so may have lost writes.
+    pub async fn shard_history(&self, client: &Client) -> Result<String> {
         let copies = "indices.*.shards.*";
         let path = format!(
             "{}/_stats/docs?level=shards&filter_path={copies}.routing.primary,{copies}.commit.user_data.history_uuid",
@@ -143,25 +145,26 @@ impl Definition {
     }
 
     /// Whether `_source` has each document as it was written.
-    pub fn keeps_whole_source(&self) -> bool {
+    pub fn has_complete_source(&self) -> bool {
         let source = &self.mappings["_source"];
-        self.source_mode().is_none()
+        self.source_disabled_by().is_none()
             && ["includes", "excludes"].iter().all(|list| strings(&source[list]).next().is_none())
     }
 
-    /// What keeps the server from storing `_source` at all.
-    fn source_mode(&self) -> Option<String> {
+    /// The setting, if any, that stops the server from storing `_source`.
+    fn source_disabled_by(&self) -> Option<String> {
         let source = &self.mappings["_source"];
         let mode = source["mode"].as_str().or(self.setting("index.mapping.source.mode"));
         match mode.filter(|mode| !mode.eq_ignore_ascii_case("stored")) {
             Some(mode) => Some(format!("_source.mode = {mode}")),
-            None => mapping::is_off(&source["enabled"]).then(|| "_source.enabled = false".into()),
+            None => mapping::is_false(&source["enabled"]).then(|| "_source.enabled = false".into()),
         }
     }
 
-    /// Refuses what would store other documents than those with these `fields` that are written.
-    pub fn check_keeps_documents(&self, fields: &[String]) -> Result<()> {
-        let mut causes = Vec::from_iter(self.source_mode());
+    /// Fails if the index would alter documents that have these `fields`, through an ingest
+    /// pipeline or its `_source` settings.
+    pub fn check_stores_documents_unchanged(&self, fields: &[String]) -> Result<()> {
+        let mut causes = Vec::from_iter(self.source_disabled_by());
         for setting in PIPELINE_SETTINGS {
             let pipeline = self.setting(setting).filter(|name| *name != "_none");
             causes.extend(pipeline.map(|name| format!("{setting} = {name}")));
@@ -194,7 +197,7 @@ impl Definition {
 
 pub fn unavailable(index: &str) -> TransientError {
     TransientError(format!(
-        "some shards of {index} are away; `GET _cluster/allocation/explain` says why"
+        "some shards of {index} are unavailable; `GET _cluster/allocation/explain` says why"
     ))
 }
 

@@ -1,4 +1,4 @@
-//! Creates an index, or makes it fit its table's shape.
+//! Creates an index, or evolves it to match its table's shape.
 
 use std::time::Duration;
 
@@ -11,208 +11,223 @@ use plugin_sdk::{Column, Shape, TableName};
 use serde_json::json;
 use tracing::info;
 
-use crate::claim::{Claim, REPLACED};
 use crate::client::Client;
-use crate::definition::{Definition, path_of};
-use crate::encode::Misfit;
-use crate::index::Index;
-use crate::plan::{Plan, Planner};
-use crate::rebuild::{Marker, Rebuild};
-use crate::{Settings, claim, index, mapping, plan};
+use crate::definition::{IndexDefinition, url_path};
+use crate::encode::ValueMismatch;
+use crate::index::TargetIndex;
+use crate::plan::{MappingPlan, MappingPlanner};
+use crate::rebuild::{Rebuild, RebuildMarker};
+use crate::writer_meta::{REPLACED, WriterMeta};
+use crate::{IndexOptions, index, mapping, plan, writer_meta};
 
 const GC_DELETES: &str = "index.gc_deletes";
-/// How long a delete must outweigh an earlier request that is still on its way, at least.
-const LEAST_GC_DELETES: Duration = Duration::from_secs(600);
-/// Each change to an index is followed by a new look at it. More mean that another writer undoes them.
-const MOST_CHANGES: usize = 10;
+/// The minimum time for which the server must remember a delete, so that an earlier request that is
+/// still in flight cannot undo it.
+const MIN_GC_DELETES: Duration = Duration::from_secs(600);
+/// The index is read again after each change. More changes than this mean that another writer is
+/// undoing them.
+const MAX_CHANGES: usize = 10;
 
-pub struct Fitter<'f> {
+pub struct IndexEvolver<'f> {
     pub client: &'f Client,
-    pub settings: &'f Settings,
+    pub settings: &'f IndexOptions,
     pub history: &'f SinkHistory,
     /// The index as this run last saw it.
-    pub known: Option<&'f Definition>,
+    pub known: Option<&'f IndexDefinition>,
 }
 
-/// Why an index is fitted.
+/// Why an index is being checked and evolved.
 #[derive(Clone, Copy)]
-pub enum Cause<'c> {
-    /// The table's shape has come, with what it says of the latest DDL.
+pub enum EvolveReason<'c> {
+    /// The table's shape has arrived, with the marks of its latest DDL.
     Shape,
-    /// The index has changed.
-    Index,
+    /// The index has changed on the server.
+    IndexChanged,
     /// A field must be widened for this value.
-    Value(&'c Misfit),
+    Value(&'c ValueMismatch),
 }
 
-impl Fitter<'_> {
-    /// An index that `was_filled` must exist.
+impl IndexEvolver<'_> {
+    /// Returns the index once it matches the shape. An index that `was_written` must already exist.
     pub async fn prepare(
         &self,
         name: &str,
         shape: &Shape,
-        was_filled: bool,
-        mut cause: Cause<'_>,
-    ) -> Result<Index> {
-        let (client, claim) = (self.client, Claim::new(self.client, self.history));
-        let (plain, options) = (TableShapes::without_ddl_marks(shape), &self.settings.options);
-        for _ in 0..MOST_CHANGES {
-            let Some(definition) = Definition::read(client, name).await? else {
+        was_written: bool,
+        mut reason: EvolveReason<'_>,
+    ) -> Result<TargetIndex> {
+        let (client, writer_meta) = (self.client, WriterMeta::new(self.client, self.history));
+        let (shape_without_ddl, options) =
+            (TableShapes::without_ddl_marks(shape), &self.settings.options);
+        for _ in 0..MAX_CHANGES {
+            let Some(definition) = IndexDefinition::read(client, name).await? else {
                 ensure!(
-                    !was_filled,
+                    !was_written,
                     "it is gone, and with it the documents written so far. Put it back, or {RESYNC}"
                 );
                 self.create(name, shape).await?;
                 continue;
             };
-            if let Some(marker) = Marker::of(&definition) {
-                self.outlast(&marker, &claim, &definition).await?;
+            if let Some(marker) = RebuildMarker::of(&definition) {
+                self.resolve_rebuild(&marker, &writer_meta, &definition).await?;
                 continue;
             }
-            let shape = if matches!(cause, Cause::Shape) { shape } else { &plain };
-            let index = Index::new(name, definition, shape, options)?;
-            self.settings.check_keeps_documents(&index)?;
-            let shards = index.definition.history(client).await?;
-            // In a resync it is in line only once it is mended.
-            let is_in_line = self.history.takes_over_at.is_none();
+            let shape =
+                if matches!(reason, EvolveReason::Shape) { shape } else { &shape_without_ddl };
+            let index = TargetIndex::new(name, definition, shape, options)?;
+            self.settings.check_stores_documents_unchanged(&index)?;
+            let shard_history = index.definition.shard_history(client).await?;
+            // In a resync the index is up to date only after its repair.
+            let is_up_to_date = self.history.takes_over_at.is_none();
             match self.known.map(|known| known.is_same_index(&index.definition)) {
-                // Two claims at once may have lost this one, which is written again below.
+                // A concurrent update of `_meta` may have dropped this pipeline's entry. It is
+                // written again below.
                 Some(true) => {}
-                // A bulk request creates a missing index, which the next run must refuse too.
-                Some(false) if is_in_line && !index.definition.has_writers() => {
-                    claim.write(&index, REPLACED, true).await?;
+                // A bulk request creates a missing index. Mark it, so that the next run rejects it
+                // too.
+                Some(false) if is_up_to_date && !index.definition.has_writers() => {
+                    writer_meta.register(&index, REPLACED, true).await?;
                     continue;
                 }
-                _ if was_filled => claim.check_is_listed(&index).await?,
+                _ if was_written => writer_meta.check_is_listed(&index).await?,
                 _ => {}
             }
-            claim.check(&index, &shards, was_filled).await?;
-            // First, so that of two shards that migrate at once, one sees that both have.
-            if claim.declare(&index).await? {
+            writer_meta.check(&index, &shard_history, was_written).await?;
+            // This comes first so that, if two shards migrate at once, one of them sees both
+            // migrations.
+            if writer_meta.declare_columns(&index).await? {
                 continue;
             }
-            let has_changed = self.fit_fields(&index, &claim, cause).await?
-                || claim.write(&index, &shards, is_in_line).await?
+            let has_changed = self.evolve_fields(&index, &writer_meta, reason).await?
+                || writer_meta.register(&index, &shard_history, is_up_to_date).await?
                 || self.raise_gc_deletes(&index.definition).await?;
             if !has_changed {
                 return Ok(index);
             }
-            cause = Cause::Index;
+            reason = EvolveReason::IndexChanged;
         }
         bail!(TransientError("another writer keeps changing it".into()))
     }
 
     async fn create(&self, name: &str, shape: &Shape) -> Result<()> {
         let created = async {
-            let Some(old) = &shape.renamed_from else {
-                // With no fields yet, so that those of a user's index template are kept.
-                self.client.put(&path_of(name), &json!({})).await?;
+            let Some(old) = previous_name(shape) else {
+                // Create it with no fields, so that those of a user's index template are kept.
+                self.client.put(&url_path(name), &json!({})).await?;
                 info!("created the index {name}");
                 return Ok(());
             };
-            let old =
-                index::name(&self.settings.template, &TableName::new(&shape.name.schema, old))?;
+            let old = index::name(&self.settings.template, &old)?;
             self.settings
                 .options
                 .policy
                 .allow(&format!("give the index {old} the alias {name}"))?;
-            let definition = Definition::read(self.client, &old).await?;
+            let definition = IndexDefinition::read(self.client, &old).await?;
             let definition = definition.with_context(|| {
                 format!(
                     "{old} is gone, and the source has renamed its table. Put it back, or {RESYNC}"
                 )
             })?;
             self.client
-                .put(&format!("{}/_alias{}", definition.path(), path_of(name)), &json!({}))
+                .put(&format!("{}/_alias{}", definition.path(), url_path(name)), &json!({}))
                 .await?;
             info!("gave the index {old} the alias {name}");
             Ok(())
         };
         match created.await {
-            // Another worker or pipeline was first.
-            Err(_) if Definition::read(self.client, name).await?.is_some() => Ok(()),
+            // Another worker or pipeline created it first.
+            Err(_) if IndexDefinition::read(self.client, name).await?.is_some() => Ok(()),
             outcome => outcome,
         }
     }
 
-    /// Undoes a rebuild that was cut off, and waits for one that is under way.
-    async fn outlast(
+    /// Undoes an interrupted rebuild. A rebuild that is still running gives a transient error.
+    async fn resolve_rebuild(
         &self,
-        marker: &Marker,
-        claim: &Claim<'_>,
-        definition: &Definition,
+        marker: &RebuildMarker,
+        writer_meta: &WriterMeta<'_>,
+        definition: &IndexDefinition,
     ) -> Result<()> {
-        let is_own = marker.writer == claim.writer && !self.history.is_shared;
+        let is_this_writer = marker.writer == writer_meta.writer && !self.history.is_shared;
         ensure!(
-            is_own || marker.is_abandoned(),
+            is_this_writer || marker.is_abandoned(),
             TransientError(format!("the pipeline {} is rebuilding it", marker.writer))
         );
         info!("undoing a rebuild of {} that was cut off", definition.name);
         marker.undo(self.client, definition).await
     }
 
-    /// Returns whether it has changed the index.
-    async fn fit_fields(&self, index: &Index, claim: &Claim<'_>, cause: Cause<'_>) -> Result<bool> {
-        let (Index { shape, definition, options, .. }, journal) = (index, &self.history.journal);
-        let earlier = earlier_shape(self.history, shape)?;
-        let has_other_writers = claim.has_other_writers(definition);
-        let planner = Planner {
+    /// Adds the missing fields, or rebuilds the index if existing ones must change. Returns whether
+    /// it changed the index.
+    async fn evolve_fields(
+        &self,
+        index: &TargetIndex,
+        writer_meta: &WriterMeta<'_>,
+        reason: EvolveReason<'_>,
+    ) -> Result<bool> {
+        let (TargetIndex { shape, definition, options, .. }, journal) =
+            (index, &self.history.journal);
+        let previous = previous_shape(self.history, shape)?;
+        let has_other_writers = writer_meta.has_other_writers(definition);
+        let planner = MappingPlanner {
             index,
-            earlier: earlier.as_ref(),
-            has_written: claim.has_written(definition),
+            previous: previous.as_ref(),
+            has_written: writer_meta.has_written(definition),
             has_other_writers,
-            other_columns: claim.other_columns(definition),
-            applies_types: matches!(cause, Cause::Shape),
+            other_columns: writer_meta.other_columns(definition),
+            applies_types: matches!(reason, EvolveReason::Shape),
         };
         let plan = planner.plan();
         self.check_stored_values(index, plan.as_ref().map_or(&[], |plan| &plan.erased)).await?;
-        let Plan { fields, mut retyped, mut renamed, erased, .. } = plan?;
+        let MappingPlan { fields, mut rebuild_reasons, mut renamed, erased, .. } = plan?;
         let mut mappings = definition.mappings.clone();
         fields.iter().for_each(|(path, field)| mapping::set(&mut mappings, path, field.clone()));
-        if let Cause::Value(misfit @ Misfit { path, wider: Some(wider), .. }) = cause {
+        if let EvolveReason::Value(mismatch @ ValueMismatch { path, wider: Some(wider), .. }) =
+            reason
+        {
             mapping::set(&mut mappings, path, wider.clone());
-            retyped.push(format!("map {path} as {wider}, since {misfit}"));
+            rebuild_reasons.push(format!("map {path} as {wider}, since {mismatch}"));
         }
-        let has_new_key = claim.has_other_key(index) && self.history.takes_over_at.is_none();
+        let has_new_key = writer_meta.has_other_key(index) && self.history.takes_over_at.is_none();
         let is_empty = (has_new_key || !fields.is_empty() || !renamed.is_empty())
             && index.is_empty(self.client).await?;
         if is_empty {
             renamed.clear();
         }
-        let rekeys = has_new_key && !is_empty;
-        if rekeys {
+        let changes_ids = has_new_key && !is_empty;
+        if changes_ids {
             ensure!(
                 !has_other_writers,
                 "its ids were made from {}, and the key of {} is now ({}). Other pipelines or workers \
                  write to it too, so give all of them that key, and for each {RESYNC}",
-                claim::stored_key(definition.meta(), &claim.writer),
+                writer_meta::stored_key(definition.meta(), &writer_meta.writer),
                 shape.name,
                 shape.key.join(", ")
             );
-            retyped.push(format!("make its ids from ({})", shape.key.join(", ")));
+            rebuild_reasons.push(format!("make its ids from ({})", shape.key.join(", ")));
         }
 
         let added = json!({ "properties": fields });
-        if !retyped.is_empty() {
+        if !rebuild_reasons.is_empty() {
             options.policy.allow(&format!(
                 "reindex {} to {}",
                 index.name,
-                retyped.join(", and ")
+                rebuild_reasons.join(", and ")
             ))?;
-        } else if !fields.is_empty() && (!is_empty || (earlier.is_some() && planner.has_written)) {
+        } else if !fields.is_empty() && (!is_empty || (previous.is_some() && planner.has_written)) {
             options.policy.allow(&format!("PUT {}/_mapping {added}", index.name))?;
         }
-        retyped.extend(renamed.iter().map(|(from, to)| format!("rename {from} to {to}")));
-        if !retyped.is_empty() {
-            let purpose = retyped.join(", and ");
+        rebuild_reasons.extend(renamed.iter().map(|(from, to)| format!("rename {from} to {to}")));
+        if !rebuild_reasons.is_empty() {
+            let purpose = rebuild_reasons.join(", and ");
             info!("rebuilding {} to {purpose}", index.name);
-            let drops_misfits = self.history.takes_over_at.is_some()
+            let drops_mismatched_values = self.history.takes_over_at.is_some()
                 && !has_other_writers
                 && !options.policy.keeps_rows();
-            let (client, writer, renamed) = (self.client, claim.writer.clone(), &renamed);
-            let (name, asked_name) = (&index.name, definition.name.clone());
-            let definition = Definition { asked_name, ..definition.clone() };
-            let original = &Index::new(&definition.name.clone(), definition, shape, options)?;
+            let (client, writer, renamed) = (self.client, writer_meta.writer.clone(), &renamed);
+            let (name, requested_name) = (&index.name, definition.name.clone());
+            let definition = IndexDefinition { requested_name, ..definition.clone() };
+            let original = &TargetIndex::new(&definition.name.clone(), definition, shape, options)?;
             let rebuild = Rebuild {
                 client,
                 name,
@@ -221,32 +236,32 @@ impl Fitter<'_> {
                 mappings,
                 renamed,
                 erased,
-                rekeys,
-                drops_misfits,
+                changes_ids,
+                drops_mismatched_values,
             };
             rebuild.run().await.with_context(|| format!("to {purpose}"))?;
         } else if !fields.is_empty() {
             self.client.put(&format!("{}/_mapping", index.path), &added).await?;
         }
-        if matches!(cause, Cause::Shape) {
+        if matches!(reason, EvolveReason::Shape) {
             let mut known = shape.clone();
             known.columns = plan::with_dropped(
                 &shape.columns,
-                earlier.as_ref().map_or(&[], |earlier| &earlier.columns),
+                previous.as_ref().map_or(&[], |previous| &previous.columns),
             );
-            if earlier.as_ref() != Some(&known) {
+            if previous.as_ref() != Some(&known) {
                 journal.note_shape(&known)?;
             }
         }
-        Ok(!retyped.is_empty() || !fields.is_empty())
+        Ok(!rebuild_reasons.is_empty() || !fields.is_empty())
     }
 
-    /// Stops where DDL has given rows values that no event has brought.
-    /// The `erased` fields are about to lose theirs.
-    async fn check_stored_values(&self, index: &Index, erased: &[String]) -> Result<()> {
-        let Index { shape, fields, mappings, .. } = index;
+    /// Fails if DDL has changed the source's rows without any events. The `erased` fields are about
+    /// to lose their stored values.
+    async fn check_stored_values(&self, index: &TargetIndex, erased: &[String]) -> Result<()> {
+        let TargetIndex { shape, fields, mappings, .. } = index;
         let columns = || shape.columns.iter().zip(fields).filter(|(column, _)| !column.untyped);
-        // First, because the remedy for a missing field would not cure this.
+        // This is checked first, because the remedy for a missing field would not fix it.
         let is_wrong = |(column, field): &(&Column, &String)| {
             let starts_null = !column.backfilled && column.renamed_from.is_none();
             column.stale
@@ -273,27 +288,34 @@ impl Fitter<'_> {
         Ok(())
     }
 
-    /// The server forgets a delete's version after a minute, which is less than a request may take.
-    async fn raise_gc_deletes(&self, definition: &Definition) -> Result<bool> {
-        let least = LEAST_GC_DELETES.max(self.client.timeout.saturating_mul(5));
+    /// By default the server forgets a delete's version after a minute, which is less than a
+    /// request may take. Returns whether it changed the setting.
+    async fn raise_gc_deletes(&self, definition: &IndexDefinition) -> Result<bool> {
+        let minimum = MIN_GC_DELETES.max(self.client.timeout.saturating_mul(5));
         if definition
             .setting(GC_DELETES)
             .and_then(parse_duration)
-            .is_some_and(|set| set.as_secs() >= least.as_secs())
+            .is_some_and(|set| set.as_secs() >= minimum.as_secs())
         {
             return Ok(false);
         }
-        let setting = json!({ GC_DELETES: format!("{}s", least.as_secs()) });
+        let setting = json!({ GC_DELETES: format!("{}s", minimum.as_secs()) });
         self.client.put(&format!("{}/_settings", definition.path()), &setting).await.map(|()| true)
     }
 }
 
-/// What the table's index was last made to fit, under its present name or the one before.
-pub fn earlier_shape(history: &SinkHistory, shape: &Shape) -> Result<Option<Shape>> {
-    match (history.journal.shape(&shape.name)?, &shape.renamed_from) {
-        (None, Some(old)) => history.journal.shape(&TableName::new(&shape.name.schema, old)),
-        (earlier, _) => Ok(earlier),
+/// The shape that the table's index was last evolved to, under the table's current or previous
+/// name.
+pub fn previous_shape(history: &SinkHistory, shape: &Shape) -> Result<Option<Shape>> {
+    match (history.journal.shape(&shape.name)?, previous_name(shape)) {
+        (None, Some(old)) => history.journal.shape(&old),
+        (previous, _) => Ok(previous),
     }
+}
+
+/// The table's name before its latest DDL, if that renamed it.
+pub fn previous_name(shape: &Shape) -> Option<TableName> {
+    shape.renamed_from.as_ref().map(|old| TableName::new(&shape.name.schema, old))
 }
 
 fn parse_duration(text: &str) -> Option<Duration> {

@@ -1,11 +1,12 @@
-//! Document ids. Users' indices hold them, so this encoding can never change.
+//! Encodes a row's key as a document id. Users' indices hold these ids, so the encoding can never
+//! change.
 
 use anyhow::Result;
 use plugin_sdk::Row;
 use sha2::{Digest, Sha256};
 
-/// The server's limit.
-const MOST_BYTES: usize = 512;
+/// The server's limit on the length of an id.
+const MAX_ID_BYTES: usize = 512;
 
 /// Different keys of one table always give different ids.
 pub fn of(key: &[String], row: &Row) -> Result<String> {
@@ -23,7 +24,7 @@ pub fn of(key: &[String], row: &Row) -> Result<String> {
             key.iter().map(escape).collect::<Result<Vec<_>>>()?.join("_")
         }
     };
-    Ok(if id.len() > MOST_BYTES {
+    Ok(if id.len() > MAX_ID_BYTES {
         format!("%sha256:{}", hex::encode(Sha256::digest(id)))
     } else {
         id

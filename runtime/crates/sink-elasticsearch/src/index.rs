@@ -1,4 +1,4 @@
-//! A source table matched to its index.
+//! Matches a table's columns to the fields of its index, and builds and reads its documents.
 
 use std::borrow::Cow;
 
@@ -13,25 +13,26 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value as Json, json};
 
 use crate::client::Client;
-use crate::definition::{Definition, path_of};
-use crate::encode::{Encoder, Misfit};
-use crate::{client, definition, mapping};
+use crate::definition::{IndexDefinition, url_path};
+use crate::encode::{FieldEncoder, ValueMismatch};
+use crate::{client, definition, id, mapping};
 
-pub struct Index {
-    /// As the pipeline calls it, which may be an alias.
+pub struct TargetIndex {
+    /// The name that the pipeline uses, which may be an alias.
     pub name: String,
-    /// The start of its requests' paths.
+    /// The prefix of the URL paths of its requests.
     pub path: String,
-    pub definition: Definition,
+    pub definition: IndexDefinition,
     pub shape: Shape,
     /// Each column's field, in the shape's order.
     pub fields: Vec<String>,
-    pub encoders: Vec<Encoder>,
+    pub encoders: Vec<FieldEncoder>,
     /// Every field's mapping, by its path.
     pub mappings: Map<String, Json>,
     pub options: Options,
-    /// Where the fields have the columns' names: the positions of those whose values need a look.
-    checked: Option<Vec<usize>>,
+    /// The fast path, for when every field has its column's name: the positions of the only columns
+    /// whose values must be inspected.
+    inspected_columns: Option<Vec<usize>>,
 }
 
 pub fn name(template: &str, table: &TableName) -> Result<String> {
@@ -46,23 +47,24 @@ pub fn name(template: &str, table: &TableName) -> Result<String> {
     Ok(name)
 }
 
-impl Index {
+impl TargetIndex {
     pub fn new(
         name: &str,
-        definition: Definition,
+        definition: IndexDefinition,
         shape: &Shape,
         options: &Options,
     ) -> Result<Self> {
         let mappings = mapping::flatten(&definition.mappings);
         let mut fields = Vec::new();
         for column in &shape.columns {
-            let spelt = options.spell(&column.name);
-            let free = |field: &&str| {
-                *field == spelt || *field == column.name || shape.exact(field).is_none()
+            let cased = options.spell(&column.name);
+            let is_available = |field: &&str| {
+                *field == cased || *field == column.name || shape.exact(field).is_none()
             };
-            let candidates: Vec<&str> = mappings.keys().map(String::as_str).filter(free).collect();
-            let field = names::find(&spelt, candidates.iter().copied())?
-                .map_or(spelt, |index| candidates[index].into());
+            let candidates: Vec<&str> =
+                mappings.keys().map(String::as_str).filter(is_available).collect();
+            let field = names::find(&cased, candidates.iter().copied())?
+                .map_or(cased, |index| candidates[index].into());
             ensure!(
                 !fields.contains(&field),
                 "two columns of {} would be the field {field}; rename one",
@@ -73,28 +75,39 @@ impl Index {
         let mut encoders = Vec::new();
         for (column, field) in shape.columns.iter().zip(&fields) {
             let mapping = mappings.get(field).unwrap_or(&Json::Null);
-            let is_chosen =
+            let has_type_override =
                 options.type_of(&shape.name, &column.name) == Some(mapping::type_of(mapping));
-            encoders.push(Encoder::new(field, mapping, column, is_chosen));
+            encoders.push(FieldEncoder::new(field, mapping, column, has_type_override));
         }
-        let checked =
-            (0..encoders.len()).filter(|position| !encoders[*position].takes_all(options));
-        let checked = shape.column_names().eq(&fields).then(|| checked.collect());
+        let inspected_columns =
+            (0..encoders.len()).filter(|position| !encoders[*position].accepts_all_values(options));
+        let inspected_columns =
+            shape.column_names().eq(&fields).then(|| inspected_columns.collect());
         let (path, name, shape, options) =
-            (path_of(name), name.into(), shape.clone(), options.clone());
-        Ok(Self { name, path, definition, shape, fields, encoders, mappings, options, checked })
+            (url_path(name), name.into(), shape.clone(), options.clone());
+        Ok(Self {
+            name,
+            path,
+            definition,
+            shape,
+            fields,
+            encoders,
+            mappings,
+            options,
+            inspected_columns,
+        })
     }
 
-    /// The row as a document, on top of a `stored` one. It fails with a [`Misfit`] where a field
-    /// must be widened first.
+    /// Builds the row's document, merged into the `stored` one if there is one. Fails with a
+    /// [`ValueMismatch`] if a field must be widened first.
     pub fn document(&self, row: &Row, stored: Option<&str>) -> Result<String> {
         let encode = |position: usize, value| {
             let encoded = self.encoders[position].encode(value, &self.options);
-            encoded.map_err(|misfit| self.refusal(*misfit, row))
+            encoded.map_err(|mismatch| self.mismatch_error(*mismatch, row))
         };
-        if let (Some(checked), None) = (&self.checked, stored) {
+        if let (Some(inspected_columns), None) = (&self.inspected_columns, stored) {
             let mut document = Cow::Borrowed(row);
-            for position in checked {
+            for position in inspected_columns {
                 let name = &self.fields[*position];
                 let Some(value) = row.exact(name) else { continue };
                 if let Some(encoded) = encode(*position, value)? {
@@ -117,19 +130,32 @@ impl Index {
         Ok(document.to_json())
     }
 
-    fn refusal(&self, misfit: Misfit, row: &Row) -> Error {
-        if misfit.wider.is_some() {
-            return misfit.into();
+    fn mismatch_error(&self, mismatch: ValueMismatch, row: &Row) -> Error {
+        if mismatch.wider.is_some() {
+            return mismatch.into();
         }
         Error::new(RowRejected(format!(
-            "{} cannot take {}: {misfit}. Give the field another mapping with the sink's `types`, \
-             or mend the value in a plugin, and run again",
+            "{} cannot take {}: {mismatch}. Give the field another mapping with the sink's `types`, \
+             or fix the value in a plugin, and run again",
             self.name,
             describe(&self.shape, row)
         )))
     }
 
-    /// The stored documents, in the order of `ids`.
+    /// The field of the column that has exactly this name.
+    pub fn field_of(&self, column: &str) -> Option<&String> {
+        self.shape
+            .column_names()
+            .position(|name| name == column)
+            .map(|position| &self.fields[position])
+    }
+
+    /// The document ids of these keys.
+    pub fn ids_of(&self, keys: &[Row]) -> Result<Vec<String>> {
+        keys.iter().map(|key| id::of(&self.shape.key, key)).collect()
+    }
+
+    /// Reads the stored documents, in the order of `ids`.
     pub async fn read(&self, client: &Client, ids: Vec<&str>) -> Result<Vec<Option<String>>> {
         #[derive(Deserialize)]
         struct Documents {
@@ -164,20 +190,22 @@ impl Index {
             (Some(true), None) => {
                 bail!("{} keeps no _source, which an update of part of a row needs", self.name)
             }
-            (_, source) => Ok(source.as_deref().map(one_line)),
+            (_, source) => Ok(source.as_deref().map(to_single_line)),
         };
         docs.into_iter().map(source).collect()
     }
 
-    /// Lets queries see all that is written, and counts it. It fails unless every shard answers.
+    /// Refreshes the index, so that queries see all writes, and counts its documents. Fails unless
+    /// every shard responds.
     pub async fn count(&self, client: &Client) -> Result<u64> {
-        // Its total has the replicas too, which need not be there.
+        // The refresh's total includes replicas, which may be unassigned, so only its failures
+        // count.
         let refreshed = client.call(Method::POST, &format!("{}/_refresh", self.path), None).await?;
         let counted = client.call(Method::GET, &format!("{}/_count", self.path), None).await?;
         let shards = &counted["_shards"];
-        let is_whole =
+        let is_complete =
             refreshed["_shards"]["failed"] == 0 && shards["successful"] == shards["total"];
-        Ok(counted["count"].as_u64().filter(|_| is_whole).ok_or_else(|| self.unavailable())?)
+        Ok(counted["count"].as_u64().filter(|_| is_complete).ok_or_else(|| self.unavailable())?)
     }
 
     pub async fn is_empty(&self, client: &Client) -> Result<bool> {
@@ -189,7 +217,7 @@ impl Index {
     }
 }
 
-/// In valid JSON a line break can only be white space.
-pub fn one_line(json: &RawValue) -> String {
+/// A line break in valid JSON can only be white space, so it is safe to replace.
+pub fn to_single_line(json: &RawValue) -> String {
     json.get().replace(['\n', '\r'], " ")
 }

@@ -1,27 +1,28 @@
-//! A sink for Elasticsearch and OpenSearch. Writes are by id and in order, so a replay converges.
+//! Implements the sink for Elasticsearch and OpenSearch. Documents are written by id and in order,
+//! so replaying a batch gives the same result.
 
-mod actions;
+mod apply;
 mod bulk;
 mod check;
-mod claim;
 mod client;
 mod compatibility;
+mod conflicts;
+mod connection;
+mod convert;
 mod date_format;
 mod definition;
 mod encode;
 mod evolve;
 mod id;
 mod index;
-mod login;
 mod mapping;
 mod number;
-mod own_documents;
+mod ownership;
 mod plan;
+mod reader;
 mod rebuild;
-mod recast;
-mod refusal;
 mod scroll;
-mod view;
+mod writer_meta;
 
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
@@ -36,32 +37,32 @@ use plugin_sdk::{Shape, TableMap, TableName};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use self::actions::Patches;
-use self::bulk::Bulk;
-use self::claim::Claim;
+use self::apply::PartialUpdates;
+use self::bulk::BulkWriter;
 use self::client::Client;
-use self::definition::Definition;
-use self::encode::Misfit;
-use self::evolve::{Cause, Fitter};
-use self::index::Index;
-use self::login::Login;
-use self::rebuild::Marker;
-use self::view::IndexView;
+use self::connection::ConnectionSettings;
+use self::definition::IndexDefinition;
+use self::encode::ValueMismatch;
+use self::evolve::{EvolveReason, IndexEvolver};
+use self::index::TargetIndex;
+use self::reader::IndexReader;
+use self::rebuild::RebuildMarker;
+use self::writer_meta::WriterMeta;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Keys {
+struct ElasticsearchSettings {
     url: Option<Urls>,
     cloud_id: Option<String>,
     api_key: Option<Secret>,
     user: Option<String>,
     password: Option<Secret>,
-    /// It may hold `{schema}` and `{table}`.
+    /// The index's name, which may contain `{schema}` and `{table}`.
     index: Option<String>,
-    /// Lets a login go to another machine over plain HTTP.
+    /// Allows credentials to be sent to another machine over plain HTTP.
     #[serde(default)]
     allow_cleartext_password: bool,
-    /// Says that an index's ingest pipelines, and what it leaves out of `_source`, are meant.
+    /// Accepts an index that has ingest pipelines, or that leaves fields out of `_source`.
     #[serde(default)]
     allow_pipelines: bool,
 }
@@ -73,96 +74,95 @@ enum Urls {
     Several(Vec<Secret>),
 }
 
-struct Settings {
-    /// Of the indices' names.
+struct IndexOptions {
+    /// The template of the indices' names.
     template: String,
     options: Options,
     allows_pipelines: bool,
 }
 
-struct Elasticsearch {
+struct ElasticsearchSink {
     client: Client,
-    settings: Settings,
+    settings: IndexOptions,
     history: Option<SinkHistory>,
-    indices: TableMap<Index>,
-    folder: Compactor,
-    bulk: Bulk,
-    patches: Patches,
-    /// The sequence of the latest batch that has reached each table.
-    last_written: TableMap<u64>,
+    indices: TableMap<TargetIndex>,
+    compactor: Compactor,
+    bulk: BulkWriter,
+    partial_updates: PartialUpdates,
+    /// The sequence number of the latest batch that has written to each table.
+    last_sequence_by_table: TableMap<u64>,
 }
 
 pub const CONNECTOR: SinkConnector = SinkConnector {
     name: "elasticsearch",
-    schema: |schema| options::Keys::schema(schema.with::<Keys>()),
+    schema: |schema| options::Keys::schema(schema.with::<ElasticsearchSettings>()),
     configure: |mut section| {
-        let (options, keys) = (options::Keys::take_from(&mut section)?, section.read()?);
-        Ok(options.into_config(|options, run| build(keys, options, run)))
+        let (options, settings) = (options::Keys::take_from(&mut section)?, section.read()?);
+        Ok(options.into_config(|options, run| build(settings, options, run)))
     },
 };
 
 fn build(
-    keys: Keys,
-    (options, authorities): (Options, Option<Vec<u8>>),
+    settings: ElasticsearchSettings,
+    (options, ca_certificates): (Options, Option<Vec<u8>>),
     run: &RunContext,
 ) -> Result<BuiltSink> {
-    let Keys {
-        url,
-        cloud_id,
-        api_key,
-        user,
-        password,
-        index,
-        allow_cleartext_password,
-        allow_pipelines,
-    } = keys;
-    let urls = match url {
+    let urls = match settings.url {
         Some(Urls::One(url)) => vec![url],
         Some(Urls::Several(urls)) => urls,
         None => Vec::new(),
     };
-    let login = Login {
+    let connection = ConnectionSettings {
         urls,
-        cloud_id,
-        user,
-        password,
-        api_key,
-        authorities,
-        allows_cleartext: allow_cleartext_password,
+        cloud_id: settings.cloud_id,
+        user: settings.user,
+        password: settings.password,
+        api_key: settings.api_key,
+        ca_certificates,
+        allows_cleartext: settings.allow_cleartext_password,
     };
-    let client = Client::new(&login, options.timeout, run)?;
-    let template = index.unwrap_or_else(|| "{table}".into());
+    let client = Client::new(&connection, options.timeout, run)?;
+    let template = settings.index.unwrap_or_else(|| "{table}".into());
     TableName::check_template(&template).context("`index`")?;
-    let (server, naming) = (client.address().to_owned(), template.clone());
+    let (server, name_template) = (client.address().to_owned(), template.clone());
     let target_of = move |shape: &Shape| {
         ensure!(
             !shape.key.is_empty(),
             "{} has no key to make document ids from; give it one with the extract-id plugin",
             shape.name
         );
-        Ok(Target { server: server.clone(), name: index::name(&naming, &shape.name)? })
+        Ok(Target { server: server.clone(), name: index::name(&name_template, &shape.name)? })
     };
-    let (history, indices, folder, bulk, patches, last_written) = Default::default();
-    let settings = Settings { template, options, allows_pipelines: allow_pipelines };
-    let sink =
-        Elasticsearch { client, settings, history, indices, folder, bulk, patches, last_written };
+    let (history, indices, compactor, bulk, partial_updates, last_sequence_by_table) =
+        Default::default();
+    let settings = IndexOptions { template, options, allows_pipelines: settings.allow_pipelines };
+    let sink = ElasticsearchSink {
+        client,
+        settings,
+        history,
+        indices,
+        compactor,
+        bulk,
+        partial_updates,
+        last_sequence_by_table,
+    };
     Ok((Box::new(sink), Some(Box::new(target_of))))
 }
 
-impl Settings {
-    fn check_keeps_documents(&self, index: &Index) -> Result<()> {
+impl IndexOptions {
+    fn check_stores_documents_unchanged(&self, index: &TargetIndex) -> Result<()> {
         if self.allows_pipelines {
             Ok(())
         } else {
-            index.definition.check_keeps_documents(&index.fields)
+            index.definition.check_stores_documents_unchanged(&index.fields)
         }
     }
 }
 
 #[async_trait(?Send)]
-impl Sink for Elasticsearch {
+impl Sink for ElasticsearchSink {
     async fn check(&mut self, history: Option<&SinkHistory>, shapes: &[Shape]) -> Result<()> {
-        self.client.greet().await?;
+        self.client.ping().await?;
         for shape in shapes {
             let name = index::name(&self.settings.template, &shape.name)?;
             let checked = check::check(&self.client, &self.settings, history, (&name, shape)).await;
@@ -172,146 +172,157 @@ impl Sink for Elasticsearch {
     }
 
     async fn open(&mut self, history: SinkHistory) -> Result<Option<Watermark>> {
-        self.client.greet().await?;
+        self.client.ping().await?;
         if history.is_shared {
             self.history = Some(history);
             return Ok(None);
         }
         history.takes_over_at.iter().try_for_each(|watermark| history.journal.write(watermark))?;
         let reached = history.journal.read()?;
-        self.patches.journalled = reached.as_ref().map_or(0, |watermark| watermark.sequence);
+        self.partial_updates.journaled_sequence =
+            reached.as_ref().map_or(0, |watermark| watermark.sequence);
         self.history = Some(history);
         Ok(reached)
     }
 
     async fn write(&mut self, delivery: &Delivery) -> Result<u64> {
-        self.bulk.claim = delivery.assignment().cloned();
+        self.bulk.assignment = delivery.assignment().cloned();
         for shape in delivery.shapes()? {
             let name = index::name(&self.settings.template, &shape.name)?;
-            let was_filled = self.history()?.record.targets.contains(&name)
+            let was_written = self.history()?.record.targets.contains(&name)
                 || delivery.group_has_filled(&name)
                 || self.index(&shape.name).is_ok();
-            self.track(&name, &shape, delivery).await.with_context(|| format!("index {name}"))?;
-            self.fit(&name, &shape, was_filled, Cause::Shape).await?;
-            self.folder.note(&shape);
+            self.track_ownership(&name, &shape, delivery)
+                .await
+                .with_context(|| format!("index {name}"))?;
+            self.evolve_index(&name, &shape, was_written, EvolveReason::Shape).await?;
+            self.compactor.note(&shape);
         }
         self.check_new_keys(delivery).await?;
         let mut changes = 0;
         for portion in delivery.portions() {
             let attempt = async |lines: &[&str]| {
-                let folded = self.folder.fold(delivery.events(lines))?;
-                for (table, steps) in &folded.tables {
-                    self.journal(steps, delivery.watermark())?;
+                let compacted = self.compactor.fold(delivery.events(lines))?;
+                for (table, steps) in &compacted.tables {
+                    self.journal_if_deleting(steps, delivery.watermark())?;
                     let write = async |sink: &mut Self| {
-                        sink.check_later_writers(table, delivery).await?;
+                        sink.check_new_writers(table, delivery).await?;
                         sink.apply(table, steps, delivery).await
                     };
                     self.write_to(table, write).await?;
                 }
-                Ok(folded.changes)
+                Ok(compacted.changes)
             };
             changes += delivery.write_or_dead_letter(&portion?.changes()?, attempt).await?;
         }
-        // Last, so that the index is never empty in between.
+        // Extra rows are deleted last, so that the index is never empty in between.
         for extra_rows in delivery.extra_rows() {
-            let (table, images) = extra_rows?;
-            self.write_to(table, async |sink| sink.remove(table, &images).await).await?;
+            let (table, rows) = extra_rows?;
+            self.write_to(table, async |sink| sink.delete_extra_rows(table, &rows).await).await?;
         }
-        match self.patches.unmet.values().next() {
-            Some((_, fault)) if delivery.watermark().sequence >= self.patches.journalled => {
-                bail!("{fault}")
+        match self.partial_updates.missing.values().next() {
+            Some((_, error))
+                if delivery.watermark().sequence >= self.partial_updates.journaled_sequence =>
+            {
+                bail!("{error}")
             }
             _ => Ok(changes),
         }
     }
 
     async fn view(&self, shape: &Shape) -> Result<Option<Box<dyn TargetReader>>> {
-        let Settings { template, options, .. } = &self.settings;
+        let IndexOptions { template, options, .. } = &self.settings;
         let name = index::name(template, &shape.name)?;
-        let Some(definition) = Definition::read(&self.client, &name).await? else {
+        let Some(definition) = IndexDefinition::read(&self.client, &name).await? else {
             return Ok(None);
         };
-        let index = Index::new(&name, definition, shape, options)?;
-        Ok(Some(Box::new(IndexView::new(self.client.clone(), index))))
+        let index = TargetIndex::new(&name, definition, shape, options)?;
+        Ok(Some(Box::new(IndexReader::new(self.client.clone(), index))))
     }
 
     async fn repaired(&mut self, table: &TableName) -> Result<()> {
-        self.refit_if_changed(table).await?;
-        let (index, claim) = (self.index(table)?, Claim::new(&self.client, self.history()?));
-        let shards = index.definition.history(&self.client).await?;
-        claim.write(index, &shards, true).await.map(drop)
+        self.evolve_if_changed(table).await?;
+        let (index, writer_meta) =
+            (self.index(table)?, WriterMeta::new(&self.client, self.history()?));
+        let shard_history = index.definition.shard_history(&self.client).await?;
+        writer_meta.register(index, &shard_history, true).await.map(drop)
     }
 }
 
-impl Elasticsearch {
+impl ElasticsearchSink {
     fn history(&self) -> Result<&SinkHistory> {
         self.history.as_ref().context("the sink was not opened")
     }
 
-    fn index(&self, table: &TableName) -> Result<&Index> {
+    fn index(&self, table: &TableName) -> Result<&TargetIndex> {
         let index = self.indices.get(&table.schema, &table.table);
         index.with_context(|| format!("{table} came before its shape"))
     }
 
-    async fn fit(
+    async fn evolve_index(
         &mut self,
         name: &str,
         shape: &Shape,
-        was_filled: bool,
-        cause: Cause<'_>,
+        was_written: bool,
+        reason: EvolveReason<'_>,
     ) -> Result<()> {
         let known = self.index(&shape.name).ok().map(|index| &index.definition);
-        let fitter = Fitter {
+        let evolver = IndexEvolver {
             client: &self.client,
             settings: &self.settings,
             history: self.history()?,
             known,
         };
-        let index = fitter.prepare(name, shape, was_filled, cause).await;
+        let index = evolver.prepare(name, shape, was_written, reason).await;
         self.indices.insert(&shape.name, index.with_context(|| format!("index {name}"))?);
         Ok(())
     }
 
-    async fn refit(&mut self, table: &TableName, cause: Cause<'_>) -> Result<()> {
+    async fn evolve_existing(&mut self, table: &TableName, reason: EvolveReason<'_>) -> Result<()> {
         let index = self.index(table)?;
         let (name, shape) = (index.name.clone(), index.shape.clone());
-        self.fit(&name, &shape, true, cause).await
+        self.evolve_index(&name, &shape, true, reason).await
     }
 
-    /// It stops where the index has been deleted, since a write would quietly create a new one.
-    async fn refit_if_changed(&mut self, table: &TableName) -> Result<()> {
+    /// Fails if the index has been deleted, because a write would silently create a new one.
+    async fn evolve_if_changed(&mut self, table: &TableName) -> Result<()> {
         let index = self.index(table)?;
-        if Definition::read(&self.client, &index.name).await?.as_ref() == Some(&index.definition) {
+        if IndexDefinition::read(&self.client, &index.name).await?.as_ref()
+            == Some(&index.definition)
+        {
             return Ok(());
         }
-        self.refit(table, Cause::Index).await
+        self.evolve_existing(table, EvolveReason::IndexChanged).await
     }
 
-    /// Has `write` write to the table's index as that is now. It is called again after a field was
-    /// widened for one of its values, and where another writer's rebuild may have missed its writes,
-    /// or that writer's claim has overwritten this one's.
+    /// Calls `write` once the table's index is up to date. It is called again after a field was
+    /// widened for one of its values, if another writer's rebuild may have missed its documents, or
+    /// if another writer has overwritten this pipeline's entry in `_meta`.
     async fn write_to(
         &mut self,
         table: &TableName,
         mut write: impl AsyncFnMut(&mut Self) -> Result<()>,
     ) -> Result<()> {
         loop {
-            self.refit_if_changed(table).await?;
+            self.evolve_if_changed(table).await?;
             let outcome = match write(self).await {
                 Err(error) if error.is::<TransientError>() => return Err(error),
                 outcome => outcome,
             };
-            let (index, claim) = (self.index(table)?, Claim::new(&self.client, self.history()?));
-            let is_settled = |now: Definition| {
-                now.is_same_index(&index.definition)
-                    && Marker::of(&now).is_none()
-                    && claim.has_written(&now)
+            let (index, writer_meta) =
+                (self.index(table)?, WriterMeta::new(&self.client, self.history()?));
+            let is_unchanged = |current: IndexDefinition| {
+                current.is_same_index(&index.definition)
+                    && RebuildMarker::of(&current).is_none()
+                    && writer_meta.has_written(&current)
             };
-            if !Definition::read(&self.client, &index.name).await?.is_some_and(is_settled) {
+            if !IndexDefinition::read(&self.client, &index.name).await?.is_some_and(is_unchanged) {
                 continue;
             }
-            match outcome.as_ref().err().and_then(|error| error.downcast_ref::<Misfit>()) {
-                Some(misfit) => self.refit(table, Cause::Value(misfit)).await?,
+            match outcome.as_ref().err().and_then(|error| error.downcast_ref::<ValueMismatch>()) {
+                Some(mismatch) => {
+                    self.evolve_existing(table, EvolveReason::Value(mismatch)).await?
+                }
                 None => return outcome,
             }
         }

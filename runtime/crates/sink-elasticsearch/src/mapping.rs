@@ -1,28 +1,30 @@
-//! The mappings of the fields that the sink creates. `_source` always has the exact value.
+//! Chooses the mappings of the fields that the sink creates. Whatever is indexed, `_source` keeps
+//! the exact value.
 
 use plugin_sdk::{Column, Type};
 use serde_json::{Map, Value as Json, json};
 
-/// Every decimal of this many digits has a double of its own.
+/// Distinct decimals of up to this many digits map to distinct doubles.
 pub const DOUBLE_DIGITS: u32 = 15;
 const LONG_DIGITS: u32 = 18;
-/// As many as MySQL's DECIMAL has.
+/// The maximum precision of MySQL's DECIMAL.
 pub const PADDED_DIGITS: usize = 65;
 const PADDING_NORMALIZER: &str = "cdc_run_digits";
 
-/// `chosen` is the user's entry in `types`.
-pub fn field(column: &Column, is_key: bool, chosen: Option<&str>) -> Json {
-    // NaN and zero dates are no numbers or instants, so only the subfield finds them.
+/// The mapping of a new field. `type_override` is the column's entry in `types`.
+pub fn field(column: &Column, is_key: bool, type_override: Option<&str>) -> Json {
+    // NaN and zero dates cannot be indexed as numbers or instants, so only the subfield finds them.
     let lenient = |kind: &str, keyword: Json| json!({ "type": kind, "ignore_malformed": true, "fields": { "keyword": keyword } });
     let short_text = json!({ "type": "keyword", "ignore_above": "-Infinity".len() });
-    if !column.members.is_empty() && matches!(chosen, None | Some("object" | "nested")) {
+    if !column.members.is_empty() && matches!(type_override, None | Some("object" | "nested")) {
         let typed = column.members.iter().filter(|member| !member.untyped);
         let members: Map<_, _> =
             typed.map(|member| (member.name.clone(), field(member, false, None))).collect();
-        // A guess from an undeclared member's first value could refuse its second.
-        return json!({ "type": chosen.unwrap_or("object"), "dynamic": false, "properties": members });
+        // Not dynamic, as a type guessed from an undeclared member's first value could reject its
+        // second.
+        return json!({ "type": type_override.unwrap_or("object"), "dynamic": false, "properties": members });
     }
-    if let Some(kind) = chosen {
+    if let Some(kind) = type_override {
         return plain(kind);
     }
     match (column.kind, column.precision) {
@@ -52,13 +54,13 @@ pub fn plain(kind: &str) -> Json {
     json!({ "type": kind })
 }
 
-/// For numbers that may share a double with their neighbours.
+/// For numbers that a double cannot tell apart. The subfield allows exact matches.
 pub fn double_with_keyword() -> Json {
     json!({ "type": "double", "fields": { "keyword": { "type": "keyword" } } })
 }
 
-/// For whole numbers above a long's range. With zeros before them, their text sorts and compares
-/// as they do, and no digit is lost. It needs [`padding_settings`].
+/// For integers beyond the range of a long. Padded with leading zeros, they sort and compare as
+/// text the way they do as numbers, and lose no digit. The index needs [`padding_settings`].
 pub fn padded_digits() -> Json {
     json!({
         "type": "keyword", "normalizer": PADDING_NORMALIZER, "fields": { "number": { "type": "double" } }
@@ -90,7 +92,8 @@ pub fn is_whole(column: &Column) -> bool {
             && column.scale.unwrap_or(0) == 0)
 }
 
-/// Whether no one type is right for all that the column may hold, so that its values decide.
+/// Whether no single type suits all values that the column may hold, so that the actual values
+/// decide.
 pub fn is_unbounded(column: &Column) -> bool {
     match column.precision {
         None => column.kind == Type::Decimal,
@@ -102,22 +105,23 @@ pub fn type_of(mapping: &Json) -> &str {
     mapping["type"].as_str().unwrap_or("object")
 }
 
-/// The server gives some flags as text.
-pub fn is_off(flag: &Json) -> bool {
+/// The server returns some flags as strings.
+pub fn is_false(flag: &Json) -> bool {
     *flag == false || *flag == "false"
 }
 
-/// Whether it is an object whose members are indexed.
+/// Whether the field is an object whose members are indexed.
 pub fn has_members(mapping: &Json) -> bool {
-    matches!(type_of(mapping), "object" | "nested") && !is_off(&mapping["enabled"])
+    matches!(type_of(mapping), "object" | "nested") && !is_false(&mapping["enabled"])
 }
 
-/// Puts a field into `mappings`, where the dots of its `path` lead.
+/// Sets a field's mapping. The dots in `path` separate nested objects.
 pub fn set(mappings: &mut Json, path: &str, mapping: Json) {
     *path.split('.').fold(mappings, |parent, name| &mut parent["properties"][name]) = mapping;
 }
 
-/// Every field by its path. The server turns a name with dots into objects; this gives both forms.
+/// Every field's mapping by its path. The server turns a dotted name into nested objects, so both
+/// the objects and their members are listed.
 pub fn flatten(mappings: &Json) -> Map<String, Json> {
     let mut fields = Map::new();
     for (name, mapping) in mappings["properties"].as_object().into_iter().flatten() {
@@ -128,8 +132,8 @@ pub fn flatten(mappings: &Json) -> Map<String, Json> {
     fields
 }
 
-/// The name under which a field can be matched exactly.
-pub fn exact_name(name: &str, field: &Json) -> Option<String> {
+/// The field, or its subfield, on which a term query matches exactly.
+pub fn exact_match_path(name: &str, field: &Json) -> Option<String> {
     let is_exact = |field: &Json| {
         matches!(type_of(field), "keyword" | "long" | "integer" | "short" | "byte" | "boolean")
             && field.get("normalizer").is_none_or(|name| name == PADDING_NORMALIZER)
@@ -137,6 +141,7 @@ pub fn exact_name(name: &str, field: &Json) -> Option<String> {
     if is_exact(field) {
         return Some(name.to_owned());
     }
-    let (part, _) = field["fields"].as_object()?.iter().find(|(_, part)| is_exact(part))?;
-    Some(format!("{name}.{part}"))
+    let (subfield, _) =
+        field["fields"].as_object()?.iter().find(|(_, subfield)| is_exact(subfield))?;
+    Some(format!("{name}.{subfield}"))
 }

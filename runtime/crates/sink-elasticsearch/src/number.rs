@@ -1,4 +1,4 @@
-//! Which numbers a numeric field indexes as they are.
+//! Decides which numbers a numeric field can index exactly.
 
 use plugin_sdk::{Column, Type};
 use serde_json::Value as Json;
@@ -6,28 +6,28 @@ use serde_json::Value as Json;
 use crate::mapping;
 use crate::mapping::{DOUBLE_DIGITS, PADDED_DIGITS};
 
-/// Up to here, each whole number has a double of its own.
-const MOST_WHOLE_DOUBLE: f64 = 9_007_199_254_740_991.0;
+/// Up to this value, distinct integers map to distinct doubles.
+const MAX_SAFE_INTEGER: f64 = 9_007_199_254_740_991.0;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum NumberType {
-    /// With its least and greatest value.
+    /// An integer type, with its minimum and maximum.
     Integer(i128, i128),
-    /// [`mapping::padded_digits`].
-    Digits,
+    /// A keyword of [padded digits](mapping::padded_digits).
+    PaddedDigits,
     Half,
     Float,
     Double,
-    /// With its `scaling_factor`.
+    /// A `scaled_float`, with its `scaling_factor`.
     Scaled(f64),
 }
 
 #[derive(PartialEq)]
-pub enum Fit {
+pub enum NumberFit {
     Exact,
-    /// Searches would see another number.
+    /// Searches would see a rounded number.
     Changed,
-    /// The server would take it for malformed.
+    /// The server would treat the number as malformed.
     OutOfRange,
 }
 
@@ -44,31 +44,33 @@ impl NumberType {
             "float" => Self::Float,
             "double" => Self::Double,
             "scaled_float" => Self::Scaled(field["scaling_factor"].as_f64()?),
-            _ if *field == mapping::padded_digits() => Self::Digits,
+            _ if *field == mapping::padded_digits() => Self::PaddedDigits,
             _ => return None,
         })
     }
 
     pub fn is_whole(self) -> bool {
-        matches!(self, Self::Integer(..) | Self::Digits)
+        matches!(self, Self::Integer(..) | Self::PaddedDigits)
     }
 
     /// `digits` is a number in its canonical form.
-    pub fn fit(self, digits: &str) -> Fit {
+    pub fn fit(self, digits: &str) -> NumberFit {
         let places = digits.split_once('.').map_or(0, |(_, fraction)| fraction.len());
         let number = || digits.parse::<f64>().unwrap_or(f64::NAN);
-        let within = |is_within| if is_within { Fit::Exact } else { Fit::OutOfRange };
+        let within = |is_within| if is_within { NumberFit::Exact } else { NumberFit::OutOfRange };
         let indexed = match self {
-            Self::Integer(..) | Self::Digits if places > 0 => return Fit::Changed,
-            Self::Integer(least, most) => {
-                return within(digits.parse().is_ok_and(|whole| (least..=most).contains(&whole)));
+            Self::Integer(..) | Self::PaddedDigits if places > 0 => return NumberFit::Changed,
+            Self::Integer(min, max) => {
+                return within(digits.parse().is_ok_and(|whole| (min..=max).contains(&whole)));
             }
-            Self::Digits => {
+            Self::PaddedDigits => {
                 return within(!digits.starts_with('-') && digits.len() <= PADDED_DIGITS);
             }
             // No type is finer for fractions.
-            Self::Double if places > 0 || number().abs() <= MOST_WHOLE_DOUBLE => return Fit::Exact,
-            Self::Double => return Fit::Changed,
+            Self::Double if places > 0 || number().abs() <= MAX_SAFE_INTEGER => {
+                return NumberFit::Exact;
+            }
+            Self::Double => return NumberFit::Changed,
             Self::Float => f64::from(number() as f32),
             Self::Half if number().abs() > 65504.0 => f64::INFINITY,
             Self::Half => {
@@ -78,31 +80,31 @@ impl NumberType {
             Self::Scaled(factor) => (number() * factor).round() / factor,
         };
         match format!("{indexed:.places$}") == digits {
-            true => Fit::Exact,
-            false if indexed.is_finite() => Fit::Changed,
-            false => Fit::OutOfRange,
+            true => NumberFit::Exact,
+            false if indexed.is_finite() => NumberFit::Changed,
+            false => NumberFit::OutOfRange,
         }
     }
 
     /// Whether the column is declared with fraction digits that this type would cut.
-    pub fn cuts_fractions(self, column: &Column) -> bool {
+    pub fn truncates_fractions(self, column: &Column) -> bool {
         let scale = column.scale.unwrap_or(0);
         match (self, column.kind) {
             (Self::Double, _) | (Self::Float, Type::Float) => false,
             (_, Type::Float | Type::Double) => true,
             _ if scale == 0 => false,
-            (Self::Integer(..) | Self::Digits, _) => true,
+            (Self::Integer(..) | Self::PaddedDigits, _) => true,
             (Self::Scaled(factor), _) => factor % 10_f64.powf(scale.into()) != 0.0,
             (Self::Half | Self::Float, _) => !self.has_range_for(column),
         }
     }
 
-    /// Whether it has as many digits as the column.
+    /// Whether this type has as many digits as the column.
     pub fn has_range_for(self, column: &Column) -> bool {
         let digits = match self {
-            Self::Integer(least, most) if least < 0 && most == i64::MAX.into() => u32::MAX,
-            Self::Integer(_, most) => most.ilog10(),
-            Self::Digits => u32::MAX,
+            Self::Integer(min, max) if min < 0 && max == i64::MAX.into() => u32::MAX,
+            Self::Integer(_, max) => max.ilog10(),
+            Self::PaddedDigits => u32::MAX,
             Self::Half => 3,
             Self::Float => 7,
             Self::Double | Self::Scaled(_) if mapping::is_whole(column) => DOUBLE_DIGITS,
@@ -112,18 +114,18 @@ impl NumberType {
             || column.precision.unwrap_or(u32::MAX) <= digits
     }
 
-    /// For an [unbounded](mapping::is_unbounded) column, the mapping that comes after this one and
-    /// takes `digits`. They go one way, so a field is widened three times at most.
+    /// The next wider mapping that holds `digits`, for an [unbounded](mapping::is_unbounded)
+    /// column. Widening never goes back, so a field is widened at most three times.
     pub fn wider(self, digits: &str) -> Json {
         let skipped = match self {
             Self::Double => 0,
             Self::Integer(..) => 1,
             _ => 2,
         };
-        let takes =
-            |field: &Json| Self::of(field).is_some_and(|kind| kind.fit(digits) == Fit::Exact);
+        let holds =
+            |field: &Json| Self::of(field).is_some_and(|kind| kind.fit(digits) == NumberFit::Exact);
         let mut exact =
             [mapping::plain("long"), mapping::padded_digits()].into_iter().skip(skipped);
-        exact.find(takes).unwrap_or_else(mapping::double_with_keyword)
+        exact.find(holds).unwrap_or_else(mapping::double_with_keyword)
     }
 }

@@ -1,4 +1,4 @@
-//! Decides which fields an index needs for a shape, and which of its own it cannot keep.
+//! Works out which fields an index must gain or change to match a shape.
 
 use anyhow::Result;
 use cdc_sink_kit::policy::SchemaChanges;
@@ -7,212 +7,254 @@ use plugin_sdk::{Column, Shape, Type};
 use serde_json::{Map, Value as Json};
 use tracing::warn;
 
-use crate::encode::{Field, is_temporal};
-use crate::index::Index;
-use crate::refusal::{Refusals, types_entry};
+use crate::conflicts::{MappingConflicts, types_entry};
+use crate::encode::{FieldType, is_temporal};
+use crate::index::TargetIndex;
 use crate::{compatibility, date_format, mapping};
 
-/// Marks, as its `made_by`, a column that is remembered only for its field.
+/// The `made_by` of a dropped column, which is remembered because its field stays in the index.
 const DROPPED: &str = "dropped";
 
 #[derive(Default)]
-pub struct Plan {
+pub struct MappingPlan {
     /// The new mapping of each field that is missing or changes.
     pub fields: Map<String, Json>,
-    /// What only a rebuild can do, in words.
-    pub retyped: Vec<String>,
-    /// The fields whose values move, each with its new name.
+    /// Describes, for the user, each change that needs a rebuild.
+    pub rebuild_reasons: Vec<String>,
+    /// The old and new name of each renamed field.
     pub renamed: Vec<(String, String)>,
-    /// The retyped fields whose stored values are those of a column that was dropped.
+    /// The retyped fields whose stored values belong to a dropped column of the same name.
     pub erased: Vec<String>,
-    refusals: Refusals,
+    conflicts: MappingConflicts,
 }
 
-pub struct Planner<'p> {
-    pub index: &'p Index,
-    /// What the index was last made to fit, with the columns that were dropped before.
-    pub earlier: Option<&'p Shape>,
-    /// The pipeline has written to the index, though perhaps no `earlier` says how.
+pub struct MappingPlanner<'p> {
+    pub index: &'p TargetIndex,
+    /// The shape that the index was last evolved to, including columns that were dropped before.
+    pub previous: Option<&'p Shape>,
+    /// Whether the pipeline has written to the index, even if no `previous` shape is recorded.
     pub has_written: bool,
     pub has_other_writers: bool,
-    /// Those writers' columns, each named by its field's path.
+    /// The other writers' columns, each named by its field's path.
     pub other_columns: Vec<Column>,
-    /// Whether a field gets the type that `types` names, where it has another.
+    /// Whether an existing field is changed to the type that `types` names.
     pub applies_types: bool,
 }
 
-/// A column or a member.
+/// A column, or a member of one, whose field is being planned.
 #[derive(Clone, Copy)]
-struct Subject<'s> {
+struct PlannedField<'s> {
     path: &'s str,
     column: &'s Column,
-    was: Option<&'s Column>,
+    old_column: Option<&'s Column>,
     is_key: bool,
     is_member: bool,
-    chosen: Option<&'s str>,
+    type_override: Option<&'s str>,
 }
 
-impl Planner<'_> {
-    pub fn plan(&self) -> Result<Plan> {
-        let (Index { shape, fields, mappings, options, .. }, mut plan) =
-            (self.index, Plan::default());
-        let earlier = |name: &str| find(&self.earlier?.columns, name);
+impl MappingPlanner<'_> {
+    pub fn plan(&self) -> Result<MappingPlan> {
+        let (TargetIndex { shape, fields, mappings, options, .. }, mut plan) =
+            (self.index, MappingPlan::default());
+        let previous_column = |name: &str| find(&self.previous?.columns, name);
         for (column, path) in shape.columns.iter().zip(fields).filter(|(column, _)| !column.untyped)
         {
-            let (mut was, mut held) = (earlier(&column.name), mappings.get(path));
+            let (mut old_column, mut existing) =
+                (previous_column(&column.name), mappings.get(path));
             let old_name = column.renamed_from.as_deref();
-            let old_name =
-                old_name.filter(|_| was.is_none_or(|was| was.renamed_from != column.renamed_from));
+            let old_name = old_name.filter(|_| {
+                old_column.is_none_or(|old_column| old_column.renamed_from != column.renamed_from)
+            });
             let is_old = |field: &String| {
                 old_name.is_some_and(|old| same_but_for_case(old, field)) && !fields.contains(field)
             };
             if let Some((old, old_mapping)) = mappings.iter().find(|(field, _)| is_old(field)) {
                 plan.renamed.push((old.clone(), path.clone()));
-                // The mapping comes along, unless the user has made one for the new name.
-                if held.is_none() || was.is_some() {
-                    (was, held) = (earlier(old), Some(old_mapping));
+                // The old field's mapping moves too, unless the user has mapped the new name.
+                if existing.is_none() || old_column.is_some() {
+                    (old_column, existing) = (previous_column(old), Some(old_mapping));
                 }
             }
-            let (is_key, chosen) =
+            let (is_key, type_override) =
                 (shape.key.contains(&column.name), options.type_of(&shape.name, &column.name));
-            let subject = Subject { path, column, was, is_key, is_member: false, chosen };
-            let needed = self.fit(subject, held, &mut plan);
+            let planned =
+                PlannedField { path, column, old_column, is_key, is_member: false, type_override };
+            let required = self.required_mapping(planned, existing, &mut plan);
             match mappings.get(path) {
-                Some(present) if *present == needed => continue,
-                Some(present) if Some(present) != held => {
-                    plan.retyped.push(retyping(path, &needed))
+                Some(present) if *present == required => continue,
+                Some(present) if Some(present) != existing => {
+                    plan.rebuild_reasons.push(describe_retype(path, &required))
                 }
                 _ => {}
             }
-            let has_old_name = was.is_some_and(|was| {
-                was.made_by.as_deref() == Some(DROPPED) && !was.inferred && was.kind != column.kind
+            let reuses_dropped_name = old_column.is_some_and(|old_column| {
+                old_column.made_by.as_deref() == Some(DROPPED)
+                    && !old_column.inferred
+                    && old_column.kind != column.kind
             });
-            let are_values_own = !self.has_other_writers && !options.policy.keeps_rows();
-            let has_other_type =
-                held.is_some_and(|held| mapping::type_of(held) != mapping::type_of(&needed));
-            if has_old_name
+            let has_only_current_rows = !self.has_other_writers && !options.policy.keeps_rows();
+            let has_other_type = existing
+                .is_some_and(|existing| mapping::type_of(existing) != mapping::type_of(&required));
+            if reuses_dropped_name
                 && has_other_type
-                && are_values_own
-                && chosen.is_none()
+                && has_only_current_rows
+                && type_override.is_none()
                 && !column.inferred
             {
                 plan.erased.push(path.clone());
             }
-            plan.fields.insert(path.clone(), needed);
+            plan.fields.insert(path.clone(), required);
         }
-        plan.refusals.check()?;
+        plan.conflicts.check()?;
         Ok(plan)
     }
 
     /// The mapping that the field must have.
-    fn fit(&self, subject: Subject, held: Option<&Json>, plan: &mut Plan) -> Json {
-        let Subject { path, column, is_key, chosen, .. } = subject;
-        let fresh = mapping::field(column, is_key, chosen);
-        let Some(held) = held else { return fresh };
-        let has_other_type = chosen.is_some_and(|kind| kind != mapping::type_of(held));
-        let needed = if mapping::has_members(held) && fresh.get("properties").is_some() {
-            let mut object = self.fit_members(subject, held, plan);
+    fn required_mapping(
+        &self,
+        planned: PlannedField,
+        existing: Option<&Json>,
+        plan: &mut MappingPlan,
+    ) -> Json {
+        let PlannedField { path, column, is_key, type_override, .. } = planned;
+        let default_mapping = mapping::field(column, is_key, type_override);
+        let Some(existing) = existing else { return default_mapping };
+        let has_other_type = type_override.is_some_and(|kind| kind != mapping::type_of(existing));
+        let required = if mapping::has_members(existing)
+            && default_mapping.get("properties").is_some()
+        {
+            let mut object = self.plan_members(planned, existing, plan);
             if !has_other_type || !self.applies_types {
                 return object;
             }
-            object["type"] = fresh["type"].clone();
+            object["type"] = default_mapping["type"].clone();
             object
         } else if has_other_type && self.applies_types {
-            fresh
-        } else if chosen.is_some() || !self.must_follow(subject, held, &mut plan.refusals) {
-            return held.clone();
-        } else if is_temporal(column.kind) && matches!(Field::of(held), Field::Date(_)) {
+            default_mapping
+        } else if type_override.is_some()
+            || !self.must_retype(planned, existing, &mut plan.conflicts)
+        {
+            return existing.clone();
+        } else if is_temporal(column.kind) && matches!(FieldType::of(existing), FieldType::Date(_))
+        {
             // The stored documents, and the user's queries, have the old format.
-            date_format::with_fallback(held)
+            date_format::with_fallback(existing)
         } else {
-            self.for_all_writers(subject, fresh, held)
+            self.mapping_for_all_writers(planned, default_mapping, existing)
         };
-        if needed != *held {
-            plan.retyped.push(retyping(path, &needed));
+        if required != *existing {
+            plan.rebuild_reasons.push(describe_retype(path, &required));
         }
-        needed
+        required
     }
 
-    /// A migration reaches one shard after the other. Until the last, the field holds both types.
-    fn for_all_writers(&self, subject: Subject, fresh: Json, held: &Json) -> Json {
-        let others = || self.other_columns.iter().filter(|other| other.name == subject.path);
+    /// A migration reaches one shard after another. Until it has reached the last, the field must
+    /// hold both types.
+    fn mapping_for_all_writers(
+        &self,
+        planned: PlannedField,
+        default_mapping: Json,
+        existing: &Json,
+    ) -> Json {
+        let others = || self.other_columns.iter().filter(|other| other.name == planned.path);
         let holds_others = |field: &Json| others().all(|other| compatibility::holds(field, other));
-        if holds_others(&fresh) {
-            return fresh;
+        if holds_others(&default_mapping) {
+            return default_mapping;
         }
-        [held.clone(), mapping::double_with_keyword()]
+        [existing.clone(), mapping::double_with_keyword()]
             .into_iter()
-            .find(|field| holds_others(field) && compatibility::holds(field, subject.column))
+            .find(|field| holds_others(field) && compatibility::holds(field, planned.column))
             .unwrap_or_else(mapping::text)
     }
 
-    fn fit_members(&self, parent: Subject, held: &Json, plan: &mut Plan) -> Json {
-        let (mut object, members) = (held.clone(), mapping::flatten(held));
+    fn plan_members(&self, parent: PlannedField, existing: &Json, plan: &mut MappingPlan) -> Json {
+        let (mut object, members) = (existing.clone(), mapping::flatten(existing));
         for column in parent.column.members.iter().filter(|member| !member.untyped) {
             let path = &format!("{}.{}", parent.path, column.name);
-            let was = parent.was.and_then(|was| find(&was.members, &column.name));
-            let held = members.get(&column.name);
-            let subject =
-                Subject { path, column, was, is_key: false, is_member: true, chosen: None };
-            let needed = self.fit(subject, held, plan);
-            // Stored documents have it, and a new mapping alone would not index them.
-            if held.is_none() && was.is_some() {
+            let old_column =
+                parent.old_column.and_then(|old_column| find(&old_column.members, &column.name));
+            let existing = members.get(&column.name);
+            let planned = PlannedField {
+                path,
+                column,
+                old_column,
+                is_key: false,
+                is_member: true,
+                type_override: None,
+            };
+            let required = self.required_mapping(planned, existing, plan);
+            // Stored documents have this member, and adding a mapping would not index them.
+            if existing.is_none() && old_column.is_some() {
                 if !self.may_upgrade() {
                     continue;
                 }
-                plan.retyped.push(retyping(path, &needed));
+                plan.rebuild_reasons.push(describe_retype(path, &required));
             }
-            mapping::set(&mut object, &column.name, needed);
+            mapping::set(&mut object, &column.name, required);
         }
         object
     }
 
-    /// Whether the field must take its column's type. One that may not, and cannot stay, is refused.
-    fn must_follow(&self, subject: Subject, held: &Json, refusals: &mut Refusals) -> bool {
-        let Subject { path, column, was, is_key, is_member, .. } = subject;
-        let (shape, fault) = (&self.index.shape, compatibility::fault(held, column));
-        let fresh = mapping::field(column, is_key, None);
+    /// Whether the field must change to its column's type. A field that may not change and cannot
+    /// hold the column is added to `conflicts`.
+    fn must_retype(
+        &self,
+        planned: PlannedField,
+        existing: &Json,
+        conflicts: &mut MappingConflicts,
+    ) -> bool {
+        let PlannedField { path, column, old_column, is_key, is_member, .. } = planned;
+        let (shape, incompatibility) =
+            (&self.index.shape, compatibility::incompatibility(existing, column));
+        let default_mapping = mapping::field(column, is_key, None);
         let declared = |column: &Column| {
             (column.kind, column.precision, column.scale, column.members.is_empty())
         };
-        if let Some(was) = was.filter(|was| declared(was) != declared(column)) {
-            // Such a type is only a guess from one value.
+        if let Some(old_column) =
+            old_column.filter(|old_column| declared(old_column) != declared(column))
+        {
+            // An inferred type is only a guess from one value.
             if column.inferred {
-                return fault.is_some();
+                return incompatibility.is_some();
             }
-            let is_sinks_own = [
-                mapping::field(was, is_key, None),
+            let is_created_by_sink = [
+                mapping::field(old_column, is_key, None),
                 mapping::double_with_keyword(),
                 mapping::padded_digits(),
             ]
-            .contains(held);
-            let suits = compatibility::suits_new_type(held, was, column);
-            return !suits || (is_sinks_own && !self.has_other_writers);
+            .contains(existing);
+            let suits = compatibility::fits_new_type(existing, old_column, column);
+            return !suits || (is_created_by_sink && !self.has_other_writers);
         }
-        match fault {
-            Some(_) if self.earlier.is_none() && self.has_written => true,
-            Some(fault) => {
-                let (name, kind) = (&column.name, mapping::type_of(held));
-                let cause = format!("the {kind} field {path} {fault} {name} of {}", shape.name);
+        match incompatibility {
+            Some(_) if self.previous.is_none() && self.has_written => true,
+            Some(incompatibility) => {
+                let (name, kind) = (&column.name, mapping::type_of(existing));
+                let cause =
+                    format!("the {kind} field {path} {incompatibility} {name} of {}", shape.name);
                 match is_member {
-                    true => refusals.add_member(cause),
-                    false => {
-                        refusals.add_column(cause, shape, name, kind, mapping::type_of(&fresh))
-                    }
+                    true => conflicts.add_member(cause),
+                    false => conflicts.add_column(
+                        cause,
+                        shape,
+                        name,
+                        kind,
+                        mapping::type_of(&default_mapping),
+                    ),
                 }
                 false
             }
             None if self.is_from_first_release()
                 && was_keyword(column, is_key)
-                && *held == mapping::plain("keyword") =>
+                && *existing == mapping::plain("keyword") =>
             {
-                let upgrades = self.may_upgrade() && self.has_only_own_text_fields();
+                let upgrades = self.may_upgrade() && self.has_default_text_fields();
                 if !upgrades {
                     warn!(
                         "{path} of {} is a keyword, so its numbers sort as text. To have the index \
                          rebuilt, set types = {{ {} }} on the sink",
                         self.index.name,
-                        types_entry(shape, &column.name, mapping::type_of(&fresh))
+                        types_entry(shape, &column.name, mapping::type_of(&default_mapping))
                     );
                 }
                 upgrades
@@ -228,20 +270,21 @@ impl Planner<'_> {
 
     /// Whether the index may be rebuilt though its table has not changed.
     fn may_upgrade(&self) -> bool {
-        let Index { options, definition, .. } = self.index;
+        let TargetIndex { options, definition, .. } = self.index;
         self.is_from_first_release()
             && options.policy.schema_changes == SchemaChanges::Evolve
-            && definition.keeps_whole_source()
+            && definition.has_complete_source()
     }
 
-    /// If not, the user has mapped the index, and may have meant its keywords.
-    fn has_only_own_text_fields(&self) -> bool {
-        let Index { shape, fields, mappings, options, .. } = self.index;
+    /// Whether all text fields are as the sink would create them. If not, the user mapped the index
+    /// and may have chosen its keywords on purpose.
+    fn has_default_text_fields(&self) -> bool {
+        let TargetIndex { shape, fields, mappings, options, .. } = self.index;
         shape.columns.iter().zip(fields).filter(|(column, _)| column.kind == Type::Text).all(
             |(column, path)| {
-                let fresh =
+                let default_mapping =
                     mapping::field(column, false, options.type_of(&shape.name, &column.name));
-                mappings.get(path).is_none_or(|held| *held == fresh)
+                mappings.get(path).is_none_or(|existing| *existing == default_mapping)
             },
         )
     }
@@ -256,7 +299,7 @@ fn was_keyword(column: &Column, is_key: bool) -> bool {
     }
 }
 
-fn retyping(path: &str, mapping: &Json) -> String {
+fn describe_retype(path: &str, mapping: &Json) -> String {
     format!("map {path} as {mapping}")
 }
 
@@ -267,22 +310,24 @@ fn find<'c>(columns: &'c [Column], name: &str) -> Option<&'c Column> {
     found.filter(|column| !column.untyped)
 }
 
-/// The columns, and after them those of `earlier` that are gone, whose fields stay in the index.
-pub fn with_dropped(columns: &[Column], earlier: &[Column]) -> Vec<Column> {
+/// Returns `columns`, followed by those of `previous` that were dropped, whose fields stay in the
+/// index.
+pub fn with_dropped(columns: &[Column], previous: &[Column]) -> Vec<Column> {
     let mut all = columns.to_vec();
     for column in &mut all {
-        match find(earlier, &column.name) {
-            Some(was) if column.untyped => *column = was.clone(),
-            Some(was) if !column.members.is_empty() => {
-                column.members = with_dropped(&column.members, &was.members)
+        match find(previous, &column.name) {
+            Some(old_column) if column.untyped => *column = old_column.clone(),
+            Some(old_column) if !column.members.is_empty() => {
+                column.members = with_dropped(&column.members, &old_column.members)
             }
             _ => {}
         }
     }
-    let is_gone =
-        |was: &&Column| !columns.iter().any(|column| same_but_for_case(&column.name, &was.name));
-    for was in earlier.iter().filter(is_gone) {
-        let mut dropped = was.copy_as(&was.name);
+    let is_gone = |old_column: &&Column| {
+        !columns.iter().any(|column| same_but_for_case(&column.name, &old_column.name))
+    };
+    for old_column in previous.iter().filter(is_gone) {
+        let mut dropped = old_column.copy_as(&old_column.name);
         dropped.made_by = Some(DROPPED.into());
         all.push(dropped);
     }

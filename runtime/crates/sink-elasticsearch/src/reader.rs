@@ -1,4 +1,5 @@
-//! Reads an index for comparing: each document's `_source`, and what the server has indexed of it.
+//! Reads an index for `verify` and `resync`: each document's `_source`, and the values that the
+//! server has indexed.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -13,27 +14,28 @@ use serde_json::{Value as Json, json};
 use crate::client::Client;
 use crate::definition::strings;
 use crate::encode::is_temporal;
-use crate::index::Index;
+use crate::index::TargetIndex;
 use crate::scroll::{Hit, Scroll};
 use crate::{id, mapping};
 
 /// The default of `index.max_docvalue_fields_search`.
-const MOST_DOC_VALUES: usize = 100;
+const MAX_DOC_VALUE_FIELDS: usize = 100;
 
-/// In milliseconds. An offset can take a time past it, where no [`Moment`] can be read.
+/// In milliseconds since 1970. A zone offset can move a time past this, where it cannot be parsed
+/// as a [`Moment`].
 const YEAR_10000: i128 = 253_402_300_800_000;
 
-pub struct IndexView {
+pub struct IndexReader {
     client: Client,
-    index: Index,
-    /// The positions of the columns whose doc values are compared with the source's own values,
-    /// which shows where the server reads a value otherwise than the sink meant it.
+    index: TargetIndex,
+    /// The positions of the columns whose doc values are compared with the source's values. This
+    /// shows where the server parsed a value differently than the sink intended.
     indexed: Vec<usize>,
 }
 
-impl IndexView {
-    pub fn new(client: Client, index: Index) -> Self {
-        let Index { definition, shape, fields, mappings, .. } = &index;
+impl IndexReader {
+    pub fn new(client: Client, index: TargetIndex) -> Self {
+        let TargetIndex { definition, shape, fields, mappings, .. } = &index;
         let copied_to: BTreeSet<&str> =
             mappings.values().flat_map(|field| strings(&field["copy_to"])).collect();
         let is_compared = |position: &usize| {
@@ -48,20 +50,23 @@ impl IndexView {
             };
             is_exact
                 && !column.volatile
-                && !mapping::is_off(&field["doc_values"])
+                && !mapping::is_false(&field["doc_values"])
                 && field.get("null_value").is_none()
                 && !copied_to.contains(name.as_str())
         };
-        let most = definition
+        let limit = definition
             .setting("index.max_docvalue_fields_search")
-            .and_then(|most| most.parse().ok());
-        let indexed =
-            (0..fields.len()).filter(is_compared).take(most.unwrap_or(MOST_DOC_VALUES)).collect();
+            .and_then(|limit| limit.parse().ok());
+        let indexed = (0..fields.len())
+            .filter(is_compared)
+            .take(limit.unwrap_or(MAX_DOC_VALUE_FIELDS))
+            .collect();
         Self { client, index, indexed }
     }
 
-    /// Of what `stored` and `indexed` give for each column's position. An absent value counts as null.
-    fn image_of(
+    /// Builds a row from the values that `stored` and `indexed` return for each column position. An
+    /// absent value counts as null.
+    fn build_row(
         &self,
         key: String,
         stored: impl Fn(usize) -> Option<String>,
@@ -84,8 +89,8 @@ impl IndexView {
         ComparableRow { key, row: row.to_json() }
     }
 
-    fn image_of_hit(&self, hit: &Hit) -> Result<ComparableRow> {
-        let (source, Index { shape, fields, .. }) = (hit.source()?, &self.index);
+    fn row_of_hit(&self, hit: &Hit) -> Result<ComparableRow> {
+        let (source, TargetIndex { shape, fields, .. }) = (hit.source()?, &self.index);
         let document = Row::parse(&source)?;
         let stored =
             |position: usize| document.exact(&fields[position]).map(|value| value.json().into());
@@ -96,11 +101,11 @@ impl IndexView {
             }
             number => Some(number.to_string()),
         };
-        Ok(self.image_of(hit.id.clone(), stored, indexed))
+        Ok(self.build_row(hit.id.clone(), stored, indexed))
     }
 
-    /// What a search must see of a value.
-    fn meaning(&self, column: &Column, value: &Value) -> Option<String> {
+    /// The doc value that the server should have indexed for a value.
+    fn expected_doc_value(&self, column: &Column, value: &Value) -> Option<String> {
         if !is_temporal(column.kind) {
             return (value.kind() == Kind::Number).then(|| value.canonical().into());
         }
@@ -115,19 +120,20 @@ fn millis(moment: Moment) -> String {
 }
 
 #[async_trait(?Send)]
-impl TargetReader for IndexView {
+impl TargetReader for IndexReader {
     fn image(&self, row: &Row) -> ComparableRow {
-        let Index { shape, encoders, options, .. } = &self.index;
+        let TargetIndex { shape, encoders, options, .. } = &self.index;
         let value = |position: usize| row.exact(&shape.columns[position].name);
         let stored = |position: usize| {
             let value = value(position)?;
             Some(match encoders[position].encode(value, options) {
                 Ok(encoded) => encoded.as_ref().unwrap_or(value).json().into(),
-                Err(misfit) => json!({ "refused": misfit.to_string() }).to_string(),
+                Err(mismatch) => json!({ "refused": mismatch.to_string() }).to_string(),
             })
         };
-        let indexed = |position: usize| self.meaning(&shape.columns[position], value(position)?);
-        self.image_of(id::of(&shape.key, row).unwrap_or_default(), stored, indexed)
+        let indexed =
+            |position: usize| self.expected_doc_value(&shape.columns[position], value(position)?);
+        self.build_row(id::of(&shape.key, row).unwrap_or_default(), stored, indexed)
     }
 
     fn writers(&self) -> Vec<TargetWriter> {
@@ -137,7 +143,7 @@ impl TargetReader for IndexView {
     async fn scan(
         &mut self,
         _scratch: &Path,
-        take: &mut dyn FnMut(ComparableRow) -> Result<()>,
+        on_row: &mut dyn FnMut(ComparableRow) -> Result<()>,
     ) -> Result<()> {
         let Self { client, index, indexed, .. } = &*self;
         let doc_value = |position: &usize| match (
@@ -152,7 +158,7 @@ impl TargetReader for IndexView {
         let mut scroll =
             Scroll::open(client, index, &Vec::from_iter(indexed.iter().map(doc_value))).await?;
         while let Some(hits) = scroll.next_page().await? {
-            hits.iter().try_for_each(|hit| take(self.image_of_hit(hit)?))?;
+            hits.iter().try_for_each(|hit| on_row(self.row_of_hit(hit)?))?;
         }
         Ok(())
     }

@@ -7,15 +7,15 @@ use serde_json::value::RawValue;
 use serde_json::{Value as Json, json};
 
 use crate::client::Client;
-use crate::index::{Index, one_line};
+use crate::index::{TargetIndex, to_single_line};
 
 const PAGE_DOCUMENTS: u32 = 500;
-const SCROLL: &str = "/_search/scroll";
+const SCROLL_PATH: &str = "/_search/scroll";
 
 pub struct Scroll<'s> {
     client: &'s Client,
-    index: &'s Index,
-    /// Those of the next request.
+    index: &'s TargetIndex,
+    /// The path and body of the next request.
     path: String,
     body: Json,
 }
@@ -50,12 +50,16 @@ struct Hits {
 
 impl Hit {
     pub fn source(&self) -> Result<String> {
-        self.source.as_deref().map(one_line).context("the index keeps no _source to read")
+        self.source.as_deref().map(to_single_line).context("the index keeps no _source to read")
     }
 }
 
 impl<'s> Scroll<'s> {
-    pub async fn open(client: &'s Client, index: &'s Index, doc_values: &[Json]) -> Result<Self> {
+    pub async fn open(
+        client: &'s Client,
+        index: &'s TargetIndex,
+        doc_values: &[Json],
+    ) -> Result<Self> {
         index.count(client).await?;
         let body = json!({
             "size": PAGE_DOCUMENTS, "sort": ["_doc"], "version": true, "docvalue_fields": doc_values
@@ -72,9 +76,9 @@ impl<'s> Scroll<'s> {
         );
         if page.hits.hits.is_empty() {
             let body = json!({ "scroll_id": page._scroll_id }).to_string();
-            return self.client.send(Method::DELETE, SCROLL, Some(&body)).await.map(|_| None);
+            return self.client.send(Method::DELETE, SCROLL_PATH, Some(&body)).await.map(|_| None);
         }
-        self.path = SCROLL.into();
+        self.path = SCROLL_PATH.into();
         self.body = json!({ "scroll": "5m", "scroll_id": page._scroll_id });
         Ok(Some(page.hits.hits))
     }

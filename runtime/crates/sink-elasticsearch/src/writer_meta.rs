@@ -1,4 +1,15 @@
-//! What a pipeline leaves in an index's `_meta`, so that it notices when the index is not as it left it.
+//! Maintains a pipeline's entries in an index's `_meta`, by which it notices that the index was
+//! replaced, restored or written by others.
+//!
+//! `_meta.cdc_run` is a stored format. Apart from `key` and `rebuild`, its members are objects with
+//! an entry for each writer (`mode/pipeline`):
+//!
+//! - `lineages`: the state folder that wrote the documents.
+//! - `histories`: the index's [shard history](IndexDefinition::shard_history), [`INCOMPLETE`] or
+//!   [`REPLACED`].
+//! - `scopes`: the rows that the writer owns.
+//! - `key`, `keys`: the columns that the ids are made from.
+//! - `columns`: the columns' types, if the index is shared.
 
 use anyhow::{Result, ensure};
 use cdc_core::RESYNC;
@@ -10,19 +21,20 @@ use serde::Deserialize;
 use serde_json::{Map, Value as Json, json};
 
 use crate::client::Client;
-use crate::definition::{Definition, strings};
-use crate::index::Index;
+use crate::definition::{IndexDefinition, strings};
+use crate::index::TargetIndex;
 
-/// Stands for the lineage of workers, who have none in common.
+/// The lineage that workers store, since each has a different state folder.
 const WORKERS: &str = "workers";
 
-/// Stands for the history of an index that lacks values until a resync has mended it.
+/// The stored history of an index that lacks values until a resync has repaired it.
 pub const INCOMPLETE: &str = "incomplete";
 
-/// Stands for the history of an index that took the place of the one that a run was writing to.
+/// The stored history of an index that replaced the one that a run was writing to.
 pub const REPLACED: &str = "replaced";
 
-pub struct Claim<'c> {
+/// Reads and writes one pipeline's entries in `_meta`.
+pub struct WriterMeta<'c> {
     client: &'c Client,
     history: &'c SinkHistory,
     /// The pipeline's name in `_meta`.
@@ -30,27 +42,31 @@ pub struct Claim<'c> {
     lineage: &'c str,
 }
 
-impl<'c> Claim<'c> {
+impl<'c> WriterMeta<'c> {
     pub fn new(client: &'c Client, history: &'c SinkHistory) -> Self {
         let SinkHistory { mode, pipeline, lineage, is_shared, .. } = history;
         let lineage = if *is_shared { WORKERS } else { lineage };
         Self { client, history, writer: format!("{mode}/{pipeline}"), lineage }
     }
 
-    pub fn has_written(&self, definition: &Definition) -> bool {
+    pub fn has_written(&self, definition: &IndexDefinition) -> bool {
         definition.writers().any(|writer| *writer == self.writer)
     }
 
-    pub fn has_other_writers(&self, definition: &Definition) -> bool {
+    pub fn has_other_writers(&self, definition: &IndexDefinition) -> bool {
         self.history.is_shared || self.other_writers(definition).next().is_some()
     }
 
-    fn other_writers<'d>(&self, definition: &'d Definition) -> impl Iterator<Item = &'d String> {
+    fn other_writers<'d>(
+        &self,
+        definition: &'d IndexDefinition,
+    ) -> impl Iterator<Item = &'d String> {
         definition.writers().filter(|writer| **writer != self.writer && !self.replaces(writer))
     }
 
-    /// What the other writers have [declared](Self::declare), each named by its field's path.
-    pub fn other_columns(&self, definition: &Definition) -> Vec<Column> {
+    /// The columns that the other writers have [declared](Self::declare_columns), each named by its
+    /// field's path.
+    pub fn other_columns(&self, definition: &IndexDefinition) -> Vec<Column> {
         let declared = |writer: &String| definition.meta()["columns"][writer].as_object();
         let column = |(path, declared): (&String, &Json)| {
             let (kind, precision, scale) = Deserialize::deserialize(declared).ok()?;
@@ -61,25 +77,25 @@ impl<'c> Claim<'c> {
         self.other_writers(definition).filter_map(declared).flatten().filter_map(column).collect()
     }
 
-    /// Notes the columns' types in an index that is shared, so that another writer's DDL leaves fields
-    /// that hold them. Returns whether that changed anything.
-    pub async fn declare(&self, index: &Index) -> Result<bool> {
-        fn add(all: &mut Map<String, Json>, path: &str, column: &Column) {
+    /// Records the columns' types in a shared index, so that another writer's DDL keeps fields that
+    /// can hold them. Returns whether `_meta` changed.
+    pub async fn declare_columns(&self, index: &TargetIndex) -> Result<bool> {
+        fn add(types: &mut Map<String, Json>, path: &str, column: &Column) {
             if !column.untyped {
-                all.insert(path.into(), json!([column.kind, column.precision, column.scale]));
+                types.insert(path.into(), json!([column.kind, column.precision, column.scale]));
             }
             for member in &column.members {
-                add(all, &format!("{path}.{}", member.name), member);
+                add(types, &format!("{path}.{}", member.name), member);
             }
         }
-        let Index { definition, shape, fields, .. } = index;
+        let TargetIndex { definition, shape, fields, .. } = index;
         let is_shared = has_shard(index) || self.has_other_writers(definition);
         if !is_shared || self.history.is_shared || !self.has_written(definition) {
             return Ok(false);
         }
-        let (mut meta, mut all) = (definition.meta().clone(), Map::new());
-        shape.columns.iter().zip(fields).for_each(|(column, path)| add(&mut all, path, column));
-        meta["columns"][&self.writer] = all.into();
+        let (mut meta, mut types) = (definition.meta().clone(), Map::new());
+        shape.columns.iter().zip(fields).for_each(|(column, path)| add(&mut types, path, column));
+        meta["columns"][&self.writer] = types.into();
         self.write_if_changed(definition, meta).await
     }
 
@@ -87,8 +103,9 @@ impl<'c> Claim<'c> {
         TargetWriter::new(&self.history.pipeline, policy)
     }
 
-    /// A replay and a live run of one pipeline are the same writer here.
-    pub fn other_pipelines(&self, definition: &Definition) -> Vec<TargetWriter> {
+    /// The other pipelines that write to the index. A replay and a live run of one pipeline count
+    /// as the same writer here.
+    pub fn other_pipelines(&self, definition: &IndexDefinition) -> Vec<TargetWriter> {
         let SinkHistory { pipeline, replaces, .. } = self.history;
         let mut others = definition.pipelines();
         others.retain(|other| other.is_other_than(pipeline, replaces));
@@ -101,9 +118,14 @@ impl<'c> Claim<'c> {
             .is_some_and(|(_, name)| self.history.replaces.iter().any(|old| old == name))
     }
 
-    /// Refuses an index that lacks what the pipeline has written, if it `was_filled`, or that has
-    /// what another state folder wrote. `shards` is the index's [history](Definition::history).
-    pub async fn check(&self, index: &Index, shards: &str, was_filled: bool) -> Result<()> {
+    /// Fails if another state folder wrote the index, or if it `was_written` and now lacks some of
+    /// that. `shard_history` is the index's current one.
+    pub async fn check(
+        &self,
+        index: &TargetIndex,
+        shard_history: &str,
+        was_written: bool,
+    ) -> Result<()> {
         if self.history.takes_over_at.is_some() {
             return Ok(());
         }
@@ -125,16 +147,18 @@ impl<'c> Claim<'c> {
             "it lacks values that did not fit their field's new type, as a resync of other tables rebuilt it; {RESYNC}"
         );
         ensure!(
-            !was_filled
-                || meta["histories"][&self.writer].as_str().is_none_or(|stored| stored == shards),
+            !was_written
+                || meta["histories"][&self.writer]
+                    .as_str()
+                    .is_none_or(|stored| stored == shard_history),
             "it was restored from a backup or copied from another index, and may lack later changes; {RESYNC}"
         );
         Ok(())
     }
 
-    /// Refuses an index that the pipeline has filled, and that has no trace of it. One with documents
-    /// and no writers at all is the user's own reindex.
-    pub async fn check_is_listed(&self, index: &Index) -> Result<()> {
+    /// Fails if an index that the pipeline has written does not list it. An index with documents
+    /// and no writers at all is accepted as the user's own reindex.
+    pub async fn check_is_listed(&self, index: &TargetIndex) -> Result<()> {
         let definition = &index.definition;
         // The pipeline may have had another name.
         let has_lineage = |writer: &String| definition.meta()["lineages"][writer] == self.lineage;
@@ -149,8 +173,8 @@ impl<'c> Claim<'c> {
         Ok(())
     }
 
-    /// Whether the documents' ids were made from another key than the shape's.
-    pub fn has_other_key(&self, index: &Index) -> bool {
+    /// Whether the documents' ids were made from a key other than the shape's.
+    pub fn has_other_key(&self, index: &TargetIndex) -> bool {
         let (stored, shape) = (stored_key(index.definition.meta(), &self.writer), &index.shape);
         let is_same = |(old, new): (&str, &String)| {
             let old_name = shape.exact(new).and_then(|column| column.renamed_from.as_deref());
@@ -161,30 +185,38 @@ impl<'c> Claim<'c> {
                 || !strings(stored).zip(&shape.key).all(is_same))
     }
 
-    /// Notes the key, the lineage, the scope and the `shards`' history. Returns whether that changed anything.
-    /// An index that was restored counts as such until it `is_in_line` with the source.
-    pub async fn write(&self, index: &Index, shards: &str, is_in_line: bool) -> Result<bool> {
+    /// Records the key, the lineage, the scope and the shard history. Returns whether `_meta`
+    /// changed.
+    ///
+    /// A stored history is only replaced if the index `is_up_to_date` with the source, so a
+    /// restored index keeps being reported until it is repaired.
+    pub async fn register(
+        &self,
+        index: &TargetIndex,
+        shard_history: &str,
+        is_up_to_date: bool,
+    ) -> Result<bool> {
         let object = |json: &Json| Json::Object(json.as_object().cloned().unwrap_or_default());
         let stored = index.definition.meta();
         let mut meta = object(stored);
-        note_key(&mut meta, &self.writer, index);
+        record_key(&mut meta, &self.writer, index);
         (meta["lineages"], meta["histories"]) =
             (object(&stored["lineages"]), object(&stored["histories"]));
         meta["lineages"][&self.writer] = self.lineage.into();
-        if is_in_line || stored["histories"][&self.writer].is_null() {
-            meta["histories"][&self.writer] = shards.into();
+        if is_up_to_date || stored["histories"][&self.writer].is_null() {
+            meta["histories"][&self.writer] = shard_history.into();
         }
         meta["scopes"] = object(&stored["scopes"]);
         meta["scopes"][&self.writer] = self.as_writer(&index.options.policy).scope.into();
-        for list in ["lineages", "histories", "scopes", "keys", "columns"] {
-            if let Some(list) = meta.get_mut(list).and_then(Json::as_object_mut) {
-                list.retain(|writer, _| *writer == self.writer || !self.replaces(writer));
+        for entries in ["lineages", "histories", "scopes", "keys", "columns"] {
+            if let Some(entries) = meta.get_mut(entries).and_then(Json::as_object_mut) {
+                entries.retain(|writer, _| *writer == self.writer || !self.replaces(writer));
             }
         }
         self.write_if_changed(&index.definition, meta).await
     }
 
-    async fn write_if_changed(&self, definition: &Definition, meta: Json) -> Result<bool> {
+    async fn write_if_changed(&self, definition: &IndexDefinition, meta: Json) -> Result<bool> {
         if meta == *definition.meta() {
             return Ok(false);
         }
@@ -192,18 +224,18 @@ impl<'c> Claim<'c> {
     }
 }
 
-fn has_shard(index: &Index) -> bool {
+fn has_shard(index: &TargetIndex) -> bool {
     index.options.policy.scope.as_ref().is_some_and(|scope| !scope.is_empty())
 }
 
-/// The columns that the writer's ids were made from. A shard has its own, since a migration may
-/// rename them on one server after the other.
+/// The columns that the writer's ids were made from. Each `shard` has a separate entry, because a
+/// migration may rename them on one server after another.
 pub fn stored_key<'m>(meta: &'m Json, writer: &str) -> &'m Json {
     meta["keys"].get(writer).unwrap_or(&meta["key"])
 }
 
-/// Notes in `meta` that the writer's ids are made from the shape's key.
-pub fn note_key(meta: &mut Json, writer: &str, index: &Index) {
+/// Records in `meta` that the writer's ids are made from the shape's key.
+pub fn record_key(meta: &mut Json, writer: &str, index: &TargetIndex) {
     let key = &index.shape.key;
     let lower = |name: &str| name.to_lowercase();
     if !strings(stored_key(meta, writer)).map(lower).eq(key.iter().map(|name| lower(name))) {

@@ -1,63 +1,77 @@
-//! Puts a job's source, each query's transforms and the sinks into the draft.
+//! Assembles the pipeline from a job: the source, each query's transforms, and the sinks.
 
 use std::rc::Rc;
 
-use crate::draft::{Draft, Keys, Passwords, list, setting, text};
-use crate::query::Input;
+use crate::builder::{
+    PasswordStyle, PipelineBuilder, TomlSection, toml_array, toml_literal, toml_string,
+};
+use crate::query::QueryInput;
 use crate::script::Script;
-use crate::sink::Sink;
-use crate::source::{SNAPSHOT, Source};
-use crate::steps::Steps;
-use crate::{Outcome, Remarks, refuse};
+use crate::sink::SinkSection;
+use crate::source::{SNAPSHOT, SourceTable};
+use crate::transforms::QueryTransforms;
+use crate::{Notes, SqlResult, fail_at};
 
-pub fn draft(script: &Script, passwords: Passwords, remarks: &mut Remarks) -> Outcome<Draft> {
-    let inputs: Vec<&Input> = script.queries.iter().flat_map(|own| &own.inputs).collect();
-    let sources = inputs.iter().map(|own| Source::of(&own.table, remarks));
-    let (sources, mut draft) = (sources.collect::<Outcome<Vec<_>>>()?, Draft::new(passwords));
-    add_source(&inputs, &sources, &mut draft)?;
+pub fn build_pipeline(
+    script: &Script,
+    password_style: PasswordStyle,
+    notes: &mut Notes,
+) -> SqlResult<PipelineBuilder> {
+    let inputs: Vec<&QueryInput> = script.queries.iter().flat_map(|query| &query.inputs).collect();
+    let sources = inputs.iter().map(|input| SourceTable::of(&input.table, notes));
+    let (sources, mut builder) =
+        (sources.collect::<SqlResult<Vec<_>>>()?, PipelineBuilder::new(password_style));
+    add_source(&inputs, &sources, &mut builder)?;
 
-    let (mut later, mut sinks) = (&sources[..], Vec::new());
+    let (mut remaining_sources, mut sinks) = (&sources[..], Vec::new());
     for (index, query) in script.queries.iter().enumerate() {
-        let (mut sink, mut line) = (Sink::printing(), query.line);
+        let (mut sink, mut line) = (SinkSection::printing(), query.line);
         if let Some((table, _)) = &query.sink {
-            let zone = query.zone.as_ref().or(later[0].zone.as_ref());
-            (sink, line) = (Sink::of(table, zone, &mut draft, remarks)?, table.line);
-            let mut earlier = script.queries[..index].iter().flat_map(|own| &own.sink);
-            if sink.keeps_rows && earlier.any(|(own, _)| Rc::ptr_eq(own, table)) {
+            let zone = query.zone.as_ref().or(remaining_sources[0].zone.as_ref());
+            (sink, line) = (SinkSection::of(table, zone, &mut builder, notes)?, table.line);
+            let mut earlier = script.queries[..index].iter().flat_map(|query| &query.sink);
+            if sink.stores_rows && earlier.any(|(earlier_sink, _)| Rc::ptr_eq(earlier_sink, table))
+            {
                 let remedy = "import the job with another table in its place, and then merge the two with the rename plugin";
-                return refuse(
+                return fail_at(
                     query.line,
                     format!("a second INSERT into {} cannot be carried over; {remedy}", table.name),
                 );
             }
         }
-        let steps = Steps::new(query, index + 1, sink.keeps_rows, remarks)?;
-        sink.keys.set("name", text(&steps.name)).set("tables", list([text(&steps.result())]));
-        steps.write(later, &mut draft);
-        later = &later[query.inputs.len()..];
-        sinks.push((line, sink.keys));
+        let transforms = QueryTransforms::new(query, index + 1, sink.stores_rows, notes)?;
+        sink.section
+            .set("name", toml_literal(&transforms.name))
+            .set("tables", toml_array([toml_literal(&transforms.result_pattern())]));
+        transforms.write(remaining_sources, &mut builder);
+        remaining_sources = &remaining_sources[query.inputs.len()..];
+        sinks.push((line, sink.section));
     }
-    sinks.iter().for_each(|(line, keys)| draft.add(*line, "[[sink]]", keys));
-    Ok(draft)
+    sinks.iter().for_each(|(line, section)| builder.add(*line, "[[sink]]", section));
+    Ok(builder)
 }
 
-fn add_source(inputs: &[&Input], sources: &[Source], draft: &mut Draft) -> Outcome<()> {
+fn add_source(
+    inputs: &[&QueryInput],
+    sources: &[SourceTable],
+    builder: &mut PipelineBuilder,
+) -> SqlResult<()> {
     let (first, line) = (&sources[0], inputs[0].table.line);
     let mut patterns: Vec<&str> = Vec::new();
-    for (Input { table, join, .. }, source) in inputs.iter().zip(sources) {
+    for (QueryInput { table, join, .. }, source) in inputs.iter().zip(sources) {
         let differs = |what: &str| {
             let (name, other) = (&table.name, &inputs[0].table.name);
-            refuse(
+            fail_at(
                 table.line,
                 format!(
-                    "{name} has another {what} than {other}, and a pipeline has one; make them alike, or part the job"
+                    "{name} has another {what} than {other}, and a pipeline has one; make them alike, or split the job"
                 ),
             )
         };
         if source.server != first.server {
             return differs("server or login");
         }
-        // A joined table is read whole under any start.
+        // A joined table is always snapshotted, whatever the pipeline's start is.
         if source.start != first.start && (join.is_none() || source.start != SNAPSHOT) {
             return differs("scan.startup.mode");
         }
@@ -65,9 +79,11 @@ fn add_source(inputs: &[&Input], sources: &[Source], draft: &mut Draft) -> Outco
             patterns.push(&source.pattern);
         }
     }
-    let mut keys: Keys = first.server.keys.clone();
-    first.server.login.write(first.server.variable, &mut keys, draft);
-    keys.set("tables", list(patterns.into_iter().map(setting))).set("start", &first.start);
-    draft.add(line, "[source]", &keys);
+    let mut section: TomlSection = first.server.section.clone();
+    first.server.credentials.write(first.server.variable, &mut section, builder);
+    section
+        .set("tables", toml_array(patterns.into_iter().map(toml_string)))
+        .set("start", &first.start);
+    builder.add(line, "[source]", &section);
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The text of the pipeline file.
+//! Builds the TOML text of the pipeline file.
 
 use std::fmt::Display;
 
@@ -8,93 +8,96 @@ use cdc_core::config::is_variable_name;
 const LINE_MARK: &str = "# From line ";
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Passwords {
+pub enum PasswordStyle {
+    /// Each password is replaced by an environment variable.
     AsVariables,
-    /// For a file that is never written.
+    /// Passwords stay in the text, which must then never be written to a file.
     Inline,
 }
 
-pub struct Draft {
-    passwords: Passwords,
-    /// Each with the password that it stands for.
+pub struct PipelineBuilder {
+    password_style: PasswordStyle,
+    /// Each variable's name, and the password that it replaces.
     variables: Vec<(String, String)>,
     sections: Vec<String>,
 }
 
-/// The lines of one section.
+/// The `key = value` lines of one section.
 #[derive(Clone, Default, PartialEq)]
-pub struct Keys(String);
+pub struct TomlSection(String);
 
-impl Keys {
-    /// `value` is TOML.
+impl TomlSection {
+    /// `value` must already be formatted as TOML.
     pub fn set(&mut self, key: &str, value: impl Display) -> &mut Self {
         self.0 += &format!("{key} = {value}\n");
         self
     }
 }
 
-/// The line of the job that a draft's text comes from, if that begins with such a comment.
-pub fn marked_line(text: &str) -> Option<usize> {
+/// If `text` begins with a [`LINE_MARK`] comment, returns the job's line that it names.
+pub fn source_line_of(text: &str) -> Option<usize> {
     text.strip_prefix(LINE_MARK)?.lines().next()?.parse().ok()
 }
 
-/// A string in which `${NAME}` stays a variable, as in jobs that a script fills in.
-pub fn setting(text: &str) -> String {
-    // JSON's escapes are TOML's too, and unlike the library's own they keep it on one line.
+/// A TOML string in which `${NAME}` remains a variable, as it is in jobs that a script fills in.
+pub fn toml_string(text: &str) -> String {
+    // JSON's escapes are valid TOML, and unlike the toml crate's they keep the string on one line.
     serde_json::Value::from(text).to_string().replace('\x7f', "\\u007f")
 }
 
-/// A string that means just what it says.
-pub fn text(text: &str) -> String {
-    setting(&text.replace("${", "$${"))
+/// A TOML string in which `${` is escaped, so that no variable is expanded.
+pub fn toml_literal(text: &str) -> String {
+    toml_string(&text.replace("${", "$${"))
 }
 
-pub fn list(items: impl IntoIterator<Item = String>) -> String {
+pub fn toml_array(items: impl IntoIterator<Item = String>) -> String {
     format!("[{}]", items.into_iter().collect::<Vec<_>>().join(", "))
 }
 
-/// An inline table. Only values have variables.
-pub fn pairs<'p>(pairs: impl IntoIterator<Item = (&'p str, &'p str)>) -> String {
+/// A TOML inline table of literal strings. Keys need no escape for `${`, as only values are
+/// expanded.
+pub fn toml_table<'p>(pairs: impl IntoIterator<Item = (&'p str, &'p str)>) -> String {
     let pair = |(key, value): (&str, &str)| {
         let is_bare =
-            !key.is_empty() && key.bytes().all(|own| own.is_ascii_alphanumeric() || own == b'_');
-        format!("{} = {}", if is_bare { key.into() } else { setting(key) }, text(value))
+            !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        format!("{} = {}", if is_bare { key.into() } else { toml_string(key) }, toml_literal(value))
     };
     format!("{{ {} }}", pairs.into_iter().map(pair).collect::<Vec<_>>().join(", "))
 }
 
-impl Draft {
-    pub fn new(passwords: Passwords) -> Self {
-        Self { passwords, variables: Vec::new(), sections: Vec::new() }
+impl PipelineBuilder {
+    pub fn new(password_style: PasswordStyle) -> Self {
+        Self { password_style, variables: Vec::new(), sections: Vec::new() }
     }
 
-    pub fn add(&mut self, line: u64, heading: &str, keys: &Keys) {
-        self.sections.push(format!("{LINE_MARK}{line}\n{heading}\n{}", keys.0));
+    pub fn add(&mut self, line: u64, heading: &str, section: &TomlSection) {
+        self.sections.push(format!("{LINE_MARK}{line}\n{heading}\n{}", section.0));
     }
 
-    /// `variable` stands for it, with a number if that is another's.
+    /// The TOML value for a password. If it becomes a variable, that is called `variable`, with a
+    /// number appended if another password already has the name.
     pub fn password(&mut self, variable: &str, password: &str) -> String {
-        let name = password.strip_prefix("${").and_then(|own| own.strip_suffix('}'));
+        let name = password.strip_prefix("${").and_then(|rest| rest.strip_suffix('}'));
         if name.is_some_and(is_variable_name) {
-            return setting(password);
+            return toml_string(password);
         }
-        if self.passwords == Passwords::Inline {
-            return text(password);
+        if self.password_style == PasswordStyle::Inline {
+            return toml_literal(password);
         }
-        let alike: Vec<_> =
-            self.variables.iter().filter(|(own, _)| own.starts_with(variable)).collect();
-        let name = match alike.iter().find(|(_, own)| own == password) {
+        let same_prefix: Vec<_> =
+            self.variables.iter().filter(|(name, _)| name.starts_with(variable)).collect();
+        let name = match same_prefix.iter().find(|(_, value)| value == password) {
             Some((name, _)) => name.clone(),
             None => {
-                let name = if alike.is_empty() {
+                let name = if same_prefix.is_empty() {
                     variable.into()
                 } else {
-                    format!("{variable}_{}", alike.len() + 1)
+                    format!("{variable}_{}", same_prefix.len() + 1)
                 };
                 self.variables.push_mut((name, password.into())).0.clone()
             }
         };
-        setting(&format!("${{{name}}}"))
+        toml_string(&format!("${{{name}}}"))
     }
 
     pub fn text(&self) -> String {

@@ -1,4 +1,4 @@
-//! `cdc-run import`.
+//! Implements `cdc-run import`, which writes a job's translation to a pipeline file.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use cdc_core::stdout;
 use clap::Args;
 use tracing::info;
 
-use crate::{Passwords, Translation, draft, translate};
+use crate::{PasswordStyle, Translation, builder, translate};
 
 #[derive(Args)]
 pub struct Import {
@@ -23,21 +23,24 @@ pub struct Import {
 
 pub fn import(Import { job, output }: &Import) -> Result<()> {
     let Translation { pipeline, notes, variables } =
-        translate(job, &read_plain_text(job)?, Passwords::AsVariables)?;
+        translate(job, &read_plain_text(job)?, PasswordStyle::AsVariables)?;
     notes.iter().for_each(|note| info!("{note}"));
     let name = job.file_name().unwrap_or_default().to_string_lossy();
-    let stem = draft::text(&job.file_stem().unwrap_or_default().to_string_lossy());
+    let stem = builder::toml_literal(&job.file_stem().unwrap_or_default().to_string_lossy());
     let pipeline =
         format!("# The Flink SQL job {}.\n\nname = {stem}\n\n{pipeline}", name.escape_debug());
     let output = output.clone().unwrap_or_else(|| job.with_extension("toml"));
-    let shown = output.display();
+    let output_name = output.display();
     if output == Path::new("-") {
         stdout::write(&pipeline)?;
     } else {
-        let is_free = output.metadata().map_or(true, |own| own.len() == 0);
-        ensure!(is_free, "{shown} is already there; remove it, or name another file with --output");
-        fs::write(&output, pipeline).with_context(|| format!("cannot write {shown}"))?;
-        info!("wrote {shown}; test it with `cdc-run check`");
+        let is_free = output.metadata().map_or(true, |metadata| metadata.len() == 0);
+        ensure!(
+            is_free,
+            "{output_name} is already there; remove it, or name another file with --output"
+        );
+        fs::write(&output, pipeline).with_context(|| format!("cannot write {output_name}"))?;
+        info!("wrote {output_name}; test it with `cdc-run check`");
     }
     if !variables.is_empty() {
         info!("it has no password; set {} when you run it", variables.join(", "));

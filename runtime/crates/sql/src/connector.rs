@@ -1,11 +1,12 @@
-//! What the connectors' options have in common.
+//! Translates the options that several connectors share: credentials, JDBC properties, time zones
+//! and names.
 
-use crate::draft::{Draft, Keys, setting};
-use crate::options::{Given, Options};
-use crate::{Outcome, Remarks, refuse};
+use crate::builder::{PipelineBuilder, TomlSection, toml_string};
+use crate::options::{TableOption, TableOptions};
+use crate::{Notes, SqlResult, fail_at};
 
-/// Those of MySQL's JDBC driver that change no row.
-const NEEDLESS_PROPERTIES: [&str; 22] = [
+/// The properties of MySQL's JDBC driver that do not affect any row.
+const IGNORED_JDBC_PROPERTIES: [&str; 22] = [
     "allowmultiqueries",
     "allowpublickeyretrieval",
     "autoreconnect",
@@ -31,82 +32,88 @@ const NEEDLESS_PROPERTIES: [&str; 22] = [
 ];
 
 #[derive(Clone, Default, PartialEq)]
-pub struct Login {
+pub struct Credentials {
     pub user: Option<String>,
     pub password: Option<String>,
 }
 
-impl Login {
-    pub fn take(options: &mut Options) -> Self {
+impl Credentials {
+    pub fn take(options: &mut TableOptions) -> Self {
         Self {
             user: options.value("username"),
-            password: options.take("password").map(|own| own.value),
+            password: options.take("password").map(|option| option.value),
         }
     }
 
-    /// Takes what stands before an `@` out of a URL that has lost its scheme.
-    pub fn strip<'u>(&mut self, address: &'u str, line: u64) -> Outcome<&'u str> {
-        let (login, rest) = address.rsplit_once('@').unwrap_or(("", address));
+    /// Moves `user:password@` from a URL without its scheme into these credentials, and returns the
+    /// rest. Credentials from options take precedence.
+    pub fn take_from_address<'u>(&mut self, address: &'u str, line: u64) -> SqlResult<&'u str> {
+        let (user_info, rest) = address.rsplit_once('@').unwrap_or(("", address));
         if rest.contains(['(', ';', '=', ',']) {
-            return refuse(line, "a URL can only be carried over with one host, a port and a path");
+            return fail_at(
+                line,
+                "a URL can only be carried over with one host, a port and a path",
+            );
         }
-        if login.is_empty() {
+        if user_info.is_empty() {
             return Ok(rest);
         }
-        let (user, password) = login.split_once(':').unwrap_or((login, ""));
-        let decoded = |own| percent_encoding::percent_decode_str(own).decode_utf8_lossy().into();
-        self.user.get_or_insert_with(|| decoded(user));
-        self.password.get_or_insert_with(|| decoded(password));
+        let (user, password) = user_info.split_once(':').unwrap_or((user_info, ""));
+        let decode =
+            |encoded| percent_encoding::percent_decode_str(encoded).decode_utf8_lossy().into();
+        self.user.get_or_insert_with(|| decode(user));
+        self.password.get_or_insert_with(|| decode(password));
         Ok(rest)
     }
 
-    pub fn write(&self, variable: &str, keys: &mut Keys, draft: &mut Draft) {
+    pub fn write(&self, variable: &str, section: &mut TomlSection, builder: &mut PipelineBuilder) {
         if let Some(user) = &self.user {
-            keys.set("user", setting(user));
+            section.set("user", toml_string(user));
         }
-        if let Some(password) = self.password.as_ref().filter(|own| !own.is_empty()) {
-            keys.set("password", draft.password(variable, password));
+        if let Some(password) = self.password.as_ref().filter(|password| !password.is_empty()) {
+            section.set("password", builder.password(variable, password));
         }
     }
 }
 
-/// The end of a MySQL URL, for these properties of the JDBC driver.
-pub fn mysql_parameters(properties: &[Given], remarks: &mut Remarks) -> Outcome<&'static str> {
-    let (mut mode, mut uses, mut requires, mut verifies) = (None, true, false, false);
-    for Given { name, value, line } in properties {
+/// Translates JDBC properties to the query string of a MySQL URL.
+pub fn mysql_parameters(properties: &[TableOption], notes: &mut Notes) -> SqlResult<&'static str> {
+    let (mut mode, mut uses_ssl, mut requires_ssl, mut verifies_certificate) =
+        (None, true, false, false);
+    for TableOption { name, value, line } in properties {
         let value = value.trim().to_lowercase();
         let is_on = !["false", "no"].contains(&&*value);
         match (&*name.to_lowercase(), &*value) {
-            ("usessl", _) => uses = is_on,
-            ("requiressl", _) => requires = is_on,
-            ("verifyservercertificate", _) => verifies = is_on,
+            ("usessl", _) => uses_ssl = is_on,
+            ("requiressl", _) => requires_ssl = is_on,
+            ("verifyservercertificate", _) => verifies_certificate = is_on,
             ("sslmode", _) => mode = Some((value, *line)),
-            (own, _) if NEEDLESS_PROPERTIES.contains(&own) => {
-                remarks.note(*line, format!("the JDBC property {name} is needless here"))
+            (property, _) if IGNORED_JDBC_PROPERTIES.contains(&property) => {
+                notes.add(*line, format!("the JDBC property {name} is needless here"))
             }
-            // It may be the end of a password.
+            // The name is not shown, because it may be the end of a password.
             (_, "") => {
-                return refuse(
+                return fail_at(
                     *line,
                     "a JDBC property has no value; in a URL, write an & that is meant as %26",
                 );
             }
-            _ => return refuse(*line, format!("the JDBC property {name} cannot be carried over")),
+            _ => return fail_at(*line, format!("the JDBC property {name} cannot be carried over")),
         }
     }
-    // As in Connector/J, the older properties count only with no sslMode.
-    let older = match (uses, verifies, requires) {
+    // As in Connector/J, the legacy properties apply only if there is no sslMode.
+    let legacy_mode = match (uses_ssl, verifies_certificate, requires_ssl) {
         (false, ..) => "disabled",
         (_, true, _) => "verify_ca",
         (_, _, true) => "required",
         _ => "preferred",
     };
     let line = properties.first().map_or(0, |property| property.line);
-    let (mode, line) = mode.unwrap_or((older.into(), line));
+    let (mode, line) = mode.unwrap_or((legacy_mode.into(), line));
     if mode.starts_with("verify") {
-        remarks.note(line, "for a certificate from an authority of your own, add `ca_file`");
+        notes.add(line, "for a certificate from an authority of your own, add `ca_file`");
     }
-    // The second spellings are MariaDB's.
+    // The second name in each arm is MariaDB's.
     Ok(match &*mode {
         "disabled" | "disable" => "?require_ssl=false",
         "preferred" => "",
@@ -115,34 +122,34 @@ pub fn mysql_parameters(properties: &[Given], remarks: &mut Remarks) -> Outcome<
         "verify_identity" | "verify-full" => "?require_ssl=true",
         _ => {
             let known = "DISABLED, PREFERRED, REQUIRED, VERIFY_CA or VERIFY_IDENTITY";
-            return refuse(line, format!("the JDBC property sslMode must be {known}"));
+            return fail_at(line, format!("the JDBC property sslMode must be {known}"));
         }
     })
 }
 
-/// Java also writes an offset as `GMT+8` or `UTC+08:00`.
-pub fn zone_setting(zone: &str) -> String {
+/// Translates a Java time zone, in which an offset may be written `GMT+8` or `UTC+08:00`.
+pub fn toml_time_zone(zone: &str) -> String {
     let offset = zone.strip_prefix("GMT").or_else(|| zone.strip_prefix("UTC")).unwrap_or(zone);
-    // A + that was not escaped in a URL has become a blank.
+    // A + that was not escaped in a URL has been decoded as a space.
     match offset.replace(' ', "+").split_at_checked(1) {
         Some((sign @ ("+" | "-"), rest)) => {
             let (hours, minutes) = rest.split_once(':').unwrap_or((rest, ""));
-            setting(&format!("{sign}{hours:0>2}{minutes}"))
+            toml_string(&format!("{sign}{hours:0>2}{minutes}"))
         }
-        _ => setting(zone),
+        _ => toml_string(zone),
     }
 }
 
-/// A part of a table pattern that takes just this name.
+/// The part of a table pattern that matches only this name.
 pub fn pattern_part(name: &str) -> String {
     let is_special = name.contains(['.', '*', '!']) || name.trim() != name;
     if is_special { format!("\"{name}\"") } else { name.into() }
 }
 
-/// Refuses a name that would be taken for a template.
-pub fn plain_name(Given { name, value, line }: Given) -> Outcome<String> {
+/// Fails on a name with `{…}`, which the sink would treat as a template.
+pub fn static_name(TableOption { name, value, line }: TableOption) -> SqlResult<String> {
     if value.replace("${", "").contains('{') {
-        return refuse(
+        return fail_at(
             line,
             format!(
                 "a '{name}' that depends on the row cannot be carried over; the route plugin does that"

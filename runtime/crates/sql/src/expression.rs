@@ -1,4 +1,5 @@
-//! Flink's expressions as the plugins' own. Where the two would differ, it is spelt out or refused.
+//! Translates Flink's expressions into the plugins' expression language. Where the two would give
+//! different results, an expression is rewritten or rejected.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -7,58 +8,60 @@ use sqlparser::ast::{
     BinaryOperator as Operator, CaseWhen, DataType, Expr, InTarget, UnaryOperator, Value,
 };
 
-use crate::query::Input;
-use crate::table::Column;
-use crate::types::Type;
-use crate::{Outcome, named, refuse};
+use crate::query::QueryInput;
+use crate::table::ColumnDefinition;
+use crate::types::SqlType;
+use crate::{SqlResult, fail_at, find_by_name};
 
-/// What the plugins take. Some functions repeat their argument, so nested ones soon get there.
-const MOST_BYTES: usize = 256 << 10;
+/// The longest expression that the plugins accept. Some translations repeat their argument, so
+/// nested calls soon reach it.
+const MAX_EXPRESSION_BYTES: usize = 256 << 10;
 
-/// The tables of a query.
-pub struct Scope<'q> {
-    pub inputs: &'q [Input],
-    /// The columns that have been named, each after the number of its table.
+/// The tables that a query's expressions can refer to.
+pub struct QueryScope<'q> {
+    pub inputs: &'q [QueryInput],
+    /// The columns referenced so far, as the input's index and the column's name.
     pub used: RefCell<BTreeSet<(usize, String)>>,
 }
 
+/// A translated expression and its type.
 #[derive(Clone)]
-pub struct Term {
+pub struct TypedExpr {
     pub sql: String,
-    pub kind: Type,
-    /// Where it is just a column: the number of its table, and its name there.
+    pub kind: SqlType,
+    /// If the expression is a bare column: its input's index, and its name in that table.
     pub column: Option<(usize, String)>,
 }
 
-/// Translates the expression of one line.
+/// Translates an expression, and reports errors at `line`.
 #[derive(Clone, Copy)]
-pub struct Reader<'r> {
-    pub scope: &'r Scope<'r>,
+pub struct ExprTranslator<'r> {
+    pub scope: &'r QueryScope<'r>,
     pub line: u64,
 }
 
-impl Term {
-    pub fn new(sql: String, kind: Type) -> Self {
+impl TypedExpr {
+    pub fn new(sql: String, kind: SqlType) -> Self {
         Self { sql, kind, column: None }
     }
 }
 
-impl Scope<'_> {
+impl QueryScope<'_> {
     /// A column's name in the joined row.
     pub fn joined_name(&self, input: usize, column: &str) -> String {
         if input == 0 { column.into() } else { format!("{}.{column}", self.inputs[input].alias) }
     }
 
-    pub fn term(&self, input: usize, column: &Column) -> Outcome<Term> {
-        let (sql, place) =
+    pub fn term(&self, input: usize, column: &ColumnDefinition) -> SqlResult<TypedExpr> {
+        let (sql, origin) =
             (quoted(&self.joined_name(input, &column.name)), (input, column.name.clone()));
-        self.used.borrow_mut().insert(place.clone());
-        Ok(Term { sql, kind: column.kind()?, column: Some(place) })
+        self.used.borrow_mut().insert(origin.clone());
+        Ok(TypedExpr { sql, kind: column.kind()?, column: Some(origin) })
     }
 
-    pub fn input(&self, alias: &str, line: u64) -> Outcome<usize> {
-        let found = self.inputs.iter().position(|own| own.alias.eq_ignore_ascii_case(alias));
-        found.map_or_else(|| refuse(line, format!("the query has no table `{alias}`")), Ok)
+    pub fn input(&self, alias: &str, line: u64) -> SqlResult<usize> {
+        let found = self.inputs.iter().position(|input| input.alias.eq_ignore_ascii_case(alias));
+        found.map_or_else(|| fail_at(line, format!("the query has no table `{alias}`")), Ok)
     }
 }
 
@@ -66,23 +69,23 @@ pub fn quoted(name: &str) -> String {
     format!("`{}`", name.replace('`', "``"))
 }
 
-impl Reader<'_> {
-    pub fn read(self, expr: &Expr) -> Outcome<Term> {
-        let term = self.translate(expr)?;
-        if term.sql.len() > MOST_BYTES {
-            refuse(self.line, "the expression is too long")
+impl ExprTranslator<'_> {
+    pub fn translate(self, expr: &Expr) -> SqlResult<TypedExpr> {
+        let term = self.translate_node(expr)?;
+        if term.sql.len() > MAX_EXPRESSION_BYTES {
+            fail_at(self.line, "the expression is too long")
         } else {
             Ok(term)
         }
     }
 
-    fn translate(self, expr: &Expr) -> Outcome<Term> {
+    fn translate_node(self, expr: &Expr) -> SqlResult<TypedExpr> {
         let test =
-            |inner: &Expr, words: &str| Ok(condition(format!("{} {words}", self.sql(inner)?)));
+            |inner: &Expr, suffix: &str| Ok(condition(format!("{} {suffix}", self.sql(inner)?)));
         let not = |negated: &bool| if *negated { "NOT " } else { "" };
         match expr {
             Expr::Identifier(name) if name.quote_style == Some('"') => {
-                refuse(self.line, "Flink quotes names in backquotes, and text in single quotes")
+                fail_at(self.line, "Flink quotes names in backquotes, and text in single quotes")
             }
             Expr::Identifier(name) => self.column(&name.value),
             Expr::CompoundIdentifier(parts) if let [alias, name] = &parts[..] => {
@@ -90,25 +93,28 @@ impl Reader<'_> {
                 self.scope
                     .term(input, self.scope.inputs[input].table.column(&name.value, self.line)?)
             }
-            Expr::Nested(inner) => {
-                self.read(inner).map(|own| Term { sql: format!("({})", own.sql), ..own })
-            }
+            Expr::Nested(inner) => self
+                .translate(inner)
+                .map(|inner| TypedExpr { sql: format!("({})", inner.sql), ..inner }),
             Expr::Value(literal) => self.literal(&literal.value),
             Expr::TypedString(literal) => {
                 let text = self.literal(&literal.value.value)?.sql;
-                let digits = text.split_once('.').map_or(0, |(_, own)| own.len() as u32 - 1);
-                let (word, kind) = match literal.data_type {
-                    DataType::Date => ("DATE", Type::Date),
-                    DataType::Time(..) => ("TIME", Type::Time),
-                    DataType::Timestamp(..) => ("TIMESTAMP", Type::Datetime(digits)),
+                let digits =
+                    text.split_once('.').map_or(0, |(_, fraction)| fraction.len() as u32 - 1);
+                let (keyword, kind) = match literal.data_type {
+                    DataType::Date => ("DATE", SqlType::Date),
+                    DataType::Time(..) => ("TIME", SqlType::Time),
+                    DataType::Timestamp(..) => ("TIMESTAMP", SqlType::Datetime(digits)),
                     _ => return self.unsupported(expr),
                 };
-                Ok(Term::new(format!("{word} {text}"), kind))
+                Ok(TypedExpr::new(format!("{keyword} {text}"), kind))
             }
             Expr::UnaryOp {
                 op: op @ (UnaryOperator::Not | UnaryOperator::Minus | UnaryOperator::Plus),
                 expr,
-            } => self.read(expr).map(|own| Term::new(format!("{op} {}", own.sql), own.kind)),
+            } => self
+                .translate(expr)
+                .map(|operand| TypedExpr::new(format!("{op} {}", operand.sql), operand.kind)),
             Expr::BinaryOp { left, op, right } => self.binary(left, op, right),
             Expr::IsNull(inner) => test(inner, "IS NULL"),
             Expr::IsNotNull(inner) => test(inner, "IS NOT NULL"),
@@ -125,63 +131,68 @@ impl Reader<'_> {
                 test(one, &format!("IS NOT DISTINCT FROM {}", self.sql(other)?))
             }
             Expr::In { expr, target: InTarget::List(list), negated, .. } => {
-                let all = self.alike([&**expr].into_iter().chain(list))?;
+                let operands = self.translate_operands([&**expr].into_iter().chain(list))?;
                 Ok(condition(format!(
                     "{} {}IN ({})",
-                    all[0].sql,
+                    operands[0].sql,
                     not(negated),
-                    joined(&all[1..], ", ")
+                    join_sql(&operands[1..], ", ")
                 )))
             }
             Expr::Between { expr, negated, low, high } => {
-                let all = self.alike([&**expr, low, high])?;
+                let operands = self.translate_operands([&**expr, low, high])?;
                 Ok(condition(format!(
                     "{} {}BETWEEN {}",
-                    all[0].sql,
+                    operands[0].sql,
                     not(negated),
-                    joined(&all[1..], " AND ")
+                    join_sql(&operands[1..], " AND ")
                 )))
             }
             Expr::Like { negated, any: false, expr, pattern, escape_char } => {
                 let pattern = self.sql(pattern)?;
-                let escape = escape_char.as_deref().map(|own| self.sql(own)).transpose()?;
+                let escape = escape_char.as_deref().map(|escape| self.sql(escape)).transpose()?;
                 if escape.is_none() && pattern.contains('\\') {
-                    return refuse(
+                    return fail_at(
                         self.line,
                         "Flink's releases differ on a backslash in LIKE; add ESCAPE",
                     );
                 }
-                let escape = escape.map(|own| format!(" ESCAPE {own}")).unwrap_or_default();
+                let escape = escape.map(|escape| format!(" ESCAPE {escape}")).unwrap_or_default();
                 test(expr, &format!("{}LIKE {pattern}{escape}", not(negated)))
             }
             Expr::Case { operand, conditions, else_result, .. } => {
                 self.case(operand.as_deref(), conditions, else_result.as_deref())
             }
-            _ => self.call_of(expr),
+            _ => self.translate_call(expr),
         }
     }
 
-    pub fn sql(self, expr: &Expr) -> Outcome<String> {
-        self.read(expr).map(|own| own.sql)
+    pub fn sql(self, expr: &Expr) -> SqlResult<String> {
+        self.translate(expr).map(|term| term.sql)
     }
 
-    pub fn unsupported<T>(self, expr: &Expr) -> Outcome<T> {
-        refuse(self.line, format!("`{expr}` cannot be carried over"))
+    pub fn unsupported<T>(self, expr: &Expr) -> SqlResult<T> {
+        fail_at(self.line, format!("`{expr}` cannot be carried over"))
     }
 
-    /// Values that meet.
-    pub fn alike<'e>(self, all: impl IntoIterator<Item = &'e Expr>) -> Outcome<Vec<Term>> {
-        let all: Vec<Term> = all.into_iter().map(|own| self.read(own)).collect::<Outcome<_>>()?;
-        self.check_alike(&all).map(|()| all)
+    /// Translates values that are compared or combined with each other.
+    pub fn translate_operands<'e>(
+        self,
+        operands: impl IntoIterator<Item = &'e Expr>,
+    ) -> SqlResult<Vec<TypedExpr>> {
+        let operands: Vec<TypedExpr> =
+            operands.into_iter().map(|expr| self.translate(expr)).collect::<SqlResult<_>>()?;
+        self.check_time_zones(&operands).map(|()| operands)
     }
 
-    /// Flink would read a zoneless time beside an instant in the session's zone.
-    fn check_alike(self, all: &[Term]) -> Outcome<()> {
-        let is_instant = |own: &Term| matches!(own.kind, Type::Instant(_));
-        if all.iter().any(is_instant)
-            && !all.iter().all(|own| is_instant(own) || own.kind == Type::Null)
+    /// Rejects a mix of instants and other values, as Flink would convert those in the session's
+    /// time zone.
+    fn check_time_zones(self, operands: &[TypedExpr]) -> SqlResult<()> {
+        let is_instant = |term: &TypedExpr| matches!(term.kind, SqlType::Instant(_));
+        if operands.iter().any(is_instant)
+            && !operands.iter().all(|term| is_instant(term) || term.kind == SqlType::Null)
         {
-            return refuse(
+            return fail_at(
                 self.line,
                 "a TIMESTAMP_LTZ beside a value with no zone cannot be carried over; declare the column as TIMESTAMP",
             );
@@ -189,14 +200,14 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn column(self, name: &str) -> Outcome<Term> {
+    fn column(self, name: &str) -> SqlResult<TypedExpr> {
         let inputs = self.scope.inputs.iter().enumerate();
-        let mut found = inputs.filter_map(|(index, own)| {
-            Some((index, named(name, &own.table.columns, |own| &own.name)?))
+        let mut found = inputs.filter_map(|(index, input)| {
+            Some((index, find_by_name(name, &input.table.columns, |column| &column.name)?))
         });
         match (found.next(), found.next()) {
             (Some((input, column)), None) => self.scope.term(input, column),
-            (Some(_), Some(_)) => refuse(
+            (Some(_), Some(_)) => fail_at(
                 self.line,
                 format!("two tables have a column {name}; put an alias before it"),
             ),
@@ -204,31 +215,34 @@ impl Reader<'_> {
         }
     }
 
-    fn literal(self, value: &Value) -> Outcome<Term> {
+    fn literal(self, value: &Value) -> SqlResult<TypedExpr> {
         let kind = match value {
-            Value::Null => Type::Null,
-            Value::Boolean(_) => Type::Boolean,
-            Value::Number(digits, _) if digits.contains(['e', 'E']) => Type::Double,
-            Value::Number(digits, _) if digits.parse::<i64>().is_ok() => Type::Integer,
-            Value::Number(..) => Type::Decimal(None),
-            // The library's own spelling takes two quotes in a row for one that is escaped.
+            Value::Null => SqlType::Null,
+            Value::Boolean(_) => SqlType::Boolean,
+            Value::Number(digits, _) if digits.contains(['e', 'E']) => SqlType::Double,
+            Value::Number(digits, _) if digits.parse::<i64>().is_ok() => SqlType::Integer,
+            Value::Number(..) => SqlType::Decimal(None),
+            // Not sqlparser's `Display`, which treats two quotes in a row as already escaped.
             Value::SingleQuotedString(text) => {
-                return Ok(Term::new(format!("'{}'", text.replace('\'', "''")), Type::Text));
+                return Ok(TypedExpr::new(
+                    format!("'{}'", text.replace('\'', "''")),
+                    SqlType::Text,
+                ));
             }
-            _ => return refuse(self.line, format!("{value} cannot be carried over")),
+            _ => return fail_at(self.line, format!("{value} cannot be carried over")),
         };
-        Ok(Term::new(value.to_string(), kind))
+        Ok(TypedExpr::new(value.to_string(), kind))
     }
 
-    fn binary(self, left: &Expr, op: &Operator, right: &Expr) -> Outcome<Term> {
-        let both = self.alike([left, right])?;
-        let (sql, kind) = (joined(&both, &format!(" {op} ")), both[0].kind.or(both[1].kind));
-        let kind = if let Type::Decimal(_) = kind { Type::Decimal(None) } else { kind };
+    fn binary(self, left: &Expr, op: &Operator, right: &Expr) -> SqlResult<TypedExpr> {
+        let both = self.translate_operands([left, right])?;
+        let (sql, kind) = (join_sql(&both, &format!(" {op} ")), both[0].kind.or(both[1].kind));
+        let kind = if let SqlType::Decimal(_) = kind { SqlType::Decimal(None) } else { kind };
         Ok(match op {
             Operator::And | Operator::Or | Operator::Eq | Operator::NotEq => condition(sql),
             Operator::Lt | Operator::LtEq | Operator::Gt | Operator::GtEq => condition(sql),
-            Operator::StringConcat => Term::new(sql, Type::Text),
-            Operator::Divide if kind == Type::Integer => whole(&sql),
+            Operator::StringConcat => TypedExpr::new(sql, SqlType::Text),
+            Operator::Divide if kind == SqlType::Integer => truncate_to_integer(&sql),
             Operator::Plus
             | Operator::Minus
             | Operator::Multiply
@@ -236,9 +250,11 @@ impl Reader<'_> {
             | Operator::Modulo
                 if kind.is_numeric() =>
             {
-                Term::new(sql, kind)
+                TypedExpr::new(sql, kind)
             }
-            _ => return refuse(self.line, format!("`{left} {op} {right}` cannot be carried over")),
+            _ => {
+                return fail_at(self.line, format!("`{left} {op} {right}` cannot be carried over"));
+            }
         })
     }
 
@@ -247,36 +263,38 @@ impl Reader<'_> {
         operand: Option<&Expr>,
         arms: &[CaseWhen],
         otherwise: Option<&Expr>,
-    ) -> Outcome<Term> {
-        let results = self.alike(arms.iter().map(|arm| &arm.result).chain(otherwise))?;
-        let operand = operand.map(|own| self.read(own)).transpose()?;
-        let mut sql = operand.as_ref().map_or("CASE".into(), |own| format!("CASE {}", own.sql));
+    ) -> SqlResult<TypedExpr> {
+        let results =
+            self.translate_operands(arms.iter().map(|arm| &arm.result).chain(otherwise))?;
+        let operand = operand.map(|operand| self.translate(operand)).transpose()?;
+        let mut sql =
+            operand.as_ref().map_or("CASE".into(), |operand| format!("CASE {}", operand.sql));
         for (index, result) in results.iter().enumerate() {
-            sql += &match arms.get(index).map(|arm| self.read(&arm.condition)).transpose()? {
+            sql += &match arms.get(index).map(|arm| self.translate(&arm.condition)).transpose()? {
                 Some(test) => {
-                    self.check_alike(&Vec::from_iter(operand.iter().chain([&test]).cloned()))?;
+                    self.check_time_zones(&Vec::from_iter(operand.iter().chain([&test]).cloned()))?;
                     format!(" WHEN {} THEN {}", test.sql, result.sql)
                 }
                 None => format!(" ELSE {}", result.sql),
             };
         }
-        Ok(Term::new(sql + " END", common_kind(&results)))
+        Ok(TypedExpr::new(sql + " END", common_type(&results)))
     }
 }
 
-fn condition(sql: String) -> Term {
-    Term::new(sql, Type::Boolean)
+fn condition(sql: String) -> TypedExpr {
+    TypedExpr::new(sql, SqlType::Boolean)
 }
 
-/// Flink cuts a fraction off, where the plugins' CAST rounds.
-fn whole(number: &str) -> Term {
-    Term::new(format!("CAST(TRUNCATE({number}) AS BIGINT)"), Type::Integer)
+/// Integer division. Flink truncates the quotient, whereas the plugins' CAST rounds.
+fn truncate_to_integer(number: &str) -> TypedExpr {
+    TypedExpr::new(format!("CAST(TRUNCATE({number}) AS BIGINT)"), SqlType::Integer)
 }
 
-pub fn joined(terms: &[Term], separator: &str) -> String {
-    terms.iter().map(|own| &*own.sql).collect::<Vec<_>>().join(separator)
+pub fn join_sql(terms: &[TypedExpr], separator: &str) -> String {
+    terms.iter().map(|term| &*term.sql).collect::<Vec<_>>().join(separator)
 }
 
-pub fn common_kind(terms: &[Term]) -> Type {
-    terms.iter().fold(Type::Null, |kind, own| kind.or(own.kind))
+pub fn common_type(terms: &[TypedExpr]) -> SqlType {
+    terms.iter().fold(SqlType::Null, |kind, term| kind.or(term.kind))
 }

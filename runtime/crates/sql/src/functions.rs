@@ -1,16 +1,16 @@
-//! Flink's functions and casts, as far as the plugins' give the same.
+//! Translates the Flink functions and casts for which the plugins can give the same result.
 
 use sqlparser::ast::{
     CastKind, CeilFloorKind, DataType, DateTimeField, Expr, Function, FunctionArg, FunctionArgExpr,
     FunctionArguments, TrimWhereField,
 };
 
-use crate::expression::{Reader, Term, common_kind, joined};
-use crate::spelling::{as_text, formatted, parted_by};
-use crate::types::Type;
-use crate::{Outcome, refuse};
+use crate::expression::{ExprTranslator, TypedExpr, common_type, join_sql};
+use crate::formatting::{cast_to_string, concat_ws, date_format};
+use crate::types::SqlType;
+use crate::{SqlResult, fail_at};
 
-const OF_TEXT: [&str; 11] = [
+const TEXT_FUNCTIONS: [&str; 11] = [
     "CONCAT",
     "LEFT",
     "LOWER",
@@ -23,11 +23,12 @@ const OF_TEXT: [&str; 11] = [
     "TRIM",
     "UPPER",
 ];
-const OF_NUMBERS: [&str; 7] = ["ABS", "CEIL", "CEILING", "FLOOR", "MOD", "ROUND", "TRUNCATE"];
+const NUMERIC_FUNCTIONS: [&str; 7] =
+    ["ABS", "CEIL", "CEILING", "FLOOR", "MOD", "ROUND", "TRUNCATE"];
 
-impl Reader<'_> {
-    pub fn call_of(self, expr: &Expr) -> Outcome<Term> {
-        const PLAIN: CeilFloorKind = CeilFloorKind::DateTimeField(DateTimeField::NoDateTime);
+impl ExprTranslator<'_> {
+    pub fn translate_call(self, expr: &Expr) -> SqlResult<TypedExpr> {
+        const NO_TIME_UNIT: CeilFloorKind = CeilFloorKind::DateTimeField(DateTimeField::NoDateTime);
         match expr {
             Expr::Function(function) => self.function(function),
             Expr::Cast {
@@ -36,7 +37,7 @@ impl Reader<'_> {
                 data_type,
                 format: None,
             } => {
-                let cast = cast(&self.read(inner)?, data_type, *kind == CastKind::TryCast);
+                let cast = cast(&self.translate(inner)?, data_type, *kind == CastKind::TryCast);
                 cast.map_or_else(|| self.unsupported(expr), Ok)
             }
             Expr::Substring { expr, substring_from: Some(from), substring_for, .. } => {
@@ -47,12 +48,16 @@ impl Reader<'_> {
                     Some(TrimWhereField::Leading) => "LTRIM",
                     Some(TrimWhereField::Trailing) => "RTRIM",
                     Some(TrimWhereField::Both) | None => {
-                        let (text, what) =
-                            (self.sql(expr)?, trim_what.as_deref().map(|own| self.sql(own)));
-                        let what = what.transpose()?.map(|own| format!("BOTH {own} FROM "));
-                        return Ok(Term::new(
-                            format!("TRIM({}{text})", what.unwrap_or_default()),
-                            Type::Text,
+                        let (text, characters) = (
+                            self.sql(expr)?,
+                            trim_what.as_deref().map(|characters| self.sql(characters)),
+                        );
+                        let characters = characters
+                            .transpose()?
+                            .map(|characters| format!("BOTH {characters} FROM "));
+                        return Ok(TypedExpr::new(
+                            format!("TRIM({}{text})", characters.unwrap_or_default()),
+                            SqlType::Text,
                         ));
                     }
                 };
@@ -60,107 +65,124 @@ impl Reader<'_> {
             }
             Expr::Position { expr, r#in } => self.call("INSTR", [&**r#in, expr]),
             Expr::Extract { field, expr, .. } => self.call(&field.to_string(), [&**expr]),
-            Expr::Ceil { expr, field: PLAIN } => self.call("CEIL", [&**expr]),
-            Expr::Floor { expr, field: PLAIN } => self.call("FLOOR", [&**expr]),
+            Expr::Ceil { expr, field: NO_TIME_UNIT } => self.call("CEIL", [&**expr]),
+            Expr::Floor { expr, field: NO_TIME_UNIT } => self.call("FLOOR", [&**expr]),
             _ => self.unsupported(expr),
         }
     }
 
-    fn function(self, function: &Function) -> Outcome<Term> {
+    fn function(self, function: &Function) -> SqlResult<TypedExpr> {
         let name = function.name.to_string().to_uppercase();
         let arguments = match &function.args {
             FunctionArguments::List(list)
                 if function.over.is_none() && list.duplicate_treatment.is_none() =>
             {
-                list.args.iter().map(plain).collect::<Option<Vec<_>>>()
+                list.args.iter().map(positional_argument).collect::<Option<Vec<_>>>()
             }
             _ => None,
         };
-        arguments.map_or_else(|| self.lacks(&name), |own| self.call(&name, own))
+        arguments.map_or_else(
+            || self.unsupported_function(&name),
+            |arguments| self.call(&name, arguments),
+        )
     }
 
-    fn call<'e>(self, name: &str, arguments: impl IntoIterator<Item = &'e Expr>) -> Outcome<Term> {
+    fn call<'e>(
+        self,
+        name: &str,
+        arguments: impl IntoIterator<Item = &'e Expr>,
+    ) -> SqlResult<TypedExpr> {
         let arguments: Vec<&Expr> = arguments.into_iter().collect();
         if let ("IF", [test, results @ ..]) = (name, &arguments[..])
             && results.len() == 2
         {
-            let (test, results) = (self.sql(test)?, self.alike(results.iter().copied())?);
-            let sql = format!("CASE WHEN {test} THEN {} END", joined(&results, " ELSE "));
-            return Ok(Term::new(sql, common_kind(&results)));
+            let (test, results) =
+                (self.sql(test)?, self.translate_operands(results.iter().copied())?);
+            let sql = format!("CASE WHEN {test} THEN {} END", join_sql(&results, " ELSE "));
+            return Ok(TypedExpr::new(sql, common_type(&results)));
         }
-        let terms = self.alike(arguments)?;
-        let first = terms.first().map_or(Type::Null, |own| own.kind);
+        let terms = self.translate_operands(arguments)?;
+        let first = terms.first().map_or(SqlType::Null, |term| term.kind);
         match (name, &terms[..]) {
             ("CONCAT_WS", [separator, parts @ ..]) if (1..=100).contains(&parts.len()) => {
-                return Ok(Term::new(parted_by(separator, parts), Type::Text));
+                return Ok(TypedExpr::new(concat_ws(separator, parts), SqlType::Text));
             }
             ("DATE_FORMAT", [time, pattern]) => {
                 let limit = "DATE_FORMAT can only be carried over for a TIMESTAMP, with yyyy, MM, dd, HH, mm and ss";
-                let sql = formatted(time, pattern).map_or_else(|| refuse(self.line, limit), Ok)?;
-                return Ok(Term::new(sql, Type::Text));
+                let sql =
+                    date_format(time, pattern).map_or_else(|| fail_at(self.line, limit), Ok)?;
+                return Ok(TypedExpr::new(sql, SqlType::Text));
             }
             _ => {}
         }
         let (name, kind) = match name {
-            "HOUR" | "MINUTE" | "SECOND" if matches!(first, Type::Datetime(_)) => {
-                (name, Type::Integer)
+            "HOUR" | "MINUTE" | "SECOND" if matches!(first, SqlType::Datetime(_)) => {
+                (name, SqlType::Integer)
             }
-            "COALESCE" | "IFNULL" => (name, common_kind(&terms)),
+            "COALESCE" | "IFNULL" => (name, common_type(&terms)),
             "NULLIF" => (name, first),
-            "CHAR_LENGTH" | "CHARACTER_LENGTH" | "INSTR" => (name, Type::Integer),
-            "YEAR" | "MONTH" | "DAY" if matches!(first, Type::Date | Type::Datetime(_)) => {
-                (name, Type::Integer)
+            "CHAR_LENGTH" | "CHARACTER_LENGTH" | "INSTR" => (name, SqlType::Integer),
+            "YEAR" | "MONTH" | "DAY" if matches!(first, SqlType::Date | SqlType::Datetime(_)) => {
+                (name, SqlType::Integer)
             }
-            "DAYOFMONTH" if matches!(first, Type::Date | Type::Datetime(_)) => {
-                ("DAY", Type::Integer)
+            "DAYOFMONTH" if matches!(first, SqlType::Date | SqlType::Datetime(_)) => {
+                ("DAY", SqlType::Integer)
             }
-            _ if OF_TEXT.contains(&name) => (name, Type::Text),
-            _ if OF_NUMBERS.contains(&name) => (name, common_kind(&terms).or(Type::Integer)),
-            _ => return self.lacks(name),
+            _ if TEXT_FUNCTIONS.contains(&name) => (name, SqlType::Text),
+            _ if NUMERIC_FUNCTIONS.contains(&name) => {
+                (name, common_type(&terms).or(SqlType::Integer))
+            }
+            _ => return self.unsupported_function(name),
         };
-        Ok(Term::new(format!("{name}({})", joined(&terms, ", ")), kind))
+        Ok(TypedExpr::new(format!("{name}({})", join_sql(&terms, ", ")), kind))
     }
 
-    fn lacks<T>(self, name: &str) -> Outcome<T> {
+    fn unsupported_function<T>(self, name: &str) -> SqlResult<T> {
         let remedy = "take it out, and do its work in a plugin";
-        refuse(self.line, format!("the function {name} cannot be carried over; {remedy}"))
+        fail_at(self.line, format!("the function {name} cannot be carried over; {remedy}"))
     }
 }
 
-fn plain(argument: &FunctionArg) -> Option<&Expr> {
+fn positional_argument(argument: &FunctionArg) -> Option<&Expr> {
     if let FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) = argument { Some(expr) } else { None }
 }
 
-/// None where Flink's result is spelt in its own way, or depends on the session.
+/// Returns `None` if Flink formats the result differently, or if it depends on the session.
 fn cast(
-    term @ Term { sql, kind: from, .. }: &Term,
+    term @ TypedExpr { sql, kind: from, .. }: &TypedExpr,
     to: &DataType,
-    is_lenient: bool,
-) -> Option<Term> {
+    is_try_cast: bool,
+) -> Option<TypedExpr> {
     let declared = to.to_string().to_uppercase();
-    let mut parts = declared.split(['(', ',', ')']).map(str::trim).filter(|own| !own.is_empty());
+    let mut parts = declared.split(['(', ',', ')']).map(str::trim).filter(|part| !part.is_empty());
     let (name, sizes) =
-        (parts.next()?, parts.map(|own| own.parse().ok()).collect::<Option<Vec<u32>>>()?);
-    let (to, word) = (Type::of(name, &sizes, false)?, if is_lenient { "TRY_CAST" } else { "CAST" });
+        (parts.next()?, parts.map(|size| size.parse().ok()).collect::<Option<Vec<u32>>>()?);
+    let (to, keyword) =
+        (SqlType::of(name, &sizes, false)?, if is_try_cast { "TRY_CAST" } else { "CAST" });
     let sql = match (*from, to) {
-        (Type::Null, _) => format!("CAST(NULL AS {to})"),
-        (_, Type::Text) if name == "CHAR" => return None,
-        (_, Type::Text) => match sizes.first() {
-            Some(length) => format!("LEFT({}, {length})", as_text(term)?),
-            None => as_text(term)?,
+        (SqlType::Null, _) => format!("CAST(NULL AS {to})"),
+        (_, SqlType::Text) if name == "CHAR" => return None,
+        (_, SqlType::Text) => match sizes.first() {
+            Some(length) => format!("LEFT({}, {length})", cast_to_string(term)?),
+            None => cast_to_string(term)?,
         },
-        (Type::Integer | Type::Boolean, Type::Integer) => format!("CAST({sql} AS BIGINT)"),
-        (Type::Text, Type::Integer) => {
-            format!("{word}(TRUNCATE({word}({sql} AS DECIMAL)) AS BIGINT)")
+        (SqlType::Integer | SqlType::Boolean, SqlType::Integer) => format!("CAST({sql} AS BIGINT)"),
+        (SqlType::Text, SqlType::Integer) => {
+            format!("{keyword}(TRUNCATE({keyword}({sql} AS DECIMAL)) AS BIGINT)")
         }
-        (_, Type::Integer) if from.is_numeric() => format!("{word}(TRUNCATE({sql}) AS BIGINT)"),
-        (Type::Text | Type::Integer | Type::Boolean, Type::Boolean)
-        | (Type::Text | Type::Date | Type::Datetime(_), Type::Date | Type::Datetime(_))
-        | (Type::Text, Type::Decimal(_) | Type::Float | Type::Double) => {
-            format!("{word}({sql} AS {to})")
+        (_, SqlType::Integer) if from.is_numeric() => {
+            format!("{keyword}(TRUNCATE({sql}) AS BIGINT)")
         }
-        _ if from.is_numeric() && to.is_numeric() => format!("{word}({sql} AS {to})"),
+        (SqlType::Text | SqlType::Integer | SqlType::Boolean, SqlType::Boolean)
+        | (
+            SqlType::Text | SqlType::Date | SqlType::Datetime(_),
+            SqlType::Date | SqlType::Datetime(_),
+        )
+        | (SqlType::Text, SqlType::Decimal(_) | SqlType::Float | SqlType::Double) => {
+            format!("{keyword}({sql} AS {to})")
+        }
+        _ if from.is_numeric() && to.is_numeric() => format!("{keyword}({sql} AS {to})"),
         _ => return None,
     };
-    Some(Term::new(sql, to))
+    Some(TypedExpr::new(sql, to))
 }

@@ -1,59 +1,66 @@
-//! A join's ON clause.
+//! Translates a join's ON clause into pairs of columns.
 
 use sqlparser::ast::{BinaryOperator, Expr};
 
-use crate::expression::{Reader, Scope};
-use crate::query::Input;
-use crate::{Outcome, refuse};
+use crate::expression::{ExprTranslator, QueryScope};
+use crate::query::QueryInput;
+use crate::{SqlResult, fail_at};
 
-/// Columns that must be equal.
-pub struct Pair {
-    /// As the joined row so far has it.
-    pub earlier: String,
-    pub own: String,
+/// Two columns that must be equal.
+pub struct JoinColumns {
+    /// The column of an earlier table, by its name in the joined row.
+    pub left_column: String,
+    /// The column of the table that is being joined.
+    pub right_column: String,
 }
 
-/// What the table of this number is joined on.
-pub fn pairs(index: usize, scope: &Scope) -> Outcome<Vec<Pair>> {
-    let Input { line, table, join, .. } = &scope.inputs[index];
+/// The columns on which the input at `index` is joined. They must cover its primary key.
+pub fn join_columns(index: usize, scope: &QueryScope) -> SqlResult<Vec<JoinColumns>> {
+    let QueryInput { line, table, join, .. } = &scope.inputs[index];
     let Some(join) = join else { return Ok(Vec::new()) };
-    let (reader, mut waiting, mut pairs) =
-        (Reader { scope, line: *line }, vec![&join.on], Vec::<Pair>::new());
-    while let Some(expr) = waiting.pop() {
+    let (translator, mut pending, mut pairs) =
+        (ExprTranslator { scope, line: *line }, vec![&join.on], Vec::<JoinColumns>::new());
+    while let Some(expr) = pending.pop() {
         let mut sides = match expr {
             Expr::Nested(inner) => {
-                waiting.push(inner);
+                pending.push(inner);
                 continue;
             }
             Expr::BinaryOp { left, op: BinaryOperator::And, right } => {
-                waiting.extend([&**right, left]);
+                pending.extend([&**right, left]);
                 continue;
             }
             Expr::BinaryOp { left, op: BinaryOperator::Eq, right } => {
-                [reader.read(left)?.column, reader.read(right)?.column]
+                [translator.translate(left)?.column, translator.translate(right)?.column]
             }
             _ => [None, None],
         };
         sides.sort();
         let pair = match sides {
-            [Some((input, earlier)), Some((last, own))] if input < last && last == index => {
-                Some(Pair { earlier: scope.joined_name(input, &earlier), own })
+            [Some((input, left_column)), Some((last, right_column))]
+                if input < last && last == index =>
+            {
+                Some(JoinColumns {
+                    left_column: scope.joined_name(input, &left_column),
+                    right_column,
+                })
             }
             _ => None,
         };
-        match pair.filter(|new| pairs.iter().all(|old| old.earlier != new.earlier)) {
+        match pair.filter(|new| pairs.iter().all(|old| old.left_column != new.left_column)) {
             Some(pair) => pairs.push(pair),
             None => {
                 let rule =
                     "ON can only pair columns of the joined table with columns of earlier ones";
-                return refuse(*line, format!("`{expr}` cannot be carried over; {rule}"));
+                return fail_at(*line, format!("`{expr}` cannot be carried over; {rule}"));
             }
         }
     }
-    if let Some(missing) = table.key.iter().find(|name| pairs.iter().all(|pair| pair.own != **name))
+    if let Some(missing) =
+        table.key.iter().find(|name| pairs.iter().all(|pair| pair.right_column != **name))
     {
         let remedy = "name the table with many rows first, or use the nest plugin";
-        return refuse(
+        return fail_at(
             *line,
             format!(
                 "a join must be on the key of {}, and this one leaves out {missing}; {remedy}",

@@ -1,98 +1,100 @@
-//! Turns a Flink SQL job into the pipeline file that gives the same rows.
+//! Translates a Flink SQL job into a pipeline file that produces the same rows.
 //!
-//! Each query gets its own tables: `select` gives a source's rows their declared types, `enrich`
-//! joins them, `filter` has the WHERE clause, and another `select` makes the sink's columns. A
-//! state folder knows these transforms by their names, so a job must always get the same ones.
+//! Each query becomes a chain of transforms over separate tables: `select` casts the source's rows
+//! to their declared types, `enrich` joins them, `filter` applies the WHERE clause, and another
+//! `select` computes the sink's columns. A state folder identifies transforms by name, so a job
+//! must always get the same transform names.
 
+mod assemble;
+mod builder;
 mod command;
 mod connector;
-mod draft;
 mod expression;
+mod formatting;
 mod functions;
 mod join;
 mod options;
-mod output;
-mod plan;
+mod projection;
 mod query;
 mod script;
 mod sink;
 mod source;
-mod spelling;
-mod steps;
 mod table;
+mod tokens;
+mod transforms;
 mod types;
-mod words;
 
 use std::fmt::Display;
 use std::path::Path;
 
-use anyhow::{Error, Result, anyhow};
+use anyhow::{Result, anyhow};
 use cdc_core::config::{PipelineText, read_plain_text};
 
+use self::builder::{PasswordStyle, source_line_of};
 pub use self::command::{Import, import};
-use self::draft::{Passwords, marked_line};
 use self::script::Script;
 
 struct Translation {
     pub pipeline: String,
     pub notes: Vec<String>,
-    /// Those that stand for its passwords.
+    /// The environment variables that replace the job's passwords.
     pub variables: Vec<String>,
 }
 
-/// Where refusals and notes point.
-struct Remarks<'p> {
-    path: &'p Path,
-    notes: Vec<(u64, String)>,
+/// Notes for the user on how the pipeline differs from the job, each with its line.
+#[derive(Default)]
+struct Notes(Vec<(u64, String)>);
+
+/// A line of the job, and why it cannot be translated.
+struct SqlError {
+    line: u64,
+    message: String,
 }
 
-/// What cannot be carried over, and its line.
-struct Refusal(u64, String);
+type SqlResult<T> = Result<T, SqlError>;
 
-type Outcome<T> = Result<T, Refusal>;
-
+/// Whether the path names a Flink SQL job rather than a pipeline file.
 pub fn is_job(path: &Path) -> bool {
-    path.extension().is_some_and(|own| own.eq_ignore_ascii_case("sql"))
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("sql"))
 }
 
-/// The pipeline that is equal to a job, and notes for the user on what differs.
+/// Translates a job to run it. Returns the pipeline, and notes for the user on what differs.
 pub fn read_job(path: &Path) -> Result<(PipelineText, Vec<String>)> {
     let Translation { pipeline, notes, .. } =
-        translate(path, &read_plain_text(path)?, Passwords::Inline)?;
+        translate(path, &read_plain_text(path)?, PasswordStyle::Inline)?;
     let starts = [0].into_iter().chain(pipeline.match_indices('\n').map(|(offset, _)| offset + 1));
-    let lines = starts.filter_map(|start| Some((start, marked_line(&pipeline[start..])?)));
+    let lines = starts.filter_map(|start| Some((start, source_line_of(&pipeline[start..])?)));
     let source_lines = Some(lines.collect());
     Ok((PipelineText { path: path.into(), toml: pipeline, source_lines }, notes))
 }
 
-fn translate(path: &Path, text: &str, passwords: Passwords) -> Result<Translation> {
-    let mut remarks = Remarks { path, notes: Vec::new() };
-    let draft = Script::parse(text, &mut remarks)
-        .and_then(|script| plan::draft(&script, passwords, &mut remarks))
-        .map_err(|refusal| remarks.explain(refusal))?;
-    remarks.notes.sort();
-    remarks.notes.dedup();
-    let notes =
-        remarks.notes.iter().map(|(line, note)| format!("{}:{line}: {note}", path.display()));
-    Ok(Translation { notes: notes.collect(), pipeline: draft.text(), variables: draft.variables() })
+fn translate(path: &Path, text: &str, password_style: PasswordStyle) -> Result<Translation> {
+    let mut notes = Notes::default();
+    let builder = Script::parse(text, &mut notes)
+        .and_then(|script| assemble::build_pipeline(&script, password_style, &mut notes))
+        .map_err(|SqlError { line, message }| anyhow!("{}:{line}: {message}", path.display()))?;
+    notes.0.sort();
+    notes.0.dedup();
+    let notes = notes.0.iter().map(|(line, note)| format!("{}:{line}: {note}", path.display()));
+    Ok(Translation {
+        notes: notes.collect(),
+        pipeline: builder.text(),
+        variables: builder.variables(),
+    })
 }
 
-impl Remarks<'_> {
-    fn note(&mut self, line: u64, text: impl Display) {
-        self.notes.push((line, text.to_string()));
+impl Notes {
+    fn add(&mut self, line: u64, text: impl Display) {
+        self.0.push((line, text.to_string()));
     }
-
-    fn explain(&self, Refusal(line, cause): Refusal) -> Error {
-        anyhow!("{}:{line}: {cause}", self.path.display())
-    }
 }
 
-fn refuse<T>(line: u64, cause: impl Display) -> Outcome<T> {
-    Err(Refusal(line, cause.to_string()))
+fn fail_at<T>(line: u64, message: impl Display) -> SqlResult<T> {
+    Err(SqlError { line, message: message.to_string() })
 }
 
-/// The item that `name` means: in any letter case, an exact spelling first.
-fn named<'i, T>(name: &str, items: &'i [T], name_of: impl Fn(&T) -> &str) -> Option<&'i T> {
+/// Finds an item by name in any letter case, preferring an exact match.
+fn find_by_name<'i, T>(name: &str, items: &'i [T], name_of: impl Fn(&T) -> &str) -> Option<&'i T> {
     let index = plugin_sdk::names::find(name, items.iter().map(name_of));
     index.ok().flatten().map(|index| &items[index])
 }

@@ -1,86 +1,92 @@
-//! A WITH clause. Each option is either read, known to be needless, or refused.
+//! Parses a WITH clause. Every option must be translated, be known to have no effect, or fail the
+//! job.
 
 use sqlparser::tokenizer::Token;
 
-use crate::words::Words;
-use crate::{Outcome, Remarks, refuse};
+use crate::tokens::TokenStream;
+use crate::{Notes, SqlResult, fail_at};
 
 #[derive(Clone, Default)]
-pub struct Options {
+pub struct TableOptions {
     line: u64,
-    left: Vec<Given>,
+    /// The options that have not been taken yet.
+    remaining: Vec<TableOption>,
 }
 
 #[derive(Clone)]
-pub struct Given {
+pub struct TableOption {
     pub name: String,
     pub value: String,
     pub line: u64,
 }
 
-impl Options {
-    pub fn parse(words: &mut Words, remarks: &mut Remarks) -> Outcome<Self> {
-        let mut options = Self { line: words.line(), left: Vec::new() };
-        words.is_discreet = true;
-        words.list(|words| {
-            let (line, name) = (words.line(), words.text()?.trim().to_owned());
-            words.expect_sign(Token::Eq)?;
+impl TableOptions {
+    pub fn parse(tokens: &mut TokenStream, notes: &mut Notes) -> SqlResult<Self> {
+        let mut options = Self { line: tokens.line(), remaining: Vec::new() };
+        tokens.hides_tokens = true;
+        tokens.list(|tokens| {
+            let (line, name) = (tokens.line(), tokens.text()?.trim().to_owned());
+            tokens.expect_symbol(Token::Eq)?;
             if options.take(&name).is_some() {
-                remarks.note(line, format!("'{name}' is repeated; the last counts"));
+                notes.add(line, format!("'{name}' is repeated; the last counts"));
             }
-            options.left.push(Given { name, value: words.text()?, line });
+            options.remaining.push(TableOption { name, value: tokens.text()?, line });
             Ok(())
         })?;
-        words.is_discreet = false;
+        tokens.hides_tokens = false;
         Ok(options)
     }
 
     pub fn inherit(&mut self, other: &Self) {
-        let is_new = |given: &&Given| self.left.iter().all(|own| own.name != given.name);
-        let new: Vec<Given> = other.left.iter().filter(is_new).cloned().collect();
-        self.left.extend(new);
+        let is_new = |option: &&TableOption| {
+            self.remaining.iter().all(|existing| existing.name != option.name)
+        };
+        let new: Vec<TableOption> = other.remaining.iter().filter(is_new).cloned().collect();
+        self.remaining.extend(new);
         self.line = self.line.max(other.line);
     }
 
-    pub fn take(&mut self, name: &str) -> Option<Given> {
-        self.left.extract_if(.., |own| own.name.eq_ignore_ascii_case(name)).next()
+    pub fn take(&mut self, name: &str) -> Option<TableOption> {
+        self.remaining.extract_if(.., |option| option.name.eq_ignore_ascii_case(name)).next()
     }
 
-    /// Those whose names begin so, less that beginning.
-    pub fn take_all(&mut self, beginning: &str) -> Vec<Given> {
-        let taken = self.left.extract_if(.., |own| own.name.starts_with(beginning));
-        taken.map(|own| Given { name: own.name[beginning.len()..].into(), ..own }).collect()
+    /// Takes the options whose names start with `prefix`, and strips it.
+    pub fn take_with_prefix(&mut self, prefix: &str) -> Vec<TableOption> {
+        let taken = self.remaining.extract_if(.., |option| option.name.starts_with(prefix));
+        taken
+            .map(|option| TableOption { name: option.name[prefix.len()..].into(), ..option })
+            .collect()
     }
 
     pub fn value(&mut self, name: &str) -> Option<String> {
-        self.take(name).map(|own| own.value.trim().into())
+        self.take(name).map(|option| option.value.trim().into())
     }
 
-    pub fn require(&mut self, name: &str) -> Outcome<Given> {
-        let mut given = self.take(name).filter(|own| !own.value.trim().is_empty());
-        given.iter_mut().for_each(|own| own.value = own.value.trim().into());
-        given.map_or_else(|| refuse(self.line, format!("the option '{name}' is missing")), Ok)
+    pub fn require(&mut self, name: &str) -> SqlResult<TableOption> {
+        let mut taken = self.take(name).filter(|option| !option.value.trim().is_empty());
+        taken.iter_mut().for_each(|option| option.value = option.value.trim().into());
+        taken.map_or_else(|| fail_at(self.line, format!("the option '{name}' is missing")), Ok)
     }
 
-    /// `needless` has names, of which those that end in `*` stand for all that begin so, and
-    /// `name=value` for what is needless only with that value.
-    pub fn finish(self, needless: &[&str], remarks: &mut Remarks) -> Outcome<()> {
-        for Given { name, value, line } in self.left {
-            let (own, pair) =
+    /// Fails if a remaining option is not `ignored`. Each pattern is a name, a prefix followed by
+    /// `*`, or `name=value` for an option that is ignored only with that value.
+    pub fn finish(self, ignored: &[&str], notes: &mut Notes) -> SqlResult<()> {
+        for TableOption { name, value, line } in self.remaining {
+            let (lowercase_name, pair) =
                 (name.to_lowercase(), format!("{name}={}", value.trim()).to_lowercase());
-            let covers = |pattern: &&str| match pattern.strip_suffix('*') {
-                Some(beginning) => own.starts_with(beginning),
-                None => *pattern == own || *pattern == pair,
+            let matches = |pattern: &&str| match pattern.strip_suffix('*') {
+                Some(prefix) => lowercase_name.starts_with(prefix),
+                None => *pattern == lowercase_name || *pattern == pair,
             };
-            if !needless.iter().any(covers) {
-                return refuse(
+            if !ignored.iter().any(matches) {
+                return fail_at(
                     line,
                     format!(
                         "the option '{name}' cannot be carried over; take it out if the job can do without"
                     ),
                 );
             }
-            remarks.note(line, format!("'{name}' is needless here"));
+            notes.add(line, format!("'{name}' is needless here"));
         }
         Ok(())
     }

@@ -1,72 +1,80 @@
-//! A query's result: its values go into the sink's columns by position.
+//! Works out a query's result columns and key. Values are matched to the sink's columns by
+//! position.
 
-use crate::expression::{Reader, Scope, Term, quoted};
-use crate::query::{Item, Query};
-use crate::table::{Column, Table};
-use crate::types::Type;
-use crate::{Outcome, Remarks, refuse};
+use crate::expression::{ExprTranslator, QueryScope, TypedExpr, quoted};
+use crate::query::{Query, SelectItem};
+use crate::table::{ColumnDefinition, TableDefinition};
+use crate::types::SqlType;
+use crate::{Notes, SqlResult, fail_at};
 
-pub struct Output {
+pub struct Projection {
     pub table: String,
-    pub columns: Vec<Selected>,
+    pub columns: Vec<OutputColumn>,
     pub key: Vec<String>,
 }
 
-pub struct Selected {
+pub struct OutputColumn {
     pub name: String,
-    pub term: Term,
-    /// As the sink declares it.
-    pub kind: Option<Type>,
+    pub term: TypedExpr,
+    /// The type that the sink declares, if the query has a sink.
+    pub kind: Option<SqlType>,
 }
 
-impl Output {
+impl Projection {
     pub fn new(
         query: &Query,
-        scope: &Scope,
+        scope: &QueryScope,
         needs_key: bool,
-        remarks: &mut Remarks,
-    ) -> Outcome<Self> {
-        let (values, first) = (values(query, scope)?, &query.inputs[0].table);
+        notes: &mut Notes,
+    ) -> SqlResult<Self> {
+        let (values, first) = (select_list(query, scope)?, &query.inputs[0].table);
         let (table, columns, mut key) = match &query.sink {
             Some((sink, listed)) => {
-                (sink, fill(sink, listed, values, query.line)?, sink.key.clone())
+                (sink, assign_to_columns(sink, listed, values, query.line)?, sink.key.clone())
             }
-            None => (first, values.into_iter().map(|(_, own)| own).collect(), Vec::new()),
+            None => (first, values.into_iter().map(|(_, column)| column).collect(), Vec::new()),
         };
         if key.is_empty() {
-            let place = |name: &String| {
-                let is_it = |own: &&Selected| own.term.column == Some((0, name.clone()));
-                columns.iter().find(is_it).map(|own| own.name.clone())
+            let output_name = |name: &String| {
+                let is_key_column =
+                    |column: &&OutputColumn| column.term.column == Some((0, name.clone()));
+                columns.iter().find(is_key_column).map(|column| column.name.clone())
             };
-            key = first.key.iter().map(place).collect::<Option<_>>().unwrap_or_default();
+            key = first.key.iter().map(output_name).collect::<Option<_>>().unwrap_or_default();
         }
         if key.is_empty() && needs_key {
-            return refuse(
+            return fail_at(
                 table.line,
                 format!("{} needs a PRIMARY KEY, to take updates and deletes", table.name),
             );
         }
         let output = Self { table: table.name.clone(), columns, key };
-        needs_key.then(|| output.check_unique(first, query.line, remarks)).transpose()?;
+        needs_key.then(|| output.check_unique(first, query.line, notes)).transpose()?;
         Ok(output)
     }
 
-    /// Where two rows share a key, the delete of one would take the other out of the target.
-    fn check_unique(&self, source: &Table, line: u64, remarks: &mut Remarks) -> Outcome<()> {
+    /// Fails unless the key is derived from the source's whole key. If two rows shared a key,
+    /// deleting one would remove the other from the target.
+    fn check_unique(
+        &self,
+        source: &TableDefinition,
+        line: u64,
+        notes: &mut Notes,
+    ) -> SqlResult<()> {
         let (sink, key) = (&self.table, self.key.join(", "));
         if source.key.is_empty() {
-            remarks.note(
+            notes.add(
                 line,
                 format!("no two rows of {} may give {sink} the same {key}", source.name),
             );
         }
-        let parts = || self.columns.iter().filter(|own| self.key.contains(&own.name));
+        let key_columns = || self.columns.iter().filter(|column| self.key.contains(&column.name));
         match source
             .key
             .iter()
-            .find(|name| !parts().any(|own| own.term.sql.contains(&quoted(name))))
+            .find(|name| !key_columns().any(|column| column.term.sql.contains(&quoted(name))))
         {
-            Some(missing) => refuse(
+            Some(missing) => fail_at(
                 line,
                 format!(
                     "the key of {sink} ({key}) is not made from {missing}, so rows could share it and be lost. If \
@@ -79,26 +87,28 @@ impl Output {
     }
 }
 
-/// Each with its line, and with the name that Flink gives it.
-fn values(query: &Query, scope: &Scope) -> Outcome<Vec<(u64, Selected)>> {
-    let mut values: Vec<(u64, Selected)> = Vec::new();
+/// The SELECT list with `*` expanded. Each value has its line, and the name that Flink would give
+/// it.
+fn select_list(query: &Query, scope: &QueryScope) -> SqlResult<Vec<(u64, OutputColumn)>> {
+    let mut values: Vec<(u64, OutputColumn)> = Vec::new();
     for (line, item) in &query.items {
-        let terms: Vec<(Term, Option<String>)> = match item {
-            Item::Value(expr, alias) => {
-                vec![(Reader { scope, line: *line }.read(expr)?, alias.clone())]
+        let terms: Vec<(TypedExpr, Option<String>)> = match item {
+            SelectItem::Value(expr, alias) => {
+                vec![(ExprTranslator { scope, line: *line }.translate(expr)?, alias.clone())]
             }
-            Item::Star(alias) => {
-                let only = alias.as_ref().map(|own| scope.input(own, *line)).transpose()?;
+            SelectItem::Star(alias) => {
+                let only = alias.as_ref().map(|alias| scope.input(alias, *line)).transpose()?;
                 let inputs = query
                     .inputs
                     .iter()
                     .enumerate()
-                    .filter(|(index, _)| only.is_none_or(|own| own == *index));
-                let columns = inputs
-                    .flat_map(|(index, own)| own.table.columns.iter().map(move |own| (index, own)));
+                    .filter(|(index, _)| only.is_none_or(|only| only == *index));
+                let columns = inputs.flat_map(|(index, input)| {
+                    input.table.columns.iter().map(move |column| (index, column))
+                });
                 columns
-                    .map(|(index, own)| Ok((scope.term(index, own)?, None)))
-                    .collect::<Outcome<_>>()?
+                    .map(|(index, column)| Ok((scope.term(index, column)?, None)))
+                    .collect::<SqlResult<_>>()?
             }
         };
         for (term, alias) in terms {
@@ -106,44 +116,49 @@ fn values(query: &Query, scope: &Scope) -> Outcome<Vec<(u64, Selected)>> {
             let wanted = wanted.unwrap_or_else(|| format!("EXPR${}", values.len()));
             let mut names =
                 [wanted.clone()].into_iter().chain((0..).map(|number| format!("{wanted}{number}")));
-            let name = names.find(|name| values.iter().all(|(_, own)| own.name != *name));
-            values.push((*line, Selected { name: name.unwrap_or_default(), term, kind: None }));
+            let name = names.find(|name| values.iter().all(|(_, value)| value.name != *name));
+            values.push((*line, OutputColumn { name: name.unwrap_or_default(), term, kind: None }));
         }
     }
     Ok(values)
 }
 
-/// A column that is not `listed` gets NULL.
-fn fill(
-    sink: &Table,
+/// Assigns the values to the sink's columns. A column that is not `listed` gets NULL.
+fn assign_to_columns(
+    sink: &TableDefinition,
     listed: &[String],
-    values: Vec<(u64, Selected)>,
+    values: Vec<(u64, OutputColumn)>,
     line: u64,
-) -> Outcome<Vec<Selected>> {
-    let all: Vec<&Column> = sink.columns.iter().filter(|own| !own.is_virtual).collect();
-    let listed = listed.iter().map(|name| sink.column(name, line)).collect::<Outcome<Vec<_>>>()?;
-    let given = if listed.is_empty() { &all } else { &listed };
-    if given.len() != values.len() {
-        let (name, wanted, count) = (&sink.name, given.len(), values.len());
-        return refuse(
+) -> SqlResult<Vec<OutputColumn>> {
+    let writable: Vec<&ColumnDefinition> =
+        sink.columns.iter().filter(|column| !column.is_virtual).collect();
+    let listed =
+        listed.iter().map(|name| sink.column(name, line)).collect::<SqlResult<Vec<_>>>()?;
+    let targets = if listed.is_empty() { &writable } else { &listed };
+    if targets.len() != values.len() {
+        let (name, wanted, count) = (&sink.name, targets.len(), values.len());
+        return fail_at(
             line,
             format!("the query gives {count} values for {wanted} columns of {name}"),
         );
     }
-    let select = |column: &&Column| {
+    let select = |column: &&ColumnDefinition| {
         let (name, kind) = (column.name.clone(), column.kind()?);
-        let mut own =
-            given.iter().zip(&values).filter(|(own, _)| own.name == name).map(|(_, own)| own);
-        let value = own.next().filter(|(_, value)| value.term.kind != Type::Null);
-        if own.next().is_some() {
-            return refuse(line, format!("{name} is listed twice"));
+        let mut assigned = targets
+            .iter()
+            .zip(&values)
+            .filter(|(column, _)| column.name == name)
+            .map(|(_, value)| value);
+        let value = assigned.next().filter(|(_, value)| value.term.kind != SqlType::Null);
+        if assigned.next().is_some() {
+            return fail_at(line, format!("{name} is listed twice"));
         }
         let term = match value {
-            None => Term::new(format!("CAST(NULL AS {kind})"), kind),
-            Some((_, value)) if value.term.kind.goes_into(kind) => value.term.clone(),
+            None => TypedExpr::new(format!("CAST(NULL AS {kind})"), kind),
+            Some((_, value)) if value.term.kind.is_assignable_to(kind) => value.term.clone(),
             Some((line, value)) => {
                 let (from, found) = (&value.name, value.term.kind);
-                return refuse(
+                return fail_at(
                     *line,
                     format!(
                         "{from} is {found}, and by its position goes into {name}, which is {kind}"
@@ -151,7 +166,7 @@ fn fill(
                 );
             }
         };
-        Ok(Selected { name, term, kind: Some(kind) })
+        Ok(OutputColumn { name, term, kind: Some(kind) })
     };
-    all.iter().map(select).collect()
+    writable.iter().map(select).collect()
 }

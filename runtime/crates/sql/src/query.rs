@@ -1,4 +1,4 @@
-//! INSERT and SELECT.
+//! Parses INSERT and SELECT statements.
 
 use std::rc::Rc;
 
@@ -6,13 +6,13 @@ use sqlparser::ast::Expr;
 use sqlparser::tokenizer::Token;
 
 use crate::script::Script;
-use crate::table::Table;
-use crate::words::Words;
-use crate::{Outcome, refuse};
+use crate::table::TableDefinition;
+use crate::tokens::TokenStream;
+use crate::{SqlResult, fail_at};
 
-/// What may follow a table or a column, and so is no alias.
+/// Keywords that may follow a table or a column, and so cannot be a bare alias.
 const CLAUSES: [&str; 6] = ["FROM", "WHERE", "ON", "LEFT", "INNER", "JOIN"];
-const UNSUPPORTED: [&str; 20] = [
+const UNSUPPORTED_CLAUSES: [&str; 20] = [
     "CROSS JOIN",
     "DISTINCT",
     "EXCEPT",
@@ -37,24 +37,28 @@ const UNSUPPORTED: [&str; 20] = [
 
 pub struct Query {
     pub line: u64,
-    /// With the columns that it lists. None for a query that prints.
-    pub sink: Option<(Rc<Table>, Vec<String>)>,
-    pub items: Vec<(u64, Item)>,
-    /// The first has no `join`.
-    pub inputs: Vec<Input>,
+    /// The table of an INSERT, and its column list. `None` for a bare SELECT, which prints.
+    pub sink: Option<(Rc<TableDefinition>, Vec<String>)>,
+    /// The SELECT list, each item with its line.
+    pub items: Vec<(u64, SelectItem)>,
+    /// The FROM table, which has no `join`, and then the joined tables.
+    pub inputs: Vec<QueryInput>,
+    /// The WHERE clause and its line.
     pub condition: Option<(u64, Expr)>,
+    /// The session's time zone at this statement.
     pub zone: Option<String>,
 }
 
-pub enum Item {
-    /// The columns of one table, or of all.
+pub enum SelectItem {
+    /// `*`, or `alias.*`.
     Star(Option<String>),
+    /// An expression and its alias.
     Value(Box<Expr>, Option<String>),
 }
 
-pub struct Input {
+pub struct QueryInput {
     pub line: u64,
-    pub table: Rc<Table>,
+    pub table: Rc<TableDefinition>,
     pub alias: String,
     pub join: Option<Join>,
 }
@@ -65,96 +69,103 @@ pub struct Join {
 }
 
 impl Query {
-    pub fn parse(words: &mut Words, script: &Script) -> Outcome<Self> {
-        let (line, mut sink) = (words.line(), None);
-        if words.take("INSERT") {
-            check_supported(words)?;
-            words.expect("INTO")?;
-            let table = table(words, script)?;
-            let has_list = words.peek(0) == Token::LParen
-                && !words.peek(1).to_string().eq_ignore_ascii_case("SELECT");
-            sink = Some((table, if has_list { words.list(Words::name)? } else { Vec::new() }));
+    pub fn parse(tokens: &mut TokenStream, script: &Script) -> SqlResult<Self> {
+        let (line, mut sink) = (tokens.line(), None);
+        if tokens.consume("INSERT") {
+            check_supported(tokens)?;
+            tokens.expect("INTO")?;
+            let table = table(tokens, script)?;
+            let has_list = tokens.peek(0) == Token::LParen
+                && !tokens.peek(1).to_string().eq_ignore_ascii_case("SELECT");
+            sink =
+                Some((table, if has_list { tokens.list(TokenStream::name)? } else { Vec::new() }));
         }
-        check_supported(words)?;
-        let is_bracketed = words.take_sign(Token::LParen);
-        words.expect("SELECT")?;
-        words.take("ALL");
-        check_supported(words)?;
-        let mut items = vec![(words.line(), item(words)?)];
-        while words.take_sign(Token::Comma) {
-            items.push((words.line(), item(words)?));
+        check_supported(tokens)?;
+        let is_parenthesized = tokens.consume_symbol(Token::LParen);
+        tokens.expect("SELECT")?;
+        tokens.consume("ALL");
+        check_supported(tokens)?;
+        let mut items = vec![(tokens.line(), item(tokens)?)];
+        while tokens.consume_symbol(Token::Comma) {
+            items.push((tokens.line(), item(tokens)?));
         }
-        words.expect("FROM")?;
-        let mut inputs = vec![input(words, script)?];
+        tokens.expect("FROM")?;
+        let mut inputs = vec![input(tokens, script)?];
         loop {
-            let is_left = words.take("LEFT JOIN") || words.take("LEFT OUTER JOIN");
-            if !(is_left || words.take("INNER JOIN") || words.take("JOIN")) {
+            let is_left = tokens.consume("LEFT JOIN") || tokens.consume("LEFT OUTER JOIN");
+            if !(is_left || tokens.consume("INNER JOIN") || tokens.consume("JOIN")) {
                 break;
             }
-            let joined = input(words, script)?;
-            if inputs.iter().any(|own| own.alias.eq_ignore_ascii_case(&joined.alias)) {
-                return refuse(
+            let joined = input(tokens, script)?;
+            if inputs.iter().any(|input| input.alias.eq_ignore_ascii_case(&joined.alias)) {
+                return fail_at(
                     joined.line,
                     format!("two tables are called {}; give one an alias", joined.alias),
                 );
             }
-            words.expect("ON")?;
-            inputs.push(Input { join: Some(Join { is_left, on: words.expression()? }), ..joined });
-            check_supported(words)?;
+            tokens.expect("ON")?;
+            inputs.push(QueryInput {
+                join: Some(Join { is_left, on: tokens.expression()? }),
+                ..joined
+            });
+            check_supported(tokens)?;
         }
-        if words.peek(0) == Token::Comma {
-            return refuse(
-                words.line(),
+        if tokens.peek(0) == Token::Comma {
+            return fail_at(
+                tokens.line(),
                 "a join with a comma cannot be carried over; write JOIN … ON",
             );
         }
-        let condition =
-            words.take("WHERE").then(|| Ok((words.line(), words.expression()?))).transpose()?;
-        check_supported(words)?;
-        is_bracketed
-            .then(|| words.expect_sign(Token::RParen).and_then(|()| check_supported(words)))
+        let condition = tokens
+            .consume("WHERE")
+            .then(|| Ok((tokens.line(), tokens.expression()?)))
+            .transpose()?;
+        check_supported(tokens)?;
+        is_parenthesized
+            .then(|| tokens.expect_symbol(Token::RParen).and_then(|()| check_supported(tokens)))
             .transpose()?;
         Ok(Self { line, sink, items, inputs, condition, zone: script.zone.clone() })
     }
 }
 
-fn check_supported(words: &Words) -> Outcome<()> {
-    match UNSUPPORTED.iter().find(|own| words.sees(own)) {
-        Some(clause) => refuse(words.line(), format!("{clause} cannot be carried over")),
+fn check_supported(tokens: &TokenStream) -> SqlResult<()> {
+    match UNSUPPORTED_CLAUSES.iter().find(|clause| tokens.is_next(clause)) {
+        Some(clause) => fail_at(tokens.line(), format!("{clause} cannot be carried over")),
         None => Ok(()),
     }
 }
 
-fn table(words: &mut Words, script: &Script) -> Outcome<Rc<Table>> {
-    let line = words.line();
-    if words.peek(0) == Token::LParen || words.peek(1) == Token::LParen && words.sees("TABLE") {
-        return refuse(line, "a subquery cannot be carried over");
+fn table(tokens: &mut TokenStream, script: &Script) -> SqlResult<Rc<TableDefinition>> {
+    let line = tokens.line();
+    if tokens.peek(0) == Token::LParen || tokens.peek(1) == Token::LParen && tokens.is_next("TABLE")
+    {
+        return fail_at(line, "a subquery cannot be carried over");
     }
-    script.table(words)
+    script.table(tokens)
 }
 
-fn input(words: &mut Words, script: &Script) -> Outcome<Input> {
-    check_supported(words)?;
-    let (line, table) = (words.line(), table(words, script)?);
-    let alias = alias(words)?.unwrap_or_else(|| table.name.clone());
-    check_supported(words)?;
-    Ok(Input { line, table, alias, join: None })
+fn input(tokens: &mut TokenStream, script: &Script) -> SqlResult<QueryInput> {
+    check_supported(tokens)?;
+    let (line, table) = (tokens.line(), table(tokens, script)?);
+    let alias = alias(tokens)?.unwrap_or_else(|| table.name.clone());
+    check_supported(tokens)?;
+    Ok(QueryInput { line, table, alias, join: None })
 }
 
-fn alias(words: &mut Words) -> Outcome<Option<String>> {
-    let is_bare = matches!(words.peek(0), Token::Word(_))
-        && !CLAUSES.iter().chain(&UNSUPPORTED).any(|own| words.sees(own));
-    (words.take("AS") || is_bare).then(|| words.name()).transpose()
+fn alias(tokens: &mut TokenStream) -> SqlResult<Option<String>> {
+    let is_bare = matches!(tokens.peek(0), Token::Word(_))
+        && !CLAUSES.iter().chain(&UNSUPPORTED_CLAUSES).any(|clause| tokens.is_next(clause));
+    (tokens.consume("AS") || is_bare).then(|| tokens.name()).transpose()
 }
 
-fn item(words: &mut Words) -> Outcome<Item> {
-    if words.take_sign(Token::Mul) {
-        return Ok(Item::Star(None));
+fn item(tokens: &mut TokenStream) -> SqlResult<SelectItem> {
+    if tokens.consume_symbol(Token::Mul) {
+        return Ok(SelectItem::Star(None));
     }
-    if [words.peek(1), words.peek(2)] == [Token::Period, Token::Mul] {
-        let alias = words.name()?;
-        _ = (words.next(), words.next());
-        return Ok(Item::Star(Some(alias)));
+    if [tokens.peek(1), tokens.peek(2)] == [Token::Period, Token::Mul] {
+        let alias = tokens.name()?;
+        _ = (tokens.next(), tokens.next());
+        return Ok(SelectItem::Star(Some(alias)));
     }
-    Ok(Item::Value(words.expression()?.into(), alias(words)?))
+    Ok(SelectItem::Value(tokens.expression()?.into(), alias(tokens)?))
 }

@@ -1,4 +1,4 @@
-//! A job's statements.
+//! Parses a job's statements in order, keeping track of its tables and session settings.
 
 use std::rc::Rc;
 
@@ -6,13 +6,13 @@ use plugin_sdk::names::suggest;
 use sqlparser::tokenizer::Token;
 
 use crate::query::Query;
-use crate::table::Table;
-use crate::words::Words;
-use crate::{Outcome, Remarks, named, refuse, words};
+use crate::table::TableDefinition;
+use crate::tokens::TokenStream;
+use crate::{Notes, SqlResult, fail_at, find_by_name, tokens};
 
-const ZONE: &str = "table.local-time-zone";
-/// They change no row.
-const NEEDLESS: [&str; 9] = [
+const TIME_ZONE_SETTING: &str = "table.local-time-zone";
+/// Statements that do not affect any row.
+const IGNORED_STATEMENTS: [&str; 9] = [
     "ADD JAR",
     "DESC",
     "DESCRIBE",
@@ -23,8 +23,9 @@ const NEEDLESS: [&str; 9] = [
     "CREATE DATABASE",
     "RESET",
 ];
-/// Each with the value under which Flink gives the rows that `cdc-run` does.
-const SETTINGS: [(&str, &str); 4] = [
+/// Settings that affect rows, each with the value under which Flink gives the same rows as
+/// `cdc-run`.
+const REQUIRED_SETTINGS: [(&str, &str); 4] = [
     ("execution.runtime-mode", "streaming"),
     ("table.exec.legacy-cast-behaviour", "disabled"),
     ("table.exec.sink.not-null-enforcer", "error"),
@@ -34,20 +35,21 @@ const SETTINGS: [(&str, &str); 4] = [
 #[derive(Default)]
 pub struct Script {
     pub queries: Vec<Query>,
-    tables: Vec<Rc<Table>>,
-    /// The session's at this point, as is `zone`.
+    tables: Vec<Rc<TableDefinition>>,
+    /// The session's current database.
     pub database: String,
+    /// The session's current time zone.
     pub zone: Option<String>,
 }
 
 impl Script {
-    pub fn parse(text: &str, remarks: &mut Remarks) -> Outcome<Self> {
+    pub fn parse(text: &str, notes: &mut Notes) -> SqlResult<Self> {
         let mut script = Self { database: "default_database".into(), ..Self::default() };
-        for mut words in words::statements(text, remarks)? {
-            script.statement(&mut words, remarks)?;
+        for mut tokens in tokens::statements(text, notes)? {
+            script.statement(&mut tokens, notes)?;
         }
         if script.queries.is_empty() {
-            return refuse(
+            return fail_at(
                 text.lines().count().max(1) as u64,
                 "the job has no INSERT and no SELECT",
             );
@@ -55,93 +57,97 @@ impl Script {
         Ok(script)
     }
 
-    /// The one whose name comes next.
-    pub fn table(&self, words: &mut Words) -> Outcome<Rc<Table>> {
-        let (line, (database, name)) = (words.line(), words.table_name(&self.database)?);
-        let there: Vec<_> =
-            self.tables.iter().filter(|own| own.database.eq_ignore_ascii_case(&database)).collect();
-        let hint = || suggest(&name, there.iter().map(|own| &own.name));
-        let table = named(&name, &there, |own| &own.name).map(|own| Rc::clone(own));
+    /// Reads a table's name, and looks the table up.
+    pub fn table(&self, tokens: &mut TokenStream) -> SqlResult<Rc<TableDefinition>> {
+        let (line, (database, name)) = (tokens.line(), tokens.table_name(&self.database)?);
+        let candidates: Vec<_> = self
+            .tables
+            .iter()
+            .filter(|table| table.database.eq_ignore_ascii_case(&database))
+            .collect();
+        let hint = || suggest(&name, candidates.iter().map(|table| &table.name));
+        let table =
+            find_by_name(&name, &candidates, |table| &table.name).map(|table| Rc::clone(table));
         table.map_or_else(
-            || refuse(line, format!("no table `{name}` has been created in {database}{}", hint())),
+            || fail_at(line, format!("no table `{name}` has been created in {database}{}", hint())),
             Ok,
         )
     }
 
-    fn statement(&mut self, words: &mut Words, remarks: &mut Remarks) -> Outcome<()> {
-        let line = words.line();
-        words.take("EXECUTE");
-        _ = words.take("STATEMENT SET BEGIN")
-            || words.take("BEGIN STATEMENT SET")
-            || words.take("END");
-        if words.take("CREATE TABLE") || words.take("CREATE TEMPORARY TABLE") {
-            let may_exist = words.take("IF NOT EXISTS");
-            let table = Table::parse(words, self, remarks)?;
-            match self
-                .tables
-                .iter()
-                .any(|own| (&own.database, &own.name) == (&table.database, &table.name))
-            {
+    fn statement(&mut self, tokens: &mut TokenStream, notes: &mut Notes) -> SqlResult<()> {
+        let line = tokens.line();
+        tokens.consume("EXECUTE");
+        _ = tokens.consume("STATEMENT SET BEGIN")
+            || tokens.consume("BEGIN STATEMENT SET")
+            || tokens.consume("END");
+        if tokens.consume("CREATE TABLE") || tokens.consume("CREATE TEMPORARY TABLE") {
+            let may_exist = tokens.consume("IF NOT EXISTS");
+            let table = TableDefinition::parse(tokens, self, notes)?;
+            match self.tables.iter().any(|existing| {
+                (&existing.database, &existing.name) == (&table.database, &table.name)
+            }) {
                 true if may_exist => {
-                    remarks.note(line, format!("{} exists, and stays as it was", table.name))
+                    notes.add(line, format!("{} exists, and stays as it was", table.name))
                 }
-                true => return refuse(line, format!("{} is created twice", table.name)),
+                true => return fail_at(line, format!("{} is created twice", table.name)),
                 false => self.tables.push(table.into()),
             }
-        } else if words.take("DROP TABLE") || words.take("DROP TEMPORARY TABLE") {
-            words.take("IF EXISTS");
-            let (database, name) = words.table_name(&self.database)?;
-            self.tables.retain(|own| (&own.database, &own.name) != (&database, &name));
-        } else if words.sees("INSERT") || words.sees("SELECT") {
-            self.queries.push(Query::parse(words, self)?);
-        } else if words.take("SET") {
-            words.check_ends()?;
-            self.set(words, remarks)?;
-        } else if let Some(phrase) = NEEDLESS.iter().find(|phrase| words.sees(phrase)) {
-            (*phrase != "EXPLAIN").then(|| words.check_ends()).transpose()?;
-            self.zone.take_if(|_| words.take("RESET") && resets_zone(words));
-            remarks.note(line, format!("{phrase} is needless here"));
+        } else if tokens.consume("DROP TABLE") || tokens.consume("DROP TEMPORARY TABLE") {
+            tokens.consume("IF EXISTS");
+            let (database, name) = tokens.table_name(&self.database)?;
+            self.tables.retain(|table| (&table.database, &table.name) != (&database, &name));
+        } else if tokens.is_next("INSERT") || tokens.is_next("SELECT") {
+            self.queries.push(Query::parse(tokens, self)?);
+        } else if tokens.consume("SET") {
+            tokens.check_no_missing_semicolon()?;
+            self.set(tokens, notes)?;
+        } else if let Some(phrase) = IGNORED_STATEMENTS.iter().find(|phrase| tokens.is_next(phrase))
+        {
+            (*phrase != "EXPLAIN").then(|| tokens.check_no_missing_semicolon()).transpose()?;
+            self.zone.take_if(|_| tokens.consume("RESET") && resets_zone(tokens));
+            notes.add(line, format!("{phrase} is needless here"));
             return Ok(());
-        } else if words.take("USE") {
-            self.database = words.table_name("")?.1;
-        } else if !words.is_done() {
-            let what = [0, 1].map(|ahead| words.shown(ahead).replace('`', "")).join(" ");
-            return refuse(
+        } else if tokens.consume("USE") {
+            self.database = tokens.table_name("")?.1;
+        } else if !tokens.is_at_end() {
+            let what = [0, 1].map(|ahead| tokens.describe_token(ahead).replace('`', "")).join(" ");
+            return fail_at(
                 line,
                 format!("a statement that begins with {what} cannot be carried over"),
             );
         }
-        if words.is_done() { Ok(()) } else { words.unexpected("`;`") }
+        if tokens.is_at_end() { Ok(()) } else { tokens.unexpected("`;`") }
     }
 
-    fn set(&mut self, words: &mut Words, remarks: &mut Remarks) -> Outcome<()> {
-        let line = words.line();
+    fn set(&mut self, tokens: &mut TokenStream, notes: &mut Notes) -> SqlResult<()> {
+        let line = tokens.line();
         let (name, value) =
-            (loose_text(words), words.take_sign(Token::Eq).then(|| loose_text(words)));
-        let needed = SETTINGS.iter().find(|(own, _)| *own == name).map(|(_, value)| value);
-        match (needed, value) {
-            (Some(needed), Some(value)) if !value.eq_ignore_ascii_case(needed) => {
-                return refuse(line, format!("'{name}' can only be '{needed}' here"));
+            (setting_text(tokens), tokens.consume_symbol(Token::Eq).then(|| setting_text(tokens)));
+        let required =
+            REQUIRED_SETTINGS.iter().find(|(key, _)| *key == name).map(|(_, value)| value);
+        match (required, value) {
+            (Some(required), Some(value)) if !value.eq_ignore_ascii_case(required) => {
+                return fail_at(line, format!("'{name}' can only be '{required}' here"));
             }
-            (_, value @ Some(_)) if name == ZONE => self.zone = value,
+            (_, value @ Some(_)) if name == TIME_ZONE_SETTING => self.zone = value,
             (_, None) if !name.is_empty() => {
-                return refuse(line, "a setting is written SET 'name' = 'value'");
+                return fail_at(line, "a setting is written SET 'name' = 'value'");
             }
-            _ => remarks.note(line, format!("the setting '{name}' is needless here")),
+            _ => notes.add(line, format!("the setting '{name}' is needless here")),
         }
         Ok(())
     }
 }
 
-fn resets_zone(words: &mut Words) -> bool {
-    ["", ZONE].contains(&&*loose_text(words))
+fn resets_zone(tokens: &mut TokenStream) -> bool {
+    ["", TIME_ZONE_SETTING].contains(&&*setting_text(tokens))
 }
 
-/// Quoted, or bare as older clients take it.
-fn loose_text(words: &mut Words) -> String {
+/// Reads a setting's name or value, which is quoted or, as older clients allow, bare.
+fn setting_text(tokens: &mut TokenStream) -> String {
     let mut text = String::new();
-    while !words.is_done() && words.peek(0) != Token::Eq {
-        text += &words.text().unwrap_or_else(|_| words.next().to_string());
+    while !tokens.is_at_end() && tokens.peek(0) != Token::Eq {
+        text += &tokens.text().unwrap_or_else(|_| tokens.next().to_string());
     }
     text
 }

@@ -1,16 +1,16 @@
-//! The connectors `jdbc`, `elasticsearch-7`, `print` and `blackhole`.
+//! Translates the sink connectors: `jdbc`, `elasticsearch-7`, `print` and `blackhole`.
 
 use cdc_core::config::check_cleartext_password;
 use url::Url;
 
-use crate::connector::{Login, mysql_parameters, plain_name, zone_setting};
-use crate::draft::{Draft, Keys, list, setting};
-use crate::options::{Given, Options};
-use crate::table::Table;
-use crate::{Outcome, Remarks, refuse};
+use crate::builder::{PipelineBuilder, TomlSection, toml_array, toml_string};
+use crate::connector::{Credentials, mysql_parameters, static_name, toml_time_zone};
+use crate::options::{TableOption, TableOptions};
+use crate::table::TableDefinition;
+use crate::{Notes, SqlResult, fail_at};
 
 const ALLOW_CLEARTEXT: &str = "allow_cleartext_password";
-const NEEDLESS: [&str; 19] = [
+const IGNORED_OPTIONS: [&str; 19] = [
     "connection.max-retry-timeout",
     "connection.request-timeout",
     "connection.timeout",
@@ -32,128 +32,139 @@ const NEEDLESS: [&str; 19] = [
     "standard-error",
 ];
 
-pub struct Sink {
-    pub keys: Keys,
-    /// Whether it stores rows, and so needs their key.
-    pub keeps_rows: bool,
+pub struct SinkSection {
+    pub section: TomlSection,
+    /// Whether the sink stores rows, and so needs a key.
+    pub stores_rows: bool,
 }
 
-impl Sink {
+impl SinkSection {
     pub fn printing() -> Self {
-        let mut keys = Keys::default();
-        keys.set("type", "\"print\"").set("format", "\"table\"");
-        Self { keys, keeps_rows: false }
+        let mut section = TomlSection::default();
+        section.set("type", "\"print\"").set("format", "\"table\"");
+        Self { section, stores_rows: false }
     }
 
-    /// `zone` is that of the query's zoneless times.
+    /// `zone` is the time zone of the query's times that have none.
     pub fn of(
-        table: &Table,
+        table: &TableDefinition,
         zone: Option<&String>,
-        draft: &mut Draft,
-        remarks: &mut Remarks,
-    ) -> Outcome<Self> {
-        let (mut options, mut keys) = (table.options.clone(), Keys::default());
+        builder: &mut PipelineBuilder,
+        notes: &mut Notes,
+    ) -> SqlResult<Self> {
+        let (mut options, mut section) = (table.options.clone(), TomlSection::default());
         let connector = options.require("connector")?;
         let sink = match &*connector.value.to_lowercase() {
             "print" => Self::printing(),
             "blackhole" => {
-                Self { keys: keys.set("type", "\"discard\"").clone(), keeps_rows: false }
+                Self { section: section.set("type", "\"discard\"").clone(), stores_rows: false }
             }
-            "jdbc" => Self { keys: jdbc(&mut options, zone, draft, remarks)?, keeps_rows: true },
+            "jdbc" => {
+                Self { section: jdbc(&mut options, zone, builder, notes)?, stores_rows: true }
+            }
             "elasticsearch-7" | "elasticsearch-8" | "opensearch" | "opensearch-2" => {
-                Self { keys: elasticsearch(&mut options, draft)?, keeps_rows: true }
+                Self { section: elasticsearch(&mut options, builder)?, stores_rows: true }
             }
             other => {
                 let known = "'jdbc' for MySQL, 'elasticsearch-7', 'print' and 'blackhole'";
-                return refuse(
+                return fail_at(
                     connector.line,
                     format!("the connector '{other}' cannot be written here, only {known}"),
                 );
             }
         };
-        options.finish(&NEEDLESS, remarks).map(|()| sink)
+        options.finish(&IGNORED_OPTIONS, notes).map(|()| sink)
     }
 }
 
 fn jdbc(
-    options: &mut Options,
+    options: &mut TableOptions,
     zone: Option<&String>,
-    draft: &mut Draft,
-    remarks: &mut Remarks,
-) -> Outcome<Keys> {
-    let (Given { value, line, .. }, mut login) = (options.require("url")?, Login::take(options));
-    let rest = ["jdbc:mysql://", "jdbc:mariadb://"].iter().find_map(|own| value.strip_prefix(own));
-    let Some(rest) = rest else { return refuse(line, "'url' must begin with jdbc:mysql://") };
+    builder: &mut PipelineBuilder,
+    notes: &mut Notes,
+) -> SqlResult<TomlSection> {
+    let (TableOption { value, line, .. }, mut credentials) =
+        (options.require("url")?, Credentials::take(options));
+    let rest =
+        ["jdbc:mysql://", "jdbc:mariadb://"].iter().find_map(|prefix| value.strip_prefix(prefix));
+    let Some(rest) = rest else { return fail_at(line, "'url' must begin with jdbc:mysql://") };
     let (address, query) = rest.split_once('?').unwrap_or((rest, ""));
     let (mut properties, mut zone) = (Vec::new(), zone.cloned());
     for (name, value) in url::form_urlencoded::parse(query.as_bytes()).into_owned() {
         match &*name {
-            "user" => _ = login.user.get_or_insert(value),
-            "password" => _ = login.password.get_or_insert(value),
+            "user" => _ = credentials.user.get_or_insert(value),
+            "password" => _ = credentials.password.get_or_insert(value),
             "serverTimezone" | "connectionTimeZone" if !["LOCAL", "SERVER"].contains(&&*value) => {
                 zone = Some(value)
             }
-            _ => properties.push(Given { name, value, line }),
+            _ => properties.push(TableOption { name, value, line }),
         }
     }
-    // MariaDB's driver takes this for the strictest mode, where MySQL's only prefers TLS.
-    let is_on = |property: &Given| {
+    // For MariaDB's driver `useSsl=true` means full verification, whereas MySQL's only prefers TLS.
+    let is_on = |property: &TableOption| {
         property.name.eq_ignore_ascii_case("useSsl") && property.value.eq_ignore_ascii_case("true")
     };
     if value.starts_with("jdbc:mariadb:") && properties.iter().any(is_on) {
-        properties.insert(0, Given { name: "sslMode".into(), value: "verify-full".into(), line });
+        properties
+            .insert(0, TableOption { name: "sslMode".into(), value: "verify-full".into(), line });
     }
     let url = format!(
         "mysql://{}{}",
-        login.strip(address, line)?,
-        mysql_parameters(&properties, remarks)?
+        credentials.take_from_address(address, line)?,
+        mysql_parameters(&properties, notes)?
     );
-    let mut keys = Keys::default();
-    keys.set("type", "\"mysql\"").set("url", setting(&url));
-    login.write("MYSQL_PASSWORD", &mut keys, draft);
-    let name = plain_name(options.require("table-name")?)?.replace('`', "");
+    let mut section = TomlSection::default();
+    section.set("type", "\"mysql\"").set("url", toml_string(&url));
+    credentials.write("MYSQL_PASSWORD", &mut section, builder);
+    let name = static_name(options.require("table-name")?)?.replace('`', "");
     let (database, table) =
         name.split_once('.').map_or((None, &*name), |(one, other)| (Some(one), other));
-    database.iter().for_each(|own| _ = keys.set("database", setting(own)));
-    keys.set("table", setting(table));
-    zone.iter().for_each(|zone| _ = keys.set("timezone", zone_setting(zone)));
-    Ok(keys)
+    database.iter().for_each(|database| _ = section.set("database", toml_string(database)));
+    section.set("table", toml_string(table));
+    zone.iter().for_each(|zone| _ = section.set("timezone", toml_time_zone(zone)));
+    Ok(section)
 }
 
-fn elasticsearch(options: &mut Options, draft: &mut Draft) -> Outcome<Keys> {
-    let (Given { value: hosts, line, .. }, mut login) =
-        (options.require("hosts")?, Login::take(options));
-    let prefix =
-        options.value("connection.path-prefix").map(|own| format!("/{}", own.trim_matches('/')));
+fn elasticsearch(
+    options: &mut TableOptions,
+    builder: &mut PipelineBuilder,
+) -> SqlResult<TomlSection> {
+    let (TableOption { value: hosts, line, .. }, mut credentials) =
+        (options.require("hosts")?, Credentials::take(options));
+    let prefix = options
+        .value("connection.path-prefix")
+        .map(|prefix| format!("/{}", prefix.trim_matches('/')));
     let mut unencrypted = Vec::new();
     let url = |host: &str| {
         let (scheme, rest) = match host.split_once("://") {
             Some((scheme, rest)) => (format!("{scheme}://"), rest),
             None if host.starts_with("${") => (String::new(), host),
-            None => return refuse(line, "each of 'hosts' must begin with http:// or https://"),
+            None => return fail_at(line, "each of 'hosts' must begin with http:// or https://"),
         };
-        let address = login.strip(rest, line)?.trim_end_matches('/');
+        let address = credentials.take_from_address(rest, line)?.trim_end_matches('/');
         let parsed = Url::parse(&format!("{scheme}{address}")).ok();
         let parsed = parsed.filter(|url| url.scheme() == "http" && !address.contains("${"));
         unencrypted.extend(parsed.and_then(|url| url.host_str().map(String::from)));
-        Ok(setting(&format!("{scheme}{address}{}", prefix.as_deref().unwrap_or_default())))
+        Ok(toml_string(&format!("{scheme}{address}{}", prefix.as_deref().unwrap_or_default())))
     };
-    let urls = hosts.split(';').map(str::trim).filter(|own| !own.is_empty());
-    let urls: Vec<String> = urls.map(url).collect::<Outcome<_>>()?;
-    let mut keys = Keys::default();
-    keys.set("type", "\"elasticsearch\"")
-        .set("url", if let [only] = &urls[..] { only.clone() } else { list(urls) });
-    login.write("ELASTICSEARCH_PASSWORD", &mut keys, draft);
-    // It is spelt as the sink's key, which a refusal names where the host is a variable.
+    let urls = hosts.split(';').map(str::trim).filter(|host| !host.is_empty());
+    let urls: Vec<String> = urls.map(url).collect::<SqlResult<_>>()?;
+    let mut section = TomlSection::default();
+    section
+        .set("type", "\"elasticsearch\"")
+        .set("url", if let [only] = &urls[..] { only.clone() } else { toml_array(urls) });
+    credentials.write("ELASTICSEARCH_PASSWORD", &mut section, builder);
+    // The option has the name of the sink's setting, because the sink's error names that when the
+    // host is a variable.
     let is_allowed =
         options.value(ALLOW_CLEARTEXT).is_some_and(|value| value.eq_ignore_ascii_case("true"));
     if is_allowed {
-        keys.set(ALLOW_CLEARTEXT, true);
+        section.set(ALLOW_CLEARTEXT, true);
     }
-    let has_password = login.password.is_some_and(|password| !password.is_empty());
+    let has_password = credentials.password.is_some_and(|password| !password.is_empty());
     let is_exposed = |host: &&String| check_cleartext_password(host, is_allowed, "").is_err();
     if let Some(host) = unencrypted.iter().find(is_exposed).filter(|_| has_password) {
-        return refuse(
+        return fail_at(
             line,
             format!(
                 "the password would go to {host} unencrypted. Begin 'hosts' with https://, or, if \
@@ -161,6 +172,6 @@ fn elasticsearch(options: &mut Options, draft: &mut Draft) -> Outcome<Keys> {
             ),
         );
     }
-    keys.set("index", setting(&plain_name(options.require("index")?)?));
-    Ok(keys)
+    section.set("index", toml_string(&static_name(options.require("index")?)?));
+    Ok(section)
 }

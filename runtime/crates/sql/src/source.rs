@@ -1,13 +1,13 @@
-//! The connectors `oracle-cdc` and `mysql-cdc`.
+//! Translates the source connectors: `oracle-cdc` and `mysql-cdc`.
 
-use crate::connector::{Login, mysql_parameters, pattern_part};
-use crate::draft::{Keys, pairs, setting};
-use crate::options::{Given, Options};
-use crate::table::Table;
-use crate::{Outcome, Remarks, refuse};
+use crate::builder::{TomlSection, toml_string, toml_table};
+use crate::connector::{Credentials, mysql_parameters, pattern_part};
+use crate::options::{TableOption, TableOptions};
+use crate::table::TableDefinition;
+use crate::{Notes, SqlResult, fail_at};
 
 pub const SNAPSHOT: &str = "\"snapshot\"";
-const NEEDLESS: [&str; 38] = [
+const IGNORED_OPTIONS: [&str; 38] = [
     "chunk-key.*",
     "chunk-meta.*",
     "connect.*",
@@ -47,7 +47,7 @@ const NEEDLESS: [&str; 38] = [
     "split-key.*",
     "use.legacy.json.format=false",
 ];
-/// Among those for mining, these leave changes out.
+/// The `debezium.log.mining.*` options that drop changes, and so cannot be ignored.
 const MINING_FILTERS: [&str; 4] = [
     "username.exclude.list",
     "username.include.list",
@@ -55,37 +55,38 @@ const MINING_FILTERS: [&str; 4] = [
     "clientid.include.list",
 ];
 
-pub struct Source {
-    pub server: Server,
-    /// Takes its table.
+pub struct SourceTable {
+    pub server: SourceServer,
+    /// The table pattern that selects the table.
     pub pattern: String,
-    /// As TOML.
+    /// The `start` setting, as TOML.
     pub start: String,
-    /// That of its instants' clock.
+    /// The server's time zone.
     pub zone: Option<String>,
 }
 
 #[derive(PartialEq)]
-pub struct Server {
-    pub keys: Keys,
-    pub login: Login,
-    /// For the password.
+pub struct SourceServer {
+    pub section: TomlSection,
+    pub credentials: Credentials,
+    /// The environment variable for the password.
     pub variable: &'static str,
 }
 
-impl Source {
-    pub fn of(table: &Table, remarks: &mut Remarks) -> Outcome<Self> {
-        let (mut options, mut keys) = (table.options.clone(), Keys::default());
-        let (connector, login) = (options.require("connector")?, Login::take(&mut options));
+impl SourceTable {
+    pub fn of(table: &TableDefinition, notes: &mut Notes) -> SqlResult<Self> {
+        let (mut options, mut section) = (table.options.clone(), TomlSection::default());
+        let (connector, credentials) =
+            (options.require("connector")?, Credentials::take(&mut options));
         let (variable, schema, zone) = match &*connector.value.to_lowercase() {
             "oracle-cdc" => {
-                oracle(&mut options, &mut keys)?;
+                oracle(&mut options, &mut section)?;
                 ("ORACLE_PASSWORD", options.require("schema-name")?, None)
             }
             "mysql-cdc" => {
-                let tls = mysql_parameters(&options.take_all("jdbc.properties."), remarks)?;
+                let tls = mysql_parameters(&options.take_with_prefix("jdbc.properties."), notes)?;
                 let url = format!("mysql://{}{tls}", address(&mut options, "3306")?);
-                keys.set("type", "\"mysql\"").set("url", setting(&url));
+                section.set("type", "\"mysql\"").set("url", toml_string(&url));
                 (
                     "SOURCE_PASSWORD",
                     options.require("database-name")?,
@@ -96,36 +97,39 @@ impl Source {
                 let cause = format!(
                     "the connector '{other}' cannot be read here, only 'oracle-cdc' and 'mysql-cdc'"
                 );
-                return refuse(connector.line, cause);
+                return fail_at(connector.line, cause);
             }
         };
-        let pattern =
-            format!("{}.{}", one_name(&schema)?, one_name(&options.require("table-name")?)?);
+        let pattern = format!(
+            "{}.{}",
+            literal_name(&schema)?,
+            literal_name(&options.require("table-name")?)?
+        );
         let start = start(&mut options, variable == "ORACLE_PASSWORD")?;
         let mut filters = MINING_FILTERS
             .iter()
-            .filter_map(|own| options.take(&format!("debezium.log.mining.{own}")));
-        if let Some(Given { name, line, .. }) = filters.next() {
-            return refuse(line, format!("the option '{name}' cannot be carried over"));
+            .filter_map(|suffix| options.take(&format!("debezium.log.mining.{suffix}")));
+        if let Some(TableOption { name, line, .. }) = filters.next() {
+            return fail_at(line, format!("the option '{name}' cannot be carried over"));
         }
-        options.finish(&NEEDLESS, remarks)?;
-        Ok(Self { server: Server { keys, login, variable }, pattern, start, zone })
+        options.finish(&IGNORED_OPTIONS, notes)?;
+        Ok(Self { server: SourceServer { section, credentials, variable }, pattern, start, zone })
     }
 }
 
-fn address(options: &mut Options, default_port: &str) -> Outcome<String> {
+fn address(options: &mut TableOptions, default_port: &str) -> SqlResult<String> {
     let (host, port) = (options.require("hostname")?.value, options.value("port"));
     let is_ipv6 = host.parse::<std::net::Ipv6Addr>().is_ok();
     let host = if is_ipv6 { format!("[{host}]") } else { host };
     Ok(format!("{host}:{}", port.as_deref().unwrap_or(default_port)))
 }
 
-fn oracle(options: &mut Options, keys: &mut Keys) -> Outcome<()> {
+fn oracle(options: &mut TableOptions, section: &mut TomlSection) -> SqlResult<()> {
     let connect = match options.take("url").or_else(|| options.take("debezium.database.url")) {
-        Some(Given { value, line, .. }) => {
-            ["hostname", "port", "database-name"].iter().for_each(|own| drop(options.take(own)));
+        Some(TableOption { value, line, .. }) => {
+            ["hostname", "port", "database-name"].iter().for_each(|name| drop(options.take(name)));
             let Some(address) = value.trim().strip_prefix("jdbc:oracle:thin:@") else {
-                return refuse(line, "'url' must begin with jdbc:oracle:thin:@");
+                return fail_at(line, "'url' must begin with jdbc:oracle:thin:@");
             };
             match address.trim_start_matches('/').split(':').collect::<Vec<_>>()[..] {
                 [host, port, instance] if !address.contains(['(', '/']) => {
@@ -138,20 +142,20 @@ fn oracle(options: &mut Options, keys: &mut Keys) -> Outcome<()> {
             format!("{}/{}", address(options, "1521")?, options.require("database-name")?.value)
         }
     };
-    keys.set("type", "\"oracle\"").set("connect", setting(&connect));
+    section.set("type", "\"oracle\"").set("connect", toml_string(&connect));
     options
         .value("debezium.database.pdb.name")
         .iter()
-        .for_each(|own| _ = keys.set("pdb", setting(own)));
+        .for_each(|pdb| _ = section.set("pdb", toml_string(pdb)));
     Ok(())
 }
 
-fn one_name(Given { name, value, line }: &Given) -> Outcome<String> {
+fn literal_name(TableOption { name, value, line }: &TableOption) -> SqlResult<String> {
     let is_variable = value.starts_with("${") && value.ends_with('}');
     if !is_variable && value.contains(['.', '*', '+', '?', '|', '[', '(', '{', '^', '\\', ',', '"'])
     {
         let remedy = "import the job with one table's name, and then merge the others into it with the rename plugin";
-        return refuse(
+        return fail_at(
             *line,
             format!("a regular expression as '{name}' cannot be carried over; {remedy}"),
         );
@@ -159,12 +163,12 @@ fn one_name(Given { name, value, line }: &Given) -> Outcome<String> {
     Ok(pattern_part(value))
 }
 
-fn start(options: &mut Options, is_oracle: bool) -> Outcome<String> {
-    let Some(Given { value, line, .. }) = options.take("scan.startup.mode") else {
+fn start(options: &mut TableOptions, is_oracle: bool) -> SqlResult<String> {
+    let Some(TableOption { value, line, .. }) = options.take("scan.startup.mode") else {
         return Ok(SNAPSHOT.into());
     };
     let mut offset = |name: &str| options.value(&format!("scan.startup.specific-offset.{name}"));
-    let number = |own: Option<String>| own?.parse::<i64>().ok();
+    let number = |text: Option<String>| text?.parse::<i64>().ok();
     let start = match &*value.trim().to_lowercase() {
         "initial" => Some(SNAPSHOT.into()),
         "latest-offset" => Some("\"latest\"".into()),
@@ -172,22 +176,22 @@ fn start(options: &mut Options, is_oracle: bool) -> Outcome<String> {
             number(offset("scn")).map(|scn| format!("{{ scn = {scn} }}"))
         }
         "specific-offset" => match (offset("gtid-set"), offset("file"), number(offset("pos"))) {
-            (Some(set), ..) => Some(pairs([("gtid", &*set)])),
+            (Some(set), ..) => Some(toml_table([("gtid", &*set)])),
             (_, Some(file), Some(at)) => {
-                Some(format!("{{ file = {}, position = {at} }}", setting(&file)))
+                Some(format!("{{ file = {}, position = {at} }}", toml_string(&file)))
             }
             _ => None,
         },
         other => {
             let known = "'initial', 'latest-offset' and 'specific-offset' can";
-            return refuse(
+            return fail_at(
                 line,
                 format!("the scan.startup.mode '{other}' cannot be carried over; {known}"),
             );
         }
     };
     start.map_or_else(
-        || refuse(line, "'specific-offset' needs its scn, its gtid-set, or its file and pos"),
+        || fail_at(line, "'specific-offset' needs its scn, its gtid-set, or its file and pos"),
         Ok,
     )
 }

@@ -1,99 +1,103 @@
-//! CREATE TABLE. What has no equal here is refused only where a query uses it.
+//! Parses CREATE TABLE. An unsupported column is an error only if a query uses it.
 
 use sqlparser::tokenizer::Token;
 
-use crate::options::Options;
+use crate::options::TableOptions;
 use crate::script::Script;
-use crate::types::Type;
-use crate::words::Words;
-use crate::{Outcome, Remarks, named, refuse};
+use crate::tokens::TokenStream;
+use crate::types::SqlType;
+use crate::{Notes, SqlResult, fail_at, find_by_name};
 
-pub struct Table {
+pub struct TableDefinition {
     pub database: String,
     pub name: String,
     pub line: u64,
-    pub columns: Vec<Column>,
+    pub columns: Vec<ColumnDefinition>,
     pub key: Vec<String>,
-    pub options: Options,
+    pub options: TableOptions,
 }
 
 #[derive(Clone)]
-pub struct Column {
+pub struct ColumnDefinition {
     pub name: String,
     line: u64,
-    /// Or else what it is.
-    kind: Result<Type, String>,
-    /// An INSERT gives it no value.
+    /// The column's type, or a description of why it is unsupported.
+    kind: Result<SqlType, String>,
+    /// Whether the column is computed or VIRTUAL, and so gets no value from an INSERT.
     pub is_virtual: bool,
 }
 
-impl Column {
-    pub fn kind(&self) -> Outcome<Type> {
+impl ColumnDefinition {
+    pub fn kind(&self) -> SqlResult<SqlType> {
         let name = &self.name;
         self.kind.clone().or_else(|what| {
-            refuse(self.line, format!("{name} is {what}, which cannot be carried over"))
+            fail_at(self.line, format!("{name} is {what}, which cannot be carried over"))
         })
     }
 }
 
-impl Table {
-    /// From its name on.
-    pub fn parse(words: &mut Words, script: &Script, remarks: &mut Remarks) -> Outcome<Self> {
-        let (line, (database, name)) = (words.line(), words.table_name(&script.database)?);
+impl TableDefinition {
+    /// Parses the statement from the table's name on.
+    pub fn parse(tokens: &mut TokenStream, script: &Script, notes: &mut Notes) -> SqlResult<Self> {
+        let (line, (database, name)) = (tokens.line(), tokens.table_name(&script.database)?);
         let (columns, key, options) = Default::default();
         let mut table = Self { database, name, line, columns, key, options };
-        if words.peek(0) == Token::LParen {
-            words.list(|words| table.element(words, remarks))?;
+        if tokens.peek(0) == Token::LParen {
+            tokens.list(|tokens| table.element(tokens, notes))?;
         }
-        if words.take("COMMENT") {
-            words.text()?;
+        if tokens.consume("COMMENT") {
+            tokens.text()?;
         }
-        if words.take("WITH") {
-            table.options = Options::parse(words, remarks)?;
+        if tokens.consume("WITH") {
+            table.options = TableOptions::parse(tokens, notes)?;
         }
-        if words.take("LIKE") {
-            table.inherit(&*script.table(words)?, words)?;
+        if tokens.consume("LIKE") {
+            table.inherit(&*script.table(tokens)?, tokens)?;
         }
         if let Some(clause) =
-            ["AS", "PARTITIONED", "DISTRIBUTED"].iter().find(|own| words.sees(own))
+            ["AS", "PARTITIONED", "DISTRIBUTED"].iter().find(|clause| tokens.is_next(clause))
         {
-            return refuse(
-                words.line(),
+            return fail_at(
+                tokens.line(),
                 format!("CREATE TABLE … {clause} cannot be carried over; list the columns"),
             );
         }
-        let spelt = table.key.iter().map(|name| Ok(table.column(name, line)?.name.clone()));
-        table.key = spelt.collect::<Outcome<_>>()?;
+        let declared_names =
+            table.key.iter().map(|name| Ok(table.column(name, line)?.name.clone()));
+        table.key = declared_names.collect::<SqlResult<_>>()?;
         Ok(table)
     }
 
-    /// `line` is where it is named.
-    pub fn column(&self, name: &str, line: u64) -> Outcome<&Column> {
-        named(name, &self.columns, |own| &own.name).map_or_else(
+    /// Looks a column up. `line` is where the job refers to it.
+    pub fn column(&self, name: &str, line: u64) -> SqlResult<&ColumnDefinition> {
+        find_by_name(name, &self.columns, |column| &column.name).map_or_else(
             || {
-                let hint =
-                    plugin_sdk::names::suggest(name, self.columns.iter().map(|own| &own.name));
-                refuse(line, format!("{} has no column `{name}`{hint}", self.name))
+                let hint = plugin_sdk::names::suggest(
+                    name,
+                    self.columns.iter().map(|column| &column.name),
+                );
+                fail_at(line, format!("{} has no column `{name}`{hint}", self.name))
             },
             Ok,
         )
     }
 
-    /// From LIKE's options on. The table's own options win.
-    fn inherit(&mut self, other: &Self, words: &mut Words) -> Outcome<()> {
-        let mut parts = ["CONSTRAINTS", "GENERATED", "OPTIONS"].map(|own| (own, true));
-        let has_options = words.take_sign(Token::LParen);
-        while has_options && !words.take_sign(Token::RParen) {
-            let includes = words.take("INCLUDING") || words.take("OVERWRITING");
-            (!includes).then(|| words.expect("EXCLUDING")).transpose()?;
-            let part = words.name()?.to_uppercase();
+    /// Parses the options of a LIKE clause, and copies from `other`. This table's own options take
+    /// precedence.
+    fn inherit(&mut self, other: &Self, tokens: &mut TokenStream) -> SqlResult<()> {
+        let mut parts = ["CONSTRAINTS", "GENERATED", "OPTIONS"].map(|name| (name, true));
+        let has_options = tokens.consume_symbol(Token::LParen);
+        while has_options && !tokens.consume_symbol(Token::RParen) {
+            let includes = tokens.consume("INCLUDING") || tokens.consume("OVERWRITING");
+            (!includes).then(|| tokens.expect("EXCLUDING")).transpose()?;
+            let part = tokens.name()?.to_uppercase();
             parts
                 .iter_mut()
-                .filter(|own| part == "ALL" || own.0 == part)
-                .for_each(|own| own.1 = includes);
+                .filter(|entry| part == "ALL" || entry.0 == part)
+                .for_each(|entry| entry.1 = includes);
         }
-        let [has_key, has_generated, has_options] = parts.map(|own| own.1);
-        let inherited = other.columns.iter().filter(|own| has_generated || !own.is_virtual);
+        let [has_key, has_generated, has_options] = parts.map(|entry| entry.1);
+        let inherited = other.columns.iter().filter(|column| has_generated || !column.is_virtual);
         self.columns.splice(..0, inherited.cloned());
         if has_options {
             self.options.inherit(&other.options);
@@ -104,59 +108,70 @@ impl Table {
         Ok(())
     }
 
-    fn element(&mut self, words: &mut Words, remarks: &mut Remarks) -> Outcome<()> {
-        let line = words.line();
-        if words.take("WATERMARK FOR") {
-            remarks.note(line, "a WATERMARK is needless here");
-            words.skip_item();
+    fn element(&mut self, tokens: &mut TokenStream, notes: &mut Notes) -> SqlResult<()> {
+        let line = tokens.line();
+        if tokens.consume("WATERMARK FOR") {
+            notes.add(line, "a WATERMARK is needless here");
+            tokens.skip_item();
             return Ok(());
         }
-        if words.take("CONSTRAINT") {
-            words.name()?;
+        if tokens.consume("CONSTRAINT") {
+            tokens.name()?;
         }
-        if words.take("PRIMARY KEY") {
-            let key = words.list(Words::name)?;
-            words.take("NOT ENFORCED");
+        if tokens.consume("PRIMARY KEY") {
+            let key = tokens.list(TokenStream::name)?;
+            tokens.consume("NOT ENFORCED");
             return self.set_key(key, line);
         }
-        let name = words.name()?;
-        if self.columns.iter().any(|own| own.name == name) {
-            return refuse(line, format!("{} has two columns named {name}", self.name));
+        let name = tokens.name()?;
+        if self.columns.iter().any(|column| column.name == name) {
+            return fail_at(line, format!("{} has two columns named {name}", self.name));
         }
-        let mut column =
-            Column { name, line, kind: Err("a computed column".into()), is_virtual: true };
-        if words.take("AS") {
-            words.skip_item();
+        let mut column = ColumnDefinition {
+            name,
+            line,
+            kind: Err("a computed column".into()),
+            is_virtual: true,
+        };
+        if tokens.consume("AS") {
+            tokens.skip_item();
         } else {
-            let kind = Type::parse(words)?.map_err(|name| format!("of the type {name}"));
+            let kind = SqlType::parse(tokens)?.map_err(|name| format!("of the type {name}"));
             (column.kind, column.is_virtual) = (kind, false);
-            self.attributes(&mut column, words)?;
+            self.attributes(&mut column, tokens)?;
         }
         self.columns.push(column);
         Ok(())
     }
 
-    fn attributes(&mut self, column: &mut Column, words: &mut Words) -> Outcome<()> {
+    fn attributes(
+        &mut self,
+        column: &mut ColumnDefinition,
+        tokens: &mut TokenStream,
+    ) -> SqlResult<()> {
         loop {
-            if words.take("PRIMARY KEY") {
+            if tokens.consume("PRIMARY KEY") {
                 self.set_key(vec![column.name.clone()], column.line)?;
-            } else if words.take("METADATA") {
+            } else if tokens.consume("METADATA") {
                 column.kind = Err("a METADATA column (enrich has `from_source` for those)".into());
-            } else if words.take("VIRTUAL") {
+            } else if tokens.consume("VIRTUAL") {
                 column.is_virtual = true;
-            } else if words.take("COMMENT") || words.take("FROM") {
-                words.text()?;
-            } else if words.take("CONSTRAINT") {
-                words.name()?;
-            } else if !["NOT NULL", "NULL", "NOT ENFORCED"].iter().any(|own| words.take(own)) {
+            } else if tokens.consume("COMMENT") || tokens.consume("FROM") {
+                tokens.text()?;
+            } else if tokens.consume("CONSTRAINT") {
+                tokens.name()?;
+            } else if !["NOT NULL", "NULL", "NOT ENFORCED"]
+                .iter()
+                .any(|phrase| tokens.consume(phrase))
+            {
                 return Ok(());
             }
         }
     }
 
-    fn set_key(&mut self, key: Vec<String>, line: u64) -> Outcome<()> {
+    fn set_key(&mut self, key: Vec<String>, line: u64) -> SqlResult<()> {
         if !self.key.is_empty() {
-            return refuse(line, format!("{} has two primary keys", self.name));
+            return fail_at(line, format!("{} has two primary keys", self.name));
         }
         self.key = key;
         Ok(())

@@ -1,22 +1,22 @@
-//! Splits a job into statements, and reads their words. No message repeats a quoted text, which may
-//! be a password.
+//! Splits a job into statements, and reads their tokens. No error message repeats a quoted string,
+//! which may be a password.
 
 use sqlparser::ast::Expr;
 use sqlparser::dialect::Dialect;
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer, Whitespace};
 
-use crate::{Outcome, Refusal, Remarks, refuse};
+use crate::{Notes, SqlError, SqlResult, fail_at};
 
-/// Expressions are walked by recursion.
-const MOST_TOKENS: usize = 20_000;
-const BEGINNINGS: [&str; 9] =
+/// Bounds the depth of an expression, which is walked by recursion.
+const MAX_TOKENS: usize = 20_000;
+const STATEMENT_KEYWORDS: [&str; 9] =
     ["BEGIN", "CREATE", "DROP", "EXECUTE", "FLINK", "INSERT", "SELECT", "SET", "USE"];
 
 #[derive(Debug)]
-struct Flink;
+struct FlinkDialect;
 
-impl Dialect for Flink {
+impl Dialect for FlinkDialect {
     fn is_identifier_start(&self, c: char) -> bool {
         c.is_alphabetic() || c == '_'
     }
@@ -26,73 +26,80 @@ impl Dialect for Flink {
     }
 }
 
-pub struct Words {
+/// The tokens of one statement.
+pub struct TokenStream {
     parser: Parser<'static>,
     last_line: u64,
-    /// A later line that begins as a statement does.
+    /// The first later line that looks like the start of another statement.
     next_statement: Option<u64>,
-    /// Among options, where a slip of the quotes leaves a part of a password bare.
-    pub is_discreet: bool,
+    /// Keeps all tokens out of error messages. It is set among options, where a misplaced quote can
+    /// leave part of a password unquoted.
+    pub hides_tokens: bool,
 }
 
-pub fn statements(text: &str, remarks: &mut Remarks) -> Outcome<Vec<Words>> {
+pub fn statements(text: &str, notes: &mut Notes) -> SqlResult<Vec<TokenStream>> {
     let text = text.trim_start_matches('\u{feff}');
-    let tokens = Tokenizer::new(&Flink, text).tokenize_with_location();
-    let tokens = tokens.map_err(|error| Refusal(error.location.line, error.message))?;
+    let tokens = Tokenizer::new(&FlinkDialect, text).tokenize_with_location();
+    let tokens =
+        tokens.map_err(|error| SqlError { line: error.location.line, message: error.message })?;
     let mut kept = Vec::new();
     for token in tokens {
         match &token.token {
             Token::Whitespace(Whitespace::MultiLineComment(hint)) if hint.starts_with('+') => {
-                judge_hint(hint, token.span.start.line, remarks)?
+                check_hint(hint, token.span.start.line, notes)?
             }
             Token::Whitespace(_) => {}
             _ => kept.push(token),
         }
     }
-    let parts = kept.split(|own| own.token == Token::SemiColon).filter(|own| !own.is_empty());
-    parts.map(Words::of).collect()
+    let parts = kept
+        .split(|token| token.token == Token::SemiColon)
+        .filter(|statement| !statement.is_empty());
+    parts.map(TokenStream::of).collect()
 }
 
-fn judge_hint(hint: &str, line: u64, remarks: &mut Remarks) -> Outcome<()> {
+fn check_hint(hint: &str, line: u64, notes: &mut Notes) -> SqlResult<()> {
     let names = hint.split('=').rev().skip(1);
     if hint.to_uppercase().contains("OPTIONS")
-        && !names.map(str::trim_end).all(|own| own.ends_with("'server-id'"))
+        && !names.map(str::trim_end).all(|name| name.ends_with("'server-id'"))
     {
-        return refuse(
+        return fail_at(
             line,
             "an OPTIONS hint cannot be carried over; move its options to the table's WITH clause",
         );
     }
-    remarks.note(line, "the hint is needless here");
+    notes.add(line, "the hint is needless here");
     Ok(())
 }
 
-impl Words {
-    fn of(tokens: &[TokenWithSpan]) -> Outcome<Self> {
-        let last_line = tokens.last().map_or(1, |own| own.span.start.line);
-        let begins_anew = tokens.windows(2).find(|pair| {
+impl TokenStream {
+    fn of(tokens: &[TokenWithSpan]) -> SqlResult<Self> {
+        let last_line = tokens.last().map_or(1, |token| token.span.start.line);
+        let next_start = tokens.windows(2).find(|pair| {
             pair[0].span.start.line < pair[1].span.start.line
-                && BEGINNINGS.iter().any(|own| pair[1].token.to_string().eq_ignore_ascii_case(own))
+                && STATEMENT_KEYWORDS
+                    .iter()
+                    .any(|keyword| pair[1].token.to_string().eq_ignore_ascii_case(keyword))
         });
-        let mut words = Self {
-            parser: Parser::new(&Flink).with_tokens_with_locations(tokens.into()),
+        let mut stream = Self {
+            parser: Parser::new(&FlinkDialect).with_tokens_with_locations(tokens.into()),
             last_line,
-            next_statement: begins_anew.map(|pair| pair[1].span.start.line),
-            is_discreet: false,
+            next_statement: next_start.map(|pair| pair[1].span.start.line),
+            hides_tokens: false,
         };
-        if tokens.len() > MOST_TOKENS {
-            return refuse(words.line(), "the statement has more than 20,000 words and signs");
+        if tokens.len() > MAX_TOKENS {
+            return fail_at(stream.line(), "the statement has more than 20,000 words and signs");
         }
-        // The client's prompt, which is pasted along.
-        if words.take("FLINK SQL") {
-            words.expect_sign(Token::Gt)?;
+        // Skip the SQL client's prompt, which is often pasted with the statement.
+        if stream.consume("FLINK SQL") {
+            stream.expect_symbol(Token::Gt)?;
         }
-        Ok(words)
+        Ok(stream)
     }
 
     pub fn line(&self) -> u64 {
         Some(self.parser.peek_token().span.start.line)
-            .filter(|own| *own > 0)
+            .filter(|line| *line > 0)
             .unwrap_or(self.last_line)
     }
 
@@ -104,85 +111,90 @@ impl Words {
         self.parser.next_token().token
     }
 
-    pub fn is_done(&self) -> bool {
+    pub fn is_at_end(&self) -> bool {
         self.peek(0) == Token::EOF
     }
 
-    /// Whether these bare words, parted by blanks, come next.
-    pub fn sees(&self, phrase: &str) -> bool {
+    /// Whether the next tokens are these space-separated keywords.
+    pub fn is_next(&self, phrase: &str) -> bool {
         phrase.split(' ').enumerate().all(|(ahead, wanted)| {
-            matches!(self.peek(ahead), Token::Word(own)
-                if own.quote_style.is_none() && own.value.eq_ignore_ascii_case(wanted))
+            matches!(self.peek(ahead), Token::Word(word)
+                if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(wanted))
         })
     }
 
-    pub fn take(&mut self, phrase: &str) -> bool {
-        let is_next = self.sees(phrase);
-        phrase.split(' ').filter(|_| is_next).for_each(|_| drop(self.next()));
-        is_next
+    /// Consumes the keywords if they come next.
+    pub fn consume(&mut self, phrase: &str) -> bool {
+        let is_match = self.is_next(phrase);
+        phrase.split(' ').filter(|_| is_match).for_each(|_| drop(self.next()));
+        is_match
     }
 
-    pub fn expect(&mut self, phrase: &str) -> Outcome<()> {
-        if self.take(phrase) { Ok(()) } else { self.unexpected(phrase) }
+    pub fn expect(&mut self, phrase: &str) -> SqlResult<()> {
+        if self.consume(phrase) { Ok(()) } else { self.unexpected(phrase) }
     }
 
-    pub fn take_sign(&mut self, sign: Token) -> bool {
-        self.parser.consume_token(&sign)
+    pub fn consume_symbol(&mut self, symbol: Token) -> bool {
+        self.parser.consume_token(&symbol)
     }
 
-    pub fn expect_sign(&mut self, sign: Token) -> Outcome<()> {
-        if self.parser.consume_token(&sign) {
+    pub fn expect_symbol(&mut self, symbol: Token) -> SqlResult<()> {
+        if self.parser.consume_token(&symbol) {
             Ok(())
         } else {
-            self.unexpected(&format!("`{sign}`"))
+            self.unexpected(&format!("`{symbol}`"))
         }
     }
 
-    pub fn name(&mut self) -> Outcome<String> {
+    pub fn name(&mut self) -> SqlResult<String> {
         let Token::Word(word) = self.peek(0) else { return self.unexpected("a name") };
         self.next();
         Ok(word.value)
     }
 
-    /// Its database, which is `current` unless one is named, and its own name.
-    pub fn table_name(&mut self, current: &str) -> Outcome<(String, String)> {
+    /// Reads a table's name, and returns its database and its name. The database defaults to
+    /// `current`.
+    pub fn table_name(&mut self, current: &str) -> SqlResult<(String, String)> {
         let mut names = (current.into(), self.name()?);
-        while self.take_sign(Token::Period) {
+        while self.consume_symbol(Token::Period) {
             names = (names.1, self.name()?);
         }
         Ok(names)
     }
 
-    /// For a statement that is not read word by word, and so could run on into the next.
-    pub fn check_ends(&self) -> Outcome<()> {
+    /// For a statement that is skipped rather than parsed, and so could swallow the next one.
+    pub fn check_no_missing_semicolon(&self) -> SqlResult<()> {
         match self.next_statement {
-            Some(line) => refuse(line, "a `;` is missing before this line"),
+            Some(line) => fail_at(line, "a `;` is missing before this line"),
             None => Ok(()),
         }
     }
 
-    pub fn text(&mut self) -> Outcome<String> {
+    pub fn text(&mut self) -> SqlResult<String> {
         let Token::SingleQuotedString(text) = self.peek(0) else {
-            return refuse(self.line(), "expected text in single quotes");
+            return fail_at(self.line(), "expected text in single quotes");
         };
         self.next();
         Ok(text)
     }
 
-    /// Items in brackets. The last may have a comma too.
-    pub fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Outcome<T>) -> Outcome<Vec<T>> {
-        self.expect_sign(Token::LParen)?;
+    /// Reads a parenthesized list, which may have a trailing comma.
+    pub fn list<T>(
+        &mut self,
+        mut item: impl FnMut(&mut Self) -> SqlResult<T>,
+    ) -> SqlResult<Vec<T>> {
+        self.expect_symbol(Token::LParen)?;
         let mut items = Vec::new();
-        while !self.take_sign(Token::RParen) {
+        while !self.consume_symbol(Token::RParen) {
             items.push(item(self)?);
-            if !self.take_sign(Token::Comma) && self.peek(0) != Token::RParen {
+            if !self.consume_symbol(Token::Comma) && self.peek(0) != Token::RParen {
                 return self.unexpected("`,` or `)`");
             }
         }
         Ok(items)
     }
 
-    /// Passes over the rest of a list's item.
+    /// Skips the rest of a list item.
     pub fn skip_item(&mut self) {
         let mut depth = 0;
         loop {
@@ -197,26 +209,26 @@ impl Words {
         }
     }
 
-    pub fn expression(&mut self) -> Outcome<Expr> {
+    pub fn expression(&mut self) -> SqlResult<Expr> {
         let line = self.line();
         self.parser.parse_expr().map_err(|error| match error {
             ParserError::RecursionLimitExceeded => {
-                Refusal(line, "the expression nests too deep".into())
+                SqlError { line, message: "the expression nests too deep".into() }
             }
             ParserError::ParserError(cause) | ParserError::TokenizerError(cause) => {
-                Refusal(line, format!("the expression cannot be read: {cause}"))
+                SqlError { line, message: format!("the expression cannot be read: {cause}") }
             }
         })
     }
 
-    pub fn unexpected<T>(&self, wanted: &str) -> Outcome<T> {
-        refuse(self.line(), format!("expected {wanted}, and found {}", self.shown(0)))
+    pub fn unexpected<T>(&self, wanted: &str) -> SqlResult<T> {
+        fail_at(self.line(), format!("expected {wanted}, and found {}", self.describe_token(0)))
     }
 
-    pub fn shown(&self, ahead: usize) -> String {
+    pub fn describe_token(&self, ahead: usize) -> String {
         match self.peek(ahead) {
             Token::EOF => "the statement's end".into(),
-            _ if self.is_discreet => "something else".into(),
+            _ if self.hides_tokens => "something else".into(),
             Token::SingleQuotedString(_) => "a quoted text".into(),
             Token::Word(word) if word.quote_style == Some('"') => "a quoted text".into(),
             other => format!("`{other}`"),

@@ -1,54 +1,58 @@
-//! One query's transforms.
+//! Writes the transforms of one query. State folders store their names, so those must not change.
 
 use plugin_sdk::names::same_but_for_case;
 
-use crate::connector::{pattern_part, zone_setting};
-use crate::draft::{Draft, Keys, list, pairs, setting, text};
-use crate::expression::{Reader, Scope, quoted};
-use crate::join::Pair;
-use crate::output::Output;
-use crate::query::{Input, Query};
-use crate::source::Source;
-use crate::types::Type;
-use crate::{Outcome, Remarks, join};
+use crate::builder::{
+    PipelineBuilder, TomlSection, toml_array, toml_literal, toml_string, toml_table,
+};
+use crate::connector::{pattern_part, toml_time_zone};
+use crate::expression::{ExprTranslator, QueryScope, quoted};
+use crate::join::JoinColumns;
+use crate::projection::Projection;
+use crate::query::{Query, QueryInput};
+use crate::source::SourceTable;
+use crate::types::SqlType;
+use crate::{Notes, SqlResult, join};
 
-pub struct Steps<'q> {
-    /// Also the schema of its result.
+pub struct QueryTransforms<'q> {
+    /// The prefix of the transforms' names, and the schema of the query's result.
     pub name: String,
     query: &'q Query,
-    scope: Scope<'q>,
-    /// For each table, the columns that are needed.
-    declared: Vec<Vec<(&'q str, Type)>>,
-    /// For each table, what it is joined on.
-    joins: Vec<Vec<Pair>>,
+    scope: QueryScope<'q>,
+    /// For each input, the columns that the query needs, with their declared types.
+    declared: Vec<Vec<(&'q str, SqlType)>>,
+    /// For each input, the columns that it is joined on.
+    joins: Vec<Vec<JoinColumns>>,
     condition: Option<(u64, String)>,
-    output: Output,
+    output: Projection,
 }
 
-impl<'q> Steps<'q> {
+impl<'q> QueryTransforms<'q> {
     pub fn new(
         query: &'q Query,
         number: usize,
         needs_key: bool,
-        remarks: &mut Remarks,
-    ) -> Outcome<Self> {
-        let scope = Scope { inputs: &query.inputs, used: Default::default() };
-        let output = Output::new(query, &scope, needs_key, remarks)?;
-        let joins = (0..query.inputs.len()).map(|index| join::pairs(index, &scope));
-        let joins = joins.collect::<Outcome<_>>()?;
-        let read =
-            |(line, own): &(u64, _)| Ok((*line, Reader { scope: &scope, line: *line }.sql(own)?));
-        let condition = query.condition.as_ref().map(read).transpose()?;
-        let declare = |(index, Input { table, .. }): (usize, &'q Input)| {
+        notes: &mut Notes,
+    ) -> SqlResult<Self> {
+        let scope = QueryScope { inputs: &query.inputs, used: Default::default() };
+        let output = Projection::new(query, &scope, needs_key, notes)?;
+        let joins = (0..query.inputs.len()).map(|index| join::join_columns(index, &scope));
+        let joins = joins.collect::<SqlResult<_>>()?;
+        let translate = |(line, expr): &(u64, _)| {
+            Ok((*line, ExprTranslator { scope: &scope, line: *line }.sql(expr)?))
+        };
+        let condition = query.condition.as_ref().map(translate).transpose()?;
+        let needed_columns = |(index, QueryInput { table, .. }): (usize, &'q QueryInput)| {
             let used = scope.used.borrow();
             let is_used =
                 |name: &String| used.contains(&(index, name.clone())) || table.key.contains(name);
             let mut needed: Vec<_> =
-                table.columns.iter().filter(|own| is_used(&own.name)).collect();
+                table.columns.iter().filter(|column| is_used(&column.name)).collect();
             needed.extend(table.columns.first().filter(|_| needed.is_empty()));
-            needed.into_iter().map(|own| Ok((&*own.name, own.kind()?))).collect()
+            needed.into_iter().map(|column| Ok((&*column.name, column.kind()?))).collect()
         };
-        let declared = query.inputs.iter().enumerate().map(declare).collect::<Outcome<_>>()?;
+        let declared =
+            query.inputs.iter().enumerate().map(needed_columns).collect::<SqlResult<_>>()?;
         Ok(Self {
             name: format!("query_{number}"),
             query,
@@ -61,109 +65,132 @@ impl<'q> Steps<'q> {
     }
 
     /// The pattern of the table that goes to the sink.
-    pub fn result(&self) -> String {
+    pub fn result_pattern(&self) -> String {
         format!("{}.*", self.name)
     }
 
-    /// `sources` are those of its own tables, and then those of all later queries.
-    pub fn write(&self, sources: &[Source], draft: &mut Draft) {
-        for (index, Input { table, alias, .. }) in self.query.inputs.iter().enumerate() {
-            let Source { pattern, zone, .. } = &sources[index];
-            let mut keys =
-                transform("select", &format!("{} {alias}", self.name), [setting(pattern)]);
-            keys.set("config.schema", text(&self.own_schema()))
-                .set("config.table", text(&self.own_table(index)));
-            if sources[index + 1..].iter().any(|own| same_but_for_case(&own.pattern, pattern)) {
-                keys.set("config.copy", true);
+    /// `sources` has this query's inputs first, followed by those of all later queries.
+    pub fn write(&self, sources: &[SourceTable], builder: &mut PipelineBuilder) {
+        for (index, QueryInput { table, alias, .. }) in self.query.inputs.iter().enumerate() {
+            let SourceTable { pattern, zone, .. } = &sources[index];
+            let mut section =
+                transform("select", &format!("{} {alias}", self.name), [toml_string(pattern)]);
+            section
+                .set("config.schema", toml_literal(&self.input_schema()))
+                .set("config.table", toml_literal(&self.input_table(index)));
+            if sources[index + 1..].iter().any(|later| same_but_for_case(&later.pattern, pattern)) {
+                section.set("config.copy", true);
             }
             let columns =
                 self.declared[index].iter().map(|(name, kind)| (*name, None, Some(*kind)));
-            select(&mut keys, columns, Some(&*table.key).filter(|own| !own.is_empty()), zone);
-            draft.add(table.line, "[[transform]]", &keys);
+            select(&mut section, columns, Some(&*table.key).filter(|key| !key.is_empty()), zone);
+            builder.add(table.line, "[[transform]]", &section);
         }
-        (1..self.query.inputs.len()).for_each(|index| self.write_join(index, draft));
-        if let Some(Input { line, .. }) = self.query.inputs.get(1) {
-            // Else --print would show their rows.
-            let joined = (1..self.query.inputs.len()).map(|own| self.pattern(own));
-            let mut keys = transform("filter", &format!("{} drop joined", self.name), joined);
-            draft.add(*line, "[[transform]]", keys.set("config.where", text("FALSE")));
+        (1..self.query.inputs.len()).for_each(|index| self.write_join(index, builder));
+        if let Some(QueryInput { line, .. }) = self.query.inputs.get(1) {
+            // Drop the joined tables' rows, which `--print` would otherwise show.
+            let joined = (1..self.query.inputs.len()).map(|input| self.pattern(input));
+            let mut section = transform("filter", &format!("{} drop joined", self.name), joined);
+            builder.add(*line, "[[transform]]", section.set("config.where", toml_literal("FALSE")));
         }
         if let Some((line, condition)) = &self.condition {
-            let mut keys = transform("filter", &format!("{} where", self.name), [self.pattern(0)]);
-            draft.add(*line, "[[transform]]", keys.set("config.where", text(condition)));
+            let mut section =
+                transform("filter", &format!("{} where", self.name), [self.pattern(0)]);
+            builder.add(
+                *line,
+                "[[transform]]",
+                section.set("config.where", toml_literal(condition)),
+            );
         }
-        let Output { table, columns, key } = &self.output;
-        let mut keys = transform("select", &self.name, [self.pattern(0)]);
-        keys.set("config.schema", text(&self.name))
-            .set("config.table", text(&table.replace(['{', '}'], "_")));
-        let columns = columns.iter().map(|own| {
-            let from = Some(&*own.term.sql).filter(|sql| **sql != quoted(&own.name));
+        let Projection { table, columns, key } = &self.output;
+        let mut section = transform("select", &self.name, [self.pattern(0)]);
+        section
+            .set("config.schema", toml_literal(&self.name))
+            .set("config.table", toml_literal(&table.replace(['{', '}'], "_")));
+        let columns = columns.iter().map(|column| {
+            let from = Some(&*column.term.sql).filter(|sql| **sql != quoted(&column.name));
             (
-                &*own.name,
+                &*column.name,
                 from,
-                own.kind.filter(|kind| own.term.column.is_none() || *kind != own.term.kind),
+                column
+                    .kind
+                    .filter(|kind| column.term.column.is_none() || *kind != column.term.kind),
             )
         });
-        select(&mut keys, columns, Some(key), &self.query.zone);
-        draft.add(self.query.line, "[[transform]]", &keys);
+        select(&mut section, columns, Some(key), &self.query.zone);
+        builder.add(self.query.line, "[[transform]]", &section);
     }
 
-    fn write_join(&self, index: usize, draft: &mut Draft) {
-        let Input { line, alias, join, .. } = &self.query.inputs[index];
-        let mut keys = transform(
+    fn write_join(&self, index: usize, builder: &mut PipelineBuilder) {
+        let QueryInput { line, alias, join, .. } = &self.query.inputs[index];
+        let mut section = transform(
             "enrich",
             &format!("{} join {alias}", self.name),
-            [0, index].map(|own| self.pattern(own)),
+            [0, index].map(|input| self.pattern(input)),
         );
-        let on = self.joins[index].iter().map(|Pair { earlier, own }| (&**earlier, &**own));
+        let on = self.joins[index].iter().map(|pair| (&*pair.left_column, &*pair.right_column));
         let copied: Vec<_> = self.declared[index]
             .iter()
             .map(|(name, _)| (self.scope.joined_name(index, name), *name))
             .collect();
-        keys.set("config.table", self.pattern(0))
+        section
+            .set("config.table", self.pattern(0))
             .set("config.with", self.pattern(index))
             .set(
                 "config.join",
-                text(if join.as_ref().is_some_and(|own| own.is_left) { "left" } else { "inner" }),
+                toml_literal(if join.as_ref().is_some_and(|join| join.is_left) {
+                    "left"
+                } else {
+                    "inner"
+                }),
             )
-            .set("config.on", pairs(on))
-            .set("config.columns", pairs(copied.iter().map(|(new, old)| (&**new, *old))));
-        draft.add(*line, "[[transform]]", &keys);
+            .set("config.on", toml_table(on))
+            .set("config.columns", toml_table(copied.iter().map(|(new, old)| (&**new, *old))));
+        builder.add(*line, "[[transform]]", &section);
     }
 
-    fn own_schema(&self) -> String {
+    fn input_schema(&self) -> String {
         format!("{}_from", self.name)
     }
 
-    fn own_table(&self, input: usize) -> String {
+    fn input_table(&self, input: usize) -> String {
         self.query.inputs[input].alias.replace(['{', '}', '"'], "_")
     }
 
-    /// As TOML.
+    /// The pattern of an input's table, as TOML.
     fn pattern(&self, input: usize) -> String {
-        text(&format!("{}.{}", self.own_schema(), pattern_part(&self.own_table(input))))
+        toml_literal(&format!("{}.{}", self.input_schema(), pattern_part(&self.input_table(input))))
     }
 }
 
-fn transform(plugin: &str, name: &str, tables: impl IntoIterator<Item = String>) -> Keys {
-    let mut keys = Keys::default();
-    keys.set("plugin", text(plugin)).set("name", text(name)).set("tables", list(tables));
-    keys
+fn transform(plugin: &str, name: &str, tables: impl IntoIterator<Item = String>) -> TomlSection {
+    let mut section = TomlSection::default();
+    section
+        .set("plugin", toml_literal(plugin))
+        .set("name", toml_literal(name))
+        .set("tables", toml_array(tables));
+    section
 }
 
-/// Each column has a name, and may have an expression and a type.
+/// Writes the settings of a `select` transform. Each column has a name, and may have an expression
+/// and a type.
 fn select<'c>(
-    keys: &mut Keys,
-    columns: impl Iterator<Item = (&'c str, Option<&'c str>, Option<Type>)>,
+    section: &mut TomlSection,
+    columns: impl Iterator<Item = (&'c str, Option<&'c str>, Option<SqlType>)>,
     key: Option<&[String]>,
     zone: &Option<String>,
 ) {
-    key.iter().for_each(|key| _ = keys.set("config.key", list(key.iter().map(|own| text(own)))));
-    zone.iter().for_each(|zone| _ = keys.set("config.timezone", zone_setting(zone)));
-    let line = |(name, from, kind): (&str, Option<&str>, Option<Type>)| {
-        let kind = kind.map(|own| own.to_string());
+    key.iter().for_each(|key| {
+        _ = section.set("config.key", toml_array(key.iter().map(|name| toml_literal(name))))
+    });
+    zone.iter().for_each(|zone| _ = section.set("config.timezone", toml_time_zone(zone)));
+    let line = |(name, from, kind): (&str, Option<&str>, Option<SqlType>)| {
+        let kind = kind.map(|kind| kind.to_string());
         let given = [("name", Some(name)), ("from", from), ("type", kind.as_deref())];
-        format!("    {},\n", pairs(given.into_iter().filter_map(|(key, own)| Some((key, own?)))))
+        format!(
+            "    {},\n",
+            toml_table(given.into_iter().filter_map(|(key, value)| Some((key, value?))))
+        )
     };
-    keys.set("config.columns", format!("[\n{}]", columns.map(line).collect::<String>()));
+    section.set("config.columns", format!("[\n{}]", columns.map(line).collect::<String>()));
 }

@@ -1,19 +1,19 @@
-//! Flink's types.
+//! Parses Flink's types, and maps them to the plugins' types.
 
 use std::fmt;
 
 use sqlparser::tokenizer::Token;
 
-use crate::words::Words;
-use crate::{Outcome, refuse};
+use crate::tokens::TokenStream;
+use crate::{SqlResult, fail_at};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Type {
-    /// Of the literal NULL.
+pub enum SqlType {
+    /// The type of the literal NULL.
     Null,
     Boolean,
     Integer,
-    /// With its precision and its scale, where it is declared.
+    /// With its precision and scale, if they are declared.
     Decimal(Option<(u32, u32)>),
     Float,
     Double,
@@ -21,23 +21,29 @@ pub enum Type {
     Bytes,
     Date,
     Time,
+    /// A time with no zone, with its number of fraction digits.
     Datetime(u32),
+    /// TIMESTAMP_LTZ, with its number of fraction digits.
     Instant(u32),
 }
 
-impl Type {
-    /// Gives the name of a type that has no equal here.
-    pub fn parse(words: &mut Words) -> Outcome<Result<Self, String>> {
-        let name = words.name()?.to_uppercase();
-        if words.peek(0) == Token::Lt || ["ROW", "RAW", "INTERVAL"].contains(&&*name) {
-            skip_members(words);
+impl SqlType {
+    /// The inner error is the name of an unsupported type.
+    pub fn parse(tokens: &mut TokenStream) -> SqlResult<Result<Self, String>> {
+        let name = tokens.name()?.to_uppercase();
+        if tokens.peek(0) == Token::Lt || ["ROW", "RAW", "INTERVAL"].contains(&&*name) {
+            skip_members(tokens);
             return Ok(Err(name));
         }
-        let sizes = if words.peek(0) == Token::LParen { words.list(size)? } else { Vec::new() };
-        let has_zone = words.take("WITH LOCAL TIME ZONE");
-        _ = words.take("WITHOUT TIME ZONE") || words.take("PRECISION");
-        let own = Self::of(&name, &sizes, has_zone).ok_or(name);
-        Ok(if words.take("ARRAY") || words.take("MULTISET") { Err("ARRAY".into()) } else { own })
+        let sizes = if tokens.peek(0) == Token::LParen { tokens.list(size)? } else { Vec::new() };
+        let has_zone = tokens.consume("WITH LOCAL TIME ZONE");
+        _ = tokens.consume("WITHOUT TIME ZONE") || tokens.consume("PRECISION");
+        let kind = Self::of(&name, &sizes, has_zone).ok_or(name);
+        Ok(if tokens.consume("ARRAY") || tokens.consume("MULTISET") {
+            Err("ARRAY".into())
+        } else {
+            kind
+        })
     }
 
     pub fn of(name: &str, sizes: &[u32], has_zone: bool) -> Option<Self> {
@@ -62,33 +68,33 @@ impl Type {
         matches!(self, Self::Integer | Self::Decimal(_) | Self::Float | Self::Double)
     }
 
-    pub fn has_day(self) -> bool {
+    pub fn has_date(self) -> bool {
         matches!(self, Self::Date | Self::Datetime(_) | Self::Instant(_))
     }
 
-    /// Whether an INSERT may put such a value into a column of that type.
-    pub fn goes_into(self, column: Self) -> bool {
+    /// Whether an INSERT may put a value of this type into a `column` of that type.
+    pub fn is_assignable_to(self, column: Self) -> bool {
         [Self::Null, column].contains(&self)
             || (self.is_numeric() && column.is_numeric())
-            || (self.has_day() && column.has_day())
+            || (self.has_date() && column.has_date())
     }
 
-    /// One that can hold a value of either.
+    /// A type that can hold a value of either type.
     pub fn or(self, other: Self) -> Self {
         match (self, other) {
-            (Self::Null, own) | (own, Self::Null) => own,
+            (Self::Null, kind) | (kind, Self::Null) => kind,
             _ if self == other => self,
             (Self::Float | Self::Double, _) | (_, Self::Float | Self::Double) => Self::Double,
             _ if self.is_numeric() => Self::Decimal(None),
             (Self::Datetime(one), Self::Datetime(other)) => Self::Datetime(one.max(other)),
-            (Self::Text | Self::Date, own) if own != Self::Text => own,
+            (Self::Text | Self::Date, kind) if kind != Self::Text => kind,
             _ => self,
         }
     }
 }
 
-/// As plugins spell it.
-impl fmt::Display for Type {
+/// Formats the type as the plugins name it.
+impl fmt::Display for SqlType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match *self {
             Self::Decimal(Some((digits, scale))) => return write!(f, "DECIMAL({digits}, {scale})"),
@@ -108,19 +114,19 @@ impl fmt::Display for Type {
     }
 }
 
-fn size(words: &mut Words) -> Outcome<u32> {
-    let line = words.line();
-    words
+fn size(tokens: &mut TokenStream) -> SqlResult<u32> {
+    let line = tokens.line();
+    tokens
         .next()
         .to_string()
         .parse()
-        .or_else(|_| refuse(line, "a type's size must be a whole number"))
+        .or_else(|_| fail_at(line, "a type's size must be a whole number"))
 }
 
-fn skip_members(words: &mut Words) {
+fn skip_members(tokens: &mut TokenStream) {
     let mut depth = 0;
-    while depth > 0 || words.peek(0) == Token::Lt {
-        depth += match words.next() {
+    while depth > 0 || tokens.peek(0) == Token::Lt {
+        depth += match tokens.next() {
             Token::Lt => 1,
             Token::Gt => -1,
             Token::ShiftRight => -2,
@@ -128,5 +134,5 @@ fn skip_members(words: &mut Words) {
             _ => 0,
         };
     }
-    words.skip_item();
+    tokens.skip_item();
 }

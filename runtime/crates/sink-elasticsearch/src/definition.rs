@@ -75,6 +75,10 @@ impl IndexDefinition {
         url_path(&self.requested_name)
     }
 
+    pub async fn put_settings(&self, client: &Client, settings: Json) -> Result<()> {
+        client.put(&format!("{}/_settings", self.path()), &settings).await
+    }
+
     pub fn setting(&self, name: &str) -> Option<&str> {
         self.settings.get(name)?.as_str()
     }

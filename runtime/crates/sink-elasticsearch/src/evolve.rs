@@ -83,8 +83,7 @@ impl IndexEvolver<'_> {
                 // A concurrent update of `_meta` may have dropped this pipeline's entry. It is
                 // written again below.
                 Some(true) => {}
-                // A bulk request creates a missing index. Mark it, so that the next run rejects it
-                // too.
+                // A bulk request may have created it. Mark it, so that the next run fails too.
                 Some(false) if is_up_to_date && !index.definition.has_writers() => {
                     writer_meta.register(&index, REPLACED, true).await?;
                     continue;
@@ -93,8 +92,7 @@ impl IndexEvolver<'_> {
                 _ => {}
             }
             writer_meta.check(&index, &shard_history, was_written).await?;
-            // This comes first so that, if two shards migrate at once, one of them sees both
-            // migrations.
+            // Declared first, so that of two shards that migrate at once, one sees both.
             if writer_meta.declare_columns(&index).await? {
                 continue;
             }
@@ -118,10 +116,8 @@ impl IndexEvolver<'_> {
                 return Ok(());
             };
             let old = index::name(&self.settings.template, &old)?;
-            self.settings
-                .options
-                .policy
-                .allow(&format!("give the index {old} the alias {name}"))?;
+            let policy = &self.settings.options.policy;
+            policy.allow(&format!("give the index {old} the alias {name}"))?;
             let definition = IndexDefinition::read(self.client, &old).await?;
             let definition = definition.with_context(|| {
                 format!(
@@ -209,11 +205,8 @@ impl IndexEvolver<'_> {
 
         let added = json!({ "properties": fields });
         if !rebuild_reasons.is_empty() {
-            options.policy.allow(&format!(
-                "reindex {} to {}",
-                index.name,
-                rebuild_reasons.join(", and ")
-            ))?;
+            let purpose = rebuild_reasons.join(", and ");
+            options.policy.allow(&format!("reindex {} to {purpose}", index.name))?;
         } else if !fields.is_empty() && (!is_empty || (previous.is_some() && planner.has_written)) {
             options.policy.allow(&format!("PUT {}/_mapping {added}", index.name))?;
         }
@@ -244,11 +237,9 @@ impl IndexEvolver<'_> {
             self.client.put(&format!("{}/_mapping", index.path), &added).await?;
         }
         if matches!(reason, EvolveReason::Shape) {
+            let old_columns = previous.as_ref().map_or(&[][..], |previous| &previous.columns);
             let mut known = shape.clone();
-            known.columns = plan::with_dropped(
-                &shape.columns,
-                previous.as_ref().map_or(&[], |previous| &previous.columns),
-            );
+            known.columns = plan::with_dropped(&shape.columns, old_columns);
             if previous.as_ref() != Some(&known) {
                 journal.note_shape(&known)?;
             }
@@ -292,20 +283,16 @@ impl IndexEvolver<'_> {
     /// request may take. Returns whether it changed the setting.
     async fn raise_gc_deletes(&self, definition: &IndexDefinition) -> Result<bool> {
         let minimum = MIN_GC_DELETES.max(self.client.timeout.saturating_mul(5));
-        if definition
-            .setting(GC_DELETES)
-            .and_then(parse_duration)
-            .is_some_and(|set| set.as_secs() >= minimum.as_secs())
-        {
+        let current = definition.setting(GC_DELETES).and_then(parse_duration);
+        if current.is_some_and(|current| current.as_secs() >= minimum.as_secs()) {
             return Ok(false);
         }
         let setting = json!({ GC_DELETES: format!("{}s", minimum.as_secs()) });
-        self.client.put(&format!("{}/_settings", definition.path()), &setting).await.map(|()| true)
+        definition.put_settings(self.client, setting).await.map(|()| true)
     }
 }
 
-/// The shape that the table's index was last evolved to, under the table's current or previous
-/// name.
+/// The shape that the index was last evolved to, under the table's current or previous name.
 pub fn previous_shape(history: &SinkHistory, shape: &Shape) -> Result<Option<Shape>> {
     match (history.journal.shape(&shape.name)?, previous_name(shape)) {
         (None, Some(old)) => history.journal.shape(&old),

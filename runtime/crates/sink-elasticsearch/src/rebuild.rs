@@ -107,7 +107,7 @@ impl RebuildMarker {
         original: &str,
     ) -> Result<Option<IndexDefinition>> {
         let has_marker =
-            |current: &IndexDefinition| Self::of(current).is_some_and(|mark| mark.id == self.id);
+            |current: &IndexDefinition| Self::of(current).is_some_and(|found| found.id == self.id);
         Ok(IndexDefinition::read(client, original).await?.filter(has_marker))
     }
 
@@ -134,9 +134,7 @@ impl RebuildMarker {
         let Some(mut definition) = self.read_if_marked(client, original).await? else {
             return Ok(());
         };
-        client
-            .put(&format!("{}/_settings", definition.path()), &json!({ WRITE_BLOCK: null }))
-            .await?;
+        definition.put_settings(client, json!({ WRITE_BLOCK: null })).await?;
         let meta = without_marker(&definition);
         definition.write_meta(client, meta).await
     }
@@ -184,9 +182,7 @@ impl Rebuild<'_> {
         let (client, original) = (self.client, &self.original.definition);
         self.mark(marker, &mut original.clone()).await?;
         client.run.crash_points.reach("rebuild-marked");
-        client
-            .put(&format!("{}/_settings", original.path()), &json!({ WRITE_BLOCK: true }))
-            .await?;
+        original.put_settings(client, json!({ WRITE_BLOCK: true })).await?;
         let copy = self.create_copy(marker).await?;
         client.run.crash_points.reach("rebuild-created");
         let dropped = self.copy_documents(marker, &copy).await?;
@@ -205,12 +201,12 @@ impl Rebuild<'_> {
         let mut pipelines = original.settings.clone();
         pipelines.retain(|name, _| PIPELINE_SETTINGS.contains(&name.as_str()));
         if !pipelines.is_empty() {
-            client.put(&format!("{}/_settings", copy.path), &pipelines.into()).await?;
+            copy.definition.put_settings(client, pipelines.into()).await?;
         }
-        let latest = self.latest(marker).await?;
-        self.copy_meta(&latest, &copy.definition, dropped > 0).await?;
+        let current = self.reread_original(marker).await?;
+        self.copy_meta(&current, &copy.definition, dropped > 0).await?;
         client.run.crash_points.reach("rebuild-copied");
-        self.swap(&latest, &copy.name).await?;
+        self.swap(&current, &copy.name).await?;
         client.run.crash_points.reach("rebuild-swapped");
         info!(
             "rebuilt {} with {copy_count} documents; it is now an alias of {}",
@@ -226,15 +222,15 @@ impl Rebuild<'_> {
     }
 
     /// Reads the original again, and fails unless it still has the marker and the same fields.
-    async fn latest(&self, marker: &RebuildMarker) -> Result<IndexDefinition> {
+    async fn reread_original(&self, marker: &RebuildMarker) -> Result<IndexDefinition> {
         let original = &self.original.definition;
         let is_same = |current: &IndexDefinition| {
             current.is_same_index(original)
                 && current.mappings["properties"] == original.mappings["properties"]
         };
-        let latest = marker.read_if_marked(self.client, &original.name).await?.filter(is_same);
-        Ok(latest
-            .ok_or_else(|| TransientError("another writer has changed it meanwhile".into()))?)
+        let current = marker.read_if_marked(self.client, &original.name).await?.filter(is_same);
+        let changed = || TransientError("another writer has changed it meanwhile".into());
+        Ok(current.ok_or_else(changed)?)
     }
 
     async fn create_copy(&self, marker: &RebuildMarker) -> Result<TargetIndex> {
@@ -271,8 +267,8 @@ impl Rebuild<'_> {
 
     /// Returns the number of values that were left out.
     async fn copy_documents(&self, marker: &RebuildMarker, copy: &TargetIndex) -> Result<usize> {
-        let (client, converter, bulk) =
-            (self.client, DocumentConverter::new(self, copy)?, BulkWriter::default());
+        let (client, bulk) = (self.client, BulkWriter::default());
+        let converter = DocumentConverter::new(self, copy)?;
         let mut scroll = Scroll::open(client, self.original, &[]).await?;
         let (mut last_heartbeat, mut copied, mut dropped) = (Instant::now(), 0, 0);
         while let Some(hits) = scroll.next_page().await? {
@@ -286,14 +282,13 @@ impl Rebuild<'_> {
                 writes.push(DocumentWrite { id, document, row, original: Some(hit) });
             }
             match bulk.send(client, copy, writes).await {
-                // Hide `RowRejected`: a stored document is not an event, so it cannot become a dead
-                // letter.
+                // Hides `RowRejected`, as a stored document cannot become a dead letter.
                 Err(error) if !error.is::<TransientError>() => bail!("{error:#}"),
                 outcome => outcome?,
             }
             copied += hits.len();
             if last_heartbeat.elapsed() > HEARTBEAT_INTERVAL {
-                self.mark(marker, &mut self.latest(marker).await?).await?;
+                self.mark(marker, &mut self.reread_original(marker).await?).await?;
                 info!("rebuilding {}: {copied} documents are copied", self.name);
                 last_heartbeat = Instant::now();
             }

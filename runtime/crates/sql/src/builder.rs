@@ -32,6 +32,13 @@ impl TomlSection {
         self.0 += &format!("{key} = {value}\n");
         self
     }
+
+    pub fn set_if_some(&mut self, key: &str, value: Option<impl Display>) -> &mut Self {
+        match value {
+            Some(value) => self.set(key, value),
+            None => self,
+        }
+    }
 }
 
 /// If `text` begins with a [`LINE_MARK`] comment, returns the job's line that it names.
@@ -72,6 +79,10 @@ impl PipelineBuilder {
 
     pub fn add(&mut self, line: u64, heading: &str, section: &TomlSection) {
         self.sections.push(format!("{LINE_MARK}{line}\n{heading}\n{}", section.0));
+    }
+
+    pub fn add_transform(&mut self, line: u64, section: &TomlSection) {
+        self.add(line, "[[transform]]", section);
     }
 
     /// The TOML value for a password. If it becomes a variable, that is called `variable`, with a

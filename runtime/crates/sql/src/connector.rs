@@ -67,9 +67,7 @@ impl Credentials {
     }
 
     pub fn write(&self, variable: &str, section: &mut TomlSection, builder: &mut PipelineBuilder) {
-        if let Some(user) = &self.user {
-            section.set("user", toml_string(user));
-        }
+        section.set_if_some("user", self.user.as_deref().map(toml_string));
         if let Some(password) = self.password.as_ref().filter(|password| !password.is_empty()) {
             section.set("password", builder.password(variable, password));
         }

@@ -132,21 +132,13 @@ impl ExprTranslator<'_> {
             }
             Expr::In { expr, target: InTarget::List(list), negated, .. } => {
                 let operands = self.translate_operands([&**expr].into_iter().chain(list))?;
-                Ok(condition(format!(
-                    "{} {}IN ({})",
-                    operands[0].sql,
-                    not(negated),
-                    join_sql(&operands[1..], ", ")
-                )))
+                let (value, list) = (&operands[0].sql, join_sql(&operands[1..], ", "));
+                Ok(condition(format!("{value} {}IN ({list})", not(negated))))
             }
             Expr::Between { expr, negated, low, high } => {
                 let operands = self.translate_operands([&**expr, low, high])?;
-                Ok(condition(format!(
-                    "{} {}BETWEEN {}",
-                    operands[0].sql,
-                    not(negated),
-                    join_sql(&operands[1..], " AND ")
-                )))
+                let (value, bounds) = (&operands[0].sql, join_sql(&operands[1..], " AND "));
+                Ok(condition(format!("{value} {}BETWEEN {bounds}", not(negated))))
             }
             Expr::Like { negated, any: false, expr, pattern, escape_char } => {
                 let pattern = self.sql(pattern)?;

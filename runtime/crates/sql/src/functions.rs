@@ -48,17 +48,12 @@ impl ExprTranslator<'_> {
                     Some(TrimWhereField::Leading) => "LTRIM",
                     Some(TrimWhereField::Trailing) => "RTRIM",
                     Some(TrimWhereField::Both) | None => {
-                        let (text, characters) = (
-                            self.sql(expr)?,
-                            trim_what.as_deref().map(|characters| self.sql(characters)),
-                        );
-                        let characters = characters
-                            .transpose()?
-                            .map(|characters| format!("BOTH {characters} FROM "));
-                        return Ok(TypedExpr::new(
-                            format!("TRIM({}{text})", characters.unwrap_or_default()),
-                            SqlType::Text,
-                        ));
+                        let text = self.sql(expr)?;
+                        let sql = match trim_what {
+                            Some(what) => format!("TRIM(BOTH {} FROM {text})", self.sql(what)?),
+                            None => format!("TRIM({text})"),
+                        };
+                        return Ok(TypedExpr::new(sql, SqlType::Text));
                     }
                 };
                 self.call(name, [&**expr].into_iter().chain(trim_what.as_deref()))

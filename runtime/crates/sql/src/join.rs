@@ -9,9 +9,9 @@ use crate::{SqlResult, fail_at};
 /// Two columns that must be equal.
 pub struct JoinColumns {
     /// The column of an earlier table, by its name in the joined row.
-    pub left_column: String,
+    pub left: String,
     /// The column of the table that is being joined.
-    pub right_column: String,
+    pub right: String,
 }
 
 /// The columns on which the input at `index` is joined. They must cover its primary key.
@@ -37,17 +37,12 @@ pub fn join_columns(index: usize, scope: &QueryScope) -> SqlResult<Vec<JoinColum
         };
         sides.sort();
         let pair = match sides {
-            [Some((input, left_column)), Some((last, right_column))]
-                if input < last && last == index =>
-            {
-                Some(JoinColumns {
-                    left_column: scope.joined_name(input, &left_column),
-                    right_column,
-                })
+            [Some((input, left)), Some((last, right))] if input < last && last == index => {
+                Some(JoinColumns { left: scope.joined_name(input, &left), right })
             }
             _ => None,
         };
-        match pair.filter(|new| pairs.iter().all(|old| old.left_column != new.left_column)) {
+        match pair.filter(|new| pairs.iter().all(|old| old.left != new.left)) {
             Some(pair) => pairs.push(pair),
             None => {
                 let rule =
@@ -57,7 +52,7 @@ pub fn join_columns(index: usize, scope: &QueryScope) -> SqlResult<Vec<JoinColum
         }
     }
     if let Some(missing) =
-        table.key.iter().find(|name| pairs.iter().all(|pair| pair.right_column != **name))
+        table.key.iter().find(|name| pairs.iter().all(|pair| pair.right != **name))
     {
         let remedy = "name the table with many rows first, or use the nest plugin";
         return fail_at(

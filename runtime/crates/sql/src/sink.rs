@@ -119,9 +119,9 @@ fn jdbc(
     let name = static_name(options.require("table-name")?)?.replace('`', "");
     let (database, table) =
         name.split_once('.').map_or((None, &*name), |(one, other)| (Some(one), other));
-    database.iter().for_each(|database| _ = section.set("database", toml_string(database)));
+    section.set_if_some("database", database.map(toml_string));
     section.set("table", toml_string(table));
-    zone.iter().for_each(|zone| _ = section.set("timezone", toml_time_zone(zone)));
+    section.set_if_some("timezone", zone.as_deref().map(toml_time_zone));
     Ok(section)
 }
 

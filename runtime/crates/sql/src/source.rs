@@ -143,10 +143,8 @@ fn oracle(options: &mut TableOptions, section: &mut TomlSection) -> SqlResult<()
         }
     };
     section.set("type", "\"oracle\"").set("connect", toml_string(&connect));
-    options
-        .value("debezium.database.pdb.name")
-        .iter()
-        .for_each(|pdb| _ = section.set("pdb", toml_string(pdb)));
+    let pdb = options.value("debezium.database.pdb.name");
+    section.set_if_some("pdb", pdb.as_deref().map(toml_string));
     Ok(())
 }
 

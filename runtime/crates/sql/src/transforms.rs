@@ -84,23 +84,19 @@ impl<'q> QueryTransforms<'q> {
             let columns =
                 self.declared[index].iter().map(|(name, kind)| (*name, None, Some(*kind)));
             select(&mut section, columns, Some(&*table.key).filter(|key| !key.is_empty()), zone);
-            builder.add(table.line, "[[transform]]", &section);
+            builder.add_transform(table.line, &section);
         }
         (1..self.query.inputs.len()).for_each(|index| self.write_join(index, builder));
         if let Some(QueryInput { line, .. }) = self.query.inputs.get(1) {
             // Drop the joined tables' rows, which `--print` would otherwise show.
             let joined = (1..self.query.inputs.len()).map(|input| self.pattern(input));
             let mut section = transform("filter", &format!("{} drop joined", self.name), joined);
-            builder.add(*line, "[[transform]]", section.set("config.where", toml_literal("FALSE")));
+            builder.add_transform(*line, section.set("config.where", toml_literal("FALSE")));
         }
         if let Some((line, condition)) = &self.condition {
             let mut section =
                 transform("filter", &format!("{} where", self.name), [self.pattern(0)]);
-            builder.add(
-                *line,
-                "[[transform]]",
-                section.set("config.where", toml_literal(condition)),
-            );
+            builder.add_transform(*line, section.set("config.where", toml_literal(condition)));
         }
         let Projection { table, columns, key } = &self.output;
         let mut section = transform("select", &self.name, [self.pattern(0)]);
@@ -109,16 +105,11 @@ impl<'q> QueryTransforms<'q> {
             .set("config.table", toml_literal(&table.replace(['{', '}'], "_")));
         let columns = columns.iter().map(|column| {
             let from = Some(&*column.term.sql).filter(|sql| **sql != quoted(&column.name));
-            (
-                &*column.name,
-                from,
-                column
-                    .kind
-                    .filter(|kind| column.term.column.is_none() || *kind != column.term.kind),
-            )
+            let needs_cast = |kind: &_| column.term.column.is_none() || *kind != column.term.kind;
+            (&*column.name, from, column.kind.filter(needs_cast))
         });
         select(&mut section, columns, Some(key), &self.query.zone);
-        builder.add(self.query.line, "[[transform]]", &section);
+        builder.add_transform(self.query.line, &section);
     }
 
     fn write_join(&self, index: usize, builder: &mut PipelineBuilder) {
@@ -128,25 +119,19 @@ impl<'q> QueryTransforms<'q> {
             &format!("{} join {alias}", self.name),
             [0, index].map(|input| self.pattern(input)),
         );
-        let on = self.joins[index].iter().map(|pair| (&*pair.left_column, &*pair.right_column));
+        let on = self.joins[index].iter().map(|pair| (&*pair.left, &*pair.right));
         let copied: Vec<_> = self.declared[index]
             .iter()
             .map(|(name, _)| (self.scope.joined_name(index, name), *name))
             .collect();
+        let is_left = join.as_ref().is_some_and(|join| join.is_left);
         section
             .set("config.table", self.pattern(0))
             .set("config.with", self.pattern(index))
-            .set(
-                "config.join",
-                toml_literal(if join.as_ref().is_some_and(|join| join.is_left) {
-                    "left"
-                } else {
-                    "inner"
-                }),
-            )
+            .set("config.join", toml_literal(if is_left { "left" } else { "inner" }))
             .set("config.on", toml_table(on))
             .set("config.columns", toml_table(copied.iter().map(|(new, old)| (&**new, *old))));
-        builder.add(*line, "[[transform]]", &section);
+        builder.add_transform(*line, &section);
     }
 
     fn input_schema(&self) -> String {
@@ -180,17 +165,14 @@ fn select<'c>(
     key: Option<&[String]>,
     zone: &Option<String>,
 ) {
-    key.iter().for_each(|key| {
-        _ = section.set("config.key", toml_array(key.iter().map(|name| toml_literal(name))))
-    });
-    zone.iter().for_each(|zone| _ = section.set("config.timezone", toml_time_zone(zone)));
+    let key = key.map(|key| toml_array(key.iter().map(|name| toml_literal(name))));
+    section.set_if_some("config.key", key);
+    section.set_if_some("config.timezone", zone.as_deref().map(toml_time_zone));
     let line = |(name, from, kind): (&str, Option<&str>, Option<SqlType>)| {
         let kind = kind.map(|kind| kind.to_string());
         let given = [("name", Some(name)), ("from", from), ("type", kind.as_deref())];
-        format!(
-            "    {},\n",
-            toml_table(given.into_iter().filter_map(|(key, value)| Some((key, value?))))
-        )
+        let given = given.into_iter().filter_map(|(key, value)| Some((key, value?)));
+        format!("    {},\n", toml_table(given))
     };
     section.set("config.columns", format!("[\n{}]", columns.map(line).collect::<String>()));
 }

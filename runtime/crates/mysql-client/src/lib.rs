@@ -1,4 +1,4 @@
-//! What the MySQL source and the MySQL sink both need of a server.
+//! Connects to MySQL, quotes its names and classifies its errors, for both the source and the sink.
 
 mod tls;
 
@@ -16,27 +16,27 @@ pub const POSITION_TABLE: &str = "_cdc_run_position";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
-/// From the keys `url`, `user` and `password`. With `authorities`, it needs TLS and trusts only those.
+/// Builds the driver's options from the settings `url`, `user` and `password`. With `ca_pem`,
+/// TLS is required and only those authorities are trusted. Call it once for each source or sink.
 pub fn login(
     url: &Secret,
     (user, password): (Option<&str>, Option<&Secret>),
-    authorities: Option<Vec<u8>>,
+    ca_pem: Option<Vec<u8>>,
 ) -> Result<Opts> {
     let url = url.url(&["mysql"])?;
-    let given = Opts::from_url(url.as_str()).context("`url` is not a MySQL URL")?;
-    let login = OptsBuilder::from_opts(given.clone())
-        .ssl_opts(tls::options(&url, &given, authorities))
-        .user(user.or(given.user()))
-        .pass(password.map(Secret::reveal).or(given.pass()));
+    let parsed = Opts::from_url(url.as_str()).context("`url` is not a MySQL URL")?;
+    let login = tls::configure(&url, &parsed, ca_pem)
+        .user(user.or(parsed.user()))
+        .pass(password.map(Secret::reveal).or(parsed.pass()));
     Ok(login.into())
 }
 
-/// `role` is the section of the pipeline file that `options` come from.
+/// `role` is "source" or "sink", for the error message.
 pub async fn connect(options: OptsBuilder, role: &str) -> Result<Conn> {
     let options: Opts = options
         // The database may not exist yet.
         .db_name(None::<String>)
-        // Else the driver would move to whichever local server has the same socket path.
+        // Otherwise the driver would switch to whichever local server has the same socket path.
         .prefer_socket(false)
         .tcp_keepalive(Some(KEEPALIVE))
         .into();
@@ -48,16 +48,16 @@ pub async fn connect(options: OptsBuilder, role: &str) -> Result<Conn> {
     })
 }
 
-/// Takes silence for a broken connection.
+/// Fails as a broken connection would if `work` takes longer than `limit`.
 pub async fn within<T>(
     limit: Duration,
     work: impl Future<Output = mysql_async::Result<T>>,
 ) -> mysql_async::Result<T> {
-    let silence = |_| io::Error::new(io::ErrorKind::TimedOut, "it does not answer");
-    tokio::time::timeout(limit, work).await.map_err(silence)?
+    let timed_out = |_| io::Error::new(io::ErrorKind::TimedOut, "it does not answer");
+    tokio::time::timeout(limit, work).await.map_err(timed_out)?
 }
 
-/// Tells a server from any other, by whatever address it is reached.
+/// Identifies a server, whatever address it is reached by.
 pub async fn identity(connection: &mut Conn) -> mysql_async::Result<String> {
     let names = ["hostname", "port", "server_id", "datadir"];
     let list = names.join("', '");
@@ -71,7 +71,7 @@ pub fn quote(identifier: &str) -> String {
     format!("`{}`", identifier.replace('`', "``"))
 }
 
-/// Means the same under any `sql_mode` and character set.
+/// A string literal that means the same under any `sql_mode` and character set.
 pub fn text_literal(text: &str) -> String {
     format!("_utf8mb4 x'{}'", hex::encode(text))
 }
@@ -80,21 +80,21 @@ pub fn address(server: &Opts) -> String {
     format!("{}:{}", server.ip_or_hostname(), server.tcp_port())
 }
 
-/// The server's number for a fault.
+/// The server's error code, if the error came from the server.
 pub fn code(error: &Error) -> Option<u16> {
     match error.downcast_ref()? {
-        mysql_async::Error::Server(fault) => Some(fault.code),
+        mysql_async::Error::Server(cause) => Some(cause.code),
         _ => None,
     }
 }
 
 /// Whether the statement was undone so that another session could go on: a deadlock, or one of
 /// TiDB's write conflicts and schema changes.
-pub fn has_given_way(error: &Error) -> bool {
+pub fn is_conflict(error: &Error) -> bool {
     matches!(code(error), Some(1213 | 8002 | 8005 | 8022 | 8028 | 9007))
 }
 
-/// Whether a new connection and some waiting may cure the fault.
+/// Whether a new connection and some waiting may cure the error.
 pub fn passes(error: &Error) -> bool {
     match code(error) {
         // Lock wait timeout.
@@ -107,7 +107,7 @@ pub fn passes(error: &Error) -> bool {
         Some(8027 | 8120 | 9001..=9005 | 9008 | 9010 | 9012 | 9013) => true,
         // TiDB: another session has locked the table; a prepared statement's table has changed.
         Some(8020 | 8113) => true,
-        Some(_) => has_given_way(error),
+        Some(_) => is_conflict(error),
         None => matches!(
             error.downcast_ref(),
             Some(

@@ -1,100 +1,110 @@
-//! Keeps out a worker that has lost a partition. The position table has a row for each, with the
-//! epoch of its latest claim, and every transaction begins by writing those of its own.
+//! Fences off a worker that has lost one of its partitions.
+//!
+//! The position table has a row for each partition, with the epoch of its latest assignment. A
+//! worker begins every transaction by writing its partitions' rows, which fails on a later epoch.
 
 use anyhow::{Result, ensure};
 use cdc_core::event::{Assignment, Fenced};
-use cdc_mysql_client as mysql_client;
 use cdc_sink_kit::TransientError;
-use mysql_async::Value;
-use mysql_async::prelude::Queryable;
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::link::{Link, Name};
-use crate::position::FORMAT;
-use crate::watchdog;
-
-const MODE: &str = "partition";
-const NULL_IS_REFUSED: u16 = 1048;
+use crate::catalog::TargetName;
+use crate::dialect::Scalar::{Text, Unsigned};
+use crate::dialect::{Dialect, ErrorClass, Sql};
+use crate::error::failed_with;
+use crate::sql::on_position_table;
 
 pub struct Fence<'f> {
-    table: &'f Name,
+    position_table: TargetName,
     assignment: &'f Assignment,
-    /// For each partition, what its row has as `sink`, and as `position` for people.
-    rows: Vec<(String, String)>,
+    partitions: Vec<PartitionRow>,
+}
+
+struct PartitionRow {
+    /// Stored in the `sink` column.
+    digest: String,
+    /// Stored in the `position` column, for people to read.
+    description: String,
 }
 
 impl<'f> Fence<'f> {
-    pub fn new(table: &'f Name, sink: &str, assignment: &'f Assignment) -> Self {
+    pub fn new(position_table: TargetName, sink: &str, assignment: &'f Assignment) -> Self {
         let row = |(topic, number): &(String, i32)| {
-            let text = serde_json::json!({"sink": sink, "topic": topic, "partition": number});
+            let json = serde_json::json!({"sink": sink, "topic": topic, "partition": number});
             let digest = xxh3_128(format!("{sink}\n{topic}\n{number}").as_bytes());
-            (format!("{digest:032x}"), text.to_string())
+            PartitionRow { digest: format!("{digest:032x}"), description: json.to_string() }
         };
-        Self { table, assignment, rows: assignment.partitions.iter().map(row).collect() }
+        let partitions = assignment.partitions.iter().map(row).collect();
+        Self { position_table, assignment, partitions }
     }
 
-    /// Ends the session of an earlier owner that is paused within a batch, and so holds locks.
-    pub async fn enter(&self, link: &mut Link) -> Result<()> {
-        let name =
-            |(row, _): &(String, _)| format!("{} {} {row}", self.table, self.assignment.group);
-        let names: Vec<String> = self.rows.iter().map(name).collect();
-        if watchdog::try_locks(&mut link.connection, &names).await {
+    /// Ends the session of an earlier owner that is paused within a batch, and so holds row locks.
+    pub async fn lock_partitions<D: Dialect>(&self, connection: &mut D) -> Result<()> {
+        let (table, Assignment { group, epoch, .. }) = (&self.position_table, self.assignment);
+        let names: Vec<String> =
+            self.partitions.iter().map(|row| format!("{table} {group} {}", row.digest)).collect();
+        let locked = connection.query(&D::sql(Sql::TryLocks { names: &names }), &[]).await;
+        // A server without named locks must do without them.
+        if !locked.is_ok_and(|output| output.first_value() == Some("0")) {
             return Ok(());
         }
-        let query = format!(
-            "SELECT 1 FROM {} WHERE `pipeline` = ? AND `mode` = '{MODE}' AND `sequence` > ? AND `sink` IN ({})",
-            self.table.quoted(),
-            vec!["?"; self.rows.len()].join(",")
+        let template = format!(
+            "SELECT 1 FROM {{table}} WHERE `pipeline` = ? AND `mode` = 'partition' AND `sequence` > ? AND `sink` IN ({})",
+            vec!["?"; self.partitions.len()].join(",")
         );
-        let mut values = vec![Value::from(&self.assignment.group), self.assignment.epoch.into()];
-        values.extend(self.rows.iter().map(|(row, _)| row.into()));
-        if link.connection.exec_first::<u8, _, _>(query, values).await?.is_some() {
+        let mut values = vec![Text(group), Unsigned(u64::from(*epoch))];
+        values.extend(self.partitions.iter().map(|row| Text(&row.digest)));
+        let later = connection.query(&on_position_table::<D>(table, &template), &values).await?;
+        if !later.rows.is_empty() {
             return Err(Fenced.into());
         }
         for name in &names {
-            watchdog::succeed(link, name).await;
+            connection.take_over_lock(name).await;
         }
         Ok(())
     }
 
-    /// Lets one worker at a time look at a table and alter it, or one could undo another's widening.
-    pub async fn in_turn<T>(
+    pub async fn unlock_partitions<D: Dialect>(&self, connection: &mut D) {
+        drop(connection.query(&D::sql(Sql::ReleaseAllLocks), &[]).await);
+    }
+
+    /// Lets one worker at a time inspect and alter a table, as one could undo another's widening.
+    pub async fn with_ddl_lock<D: Dialect, T>(
         &self,
-        link: &mut Link,
-        work: impl AsyncFnOnce(&mut Link) -> Result<T>,
+        connection: &mut D,
+        work: impl AsyncFnOnce(&mut D) -> Result<T>,
     ) -> Result<T> {
-        let lock = watchdog::lock_of(&format!("{} {}", self.table, self.assignment.group));
-        let has_turn = link.connection.query_first(format!("SELECT GET_LOCK({lock}, 10)")).await?;
+        let name = &format!("{} {}", self.position_table, self.assignment.group);
+        let locked = connection.query(&D::sql(Sql::WaitForLock { name }), &[]).await?;
         ensure!(
-            has_turn == Some(Some(true)),
+            locked.first_value() == Some("1"),
             TransientError("another worker is altering a table".into())
         );
-        let outcome = work(link).await?;
-        link.connection.query_drop(format!("DO RELEASE_LOCK({lock})")).await?;
-        Ok(outcome)
+        let result = work(connection).await?;
+        connection.query(&D::sql(Sql::ReleaseLock { name }), &[]).await?;
+        Ok(result)
     }
 
-    pub async fn begin(&self, link: &mut Link) -> Result<()> {
+    /// Begins the batch's transaction, or fails with [`Fenced`].
+    pub async fn begin<D: Dialect>(&self, connection: &mut D) -> Result<()> {
         let Assignment { group, epoch, .. } = self.assignment;
-        // A NULL fails the statement, which saves reading the rows back.
-        let statement = format!(
-            "INSERT INTO {} (`pipeline`, `mode`, `sink`, `format`, `lineage`, `sequence`, `position`) VALUES {} \
-             ON DUPLICATE KEY UPDATE `sequence` = IF(`sequence` > VALUES(`sequence`), NULL, VALUES(`sequence`))",
-            self.table.quoted(),
-            vec![format!("(?, '{MODE}', ?, {FORMAT}, '', ?, ?)"); self.rows.len()].join(",")
-        );
-        let values = |(row, text): &(String, String)| -> [Value; 4] {
-            [group.into(), row.into(), epoch.into(), text.into()]
-        };
-        link.connection.query_drop("BEGIN").await?;
-        let values: Vec<Value> = self.rows.iter().flat_map(values).collect();
-        link.connection.exec_drop(statement, values).await.map_err(|error| {
-            let error = error.into();
-            if mysql_client::code(&error) == Some(NULL_IS_REFUSED) { Fenced.into() } else { error }
-        })
-    }
-
-    pub async fn leave(&self, link: &mut Link) {
-        watchdog::release_locks(&mut link.connection).await;
+        let table = &self.position_table.quoted::<D>();
+        let statement = D::sql(Sql::ClaimPartitions { table, rows: self.partitions.len() });
+        let values: Vec<_> = (self.partitions.iter())
+            .flat_map(|row| {
+                [
+                    Text(group),
+                    Text(&row.digest),
+                    Unsigned(u64::from(*epoch)),
+                    Text(&row.description),
+                ]
+            })
+            .collect();
+        connection.query("BEGIN", &[]).await?;
+        let claimed = connection.query(&statement, &values).await;
+        if failed_with::<D, _>(&claimed, ErrorClass::NullViolation) {
+            return Err(Fenced.into());
+        }
+        claimed.map(drop)
     }
 }

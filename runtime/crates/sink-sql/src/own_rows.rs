@@ -1,35 +1,39 @@
-//! Statements on all of the pipeline's rows in a table, which leave other writers' rows alone.
+//! Deletes or updates all of the pipeline's rows in a table, and leaves other writers' rows alone.
 
 use anyhow::{Result, ensure};
 use cdc_core::RESYNC;
 use cdc_sink_kit::ownership::check_none_unknown;
 use plugin_sdk::Row;
 
-use crate::bind::{Binding, Bound};
-use crate::writer::{Writer, any_key, list};
+use crate::catalog::count_rows;
+use crate::dialect::Dialect;
+use crate::mapping::ColumnMapping;
+use crate::sql::{self, key_equals, key_in};
+use crate::writer::TableWriter;
 
 /// The rows in each transaction of a truncate that is too large for one.
-const CHUNK_ROWS: u64 = 2_000;
+const TRUNCATE_CHUNK_ROWS: u64 = 2_000;
 
-impl Writer<'_> {
-    /// TRUNCATE would commit, and so part the rows from their position.
+impl<D: Dialect> TableWriter<'_, D> {
+    /// Uses DELETE, as TRUNCATE may commit, which would separate the rows from their position.
     pub async fn truncate(&mut self, scope: &Row<'_>) -> Result<()> {
         let (table, ownership) = (self.table, self.delivery.ownership());
-        self.delete_own_rows(scope, "").await?;
-        let (condition, values) = self.in_scope(scope)?;
-        let count_left = async || self.link.count(&table.name, &condition, values).await;
+        self.delete_own_rows(scope, None).await?;
+        let (condition, values) = self.scope_condition(scope)?;
+        let count_left =
+            async || count_rows(self.connection, &table.name, &condition, values).await;
         ownership.check_truncated(&table.shape.name, count_left).await
     }
 
-    /// Outside a transaction, before the batch that has the truncate. It can be repeated.
+    /// Runs outside a transaction, before the batch that has the truncate. It is safe to repeat.
     pub async fn truncate_in_chunks(&mut self, scope: &Row<'_>) -> Result<()> {
-        while self.delete_own_rows(scope, &format!(" LIMIT {CHUNK_ROWS}")).await? == CHUNK_ROWS
-            && !self.has_written_keys()
+        while self.delete_own_rows(scope, Some(TRUNCATE_CHUNK_ROWS)).await? == TRUNCATE_CHUNK_ROWS
+            && !self.is_owned_by_key()
         {}
         Ok(())
     }
 
-    /// Follows a renamed column where other pipelines still write the old one. Both are quoted.
+    /// Follows the renaming of a column that other pipelines still write. Both names are quoted.
     pub async fn move_values(&mut self, old: &str, new: &str) -> Result<()> {
         let table = self.table;
         ensure!(
@@ -38,64 +42,67 @@ impl Writer<'_> {
              other pipelines' to move their values; {RESYNC}",
             table.name
         );
-        // Or one with ON UPDATE would get the present time.
+        // The other columns are set to themselves, or one with ON UPDATE would get the current time.
         let others = table.columns.iter().filter(|column| column.quoted != new);
         let kept: String = others.map(|column| format!(", {0} = {0}", column.quoted)).collect();
-        let action =
-            format!("UPDATE {} SET {new} = {old}, {old} = NULL{kept}", table.name.quoted());
+        let update = format!("UPDATE {} SET {new} = {old}, {old} = NULL{kept}", table.quoted);
         let scope = table.policy.scope.clone().unwrap_or_default();
-        self.run_on_own_rows(&action, &scope, &format!(" AND {old} IS NOT NULL")).await.map(drop)
+        let has_value = |condition| format!("{condition} AND {old} IS NOT NULL");
+        self.execute_on_own_rows(&update, &scope, has_value).await.map(drop)
     }
 
-    async fn delete_own_rows(&mut self, scope: &Row<'_>, limit: &str) -> Result<u64> {
-        let action = format!("DELETE FROM {}", self.table.name.quoted());
-        let count = self.run_on_own_rows(&action, scope, limit).await?;
-        self.added_rows -= count.cast_signed();
+    async fn delete_own_rows(&mut self, scope: &Row<'_>, limit: Option<u64>) -> Result<u64> {
+        let table = self.table;
+        let delete = format!("DELETE FROM {}", table.quoted);
+        let limited = |condition: String| match limit {
+            Some(rows) => table.limited(&condition, rows),
+            None => condition,
+        };
+        let count = self.execute_on_own_rows(&delete, scope, limited).await?;
+        self.row_count_delta -= count.cast_signed();
         self.save_row_count().await.map(|()| count)
     }
 
-    /// Returns the number of rows that it changed.
-    async fn run_on_own_rows(
+    /// Gives `action` a `WHERE` clause, which `narrow` can restrict further, and returns the number
+    /// of affected rows.
+    async fn execute_on_own_rows(
         &mut self,
         action: &str,
         scope: &Row<'_>,
-        ending: &str,
+        narrow: impl Fn(String) -> String,
     ) -> Result<u64> {
-        let (table, key, (condition, values)) =
-            (self.table, self.table.key(), self.in_scope(scope)?);
+        let (table, key) = (self.table, self.table.key());
+        let (in_scope, values) = self.scope_condition(scope)?;
         let ownership = self.delivery.ownership();
         let Some(pages) = ownership.keys_in(self.delivery.batch, &table.shape.name, scope)? else {
             self.check_row_count().await?;
-            self.run(format!("{action} WHERE {condition}{ending}"), values, &[]).await?;
-            return Ok(self.link.connection.affected_rows());
+            return self.execute(format!("{action} WHERE {}", narrow(in_scope)), values, &[]).await;
         };
         let mut count = 0;
         for page in pages {
-            // A key that its columns cannot hold is in no row.
-            let keys: Vec<_> = page?.iter().flat_map(|row| self.bind(&key, row)).collect();
+            // A key that the columns cannot hold is in no row, so it is skipped.
+            let keys: Vec<_> = page?.iter().flat_map(|row| self.encode(&key, row)).collect();
             if !keys.is_empty() {
-                let statement = format!(
-                    "{action} WHERE ({}) AND {condition}{ending}",
-                    any_key(&key, keys.len())
-                );
-                self.run(statement, [keys.concat(), values.clone()].concat(), &[]).await?;
-                count += self.link.connection.affected_rows();
+                let condition = narrow(format!("({}) AND {in_scope}", key_in(&key, keys.len())));
+                let values = [keys.concat(), values.clone()].concat();
+                count += self.execute(format!("{action} WHERE {condition}"), values, &[]).await?;
             }
         }
         Ok(count)
     }
 
-    fn has_written_keys(&self) -> bool {
+    /// Whether the pipeline knows its rows by the keys that it has written.
+    fn is_owned_by_key(&self) -> bool {
         self.table.policy.scope.is_none() && !self.table.shape.key.is_empty()
     }
 
     /// A keyless table's rows are all the pipeline's if there are no more than it has written.
     async fn check_row_count(&mut self) -> Result<()> {
         let table = self.table;
-        let Some(entry) = table.counted_in() else { return Ok(()) };
+        let Some(counter) = table.row_counter() else { return Ok(()) };
         self.save_row_count().await?;
-        let (written, all) =
-            (entry.rows(self.link).await?, self.link.count(&table.name, "TRUE", Vec::new()).await?);
+        let written = counter.row_count(self.connection).await?;
+        let all = count_rows(self.connection, &table.name, "TRUE", Vec::new()).await?;
         ensure!(
             all <= written || !table.has_other_writers.get(),
             "{} has no key, and other pipelines write to {} too, so its rows there cannot be told from \
@@ -107,26 +114,31 @@ impl Writer<'_> {
     }
 
     pub async fn save_row_count(&mut self) -> Result<()> {
-        match (self.table.counted_in(), std::mem::take(&mut self.added_rows)) {
-            (Some(entry), change) if change != 0 => entry.add_rows(self.link, change).await,
+        match (self.table.row_counter(), std::mem::take(&mut self.row_count_delta)) {
+            (Some(counter), delta) if delta != 0 => {
+                counter.add_to_row_count(self.connection, delta).await
+            }
             _ => Ok(()),
         }
     }
 
-    fn in_scope(&self, scope: &Row<'_>) -> Result<(String, Vec<Bound>)> {
-        let columns = self.carried(scope);
+    fn scope_condition(&self, scope: &Row<'_>) -> Result<(String, Vec<D::Value>)> {
+        let columns = self.columns_in(scope);
         ensure!(
             columns.len() == scope.len(),
             "the scope of a truncate, {}, names a column that it lacks",
             scope.to_json()
         );
-        let has_value = |column: &&Binding| match column.is_key {
-            // This one can use the index, and so locks no other shard's rows.
-            true => format!("{} = {}", column.quoted, column.placeholder()),
-            false => column.identical(),
+        let has_value = |column: &&ColumnMapping<D>| match column.is_key {
+            // This form can use the index, and so locks no other shard's rows.
+            true => key_equals(&[*column]),
+            false => column.sql.identical.clone(),
         };
-        let condition =
-            if columns.is_empty() { "TRUE".into() } else { list(&columns, " AND ", has_value) };
-        Ok((condition, self.bind(&columns, scope)?))
+        let condition = if columns.is_empty() {
+            "TRUE".into()
+        } else {
+            sql::join(&columns, " AND ", has_value)
+        };
+        Ok((condition, self.encode(&columns, scope)?))
     }
 }

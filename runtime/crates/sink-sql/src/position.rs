@@ -1,59 +1,51 @@
-//! The row that says which batches the target holds.
+//! Reads and advances the sink's row in the position table, which says what the target holds.
 
 use anyhow::{Context, Result, bail, ensure};
 use cdc_core::RESYNC;
 use cdc_core::event::Watermark;
-use cdc_mysql_client::POSITION_TABLE;
 use cdc_sink_kit::SinkHistory;
-use mysql_async::Value;
-use mysql_async::prelude::Queryable;
 
-use crate::link::{Link, Name};
+use crate::catalog::{self, TargetName};
+use crate::dialect::Scalar::{self, Text, Unsigned};
+use crate::dialect::{Dialect, POSITION_FORMAT, Sql};
+use crate::sql::on_position_table;
 
-pub const FORMAT: u32 = 1;
-const DEFINITION: &str = "`pipeline` VARCHAR(200) COLLATE utf8mb4_bin NOT NULL, \
-    `mode` VARCHAR(16) NOT NULL, `sink` VARCHAR(200) COLLATE utf8mb4_bin NOT NULL, \
-    `format` INT UNSIGNED NOT NULL, `lineage` VARCHAR(64) NOT NULL, \
-    `sequence` BIGINT UNSIGNED NOT NULL, `position` LONGTEXT NOT NULL, \
-    PRIMARY KEY (`pipeline`, `mode`, `sink`)";
-const OWN_ROW: &str = "`pipeline` = ? AND `mode` = ? AND `sink` = ?";
+const KEY_CONDITION: &str = "`pipeline` = ? AND `mode` = ? AND `sink` = ?";
 
-pub struct Position {
-    pub table: Name,
-    key: Vec<Value>,
+pub struct StoredPosition {
+    pub table: TargetName,
+    /// The parameters of `KEY_CONDITION`.
+    key: [String; 3],
     lineage: String,
     sequence: u64,
 }
 
-impl Position {
-    pub fn new(database: &str) -> Self {
-        let table = Name { database: database.into(), table: POSITION_TABLE.into() };
-        Self { table, key: Vec::new(), lineage: String::new(), sequence: 0 }
+impl StoredPosition {
+    pub fn new(schema: &str, table: &str) -> Self {
+        let table = TargetName { schema: schema.into(), table: table.into() };
+        Self { table, key: Default::default(), lineage: String::new(), sequence: 0 }
     }
 
     pub fn sequence(&self) -> u64 {
         self.sequence
     }
 
+    /// Whether the target already holds the batch that ends at `watermark`.
     pub fn covers(&self, watermark: &Watermark) -> bool {
         self.sequence >= watermark.sequence
     }
 
-    /// Returns the stored mark, once it is known to belong to the state folder's history.
+    /// Returns the stored watermark, after checking that it belongs to the state folder's history.
     pub async fn verify(
         &mut self,
-        link: &mut Link,
+        connection: &mut impl Dialect,
         history: &SinkHistory,
     ) -> Result<Option<Watermark>> {
         let exists;
-        (self.table, exists) = link.locate(&self.table).await?;
-        self.key = vec![
-            history.pipeline.as_str().into(),
-            history.mode.into(),
-            history.sink.as_str().into(),
-        ];
+        (self.table, exists) = catalog::locate(connection, &self.table).await?;
+        self.key = [history.pipeline.clone(), history.mode.into(), history.sink.clone()];
         self.lineage.clone_from(&history.lineage);
-        let stored = if exists { self.read(link).await? } else { None };
+        let stored = if exists { self.read(connection).await? } else { None };
         let stored = stored
             .filter(|(_, watermark)| watermark.sequence > 0 && history.takes_over_at.is_none());
         let table = &self.table;
@@ -74,74 +66,64 @@ impl Position {
         Ok(watermark)
     }
 
-    pub async fn create_table(&mut self, link: &mut Link) -> Result<()> {
+    pub async fn create_table<D: Dialect>(&mut self, connection: &mut D) -> Result<()> {
         let exists;
-        (self.table, exists) = link.locate(&self.table).await?;
+        (self.table, exists) = catalog::locate(connection, &self.table).await?;
         if !exists {
-            link.create(&self.table, DEFINITION).await?;
-            // The server may keep a new database's name in lower case.
-            (self.table, _) = link.locate(&self.table).await?;
+            let definition = D::sql(Sql::PositionTableDefinition);
+            catalog::create_table(connection, &self.table, &definition).await?;
+            // The server may keep a new schema's name in lower case.
+            (self.table, _) = catalog::locate(connection, &self.table).await?;
         }
         Ok(())
     }
 
-    /// Verifies, and makes sure that the pipeline has its row.
-    pub async fn open(
+    /// Verifies the sink's row, and creates it if it is missing.
+    pub async fn open<D: Dialect>(
         &mut self,
-        link: &mut Link,
+        connection: &mut D,
         history: &SinkHistory,
     ) -> Result<Option<Watermark>> {
-        let watermark = self.verify(link, history).await?;
-        if watermark.is_none() {
-            self.create_table(link).await?;
-            let table = &self.table;
-            if let Some(watermark) = &history.takes_over_at {
-                let statement =
-                    format!("REPLACE INTO {} VALUES (?, ?, ?, {FORMAT}, ?, ?, ?)", table.quoted());
-                let values = [
-                    self.lineage.as_str().into(),
-                    watermark.sequence.into(),
-                    watermark.position.to_string().into(),
-                ];
-                link.connection.exec_drop(statement, [&self.key[..], &values].concat()).await?;
-                self.committed(watermark);
-                return Ok(None);
-            }
-            let statement = format!(
-                "INSERT INTO {} (`pipeline`, `mode`, `sink`, `format`, `lineage`, `sequence`, `position`) \
-                 VALUES (?, ?, ?, {FORMAT}, ?, 0, 'null') \
-                 ON DUPLICATE KEY UPDATE `lineage` = IF(`sequence` = 0, VALUES(`lineage`), `lineage`)",
-                table.quoted()
-            );
-            link.connection
-                .exec_drop(statement, [&self.key[..], &[self.lineage.as_str().into()]].concat())
-                .await?;
+        if let Some(watermark) = self.verify(connection, history).await? {
+            return Ok(Some(watermark));
         }
-        Ok(watermark)
+        self.create_table(connection).await?;
+        let table = &self.table.quoted::<D>();
+        let mut values = [&self.key()[..], &[Text(&self.lineage)]].concat();
+        if let Some(watermark) = &history.takes_over_at {
+            let position = watermark.position.to_string();
+            values.extend([Unsigned(watermark.sequence), Text(&position)]);
+            connection.query(&D::sql(Sql::ReplacePosition { table }), &values).await?;
+            self.mark_committed(watermark);
+        } else {
+            connection.query(&D::sql(Sql::InitializePosition { table }), &values).await?;
+        }
+        Ok(None)
     }
 
-    /// Begins the batch's transaction by moving the position, which locks out any other writer.
-    /// Returns false where the batch is there already, as when the answer to a COMMIT was lost.
-    pub async fn begin(&mut self, link: &mut Link, watermark: &Watermark) -> Result<bool> {
-        link.connection.query_drop("BEGIN").await?;
-        let statement = format!(
-            "UPDATE {} SET `sequence` = ?, `position` = ? WHERE `lineage` = ? AND `sequence` = ? AND {OWN_ROW}",
-            self.table.quoted()
+    /// Begins the batch's transaction by advancing the position, which locks out any other writer.
+    /// Returns false if the target has the batch already, as when the reply to a COMMIT was lost.
+    pub async fn begin<D: Dialect>(
+        &mut self,
+        connection: &mut D,
+        watermark: &Watermark,
+    ) -> Result<bool> {
+        connection.query("BEGIN", &[]).await?;
+        let template = format!(
+            "UPDATE {{table}} SET `sequence` = ?, `position` = ? WHERE `lineage` = ? AND `sequence` = ? AND {KEY_CONDITION}"
         );
-        let values: [Value; 4] = [
-            watermark.sequence.into(),
-            watermark.position.to_string().into(),
-            self.lineage.as_str().into(),
-            self.sequence.into(),
-        ];
-        link.connection.exec_drop(statement, [&values[..], &self.key].concat()).await?;
-        if link.connection.affected_rows() == 1 {
+        let position = watermark.position.to_string();
+        let new = [Unsigned(watermark.sequence), Text(&position)];
+        let values =
+            [&new[..], &[Text(&self.lineage), Unsigned(self.sequence)], &self.key()].concat();
+        let statement = on_position_table::<D>(&self.table, &template);
+        if connection.query(&statement, &values).await?.affected_rows == 1 {
             return Ok(true);
         }
-        link.connection.query_drop("ROLLBACK").await?;
-        match self.read(link).await? {
+        connection.query("ROLLBACK", &[]).await?;
+        match self.read(connection).await? {
             Some((lineage, stored)) if lineage == self.lineage && stored == *watermark => {
-                self.committed(watermark)
+                self.mark_committed(watermark)
             }
             _ => bail!(
                 "the position in {} has changed under this run: another process runs the same \
@@ -152,29 +134,34 @@ impl Position {
         Ok(false)
     }
 
-    pub fn committed(&mut self, watermark: &Watermark) {
+    pub fn mark_committed(&mut self, watermark: &Watermark) {
         self.sequence = watermark.sequence;
     }
 
-    /// The lock makes it wait for a COMMIT that a lost connection left under way.
-    async fn read(&self, link: &mut Link) -> Result<Option<(String, Watermark)>> {
+    /// Returns the row's lineage and watermark. FOR UPDATE makes it wait for a COMMIT that a lost
+    /// connection left in progress.
+    async fn read<D: Dialect>(&self, connection: &mut D) -> Result<Option<(String, Watermark)>> {
         let table = &self.table;
-        let query = format!(
-            "SELECT `format`, `lineage`, `sequence`, `position` FROM {} WHERE {OWN_ROW} FOR UPDATE",
-            table.quoted()
+        let template = format!(
+            "SELECT `format`, `lineage`, `sequence`, `position` FROM {{table}} WHERE {KEY_CONDITION} FOR UPDATE"
         );
-        let row: Option<mysql_async::Row> =
-            link.connection.exec_first(query, self.key.clone()).await?;
-        let Some(row) = row else { return Ok(None) };
+        let output =
+            connection.query(&on_position_table::<D>(table, &template), &self.key()).await?;
+        let Some(row) = output.rows.first() else { return Ok(None) };
         let damaged =
             || format!("the position in {table} is damaged; delete its row, and {RESYNC}");
-        let (format, lineage, sequence, position): (u32, String, u64, String) =
-            mysql_async::from_row_opt(row).with_context(damaged)?;
+        let [format, lineage, sequence, position] = &row[..] else { bail!(damaged()) };
+        let format: u32 = format.parse().with_context(damaged)?;
+        let sequence = sequence.parse().with_context(damaged)?;
         ensure!(
-            format <= FORMAT,
+            format <= POSITION_FORMAT,
             "{table} has format {format}, from a newer cdc-run; run that release"
         );
-        let position = serde_json::from_str(&position).with_context(damaged)?;
-        Ok(Some((lineage, Watermark { sequence, position })))
+        let position = serde_json::from_str(position).with_context(damaged)?;
+        Ok(Some((lineage.clone(), Watermark { sequence, position })))
+    }
+
+    fn key(&self) -> [Scalar<'_>; 3] {
+        self.key.each_ref().map(|part| Text(part))
     }
 }

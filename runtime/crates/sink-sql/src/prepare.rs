@@ -1,229 +1,236 @@
-//! Makes a table's target ready for its rows, or says why it cannot take them.
+//! Creates, renames or alters a target table so that it can take its source's rows.
 
 use anyhow::{Result, bail, ensure};
 use cdc_core::RESYNC;
-use cdc_mysql_client as mysql_client;
 use cdc_sink_kit::ownership::{FoundTarget, TargetWriter};
 use cdc_sink_kit::{Delivery, SinkHistory};
 use plugin_sdk::{Shape, TableName};
 
-use crate::evolve::Evolution;
-use crate::layout::Layout;
-use crate::link::{Link, Name};
-use crate::registry::{Entry, Registered, Registry};
-use crate::table::Table;
-use crate::writer::Writer;
-use crate::{Settings, create, evolve, layout, registry};
+use crate::catalog::{self, TargetName, locate};
+use crate::dialect::Dialect;
+use crate::error::is_transient;
+use crate::evolve::{self, SchemaEvolution};
+use crate::mapping::TableMapping;
+use crate::registry::{Registration, RegistryEntry, WriterRegistry, ignore_inaccessible};
+use crate::settings::SinkSettings;
+use crate::writer::TableWriter;
 
-pub struct Preparer<'p> {
-    pub settings: &'p Settings,
+pub struct TablePreparer<'p> {
+    pub settings: &'p SinkSettings,
     pub history: &'p SinkHistory,
-    pub position_table: &'p Name,
-    pub registry: &'p Registry,
+    pub position_table: &'p TargetName,
+    pub registry: &'p WriterRegistry,
     pub delivery: &'p Delivery<'p>,
     /// An earlier run has written the batch.
-    pub is_covered: bool,
+    pub is_batch_stored: bool,
     /// This run has prepared the table before.
-    pub is_known: bool,
+    pub was_prepared: bool,
 }
 
-impl Preparer<'_> {
-    pub async fn prepare(&self, link: &mut Link, shape: &Shape) -> Result<Table> {
-        let Self { settings, history, delivery, .. } = *self;
-        let old_table =
+impl TablePreparer<'_> {
+    pub async fn prepare<D: Dialect>(
+        &self,
+        connection: &mut D,
+        shape: &Shape,
+    ) -> Result<TableMapping<D>> {
+        let Self { settings, history, delivery, registry, .. } = *self;
+        let old_source =
             shape.renamed_from.as_ref().map(|old| TableName::new(&shape.name.schema, old));
-        let (wanted, old_name) =
-            (settings.target(&shape.name), old_table.as_ref().map(|old| settings.target(old)));
-        let (mut name, exists) = link.locate(&wanted).await?;
-        let mut moved_from = None;
+        let wanted = settings.target_name(&shape.name);
+        let old_name = old_source.as_ref().map(|old| settings.target_name(old));
+        let (mut name, exists) = locate(connection, &wanted).await?;
+        let mut renamed_from = None;
         if !exists {
-            moved_from = self.create(link, (&wanted, &name), old_name.as_ref(), shape).await?;
+            self.check_not_dropped(&wanted, shape)?;
+            renamed_from =
+                self.create_or_rename(connection, &name, old_name.as_ref(), shape).await?;
             // The server may keep the name in lower case.
-            (name, _) = link.locate(&wanted).await?;
+            (name, _) = locate(connection, &wanted).await?;
         } else if let Some(old) = &old_name
-            && let (old, false) = link.locate(old).await?
+            && let (old, false) = locate(connection, old).await?
         {
-            // An earlier run has renamed it, and may have got no further.
-            moved_from = Some(old);
+            // An earlier run has renamed the table, and may have stopped right after that.
+            renamed_from = Some(old);
         }
-        if let Some(old) = old_table.as_ref().filter(|_| moved_from.is_some()) {
+        if let Some(old) = old_source.as_ref().filter(|_| renamed_from.is_some()) {
             history.journal.note_renamed(old, Some(&shape.name))?;
         }
         if history.journal.renamed_to(&shape.name)?.is_some() {
             history.journal.note_renamed(&shape.name, None)?;
         }
         let is_new = !exists && old_name.is_none();
-        let layout = Layout::read(link, &name).await?;
+        let schema = connection.read_schema(&name).await?;
         if !settings.allow_triggers && !is_new {
-            layout::check_no_triggers(link, &name).await?;
+            catalog::check_no_triggers(connection, &name).await?;
         }
-        // Those that are listed for a missing table wrote to one that has been dropped.
-        let others = if exists { other_writers(self.registry, &name, history) } else { Vec::new() };
+        // If the table was missing, its registered writers wrote to one that has been dropped.
+        let others = if exists { registry.other_writers(&name, history) } else { Vec::new() };
         let writer = TargetWriter::new(&history.pipeline, &settings.options.policy);
         writer.check_beside(&others, &name.to_string())?;
         if exists && history.takes_over_at.is_none() {
-            writer.check_same_shard(
-                self.registry.of(&name).map(|found| &found.writer),
-                &name.to_string(),
-            )?;
+            let registered = registry.of(&name).map(|registration| &registration.writer);
+            writer.check_same_shard(registered, &name.to_string())?;
         }
-        if !self.is_covered {
-            evolve::check_not_stale(link, &name, &layout, shape).await?;
+        if !self.is_batch_stored {
+            evolve::check_not_stale(connection, &schema, shape).await?;
         }
 
-        let earlier = history.journal.shape(old_table.as_ref().unwrap_or(&shape.name))?;
-        let evolution = Evolution {
-            name: &name,
-            layout: &layout,
+        let previous = history.journal.shape(old_source.as_ref().unwrap_or(&shape.name))?;
+        let evolution = SchemaEvolution {
+            schema: &schema,
             shape,
-            earlier: earlier.as_ref().filter(|_| !is_new),
+            previous: previous.as_ref().filter(|_| !is_new),
             options: &settings.options,
             has_other_writers: !others.is_empty(),
-            is_workers: history.is_shared,
+            has_workers: history.is_shared,
         };
-        let plan = evolution.plan(link).await?;
-        let is_altered = plan.apply(link, &name, &settings.options).await?;
-        link.forget_statements();
-        let layout = if is_altered { Layout::read(link, &name).await? } else { layout };
-        let mut table = Table::new(name.clone(), shape, (&layout, link), settings)?;
-        ensure!(table.lacking.is_empty(), "{name} has no column {}", table.lacking.join(", "));
+        let plan = evolution.plan(connection).await?;
+        let is_altered = plan.apply(connection, &name, &settings.options).await?;
+        connection.invalidate_statements();
+        let schema = if is_altered { connection.read_schema(&name).await? } else { schema };
+        let mut table = TableMapping::new(connection, shape, &schema, settings)?;
+        let missing = &table.missing_columns;
+        ensure!(missing.is_empty(), "{name} has no column {}", missing.join(", "));
         table.has_other_writers.set(!others.is_empty());
-        table.awaits_read_back.set(!is_new && !settings.allow_triggers);
+        table.needs_read_back.set(!is_new && !settings.allow_triggers);
 
         if !history.is_shared {
-            let (target, old_target) = (wanted.to_string(), old_name.as_ref().map(Name::to_string));
-            let is_listed =
-                self.registry.of(&name).any(|found| found.writer.pipeline == writer.pipeline);
+            let old_target = old_name.as_ref().map(TargetName::to_string);
+            let is_listed = (registry.of(&name))
+                .any(|registration| registration.writer.pipeline == writer.pipeline);
             let found = FoundTarget {
                 shape,
-                name: &target,
+                name: &wanted.to_string(),
                 old_name: old_target.as_deref(),
                 others: &others,
                 is_listed,
             };
-            delivery.ownership().track(found, async || link.has_row(&name, "TRUE").await).await?;
+            let has_rows = async || catalog::has_row(connection, &name, "TRUE").await;
+            delivery.ownership().track(found, has_rows).await?;
         }
-        table.entry = Some(self.register(link, &writer, (&name, exists), moved_from).await?);
+        table.registry_entry =
+            Some(self.register(connection, &writer, &name, exists, renamed_from).await?);
         for (old, new) in &plan.moved_columns {
-            Writer::new(link, &table, delivery).move_values(old, new).await?;
+            TableWriter::new(connection, &table, delivery).move_values(old, new).await?;
         }
 
         // A dropped column's type matters if its name comes back.
         let mut remembered = shape.clone();
         remembered
             .columns
-            .extend(evolve::dropped_columns(shape, earlier.as_ref()).into_iter().cloned());
+            .extend(evolve::dropped_columns(shape, previous.as_ref()).into_iter().cloned());
         if is_altered {
             history.journal.save_shape(&remembered)?;
-        } else if earlier.as_ref() != Some(&remembered) {
+        } else if previous.as_ref() != Some(&remembered) {
             history.journal.note_shape(&remembered)?;
         }
         Ok(table)
     }
 
-    /// `wanted` is the name as the settings spell it. Returns the table that it renamed, if any.
-    async fn create(
-        &self,
-        link: &mut Link,
-        (wanted, name): (&Name, &Name),
-        old_name: Option<&Name>,
-        shape: &Shape,
-    ) -> Result<Option<Name>> {
-        let (target, options) = (wanted.to_string(), &self.settings.options);
-        let was_filled = self.is_covered
-            || self.is_known
+    /// Refuses to create a table again that has had rows. `wanted` is its name from the settings.
+    fn check_not_dropped(&self, wanted: &TargetName, shape: &Shape) -> Result<()> {
+        let target = wanted.to_string();
+        let had_rows = self.is_batch_stored
+            || self.was_prepared
             || self.history.record.targets.contains(&target)
             || self.delivery.group_has_filled(&target);
         ensure!(
-            !was_filled || self.history.journal.renamed_to(&shape.name)?.is_some(),
+            !had_rows || self.history.journal.renamed_to(&shape.name)?.is_some(),
             "{wanted} is gone, and with it the rows written so far. Put it back, or {RESYNC}"
         );
+        Ok(())
+    }
+
+    /// Returns the old name of the table that it renamed, if any.
+    async fn create_or_rename(
+        &self,
+        connection: &mut impl Dialect,
+        name: &TargetName,
+        old_name: Option<&TargetName>,
+        shape: &Shape,
+    ) -> Result<Option<TargetName>> {
+        let options = &self.settings.options;
         let Some(old) = old_name else {
-            link.create(name, &create::definition(shape, options, link.key_collation)?).await?;
+            let definition = catalog::table_definition(connection, shape, options)?;
+            catalog::create_table(connection, name, &definition).await?;
             return Ok(None);
         };
-        let (old, exists) = link.locate(old).await?;
+        let (old, exists) = locate(connection, old).await?;
         ensure!(
             exists,
             "{old} is gone, and the source has renamed its table. Put it back, or {RESYNC}"
         );
-        if let Some(other) = other_writers(self.registry, &old, self.history).first() {
+        if let Some(other) = self.registry.other_writers(&old, self.history).first() {
             bail!(
                 "the source has renamed the table of {old}, to which the pipeline {} writes too. Give \
                  the table its old name with the rename plugin; then {RESYNC}",
                 other.pipeline
             );
         }
-        evolve::rename_table(link, &old, name, options).await.map(|()| Some(old))
+        evolve::rename_table(connection, &old, name, options).await.map(|()| Some(old))
     }
 
-    /// Enters the pipeline as a writer of the table, and takes out the entries that no longer hold.
-    async fn register(
+    /// Registers the pipeline as a writer of the table, and deletes the entries that are obsolete.
+    async fn register<D: Dialect>(
         &self,
-        link: &mut Link,
+        connection: &mut D,
         writer: &TargetWriter,
-        (name, existed): (&Name, bool),
-        moved_from: Option<Name>,
-    ) -> Result<Entry> {
-        let entry = Entry::new(self.position_table, &writer.pipeline, name);
-        let is_own = |found: &&Registered| found.writer.pipeline == writer.pipeline;
-        let under_old_name = moved_from.iter().flat_map(|old| self.registry.of(old));
-        let mut own = self.registry.of(name).filter(|_| existed).filter(is_own);
-        if !own.clone().any(|found| found.entry == entry && found.writer == *writer) {
-            let counted = own.next().or_else(|| under_old_name.clone().find(is_own));
-            entry.write(link, &writer.scope, counted.map_or(0, |found| found.rows)).await?;
+        name: &TargetName,
+        existed: bool,
+        renamed_from: Option<TargetName>,
+    ) -> Result<RegistryEntry> {
+        let entry = RegistryEntry::new(self.position_table, &writer.pipeline, name);
+        let is_ours = |found: &&Registration| found.writer.pipeline == writer.pipeline;
+        let under_old_name = renamed_from.iter().flat_map(|old| self.registry.of(old));
+        let mut ours = self.registry.of(name).filter(|_| existed).filter(is_ours);
+        if !ours.clone().any(|found| found.entry == entry && found.writer == *writer) {
+            let previous = ours.next().or_else(|| under_old_name.clone().find(is_ours));
+            let row_count = previous.map_or(0, |found| found.row_count);
+            entry.write(connection, &writer.scope, row_count).await?;
         }
         for found in self.registry.of(name).chain(under_old_name) {
-            if !is_own(&found) && self.history.replaces.contains(&found.writer.pipeline) {
-                found.entry.delete(link).await?;
-            } else if found.entry != entry && (is_own(&found) || !existed) {
-                match found.entry.delete(link).await {
-                    Err(error) if registry::is_out_of_reach(&error) => {}
-                    outcome => outcome?,
-                }
+            if !is_ours(&found) && self.history.replaces.contains(&found.writer.pipeline) {
+                found.entry.delete(connection).await?;
+            } else if found.entry != entry && (is_ours(&found) || !existed) {
+                ignore_inaccessible::<D>(found.entry.delete(connection).await)?;
             }
         }
         Ok(entry)
     }
 }
 
-/// Reports, for all tables at once, what `prepare` would refuse and could not mend.
-pub async fn check(
-    link: &mut Link,
-    settings: &Settings,
+/// Reports, for all tables at once, what `prepare` would refuse and could not fix.
+pub async fn check<D: Dialect>(
+    connection: &mut D,
+    settings: &SinkSettings,
     history: Option<&SinkHistory>,
     shapes: &[Shape],
 ) -> Result<()> {
-    let (registry, mut faults) = (Registry::read(link).await?, Vec::new());
+    let (registry, mut problems) = (WriterRegistry::read(connection).await?, Vec::new());
     for shape in shapes {
-        let (name, true) = link.locate(&settings.target(&shape.name)).await? else { continue };
+        let wanted = settings.target_name(&shape.name);
+        let (name, true) = locate(connection, &wanted).await? else { continue };
         let check = async {
-            let layout = Layout::read(link, &name).await?;
+            let schema = connection.read_schema(&name).await?;
             if !settings.allow_triggers {
-                layout::check_no_triggers(link, &name).await?;
+                catalog::check_no_triggers(connection, &name).await?;
             }
             let Some(history) = history else { return Ok(()) };
             let writer = TargetWriter::new(&history.pipeline, &settings.options.policy);
-            writer.check_beside(&other_writers(&registry, &name, history), &name.to_string())?;
+            writer.check_beside(&registry.other_writers(&name, history), &name.to_string())?;
             // A table that has had rows may be about to follow some DDL.
             if history.journal.shape(&shape.name)?.is_some() {
                 return Ok(());
             }
-            let table = Table::new(name.clone(), shape, (&layout, link), settings)?;
-            let types = table.columns.iter().try_for_each(|column| column.check_type());
+            let table = TableMapping::new(connection, shape, &schema, settings)?;
+            let types = table.columns.iter().try_for_each(|column| D::check_type(&column.codec));
             types.map_err(|error| error.context(name.to_string()))
         };
         match check.await {
-            Err(error) if mysql_client::passes(&error) => return Err(error),
-            outcome => faults.extend(outcome.err().map(|error| format!("{error:#}"))),
+            Err(error) if is_transient::<D>(&error) => return Err(error),
+            result => problems.extend(result.err().map(|error| format!("{error:#}"))),
         }
     }
-    ensure!(faults.is_empty(), "{}", faults.join("\n"));
+    ensure!(problems.is_empty(), "{}", problems.join("\n"));
     Ok(())
-}
-
-pub fn other_writers(registry: &Registry, name: &Name, history: &SinkHistory) -> Vec<TargetWriter> {
-    let is_other =
-        |writer: &&TargetWriter| writer.is_other_than(&history.pipeline, &history.replaces);
-    registry.of(name).map(|found| &found.writer).filter(is_other).cloned().collect()
 }

@@ -1,138 +1,159 @@
-//! Which pipelines write to each table. The position table has a row for each pair, with the
-//! mode `target`, the table as `sink`, and the writer's scope as `lineage`. For a keyless table,
-//! `position` counts the rows that the pipeline has in it.
+//! Records which pipelines write to each target table.
+//!
+//! The position table has a row for each pair, with the mode `target`, the table as `sink`, and the
+//! writer's scope as `lineage`. For a keyless table, `position` counts the pipeline's rows in it.
 
 use std::collections::HashMap;
 
-use anyhow::Result;
-use cdc_mysql_client as mysql_client;
-use cdc_mysql_client::POSITION_TABLE;
+use anyhow::{Result, bail};
+use cdc_sink_kit::SinkHistory;
 use cdc_sink_kit::ownership::TargetWriter;
-use mysql_async::Value;
-use mysql_async::prelude::Queryable;
 
-use crate::link::{Link, Name};
-use crate::position::FORMAT;
+use crate::catalog::TargetName;
+use crate::dialect::Scalar::{self, Signed, Text};
+use crate::dialect::{Dialect, ErrorClass, Output, Sql};
+use crate::error::failed_with;
+use crate::sql::on_position_table;
 
-const OWN_ROW: &str = "`mode` = 'target' AND `pipeline` = ? AND `sink` = ?";
+const KEY_CONDITION: &str = "`mode` = 'target' AND `pipeline` = ? AND `sink` = ?";
 
-/// The entries of every position table that the user can read, since pipelines that share a
-/// table may name different databases in their URLs.
+/// The registered writers, by target table.
 #[derive(Default)]
-pub struct Registry(HashMap<String, Vec<Registered>>);
+pub struct WriterRegistry(HashMap<String, Vec<Registration>>);
 
-pub struct Registered {
-    pub entry: Entry,
+pub struct Registration {
+    pub entry: RegistryEntry,
     pub writer: TargetWriter,
-    pub rows: u64,
+    pub row_count: u64,
 }
 
-/// Names one row of a position table.
+/// Identifies the row of a position table that registers one pipeline for one target.
 #[derive(Clone, PartialEq)]
-pub struct Entry {
-    table: Name,
+pub struct RegistryEntry {
+    position_table: TargetName,
     pipeline: String,
     target: String,
 }
 
-impl Registry {
-    pub async fn read(link: &mut Link) -> Result<Self> {
+impl WriterRegistry {
+    /// Reads every position table that the user can, as pipelines that share a target may keep
+    /// their positions in different schemas.
+    pub async fn read<D: Dialect>(connection: &mut D) -> Result<Self> {
+        let table = D::POSITION_TABLE;
         let listing = format!(
-            "SELECT TABLE_SCHEMA FROM information_schema.TABLES WHERE TABLE_NAME = '{POSITION_TABLE}'"
+            "SELECT TABLE_SCHEMA FROM information_schema.TABLES WHERE TABLE_NAME = '{table}'"
         );
         let mut registry = Self::default();
-        for database in link.connection.query(listing).await? {
-            match registry.add(link, &Name { database, table: POSITION_TABLE.into() }, "").await {
-                Err(error) if is_out_of_reach(&error) => {}
-                outcome => outcome?,
-            }
+        for schema in connection.query(&listing, &[]).await?.first_column() {
+            let position_table = TargetName { schema, table: table.into() };
+            ignore_inaccessible::<D>(registry.load(connection, &position_table, "").await)?;
         }
         Ok(registry)
     }
 
-    /// The other pipelines' entries in one position table, which is cheap enough for each batch.
-    pub async fn read_others(link: &mut Link, table: &Name, pipeline: &str) -> Result<Self> {
+    /// Reads the other pipelines' entries in one position table, which is cheap enough for each batch.
+    pub async fn read_others(
+        connection: &mut impl Dialect,
+        position_table: &TargetName,
+        pipeline: &str,
+    ) -> Result<Self> {
         let mut registry = Self::default();
-        registry.add(link, table, pipeline).await.map(|()| registry)
+        registry.load(connection, position_table, pipeline).await.map(|()| registry)
     }
 
-    pub fn of(&self, target: &Name) -> impl Iterator<Item = &Registered> + Clone + use<'_> {
+    pub fn of(&self, target: &TargetName) -> impl Iterator<Item = &Registration> + Clone + use<'_> {
         self.0.get(&target.to_string()).into_iter().flatten()
     }
 
-    async fn add(&mut self, link: &mut Link, table: &Name, left_out: &str) -> Result<()> {
-        let query = format!(
-            "SELECT `pipeline`, `sink`, `lineage`, CAST(`position` AS UNSIGNED) FROM {} \
+    pub fn other_writers(&self, target: &TargetName, history: &SinkHistory) -> Vec<TargetWriter> {
+        let is_other =
+            |writer: &&TargetWriter| writer.is_other_than(&history.pipeline, &history.replaces);
+        self.of(target).map(|registration| &registration.writer).filter(is_other).cloned().collect()
+    }
+
+    async fn load<D: Dialect>(
+        &mut self,
+        connection: &mut D,
+        position_table: &TargetName,
+        except_pipeline: &str,
+    ) -> Result<()> {
+        let template = format!(
+            "SELECT `pipeline`, `sink`, `lineage`, {} FROM {{table}} \
              WHERE `mode` = 'target' AND `pipeline` <> ?",
-            table.quoted()
+            D::sql(Sql::RowCount)
         );
-        let rows: Vec<(String, String, String, u64)> =
-            link.connection.exec(query, (left_out,)).await?;
-        for (pipeline, target, scope, rows) in rows {
-            self.0.entry(target.clone()).or_default().push(Registered {
-                entry: Entry { table: table.clone(), pipeline: pipeline.clone(), target },
+        let query = on_position_table::<D>(position_table, &template);
+        for row in connection.query(&query, &[Text(except_pipeline)]).await?.rows {
+            let Ok([pipeline, target, scope, row_count]) = <[String; 4]>::try_from(row) else {
+                bail!("cannot read the writers that {position_table} lists");
+            };
+            let position_table = position_table.clone();
+            self.0.entry(target.clone()).or_default().push(Registration {
+                entry: RegistryEntry { position_table, pipeline: pipeline.clone(), target },
                 writer: TargetWriter { pipeline, scope },
-                rows,
+                row_count: row_count.parse()?,
             });
         }
         Ok(())
     }
 }
 
-/// Whether a position table has just been dropped, or is another user's.
-pub fn is_out_of_reach(error: &anyhow::Error) -> bool {
-    matches!(mysql_client::code(error), Some(1044 | 1049 | 1142 | 1143 | 1146))
+/// Ignores the error for a position table that has just been dropped, or is another user's.
+pub fn ignore_inaccessible<D: Dialect>(result: Result<()>) -> Result<()> {
+    if failed_with::<D, _>(&result, ErrorClass::Inaccessible) { Ok(()) } else { result }
 }
 
-impl Entry {
-    pub fn new(position_table: &Name, pipeline: &str, target: &Name) -> Self {
+impl RegistryEntry {
+    pub fn new(position_table: &TargetName, pipeline: &str, target: &TargetName) -> Self {
         Self {
-            table: position_table.clone(),
+            position_table: position_table.clone(),
             pipeline: pipeline.into(),
             target: target.to_string(),
         }
     }
 
-    pub async fn write(&self, link: &mut Link, scope: &str, rows: u64) -> Result<()> {
-        let statement = format!(
-            "REPLACE INTO {} (`pipeline`, `sink`, `mode`, `format`, `lineage`, `sequence`, `position`) \
-             VALUES (?, ?, 'target', {FORMAT}, ?, 0, ?)",
-            self.table.quoted()
-        );
-        let values = (&self.pipeline, &self.target, scope, rows.to_string());
-        Ok(link.connection.exec_drop(statement, values).await?)
+    pub async fn write<D: Dialect>(
+        &self,
+        connection: &mut D,
+        scope: &str,
+        row_count: u64,
+    ) -> Result<()> {
+        let statement = D::sql(Sql::ReplaceWriter { table: &self.position_table.quoted::<D>() });
+        let row_count = row_count.to_string();
+        let values = [&self.pipeline, &self.target, scope, &row_count].map(Text);
+        connection.query(&statement, &values).await.map(drop)
     }
 
-    pub async fn delete(&self, link: &mut Link) -> Result<()> {
-        let statement = format!("DELETE FROM {} WHERE {OWN_ROW}", self.table.quoted());
-        Ok(link.connection.exec_drop(statement, self.key()).await?)
+    pub async fn delete(&self, connection: &mut impl Dialect) -> Result<()> {
+        self.run(connection, "DELETE FROM {table}", &[]).await.map(drop)
     }
 
-    pub async fn rows(&self, link: &mut Link) -> Result<u64> {
-        let query = format!(
-            "SELECT CAST(`position` AS UNSIGNED) FROM {} WHERE {OWN_ROW}",
-            self.table.quoted()
-        );
-        Ok(link.connection.exec_first(query, self.key()).await?.unwrap_or(0))
+    pub async fn row_count<D: Dialect>(&self, connection: &mut D) -> Result<u64> {
+        let select = format!("SELECT {} FROM {{table}}", D::sql(Sql::RowCount));
+        let output = self.run(connection, &select, &[]).await?;
+        Ok(output.first_value().map_or(Ok(0), str::parse)?)
     }
 
-    pub async fn set_rows(&self, link: &mut Link, count: u64) -> Result<()> {
-        self.update(link, "?", count.to_string().into()).await
+    pub async fn set_row_count(&self, connection: &mut impl Dialect, count: u64) -> Result<()> {
+        let update = "UPDATE {table} SET `position` = ?";
+        self.run(connection, update, &[Text(&count.to_string())]).await.map(drop)
     }
 
-    /// Deletes of rows that were never counted cannot take it below 0.
-    pub async fn add_rows(&self, link: &mut Link, change: i64) -> Result<()> {
-        let sum = "GREATEST(0, CAST(`position` AS SIGNED) + CAST(? AS SIGNED))";
-        self.update(link, sum, change.into()).await
+    /// The count stays at 0 or above, even if rows are deleted that were never counted.
+    pub async fn add_to_row_count<D: Dialect>(&self, connection: &mut D, delta: i64) -> Result<()> {
+        let update = format!("UPDATE {{table}} SET `position` = {}", D::sql(Sql::AdjustedRowCount));
+        self.run(connection, &update, &[Signed(delta)]).await.map(drop)
     }
 
-    async fn update(&self, link: &mut Link, count: &str, parameter: Value) -> Result<()> {
-        let statement =
-            format!("UPDATE {} SET `position` = {count} WHERE {OWN_ROW}", self.table.quoted());
-        Ok(link.connection.exec_drop(statement, [vec![parameter], self.key()].concat()).await?)
-    }
-
-    fn key(&self) -> Vec<Value> {
-        vec![self.pipeline.as_str().into(), self.target.as_str().into()]
+    /// Runs a statement on this entry's row, by adding the `WHERE` clause to its template.
+    async fn run<D: Dialect>(
+        &self,
+        connection: &mut D,
+        template: &str,
+        values: &[Scalar<'_>],
+    ) -> Result<Output<Vec<String>>> {
+        let template = format!("{template} WHERE {KEY_CONDITION}");
+        let values = [values, &[Text(&self.pipeline), Text(&self.target)]].concat();
+        connection.query(&on_position_table::<D>(&self.position_table, &template), &values).await
     }
 }

@@ -1,0 +1,193 @@
+//! Writes one batch: first its DDL, then its rows and its position in one transaction.
+
+use anyhow::{Context, Result};
+use cdc_sink_kit::fold::Compacted;
+use cdc_sink_kit::{Delivery, RowRejected};
+use futures_util::future::join;
+use plugin_sdk::{Op, Row, TableName, Value};
+
+use crate::dialect::Dialect;
+use crate::fence::Fence;
+use crate::prepare::TablePreparer;
+use crate::registry::WriterRegistry;
+use crate::sink::SqlSink;
+use crate::writer::TableWriter;
+
+/// This many changes of a large batch are sent first, and the rest are compacted meanwhile.
+const LEADING_CHANGES: usize = 1024;
+
+impl<D: Dialect> SqlSink<D> {
+    pub async fn write_batch(
+        &mut self,
+        connection: &mut D,
+        delivery: &Delivery<'_>,
+    ) -> Result<u64> {
+        let (watermark, sink) = (delivery.watermark(), &self.history()?.sink);
+        let fence = delivery
+            .assignment()
+            .map(|assignment| Fence::new(self.position.table.clone(), sink, assignment));
+        if let Some(fence) = &fence {
+            fence.lock_partitions(connection).await?;
+        }
+        // DDL may commit by itself, so all of it comes before the transaction.
+        self.prepare_tables(connection, delivery, fence.as_ref()).await?;
+        if !self.position.covers(watermark) {
+            self.find_new_writers(connection, delivery).await?;
+            let first_taken_key = async |name: &TableName, keys: &[Row<'static>]| {
+                let mut writer = TableWriter::new(connection, self.table(name)?, delivery);
+                writer.first_taken_key(keys).await
+            };
+            delivery.ownership().check_new_keys(delivery.batch, first_taken_key).await?;
+            if self.truncates_first {
+                self.truncate_in_chunks(connection, delivery).await?;
+            }
+        }
+        let (mut changes, mut in_transaction) = (0, false);
+        let mut write = async |lines: &[&str]| {
+            if !lines.is_empty() && !in_transaction && !self.position.covers(watermark) {
+                in_transaction = match &fence {
+                    Some(fence) => fence.begin(connection).await.map(|()| true)?,
+                    None => self.position.begin(connection, watermark).await?,
+                };
+            }
+            if in_transaction {
+                let write =
+                    async |part: &[&str]| self.write_lines(connection, delivery, part).await;
+                changes += delivery.write_or_dead_letter(lines, write).await?;
+            }
+            anyhow::Ok(())
+        };
+        // Extra rows are deleted first, as they may hold unique values that other rows need.
+        for extra_rows in delivery.extra_rows() {
+            let (name, rows) = extra_rows?;
+            let (schema, table) = (Value::from(&*name.schema), Value::from(&*name.table));
+            let head = format!(r#"{{"op":"d","schema":{},"table":{}"#, schema.json(), table.json());
+            let deletes: Vec<_> =
+                rows.iter().map(|extra| format!(r#"{head},"before":{}}}"#, extra.row)).collect();
+            write(&deletes.iter().map(String::as_str).collect::<Vec<_>>()).await?;
+        }
+        for portion in delivery.portions() {
+            write(&portion?.changes()?).await?;
+        }
+        if in_transaction {
+            self.run.crash_points.reach(D::CRASH_POINTS.before_commit);
+            connection.query("COMMIT", &[]).await?;
+            self.run.crash_points.reach(D::CRASH_POINTS.after_commit);
+        }
+        match &fence {
+            Some(fence) => fence.unlock_partitions(connection).await,
+            None if in_transaction => self.position.mark_committed(watermark),
+            None => {}
+        }
+        Ok(changes)
+    }
+
+    async fn prepare_tables(
+        &mut self,
+        connection: &mut D,
+        delivery: &Delivery<'_>,
+        fence: Option<&Fence<'_>>,
+    ) -> Result<()> {
+        let shapes = delivery.shapes()?;
+        if shapes.is_empty() {
+            return Ok(());
+        }
+        let registry = WriterRegistry::read(connection).await?;
+        for shape in shapes {
+            let preparer = TablePreparer {
+                settings: &self.settings,
+                history: self.history()?,
+                position_table: &self.position.table,
+                registry: &registry,
+                delivery,
+                is_batch_stored: self.position.covers(delivery.watermark()),
+                was_prepared: self.tables.get(&shape.name.schema, &shape.name.table).is_some(),
+            };
+            let prepare = async |connection: &mut D| preparer.prepare(connection, &shape).await;
+            let table = match fence {
+                Some(fence) => fence.with_ddl_lock(connection, prepare).await?,
+                None => prepare(connection).await?,
+            };
+            self.tables.insert(&shape.name, table);
+            self.compactor.note(&shape);
+            self.run.crash_points.reach(D::CRASH_POINTS.table_prepared);
+        }
+        Ok(())
+    }
+
+    /// Another pipeline may have begun to write to a table since this one prepared it.
+    async fn find_new_writers(&self, connection: &mut D, delivery: &Delivery<'_>) -> Result<()> {
+        let history = self.history()?;
+        if history.is_shared || self.settings.options.policy.scope.is_some() {
+            return Ok(());
+        }
+        let registry =
+            WriterRegistry::read_others(connection, &self.position.table, &history.pipeline)
+                .await?;
+        for table in self.tables.values().filter(|table| !table.has_other_writers.get()) {
+            let others = registry.other_writers(&table.name, history);
+            if !others.is_empty() {
+                delivery.ownership().note_others(&table.shape.name, &others, delivery.batch)?;
+                table.has_other_writers.set(true);
+            }
+        }
+        Ok(())
+    }
+
+    async fn truncate_in_chunks(&self, connection: &mut D, delivery: &Delivery<'_>) -> Result<()> {
+        for portion in delivery.portions() {
+            for event in delivery.events(&portion?.changes()?) {
+                let event = event?;
+                if event.op == Op::Truncate {
+                    let table = self.table(&event.table_name())?;
+                    let mut writer = TableWriter::new(connection, table, delivery);
+                    writer.truncate_in_chunks(&event.scope()?.unwrap_or_default()).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// With dead letters, a savepoint makes this write all of the lines or none.
+    async fn write_lines(
+        &self,
+        connection: &mut D,
+        delivery: &Delivery<'_>,
+        lines: &[&str],
+    ) -> Result<u64> {
+        let compact = |lines| self.compactor.fold(delivery.events(lines));
+        // Rows that swap unique values must be compacted together.
+        let may_split = lines.len() > 2 * LEADING_CHANGES
+            && !self.tables.values().any(|table| table.has_other_unique_index);
+        if may_split && !delivery.sets_aside() {
+            let (leading, rest) = lines.split_at(LEADING_CHANGES);
+            let write_leading = self.apply(connection, delivery, compact(leading)?);
+            let (changes, rest) = join(write_leading, async { compact(rest) }).await;
+            return Ok(changes? + self.apply(connection, delivery, rest?).await?);
+        }
+        let compacted = compact(lines)?;
+        if !delivery.sets_aside() {
+            return self.apply(connection, delivery, compacted).await;
+        }
+        connection.query("SAVEPOINT attempt", &[]).await?;
+        let result = self.apply(connection, delivery, compacted).await;
+        if result.as_ref().is_err_and(|error| error.is::<RowRejected>()) {
+            connection.query("ROLLBACK TO SAVEPOINT attempt", &[]).await?;
+        }
+        result
+    }
+
+    async fn apply(
+        &self,
+        connection: &mut D,
+        delivery: &Delivery<'_>,
+        compacted: Compacted<'_>,
+    ) -> Result<u64> {
+        for (name, steps) in &compacted.tables {
+            let table = self.table(name)?;
+            let written = TableWriter::new(connection, table, delivery).apply(steps).await;
+            written.with_context(|| format!("cannot write to {}", table.name))?;
+        }
+        Ok(compacted.changes)
+    }
+}

@@ -1,0 +1,202 @@
+//! Finds, describes and creates tables on the target server.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use anyhow::{Context, Result, bail, ensure};
+use cdc_sink_kit::options::Options;
+use plugin_sdk::names::{self, same_but_for_case};
+use plugin_sdk::{Column, Shape};
+use tracing::info;
+
+use crate::dialect::{Dialect, Sql};
+use crate::sql;
+
+/// The name of a table on the target server. In MySQL, the schema is the database.
+#[derive(Clone, PartialEq)]
+pub struct TargetName {
+    pub schema: String,
+    pub table: String,
+}
+
+/// An existing table, as the server's catalog describes it.
+pub struct TargetSchema {
+    pub name: TargetName,
+    pub columns: Vec<TargetColumn>,
+    /// The parts of each unique index, by its name. A prefix or an expression is None.
+    pub unique_indexes: BTreeMap<String, Vec<Option<String>>>,
+    /// The name of the unique index that is the primary key.
+    pub primary_key: Option<String>,
+    /// The collation that new columns get.
+    pub default_collation: Option<String>,
+}
+
+pub struct TargetColumn {
+    pub name: String,
+    /// For example, `decimal(10,5) unsigned`.
+    pub sql_type: String,
+    pub collation: Option<String>,
+    pub generated: bool,
+    pub nullable: bool,
+    /// An insert that leaves the column out fails.
+    pub is_required: bool,
+}
+
+impl TargetName {
+    pub fn quoted<D: Dialect>(&self) -> String {
+        format!("{}.{}", D::quote(&self.schema), D::quote(&self.table))
+    }
+}
+
+impl fmt::Display for TargetName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.schema, self.table)
+    }
+}
+
+impl TargetSchema {
+    /// The name of a unique index on exactly these columns. The primary key is preferred.
+    pub fn index_on(&self, key: &[String]) -> Option<&str> {
+        let is_on_key = |(_, parts): &(&String, &Vec<Option<String>>)| {
+            parts.len() == key.len() && index_includes(parts, key)
+        };
+        let primary =
+            self.primary_key.iter().flat_map(|name| self.unique_indexes.get_key_value(name));
+        primary.chain(&self.unique_indexes).find(is_on_key).map(|(name, _)| name.as_str())
+    }
+
+    /// Whether rows with different keys can conflict in some unique index.
+    pub fn has_unique_index_without(&self, key: &[String]) -> bool {
+        !self.unique_indexes.values().all(|parts| index_includes(parts, key))
+    }
+
+    pub fn column(&self, name: &str) -> Option<&TargetColumn> {
+        self.columns.iter().find(|column| same_but_for_case(&column.name, name))
+    }
+}
+
+fn index_includes(parts: &[Option<String>], key: &[String]) -> bool {
+    key.iter().all(|name| parts.iter().flatten().any(|part| same_but_for_case(part, name)))
+}
+
+/// Returns the name in the server's letter case, as far as it exists, and whether the table does.
+pub(crate) async fn locate<D: Dialect>(
+    connection: &mut D,
+    wanted: &TargetName,
+) -> Result<(TargetName, bool)> {
+    let Some(schema) = find_name(connection, Sql::ListSchemas, &wanted.schema).await? else {
+        return Ok((wanted.clone(), false));
+    };
+    let table = find_name(connection, Sql::ListTables { schema: &schema }, &wanted.table).await?;
+    let exists = table.is_some();
+    Ok((TargetName { schema, table: table.unwrap_or_else(|| wanted.table.clone()) }, exists))
+}
+
+async fn find_name<D: Dialect>(
+    connection: &mut D,
+    listing: Sql<'_>,
+    wanted: &str,
+) -> Result<Option<String>> {
+    let mut listed = connection.query(&D::sql(listing), &[]).await?.first_column();
+    let index = names::find(wanted, listed.iter().map(String::as_str))?;
+    Ok(index.map(|index| listed.swap_remove(index)))
+}
+
+/// Creates a table, and its schema if that is missing.
+pub(crate) async fn create_table<D: Dialect>(
+    connection: &mut D,
+    name: &TargetName,
+    definition: &str,
+) -> Result<()> {
+    if find_name(connection, Sql::ListSchemas, &name.schema).await?.is_none() {
+        run_ddl(connection, &D::sql(Sql::CreateSchema { schema: &D::quote(&name.schema) })).await?;
+    }
+    let table = &name.quoted::<D>();
+    run_ddl(connection, &D::sql(Sql::CreateTable { table, definition })).await?;
+    info!("created the table {name}");
+    Ok(())
+}
+
+/// What goes between the parentheses of the `CREATE TABLE` for a shape.
+pub(crate) fn table_definition<D: Dialect>(
+    connection: &D,
+    shape: &Shape,
+    options: &Options,
+) -> Result<String> {
+    let quote = |name: &String| D::quote(&options.spell(name));
+    let mut parts: Vec<String> = column_definitions(connection, shape, options)?
+        .into_iter()
+        .map(|(column, definition)| format!("{} {definition}", quote(&column.name)))
+        .collect();
+    if !shape.key.is_empty() {
+        parts.push(format!("PRIMARY KEY ({})", sql::join(&shape.key, ", ", quote)));
+    }
+    Ok(parts.join(", "))
+}
+
+/// Each column whose type is known, with the definition that a new table gives it.
+pub(crate) fn column_definitions<'s, D: Dialect>(
+    connection: &D,
+    shape: &'s Shape,
+    options: &Options,
+) -> Result<Vec<(&'s Column, String)>> {
+    let typed: Vec<&Column> = shape.columns.iter().filter(|column| !column.untyped).collect();
+    for (index, column) in typed.iter().enumerate() {
+        let mut earlier = typed[..index].iter();
+        if let Some(other) = earlier.find(|other| same_but_for_case(&other.name, &column.name)) {
+            bail!(
+                "{} has the columns {} and {}, which are one to {}; rename one with the rename plugin",
+                shape.name,
+                other.name,
+                column.name,
+                D::NAME
+            );
+        }
+    }
+    let definitions = connection.define_columns(shape, &typed, options);
+    Ok(typed.into_iter().zip(definitions).collect())
+}
+
+pub async fn run_ddl(connection: &mut impl Dialect, statement: &str) -> Result<()> {
+    let result = connection.query(statement, &[]).await;
+    result.map(drop).with_context(|| format!("cannot run {statement}"))
+}
+
+/// Refuses a table with triggers, which may alter its rows or another target's.
+pub(crate) async fn check_no_triggers<D: Dialect>(
+    connection: &mut D,
+    table: &TargetName,
+) -> Result<()> {
+    let triggers = connection.triggers(table).await?;
+    ensure!(
+        triggers.is_empty(),
+        "{table} has triggers, which could alter the rows that it is given: {}. If that is meant, set \
+         allow_triggers = true on the sink. Otherwise run {}",
+        triggers.join(", "),
+        sql::join(&triggers, "; ", |name| D::sql(Sql::DropTrigger {
+            table,
+            trigger: &D::quote(name)
+        }))
+    );
+    Ok(())
+}
+
+pub(crate) async fn has_row<D: Dialect>(
+    connection: &mut D,
+    table: &TargetName,
+    condition: &str,
+) -> Result<bool> {
+    let query = format!("SELECT 1 FROM {} WHERE {condition} LIMIT 1", table.quoted::<D>());
+    Ok(!connection.query(&query, &[]).await?.rows.is_empty())
+}
+
+pub(crate) async fn count_rows<D: Dialect>(
+    connection: &mut D,
+    table: &TargetName,
+    condition: &str,
+    values: Vec<D::Value>,
+) -> Result<u64> {
+    let query = format!("SELECT COUNT(*) FROM {} WHERE {condition}", table.quoted::<D>());
+    let row = connection.execute(&query, values).await?.rows.pop();
+    row.and_then(|mut row| row.next()).map_or(Ok(0), D::to_count)
+}

@@ -1,0 +1,26 @@
+//! Turns a driver's errors into those that the engine retries or reports.
+
+use anyhow::{Error, Result};
+use cdc_sink_kit::TransientError;
+
+use crate::dialect::{Dialect, ErrorClass};
+
+pub fn is_transient<D: Dialect>(error: &Error) -> bool {
+    matches!(D::classify(error), Some(ErrorClass::Transient | ErrorClass::Conflict))
+}
+
+pub fn failed_with<D: Dialect, T>(result: &Result<T>, class: ErrorClass) -> bool {
+    result.as_ref().is_err_and(|error| D::classify(error) == Some(class))
+}
+
+/// Flattens a driver's error, and marks it if the whole transaction can be tried again.
+pub fn to_sink_error<D: Dialect>(error: Error) -> Error {
+    if D::classify(&error).is_none() {
+        return error;
+    }
+    // A driver's errors often repeat their causes.
+    let mut causes: Vec<String> = error.chain().map(ToString::to_string).collect();
+    causes.dedup_by(|later, earlier| earlier.contains(later.as_str()));
+    let text = causes.join(": ");
+    if is_transient::<D>(&error) { TransientError(text).into() } else { Error::msg(text) }
+}

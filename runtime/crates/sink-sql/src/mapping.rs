@@ -1,0 +1,126 @@
+//! Maps a source table to its target table, column by column.
+
+use std::cell::Cell;
+
+use anyhow::{Result, ensure};
+use cdc_core::RESYNC;
+use cdc_sink_kit::Policy;
+use plugin_sdk::{Column, Shape};
+
+use crate::catalog::{TargetName, TargetSchema};
+use crate::dialect::{ColumnPair, ColumnSql, Dialect, Sql};
+use crate::registry::RegistryEntry;
+use crate::settings::SinkSettings;
+
+pub struct TableMapping<D: Dialect> {
+    pub name: TargetName,
+    pub quoted: String,
+    pub shape: Shape,
+    /// The columns that are written, in the shape's order.
+    pub columns: Vec<ColumnMapping<D>>,
+    /// The source's columns that the target computes itself.
+    generated_columns: Vec<ColumnMapping<D>>,
+    /// The source's columns that the target does not have.
+    pub missing_columns: Vec<String>,
+    /// The quoted names of the columns that only the target has. They keep their values.
+    pub target_only_columns: Vec<String>,
+    pub upsert_clause: String,
+    /// Whether rows with different keys can conflict in some unique index.
+    pub has_other_unique_index: bool,
+    pub policy: Policy,
+    /// Set once the table is prepared for writing.
+    pub registry_entry: Option<RegistryEntry>,
+    pub has_other_writers: Cell<bool>,
+    /// Whether the next rows that are written must be read back.
+    pub needs_read_back: Cell<bool>,
+}
+
+pub struct ColumnMapping<D: Dialect> {
+    pub source: Column,
+    /// The target column's name.
+    pub quoted: String,
+    pub is_key: bool,
+    pub sql: ColumnSql,
+    pub codec: D::Codec,
+}
+
+impl<D: Dialect> TableMapping<D> {
+    pub fn new(
+        connection: &D,
+        shape: &Shape,
+        schema: &TargetSchema,
+        settings: &SinkSettings,
+    ) -> Result<Self> {
+        let (name, options) = (&schema.name, &settings.options);
+        let (mut columns, mut generated_columns) = (Vec::new(), Vec::new());
+        let mut missing_columns = Vec::new();
+        for source in shape.columns.iter().filter(|column| !column.untyped) {
+            let Some(target) = schema.column(&source.name) else {
+                missing_columns.push(source.name.clone());
+                continue;
+            };
+            let is_key = shape.key.contains(&source.name);
+            ensure!(
+                !is_key || !target.generated,
+                "the key column {} of {name} is generated; make it a plain one",
+                target.name
+            );
+            let may_round = settings.allow_rounding && !is_key;
+            let pair = ColumnPair { table: name, source, target, is_key, may_round, options };
+            let (codec, sql) = connection.map_column(&pair)?;
+            let quoted = D::quote(&target.name);
+            let list = if target.generated { &mut generated_columns } else { &mut columns };
+            list.push(ColumnMapping { source: source.clone(), quoted, is_key, sql, codec });
+        }
+        ensure!(
+            shape.key.is_empty() || schema.index_on(&shape.key).is_some(),
+            "{name} has no primary or unique key on exactly ({}), the key of {}. Give it one, on whole \
+             columns, or drop it; then {RESYNC}",
+            shape.key.join(", "),
+            shape.name
+        );
+
+        let written: Vec<&str> = columns.iter().map(|column| &*column.quoted).collect();
+        let key = columns.iter().filter(|column| column.is_key);
+        let key: Vec<&str> = key.map(|column| &*column.quoted).collect();
+        let target_only_columns = (schema.columns.iter())
+            .filter(|column| !column.generated)
+            .map(|column| D::quote(&column.name))
+            .filter(|quoted| !written.contains(&quoted.as_str()))
+            .collect();
+        Ok(Self {
+            name: name.clone(),
+            quoted: name.quoted::<D>(),
+            shape: shape.clone(),
+            upsert_clause: D::sql(Sql::UpsertClause { key: &key, columns: &written }),
+            columns,
+            generated_columns,
+            missing_columns,
+            target_only_columns,
+            has_other_unique_index: schema.has_unique_index_without(&shape.key),
+            policy: options.policy.clone(),
+            registry_entry: None,
+            has_other_writers: Cell::new(false),
+            needs_read_back: Cell::new(false),
+        })
+    }
+
+    pub fn compared_columns(&self) -> impl Iterator<Item = &ColumnMapping<D>> {
+        self.columns.iter().chain(&self.generated_columns)
+    }
+
+    /// The entry that counts the pipeline's rows, if neither a key nor a scope identifies them.
+    pub fn row_counter(&self) -> Option<&RegistryEntry> {
+        let is_counted = self.shape.key.is_empty() && self.policy.scope.is_none();
+        self.registry_entry.as_ref().filter(|_| is_counted)
+    }
+
+    pub fn key(&self) -> Vec<&ColumnMapping<D>> {
+        self.columns.iter().filter(|column| column.is_key).collect()
+    }
+
+    /// What follows `WHERE` in an `UPDATE` or `DELETE` of at most `rows` rows.
+    pub fn limited(&self, condition: &str, rows: u64) -> String {
+        D::sql(Sql::LimitedCondition { table: &self.quoted, condition, rows })
+    }
+}

@@ -1,0 +1,85 @@
+//! Reads the description of an existing table from MySQL's catalog.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use cdc_mysql_client::quote;
+use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, Row};
+
+use super::statements::quote_table;
+use crate::catalog::{TargetColumn, TargetName, TargetSchema};
+
+const PRIMARY_KEY_NAME: &str = "PRIMARY";
+
+pub async fn read_schema(driver: &mut Conn, name: &TargetName) -> Result<TargetSchema> {
+    let table = quote_table(name);
+    let query = "SELECT ENGINE, TABLE_COLLATION FROM information_schema.TABLES WHERE TABLE_SCHEMA = ? AND TABLE_NAME = ?";
+    let (engine, default_collation): (Option<String>, Option<String>) =
+        driver.exec_first(query, (&name.schema, &name.table)).await?.unwrap_or_default();
+    ensure!(
+        matches!(engine.as_deref(), Some("InnoDB" | "ROCKSDB")),
+        "{name} is a view or has no transactions, so a crash could repeat or lose its rows. \
+         Name a table, or run ALTER TABLE {table} ENGINE=InnoDB"
+    );
+
+    let mut columns = Vec::new();
+    for row in driver.query::<Row, _>(format!("SHOW FULL COLUMNS FROM {table}")).await? {
+        let extra = field(&row, "Extra")?.unwrap_or_default();
+        let nullable = field(&row, "Null")?.as_deref() == Some("YES");
+        // DEFAULT_GENERATED is an ordinary column whose default is an expression.
+        let generated = extra.split(' ').any(|word| word == "GENERATED");
+        let has_default = field(&row, "Default")?.is_some() || extra.contains("auto_increment");
+        columns.push(TargetColumn {
+            name: field(&row, "Field")?.unwrap_or_default(),
+            sql_type: field(&row, "Type")?.unwrap_or_default(),
+            collation: field(&row, "Collation")?,
+            nullable,
+            generated,
+            is_required: !nullable && !generated && !has_default,
+        });
+    }
+
+    let mut unique_indexes = BTreeMap::<_, Vec<_>>::new();
+    for row in driver.query::<Row, _>(format!("SHOW INDEX FROM {table}")).await? {
+        if field(&row, "Non_unique")?.as_deref() == Some("0") {
+            let is_whole_column = field(&row, "Sub_part")?.is_none();
+            unique_indexes
+                .entry(field(&row, "Key_name")?.unwrap_or_default())
+                .or_default()
+                .push(field(&row, "Column_name")?.filter(|_| is_whole_column));
+        }
+    }
+    let primary_key =
+        unique_indexes.contains_key(PRIMARY_KEY_NAME).then(|| PRIMARY_KEY_NAME.into());
+    Ok(TargetSchema { name: name.clone(), columns, unique_indexes, primary_key, default_collation })
+}
+
+pub async fn triggers(driver: &mut Conn, name: &TargetName) -> Result<Vec<String>> {
+    let query = "SELECT TRIGGER_NAME FROM information_schema.TRIGGERS \
+                 WHERE EVENT_OBJECT_SCHEMA = ? AND EVENT_OBJECT_TABLE = ? ORDER BY 1";
+    Ok(driver.exec(query, (&name.schema, &name.table)).await?)
+}
+
+/// What follows a column's type in its definition. MODIFY drops all of it that is not repeated.
+pub async fn column_attributes(
+    driver: &mut Conn,
+    name: &TargetName,
+    column: &TargetColumn,
+) -> Result<String> {
+    let query = format!("SHOW CREATE TABLE {}", quote_table(name));
+    let (_, ddl): (Vec<u8>, Vec<u8>) = driver.query_first(query).await?.unwrap_or_default();
+    let ddl = String::from_utf8_lossy(&ddl);
+    let start = format!("\n  {} {}", quote(&column.name), column.sql_type);
+    let line = ddl.split_once(&start).and_then(|(_, rest)| rest.lines().next());
+    let line = line.with_context(|| {
+        format!("cannot tell how {name} defines {}; alter it yourself", column.name)
+    })?;
+    Ok(line.trim_end_matches(',').into())
+}
+
+fn field(row: &Row, name: &str) -> Result<Option<String>> {
+    row.get_opt(name)
+        .and_then(Result::ok)
+        .with_context(|| format!("the server's description of a table has no {name}"))
+}

@@ -1,0 +1,279 @@
+//! Implements [`Dialect`] on a connection to MySQL, MariaDB or TiDB.
+
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result};
+use cdc_mysql_client::{self as mysql_client, within};
+use cdc_sink_kit::options::Options;
+use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, Opts, OptsBuilder, Row, Value as DriverValue};
+use plugin_sdk::{Column, Shape, Value};
+
+use super::codec::{ColumnCodec, Parameter};
+use super::{alter, catalog, column_types, errors, json, statements};
+use crate::catalog::{TargetName, TargetSchema};
+use crate::dialect::{
+    AlterClause, ColumnPair, ColumnSql, CrashPointNames, Dialect, ErrorClass, Output, Scalar,
+    SchemaChange, SessionState, Sql,
+};
+use crate::settings::DEFAULT_TIMEOUT;
+
+/// The session is strict, but keeps zero dates, 30 February and a zero key as they are. Without
+/// foreign key checks, tables can be written in any order, and rewriting a parent keeps its children.
+const SESSION_SETUP: [&str; 2] = [
+    "SET NAMES utf8mb4",
+    "SET time_zone = '+00:00', foreign_key_checks = 0, unique_checks = 1, autocommit = 1, \
+     completion_type = 0, sql_safe_updates = 0, sql_select_limit = 18446744073709551615, \
+     sql_mode = 'STRICT_ALL_TABLES,ALLOW_INVALID_DATES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION'",
+];
+/// These distinguish `ab` from `AB` and from `ab `. MySQL and TiDB have the first, MariaDB the second.
+const EXACT_COLLATIONS: [&str; 2] = ["utf8mb4_0900_bin", "utf8mb4_nopad_bin"];
+/// The bytes that a parameter's type and length take in a statement.
+const PARAMETER_OVERHEAD: usize = 12;
+
+pub struct MysqlConnection {
+    pub driver: Conn,
+    max_allowed_packet: usize,
+    /// None on MySQL 5.7.
+    exact_collation: Option<&'static str>,
+    /// This comes from a query, as TiDB's has more bits than the handshake holds.
+    session_id: u64,
+    pub is_tidb: bool,
+    pub has_rename_column: bool,
+    /// This is part of each prepared statement's text, so that a new one bypasses the cache.
+    statement_generation: u64,
+}
+
+pub struct MysqlRow(std::vec::IntoIter<DriverValue>);
+
+impl MysqlConnection {
+    /// The collation for text in a key.
+    pub fn key_collation(&self) -> &'static str {
+        self.exact_collation.unwrap_or("utf8mb4_bin")
+    }
+}
+
+impl Dialect for MysqlConnection {
+    type Server = Opts;
+    type Value = Parameter;
+    type Row = MysqlRow;
+    type Codec = ColumnCodec;
+
+    const NAME: &str = "MySQL";
+    const POSITION_TABLE: &str = mysql_client::POSITION_TABLE;
+    const CRASH_POINTS: CrashPointNames = CrashPointNames {
+        table_prepared: "mysql-prepared",
+        before_commit: "mysql-written",
+        after_commit: "mysql-committed",
+    };
+    const ERROR_ABORTS_TRANSACTION: bool = false;
+
+    async fn connect(server: &Opts) -> Result<Self> {
+        let options = OptsBuilder::from_opts(server.clone())
+            .client_found_rows(true)
+            .stmt_cache_size(128)
+            .setup(SESSION_SETUP.into());
+        let mut driver = mysql_client::connect(options, "sink").await?;
+        let query = driver.query_first("SELECT @@max_allowed_packet, CONNECTION_ID(), VERSION()");
+        let (max_allowed_packet, session_id, version): (_, _, String) =
+            within(DEFAULT_TIMEOUT, query).await?.context("the server does not describe itself")?;
+        let query = driver.query("SELECT COLLATION_NAME FROM information_schema.COLLATIONS");
+        let collations: Vec<String> = within(DEFAULT_TIMEOUT, query).await?;
+        let is_available = |exact: &&str| collations.iter().any(|collation| collation == exact);
+        Ok(Self {
+            driver,
+            max_allowed_packet,
+            exact_collation: EXACT_COLLATIONS.into_iter().find(is_available),
+            session_id,
+            is_tidb: version.contains("TiDB"),
+            has_rename_column: !version.starts_with("5."),
+            statement_generation: 0,
+        })
+    }
+
+    async fn server_identity(&mut self) -> Result<String> {
+        Ok(mysql_client::identity(&mut self.driver).await?)
+    }
+
+    fn session_id(&self) -> u64 {
+        self.session_id
+    }
+
+    async fn probe(server: &Opts, session_id: u64, period: Duration) -> SessionState {
+        let query = format!(
+            "SELECT IF(TIME < {seconds}, NULL, STATE) FROM information_schema.PROCESSLIST \
+             WHERE ID = {session_id} AND (COMMAND <> 'Sleep' OR TIME < {seconds})",
+            seconds = period.as_secs().max(1)
+        );
+        let read_state = async {
+            let options = OptsBuilder::from_opts(server.clone());
+            let mut driver = mysql_client::connect(options, "sink").await?;
+            let state = within(period, driver.query_first::<Option<String>, _>(&query)).await?;
+            drop(within(period, driver.disconnect()).await);
+            anyhow::Ok(state)
+        };
+        match read_state.await {
+            Ok(Some(Some(state))) => SessionState::Slow(format!(
+                "at \"{state}\"; SHOW PROCESSLIST on the target has it as {session_id}"
+            )),
+            Ok(Some(None)) => SessionState::Active,
+            // A server that refuses a second connection has answered.
+            Err(error) if mysql_client::code(&error).is_some() => SessionState::Active,
+            Ok(None) | Err(_) => SessionState::Lost,
+        }
+    }
+
+    async fn take_over_lock(&mut self, name: &str) {
+        let (Self { driver, is_tidb, .. }, lock) = (self, statements::lock_literal(name));
+        let take_over = async {
+            let holder = driver.query_first(format!("SELECT IS_USED_LOCK({lock})")).await?;
+            // TiDB returns 1 for any other session, and not its id.
+            if let Some(Some::<u64>(holder)) = holder.filter(|_| !*is_tidb) {
+                drop(driver.query_drop(format!("KILL {holder}")).await);
+            }
+            driver.query_drop(format!("DO GET_LOCK({lock}, 5)")).await
+        };
+        drop(within(DEFAULT_TIMEOUT, take_over).await);
+    }
+
+    fn quote(identifier: &str) -> String {
+        mysql_client::quote(identifier)
+    }
+
+    fn sql(part: Sql<'_>) -> String {
+        statements::render(part)
+    }
+
+    async fn query(&mut self, sql: &str, values: &[Scalar<'_>]) -> Result<Output<Vec<String>>> {
+        let to_driver = |value: &Scalar| match *value {
+            Scalar::Text(text) => DriverValue::from(text),
+            Scalar::Unsigned(number) => number.into(),
+            Scalar::Signed(number) => number.into(),
+        };
+        let to_text = |value| match value {
+            DriverValue::NULL => String::new(),
+            DriverValue::Bytes(bytes) => String::from_utf8_lossy(&bytes).into(),
+            number => number.as_sql(false),
+        };
+        let rows: Vec<Row> = match values {
+            [] => self.driver.query(sql).await?,
+            _ => self.driver.exec(sql, values.iter().map(to_driver).collect::<Vec<_>>()).await?,
+        };
+        let rows = rows.into_iter().map(|row| MysqlRow::from(row).0.map(to_text).collect());
+        Ok(Output { rows: rows.collect(), affected_rows: self.driver.affected_rows() })
+    }
+
+    async fn execute(&mut self, sql: &str, values: Vec<Parameter>) -> Result<Output<MysqlRow>> {
+        let has_corrections = values.iter().any(|value| !value.json_corrections.is_empty());
+        let corrected = has_corrections.then(|| json::add_corrections(sql, &values));
+        let sql = corrected.as_deref().unwrap_or(sql);
+        let statement =
+            self.driver.prep(format!("{sql} /* {} */", self.statement_generation)).await?;
+        let values: Vec<_> = values.into_iter().map(|parameter| parameter.value).collect();
+        let rows: Vec<Row> = self.driver.exec(&statement, values).await?;
+        // Such a statement is used once, and would evict a reusable one from the cache.
+        if has_corrections {
+            self.driver.close(statement).await?;
+        }
+        let rows = rows.into_iter().map(MysqlRow::from).collect();
+        Ok(Output { rows, affected_rows: self.driver.affected_rows() })
+    }
+
+    async fn scan(
+        &mut self,
+        sql: &str,
+        mut on_row: impl FnMut(MysqlRow) -> Result<()>,
+    ) -> Result<()> {
+        let timeout = DEFAULT_TIMEOUT * 10;
+        let mut rows = within(timeout, self.driver.exec_iter(sql, ())).await?;
+        while let Some(row) = within(timeout, rows.next()).await? {
+            on_row(row.into())?;
+        }
+        Ok(())
+    }
+
+    /// MySQL keeps converting a prepared statement's parameters to the types that its columns once
+    /// had, and would store the text 1.50 as 1.5.
+    fn invalidate_statements(&mut self) {
+        self.statement_generation += 1;
+    }
+
+    fn statement_limit(&self) -> (usize, &'static str) {
+        (self.max_allowed_packet, "max_allowed_packet")
+    }
+
+    fn map_column(&self, pair: &ColumnPair<'_>) -> Result<(ColumnCodec, ColumnSql)> {
+        let codec = ColumnCodec::new(pair, self)?;
+        let sql = codec.sql();
+        Ok((codec, sql))
+    }
+
+    fn check_type(codec: &ColumnCodec) -> Result<()> {
+        codec.check_type()
+    }
+
+    fn encode(codec: &ColumnCodec, value: &Value) -> Result<Parameter> {
+        codec.encode(value)
+    }
+
+    fn decode(codec: &ColumnCodec, parameter: Parameter) -> Value<'static> {
+        codec.decode(parameter.value)
+    }
+
+    fn size_of(parameter: &Parameter) -> usize {
+        let content =
+            if let DriverValue::Bytes(bytes) = &parameter.value { bytes.len() } else { 0 };
+        content + parameter.json_corrections.len() + PARAMETER_OVERHEAD
+    }
+
+    fn to_count(parameter: Parameter) -> Result<u64> {
+        Ok(mysql_async::from_value_opt(parameter.value)?)
+    }
+
+    async fn read_schema(&mut self, table: &TargetName) -> Result<TargetSchema> {
+        catalog::read_schema(&mut self.driver, table).await
+    }
+
+    async fn triggers(&mut self, table: &TargetName) -> Result<Vec<String>> {
+        catalog::triggers(&mut self.driver, table).await
+    }
+
+    fn define_columns(&self, shape: &Shape, columns: &[&Column], options: &Options) -> Vec<String> {
+        column_types::define_columns(shape, columns, options, self.exact_collation)
+    }
+
+    async fn plan_change(
+        &mut self,
+        table: &TargetSchema,
+        change: SchemaChange<'_>,
+        clauses: &mut Vec<AlterClause>,
+    ) -> Result<()> {
+        alter::plan_change(self, table, change, clauses).await
+    }
+
+    async fn alter_table(&mut self, table: &TargetName, clauses: &[AlterClause]) -> Result<()> {
+        alter::alter_table(self, table, clauses).await
+    }
+
+    fn classify(error: &Error) -> Option<ErrorClass> {
+        errors::classify(error)
+    }
+
+    fn explain_write_error(error: Error, row: &str) -> Error {
+        errors::explain_write_error(error, row)
+    }
+}
+
+impl From<Row> for MysqlRow {
+    fn from(row: Row) -> Self {
+        Self(row.unwrap().into_iter())
+    }
+}
+
+impl Iterator for MysqlRow {
+    type Item = Parameter;
+
+    fn next(&mut self) -> Option<Parameter> {
+        self.0.next().map(Parameter::from)
+    }
+}

@@ -1,0 +1,83 @@
+//! Reads a whole target table, for `verify` and `resync` to compare with the pipeline's rows.
+
+use std::path::Path;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use cdc_sink_kit::ownership::TargetWriter;
+use cdc_sink_kit::{ComparableRow, TargetReader};
+use plugin_sdk::{Row, Shape};
+
+use crate::catalog::{TargetName, count_rows};
+use crate::comparable;
+use crate::dialect::Dialect;
+use crate::error::to_sink_error;
+use crate::mapping::TableMapping;
+use crate::registry::WriterRegistry;
+use crate::settings::SinkSettings;
+
+pub struct TableReader<D: Dialect> {
+    connection: D,
+    table: TableMapping<D>,
+    has_target_only_columns: bool,
+    writers: Vec<TargetWriter>,
+    /// For a keyless table, the pipeline that has written as many rows as the table has.
+    sole_writer: Option<String>,
+}
+
+impl<D: Dialect> TableReader<D> {
+    pub async fn open(
+        mut connection: D,
+        name: &TargetName,
+        shape: &Shape,
+        settings: &SinkSettings,
+    ) -> Result<Self> {
+        let (schema, mut shape) = (connection.read_schema(name).await?, shape.clone());
+        let has_target_only_columns = schema
+            .columns
+            .iter()
+            .any(|column| !column.generated && !matches!(shape.find(&column.name), Ok(Some(_))));
+        shape.columns.retain(|column| !column.volatile);
+        let registry = WriterRegistry::read(&mut connection).await?;
+        let mut sole_writer = None;
+        if shape.key.is_empty() {
+            let rows = count_rows(&mut connection, name, "TRUE", Vec::new()).await?;
+            let sole = registry.of(name).find(|registration| registration.row_count >= rows);
+            sole_writer = sole.map(|registration| registration.writer.pipeline.clone());
+        }
+        let writers = registry.of(name).map(|registration| registration.writer.clone()).collect();
+        let table = TableMapping::new(&connection, &shape, &schema, settings)?;
+        Ok(Self { connection, table, has_target_only_columns, writers, sole_writer })
+    }
+}
+
+#[async_trait(?Send)]
+impl<D: Dialect> TargetReader for TableReader<D> {
+    fn image(&self, row: &Row) -> ComparableRow {
+        comparable::from_source(&self.table, row)
+    }
+
+    fn needs_delete_before_write(&self) -> bool {
+        self.table.has_other_unique_index
+            && !self.has_target_only_columns
+            && !self.table.policy.keeps_rows()
+    }
+
+    fn writers(&self) -> Vec<TargetWriter> {
+        self.writers.clone()
+    }
+
+    fn has_only_rows_of(&self, pipeline: &str) -> bool {
+        self.sole_writer.as_deref() == Some(pipeline)
+    }
+
+    async fn scan(
+        &mut self,
+        _scratch: &Path,
+        on_row: &mut dyn FnMut(ComparableRow) -> Result<()>,
+    ) -> Result<()> {
+        let Self { connection, table, .. } = self;
+        let on_row = |row| on_row(comparable::from_stored(table, row));
+        connection.scan(&comparable::select(table), on_row).await.map_err(to_sink_error::<D>)
+    }
+}

@@ -1,0 +1,198 @@
+//! Implements [`Sink`] for any dialect: connecting, opening, timeouts and errors.
+
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result, bail, ensure};
+use async_trait::async_trait;
+use cdc_core::RunContext;
+use cdc_core::event::Watermark;
+use cdc_core::retry::{FIRST_DELAY, backoff};
+use cdc_sink_kit::fold::Compactor;
+use cdc_sink_kit::{BuiltSink, Delivery, Sink, SinkHistory, Target, TargetReader, TransientError};
+use plugin_sdk::{Shape, TableMap, TableName};
+use tracing::warn;
+
+use crate::dialect::{Dialect, ErrorClass};
+use crate::error::{failed_with, to_sink_error};
+use crate::mapping::TableMapping;
+use crate::position::StoredPosition;
+use crate::reader::TableReader;
+use crate::settings::SinkSettings;
+use crate::{catalog, prepare, watchdog};
+
+/// How often `open` tries again after a deadlock over the position table.
+const OPEN_RETRIES: usize = 5;
+const OPEN_MAX_DELAY: Duration = Duration::from_millis(500);
+
+pub struct SqlSink<D: Dialect> {
+    pub run: RunContext,
+    server: D::Server,
+    pub settings: SinkSettings,
+    /// None while it is in use and after an error, so that a failed transaction is rolled back.
+    connection: Option<D>,
+    pub position: StoredPosition,
+    history: Option<SinkHistory>,
+    /// Doubles each time that it expires, as behind a proxy a busy session looks like a lost one.
+    write_timeout: Duration,
+    pub tables: TableMap<TableMapping<D>>,
+    pub compactor: Compactor,
+    /// The current batch was too large for one transaction, so its truncates run before it.
+    pub truncates_first: bool,
+}
+
+/// Builds a sink, without connecting to its server.
+pub fn build<D: Dialect>(server: D::Server, settings: SinkSettings, run: &RunContext) -> BuiltSink {
+    let sink = SqlSink::<D> {
+        run: run.clone(),
+        server,
+        connection: None,
+        position: StoredPosition::new(&settings.position_schema, D::POSITION_TABLE),
+        history: None,
+        write_timeout: settings.timeout(),
+        tables: TableMap::default(),
+        compactor: Compactor::default(),
+        truncates_first: false,
+        settings: settings.clone(),
+    };
+    let target_of = move |shape: &Shape| {
+        let name = settings.target_name(&settings.options.policy.shape(shape)?.name);
+        let reserved = name.table.eq_ignore_ascii_case(D::POSITION_TABLE);
+        ensure!(!reserved, "{} would land in {name}, which holds the position", shape.name);
+        Ok(Target { server: settings.address.clone(), name: name.to_string() })
+    };
+    (Box::new(sink), Some(Box::new(target_of)))
+}
+
+#[async_trait(?Send)]
+impl<D: Dialect> Sink for SqlSink<D> {
+    async fn check(&mut self, history: Option<&SinkHistory>, shapes: &[Shape]) -> Result<()> {
+        let check = async {
+            let mut connection = D::connect(&self.server).await?;
+            if let Some(history) = history {
+                self.position.verify(&mut connection, history).await?;
+            }
+            prepare::check(&mut connection, &self.settings, history, shapes).await
+        };
+        check.await.map_err(to_sink_error::<D>)
+    }
+
+    async fn server(&mut self) -> Result<Option<String>> {
+        let mut connection = D::connect(&self.server).await.map_err(to_sink_error::<D>)?;
+        Ok(Some(connection.server_identity().await?))
+    }
+
+    async fn open(&mut self, history: SinkHistory) -> Result<Option<Watermark>> {
+        self.history = Some(history.clone());
+        let mut connection = self.connect().await?;
+        let mut delays = backoff(FIRST_DELAY, OPEN_MAX_DELAY).take(OPEN_RETRIES);
+        let watermark = loop {
+            let opened = match history.is_shared {
+                true => self.position.create_table(&mut connection).await.map(|()| None),
+                false => self.position.open(&mut connection, &history).await,
+            };
+            // Runs that start together can deadlock here, and the engine does not retry on a first run.
+            match delays.next().filter(|_| failed_with::<D, _>(&opened, ErrorClass::Conflict)) {
+                Some(delay) => tokio::time::sleep(delay).await,
+                None => break opened.map_err(to_sink_error::<D>)?,
+            }
+        };
+        self.connection = Some(connection);
+        Ok(watermark)
+    }
+
+    async fn write(&mut self, delivery: &Delivery) -> Result<u64> {
+        let mut connection = self.take_connection().await?;
+        let (server, session_id) = (self.server.clone(), connection.session_id());
+        let (observer, peer) = (self.run.observer.clone(), format!("sink {}", delivery.sink()));
+        let (timeout, mut was_slow) = (self.write_timeout, false);
+        let on_slow = |state: &str| {
+            warn!("{peer}: a statement has taken over {timeout:?}, and is {state}");
+            was_slow = true;
+            observer.waiting_for(&peer, true);
+        };
+        let result = tokio::select! {
+            result = self.write_batch(&mut connection, delivery) => result,
+            () = watchdog::wait_until_lost::<D>(&server, session_id, timeout, on_slow) => {
+                self.write_timeout = timeout.saturating_mul(2);
+                let address = &self.settings.address;
+                bail!(TransientError(format!("{address} has not answered for {timeout:?}")));
+            }
+        };
+        let changes = result.map_err(|error| self.handle_write_error(error))?;
+        self.truncates_first = false;
+        if was_slow {
+            observer.waiting_for(&peer, false);
+        }
+        (self.connection, self.write_timeout) = (Some(connection), self.settings.timeout());
+        Ok(changes)
+    }
+
+    async fn view(&self, shape: &Shape) -> Result<Option<Box<dyn TargetReader>>> {
+        let open = async {
+            let mut connection = D::connect(&self.server).await?;
+            let wanted = self.settings.target_name(&shape.name);
+            let (name, true) = catalog::locate(&mut connection, &wanted).await? else {
+                return Ok(None);
+            };
+            let reader: Box<dyn TargetReader> =
+                Box::new(TableReader::open(connection, &name, shape, &self.settings).await?);
+            Ok(Some(reader))
+        };
+        open.await.map_err(to_sink_error::<D>)
+    }
+
+    async fn set_own_rows(&mut self, table: &TableName, count: u64) -> Result<()> {
+        let Some(entry) = self.table(table)?.row_counter().cloned() else { return Ok(()) };
+        let mut connection = self.take_connection().await?;
+        entry.set_row_count(&mut connection, count).await.map_err(to_sink_error::<D>)?;
+        self.connection = Some(connection);
+        Ok(())
+    }
+
+    fn stored(&self) -> u64 {
+        self.position.sequence()
+    }
+}
+
+impl<D: Dialect> SqlSink<D> {
+    pub fn history(&self) -> Result<&SinkHistory> {
+        self.history.as_ref().context("the sink was not opened")
+    }
+
+    pub fn table(&self, name: &TableName) -> Result<&TableMapping<D>> {
+        let table = self.tables.get(&name.schema, &name.table);
+        table.with_context(|| format!("{name} came before its shape"))
+    }
+
+    async fn take_connection(&mut self) -> Result<D> {
+        match self.connection.take() {
+            Some(connection) => Ok(connection),
+            None => self.connect().await,
+        }
+    }
+
+    /// Also ends this sink's previous session, which keeps its locks for hours if the server has not
+    /// seen it close.
+    async fn connect(&self) -> Result<D> {
+        let SinkHistory { lineage, sink, .. } = self.history()?;
+        let mut connection = D::connect(&self.server).await.map_err(to_sink_error::<D>)?;
+        connection.take_over_lock(&format!("{lineage} {sink}")).await;
+        Ok(connection)
+    }
+
+    /// A batch that is too large for one transaction is tried once more, with its truncates first.
+    fn handle_write_error(&mut self, error: Error) -> Error {
+        let is_too_large = D::classify(&error) == Some(ErrorClass::TransactionTooLarge);
+        let cause = to_sink_error::<D>(error);
+        if !is_too_large {
+            return cause;
+        }
+        match std::mem::replace(&mut self.truncates_first, true) {
+            false => TransientError(format!("{cause:#}; any truncate is now done in parts")).into(),
+            true => cause.context(
+                "a batch of up to 16 MiB does not fit in one of the server's transactions. Raise the \
+                 limit that it names, and run again",
+            ),
+        }
+    }
+}

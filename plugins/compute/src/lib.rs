@@ -16,7 +16,7 @@ struct Config {
 
 struct Compute {
     columns: Vec<(String, Sql)>,
-    /// By the name of the column, as its table spells it.
+    /// Each table's formulas, with the exact name of the column that each sets.
     formulas: TableMap<Vec<(String, Formula)>>,
 }
 
@@ -40,10 +40,14 @@ impl RowTransform for Compute {
         for (name, sql) in &self.columns {
             let formula = sql.formula(&input).with_context(|| format!("`{name}`"))?;
             let mut column = formula.column(name);
-            column.renamed_from = input.find(name)?.and_then(|own| own.renamed_from.clone());
+            column.renamed_from =
+                input.find(name)?.and_then(|replaced| replaced.renamed_from.clone());
             shape.set_column(column)?;
             let name = shape.column(name)?.name.clone();
-            ensure!(formulas.iter().all(|(own, _)| *own != name), "`columns` names {name} twice");
+            ensure!(
+                formulas.iter().all(|(earlier, _)| *earlier != name),
+                "`columns` names {name} twice"
+            );
             shape.rekeyed |= shape.key.contains(&name);
             formulas.push((name, formula));
         }
@@ -57,11 +61,11 @@ impl RowTransform for Compute {
             self.formulas.get(&table.name.schema, &table.name.table).context("unknown table")?;
         let mut values: Vec<Option<Value>> = Vec::with_capacity(formulas.len());
         for (name, formula) in formulas {
-            let is_unchanged = || formula.inputs().iter().all(|own| row.exact(own).is_none());
+            let is_unchanged = || formula.inputs().iter().all(|input| row.exact(input).is_none());
             values.push(match formula.value(&row) {
                 Err(error) if table.key.contains(name) => return Err(error.context(name.clone())),
                 Err(error) if error.is::<Absent>() && (context.is_old() || is_unchanged()) => None,
-                // The change that mends or deletes a bad row must get through.
+                // The change that repairs or deletes a bad row must get through.
                 Err(_) if context.is_old() && !table.key.is_empty() => None,
                 value => Some(value.with_context(|| name.clone())?),
             });
@@ -69,7 +73,7 @@ impl RowTransform for Compute {
         for ((name, _), value) in formulas.iter().zip(values) {
             match value {
                 Some(value) => row.set_exact(name, value),
-                None => row.retain(|own| own != name),
+                None => row.retain(|column| column != name),
             }
         }
         Ok(Some(row))

@@ -1,3 +1,5 @@
+//! Tests the plugin `compute`.
+
 use plugin_sdk::testing::{Harness, table};
 use plugin_sdk::{Event, Result, Rows, Shape, Type};
 
@@ -33,7 +35,7 @@ fn a_column_made_of_an_unchanged_lob_is_absent_and_one_that_needs_it_stops() {
 }
 
 #[test]
-fn a_bad_row_can_be_mended() {
+fn a_bad_row_can_be_repaired() {
     let mut plugin = compute(r#""N":"1 / PRICE""#).unwrap();
     assert!(plugin.change(r#"c T {"ID":1,"PRICE":0}"#).is_err());
     assert_eq!(

@@ -1,4 +1,4 @@
-//! The columns that need no other table: constants, and fields of the event's source.
+//! Adds the columns that need no other table: constants, and fields of the event's source.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use plugin_sdk::{
     Column, Context, Event, Kind, Moment, Op, RESYNC, Result, Row, Shape, Type, Value, ensure,
 };
 use serde_json::value::RawValue;
-use stored_rows::declare;
+use stored_rows::add_column;
 
 const SOURCE_FIELDS: [&str; 14] = [
     "commit_scn",
@@ -26,9 +26,11 @@ const SOURCE_FIELDS: [&str; 14] = [
     "txId",
 ];
 
-/// The same in each of a row's events.
+/// The fields that have the same value in all of a row's events.
 const STABLE_FIELDS: [&str; 5] = ["connector", "db", "name", "schema", "table"];
 
+/// The columns of the config's `set` and `from_source`.
+#[derive(Clone)]
 pub struct Extras {
     constants: Vec<(String, Value<'static>)>,
     source_fields: Vec<(String, String)>,
@@ -68,7 +70,7 @@ impl Extras {
                      {RESYNC}",
                     shape.name
                 );
-                declare(&mut shape, column)?;
+                add_column(&mut shape, column)?;
                 event.set_shape(&shape)?;
                 continue;
             }
@@ -91,7 +93,7 @@ impl Extras {
         for (name, value) in &self.constants {
             let whole = value.kind() == Kind::Number && value.json().parse::<i64>().is_ok();
             let kind = if whole { Type::Integer } else { Type::of(value).unwrap_or(Type::Text) };
-            declare(shape, Column::new(name, kind))?;
+            add_column(shape, Column::new(name, kind))?;
         }
         Ok(())
     }

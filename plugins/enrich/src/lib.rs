@@ -13,12 +13,12 @@ use plugin_sdk::{
 };
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use stored_rows::{check_is_free, move_into, one_table};
+use stored_rows::{Join, Roles, check_into_is_free, move_into, one_table};
 
 use crate::extras::Extras;
 use crate::file::{DateOrder, DecimalMark};
-use crate::join::Join;
-use crate::lookup::Lookup;
+use crate::join::ManyToOne;
+use crate::lookup::FileLookup;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -53,12 +53,12 @@ struct Enrich {
     table: TablePattern,
     into: Option<String>,
     extras: Extras,
-    join: Option<Join>,
-    lookup: Option<Rows<Lookup>>,
-    /// With no join: each table's output shape.
+    join: Option<Join<ManyToOne>>,
+    lookup: Option<Rows<FileLookup>>,
+    /// Each table's output shape, where there is no `with`.
     outputs: TableMap<Shape>,
-    /// Whether a table is `table`, and whether it is `with`.
-    roles: TableMap<(bool, bool)>,
+    /// Caches whether each table is `table` (the left) and whether it is `with` (the right).
+    roles: TableMap<Roles>,
 }
 
 impl Transform for Enrich {
@@ -68,7 +68,7 @@ impl Transform for Enrich {
         let pattern = config.table.as_deref().unwrap_or("*");
         let table = match (&config.table, &config.into) {
             (_, Some(into)) => {
-                check_is_free(setup, into).and(one_table(setup, "table", pattern))?.0
+                check_into_is_free(setup, into).and(one_table(setup, "table", pattern))?.0
             }
             (Some(_), None) => setup.pattern(pattern)?.0,
             (None, None) => TablePattern::parse(pattern)?,
@@ -77,7 +77,7 @@ impl Transform for Enrich {
         let is_file = config.with.as_ref().is_some_and(|with| setup.file(with).is_ok());
         config.check(is_file, &extras)?;
         let with = config.with.as_ref().filter(|_| !is_file);
-        let join = with.map(|with| Join::new(&config, with, setup)).transpose()?;
+        let join = with.map(|with| ManyToOne::join(&config, with, &extras, setup)).transpose()?;
         let into = config.into.clone();
         let lookup = is_file.then(|| Rows::new(config, setup)).transpose()?;
         Ok(Self {
@@ -92,29 +92,31 @@ impl Transform for Enrich {
     }
 
     fn traits(&self) -> Traits {
-        self.join.as_ref().map(Join::traits).unwrap_or_default()
+        self.join.as_ref().map(|join| join.operator.traits.clone()).unwrap_or_default()
     }
 
     fn event(&mut self, mut event: Event, out: &mut Output, state: &mut State) -> Result<()> {
-        let (taken, is_read) = *self.roles.get_or_insert(&event.schema, &event.table, || {
-            let is_read = self.join.as_ref().is_some_and(|join| join.reads(&event));
-            (self.table.matches(&event.schema, &event.table), is_read)
+        let roles = *self.roles.get_or_insert(&event.schema, &event.table, || {
+            let is_right =
+                self.join.as_ref().is_some_and(|join| join.inputs.roles(&event).is_right);
+            Roles { is_left: self.table.matches(&event.schema, &event.table), is_right }
         });
         if let Some(join) = self.join.as_ref().filter(|_| event.op == Op::Shape) {
-            join.check_tables_stay(&event)?;
+            join.inputs.check_rename(&event)?;
         }
-        if !taken || self.into.is_some() {
+        if !roles.is_left || self.into.is_some() {
             out.emit(&event);
         }
-        if let Some(join) = self.join.as_mut().filter(|_| is_read) {
-            join.right_event(&event, &self.extras, out, state)?;
+        if let Some(join) = self.join.as_mut().filter(|_| roles.is_right) {
+            join.process(&event, Roles::RIGHT, out, state)?;
         }
-        if !taken {
+        if !roles.is_left {
             return Ok(());
         }
+        // Only the left row gets these, so a self-join handles its two roles in separate calls.
         self.extras.add_source_fields(&mut event)?;
         if let Some(join) = &mut self.join {
-            return join.left_event(event, &self.extras, out, state);
+            return join.process(&event, Roles::LEFT, out, state);
         }
         if let Some(lookup) = &mut self.lookup {
             return lookup.event(event, out, state);
@@ -134,7 +136,7 @@ impl Transform for Enrich {
     }
 
     fn end_of_call(&mut self, _: &mut Output, _: &mut State) -> Result<()> {
-        self.join.iter().try_for_each(Join::check_fits)
+        self.join.iter().try_for_each(|join| join.inputs.check_valid())
     }
 }
 

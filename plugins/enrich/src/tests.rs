@@ -1,13 +1,15 @@
+//! Tests the plugin `enrich`: its joins, its file lookups and its constants.
+
+#[path = "../../stored-rows/testing/changes.rs"]
+mod changes;
 #[path = "../../stored-rows/testing/ddl.rs"]
 mod ddl;
-#[path = "../../stored-rows/testing/history.rs"]
-mod history;
 
 use plugin_sdk::testing::{Harness, table};
 use plugin_sdk::{Column, Result, Shape, Type};
 use serde_json::{Value, json};
 
-use self::history::Maker;
+use self::changes::RowGenerator;
 
 const JOIN: &str = r#""table":"o","with":"p","on":{"pid":"id"},"columns":{"PN":"name"}"#;
 
@@ -23,7 +25,7 @@ fn enrich(config: &str) -> Result<Harness> {
     Harness::new::<super::Enrich>(&format!("{{{config}}}"), &[orders(), products()])
 }
 
-/// What the change gives, less the events of the right table.
+/// The output for a change, without the right table's events.
 fn joined(plugin: &mut Harness, change: &str) -> Vec<String> {
     plugin.change(change).unwrap().into_iter().filter(|event| &event[2..3] != "P").collect()
 }
@@ -199,11 +201,11 @@ fn a_composite_join_equals_a_recomputation_under_random_changes_replays_and_rest
         table("O", &["ID"], &text(&["ID", "A", "B"])),
         table("P", &["A", "B"], &text(&["A", "B", "NAME"])),
     ];
-    // Parts that would collide if they were only run together.
+    // Parts that would collide if they were simply concatenated.
     fn part(random: &mut fastrand::Rng) -> &'static str {
         ["", "x", "xx"][random.usize(..3)]
     }
-    let makers: [Maker; 2] = [
+    let generators: [RowGenerator; 2] = [
         ("O", |random| {
             let (id, b) =
                 (json!(random.u8(..20).to_string()), (random.u8(..8) > 0).then(|| part(random)));
@@ -217,7 +219,7 @@ fn a_composite_join_equals_a_recomputation_under_random_changes_replays_and_rest
     for (seed, kind) in (0..40).zip(["left", "inner"].into_iter().cycle()) {
         let config = json!({"table": "o", "with": "p", "on": {"a": "a", "b": "b"}, "columns": {"PN": "name"}, "join": kind});
         let mut plugin = Harness::new::<super::Enrich>(&config.to_string(), &tables).unwrap();
-        history::check(&mut plugin, seed, makers, |[orders, products]| {
+        changes::check(&mut plugin, seed, generators, |[orders, products]| {
             let joined = orders.iter().filter_map(|(id, order)| {
                 let product = products.get(&json!([order["A"], order["B"]]).to_string());
                 let mut row = order.clone();
@@ -229,7 +231,7 @@ fn a_composite_join_equals_a_recomputation_under_random_changes_replays_and_rest
     }
 }
 
-/// The values that a file's column gives, where `fields` are parted by `|`.
+/// The values that a file's column gives, where `fields` are separated by `|`.
 fn read_as(kind: &str, delimiter: char, fields: &str, more: &str) -> Result<String> {
     let lines =
         fields.split('|').enumerate().map(|(id, field)| format!("{id}{delimiter}\"{field}\"\n"));
@@ -243,7 +245,7 @@ fn read_as(kind: &str, delimiter: char, fields: &str, more: &str) -> Result<Stri
 }
 
 #[test]
-fn numbers_and_dates_are_read_as_the_file_shows_that_they_are_meant() {
+fn numbers_and_dates_are_read_in_the_format_that_the_file_shows() {
     for (kind, delimiter, fields, more, expected) in [
         ("decimal", ';', "1,5|1.234|-1.234.567,25|", "", "1.5|1234|-1234567.25|null"),
         ("decimal", ';', "1 234,5|0,125|1,234", "", "1234.5|0.125|1.234"),
@@ -274,7 +276,7 @@ fn numbers_and_dates_are_read_as_the_file_shows_that_they_are_meant() {
 }
 
 #[test]
-fn a_value_with_two_readings_or_none_is_named_with_its_line_and_the_fix() {
+fn an_ambiguous_or_invalid_value_is_named_with_its_line_and_the_fix() {
     for (kind, delimiter, fields, message) in [
         (
             "decimal",
@@ -364,7 +366,7 @@ fn ddl_that_the_stored_rows_cannot_follow_stops_with_its_cause() {
 }
 
 #[test]
-fn under_a_key_that_on_does_not_cover_two_partners_stop_the_run() {
+fn under_a_key_that_on_does_not_cover_two_matches_stop_the_run() {
     let (mut plugin, mut shape) = (enrich(JOIN).unwrap(), products());
     shape.key.push("KG".into());
     plugin.reshape(&shape).unwrap();

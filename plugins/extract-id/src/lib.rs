@@ -18,13 +18,13 @@ struct Config {
 struct ExtractId {
     columns: Vec<String>,
     template: Option<Template>,
-    /// `columns` as each table spells them.
-    spelt: TableMap<Vec<String>>,
+    /// The exact names of `columns` in each table.
+    key_columns: TableMap<Vec<String>>,
 }
 
 struct Template {
     /// The text before each column, and then the text after the last.
-    texts: Vec<String>,
+    literals: Vec<String>,
     /// It is never freed, so that rows can borrow it.
     into: &'static str,
 }
@@ -36,29 +36,30 @@ impl RowTransform for ExtractId {
         let (columns, template) = match config {
             Config { columns, template: None, into: None } => (columns, None),
             Config { columns, template: Some(template), into } if columns.is_empty() => {
-                let (columns, texts) = parse(&template)?;
-                (columns, Some(Template { texts, into: into.map_or("id", |own| own.leak()) }))
+                let (columns, literals) = parse(&template)?;
+                (columns, Some(Template { literals, into: into.map_or("id", |name| name.leak()) }))
             }
             _ => bail!("give either `columns`, or `template` and `into`"),
         };
         ensure!(!columns.is_empty(), "name a column in `columns`, or as {{column}} in `template`");
-        Ok(Self { columns, template, spelt: TableMap::default() })
+        Ok(Self { columns, template, key_columns: TableMap::default() })
     }
 
     fn shape(&mut self, shape: &mut Shape) -> Result<()> {
-        let spelt = self.columns.iter().map(|name| Ok(shape.stable_column(name)?.name.clone()));
-        let spelt = spelt.collect::<Result<_>>()?;
-        let old_key = std::mem::replace(&mut shape.key, spelt);
-        // With more columns, two rows' values could run together into one text.
+        let key_columns =
+            self.columns.iter().map(|name| Ok(shape.stable_column(name)?.name.clone()));
+        let key_columns = key_columns.collect::<Result<_>>()?;
+        let old_key = std::mem::replace(&mut shape.key, key_columns);
+        // With more columns, two rows' values could concatenate to the same text.
         shape.keys_stay_apart = old_key.len() == 1 && old_key == shape.key;
-        self.spelt.insert(&shape.name, shape.key.clone());
-        if let Some(Template { into, texts }) = &self.template {
+        self.key_columns.insert(&shape.name, shape.key.clone());
+        if let Some(Template { into, literals }) = &self.template {
             let free = shape.find(into)?.is_none();
             ensure!(free, "{} already has a column {into}; choose another `into`", shape.name);
             let (mut column, parts) = (Column::new(into, Type::Text), &shape.key);
             column.set_made_by(
-                &format!("{parts:?} in {texts:?}"),
-                parts.iter().filter_map(|own| shape.exact(own)),
+                &format!("{parts:?} in {literals:?}"),
+                parts.iter().filter_map(|name| shape.exact(name)),
             );
             shape.columns.push(column);
             shape.key = vec![(*into).to_owned()];
@@ -71,7 +72,7 @@ impl RowTransform for ExtractId {
 
     fn row<'a>(&mut self, mut row: Row<'a>, context: &RowContext) -> Result<Option<Row<'a>>> {
         let table = &context.table().name;
-        let columns = self.spelt.get(&table.schema, &table.table).context("unknown table")?;
+        let columns = self.key_columns.get(&table.schema, &table.table).context("unknown table")?;
         let mut id = String::with_capacity(if self.template.is_some() { 64 } else { 0 });
         for (index, name) in columns.iter().enumerate() {
             let part = row.require(name)?;
@@ -79,30 +80,30 @@ impl RowTransform for ExtractId {
                 !part.is_null(),
                 "{name} is null, so the row has no id; filter such rows out first"
             );
-            if let Some(Template { texts, .. }) = &self.template {
-                id.extend([&*texts[index], &part.canonical()]);
+            if let Some(Template { literals, .. }) = &self.template {
+                id.extend([&*literals[index], &part.canonical()]);
             }
         }
-        if let Some(Template { texts, into }) = &self.template {
-            id += &texts[columns.len()];
+        if let Some(Template { literals, into }) = &self.template {
+            id += &literals[columns.len()];
             row.set_borrowed(into, id);
         }
         Ok(Some(row))
     }
 }
 
-/// Splits `{region}-{id}` into its columns and the texts around them.
+/// Splits `{region}-{id}` into its columns and the literal text around them.
 fn parse(template: &str) -> Result<(Vec<String>, Vec<String>)> {
-    let (mut columns, mut texts, mut rest) = (Vec::new(), Vec::new(), template);
+    let (mut columns, mut literals, mut rest) = (Vec::new(), Vec::new(), template);
     while let Some((text, tail)) = rest.split_once('{') {
         let (column, tail) = tail.split_once('}').context("`template` has a { with no }")?;
-        texts.push(text.to_owned());
+        literals.push(text.to_owned());
         columns.push(column.trim().to_owned());
         rest = tail;
     }
-    texts.push(rest.to_owned());
-    ensure!(!texts.concat().contains('}'), "`template` has a }} with no {{");
-    Ok((columns, texts))
+    literals.push(rest.to_owned());
+    ensure!(!literals.concat().contains('}'), "`template` has a }} with no {{");
+    Ok((columns, literals))
 }
 
 plugin_sdk::export_rows!(ExtractId);

@@ -32,8 +32,8 @@ impl RowTransform for Filter {
     fn row<'a>(&mut self, row: Row<'a>, context: &RowContext) -> Result<Option<Row<'a>>> {
         let Shape { name, key, .. } = context.table();
         let condition = self.conditions.get(&name.schema, &name.table).context("unknown table")?;
-        let keep = match condition.holds(&row) {
-            // A LOB's old value is never logged, and the change that mends a bad row must get through.
+        let keep = match condition.matches(&row) {
+            // A LOB's old value is never logged, and the change that repairs a bad row must get through.
             Err(_) if context.is_old() && !key.is_empty() => {
                 context.presume();
                 true

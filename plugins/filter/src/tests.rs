@@ -1,3 +1,5 @@
+//! Tests the plugin `filter`.
+
 use plugin_sdk::testing::{Harness, table};
 use plugin_sdk::{Rows, Type};
 

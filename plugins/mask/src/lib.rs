@@ -20,13 +20,13 @@ struct Config {
     with: Option<String>,
     #[serde(default)]
     hash: Vec<String>,
-    key: Option<Key>,
+    key: Option<HashKey>,
 }
 
-/// serde's own message would quote a key of the wrong type.
+/// Accepts any type, because serde's error for a wrong one would quote the secret.
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum Key {
+enum HashKey {
     Text(String),
     Other(IgnoredAny),
 }
@@ -44,7 +44,7 @@ impl RowTransform for Mask {
     fn new(config: Config, setup: &Setup) -> Result<Self> {
         ensure!(config.names().next().is_some(), "name columns in `redact` or `hash`");
         config.names().try_for_each(|name| setup.declare_masked(name))?;
-        let key = if let Some(Key::Text(key)) = &config.key { key.as_bytes() } else { &[] };
+        let key = if let Some(HashKey::Text(key)) = &config.key { key.as_bytes() } else { &[] };
         ensure!(
             config.hash.is_empty() || !key.is_empty(),
             "`hash` needs a secret `key` in quotes, such as \"${{MASK_KEY}}\"; with none, anyone \
@@ -60,7 +60,7 @@ impl RowTransform for Mask {
         for (index, name) in self.config.names().enumerate() {
             let Some(input) = shape.find(name)?.cloned() else { continue };
             ensure!(
-                masked.iter().all(|(own, _)| own.name != input.name),
+                masked.iter().all(|(earlier, _)| earlier.name != input.name),
                 "`{name}` is named twice"
             );
             let is_hashed = index >= self.config.redact.len();
@@ -76,7 +76,7 @@ impl RowTransform for Mask {
                 column.length = Some(HASH_CHARS);
                 None
             } else if column.kind == Type::Text {
-                column.length = column.length.map(|own| own.max(text.chars().count() as u32));
+                column.length = column.length.map(|length| length.max(text.chars().count() as u32));
                 Some(Value::from(text))
             } else {
                 column.nullable = true;
@@ -84,7 +84,7 @@ impl RowTransform for Mask {
             };
             let method = match &replacement {
                 Some(value) => value.json().to_owned(),
-                // Tells one key from another, and no more of it than any hashed value does.
+                // This tells keys apart, and reveals no more about one than any hashed value does.
                 None => format!("hash {:.8}", self.hash(&"".into(), &column)?.text()),
             };
             column.set_made_by(&method, [&input]);
@@ -94,9 +94,9 @@ impl RowTransform for Mask {
         for column in shape
             .columns
             .iter()
-            .filter(|own| masked.iter().all(|(other, _)| other.name != own.name))
+            .filter(|column| masked.iter().all(|(other, _)| other.name != column.name))
         {
-            if let Some(name) = self.config.names().find(|name| holds(column, name)) {
+            if let Some(name) = self.config.names().find(|name| has_member(column, name)) {
                 bail!(
                     "`{name}` is also within {} of {}, and would go out unmasked there; put mask before nest",
                     column.name,
@@ -142,7 +142,7 @@ impl Mask {
         Ok(())
     }
 
-    /// Values that would join hash alike.
+    /// Values that would match in a join get the same hash.
     fn hash(&self, value: &Value, column: &Column) -> Result<Value<'static>> {
         let text = match column.kind {
             Type::Timestamp => {
@@ -155,12 +155,15 @@ impl Mask {
     }
 }
 
-fn holds(column: &Column, name: &str) -> bool {
-    column.members.iter().any(|own| same_but_for_case(&own.name, name) || holds(own, name))
+fn has_member(column: &Column, name: &str) -> bool {
+    column
+        .members
+        .iter()
+        .any(|member| same_but_for_case(&member.name, name) || has_member(member, name))
 }
 
 impl Config {
-    /// Those to redact come first.
+    /// The names of all masked columns, with the redacted ones first.
     fn names(&self) -> impl Iterator<Item = &String> {
         self.redact.iter().chain(&self.hash)
     }

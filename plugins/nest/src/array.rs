@@ -1,88 +1,93 @@
-//! How lines become an array.
+//! Sorts a parent's children and writes them as a JSON array.
 
 use std::cmp::Ordering;
 
 use plugin_sdk::{Column, Decimal, Kind, Moment, RESYNC, Result, Row, Type, Value, bail, ensure};
 use serde::{Deserialize, Serialize};
-use stored_rows::Side;
+use stored_rows::StoredTable;
 
 use crate::Config;
 
+/// The columns and the order of the elements of an array.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Layout {
-    /// The version of the lines' table whose names these are.
+pub struct ArrayLayout {
+    /// The schema version of the child table that the names belong to.
     pub version: usize,
     pub columns: Vec<Column>,
-    /// Each with whether it descends. The key comes last, so that no two lines tie.
+    /// The sort columns, each with whether it descends. The key comes last, so that no two children tie.
     order: Vec<(Column, bool)>,
 }
 
 /// NULL comes last, as in Oracle.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Rank {
+enum SortKey {
     Number(Decimal),
     Instant(i128),
     Text(String),
     Null,
 }
 
-impl Layout {
+impl ArrayLayout {
     /// A column that the source has dropped is left out.
-    pub fn new(lines: &Side, config: &Config) -> Result<Self> {
-        let present = |name: &str| {
-            let named = lines.named(name)?;
-            Ok((!named.is_dropped).then(|| named.column.clone()))
+    pub fn new(children: &StoredTable, config: &Config) -> Result<Self> {
+        let column_of = |name: &str| {
+            let resolved = children.resolved(name)?;
+            Ok((!resolved.is_dropped).then(|| resolved.column.clone()))
         };
         let columns: Vec<Column> = match &config.columns {
-            Some(names) => {
-                names.iter().filter_map(|name| present(name).transpose()).collect::<Result<_>>()?
-            }
-            None => lines.shape.columns.clone(),
+            Some(names) => names
+                .iter()
+                .filter_map(|name| column_of(name).transpose())
+                .collect::<Result<_>>()?,
+            None => children.shape.columns.clone(),
         };
         let mut order = Vec::new();
-        for (name, descends) in config.order_by.iter().map(|term| order_term(term)) {
-            let Some(column) = present(name)? else { continue };
+        for (name, is_descending) in config.order_by.iter().map(|term| order_term(term)) {
+            let Some(column) = column_of(name)? else { continue };
             let is_ordered =
                 !matches!(column.kind, Type::Bytes | Type::Json | Type::Interval | Type::Time);
             ensure!(is_ordered, "lines cannot be ordered by `{name}`, which is {:?}", column.kind);
-            order.push((column, descends));
+            order.push((column, is_descending));
         }
-        let key = if lines.shape.key.is_empty() { lines.key() } else { &lines.shape.key };
-        order.extend(key.iter().filter_map(|name| Some((lines.shape.exact(name)?.clone(), false))));
-        Ok(Self { version: lines.version(), columns, order })
+        let key = if children.shape.key.is_empty() { children.key() } else { &children.shape.key };
+        order.extend(
+            key.iter().filter_map(|name| Some((children.shape.exact(name)?.clone(), false))),
+        );
+        Ok(Self { version: children.version(), columns, order })
     }
 
-    /// Whether DDL has made the arrays other than they were under `earlier`.
-    pub fn differs_from(&self, earlier: &Self, lines: &Side) -> bool {
+    /// Whether DDL has changed the arrays from what they were under `earlier`.
+    pub fn differs_from(&self, earlier: &Self, children: &StoredTable) -> bool {
         let names = |layout: &Self| -> Vec<String> {
             let ordering = layout.order.iter().map(|(column, _)| column);
             layout.columns.iter().chain(ordering).map(|column| column.name.clone()).collect()
         };
         let is_kept =
-            |name: &String| lines.present_name(name, earlier.version).as_ref() == Some(name);
+            |name: &String| children.current_name(name, earlier.version).as_ref() == Some(name);
         // A new order of the key leaves the version as it is.
         let is_ddl = self.version != earlier.version || self.columns == earlier.columns;
         is_ddl && (names(self) != names(earlier) || !names(earlier).iter().all(is_kept))
     }
 
-    pub fn array(&self, lines: &[Row]) -> Result<Value<'static>> {
-        let mut ranked = Vec::new();
-        for line in lines {
-            let ranks =
-                self.order.iter().map(|(column, _)| rank(&value(line, column)?, column.kind));
-            ranked.push((ranks.collect::<Result<Vec<_>>>()?, line));
+    pub fn array(&self, children: &[Row]) -> Result<Value<'static>> {
+        let mut sorted = Vec::new();
+        for child in children {
+            let keys =
+                self.order.iter().map(|(column, _)| sort_key(&value(child, column)?, column.kind));
+            sorted.push((keys.collect::<Result<Vec<_>>>()?, child));
         }
-        ranked.sort_by(|(one, _), (other, _)| {
+        sorted.sort_by(|(one, _), (other, _)| {
             let terms = one.iter().zip(other).zip(&self.order);
-            let mut orders =
-                terms.map(|((a, b), (_, descends))| if *descends { b.cmp(a) } else { a.cmp(b) });
+            let mut orders = terms.map(
+                |((a, b), (_, is_descending))| if *is_descending { b.cmp(a) } else { a.cmp(b) },
+            );
             orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
         });
         let mut json = String::from("[");
-        for (index, (_, line)) in ranked.iter().enumerate() {
+        for (index, (_, child)) in sorted.iter().enumerate() {
             let mut element = Row::new();
             for column in &self.columns {
-                element.set_exact(&column.name, value(line, column)?);
+                element.set_exact(&column.name, value(child, column)?);
             }
             json.extend((index > 0).then_some(','));
             element.write(&mut json);
@@ -101,8 +106,8 @@ pub fn order_term(term: &str) -> (&str, bool) {
     }
 }
 
-fn value<'r>(line: &'r Row, column: &Column) -> Result<Value<'r>> {
-    match line.exact(&column.name) {
+fn value<'r>(child: &'r Row, column: &Column) -> Result<Value<'r>> {
+    match child.exact(&column.name) {
         Some(value) => Ok(value.borrowed()),
         None if column.inferred => Ok(Value::NULL),
         None => bail!(
@@ -112,13 +117,13 @@ fn value<'r>(line: &'r Row, column: &Column) -> Result<Value<'r>> {
     }
 }
 
-fn rank(value: &Value, kind: Type) -> Result<Rank> {
+fn sort_key(value: &Value, kind: Type) -> Result<SortKey> {
     Ok(match (value.kind(), kind) {
-        (Kind::Null, _) => Rank::Null,
-        (Kind::Number, _) => Rank::Number(value.get()?),
+        (Kind::Null, _) => SortKey::Null,
+        (Kind::Number, _) => SortKey::Number(value.get()?),
         (_, Type::Date | Type::Datetime | Type::Timestamp) => {
-            Rank::Instant(value.get::<Moment>()?.unix_nanos())
+            SortKey::Instant(value.get::<Moment>()?.unix_nanos())
         }
-        _ => Rank::Text(value.text().into_owned()),
+        _ => SortKey::Text(value.text().into_owned()),
     })
 }

@@ -1,13 +1,15 @@
+//! Tests the plugin `nest`.
+
+#[path = "../../stored-rows/testing/changes.rs"]
+mod changes;
 #[path = "../../stored-rows/testing/ddl.rs"]
 mod ddl;
-#[path = "../../stored-rows/testing/history.rs"]
-mod history;
 
 use plugin_sdk::testing::{Harness, table};
 use plugin_sdk::{Column, Event, Result, Shape, Type};
 use serde_json::{Value, json};
 
-use self::history::{Maker, Table};
+use self::changes::{RowGenerator, Rows};
 
 const NEST: &str = r#""table":"o","with":"l","on":{"id":"oid"},"as":"LINES""#;
 
@@ -98,22 +100,22 @@ fn it_equals_a_recomputation_under_random_changes_replays_and_restarts() {
         let (id, group) = (random.u8(..keys), random.u8(..6).checked_sub(1));
         (id.to_string(), json!({key: id, "GROUP": group, "V": random.u8(8..12)}))
     }
-    let makers: [Maker; 2] =
+    let generators: [RowGenerator; 2] =
         [("O", |random| row(random, "ID", 8)), ("L", |random| row(random, "N", 25))];
     let config = json!({"table": "o", "with": "l", "on": {"group": "group"}, "as": "LINES", "order_by": ["v DESC"]});
     for seed in 0..40 {
         let mut plugin = Harness::new::<super::Nest>(&config.to_string(), &tables).unwrap();
-        history::check(&mut plugin, seed, makers, |[orders, lines]| {
+        changes::check(&mut plugin, seed, generators, |[orders, lines]| {
             let nested = orders.iter().map(|(id, order)| {
-                let is_own =
+                let is_match =
                     |line: &&Value| !order["GROUP"].is_null() && line["GROUP"] == order["GROUP"];
-                let mut own: Vec<&Value> = lines.values().filter(is_own).collect();
-                own.sort_by_key(|line| (-line["V"].as_i64().unwrap(), line["N"].as_i64()));
+                let mut matching: Vec<&Value> = lines.values().filter(is_match).collect();
+                matching.sort_by_key(|line| (-line["V"].as_i64().unwrap(), line["N"].as_i64()));
                 let mut row = order.clone();
-                row["LINES"] = json!(own);
+                row["LINES"] = json!(matching);
                 (id.clone(), row)
             });
-            nested.collect::<Table>()
+            nested.collect::<Rows>()
         });
     }
 }

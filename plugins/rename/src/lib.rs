@@ -1,7 +1,7 @@
 //! Renames and drops columns, renames tables, and merges shards into one table.
 
 mod merge;
-mod unite;
+mod union;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -37,21 +37,21 @@ enum Case {
 }
 
 /// Each changed column's new name, or `None` where it is dropped.
-type Changes = BTreeMap<String, Option<String>>;
+type ColumnChanges = BTreeMap<String, Option<String>>;
 
 struct Rename {
-    rows: Rows<Renaming>,
+    rows: Rows<RowRenamer>,
     merges: bool,
-    /// The shapes of shards that have come in a row. They go on together, so that each united shape
-    /// that goes out is already the last.
-    held: Vec<Shape>,
+    /// Consecutive shapes of shards. They are sent on together, so that each merged shape that goes
+    /// out is already the final one.
+    pending: Vec<Shape>,
     /// Each shard's latest shape.
     shards: BTreeMap<TableName, Shape>,
 }
 
-struct Renaming {
+struct RowRenamer {
     config: Config,
-    /// In the order of each table's columns.
+    /// Each table's column changes, in the order of its columns.
     changes: TableMap<Vec<(String, Option<&'static str>)>>,
     /// The new names are never freed, so that rows can borrow them.
     names: BTreeSet<&'static str>,
@@ -66,44 +66,47 @@ impl Transform for Rename {
         Ok(Self {
             rows: Rows::new(config, setup)?,
             merges,
-            held: Vec::new(),
+            pending: Vec::new(),
             shards: BTreeMap::new(),
         })
     }
 
     fn event(&mut self, event: Event, out: &mut Output, state: &mut State) -> Result<()> {
         if event.op != Op::Shape || !self.merges {
-            self.release(out, state)?;
+            self.flush_shapes(out, state)?;
             return self.rows.event(event, out, state);
         }
         let shape = event.shape()?;
-        if self.held.iter().any(|held| held.name == shape.name) {
-            self.release(out, state)?;
+        if self.pending.iter().any(|pending| pending.name == shape.name) {
+            self.flush_shapes(out, state)?;
         }
-        self.held.push(shape);
+        self.pending.push(shape);
         Ok(())
     }
 
     fn end_of_call(&mut self, out: &mut Output, state: &mut State) -> Result<()> {
-        self.release(out, state)
+        self.flush_shapes(out, state)
     }
 }
 
 impl Rename {
-    fn release(&mut self, out: &mut Output, state: &mut State) -> Result<()> {
-        if self.held.is_empty() {
+    fn flush_shapes(&mut self, out: &mut Output, state: &mut State) -> Result<()> {
+        if self.pending.is_empty() {
             return Ok(());
         }
-        let mut held = std::mem::take(&mut self.held);
-        held.iter().try_for_each(|shape| self.rows.get_mut().foresee(before_renames(shape)))?;
-        // The others' shapes would still have the old name.
-        held.sort_by_key(|shape| shape.columns.iter().all(|column| column.renamed_from.is_none()));
-        for mut shape in held {
+        let mut pending = std::mem::take(&mut self.pending);
+        pending
+            .iter()
+            .try_for_each(|shape| self.rows.get_mut().register_shape(before_renames(shape)))?;
+        // Shapes that rename a column go first, because the others would still have the old name.
+        pending
+            .sort_by_key(|shape| shape.columns.iter().all(|column| column.renamed_from.is_none()));
+        for mut shape in pending {
             self.rows.event(Event::of_shape(&shape)?, out, state)?;
             shape.clear_ddl_marks();
             self.shards.insert(shape.name.clone(), shape);
         }
-        for name in self.rows.get_mut().merger.with_outdated_keys() {
+        for name in self.rows.get_mut().merger.inputs_with_outdated_keys() {
             let shape = self.shards.get(&name).context("unknown table")?;
             self.rows.event(Event::of_shape(shape)?, out, state)?;
         }
@@ -111,6 +114,7 @@ impl Rename {
     }
 }
 
+/// The shape with the column names that it had before its latest DDL.
 fn before_renames(shape: &Shape) -> Shape {
     let mut earlier = shape.clone();
     earlier.clear_ddl_marks();
@@ -124,7 +128,7 @@ fn before_renames(shape: &Shape) -> Shape {
     earlier
 }
 
-impl RowTransform for Renaming {
+impl RowTransform for RowRenamer {
     type Config = Config;
 
     fn new(config: Config, setup: &Setup) -> Result<Self> {
@@ -141,9 +145,9 @@ impl RowTransform for Renaming {
         let merger = Merger::new(&config, setup)?;
         let mut rename =
             Self { config, changes: TableMap::default(), names: BTreeSet::new(), merger };
-        // Unite the shards now, so that the first shape to go out is already whole.
+        // Merge the shards' shapes now, so that the first one to go out is already complete.
         for shape in setup.tables() {
-            rename.foresee(shape.clone())?;
+            rename.register_shape(shape.clone())?;
         }
         Ok(rename)
     }
@@ -169,12 +173,12 @@ impl RowTransform for Renaming {
     }
 }
 
-impl Renaming {
-    /// Tells the merger of a shape that is yet to go on.
-    fn foresee(&mut self, mut shape: Shape) -> Result<()> {
+impl RowRenamer {
+    /// Gives the merger a shape before its event is sent on.
+    fn register_shape(&mut self, mut shape: Shape) -> Result<()> {
         let input = shape.name.clone();
         self.rename(&mut shape)?;
-        self.merger.note(&input, &mut shape)
+        self.merger.register(&input, &mut shape)
     }
 
     fn rename(&mut self, shape: &mut Shape) -> Result<()> {
@@ -183,7 +187,7 @@ impl Renaming {
         self.config.follow_renames(shape, &changes)?;
         let in_order = shape.column_names().filter_map(|name| changes.get_key_value(name));
         let in_order =
-            in_order.map(|(old, new)| (old.clone(), new.as_deref().map(|new| self.keep(new))));
+            in_order.map(|(old, new)| (old.clone(), new.as_deref().map(|new| self.intern(new))));
         let in_order = in_order.collect();
         for (name, _) in changes.iter().filter(|(_, new)| new.is_none()) {
             shape.drop_column(name)?;
@@ -204,7 +208,7 @@ impl Renaming {
         Ok(())
     }
 
-    fn keep(&mut self, name: &str) -> &'static str {
+    fn intern(&mut self, name: &str) -> &'static str {
         let kept = self.names.get(name).copied().unwrap_or_else(|| name.to_owned().leak());
         self.names.insert(kept);
         kept
@@ -212,15 +216,15 @@ impl Renaming {
 }
 
 impl Config {
-    fn changes(&self, shape: &Shape) -> Result<Changes> {
-        let spelt = |name: &str| Ok(shape.find(name)?.map(|column| column.name.clone()));
+    fn changes(&self, shape: &Shape) -> Result<ColumnChanges> {
+        let exact_name = |name: &str| Ok(shape.find(name)?.map(|column| column.name.clone()));
         let all = |names: &[String]| -> Result<Vec<String>> {
-            names.iter().filter_map(|name| spelt(name).transpose()).collect()
+            names.iter().filter_map(|name| exact_name(name).transpose()).collect()
         };
         let (dropped, kept) = (all(&self.drop)?, self.keep.as_deref().map(all).transpose()?);
-        let mut changes = Changes::new();
+        let mut changes = ColumnChanges::new();
         for (name, new) in &self.columns {
-            let Some(name) = spelt(name)? else { continue };
+            let Some(name) = exact_name(name)? else { continue };
             let once = !dropped.contains(&name) && !changes.contains_key(&name);
             ensure!(once, "column {name} is named twice in `columns` and `drop`");
             changes.insert(name, Some(new.clone()));
@@ -236,23 +240,23 @@ impl Config {
         Ok(changes)
     }
 
-    /// Refuses a column that the source has renamed out of the config's reach.
-    fn follow_renames(&self, shape: &mut Shape, changes: &Changes) -> Result<()> {
+    /// Refuses a column that the source has renamed, if the config treats its two names differently.
+    fn follow_renames(&self, shape: &mut Shape, changes: &ColumnChanges) -> Result<()> {
         let earlier_changes = self.changes(&before_renames(shape))?;
         for column in &mut shape.columns {
             let Some(old) = &column.renamed_from else { continue };
-            let chosen = |changes: &Changes, name: &str| {
+            let chosen = |changes: &ColumnChanges, name: &str| {
                 changes.get(name).filter(|new| **new != Some(self.recase(name))).cloned()
             };
-            let fate = chosen(&earlier_changes, old);
+            let earlier_choice = chosen(&earlier_changes, old);
             ensure!(
-                fate == chosen(changes, &column.name),
+                earlier_choice == chosen(changes, &column.name),
                 "the source renamed {old} of {} to {}, which the config treats differently. Give \
                  both names the same entries, and run again",
                 shape.name,
                 column.name
             );
-            if fate.is_some() {
+            if earlier_choice.is_some() {
                 column.renamed_from = None;
             }
         }

@@ -1,4 +1,4 @@
-//! Several tables that end up under one name.
+//! Merges several input tables, the shards, into one output table.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use plugin_sdk::{
 use serde::{Deserialize, Serialize};
 
 use crate::Config;
-use crate::unite::{respell, unite, united_key};
+use crate::union::{convert_value, merge_columns, merged_key};
 
 /// Room for a schema, a dot and a table.
 const ORIGIN_LENGTH: u32 = 257;
@@ -21,18 +21,18 @@ pub struct Merger {
     schema: Option<String>,
     /// Each input's shape, once renamed.
     shards: BTreeMap<TableName, Shape>,
-    /// Each output's united shape.
-    united: BTreeMap<TableName, Shape>,
+    /// Each output's merged shape.
+    merged: BTreeMap<TableName, Shape>,
     /// The key that each input's rows go out with.
     sent_keys: BTreeMap<TableName, Vec<String>>,
-    aliases: Vec<Alias>,
-    /// As the plugin's note has them.
-    saved_aliases: Vec<Alias>,
+    aliases: Vec<ColumnAlias>,
+    /// The aliases as they were last saved in the plugin's note.
+    saved_aliases: Vec<ColumnAlias>,
 }
 
-/// A column that another shard has renamed, in the targets too, and this one has yet to.
+/// A column that this shard has not renamed yet, though another shard and the targets have.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Alias {
+struct ColumnAlias {
     shard: TableName,
     from: String,
     to: String,
@@ -46,8 +46,8 @@ impl Merger {
         let common = first.filter(|first| tables.iter().all(|shape| shape.name.schema == **first));
         let schema = (config.schema.is_none() && (origin.is_some() || *keys_disjoint))
             .then(|| common.map_or("merged", String::as_str).to_owned());
-        let aliases: Vec<Alias> = Value::parse(setup.note().unwrap_or("[]"))?.to_serde()?;
-        let (shards, united, sent_keys) = Default::default();
+        let aliases: Vec<ColumnAlias> = Value::parse(setup.note().unwrap_or("[]"))?.to_serde()?;
+        let (shards, merged, sent_keys) = Default::default();
         let (origin, keys_disjoint, saved_aliases) =
             (origin.clone(), *keys_disjoint, aliases.clone());
         Ok(Self {
@@ -55,7 +55,7 @@ impl Merger {
             keys_disjoint,
             schema,
             shards,
-            united,
+            merged,
             sent_keys,
             aliases,
             saved_aliases,
@@ -63,15 +63,15 @@ impl Merger {
     }
 
     /// Turns an input's shape into its part of the merged table, and keeps that.
-    pub fn note(&mut self, input: &TableName, shape: &mut Shape) -> Result<()> {
+    pub fn register(&mut self, input: &TableName, shape: &mut Shape) -> Result<()> {
         if let Some(schema) = &self.schema {
             shape.name.schema.clone_from(schema);
         }
         shape.rekeyed = self.keys_disjoint;
-        let aliases: Vec<&Alias> =
+        let aliases: Vec<&ColumnAlias> =
             self.aliases.iter().filter(|alias| alias.shard == *input).collect();
-        for Alias { from, to, .. } in &aliases {
-            // At start a shape can have both names, as it also tells of DDL that is yet to come.
+        for ColumnAlias { from, to, .. } in &aliases {
+            // At start a shape can have both names, as it also reflects DDL that is yet to come.
             if shape.exact(from).is_some() {
                 shape.columns.retain(|column| column.name != *to);
             }
@@ -104,8 +104,8 @@ impl Merger {
     }
 
     pub fn shape(&mut self, input: &TableName, shape: &mut Shape) -> Result<()> {
-        self.follow_own_renames(input, shape);
-        self.note(input, shape)?;
+        self.update_aliases(input, shape);
+        self.register(input, shape)?;
         self.sent_keys.insert(input.clone(), shape.key.clone());
         let Some((other, _)) = self.shards_of(&shape.name).find(|(name, _)| *name != input) else {
             return Ok(());
@@ -126,14 +126,14 @@ impl Merger {
         self.rename_in_others(input, shape)?;
         let output = shape.name.clone();
         let shards = self.shards_of(&output).map(|(_, shard)| shard);
-        shape.key = united_key(shards.clone())?;
-        shards.for_each(|shard| unite(shape, shard));
+        shape.key = merged_key(shards.clone())?;
+        shards.for_each(|shard| merge_columns(shape, shard));
         for column in &shape.columns {
-            let own = self.shards.get(input).and_then(|shard| shard.exact(&column.name));
-            if let Some(own) =
-                own.filter(|own| own.kind != column.kind && !column.kind.is_numeric())
+            let original = self.shards.get(input).and_then(|shard| shard.exact(&column.name));
+            if let Some(original) = original
+                .filter(|original| original.kind != column.kind && !column.kind.is_numeric())
             {
-                let (name, from, to) = (&own.name, own.kind, column.kind);
+                let (name, from, to) = (&original.name, original.kind, column.kind);
                 log(
                     Level::Warn,
                     &format!(
@@ -142,15 +142,15 @@ impl Merger {
                 );
             }
         }
-        // Keep the order that the columns first had, whichever shard speaks.
-        if let Some(earlier) = self.united.get(&shape.name) {
-            let place = |name: &str| earlier.column_names().position(|own| own == name);
+        // Keep the order that the columns first had, whichever shard the shape is from.
+        if let Some(earlier) = self.merged.get(&shape.name) {
+            let position = |name: &str| earlier.column_names().position(|column| column == name);
             shape.columns.sort_by_key(|column| {
-                place(column.renamed_from.as_ref().unwrap_or(&column.name)).unwrap_or(usize::MAX)
+                position(column.renamed_from.as_ref().unwrap_or(&column.name)).unwrap_or(usize::MAX)
             });
         }
         self.sent_keys.insert(input.clone(), shape.key.clone());
-        self.united.insert(shape.name.clone(), shape.clone());
+        self.merged.insert(shape.name.clone(), shape.clone());
         Ok(())
     }
 
@@ -162,7 +162,7 @@ impl Merger {
     }
 
     /// A shard that renames a column with an alias changes nothing in the targets.
-    fn follow_own_renames(&mut self, input: &TableName, shape: &mut Shape) {
+    fn update_aliases(&mut self, input: &TableName, shape: &mut Shape) {
         self.aliases.retain_mut(|alias| {
             if alias.shard != *input {
                 return true;
@@ -204,7 +204,7 @@ impl Merger {
                     .find(|alias| alias.shard == *shard && alias.to == *from)
                 {
                     Some(alias) => alias.to.clone_from(to),
-                    None => self.aliases.push(Alias {
+                    None => self.aliases.push(ColumnAlias {
                         shard: shard.clone(),
                         from: from.clone(),
                         to: to.clone(),
@@ -217,8 +217,8 @@ impl Merger {
     }
 
     /// The inputs whose rows would go out with another key than the merged table now has.
-    pub fn with_outdated_keys(&self) -> Vec<TableName> {
-        let key = |input| Some(&self.united.get(&self.shards.get(input)?.name)?.key);
+    pub fn inputs_with_outdated_keys(&self) -> Vec<TableName> {
+        let key = |input| Some(&self.merged.get(&self.shards.get(input)?.name)?.key);
         let outdated = self
             .sent_keys
             .iter()
@@ -235,7 +235,9 @@ impl Merger {
     }
 
     pub fn row(&self, input: &TableName, row: &mut Row) -> Result<()> {
-        for Alias { from, to, .. } in self.aliases.iter().filter(|alias| alias.shard == *input) {
+        for ColumnAlias { from, to, .. } in
+            self.aliases.iter().filter(|alias| alias.shard == *input)
+        {
             ensure!(
                 row.exact(to).is_none(),
                 "{input} has a new column {to}, under which the merged table has its {from}; {RESYNC}"
@@ -245,19 +247,19 @@ impl Merger {
         if let Some(origin) = &self.origin {
             row.set_exact(origin, input.to_string());
         }
-        if self.united.is_empty() {
+        if self.merged.is_empty() {
             return Ok(());
         }
-        let Some((shard, united)) =
-            self.shards.get(input).and_then(|shard| Some((shard, self.united.get(&shard.name)?)))
+        let Some((shard, merged)) =
+            self.shards.get(input).and_then(|shard| Some((shard, self.merged.get(&shard.name)?)))
         else {
             return Ok(());
         };
-        for (index, Column { name, kind, .. }) in united.columns.iter().enumerate() {
+        for (index, Column { name, kind, .. }) in merged.columns.iter().enumerate() {
             let aligned = shard.columns.get(index).filter(|column| column.name == *name);
             let value = match aligned.or_else(|| shard.exact(name)) {
                 Some(column) if column.kind == *kind => None,
-                Some(_) => row.exact(name).and_then(|value| respell(value, *kind)),
+                Some(_) => row.exact(name).and_then(|value| convert_value(value, *kind)),
                 None => Some(Value::NULL),
             };
             value.into_iter().for_each(|value| row.set_exact(name, value));

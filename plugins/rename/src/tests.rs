@@ -1,3 +1,5 @@
+//! Tests the plugin `rename`, with its merges of shards.
+
 use plugin_sdk::testing::{Harness, table};
 use plugin_sdk::{Result, Shape, Type};
 
@@ -95,7 +97,7 @@ fn merged() -> Harness {
 
 #[test]
 fn shards_change_a_type_one_after_the_other() {
-    for (kind, united, spelt) in [
+    for (kind, merged_kind, json) in [
         (Type::Text, Type::Text, r#""7""#),
         (Type::Date, Type::Text, r#""7""#),
         (Type::Bytes, Type::Bytes, r#""Nw==""#),
@@ -103,10 +105,10 @@ fn shards_change_a_type_one_after_the_other() {
     ] {
         let mut plugin = merged();
         plugin.reshape(&shard("S1", &["ID"], ("V", kind))).unwrap();
-        assert_eq!(plugin.shape("ALL").unwrap().column("V").unwrap().kind, united);
+        assert_eq!(plugin.shape("ALL").unwrap().column("V").unwrap().kind, merged_kind);
         assert_eq!(
             plugin.change(r#"c S2 {"ID":1,"V":7}"#).unwrap(),
-            [format!(r#"c ALL {{"ID":1,"V":{spelt},"O":"TEST.S2"}}"#)]
+            [format!(r#"c ALL {{"ID":1,"V":{json},"O":"TEST.S2"}}"#)]
         );
         plugin.reshape(&shard("S2", &["ID"], ("V", kind))).unwrap();
         assert_eq!(plugin.shape("ALL").unwrap().column("V").unwrap().kind, kind);

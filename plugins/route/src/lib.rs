@@ -1,6 +1,6 @@
 //! Sends each row to the table of the first rule that it meets.
 
-mod plan;
+mod router;
 
 use plugin_sdk::{
     Context, Event, Level, Op, Output, Result, Setup, State, TableMap, TableName, Transform,
@@ -9,7 +9,7 @@ use plugin_sdk::{
 use serde::Deserialize;
 use sql_expr::Sql;
 
-use crate::plan::Plan;
+use crate::router::TableRouter;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -31,8 +31,8 @@ struct Route {
     config: Config,
     /// One for each rule.
     conditions: Vec<Sql>,
-    /// An error is why the table's rows cannot be taken yet.
-    plans: TableMap<Result<Plan, String>>,
+    /// Each table's router, or the reason why its rows cannot be routed yet.
+    routers: TableMap<Result<TableRouter, String>>,
     /// The table whose rows each destination holds.
     owners: TableMap<TableName>,
     tables_complete: bool,
@@ -51,43 +51,45 @@ impl Transform for Route {
         let parse =
             |rule: &Rule| Sql::parse(&rule.r#where).with_context(|| format!("`{}`", rule.r#where));
         let conditions = config.rules.iter().map(parse).collect::<Result<_>>()?;
-        let (plans, owners) = Default::default();
-        Ok(Self { config, conditions, plans, owners, tables_complete: setup.tables_complete() })
+        let (routers, owners) = Default::default();
+        Ok(Self { config, conditions, routers, owners, tables_complete: setup.tables_complete() })
     }
 
     fn event(&mut self, event: Event, out: &mut Output, _: &mut State) -> Result<()> {
         if event.op == Op::Shape {
             return self.shape(&event, out);
         }
-        let plan = self.plans.get(&event.schema, &event.table);
-        let plan = plan.context("the table's shape did not come before its rows")?;
-        let plan = plan.as_ref().map_err(|why| anyhow!("{why}"))?;
+        let router = self.routers.get(&event.schema, &event.table);
+        let router = router.context("the table's shape did not come before its rows")?;
+        let router = router.as_ref().map_err(|reason| anyhow!("{reason}"))?;
         if self.config.copy {
             out.emit(&event);
         }
-        plan.send(event, out)
+        router.route(event, out)
     }
 }
 
 impl Route {
     fn shape(&mut self, event: &Event, out: &mut Output) -> Result<()> {
         let name = event.table_name();
-        let plan = match Plan::new(event.shape()?, &self.config, &self.conditions) {
+        let router = match TableRouter::new(event.shape()?, &self.config, &self.conditions) {
             // An earlier plugin may add the column undeclared; a new shape then precedes the row.
             Err(error) if error.is::<plugin_sdk::NoSuchColumn>() && !self.tables_complete => {
                 log(Level::Warn, &format!("{error:#} (unless an earlier plugin adds it)"));
-                self.plans.insert(&name, Err(format!("{error:#}")));
+                self.routers.insert(&name, Err(format!("{error:#}")));
                 return Ok(());
             }
-            plan => plan?,
+            router => router?,
         };
         let earlier_name =
-            plan.input.renamed_from.as_ref().map(|old| TableName::new(&name.schema, old));
-        for shape in self.config.copy.then_some(&plan.input).into_iter().chain(&plan.destinations) {
-            let folded = TableName::new(&shape.name.schema, &shape.name.table.to_lowercase());
-            let owner = self.owners.insert(&folded, name.clone());
+            router.input.renamed_from.as_ref().map(|old| TableName::new(&name.schema, old));
+        for shape in
+            self.config.copy.then_some(&router.input).into_iter().chain(&router.destinations)
+        {
+            let lowercase = TableName::new(&shape.name.schema, &shape.name.table.to_lowercase());
+            let owner = self.owners.insert(&lowercase, name.clone());
             if let Some(other) =
-                owner.filter(|own| *own != name && Some(own) != earlier_name.as_ref())
+                owner.filter(|owner| *owner != name && Some(owner) != earlier_name.as_ref())
             {
                 plugin_sdk::bail!(
                     "{other} and {name} would both go to {}. Give the transform one of them in \
@@ -97,7 +99,7 @@ impl Route {
             }
             out.emit(&Event::of_shape(shape)?);
         }
-        self.plans.insert(&name, Ok(plan));
+        self.routers.insert(&name, Ok(router));
         Ok(())
     }
 }

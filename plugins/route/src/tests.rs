@@ -1,3 +1,5 @@
+//! Tests the plugin `route`.
+
 use plugin_sdk::testing::{Harness, table};
 use plugin_sdk::{Result, Type};
 

@@ -1,6 +1,6 @@
 //! Makes a table of just the listed columns, in their order and with their types.
 
-mod field;
+mod column;
 mod zone;
 
 use jiff::tz::TimeZone;
@@ -10,12 +10,12 @@ use plugin_sdk::{
 };
 use serde::Deserialize;
 
-use crate::field::{Field, Item};
+use crate::column::{ColumnConfig, OutputColumn};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Config {
-    columns: Vec<Item>,
+    columns: Vec<ColumnConfig>,
     key: Option<Vec<String>>,
     schema: Option<String>,
     table: Option<String>,
@@ -32,8 +32,8 @@ struct Select {
 struct Projection {
     config: Config,
     zone: TimeZone,
-    fields: TableMap<Vec<Field>>,
-    /// The table whose rows each result holds.
+    outputs: TableMap<Vec<OutputColumn>>,
+    /// The input table whose rows each output table holds.
     owners: TableMap<TableName>,
 }
 
@@ -61,53 +61,54 @@ impl RowTransform for Projection {
             .schema
             .iter()
             .chain(&config.table)
-            .try_for_each(|own| TableName::check_template(own))?;
+            .try_for_each(|template| TableName::check_template(template))?;
         if !config.copy {
-            setup.declare_kept(config.columns.iter().filter_map(Item::copied));
+            setup.declare_kept(config.columns.iter().filter_map(ColumnConfig::copied));
         }
         let zone = zone::parse(config.timezone.as_deref())?;
-        Ok(Self { config, zone, fields: TableMap::default(), owners: TableMap::default() })
+        Ok(Self { config, zone, outputs: TableMap::default(), owners: TableMap::default() })
     }
 
     fn shape(&mut self, shape: &mut Shape) -> Result<()> {
         let input = shape.clone();
-        let field =
-            |item: &Item| Field::new(item, &input).with_context(|| format!("`{}`", item.name));
-        let mut fields: Vec<Field> =
-            self.config.columns.iter().map(field).collect::<Result<_>>()?;
+        let output = |item: &ColumnConfig| {
+            OutputColumn::new(item, &input).with_context(|| format!("`{}`", item.name))
+        };
+        let mut outputs: Vec<OutputColumn> =
+            self.config.columns.iter().map(output).collect::<Result<_>>()?;
         let key = match &self.config.key {
             Some(key) => key.clone(),
-            None => follow_key(&input, &mut fields)?,
+            None => output_key(&input, &mut outputs)?,
         };
-        shape.columns = fields.iter().map(|field| field.column.clone()).collect();
-        let spelt = key.iter().map(|name| Ok(shape.stable_column(name)?.name.clone()));
-        shape.key = spelt.collect::<Result<_>>().context("`key`")?;
-        for (column, field) in shape.columns.iter_mut().zip(&mut fields) {
-            field.is_key = shape.key.contains(&column.name);
-            column.nullable &= !field.is_key;
-            shape.rekeyed |= field.is_key && !field.keeps_apart();
+        shape.columns = outputs.iter().map(|output| output.column.clone()).collect();
+        let key_columns = key.iter().map(|name| Ok(shape.stable_column(name)?.name.clone()));
+        shape.key = key_columns.collect::<Result<_>>().context("`key`")?;
+        for (column, output) in shape.columns.iter_mut().zip(&mut outputs) {
+            output.is_key = shape.key.contains(&column.name);
+            column.nullable &= !output.is_key;
+            shape.rekeyed |= output.is_key && !output.keeps_distinct();
         }
-        self.name(shape)?;
-        self.fields.insert(&input.name, fields);
+        self.rename_table(shape)?;
+        self.outputs.insert(&input.name, outputs);
         Ok(())
     }
 
     fn row<'a>(&mut self, row: Row<'a>, context: &RowContext) -> Result<Option<Row<'a>>> {
         let table = context.table();
-        let fields = self.fields.get(&table.name.schema, &table.name.table);
-        let fields = fields.context("unknown table")?;
-        let (mut selected, has_key) = (Row::new(), fields.iter().any(|field| field.is_key));
-        for field in fields {
-            let name = &field.column.name;
-            match field.value(&row, &self.zone) {
+        let outputs = self.outputs.get(&table.name.schema, &table.name.table);
+        let outputs = outputs.context("unknown table")?;
+        let (mut selected, has_key) = (Row::new(), outputs.iter().any(|output| output.is_key));
+        for output in outputs {
+            let name = &output.column.name;
+            match output.value(&row, &self.zone) {
                 Ok(value) => {
-                    ensure!(!field.is_key || !value.is_null(), "the key column {name} is null");
+                    ensure!(!output.is_key || !value.is_null(), "the key column {name} is null");
                     selected.set_exact(name, value);
                 }
-                Err(error) if field.is_key => return Err(error.context(name.clone())),
-                Err(error) if error.is::<Absent>() && field.is_unchanged_in(&row) => {}
+                Err(error) if output.is_key => return Err(error.context(name.clone())),
+                Err(error) if error.is::<Absent>() && output.is_unchanged_in(&row) => {}
                 Err(error) if error.is::<Absent>() && context.is_old() => {}
-                // The change that mends or deletes a bad row must get through.
+                // The change that repairs or deletes a bad row must get through.
                 Err(_) if context.is_old() && has_key => {}
                 Err(error) => return Err(error.context(name.clone())),
             }
@@ -117,7 +118,7 @@ impl RowTransform for Projection {
 }
 
 impl Projection {
-    fn name(&mut self, shape: &mut Shape) -> Result<()> {
+    fn rename_table(&mut self, shape: &mut Shape) -> Result<()> {
         let (input, Config { schema, table, copy, .. }) = (shape.name.clone(), &self.config);
         let earlier = shape.renamed_from.as_ref().map(|old| TableName::new(&input.schema, old));
         if let Some(template) = table {
@@ -128,7 +129,7 @@ impl Projection {
         schema.iter().for_each(|template| shape.name.schema = input.fill(template));
         ensure!(!copy || shape.name != input, "`copy` needs another `table` or `schema`");
         let owner = self.owners.insert(&shape.name, input.clone());
-        match owner.filter(|own| *own != input && Some(own) != earlier.as_ref()) {
+        match owner.filter(|owner| *owner != input && Some(owner) != earlier.as_ref()) {
             Some(other) => plugin_sdk::bail!(
                 "{other} and {input} would both become {}; merge them with rename first",
                 shape.name
@@ -138,19 +139,19 @@ impl Projection {
     }
 }
 
-/// The new names of the key's columns. Those that are not listed are added.
-fn follow_key(input: &Shape, fields: &mut Vec<Field>) -> Result<Vec<String>> {
+/// The new names of the key's columns. Adds any key column that `columns` does not list.
+fn output_key(input: &Shape, outputs: &mut Vec<OutputColumn>) -> Result<Vec<String>> {
     let follow = |name: &String| {
-        if let Some(field) = fields.iter().find(|field| field.copies(name)) {
-            return Ok(field.column.name.clone());
+        if let Some(output) = outputs.iter().find(|output| output.copies(name)) {
+            return Ok(output.column.name.clone());
         }
-        let is_free = fields.iter().all(|field| field.column.name != *name);
+        let is_free = outputs.iter().all(|output| output.column.name != *name);
         ensure!(
             is_free,
             "{name} is in the key of {}, and gets other values; give `key`",
             input.name
         );
-        fields.push(Field::new(&Item::of(name), input)?);
+        outputs.push(OutputColumn::new(&ColumnConfig::of(name), input)?);
         Ok(name.clone())
     };
     input.key.iter().map(follow).collect()

@@ -1,3 +1,5 @@
+//! Tests the plugin `select`.
+
 use plugin_sdk::testing::{Harness, table};
 use plugin_sdk::{Result, Type};
 
@@ -24,7 +26,7 @@ fn columns_come_in_their_order_with_their_types_and_the_key_stays() {
 }
 
 #[test]
-fn a_fraction_is_never_made_whole_and_the_change_that_mends_it_gets_through() {
+fn a_fraction_is_never_rounded_to_an_integer_and_the_change_that_repairs_it_gets_through() {
     let mut plugin =
         select(r#"{"columns":[{"name":"ID","type":"INT"},{"name":"N","type":"INT"}]}"#).unwrap();
     assert_eq!(

@@ -1,4 +1,4 @@
-//! Between instants and the clock of a time zone.
+//! Converts between instants and the local time of a time zone.
 
 use jiff::civil::DateTime;
 use jiff::fmt::temporal::DateTimeParser;
@@ -11,7 +11,7 @@ pub fn parse(name: Option<&str>) -> Result<TimeZone> {
     zone.with_context(|| format!("`{name}` is no time zone such as Europe/Paris or +08:00"))
 }
 
-/// Moves the clock of a value that is to lose its zone, or to gain one. A CAST then keeps that.
+/// Shifts the time of a value that is about to lose or gain a zone. The CAST that follows keeps it.
 pub fn shift<'a>(value: Value<'a>, (from, to): (Type, Type), zone: &TimeZone) -> Result<Value<'a>> {
     let (read_in, shown_in) = match (from, to) {
         (Type::Timestamp, Type::Datetime | Type::Date) => (&TimeZone::UTC, zone),

@@ -12,14 +12,14 @@ use sqlparser::ast::{
 };
 
 use crate::cast::Cast;
-use crate::datum::{Datum, Sort};
+use crate::datum::{Category, Datum};
 use crate::eval::Node;
-use crate::like::Pattern;
-use crate::typed::{Typed, common_sort};
+use crate::like::LikePattern;
+use crate::typed::{TypedExpr, common_category};
 
 #[derive(Default)]
 pub struct Binder<'t> {
-    /// With none, every name is a column of no known type.
+    /// Without a table, every name is an untyped column.
     table: Option<&'t Shape>,
     /// The columns that the expression reads.
     pub inputs: RefCell<Vec<Column>>,
@@ -40,8 +40,8 @@ impl<'t> Binder<'t> {
             Expr::BinaryOp { op: op @ (Operator::And | Operator::Or), .. } => {
                 self.junction(expr, op)?
             }
-            Expr::BinaryOp { left, op, right } if let Some(holds) = comparison(op) => {
-                Node::compare(self.sides(left, right)?, holds)
+            Expr::BinaryOp { left, op, right } if let Some(accepts) = comparison(op) => {
+                Node::compare(self.operands(left, right)?, accepts)
             }
             Expr::IsNull(inner) | Expr::IsNotNull(inner) => not(
                 Node::Is(Box::new(self.value(inner)?.node), None),
@@ -53,28 +53,28 @@ impl<'t> Binder<'t> {
             Expr::IsNotTrue(inner) => not(is(inner, Some(true))?, true),
             Expr::IsNotFalse(inner) => not(is(inner, Some(false))?, true),
             Expr::IsNotUnknown(inner) => not(is(inner, None)?, true),
-            Expr::IsDistinctFrom(a, b) => Node::Distinct(self.sides(a, b)?),
-            Expr::IsNotDistinctFrom(a, b) => not(Node::Distinct(self.sides(a, b)?), true),
+            Expr::IsDistinctFrom(a, b) => Node::Distinct(self.operands(a, b)?),
+            Expr::IsNotDistinctFrom(a, b) => not(Node::Distinct(self.operands(a, b)?), true),
             Expr::In { expr, target: InTarget::List(list), negated, .. } => {
-                let equal = |item| Ok(Node::compare(self.sides(expr, item)?, Ordering::is_eq));
+                let equal = |item| Ok(Node::compare(self.operands(expr, item)?, Ordering::is_eq));
                 let terms = list.iter().map(equal).collect::<Result<_>>()?;
-                not(Node::Junction { decider: true, terms }, *negated)
+                not(Node::Junction { is_or: true, terms }, *negated)
             }
             Expr::Between { expr, negated, low, high } => {
                 let terms = vec![
-                    Node::compare(self.sides(expr, low)?, Ordering::is_ge),
-                    Node::compare(self.sides(expr, high)?, Ordering::is_le),
+                    Node::compare(self.operands(expr, low)?, Ordering::is_ge),
+                    Node::compare(self.operands(expr, high)?, Ordering::is_le),
                 ];
-                not(Node::Junction { decider: false, terms }, *negated)
+                not(Node::Junction { is_or: false, terms }, *negated)
             }
             Expr::Like { negated, any: false, expr: text, pattern, escape_char }
             | Expr::ILike { negated, any: false, expr: text, pattern, escape_char } => {
-                let any_case = matches!(expr, Expr::ILike { .. });
-                not(self.like(text, pattern, escape_char.as_deref(), any_case)?, *negated)
+                let ignores_case = matches!(expr, Expr::ILike { .. });
+                not(self.like(text, pattern, escape_char.as_deref(), ignores_case)?, *negated)
             }
             _ => match self.operand(expr)? {
                 Some(operand) => {
-                    operand.convert(Sort::Bool).with_context(|| format!("in `{expr}`"))?.node
+                    operand.convert(Category::Bool).with_context(|| format!("in `{expr}`"))?.node
                 }
                 None => bail!("`{expr}` is not supported"),
             },
@@ -92,7 +92,7 @@ impl<'t> Binder<'t> {
         }
         terms.push(self.condition(expr)?);
         terms.reverse();
-        Ok(Node::Junction { decider: *operator == Operator::Or, terms })
+        Ok(Node::Junction { is_or: *operator == Operator::Or, terms })
     }
 
     fn like(
@@ -100,40 +100,43 @@ impl<'t> Binder<'t> {
         text: &Expr,
         pattern: &Expr,
         escape: Option<&Expr>,
-        any_case: bool,
+        ignores_case: bool,
     ) -> Result<Node> {
         let literal = |expr: &Expr| match self.value(expr)?.node {
             Node::Literal(Datum::Text(text)) => Ok(text),
             _ => bail!("LIKE takes text in single quotes, not `{expr}`"),
         };
-        let fold = |text: &str| if any_case { text.to_lowercase() } else { text.to_owned() };
+        let fold = |text: &str| if ignores_case { text.to_lowercase() } else { text.to_owned() };
         let escape = escape.map(|escape| fold(&literal(escape)?).parse().context("in ESCAPE"));
-        let pattern = Pattern::parse(&fold(&literal(pattern)?), escape.transpose()?)?;
-        let text = if any_case { self.call("LOWER", &[text])? } else { self.value(text)? };
-        Ok(Node::Like(Box::new(text.convert(Sort::Text).context("in LIKE")?.node), pattern))
+        let pattern = LikePattern::parse(&fold(&literal(pattern)?), escape.transpose()?)?;
+        let text = if ignores_case { self.call("LOWER", &[text])? } else { self.value(text)? };
+        Ok(Node::Like(Box::new(text.convert(Category::Text).context("in LIKE")?.node), pattern))
     }
 
-    pub fn value(&self, expr: &Expr) -> Result<Typed> {
+    pub fn value(&self, expr: &Expr) -> Result<TypedExpr> {
         match self.operand(expr)? {
             Some(operand) => Ok(operand),
-            None => Ok(Typed::new(self.condition(expr)?, Sort::Bool)),
+            None => Ok(TypedExpr::new(self.condition(expr)?, Category::Bool)),
         }
     }
 
     /// `None` for what can only be a condition.
-    fn operand(&self, expr: &Expr) -> Result<Option<Typed>> {
+    fn operand(&self, expr: &Expr) -> Result<Option<TypedExpr>> {
         use CeilFloorKind::DateTimeField as Unit;
         Ok(Some(match expr {
             Expr::Nested(inner) => self.value(inner)?,
             Expr::Identifier(name) => self.column(&name.value)?,
-            Expr::Value(value) => Typed::literal(&value.value)?,
+            Expr::Value(value) => TypedExpr::literal(&value.value)?,
             Expr::TypedString(literal_of_type) => {
-                let sort = match literal_of_type.data_type {
-                    DataType::Date | DataType::Datetime(_) | DataType::Timestamp(..) => Sort::Date,
-                    DataType::Time(..) => Sort::Time,
+                let category = match literal_of_type.data_type {
+                    DataType::Date | DataType::Datetime(_) | DataType::Timestamp(..) => {
+                        Category::Date
+                    }
+                    DataType::Time(..) => Category::Time,
                     _ => return Ok(None),
                 };
-                let mut literal = Typed::literal(&literal_of_type.value.value)?.convert(sort)?;
+                let mut literal =
+                    TypedExpr::literal(&literal_of_type.value.value)?.convert(category)?;
                 if literal.column.kind == Type::Date && literal_of_type.data_type != DataType::Date
                 {
                     literal.column.kind = Type::Datetime;
@@ -141,8 +144,8 @@ impl<'t> Binder<'t> {
                 literal
             }
             Expr::UnaryOp { op: op @ (UnaryOperator::Minus | UnaryOperator::Plus), expr } => {
-                let zero = Typed::new(Node::Literal(Datum::Int(0)), Sort::Number);
-                Typed::call(&op.to_string(), vec![zero, self.value(expr)?])?
+                let zero = TypedExpr::new(Node::Literal(Datum::Int(0)), Category::Number);
+                TypedExpr::call(&op.to_string(), vec![zero, self.value(expr)?])?
             }
             Expr::BinaryOp { left, op, right } if is_arithmetic(op) => self
                 .call(&op.to_string(), &[left, right])
@@ -151,16 +154,16 @@ impl<'t> Binder<'t> {
                 .case(operand.as_deref(), conditions, else_result.as_deref())
                 .context("in CASE")?,
             Expr::Cast { kind, expr: inner, data_type, format: None } => {
-                let Typed { node, sort, column } = self.value(inner)?;
+                let TypedExpr { node, category, column } = self.value(inner)?;
                 let cast = Cast::new(
                     &column,
-                    sort,
+                    category,
                     data_type,
                     matches!(kind, CastKind::TryCast | CastKind::SafeCast),
                 );
                 let cast = cast.with_context(|| format!("in `{expr}`"))?;
-                let (sort, column) = (Sort::of(cast.to.kind), cast.to.clone());
-                Typed { node: Node::Cast(Box::new((node, cast))), sort, column }
+                let (category, column) = (Category::of(cast.to.kind), cast.to.clone());
+                TypedExpr { node: Node::Cast(Box::new((node, cast))), category, column }
             }
             Expr::Function(function) => self.function(function)?,
             Expr::Substring { expr, substring_from: Some(from), substring_for, .. } => {
@@ -193,13 +196,17 @@ impl<'t> Binder<'t> {
         }))
     }
 
-    fn column(&self, name: &str) -> Result<Typed> {
+    fn column(&self, name: &str) -> Result<TypedExpr> {
         let mut unknown = Column::new(name, Type::Text);
         unknown.untyped = true;
         let column = self.table.map_or(Ok(&unknown), |table| table.column(name))?;
         self.inputs.borrow_mut().push(column.clone());
-        let sort = if column.untyped { Sort::Null } else { Sort::of(column.kind) };
-        Ok(Typed { node: Node::Column(column.name.clone(), sort), sort, column: column.clone() })
+        let category = if column.untyped { Category::Null } else { Category::of(column.kind) };
+        Ok(TypedExpr {
+            node: Node::Column(column.name.clone(), category),
+            category,
+            column: column.clone(),
+        })
     }
 
     fn case(
@@ -207,20 +214,20 @@ impl<'t> Binder<'t> {
         operand: Option<&Expr>,
         arms: &[CaseWhen],
         otherwise: Option<&Expr>,
-    ) -> Result<Typed> {
+    ) -> Result<TypedExpr> {
         let test = |arm: &CaseWhen| match operand {
             Some(operand) => {
-                Ok(Node::compare(self.sides(operand, &arm.condition)?, Ordering::is_eq))
+                Ok(Node::compare(self.operands(operand, &arm.condition)?, Ordering::is_eq))
             }
             None => self.condition(&arm.condition),
         };
         let tests = arms.iter().map(test).collect::<Result<_>>()?;
         let results = arms.iter().map(|arm| &arm.result).chain(otherwise);
         let results = results.map(|result| self.value(result)).collect::<Result<_>>()?;
-        Typed::one_of(results, |results| Node::Case { tests, results })
+        TypedExpr::one_of(results, |results| Node::Case { tests, results })
     }
 
-    fn function(&self, function: &Function) -> Result<Typed> {
+    fn function(&self, function: &Function) -> Result<TypedExpr> {
         let name = function.name.to_string().to_uppercase();
         let arguments: Option<Vec<&Expr>> = match &function.args {
             FunctionArguments::List(list) if function.over.is_none() => (list.args.iter())
@@ -241,32 +248,38 @@ impl<'t> Binder<'t> {
         self.call(&name, &arguments).with_context(|| format!("in `{function}`"))
     }
 
-    fn call(&self, name: &str, arguments: &[&Expr]) -> Result<Typed> {
+    fn call(&self, name: &str, arguments: &[&Expr]) -> Result<TypedExpr> {
         if name == "NULLIF" {
             let [value, unwanted] = arguments else { bail!("NULLIF takes two arguments") };
-            let tests = vec![Node::Distinct(self.sides(value, unwanted)?)];
-            return Typed::one_of(vec![self.value(value)?], |results| Node::Case {
+            let tests = vec![Node::Distinct(self.operands(value, unwanted)?)];
+            return TypedExpr::one_of(vec![self.value(value)?], |results| Node::Case {
                 tests,
                 results,
             });
         }
-        Typed::call(
+        TypedExpr::call(
             name,
             arguments.iter().map(|argument| self.value(argument)).collect::<Result<_>>()?,
         )
     }
 
-    /// Two values brought to one sort.
-    fn sides(&self, a: &Expr, b: &Expr) -> Result<Box<[Node; 2]>> {
-        let sides = [self.value(a)?, self.value(b)?];
-        let sort = common_sort(&sides);
+    /// The operands of a comparison, converted to one category.
+    fn operands(&self, a: &Expr, b: &Expr) -> Result<Box<[Node; 2]>> {
+        let operands = [self.value(a)?, self.value(b)?];
+        let category = common_category(&operands);
         let context = || format!("`{a}` cannot be compared with `{b}`");
-        ensure!(sort != Sort::Opaque, "{}: {sort} can only be tested with IS NULL", context());
-        let padded = sides.iter().any(|side| side.column.padded)
-            && sides.iter().all(|side| side.column.padded || matches!(side.node, Node::Literal(_)));
-        let [a, b] = sides.map(|side| {
-            let side = if padded { Typed::call("RTRIM", vec![side])? } else { side };
-            side.convert(sort).map(|side| side.node).with_context(context)
+        ensure!(
+            category != Category::Opaque,
+            "{}: {category} can only be tested with IS NULL",
+            context()
+        );
+        let padded = operands.iter().any(|operand| operand.column.padded)
+            && operands
+                .iter()
+                .all(|operand| operand.column.padded || matches!(operand.node, Node::Literal(_)));
+        let [a, b] = operands.map(|operand| {
+            let operand = if padded { TypedExpr::call("RTRIM", vec![operand])? } else { operand };
+            operand.convert(category).map(|operand| operand.node).with_context(context)
         });
         Ok(Box::new([a?, b?]))
     }

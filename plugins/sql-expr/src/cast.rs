@@ -1,9 +1,9 @@
-//! CAST, and the types of the columns that expressions make.
+//! Implements CAST, and works out the types of the columns that expressions make.
 
 use plugin_sdk::{Column, Context, Decimal, Moment, Result, Type, Value, Zone, bail, ensure};
 use sqlparser::ast::{CharacterLength, DataType, ExactNumberInfo, TimezoneInfo};
 
-use crate::datum::{Datum, Sort};
+use crate::datum::{Category, Datum};
 
 /// The most that Oracle or MySQL can declare.
 const MAX_PRECISION: u32 = 65;
@@ -18,18 +18,18 @@ pub struct Cast {
 }
 
 impl Cast {
-    pub fn new(from: &Column, sort: Sort, to: &DataType, lenient: bool) -> Result<Self> {
+    pub fn new(from: &Column, category: Category, to: &DataType, lenient: bool) -> Result<Self> {
         let mut to = column_of(to).with_context(|| format!("there is no CAST to {to}"))?;
-        let target = Sort::of(to.kind);
-        let possible = match (sort, target) {
-            (_, Sort::Opaque) => sort == Sort::Null,
-            (Sort::Null | Sort::Text, _) | (_, Sort::Text) => true,
-            (Sort::Bool, Sort::Number) | (Sort::Number, Sort::Bool) => true,
-            _ => sort == target,
+        let target = Category::of(to.kind);
+        let possible = match (category, target) {
+            (_, Category::Opaque) => category == Category::Null,
+            (Category::Null | Category::Text, _) | (_, Category::Text) => true,
+            (Category::Bool, Category::Number) | (Category::Number, Category::Bool) => true,
+            _ => category == target,
         };
-        ensure!(possible, "{sort} cannot become {target}");
-        if target == Sort::Date && to.kind != Type::Date {
-            to.precision = to.precision.or(from.precision.filter(|_| sort == Sort::Date));
+        ensure!(possible, "{category} cannot become {target}");
+        if target == Category::Date && to.kind != Type::Date {
+            to.precision = to.precision.or(from.precision.filter(|_| category == Category::Date));
         }
         Ok(Self { from: from.kind, to, lenient })
     }
@@ -64,7 +64,7 @@ impl Cast {
                 }
             }),
             Type::Integer => Datum::Int(Value::from(number()?.round(0)).get()?),
-            Type::Decimal => Datum::Number(fit(number()?, precision.zip(scale))?),
+            Type::Decimal => Datum::Number(fit_decimal(number()?, precision.zip(scale))?),
             Type::Float | Type::Double => match datum {
                 Datum::NotFinite(number) => Datum::NotFinite(*number),
                 _ => Datum::number(Datum::Number(number()?).to_value(kind)?.json())
@@ -76,13 +76,13 @@ impl Cast {
                 let Datum::Date(moment) = Datum::date(&text)? else {
                     bail!("{value} is not a date")
                 };
-                Datum::Date(cut(moment, kind, precision))
+                Datum::Date(truncate_moment(moment, kind, precision))
             }
         })
     }
 }
 
-fn fit(number: Decimal, size: Option<(u32, u32)>) -> Result<Decimal> {
+fn fit_decimal(number: Decimal, size: Option<(u32, u32)>) -> Result<Decimal> {
     let Some((precision, scale)) = size else { return Ok(number) };
     let rounded = number.round(scale.try_into()?);
     let bound: Decimal = format!("1e{}", precision - scale).parse()?;
@@ -91,7 +91,7 @@ fn fit(number: Decimal, size: Option<(u32, u32)>) -> Result<Decimal> {
 }
 
 /// A time that loses its zone keeps its clock, and one that gains it counts as UTC.
-fn cut(moment: Moment, kind: Type, precision: Option<u32>) -> Moment {
+fn truncate_moment(moment: Moment, kind: Type, precision: Option<u32>) -> Moment {
     let unit = 10_i32.pow(NANOSECOND_DIGITS.saturating_sub(precision.unwrap_or(NANOSECOND_DIGITS)));
     let (Moment { year, month, day, .. }, nanosecond) = (moment, moment.nanosecond / unit * unit);
     match kind {
@@ -139,11 +139,11 @@ fn column_of(declared: &DataType) -> Option<Column> {
             (Type::Timestamp, *digits, None)
         }
         Sql::Timestamp(digits, _) | Sql::Datetime(digits) => (Type::Datetime, *digits, None),
-        Sql::Custom(..) => return oracles_column(&declared.to_string().to_uppercase()),
+        Sql::Custom(..) => return oracle_column(&declared.to_string().to_uppercase()),
         _ => return None,
     };
     let (mut column, size) =
-        (Column::new("", kind), size.map(small).map_or(Some(None), |own| own.map(Some))?);
+        (Column::new("", kind), size.map(small).map_or(Some(None), |size| size.map(Some))?);
     match kind {
         Type::Text => column.length = size,
         Type::Decimal => {
@@ -151,14 +151,14 @@ fn column_of(declared: &DataType) -> Option<Column> {
         }
         _ => column.precision = size,
     }
-    let is_sound = column
+    let is_valid = column
         .precision
         .is_none_or(|digits| digits <= MAX_PRECISION && column.scale <= Some(digits));
-    is_sound.then_some(column)
+    is_valid.then_some(column)
 }
 
-/// Oracle's names, which the parser knows only under the standard ones.
-fn oracles_column(declared: &str) -> Option<Column> {
+/// Reads Oracle's type names, which the parser knows only under the standard ones.
+fn oracle_column(declared: &str) -> Option<Column> {
     let names = [
         ("NUMBER", "DECIMAL"),
         ("VARCHAR2", "VARCHAR"),
@@ -167,13 +167,14 @@ fn oracles_column(declared: &str) -> Option<Column> {
         ("BINARY_FLOAT", "REAL"),
     ];
     let (name, size) = declared.split_at(declared.find('(').unwrap_or(declared.len()));
-    let standard = format!("{}{size}", names.iter().find(|(own, _)| *own == name)?.1);
+    let standard =
+        format!("{}{size}", names.iter().find(|(oracle_name, _)| *oracle_name == name)?.1);
     column_of(&crate::parser(&standard).ok()?.parse_data_type().ok()?)
 }
 
 /// A column that can hold a value of either. SQL first promotes both to one type, so an integer and a
 /// float give a double, where [`Column::widen`] alone would give text.
-pub fn widest(one: Column, other: &Column) -> Result<Column> {
+pub fn common_column(one: Column, other: &Column) -> Result<Column> {
     let is_float = |column: &Column| matches!(column.kind, Type::Float | Type::Double);
     let kind = match (one.kind, other.kind) {
         (a, b) if a == b => a,

@@ -1,4 +1,4 @@
-//! The values that expressions work on.
+//! Defines the values that expressions work on, and converts them from and to JSON.
 
 use std::borrow::Cow;
 use std::cmp::Ordering;
@@ -9,9 +9,9 @@ use plugin_sdk::{Context, Decimal, Kind, Moment, Result, Type, Value, bail, ensu
 /// Just past MySQL's longest TIME.
 const MAX_HOURS: i64 = 839;
 
-/// What an expression gives, as far as that is known before any row.
+/// A group of types whose values can be compared. Each expression has one, known before any row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sort {
+pub enum Category {
     /// The literal NULL, which fits anywhere.
     Null,
     Bool,
@@ -23,7 +23,7 @@ pub enum Sort {
     Opaque,
 }
 
-impl Sort {
+impl Category {
     pub fn of(kind: Type) -> Self {
         match kind {
             Type::Boolean => Self::Bool,
@@ -36,7 +36,7 @@ impl Sort {
     }
 }
 
-impl fmt::Display for Sort {
+impl fmt::Display for Category {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Null => "NULL",
@@ -54,7 +54,7 @@ impl fmt::Display for Sort {
 pub enum Datum<'a> {
     Null,
     Bool(bool),
-    /// A number too, in the form that needs no allocation.
+    /// A whole number, which unlike `Number` needs no allocation.
     Int(i64),
     Number(Decimal),
     /// NaN or an infinity, from a float column.
@@ -67,16 +67,16 @@ pub enum Datum<'a> {
 }
 
 impl<'a> Datum<'a> {
-    pub fn read(value: &'a Value, sort: Sort) -> Result<Self> {
-        Ok(match (sort, value.kind()) {
+    pub fn read(value: &'a Value, category: Category) -> Result<Self> {
+        Ok(match (category, value.kind()) {
             (_, Kind::Null) => Self::Null,
-            (Sort::Bool, _) => Self::Bool(value.get()?),
-            (Sort::Number, Kind::Number) => Self::number(value.json())?,
-            (Sort::Number, _) => Self::NotFinite(value.get()?),
-            (Sort::Text, _) => Self::Text(value.text()),
-            (Sort::Date, _) => Self::Date(value.get()?),
-            (Sort::Time, _) => Self::time(&value.text())?,
-            (Sort::Null | Sort::Opaque, _) => Self::Opaque(value.borrowed()),
+            (Category::Bool, _) => Self::Bool(value.get()?),
+            (Category::Number, Kind::Number) => Self::number(value.json())?,
+            (Category::Number, _) => Self::NotFinite(value.get()?),
+            (Category::Text, _) => Self::Text(value.text()),
+            (Category::Date, _) => Self::Date(value.get()?),
+            (Category::Time, _) => Self::time(&value.text())?,
+            (Category::Null | Category::Opaque, _) => Self::Opaque(value.borrowed()),
         })
     }
 

@@ -1,34 +1,35 @@
-//! A checked expression, and its value for a row.
+//! Evaluates a type-checked expression for a row.
 
 use std::cmp::Ordering;
 
 use plugin_sdk::{Context, Result, Row};
 
 use crate::cast::Cast;
-use crate::datum::{Datum, Sort};
+use crate::datum::{Category, Datum};
+use crate::fixed_point;
 use crate::functions::Apply;
-use crate::like::Pattern;
-use crate::millionths;
+use crate::like::LikePattern;
 
 #[derive(Clone)]
 pub enum Node {
     Literal(Datum<'static>),
-    Column(String, Sort),
+    Column(String, Category),
     Not(Box<Node>),
-    /// AND if `decider` is false, OR if it is true.
+    /// AND or OR. The first term whose truth equals `is_or` decides it.
     Junction {
-        decider: bool,
+        is_or: bool,
         terms: Vec<Node>,
     },
     /// `IS NULL`, `IS TRUE` or `IS FALSE`.
     Is(Box<Node>, Option<bool>),
     Compare(Box<[Node; 2]>, fn(Ordering) -> bool),
-    /// A comparison of a column with so many [`millionths`], and the same for any value.
-    CompareQuickly(String, i64, fn(Ordering) -> bool, Box<Node>),
+    /// Compares a column with a [`fixed_point`] literal. The last node is the general comparison, for
+    /// values that do not fit.
+    CompareFixedPoint(String, i64, fn(Ordering) -> bool, Box<Node>),
     Distinct(Box<[Node; 2]>),
-    Like(Box<Node>, Pattern),
+    Like(Box<Node>, LikePattern),
     Coalesce(Vec<Node>),
-    /// The result after the last test's is that of ELSE.
+    /// A result beyond the last test is the ELSE.
     Case {
         tests: Vec<Node>,
         results: Vec<Node>,
@@ -39,33 +40,32 @@ pub enum Node {
 }
 
 impl Node {
-    pub fn compare(sides: Box<[Self; 2]>, holds: fn(Ordering) -> bool) -> Self {
-        if let [Self::Column(name, Sort::Number), Self::Literal(number)] = &*sides
+    pub fn compare(operands: Box<[Self; 2]>, accepts: fn(Ordering) -> bool) -> Self {
+        if let [Self::Column(name, Category::Number), Self::Literal(number)] = &*operands
             && matches!(number, Datum::Int(_) | Datum::Number(_))
-            && let Some(number) = millionths::of(&number.text())
+            && let Some(number) = fixed_point::parse(&number.text())
         {
-            return Self::CompareQuickly(
+            return Self::CompareFixedPoint(
                 name.clone(),
                 number,
-                holds,
-                Self::Compare(sides, holds).into(),
+                accepts,
+                Self::Compare(operands, accepts).into(),
             );
         }
-        Self::Compare(sides, holds)
+        Self::Compare(operands, accepts)
     }
 
     pub fn eval<'a>(&'a self, row: &'a Row) -> Result<Datum<'a>> {
         Ok(match self {
             Self::Literal(datum) => datum.borrowed(),
-            Self::Column(name, sort) => {
-                Datum::read(row.require(name)?, *sort).with_context(|| format!("column {name}"))?
-            }
+            Self::Column(name, category) => Datum::read(row.require(name)?, *category)
+                .with_context(|| format!("column {name}"))?,
             Self::Not(inner) => inner.eval(row)?.truth().map(|truth| !truth).into(),
-            Self::Junction { decider, terms } => {
-                let mut outcome = Some(!decider);
+            Self::Junction { is_or, terms } => {
+                let mut outcome = Some(!is_or);
                 for term in terms {
                     match term.eval(row)?.truth() {
-                        Some(truth) if truth == *decider => return Ok(Datum::Bool(truth)),
+                        Some(truth) if truth == *is_or => return Ok(Datum::Bool(truth)),
                         Some(_) => {}
                         None => outcome = None,
                     }
@@ -74,17 +74,17 @@ impl Node {
             }
             Self::Is(inner, None) => Datum::Bool(inner.eval(row)?.is_null()),
             Self::Is(inner, truth) => Datum::Bool(inner.eval(row)?.truth() == *truth),
-            Self::Compare(sides, holds) => {
-                sides[0].eval(row)?.compare(&sides[1].eval(row)?)?.map(holds).into()
+            Self::Compare(operands, accepts) => {
+                operands[0].eval(row)?.compare(&operands[1].eval(row)?)?.map(accepts).into()
             }
-            Self::CompareQuickly(name, number, holds, general) => {
-                match millionths::of(row.require(name)?.json()) {
-                    Some(own) => Datum::Bool(holds(own.cmp(number))),
+            Self::CompareFixedPoint(name, number, accepts, general) => {
+                match fixed_point::parse(row.require(name)?.json()) {
+                    Some(value) => Datum::Bool(accepts(value.cmp(number))),
                     None => general.eval(row)?,
                 }
             }
-            Self::Distinct(sides) => {
-                let (a, b) = (sides[0].eval(row)?, sides[1].eval(row)?);
+            Self::Distinct(operands) => {
+                let (a, b) = (operands[0].eval(row)?, operands[1].eval(row)?);
                 Datum::Bool(a.compare(&b)?.map_or(a.is_null() != b.is_null(), Ordering::is_ne))
             }
             Self::Like(text, pattern) => match text.eval(row)? {

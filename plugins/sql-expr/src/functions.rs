@@ -1,30 +1,30 @@
-//! The functions and operators that give NULL for any NULL argument.
+//! Implements the functions and operators that give NULL for any NULL argument.
 
 use plugin_sdk::names::suggest;
 use plugin_sdk::{Context, Decimal, Moment, Result, anyhow, bail};
 
-use crate::datum::Sort::{Date, Number, Text};
-use crate::datum::{Datum, Sort};
+use crate::datum::Category::{Date, Number, Text};
+use crate::datum::{Category, Datum};
 
-/// Gets as many arguments as its [`Function`] allows, of the right sorts and none NULL.
+/// Gets as many arguments as its [`Function`] allows, of the right categories and none NULL.
 pub type Apply = fn(&[Datum]) -> Result<Datum<'static>>;
 
 pub struct Function {
     names: &'static [&'static str],
-    pub parameters: &'static [Sort],
+    pub parameters: &'static [Category],
     pub required: usize,
-    pub gives: Sort,
+    pub returns: Category,
     pub apply: Apply,
 }
 
 const fn function(
     names: &'static [&'static str],
-    parameters: &'static [Sort],
+    parameters: &'static [Category],
     required: usize,
-    gives: Sort,
+    returns: Category,
     apply: Apply,
 ) -> Function {
-    Function { names, parameters, required, gives, apply }
+    Function { names, parameters, required, returns, apply }
 }
 
 const FUNCTIONS: &[Function] = &[

@@ -1,13 +1,13 @@
-//! SQL expressions over rows: parsed once, type-checked per table, then run on each row.
+//! Evaluates SQL expressions over rows. Each is parsed once, and type-checked for each table.
 
 mod bind;
 mod cast;
+mod conversion;
 mod datum;
-mod declared;
 mod eval;
+mod fixed_point;
 mod functions;
 mod like;
-mod millionths;
 #[cfg(test)]
 mod tests;
 mod typed;
@@ -19,8 +19,8 @@ use sqlparser::parser::Parser;
 use sqlparser::tokenizer::Token;
 
 use crate::bind::Binder;
-use crate::datum::{Datum, Sort};
-pub use crate::declared::Conversion;
+pub use crate::conversion::Conversion;
+use crate::datum::{Category, Datum};
 
 const MAX_SQL_BYTES: usize = 256 << 10;
 
@@ -64,15 +64,15 @@ impl Sql {
         Ok(Self(expr))
     }
 
-    /// The column's name, where that is all there is to it.
+    /// The column's name, if the expression is just a column.
     pub fn as_column(&self) -> Option<&str> {
         if let Expr::Identifier(name) = &self.0 { Some(&name.value) } else { None }
     }
 
-    /// The columns that it reads as a condition, up to its first fault.
+    /// The columns that it reads as a condition, up to its first error.
     pub fn condition_columns(&self) -> Vec<String> {
         let binder = Binder::default();
-        // A fault is reported for the first table, with that table's names and types.
+        // An error is reported for the first table, with that table's names and types.
         drop(binder.condition(&self.0));
         binder.inputs.take().into_iter().map(|column| column.name).collect()
     }
@@ -81,7 +81,11 @@ impl Sql {
     pub fn condition(&self, table: &Shape) -> Result<Condition> {
         let binder = Binder::new(table);
         let node = binder.condition(&self.0)?;
-        binder.inputs.take().iter().try_for_each(|own| table.stable_column(&own.name).map(drop))?;
+        binder
+            .inputs
+            .take()
+            .iter()
+            .try_for_each(|input| table.stable_column(&input.name).map(drop))?;
         Ok(Condition(node))
     }
 
@@ -93,13 +97,14 @@ impl Sql {
         column.inferred = false;
         column.set_made_by(&self.0.to_string(), &inputs);
         // An input's type is not known yet, and a new shape comes once it is.
-        column.untyped = typed.sort == Sort::Null && inputs.iter().any(|own| own.untyped);
-        column.volatile = inputs.iter().any(|own| own.volatile);
-        column.stale = inputs.iter().any(|own| own.stale);
+        column.untyped =
+            typed.category == Category::Null && inputs.iter().any(|input| input.untyped);
+        column.volatile = inputs.iter().any(|input| input.volatile);
+        column.stale = inputs.iter().any(|input| input.stale);
         Ok(Formula {
             node: typed.node,
             column,
-            inputs: inputs.into_iter().map(|own| own.name).collect(),
+            inputs: inputs.into_iter().map(|input| input.name).collect(),
         })
     }
 }
@@ -124,7 +129,7 @@ impl Formula {
 
 impl Condition {
     /// Whether the condition is true; as in a WHERE clause, unknown is not.
-    pub fn holds(&self, row: &Row) -> Result<bool> {
+    pub fn matches(&self, row: &Row) -> Result<bool> {
         Ok(matches!(self.0.eval(row)?, Datum::Bool(true)))
     }
 }

@@ -1,4 +1,4 @@
-//! SQL's LIKE patterns.
+//! Parses and matches SQL's LIKE patterns.
 
 use plugin_sdk::{Context, Result};
 
@@ -10,9 +10,9 @@ enum Token {
 }
 
 #[derive(Clone)]
-pub struct Pattern(Vec<Token>);
+pub struct LikePattern(Vec<Token>);
 
-impl Pattern {
+impl LikePattern {
     pub fn parse(text: &str, escape: Option<char>) -> Result<Self> {
         let (mut chars, mut tokens) = (text.chars(), Vec::new());
         while let Some(c) = chars.next() {

@@ -1,3 +1,5 @@
+//! Tests the values, types and errors of SQL expressions.
+
 use plugin_sdk::testing::table;
 use plugin_sdk::{Absent, Row, Type};
 

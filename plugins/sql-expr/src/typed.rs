@@ -1,89 +1,96 @@
-//! A part of an expression with its type, and how parts combine.
+//! Infers the types of literals, function calls and choices such as CASE.
 
 use plugin_sdk::{Column, Result, Type, Zone, bail, ensure};
 use sqlparser::ast::Value;
 
-use crate::cast::widest;
-use crate::datum::{Datum, Sort};
+use crate::cast::common_column;
+use crate::datum::{Category, Datum};
 use crate::eval::Node;
 use crate::functions;
 
-/// They give a whole number for whole numbers.
+/// The functions that return an integer if their arguments are integers.
 const KEEP_INTEGERS: [&str; 12] =
     ["+", "-", "*", "%", "MOD", "ABS", "FLOOR", "CEIL", "CEILING", "ROUND", "TRUNCATE", "TRUNC"];
 
 #[derive(Clone)]
-pub struct Typed {
+pub struct TypedExpr {
     pub node: Node,
-    pub sort: Sort,
+    pub category: Category,
     /// A column that can hold it.
     pub column: Column,
 }
 
-impl Typed {
-    pub fn new(node: Node, sort: Sort) -> Self {
-        let column = match (&node, sort) {
+impl TypedExpr {
+    pub fn new(node: Node, category: Category) -> Self {
+        let column = match (&node, category) {
             (Node::Literal(datum), _) => column_of(datum),
-            (_, Sort::Bool) => Column::new("", Type::Boolean),
-            (_, Sort::Number) => Column::new("", Type::Decimal),
+            (_, Category::Bool) => Column::new("", Type::Boolean),
+            (_, Category::Number) => Column::new("", Type::Decimal),
             _ => Column::new("", Type::Text),
         };
-        Self { node, sort, column }
+        Self { node, category, column }
     }
 
     pub fn literal(value: &Value) -> Result<Self> {
-        let (datum, sort) = match value {
-            Value::Null => (Datum::Null, Sort::Null),
-            Value::Boolean(truth) => (Datum::Bool(*truth), Sort::Bool),
-            Value::Number(digits, _) => (Datum::number(digits)?, Sort::Number),
+        let (datum, category) = match value {
+            Value::Null => (Datum::Null, Category::Null),
+            Value::Boolean(truth) => (Datum::Bool(*truth), Category::Bool),
+            Value::Number(digits, _) => (Datum::number(digits)?, Category::Number),
             Value::SingleQuotedString(text) | Value::NationalStringLiteral(text) => {
-                (text.clone().into(), Sort::Text)
+                (text.clone().into(), Category::Text)
             }
             _ => bail!("`{value}` is not supported"),
         };
-        Ok(Self::new(Node::Literal(datum), sort))
+        Ok(Self::new(Node::Literal(datum), category))
     }
 
-    pub fn convert(self, sort: Sort) -> Result<Self> {
-        if self.sort == sort || self.sort == Sort::Null {
+    pub fn convert(self, category: Category) -> Result<Self> {
+        if self.category == category || self.category == Category::Null {
             return Ok(self);
         }
-        let datum = match (&self.node, sort) {
-            (Node::Literal(Datum::Text(text)), Sort::Number) => Datum::number(text.trim())?,
-            (Node::Literal(Datum::Text(text)), Sort::Date) => Datum::date(text)?,
-            (Node::Literal(Datum::Text(text)), Sort::Time) => Datum::time(text)?,
-            (Node::Literal(Datum::Bool(truth)), Sort::Number) => Datum::Int((*truth).into()),
-            (Node::Literal(Datum::Int(bit @ (0 | 1))), Sort::Bool) => Datum::Bool(*bit == 1),
-            _ => bail!("expected {sort}, found {}", self.sort),
+        let datum = match (&self.node, category) {
+            (Node::Literal(Datum::Text(text)), Category::Number) => Datum::number(text.trim())?,
+            (Node::Literal(Datum::Text(text)), Category::Date) => Datum::date(text)?,
+            (Node::Literal(Datum::Text(text)), Category::Time) => Datum::time(text)?,
+            (Node::Literal(Datum::Bool(truth)), Category::Number) => Datum::Int((*truth).into()),
+            (Node::Literal(Datum::Int(bit @ (0 | 1))), Category::Bool) => Datum::Bool(*bit == 1),
+            _ => bail!("expected {category}, found {}", self.category),
         };
-        Ok(Self::new(Node::Literal(datum), sort))
+        Ok(Self::new(Node::Literal(datum), category))
     }
 
-    /// Its value is that of one of `choices`, which `combine` gets in one sort.
+    /// An expression whose value is one of `choices`. `combine` gets them converted to one category.
     pub fn one_of(choices: Vec<Self>, combine: impl FnOnce(Vec<Node>) -> Node) -> Result<Self> {
-        let sort = common_sort(&choices);
+        let category = common_category(&choices);
         let choices: Vec<Self> =
-            choices.into_iter().map(|own| own.convert(sort)).collect::<Result<_>>()?;
-        let mut columns =
-            choices.iter().filter(|own| own.sort != Sort::Null).map(|own| &own.column);
+            choices.into_iter().map(|choice| choice.convert(category)).collect::<Result<_>>()?;
+        let mut columns = choices
+            .iter()
+            .filter(|choice| choice.category != Category::Null)
+            .map(|choice| &choice.column);
         let first = columns.next().cloned().unwrap_or_else(|| Column::new("", Type::Text));
-        let column = columns.try_fold(first, widest)?;
-        Ok(Self { node: combine(choices.into_iter().map(|own| own.node).collect()), sort, column })
+        let column = columns.try_fold(first, common_column)?;
+        Ok(Self {
+            node: combine(choices.into_iter().map(|choice| choice.node).collect()),
+            category,
+            column,
+        })
     }
 
     pub fn call(name: &str, mut arguments: Vec<Self>) -> Result<Self> {
         match name {
             "COALESCE" | "NVL" | "IFNULL" => return Self::one_of(arguments, Node::Coalesce),
             "CONCAT" => {
-                let empty = Self::new(Node::Literal(String::new().into()), Sort::Text);
+                let empty = Self::new(Node::Literal(String::new().into()), Category::Text);
                 return arguments
                     .into_iter()
                     .try_fold(empty, |all, part| Self::call("||", vec![all, part]));
             }
             "||" => {
-                for number in arguments.iter_mut().filter(|argument| argument.sort == Sort::Number)
+                for number in
+                    arguments.iter_mut().filter(|argument| argument.category == Category::Number)
                 {
-                    number.sort = Sort::Text;
+                    number.category = Category::Text;
                 }
             }
             _ => {}
@@ -96,33 +103,37 @@ impl Typed {
             arguments.len()
         );
         let arguments = arguments.into_iter().zip(function.parameters);
-        let arguments: Vec<Self> =
-            arguments.map(|(own, sort)| own.convert(*sort)).collect::<Result<_>>()?;
-        let kinds = || arguments.iter().map(|own| own.column.kind);
-        let kind = match function.gives {
-            Sort::Text => Type::Text,
-            // A length, a place or a part of a date.
-            _ if function.parameters[0] != Sort::Number => Type::Integer,
-            _ if kinds().any(|own| matches!(own, Type::Float | Type::Double)) => Type::Double,
-            _ if KEEP_INTEGERS.contains(&name) && kinds().all(|own| own == Type::Integer) => {
+        let arguments: Vec<Self> = arguments
+            .map(|(argument, category)| argument.convert(*category))
+            .collect::<Result<_>>()?;
+        let kinds = || arguments.iter().map(|argument| argument.column.kind);
+        let kind = match function.returns {
+            Category::Text => Type::Text,
+            // A length, a position or a part of a date.
+            _ if function.parameters[0] != Category::Number => Type::Integer,
+            _ if kinds().any(|kind| matches!(kind, Type::Float | Type::Double)) => Type::Double,
+            _ if KEEP_INTEGERS.contains(&name) && kinds().all(|kind| kind == Type::Integer) => {
                 Type::Integer
             }
             _ => Type::Decimal,
         };
-        let node = Node::Call(function.apply, arguments.into_iter().map(|own| own.node).collect());
-        Ok(Self { node, sort: function.gives, column: Column::new("", kind) })
+        let node = Node::Call(
+            function.apply,
+            arguments.into_iter().map(|argument| argument.node).collect(),
+        );
+        Ok(Self { node, category: function.returns, column: Column::new("", kind) })
     }
 }
 
-/// Literals adapt to what they meet, so the first value that is none decides.
-pub fn common_sort(values: &[Typed]) -> Sort {
-    let firmness = |value: &&Typed| match (&value.node, value.sort) {
-        (_, Sort::Null) => 0,
-        (Node::Literal(_), Sort::Text) => 1,
+/// Literals adapt to the other values, so the first value that is not a literal decides.
+pub fn common_category(values: &[TypedExpr]) -> Category {
+    let priority = |value: &&TypedExpr| match (&value.node, value.category) {
+        (_, Category::Null) => 0,
+        (Node::Literal(_), Category::Text) => 1,
         (Node::Literal(_), _) => 2,
         _ => 3,
     };
-    values.iter().rev().max_by_key(firmness).map_or(Sort::Null, |value| value.sort)
+    values.iter().rev().max_by_key(priority).map_or(Category::Null, |value| value.category)
 }
 
 /// Text gets no length, so that a longer one in the next version needs no change of the targets.

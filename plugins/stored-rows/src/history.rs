@@ -1,5 +1,5 @@
-//! How a table's columns have changed. A row is stored with the number of migrations that it has
-//! had, and gets the rest when it is read, so that DDL rewrites nothing.
+//! Records how a table's columns have changed. A row is stored with its schema version, which is the
+//! number of migrations so far, and gets the later ones when it is read. So DDL rewrites no rows.
 
 use std::collections::BTreeMap;
 
@@ -7,35 +7,35 @@ use plugin_sdk::names::same_but_for_case;
 use plugin_sdk::{Column, Context, Decimal, Kind, Result, Row, Shape, Type, Value};
 use serde::{Deserialize, Serialize};
 
+/// The fields with a serde default, here and in [`Migration`], are missing from an older release's state.
 #[derive(Default, Serialize, Deserialize)]
-pub struct History {
+pub struct SchemaHistory {
     /// The columns that rows are stored under.
     pub key: Vec<String>,
     pub columns: Vec<String>,
-    /// One for each column.
+    /// The type of each of `columns`.
     #[serde(default)]
     pub kinds: Vec<Type>,
     pub migrations: Vec<Migration>,
     /// How plugins made the columns that rows are found by.
-    #[serde(default)]
     pub made_by: Option<Vec<Option<String>>>,
-    /// By the name in the config.
-    #[serde(default)]
-    pub named: BTreeMap<String, Named>,
+    /// The columns that the config names, by those names.
+    #[serde(default, rename = "named")]
+    pub resolved: BTreeMap<String, ResolvedColumn>,
 }
 
-/// The column that a name in the config stands for. That is the column of that name; while there
-/// is none, the one that last had it.
+/// The column that a name in the config stands for: the column of that name or, while there is
+/// none, the one that last had it.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Named {
+pub struct ResolvedColumn {
     pub column: Column,
     pub is_dropped: bool,
 }
 
+/// The change from one schema version to the next.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Migration {
-    /// The table's columns until then.
-    #[serde(default)]
+    /// The table's columns before this migration.
     earlier: Vec<String>,
     dropped: Vec<String>,
     renamed: Vec<(String, String)>,
@@ -46,28 +46,29 @@ pub struct Migration {
     retyped: Vec<(String, Type, Type)>,
 }
 
-impl Named {
-    /// The column's present name.
+impl ResolvedColumn {
+    /// The column's current name, unless it is dropped.
     pub fn name(&self) -> Option<&String> {
         (!self.is_dropped).then_some(&self.column.name)
     }
 }
 
-impl History {
-    /// Takes the table's next shape. Returns the columns with a new type that a value may not fit,
-    /// which is then absent.
+impl SchemaHistory {
+    /// Records the table's next shape. Returns the columns whose values may not convert to their new
+    /// type. Such a value is absent from the decoded row.
     pub fn migrate(&mut self, shape: &Shape, is_ddl: bool) -> Vec<String> {
         let migration = Migration::between(self, shape, is_ddl);
-        let may_fail = migration.retyped.iter().filter(|(_, from, to)| !is_spelt_out(*from, *to));
+        let may_fail =
+            migration.retyped.iter().filter(|(_, from, to)| !always_converts(*from, *to));
         let retyped = may_fail.map(|(name, ..)| name.clone()).collect();
         let columns: Vec<String> = shape.column_names().map(str::to_owned).collect();
         if !self.columns.is_empty() && (self.columns != columns || migration.changes_values()) {
             self.key =
                 self.key.iter().map(|name| migration.follow(name).unwrap_or_default()).collect();
-            for named in self.named.values_mut() {
-                match named.name().and_then(|name| migration.follow(name)) {
-                    Some(name) => named.column.name = name,
-                    None => named.is_dropped = true,
+            for resolved in self.resolved.values_mut() {
+                match resolved.name().and_then(|name| migration.follow(name)) {
+                    Some(name) => resolved.column.name = name,
+                    None => resolved.is_dropped = true,
                 }
             }
             self.migrations.push(migration);
@@ -77,12 +78,14 @@ impl History {
         retyped
     }
 
-    pub fn resolve(&self, name: &str, shape: &Shape) -> Result<Named> {
-        let present = |column: &Column| Named { column: column.clone(), is_dropped: false };
-        Ok(match self.named.get(name) {
+    pub fn resolve(&self, name: &str, shape: &Shape) -> Result<ResolvedColumn> {
+        let present =
+            |column: &Column| ResolvedColumn { column: column.clone(), is_dropped: false };
+        Ok(match self.resolved.get(name) {
             Some(earlier) if shape.find(name)?.is_none() => {
                 let renamed = earlier.name().and_then(|name| shape.exact(name));
-                renamed.map_or_else(|| Named { is_dropped: true, ..earlier.clone() }, present)
+                renamed
+                    .map_or_else(|| ResolvedColumn { is_dropped: true, ..earlier.clone() }, present)
             }
             _ => present(shape.column(name)?),
         })
@@ -110,14 +113,16 @@ impl History {
 
     pub fn decode<'a>(&'a self, stored: &'a [u8], version: usize) -> Result<Row<'a>> {
         let stored = str::from_utf8(stored)?;
-        let (had, json) = stored.split_at(stored.bytes().take_while(u8::is_ascii_digit).count());
-        let had: usize = had.parse().context("a stored row is damaged")?;
-        let columns = self.migrations.get(had).map_or(&self.columns, |next| &next.earlier);
+        let (stored_version, json) =
+            stored.split_at(stored.bytes().take_while(u8::is_ascii_digit).count());
+        let stored_version: usize = stored_version.parse().context("a stored row is damaged")?;
+        let columns =
+            self.migrations.get(stored_version).map_or(&self.columns, |next| &next.earlier);
         let mut row = match json.starts_with('[') {
             true => Row::of_values(columns, json)?,
             false => Row::parse(json)?,
         };
-        for migration in self.migrations.iter().take(version).skip(had) {
+        for migration in self.migrations.iter().take(version).skip(stored_version) {
             migration.apply(&mut row);
         }
         Ok(row)
@@ -125,7 +130,7 @@ impl History {
 }
 
 impl Migration {
-    fn between(history: &History, shape: &Shape, is_ddl: bool) -> Self {
+    fn between(history: &SchemaHistory, shape: &Shape, is_ddl: bool) -> Self {
         let old = &history.columns;
         let old_name = |column: &Column| {
             let is_free = column.stale || !old.contains(&column.name);
@@ -154,7 +159,7 @@ impl Migration {
             let origin =
                 old.iter().position(|name| migration.follow(name).as_ref() == Some(&column.name));
             let name = column.name.clone();
-            match origin.map(|place| history.kinds.get(place).filter(|_| is_ddl)) {
+            match origin.map(|index| history.kinds.get(index).filter(|_| is_ddl)) {
                 None if migration.begins_as_null(column, history, is_ddl) => {
                     migration.added.push(name)
                 }
@@ -167,12 +172,12 @@ impl Migration {
         migration
     }
 
-    fn begins_as_null(&self, column: &Column, history: &History, is_ddl: bool) -> bool {
+    fn begins_as_null(&self, column: &Column, history: &SchemaHistory, is_ddl: bool) -> bool {
         let name = &column.name;
-        // The source has learnt late that the column which it has just announced had values.
+        // The source has learnt, too late, that the column it just announced already had values.
         let is_correction = self.dropped.contains(name)
             && history.migrations.last().is_some_and(|last| last.added.contains(name));
-        // So it looks when an earlier transform renames a column, or lets one through again.
+        // An earlier transform that renames a column, or stops dropping one, looks the same.
         let may_be_old = !self.dropped.is_empty()
             || history.migrations.iter().any(|earlier| earlier.dropped.contains(name));
         !column.backfilled && !is_correction && (is_ddl || !may_be_old)
@@ -212,15 +217,15 @@ impl Migration {
     }
 }
 
-fn is_spelt_out(from: Type, to: Type) -> bool {
+fn always_converts(from: Type, to: Type) -> bool {
     from != Type::Bytes && to == Type::Text
 }
 
-/// Merged tables change their type one after the other, by way of text, while they have rows.
+/// Merged tables change a column's type one at a time while they have rows, so it passes through text.
 fn convert(value: &Value, from: Type, to: Type) -> Option<Value<'static>> {
     let text = value.text();
     match to {
-        _ if is_spelt_out(from, to) => Some(text.into_owned().into()),
+        _ if always_converts(from, to) => Some(text.into_owned().into()),
         _ if from != Type::Text => None,
         Type::Integer => {
             Some(Value::from(text.parse::<Decimal>().ok()?).get::<i128>().ok()?.into())

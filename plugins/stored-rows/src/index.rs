@@ -1,83 +1,87 @@
-//! Finds rows by the columns of a join. An entry's key is a tag, the join key and the row's own
-//! key in the state; it has no value.
+//! Finds rows by the columns of a join. An entry's key is a tag, the join key and the row's key
+//! in the state, and it has no value.
 
 use std::collections::VecDeque;
 
 use plugin_sdk::{Column, Moment, RESYNC, Result, Row, Scan, Shape, State, Type, bail, ensure};
 
-use crate::{Side, SideConfig};
+use crate::table::{StoredTable, StoredTableConfig};
 
-/// How many rows are read at a time, since each may hold LOBs.
-const ROWS_AT_ONCE: usize = 16;
-/// Ends each part of a key. No UTF-8 holds it.
-const END: u8 = 0xFF;
+/// This is small because each row may hold LOBs.
+const ROWS_PER_READ: usize = 16;
+/// Ends each part of a key. The byte never occurs in UTF-8.
+const PART_END: u8 = 0xFF;
 
+/// One table's columns of `on`, which make its rows' join keys.
 #[derive(Default)]
 pub struct JoinColumns {
     pub columns: Vec<Column>,
-    /// Why no row can be joined for now. It may pass with the next DDL, so only a row fails.
-    fault: Option<String>,
+    /// Why no row can be joined for now. The next DDL may fix that, so a row fails and a shape does not.
+    error: Option<String>,
 }
 
 impl JoinColumns {
     pub fn of<'n>(shape: &Shape, names: impl Iterator<Item = &'n String>) -> Result<Self> {
         let columns =
             names.map(|name| shape.stable_column(name).cloned()).collect::<Result<_>>()?;
-        Ok(Self { columns, fault: None })
+        Ok(Self { columns, error: None })
     }
 
-    /// Those of both sides; none for a side that is not known. What cannot be joined is refused
-    /// where a side `is_new`.
-    pub fn pair(sides: [(Option<&Side>, &SideConfig); 2], is_new: bool) -> Result<[Self; 2]> {
-        let [one, other] = sides.map(|(side, config)| Self::of_side(side, config));
+    /// The join columns of both tables, with none for a table that is not known yet. Types that cannot
+    /// be compared are refused at once if a table `is_new`, and otherwise at the next row.
+    pub(crate) fn pair(
+        tables: [(Option<&StoredTable>, &StoredTableConfig); 2],
+        is_new: bool,
+    ) -> Result<[Self; 2]> {
+        let [one, other] = tables.map(|(table, config)| Self::of_table(table, config));
         let (mut one, mut other) = (one?, other?);
-        // A number matches the text that spells it, so that one table can change after the other.
-        let is_spelt = |kind: Type| kind.is_numeric() || (kind == Type::Text && !is_new);
-        let is_odd = |(a, b): &(&Column, &Column)| {
-            a.kind != b.kind && !(is_spelt(a.kind) && is_spelt(b.kind))
+        // A number matches its text, so that one table can change after the other.
+        let is_number_like = |kind: Type| kind.is_numeric() || (kind == Type::Text && !is_new);
+        let is_mismatch = |(a, b): &(&Column, &Column)| {
+            a.kind != b.kind && !(is_number_like(a.kind) && is_number_like(b.kind))
         };
-        if let Some((a, b)) = one.columns.iter().zip(&other.columns).find(is_odd) {
-            let fault = format!(
+        if let Some((a, b)) = one.columns.iter().zip(&other.columns).find(is_mismatch) {
+            let error = format!(
                 "`on` pairs {} ({:?}) with {} ({:?}), whose values cannot be compared",
                 a.name, a.kind, b.name, b.kind
             );
-            ensure!(!is_new, fault);
-            let fault = Some(format!("{fault}. Give both one type, and {RESYNC}"));
-            (one.fault, other.fault) = (fault.clone(), fault);
+            ensure!(!is_new, error);
+            let error = Some(format!("{error}. Give both one type, and {RESYNC}"));
+            (one.error, other.error) = (error.clone(), error);
         }
         Ok([one, other])
     }
 
-    fn of_side(side: Option<&Side>, config: &SideConfig) -> Result<Self> {
+    fn of_table(table: Option<&StoredTable>, config: &StoredTableConfig) -> Result<Self> {
         let mut on = Self::default();
-        let Some(side) = side else { return Ok(on) };
+        let Some(table) = table else { return Ok(on) };
         for name in &config.on {
-            let named = side.named(name)?;
-            match named.name() {
-                Some(name) => _ = side.shape.stable_column(name)?,
+            let resolved = table.resolved(name)?;
+            match resolved.name() {
+                Some(name) => _ = table.shape.stable_column(name)?,
                 None => {
-                    on.fault = Some(format!(
+                    on.error = Some(format!(
                         "the source has dropped `{name}` of {}, which the join is on. Bring it \
                          back or change `on`, and {RESYNC}",
-                        side.shape.name
+                        table.shape.name
                     ))
                 }
             }
-            on.columns.push(named.column.clone());
+            on.columns.push(resolved.column.clone());
         }
         Ok(on)
     }
 
-    /// Parts the key of an index's entry into its join key and the row's own key.
+    /// Splits the key of an index entry into the join key and the row's key in the state.
     pub fn split<'k>(&self, entry: &'k [u8]) -> (&'k [u8], &'k [u8]) {
-        let parts = entry.split_inclusive(|byte| *byte == END).take(self.columns.len());
+        let parts = entry.split_inclusive(|byte| *byte == PART_END).take(self.columns.len());
         entry.split_at(parts.map(<[u8]>::len).sum())
     }
 
     /// The row's join key after `tag`, or `None` if a part is NULL, which matches nothing.
     pub fn key(&self, tag: u8, row: &Row) -> Result<Option<Vec<u8>>> {
-        if let Some(fault) = &self.fault {
-            bail!("{fault}");
+        if let Some(error) = &self.error {
+            bail!("{error}");
         }
         let mut key = new_key(tag);
         for column in &self.columns {
@@ -95,7 +99,7 @@ impl JoinColumns {
     }
 }
 
-/// With room for most.
+/// Starts a key, with enough capacity for most keys.
 pub fn new_key(tag: u8) -> Vec<u8> {
     let mut key = Vec::with_capacity(48);
     key.push(tag);
@@ -105,19 +109,19 @@ pub fn new_key(tag: u8) -> Vec<u8> {
 /// Appends one part of a key.
 pub fn push_part(key: &mut Vec<u8>, part: &str) {
     key.extend_from_slice(part.as_bytes());
-    key.push(END);
+    key.push(PART_END);
 }
 
-/// A walk over the stored rows that have one join key.
-pub struct Matches {
+/// Reads the stored rows that have one join key.
+pub struct IndexScan {
     scan: Scan,
     prefix_bytes: usize,
     keys: VecDeque<Vec<u8>>,
     rows: VecDeque<Vec<u8>>,
 }
 
-impl Matches {
-    pub fn of(join_key: &[u8]) -> Self {
+impl IndexScan {
+    pub fn new(join_key: &[u8]) -> Self {
         let (keys, rows) = Default::default();
         Self { scan: Scan::prefix(join_key), prefix_bytes: join_key.len(), keys, rows }
     }
@@ -128,7 +132,8 @@ impl Matches {
                 let page = state.next_page(&mut self.scan)?.into_iter();
                 self.keys.extend(page.map(|(mut key, _)| key.split_off(self.prefix_bytes)));
             }
-            let keys: Vec<Vec<u8>> = self.keys.drain(..self.keys.len().min(ROWS_AT_ONCE)).collect();
+            let keys: Vec<Vec<u8>> =
+                self.keys.drain(..self.keys.len().min(ROWS_PER_READ)).collect();
             self.rows.extend(state.get_many(&keys).into_iter().flatten());
         }
         self.rows.pop_front()

@@ -1,5 +1,5 @@
-//! Random DDL on two tables, `O` and `L`, as a live source sends it, for the tests of each plugin
-//! that joins them. Both begin as `(ID, K, REF, A)`, and the plugin gives `O` the column `X`.
+//! Checks a join against a recomputation, under random DDL as a live source sends it. The tables
+//! `O` and `L` both begin as `(ID, K, REF, A)`, and the plugin gives `O` the column `X`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,21 +13,21 @@ const NAMES: [&str; 3] = ["A", "B", "C"];
 
 pub type Row = Map<String, Value>;
 
-pub struct Table {
+pub struct SourceTable {
     pub shape: Shape,
     pub rows: BTreeMap<u8, Row>,
-    /// The column that is called `A`, or was so last.
+    /// The column that is called `A`, or that last had the name.
     pub a: Option<String>,
     used_names: BTreeSet<String>,
 }
 
-struct Run<'r> {
+struct Simulation<'r> {
     plugin: Harness,
     random: Rng,
-    tables: [Table; 2],
+    tables: [SourceTable; 2],
     target: BTreeMap<String, Row>,
     /// The value of `X` for a row of `O`.
-    expected: &'r dyn Fn(&Row, &Table) -> Value,
+    expected: &'r dyn Fn(&Row, &SourceTable) -> Value,
     log: Vec<String>,
 }
 
@@ -37,13 +37,13 @@ pub fn shapes() -> [Shape; 2] {
     })
 }
 
-/// A number matches the text that spells it.
+/// A number matches its text.
 pub fn matches(one: &Value, other: &Value) -> bool {
     !one.is_null() && one.to_string().trim_matches('"') == other.to_string().trim_matches('"')
 }
 
-pub fn check(plugin: Harness, seed: u64, expected: &dyn Fn(&Row, &Table) -> Value) {
-    let table = |shape| Table {
+pub fn check(plugin: Harness, seed: u64, expected: &dyn Fn(&Row, &SourceTable) -> Value) {
+    let table = |shape| SourceTable {
         shape,
         rows: BTreeMap::new(),
         a: Some("A".into()),
@@ -51,7 +51,7 @@ pub fn check(plugin: Harness, seed: u64, expected: &dyn Fn(&Row, &Table) -> Valu
     };
     let (random, target, log) =
         (Rng::with_seed(seed), BTreeMap::new(), vec![format!("seed {seed}")]);
-    let mut run = Run { plugin, random, tables: shapes().map(table), target, expected, log };
+    let mut run = Simulation { plugin, random, tables: shapes().map(table), target, expected, log };
     for _ in 0..150 {
         let side = run.random.usize(..2);
         match run.random.u8(..4) {
@@ -62,7 +62,7 @@ pub fn check(plugin: Harness, seed: u64, expected: &dyn Fn(&Row, &Table) -> Valu
     }
 }
 
-impl Run<'_> {
+impl Simulation<'_> {
     fn change(&mut self, side: usize) {
         let id = self.random.u8(..6);
         let columns = self.tables[side].shape.columns.clone();
@@ -139,7 +139,7 @@ impl Run<'_> {
         self.ddl(side, copies, |table| table.rename(from, to, !copies));
     }
 
-    /// Add, fill, drop, rename.
+    /// Replaces a column as a migration does: it adds a new one, fills it, drops the old and renames.
     fn replace_column(&mut self, side: usize, name: &str, kind: Type) {
         self.add(side, "NEW", kind);
         self.fill(side, "NEW");
@@ -153,10 +153,10 @@ impl Run<'_> {
         let mut columns = self.tables[side].shape.columns.iter_mut();
         columns.find(|column| column.name == name).unwrap().kind = kind;
         self.fill(side, name);
-        self.announce(side, Some(truncate));
+        self.send_shape(side, Some(truncate));
     }
 
-    /// With no events.
+    /// Gives the column new values, and sends no events for them.
     fn fill(&mut self, side: usize, name: &str) {
         let column = self.tables[side].shape.exact(name).unwrap().clone();
         for id in Vec::from_iter(self.tables[side].rows.keys().copied()) {
@@ -165,14 +165,14 @@ impl Run<'_> {
         }
     }
 
-    fn ddl(&mut self, side: usize, copies: bool, alter: impl FnOnce(&mut Table)) {
+    fn ddl(&mut self, side: usize, copies: bool, alter: impl FnOnce(&mut SourceTable)) {
         let truncate = copies.then(|| event("t", &self.tables[side].shape, None, None));
         alter(&mut self.tables[side]);
-        self.announce(side, truncate);
+        self.send_shape(side, truncate);
     }
 
     /// The truncate comes before the shape, or just after it.
-    fn announce(&mut self, side: usize, truncate: Option<String>) {
+    fn send_shape(&mut self, side: usize, truncate: Option<String>) {
         let mut lines = String::new();
         Event::of_shape(&self.tables[side].shape).unwrap().write_line(&mut lines);
         match &truncate {
@@ -192,7 +192,7 @@ impl Run<'_> {
     }
 
     fn copy(&mut self, side: usize) {
-        let Table { shape, rows, .. } = &self.tables[side];
+        let SourceTable { shape, rows, .. } = &self.tables[side];
         // A table with no key is never copied over its rows.
         let truncate = shape.key.is_empty().then(|| event("t", shape, None, None));
         let lines = rows.values().map(|row| event("r", shape, None, Some(row)));
@@ -241,7 +241,7 @@ impl Run<'_> {
     }
 }
 
-impl Table {
+impl SourceTable {
     fn add(&mut self, name: &str, kind: Type) {
         self.shape.columns.push(Column::new(name, kind));
         self.rows.values_mut().for_each(|row| _ = row.insert(name.into(), Value::Null));
@@ -254,15 +254,15 @@ impl Table {
         self.a.take_if(|a| a == name);
     }
 
-    fn rename(&mut self, from: &str, to: &str, says_so: bool) {
+    fn rename(&mut self, from: &str, to: &str, is_announced: bool) {
         let column = self.shape.columns.iter_mut().find(|column| column.name == from).unwrap();
-        (column.name, column.renamed_from) = (to.into(), says_so.then(|| from.into()));
+        (column.name, column.renamed_from) = (to.into(), is_announced.then(|| from.into()));
         for row in self.rows.values_mut() {
             let value = row.remove(from).unwrap();
             row.insert(to.into(), value);
         }
         if self.a.as_deref() == Some(from) {
-            self.a = says_so.then(|| to.into());
+            self.a = is_announced.then(|| to.into());
         }
         self.take_name(to);
     }

@@ -1,4 +1,4 @@
-//! Dates and times as a spreadsheet writes them: `15.03.2024 9:30`, `3/15/2024`, `15-Mar-2024`.
+//! Parses dates and times as a spreadsheet writes them: `15.03.2024 9:30`, `3/15/2024`, `15-Mar-2024`.
 
 use plugin_sdk::{Context, Moment, Result, Type, Value, ensure};
 use serde::Deserialize;
@@ -34,7 +34,7 @@ pub fn read(field: &str, kind: Type, order: DateOrder) -> Result<Value<'static>>
     moment.to_value(kind)
 }
 
-/// Where dots part a date, the day comes before the month.
+/// In a date that is separated by dots, the day comes before the month.
 pub fn has_dots(field: &str) -> bool {
     field.trim_start_matches(|c: char| c.is_ascii_digit()).starts_with('.')
 }
@@ -59,7 +59,7 @@ fn parse(field: &str, order: DateOrder) -> Option<Moment> {
         _ => return None,
     };
     let month = month_named(month).or_else(|| month.parse().ok())?;
-    format!("{year}-{month:02}-{day:0>2}{}", clock(time)?).parse().ok()
+    format!("{year}-{month:02}-{day:0>2}{}", iso_time(time)?).parse().ok()
 }
 
 fn month_named(word: &str) -> Option<usize> {
@@ -68,7 +68,7 @@ fn month_named(word: &str) -> Option<usize> {
 }
 
 /// The time as it follows a date in ISO 8601.
-fn clock(time: &str) -> Option<String> {
+fn iso_time(time: &str) -> Option<String> {
     if time.is_empty() {
         return Some(String::new());
     }

@@ -7,8 +7,8 @@ use super::reader;
 use crate::Config;
 
 const USUAL_DELIMITERS: [char; 4] = [',', ';', '\t', '|'];
-/// How far down the header is sought.
-const MOST_LINES: usize = 100;
+/// How many lines are searched for the header.
+const MAX_HEADER_LINES: usize = 100;
 
 pub struct Header<'t> {
     /// The file from the header on.
@@ -18,7 +18,7 @@ pub struct Header<'t> {
 }
 
 impl<'t> Header<'t> {
-    /// It is the first line that has the most of the config's columns.
+    /// The header is the first line that has the most of the config's columns.
     pub fn find(text: &'t str, config: &Config) -> Result<Self> {
         let declared = text.split(['\r', '\n']).next().and_then(declared_delimiter);
         let given = config.delimiter.or(declared);
@@ -29,7 +29,9 @@ impl<'t> Header<'t> {
         let delimiters = given.as_ref().map_or(&USUAL_DELIMITERS[..], std::slice::from_ref);
 
         let (mut rest, mut line, mut best) = (text, 1, None);
-        for (index, content) in text.split_inclusive(['\r', '\n']).take(MOST_LINES).enumerate() {
+        for (index, content) in
+            text.split_inclusive(['\r', '\n']).take(MAX_HEADER_LINES).enumerate()
+        {
             if !content.trim().is_empty() && (index > 0 || declared.is_none()) {
                 for &delimiter in delimiters {
                     let header = Self { text: rest, line, delimiter };
@@ -54,7 +56,7 @@ impl<'t> Header<'t> {
     }
 }
 
-/// Excel's `sep=;`.
+/// Reads a first line such as Excel's `sep=;`.
 fn declared_delimiter(line: &str) -> Option<char> {
     let (word, rest) = line.trim_start_matches('"').split_once('=')?;
     rest.chars().next().filter(|_| word.eq_ignore_ascii_case("sep"))

@@ -13,22 +13,22 @@ use self::header::Header;
 pub use self::numbers::DecimalMark;
 use crate::Config;
 
-pub struct File {
-    /// Of the columns that the config names.
+pub struct CsvFile {
+    /// It has only the columns that the config names.
     pub shape: Shape,
     /// Each record's line, and its fields in the order of those columns.
     pub records: Vec<(u64, Vec<String>)>,
     delimiter: char,
 }
 
-impl File {
+impl CsvFile {
     pub fn read(bytes: &[u8], config: &Config) -> Result<Self> {
         let Header { text, line: first_line, delimiter } = Header::find(decode(bytes)?, config)?;
         quotes::check(text, delimiter, first_line)?;
         let mut reader = reader(text, delimiter);
         let header = reader.headers()?.clone();
         ensure!(!header.is_empty(), "it is empty; a line must name the columns");
-        let (shape, places) = named_columns(&header, delimiter, config)?;
+        let (shape, positions) = named_columns(&header, delimiter, config)?;
 
         let mut records = Vec::new();
         for record in reader.records() {
@@ -45,7 +45,7 @@ impl File {
             );
             records.push((
                 line,
-                places.iter().map(|at| unwrap_text(&record[*at]).to_owned()).collect(),
+                positions.iter().map(|at| unwrap_text(&record[*at]).to_owned()).collect(),
             ));
         }
         Ok(Self { shape, records, delimiter })
@@ -70,7 +70,7 @@ fn reader(text: &str, delimiter: char) -> csv::Reader<&[u8]> {
     options.from_reader(text.as_bytes())
 }
 
-/// With the place of each in the header.
+/// The columns that the config names, and the position of each in the header.
 fn named_columns(
     header: &csv::StringRecord,
     delimiter: char,
@@ -80,7 +80,7 @@ fn named_columns(
     let all = header.iter().map(|name| Column::new(name, Type::Text)).collect();
     let (all, mut named) =
         (Shape::new(name.clone(), Vec::new(), all), Shape::new(name, Vec::new(), Vec::new()));
-    let mut places = Vec::new();
+    let mut positions = Vec::new();
     for name in config.file_columns() {
         let column = all.column(name).map_err(|error| match header.len() {
             1 => anyhow!("{error:#} (if {delimiter:?} does not part its fields, set `delimiter`)"),
@@ -90,13 +90,13 @@ fn named_columns(
         ensure!(found.len() == 1, "it has two columns named {}", column.name);
         if named.exact(&column.name).is_none() {
             named.columns.push(column.clone());
-            places.extend(found);
+            positions.extend(found);
         }
     }
     for (name, kind) in &config.types {
         named.set_column(Column::new(name, *kind))?;
     }
-    Ok((named, places))
+    Ok((named, positions))
 }
 
 /// `="007"` is how a file keeps a spreadsheet from taking text for a number.
@@ -105,7 +105,8 @@ fn unwrap_text(field: &str) -> &str {
     text.filter(|text| !text.contains('"')).unwrap_or(field)
 }
 
-/// The reader's own count stops where the record before it does, short of any further line ends.
+/// The line on which a record starts. The reader's count stops at the end of the previous record,
+/// before any further line ends.
 fn line_of(record: &csv::StringRecord, text: &str) -> u64 {
     let Some(position) = record.position() else { return 0 };
     let ends = text.as_bytes().get(position.byte() as usize..).unwrap_or_default().iter();

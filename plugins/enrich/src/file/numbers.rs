@@ -1,10 +1,10 @@
-//! Numbers as a spreadsheet writes them: `1234.5`, `1,234.5`, `1.234,5` or `1 234,5`.
+//! Parses numbers as a spreadsheet writes them: `1234.5`, `1,234.5`, `1.234,5` or `1 234,5`.
 
 use plugin_sdk::{Context, Decimal, Result, Type, Value, ensure};
 use serde::Deserialize;
 
-/// Beside the mark that is not the decimal one, these part the thousands.
-const BLANKS: [char; 6] = [' ', '\u{a0}', '\u{202f}', '\u{2009}', '\'', '’'];
+/// These can separate thousands, as can whichever of `.` and `,` is not the decimal mark.
+const GROUP_SEPARATORS: [char; 6] = [' ', '\u{a0}', '\u{202f}', '\u{2009}', '\'', '’'];
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 pub enum DecimalMark {
@@ -56,7 +56,8 @@ fn parse(field: &str, mark: DecimalMark) -> Option<Decimal> {
     let (whole, fraction) = digits
         .split_once(point)
         .map_or((digits, None), |(whole, fraction)| (whole, Some(fraction)));
-    let groups: Vec<&str> = whole.split(|c| c == thousands || BLANKS.contains(&c)).collect();
+    let groups: Vec<&str> =
+        whole.split(|c| c == thousands || GROUP_SEPARATORS.contains(&c)).collect();
     if let [first, middle @ .., last] = &groups[..] {
         // In India the groups before the last have two digits.
         let is_even = [2, 3]

@@ -2,9 +2,9 @@
 
 use plugin_sdk::{Result, bail};
 
-/// The reader refuses no quote: it would keep a stray one as text, or take later lines for one field.
+/// The CSV reader accepts any quote: it would keep a stray one as text, or take later lines for one field.
 pub fn check(text: &str, delimiter: char, first_line: u64) -> Result<()> {
-    enum At {
+    enum State {
         Start,
         Blanks,
         Plain,
@@ -13,25 +13,27 @@ pub fn check(text: &str, delimiter: char, first_line: u64) -> Result<()> {
         Closed,
     }
     const REMEDY: &str = "put the whole field in quotes, and write \"\" for a quote within it";
-    let (mut at, mut line) = (At::Start, first_line);
+    let (mut state, mut line) = (State::Start, first_line);
     for character in text.chars() {
-        at = match (at, character) {
-            (At::Quoted(began), '"') => At::Quote(began),
-            (At::Quoted(began), _) | (At::Quote(began), '"') => At::Quoted(began),
-            _ if character == delimiter || character == '\n' || character == '\r' => At::Start,
-            (At::Start, '"') => At::Quoted(line),
-            (At::Blanks, '"') => bail!("line {line} has a blank before a quote; take it out"),
-            (At::Start | At::Blanks, ' ' | '\t') => At::Blanks,
-            (At::Quote(_) | At::Closed, ' ' | '\t') => At::Closed,
-            (At::Quote(_) | At::Closed, _) => {
+        state = match (state, character) {
+            (State::Quoted(opened_on), '"') => State::Quote(opened_on),
+            (State::Quoted(opened_on), _) | (State::Quote(opened_on), '"') => {
+                State::Quoted(opened_on)
+            }
+            _ if character == delimiter || character == '\n' || character == '\r' => State::Start,
+            (State::Start, '"') => State::Quoted(line),
+            (State::Blanks, '"') => bail!("line {line} has a blank before a quote; take it out"),
+            (State::Start | State::Blanks, ' ' | '\t') => State::Blanks,
+            (State::Quote(_) | State::Closed, ' ' | '\t') => State::Closed,
+            (State::Quote(_) | State::Closed, _) => {
                 bail!("line {line} has text after a closing quote; {REMEDY}")
             }
-            _ => At::Plain,
+            _ => State::Plain,
         };
         line += u64::from(character == '\n');
     }
-    if let At::Quoted(began) = at {
-        bail!("line {began} opens a quote that never closes; {REMEDY}");
+    if let State::Quoted(opened_on) = state {
+        bail!("line {opened_on} opens a quote that never closes; {REMEDY}");
     }
     Ok(())
 }

@@ -1,215 +1,286 @@
-//! A join that stays right when either side changes.
+//! Joins each left row to at most one right row, and copies columns from it.
 //!
-//! The state holds, by the first byte of its keys:
-//!
-//! | Key                     | Value                                 |
-//! |-------------------------|---------------------------------------|
-//! | `L` left key            | the left row                          |
-//! | `I` join key, `L` …     | nothing: finds the left rows of a key |
-//! | `R` right key           | the right row's needed columns        |
-//! | `J` join key            | the same, as the left side seeks it   |
-//! | `H` side                | that side's column history            |
-//! | `C`                     | where the values sent were copied from |
+//! `stored_rows::Join` describes the state. A right row is stored with only the columns that the
+//! join needs, and twice: under its key, and under `J` and its join key, where left rows look it up.
 
-mod changes;
-mod partners;
-mod plan;
+mod cache;
+mod columns;
 
-use plugin_sdk::names::TablePattern;
-use plugin_sdk::{Context, Event, Op, Output, Result, Setup, Shape, State, Traits, ensure};
-use stored_rows::{Side, SideConfig, check_stays, one_table};
+use plugin_sdk::{
+    Column, Context, RESYNC, Result, Row, Scan, Setup, Shape, State, Traits, Value, bail, ensure,
+};
+use stored_rows::{
+    IndexScan, Join, JoinColumns, JoinConfig, JoinContext, JoinInputs, JoinOperator, LEFT_INDEX,
+    RIGHT_INDEX, StoredTable, add_column, is_in_scope,
+};
 
-use self::changes::Changes;
-use self::partners::Partners;
-use self::plan::{Copied, Plan};
+use self::cache::LookupCache;
+use self::columns::{CopiedColumns, CopiedValues};
 use crate::extras::Extras;
 use crate::{Config, JoinKind};
 
-const SENT: &[u8] = b"C";
-
-pub struct Join {
-    table: TablePattern,
-    with: TablePattern,
-    left_config: SideConfig,
-    right_config: SideConfig,
+pub struct ManyToOne {
+    pub traits: Traits,
+    kind: JoinKind,
     /// Pairs of a new column and the right column that it copies.
     columns: Vec<(String, String)>,
-    kind: JoinKind,
-    into: Option<String>,
-    traits: Traits,
-    /// The right table as it was known at start, for left rows that come before its shape.
-    expected_right: Option<Shape>,
-    left: Option<Side>,
-    right: Option<Side>,
-    plan: Plan,
-    partners: Partners,
+    extras: Extras,
+    /// The new columns, with the types that the right table now has.
+    added: Vec<Column>,
+    copied: CopiedColumns,
+    /// Whether `on` covers the right table's key, so that no two right rows have one join key.
+    covers_key: bool,
+    cache: LookupCache,
 }
 
-impl Join {
-    pub fn new(config: &Config, with: &str, setup: &Setup) -> Result<Self> {
-        let kind = config.join.unwrap_or(JoinKind::Left);
+impl ManyToOne {
+    pub fn join(config: &Config, with: &str, extras: &Extras, setup: &Setup) -> Result<Join<Self>> {
         let table =
             config.table.as_deref().context("a join needs `table`, whose rows get the columns")?;
-        let ((left_pattern, left), (pattern, right)) =
-            (one_table(setup, "table", table)?, one_table(setup, "with", with)?);
-        let to_itself = left.is_some() && left == right;
-        ensure!(!to_itself || config.into.is_some(), "a table joined to itself needs `into`");
+        let (into, right_columns) =
+            (config.into.as_deref(), config.columns.values().cloned().collect());
+        let join_config = JoinConfig { table, with, on: &config.on, into, right_columns };
+        let inputs = JoinInputs::new::<Self>(join_config, setup)?;
+        ensure!(!inputs.is_self_join() || into.is_some(), "a table joined to itself needs `into`");
 
-        // In the order of the state's keys, which must not depend on how the names are typed.
-        let mut on: Vec<_> = config.on.clone().into_iter().collect();
-        on.sort_by_key(|(left, _)| left.to_lowercase());
         let mut copied: Vec<String> =
             config.columns.values().map(|name| name.to_lowercase()).collect();
         copied.sort();
-        let fingerprint =
-            serde_json::json!([1, table, with, on, copied]).to_string().to_lowercase();
-        let tables = left.into_iter().chain(right).map(|shape| shape.name.clone());
-        let ((left_on, right_on), upstream_changed) =
-            (on.into_iter().unzip(), setup.upstream_changed());
-        let columns = config.columns.values().cloned().collect();
-        let traits =
-            Traits::stateful(fingerprint).partitioned_by_key(&left_pattern).broadcast(&pattern);
-        Ok(Self {
-            table: left_pattern,
-            with: pattern,
-            left_config: SideConfig {
-                tag: b'L',
-                on: left_on,
-                columns: Vec::new(),
-                is_partial: false,
-                upstream_changed,
-            },
-            right_config: SideConfig {
-                tag: b'R',
-                on: right_on,
-                columns,
-                is_partial: true,
-                upstream_changed,
-            },
+        let traits = inputs
+            .traits(&serde_json::json!([1, table, with, inputs.on_pairs(), copied]))
+            .partitioned_by_key(&inputs.left.pattern)
+            .broadcast(&inputs.right.pattern);
+        let operator = Self {
+            traits,
+            kind: config.join.unwrap_or(JoinKind::Left),
             columns: config.columns.clone().into_iter().collect(),
-            kind,
-            into: config.into.clone(),
-            traits: tables.fold(traits, Traits::needs_full),
-            expected_right: right.cloned(),
-            left: None,
-            right: None,
-            plan: Plan::default(),
-            partners: Partners::default(),
+            extras: extras.clone(),
+            added: Vec::new(),
+            copied: CopiedColumns::default(),
+            covers_key: false,
+            cache: LookupCache::default(),
+        };
+        Ok(Join { inputs, operator })
+    }
+
+    /// The values that a left row gets from its right row.
+    fn look_up(&self, context: &mut JoinContext, left: Option<&Row>) -> Result<CopiedValues> {
+        let key = left.map(|row| context.inputs.left.on.key(RIGHT_INDEX, row)).transpose()?;
+        let Some(key) = key.flatten() else { return Ok(None) };
+        self.cache.get(key, |key| match context.state.get(key) {
+            Some(stored) => {
+                self.copied.values(Some(&context.inputs.right_table()?.decode(&stored)?))
+            }
+            None => Ok(None),
         })
     }
 
-    pub fn traits(&self) -> Traits {
-        self.traits.clone()
-    }
-
-    pub fn reads(&self, event: &Event) -> bool {
-        self.with.matches(&event.schema, &event.table)
-    }
-
-    pub fn check_tables_stay(&self, shape: &Event) -> Result<()> {
-        [&self.table, &self.with].into_iter().try_for_each(|pattern| check_stays(pattern, shape))
-    }
-
-    pub fn check_fits(&self) -> Result<()> {
-        self.left.iter().chain(&self.right).try_for_each(Side::check_fits)
-    }
-
-    pub fn left_event(
-        &mut self,
-        event: Event,
-        extras: &Extras,
-        out: &mut Output,
-        state: &mut State,
+    /// Updates the joined row of every left row under `index`, from the old values to the new.
+    fn rejoin(
+        &self,
+        context: &mut JoinContext,
+        index: Option<Vec<u8>>,
+        values: impl FnOnce() -> Result<[CopiedValues; 2]>,
     ) -> Result<()> {
-        match event.op {
-            Op::Shape => {
-                Side::reopen(&mut self.left, &self.left_config, &event, state)?;
-                let is_new = self.left.as_ref().is_some_and(|side| side.is_new);
-                self.plan = Plan::new(self, extras, is_new, state)?;
-                self.emit_shape(out)?;
-            }
-            Op::Truncate => {
-                Changes { join: self, cause: &event, extras, out, state }.truncate_left()?;
-                self.left.iter_mut().try_for_each(|side| side.note_truncate(&event))?;
-            }
-            _ => {
-                self.check_fits()?;
-                return Changes { join: self, cause: &event, extras, out, state }.left();
-            }
+        let Some(mut matches) = index.as_deref().map(IndexScan::new) else { return Ok(()) };
+        let mut next = matches.next(context.state);
+        // A right row that lacks a column is no error until it has a match.
+        let values = next.as_ref().map(|_| values()).transpose()?;
+        let Some([old, new]) = values.filter(|[old, new]| old != new) else { return Ok(()) };
+        while let Some(stored) = next {
+            let left = Some(context.inputs.left_table()?.decode(&stored)?);
+            self.emit(context, self.joined(left.clone(), &old), self.joined(left, &new), true)?;
+            next = matches.next(context.state);
         }
-        self.follow_copied(&event, extras, out, state)
+        Ok(())
     }
 
-    pub fn right_event(
-        &mut self,
-        event: &Event,
-        extras: &Extras,
-        out: &mut Output,
-        state: &mut State,
+    /// Calls [`rejoin`](Self::rejoin) for every right row; with no `new`, as if the row were deleted.
+    /// It uses the stored join keys, because DDL may have changed the columns that they were made of.
+    fn rejoin_all(
+        &self,
+        context: &mut JoinContext,
+        old: &CopiedColumns,
+        new: Option<&CopiedColumns>,
     ) -> Result<()> {
-        match event.op {
-            Op::Shape => {
-                Side::reopen(&mut self.right, &self.right_config, event, state)?;
-                let is_new = self.right.as_ref().is_some_and(|side| side.is_new);
-                let plan = Plan::new(self, extras, is_new, state)?;
-                if std::mem::replace(&mut self.plan, plan).output != self.plan.output {
-                    self.emit_shape(out)?;
-                }
-            }
-            Op::Truncate => {
-                let sent = sent(state)?;
-                let sent = sent.as_ref().unwrap_or(&self.plan.copied);
-                Changes { join: self, cause: event, extras, out, state }.truncate_right(sent)?;
-                self.right.iter_mut().try_for_each(|side| side.note_truncate(event))?;
-            }
-            _ => {
-                self.check_fits()?;
-                return Changes { join: self, cause: event, extras, out, state }.right();
+        let (table, mut scan) = (context.inputs.right_table()?, Scan::prefix(&[RIGHT_INDEX]));
+        while let Some(page) = context.state.next_page(&mut scan) {
+            for (mut index, stored) in page {
+                index[0] = LEFT_INDEX;
+                let values = |copied: &CopiedColumns| {
+                    copied.values(Some(&table.decode_as(&stored, copied.version)?))
+                };
+                let both = || Ok([values(old)?, new.map_or(Ok(None), values)?]);
+                self.rejoin(context, Some(index), both)?;
             }
         }
-        self.partners.forget_all();
-        self.follow_copied(event, extras, out, state)
+        Ok(())
     }
 
-    /// After DDL on the right table, rewrites every joined row that now has other values.
-    fn follow_copied(
-        &mut self,
-        cause: &Event,
-        extras: &Extras,
-        out: &mut Output,
-        state: &mut State,
+    fn joined<'r>(&'r self, left: Option<Row<'r>>, right: &'r CopiedValues) -> Option<Row<'r>> {
+        let mut row = left.filter(|_| right.is_some() || self.kind == JoinKind::Left)?;
+        for (index, (name, _)) in self.columns.iter().enumerate() {
+            let value = right.as_ref().and_then(|values| values.get(index));
+            row.set_borrowed(name, value.map_or(Value::NULL, Value::borrowed));
+        }
+        Some(row)
+    }
+
+    /// If the left row `existed` before, `after` may lack columns that the row has in the source.
+    fn emit(
+        &self,
+        context: &mut JoinContext,
+        before: Option<Row>,
+        after: Option<Row>,
+        existed: bool,
     ) -> Result<()> {
-        let (Some(left), Some(right), copied) = (&self.left, &mut self.right, &self.plan.copied)
-        else {
-            return Ok(());
-        };
-        let sent = sent(state)?.filter(|sent| copied.differs_from(sent, right));
-        if sent.is_some() {
-            // Only the columns that the join needs are stored.
-            let reason =
-                format!("one of `columns` now stands for another column of {}", right.shape.name);
-            right.reject_if(state, reason, |row| copied.values(Some(row)).is_err())?;
+        if let (None, Some(after), true) = (&before, &after, existed)
+            && let Some(column) = context.inputs.left_table()?.shape.first_absent(after)
+        {
+            bail!(
+                "a row enters the join, but the log never gave its column {}. Drop the column \
+                 with rename before this transform",
+                column.name
+            );
         }
-        if !left.fits() || !right.fits() {
-            return Ok(());
+        if let Some(mut event) = context.cause.derive(context.inputs.output()?, before, after) {
+            self.extras.add_constants(&mut event);
+            context.out.emit(&event);
         }
-        state.put(SENT, serde_json::to_vec(copied)?);
-        let Some(sent) = sent else { return Ok(()) };
-        Changes { join: self, cause, extras, out, state }.rejoin_all(&sent, Some(&self.plan.copied))
-    }
-
-    fn emit_shape(&mut self, out: &mut Output) -> Result<()> {
-        let shape = self.plan.output.as_mut().context("the join has no left table")?;
-        out.emit(&Event::of_shape(shape)?);
-        self.left
-            .iter_mut()
-            .map(|side| &mut side.shape)
-            .chain([shape])
-            .for_each(Shape::clear_ddl_marks);
         Ok(())
     }
 }
 
-fn sent(state: &mut State) -> Result<Option<Copied>> {
-    Ok(state.get(SENT).map(|json| serde_json::from_slice(&json)).transpose()?)
+impl JoinOperator for ManyToOne {
+    const LEFT_ROWS: u8 = b'L';
+    const RIGHT_ROWS: u8 = b'R';
+    const PROJECTION_KEY: &[u8] = b"C";
+    const TRIMS_RIGHT: bool = true;
+
+    type Projection = CopiedColumns;
+
+    fn bind(&mut self, right: &StoredTable, on: &JoinColumns, is_new: bool) -> Result<()> {
+        let Shape { name, key, .. } = &right.shape;
+        let is_covered = key.iter().all(|key| on.columns.iter().any(|column| column.name == *key));
+        ensure!(
+            !is_new || is_covered,
+            "`on` must cover the key of {name} ({}), so that a row joins at most one other",
+            key.join(", ")
+        );
+        let (mut added, mut names) = (Vec::new(), Vec::new());
+        for (name, from) in &self.columns {
+            let from = right.resolved(from)?;
+            added.push(from.column.copy_as(name));
+            names.push(from.name().cloned());
+        }
+        self.added = added;
+        self.copied = CopiedColumns { version: right.version(), names };
+        self.covers_key = !key.is_empty() && is_covered;
+        self.cache.clear();
+        Ok(())
+    }
+
+    fn projection(&self) -> &CopiedColumns {
+        &self.copied
+    }
+
+    fn add_columns(&self, output: &mut Shape) -> Result<()> {
+        self.added.iter().try_for_each(|column| add_column(output, column.clone()))?;
+        self.extras.declare_constants(output)
+    }
+
+    fn emit_left(
+        &self,
+        context: &mut JoinContext,
+        old: Option<Row>,
+        new: Option<Row>,
+    ) -> Result<()> {
+        let old_values = self.look_up(context, old.as_ref())?;
+        let new_values = self.look_up(context, new.as_ref())?;
+        let existed = old.is_some();
+        self.emit(context, self.joined(old, &old_values), self.joined(new, &new_values), existed)
+    }
+
+    fn replace_right(
+        &self,
+        context: &mut JoinContext,
+        old: Option<Row>,
+        new: Option<Row>,
+    ) -> Result<()> {
+        let (table, on, copied) =
+            (context.inputs.right_table()?, &context.inputs.right.on, &self.copied);
+        for (row, keep) in [(&old, false), (&new, true)] {
+            let Some(row) = row else { continue };
+            for key in on.key(RIGHT_INDEX, row)?.into_iter().chain([table.state_key(row)?]) {
+                ensure!(
+                    !keep || self.covers_key || context.state.get(&key).is_none(),
+                    "the key of {} has changed, and two of its rows now match the same rows. Make \
+                     `on` cover the new key, and {RESYNC}",
+                    table.shape.name
+                );
+                self.cache.remove(&key);
+                if keep {
+                    context.state.put(key, table.encode(row))
+                } else {
+                    context.state.delete(key)
+                }
+            }
+        }
+        let (old, new) = (old.as_ref(), new.as_ref());
+        let index = |row: Option<&Row>| row.map_or(Ok(None), |row| on.key(LEFT_INDEX, row));
+        let (old_index, new_index) = (index(old)?, index(new)?);
+        if old_index != new_index {
+            self.rejoin(context, old_index, || Ok([copied.values(old)?, None]))?;
+            return self.rejoin(context, new_index, || Ok([None, copied.values(new)?]));
+        }
+        let differs = |name: &String| {
+            old.and_then(|row| row.exact(name)) != new.and_then(|row| row.exact(name))
+        };
+        if copied.names.iter().flatten().any(differs) {
+            self.rejoin(context, new_index, || Ok([copied.values(old)?, copied.values(new)?]))?;
+        }
+        Ok(())
+    }
+
+    fn truncate_right(&self, context: &mut JoinContext, emitted: &CopiedColumns) -> Result<()> {
+        let (inputs, table) = (context.inputs, context.inputs.right_table()?);
+        self.cache.clear();
+        let Some(scope) = context.cause.scope()? else {
+            if inputs.left.table.as_ref().is_some_and(StoredTable::is_valid) {
+                self.rejoin_all(context, emitted, None)?;
+            }
+            // Rows that were deleted one by one would each wait in the host's memory.
+            return table.truncate((RIGHT_INDEX, &inputs.right.on), None, context.state);
+        };
+        let mut scan = Scan::prefix(&table.prefix());
+        while let Some(page) = context.state.next_page(&mut scan) {
+            for (_, stored) in &page {
+                let row = table.decode(stored)?;
+                if is_in_scope(&scope, &row)? {
+                    self.replace_right(context, Some(row), None)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn needs_rewrite(
+        &self,
+        emitted: &CopiedColumns,
+        right: &mut StoredTable,
+        state: &mut State,
+    ) -> Result<bool> {
+        let differs = self.copied.differs_from(emitted, right);
+        if differs {
+            // The stored rows have only the columns that the join needed until now.
+            let reason =
+                format!("one of `columns` now stands for another column of {}", right.shape.name);
+            right.invalidate_if(state, reason, |row| self.copied.values(Some(row)).is_err())?;
+        }
+        Ok(differs)
+    }
+
+    fn rewrite(&self, context: &mut JoinContext, emitted: &CopiedColumns) -> Result<()> {
+        self.rejoin_all(context, emitted, Some(&self.copied))
+    }
 }

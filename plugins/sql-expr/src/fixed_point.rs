@@ -1,7 +1,7 @@
-//! Most numbers can be compared as whole millionths, which needs no allocation.
+//! Parses numbers as fixed-point integers with six decimal places, to compare them without allocating.
 
-/// None for a number with more digits on either side of its point, and for any other JSON.
-pub fn of(json: &str) -> Option<i64> {
+/// The number times a million. It is `None` if that is no exact `i64`, and for any other JSON.
+pub fn parse(json: &str) -> Option<i64> {
     let digits = json.strip_prefix('-').unwrap_or(json);
     let (mut number, mut places) = (0_i64, None);
     for byte in digits.bytes() {
@@ -25,12 +25,12 @@ mod tests {
     fn a_number_is_exact_or_none() {
         let exact = [("-0.5", -500_000), ("29.710", 29_710_000), ("-0", 0), ("0.000001", 1)];
         for (json, expected) in exact {
-            assert_eq!(super::of(json), Some(expected));
+            assert_eq!(super::parse(json), Some(expected));
         }
         for json in
             ["0.0000001", "1e3", "9223372036855", "99999999999999999999", "null", "\"1\"", ""]
         {
-            assert_eq!(super::of(json), None, "{json}");
+            assert_eq!(super::parse(json), None, "{json}");
         }
     }
 }

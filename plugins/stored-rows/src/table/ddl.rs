@@ -1,19 +1,22 @@
-//! Follows a table's shapes, and finds out whether its stored rows still fit.
+//! Follows a table's shapes, and finds out whether its stored rows are still valid.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use plugin_sdk::{
     Event, Level, RESYNC, Result, Row, Scan, Shape, State, TableName, bail, ensure, log,
 };
 
-use super::{Side, SideConfig};
-use crate::history::Named;
+use super::{StoredTable, StoredTableConfig};
+use crate::history::ResolvedColumn;
 
-impl Side {
-    /// Puts into `side` the table as a shape event has it.
-    pub fn reopen(
-        side: &mut Option<Self>,
-        config: &SideConfig,
+/// The first byte of the key of a table's schema history. The second is the table's tag.
+const HISTORY: u8 = b'H';
+
+impl StoredTable {
+    /// Opens the table with the shape in `event`, in place of the one in `slot`.
+    pub(crate) fn apply_shape(
+        slot: &mut Option<Self>,
+        config: &StoredTableConfig,
         event: &Event,
         state: &mut State,
     ) -> Result<()> {
@@ -21,71 +24,84 @@ impl Side {
         let name = &shape.name;
         let old_name = shape.renamed_from.as_ref().map(|old| TableName::new(&name.schema, old));
         let is_other = |other: &&TableName| *other != name && Some(*other) != old_name.as_ref();
-        if let Some(other) = side.as_ref().map(|side| &side.shape.name).filter(is_other) {
+        if let Some(other) = slot.as_ref().map(|table| &table.shape.name).filter(is_other) {
             bail!("one side of the join matches both {other} and {name}; merge them with rename");
         }
-        let is_ddl = side.is_some() || !config.upstream_changed;
+        let is_ddl = slot.is_some() || !config.upstream_changed;
         let mut opened = Self::load(config.tag, shape, state)?;
-        opened.misfit = side.take().and_then(|side| side.misfit);
-        opened.follow(config, is_ddl, state)?;
-        state.put([b'H', config.tag], serde_json::to_vec(&opened.history)?);
-        *side = Some(opened);
+        opened.invalid_reason = slot.take().and_then(|table| table.invalid_reason);
+        opened.migrate(config, is_ddl, state)?;
+        state.put([HISTORY, config.tag], serde_json::to_vec(&opened.history)?);
+        *slot = Some(opened);
         Ok(())
     }
 
-    /// Stands in for a side whose shape is yet to come. `shape` is from the setup, and so may have
-    /// columns that DDL is yet to bring.
-    pub fn expect(config: &SideConfig, shape: &Shape, state: &mut State) -> Result<Self> {
-        let mut side = Self::load(config.tag, shape.clone(), state)?;
-        for (name, named) in side.resolve(config)? {
-            side.history.named.entry(name).or_insert(named);
+    /// Stands in for a table whose shape event has not come yet. `shape` is from the setup, so it may
+    /// have columns that later DDL will add.
+    pub(crate) fn provisional(
+        config: &StoredTableConfig,
+        shape: &Shape,
+        state: &mut State,
+    ) -> Result<Self> {
+        let mut table = Self::load(config.tag, shape.clone(), state)?;
+        for (name, resolved) in table.resolve(config)? {
+            table.history.resolved.entry(name).or_insert(resolved);
         }
-        if !side.is_new && !config.upstream_changed {
-            side.shape.columns.retain(|column| side.history.columns.contains(&column.name));
+        if !table.is_new && !config.upstream_changed {
+            table.shape.columns.retain(|column| table.history.columns.contains(&column.name));
         }
-        side.history.named = side.resolve(config)?;
-        Ok(side)
+        table.history.resolved = table.resolve(config)?;
+        Ok(table)
     }
 
     fn load(tag: u8, shape: Shape, state: &mut State) -> Result<Self> {
         let stored =
-            state.get(&[b'H', tag]).map(|json| serde_json::from_slice(&json)).transpose()?;
+            state.get(&[HISTORY, tag]).map(|json| serde_json::from_slice(&json)).transpose()?;
         Ok(Self {
             tag,
             shape,
             is_new: stored.is_none(),
             history: stored.unwrap_or_default(),
-            misfit: None,
+            needed_columns: Vec::new(),
+            invalid_reason: None,
         })
     }
 
-    fn resolve(&self, config: &SideConfig) -> Result<BTreeMap<String, Named>> {
+    fn resolve(&self, config: &StoredTableConfig) -> Result<BTreeMap<String, ResolvedColumn>> {
         let resolve = |name: &String| Ok((name.clone(), self.history.resolve(name, &self.shape)?));
         config.on.iter().chain(&config.columns).map(resolve).collect()
     }
 
-    /// Brings the history up to the shape.
-    fn follow(&mut self, config: &SideConfig, is_ddl: bool, state: &mut State) -> Result<()> {
+    /// Records the shape in the history, and invalidates the stored rows if they cannot follow it.
+    fn migrate(
+        &mut self,
+        config: &StoredTableConfig,
+        is_ddl: bool,
+        state: &mut State,
+    ) -> Result<()> {
         let (table, version) = (self.shape.name.clone(), self.version());
-        let (old_key, old_named) = (self.history.key.clone(), self.history.named.clone());
+        let (old_key, old_resolved) = (self.history.key.clone(), self.history.resolved.clone());
         for name in self.history.migrate(&self.shape, is_ddl) {
-            let is_stored =
-                !config.is_partial || old_named.values().any(|named| named.name() == Some(&name));
+            let is_stored = !config.is_partial
+                || old_resolved.values().any(|resolved| resolved.name() == Some(&name));
             if is_stored && self.shape.exact(&name).is_some_and(|column| !column.inferred) {
                 let cause = format!("{name} of {table} has another type");
-                self.reject_if(state, cause, |row| row.exact(&name).is_none())?;
+                self.invalidate_if(state, cause, |row| row.exact(&name).is_none())?;
             }
         }
-        self.history.named = self.resolve(config)?;
+        self.history.resolved = self.resolve(config)?;
         self.history.key = self.choose_key()?;
-        self.warn_of_lost_names();
+        let named = self.history.resolved.values().filter_map(ResolvedColumn::name);
+        let needed: BTreeSet<&String> = self.history.key.iter().chain(named).collect();
+        self.needed_columns = needed.into_iter().cloned().collect();
+        self.warn_of_missing_names();
 
         let kept_key = old_key.iter().map(|name| self.history.follow(name, version));
         if !kept_key.eq(self.history.key.iter().cloned().map(Some)) {
-            self.reject_if(state, format!("the key of {table} has changed"), |_| true)?;
+            self.invalidate_if(state, format!("the key of {table} has changed"), |_| true)?;
         }
         for name in &config.on {
-            let (Some(old), new) = (old_named.get(name), self.named(name)?.clone()) else {
+            let (Some(old), new) = (old_resolved.get(name), self.resolved(name)?.clone()) else {
                 continue;
             };
             let kept = old.name().and_then(|name| self.history.follow(name, version));
@@ -96,23 +112,27 @@ impl Side {
                 let is_indexed = |row: &Row| {
                     !is_retyped || row.exact(&new.column.name).is_none_or(|value| !value.is_null())
                 };
-                self.reject_if(state, format!("`{name}` of {table} has other values"), is_indexed)?;
+                self.invalidate_if(
+                    state,
+                    format!("`{name}` of {table} has other values"),
+                    is_indexed,
+                )?;
             }
         }
 
         let key = self.history.key.iter().filter_map(|name| self.shape.exact(name));
-        let on = config.on.iter().filter_map(|name| Some(&self.history.named.get(name)?.column));
+        let on = config.on.iter().filter_map(|name| Some(&self.history.resolved.get(name)?.column));
         let made_by: Vec<_> = key.chain(on).map(|column| column.made_by.clone()).collect();
         if self.history.made_by.replace(made_by.clone()).is_some_and(|earlier| earlier != made_by) {
             let cause = format!(
                 "an earlier transform now gives other values in the key or `on` columns of {table}"
             );
-            self.reject_if(state, cause, |_| true)?;
+            self.invalidate_if(state, cause, |_| true)?;
         }
         Ok(())
     }
 
-    /// A table may have no key between two statements, and its rows are then still told apart.
+    /// A table may have no key between two DDL statements, and its rows must then still be told apart.
     fn choose_key(&self) -> Result<Vec<String>> {
         let (Shape { name, key, columns, .. }, earlier) = (&self.shape, &self.history.key);
         if key.is_empty() {
@@ -131,10 +151,10 @@ impl Side {
         Ok(if is_reordered { earlier } else { key }.clone())
     }
 
-    fn warn_of_lost_names(&self) {
+    fn warn_of_missing_names(&self) {
         let table = &self.shape.name;
-        for (name, named) in &self.history.named {
-            let fate = match named.name() {
+        for (name, resolved) in &self.history.resolved {
+            let change = match resolved.name() {
                 _ if self.shape.find(name).is_ok_and(|column| column.is_some()) => continue,
                 Some(new) => {
                     format!("renamed `{name}` of {table} to {new}, which the join follows")
@@ -143,24 +163,24 @@ impl Side {
             };
             let advice =
                 "Unless the name comes back, change the config, which verify and resync need";
-            log(Level::Warn, &format!("the source has {fate}. {advice}"));
+            log(Level::Warn, &format!("the source has {change}. {advice}"));
         }
     }
 
-    /// Gives up the stored rows, if one of them is `wrong`.
-    pub fn reject_if(
+    /// Invalidates all the stored rows if one of them `is_wrong`.
+    pub fn invalidate_if(
         &mut self,
         state: &mut State,
         cause: String,
-        wrong: impl Fn(&Row) -> bool,
+        is_wrong: impl Fn(&Row) -> bool,
     ) -> Result<()> {
         let mut scan = Scan::prefix(&self.prefix());
-        while self.fits()
+        while self.is_valid()
             && let Some(page) = state.next_page(&mut scan)
         {
             for (_, stored) in &page {
-                if wrong(&self.decode(stored)?) {
-                    self.misfit = Some(cause);
+                if is_wrong(&self.decode(stored)?) {
+                    self.invalid_reason = Some(cause);
                     return Ok(());
                 }
             }
@@ -168,21 +188,21 @@ impl Side {
         Ok(())
     }
 
-    pub fn fits(&self) -> bool {
-        self.misfit.is_none()
+    pub fn is_valid(&self) -> bool {
+        self.invalid_reason.is_none()
     }
 
-    pub fn check_fits(&self) -> Result<()> {
-        match &self.misfit {
+    pub fn check_valid(&self) -> Result<()> {
+        match &self.invalid_reason {
             Some(cause) => bail!("{cause}, so the join's stored rows no longer fit; {RESYNC}"),
             None => Ok(()),
         }
     }
 
-    /// Follows a truncate.
-    pub fn note_truncate(&mut self, event: &Event) -> Result<()> {
+    /// A truncate of the whole table leaves no invalid rows.
+    pub(crate) fn on_truncate(&mut self, event: &Event) -> Result<()> {
         if event.scope()?.is_none() {
-            self.misfit = None;
+            self.invalid_reason = None;
         }
         Ok(())
     }

@@ -1,25 +1,25 @@
-//! One shape that fits the rows of several tables. DDL reaches shards one after the other, so
+//! Builds one shape that fits the rows of several tables. DDL reaches shards one after the other, so
 //! they may differ in any way for a while.
 
 use plugin_sdk::{Bytes, Kind, RESYNC, Result, Shape, Type, Value, ensure};
 
 /// Makes `shape` wide enough for the rows of `other` too.
-pub fn unite(shape: &mut Shape, other: &Shape) {
+pub fn merge_columns(shape: &mut Shape, other: &Shape) {
     for column in &mut shape.columns {
         match other.exact(&column.name) {
-            Some(theirs) => column.widen(theirs),
+            Some(other_column) => column.widen(other_column),
             None => column.nullable = true,
         }
     }
-    for theirs in &other.columns {
-        if shape.exact(&theirs.name).is_none() {
-            shape.columns.push(theirs.copy_as(&theirs.name));
+    for other_column in &other.columns {
+        if shape.exact(&other_column.name).is_none() {
+            shape.columns.push(other_column.copy_as(&other_column.name));
         }
     }
 }
 
-/// The columns of all their keys; none if one has no key.
-pub fn united_key<'s>(shards: impl Iterator<Item = &'s Shape> + Clone) -> Result<Vec<String>> {
+/// The union of the shards' keys, or no key if one shard has none.
+pub fn merged_key<'s>(shards: impl Iterator<Item = &'s Shape> + Clone) -> Result<Vec<String>> {
     let mut key = Vec::new();
     if shards.clone().any(|shard| shard.key.is_empty()) {
         return Ok(key);
@@ -41,9 +41,9 @@ pub fn united_key<'s>(shards: impl Iterator<Item = &'s Shape> + Clone) -> Result
     Ok(key)
 }
 
-/// The value of a shard's column, as one of the united column's type, if that spells it otherwise.
-pub fn respell(value: &Value, united: Type) -> Option<Value<'static>> {
-    match (value.kind(), united) {
+/// Converts a shard's value to the merged column's type. `None` means that its JSON stays the same.
+pub fn convert_value(value: &Value, merged: Type) -> Option<Value<'static>> {
+    match (value.kind(), merged) {
         (Kind::Null, _) | (Kind::String, Type::Text) => None,
         (_, Type::Text) => Some(value.json().to_owned().into()),
         (_, Type::Bytes) => Some(Bytes(value.text().as_bytes().to_vec()).into()),

@@ -1,4 +1,4 @@
-//! The rules as they apply to one table.
+//! Routes one table's events, by the rules as they apply to its shape.
 
 use plugin_sdk::names::same_but_for_case;
 use plugin_sdk::{Context, Event, Op, Output, Result, Row, Shape, TableName, bail, ensure};
@@ -6,28 +6,28 @@ use sql_expr::{Condition, Sql};
 
 use crate::Config;
 
-pub struct Plan {
+pub struct TableRouter {
     pub input: Shape,
-    /// Each once, and without the original that `copy` keeps.
+    /// The distinct destinations, without the original table that `copy` keeps.
     pub destinations: Vec<Shape>,
-    /// Each with its place in `destinations`.
+    /// Each rule's condition, and the index of its table in `destinations`.
     rules: Vec<(Condition, usize)>,
     default: Option<usize>,
 }
 
-impl Plan {
+impl TableRouter {
     pub fn new(input: Shape, config: &Config, conditions: &[Sql]) -> Result<Self> {
-        let mut plan = Self { input, destinations: Vec::new(), rules: Vec::new(), default: None };
+        let mut router = Self { input, destinations: Vec::new(), rules: Vec::new(), default: None };
         for (rule, sql) in config.rules.iter().zip(conditions) {
             let condition =
-                sql.condition(&plan.input).with_context(|| format!("`{}`", rule.r#where))?;
-            let destination = plan.destination(&rule.table, config.copy)?;
-            plan.rules.push((condition, destination));
+                sql.condition(&router.input).with_context(|| format!("`{}`", rule.r#where))?;
+            let destination = router.destination(&rule.table, config.copy)?;
+            router.rules.push((condition, destination));
         }
         // A row that meets no rule is never dropped: it stays in its table.
         let default = config.default.as_deref().or((!config.copy).then_some("{table}"));
-        plan.default = default.map(|table| plan.destination(table, config.copy)).transpose()?;
-        Ok(plan)
+        router.default = default.map(|table| router.destination(table, config.copy)).transpose()?;
+        Ok(router)
     }
 
     fn destination(&mut self, template: &str, copy: bool) -> Result<usize> {
@@ -45,7 +45,7 @@ impl Plan {
         let known = self
             .destinations
             .iter()
-            .position(|own| same_but_for_case(&own.name.table, &shape.name.table));
+            .position(|destination| same_but_for_case(&destination.name.table, &shape.name.table));
         Ok(known.unwrap_or_else(|| {
             self.destinations.push(shape);
             self.destinations.len() - 1
@@ -54,14 +54,14 @@ impl Plan {
 
     fn choose(&self, row: &Row) -> Result<Option<usize>> {
         for (condition, destination) in &self.rules {
-            if condition.holds(row)? {
+            if condition.matches(row)? {
                 return Ok(Some(*destination));
             }
         }
         Ok(self.default)
     }
 
-    pub fn send(&self, mut event: Event, out: &mut Output) -> Result<()> {
+    pub fn route(&self, mut event: Event, out: &mut Output) -> Result<()> {
         if event.op == Op::Truncate {
             for shape in &self.destinations {
                 event.move_to(shape);
@@ -72,12 +72,12 @@ impl Plan {
         let choose = |image: &Option<Row>| image.as_ref().map_or(Ok(None), |row| self.choose(row));
         let to = choose(&event.after)?;
         let from = match choose(&event.before) {
-            // A LOB's old value is never logged, and the change that mends a bad row must get through.
+            // A LOB's old value is never logged, and the change that repairs a bad row must get through.
             Err(_) if !self.input.key.is_empty() => {
-                return self.send_from_anywhere(event, to, out);
+                return self.route_without_old_row(event, to, out);
             }
             Ok(_) if event.op == Op::Update && event.before.is_none() => {
-                return self.send_from_anywhere(event, to, out);
+                return self.route_without_old_row(event, to, out);
             }
             from => from?,
         };
@@ -101,8 +101,8 @@ impl Plan {
         Ok(())
     }
 
-    /// Where the row was is not known, so it is taken out of every table that it is not to be in.
-    fn send_from_anywhere(
+    /// The row's old destination is not known, so it is deleted from all but its new one.
+    fn route_without_old_row(
         &self,
         mut event: Event,
         to: Option<usize>,
@@ -111,7 +111,7 @@ impl Plan {
         ensure!(!self.input.key.is_empty(), "the update has no old image, and the table no key");
         event.set_presumed();
         let before = event.before.clone().or_else(|| event.after.clone());
-        for other in (0..self.destinations.len()).filter(|own| Some(*own) != to) {
+        for other in (0..self.destinations.len()).filter(|index| Some(*index) != to) {
             self.emit(&event, Some(other), [before.clone(), None], out);
         }
         self.emit(&event, to, [before, event.after.clone()], out);

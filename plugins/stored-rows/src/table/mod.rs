@@ -1,50 +1,55 @@
-//! The stored rows of one side of a join, which outlive changes to their table's columns.
+//! Stores one table's rows in the plugin's state, where they outlive changes to its columns.
 
 mod ddl;
 
 use plugin_sdk::{Context, Event, Op, RESYNC, Result, Row, Scan, Shape, State, ensure};
 
-use crate::history::{History, Named};
+use crate::history::{ResolvedColumn, SchemaHistory};
 use crate::index::{new_key, push_part};
-use crate::{JoinColumns, is_within};
+use crate::{JoinColumns, is_in_scope};
 
-/// The first byte of an index's keys, and its columns.
+/// The first byte of an index's keys, and the columns that it indexes.
 type Index<'i> = (u8, &'i JoinColumns);
 
 /// The stored rows that a change replaces, which are trusted over its `before`.
-pub struct Replaced {
+pub struct ReplacedRows {
     /// The row under the change's old key.
-    pub own: Option<Vec<u8>>,
+    pub previous: Option<Vec<u8>>,
     /// Another row under its new key, as when a change repeats after a snapshot.
-    pub other: Option<Vec<u8>>,
+    pub overwritten: Option<Vec<u8>>,
 }
 
-/// What a join's config says of one side.
-pub struct SideConfig {
-    /// The first byte of this side's keys in the state.
+/// What a plugin's config says about one stored table.
+pub struct StoredTableConfig {
+    /// The first byte of this table's keys in the state.
     pub tag: u8,
+    /// The columns that the table is joined on.
     pub on: Vec<String>,
-    /// The other columns that it names.
+    /// The other columns that the config names.
     pub columns: Vec<String>,
-    /// Its rows are stored with only the key and the columns that it names.
+    /// Its rows are stored with only the key and the columns that the config names.
     pub is_partial: bool,
+    /// An earlier transform has changed, so the first shape may differ from the stored one without DDL.
     pub upstream_changed: bool,
 }
 
-pub struct Side {
+/// A table's shape and schema history. The rows themselves are in the [`State`].
+pub struct StoredTable {
     tag: u8,
     pub shape: Shape,
-    /// The state had nothing of it before this shape, so a misfit is the config's fault, not DDL's.
+    /// This is the first shape that the state has seen, so a mismatch is due to the config, not to DDL.
     pub is_new: bool,
-    history: History,
-    /// Why the stored rows are of no more use. Only a truncate that follows the shape mends that.
-    misfit: Option<String>,
+    history: SchemaHistory,
+    /// The current names of the key's columns and of those that the config names.
+    needed_columns: Vec<String>,
+    /// Why the stored rows can no longer be used. Only a truncate after the shape clears it.
+    invalid_reason: Option<String>,
 }
 
-impl Side {
+impl StoredTable {
     /// The column that one of the config's names stands for.
-    pub fn named(&self, name: &str) -> Result<&Named> {
-        self.history.named.get(name).with_context(|| format!("the config has no `{name}`"))
+    pub fn resolved(&self, name: &str) -> Result<&ResolvedColumn> {
+        self.history.resolved.get(name).with_context(|| format!("the config has no `{name}`"))
     }
 
     /// The columns that tell its rows apart.
@@ -52,11 +57,12 @@ impl Side {
         &self.history.key
     }
 
+    /// The prefix of all its rows' keys in the state.
     pub fn prefix(&self) -> [u8; 1] {
         [self.tag]
     }
 
-    /// Where `row` is stored.
+    /// The key under which `row` is stored.
     pub fn state_key(&self, row: &Row) -> Result<Vec<u8>> {
         let mut key = new_key(self.tag);
         for name in &self.history.key {
@@ -65,20 +71,26 @@ impl Side {
         Ok(key)
     }
 
-    pub fn replaced(&self, change: &Event, state: &mut State) -> Result<Replaced> {
+    /// Drops the row's columns that the plugin does not need.
+    pub(crate) fn trim(&self, row: &mut Row) {
+        row.retain(|name| self.needed_columns.iter().any(|needed| needed == name));
+    }
+
+    pub(crate) fn replaced(&self, change: &Event, state: &mut State) -> Result<ReplacedRows> {
         let key = |image: &Option<Row>| image.as_ref().map(|row| self.state_key(row)).transpose();
         let replaced = match (key(&change.before)?, key(&change.after)?) {
             (Some(old), Some(new)) if old != new => {
-                Replaced { own: state.get(&old), other: state.get(&new) }
+                ReplacedRows { previous: state.get(&old), overwritten: state.get(&new) }
             }
-            (old, new) => {
-                Replaced { own: old.or(new).and_then(|key| state.get(&key)), other: None }
-            }
+            (old, new) => ReplacedRows {
+                previous: old.or(new).and_then(|key| state.get(&key)),
+                overwritten: None,
+            },
         };
         let is_insert = matches!(change.op, Op::Read | Op::Create);
         ensure!(
             !self.shape.key.is_empty()
-                || (replaced.other.is_none() && !(is_insert && replaced.own.is_some())),
+                || (replaced.overwritten.is_none() && !(is_insert && replaced.previous.is_some())),
             "{} has lost its key, and two of its rows are now alike in {}. Give it a key again, \
              and {RESYNC}",
             self.shape.name,
@@ -125,7 +137,7 @@ impl Side {
         while let Some(page) = state.next_page(&mut scan) {
             for (_, stored) in &page {
                 let row = self.decode(stored)?;
-                if is_within(scope, &row)? {
+                if is_in_scope(scope, &row)? {
                     self.store(index, Some(&row), None, state)?;
                 }
             }
@@ -133,13 +145,13 @@ impl Side {
         Ok(())
     }
 
-    /// How often the table's columns have changed.
+    /// The schema version, which counts the changes to the table's columns.
     pub fn version(&self) -> usize {
         self.history.migrations.len()
     }
 
     /// What a column of that version is called now, if it still has the same values.
-    pub fn present_name(&self, name: &str, version: usize) -> Option<String> {
+    pub fn current_name(&self, name: &str, version: usize) -> Option<String> {
         self.history.follow(name, version)
     }
 
@@ -156,7 +168,7 @@ impl Side {
         self.history.decode(stored, version)
     }
 
-    pub fn decode_any<'a>(&'a self, stored: &'a Option<Vec<u8>>) -> Result<Option<Row<'a>>> {
+    pub fn decode_optional<'a>(&'a self, stored: &'a Option<Vec<u8>>) -> Result<Option<Row<'a>>> {
         stored.as_deref().map(|stored| self.decode(stored)).transpose()
     }
 }

@@ -4,16 +4,16 @@ use plugin_sdk::{Column, Decimal, Result, Type, Value, ensure};
 use sqlparser::tokenizer::Token;
 
 use crate::cast::Cast;
-use crate::datum::{Datum, Sort};
+use crate::datum::{Category, Datum};
 
-/// A CAST that makes no fraction whole.
+/// A CAST, except that converting a fraction to an integer is an error.
 pub struct Conversion {
-    from: Sort,
+    from: Category,
     cast: Cast,
 }
 
 impl Conversion {
-    /// None where the column's values are of that type as they are.
+    /// Returns `None` if the column's values already fit the declared type.
     pub fn new(from: &Column, declared: &str) -> Result<Option<Self>> {
         let mut parser = crate::parser(declared)?;
         let declared = parser.parse_data_type()?;
@@ -22,9 +22,9 @@ impl Conversion {
             ensure!(from.kind == Type::Bytes, "{:?} cannot become BYTES", from.kind);
             return Ok(None);
         }
-        let sort = if from.untyped { Sort::Null } else { Sort::of(from.kind) };
-        let cast = Cast::new(from, sort, &declared, false)?;
-        Ok((from.untyped || !fits(from, &cast.to)).then_some(Self { from: sort, cast }))
+        let category = if from.untyped { Category::Null } else { Category::of(from.kind) };
+        let cast = Cast::new(from, category, &declared, false)?;
+        Ok((from.untyped || !fits(from, &cast.to)).then_some(Self { from: category, cast }))
     }
 
     /// A column that can hold the results.
@@ -44,7 +44,7 @@ impl Conversion {
 
 fn fits(from: &Column, to: &Column) -> bool {
     let within =
-        |own: Option<u32>, most: Option<u32>| most.is_none() || (own.is_some() && own <= most);
+        |size: Option<u32>, most: Option<u32>| most.is_none() || (size.is_some() && size <= most);
     from.kind == to.kind
         && within(from.precision, to.precision)
         && within(from.length, to.length)

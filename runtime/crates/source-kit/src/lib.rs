@@ -12,10 +12,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use anyhow::Result;
-use cdc_core::RunContext;
 use cdc_core::config::TableSelector;
 use cdc_core::event::{Position, SourceNotes};
 use cdc_core::findings::Findings;
+use cdc_core::{RunContext, Stopped};
 use parking_lot::{RwLock, RwLockReadGuard};
 use plugin_sdk::{Shape, TableName};
 
@@ -99,16 +99,9 @@ pub struct WorkerPlan {
 }
 
 /// Ends a run whose source now has other tables than it was checked against. It starts anew.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the topics or their tables have changed meanwhile; run again")]
 pub struct TablesChanged;
-
-impl std::fmt::Display for TablesChanged {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("the topics or their tables have changed meanwhile; run again")
-    }
-}
-
-impl std::error::Error for TablesChanged {}
 
 pub struct CapturedTables {
     /// As `Sink::server` names it.
@@ -158,16 +151,16 @@ pub type OpenSource =
 
 /// Marks an error from an [`OpenSource`] as a fault of the data or the server, where the others are of
 /// the pipeline file.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0:#}")]
 pub struct BadInput(pub anyhow::Error);
 
-impl std::fmt::Display for BadInput {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:#}", self.0)
+impl BadInput {
+    /// Marks any error but [`Stopped`], which must stay recognizable.
+    pub fn wrap(error: anyhow::Error) -> anyhow::Error {
+        if error.is::<Stopped>() { error } else { Self(error).into() }
     }
 }
-
-impl std::error::Error for BadInput {}
 
 /// For fuzzers.
 #[doc(hidden)]

@@ -2,12 +2,13 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, ErrorKind};
-use std::os::fd::AsRawFd;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use cdc_core::event::MAX_EVENT_BYTES;
 use memchr::memchr;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 pub const MAX_LINE_BYTES: usize = MAX_EVENT_BYTES + (1 << 20);
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -86,11 +87,8 @@ impl Reader {
 
     /// Whether it has yet to arrive, and the pipe stays silent for this long.
     pub fn is_silent(&self, millis: i32) -> bool {
-        let fd = self.input.get_ref().as_raw_fd();
-        let mut pipe = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
-        #[allow(unsafe_code)]
-        // SAFETY: it is given one `pollfd`, which outlives the call.
-        let mut poll = || unsafe { libc::poll(&mut pipe, 1, millis) };
-        self.may_wait() && poll() <= 0
+        let timeout = Timespec::try_from(Duration::from_millis(millis.unsigned_abs().into())).ok();
+        let mut pipe = [PollFd::new(self.input.get_ref(), PollFlags::IN)];
+        self.may_wait() && poll(&mut pipe, timeout.as_ref()).unwrap_or(0) == 0
     }
 }

@@ -23,7 +23,6 @@ use cdc_core::RESYNC;
 use cdc_core::config::Section;
 use cdc_core::event::{Position, unite};
 use cdc_core::findings::Findings;
-use cdc_source_kit::snapshot::Copy;
 use cdc_source_kit::{Batcher, CapturedTables, OpenSource, Source, SourceOptions};
 use cdc_source_kit::{SourceConnector, SourceSetup};
 use plugin_sdk::{Shape, TableName};
@@ -31,7 +30,7 @@ use serde::Deserialize;
 
 use self::events::EventWriter;
 use self::link::Link;
-use self::note::Ledger;
+use self::note::TableStates;
 use self::place::{Location, Place};
 use self::server::catalog::Description;
 use self::server::checks;
@@ -68,7 +67,7 @@ pub fn describe(position: &Position) -> Option<String> {
 struct Mysql {
     link: Link,
     writer: EventWriter,
-    ledger: Ledger,
+    ledger: TableStates,
     /// Each captured table as the catalog had it at the opening, if it did.
     present: BTreeMap<TableName, Option<Description>>,
     /// Where the binlog ended after that.
@@ -89,7 +88,7 @@ impl Source for Mysql {
         let present = self.present.iter();
         let present = present.filter_map(|(name, own)| Some(own.as_ref()?.definition.shape(name)));
         let mut shapes = BTreeMap::new();
-        self.ledger.shapes().chain(present).for_each(|shape| unite(&mut shapes, shape));
+        note::shapes(&self.ledger).chain(present).for_each(|shape| unite(&mut shapes, shape));
         (shapes.into_values().collect(), true)
     }
 
@@ -101,7 +100,7 @@ impl Source for Mysql {
         let place = Place::deserialize(position);
         self.place = place.with_context(|| format!("the position is damaged; {RESYNC}"))?;
         self.is_first_run = false;
-        Ok(self.ledger.shapes().collect())
+        Ok(note::shapes(&self.ledger).collect())
     }
 
     fn check(&mut self, findings: &mut Findings) -> Result<()> {
@@ -128,7 +127,7 @@ impl Source for Mysql {
         if self.is_first_run {
             self.begin(batcher, source_options)?;
         }
-        self.ledger.check_were_read(&source_options.preloaded, |note| note.is_unread)?;
+        self.ledger.check_were_read(&source_options.preloaded)?;
         Stream::new(*self, batcher, source_options.once).run()
     }
 }
@@ -137,8 +136,7 @@ impl Mysql {
     fn begin(&mut self, batcher: &mut Batcher, source_options: &SourceOptions) -> Result<()> {
         let start = &self.link.settings.start;
         for (name, present) in &self.present {
-            let (note, is_preloaded) =
-                (self.ledger.edit(name)?, source_options.preloaded.contains(name));
+            let is_preloaded = source_options.preloaded.contains(name);
             let Some(Description { definition, .. }) = present else {
                 bail!("{name} was dropped a moment ago; run again")
             };
@@ -148,14 +146,13 @@ impl Mysql {
                     "a transform needs all of {name}, which has no key, and so cannot be loaded as \
                      of `start`. Give it a key, or set start = \"snapshot\""
                 );
-                note.copy = is_preloaded.then(|| Copy { silent: true, ..Copy::default() });
-                note.is_unread = !is_preloaded;
+                let note = self.ledger.skip_snapshot(name, is_preloaded)?;
                 note.has_bad_dates = is_preloaded.then_some(false);
             }
             // At an earlier start it may have had other columns, which its first rows will tell.
             if is_preloaded || matches!(start, Start::Snapshot | Start::Latest) {
                 batcher.new_table(&definition.shape(name))?;
-                note.definition = Some(definition.clone());
+                self.ledger.edit(name)?.definition = Some(definition.clone());
             }
         }
         Ok(())

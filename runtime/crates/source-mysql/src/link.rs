@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
+use cdc_core::Shutdown;
 use cdc_core::findings::Findings;
 
 use crate::binlog::{Reader, Request};
@@ -20,19 +21,20 @@ pub struct Link {
     pub session: Session,
     charsets: Loaded,
     folder: Arc<Path>,
+    pub shutdown: Shutdown,
 }
 
 impl Link {
     /// `folder` takes what does not fit in memory.
-    pub fn open(settings: Settings, folder: Arc<Path>) -> Result<Self> {
-        let mut session = Session::open(&settings.login)?;
+    pub fn open(settings: Settings, folder: Arc<Path>, shutdown: Shutdown) -> Result<Self> {
+        let mut session = Session::open(&settings.login, &shutdown)?;
         let server = Server::read(&mut session)?;
-        Ok(Self { settings, server, session, charsets: Loaded::default(), folder })
+        Ok(Self { settings, server, session, charsets: Loaded::default(), folder, shutdown })
     }
 
     /// Connects again, perhaps to another server, and refuses one that is unfit.
     pub fn reopen(&mut self) -> Result<()> {
-        self.session = Session::open(&self.settings.login)?;
+        self.session = Session::open(&self.settings.login, &self.shutdown)?;
         self.server = Server::read(&mut self.session)?;
         let mut findings = Findings::default();
         self.check(&mut findings).and_then(|_| findings.enforce())
@@ -45,7 +47,7 @@ impl Link {
     }
 
     pub fn another_session(&self) -> Result<Session> {
-        let session = Session::open(&self.settings.login)?;
+        let session = Session::open(&self.settings.login, &self.shutdown)?;
         if session.identity != self.server.identity {
             let fault = io::Error::other("the source's `url` has led to another server");
             return Err(mysql_async::Error::from(fault).into());

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use cdc_source_kit::snapshot;
-use cdc_source_kit::snapshot::{Copy, TableNote};
+use cdc_source_kit::snapshot::{SnapshotProgress, TableState};
 use plugin_sdk::names::same_but_for_case;
 use plugin_sdk::{Shape, TableName};
 use serde::{Deserialize, Serialize};
@@ -13,21 +13,7 @@ use crate::schema::evolve::Alteration;
 use crate::schema::{Column, Definition, Kind, Table};
 use crate::shadow::Shadow;
 
-pub struct Ledger(snapshot::Ledger<Note>);
-
-impl std::ops::Deref for Ledger {
-    type Target = snapshot::Ledger<Note>;
-
-    fn deref(&self) -> &Self::Target {
-        &self.0
-    }
-}
-
-impl std::ops::DerefMut for Ledger {
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.0
-    }
-}
+pub type TableStates = snapshot::TableStates<Note>;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Note {
@@ -39,7 +25,7 @@ pub struct Note {
     pub gone: BTreeSet<String>,
     pub rebuild: Rebuild,
     /// Its key is kept as SQL literals, behind the order that they were read in.
-    pub copy: Option<Copy>,
+    pub copy: Option<SnapshotProgress>,
     /// The first run neither copied it nor loaded it into the plugins.
     pub is_unread: bool,
     /// It was emptied before it had a shape, and targets may have its rows from before `start`.
@@ -65,9 +51,9 @@ pub struct Rebuild {
 }
 
 impl Note {
-    /// Its targets are to be emptied and filled again, so until then its changes do not matter.
-    pub fn awaits_restart(&self) -> bool {
-        self.copy.as_ref().is_some_and(|copy| copy.empties)
+    /// The state of a table that is not defined yet, and whose rows will all be read.
+    pub fn new() -> Self {
+        Self { has_bad_dates: Some(false), ..Self::default() }
     }
 
     /// A lenient statement that rebuilds the table makes bad dates zero, in every column. Where
@@ -97,43 +83,39 @@ impl Note {
     }
 }
 
-impl TableNote for Note {
-    fn copy(&self) -> Option<&Copy> {
+impl TableState for Note {
+    fn snapshot(&self) -> Option<&SnapshotProgress> {
         self.copy.as_ref()
+    }
+
+    fn snapshot_mut(&mut self) -> &mut Option<SnapshotProgress> {
+        &mut self.copy
+    }
+
+    fn is_unread(&self) -> bool {
+        self.is_unread
+    }
+
+    fn set_unread(&mut self, is_unread: bool) {
+        self.is_unread = is_unread;
     }
 }
 
-impl Ledger {
-    pub fn load(stored: &cdc_core::event::SourceNotes) -> Result<Self> {
-        snapshot::Ledger::load(stored).map(Self)
+/// Records whether the rows that were just read from the table had an invalid date.
+pub fn record_bad_dates(tables: &mut TableStates, table: &Table) -> Result<()> {
+    let is_unrecorded = |note: &Note| note.has_bad_dates != Some(true);
+    if table.has_read_bad_date() && tables.get(&table.name).is_some_and(is_unrecorded) {
+        tables.edit(&table.name)?.has_bad_dates = Some(true);
     }
+    Ok(())
+}
 
-    /// Adds a table whose rows are yet to be copied.
-    pub fn admit_undefined(&mut self, name: &TableName) {
-        self.admit(name, |copy| Note {
-            copy: Some(copy),
-            has_bad_dates: Some(false),
-            ..Note::default()
-        });
-    }
+pub fn shapes(tables: &TableStates) -> impl Iterator<Item = Shape> {
+    tables.captured().iter().filter_map(|(name, note)| Some(note.definition.as_ref()?.shape(name)))
+}
 
-    /// Notes what the rows that were just read from the table have shown.
-    pub fn note_dates(&mut self, table: &Table) -> Result<()> {
-        let is_news = |note: &Note| note.has_bad_dates != Some(true);
-        if table.has_read_bad_date() && self.notes().get(&table.name).is_some_and(is_news) {
-            self.edit(&table.name)?.has_bad_dates = Some(true);
-        }
-        Ok(())
-    }
-
-    pub fn shapes(&self) -> impl Iterator<Item = Shape> {
-        self.notes().iter().filter_map(|(name, note)| Some(note.definition.as_ref()?.shape(name)))
-    }
-
-    /// What the table is to a captured one, unless it is captured itself.
-    pub fn shadow(&self, name: &TableName) -> Option<Shadow> {
-        let is_known = |own: &TableName| self.notes().contains_key(own);
-        let shadow = Shadow::of(name).filter(|_| !is_known(name));
-        shadow.filter(|own| is_known(&own.base) || self.departed().contains(&own.base))
-    }
+/// The table's role in an online schema change of a captured one, unless it is captured itself.
+pub fn as_shadow(tables: &TableStates, name: &TableName) -> Option<Shadow> {
+    let shadow = Shadow::of(name).filter(|_| !tables.contains(name));
+    shadow.filter(|shadow| tables.contains(&shadow.base) || tables.removed().contains(&shadow.base))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Error, Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use cdc_core::findings::Findings;
 use cdc_mysql_client as mysql_client;
 use cdc_source_kit::{BadInput, SourceContext};
@@ -12,17 +12,13 @@ use tracing::{info, warn};
 use crate::Mysql;
 use crate::events::EventWriter;
 use crate::link::Link;
-use crate::note::Ledger;
+use crate::note::{Note, TableStates, as_shadow};
 use crate::server::catalog::Description;
 use crate::server::{Session, catalog, checks, resume};
 use crate::settings::Settings;
 use crate::shadow::Shadow;
 
 const LOCK_WAIT_TIMEOUT: u16 = 1205;
-
-fn of_server(error: Error) -> Error {
-    BadInput(error).into()
-}
 
 impl Mysql {
     pub(super) fn open(
@@ -31,40 +27,44 @@ impl Mysql {
         memory: SourceContext,
         findings: &mut Findings,
     ) -> Result<Self> {
-        let unchecked = || of_server(anyhow!("the rest cannot be checked until that is mended"));
-        let mut link = Link::open(settings, memory.folder).map_err(of_server)?;
-        if !link.check(findings).map_err(of_server)? {
+        let unchecked =
+            || BadInput::wrap(anyhow!("the rest cannot be checked until that is mended"));
+        let mut link =
+            Link::open(settings, memory.folder, memory.run.shutdown).map_err(BadInput::wrap)?;
+        if !link.check(findings).map_err(BadInput::wrap)? {
             return Err(unchecked());
         }
         let Link { settings, server, session, .. } = &mut link;
-        checks::advise(server, session, findings).map_err(of_server)?;
+        checks::advise(server, session, findings).map_err(BadInput::wrap)?;
         // Before the catalog is read, so that all later DDL is in the stream.
-        let place = resume::first_place(&settings.start, server, session).map_err(of_server)?;
-        let listing = catalog::list(server, session).map_err(of_server)?;
+        let place =
+            resume::first_place(&settings.start, server, session).map_err(BadInput::wrap)?;
+        let listing = catalog::list(server, session).map_err(BadInput::wrap)?;
 
-        let mut ledger = Ledger::load(&memory.notes).map_err(of_server)?;
-        let known = listing.iter().chain(ledger.notes().keys()).chain(ledger.departed());
+        let mut ledger = TableStates::load(&memory.notes).map_err(BadInput::wrap)?;
+        let known = listing.iter().chain(ledger.captured().keys()).chain(ledger.removed());
         settings.tables.bind(&Vec::from_iter(BTreeSet::from_iter(known)), true).map_err(
             |error| {
                 anyhow!("{error:#} (the user sees only the tables that it has the grant SELECT on)")
             },
         )?;
-        ledger.keep_only(&settings.tables);
+        ledger.retain(&settings.tables);
         let taken = listing.iter().filter(|name| settings.tables.has(name));
         let (plain, odd): (Vec<_>, Vec<_>) = taken.partition(|name| Shadow::of(name).is_none());
         for name in plain.into_iter().chain(odd) {
-            if let Some(shadow) = ledger.shadow(name).filter(|_| !settings.tables.names(name)) {
+            if let Some(shadow) = as_shadow(&ledger, name).filter(|_| !settings.tables.names(name))
+            {
                 info!(
                     "{name} is left out, as a tool's copy of {}, unless `tables` names it",
                     shadow.base
                 );
-            } else if !ledger.notes().contains_key(name) {
-                ledger.admit_undefined(name);
+            } else if !ledger.contains(name) {
+                ledger.add(name, Note::new());
             }
         }
 
-        let present = describe(&mut link, &ledger, findings).map_err(of_server)?;
-        let opened_at = link.end_of_log().map_err(of_server)?;
+        let present = describe(&mut link, &ledger, findings).map_err(BadInput::wrap)?;
+        let opened_at = link.end_of_log().map_err(BadInput::wrap)?;
         Ok(Self { link, writer, ledger, present, opened_at, place, is_first_run: true })
     }
 }
@@ -82,11 +82,11 @@ fn look_up_patiently(session: &mut Session, name: &TableName) -> Result<Option<D
 
 fn describe(
     Link { settings, server, session, .. }: &mut Link,
-    ledger: &Ledger,
+    ledger: &TableStates,
     findings: &mut Findings,
 ) -> Result<BTreeMap<TableName, Option<Description>>> {
     let (mut present, faults) = (BTreeMap::new(), findings.faults().count());
-    for name in ledger.notes().keys() {
+    for name in ledger.captured().keys() {
         let description = match look_up_patiently(session, name) {
             Err(error) if checks::is_denied(&error) => {
                 checks::deny_table(name, session, findings).map(|()| None)?

@@ -1,7 +1,11 @@
 //! The position, in its stored form. A later release may add fields that have a default.
 
 use std::fmt;
+use std::time::Duration;
 
+use anyhow::Result;
+use cdc_core::event::Position;
+use cdc_source_kit::snapshot::LogPosition;
 use plugin_sdk::TableName;
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +36,25 @@ pub struct Within {
     pub transaction: String,
     /// By table, so that the count holds if `tables` changes.
     pub rows: Vec<(TableName, u64)>,
+}
+
+impl LogPosition for Place {
+    type Milestone = Self;
+
+    /// How often a position is stored that has only passed other tables' changes.
+    const FLUSH_INTERVAL: Duration = Duration::from_secs(1);
+
+    fn milestone(&self) -> Self {
+        self.clone()
+    }
+
+    fn is_mid_transaction(&self) -> bool {
+        self.within.is_some()
+    }
+
+    fn to_json(&self) -> Result<Position> {
+        Ok(serde_json::to_value(self)?)
+    }
 }
 
 impl Within {

@@ -8,8 +8,9 @@ mod statement;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io::ErrorKind;
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use self::pointer::Pointer;
@@ -21,7 +22,8 @@ const SUCCESS: i32 = 0;
 #[derive(Default)]
 struct Handle {
     error: Option<Error>,
-    stream: Option<TcpStream>,
+    /// `OCIBreak` takes it from another thread.
+    stream: Mutex<Option<Arc<TcpStream>>>,
     user: String,
     password: String,
     server: Pointer<Handle>,
@@ -31,14 +33,16 @@ struct Handle {
 impl Handle {
     /// On a service handle.
     fn call(&self, request: &Request) -> Reply {
-        let server = self.server.get();
-        let stream = server.stream.as_ref().ok_or(error(3114, "not connected to ORACLE"))?;
+        let server = self.server.shared();
+        let stream = server.stream.lock().unwrap().clone();
+        let stream = &*stream.ok_or(error(3114, "not connected to ORACLE"))?;
         let timeout =
             (self.timeout_millis > 0).then(|| Duration::from_millis(self.timeout_millis.into()));
         stream.set_read_timeout(timeout).unwrap();
         wire::send(stream, request).and_then(|()| wire::receive(stream)).unwrap_or_else(|fault| {
-            server.stream = None;
+            let was_broken = server.stream.lock().unwrap().take().is_none();
             Err(match fault.kind() {
+                _ if was_broken => error(1013, "user requested cancel of current operation"),
                 ErrorKind::WouldBlock => error(3156, "OCI call timed out"),
                 _ => error(3113, "end-of-file on communication channel"),
             })
@@ -137,7 +141,7 @@ extern "C" fn OCIServerAttach(
             .ok_or(error(12154, "TNS:could not resolve the connect identifier specified"))?;
         let stream = TcpStream::connect(address).map_err(|_| error(12541, "TNS:no listener"))?;
         stream.set_nodelay(true).unwrap();
-        server.get().stream = Some(stream);
+        *server.get().stream.lock().unwrap() = Some(Arc::new(stream));
         Ok(SUCCESS)
     };
     status(errors, attach())
@@ -151,7 +155,16 @@ extern "C" fn OCISessionBegin(
 ) -> i32 {
     let Handle { user, password, .. } = session.get();
     let login = Request::Login { user: user.clone(), password: password.clone() };
-    status(errors, service.get().call(&login).map(|_| SUCCESS))
+    status(errors, service.shared().call(&login).map(|_| SUCCESS))
+}
+
+/// Ends a running call. Unlike Oracle's, it ends the connection too.
+#[unsafe(no_mangle)]
+extern "C" fn OCIBreak(service: Pointer<Handle>) -> i32 {
+    if let Some(stream) = service.shared().server.shared().stream.lock().unwrap().take() {
+        _ = stream.shutdown(Shutdown::Both);
+    }
+    SUCCESS
 }
 
 #[unsafe(no_mangle)]

@@ -50,6 +50,12 @@ impl<T> Pointer<T> {
         unsafe { self.0.cast::<T>().as_mut() }.unwrap()
     }
 
+    /// For the handles that `OCIBreak` reads during another thread's call.
+    pub fn shared<'h>(self) -> &'h T {
+        // SAFETY: the handle is live, and a call changes it only through its mutex.
+        unsafe { self.0.cast::<T>().as_ref() }.unwrap()
+    }
+
     /// A null pointer asks for nothing.
     pub fn put(self, value: T) {
         if !self.0.is_null() {

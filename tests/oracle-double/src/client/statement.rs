@@ -201,7 +201,7 @@ extern "C" fn OCIStmtExecute(
     }
     let binds = binds.iter().map(|(name, buffer)| (format!(":{name}"), buffer.read())).collect();
     let executed =
-        service.get().call(&Request::Execute { sql: sql.clone(), binds }).map(|answer| {
+        service.shared().call(&Request::Execute { sql: sql.clone(), binds }).map(|answer| {
             if let Answer::Columns(kinds) = answer {
                 *columns = kinds;
             }
@@ -261,7 +261,7 @@ extern "C" fn OCIStmtFetch2(
 ) -> i32 {
     let fetch = |statement: &mut Statement| -> Result<i32, Error> {
         let Answer::Rows(rows) =
-            statement.service.get().call(&Request::Fetch { rows: wanted as usize })?
+            statement.service.shared().call(&Request::Fetch { rows: wanted as usize })?
         else {
             panic!("a fetch got no rows");
         };

@@ -1,73 +1,97 @@
-//! Reads a round's chunks side by side, and hands their rows to the one thread that sends events.
+//! Reads a round's chunks in parallel, and hands their rows to the one thread that sends events.
 
 use std::ops::ControlFlow;
 use std::sync::mpsc::{self, SyncSender};
 use std::thread;
 
-use anyhow::{Context, Result};
+use anyhow::{Error, Result};
+use cdc_core::Stopped;
+use plugin_sdk::TableName;
 
-/// A reader hands its rows over in groups of this size.
-const GROUP_BYTES: usize = 256 << 10;
+/// A reader hands its rows over in messages of this size.
+const MESSAGE_BYTES: usize = 256 << 10;
 
-pub enum Message {
-    /// JSON objects, with the key that the chunk has got to.
-    Rows(Vec<String>, Vec<String>),
-    /// Says whether the table has no more rows.
-    End(Result<bool>),
+/// The query for one chunk of a table. It runs on a thread and a connection of its own.
+pub trait ChunkReader: Sync {
+    type Connection: Send;
+
+    fn table(&self) -> &TableName;
+
+    /// Pushes the next `chunk_rows` rows in key order, and fewer only where the table ends. For a
+    /// keyless table it pushes all rows.
+    fn read(&self, connection: &mut Self::Connection, rows: &mut RowSender) -> Result<()>;
 }
 
-/// Takes one chunk's rows.
-pub struct Groups {
-    index: usize,
-    out: SyncSender<(usize, Message)>,
+pub(super) enum ChunkMessage {
+    /// The rows are JSON objects.
+    Rows {
+        rows: Vec<String>,
+        last_key: Vec<String>,
+    },
+    /// With `is_last`, the table has no more rows.
+    End {
+        is_last: bool,
+    },
+    Failed(Error),
+}
+
+/// Collects one chunk's rows, and passes them on.
+pub struct RowSender {
+    chunk_index: usize,
+    channel: SyncSender<(usize, ChunkMessage)>,
     rows: Vec<String>,
-    key: Vec<String>,
+    last_key: Vec<String>,
     bytes: usize,
     count: u64,
 }
 
-impl Groups {
-    /// `key` is empty in a keyless table. `row` is none for one that was read, and is not sent.
+impl RowSender {
+    /// `key` is empty in a keyless table. `row` is none for a row that was read but is left out.
     pub fn push(&mut self, row: Option<String>, key: Vec<String>) -> Result<()> {
         self.bytes += row.as_ref().map_or(1, String::len);
         self.rows.extend(row);
-        (self.key, self.count) = (key, self.count + 1);
-        if self.bytes >= GROUP_BYTES { self.send() } else { Ok(()) }
+        (self.last_key, self.count) = (key, self.count + 1);
+        if self.bytes >= MESSAGE_BYTES { self.flush() } else { Ok(()) }
     }
 
-    fn send(&mut self) -> Result<()> {
+    fn flush(&mut self) -> Result<()> {
         if std::mem::take(&mut self.bytes) == 0 {
             return Ok(());
         }
-        let message = Message::Rows(std::mem::take(&mut self.rows), self.key.clone());
-        self.out.send((self.index, message)).ok().context("the run has ended")
+        let (rows, last_key) = (std::mem::take(&mut self.rows), self.last_key.clone());
+        Ok(self.send(ChunkMessage::Rows { rows, last_key })?)
+    }
+
+    fn send(&self, message: ChunkMessage) -> Result<(), Stopped> {
+        self.channel.send((self.chunk_index, message)).map_err(|_| Stopped)
     }
 }
 
-/// Runs `read` for each chunk, with a session of its own. It gives `chunk_rows` rows unless the
-/// table ends, and all rows of a keyless table. `take` gets each message with its chunk's index.
-pub fn read_chunks<C: Sync, S: Send>(
-    (chunks, sessions): (&[C], &mut [S]),
+/// `on_message` runs on the calling thread, and gets each message with its chunk and index.
+pub(super) fn read_in_parallel<C: ChunkReader>(
+    readers: &mut [(&C, &mut C::Connection)],
     chunk_rows: u32,
-    read: impl Fn(&C, &mut S, &mut Groups) -> Result<()> + Sync,
-    mut take: impl FnMut(usize, Message) -> Result<ControlFlow<()>>,
+    mut on_message: impl FnMut(usize, &C, ChunkMessage) -> Result<ControlFlow<()>>,
 ) -> Result<()> {
+    let chunks: Vec<&C> = readers.iter().map(|(chunk, _)| *chunk).collect();
     thread::scope(|scope| {
-        let (sender, messages) = mpsc::sync_channel(chunks.len());
-        for (index, (chunk, session)) in chunks.iter().zip(sessions).enumerate() {
-            let (out, read, (rows, key)) = (sender.clone(), &read, Default::default());
-            let mut groups = Groups { index, out, rows, key, bytes: 0, count: 0 };
+        let (channel, messages) = mpsc::sync_channel(chunks.len());
+        for (chunk_index, (chunk, connection)) in readers.iter_mut().enumerate() {
+            let (channel, (rows, last_key)) = (channel.clone(), Default::default());
+            let mut sender = RowSender { chunk_index, channel, rows, last_key, bytes: 0, count: 0 };
             thread::Builder::new().spawn_scoped(scope, move || {
-                // Rows go out even before a fault, so that the next try begins behind them.
-                let outcome = read(chunk, session, &mut groups).and(groups.send());
-                let is_last = groups.key.is_empty() || groups.count < chunk_rows.into();
+                // The rows before an error go out too, so that the next try begins after them.
+                let outcome = chunk.read(connection, &mut sender).and(sender.flush());
+                let is_last = sender.last_key.is_empty() || sender.count < chunk_rows.into();
+                let end =
+                    outcome.map_or_else(ChunkMessage::Failed, |()| ChunkMessage::End { is_last });
                 // Nobody listens once the run has failed.
-                drop(groups.out.send((index, Message::End(outcome.map(|()| is_last)))));
+                _ = sender.send(end);
             })?;
         }
-        drop(sender);
+        drop(channel);
         for (index, message) in messages {
-            if take(index, message)?.is_break() {
+            if on_message(index, chunks[index], message)?.is_break() {
                 break;
             }
         }

@@ -206,7 +206,7 @@ impl Open {
         } else if text == "ROLLBACK" || self.is_void {
             return entries.truncate(0).map(|()| Some(Ending::Commit));
         } else if let Some(name) = text.strip_prefix("SAVEPOINT ") {
-            self.savepoints.push((savepoint(name), entries.length));
+            self.savepoints.push((savepoint(name), entries.size()));
         } else if let Some(name) = text.strip_prefix("ROLLBACK TO ").map(savepoint) {
             let index = self.savepoints.iter().rposition(|(own, _)| *own == name);
             let index = index.with_context(|| format!("no savepoint is {name}; {RESYNC}"))?;

@@ -11,13 +11,12 @@ use futures_util::{FutureExt, StreamExt};
 use mysql_async::binlog::events::{Event, TransactionPayloadEvent};
 use mysql_async::binlog::{BinlogChecksumAlg, EventType};
 use mysql_async::{BinlogStream, BinlogStreamRequest};
-use tokio::runtime::Runtime;
 use uuid::Uuid;
 
 use super::bytes::Bytes;
 use crate::gtid::GtidSet;
 use crate::place::Location;
-use crate::server::{Server, Session};
+use crate::server::{InterruptibleRuntime, Server, Session};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const CANNOT_SEND: u16 = 1236;
@@ -40,7 +39,7 @@ impl fmt::Display for Request {
 
 pub struct Dump {
     stream: BinlogStream,
-    runtime: Runtime,
+    runtime: InterruptibleRuntime,
     timeout: Duration,
     /// The end of the latest event.
     pub location: Location,
@@ -102,17 +101,24 @@ impl Dump {
 
     fn receive(&mut self, waits: bool) -> Result<Option<Event>> {
         let Self { stream, runtime, timeout, .. } = self;
-        let ready = runtime.block_on(async {
-            if let Some(ready) = stream.next().now_or_never() {
-                return ready.transpose().map(Some);
-            }
-            if waits {
-                return within(*timeout, stream.next().map(Option::transpose)).await.map(Some);
-            }
-            // That lets the runtime look at the socket.
-            tokio::task::yield_now().await;
-            stream.next().now_or_never().map(Option::transpose).transpose()
-        })?;
+        // An event that has arrived is the common case, which needs no wait for the shutdown.
+        runtime.shutdown.check()?;
+        let mut ready = runtime
+            .tokio
+            .block_on(async {
+                let ready = stream.next().now_or_never();
+                if ready.is_some() || waits {
+                    return ready;
+                }
+                // That lets the runtime look at the socket.
+                tokio::task::yield_now().await;
+                stream.next().now_or_never()
+            })
+            .map(Option::transpose)
+            .transpose()?;
+        if ready.is_none() && waits {
+            ready = Some(runtime.block_on(within(*timeout, stream.next().map(Option::transpose)))?);
+        }
         let ended = || mysql_async::Error::from(io::Error::other("the server ended the binlog"));
         Ok(ready.map(|event| event.ok_or_else(ended)).transpose()?)
     }

@@ -1,10 +1,9 @@
 //! A whole transaction: in memory up to a point, and on disk beyond it.
 
-use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use tempfile::SpooledTempFile;
+use anyhow::{Context, Result, bail};
+use cdc_core::spill::SpillLog;
 
 use crate::gtid::Gtid;
 use crate::place::Location;
@@ -39,10 +38,7 @@ pub enum Entry {
     PrivateQuery,
 }
 
-pub struct Entries {
-    spool: SpooledTempFile,
-    pub length: u64,
-}
+pub struct Entries(SpillLog);
 
 impl Transaction {
     /// The same on any server, where it has a GTID.
@@ -53,37 +49,29 @@ impl Transaction {
 
 impl Entries {
     pub fn new(folder: &Path) -> Self {
-        Self { spool: tempfile::spooled_tempfile_in(MEMORY_BYTES, folder), length: 0 }
+        Self(SpillLog::new(folder, MEMORY_BYTES))
     }
 
     /// `kind` is the event's type.
     pub fn push(&mut self, entry: Entry, kind: u8, data: &[u8]) -> Result<()> {
-        let [a, b, c, d] = u32::try_from(data.len())?.to_le_bytes();
-        for part in [&[entry as u8, kind, a, b, c, d], data] {
-            self.spool.write_all(part).context("cannot spool a transaction to the state folder")?;
-            self.length += part.len() as u64;
-        }
-        Ok(())
+        let pushed = self.0.push(&[&[entry as u8, kind], data]);
+        pushed.context("cannot spool a transaction to the state folder")
     }
 
-    /// Goes back to an earlier `length`.
-    pub fn truncate(&mut self, length: u64) -> Result<()> {
-        self.length = self.spool.seek(SeekFrom::Start(length))?;
-        Ok(())
+    pub fn size(&self) -> u64 {
+        self.0.size()
     }
 
-    pub fn each(&mut self, mut take: impl FnMut(Entry, u8, &[u8]) -> Result<()>) -> Result<()> {
-        self.spool.rewind()?;
-        let (mut rest, mut head, mut data) = ((&mut self.spool).take(self.length), [0; 6], vec![]);
-        while rest.limit() > 0 {
-            rest.read_exact(&mut head)?;
-            let [entry, kind, length @ ..] = head;
-            data.resize(u32::from_le_bytes(length) as usize, 0);
-            rest.read_exact(&mut data)?;
-            let entry = [Entry::Query, Entry::TableMap, Entry::Rows, Entry::PrivateQuery]
-                .get(usize::from(entry));
-            take(*entry.context("a spooled transaction is damaged")?, kind, &data)?;
-        }
-        Ok(())
+    /// Goes back to an earlier [`size`](Self::size).
+    pub fn truncate(&mut self, size: u64) -> Result<()> {
+        self.0.truncate(size)
+    }
+
+    pub fn each(&self, mut visit: impl FnMut(Entry, u8, &[u8]) -> Result<()>) -> Result<()> {
+        const ALL: [Entry; 4] = [Entry::Query, Entry::TableMap, Entry::Rows, Entry::PrivateQuery];
+        self.0.for_each(|record| match record {
+            [entry @ 0..4, kind, data @ ..] => visit(ALL[usize::from(*entry)], *kind, data),
+            _ => bail!("a spooled transaction is damaged"),
+        })
     }
 }

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use mysql_async::Row;
 use plugin_sdk::TableName;
 
-pub use self::session::{Session, field};
+pub use self::session::{InterruptibleRuntime, Session, field};
 use crate::place::Location;
 use crate::sql::table_name;
 

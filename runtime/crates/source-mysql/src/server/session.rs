@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result};
+use cdc_core::Shutdown;
 use cdc_mysql_client as mysql_client;
 use cdc_mysql_client::within;
 use mysql_async::prelude::{FromRow, Queryable};
@@ -28,17 +29,34 @@ const SETUP: [&str; 3] = [
      /*M!100500 , max_statement_time = 0, max_recursive_iterations = 1000 */",
 ];
 
+/// Runs one connection's futures on the calling thread.
+pub struct InterruptibleRuntime {
+    pub tokio: Runtime,
+    pub shutdown: Shutdown,
+}
+
+impl InterruptibleRuntime {
+    /// Gives up at a shutdown, after which the connection is of no more use.
+    pub fn block_on<T, E: Into<Error>>(
+        &self,
+        work: impl Future<Output = Result<T, E>>,
+    ) -> Result<T> {
+        self.tokio.block_on(self.shutdown.interruptible(work))?.map_err(Into::into)
+    }
+}
+
 pub struct Session {
     connection: Conn,
-    runtime: Runtime,
+    runtime: InterruptibleRuntime,
     pub timeout: Duration,
     /// The server's.
     pub identity: String,
 }
 
 impl Session {
-    pub fn open(login: &Login) -> Result<Self> {
-        let runtime = Builder::new_current_thread().enable_all().build()?;
+    pub fn open(login: &Login, shutdown: &Shutdown) -> Result<Self> {
+        let tokio = Builder::new_current_thread().enable_all().build()?;
+        let runtime = InterruptibleRuntime { tokio, shutdown: shutdown.clone() };
         let options = OptsBuilder::from_opts(login.options.clone())
             .max_allowed_packet(Some(PACKET_BYTES))
             .stmt_cache_size(2)
@@ -71,7 +89,7 @@ impl Session {
             }
             Ok(results)
         };
-        Ok(self.runtime.block_on(within(self.timeout, read))?)
+        self.runtime.block_on(within(self.timeout, read))
     }
 
     /// In the binary protocol, where floats keep all their digits.
@@ -82,7 +100,7 @@ impl Session {
             while let Some(row) = within(timeout, rows.next()).await? {
                 take(row)?;
             }
-            Ok(())
+            anyhow::Ok(())
         })
     }
 
@@ -96,7 +114,10 @@ impl Session {
         self.run("COMMIT; SET NAMES utf8mb4; SET net_write_timeout = 86400, wait_timeout = 86400")
     }
 
-    pub fn into_binlog(self, request: BinlogStreamRequest) -> Result<(BinlogStream, Runtime)> {
+    pub fn into_binlog(
+        self,
+        request: BinlogStreamRequest,
+    ) -> Result<(BinlogStream, InterruptibleRuntime)> {
         let stream = within(self.timeout, self.connection.get_binlog_stream(request));
         Ok((self.runtime.block_on(stream)?, self.runtime))
     }

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use anyhow::{Result, ensure};
-use cdc_source_kit::snapshot::Copy;
+use cdc_source_kit::snapshot::{LogPosition, SnapshotProgress};
 use plugin_sdk::TableName;
 use tracing::info;
 
@@ -36,8 +36,8 @@ impl Stream<'_> {
         if !self.takes(&name) {
             return Ok(None);
         }
-        let note = self.out.ledger.notes().get(&name);
-        if note.is_some_and(Note::awaits_restart) {
+        let note = self.out.tables.get(&name);
+        if self.out.tables.awaits_truncate(&name) {
             return Ok(None);
         }
         if note.is_none_or(|note| note.definition.is_none()) && self.look_up_new(&name)?.is_none() {
@@ -48,7 +48,7 @@ impl Stream<'_> {
         if self.link.server.is_mariadb && definition.column(SEQUENCE).is_some() {
             return Ok(None);
         }
-        if !self.out.ledger.notes().contains_key(&name) {
+        if !self.out.tables.contains(&name) {
             self.admit(&name);
         }
         self.complete(&name, &mut definition)?;
@@ -59,7 +59,7 @@ impl Stream<'_> {
 
     /// Adds what a table map does not tell.
     fn complete(&mut self, name: &TableName, logged: &mut Definition) -> Result<()> {
-        let Some(note) = self.out.ledger.notes().get(name) else { return Ok(()) };
+        let Some(note) = self.out.tables.get(name) else { return Ok(()) };
         let changes = || note.alterations.iter().flat_map(|alteration| &alteration.changed);
         logged.counter = (note.definition.as_ref().and_then(|known| known.counter.clone()))
             .filter(|counter| changes().all(|own| own.counts || own.from != *counter));
@@ -83,12 +83,12 @@ impl Stream<'_> {
 
     /// Takes the definition that the table has at the position.
     pub(super) fn define(&mut self, name: &TableName, new: Definition) -> Result<()> {
-        let Some(note) = self.out.ledger.notes().get(name) else { return Ok(()) };
+        let Some(note) = self.out.tables.get(name) else { return Ok(()) };
         let Some(old) = note.definition.clone() else { return self.define_first(name, new) };
         let is_surprise = note.alterations.is_empty();
         if is_surprise && old.is_like(&new) {
             if new.counter != old.counter {
-                self.out.ledger.edit(name)?.definition = Some(new);
+                self.out.tables.edit(name)?.definition = Some(new);
             }
             return Ok(());
         }
@@ -102,13 +102,13 @@ impl Stream<'_> {
         // Under the old shape, so that the targets are empty when they take new types or a new key.
         self.suffer(name, verdict.effect)?;
         let mut shape = verdict.shape(name, &new);
-        shape.moved_from = self.out.ledger.edit(name)?.moved_from.clone();
+        shape.moved_from = self.out.tables.edit(name)?.moved_from.clone();
         if shape != old.shape(name) {
             self.out.drain()?;
-            self.out.batcher.altered_table(&shape, serde_json::to_value(&self.out.place)?)?;
+            self.out.batcher.altered_table(&shape, self.out.position.to_json()?)?;
         }
         self.layouts.clear();
-        let note = self.out.ledger.edit(name)?;
+        let note = self.out.tables.edit(name)?;
         note.gone.extend(old.columns.iter().map(|column| column.name.to_lowercase()));
         new.columns.iter().for_each(|column| _ = note.gone.remove(&column.name.to_lowercase()));
         (note.definition, note.alterations, note.moved_from) = (Some(new), Vec::new(), None);
@@ -118,14 +118,14 @@ impl Stream<'_> {
     /// With a `start` in the past, DDL can come before anything has told what the table is like.
     fn define_first(&mut self, name: &TableName, new: Definition) -> Result<()> {
         let former =
-            self.out.ledger.former_shape(name).filter(|former| **former != new.shape(name));
+            self.out.tables.former_shape(name).filter(|former| **former != new.shape(name));
         if let Some(former) = former.cloned() {
             let truncate = self.writer.truncate(&Names::new(name, &former.key)?, true)?;
             self.out.batcher.truncate_former_table(&former, truncate)?;
             self.out.drain()?;
         }
-        self.out.ledger.forget_former_shape(name);
-        let note = self.out.ledger.edit(name)?;
+        self.out.tables.clear_former_shape(name);
+        let note = self.out.tables.edit(name)?;
         let verdict = judge_unseen(&new, &std::mem::take(&mut note.alterations));
         let mut shape = verdict.shape(name, &new);
         shape.moved_from = note.moved_from.take();
@@ -143,7 +143,7 @@ impl Stream<'_> {
             Effect::None => {}
             Effect::Fill => {
                 info!("DDL has given the rows of {name} new values, so it will be copied again");
-                self.out.ledger.edit(name)?.copy.get_or_insert_default().after = None;
+                self.out.tables.edit(name)?.copy.get_or_insert_default().last_key = None;
             }
             Effect::Replace => self.start_afresh(name)?,
         }
@@ -165,7 +165,7 @@ impl Stream<'_> {
 
     /// Notes a statement that may have changed the table's definition.
     pub(super) fn alter(&mut self, name: &TableName, alteration: Alteration) -> Result<()> {
-        let note = self.out.ledger.edit(name)?;
+        let note = self.out.tables.edit(name)?;
         note.has_generated |= alteration.added.iter().any(|own| own.has_values);
         (note.unique, note.rebuild.has_tool) = (None, false);
         note.alterations
@@ -182,19 +182,19 @@ impl Stream<'_> {
 
     fn start_afresh(&mut self, name: &TableName) -> Result<()> {
         let was_emptied = self.empty(name, true)?;
-        let copy = self.out.ledger.edit(name)?.copy.get_or_insert_default();
+        let copy = self.out.tables.edit(name)?.copy.get_or_insert_default();
         if was_emptied {
             info!(
                 "the rows of {name} have changed with no events; it is emptied, and copied again"
             );
-            *copy = Copy::default();
+            *copy = SnapshotProgress::default();
         }
         Ok(())
     }
 
     /// Sends a truncate, or says that no target has rows.
     pub(super) fn empty(&mut self, name: &TableName, is_copied_again: bool) -> Result<bool> {
-        let note = self.out.ledger.edit(name)?;
+        let note = self.out.tables.edit(name)?;
         let Some(definition) = &note.definition else {
             note.owes_truncate = note.is_unread;
             return Ok(note.is_unread);
@@ -207,14 +207,14 @@ impl Stream<'_> {
 
     pub(super) fn admit(&mut self, name: &TableName) {
         info!("{name} is new");
-        self.out.ledger.admit_undefined(name);
+        self.out.tables.add(name, Note::new());
         self.unsettle(name);
     }
 
     /// The backlog must not outlive the table's shape, so its rows must be checkpointed already.
     pub(super) fn depart(&mut self, name: &TableName) {
-        let definition = self.out.ledger.depart(name).and_then(|note| note.definition);
-        definition.into_iter().for_each(|last| self.out.ledger.note_former_shape(last.shape(name)));
+        let definition = self.out.tables.remove(name).and_then(|note| note.definition);
+        definition.into_iter().for_each(|last| self.out.tables.set_former_shape(last.shape(name)));
         self.unsettle(name);
     }
 

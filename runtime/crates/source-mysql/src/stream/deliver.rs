@@ -4,13 +4,14 @@ use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
 use anyhow::{Error, Result, anyhow, ensure};
-use cdc_core::RESYNC;
-use cdc_source_kit::snapshot::copy_again;
+use cdc_core::{RESYNC, Stopped};
+use cdc_source_kit::snapshot::resync_table_remedy;
 use plugin_sdk::TableName;
 
 use super::{Stream, passes};
 use crate::binlog::{Ending, Entry, Layout, Query, Rows, TableMap, Transaction};
 use crate::events::Cause;
+use crate::note::record_bad_dates;
 use crate::place::{Location, Within};
 use crate::sql::Statement;
 
@@ -27,11 +28,11 @@ struct Delivery<'d> {
 
 impl Stream<'_> {
     pub(super) fn take(&mut self, mut transaction: Transaction, end: &Location) -> Result<()> {
-        let (gtid, gone_by) = (transaction.gtid.clone(), self.out.place.gtids.as_ref());
+        let (gtid, gone_by) = (transaction.gtid.clone(), self.out.position.gtids.as_ref());
         if gone_by.zip(gtid.as_ref()).is_some_and(|(set, gtid)| set.surely_has(gtid)) {
             return Ok(());
         }
-        if let Some(within) = &self.out.place.within {
+        if let Some(within) = &self.out.position.within {
             ensure!(
                 within.transaction == transaction.name(),
                 "the transaction {} is half delivered, and this server has {} before it. Go back \
@@ -44,15 +45,15 @@ impl Stream<'_> {
             history.begin_transaction(end, matches!(transaction.ending, Ending::CommitPrepared(_)));
         }
         match transaction.ending.clone() {
-            Ending::Commit => self.deliver(&mut transaction)?,
+            Ending::Commit => self.deliver(&transaction)?,
             Ending::Prepare(xid) => _ = self.prepared.insert(xid, transaction),
             Ending::RollBackPrepared(xid) => _ = self.prepared.remove(&xid),
             Ending::CommitPrepared(xid) => {
                 transaction.entries = self.take_prepared(&xid, &transaction.start)?;
-                self.deliver(&mut transaction)?;
+                self.deliver(&transaction)?;
             }
         }
-        let place = &mut self.out.place;
+        let place = &mut self.out.position;
         place.within = None;
         match (&mut place.gtids, &gtid) {
             (Some(set), Some(gtid)) => set.add(gtid),
@@ -61,15 +62,15 @@ impl Stream<'_> {
         Ok(())
     }
 
-    fn deliver(&mut self, transaction: &mut Transaction) -> Result<()> {
+    fn deliver(&mut self, transaction: &Transaction) -> Result<()> {
         let name = transaction.name();
         let Transaction { gtid, start, millis, entries, .. } = transaction;
-        if entries.length == 0 {
+        if entries.size() == 0 {
             return Ok(());
         }
         let cause = Cause::Transaction { name: &name, gtid: gtid.as_ref(), millis: *millis };
         self.writer.set_cause(cause, start)?;
-        let (sent, (layouts, rewritten)) = (self.out.place.within.clone(), Default::default());
+        let (sent, (layouts, rewritten)) = (self.out.position.within.clone(), Default::default());
         let mut delivery = Delivery { name, start, sent, layouts, rewritten };
         entries.each(|entry, kind, data| match entry {
             Entry::Query | Entry::PrivateQuery => {
@@ -81,7 +82,7 @@ impl Stream<'_> {
                 };
                 self.take_statement(statement, &mut delivery)
             }
-            Entry::Rows => self.send_rows(kind, data, &mut delivery),
+            Entry::Rows => self.send_changes(kind, data, &mut delivery),
             Entry::TableMap => {
                 let map = TableMap::parse(data)?;
                 let layout = self.layout(&map, delivery.start)?;
@@ -101,13 +102,13 @@ impl Stream<'_> {
             _ if delivery.sent.is_some() => {}
             statement => {
                 self.follow(statement)?;
-                delivery.within(&mut self.out.place.within);
+                delivery.within(&mut self.out.position.within);
             }
         }
         Ok(())
     }
 
-    fn send_rows(&mut self, kind: u8, data: &[u8], delivery: &mut Delivery) -> Result<()> {
+    fn send_changes(&mut self, kind: u8, data: &[u8], delivery: &mut Delivery) -> Result<()> {
         let Some(Some(layout)) = delivery.layouts.get(&Rows::table_id(data)?).cloned() else {
             return Ok(());
         };
@@ -116,7 +117,7 @@ impl Stream<'_> {
         let mut history = self.history.as_mut().and_then(|own| own.touch(&table.name));
         // Until such a table is copied, its changes have no rows to go by.
         let awaits_cut = table.definition.key.is_empty()
-            && self.out.ledger.notes().get(&table.name).is_some_and(|note| note.copy.is_some());
+            && self.out.tables.get(&table.name).is_some_and(|note| note.copy.is_some());
         let mut rows = Rows::parse(kind, data, &layout).map_err(locate)?;
         while !rows.is_done() {
             let mut keys = history.is_some().then(Vec::new);
@@ -130,12 +131,10 @@ impl Stream<'_> {
             if !awaits_cut {
                 self.out.batcher.change(line)?;
             }
-            *delivery.within(&mut self.out.place.within).count(&table.name) += 1;
-            if self.out.batcher.is_full(false) {
-                self.out.flush()?;
-            }
+            *delivery.within(&mut self.out.position.within).count(&table.name) += 1;
+            self.out.flush_if_full(false)?;
         }
-        self.out.ledger.note_dates(table)
+        record_bad_dates(&mut self.out.tables, table)
     }
 }
 
@@ -147,9 +146,9 @@ impl Delivery<'_> {
 
 /// For a change that cannot be read.
 pub fn undeliverable(error: Error, table: &TableName, at: &Location) -> Error {
-    if passes(&error) {
+    if passes(&error) || error.is::<Stopped>() {
         error
     } else {
-        anyhow!("{table}, binlog {at}: {error:#}. {}", copy_again(table))
+        anyhow!("{table}, binlog {at}: {error:#}. {}", resync_table_remedy(table))
     }
 }

@@ -8,7 +8,7 @@ use tracing::warn;
 
 use super::Stream;
 use crate::binlog::Query;
-use crate::note::Rebuild;
+use crate::note::{Rebuild, as_shadow};
 use crate::place::Location;
 use crate::schema::evolve::Alteration;
 use crate::settings::can_be_captured;
@@ -31,12 +31,12 @@ impl Stream<'_> {
     pub(super) fn takes(&self, name: &TableName) -> bool {
         can_be_captured(name)
             && self.link.settings.tables.has(name)
-            && self.out.ledger.shadow(name).is_none()
+            && as_shadow(&self.out.tables, name).is_none()
             && !self.denied.contains(name)
     }
 
     fn has(&self, name: &TableName) -> bool {
-        self.out.ledger.notes().contains_key(name)
+        self.out.tables.contains(name)
     }
 
     /// No batch ends once a note has changed, so a statement is followed whole or not at all.
@@ -68,13 +68,13 @@ impl Stream<'_> {
             Statement::Mirror(table) if self.has(&table) => {
                 // These tools can be told to leave rows behind, of which the binlog shows nothing.
                 let trusted = &self.link.settings.trust_online_changes;
-                self.out.ledger.edit(&table)?.rebuild.has_tool |=
+                self.out.tables.edit(&table)?.rebuild.has_tool |=
                     trusted.takes(&table.schema, &table.table);
             }
             Statement::Truncate(table) if self.has(&table) => {
                 self.alter(&table, Alteration::default())?;
                 if self.empty(&table, false)? {
-                    self.out.ledger.edit(&table)?.copy = None;
+                    self.out.tables.edit(&table)?.copy = None;
                 }
             }
             Statement::MayTruncate(table) if self.has(&table) => self.replace(&table)?,
@@ -87,7 +87,7 @@ impl Stream<'_> {
             }
             Statement::Drop(tables) => self.drop_tables(&tables)?,
             Statement::DropSchema(schema) => {
-                let tables = self.out.ledger.notes().keys().filter(|name| name.schema == schema);
+                let tables = self.out.tables.captured().keys().filter(|name| name.schema == schema);
                 self.drop_tables(&tables.cloned().collect::<Vec<_>>())?;
             }
         }
@@ -101,7 +101,7 @@ impl Stream<'_> {
                 Role::Notes => rebuild.has_tool = true,
                 Role::Old => {}
             }
-        } else if let Some(note) = self.out.ledger.notes().get(table) {
+        } else if let Some(note) = self.out.tables.get(table) {
             // The catalog may have shown it before the stream came this far.
             match may_exist || (logs_all_rows && note.definition.is_none()) {
                 true => self.looks.want(table),
@@ -109,7 +109,7 @@ impl Stream<'_> {
             }
         } else if self.takes(table) {
             self.admit(table);
-            self.out.ledger.edit(table)?.copy.take_if(|copy| logs_all_rows && !copy.empties);
+            self.out.tables.edit(table)?.copy.take_if(|copy| logs_all_rows && !copy.needs_truncate);
         }
         Ok(())
     }
@@ -136,7 +136,7 @@ impl Stream<'_> {
     }
 
     fn alter_captured(&mut self, table: &TableName, alterations: Vec<Alteration>) -> Result<()> {
-        let note = self.out.ledger.notes().get(table);
+        let note = self.out.tables.get(table);
         let replaces_rows = alterations.iter().any(|alteration| {
             alteration.replaces_rows || note.is_some_and(|note| note.may_zero_dates(alteration))
         });
@@ -145,7 +145,7 @@ impl Stream<'_> {
             return self.alter(table, Alteration::default());
         }
         // The copy looks at every row.
-        self.out.ledger.edit(table)?.has_bad_dates = Some(false);
+        self.out.tables.edit(table)?.has_bad_dates = Some(false);
         self.replace(table)
     }
 
@@ -167,7 +167,7 @@ impl Stream<'_> {
             holders.insert(new, holder);
         }
         let first_name = |holder: &TableName| {
-            let note = self.out.ledger.notes().get(holder)?;
+            let note = self.out.tables.get(holder)?;
             Some(note.moved_from.clone().unwrap_or_else(|| holder.clone()))
         };
         let moved = holders.iter().filter(|(name, holder)| **holder != Some(**name));
@@ -177,7 +177,7 @@ impl Stream<'_> {
             match holder {
                 Some(holder) if holder == name => {}
                 Some(holder) if self.has(name) => {
-                    let note = self.out.ledger.edit(name)?;
+                    let note = self.out.tables.edit(name)?;
                     let rebuild = std::mem::take(&mut note.rebuild);
                     match rebuild
                         .shadow
@@ -202,7 +202,7 @@ impl Stream<'_> {
         }
         for (name, old) in moved {
             if self.has(name) {
-                self.out.ledger.edit(name)?.moved_from = Some(old);
+                self.out.tables.edit(name)?.moved_from = Some(old);
             }
         }
         Ok(())
@@ -225,11 +225,11 @@ impl Stream<'_> {
 
     fn rebuild_with(&mut self, table: &TableName) -> Result<Option<(&mut Rebuild, Role)>> {
         let Some(Shadow { base, role }) =
-            self.out.ledger.shadow(table).filter(|own| self.has(&own.base))
+            as_shadow(&self.out.tables, table).filter(|own| self.has(&own.base))
         else {
             return Ok(None);
         };
-        Ok(Some((&mut self.out.ledger.edit(&base)?.rebuild, role)))
+        Ok(Some((&mut self.out.tables.edit(&base)?.rebuild, role)))
     }
 
     /// The captured tables that a statement in place of row events has changed. It stops the run
@@ -240,7 +240,8 @@ impl Stream<'_> {
         schemas: Vec<String>,
         at: &Location,
     ) -> Result<Vec<TableName>> {
-        let captured = self.out.ledger.notes().keys().filter(|name| schemas.contains(&name.schema));
+        let captured =
+            self.out.tables.captured().keys().filter(|name| schemas.contains(&name.schema));
         let target = table.as_ref().map_or("*", |own| &own.table);
         let allowed = &self.link.settings.allow_statements;
         let mut doubtful: Vec<&String> = captured.clone().map(|name| &name.schema).collect();

@@ -52,7 +52,7 @@ impl Looks {
 impl Stream<'_> {
     pub(super) fn look(&mut self) -> Result<()> {
         self.confirm_looks()?;
-        self.looks.due.retain(|name| self.out.ledger.notes().contains_key(name));
+        self.looks.due.retain(|name| self.out.tables.contains(name));
         if !self.looks.taken.is_empty() || self.looks.due.is_empty() {
             return Ok(());
         }
@@ -66,7 +66,7 @@ impl Stream<'_> {
 
     /// None for a table that was there before, hidden from the user. The binlog shows all tables.
     pub(super) fn look_up_new(&mut self, name: &TableName) -> Result<Option<Option<Description>>> {
-        if self.out.ledger.notes().contains_key(name) {
+        if self.out.tables.contains(name) {
             return look_up(&mut self.link, name).map(Some);
         }
         match catalog::look_up(&mut self.link.session, name) {
@@ -100,8 +100,8 @@ impl Stream<'_> {
             self.define(&name, definition)?;
             let is_news =
                 |note: &Note| (&note.unique, note.has_generated) != (&unique, has_generated);
-            if self.out.ledger.notes().get(&name).is_some_and(is_news) {
-                let note = self.out.ledger.edit(&name)?;
+            if self.out.tables.get(&name).is_some_and(is_news) {
+                let note = self.out.tables.edit(&name)?;
                 (note.unique, note.has_generated) = (unique, has_generated);
             }
         }

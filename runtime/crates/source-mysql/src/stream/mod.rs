@@ -4,7 +4,6 @@
 mod copy;
 mod define;
 mod deliver;
-mod dispatch;
 mod follow;
 mod history;
 mod looks;
@@ -13,39 +12,42 @@ mod select;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result};
 use cdc_core::observer::{OpenTransaction, SOURCE};
+use cdc_core::retry::Retry;
 use cdc_mysql_client as mysql_client;
 use cdc_source_kit::Batcher;
+use cdc_source_kit::snapshot::{self, Emitter, Readiness, RoundOutcome, SnapshotSource};
 use jiff::Timestamp;
 use plugin_sdk::TableName;
-use tracing::{info, warn};
+use tracing::info;
 
 use self::copy::Copier;
-use self::dispatch::Dispatch;
 use self::history::History;
 use self::looks::Looks;
+use self::select::Chunk;
 use crate::Mysql;
 use crate::binlog::{Item, Layout, Reader, Transaction};
 use crate::events::EventWriter;
 use crate::link::Link;
-use crate::place::Location;
-use crate::server::Server;
+use crate::note::{Note, record_bad_dates};
+use crate::place::{Location, Place};
+use crate::server::{Server, Session, catalog};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// After a fault, the binlog is read for this long before any table is, as DDL may be holding one.
 const RESPITE: Duration = Duration::from_secs(2);
+const CATCH_UP_TRIES: usize = 10;
+/// The stream has caught up once doing so takes no longer than this.
+const CAUGHT_UP_WITHIN: Duration = Duration::from_millis(200);
 const RETENTION_INTERVAL: Duration = Duration::from_secs(60);
 const TABLE_WAS_REBUILT: u16 = 1412;
 
 pub struct Stream<'o> {
     link: Link,
     writer: EventWriter,
-    out: Dispatch<'o>,
+    out: Emitter<'o, Place, Note>,
     reader: Option<Reader>,
     /// By a table map's contents, once those have been compared with its table's note. None for a
     /// table that is left out.
@@ -64,7 +66,11 @@ pub struct Stream<'o> {
     history: Option<History>,
     /// With `--once`.
     goal: Option<Location>,
+    started_at: Timestamp,
+    is_finished: bool,
     tables_wait_until: Instant,
+    /// Whether the present step began between transactions, and after `tables_wait_until`.
+    can_read_tables: bool,
     /// When the server is next asked how long it keeps its files.
     retention_due: Instant,
 }
@@ -74,7 +80,7 @@ impl<'o> Stream<'o> {
         let Mysql { link, writer, ledger, present, opened_at, place, .. } = source;
         let (reader, layouts, surprises, prepared, copier, history) = Default::default();
         Self {
-            out: Dispatch::new(batcher, place, ledger, link.settings.tables.clone()),
+            out: Emitter::new(batcher, place, ledger, link.settings.tables.clone()),
             link,
             writer,
             reader,
@@ -87,75 +93,19 @@ impl<'o> Stream<'o> {
             copier,
             may_copy: true,
             history,
+            started_at: Timestamp::now(),
+            is_finished: false,
             tables_wait_until: Instant::now(),
+            can_read_tables: false,
             retention_due: Instant::now(),
         }
     }
 
     pub fn run(mut self) -> Result<()> {
         self.forget_another_servers_location();
-        let began = Timestamp::now();
-        let outcome = self.out.flush().and_then(|()| self.turn_until_done());
-        outcome.iter().for_each(|()| self.out.batcher.run().observer.read_until(began));
-        // What came before a fault is sound, and is delivered.
-        outcome.and(self.out.flush())
-    }
-
-    fn turn_until_done(&mut self) -> Result<()> {
-        let mut pause = Duration::ZERO;
-        loop {
-            match self.turn() {
-                Ok(true) => return Ok(()),
-                Ok(false) => pause = Duration::ZERO,
-                Err(error) => self.recover(error, &mut pause)?,
-            }
-        }
-    }
-
-    /// Says whether the run is over.
-    fn turn(&mut self) -> Result<bool> {
-        if Instant::now() >= self.retention_due {
-            self.retention_due = Instant::now() + RETENTION_INTERVAL;
-            let session = &mut self.link.session;
-            let retention = Server::read(session)?.retention(session)?;
-            self.out.batcher.run().observer.log_retention(retention.seconds());
-        }
-        if self.out.ledger.is_priming() {
-            return self.prime_round().map(|()| false);
-        }
-        let is_at_commit = self.out.place.within.is_none();
-        if is_at_commit && Instant::now() >= self.tables_wait_until {
-            self.may_copy |= !self.looks.is_empty();
-            self.look()?;
-            self.may_copy = self.may_copy && self.copy_round()?;
-            if self.may_copy {
-                return Ok(false);
-            }
-            if self.goal.as_ref().is_some_and(|goal| self.has_reached(goal))
-                && self.looks.is_empty()
-            {
-                return Ok(true);
-            }
-        }
-        self.step().map(|()| false)
-    }
-
-    fn recover(&mut self, mut error: Error, pause: &mut Duration) -> Result<()> {
-        (self.reader, self.history, self.copier) = Default::default();
-        loop {
-            if !passes(&error) {
-                return Err(error);
-            }
-            self.out.flush()?;
-            *pause = (*pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
-            warn!("source: {error:#}; trying again in {pause:?}");
-            self.out.batcher.run().observer.waiting_for(SOURCE, true);
-            thread::sleep(*pause);
-            match self.reconnect() {
-                Ok(()) => return Ok(()),
-                Err(next) => error = next,
-            }
-        }
+        self.out.flush()?;
+        let limits = self.link.settings.copy;
+        snapshot::run(&mut self, limits)
     }
 
     fn reconnect(&mut self) -> Result<()> {
@@ -172,7 +122,7 @@ impl<'o> Stream<'o> {
 
     /// With no GTIDs it stays, and the server is refused.
     fn forget_another_servers_location(&mut self) {
-        let (place, server) = (&mut self.out.place, &self.link.server);
+        let (place, server) = (&mut self.out.position, &self.link.server);
         if place.server != server.log_owner() && place.gtids.is_some() && server.has_gtids() {
             info!("the source is now the server {}", server.log_owner());
             (place.server, place.location) = (server.log_owner(), None);
@@ -180,7 +130,7 @@ impl<'o> Stream<'o> {
     }
 
     fn has_reached(&self, goal: &Location) -> bool {
-        let location = self.out.place.location.as_ref().filter(|_| self.reader.is_some());
+        let location = self.out.position.location.as_ref().filter(|_| self.reader.is_some());
         location.is_some_and(|location| location.has_reached(goal))
     }
 
@@ -210,7 +160,7 @@ impl<'o> Stream<'o> {
         let time = match &item {
             Item::Transaction(own) => time_of(own),
             // A heartbeat.
-            Item::Nothing if self.out.place.location.as_ref() == Some(&end) => {
+            Item::Nothing if self.out.position.location.as_ref() == Some(&end) => {
                 Some(Timestamp::now())
             }
             _ => None,
@@ -219,11 +169,11 @@ impl<'o> Stream<'o> {
             Item::Transaction(transaction) => self.take(transaction, &end)?,
             // A run that began at a file's position can follow a failover from here on.
             Item::Earlier(set) if self.link.server.has_gtids() && set != Default::default() => {
-                self.out.place.gtids.get_or_insert(set);
+                self.out.position.gtids.get_or_insert(set);
             }
             Item::Earlier(_) | Item::Nothing => {}
         }
-        (self.out.place.location, self.reader) = (Some(end), Some(reader));
+        (self.out.position.location, self.reader) = (Some(end), Some(reader));
         let prepared = self.prepared.iter().min_by_key(|(_, own)| own.millis);
         let observer = &self.out.batcher.run().observer;
         time.into_iter().for_each(|time| observer.read_until(time));
@@ -235,8 +185,131 @@ impl<'o> Stream<'o> {
     }
 
     fn open_reader(&mut self) -> Result<Reader> {
-        let request = self.link.request(&self.out.place)?;
+        let request = self.link.request(&self.out.position)?;
         self.link.reader(&request)
+    }
+}
+
+impl<'o> SnapshotSource<'o> for Stream<'o> {
+    type Position = Place;
+    type TableState = Note;
+    type Chunk = Chunk;
+
+    const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
+
+    fn emitter(&mut self) -> &mut Emitter<'o, Place, Note> {
+        &mut self.out
+    }
+
+    fn is_finished(&self) -> bool {
+        self.is_finished
+    }
+
+    fn prepare_round(&mut self) -> Result<bool> {
+        if Instant::now() >= self.retention_due {
+            self.retention_due = Instant::now() + RETENTION_INTERVAL;
+            let session = &mut self.link.session;
+            let retention = Server::read(session)?.retention(session)?;
+            self.out.batcher.run().observer.log_retention(retention.seconds());
+        }
+        if self.out.tables.is_preloading() {
+            return Ok(true);
+        }
+        self.can_read_tables =
+            self.out.position.within.is_none() && Instant::now() >= self.tables_wait_until;
+        if self.can_read_tables {
+            self.may_copy |= !self.looks.is_empty();
+            self.look()?;
+        }
+        Ok(self.can_read_tables && self.may_copy)
+    }
+
+    fn estimate_rows(&mut self, table: &TableName) -> Option<u64> {
+        catalog::estimate_rows(&mut self.link.session, table).ok()
+    }
+
+    fn readiness(&self, table: &TableName, is_preload: bool) -> Readiness {
+        match self.out.tables.get(table).and_then(|note| note.definition.as_ref()) {
+            None => Readiness::NotReady,
+            Some(_) if !is_preload && self.looks.has(table) => Readiness::NotReady,
+            // The stream must stand exactly at a keyless table's read view.
+            Some(definition) if definition.key.is_empty() => Readiness::ReadyAlone,
+            Some(_) => Readiness::Ready,
+        }
+    }
+
+    /// This keeps read views open for little longer than their chunks take.
+    fn catch_up(&mut self) -> Result<()> {
+        for _ in 0..CATCH_UP_TRIES {
+            let (began, end) = (Instant::now(), self.link.end_of_log()?);
+            self.stream_to(&end)?;
+            if began.elapsed() < CAUGHT_UP_WITHIN {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn open_chunks(
+        &mut self,
+        tables: &[TableName],
+        is_preload: bool,
+        sessions: &mut Vec<Session>,
+    ) -> Result<Vec<Option<Chunk>>> {
+        let chunks = match is_preload {
+            true => self.open_preload_chunks(tables, sessions)?,
+            false => self.open_snapshot_chunks(tables, sessions)?,
+        };
+        for (_, session) in chunks.iter().zip(sessions).filter(|(chunk, _)| chunk.is_none()) {
+            session.end_view()?;
+        }
+        self.set_snapshot_cause().map(|()| chunks)
+    }
+
+    fn send_truncate(&mut self, table: &TableName) -> Result<()> {
+        self.layouts.clear();
+        self.empty(table, true).map(drop)
+    }
+
+    fn send_rows(&mut self, Chunk { table, .. }: &Chunk, rows: &[String]) -> Result<()> {
+        record_bad_dates(&mut self.out.tables, table)?;
+        rows.iter()
+            .try_for_each(|row| self.out.batcher.change(self.writer.copied(&table.names, row)?))
+    }
+
+    fn chunk_failed(&mut self, chunk: &Chunk, _: &mut Session, error: Error) -> Result<()> {
+        Err(error.context(format!("cannot copy {}", chunk.table.name)))
+    }
+
+    fn read_log(&mut self, round: RoundOutcome) -> Result<()> {
+        // The next round reads the binlog itself.
+        if round != RoundOutcome::Idle {
+            return self.out.flush();
+        }
+        if self.can_read_tables {
+            (self.may_copy, self.copier) = (false, Copier::default());
+            if self.goal.as_ref().is_some_and(|goal| self.has_reached(goal))
+                && self.looks.is_empty()
+            {
+                self.out.batcher.run().observer.read_until(self.started_at);
+                self.is_finished = true;
+                return Ok(());
+            }
+        }
+        self.step()
+    }
+
+    fn recover(&mut self, mut error: Error, retry: &mut Retry) -> Result<()> {
+        (self.reader, self.history, self.copier) = Default::default();
+        while passes(&error) {
+            self.out.flush()?;
+            retry.wait(format_args!("{error:#}"))?;
+            match self.reconnect() {
+                Ok(()) => return Ok(()),
+                Err(next) => error = next,
+            }
+        }
+        Err(error)
     }
 }
 

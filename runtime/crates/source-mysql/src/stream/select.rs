@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use anyhow::{Context, Result, bail};
 use cdc_mysql_client::quote;
-use cdc_source_kit::snapshot::{Groups, behind};
+use cdc_source_kit::snapshot::{ChunkReader, RowSender, after_key_condition};
 use mysql_async::Value as Sql;
-use plugin_sdk::Value;
+use plugin_sdk::{TableName, Value};
 
 use crate::schema::value::{
     Clock, Day, write_bytes, write_decimal, write_float, write_integer, write_moment, write_spelt,
@@ -25,8 +25,14 @@ pub struct Chunk {
     pub rows: u32,
 }
 
-impl Chunk {
-    pub fn read(&self, session: &mut Session, groups: &mut Groups) -> Result<()> {
+impl ChunkReader for Chunk {
+    type Connection = Session;
+
+    fn table(&self) -> &TableName {
+        &self.table.name
+    }
+
+    fn read(&self, session: &mut Session, rows: &mut RowSender) -> Result<()> {
         let (Table { definition, fields, .. }, mut key_text) = (&self.table, String::new());
         let index_of =
             |name: &String| definition.columns.iter().position(|column| column.name == *name);
@@ -44,10 +50,13 @@ impl Chunk {
             for (index, extra) in key.iter().zip(fields.len()..) {
                 last.push(literal(&fields[*index], value(*index)?, value(extra)?)?);
             }
-            groups.push((!self.changed.contains(&key_text)).then_some(json), last)
-        })
+            rows.push((!self.changed.contains(&key_text)).then_some(json), last)
+        })?;
+        session.end_view()
     }
+}
 
+impl Chunk {
     /// Behind the columns it has one more for each of the key's: the number that labels sort by.
     fn query(&self, key: &[usize]) -> String {
         let columns = &self.table.definition.columns;
@@ -71,7 +80,7 @@ impl Chunk {
                 _ => name(index),
             };
             let pairs: Vec<_> = key.iter().map(compared).zip(after.iter().cloned()).collect();
-            query.extend([" WHERE ", &behind(&pairs)]);
+            query.extend([" WHERE ", &after_key_condition(&pairs)]);
         }
         if !key.is_empty() {
             let order = key.iter().map(name).collect::<Vec<_>>().join(", ");

@@ -4,15 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, anyhow};
 use cdc_core::config::TableSelector;
-use cdc_source_kit::snapshot::Copy;
+use cdc_source_kit::snapshot::Emitter;
 use tracing::info;
 
 use super::dictionary::Dictionary;
-use super::dispatch::Dispatch;
 use super::faults::{Action, action, brief, has_code};
 use super::layout;
 use super::link::{Link, Session};
-use super::progress::Within;
+use super::note::{Note, is_after_cut};
+use super::progress::{Progress, Within};
+use super::recorder::Recorder;
 use super::select::{Selection, Values};
 use super::staged::Fetched;
 use crate::commit::Recipient;
@@ -25,7 +26,8 @@ const NO_FLASHBACK: [u32; 8] = [1555, 1466, 1410, 8103, 8180, 8181, 22924, 30052
 
 pub struct Courier<'c, 'o> {
     commit: &'c Fetched<'c>,
-    out: &'c mut Dispatch<'o>,
+    out: &'c mut Emitter<'o, Progress, Note>,
+    recorder: &'c mut Recorder,
     session: &'c mut Session,
     dictionary: Dictionary,
     tables: &'c str,
@@ -42,13 +44,14 @@ impl<'c, 'o> Courier<'c, 'o> {
     /// `tables` is the text of the source's `tables`.
     pub fn new(
         commit: &'c Fetched<'c>,
-        out: &'c mut Dispatch<'o>,
+        out: &'c mut Emitter<'o, Progress, Note>,
+        recorder: &'c mut Recorder,
         (session, dictionary): (&'c mut Session, Dictionary),
         (tables, whole): (&'c str, &'c [TableSelector]),
     ) -> Self {
-        let earlier = out.progress.place.within.get(commit.xid).cloned().unwrap_or_default();
+        let earlier = out.position.place.within.get(commit.xid).cloned().unwrap_or_default();
         let (counts, named) = Default::default();
-        Self { commit, out, session, dictionary, tables, whole, earlier, counts, named }
+        Self { commit, out, recorder, session, dictionary, tables, whole, earlier, counts, named }
     }
 
     /// Makes the position say how far the transaction has got.
@@ -60,11 +63,11 @@ impl<'c, 'o> Courier<'c, 'o> {
             *count = (*count).max(*earlier);
         }
         let within = Within { tables: self.tables.into(), counts };
-        self.out.progress.place.within.insert(self.commit.xid.into(), within);
+        self.out.position.place.within.insert(self.commit.xid.into(), within);
     }
 
     fn is_keyless(&self, id: u64) -> bool {
-        let mut definitions = self.out.ledger.notes().values().map(|note| &note.definition);
+        let mut definitions = self.out.tables.captured().values().map(|note| &note.definition);
         definitions.any(|own| own.object_id == Some(id) && own.primary_key.is_empty())
     }
 
@@ -83,7 +86,7 @@ fn id(table: &Table) -> u64 {
 
 impl Recipient for Courier<'_, '_> {
     fn takes(&self, table: &Table) -> bool {
-        self.out.ledger.counts(&table.shape.name, self.commit.scn)
+        is_after_cut(&self.out.tables, &table.shape.name, self.commit.scn)
     }
 
     fn has(&mut self, table: &Table) -> Result<bool> {
@@ -94,7 +97,7 @@ impl Recipient for Courier<'_, '_> {
         let sent = self.earlier.counts.get(&id(table)).filter(|_| !self.is_repeating(table));
         let count = self.counts.entry(id(table)).or_default();
         let has = sent.is_some_and(|sent| *count < *sent)
-            || self.out.ledger.awaits_truncate(&table.shape.name);
+            || self.out.tables.awaits_truncate(&table.shape.name);
         *count += u64::from(has);
         Ok(has)
     }
@@ -102,7 +105,7 @@ impl Recipient for Courier<'_, '_> {
     fn send(&mut self, table: &Table, event: Option<&str>) -> Result<()> {
         event.map(|event| self.out.batcher.change(event)).transpose()?;
         *self.counts.entry(id(table)).or_default() += 1;
-        self.out.recorder.iter_mut().for_each(|recorder| recorder.count_row());
+        self.recorder.count_row();
         Ok(())
     }
 }
@@ -114,7 +117,7 @@ impl Rereader for Courier<'_, '_> {
 
     fn needs_whole_rows(&self, table: &Table) -> bool {
         let name = &table.shape.name;
-        let note = self.out.ledger.notes().get(name);
+        let note = self.out.tables.get(name);
         note.is_some_and(|note| note.copy.is_some() || self.commit.scn <= note.whole_until)
             || self.whole.iter().any(|tables| tables.takes(&name.schema, &name.table))
             || self.is_repeating(table)
@@ -146,9 +149,9 @@ impl Rereader for Courier<'_, '_> {
             }
             self.named.insert(id(table));
         }
-        self.out.record(|recorder| recorder.read(request, found.as_ref()))?;
+        self.recorder.read(request, found.as_ref())?;
         if found.is_none() && request.when == When::AfterCommit {
-            let note = self.out.ledger.edit(&table.shape.name)?;
+            let note = self.out.tables.edit(&table.shape.name)?;
             note.whole_until = note.whole_until.max(read_at);
         }
         Ok(found.map_or(Reread::Gone, Reread::Found))
@@ -161,7 +164,7 @@ impl Rereader for Courier<'_, '_> {
     fn copy_again(&mut self, table: &Table) -> Result<bool> {
         let name = &table.shape.name;
         info!("{name} will be copied again, as a row of SCN {} cannot be read", self.commit.scn);
-        self.out.ledger.edit(name)?.copy = Some(Copy { empties: true, ..Copy::default() });
+        self.out.tables.restart_snapshot(name)?;
         Ok(true)
     }
 }

@@ -1,11 +1,11 @@
 //! What each error calls for. No error ever moves the position.
 
 use std::time::Duration;
-use std::{fmt, thread};
 
 use anyhow::{Error, Result, anyhow};
-use cdc_core::RESYNC;
-use tracing::warn;
+use cdc_core::observer::SOURCE;
+use cdc_core::retry::Retry;
+use cdc_core::{RESYNC, RunContext};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
@@ -26,16 +26,9 @@ pub enum Action {
 }
 
 /// A fault that Oracle did not report, and that may pass. It says its own remedy.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{1}")]
 pub struct Doubt(pub Action, pub String);
-
-impl fmt::Display for Doubt {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.1)
-    }
-}
-
-impl std::error::Error for Doubt {}
 
 pub const LOST_LOG: &str = "Restore that archived log (after deleting files by hand, run RMAN's \
     CROSSCHECK ARCHIVELOG ALL) and keep logs for longer, or {resync}";
@@ -171,29 +164,35 @@ pub fn brief(error: &Error) -> String {
     one_line(&format!("{error:#}")).replace("OCI Error: ", "").replace("DPI Error: ", "")
 }
 
-/// Counts the failures of one piece of work.
-#[derive(Default)]
-pub struct Patience {
-    /// Those that cannot go on for ever.
+/// Retries one piece of work as its errors call for.
+pub struct OracleRetry {
+    retry: Retry,
+    /// Counts only the failures that cannot go on for ever.
     failures: u32,
-    pause: Duration,
 }
 
-impl Patience {
-    /// Waits before the next try, or gives up. Only a run that is `under_way` sits out an outage.
-    pub fn bear(&mut self, error: Error, under_way: bool) -> Result<Action> {
+impl OracleRetry {
+    pub fn new(run: &RunContext) -> Self {
+        Self { retry: Retry::new(run, SOURCE).with_delays(FIRST_PAUSE, LONGEST_PAUSE), failures: 0 }
+    }
+
+    /// Waits before the next try, or gives up. An outage counts as a failure unless
+    /// `waits_out_outages`.
+    pub fn wait(&mut self, error: Error, waits_out_outages: bool) -> Result<Action> {
         let action = action(&error);
         self.failures +=
-            u32::from(!(under_way && matches!(action, Action::Wait | Action::Reconnect)));
+            u32::from(!(waits_out_outages && matches!(action, Action::Wait | Action::Reconnect)));
         if action == Action::Stop || self.failures >= TRIES {
             return Err(with_remedy(error));
         }
-        self.pause = (self.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
         let cause = brief(&error);
         let cause = if error.is::<Doubt>() { cause.split(". ").next() } else { Some(&*cause) };
-        warn!("Oracle: {}; trying again in {:?}", cause.unwrap_or_default(), self.pause);
-        thread::sleep(self.pause);
+        self.retry.wait(cause.unwrap_or_default())?;
         Ok(action)
+    }
+
+    pub fn succeeded(mut self) {
+        self.retry.succeeded();
     }
 }
 

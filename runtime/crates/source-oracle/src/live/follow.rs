@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
-use cdc_source_kit::snapshot::Copy;
+use cdc_source_kit::snapshot::{LogPosition, SnapshotProgress};
 use plugin_sdk::TableName;
 use tracing::{info, warn};
 
@@ -43,9 +43,9 @@ impl Stream<'_> {
             }
             return Ok(None);
         };
-        let Some(note) = self.out.ledger.notes().get(&table.shape.name) else { return Ok(None) };
+        let Some(note) = self.out.tables.get(&table.shape.name) else { return Ok(None) };
         let is_missed =
-            self.out.progress.place.nameless > note.partitions_at.max(note.cut.unwrap_or(u64::MAX));
+            self.out.position.place.nameless > note.partitions_at.max(note.cut.unwrap_or(u64::MAX));
         let is_known = alterations.is_some() && scn <= note.known_at;
         if is_missed && ddl::regroups_partitions(&sql) {
             let cause =
@@ -63,7 +63,7 @@ impl Stream<'_> {
         if is_known {
             return Ok(None);
         }
-        self.out.record(|recorder| recorder.mined(row))?;
+        self.recorder.mined(row)?;
         self.parts.player.decoder.feed(row.mined())?;
         Ok(alterations.map(|alterations| Statement { table, sql, alterations }))
     }
@@ -102,7 +102,7 @@ impl Stream<'_> {
         let Statement { table, sql, alterations } = statement;
         let (name, Parts { session, dictionary, player, .. }) =
             (&table.shape.name, &mut self.parts);
-        let Some(note) = self.out.ledger.notes().get(name) else { return Ok(()) };
+        let Some(note) = self.out.tables.get(name) else { return Ok(()) };
         if alterations.contains(&Alteration::DropTable) {
             return self.depart(name);
         }
@@ -121,7 +121,7 @@ impl Stream<'_> {
             warn!(
                 "{name} was renamed to {new_name}, which `tables` does not take; its targets keep their rows"
             );
-            self.out.record(|recorder| recorder.table(&new))?;
+            self.recorder.table(&new)?;
             return self.depart(name);
         }
         if new_name != *name && self.is_swap(name, &new_name)? {
@@ -129,7 +129,7 @@ impl Stream<'_> {
             return self.depart(name);
         }
         self.redefine(name, new)?;
-        let note = self.out.ledger.edit(&new_name)?;
+        let note = self.out.tables.edit(&new_name)?;
         note.partitions_at = note.partitions_at.max(scn);
         Ok(())
     }
@@ -137,11 +137,11 @@ impl Stream<'_> {
     /// Whether either name is also another table's, so that the targets cannot follow the rename.
     fn is_swap(&mut self, old: &TableName, new: &TableName) -> Result<bool> {
         // A capture takes up no new table.
-        if self.out.recorder.is_some() {
+        if self.recorder.is_enabled() {
             return Ok(false);
         }
         let Parts { session, dictionary, .. } = &mut self.parts;
-        Ok(self.out.ledger.is_frozen(new)
+        Ok(self.out.tables.is_frozen(new)
             || session.persist(|link| dictionary.object_id(link, old))?.is_some())
     }
 
@@ -163,16 +163,17 @@ impl Stream<'_> {
                 (column.backfilled, column.stale) = (false, false);
             }
         }
-        self.out.record(|recorder| recorder.table(&definition))?;
+        self.recorder.table(&definition)?;
         self.send_shape(defined)?;
         if new_name != *name {
-            self.out.ledger.rename(name, &new_name);
-            self.out.ledger.edit(&new_name)?.former_names.push(name.clone());
+            self.out.tables.rename(name, &new_name);
+            self.out.tables.edit(&new_name)?.former_names.push(name.clone());
         }
-        let note = self.out.ledger.edit(&new_name)?;
+        let note = self.out.tables.edit(&new_name)?;
         if effect == Effect::AddsValues {
             info!("{new_name} will be copied over its targets' rows, as a new column has values");
-            note.copy = Some(Copy { after: None, ..note.copy.take().unwrap_or_default() });
+            note.copy =
+                Some(SnapshotProgress { last_key: None, ..note.copy.take().unwrap_or_default() });
         }
         (note.definition, note.past) = (definition, past);
         Ok(())
@@ -181,9 +182,9 @@ impl Stream<'_> {
     /// The backlog must not outlive the table's shape, so its rows are checkpointed first.
     pub(super) fn depart(&mut self, name: &TableName) -> Result<()> {
         self.out.drain()?;
-        self.out.ledger.depart(name);
+        self.out.tables.remove(name);
         if let Some(table) = self.parts.player.decoder.catalog.get(&name.schema, &name.table) {
-            self.out.ledger.note_former_shape(table.shape.clone());
+            self.out.tables.set_former_shape(table.shape.clone());
         }
         self.parts.player.decoder.catalog.forget(name);
         self.review.forget(name);
@@ -196,6 +197,6 @@ impl Stream<'_> {
         if !matches!(defined, Defined::Nothing) {
             self.out.drain()?;
         }
-        self.parts.player.send_shape(defined, self.out.progress.position()?, self.out.batcher)
+        self.parts.player.send_shape(defined, self.out.position.to_json()?, self.out.batcher)
     }
 }

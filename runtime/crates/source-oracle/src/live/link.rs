@@ -5,15 +5,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use cdc_core::RESYNC;
-use cdc_core::RunContext;
-use cdc_core::observer::SOURCE;
+use cdc_core::{RESYNC, RunContext, Shutdown, ShutdownHook, Stopped};
 use oracle::sql_type::InnerValue;
 use oracle::{Connection, Row, RowValue, Statement};
 use serde::{Deserialize, Serialize};
 use tracing::debug;
 
-use super::faults::{Action, Doubt, Patience};
+use super::faults::{Action, Doubt, OracleRetry};
 use super::sql::{Sql, quote};
 use crate::settings::Login;
 
@@ -30,7 +28,11 @@ const SETTINGS: [&str; 3] = [
 ];
 
 pub struct Link {
-    connection: Connection,
+    /// Breaks a running call at a shutdown.
+    _break_hook: ShutdownHook,
+    connection: Arc<Connection>,
+    /// A break does not outlast its call, so each statement and each row checks this too.
+    shutdown: Shutdown,
     /// Tells it from the session's earlier links.
     pub opened: Instant,
 }
@@ -84,7 +86,10 @@ impl Link {
         mut take: impl FnMut(&Row) -> Result<()>,
     ) -> Result<()> {
         let most = sql.most_rows.unwrap_or(usize::MAX);
-        self.prepare(sql, array)?.query(&[])?.take(most).try_for_each(|row| take(&row?))
+        self.prepare(sql, array)?.query(&[])?.take(most).try_for_each(|row| {
+            self.shutdown.check()?;
+            take(&row?)
+        })
     }
 
     /// The SCN, and the server's clock.
@@ -104,6 +109,7 @@ impl Link {
     }
 
     fn prepare(&self, sql: &Sql, array: u32) -> Result<Statement> {
+        self.shutdown.check()?;
         let mut statement = self.connection.statement(&sql.text).fetch_array_size(array).build()?;
         for (number, value) in (1..).zip(&sql.values) {
             statement.bind(&*format!("b{number}"), value)?;
@@ -184,29 +190,31 @@ impl Session {
 
     /// Does the work, again and again where its errors call for that.
     pub fn persist<T>(&mut self, mut work: impl FnMut(&Link) -> Result<T>) -> Result<T> {
-        let mut patience = Patience::default();
+        let mut retry = OracleRetry::new(&self.run);
         loop {
             match self.link().and_then(&mut work) {
                 Ok(done) => {
-                    self.run.observer.waiting_for(SOURCE, false);
+                    retry.succeeded();
                     return Ok(done);
                 }
-                Err(error) => {
-                    self.run.observer.waiting_for(SOURCE, true);
-                    self.recover(patience.bear(error, self.under_way)?)
-                }
+                Err(error) => self.recover(retry.wait(error, self.under_way)?),
             }
         }
     }
 
     fn connect(&self) -> Result<Link> {
         let Login { connect, timeout, .. } = &self.login;
-        let connection = log_in(&self.login)
+        let connection = log_in(&self.login, &self.run.shutdown)
             .with_context(|| format!("cannot connect to Oracle at {connect}"))?;
         if let Err(error) = connection.set_call_timeout(Some(*timeout)) {
             debug!("a client before release 18 has no timeout: {error}");
         }
-        let link = Link { connection, opened: Instant::now() };
+        let (connection, shutdown) = (Arc::new(connection), self.run.shutdown.clone());
+        let running = Arc::downgrade(&connection);
+        // Where the break fails, the call still ends at its timeout.
+        let _break_hook =
+            shutdown.on_request(move || _ = running.upgrade().map(|open| open.break_execution()));
+        let link = Link { _break_hook, connection, shutdown, opened: Instant::now() };
         if let Some(name) = &self.container {
             link.run(&*format!("ALTER SESSION SET CONTAINER = {}", quote(name))).with_context(
                 || format!("cannot enter the PDB {name}, which takes the grant SET CONTAINER"),
@@ -221,13 +229,18 @@ impl Session {
     }
 }
 
-/// The client's timeout begins only with the session, so a thread that may be left behind waits.
-fn log_in(login: &Login) -> Result<Connection> {
-    let (Login { connect, user, password, timeout, .. }, (sender, answer)) =
-        (login.clone(), mpsc::channel());
-    thread::Builder::new()
-        .spawn(move || drop(sender.send(Connection::connect(user, password.reveal(), connect))))?;
+/// The client can neither time out nor break a login, so it runs on a thread that is left detached
+/// after a timeout or a shutdown. That thread holds nothing of the run.
+fn log_in(login: &Login, shutdown: &Shutdown) -> Result<Connection> {
+    shutdown.check()?;
+    let Login { connect, user, password, timeout, .. } = login.clone();
+    let (sender, answer) = mpsc::channel();
+    let interrupter = sender.clone();
+    let _hook = shutdown.on_request(move || _ = interrupter.send(Err(Stopped)));
+    thread::Builder::new().spawn(move || {
+        _ = sender.send(Ok(Connection::connect(user, password.reveal(), connect)))
+    })?;
     let silent =
         |_| Doubt(Action::Reconnect, "it does not answer. Check the source's `connect`".into());
-    Ok(answer.recv_timeout(timeout.min(LONGEST_LOGIN)).map_err(silent)??)
+    Ok(answer.recv_timeout(timeout.min(LONGEST_LOGIN)).map_err(silent)???)
 }

@@ -6,7 +6,6 @@ mod courier;
 mod coverage;
 mod cursor;
 mod dictionary;
-mod dispatch;
 mod faults;
 mod follow;
 mod layout;
@@ -36,17 +35,16 @@ use anyhow::{Context, Result};
 use cdc_core::RESYNC;
 use cdc_core::event::Position;
 use cdc_core::findings::Findings;
-use cdc_source_kit::snapshot::Copy;
+use cdc_source_kit::snapshot::Emitter;
 use cdc_source_kit::{Batcher, Source, SourceOptions};
 use plugin_sdk::{Shape, TableName};
 use serde::Deserialize;
 use tracing::warn;
 
 use self::dictionary::Dictionary;
-use self::dispatch::Dispatch;
 use self::link::{Session, check_incarnation};
 use self::miner::Miner;
-use self::note::Ledger;
+use self::note::TableStates;
 pub use self::progress::describe;
 use self::progress::{Place, Progress};
 pub use self::record::{Recording, record};
@@ -63,7 +61,7 @@ pub struct Live {
     parts: Parts,
     identity: String,
     header: Header,
-    ledger: Ledger,
+    ledger: TableStates,
     review: Review,
     /// The tables that the state folder does not have yet.
     fresh: BTreeSet<TableName>,
@@ -118,7 +116,7 @@ impl Source for Live {
 
     fn run(self: Box<Self>, batcher: &mut Batcher, source_options: &SourceOptions) -> Result<()> {
         let end = self.end(source_options);
-        self.stream(batcher, source_options, end, None)
+        self.stream(batcher, source_options, end, &mut Recorder::default())
     }
 }
 
@@ -132,19 +130,19 @@ impl Live {
         batcher: &mut Batcher,
         source_options: &SourceOptions,
         end: End,
-        recorder: Option<Recorder>,
+        recorder: &mut Recorder,
     ) -> Result<()> {
         if self.is_first_run {
             self.begin_without_snapshot(source_options)?;
         }
         // A capture cannot take back the rows of its open transactions, so it mines nothing twice.
-        if recorder.is_some() && self.place.partial_until.take().is_some() {
+        if recorder.is_enabled() && self.place.partial_until.take().is_some() {
             warn!("the capture lacks what open transactions did before SCN {}", self.place.start);
         }
         for name in &self.fresh {
             self.ledger.edit(name)?.unmined = self.open_transactions.begun_before(self.place.start);
         }
-        self.ledger.check_were_read(&source_options.preloaded, |note| note.is_unread)?;
+        self.ledger.check_were_read(&source_options.preloaded)?;
         let Self { mut parts, ledger, review, fresh, place, .. } = self;
         (parts.session.under_way, parts.miner.session.under_way) = (true, true);
         for table in
@@ -152,19 +150,20 @@ impl Live {
         {
             batcher.new_table(&table.shape)?;
         }
-        if let Some(recorder) = &recorder {
-            for (name, note) in ledger.notes() {
+        if recorder.is_enabled() {
+            for (name, note) in ledger.captured() {
                 recorder
                     .table(&note.definition)
                     .and_then(|()| recorder.cut(name, note.cut, false))?;
             }
         }
         let (progress, tables) = (Progress::new(place), parts.settings.tables.clone());
-        let mut out = Dispatch { batcher, progress, ledger, tables, recorder, sent_start: None };
+        let mut out = Emitter::new(batcher, progress, ledger, tables);
         out.flush()?;
-        let mut stream = Stream::new(parts, out, review, source_options.full_rows.clone());
+        let mut stream =
+            Stream::new(parts, out, recorder, review, source_options.full_rows.clone(), end);
         stream.look_at_catalog()?;
-        stream.run(end)
+        stream.run()
     }
 
     fn begin_without_snapshot(&mut self, source_options: &SourceOptions) -> Result<()> {
@@ -178,12 +177,7 @@ impl Live {
             }
         };
         for name in &self.fresh {
-            let note = self.ledger.edit(name)?;
-            note.copy = source_options
-                .preloaded
-                .contains(name)
-                .then(|| Copy { silent: true, ..Copy::default() });
-            note.is_unread = note.copy.is_none();
+            let note = self.ledger.skip_snapshot(name, source_options.preloaded.contains(name))?;
             // The targets may lack any row.
             (note.cut, note.whole_until) = (Some(cut), u64::MAX);
             if cut < self.opened_at {

@@ -4,28 +4,14 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use cdc_source_kit::snapshot;
-use cdc_source_kit::snapshot::{Copy, TableNote};
+use cdc_source_kit::snapshot::{SnapshotProgress, TableState};
 use plugin_sdk::TableName;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::Past;
 use crate::table::TableDefinition;
 
-pub struct Ledger(snapshot::Ledger<Note>);
-
-impl std::ops::Deref for Ledger {
-    type Target = snapshot::Ledger<Note>;
-
-    fn deref(&self) -> &Self::Target {
-        &self.0
-    }
-}
-
-impl std::ops::DerefMut for Ledger {
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.0
-    }
-}
+pub type TableStates = snapshot::TableStates<Note>;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Note {
@@ -39,7 +25,7 @@ pub struct Note {
     /// Only later commits count; with none, no commit does yet.
     pub cut: Option<u64>,
     /// Its key is kept as JSON.
-    pub copy: Option<Copy>,
+    pub copy: Option<SnapshotProgress>,
     /// Up to this SCN an update may find no row in the targets, so it must carry its LOBs.
     pub whole_until: u64,
     /// The first run neither copied it nor loaded it into the plugins.
@@ -55,59 +41,59 @@ pub struct Note {
     pub former_names: Vec<TableName>,
 }
 
-impl TableNote for Note {
-    fn copy(&self) -> Option<&Copy> {
-        self.copy.as_ref()
-    }
-}
-
-impl Ledger {
-    pub fn load(stored: &cdc_core::event::SourceNotes) -> Result<Self> {
-        snapshot::Ledger::load(stored).map(Self)
-    }
-
-    /// Whether a commit at `scn` lies behind the table's cut.
-    pub fn counts(&self, name: &TableName, scn: u64) -> bool {
-        self.notes().get(name).and_then(|note| note.cut).is_some_and(|cut| scn > cut)
-    }
-
-    /// Whether its targets are to be emptied, which makes its changes until then pointless.
-    pub fn awaits_truncate(&self, name: &TableName) -> bool {
-        self.notes().get(name).and_then(|note| note.copy.as_ref()).is_some_and(|copy| copy.empties)
-    }
-
-    /// Whether targets under that name still have the last rows of a table that is not captured.
-    pub fn is_frozen(&self, name: &TableName) -> bool {
-        let has_moved = || self.notes().values().any(|note| note.former_names.contains(name));
-        self.departed().contains(name) && !has_moved()
-    }
-
-    /// `segments` is by object id, and may leave tables out.
-    pub fn note_segments(&mut self, segments: &BTreeMap<u64, u64>) -> Result<()> {
-        let changed = self.notes().iter().filter_map(|(name, note)| {
-            let present = segments.get(&note.definition.object_id?).copied();
-            (present.is_some() && present != note.segments).then(|| (name.clone(), present))
-        });
-        for (name, present) in changed.collect::<Vec<_>>() {
-            self.edit(&name)?.segments = present;
-        }
-        Ok(())
-    }
-
-    /// Adds a table whose rows are yet to be copied.
-    pub fn admit_defined(&mut self, definition: TableDefinition, known_at: u64) {
-        self.admit(&definition.name(), |copy| Note {
+impl Note {
+    pub fn new(definition: TableDefinition, known_at: u64) -> Self {
+        Self {
             definition,
             past: Past::default(),
             known_at,
             partitions_at: known_at,
             cut: None,
-            copy: Some(copy),
+            copy: None,
             whole_until: 0,
             is_unread: false,
             segments: None,
             unmined: Vec::new(),
             former_names: Vec::new(),
-        });
+        }
     }
+}
+
+impl TableState for Note {
+    fn snapshot(&self) -> Option<&SnapshotProgress> {
+        self.copy.as_ref()
+    }
+
+    fn snapshot_mut(&mut self) -> &mut Option<SnapshotProgress> {
+        &mut self.copy
+    }
+
+    fn is_unread(&self) -> bool {
+        self.is_unread
+    }
+
+    fn set_unread(&mut self, is_unread: bool) {
+        self.is_unread = is_unread;
+    }
+
+    fn former_names(&self) -> &[TableName] {
+        &self.former_names
+    }
+}
+
+/// Whether a commit at `scn` comes after the table's cut, and so is to be delivered.
+pub fn is_after_cut(tables: &TableStates, name: &TableName, scn: u64) -> bool {
+    tables.get(name).and_then(|note| note.cut).is_some_and(|cut| scn > cut)
+}
+
+/// `segments` is by object id, and may leave tables out.
+pub fn record_segments(tables: &mut TableStates, segments: &BTreeMap<u64, u64>) -> Result<()> {
+    let changed = tables.captured().iter().filter_map(|(name, note)| {
+        let present = segments.get(&note.definition.object_id?).copied();
+        (present.is_some() && present != note.segments).then(|| (name.clone(), present))
+    });
+    for (name, present) in changed.collect::<Vec<_>>() {
+        tables.edit(&name)?.segments = present;
+    }
+    Ok(())
 }

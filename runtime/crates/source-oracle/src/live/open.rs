@@ -13,7 +13,7 @@ use super::dictionary::{Dictionary, Stamp};
 use super::faults::{Doubt, has_code, with_remedy};
 use super::link::{Link, Session};
 use super::miner::{Miner, lost};
-use super::note::Ledger;
+use super::note::{Note, TableStates};
 use super::progress::Place;
 use super::review::{Review, newcomers};
 use super::server::{Container, Server};
@@ -25,7 +25,7 @@ use crate::settings::{Settings, Start};
 use crate::table::Table;
 
 fn of_server(error: Error) -> Error {
-    BadInput(with_remedy(error)).into()
+    BadInput::wrap(with_remedy(error))
 }
 
 /// Runs checks that may be tried again, and keeps the findings of the last try.
@@ -70,7 +70,7 @@ impl Live {
             try_mining(&mut miner, &server, findings);
         }
 
-        let mut ledger = Ledger::load(&memory.notes).map_err(of_server)?;
+        let mut ledger = TableStates::load(&memory.notes).map_err(of_server)?;
         // In this order: what is open at `opened_at` began after the floor, or is among those listed.
         let (open_transactions, start, opened_at, listing) = (session.persist(|link| {
             let floor = logs::floor(link, link.now()?.0)?;
@@ -84,18 +84,18 @@ impl Live {
         }))
         .map_err(of_server)?;
         let known: BTreeSet<&TableName> =
-            listing.keys().chain(ledger.notes().keys()).chain(ledger.departed()).collect();
+            listing.keys().chain(ledger.captured().keys()).chain(ledger.removed()).collect();
         settings.tables.bind(&Vec::from_iter(known), true).map_err(|error| {
             anyhow!(
                 "{error:#} ({} sees only the tables that it has the grant SELECT on)",
                 server.user
             )
         })?;
-        let left_out = ledger.notes().iter().filter(|(name, _)| !settings.tables.has(name));
+        let left_out = ledger.captured().iter().filter(|(name, _)| !settings.tables.has(name));
         for definition in left_out.map(|(_, note)| note.definition.clone()).collect::<Vec<_>>() {
-            ledger.note_former_shape(Table::new(definition).map_err(of_server)?.shape);
+            ledger.set_former_shape(Table::new(definition).map_err(of_server)?.shape);
         }
-        ledger.keep_only(&settings.tables);
+        ledger.retain(&settings.tables);
 
         let player =
             Player::new(pipeline, settings.tables.clone(), &database.header, memory.folder);
@@ -141,19 +141,19 @@ impl Live {
         for name in newcomers(listing, &settings.tables, &self.ledger) {
             // The stream takes up one whose targets must first be emptied under their old shape.
             if let (Some(definition), None) = (present.get(name), self.ledger.former_shape(name)) {
-                self.ledger.admit_defined(definition.clone(), self.opened_at);
+                self.ledger.add(name, Note::new(definition.clone(), self.opened_at));
                 self.fresh.insert(name.clone());
             }
         }
         for (name, present) in &present {
-            let Some(note) = self.ledger.notes().get(name) else { continue };
+            let Some(note) = self.ledger.get(name) else { continue };
             let definition = layout::with_defaults(note.definition.clone(), present);
             if definition != note.definition {
                 self.ledger.edit(name)?.definition = definition;
             }
         }
         let catalog = &mut player.decoder.catalog;
-        for (name, note) in self.ledger.notes() {
+        for (name, note) in self.ledger.captured() {
             catalog.define(note.definition.clone()).map_err(of_server)?;
             catalog.pasts.insert(name.clone(), note.past.clone());
             if let Some((own, stamp)) = present.get(name).zip(listing.get(name))

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use anyhow::Result;
 use cdc_core::event::Position;
+use cdc_source_kit::snapshot::LogPosition;
 use serde::{Deserialize, Serialize};
 
 use super::cursor::Cursor;
@@ -67,6 +68,23 @@ pub fn describe(position: &Position) -> Option<String> {
     Some(format!("SCN {reached}, with redo needed from {start}"))
 }
 
+impl LogPosition for Progress {
+    /// While the tables are idle, only a new start SCN is worth a write.
+    type Milestone = u64;
+
+    fn milestone(&self) -> u64 {
+        self.place.start
+    }
+
+    fn is_mid_transaction(&self) -> bool {
+        !self.place.within.is_empty()
+    }
+
+    fn to_json(&self) -> Result<Position> {
+        Ok(serde_json::to_value(self.present_place())?)
+    }
+}
+
 impl Progress {
     pub fn new(place: Place) -> Self {
         Self { place, pass: None }
@@ -108,10 +126,6 @@ impl Progress {
     pub fn go_back_to(&mut self, start: u64) {
         self.place = Place { start, mined_from: Some(start), ..self.present_place() };
         self.pass = None;
-    }
-
-    pub fn position(&self) -> Result<Position> {
-        Ok(serde_json::to_value(self.present_place())?)
     }
 
     fn present_place(&self) -> Place {

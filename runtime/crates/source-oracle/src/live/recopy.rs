@@ -1,11 +1,12 @@
 //! Copies a table again where its rows have changed with no redo.
 
 use anyhow::Result;
-use cdc_source_kit::snapshot::Copy;
+use cdc_source_kit::snapshot::SnapshotProgress;
 use plugin_sdk::{Column, Shape, TableName, Type};
 use tracing::info;
 
 use super::Parts;
+use super::note::is_after_cut;
 use super::staged::Fetched;
 use super::stream::Stream;
 use crate::redo::ddl;
@@ -61,23 +62,23 @@ impl Stream<'_> {
     /// Empties the table's targets under its present shape. Its changes count again from its copy on.
     pub(super) fn copy_again(&mut self, table: &Table, cause: &str) -> Result<()> {
         let name = &table.shape.name;
-        let has_rows = self.out.ledger.awaits_truncate(name);
-        let note = self.out.ledger.edit(name)?;
+        let has_rows = self.out.tables.awaits_truncate(name);
+        let note = self.out.tables.edit(name)?;
         let has_rows = has_rows || note.cut.is_some();
-        (note.cut, note.copy) = (None, Some(Copy::default()));
+        (note.cut, note.copy) = (None, Some(SnapshotProgress::default()));
         self.review.look_soon_at(name);
         if !has_rows {
             return Ok(());
         }
         info!("{name} will be copied again, as {cause}");
         self.out.batcher.change(self.parts.player.writer.emptied(table)?)?;
-        self.out.record(|recorder| recorder.cut(name, None, true))
+        self.recorder.cut(name, None, true)
     }
 
     /// Before the first shape of a table that has the name of a dropped one.
     pub(super) fn truncate_former_table(&mut self, name: &TableName) -> Result<()> {
         let table = self.parts.player.decoder.catalog.get(&name.schema, &name.table).cloned();
-        if let Some((table, former)) = table.zip(self.out.ledger.former_shape(name).cloned())
+        if let Some((table, former)) = table.zip(self.out.tables.former_shape(name).cloned())
             && table.shape != former
         {
             self.out
@@ -85,7 +86,7 @@ impl Stream<'_> {
                 .truncate_former_table(&former, self.parts.player.writer.emptied(&table)?)?;
             self.out.drain()?;
         }
-        self.out.ledger.forget_former_shape(name);
+        self.out.tables.clear_former_shape(name);
         Ok(())
     }
 
@@ -97,7 +98,7 @@ impl Stream<'_> {
         cause: &str,
     ) -> Result<()> {
         let table = self.parts.player.decoder.catalog.get(&name.schema, &name.table).cloned();
-        let table = table.filter(|_| self.out.ledger.counts(name, scn));
+        let table = table.filter(|_| is_after_cut(&self.out.tables, name, scn));
         table.map_or(Ok(()), |table| self.copy_again(&table, cause))
     }
 
@@ -113,7 +114,7 @@ impl Stream<'_> {
         }
         let Parts { session, dictionary, player, .. } = &mut self.parts;
         let named = player.decoder.catalog.table_of(&row.heading()).map(|table| &table.shape.name);
-        let notes = self.out.ledger.notes();
+        let notes = self.out.tables.captured();
         let (children, segments) = session.persist(|link| {
             let ids: Vec<u64> =
                 notes.values().filter_map(|note| note.definition.object_id).collect();
@@ -142,11 +143,11 @@ impl Stream<'_> {
         }
         let is_it = |xid: &String| xid == commit.xid;
         let notes =
-            self.out.ledger.notes().iter().filter(|(_, note)| note.unmined.iter().any(is_it));
+            self.out.tables.captured().iter().filter(|(_, note)| note.unmined.iter().any(is_it));
         for name in notes.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
             let cause = "a transaction from before the mined redo has committed";
             self.copy_again_after(&name, commit.scn, cause)?;
-            self.out.ledger.edit(&name)?.unmined.retain(|xid| !is_it(xid));
+            self.out.tables.edit(&name)?.unmined.retain(|xid| !is_it(xid));
         }
         Ok(())
     }

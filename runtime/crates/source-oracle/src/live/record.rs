@@ -92,23 +92,34 @@ fn write(
     recording: &Recording,
 ) -> Result<()> {
     let Recording { output, time, rows, to_scn, .. } = recording;
-    let recorder = Recorder::create(output, &live.header, rows.unwrap_or(u64::MAX))?;
-    let (end, own) = (to_scn.map_or(live.end(&source_options), End::At), recorder.clone());
+    let mut recorder = Recorder::create(output, &live.header, rows.unwrap_or(u64::MAX))?;
+    let end = to_scn.map_or(live.end(&source_options), End::At);
+    let shutdown = batcher.run().shutdown.clone();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(async {
-        let (mut interrupt, mut terminate) =
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        let (sender, ended) = tokio::sync::oneshot::channel();
-        info!("recording to {}", output.display());
-        thread::Builder::new().spawn(move || {
-            sender.send(live.stream(&mut batcher, &source_options, end, Some(own)))
+    let (mut interrupt, mut terminate) = {
+        let _entered = runtime.enter();
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?)
+    };
+    info!("recording to {}", output.display());
+    let outcome = thread::scope(|scope| {
+        let (running, ended) = tokio::sync::oneshot::channel::<()>();
+        let source = thread::Builder::new().spawn_scoped(scope, || {
+            let _running = running;
+            live.stream(&mut batcher, &source_options, end, &mut recorder)
         })?;
-        tokio::select! {
-            outcome = ended => outcome.context("the source crashed, which is a bug in cdc-run")?,
-            () = tokio::time::sleep(time.unwrap_or(Duration::MAX)) => Ok(()),
-            _ = interrupt.recv() => Ok(()),
-            _ = terminate.recv() => Ok(()),
-        }
+        let is_stopped = runtime.block_on(async {
+            tokio::select! {
+                _ = ended => false,
+                () = tokio::time::sleep(time.unwrap_or(Duration::MAX)) => true,
+                _ = interrupt.recv() => true,
+                _ = terminate.recv() => true,
+            }
+        });
+        shutdown.request();
+        let outcome =
+            source.join().ok().context("the source crashed, which is a bug in cdc-run")?;
+        // A call that the shutdown has broken may fail in any way.
+        if is_stopped { Ok(()) } else { outcome }
     });
     outcome.and(recorder.close())
 }

@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use cdc_source_kit::lines::MAX_LINE_BYTES;
@@ -19,10 +18,10 @@ use crate::capture::{Cut, Header, ReadRow, SnapshotRow, Tagged};
 use crate::reread::{Request, When};
 use crate::table::TableDefinition;
 
-/// Its copies share the file, so that one can close it between two lines of another.
-#[derive(Clone)]
+/// The default is disabled, and writes nothing.
+#[derive(Default)]
 pub struct Recorder {
-    file: Arc<Mutex<Option<BufWriter<File>>>>,
+    file: Option<BufWriter<File>>,
     /// How many more snapshot rows and changes it takes.
     rows_left: u64,
 }
@@ -32,35 +31,37 @@ impl Recorder {
         // It holds rows.
         let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
         let file = file.with_context(|| format!("cannot write {}", path.display()))?;
-        let recorder =
-            Self { file: Arc::new(Mutex::new(Some(BufWriter::new(file)))), rows_left: rows };
+        let mut recorder = Self { file: Some(BufWriter::new(file)), rows_left: rows };
         recorder.line(&Tagged::Capture(header.clone())).map(|()| recorder)
     }
 
-    pub fn close(&self) -> Result<()> {
-        let file = self.file.lock().unwrap_or_else(PoisonError::into_inner).take();
-        file.map_or(Ok(()), |mut file| file.flush()).context("cannot write the capture")
+    pub fn close(self) -> Result<()> {
+        self.file.map_or(Ok(()), |mut file| file.flush()).context("cannot write the capture")
+    }
+
+    pub fn is_enabled(&self) -> bool {
+        self.file.is_some()
     }
 
     pub fn is_full(&self) -> bool {
-        self.rows_left == 0
+        self.is_enabled() && self.rows_left == 0
     }
 
     pub fn count_row(&mut self) {
         self.rows_left = self.rows_left.saturating_sub(1);
     }
 
-    pub fn table(&self, definition: &TableDefinition) -> Result<()> {
+    pub fn table(&mut self, definition: &TableDefinition) -> Result<()> {
         self.line(&Tagged::Table(definition.clone()))
     }
 
-    pub fn cut(&self, name: &TableName, scn: Option<u64>, empties: bool) -> Result<()> {
+    pub fn cut(&mut self, name: &TableName, scn: Option<u64>, empties: bool) -> Result<()> {
         let (owner, table_name) = (name.schema.clone(), name.table.clone());
         self.line(&Tagged::Cut(Cut { owner, table_name, scn, empties }))
     }
 
     pub fn row(&mut self, name: &TableName, scn: u64, time: &str, row: &str) -> Result<()> {
-        if self.is_full() {
+        if !self.is_enabled() || self.is_full() {
             return Ok(());
         }
         self.count_row();
@@ -69,7 +70,10 @@ impl Recorder {
         self.line(&Tagged::Row(SnapshotRow { owner, table_name, scn, timestamp, values }))
     }
 
-    pub fn read(&self, request: &Request, values: Option<&Values>) -> Result<()> {
+    pub fn read(&mut self, request: &Request, values: Option<&Values>) -> Result<()> {
+        if !self.is_enabled() {
+            return Ok(());
+        }
         let Request { table, key, when, .. } = *request;
         let values = values
             .map(|values| RawValue::from_string(select::object(table, values)))
@@ -80,11 +84,12 @@ impl Recorder {
         self.line(&if when == When::BeforeCommit { Tagged::Before(row) } else { Tagged::Lobs(row) })
     }
 
-    pub fn mined(&self, row: &Fetched) -> Result<()> {
+    pub fn mined(&mut self, row: &Fetched) -> Result<()> {
         self.line(row).with_context(|| format!("cannot record the row at SCN {}", row.scn))
     }
 
-    fn line(&self, value: &impl Serialize) -> Result<()> {
+    fn line(&mut self, value: &impl Serialize) -> Result<()> {
+        let Some(file) = &mut self.file else { return Ok(()) };
         let mut line = serde_json::to_vec(value)?;
         line.push(b'\n');
         ensure!(
@@ -92,9 +97,6 @@ impl Recorder {
             "it is longer than the {} MiB that a line can hold",
             MAX_LINE_BYTES >> 20
         );
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
-        file.as_mut()
-            .map_or(Ok(()), |file| file.write_all(&line))
-            .context("cannot write the capture")
+        file.write_all(&line).context("cannot write the capture")
     }
 }

@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use cdc_core::config::TableSelector;
 use cdc_core::findings::Findings;
+use cdc_source_kit::snapshot::LogPosition;
 use plugin_sdk::TableName;
 use tracing::{info, warn};
 
 use super::dictionary::Stamp;
-use super::note::{Ledger, Note};
+use super::note::{Note, TableStates, record_segments};
 use super::stream::Stream;
 use super::unmined::OpenTransactions;
 use super::{Parts, layout};
@@ -71,14 +72,12 @@ impl Review {
 pub fn newcomers<'l>(
     listing: &'l BTreeMap<TableName, Stamp>,
     tables: &TableSelector,
-    ledger: &Ledger,
+    ledger: &TableStates,
 ) -> Vec<&'l TableName> {
     let ids: BTreeSet<u64> =
-        ledger.notes().values().flat_map(|own| own.definition.object_id).collect();
+        ledger.captured().values().flat_map(|own| own.definition.object_id).collect();
     let is_new = |(name, (id, _)): &(&TableName, &Stamp)| {
-        tables.takes(&name.schema, &name.table)
-            && !ledger.notes().contains_key(name)
-            && !ids.contains(id)
+        tables.takes(&name.schema, &name.table) && !ledger.contains(name) && !ids.contains(id)
     };
     listing.iter().filter(is_new).map(|(name, _)| name).collect()
 }
@@ -115,7 +114,7 @@ impl Stream<'_> {
 
     pub(super) fn look_at_catalog(&mut self) -> Result<()> {
         let Parts { session, dictionary, .. } = &mut self.parts;
-        let notes = self.out.ledger.notes().values();
+        let notes = self.out.tables.captured().values();
         let ids: Vec<u64> = notes.filter_map(|note| note.definition.object_id).collect();
         let (segments, scn, listing) = session.persist(|link| {
             Ok((dictionary.segments(link, &ids)?, link.now()?.0, dictionary.list(link)?))
@@ -126,19 +125,20 @@ impl Stream<'_> {
         if self.reached.is_some_and(|reached| reached >= earlier) {
             self.clear_of_nameless_rows(&listing)?;
             if let Some((segments, _)) = earlier_segments.filter(|(_, at)| at.elapsed() >= GRACE) {
-                self.out.ledger.note_segments(&segments)?;
+                record_segments(&mut self.out.tables, &segments)?;
             }
         }
         let has_changed = |name: &&TableName| {
             !self.review.awaits_ddl(name)
                 && listing.get(*name).is_none_or(|stamp| self.review.seen.get(*name) != Some(stamp))
         };
-        for name in self.out.ledger.notes().keys().filter(has_changed).cloned().collect::<Vec<_>>()
+        for name in
+            self.out.tables.captured().keys().filter(has_changed).cloned().collect::<Vec<_>>()
         {
             self.compare(&name, listing.get(&name))?;
         }
         // A capture cannot mine its open transactions again.
-        if self.out.recorder.is_none() {
+        if !self.recorder.is_enabled() {
             self.admit_newcomers(&listing, scn)?;
         }
         Ok(())
@@ -146,7 +146,7 @@ impl Stream<'_> {
 
     /// A table with no DDL since the last look, which the stream has passed, has lost no partition.
     fn clear_of_nameless_rows(&mut self, listing: &BTreeMap<TableName, Stamp>) -> Result<()> {
-        let nameless = self.out.progress.place.nameless;
+        let nameless = self.out.position.place.nameless;
         let is_cleared = |(name, note): &(&TableName, &Note)| {
             !note.definition.partition_ids.is_empty()
                 && note.partitions_at < nameless
@@ -155,15 +155,15 @@ impl Stream<'_> {
                     .is_some_and(|stamp| self.review.seen.get(*name) == Some(stamp))
         };
         let cleared =
-            self.out.ledger.notes().iter().filter(is_cleared).map(|(name, _)| name.clone());
+            self.out.tables.captured().iter().filter(is_cleared).map(|(name, _)| name.clone());
         for name in cleared.collect::<Vec<_>>() {
-            self.out.ledger.edit(&name)?.partitions_at = nameless;
+            self.out.tables.edit(&name)?.partitions_at = nameless;
         }
         Ok(())
     }
 
     fn compare(&mut self, name: &TableName, stamp: Option<&Stamp>) -> Result<()> {
-        let Some(note) = self.out.ledger.notes().get(name) else { return Ok(()) };
+        let Some(note) = self.out.tables.get(name) else { return Ok(()) };
         let (known, Parts { session, dictionary, .. }) = (note.definition.clone(), &mut self.parts);
         let id = known.object_id.unwrap_or(0);
         let (present, scn) =
@@ -196,7 +196,7 @@ impl Stream<'_> {
     /// `scn` is from before the listing.
     fn admit_newcomers(&mut self, listing: &BTreeMap<TableName, Stamp>, scn: u64) -> Result<()> {
         let Parts { session, dictionary, settings, server, .. } = &mut self.parts;
-        let names = newcomers(listing, &settings.tables, &self.out.ledger);
+        let names = newcomers(listing, &settings.tables, &self.out.tables);
         self.review.faulty.retain(|name, _| names.contains(&name));
         if names.is_empty() {
             return Ok(());
@@ -226,14 +226,14 @@ impl Stream<'_> {
             self.truncate_former_table(&definition.name())?;
             self.parts.player.send_shape(
                 defined,
-                self.out.progress.position()?,
+                self.out.position.to_json()?,
                 self.out.batcher,
             )?;
             let (name, unmined) =
-                (definition.name(), open.begun_before(self.out.progress.place.start));
-            self.out.ledger.admit_defined(definition, scn);
+                (definition.name(), open.begun_before(self.out.position.place.start));
+            self.out.tables.add(&name, Note::new(definition, scn));
             self.unmined.extend(unmined.iter().cloned());
-            self.out.ledger.edit(&name)?.unmined = unmined;
+            self.out.tables.edit(&name)?.unmined = unmined;
             self.rewind();
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use cdc_core::event::MAX_ROW_BYTES;
-use cdc_source_kit::snapshot::behind;
+use cdc_source_kit::snapshot::after_key_condition;
 use oracle::Row;
 use plugin_sdk::{Bytes, Moment, Value, Zone};
 
@@ -46,7 +46,8 @@ impl<'t> Selection<'t> {
         }
         let mut condition = String::new();
         if let Some(after) = after {
-            condition = format!(" WHERE {}", behind(&self.key_pairs(&mut sql, after)?));
+            condition =
+                format!(" WHERE {}", after_key_condition(&self.key_pairs(&mut sql, after)?));
         }
         let order: Vec<String> =
             self.table.shape.key.iter().map(|name| format!("T.{}", quote(name))).collect();

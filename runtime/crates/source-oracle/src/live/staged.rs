@@ -1,12 +1,11 @@
 //! A pass's rows, held until the pass is known to be sound.
 
-use std::io::{BufReader, BufWriter, Read, Seek, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use cdc_core::spill::SpillLog;
 use oracle::Row;
 use serde::{Deserialize, Serialize, Serializer, ser};
-use tempfile::SpooledTempFile;
 
 use super::link::bytes;
 use crate::row::{MinedRow, NO_ADDRESS, Text};
@@ -111,40 +110,30 @@ impl<'a> Fetched<'a> {
 }
 
 pub struct Staged {
-    file: BufWriter<SpooledTempFile>,
+    log: SpillLog,
     buffer: Vec<u8>,
     pub count: u64,
 }
 
 impl Staged {
     pub fn new(folder: &Path) -> Self {
-        let file =
-            BufWriter::with_capacity(64 << 10, SpooledTempFile::new_in(MEMORY_BYTES, folder));
-        Self { file, buffer: Vec::new(), count: 0 }
+        Self { log: SpillLog::new(folder, MEMORY_BYTES), buffer: Vec::new(), count: 0 }
     }
 
     pub fn push(&mut self, row: &Fetched) -> Result<()> {
         self.buffer.clear();
         self.buffer = postcard::to_extend(row, std::mem::take(&mut self.buffer))?;
         self.count += 1;
-        (self.file.write_all(&self.buffer.len().to_le_bytes()))
-            .and_then(|()| self.file.write_all(&self.buffer))
-            .context("cannot write mined rows to the state folder")
+        self.log.push(&[&self.buffer]).context("cannot write mined rows to the state folder")
     }
 
-    /// Goes on while `take` says so, and says whether that was to the end.
-    pub fn read(mut self, mut take: impl FnMut(&Fetched) -> Result<bool>) -> Result<bool> {
-        self.file.rewind()?;
-        let mut file = BufReader::with_capacity(64 << 10, self.file.get_mut());
-        for _ in 0..self.count {
-            let mut length = [0; size_of::<usize>()];
-            file.read_exact(&mut length)?;
-            self.buffer.resize(usize::from_le_bytes(length), 0);
-            file.read_exact(&mut self.buffer)?;
-            if !take(&Fetched::unpack(&self.buffer)?)? {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+    /// Visits the rows until `visit` returns false, and says whether it never did.
+    pub fn read(self, mut visit: impl FnMut(&Fetched) -> Result<bool>) -> Result<bool> {
+        let mut goes_on = true;
+        self.log.for_each(|record| {
+            goes_on = goes_on && visit(&Fetched::unpack(record)?)?;
+            Ok(())
+        })?;
+        Ok(goes_on)
     }
 }

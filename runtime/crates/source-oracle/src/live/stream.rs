@@ -2,14 +2,13 @@
 //! chunk that is read at a fresh SCN is never older than a change that went before it.
 
 use std::collections::{HashMap, HashSet};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, anyhow, ensure};
 use cdc_core::RESYNC;
 use cdc_core::observer::OpenTransaction;
 use cdc_source_kit::FullRowTables;
-use cdc_source_kit::snapshot::copy_again;
+use cdc_source_kit::snapshot::{self, Emitter, RoundOutcome, resync_table_remedy};
 use jiff::Timestamp;
 use jiff::fmt::temporal::DateTimeParser;
 use plugin_sdk::TableName;
@@ -18,9 +17,11 @@ use tracing::warn;
 use super::copy::Copier;
 use super::courier::Courier;
 use super::cursor::Cursor;
-use super::dispatch::Dispatch;
 use super::miner::{Pass, Request};
+use super::note::{Note, is_after_cut};
 use super::orphans::Orphans;
+use super::progress::Progress;
+use super::recorder::Recorder;
 use super::review::Review;
 use super::staged::Fetched;
 use super::{Parts, layout, logs};
@@ -48,7 +49,8 @@ pub enum End {
 
 pub struct Stream<'o> {
     pub(super) parts: Parts,
-    pub(super) out: Dispatch<'o>,
+    pub(super) out: Emitter<'o, Progress, Note>,
+    pub(super) recorder: &'o mut Recorder,
     pub(super) copier: Copier,
     pub(super) review: Review,
     whole: FullRowTables,
@@ -61,7 +63,10 @@ pub struct Stream<'o> {
     orphans: Orphans,
     /// The XIDs that the tables' notes list as such.
     pub(super) unmined: HashSet<String>,
+    end: End,
+    pub(super) has_reached_end: bool,
     pause: Duration,
+    next_pass: Instant,
     /// When the headroom is next asked for.
     headroom_due: Instant,
 }
@@ -69,16 +74,23 @@ pub struct Stream<'o> {
 impl<'o> Stream<'o> {
     pub(super) fn new(
         parts: Parts,
-        out: Dispatch<'o>,
+        out: Emitter<'o, Progress, Note>,
+        recorder: &'o mut Recorder,
         review: Review,
         whole: FullRowTables,
+        end: End,
     ) -> Self {
         let (copier, cursor, held, orphans) = Default::default();
-        let unmined = out.ledger.notes().values().flat_map(|note| note.unmined.clone()).collect();
+        let unmined =
+            out.tables.captured().values().flat_map(|note| note.unmined.clone()).collect();
         Self {
             unmined,
             parts,
             out,
+            recorder,
+            end,
+            has_reached_end: false,
+            next_pass: Instant::now(),
             copier,
             review,
             whole,
@@ -91,40 +103,35 @@ impl<'o> Stream<'o> {
         }
     }
 
-    pub fn run(mut self, end: End) -> Result<()> {
-        let outcome = self.turn_until(end).map_err(with_narrower_remedy);
-        // What came before a fault is sound, and is delivered.
-        outcome.and(self.out.flush())
+    pub fn run(mut self) -> Result<()> {
+        let limits = self.parts.settings.copy;
+        snapshot::run(&mut self, limits).map_err(with_narrower_remedy)
     }
 
-    fn turn_until(&mut self, end: End) -> Result<()> {
-        let mut next_pass = Instant::now();
-        while !self.out.is_recording_done() {
-            let copied = self.copy_round()?;
-            if self.out.ledger.is_priming() || (copied && Instant::now() < next_pass) {
-                continue;
-            }
-            self.out.flush()?;
-            thread::sleep(next_pass.saturating_duration_since(Instant::now()));
-            let (began, limit) =
-                (Instant::now(), if let End::At(scn) = end { scn } else { u64::MAX });
-            let is_behind = self.pass(limit)?;
-            let pause = self.pause.max((began.elapsed() / 2).min(LONGEST_PAUSE));
-            next_pass = Instant::now() + if is_behind { Duration::ZERO } else { pause };
-            self.review_tables(began)?;
-            self.out.flush()?;
-            self.show_standing((!is_behind).then_some(began));
-            let goal = match end {
-                End::Never => continue,
-                End::Settled(scn) => scn.max(self.copier.latest_scn),
-                End::At(scn) => scn,
-            };
-            let is_there = self.reached.is_some_and(|scn| scn >= goal)
-                || self.out.progress.place.start > limit;
-            if is_there && !self.out.ledger.is_copying() {
-                break;
-            }
+    /// Mines one pass when it is due. Until then, a snapshot goes on with its next round.
+    pub(super) fn mine_when_due(&mut self, round: RoundOutcome) -> Result<()> {
+        if round == RoundOutcome::ChunksRead && Instant::now() < self.next_pass {
+            return Ok(());
         }
+        self.out.flush()?;
+        let shutdown = &self.out.batcher.run().shutdown;
+        shutdown.sleep(self.next_pass.saturating_duration_since(Instant::now()))?;
+        let (began, limit) =
+            (Instant::now(), if let End::At(scn) = self.end { scn } else { u64::MAX });
+        let is_behind = self.pass(limit)?;
+        let pause = self.pause.max((began.elapsed() / 2).min(LONGEST_PAUSE));
+        self.next_pass = Instant::now() + if is_behind { Duration::ZERO } else { pause };
+        self.review_tables(began)?;
+        self.out.flush()?;
+        self.show_standing((!is_behind).then_some(began));
+        let goal = match self.end {
+            End::Never => return Ok(()),
+            End::Settled(scn) => scn.max(self.copier.latest_scn),
+            End::At(scn) => scn,
+        };
+        let is_there =
+            self.reached.is_some_and(|scn| scn >= goal) || self.out.position.place.start > limit;
+        self.has_reached_end = is_there && !self.out.tables.is_snapshotting();
         Ok(())
     }
 
@@ -141,7 +148,7 @@ impl<'o> Stream<'o> {
         time.into_iter().for_each(|time| observer.read_until(time));
         if observer.is_active() && Instant::now() >= self.headroom_due {
             self.headroom_due = Instant::now() + HEADROOM_INTERVAL;
-            let start = self.out.progress.place.start;
+            let start = self.out.position.place.start;
             // A fault of the connection is left for the next pass to find.
             let headroom =
                 self.parts.miner.session.link().and_then(|link| logs::headroom(link, start));
@@ -153,7 +160,7 @@ impl<'o> Stream<'o> {
 
     /// The open transactions that a restart must mine from their beginning.
     fn pinning_transactions(&self) -> impl Iterator<Item = &(Xid, Transaction)> {
-        let partial_until = self.out.progress.place.partial_until;
+        let partial_until = self.out.position.place.partial_until;
         self.parts.player.decoder.open_transactions().filter(move |(xid, transaction)| {
             transaction.has_changes
                 || self.held.contains_key(xid)
@@ -169,7 +176,7 @@ impl<'o> Stream<'o> {
 
     /// Says whether there is more to read at once.
     fn pass(&mut self, limit: u64) -> Result<bool> {
-        let (start, Parts { miner, player, .. }) = (self.out.progress.place.start, &mut self.parts);
+        let (start, Parts { miner, player, .. }) = (self.out.position.place.start, &mut self.parts);
         let (reached, aliases) = (self.reached.unwrap_or(start), &self.review.aliases);
         let request = Request {
             start,
@@ -183,14 +190,15 @@ impl<'o> Stream<'o> {
         let Some(Pass { window, rows, offset }) = miner.pass(&request)? else { return Ok(false) };
         player.writer.clock = DateTimeParser::new().parse_time_zone(offset)?;
 
-        self.out.progress.begin_pass(rows.cursor.clone(), rows.lowest_commits);
+        self.out.position.begin_pass(rows.cursor.clone(), rows.lowest_commits);
         let mut numbers = 0..;
         let is_whole = rows.staged.read(|row| {
+            self.out.batcher.run().shutdown.check()?;
             if self.lacks_beginning(row)? {
                 return self.mine_earlier_logs(row).map(|()| false);
             }
             self.apply(numbers.next().unwrap_or_default(), row)?;
-            Ok(!self.out.is_recording_done())
+            Ok(!self.recorder.is_full())
         })?;
         if !is_whole {
             return Ok(false);
@@ -201,10 +209,10 @@ impl<'o> Stream<'o> {
         if !window.is_cut && self.orphans.is_due(&player.decoder, window.floor) {
             session.persist(|link| self.orphans.look(link, &player.decoder, window.floor))?;
         }
-        self.orphans.sweep(&mut player.decoder, window.floor, &mut self.out.progress.place.orphans);
+        self.orphans.sweep(&mut player.decoder, window.floor, &mut self.out.position.place.orphans);
         let open = self.pinning_transactions().map(|(_, transaction)| transaction.first_scn);
         let start = open.fold(window.floor, u64::min);
-        self.out.progress.end_pass(window.end, start);
+        self.out.position.end_pass(window.end, start);
         Ok(window.is_cut)
     }
 
@@ -222,26 +230,26 @@ impl<'o> Stream<'o> {
             _ if decoder.catalog.table_of(&mined).is_some() => self.pause = BUSY_PAUSE,
             _ => {
                 if matches!(row.seg_owner, "" | "UNKNOWN") || row.table_name.is_empty() {
-                    self.out.progress.place.nameless =
-                        self.out.progress.place.nameless.max(row.scn);
+                    self.out.position.place.nameless =
+                        self.out.position.place.nameless.max(row.scn);
                 }
                 return Ok(());
             }
         }
-        self.out.record(|recorder| recorder.mined(row))?;
+        self.recorder.mined(row)?;
         decoder.feed(mined).map(drop)
     }
 
     fn commit(&mut self, number: u64, row: &Fetched) -> Result<()> {
         let xid = Xid::parse(row.xid)?;
         let held = self.held.remove(&xid).unwrap_or_default();
-        if self.out.progress.has_delivered(row) {
+        if self.out.position.has_delivered(row) {
             self.parts.player.decoder.feed(row.heading())?;
-            self.out.progress.commit_done(number, row);
+            self.out.position.commit_done(number, row);
             return Ok(());
         }
         ensure!(
-            !self.out.progress.place.orphans.contains(&xid.to_hex()),
+            !self.out.position.place.orphans.contains(&xid.to_hex()),
             "the transaction {} commits at SCN {}, after Oracle had shown it as ended; {RESYNC}",
             xid.to_hex(),
             row.scn
@@ -256,14 +264,15 @@ impl<'o> Stream<'o> {
             commit.map_or(Ok(()), |commit| self.deliver(row, &commit, !statements.is_empty()));
         match outcome {
             // That is what a report of the fault needs.
-            Err(error) if self.out.recorder.is_some() && error.is::<Undeliverable>() => {
+            Err(error) if self.recorder.is_enabled() && error.is::<Undeliverable>() => {
+                self.out.batcher.run().shutdown.check()?;
                 warn!("a replay will stop here: {error:#}");
             }
             outcome => outcome?,
         }
-        self.out.record(|recorder| recorder.mined(row))?;
+        self.recorder.mined(row)?;
         statements.iter().try_for_each(|statement| self.follow_ddl(statement, row.scn))?;
-        self.out.progress.commit_done(number, row);
+        self.out.position.commit_done(number, row);
         self.out.flush_if_full(true)
     }
 
@@ -272,7 +281,8 @@ impl<'o> Stream<'o> {
             let Parts { player, session, dictionary, settings, .. } = &mut self.parts;
             let whole = self.whole.selectors();
             let tables = (&*settings.tables.text, whole.as_slice());
-            let mut courier = Courier::new(row, &mut self.out, (session, *dictionary), tables);
+            let mut courier =
+                Courier::new(row, &mut self.out, self.recorder, (session, *dictionary), tables);
             let outcome = player.deliver(commit, &mut courier);
             // Either may end the batch before the commit is done.
             if outcome.is_err() || has_ddl {
@@ -282,8 +292,8 @@ impl<'o> Stream<'o> {
         };
         let Err(error) = outcome else { return Ok(()) };
         let lacks_layout = |name: &&TableName| {
-            let note = self.out.ledger.notes().get(*name);
-            self.out.ledger.counts(name, row.scn)
+            let note = self.out.tables.get(*name);
+            is_after_cut(&self.out.tables, name, row.scn)
                 && note.is_some_and(|note| layout::has_unknown_position(&note.definition))
         };
         let table = error.downcast_ref::<Undeliverable>().map(|fault| &fault.table);
@@ -294,7 +304,7 @@ impl<'o> Stream<'o> {
             "its columns between two DDL statements are not known",
         )?;
         // The rest goes with other tables than what was sent.
-        if let Some(within) = self.out.progress.place.within.get_mut(row.xid) {
+        if let Some(within) = self.out.position.place.within.get_mut(row.xid) {
             within.tables.clear();
         }
         self.deliver(row, commit, has_ddl)
@@ -304,7 +314,7 @@ impl<'o> Stream<'o> {
 /// A live source can copy one table again.
 fn with_narrower_remedy(error: Error) -> Error {
     match error.downcast_ref() {
-        Some(Undeliverable { table, cause }) => anyhow!("{cause}. {}", copy_again(table)),
+        Some(Undeliverable { table, cause }) => anyhow!("{cause}. {}", resync_table_remedy(table)),
         None => error,
     }
 }

@@ -11,6 +11,7 @@ use cdc_core::RESYNC;
 use tracing::info;
 
 use super::link::Link;
+use super::note::is_after_cut;
 use super::staged::Fetched;
 use super::stream::Stream;
 use super::{coverage, logs};
@@ -54,20 +55,20 @@ impl Stream<'_> {
     /// Whether the row commits a transaction that counts under a `start` in the past, and whose
     /// beginning has not been mined.
     pub(super) fn lacks_beginning(&mut self, row: &Fetched) -> Result<bool> {
-        let (ledger, progress) = (&self.out.ledger, &self.out.progress);
+        let (ledger, progress) = (&self.out.tables, &self.out.position);
         // LogMiner also gives commits that end nothing, with no thread or no XID.
         let is_real = || row.has_address() && row.thread != 0 && row.xid.contains(|c| c != '0');
         Ok(progress.place.partial_until.is_some_and(|until| row.scn <= until)
             && row.heading().operation == Operation::Commit
             && is_real()
             && !progress.has_delivered(row)
-            && ledger.notes().keys().any(|name| ledger.counts(name, row.scn))
+            && ledger.captured().keys().any(|name| is_after_cut(ledger, name, row.scn))
             && !self.parts.player.decoder.transaction(&row.heading())?.started)
     }
 
     /// Goes about twice as far back from the commit as before.
     pub(super) fn mine_earlier_logs(&mut self, commit: &Fetched) -> Result<()> {
-        let place = &self.out.progress.place;
+        let place = &self.out.position.place;
         let mined_from = place.mined_from.unwrap_or(place.start);
         let goal = mined_from.saturating_sub(commit.scn.saturating_sub(mined_from));
         let earlier = self.parts.miner.session.persist(|link| earlier_log(link, mined_from, goal));
@@ -80,7 +81,7 @@ impl Stream<'_> {
             );
         };
         info!("the transaction {xid} was open at `start`, so mining goes back to SCN {start}");
-        self.out.progress.go_back_to(start);
+        self.out.position.go_back_to(start);
         self.rewind();
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Lines of a capture.
+//! Builds the lines of an Oracle capture for `--replay`.
 
 use serde_json::json;
 

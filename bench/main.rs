@@ -1,7 +1,8 @@
-//! Benchmarks: `./dev bench [NAME…] [SIZE]`. Under `cargo test` each has a short trial, which checks
-//! its results and leaves out the peers.
+//! Runs the benchmarks: `./dev bench [NAME…] [SIZE]`. Under `cargo test` each has a short trial,
+//! which checks its results and leaves out the peers.
 
 mod capture;
+mod checksum;
 mod java;
 mod memory;
 mod mysql;
@@ -10,7 +11,6 @@ mod process;
 mod report;
 mod speed;
 mod swap;
-mod tally;
 
 use std::{env, fs};
 
@@ -18,11 +18,11 @@ use anyhow::{Context, Result, ensure};
 
 use self::report::Report;
 
-/// As in `cdc-run`, whose decoder one benchmark calls.
+/// The allocator of `cdc-run`, because one benchmark calls its decoder in this process.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// A name, the default size, that of a trial, and the work.
+/// A name, the default size, the size for a trial, and the function to run.
 type Benchmark = (&'static str, u64, u64, fn(u64, &mut Report) -> Result<()>);
 
 const BENCHMARKS: [Benchmark; 18] = [
@@ -39,7 +39,7 @@ const BENCHMARKS: [Benchmark; 18] = [
     ("growth", 2_000_000, 20_000, |size, _| speed::growth::run(size)),
     ("idle", 20, 1, |size, _| speed::idle::run(size)),
     ("transaction", 5_000_000, 5000, |size, _| memory::transaction::run(size)),
-    ("join", 5_000_000, 10_000, |size, _| memory::join::hold(size)),
+    ("join", 5_000_000, 10_000, |size, _| memory::join::many_orders(size)),
     ("fan-out", 1_000_000, 10_000, |size, _| memory::join::fan_out(size)),
     ("resync", 3_000_000, 1000, |size, _| memory::resync::fill(size)),
     ("verify", 3_000_000, 1000, |size, _| memory::resync::verify(size)),
@@ -49,16 +49,17 @@ const BENCHMARKS: [Benchmark; 18] = [
 fn main() -> Result<()> {
     let is_trial = !env::args().any(|argument| argument == "--bench");
     let arguments = env::args().skip(1).filter(|argument| !argument.starts_with('-'));
-    let (sizes, names): (Vec<_>, Vec<_>) = arguments.partition(|own| own.parse::<u64>().is_ok());
+    let (sizes, names): (Vec<_>, Vec<_>) =
+        arguments.partition(|argument| argument.parse::<u64>().is_ok());
     let known = BENCHMARKS.map(|(name, ..)| name);
     // A trial is given the names of tests too.
     let are_known = is_trial || names.iter().all(|name| known.contains(&&**name));
     ensure!(are_known, "choose from {}", known.join(", "));
     let mut report = Report::new(!is_trial);
     for (name, size, trial_size, run) in BENCHMARKS {
-        if names.is_empty() || names.iter().any(|own| own == name) {
+        if names.is_empty() || names.iter().any(|chosen| chosen == name) {
             let size = if is_trial { trial_size } else { size };
-            let size = sizes.first().map_or(Ok(size), |own| own.parse())?;
+            let size = sizes.first().map_or(Ok(size), |text| text.parse())?;
             run(size, &mut report).context(name)?;
         }
     }

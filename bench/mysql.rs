@@ -1,4 +1,4 @@
-//! A MySQL server, reached through the `mysql` client.
+//! Starts MySQL servers, and runs statements on them through the `mysql` client.
 
 use std::fs::{self, File};
 use std::net::TcpListener;
@@ -10,25 +10,25 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
-use crate::process::{Background, setting};
+use crate::process::{Background, required_env};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Mysql {
     pub port: u16,
-    _own: Option<(Background, TempDir)>,
+    _process: Option<(Background, TempDir)>,
 }
 
 impl Mysql {
-    /// The one that `./dev` has started.
+    /// The server that `./dev` has started.
     pub fn shared() -> Result<Self> {
-        let port = url::Url::parse(&setting("CDC_TEST_MYSQL")?)?.port().context("no port")?;
-        Ok(Self { port, _own: None })
+        let port = url::Url::parse(&required_env("CDC_TEST_MYSQL")?)?.port().context("no port")?;
+        Ok(Self { port, _process: None })
     }
 
-    /// One more, with GTIDs, that syncs each commit as a server does by default.
+    /// Starts a private server with GTIDs, which syncs each commit as a server does by default.
     pub fn start() -> Result<Self> {
-        let installed = Path::new(&setting("CDC_TEST_SOURCES")?).join("mysql-8.4");
+        let installed = Path::new(&required_env("CDC_TEST_SOURCES")?).join("mysql-8.4");
         // Not under TMPDIR, which may be too long for a socket's path.
         let folder = TempDir::with_prefix_in("cdc-run.", "/tmp")?;
         let copied =
@@ -43,7 +43,7 @@ impl Mysql {
         server.args(["--bind-address=127.0.0.1", "--binlog-row-metadata=FULL", "--gtid-mode=ON"]);
         server.args(["--enforce-gtid-consistency=ON", "--innodb-redo-log-capacity=100M"]);
         let child = server.stderr(File::create(folder.path().join("log"))?).spawn()?;
-        let server = Self { port, _own: Some((Background(child), folder)) };
+        let server = Self { port, _process: Some((Background(child), folder)) };
         server.wait_for("SELECT 1", "1").map(|()| server)
     }
 
@@ -52,7 +52,7 @@ impl Mysql {
     }
 
     pub fn client(&self) -> Result<Command> {
-        let mut client = Command::new(format!("{}/mysql", setting("CDC_TEST_PROGRAMS")?));
+        let mut client = Command::new(format!("{}/mysql", required_env("CDC_TEST_PROGRAMS")?));
         client.args(["--no-defaults", "--host=127.0.0.1", "--user=root", "--ssl-mode=DISABLED"]);
         client.args(["--batch", "--skip-column-names", &format!("--port={}", self.port)]);
         Ok(client)
@@ -64,7 +64,7 @@ impl Mysql {
         Ok(String::from_utf8(output.stdout)?.trim().into())
     }
 
-    /// Runs each script in a client of its own, all at once, and returns the seconds that it took.
+    /// Runs all scripts at once, each in a separate client, and returns the seconds that they took.
     pub fn run(&self, scripts: &[String], folder: &Path) -> Result<f64> {
         let path = |index: usize| folder.join(format!("{index}.sql"));
         (0..).zip(scripts).try_for_each(|(index, script)| fs::write(path(index), script))?;
@@ -80,8 +80,8 @@ impl Mysql {
 
     pub fn wait_for(&self, query: &str, answer: &str) -> Result<()> {
         let began = Instant::now();
-        while !self.query(query).is_ok_and(|own| own == answer) {
-            ensure!(began.elapsed() < PATIENCE, "{query} has not given {answer}");
+        while !self.query(query).is_ok_and(|output| output == answer) {
+            ensure!(began.elapsed() < TIMEOUT, "{query} has not given {answer}");
             thread::sleep(Duration::from_millis(100));
         }
         Ok(())

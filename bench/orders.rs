@@ -1,4 +1,4 @@
-//! A shop's changes, the same in each run, and their forms as events and as SQL.
+//! Generates a shop's changes, the same in each run, as events and as SQL.
 
 use std::fmt::{self, Write as _};
 use std::fs::File;
@@ -47,7 +47,7 @@ pub fn changes(count: u64, mix: Mix) -> impl Iterator<Item = Change> {
         };
         let (cents, status) = (random.u32(100..20_000), random.usize(..STATUSES.len()));
         if share < 60 {
-            // One order in fifty has a product that there is not.
+            // One order in fifty refers to a product that does not exist.
             let (customer, product) = (random.u32(..100_000), random.u32(..PRODUCTS * 51 / 50));
             live.push(Order { id: 10_000 + number, customer, cents, product, status });
             return Change { before: None, after: live.last().copied() };
@@ -86,14 +86,14 @@ impl Order {
         self.customer.is_multiple_of(50)
     }
 
-    /// As in a VALUES list.
+    /// Formats the order for a VALUES list.
     pub fn sql(&self) -> String {
         let literal = |(_, text, is_number)| if is_number { text } else { format!("'{text}'") };
         format!("({})", self.fields().map(literal).join(","))
     }
 }
 
-/// As a JSON object.
+/// Formats the order as a JSON object.
 impl fmt::Display for Order {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (index, (name, text, is_number)) in self.fields().into_iter().enumerate() {
@@ -120,12 +120,12 @@ pub fn product(id: u32) -> [String; 2] {
 }
 
 /// A file of events as Debezium writes them for Oracle, with no schemas.
-pub struct Dump {
+pub struct EventFile {
     file: BufWriter<File>,
     count: u64,
 }
 
-impl Dump {
+impl EventFile {
     pub fn create(path: &Path) -> Result<Self> {
         Ok(Self { file: BufWriter::new(File::create(path)?), count: 0 })
     }
@@ -155,14 +155,14 @@ impl Dump {
         })
     }
 
-    /// Adds these last, and waits for the disk, which must not be busy during a run.
+    /// Adds the last changes, and syncs the file so that the disk is not busy during a run.
     pub fn end_with(mut self, changes: impl IntoIterator<Item = Change>) -> Result<()> {
         changes.into_iter().try_for_each(|change| self.add("ORDERS", change.images()))?;
         Ok(self.file.into_inner()?.sync_all()?)
     }
 }
 
-/// Reads `events.jsonl`.
+/// A source that reads `events.jsonl`.
 pub const SOURCE: &str = "[source]\ntype = 'file'\npath = 'events.jsonl'\n\
     keys = { 'orders*' = ['ORDER_ID'], 'product*' = ['ID'] }\n";
 pub const DISCARD: &str = "[[sink]]\ntype = 'discard'\n";

@@ -1,4 +1,4 @@
-//! Runs a program, and reads what it has cost.
+//! Runs a program, and measures its time and memory.
 
 use std::fs;
 use std::io::{Read, Seek};
@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
-pub struct Cost {
+pub struct ResourceUsage {
     pub seconds: f64,
-    /// On all cores together.
+    /// The processor time on all cores together.
     pub cpu_seconds: f64,
     /// The kernel's high-water mark of its resident memory.
     pub megabytes: f64,
@@ -32,7 +32,7 @@ pub fn folder() -> Result<TempDir> {
     Ok(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?)
 }
 
-pub fn setting(name: &str) -> Result<String> {
+pub fn required_env(name: &str) -> Result<String> {
     std::env::var(name).with_context(|| format!("{name} is not set; run this with ./dev bench"))
 }
 
@@ -48,26 +48,26 @@ pub fn call(folder: &Path, arguments: &[&str]) -> Command {
     command
 }
 
-/// Runs this pipeline with no state from an earlier run.
-pub fn afresh(folder: &Path, pipeline: &str) -> Result<Command> {
+/// Builds a command that runs this pipeline once, with no state from an earlier run.
+pub fn fresh_command(folder: &Path, pipeline: &str) -> Result<Command> {
     drop(fs::remove_dir_all(folder.join(".cdc")));
     fs::write(folder.join("job.toml"), pipeline)?;
     Ok(command(folder, &["--once"]))
 }
 
-pub fn measure(command: &mut Command) -> Result<Cost> {
+pub fn measure(command: &mut Command) -> Result<ResourceUsage> {
     measure_with(command, |_| Ok(()))
 }
 
-/// `attend` gets the child once it has started, and must not wait for it.
+/// `on_start` gets the child once it has started, and must not wait for it.
 pub fn measure_with(
     command: &mut Command,
-    attend: impl FnOnce(&mut Child) -> Result<()>,
-) -> Result<Cost> {
+    on_start: impl FnOnce(&mut Child) -> Result<()>,
+) -> Result<ResourceUsage> {
     let (mut errors, mut kilobytes) = (tempfile::tempfile()?, None);
     let (cpu_before, began) = (childrens_cpu_seconds()?, Instant::now());
     let mut child = Background(command.stderr(errors.try_clone()?).spawn()?);
-    attend(&mut child.0)?;
+    on_start(&mut child.0)?;
     let status = loop {
         let status = fs::read_to_string(format!("/proc/{}/status", child.0.id()))?;
         let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
@@ -81,10 +81,16 @@ pub fn measure_with(
     errors.rewind().and_then(|()| errors.read_to_string(&mut log))?;
     ensure!(status.success(), "{:?}: {log}", command.get_program());
     let megabytes = kilobytes.context("it ended at once")? * 1024.0 / 1e6;
-    Ok(Cost { seconds, cpu_seconds: childrens_cpu_seconds()? - cpu_before, megabytes, log })
+    Ok(ResourceUsage {
+        seconds,
+        cpu_seconds: childrens_cpu_seconds()? - cpu_before,
+        megabytes,
+        log,
+    })
 }
 
-/// Of those that have ended. The kernel counts hundredths.
+/// The processor time of the children that have exited. The kernel counts it in hundredths of a
+/// second.
 fn childrens_cpu_seconds() -> Result<f64> {
     let stat = fs::read_to_string("/proc/self/stat")?;
     let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
@@ -92,10 +98,13 @@ fn childrens_cpu_seconds() -> Result<f64> {
 }
 
 /// The run of median time among `count`.
-pub fn median_of(count: usize, mut run: impl FnMut() -> Result<Cost>) -> Result<Cost> {
-    let mut costs = (0..count).map(|_| run()).collect::<Result<Vec<_>>>()?;
-    costs.sort_by(|one, other| one.seconds.total_cmp(&other.seconds));
-    Ok(costs.swap_remove(count / 2))
+pub fn median_of(
+    count: usize,
+    mut run: impl FnMut() -> Result<ResourceUsage>,
+) -> Result<ResourceUsage> {
+    let mut usages = (0..count).map(|_| run()).collect::<Result<Vec<_>>>()?;
+    usages.sort_by(|one, other| one.seconds.total_cmp(&other.seconds));
+    Ok(usages.swap_remove(count / 2))
 }
 
 pub fn median(mut figures: Vec<f64>) -> f64 {

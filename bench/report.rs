@@ -1,11 +1,11 @@
-//! The ratios to the peers, as lines and as a chart.
+//! Reports the ratios to the peers, as lines of text and as a chart.
 
 use std::fmt::Write;
 
 use anyhow::Result;
 
 const ROW_HEIGHT: usize = 26;
-/// Where a ratio of 1 lies, and how far each further power of ten.
+/// The x coordinate of a ratio of 1, and the width of each power of ten.
 const ORIGIN: f64 = 400.0;
 const DECADE: f64 = 130.0;
 
@@ -37,7 +37,7 @@ impl Report {
         self.bars.push(Bar { name, ratio, goal });
     }
 
-    /// SVG, on a scale of logarithms.
+    /// Draws the chart as SVG, on a logarithmic scale.
     pub fn chart(&self) -> Result<Option<String>> {
         let (x, height) =
             (|ratio: f64| ORIGIN + DECADE * ratio.log10(), self.bars.len() * ROW_HEIGHT);

@@ -1,5 +1,5 @@
-//! How long a swap holds rows up. Rows come at a steady rate, and each is timed from its way in to
-//! its way out, in a run with swaps and in one without.
+//! Measures how long a swap delays rows. Rows come at a steady rate, and each is timed from input
+//! to output, in a run with swaps and in one without.
 
 use std::io::{BufRead, BufReader, Write};
 use std::sync::mpsc;
@@ -25,7 +25,7 @@ fn pipeline(version: u64) -> String {
 }
 
 pub fn run(swaps: u64) -> Result<()> {
-    let ((calm, _), (swapping, log)) = (delays(swaps, false)?, delays(swaps, true)?);
+    let ((baseline, _), (swapping, log)) = (delays(swaps, false)?, delays(swaps, true)?);
     let figures = |before: &str| -> Vec<f64> {
         let lines = log.lines().filter_map(|line| line.split_once("swapped the transforms,"));
         lines
@@ -33,14 +33,14 @@ pub fn run(swaps: u64) -> Result<()> {
             .collect()
     };
     ensure!(figures(" in ").len() as u64 == swaps, "not every swap took place:\n{log}");
-    let ratio = spread(swapping.clone()).1 / spread(calm.clone()).1;
+    let ratio = median_and_max(swapping.clone()).1 / median_and_max(baseline.clone()).1;
     for (name, times) in [
         ("A swap's pause beyond draining", figures(" in ")),
         ("Its draining", figures(" after ")),
         ("A row's delay with swaps", swapping),
-        ("A row's delay with none", calm),
+        ("A row's delay with none", baseline),
     ] {
-        let (median, longest) = spread(times);
+        let (median, longest) = median_and_max(times);
         println!("{name}: median {median:.1} ms, longest {longest:.1} ms");
     }
     println!("The longest delay with {swaps} swaps is {ratio:.2} times that with none");
@@ -48,7 +48,7 @@ pub fn run(swaps: u64) -> Result<()> {
 }
 
 /// The median and the greatest.
-fn spread(mut times: Vec<f64>) -> (f64, f64) {
+fn median_and_max(mut times: Vec<f64>) -> (f64, f64) {
     times.sort_by(f64::total_cmp);
     (times[times.len() / 2], times[times.len() - 1])
 }

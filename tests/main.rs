@@ -1,4 +1,5 @@
-//! Tests of the built binary. Those that need a server fail without it; `./dev test` starts both.
+//! Tests the built binary from end to end, in folders that follow the crates. A test that needs a
+//! server fails without it; `./dev test` starts the servers.
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a helper's panic is its test's failure")]
 
 mod cli;

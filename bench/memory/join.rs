@@ -1,4 +1,4 @@
-//! The peak memory of `enrich` with many rows, and with many orders of one product.
+//! Measures the peak memory of `enrich` with many rows, and with many orders of one product.
 
 use std::io::{BufWriter, Write};
 use std::process::ChildStdin;
@@ -8,13 +8,13 @@ use anyhow::{Context, Result, ensure};
 
 use super::compare_with_a_tenth;
 use crate::capture::{REPLAYED_SOURCE, row, table};
-use crate::process::{Cost, command, folder, measure_with};
+use crate::process::{ResourceUsage, command, folder, measure_with};
 
 const JOIN: &str = "[[transform]]\nplugin = 'enrich'\n\
     config = { table = 'orders', with = 'products', on = { PRODUCT_ID = 'ID' }, columns = { P = 'NAME' } }\n\
     [[sink]]\ntype = 'discard'\ntables = ['orders']\n";
 
-pub fn hold(orders: u64) -> Result<()> {
+pub fn many_orders(orders: u64) -> Result<()> {
     compare_with_a_tenth("A join", orders, |orders| peak(orders, orders.div_ceil(100)))
 }
 
@@ -48,7 +48,7 @@ fn peak(orders: u64, products: u64) -> Result<f64> {
             .try_for_each(|line| writeln!(pipe, "{line}"))
     };
     let mut command = command(folder.path(), &["--replay", "/dev/stdin"]);
-    let Cost { megabytes, log, .. } = measure_with(&mut command, |child| {
+    let ResourceUsage { megabytes, log, .. } = measure_with(&mut command, |child| {
         child.stdin.take().map(|pipe| drop(thread::spawn(move || feed(pipe)))).context("no pipe")
     })?;
     let changes = orders + orders.div_ceil(products);

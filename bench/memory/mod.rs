@@ -1,4 +1,4 @@
-//! Peak memory beside that for a tenth of the rows.
+//! Compares peak memory with that for a tenth of the rows.
 
 pub mod join;
 pub mod resync;

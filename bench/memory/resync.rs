@@ -1,4 +1,5 @@
-//! The peak memory of `resync` as it fills an empty MySQL table, and of `verify` on that table.
+//! Measures the peak memory of `resync` as it fills an empty MySQL table, and of `verify` on that
+//! table.
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
@@ -20,7 +21,7 @@ pub fn verify(rows: u64) -> Result<()> {
     compare_with_a_tenth("A verify", rows, |rows| peak(rows, &["resync", "verify"]))
 }
 
-/// That of the last command.
+/// Runs the commands in order, and returns the peak memory of the last one.
 fn peak(rows: u64, commands: &[&str]) -> Result<f64> {
     let (server, folder) = (Mysql::shared()?, folder()?);
     let sink = format!("[[sink]]\ntype = 'mysql'\nurl = '{}/{DATABASE}'\n", server.url());

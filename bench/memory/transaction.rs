@@ -1,5 +1,5 @@
-//! The peak memory of `cdc-run` while one transaction goes from the Oracle double through a filter
-//! into a `discard` sink, beside that for a transaction a tenth the size.
+//! Measures the peak memory of `cdc-run` while one transaction goes from the Oracle double through
+//! a filter into a `discard` sink.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -8,7 +8,7 @@ use anyhow::{Error, Result, ensure};
 use oracle_double::{Database, Flavor, PASSWORD, Server, USER};
 
 use super::compare_with_a_tenth;
-use crate::process::{Cost, command, measure};
+use crate::process::{ResourceUsage, command, measure};
 
 const ROWS_PER_LOG: u64 = 500_000;
 const TABLE: [&str; 2] = [
@@ -17,7 +17,7 @@ const TABLE: [&str; 2] = [
 ];
 
 /// An operation code, and the redo for one row.
-type Work = fn(u64) -> (u16, String);
+type RowRedo = fn(u64) -> (u16, String);
 
 fn insert(id: u64) -> (u16, String) {
     (
@@ -39,12 +39,12 @@ pub fn run(rows: u64) -> Result<()> {
     compare_with_a_tenth("UPDATE … SET ID = ID + 1", rows, |rows| peak(renumber, rows))
 }
 
-fn peak(work: Work, rows: u64) -> Result<f64> {
+fn peak(redo: RowRedo, rows: u64) -> Result<f64> {
     let mut database = Database::new(Flavor::NonCdb, 1);
     TABLE.into_iter().try_for_each(|statement| database.run(0, statement)).map_err(Error::msg)?;
     let start = database.scn;
     for id in 1..=rows {
-        let (operation, text) = work(id);
+        let (operation, text) = redo(id);
         database.write_redo(0, "T", operation, text);
         if id % ROWS_PER_LOG == 0 {
             database.switch_log(0);
@@ -60,7 +60,7 @@ fn peak(work: Work, rows: u64) -> Result<f64> {
         server.connect()
     );
     fs::write(folder.path().join("job.toml"), pipeline)?;
-    let Cost { megabytes, log, .. } =
+    let ResourceUsage { megabytes, log, .. } =
         measure(command(folder.path(), &["--once"]).env("LD_LIBRARY_PATH", folder.path()))?;
     // Renumbering also frees the lowest key.
     let took = |count: u64| log.contains(&format!("took {count} changes"));

@@ -1,15 +1,15 @@
-//! A binlog's backlog to JSON events, beside Debezium's embedded engine.
+//! Measures reading a binlog backlog into JSON events, against Debezium's embedded engine.
 
 use std::fs::File;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::java::{self, DEBEZIUM, Figures};
+use crate::checksum::RowChecksum;
+use crate::java::{self, DEBEZIUM, PeerFigures};
 use crate::mysql::Mysql;
 use crate::orders::{COLUMNS, Change, DISCARD, Mix, changes};
-use crate::process::{afresh, folder, measure, median_of};
+use crate::process::{folder, fresh_command, measure, median_of};
 use crate::report::Report;
-use crate::tally::Tally;
 
 pub fn run(count: u64, report: &mut Report) -> Result<()> {
     let (folder, server, count) = (folder()?, Mysql::start()?, count.next_multiple_of(100));
@@ -18,27 +18,27 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
     let start = server.query("SELECT @@gtid_executed")?;
     let debezium = |step: &str| {
         let mut command = java::command(DEBEZIUM, "DebeziumBinlog", folder)?;
-        Figures::of(command.args([step, &server.port.to_string(), &count.to_string()]))
+        PeerFigures::of(command.args([step, &server.port.to_string(), &count.to_string()]))
     };
     report.has_peers.then(|| debezium("prepare")).transpose()?;
     let all: Vec<Change> = changes(count, Mix::Rounds).collect();
     server.run(&[all.chunks(100).map(transaction).collect::<Result<_>>()?], folder)?;
 
-    let expected = Tally::of_changes(all.into_iter(), |order| Some(order.to_string()))?;
+    let expected = RowChecksum::of_changes(all.into_iter(), |order| Some(order.to_string()))?;
     let source = format!(
         "[source]\ntype = 'mysql'\nurl = '{}?require_ssl=false'\ntables = ['shop.orders']\nstart = '{start}'\n",
         server.url()
     );
-    let mut printing = afresh(folder, &format!("{source}[[sink]]\ntype = 'print'\n"))?;
-    Tally::printed_by(&mut printing)?.require(expected, "our")?;
+    let mut printing = fresh_command(folder, &format!("{source}[[sink]]\ntype = 'print'\n"))?;
+    RowChecksum::printed_by(&mut printing)?.require(expected, "our")?;
     let ours = median_of(report.repeats(), || {
-        measure(&mut afresh(folder, &format!("{source}{DISCARD}"))?)
+        measure(&mut fresh_command(folder, &format!("{source}{DISCARD}"))?)
     })?;
     ensure!(ours.log.contains(&format!("took {count} changes")), "{}", ours.log);
     if report.has_peers {
         let (rate, theirs) =
             (count as f64 / ours.seconds, count as f64 / debezium("read")?.median("seconds")?);
-        Tally::default()
+        RowChecksum::default()
             .with_events(File::open(folder.join("result.jsonl"))?)?
             .require(expected, "Debezium's")?;
         let figures = format!("{rate:.0}/s, and Debezium {theirs:.0}/s");
@@ -52,7 +52,7 @@ fn transaction(round: &[Change]) -> Result<String> {
     let orders: Vec<_> =
         round.iter().map(Change::order).collect::<Option<_>>().context("no row")?;
     let rows = |range: std::ops::Range<usize>| {
-        orders[range].iter().map(|own| own.sql()).collect::<Vec<_>>().join(",")
+        orders[range].iter().map(|order| order.sql()).collect::<Vec<_>>().join(",")
     };
     let ids: Vec<String> = orders[90..].iter().map(|order| order.id.to_string()).collect();
     Ok(format!(

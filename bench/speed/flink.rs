@@ -1,4 +1,5 @@
-//! Orders from a file through a filter, a left join, a rename and an id, beside Flink SQL.
+//! Measures orders from a file through a filter, a left join, a rename and an id, against Flink
+//! SQL.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -9,11 +10,11 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use plugin_sdk::Value;
 
-use crate::java::{self, FLINK, Figures};
-use crate::orders::{Change, DISCARD, Dump, Mix, Order, PRODUCTS, SOURCE, changes, product};
-use crate::process::{Background, afresh, folder, measure, median, median_of};
+use crate::checksum::RowChecksum;
+use crate::java::{self, FLINK, PeerFigures};
+use crate::orders::{Change, DISCARD, EventFile, Mix, Order, PRODUCTS, SOURCE, changes, product};
+use crate::process::{Background, folder, fresh_command, measure, median, median_of};
 use crate::report::Report;
-use crate::tally::Tally;
 
 pub const FILTER: &str = "[[transform]]\nplugin = 'filter'\ntables = ['orders*']\n\
     config.where = \"PRICE > 10 AND CUSTOMER_NAME NOT LIKE 'test%'\"\n";
@@ -33,19 +34,21 @@ fn pipeline(sink: &str) -> String {
 pub fn rate(count: u64, report: &mut Report) -> Result<()> {
     let folder = folder()?;
     let (folder, expected) =
-        (folder.path(), Tally::of_changes(changes(count, Mix::Random), joined)?);
-    write_ours(folder, count)?;
-    Tally::printed_by(&mut afresh(folder, &pipeline(PRINT))?)?.require(expected, "our")?;
-    let ours = median_of(report.repeats(), || measure(&mut afresh(folder, &pipeline(DISCARD))?))?;
+        (folder.path(), RowChecksum::of_changes(changes(count, Mix::Random), joined)?);
+    write_input(folder, count)?;
+    RowChecksum::printed_by(&mut fresh_command(folder, &pipeline(PRINT))?)?
+        .require(expected, "our")?;
+    let ours =
+        median_of(report.repeats(), || measure(&mut fresh_command(folder, &pipeline(DISCARD))?))?;
     if !report.has_peers {
         return Ok(());
     }
 
-    write_flinks(folder, count)?;
-    let flink = Figures::of(java::command(FLINK, "FlinkJoin", folder)?.arg("rate"))?;
+    write_flink_input(folder, count)?;
+    let flink = PeerFigures::of(java::command(FLINK, "FlinkJoin", folder)?.arg("rate"))?;
     let mut parts = fs::read_dir(folder.join("result"))?;
-    let result =
-        parts.try_fold(Tally::default(), |sum, part| sum.with_events(File::open(part?.path())?));
+    let result = parts
+        .try_fold(RowChecksum::default(), |sum, part| sum.with_events(File::open(part?.path())?));
     result?.require(expected, "Flink's")?;
     let rate = count as f64 / ours.seconds;
     for (name, kind) in [
@@ -70,14 +73,15 @@ pub fn rate(count: u64, report: &mut Report) -> Result<()> {
 pub fn start(count: u64, report: &mut Report) -> Result<()> {
     let folder = folder()?;
     let folder = folder.path();
-    write_ours(folder, count)?;
-    measure(&mut afresh(folder, &pipeline(DISCARD))?)?;
-    let ours = (0..3 * report.repeats()).map(|_| first_row(afresh(folder, &pipeline(PRINT))?));
+    write_input(folder, count)?;
+    measure(&mut fresh_command(folder, &pipeline(DISCARD))?)?;
+    let ours =
+        (0..3 * report.repeats()).map(|_| first_row(fresh_command(folder, &pipeline(PRINT))?));
     let ours = median(ours.collect::<Result<_>>()?);
     if !report.has_peers {
         return Ok(());
     }
-    write_flinks(folder, count)?;
+    write_flink_input(folder, count)?;
     let flink = (0..report.repeats()).map(|_| {
         let mut command = java::command(FLINK, "FlinkJoin", folder)?;
         command.arg("print");
@@ -89,7 +93,7 @@ pub fn start(count: u64, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// The seconds until it prints an order.
+/// The seconds until the command prints its first order.
 fn first_row(mut command: Command) -> Result<f64> {
     let began = Instant::now();
     let mut child = Background(command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?);
@@ -99,21 +103,22 @@ fn first_row(mut command: Command) -> Result<f64> {
     Ok(began.elapsed().as_secs_f64())
 }
 
-pub fn write_ours(folder: &Path, count: u64) -> Result<()> {
-    let mut dump = Dump::create(&folder.join("events.jsonl"))?;
-    dump.add_products().and_then(|()| dump.end_with(changes(count, Mix::Random)))
+pub fn write_input(folder: &Path, count: u64) -> Result<()> {
+    let mut event_file = EventFile::create(&folder.join("events.jsonl"))?;
+    event_file.add_products().and_then(|()| event_file.end_with(changes(count, Mix::Random)))
 }
 
-/// Flink takes a file for each table, and two tasks need the orders in two, parted by key.
-fn write_flinks(folder: &Path, count: u64) -> Result<()> {
-    let mut products = Dump::create(&folder.join("products.jsonl"))?;
+/// Flink takes a file for each table, and two tasks need the orders in two files, split by key.
+fn write_flink_input(folder: &Path, count: u64) -> Result<()> {
+    let mut products = EventFile::create(&folder.join("products.jsonl"))?;
     products.add_products().and_then(|()| products.end_with([]))?;
     for (name, count) in [("full", count), ("empty", 10)] {
         fs::create_dir(folder.join(name))?;
         for part in [0, 1] {
-            let is_own = |change: &Change| change.order().is_some_and(|own| own.id % 2 == part);
-            let dump = Dump::create(&folder.join(format!("{name}/{part}.jsonl")))?;
-            dump.end_with(changes(count, Mix::Random).filter(is_own))?;
+            let is_in_part =
+                |change: &Change| change.order().is_some_and(|order| order.id % 2 == part);
+            let event_file = EventFile::create(&folder.join(format!("{name}/{part}.jsonl")))?;
+            event_file.end_with(changes(count, Mix::Random).filter(is_in_part))?;
         }
     }
     Ok(())

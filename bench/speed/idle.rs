@@ -1,4 +1,4 @@
-//! The processor time of a pipeline from MySQL to MySQL that has nothing to do.
+//! Measures the processor time of a pipeline from MySQL to MySQL that has nothing to do.
 
 use std::fs::{self, File};
 use std::thread;
@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 
 use crate::mysql::Mysql;
 use crate::orders::{COLUMNS, RENAME};
-use crate::process::{Background, afresh, command, folder, measure};
+use crate::process::{Background, command, folder, fresh_command, measure};
 
 pub fn run(seconds: u64) -> Result<()> {
     let (folder, server) = (folder()?, Mysql::start()?);
@@ -18,7 +18,7 @@ pub fn run(seconds: u64) -> Result<()> {
         "[source]\ntype = 'mysql'\nurl = '{url}'\ntables = ['shop.orders']\n{RENAME}\
          [[sink]]\ntype = 'mysql'\nurl = '{url}/copy'\n"
     );
-    measure(&mut afresh(folder.path(), &pipeline)?)?;
+    measure(&mut fresh_command(folder.path(), &pipeline)?)?;
     let log = File::create(folder.path().join("log"))?;
     let mut child = Background(command(folder.path(), &[]).stderr(log).spawn()?);
     server.query("INSERT INTO shop.orders (ORDER_ID) VALUES (1)")?;

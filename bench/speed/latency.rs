@@ -1,5 +1,5 @@
-//! From a commit in one MySQL to that in another, beside MySQL's own replica. Both times are read
-//! from the servers' binlogs afterwards, so that nothing polls during the load.
+//! Measures the time from a commit in one MySQL to the commit in another, against a MySQL replica.
+//! Both times are read from the binlogs afterwards, so that nothing polls during the load.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -13,7 +13,9 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::mysql::Mysql;
 use crate::orders::{COLUMNS, Mix, RENAME, changes};
-use crate::process::{Background, afresh, command, folder, measure, percentile, setting};
+use crate::process::{
+    Background, command, folder, fresh_command, measure, percentile, required_env,
+};
 use crate::report::Report;
 
 const INTERVAL: Duration = Duration::from_millis(2);
@@ -43,7 +45,7 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
         source.url(),
         target.url()
     );
-    measure(&mut afresh(folder.path(), &pipeline)?)?;
+    measure(&mut fresh_command(folder.path(), &pipeline)?)?;
     let log = File::create(folder.path().join("log"))?;
     let _running = Background(command(folder.path(), &[]).stderr(log).spawn()?);
     let [p50, p99] = delays("captured", count, &source, &target)?;
@@ -72,7 +74,7 @@ fn delays(database: &str, count: u64, source: &Mysql, target: &Mysql) -> Result<
     let delay = |(id, sent): (&u64, &f64)| Some(arrived.get(id)? - sent);
     let delays = sent.iter().skip((all - count).try_into()?).map(delay).collect::<Option<Vec<_>>>();
     let mut delays =
-        delays.filter(|own| own.len() as u64 == count).context("a row is in no binlog")?;
+        delays.filter(|delays| delays.len() as u64 == count).context("a row is in no binlog")?;
     Ok([50, 99].map(|rank| percentile(&mut delays, rank)))
 }
 
@@ -104,7 +106,7 @@ fn load(database: &str, count: u64, source: &Mysql) -> Result<()> {
 
 /// When each order was committed, in milliseconds.
 fn commits(database: &str, server: &Mysql) -> Result<BTreeMap<u64, f64>> {
-    let mut reader = Command::new(format!("{}/mysqlbinlog", setting("CDC_TEST_PROGRAMS")?));
+    let mut reader = Command::new(format!("{}/mysqlbinlog", required_env("CDC_TEST_PROGRAMS")?));
     reader.args(["--no-defaults", "--verbose", "--base64-output=DECODE-ROWS"]);
     let first = server.query("SELECT @@log_bin_basename")? + ".000001";
     let text = String::from_utf8(reader.arg(first).output()?.stdout)?;

@@ -1,4 +1,5 @@
-//! LogMiner's rows to typed events on one core, beside Debezium's parser of the redo text alone.
+//! Measures decoding LogMiner rows into typed events on one core, against Debezium's parser of the
+//! redo text alone.
 
 use std::fs::{self, File};
 use std::hint::black_box;
@@ -6,11 +7,11 @@ use std::hint::black_box;
 use anyhow::Result;
 use serde_json::json;
 
-use crate::java::{self, DEBEZIUM, Figures};
+use crate::checksum::RowChecksum;
+use crate::java::{self, DEBEZIUM, PeerFigures};
 use crate::orders::{Change, Mix, Order, changes};
 use crate::process::{folder, median};
 use crate::report::Report;
-use crate::tally::Tally;
 
 const CHANGES_PER_TRANSACTION: usize = 10;
 const TYPES: [(&str, &str); 6] = [
@@ -26,10 +27,11 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
     let folder = folder()?;
     let (folder, statements) =
         (folder.path(), changes(count, Mix::Random).map(redo).collect::<Vec<_>>());
-    let expected = Tally::of_changes(changes(count, Mix::Random), |order| Some(order.to_string()))?;
+    let expected =
+        RowChecksum::of_changes(changes(count, Mix::Random), |order| Some(order.to_string()))?;
     let (capture, mut events) = (capture(&statements), String::new());
     cdc_source_oracle::time_decoding(&capture, folder, &mut |event| events.extend([event, "\n"]))?;
-    Tally::default().with_events(events.as_bytes())?.require(expected, "our")?;
+    RowChecksum::default().with_events(events.as_bytes())?.require(expected, "our")?;
     if !report.has_peers {
         return Ok(());
     }
@@ -42,8 +44,8 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
         folder.join("redo.sql"),
         statements.into_iter().map(|(_, sql)| sql + "\n").collect::<String>(),
     )?;
-    let debezium = Figures::of(&mut java::command(DEBEZIUM, "DebeziumParser", folder)?)?;
-    Tally::default()
+    let debezium = PeerFigures::of(&mut java::command(DEBEZIUM, "DebeziumParser", folder)?)?;
+    RowChecksum::default()
         .with_events(File::open(folder.join("result.jsonl"))?)?
         .require(expected, "Debezium's")?;
     let theirs = count as f64 / debezium.median("seconds")?;
@@ -87,7 +89,7 @@ fn redo(Change { before, after }: Change) -> (u16, String) {
     match (before.map(pairs), after.map(pairs)) {
         (Some(before), Some(after)) => {
             let changed: Vec<_> =
-                after.iter().filter(|own| !before.contains(own)).map(equal).collect();
+                after.iter().filter(|pair| !before.contains(pair)).map(equal).collect();
             (
                 3,
                 format!(

@@ -1,4 +1,4 @@
-//! Rates and delays. Each run's result is compared with one that is worked out here.
+//! Measures throughput and latency. Each run's result is compared with one that is computed here.
 
 pub mod binlog;
 pub mod flink;

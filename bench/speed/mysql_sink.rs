@@ -1,37 +1,41 @@
-//! Changes from a file through a plugin into MySQL, beside statements that are built beforehand.
+//! Measures changes from a file through a plugin into MySQL, against statements that are built
+//! beforehand.
 
 use anyhow::{Result, ensure};
 use tempfile::TempDir;
 
 use crate::mysql::Mysql;
-use crate::orders::{COLUMNS, Change, Dump, Mix, RENAME, SOURCE, changes};
-use crate::process::{afresh, folder, measure, median};
+use crate::orders::{COLUMNS, Change, EventFile, Mix, RENAME, SOURCE, changes};
+use crate::process::{folder, fresh_command, measure, median};
 use crate::report::Report;
 
 const DATABASE: &str = "sink_benchmark";
 const ROWS_PER_INSERT: usize = 2000;
 
-struct Contest {
+struct SinkComparison {
     server: Mysql,
     folder: TempDir,
-    /// What the first run has left, and each other must.
+    /// The table's checksum after the first run, which every other run must match.
     checksum: Option<String>,
     rows: u64,
 }
 
 pub fn inserts(count: u64, report: &mut Report) -> Result<()> {
-    let rows: Vec<String> =
-        changes(count, Mix::Inserts).flat_map(|own| own.after).map(|own| own.sql()).collect();
+    let rows: Vec<String> = changes(count, Mix::Inserts)
+        .flat_map(|change| change.after)
+        .map(|order| order.sql())
+        .collect();
     let insert =
         |rows: &[String]| format!("INSERT INTO {DATABASE}.ORDERS VALUES {};\n", rows.join(","));
     let script = |rows: &[String]| rows.chunks(ROWS_PER_INSERT).map(insert).collect::<String>();
     let (whole, halves) =
         ([script(&rows)], rows.chunks(rows.len().div_ceil(2)).map(script).collect::<Vec<_>>());
-    let (mut contest, mut times) = (Contest::new(count, Mix::Inserts)?, [vec![], vec![], vec![]]);
+    let (mut comparison, mut times) =
+        (SinkComparison::new(count, Mix::Inserts)?, [vec![], vec![], vec![]]);
     for _ in 0..report.repeats() {
-        times[0].push(contest.ours()?);
-        times[1].push(contest.clients(&whole)?);
-        times[2].push(contest.clients(&halves)?);
+        times[0].push(comparison.ours()?);
+        times[1].push(comparison.clients(&whole)?);
+        times[2].push(comparison.clients(&halves)?);
     }
     let [ours, one, two] = times.map(|times| count as f64 / median(times));
     if report.has_peers {
@@ -43,13 +47,14 @@ pub fn inserts(count: u64, report: &mut Report) -> Result<()> {
             &format!("{two:.0}/s"),
         );
     }
-    contest.end()
+    comparison.end()
 }
 
 pub fn mixed(count: u64, report: &mut Report) -> Result<()> {
-    let mut contest = Contest::new(count, Mix::Random)?;
-    let ours = (0..report.repeats()).map(|_| contest.ours()).collect::<Result<_>>()?;
-    let theirs = contest.clients(&[changes(count, Mix::Random).filter_map(statement).collect()])?;
+    let mut comparison = SinkComparison::new(count, Mix::Random)?;
+    let ours = (0..report.repeats()).map(|_| comparison.ours()).collect::<Result<_>>()?;
+    let theirs =
+        comparison.clients(&[changes(count, Mix::Random).filter_map(statement).collect()])?;
     let (ours, theirs) = (count as f64 / median(ours), count as f64 / theirs);
     if report.has_peers {
         let figures = format!("{ours:.0}/s, and {theirs:.0}/s");
@@ -59,7 +64,7 @@ pub fn mixed(count: u64, report: &mut Report) -> Result<()> {
             &figures,
         );
     }
-    contest.end()
+    comparison.end()
 }
 
 fn statement(change: Change) -> Option<String> {
@@ -77,12 +82,13 @@ fn statement(change: Change) -> Option<String> {
     })
 }
 
-impl Contest {
+impl SinkComparison {
     fn new(count: u64, mix: Mix) -> Result<Self> {
         let folder = folder()?;
-        Dump::create(&folder.path().join("events.jsonl"))?.end_with(changes(count, mix))?;
+        EventFile::create(&folder.path().join("events.jsonl"))?.end_with(changes(count, mix))?;
         let count_of = |has: fn(&Change) -> bool| changes(count, mix).filter(has).count() as u64;
-        let rows = count_of(|own| own.before.is_none()) - count_of(|own| own.after.is_none());
+        let rows =
+            count_of(|change| change.before.is_none()) - count_of(|change| change.after.is_none());
         Ok(Self { server: Mysql::shared()?, folder, checksum: None, rows })
     }
 
@@ -91,7 +97,7 @@ impl Contest {
             "[[sink]]\ntype = 'mysql'\nurl = '{}/{DATABASE}?require_ssl=false'\n",
             self.server.url()
         );
-        let mut command = afresh(self.folder.path(), &[SOURCE, RENAME, &sink].concat())?;
+        let mut command = fresh_command(self.folder.path(), &[SOURCE, RENAME, &sink].concat())?;
         self.round(|_| Ok(measure(&mut command)?.seconds))
     }
 

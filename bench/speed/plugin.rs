@@ -1,14 +1,15 @@
-//! The stock `rename` beside one that builds a `serde_json::Value` of each event. A plugin's cost is
-//! the processor time that a chain of them adds to a run, so it takes in the host's checks.
+//! Measures the stock `rename` against one that builds a `serde_json::Value` of each event. A
+//! plugin's cost is the processor time that a chain of them adds to a run, so it includes the
+//! host's checks.
 
 use std::path::Path;
 
 use anyhow::Result;
 
-use crate::orders::{DISCARD, Dump, Mix, Order, SOURCE, changes};
-use crate::process::{afresh, folder, measure, median, setting};
+use crate::checksum::RowChecksum;
+use crate::orders::{DISCARD, EventFile, Mix, Order, SOURCE, changes};
+use crate::process::{folder, fresh_command, measure, median, required_env};
 use crate::report::Report;
-use crate::tally::Tally;
 
 const CHAIN: usize = 10;
 const ROUNDS: usize = 5;
@@ -26,19 +27,19 @@ fn pipeline(plugin: &str, length: usize, sink: &str) -> String {
 pub fn run(count: u64, report: &mut Report) -> Result<()> {
     let folder = folder()?;
     let folder = folder.path();
-    Dump::create(&folder.join("events.jsonl"))?.end_with(changes(count, Mix::Random))?;
+    EventFile::create(&folder.join("events.jsonl"))?.end_with(changes(count, Mix::Random))?;
     check("rename", count, folder)?;
     if !report.has_peers {
         return Ok(());
     }
-    let peer = setting("CDC_BENCH_PLUGIN")?;
+    let peer = required_env("CDC_BENCH_PLUGIN")?;
     check(&peer, count, folder)?;
     let cpu = |plugin: &str, length| {
         let seconds =
-            measure(&mut afresh(folder, &pipeline(plugin, length, DISCARD))?)?.cpu_seconds;
+            measure(&mut fresh_command(folder, &pipeline(plugin, length, DISCARD))?)?.cpu_seconds;
         anyhow::Ok(seconds * 1e6 / (CHAIN as f64 * count as f64))
     };
-    // In turns, as a shared machine's speed drifts.
+    // The runs alternate, because a shared machine's speed drifts.
     let (mut stock, mut tree) = (Vec::new(), Vec::new());
     for _ in 0..ROUNDS {
         let none = cpu("rename", 0)?;
@@ -54,7 +55,8 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
 fn check(plugin: &str, count: u64, folder: &Path) -> Result<()> {
     let name = format!("CUSTOMER_{CHAIN}");
     let renamed = |order: Order| Some(order.to_string().replace("CUSTOMER_NAME", &name));
-    let expected = Tally::of_changes(changes(count, Mix::Random), renamed)?;
-    let mut printing = afresh(folder, &pipeline(plugin, CHAIN, "[[sink]]\ntype = 'print'\n"))?;
-    Tally::printed_by(&mut printing)?.require(expected, plugin)
+    let expected = RowChecksum::of_changes(changes(count, Mix::Random), renamed)?;
+    let mut printing =
+        fresh_command(folder, &pipeline(plugin, CHAIN, "[[sink]]\ntype = 'print'\n"))?;
+    RowChecksum::printed_by(&mut printing)?.require(expected, plugin)
 }

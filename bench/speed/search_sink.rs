@@ -1,4 +1,5 @@
-//! Documents from a file through a plugin into OpenSearch, beside bulks that are built beforehand.
+//! Measures documents from a file through a plugin into OpenSearch, against bulk requests that are
+//! built beforehand.
 
 use std::thread;
 use std::time::Instant;
@@ -7,43 +8,46 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use ureq::Agent;
 
-use crate::orders::{Dump, Mix, Order, RENAME, SOURCE, changes};
-use crate::process::{afresh, folder, measure, median, setting};
+use crate::checksum::RowChecksum;
+use crate::orders::{EventFile, Mix, Order, RENAME, SOURCE, changes};
+use crate::process::{folder, fresh_command, measure, median, required_env};
 use crate::report::Report;
-use crate::tally::Tally;
 
 const INDEX: &str = "sink_benchmark";
 const DOCUMENTS_PER_BULK: usize = 5000;
 
-struct Index {
+struct SearchIndex {
     agent: Agent,
     server: String,
 }
 
 pub fn run(count: u64, report: &mut Report) -> Result<()> {
-    let (folder, server) = (folder()?, setting("CDC_TEST_ELASTICSEARCH")?);
-    Dump::create(&folder.path().join("events.jsonl"))?.end_with(changes(count, Mix::Inserts))?;
+    let (folder, server) = (folder()?, required_env("CDC_TEST_ELASTICSEARCH")?);
+    EventFile::create(&folder.path().join("events.jsonl"))?
+        .end_with(changes(count, Mix::Inserts))?;
     let sink = format!("[[sink]]\ntype = 'elasticsearch'\nurl = '{server}'\nindex = '{INDEX}'\n");
-    let index = Index { agent: Agent::config_builder().proxy(None).build().into(), server };
-    let ours =
-        || Ok(measure(&mut afresh(folder.path(), &[SOURCE, RENAME, &sink].concat())?)?.seconds);
+    let index = SearchIndex { agent: Agent::config_builder().proxy(None).build().into(), server };
+    let ours = || {
+        Ok(measure(&mut fresh_command(folder.path(), &[SOURCE, RENAME, &sink].concat())?)?.seconds)
+    };
 
     let document = |order: Order| order.to_string().replace("CUSTOMER_NAME", "CUSTOMER");
     let action =
         |order: Order| format!("{{\"index\":{{\"_id\":\"{}\"}}}}\n{}\n", order.id, document(order));
     let actions: Vec<String> =
-        changes(count, Mix::Inserts).flat_map(|own| own.after).map(action).collect();
+        changes(count, Mix::Inserts).flat_map(|change| change.after).map(action).collect();
     let bulks: Vec<String> = actions.chunks(DOCUMENTS_PER_BULK).map(<[String]>::concat).collect();
-    let expected = Tally::of_changes(changes(count, Mix::Inserts), |order| Some(document(order)))?;
+    let expected =
+        RowChecksum::of_changes(changes(count, Mix::Inserts), |order| Some(document(order)))?;
 
     // These warm the server up. The bulks go to an index with the mapping that the sink has made.
     index.delete()?;
     ours()?;
-    index.tally()?.require(expected, "our")?;
+    index.checksum()?.require(expected, "our")?;
     let definition = index.get("_mapping")?[INDEX].to_string();
     let theirs = |senders| index.create(&definition).and_then(|()| index.send(&bulks, senders));
     theirs(2)?;
-    index.tally()?.require(expected, "the bulks'")?;
+    index.checksum()?.require(expected, "the bulks'")?;
     if report.has_peers {
         let mut times = [vec![], vec![], vec![]];
         for _ in 0..report.repeats() {
@@ -63,7 +67,7 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
     index.delete()
 }
 
-impl Index {
+impl SearchIndex {
     fn url(&self, path: &str) -> String {
         format!("{}/{INDEX}/{path}", self.server)
     }
@@ -105,21 +109,24 @@ impl Index {
                 scope.spawn(move || bulks.iter().skip(first).step_by(senders).try_for_each(send))
             };
             let senders: Vec<_> = (0..senders).map(share).collect();
-            senders.into_iter().try_for_each(|own| own.join().ok().context("a sender crashed")?)
+            senders
+                .into_iter()
+                .try_for_each(|sender| sender.join().ok().context("a sender crashed")?)
         })?;
         Ok(began.elapsed().as_secs_f64())
     }
 
-    fn tally(&self) -> Result<Tally> {
+    fn checksum(&self) -> Result<RowChecksum> {
         self.get("_refresh")?;
-        let (mut tally, mut query) = (Tally::default(), json!({"size": 10_000, "sort": ["_doc"]}));
+        let (mut checksum, mut query) =
+            (RowChecksum::default(), json!({"size": 10_000, "sort": ["_doc"]}));
         let mut url = self.url("_search?scroll=1m");
         loop {
             let page = self.post(&url, &query.to_string())?;
             let hits = page["hits"]["hits"].as_array().context("no hits")?;
-            hits.iter().try_for_each(|hit| tally.add(1, &hit["_source"].to_string()))?;
+            hits.iter().try_for_each(|hit| checksum.add(1, &hit["_source"].to_string()))?;
             if hits.is_empty() {
-                return Ok(tally);
+                return Ok(checksum);
             }
             url = format!("{}/_search/scroll", self.server);
             query = json!({"scroll": "1m", "scroll_id": page["_scroll_id"]});

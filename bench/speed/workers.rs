@@ -1,5 +1,5 @@
-//! Two workers beside one, each held to a core, with a filter that does long divisions. The
-//! time runs from when they have their partitions until they have printed every change.
+//! Measures two workers against one, each pinned to a core, with a filter that does long divisions.
+//! The time runs from when they have their partitions until they have printed every change.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -12,19 +12,19 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use rdkafka::mocking::MockCluster;
 
-use crate::orders::{Dump, Mix, SOURCE, changes};
-use crate::process::{Background, afresh, folder, measure, median, percentile};
+use crate::checksum::RowChecksum;
+use crate::orders::{EventFile, Mix, SOURCE, changes};
+use crate::process::{Background, folder, fresh_command, measure, median, percentile};
 use crate::report::Report;
-use crate::tally::Tally;
 
 const PARTITIONS: i32 = 12;
 const ROUNDS: usize = 9;
 const DIVISIONS: usize = 20;
 /// Only keeps a broken run from hanging.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
-enum News {
-    Began(Instant),
+enum WorkerEvent {
+    Assigned(Instant),
     Printed(String),
 }
 
@@ -35,14 +35,14 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
     let brokers = std::env::var("CDC_TEST_KAFKA").unwrap_or_else(|_| mock.bootstrap_servers());
     let access =
         format!("type = 'kafka'\nbrokers = '{brokers}'\nshapes_topic = '{topic}-shapes'\n");
-    Dump::create(&folder.join("events.jsonl"))?.end_with(changes(count, Mix::Random))?;
-    measure(&mut afresh(
+    EventFile::create(&folder.join("events.jsonl"))?.end_with(changes(count, Mix::Random))?;
+    measure(&mut fresh_command(
         folder,
         &format!("{SOURCE}[[sink]]\n{access}topic = '{topic}'\npartitions = {PARTITIONS}\n"),
     )?)?;
 
     let terms: Vec<String> =
-        (0..DIVISIONS).map(|own| format!("PRICE / (PRODUCT_ID + {own}.7)")).collect();
+        (0..DIVISIONS).map(|index| format!("PRICE / (PRODUCT_ID + {index}.7)")).collect();
     let filter =
         format!("[[transform]]\nplugin = 'filter'\nconfig.where = '{} > 0'\n", terms.join(" + "));
     let pipeline = |group: &str| {
@@ -50,14 +50,17 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
             "[source]\n{access}topics = ['{topic}']\ngroup = '{topic}-{group}'\n{filter}[[sink]]\ntype = 'print'\n"
         )
     };
-    let expected = Tally::of_changes(changes(count, Mix::Random), |own| Some(own.to_string()))?;
+    let expected =
+        RowChecksum::of_changes(changes(count, Mix::Random), |order| Some(order.to_string()))?;
     let mut rates = [Vec::new(), Vec::new()];
-    // In turns, as a shared machine's speed drifts.
+    // The runs alternate, because a shared machine's speed drifts.
     for round in 0..if report.has_peers { ROUNDS } else { 1 } {
         for (workers, rates) in (1..).zip(&mut rates) {
             let pipeline = pipeline(&format!("{round}-{workers}"));
-            let (seconds, printed) = race(&pipeline, (workers, report.has_peers), count)?;
-            Tally::default().with_events(printed.as_bytes())?.require(expected, "the workers'")?;
+            let (seconds, printed) = time_workers(&pipeline, (workers, report.has_peers), count)?;
+            RowChecksum::default()
+                .with_events(printed.as_bytes())?
+                .require(expected, "the workers'")?;
             rates.push(count as f64 / seconds);
         }
     }
@@ -74,9 +77,13 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// Gives the seconds, and what they have printed.
-fn race(pipeline: &str, (workers, are_pinned): (usize, bool), count: u64) -> Result<(f64, String)> {
-    let (folders, (sender, news)) =
+/// Returns the seconds that the workers took, and what they printed.
+fn time_workers(
+    pipeline: &str,
+    (workers, are_pinned): (usize, bool),
+    count: u64,
+) -> Result<(f64, String)> {
+    let (folders, (sender, events)) =
         ((0..workers).map(|_| folder()).collect::<Result<Vec<_>>>()?, mpsc::channel());
     let start = |(core, folder): (usize, &tempfile::TempDir)| {
         start(folder.path(), pipeline, are_pinned.then_some(core), &sender)
@@ -85,10 +92,10 @@ fn race(pipeline: &str, (workers, are_pinned): (usize, bool), count: u64) -> Res
     drop(sender);
     let (mut began, mut printed, mut left) = (None, String::new(), count);
     while left > 0 {
-        match news.recv_timeout(PATIENCE).context("the workers have stopped")? {
-            News::Began(time) => began = began.or(Some(time)),
-            News::Printed(lines) => {
-                let changes = lines.lines().filter(|own| !own.starts_with(r#"{"op":"s""#));
+        match events.recv_timeout(TIMEOUT).context("the workers have stopped")? {
+            WorkerEvent::Assigned(time) => began = began.or(Some(time)),
+            WorkerEvent::Printed(lines) => {
+                let changes = lines.lines().filter(|line| !line.starts_with(r#"{"op":"s""#));
                 left = left.checked_sub(changes.count() as u64).context("some have come twice")?;
                 printed.push_str(&lines);
             }
@@ -101,21 +108,21 @@ fn start(
     folder: &Path,
     pipeline: &str,
     core: Option<usize>,
-    news: &Sender<News>,
+    events: &Sender<WorkerEvent>,
 ) -> Result<Background> {
     fs::write(folder.join("job.toml"), pipeline)?;
     let mut command = Command::new(if core.is_some() { "taskset" } else { "env" });
-    command.args(core.iter().flat_map(|own| ["--cpu-list".into(), own.to_string()]));
+    command.args(core.iter().flat_map(|core| ["--cpu-list".into(), core.to_string()]));
     command.args([env!("CARGO_BIN_EXE_cdc-run"), "job.toml"]).current_dir(folder);
     let mut worker = Background(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?);
     let (output, log) = worker.0.stdout.take().zip(worker.0.stderr.take()).context("no pipe")?;
-    let (printer, logger) = (news.clone(), news.clone());
-    // Many lines at a time, as this process shares the workers' cores.
+    let (printer, logger) = (events.clone(), events.clone());
+    // Sends many lines at a time, because this process shares the workers' cores.
     thread::spawn(move || -> Result<()> {
         let (mut output, mut lines) = (BufReader::with_capacity(1 << 16, output), String::new());
         while output.read_line(&mut lines)? > 0 {
             if output.buffer().is_empty() {
-                printer.send(News::Printed(std::mem::take(&mut lines)))?;
+                printer.send(WorkerEvent::Printed(std::mem::take(&mut lines)))?;
             }
         }
         Ok(())
@@ -123,7 +130,7 @@ fn start(
     thread::spawn(move || {
         for line in BufReader::new(log).lines().map_while(Result::ok) {
             if line.contains("this worker has") {
-                drop(logger.send(News::Began(Instant::now())));
+                drop(logger.send(WorkerEvent::Assigned(Instant::now())));
             } else if line.starts_with("error: ") {
                 eprintln!("{line}");
             }

@@ -1,15 +1,15 @@
-//! Each fault in a pipeline file or a capture is named, with its file and line.
+//! Tests that each error in a pipeline file or a capture is reported with its file and line.
 
 use std::fs;
 
-use crate::cli::examples::{example, sample};
-use crate::support::{Capture, Job, Table, in_repository};
+use crate::support::examples::{example, sample};
+use crate::support::{Capture, Job, OracleTable, in_repository};
 
 /// Edits the orders example, and expects a refusal at the edited line.
 #[track_caller]
 fn refused(old: &str, new: &str, words: &[&str]) {
     let job = example("orders");
-    let text = fs::read_to_string(job.path("job.toml")).unwrap();
+    let text = job.pipeline();
     let line = text.lines().position(|line| line.contains(old)).unwrap() + 1;
     job.edit(old, new);
     let outcome = job.run(&sample()).refuses(words).refuses(&[&format!("job.toml:{line}:")]);
@@ -80,7 +80,7 @@ fn files_saved_on_windows_give_the_same_rows() {
 
 #[test]
 fn a_bad_capture_line_is_named() {
-    let table = Table::new("S.T", "ID", "ID NUMBER(9)");
+    let table = OracleTable::new("S.T", "ID", "ID NUMBER(9)");
     for (line, cause) in [
         ("insert into t", "not a JSON object"),
         (r#"{"SCN":5,"OPERATION_CODE":1,"SQL_RE"#, "cut short"),

@@ -4,7 +4,8 @@ use std::fs;
 
 use oracle_double::Flavor;
 
-use crate::support::{Capture, Job, Kafka, Mysql, Oracle, Release, Search, Source, in_repository};
+use crate::support::examples::{example, into_both, orders, sample};
+use crate::support::{Job, Kafka, Mysql, MysqlSource, OpenSearch, Oracle, Release, in_repository};
 
 const ORDERS: [&str; 3] = [
     "10001|2026-03-01 10:08:22.000|corner bakery|50.50000|102|0",
@@ -16,27 +17,6 @@ const PRODUCTS: [&str; 3] = [
     "102|burr grinder|hand-cranked, for coffee",
     "103|teapot|NULL",
 ];
-
-pub fn example(name: &str) -> Job {
-    Job::from_file(fs::read(in_repository(&format!("pipelines/{name}.toml"))).unwrap())
-}
-
-/// The orders example, with the test's own targets.
-pub fn orders(mysql: &Mysql, search: &Search) -> Job {
-    into_both(example("orders"), mysql, search)
-}
-
-fn into_both(job: Job, mysql: &Mysql, search: &Search) -> Job {
-    let job = job.set("MYSQL_URL", &mysql.url).set("ELASTICSEARCH_URL", &search.url);
-    let kind = "type = \"elasticsearch\"\n";
-    job.edit(kind, &format!("{kind}index = \"{}{{table}}\"\n", search.prefix));
-    job
-}
-
-pub fn sample() -> Capture {
-    let text = fs::read_to_string(in_repository("pipelines/captures/orders.jsonl")).unwrap();
-    Capture::default().line(text.trim_end()).clone()
-}
 
 #[test]
 fn every_oracle_example_prints_with_no_server_and_no_variable() {
@@ -66,7 +46,7 @@ fn the_readme_shows_rows_that_the_orders_example_prints() {
 
 #[test]
 fn orders_fills_both_servers() {
-    let (mysql, search) = (Mysql::new(), Search::new());
+    let (mysql, search) = (Mysql::new(), OpenSearch::new());
     orders(&mysql, &search).run(&sample()).succeeds();
     assert_eq!(mysql.rows("SELECT * FROM orders"), ORDERS);
     assert_eq!(mysql.rows("SELECT * FROM products"), PRODUCTS);
@@ -81,7 +61,8 @@ fn orders_fills_both_servers() {
 
 #[test]
 fn orders_runs_live_as_it_stands() {
-    let (oracle, mysql, search) = (Oracle::double(Flavor::NonCdb, 1), Mysql::new(), Search::new());
+    let (oracle, mysql, search) =
+        (Oracle::double(Flavor::NonCdb, 1), Mysql::new(), OpenSearch::new());
     oracle.create("PRODUCTS", "ID NUMBER(9) PRIMARY KEY, NAME VARCHAR2(40), DESCRIPTION CLOB");
     oracle.create(
         "ORDERS",
@@ -89,7 +70,7 @@ fn orders_runs_live_as_it_stands() {
          PRODUCT_ID NUMBER(9), ORDER_STATUS NUMBER(1)",
     );
     oracle.run("INSERT INTO PRODUCTS VALUES (7, 'kettle', 'steel'); INSERT INTO ORDERS VALUES (1, 'bakery', 50.5, 7, 0)");
-    let job = oracle.equip(orders(&mysql, &search));
+    let job = oracle.with_client_library(orders(&mysql, &search));
     job.check().succeeds();
     job.once().succeeds();
     oracle
@@ -130,9 +111,9 @@ fn oracle_to_console_shows_each_change_once() {
     job.run(&sample()).prints(&[]);
 }
 
-/// A server with the tables of the MySQL examples, and one of those.
-fn store(name: &str) -> (Source, Job) {
-    let source = Source::new(Release::Mysql84);
+/// A server with the tables of the MySQL examples, and the example with this name.
+fn store(name: &str) -> (MysqlSource, Job) {
+    let source = MysqlSource::new(Release::Mysql84);
     source.run(&fs::read_to_string(in_repository("pipelines/store.sql")).unwrap());
     let job = example(name).set("SOURCE_URL", &source.server.url("root"));
     (source, job)
@@ -160,7 +141,7 @@ fn mysql_to_mysql_copies_and_follows() {
 
 #[test]
 fn mysql_orders_follows_an_update_and_a_swap() {
-    let ((source, job), mysql, search) = (store("mysql-orders"), Mysql::new(), Search::new());
+    let ((source, job), mysql, search) = (store("mysql-orders"), Mysql::new(), OpenSearch::new());
     let job = into_both(job, &mysql, &search);
     let mut run = job.spawn(&[]);
     let count =
@@ -184,13 +165,13 @@ fn mysql_orders_follows_an_update_and_a_swap() {
 #[test]
 fn the_kafka_pair_fills_both_servers() {
     let ((source, capture), kafka) = (store("kafka-capture"), Kafka::new());
-    let (mysql, search) = (Mysql::new(), Search::new());
+    let (mysql, search) = (Mysql::new(), OpenSearch::new());
     let workers = into_both(example("kafka-workers"), &mysql, &search);
-    let [capture, workers] = [capture, workers].map(|own| own.set("KAFKA_BROKERS", &kafka.brokers));
+    let [capture, workers] = [capture, workers].map(|job| job.set("KAFKA_BROKERS", &kafka.brokers));
     capture.edit("topic = \"{schema}.", &format!("topic = \"{}.", kafka.prefix));
-    let own =
+    let source_keys =
         format!("topics = [\"{0}.*\"]\ngroup = \"{0}\"\n{1}", kafka.prefix, kafka.properties());
-    workers.edit("topics = [\"store.orders\", \"store.products\"]", &own);
+    workers.edit("topics = [\"store.orders\", \"store.products\"]", &source_keys);
     source.run("UPDATE products SET name = 'burr grinder' WHERE id = 102");
     for job in [capture, workers] {
         job.check().succeeds();

@@ -1,4 +1,4 @@
-//! What comes with the binary: an example, the schema, and completions.
+//! Tests what comes with the binary: an example, the schema, and shell completions.
 
 use std::fs;
 use std::process::Command;
@@ -27,11 +27,12 @@ fn the_schema_takes_every_example_and_no_slip() {
     job.write("schema.json", job.command(&["schema"]).wait().succeeds().stdout);
     let check = || {
         let mut command = Command::new("check-jsonschema");
-        command.arg("--schemafile").args(["schema.json", "job.toml"].map(|own| job.path(own)));
+        command.arg("--schemafile").args(["schema.json", "job.toml"].map(|name| job.path(name)));
         command
     };
-    let examples = fs::read_dir(in_repository("pipelines")).unwrap().map(|own| own.unwrap().path());
-    let examples = examples.filter(|own| own.extension() == Some("toml".as_ref()));
+    let examples =
+        fs::read_dir(in_repository("pipelines")).unwrap().map(|entry| entry.unwrap().path());
+    let examples = examples.filter(|path| path.extension() == Some("toml".as_ref()));
     output_of(check().args(examples).arg(in_repository("tests/stored/enriched-orders.toml")));
     for (right, wrong) in [("case", "kase"), ("'dead-letter'", "'skip'"), ("'oracle'", "'file'")] {
         job.edit(right, wrong);

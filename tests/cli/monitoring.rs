@@ -1,4 +1,4 @@
-//! `status`, the log, and the routes of `[http]`.
+//! Tests `status`, the log, and the routes of `[http]`.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -7,43 +7,19 @@ use std::process::Command;
 use oracle_double::Flavor;
 use serde_json::{Value, json};
 
+use crate::support::examples::sample;
+use crate::support::status::{address, status, status_when};
 use crate::support::{
-    Job, Mysql, Oracle, PRINT, Release, Running, Server, Source, in_repository, output_of, request,
-    transform,
+    Job, Mysql, MysqlServer, MysqlSource, Oracle, PRINT, Release, Running, in_repository,
+    output_of, request, transform,
 };
 
 const HTTP: &str = "[http]\nlisten = '127.0.0.1:0'\n";
 const DISCARD: &str = "[[sink]]\ntype = 'discard'\n";
 
-fn status(job: &Job) -> Value {
-    serde_json::from_str(
-        &job.command(&["--log-format=json", "status", "job.toml", "--json"])
-            .wait()
-            .succeeds()
-            .stdout,
-    )
-    .unwrap()
-}
-
-#[track_caller]
-pub fn status_when(job: &Job, run: &mut Running, is_so: impl Fn(&Value) -> bool) -> Value {
-    let mut latest = Value::Null;
-    run.until("its status is as expected", |_| {
-        latest = status(job);
-        is_so(&latest)
-    });
-    latest
-}
-
-pub fn address(run: &mut Running) -> String {
-    run.until_logged(" starts from ");
-    let log = run.log();
-    log.split_once("the status page is at ").unwrap().1.split_once("/\n").unwrap().0.into()
-}
-
 /// A source with one row, and a pipeline that sets aside the rows in which `n` is 0.
-fn shop(sink: &str) -> (Source, Job) {
-    let source = Source::with(Release::Mysql84, &["--binlog-expire-logs-seconds=500000"]);
+fn shop(sink: &str) -> (MysqlSource, Job) {
+    let source = MysqlSource::with(Release::Mysql84, &["--binlog-expire-logs-seconds=500000"]);
     source.run(
         "CREATE TABLE t (id INT PRIMARY KEY, n INT, card TEXT); INSERT t VALUES (1, 1, 'private')",
     );
@@ -59,20 +35,23 @@ fn status_follows_a_pipeline_from_before_its_first_run_until_after_a_kill() {
     assert_eq!(status(&job)["phase"], "never_run");
     assert!(!job.path(".cdc").exists());
     let mut run = job.spawn(&[]);
-    status_when(&job, &mut run, |own| own["phase"] == "streaming" && own["changes_read"] == 1);
+    status_when(&job, &mut run, |status| {
+        status["phase"] == "streaming" && status["changes_read"] == 1
+    });
     source.run("INSERT t VALUES (2, 0, 'private'), (3, 3, 'private')");
     let (file, offset) = source.end_of_log();
-    let is_at_end = |own: &Value| {
-        own["position"].as_str().unwrap_or("").starts_with(&format!("{file}:{offset}"))
+    let is_at_end = |status: &Value| {
+        status["position"].as_str().unwrap_or("").starts_with(&format!("{file}:{offset}"))
     };
-    let running = status_when(&job, &mut run, |own| is_at_end(own) && own["lag_seconds"] == 0.0);
+    let running =
+        status_when(&job, &mut run, |status| is_at_end(status) && status["lag_seconds"] == 0.0);
     assert_eq!((&running["changes_read"], &running["dead_letters"]), (&json!(3), &json!(1)));
     assert_eq!(running["sinks"], json!([{"name": "discard", "changes": 2}]));
     assert_eq!(running["headroom_seconds"], 500_000.0);
     assert_eq!(running["transforms"][0]["version"], "stock compute");
 
     job.edit("6 / n", "12 / n");
-    let swapped = status_when(&job, &mut run, |own| own["swaps"] == 1);
+    let swapped = status_when(&job, &mut run, |status| status["swaps"] == 1);
     assert_eq!(swapped["stale_tables"], json!(["shop.t"]));
     run.signal("STOP");
     assert_eq!(status(&job)["phase"], "not_answering");
@@ -87,8 +66,7 @@ fn status_follows_a_pipeline_from_before_its_first_run_until_after_a_kill() {
 
 #[test]
 fn oracle_shows_its_oldest_open_transaction_and_how_far_back_its_logs_go() {
-    let oracle = Oracle::double(Flavor::Pdb, 1);
-    oracle.create("T", "ID NUMBER(9) PRIMARY KEY");
+    let oracle = Oracle::with_table(Flavor::Pdb, 1);
     for _ in 0..4 {
         oracle.database().switch_log(0);
         oracle.database().archive_logs();
@@ -96,19 +74,19 @@ fn oracle_shows_its_oldest_open_transaction_and_how_far_back_its_logs_go() {
     let job = oracle.job(&["t"], PRINT);
     oracle.on(1, "INSERT INTO T VALUES (1)");
     let mut run = job.spawn(&[]);
-    let open = status_when(&job, &mut run, |own| own["headroom_seconds"].is_number());
+    let open = status_when(&job, &mut run, |status| status["headroom_seconds"].is_number());
     assert!(open["oldest_transaction"]["position"].as_str().unwrap().starts_with("SCN "), "{open}");
     // The double's oldest log is of 07:01, and its clock stands at 10:00.
     assert!((10_000.0..=10_740.0).contains(&open["headroom_seconds"].as_f64().unwrap()), "{open}");
     oracle.on(1, "COMMIT");
-    status_when(&job, &mut run, |own| {
-        own["oldest_transaction"].is_null() && own["changes_read"] == 1
+    status_when(&job, &mut run, |status| {
+        status["oldest_transaction"].is_null() && status["changes_read"] == 1
     });
 }
 
 #[test]
 fn a_snapshot_shows_how_far_it_is_on_a_terminal_and_in_the_log() {
-    let (source, target) = (Source::new(Release::Mysql84), Mysql::new());
+    let (source, target) = (MysqlSource::new(Release::Mysql84), Mysql::new());
     source.run(
         "CREATE TABLE t (id INT PRIMARY KEY, v TEXT); SET cte_max_recursion_depth = 9999; INSERT t \
          WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 5000) SELECT i, 'v' FROM n; \
@@ -146,7 +124,7 @@ fn a_snapshot_shows_how_far_it_is_on_a_terminal_and_in_the_log() {
         let lines = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
         assert!(
             lines
-                .map(|own| ["timestamp", "level", "message"].map(|key| own[key].is_string()))
+                .map(|line| ["timestamp", "level", "message"].map(|key| line[key].is_string()))
                 .eq(log.lines().map(|_| [true; 3]))
         );
         assert!(log.contains("streaming") || log.contains(r#""level":"ERROR""#), "{log}");
@@ -155,7 +133,7 @@ fn a_snapshot_shows_how_far_it_is_on_a_terminal_and_in_the_log() {
 
 #[test]
 fn the_routes_show_a_sink_that_is_away_and_no_row_or_secret() {
-    let mut target = Mysql::of(Server::start(Release::Mysql84, &[]));
+    let mut target = Mysql::of(MysqlServer::start(Release::Mysql84, &[]));
     let (source, job) = shop(&target.sink(""));
     let mut run = job.spawn(&[]);
     let address = address(&mut run);
@@ -196,7 +174,8 @@ fn the_routes_show_a_sink_that_is_away_and_no_row_or_secret() {
     run.stop().succeeds();
     target.server.as_mut().unwrap().stop("KILL");
     let mut run = job.spawn(&[]);
-    let waiting = status_when(&job, &mut run, |own| own["waits_for"] == json!(["sink mysql"]));
+    let waiting =
+        status_when(&job, &mut run, |status| status["waits_for"] == json!(["sink mysql"]));
     assert!(waiting["phase"] == "starting" && waiting["headroom_seconds"].is_number(), "{waiting}");
     assert_eq!(waiting["sinks"], json!([{"name": "mysql", "changes": 0}]));
     assert!(run.stop().succeeds().stderr.contains("stopped while starting"));
@@ -247,14 +226,14 @@ fn a_port_that_cannot_be_had_is_named() {
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let address = taken.local_addr().unwrap().to_string();
     let job = Job::new(&format!("{DISCARD}[http]\nlisten = '{address}'\n"));
-    job.run(&crate::cli::examples::sample()).stops(&["job.toml:7", "cannot listen on", &address]);
+    job.run(&sample()).stops(&["job.toml:7", "cannot listen on", &address]);
     job.edit(&address, "9400");
-    job.run(&crate::cli::examples::sample()).refuses(&["job.toml:7", "an address and a port"]);
+    job.run(&sample()).refuses(&["job.toml:7", "an address and a port"]);
 }
 
 #[test]
 fn status_names_the_tables_whose_targets_are_frozen() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     source.run(
         "CREATE TABLE dropped (n INT); CREATE TABLE renamed (n INT); CREATE TABLE vanished (n INT)",
     );

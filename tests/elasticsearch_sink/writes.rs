@@ -1,18 +1,18 @@
-//! What the Elasticsearch sink creates and writes, on a real OpenSearch.
+//! Tests what the Elasticsearch sink creates and writes.
 
 use serde_json::{Value, json};
 
-use crate::support::proxy::{self, Answer};
-use crate::support::{Capture, Job, Search, Table, transform};
+use crate::support::proxy::{self, HttpResponse};
+use crate::support::{Capture, Job, OpenSearch, OracleTable, transform};
 
-fn notes() -> Table {
-    Table::new("APP.NOTES", "ID", "ID NUMBER(9); N NUMBER(9); BODY CLOB")
+fn notes() -> OracleTable {
+    OracleTable::new("APP.NOTES", "ID", "ID NUMBER(9); N NUMBER(9); BODY CLOB")
 }
 
 /// A job whose bulk requests go through `handle`.
 fn through(
-    search: &Search,
-    handle: impl FnMut(&str, &dyn Fn(&str) -> Answer) -> Answer + Send + 'static,
+    search: &OpenSearch,
+    handle: impl FnMut(&str, &dyn Fn(&str) -> HttpResponse) -> HttpResponse + Send + 'static,
 ) -> Job {
     let job = search.job();
     job.edit(&search.url, &proxy::bulks(&search.url, handle));
@@ -21,13 +21,13 @@ fn through(
 
 #[test]
 fn every_type_keeps_its_value_and_can_be_searched() {
-    let table = Table::new(
+    let table = OracleTable::new(
         "APP.KINDS",
         "K",
         "K NUMBER(9); PRICE NUMBER; W NUMBER(38); F BINARY_DOUBLE; T CLOB; R RAW(4); DAY DATE; \
          TZ TIMESTAMP(9) WITH TIME ZONE",
     );
-    let (search, nines, long) = (Search::new(), "9".repeat(38), "x".repeat(40_000));
+    let (search, nines, long) = (OpenSearch::new(), "9".repeat(38), "x".repeat(40_000));
     let rows = [
         format!(
             "1|3|{nines}|Nan|two words|00ff|2031-04-05 06:07:08|2031-01-01 01:00:00.123456789 +02:00"
@@ -56,10 +56,10 @@ fn every_type_keeps_its_value_and_can_be_searched() {
 
 #[test]
 fn different_keys_are_different_documents() {
-    let table = Table::new("APP.T", "A; B", "A VARCHAR2(900); B VARCHAR2(9)");
+    let table = OracleTable::new("APP.T", "A; B", "A VARCHAR2(900); B VARCHAR2(9)");
     let long = "京".repeat(200);
     let rows = ["x_y|z", "x|y_z", "\"}}\n|/?#", &format!("{long}|1"), &format!("{long}|2")];
-    let (search, mut capture) = (Search::new(), Capture::of(&[&table]));
+    let (search, mut capture) = (OpenSearch::new(), Capture::of(&[&table]));
     let job = search.job();
     job.run(capture.commit(rows.map(|row| table.insert(row)))).succeeds();
     assert_eq!(search.documents("t").len(), 5);
@@ -75,7 +75,7 @@ fn different_keys_are_different_documents() {
 
 #[test]
 fn an_absent_lob_is_kept_and_a_replay_over_its_delete_converges() {
-    let (search, notes) = (Search::new(), notes());
+    let (search, notes) = (OpenSearch::new(), notes());
     let (job, mut capture) = (search.job(), Capture::of(&[&notes]));
     job.run(capture.commit([notes.insert("1|1|one"), notes.insert("2|1|two")])).succeeds();
     let earlier = job.state();
@@ -91,8 +91,8 @@ fn an_absent_lob_is_kept_and_a_replay_over_its_delete_converges() {
 
 #[test]
 fn a_truncate_empties_only_its_own_shard() {
-    let shard = |name| Table::new(name, "ID", "ID NUMBER(9)");
-    let (search, one, two) = (Search::new(), shard("EU.T"), shard("US.T"));
+    let shard = |name| OracleTable::new(name, "ID", "ID NUMBER(9)");
+    let (search, one, two) = (OpenSearch::new(), shard("EU.T"), shard("US.T"));
     let merge = transform("rename", r#"table = "all", origin = "SHARD""#);
     let (job, mut capture) =
         (Job::new(&format!("{merge}{}", search.sink(""))), Capture::of(&[&one, &two]));
@@ -103,7 +103,7 @@ fn a_truncate_empties_only_its_own_shard() {
 
 #[test]
 fn a_users_mapping_is_kept_and_a_refused_document_stops_the_run_until_mended() {
-    let (search, notes) = (Search::new(), notes());
+    let (search, notes) = (OpenSearch::new(), notes());
     search.call("PUT", "notes", r#"{"mappings":{"properties":{"n":{"type":"byte"}}}}"#);
     let (job, mut capture) = (search.job(), Capture::of(&[&notes]));
     capture.commit([notes.insert("1|1|a"), notes.insert("2|300|b")]);
@@ -122,7 +122,7 @@ fn a_users_mapping_is_kept_and_a_refused_document_stops_the_run_until_mended() {
 
 #[test]
 fn a_document_that_the_server_refuses_stops_the_run_with_its_key() {
-    let (search, notes) = (Search::new(), notes());
+    let (search, notes) = (OpenSearch::new(), notes());
     search.call("PUT", "notes", r#"{"mappings":{"properties":{"BODY":{"type":"ip"}}}}"#);
     let rows = [notes.insert("1|1|192.0.2.1"), notes.insert("2|1|nowhere")];
     search.job().run(Capture::of(&[&notes]).commit(rows)).stops(&["ID=2", "400", "mapping"]);
@@ -130,7 +130,7 @@ fn a_document_that_the_server_refuses_stops_the_run_with_its_key() {
 
 #[test]
 fn an_item_that_is_put_off_is_sent_again() {
-    let (search, notes, mut requests) = (Search::new(), notes(), 0);
+    let (search, notes, mut requests) = (OpenSearch::new(), notes(), 0);
     let job = through(&search, move |body, send| {
         requests += 1;
         match requests {
@@ -155,7 +155,7 @@ fn an_item_that_is_put_off_is_sent_again() {
 
 #[test]
 fn a_request_that_is_too_large_is_halved_down_to_one_document() {
-    let (search, notes) = (Search::new(), notes());
+    let (search, notes) = (OpenSearch::new(), notes());
     let job = through(
         &search,
         |body, send| if body.len() > 5000 { (413, String::new()) } else { send(body) },
@@ -169,7 +169,7 @@ fn a_request_that_is_too_large_is_halved_down_to_one_document() {
 
 #[test]
 fn a_document_with_a_version_from_the_future_is_still_replaced() {
-    let (search, notes) = (Search::new(), notes());
+    let (search, notes) = (OpenSearch::new(), notes());
     search.call(
         "PUT",
         "notes/_doc/1?version=9000000000000000&version_type=external",
@@ -181,7 +181,7 @@ fn a_document_with_a_version_from_the_future_is_still_replaced() {
 
 #[test]
 fn a_deleted_index_is_not_quietly_begun_again() {
-    let (search, notes) = (Search::new(), notes());
+    let (search, notes) = (OpenSearch::new(), notes());
     let (job, mut capture) = (search.job(), Capture::of(&[&notes]));
     job.run(capture.commit([notes.insert("1|1|a")])).succeeds();
     search.call("DELETE", "notes", "");
@@ -190,11 +190,11 @@ fn a_deleted_index_is_not_quietly_begun_again() {
 
 #[test]
 fn tables_that_cannot_have_an_index_of_their_own_are_refused_at_start() {
-    let (search, keyed) = (Search::new(), |name| Table::new(name, "ID", "ID NUMBER(9)"));
-    let refuses = |tables: &[&Table], cause| {
+    let (search, keyed) = (OpenSearch::new(), |name| OracleTable::new(name, "ID", "ID NUMBER(9)"));
+    let refuses = |tables: &[&OracleTable], cause| {
         search.job().run(&Capture::of(tables)).refuses(&["job.toml:4", cause])
     };
     refuses(&[&keyed("S.ORDERS"), &keyed("S.Orders")], "would both land in");
     refuses(&[&keyed("S.A/B")], "no index can be called");
-    refuses(&[&Table::new("S.LOG", "", "N NUMBER(9)")], "extract-id");
+    refuses(&[&OracleTable::new("S.LOG", "", "N NUMBER(9)")], "extract-id");
 }

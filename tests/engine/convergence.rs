@@ -1,5 +1,5 @@
-//! After 100,000 random changes, the targets of the orders example equal the same filter and join
-//! worked out here, with none of the product's code.
+//! Tests that after 100,000 random changes the targets of the orders example equal the same filter
+//! and join computed here, with none of the product's code.
 
 use std::collections::BTreeMap;
 use std::thread;
@@ -8,8 +8,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use crate::cli::examples::orders;
-use crate::support::{Capture, Mysql, Redo, Search, Table, seed};
+use crate::support::examples::orders;
+use crate::support::{Capture, Mysql, OpenSearch, OracleTable, Redo, seed};
 
 const CHANGES: usize = 100_000;
 const ORDER_IDS: u32 = 20_000;
@@ -33,15 +33,15 @@ struct Product {
     description: Option<String>,
 }
 
-trait Row: Clone {
+trait ModelRow: Clone {
     fn random(rng: &mut Rng) -> Self;
-    /// The same with one column changed.
+    /// Returns the row with one column changed.
     fn edited(&self, rng: &mut Rng) -> Self;
-    /// As MySQL shows it.
+    /// Formats the row as MySQL shows it.
     fn text(&self, id: u32) -> String;
 }
 
-impl Row for Order {
+impl ModelRow for Order {
     fn random(rng: &mut Rng) -> Self {
         Self {
             second: rng.u32(..3600),
@@ -92,7 +92,7 @@ impl Order {
     }
 }
 
-impl Row for Product {
+impl ModelRow for Product {
     fn random(rng: &mut Rng) -> Self {
         let description = rng.bool().then(|| format!("it's size {}", rng.u8(..)));
         Self { name: format!("item {}", rng.u32(..)), description }
@@ -108,13 +108,13 @@ impl Row for Product {
 }
 
 /// A source table. Each row has its ROWID's slot.
-struct Source<R> {
-    table: Table,
+struct TableModel<R> {
+    table: OracleTable,
     ids: u32,
     rows: BTreeMap<u32, (u32, R)>,
 }
 
-impl<R: Row> Source<R> {
+impl<R: ModelRow> TableModel<R> {
     /// Makes an insert, an update, a key change or a delete.
     fn change(&mut self, rng: &mut Rng) -> Redo {
         let (id, other) = (rng.u32(..self.ids), rng.u32(..self.ids));
@@ -139,29 +139,29 @@ impl<R: Row> Source<R> {
     }
 }
 
-struct Shop {
-    orders: Source<Order>,
-    products: Source<Product>,
+struct ShopModel {
+    orders: TableModel<Order>,
+    products: TableModel<Product>,
     capture: Capture,
 }
 
-impl Shop {
+impl ShopModel {
     fn generate(seed: u64) -> Self {
-        let orders = Table::new(
+        let orders = OracleTable::new(
             "SHOP.ORDERS",
             "ORDER_ID",
             "ORDER_ID NUMBER(9); ORDER_DATE TIMESTAMP(3); CUSTOMER_NAME VARCHAR2(255); \
              PRICE NUMBER(10,5); PRODUCT_ID NUMBER(9); ORDER_STATUS NUMBER(1)",
         );
-        let products = Table::new(
+        let products = OracleTable::new(
             "SHOP.PRODUCTS",
             "ID",
             "ID NUMBER(9); NAME VARCHAR2(255); DESCRIPTION VARCHAR2(512)",
         );
         let mut shop = Self {
             capture: Capture::of(&[&orders, &products]),
-            orders: Source { table: orders, ids: ORDER_IDS, rows: BTreeMap::new() },
-            products: Source { table: products, ids: PRODUCT_IDS, rows: BTreeMap::new() },
+            orders: TableModel { table: orders, ids: ORDER_IDS, rows: BTreeMap::new() },
+            products: TableModel { table: products, ids: PRODUCT_IDS, rows: BTreeMap::new() },
         };
         let rng = &mut Rng::with_seed(seed);
         for id in 0..PRODUCT_IDS / 2 {
@@ -184,9 +184,9 @@ impl Shop {
     /// Returns how many changes it commits. Another transaction runs beside it, and rolls back.
     fn transaction(&mut self, rng: &mut Rng) -> usize {
         let count = if rng.u16(..2000) == 0 { 3000 } else { rng.usize(1..12) };
-        let (xid, doomed) = (self.capture.begin(), self.capture.begin());
+        let (xid, rolled_back) = (self.capture.begin(), self.capture.begin());
         let [insert, undo] = self.orders.undone_insert(rng);
-        self.capture.add(&doomed, insert);
+        self.capture.add(&rolled_back, insert);
         for _ in 0..count {
             let change =
                 if rng.u8(..40) == 0 { self.products.change(rng) } else { self.orders.change(rng) };
@@ -196,11 +196,11 @@ impl Shop {
                 self.capture.add(&xid, insert).add(&xid, back_to_savepoint);
             }
         }
-        self.capture.end(&xid, true).add(&doomed, undo).end(&doomed, false);
+        self.capture.end(&xid, true).add(&rolled_back, undo).end(&rolled_back, false);
         count
     }
 
-    fn check(&self, mysql: &Mysql, search: &Search) {
+    fn check(&self, mysql: &Mysql, search: &OpenSearch) {
         let orders = || self.orders.rows.iter().filter(|(_, (_, order))| order.passes_filter());
         assert!(orders().count() > 5000);
         assert_same(
@@ -243,14 +243,14 @@ fn assert_same<T: PartialEq + std::fmt::Debug>(found: &[T], expected: impl IntoI
 
 #[test]
 fn the_targets_equal_the_join() {
-    let (shop, mysql, search) = (Shop::generate(seed(1)), Mysql::new(), Search::new());
+    let (shop, mysql, search) = (ShopModel::generate(seed(1)), Mysql::new(), OpenSearch::new());
     orders(&mysql, &search).run(&shop.capture).succeeds();
     shop.check(&mysql, &search);
 }
 
 #[test]
 fn the_targets_equal_the_join_after_sigkills() {
-    let (shop, mysql, search) = (Shop::generate(seed(2)), Mysql::new(), Search::new());
+    let (shop, mysql, search) = (ShopModel::generate(seed(2)), Mysql::new(), OpenSearch::new());
     let (job, mut rng) = (orders(&mysql, &search), Rng::with_seed(seed(2)));
     let lines: Vec<&str> = shop.capture.text.split_inclusive('\n').collect();
     let reached = || {

@@ -1,5 +1,5 @@
-//! Seeded faults under a steady load, on the real binary and servers. `CDC_TEST_FAULTS` says how
-//! many, and `CDC_TEST_SEED` which.
+//! Injects seeded faults into the real binary and servers under a steady load. `CDC_TEST_FAULTS`
+//! says how many, and `CDC_TEST_SEED` which.
 
 use std::collections::BTreeMap;
 use std::process::Command;
@@ -10,9 +10,10 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::support::proxy::{self, Fate};
+use crate::support::proxy::{self, PacketAction};
 use crate::support::{
-    Mysql, Release, Running, Server, Shop, Source, USER, Writers, seed, wait_until,
+    Mysql, MysqlServer, MysqlSource, Release, Running, ShopPipeline, USER, Writers, seed,
+    wait_until,
 };
 
 const SIZES: (u32, u32) = (1_500, 60);
@@ -31,8 +32,8 @@ enum Fault {
     LoseCommit,
     LoseCommitReply,
     LoseBulkReply,
-    PutOffBulk,
-    PutOffItems,
+    ThrottleBulk,
+    ThrottleItems,
     FillDisk,
 }
 
@@ -59,42 +60,42 @@ const FAULTS: [Fault; 23] = {
         LoseCommit,
         LoseCommitReply,
         LoseBulkReply,
-        PutOffBulk,
-        PutOffItems,
+        ThrottleBulk,
+        ThrottleItems,
         FillDisk,
     ]
 };
 
 /// The fault that a proxy is to cause at its next chance.
 #[derive(Clone, Default)]
-struct Due(Arc<Mutex<Option<Fault>>>);
+struct PendingFault(Arc<Mutex<Option<Fault>>>);
 
-impl Due {
-    fn takes(&self, fault: Fault) -> bool {
-        self.0.lock().unwrap().take_if(|own| *own == fault).is_some()
+impl PendingFault {
+    fn take_if_is(&self, fault: Fault) -> bool {
+        self.0.lock().unwrap().take_if(|pending| *pending == fault).is_some()
     }
 }
 
-fn put_proxies_before_the_sinks(shop: &Shop) -> Due {
-    let due = Due::default();
-    let own = due.clone();
+fn put_proxies_before_the_sinks(shop: &ShopPipeline) -> PendingFault {
+    let pending_fault = PendingFault::default();
+    let pending = pending_fault.clone();
     let url = proxy::mysql(&shop.mysql.url, move |packet| match packet.ends_with(b"COMMIT") {
-        true if own.takes(Fault::LoseCommit) => Fate::Lost,
-        true if own.takes(Fault::LoseCommitReply) => Fate::Unanswered,
-        // A prepared statement's run.
+        true if pending.take_if_is(Fault::LoseCommit) => PacketAction::DropRequest,
+        true if pending.take_if_is(Fault::LoseCommitReply) => PacketAction::DropReply,
+        // The packet executes a prepared statement.
         false if packet.first() == Some(&0x17) && fastrand::u8(..4) == 0 => match () {
-            () if own.takes(Fault::CutTarget) => Fate::Lost,
-            () if own.takes(Fault::LoseReply) => Fate::Unanswered,
-            () => Fate::Pass,
+            () if pending.take_if_is(Fault::CutTarget) => PacketAction::DropRequest,
+            () if pending.take_if_is(Fault::LoseReply) => PacketAction::DropReply,
+            () => PacketAction::Pass,
         },
-        _ => Fate::Pass,
+        _ => PacketAction::Pass,
     });
     shop.job.edit(&shop.mysql.url, &url);
-    let own = due.clone();
+    let pending = pending_fault.clone();
     let url = proxy::bulks(&shop.search.url, move |body, send| match () {
-        () if own.takes(Fault::LoseBulkReply) => (0, send(body).1),
-        () if own.takes(Fault::PutOffBulk) => (429, String::new()),
-        () if own.takes(Fault::PutOffItems) => {
+        () if pending.take_if_is(Fault::LoseBulkReply) => (0, send(body).1),
+        () if pending.take_if_is(Fault::ThrottleBulk) => (429, String::new()),
+        () if pending.take_if_is(Fault::ThrottleItems) => {
             let items = vec![
                 r#"{"index":{"status":429,"error":"busy"}}"#;
                 body.matches("external_gte").count()
@@ -104,15 +105,15 @@ fn put_proxies_before_the_sinks(shop: &Shop) -> Due {
         () => send(body),
     });
     shop.job.edit(&shop.search.url, &url);
-    due
+    pending_fault
 }
 
-/// Gives the run, unless the fault has ended it.
-fn suffer(
+/// Causes the fault, and returns the run unless the fault has ended it.
+fn inject(
     fault: Fault,
-    shop: &mut Shop,
+    shop: &mut ShopPipeline,
     run: Option<Running>,
-    (due, rng): (&Due, &mut Rng),
+    (pending_fault, rng): (&PendingFault, &mut Rng),
 ) -> Option<Running> {
     if let Fault::CrashAt(point) = fault {
         drop(run);
@@ -122,7 +123,7 @@ fn suffer(
         return None;
     }
     let (mut run, goal) = (run.unwrap_or_else(|| shop.job.spawn(&[])), shop.sequence() + 2);
-    run.until("it delivers", |own| shop.sequence() >= goal && own.log().contains("starts from"));
+    run.until("it delivers", |run| shop.sequence() >= goal && run.log().contains("starts from"));
     thread::sleep(Duration::from_millis(rng.u64(..60)));
     match fault {
         Fault::Kill => return None,
@@ -135,7 +136,7 @@ fn suffer(
             ));
             sessions.iter().for_each(|id| drop(shop.source.try_run(&format!("KILL {id}"))));
         }
-        // No file takes a write beyond this size, which leaves room for the log.
+        // Writes beyond this file size fail. The limit leaves room for the log.
         Fault::FillDisk => {
             let limit = format!("--fsize={}", run.log().len() + 4096);
             assert!(
@@ -149,8 +150,8 @@ fn suffer(
             return None;
         }
         _ => {
-            *due.0.lock().unwrap() = Some(fault);
-            run.until("the fault strikes", |_| due.0.lock().unwrap().is_none());
+            *pending_fault.0.lock().unwrap() = Some(fault);
+            run.until("the fault strikes", |_| pending_fault.0.lock().unwrap().is_none());
         }
     }
     Some(run)
@@ -158,34 +159,37 @@ fn suffer(
 
 #[test]
 fn no_row_is_lost_doubled_or_stale() {
-    let count = std::env::var("CDC_TEST_FAULTS").map_or(FAULTS.len(), |own| own.parse().unwrap());
-    let target = Mysql::of(Server::start(Release::Mysql84, &[]));
-    let (mut shop, mut rng) =
-        (Shop::new(Source::new(Release::Mysql84), target, SIZES), Rng::with_seed(seed(1)));
-    let due = put_proxies_before_the_sinks(&shop);
+    let count =
+        std::env::var("CDC_TEST_FAULTS").map_or(FAULTS.len(), |count| count.parse().unwrap());
+    let target = Mysql::of(MysqlServer::start(Release::Mysql84, &[]));
+    let (mut shop, mut rng) = (
+        ShopPipeline::new(MysqlSource::new(Release::Mysql84), target, SIZES),
+        Rng::with_seed(seed(1)),
+    );
+    let pending_fault = put_proxies_before_the_sinks(&shop);
     let mut faults: Vec<_> = FAULTS.into_iter().cycle().take(count).collect();
     rng.shuffle(&mut faults);
-    let mut tally = BTreeMap::<_, u32>::new();
+    let mut counts = BTreeMap::<_, u32>::new();
     for round in faults.chunks(FAULTS_PER_CHECK) {
         let (writers, mut run) = (Writers::start(&shop.source, 2, SIZES, &mut rng), None);
         for fault in round {
             println!("{fault:?}");
-            run = suffer(*fault, &mut shop, run, (&due, &mut rng));
-            *tally.entry(*fault).or_default() += 1;
+            run = inject(*fault, &mut shop, run, (&pending_fault, &mut rng));
+            *counts.entry(*fault).or_default() += 1;
         }
         drop(writers);
-        run.map(|own| own.stop().succeeds());
+        run.map(|run| run.stop().succeeds());
         shop.job.once().succeeds();
         shop.assert_is_right();
     }
     shop.job.call("verify", &[]).succeeds();
-    println!("{count} faults in {} batches: {tally:?}", shop.sequence());
+    println!("{count} faults in {} batches: {counts:?}", shop.sequence());
 }
 
 #[test]
 fn a_reader_never_sees_half_of_a_transfer() {
     const SUM: &str = "SELECT (SELECT SUM(n) FROM giro) + (SELECT SUM(n) FROM savings)";
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     source.run(
         "CREATE TABLE giro (id INT PRIMARY KEY, n INT); INSERT giro VALUES (0, 500), (1, 500); \
          CREATE TABLE savings (n INT); INSERT savings VALUES (0)",

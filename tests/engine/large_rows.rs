@@ -1,12 +1,15 @@
-//! A row that was accepted can be changed, though an update holds it twice.
+//! Tests that a large row which was accepted can be updated, though an update holds it twice.
 
 use serde_json::json;
 
-use crate::support::{Capture, Job, Mysql, Release, Search, Source, Table, transform};
+use crate::support::{
+    Capture, Job, Mysql, MysqlSource, OpenSearch, OracleTable, Release, transform,
+};
 
 #[test]
 fn the_largest_rows_pass_through_plugins_and_joins_and_are_then_changed() {
-    let (source, mysql, search) = (Source::new(Release::Mysql84), Mysql::new(), Search::new());
+    let (source, mysql, search) =
+        (MysqlSource::new(Release::Mysql84), Mysql::new(), OpenSearch::new());
     // One order is large itself, and the other by its line.
     source.run(&format!(
         "CREATE TABLE products (id INT PRIMARY KEY, name TEXT); \
@@ -50,7 +53,8 @@ fn the_largest_rows_pass_through_plugins_and_joins_and_are_then_changed() {
 
 #[test]
 fn a_row_that_a_plugin_makes_too_large_to_change_is_refused_at_once() {
-    let (table, mut capture) = (Table::new("S.T", "ID", "ID NUMBER(9); V CLOB"), Capture::of(&[]));
+    let (table, mut capture) =
+        (OracleTable::new("S.T", "ID", "ID NUMBER(9); V CLOB"), Capture::of(&[]));
     capture.define(&table).commit([table.insert(&format!("1|{}", "x".repeat(4100)))]);
     let grow =
         transform("compute", &format!("columns.V = \"REPLACE(V, 'x', '{}')\"", "y".repeat(8200)));

@@ -1,16 +1,15 @@
-//! Checkpoints, signals, and what may change between runs.
+//! Tests checkpoints, signals, and what may change between runs.
 
-use crate::support::{Capture, Job, Mysql, Search, Table, transform};
+use crate::support::{Capture, Job, Mysql, OpenSearch, OracleTable, PRINT, transform};
 
-const PRINT: &str = "[[sink]]\ntype = \"print\"\nformat = \"table\"\n";
 const JOIN: &str = r#"[[transform]]
 plugin = "enrich"
 config = { table = "orders", with = "items", on = { ITEM = "ID" }, columns = { LABEL = "NAME" } }
 "#;
 
-fn shop() -> (Table, Table, Capture) {
-    let orders = Table::new("S.ORDERS", "ID", "ID NUMBER(9); ITEM NUMBER(9)");
-    let items = Table::new("S.ITEMS", "ID", "ID NUMBER(9); NAME VARCHAR2(9)");
+fn shop() -> (OracleTable, OracleTable, Capture) {
+    let orders = OracleTable::new("S.ORDERS", "ID", "ID NUMBER(9); ITEM NUMBER(9)");
+    let items = OracleTable::new("S.ITEMS", "ID", "ID NUMBER(9); NAME VARCHAR2(9)");
     let mut capture = Capture::of(&[&orders, &items]);
     capture.commit([items.insert("7|pot"), orders.insert("1|7")]);
     (orders, items, capture)
@@ -93,7 +92,7 @@ fn a_changed_filter_applies_to_later_changes_with_a_warning() {
 
 #[test]
 fn an_index_notices_a_lost_state_folder() {
-    let (search, (_, _, capture)) = (Search::new(), shop());
+    let (search, (_, _, capture)) = (OpenSearch::new(), shop());
     search.call("PUT", "orders", r#"{"mappings":{"_meta":{"owner":"sales"}}}"#);
     search.job().run(&capture).succeeds();
     search.job().run(&capture).stops(&["another state folder", "cdc-run resync"]);
@@ -103,7 +102,7 @@ fn an_index_notices_a_lost_state_folder() {
 
 #[test]
 fn a_keyless_table_is_cleared_when_its_snapshot_restarts() {
-    let log = Table::new("S.LOG", "", "N NUMBER(9)");
+    let log = OracleTable::new("S.LOG", "", "N NUMBER(9)");
     let mut capture = Capture::of(&[&log]);
     capture.snapshot(&log, r#"{"N":1}"#).define(&log);
     capture.snapshot(&log, r#"{"N":1}"#).snapshot(&log, r#"{"N":2}"#);

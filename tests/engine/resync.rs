@@ -1,4 +1,4 @@
-//! `cdc-run resync` cures what the changes alone cannot.
+//! Tests that `cdc-run resync` repairs what the stream of changes alone cannot.
 
 use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -7,11 +7,13 @@ use std::thread;
 use fastrand::Rng;
 use oracle_double::Flavor;
 
-use crate::support::{Mysql, Oracle, Release, Search, Shop, Source, Writers, transform};
+use crate::support::{
+    Mysql, MysqlSource, OpenSearch, Oracle, Release, ShopPipeline, Writers, transform,
+};
 
 #[test]
 fn an_order_that_was_deleted_during_a_gap_stays_deleted() {
-    let shop = Shop::small();
+    let shop = ShopPipeline::small();
     shop.source.run("DELETE FROM orders WHERE id = 13; DELETE FROM visits LIMIT 4; INSERT orders VALUES (50, 1, 50)");
     shop.source.purge();
     shop.job.once().stops(&["purged", "cdc-run resync"]);
@@ -26,7 +28,7 @@ fn an_order_that_was_deleted_during_a_gap_stays_deleted() {
 
 #[test]
 fn only_what_feeds_the_named_tables_is_read_and_the_rest_misses_nothing() {
-    let shop = Shop::small();
+    let shop = ShopPipeline::small();
     shop.source.run("CREATE TABLE notes (id INT PRIMARY KEY, n INT); INSERT notes VALUES (1, 1), (2, 2), (3, 3)");
     shop.job.once().succeeds();
     shop.mysql.run("DELETE FROM joined; UPDATE notes SET n = 9 WHERE id = 3");
@@ -53,7 +55,7 @@ fn only_what_feeds_the_named_tables_is_read_and_the_rest_misses_nothing() {
 /// In random order, a large table takes many times as long.
 #[test]
 fn missing_rows_are_written_in_the_order_of_their_keys() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     let ids: Vec<String> = (100..200).map(|id| id.to_string()).collect();
     source.run(&format!(
         "CREATE TABLE t (id INT PRIMARY KEY); INSERT t VALUES ({})",
@@ -68,15 +70,15 @@ fn missing_rows_are_written_in_the_order_of_their_keys() {
 #[test]
 fn it_works_while_the_pipeline_runs_under_load() {
     let (sizes, mut rng) = ((2_000, 50), Rng::with_seed(2));
-    let shop = Shop::new(Source::new(Release::Mysql84), Mysql::new(), sizes);
+    let shop = ShopPipeline::new(MysqlSource::new(Release::Mysql84), Mysql::new(), sizes);
     let (mut run, writers) =
         (shop.job.spawn(&[]), Writers::start(&shop.source, 2, sizes, &mut rng));
     run.until_logged("visits is copied");
     for (round, tables) in [&[][..], &["visits"], &["products"]].into_iter().enumerate() {
         shop.job.call("resync", tables).succeeds();
         let goal = shop.sequence() + 5;
-        run.until("it goes on", |own| {
-            own.log().matches("starts from").count() == round + 2 && shop.sequence() > goal
+        run.until("it goes on", |run| {
+            run.log().matches("starts from").count() == round + 2 && shop.sequence() > goal
         });
     }
     drop(writers);
@@ -87,7 +89,8 @@ fn it_works_while_the_pipeline_runs_under_load() {
 
 #[test]
 fn it_backfills_a_new_sink_and_a_new_join_and_no_target_is_ever_empty() {
-    let (source, mysql, search) = (Source::new(Release::Mysql84), Mysql::new(), Search::new());
+    let (source, mysql, search) =
+        (MysqlSource::new(Release::Mysql84), Mysql::new(), OpenSearch::new());
     source.run(
         "CREATE TABLE p (id INT PRIMARY KEY, name TEXT); INSERT p VALUES (1, 'pot'); \
          CREATE TABLE o (id INT PRIMARY KEY, p INT); INSERT o VALUES (1, 1); CREATE TABLE bare (n INT); \
@@ -128,7 +131,7 @@ fn it_backfills_a_new_sink_and_a_new_join_and_no_target_is_ever_empty() {
 
 #[test]
 fn a_resync_that_is_killed_leaves_the_old_state_or_is_finished_by_the_next_run() {
-    let shop = Shop::small();
+    let shop = ShopPipeline::small();
     for (point, is_switched) in [
         ("checkpointed:2", false),
         ("resync-ready", false),
@@ -158,7 +161,9 @@ fn a_resync_that_is_killed_leaves_the_old_state_or_is_finished_by_the_next_run()
         }
     }
     let left = fs::read_dir(shop.job.path(".cdc/job/live")).unwrap().flatten();
-    assert!(!left.into_iter().any(|own| own.file_name().to_string_lossy().starts_with("rows-")));
+    assert!(
+        !left.into_iter().any(|entry| entry.file_name().to_string_lossy().starts_with("rows-"))
+    );
 }
 
 #[test]
@@ -185,7 +190,7 @@ fn a_pipeline_that_began_with_no_snapshot_gets_its_earlier_rows() {
 
 #[test]
 fn a_new_key_gives_the_documents_new_ids() {
-    let (source, search) = (Source::new(Release::Mysql84), Search::new());
+    let (source, search) = (MysqlSource::new(Release::Mysql84), OpenSearch::new());
     source
         .run("CREATE TABLE t (a INT PRIMARY KEY, b INT NOT NULL); INSERT t VALUES (1, 2), (2, 3)");
     let job = source.job(&search.sink(""));
@@ -198,7 +203,7 @@ fn a_new_key_gives_the_documents_new_ids() {
 
 #[test]
 fn a_sink_that_keeps_rows_misses_none_that_come_and_go_meanwhile() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     source.run("CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT t VALUES (-1, 1); CREATE TABLE u LIKE t");
     let target = Mysql::new();
     let job = source.job(&target.sink("on_delete = \"ignore\""));
@@ -218,7 +223,7 @@ fn a_sink_that_keeps_rows_misses_none_that_come_and_go_meanwhile() {
         });
         let outcomes = [job.call("resync", &[]), job.call("resync", &["u"])];
         is_over.store(true, Ordering::Relaxed);
-        drop(outcomes.map(|own| own.succeeds()));
+        drop(outcomes.map(|outcome| outcome.succeeds()));
         writer.join().unwrap()
     });
     job.once().succeeds();
@@ -228,7 +233,7 @@ fn a_sink_that_keeps_rows_misses_none_that_come_and_go_meanwhile() {
 
 #[test]
 fn a_resync_of_one_table_follows_a_new_one_and_empties_no_guarded_one() {
-    let (source, target) = (Source::new(Release::Mysql84), Mysql::new());
+    let (source, target) = (MysqlSource::new(Release::Mysql84), Mysql::new());
     source.run("CREATE TABLE t (id INT PRIMARY KEY); INSERT t VALUES (1); CREATE TABLE u LIKE t");
     let job = source.job(&target.sink("on_truncate = \"stop\""));
     job.once().succeeds();
@@ -241,7 +246,7 @@ fn a_resync_of_one_table_follows_a_new_one_and_empties_no_guarded_one() {
 
 #[test]
 fn rows_that_have_traded_unique_values_or_differ_only_in_volatile_ones_are_mended() {
-    let (source, target) = (Source::new(Release::Mysql84), Mysql::new());
+    let (source, target) = (MysqlSource::new(Release::Mysql84), Mysql::new());
     let table = "CREATE TABLE t (id INT PRIMARY KEY, u INT UNIQUE, v TEXT)";
     target.run(table);
     source.run(&format!(

@@ -1,16 +1,17 @@
-//! What an earlier release has stored opens whole, and what does not fit is refused with a remedy.
+//! Tests that state from an earlier release opens whole, and that state which does not fit is
+//! refused with a remedy.
 
 use std::fs::{self, File};
 use std::io::Read;
 
 use flate2::read::GzDecoder;
 
-use crate::support::{Job, Mysql, Release, Shop, Source, USER, in_repository};
+use crate::support::{Job, Mysql, MysqlSource, Release, ShopPipeline, USER, in_repository};
 
 const STATE: &str = ".cdc/job/live/state.redb";
 
 /// Lays out a folder of `tests/stored`, whose files never change, and its target.
-fn restore(fixture: &str, mode: &str, server: &Source) -> Job {
+fn restore(fixture: &str, mode: &str, server: &MysqlSource) -> Job {
     let stored = |name: &str| in_repository("tests/stored").join(fixture).join(name);
     let job = Job::from_file(fs::read(stored("job.toml")).unwrap())
         .set("URL", &server.server.url("root"));
@@ -30,9 +31,9 @@ fn restore(fixture: &str, mode: &str, server: &Source) -> Job {
     job
 }
 
-/// The same, with a source that has the transactions which the folder has read.
-fn restore_live(fixture: &str) -> (Source, Job) {
-    let source = Source::new(Release::Mysql84);
+/// Restores a fixture, with a source that has the transactions which its state has read.
+fn restore_live(fixture: &str) -> (MysqlSource, Job) {
+    let source = MysqlSource::new(Release::Mysql84);
     source.run("RESET BINARY LOGS AND GTIDS");
     let transactions = in_repository("tests/stored").join(fixture).join("source.sql");
     source.run(&fs::read_to_string(transactions).unwrap());
@@ -42,7 +43,7 @@ fn restore_live(fixture: &str) -> (Source, Job) {
 
 #[test]
 fn format_1_of_a_replay_goes_on_with_its_join_and_its_letters() {
-    let mysql = Source::new(Release::Mysql84);
+    let mysql = MysqlSource::new(Release::Mysql84);
     let job = restore("1-replay", "replay", &mysql);
     assert!(
         job.call("dead-letters", &["list"]).succeeds().stdout.contains(r#""transform":"compute""#)
@@ -117,13 +118,13 @@ fn the_written_keys_and_the_list_of_writers_still_say_which_rows_are_the_pipelin
 
 #[test]
 fn a_state_file_that_is_cut_anywhere_causes_no_panic() {
-    let shop = Shop::small();
+    let shop = ShopPipeline::small();
     let state = fs::read(shop.job.path(STATE)).unwrap();
     let pages = state.len() / 4096;
     for kept in (1..pages).step_by(pages / 30 + 1) {
         shop.job.write(STATE, &state[..kept * 4096]);
         let outcome = shop.job.once();
-        // Its last pages may be unused.
+        // The file's last pages may be unused.
         if kept == 1 || outcome.status != Some(0) {
             outcome.stops(&["is damaged", "cdc-run resync"]);
         }
@@ -133,8 +134,8 @@ fn a_state_file_that_is_cut_anywhere_causes_no_panic() {
 
 #[test]
 fn a_state_folder_or_a_target_that_does_not_fit_is_refused_and_a_resync_cures_it() {
-    type Damage = fn(&Shop);
-    fn garble(shop: &Shop, change: impl Fn(&mut Vec<u8>)) {
+    type Damage = fn(&ShopPipeline);
+    fn corrupt(shop: &ShopPipeline, change: impl Fn(&mut Vec<u8>)) {
         let mut state = fs::read(shop.job.path(STATE)).unwrap();
         change(&mut state);
         shop.job.write(STATE, state);
@@ -145,10 +146,10 @@ fn a_state_folder_or_a_target_that_does_not_fit_is_refused_and_a_resync_cures_it
         places.into_iter().for_each(|at| state[at + 1] = b'q');
     }
     let damages: [(Damage, &str); 7] = [
-        (|shop| garble(shop, |state| flip_a_stored_name(state)), "is damaged"),
-        (|shop| garble(shop, |state| state.truncate(8192)), "is damaged"),
-        (|shop| garble(shop, |state| state[..4096].fill(7)), "is damaged"),
-        (|shop| garble(shop, Vec::clear), "another state folder"),
+        (|shop| corrupt(shop, |state| flip_a_stored_name(state)), "is damaged"),
+        (|shop| corrupt(shop, |state| state.truncate(8192)), "is damaged"),
+        (|shop| corrupt(shop, |state| state[..4096].fill(7)), "is damaged"),
+        (|shop| corrupt(shop, Vec::clear), "another state folder"),
         (|shop| fs::remove_dir_all(shop.job.path(".cdc")).unwrap(), "another state folder"),
         (
             |shop| {
@@ -162,21 +163,22 @@ fn a_state_folder_or_a_target_that_does_not_fit_is_refused_and_a_resync_cures_it
         (
             |shop| {
                 let tables = ["visits", "_cdc_run_position"];
-                tables.iter().for_each(|own| {
+                tables.iter().for_each(|table| {
                     shop.mysql.run(&format!(
-                        "CREATE TABLE backup{own} LIKE {own}; INSERT backup{own} TABLE {own}"
+                        "CREATE TABLE backup{table} LIKE {table}; INSERT backup{table} TABLE {table}"
                     ))
                 });
                 shop.source.run("INSERT visits VALUES (1, 1)");
                 shop.job.once().succeeds();
-                tables.iter().for_each(|own| {
-                    shop.mysql.run(&format!("DROP TABLE {own}; RENAME TABLE backup{own} TO {own}"))
+                tables.iter().for_each(|table| {
+                    shop.mysql
+                        .run(&format!("DROP TABLE {table}; RENAME TABLE backup{table} TO {table}"))
                 });
             },
             "restored from a backup",
         ),
     ];
-    let shop = Shop::small();
+    let shop = ShopPipeline::small();
     for (damage, cause) in damages {
         damage(&shop);
         shop.source.run("DELETE FROM orders ORDER BY id DESC LIMIT 1");
@@ -187,16 +189,16 @@ fn a_state_folder_or_a_target_that_does_not_fit_is_refused_and_a_resync_cures_it
         shop.assert_is_right();
     }
 
-    let other = Shop::new(Source::new(Release::Mysql84), Mysql::new(), (15, 2)).source;
+    let other = ShopPipeline::new(MysqlSource::new(Release::Mysql84), Mysql::new(), (15, 2)).source;
     shop.job.edit(&shop.source.server.url(USER), &other.server.url(USER));
     shop.job.once().stops(&["another database", "cdc-run resync"]);
     shop.job.call("resync", &[]).succeeds();
-    Shop { source: other, ..shop }.assert_is_right();
+    ShopPipeline { source: other, ..shop }.assert_is_right();
 }
 
 #[test]
 fn a_newer_format_is_left_alone_even_by_a_resync() {
-    let shop = Shop::small();
+    let shop = ShopPipeline::small();
     let database = redb::Database::open(shop.job.path(".cdc/job/live/state.redb")).unwrap();
     let transaction = database.begin_write().unwrap();
     transaction

@@ -1,4 +1,4 @@
-//! Transforms that change while the pipeline runs.
+//! Tests swapping the transforms while the pipeline runs.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -7,10 +7,10 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use crate::support::plugins::{obeying, stamp};
-use crate::support::proxy::{self, Fate};
+use crate::support::plugins::{job_with_plugin, stamp};
+use crate::support::proxy::{self, PacketAction};
 use crate::support::{
-    Capture, Job, Mysql, Oracle, PRINT, Redo, Running, Table, transform, wait_until,
+    Capture, Job, Mysql, Oracle, OracleTable, PRINT, Redo, Running, transform, wait_until,
 };
 
 const SWAPPED: &str = "swapped the transforms";
@@ -19,13 +19,13 @@ const REFUSED: &str = "the change is refused";
 const COUNTING: &str = "config.fingerprint = \"1\"\n";
 
 /// A run that reads a capture from a pipe.
-struct Piped {
+struct PipedRun {
     running: Running,
     capture: Capture,
     sent: usize,
 }
 
-impl Piped {
+impl PipedRun {
     fn start(job: &Job, capture: Capture) -> Self {
         Self { running: job.start_piped(), capture, sent: 0 }
     }
@@ -40,26 +40,26 @@ impl Piped {
     fn after(&mut self, change: impl FnOnce(), text: &str) -> String {
         let earlier = self.running.log().len();
         change();
-        self.running.until(text, |own| own.log()[earlier..].contains(text));
+        self.running.until(text, |run| run.log()[earlier..].contains(text));
         self.running.log().split_off(earlier)
     }
 }
 
-/// A sink whose COMMITs wait while it is shut.
+/// Holds back a MySQL sink's COMMITs while it is shut.
 #[derive(Clone, Default)]
-struct Gate(Arc<(AtomicBool, AtomicUsize)>);
+struct CommitGate(Arc<(AtomicBool, AtomicUsize)>);
 
-impl Gate {
+impl CommitGate {
     fn sink(&self, mysql: &Mysql) -> String {
         let gate = self.clone();
         let url = proxy::mysql(&mysql.url, move |packet| {
             let (is_shut, held) = &*gate.0;
             if !packet.ends_with(b"COMMIT") || !is_shut.load(SeqCst) {
-                return Fate::Pass;
+                return PacketAction::Pass;
             }
             held.fetch_add(1, SeqCst);
             wait_until("the gate opens", || !is_shut.load(SeqCst));
-            Fate::Lost
+            PacketAction::DropRequest
         });
         mysql.sink("").replace(&mysql.url, &url)
     }
@@ -75,8 +75,9 @@ impl Gate {
 
 /// A job, and rows that soon fill a batch but are small when they reach `sink`.
 fn padded(sink: &str) -> (Job, Capture, impl Fn(u32) -> Redo + use<>) {
-    let (job, ..) = obeying(&stamp(b'A'), &(transform("rename", "drop = [\"PAD\"]") + sink));
-    let table = Table::new("S.T", "ID", "ID NUMBER(9); PAD VARCHAR2(4000)");
+    let (job, ..) =
+        job_with_plugin(&stamp(b'A'), &(transform("rename", "drop = [\"PAD\"]") + sink));
+    let table = OracleTable::new("S.T", "ID", "ID NUMBER(9); PAD VARCHAR2(4000)");
     (job, Capture::of(&[&table]), move |id| table.insert(&format!("{id}|{}", "x".repeat(4000))))
 }
 
@@ -87,13 +88,13 @@ fn until_rows(mysql: &Mysql, count: u64) {
 #[test]
 fn a_hundred_swaps_under_load_lose_double_reorder_and_split_nothing() {
     let mysql = Mysql::new();
-    let (job, ..) = obeying(&stamp(b'A'), &format!("{COUNTING}{PRINT}{}", mysql.sink("")));
+    let (job, ..) = job_with_plugin(&stamp(b'A'), &format!("{COUNTING}{PRINT}{}", mysql.sink("")));
     // With no key, MySQL would keep a row that came twice.
-    let table = Table::new("S.T", "", "ID NUMBER(9); TX NUMBER(9)");
+    let table = OracleTable::new("S.T", "", "ID NUMBER(9); TX NUMBER(9)");
     let (mut run, mut random) =
-        (Piped::start(&job, Capture::of(&[&table])), fastrand::Rng::with_seed(1));
+        (PipedRun::start(&job, Capture::of(&[&table])), fastrand::Rng::with_seed(1));
     let (mut rows, mut transactions) = (0, 0);
-    let mut work = |run: &mut Piped| {
+    let mut work = |run: &mut PipedRun| {
         let ids = rows + 1..=rows + random.u64(1..30);
         (rows, transactions) = (*ids.end(), transactions + 1);
         run.commit(ids.map(|id| table.insert(&format!("{id}|{transactions}"))));
@@ -132,9 +133,9 @@ fn a_hundred_swaps_under_load_lose_double_reorder_and_split_nothing() {
 
 #[test]
 fn a_transaction_of_many_batches_stays_with_one_version() {
-    let (mysql, gate) = (Mysql::new(), Gate::default());
+    let (mysql, gate) = (Mysql::new(), CommitGate::default());
     let (job, capture, row) = padded(&gate.sink(&mysql));
-    let mut run = Piped::start(&job, capture);
+    let mut run = PipedRun::start(&job, capture);
     gate.shut(true);
     run.commit((0..15_000).map(&row));
     gate.until_holding();
@@ -147,7 +148,7 @@ fn a_transaction_of_many_batches_stays_with_one_version() {
 
 #[test]
 fn a_stop_within_a_transaction_leaves_it_to_the_same_version() {
-    let (mysql, gate) = (Mysql::new(), Gate::default());
+    let (mysql, gate) = (Mysql::new(), CommitGate::default());
     let (job, mut capture, row) = padded(&gate.sink(&mysql));
     gate.shut(true);
     let mut running = job.start(capture.commit((0..15_000).map(&row)));
@@ -165,16 +166,16 @@ fn a_stop_within_a_transaction_leaves_it_to_the_same_version() {
 
 #[test]
 fn the_new_version_waits_for_every_sink_and_a_crash_goes_on_with_the_old() {
-    let (quick, slow, gate) = (Mysql::new(), Mysql::new(), Gate::default());
+    let (quick, slow, gate) = (Mysql::new(), Mysql::new(), CommitGate::default());
     let (job, table, capture) =
-        obeying(&stamp(b'A'), &format!("{COUNTING}{}{}", quick.sink(""), gate.sink(&slow)));
-    let mut run = Piped::start(&job, capture);
+        job_with_plugin(&stamp(b'A'), &format!("{COUNTING}{}{}", quick.sink(""), gate.sink(&slow)));
+    let mut run = PipedRun::start(&job, capture);
     gate.shut(true);
     run.commit([table.insert("1|a")]);
     until_rows(&quick, 1);
     run.after(|| job.write("p.wasm", stamp(b'B')), READY);
     run.commit([table.insert("2|b")]);
-    let Piped { running, capture, .. } = run;
+    let PipedRun { running, capture, .. } = run;
     assert!(!running.log().contains(SWAPPED));
     drop(running);
     assert_eq!(quick.rows("SELECT ID FROM T"), ["1"]);
@@ -187,7 +188,8 @@ fn the_new_version_waits_for_every_sink_and_a_crash_goes_on_with_the_old() {
 
 #[test]
 fn a_live_source_replays_its_backlog_with_the_version_of_the_last_swap() {
-    let (oracle, quick, slow, gate) = (Oracle::any(), Mysql::new(), Mysql::new(), Gate::default());
+    let (oracle, quick, slow, gate) =
+        (Oracle::any(), Mysql::new(), Mysql::new(), CommitGate::default());
     oracle.create("T", "ID NUMBER(9) PRIMARY KEY");
     oracle.run("INSERT INTO T VALUES (1)");
     let job = oracle.job(&["t"], &(transform("p.wasm", "") + &quick.sink("") + &gate.sink(&slow)));
@@ -235,7 +237,7 @@ fn kills_among_swaps_leave_two_targets_alike_and_no_transaction_split() {
         }
     }
     job.once().succeeds();
-    let [one, other] = targets.each_ref().map(|own| own.rows("SELECT * FROM T ORDER BY N"));
+    let [one, other] = targets.each_ref().map(|target| target.rows("SELECT * FROM T ORDER BY N"));
     assert_eq!((one.len(), &one), (transactions.start * 2, &other));
     let wrong =
         "SELECT TX FROM T GROUP BY TX HAVING COUNT(DISTINCT V) > 1 OR SUM(N - ID) <> TX * 4";
@@ -259,8 +261,8 @@ fn a_run_that_stopped_on_a_fault_goes_on_with_the_cure() {
 
 #[test]
 fn a_bad_file_is_refused_and_the_old_version_runs_on() {
-    let (job, table, capture) = obeying(&stamp(b'A'), PRINT);
-    let (mut run, new) = (Piped::start(&job, capture), stamp(b'B'));
+    let (job, table, capture) = job_with_plugin(&stamp(b'A'), PRINT);
+    let (mut run, new) = (PipedRun::start(&job, capture), stamp(b'B'));
     run.commit([table.insert("1|a")]);
     run.running.until_printed("ID=1");
     run.after(|| job.write("p.wasm", &new[..new.len() / 2]), "not a plugin");
@@ -275,8 +277,8 @@ fn a_bad_file_is_refused_and_the_old_version_runs_on() {
     assert!(log.contains(SWAPPED) && log.contains("written for S.T stay"), "{log}");
     run.running.signal("HUP");
     run.running.until_logged("the transforms are unchanged");
-    let slip = transform("filter", "where = \"DOO > 1\"") + "[[sink]]";
-    let log = run.after(|| job.edit("[[sink]]", &slip), "S.T would no longer come out");
+    let mistyped = transform("filter", "where = \"DOO > 1\"") + "[[sink]]";
+    let log = run.after(|| job.edit("[[sink]]", &mistyped), "S.T would no longer come out");
     assert!(log.contains("did you mean `DO`"), "{log}");
     run.commit([table.insert("3|a")]);
     let outcome = run.running.wait();
@@ -291,19 +293,17 @@ fn a_bad_file_is_refused_and_the_old_version_runs_on() {
 #[test]
 fn an_edit_that_state_or_targets_would_not_survive_is_refused() {
     let (mysql, orders) =
-        (Mysql::new(), Table::new("S.T", "ID", "ID NUMBER(9); A NUMBER(9); B NUMBER(9)"));
-    let items = Table::new("S.ITEMS", "ID", "ID NUMBER(9); NAME VARCHAR2(9)");
-    let other = Table::new("S.OTHER", "ID", "ID NUMBER(9)");
+        (Mysql::new(), OracleTable::new("S.T", "ID", "ID NUMBER(9); A NUMBER(9); B NUMBER(9)"));
+    let items = OracleTable::new("S.ITEMS", "ID", "ID NUMBER(9); NAME VARCHAR2(9)");
+    let other = OracleTable::new("S.OTHER", "ID", "ID NUMBER(9)");
     let join = transform(
         "enrich",
         r#"table = "t", with = "items", on = { A = "ID" }, columns = { L = "NAME" }"#,
     );
     let sink = mysql.sink("");
     let job = Job::new(&format!("{join}{sink}"));
-    let (pipeline, mut run) = (
-        fs::read_to_string(job.path("job.toml")).unwrap(),
-        Piped::start(&job, Capture::of(&[&orders, &items, &other])),
-    );
+    let (pipeline, mut run) =
+        (job.pipeline(), PipedRun::start(&job, Capture::of(&[&orders, &items, &other])));
     run.commit([items.insert("7|pot"), orders.insert("1|7|8")]);
     until_rows(&mysql, 1);
     let on = |table: &str, plugin, config| {
@@ -359,7 +359,7 @@ fn an_edit_that_state_or_targets_would_not_survive_is_refused() {
 #[test]
 fn another_key_for_a_hashed_join_column_is_refused_between_runs_too() {
     let ((_, table, mut capture), codes) =
-        (obeying(&[], ""), Table::new("S.C", "DO", "DO VARCHAR2(9)"));
+        (job_with_plugin(&[], ""), OracleTable::new("S.C", "DO", "DO VARCHAR2(9)"));
     let join =
         transform("enrich", r#"table = "t", with = "c", on = { DO = "DO" }, join = "inner""#);
     let job = Job::new(&(transform("mask", r#"hash = ["DO"], key = "one""#) + &join + PRINT));
@@ -373,13 +373,13 @@ fn another_key_for_a_hashed_join_column_is_refused_between_runs_too() {
 
 #[test]
 fn a_lookup_file_swaps_once_its_writer_has_closed_it() {
-    let (_, table, mut capture) = obeying(&[], "");
+    let (_, table, mut capture) = job_with_plugin(&[], "");
     let lookup =
         transform("enrich", r#"with = "list", on = { DO = "code" }, columns = { L = "label" }"#);
     let job = Job::new(&format!("{lookup}tables = [\"t\"]\nfiles.list = \"list.csv\"\n{PRINT}"));
     job.write("list.csv", "code,label\na,old\n");
-    capture.define(&Table::new("S.OTHER", "ID", "ID NUMBER(9)"));
-    let mut run = Piped::start(&job, capture);
+    capture.define(&OracleTable::new("S.OTHER", "ID", "ID NUMBER(9)"));
+    let mut run = PipedRun::start(&job, capture);
     run.commit([table.insert("1|a")]);
     run.running.until_printed("ID=1");
     let (sender, file) = mpsc::channel();
@@ -423,11 +423,12 @@ fn a_transform_that_is_added_after_ddl_gets_the_present_shape_and_whole_rows() {
 
 #[test]
 fn a_merge_remembers_across_a_swap_that_a_shard_has_yet_to_rename_a_column() {
-    let shard = |name, column| Table::new(name, "ID", &format!("ID NUMBER(9); {column} NUMBER(9)"));
+    let shard =
+        |name, column| OracleTable::new(name, "ID", &format!("ID NUMBER(9); {column} NUMBER(9)"));
     let (first, renamed, second) = (shard("S.A", "V"), shard("S.A", "W"), shard("S.B", "V"));
     let merge = transform("rename", r#"table = "M", schema = "S", origin = "O""#);
     let job = Job::new(&(merge + PRINT));
-    let mut run = Piped::start(&job, Capture::of(&[&first, &second]));
+    let mut run = PipedRun::start(&job, Capture::of(&[&first, &second]));
     run.capture.commit([first.redo(5, "alter table a rename column v to w")]).define(&renamed);
     run.commit([renamed.insert("1|5")]);
     run.running.until_printed("W=5");

@@ -1,14 +1,16 @@
-//! `cdc-run verify` finds each difference, blames no row in flight, and changes nothing.
+//! Tests that `cdc-run verify` finds each difference, reports no row in flight, and changes
+//! nothing.
 
 use fastrand::Rng;
 
-use crate::cli::examples::{orders, sample};
+use crate::support::examples::{orders, sample};
 use crate::support::{
-    Capture, Job, Mysql, Outcome, Release, Search, Shop, Source, Table, Writers, on_releases,
+    Capture, Job, Mysql, MysqlSource, OpenSearch, OracleTable, Outcome, Release, ShopPipeline,
+    Writers, on_releases,
 };
 
 #[track_caller]
-fn finds(outcome: Outcome, lines: &[&str]) {
+fn assert_differences(outcome: Outcome, lines: &[&str]) {
     let printed = outcome.stops(&["rows differ", "--repair"]).stdout;
     let mut found: Vec<_> =
         printed.lines().filter(|line| !line.ends_with("none differs")).map(str::trim).collect();
@@ -18,7 +20,7 @@ fn finds(outcome: Outcome, lines: &[&str]) {
     assert_eq!(found, lines);
 }
 
-fn tamper(shop: &Shop) {
+fn tamper(shop: &ShopPipeline) {
     shop.mysql.run(
         "DELETE FROM joined WHERE id = 11; INSERT joined (id) VALUES (99); UPDATE joined SET name = 'P0' WHERE id = 12; \
          DELETE FROM visits WHERE product = 1 LIMIT 1; INSERT visits VALUES (2, 0)",
@@ -44,11 +46,11 @@ const TAMPERED: [&str; 11] = [
 
 #[test]
 fn a_row_that_is_deleted_added_or_altered_by_hand_is_found_and_mended() {
-    let shop = Shop::small();
+    let shop = ShopPipeline::small();
     assert_eq!(shop.job.call("verify", &[]).succeeds().stdout.matches("none differs").count(), 5);
     tamper(&shop);
-    finds(shop.job.call("verify", &[]), &TAMPERED);
-    finds(shop.job.call("verify", &[]), &TAMPERED);
+    assert_differences(shop.job.call("verify", &[]), &TAMPERED);
+    assert_differences(shop.job.call("verify", &[]), &TAMPERED);
     shop.job.call("verify", &["--repair", "--take-over"]).succeeds();
     shop.assert_is_right();
     shop.job.call("verify", &[]).succeeds();
@@ -61,7 +63,7 @@ fn a_row_that_is_deleted_added_or_altered_by_hand_is_found_and_mended() {
 
 #[test]
 fn changes_that_a_stopped_pipeline_has_yet_to_deliver_are_not_blamed() {
-    let shop = Shop::small();
+    let shop = ShopPipeline::small();
     shop.source.run(
         "UPDATE products SET name = 'new' WHERE id = 1; DELETE FROM orders WHERE id = 12; \
          UPDATE orders SET id = 77 WHERE id = 14; TRUNCATE visits; CREATE TABLE late SELECT 1 n; \
@@ -85,7 +87,7 @@ fn changes_that_a_stopped_pipeline_has_yet_to_deliver_are_not_blamed() {
 #[test]
 fn it_works_beside_a_running_pipeline_under_load() {
     let (sizes, mut rng) = ((2_000, 50), Rng::with_seed(1));
-    let shop = Shop::new(Source::new(Release::Mysql84), Mysql::new(), sizes);
+    let shop = ShopPipeline::new(MysqlSource::new(Release::Mysql84), Mysql::new(), sizes);
     shop.source.run("INSERT orders VALUES (5000, 5000, 20)");
     shop.job.once().succeeds();
     let (mut run, writers) =
@@ -102,7 +104,7 @@ fn it_works_beside_a_running_pipeline_under_load() {
             .contains("missing    id=5000")
     );
     shop.job.call("verify", &["--repair"]).succeeds();
-    run.until("it has started anew", |own| own.log().matches("starts from").count() == 2);
+    run.until("it has started anew", |run| run.log().matches("starts from").count() == 2);
     drop(writers);
     run.stop().succeeds();
     shop.job.once().succeeds();
@@ -111,7 +113,7 @@ fn it_works_beside_a_running_pipeline_under_load() {
 
 #[test]
 fn a_capture_can_stand_in_for_the_source() {
-    let (mysql, search) = (Mysql::new(), Search::new());
+    let (mysql, search) = (Mysql::new(), OpenSearch::new());
     let job = orders(&mysql, &search);
     job.run(&sample()).succeeds();
     job.call_on("verify", &sample()).succeeds();
@@ -128,12 +130,12 @@ fn a_capture_can_stand_in_for_the_source() {
 }
 
 fn what_a_target_rightly_makes_of_a_value_is_no_difference(release: Release) {
-    let (mysql, search) = (Mysql::on(release), Search::new());
+    let (mysql, search) = (Mysql::on(release), OpenSearch::new());
     mysql.run(
         "CREATE TABLE T (ID BIGINT PRIMARY KEY, A DECIMAL(9,2), B DATETIME(2), C CHAR(9), D FLOAT(7,2), \
          E BINARY(4), F TIMESTAMP NULL, own INT DEFAULT 7)",
     );
-    let table = Table::new(
+    let table = OracleTable::new(
         "S.T",
         "ID",
         "ID NUMBER; A NUMBER; B TIMESTAMP(9); C VARCHAR2(9); D NUMBER; E RAW(4); F DATE; L CLOB",
@@ -159,7 +161,7 @@ on_releases!(what_a_target_rightly_makes_of_a_value_is_no_difference: Mysql84, M
 
 #[test]
 fn a_table_with_a_renaming_in_flight_does_not_pass() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     source.run("CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT t VALUES (1, 1), (2, 2)");
     let (job, target) = source.mirror("");
     target.run("DELETE FROM t WHERE id = 1");

@@ -1,35 +1,17 @@
-//! Debezium's messages from a file or a pipe.
+//! Tests reading Debezium's messages from a file or a pipe.
 
 use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::cli::examples::example;
+use crate::support::events::{change, insert, wrapped};
+use crate::support::examples::example;
 use crate::support::plugins::UNRULY;
 use crate::support::{Job, Mysql, in_repository, transform};
 
 const SOURCE: &str = "[source]\ntype = 'file'\npath = 'events.jsonl'\n";
 const KEYS: &str = "keys = { t = ['id'] }\n";
 const NO_KEYS: &str = "keys = { '*' = [] }\n";
-
-pub fn change(table: &str, before: Value, after: Value) -> Value {
-    let op = match (&before, &after) {
-        (Value::Null, _) => "c",
-        (_, Value::Null) => "d",
-        _ => "u",
-    };
-    json!({"before": before, "after": after, "source": {"db": "s", "table": table}, "op": op})
-}
-
-fn insert(row: Value) -> Value {
-    change("t", Value::Null, row)
-}
-
-/// `fields` are those of a row, each with its `field`.
-pub fn wrapped(fields: &Value, payload: Value) -> Value {
-    let image = |name| json!({"type": "struct", "fields": fields, "field": name});
-    json!({"schema": {"type": "struct", "fields": [image("before"), image("after")]}, "payload": payload})
-}
 
 fn lines(messages: &[Value]) -> String {
     messages.iter().map(|message| format!("{message}\n")).collect()
@@ -56,9 +38,9 @@ fn the_example_gives_the_same_from_a_file_a_pipe_a_windows_editor_and_its_own_ou
     let (text, from_file) = (fs::read_to_string(&path).unwrap(), example("file-to-console"));
     let from_file = from_file.set("EVENTS", path.to_str().unwrap());
     from_file.once().prints(&rows);
-    let own = from_file.spawn(&["--print"]).wait().succeeds().stdout;
+    let printed = from_file.spawn(&["--print"]).wait().succeeds().stdout;
     let edited = format!("\u{feff}{}", text.replace('\n', " \r\n\r\n").replace("\":", "\": "));
-    for text in [text.trim_end(), &edited, &own] {
+    for text in [text.trim_end(), &edited, &printed] {
         let job = example("file-to-console").set("EVENTS", "-");
         let mut run = job.spawn(&[]);
         run.feed(text);

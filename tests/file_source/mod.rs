@@ -1,3 +1,3 @@
 //! Tests the source that reads a file or a pipe.
 
-pub mod debezium;
+mod debezium;

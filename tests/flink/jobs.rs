@@ -4,8 +4,8 @@ use std::fs;
 
 use oracle_double::{Flavor, PASSWORD};
 
-use crate::cli::examples::sample;
-use crate::support::{Job, Mysql, Oracle, Release, Search, Source, in_repository};
+use crate::support::examples::sample;
+use crate::support::{Job, Mysql, MysqlSource, OpenSearch, Oracle, Release, in_repository};
 
 const TARGET: &str = "mysql://127.0.0.1:3306/shop";
 
@@ -42,7 +42,7 @@ fn oracle_is_printed_from_the_latest_offset_under_a_lower_case_name() {
     let (address, service) = connect.split_once('/').unwrap();
     let (host, port) = address.split_once(':').unwrap();
     let changes = [("localhost", host), ("1521", port), ("XE", service)];
-    let job = oracle.equip(flink_job(&example("oracle-to-print"), &changes));
+    let job = oracle.with_client_library(flink_job(&example("oracle-to-print"), &changes));
     job.command(&["job.sql", "--once"]).wait().prints(&[]);
     oracle.run("INSERT INTO PRODUCTS VALUES (2, 1, 'clay', 'pot')");
     job.command(&["job.sql", "--once"])
@@ -51,7 +51,7 @@ fn oracle_is_printed_from_the_latest_offset_under_a_lower_case_name() {
 
     let log = import(&job);
     assert!(log.contains("job.sql:20: 'debezium.log.mining.strategy' is needless"), "{log}");
-    assert!(!fs::read_to_string(job.path("job.toml")).unwrap().contains(PASSWORD));
+    assert!(!job.pipeline().contains(PASSWORD));
     oracle.run("UPDATE PRODUCTS SET NAME = 'urn' WHERE ID = 2");
     let printed = job.set("ORACLE_PASSWORD", PASSWORD).once().succeeds().stdout;
     assert_eq!(
@@ -79,7 +79,7 @@ fn oracle_goes_to_mysql_by_a_column_list() {
 
 #[test]
 fn mysql_goes_to_mysql_and_verifies() {
-    let (source, mysql) = (Source::new(Release::Mysql84), Mysql::new());
+    let (source, mysql) = (MysqlSource::new(Release::Mysql84), Mysql::new());
     source.run(&fs::read_to_string(in_repository("pipelines/store.sql")).unwrap());
     let port = format!("'{}'", source.server.url("root").rsplit(':').next().unwrap());
     let job = flink_job(&example("mysql-to-mysql"), &[(TARGET, &mysql.url), ("'3306'", &port)]);
@@ -95,7 +95,7 @@ fn mysql_goes_to_mysql_and_verifies() {
 
 #[test]
 fn an_instant_stays_the_same_and_a_datetime_gets_the_servers_clock() {
-    let (source, mysql) = (Source::new(Release::Mysql84), Mysql::new());
+    let (source, mysql) = (MysqlSource::new(Release::Mysql84), Mysql::new());
     source.run("CREATE TABLE t (id INT PRIMARY KEY, at TIMESTAMP); INSERT t VALUES (1, FROM_UNIXTIME(1800000000))");
     mysql.run("CREATE TABLE t (id INT PRIMARY KEY, at TIMESTAMP NULL, clock DATETIME)");
     let sql = format!(
@@ -116,7 +116,7 @@ fn an_instant_stays_the_same_and_a_datetime_gets_the_servers_clock() {
 
 #[test]
 fn orders_are_joined_into_elasticsearch_with_their_declared_types() {
-    let search = Search::new();
+    let search = OpenSearch::new();
     let index = format!("'{}enriched_orders'", search.prefix);
     let changes = [("http://127.0.0.1:9200", &*search.url), ("'enriched_orders'", &index)];
     let job = flink_job(&example("enriched-orders"), &changes);

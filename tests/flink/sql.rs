@@ -1,9 +1,7 @@
-//! Flink SQL as people write it, and what is refused.
-
-use std::fs;
+//! Tests Flink SQL as people write it, and the statements that are refused.
 
 use crate::flink::jobs::{example, flink_job};
-use crate::support::{Capture, Outcome, Table};
+use crate::support::{Capture, OracleTable, Outcome};
 
 const TABLES: &str = "\
 CREATE TABLE t (ID INT PRIMARY KEY NOT ENFORCED, N INT, D DECIMAL(5,2), S STRING, proc AS PROCTIME()) \
@@ -13,7 +11,8 @@ CREATE TABLE k (ID INT, S STRING, PRIMARY KEY (ID) NOT ENFORCED) WITH ('connecto
 
 /// The statements begin on line 3.
 fn run(statements: &str, changes: &[(&str, &str)]) -> Outcome {
-    let table = Table::new("SHOP.T", "ID", "ID NUMBER; N NUMBER(9); D NUMBER(5,2); S VARCHAR2(9)");
+    let table =
+        OracleTable::new("SHOP.T", "ID", "ID NUMBER; N NUMBER(9); D NUMBER(5,2); S VARCHAR2(9)");
     let rows = ["1|-7|-2.75|it's", "2|1|1.5|NULL"].map(|row| table.insert(row));
     let job = flink_job(&format!("{TABLES}{statements}"), changes);
     job.write("capture.jsonl", &Capture::of(&[&table]).commit(rows).text);
@@ -58,7 +57,7 @@ fn expressions_give_what_flink_gives() {
     let items: Vec<_> =
         (0..).zip(cases).map(|(index, (sql, _))| format!("{sql} c{index}")).collect();
     let values: Vec<_> =
-        (0..).zip(cases).map(|(index, (_, own))| format!("c{index}={own}")).collect();
+        (0..).zip(cases).map(|(index, (_, value))| format!("c{index}={value}")).collect();
     run(&format!("SELECT {} FROM t WHERE ID = 1", items.join(",\n")), &[])
         .prints(&[&format!("+I t  {}", values.join("  "))]);
 }
@@ -163,20 +162,23 @@ fn no_password_is_written_or_shown() {
         &[(url, &format!("{url}password=hush&")), ("'password' = '',", "")],
     );
     let log = job.command(&["import", "job.sql"]).wait().succeeds().stderr;
-    let written = fs::read_to_string(job.path("job.toml")).unwrap();
+    let written = job.pipeline();
     assert!(
         log.contains("ORACLE_PASSWORD, MYSQL_PASSWORD") && written.contains("${MYSQL_PASSWORD}")
     );
-    assert!(["hush", "sesame"].iter().all(|own| !log.contains(own) && !written.contains(own)));
+    assert!(
+        ["hush", "sesame"].iter().all(|secret| !log.contains(secret) && !written.contains(secret))
+    );
     job.command(&["import", "job.sql"]).wait().refuses(&["job.toml is already there"]);
 
-    for slip in [
+    for mistyped in [
         "'password' 'hush'",
         "'password' = hush",
         "'password' = \"hush\"",
         "'password' = 'a'hush'b'",
     ] {
-        let job = flink_job(&example("oracle-to-mysql"), &[("'password' = 'open sesame'", slip)]);
+        let job =
+            flink_job(&example("oracle-to-mysql"), &[("'password' = 'open sesame'", mistyped)]);
         let log = job.command(&["import", "job.sql"]).wait().refuses(&["job.sql:15: "]).stderr;
         assert!(!log.contains("hush"), "{log}");
     }
@@ -193,7 +195,7 @@ fn a_job_as_people_save_it_gives_the_same_rows() {
     let rows = print("job.sql", &clean);
     assert!(
         rows.contains("ORDER_STATUS=true")
-            && rows.lines().all(|own| own.contains(" enriched_orders "))
+            && rows.lines().all(|row| row.contains(" enriched_orders "))
     );
     let saved =
         format!("\u{feff}\n\n{}", clean.replace("\nCREATE", "\n\nFlink SQL> /* a; b */ CREATE"));

@@ -1,18 +1,20 @@
-//! TLS, logins, properties, topics' settings, and a cluster that goes away.
+//! Tests TLS, logins, client properties, topic settings, and a cluster that goes away.
 
 use std::sync::atomic::Ordering::SeqCst;
 
 use serde_json::json;
 
-use crate::cli::monitoring::{address, status_when};
 use crate::kafka::debezium::{ORDER_JOIN, send};
-use crate::kafka::sink::{append, capture, insert};
-use crate::support::{Gateway, Kafka, Mysql, PRINT, Release, Search, Source, request, tls};
+use crate::support::events::{append, capture, insert};
+use crate::support::status::{address, status_when};
+use crate::support::{
+    Kafka, KafkaGateway, Mysql, MysqlSource, OpenSearch, PRINT, Release, request, tls,
+};
 
 #[test]
 fn both_ends_log_in_through_tls_and_topics_are_made_compacted() {
     let (mut kafka, (tls, authority)) = (Kafka::mocked(), tls::server());
-    let gateway = Gateway::before(&mut kafka, Some(tls));
+    let gateway = KafkaGateway::in_front_of(&mut kafka, Some(tls));
     let login = "user = 'cdc'\npassword = 's3cret'\nca_file = 'ca.pem'\n";
     let jobs = [
         capture(&kafka.sink(login), &[insert(json!({"id": 1}))]),
@@ -30,10 +32,10 @@ fn both_ends_log_in_through_tls_and_topics_are_made_compacted() {
         job.command(&["job.toml", "--once", "--verbose"]).wait().succeeds()
     });
     assert_eq!(outcomes[1].stdout, "+I t  id=1\n");
-    assert!(outcomes.iter().all(|own| !own.stderr.contains("s3cret")));
+    assert!(outcomes.iter().all(|outcome| !outcome.stderr.contains("s3cret")));
     let settings = gateway.settings.lock().unwrap();
     assert_eq!(
-        settings.values().map(|own| &own["cleanup.policy"]).collect::<Vec<_>>(),
+        settings.values().map(|topic| &topic["cleanup.policy"]).collect::<Vec<_>>(),
         ["compact"; 2]
     );
 }
@@ -41,7 +43,8 @@ fn both_ends_log_in_through_tls_and_topics_are_made_compacted() {
 #[test]
 fn both_ends_outlast_an_outage_and_a_link_that_breaks_during_the_login() {
     let (mut kafka, (tls, authority)) = (Kafka::mocked(), tls::server());
-    let (gateway, source) = (Gateway::before(&mut kafka, Some(tls)), Source::new(Release::Mysql84));
+    let (gateway, source) =
+        (KafkaGateway::in_front_of(&mut kafka, Some(tls)), MysqlSource::new(Release::Mysql84));
     source.run("CREATE TABLE t (id INT PRIMARY KEY); INSERT t VALUES (1)");
     let login = "user = 'cdc'\npassword = 's3cret'\nca_file = 'ca.pem'\n";
     let jobs = [source.job(&kafka.sink(login)), kafka.worker(&format!("{login}{PRINT}"))];
@@ -64,7 +67,7 @@ fn both_ends_outlast_an_outage_and_a_link_that_breaks_during_the_login() {
 #[test]
 fn a_new_leader_that_lags_hides_no_message() {
     let mut kafka = Kafka::mocked();
-    let gateway = Gateway::before(&mut kafka, None);
+    let gateway = KafkaGateway::in_front_of(&mut kafka, None);
     capture(&kafka.sink(""), &[insert(json!({"id": 1}))]).once().succeeds();
     gateway.lag(&kafka.topic("t"));
     kafka.worker(PRINT).once().prints(&["+I t  id=1"]);
@@ -73,7 +76,7 @@ fn a_new_leader_that_lags_hides_no_message() {
 #[test]
 fn a_topic_whose_settings_are_hidden_is_refused() {
     let mut kafka = Kafka::mocked();
-    let gateway = Gateway::before(&mut kafka, None);
+    let gateway = KafkaGateway::in_front_of(&mut kafka, None);
     send(&kafka, "t", None, Some(json!({"id": 1})));
     gateway.settings.lock().unwrap().insert(kafka.topic("t"), [].into());
     let job = kafka.worker(&format!("timeout = '3s'\n{PRINT}"));
@@ -82,12 +85,12 @@ fn a_topic_whose_settings_are_hidden_is_refused() {
 
 #[test]
 fn a_topic_that_is_deleted_under_the_sink_does_not_come_back_with_only_the_later_rows() {
-    let (source, kafka) = (Source::new(Release::Mysql84), Kafka::mocked());
+    let (source, kafka) = (MysqlSource::new(Release::Mysql84), Kafka::mocked());
     source.run("CREATE TABLE t (id INT PRIMARY KEY); INSERT t VALUES (1)");
     let job = source.job(&kafka.sink("properties = { topic.metadata.propagation.max.ms = 3000 }"));
     let mut run = job.spawn(&[]);
-    status_when(&job, &mut run, |own| {
-        own["sinks"][0]["changes"] == 1 && own["position"].is_string()
+    status_when(&job, &mut run, |status| {
+        status["sinks"][0]["changes"] == 1 && status["position"].is_string()
     });
     kafka.mock().delete_topic(&kafka.topic("t"));
     source.run("INSERT t VALUES (2)");
@@ -124,7 +127,7 @@ fn mistakes_in_the_keys_are_named_and_show_no_secret() {
 #[test]
 fn a_join_is_refused_on_a_topic_that_is_not_compacted() {
     let mut kafka = Kafka::mocked();
-    let gateway = Gateway::before(&mut kafka, None);
+    let gateway = KafkaGateway::in_front_of(&mut kafka, None);
     send(&kafka, "products", None, Some(json!({"id": 1, "name": "kettle"})));
     send(&kafka, "orders", None, Some(json!({"id": 1, "product": 1})));
     gateway.set(&kafka.topic("products"), "cleanup.policy", "compact");
@@ -148,7 +151,7 @@ fn a_join_is_refused_on_a_topic_that_is_not_compacted() {
 #[test]
 fn a_first_load_that_outlasts_the_tombstones_stops() {
     let mut kafka = Kafka::mocked();
-    let (gateway, topic) = (Gateway::before(&mut kafka, None), kafka.topic("t"));
+    let (gateway, topic) = (KafkaGateway::in_front_of(&mut kafka, None), kafka.topic("t"));
     send(&kafka, "t", None, Some(json!({"id": 1})));
     kafka.leave_gap("t");
     send(&kafka, "t", Some(json!({"id": 1})), Some(json!({"id": 1})));
@@ -160,7 +163,7 @@ fn a_first_load_that_outlasts_the_tombstones_stops() {
 #[test]
 fn messages_that_were_deleted_unread_stop_the_workers() {
     let (mut kafka, mysql) = (Kafka::mocked(), Mysql::new());
-    let (gateway, topic) = (Gateway::before(&mut kafka, None), kafka.topic("t"));
+    let (gateway, topic) = (KafkaGateway::in_front_of(&mut kafka, None), kafka.topic("t"));
     let write = |n| send(&kafka, "t", None, Some(json!({"id": 1, "n": n})));
     write(1);
     let (job, partition) = (kafka.worker(&mysql.sink("")), kafka.messages("t")[0].partition);
@@ -193,8 +196,10 @@ fn a_worker_shows_its_partitions_and_waits_for_a_cluster_that_is_away() {
     let job = kafka.worker(&format!("timeout = '2s'\n{PRINT}\n[http]\nlisten = '127.0.0.1:0'\n"));
     assert!(job.check().succeeds().stdout.contains("has s.t in 4 partitions"));
     let mut run = job.spawn(&[]);
-    let status = status_when(&job, &mut run, |own| {
-        own["changes_read"] == 1 && own["unread_messages"] == 0 && own["lag_seconds"] == 0.0
+    let status = status_when(&job, &mut run, |status| {
+        status["changes_read"] == 1
+            && status["unread_messages"] == 0
+            && status["lag_seconds"] == 0.0
     });
     assert_eq!(status["partitions"][3], format!("{}/3", kafka.topic("t")));
     assert!(status["position"].as_str().unwrap().starts_with(&format!("{} 0:", kafka.topic("t"))));
@@ -203,7 +208,7 @@ fn a_worker_shows_its_partitions_and_waits_for_a_cluster_that_is_away() {
     assert!(metrics.contains("cdc_run_source_unread_messages{pipeline=\"job\"} 0"));
 
     kafka.mock().cluster().broker_down(1).unwrap();
-    status_when(&job, &mut run, |own| own["waits_for"] == json!(["the source"]));
+    status_when(&job, &mut run, |status| status["waits_for"] == json!(["the source"]));
     job.check().stops(&["fault"]);
     kafka.mock().cluster().broker_up(1).unwrap();
     append(&source, &[insert(json!({"id": 2}))]);
@@ -261,7 +266,7 @@ fn a_resync_over_expired_messages_is_refused_and_holds_up_no_worker() {
 #[test]
 fn a_topic_of_debeziums_that_gains_partitions_stops_the_workers_and_their_resync() {
     let (mut kafka, mysql) = (Kafka::mocked(), Mysql::new());
-    let gateway = Gateway::before(&mut kafka, None);
+    let gateway = KafkaGateway::in_front_of(&mut kafka, None);
     send(&kafka, "t", None, Some(json!({"id": 1})));
     let job = kafka.worker(&mysql.sink(""));
     job.once().succeeds();
@@ -276,19 +281,22 @@ fn a_topic_of_debeziums_that_gains_partitions_stops_the_workers_and_their_resync
 #[test]
 fn a_broker_that_keeps_no_metadata_with_offsets_gets_no_worker() {
     let mut kafka = Kafka::mocked();
-    Gateway::before(&mut kafka, None).metadata_edit.set([r#"{"format"#, "        "]).unwrap();
+    KafkaGateway::in_front_of(&mut kafka, None)
+        .metadata_edit
+        .set([r#"{"format"#, "        "])
+        .unwrap();
     send(&kafka, "t", None, Some(json!({"id": 1})));
     assert_eq!(kafka.worker(PRINT).once().stops(&["keeps no metadata with offsets"]).stdout, "");
 }
 
 #[test]
 fn a_worker_with_no_state_folder_learns_from_its_target_that_the_offsets_are_gone() {
-    let (kafka, mysql, search) = (Kafka::mocked(), Mysql::new(), Search::new());
+    let (kafka, mysql, search) = (Kafka::mocked(), Mysql::new(), OpenSearch::new());
     for (id, sink) in [(1, search.sink("")), (2, mysql.sink(""))] {
         send(&kafka, "t", None, Some(json!({"id": id})));
         kafka.worker(&sink).call("resync", &[]).succeeds();
         kafka.worker(&sink).once().succeeds();
-        // The group's offsets go with it.
+        // This deletes the group's offsets too.
         kafka.mock().delete_topic(&kafka.topic("t"));
         kafka.create("t");
         send(&kafka, "t", None, Some(json!({"id": 3})));

@@ -1,14 +1,14 @@
-//! Workers on topics as Debezium writes them.
+//! Tests workers on topics in the format that Debezium writes.
 
 use serde_json::{Value, json};
 
-use crate::file_source::debezium::{change, wrapped};
-use crate::support::{Gateway, Kafka, Mysql, PRINT, Search, transform};
+use crate::support::events::{change, wrapped};
+use crate::support::{Kafka, KafkaGateway, Mysql, OpenSearch, PRINT, transform};
 
 pub const ORDER_JOIN: &str = "[[transform]]\nplugin = 'enrich'\n\
     config = { table = 'orders', with = 'products', on = { product = 'id' }, columns = { name = 'name' }, join = 'inner' }\n";
 
-/// A change with no schemas, and no tombstone.
+/// Sends a change with no schemas, and no tombstone.
 pub fn send(kafka: &Kafka, table: &str, before: Option<Value>, after: Option<Value>) {
     let key = json!({"id": after.as_ref().or(before.as_ref()).unwrap()["id"]});
     let value = change(table, before.into(), after.into());
@@ -17,7 +17,7 @@ pub fn send(kafka: &Kafka, table: &str, before: Option<Value>, after: Option<Val
 
 fn with_topics(tables: &[&str]) -> Kafka {
     let kafka = Kafka::new();
-    tables.iter().for_each(|own| kafka.create(own));
+    tables.iter().for_each(|table| kafka.create(table));
     kafka
 }
 
@@ -121,7 +121,7 @@ fn a_header_whose_name_is_no_text_is_passed_over() {
 
 #[test]
 fn a_rebuilt_inner_join_deletes_the_rows_that_have_lost_their_partners() {
-    let (kafka, search) = (with_topics(&["orders", "products"]), Search::new());
+    let (kafka, search) = (with_topics(&["orders", "products"]), OpenSearch::new());
     let (order, product) = (
         |id, product| Some(json!({"id": id, "product": product})),
         |id, name| Some(json!({"id": id, "name": name})),
@@ -210,11 +210,11 @@ fn a_lob_whose_last_change_compaction_may_have_taken_stops_the_workers() {
 #[test]
 fn a_running_join_forgets_a_row_that_has_only_a_tombstone_and_takes_markers_for_no_gap() {
     let (mut kafka, mysql) = (Kafka::mocked(), Mysql::new());
-    let gateway = Gateway::before(&mut kafka, None);
+    let gateway = KafkaGateway::in_front_of(&mut kafka, None);
     let product = |name| Some(json!({"id": 1, "name": name}));
     send(&kafka, "products", None, product("old"));
     (1..=2).for_each(|id| send(&kafka, "orders", None, Some(json!({"id": id, "product": 1}))));
-    for topic in ["orders", "products"].map(|own| kafka.topic(own)) {
+    for topic in ["orders", "products"].map(|table| kafka.topic(table)) {
         gateway.set(&topic, "cleanup.policy", "compact");
         gateway.set(&topic, "min.compaction.lag.ms", "3600000");
     }

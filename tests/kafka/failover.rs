@@ -1,4 +1,4 @@
-//! Workers that die, come and pause.
+//! Tests workers that are killed, added and paused.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
@@ -6,11 +6,11 @@ use std::sync::{Arc, mpsc};
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use crate::file_source::debezium::change;
-use crate::kafka::sink::{append, capture, insert};
-use crate::support::proxy::{self, Fate};
+use crate::support::events::{append, capture, change, insert};
+use crate::support::proxy::{self, PacketAction};
 use crate::support::{
-    Job, Kafka, Mysql, Release, Running, Search, Shop, Source, Writers, seed, wait_until,
+    Job, Kafka, Mysql, MysqlSource, OpenSearch, Release, Running, ShopPipeline, Writers, seed,
+    wait_until,
 };
 
 const SIZES: (u32, u32) = (1500, 30);
@@ -36,31 +36,31 @@ fn so_they_do_with_the_group_protocol_of_kafka_4() {
 }
 
 fn kill_one_and_add_one(kafka: &Kafka, properties: &str) {
-    let shop = Shop::new(Source::new(Release::Mysql84), Mysql::new(), SIZES);
+    let shop = ShopPipeline::new(MysqlSource::new(Release::Mysql84), Mysql::new(), SIZES);
     // Rows of different partitions come in any order.
     shop.mysql.run("ALTER TABLE products DROP INDEX sku");
     let capture = shop.source.job(&kafka.sink("tables = ['orders', 'products']"));
     capture.once().succeeds();
     let writers = Writers::start(&shop.source, 3, SIZES, &mut Rng::with_seed(seed(1)));
     let jobs: Vec<Job> =
-        (0..4).map(|_| kafka.worker(&Shop::sections(&shop.mysql, &shop.search))).collect();
-    jobs.iter().for_each(|own| own.edit(&kafka.properties(), properties));
+        (0..4).map(|_| kafka.worker(&ShopPipeline::sections(&shop.mysql, &shop.search))).collect();
+    jobs.iter().for_each(|job| job.edit(&kafka.properties(), properties));
     let (mut capturing, mut runs): (_, Vec<_>) =
-        (capture.spawn(&[]), jobs[..3].iter().map(|own| own.spawn(&[])).collect());
+        (capture.spawn(&[]), jobs[..3].iter().map(|job| job.spawn(&[])).collect());
     let work = |runs: &mut Vec<Running>| {
         for run in runs {
-            run.until("it has joined", |own| own.log().contains("this worker has "));
+            run.until("it has joined", |run| run.log().contains("this worker has "));
         }
         let (written, goal) =
             (|| kafka.messages("orders").len(), kafka.messages("orders").len() + 1000);
         wait_until("the source has changed", || written() > goal);
     };
     work(&mut runs);
-    // It also writes the products.
+    // The worker with this partition also writes the products.
     let first = format!("{}/0", kafka.topic("products"));
     let killed = runs
         .iter()
-        .position(|own| own.log().rsplit("this worker has ").next().unwrap().contains(&first));
+        .position(|run| run.log().rsplit("this worker has ").next().unwrap().contains(&first));
     drop(runs.remove(killed.unwrap_or(0)));
     work(&mut runs);
     drop(capturing);
@@ -75,8 +75,8 @@ fn kill_one_and_add_one(kafka: &Kafka, properties: &str) {
     // Nothing shows how far the others have read the products.
     let is_right = |_: &Running| jobs[0].call("verify", &[]).status == Some(0);
     runs[0].until("the targets are right", is_right);
-    runs.iter().for_each(|own| own.signal("TERM"));
-    runs.into_iter().for_each(|own| drop(own.exit().succeeds()));
+    runs.iter().for_each(|run| run.signal("TERM"));
+    runs.into_iter().for_each(|run| drop(run.exit().succeeds()));
     shop.assert_keyed_tables_are_right();
 }
 
@@ -107,21 +107,21 @@ fn overtake(
     (paused, jobs)
 }
 
-/// Holds the first packet with these bytes after the first transaction. Gives the worker's log.
+/// Holds the first packet with these bytes after the first transaction. Returns the worker's log.
 fn overtake_in_mysql(release: Release, bytes: &'static [u8]) -> String {
     let (kafka, mysql, (release, released)) =
         (Kafka::new(), Mysql::on(release), mpsc::channel::<()>());
     let (is_held, mut has_committed) = (Arc::new(AtomicBool::new(false)), false);
     let flag = is_held.clone();
-    let url = proxy::mysql(&mysql.url, move |own| {
+    let url = proxy::mysql(&mysql.url, move |packet| {
         if has_committed
-            && own.windows(bytes.len()).any(|own| own == bytes)
+            && packet.windows(bytes.len()).any(|window| window == bytes)
             && !flag.swap(true, SeqCst)
         {
             _ = released.recv();
         }
-        has_committed |= own.ends_with(b"COMMIT");
-        Fate::Pass
+        has_committed |= packet.ends_with(b"COMMIT");
+        PacketAction::Pass
     });
     let sinks = [mysql.sink("timeout = '1h'").replace(&mysql.url, &url), mysql.sink("")];
     let n = || mysql.number("SELECT CAST(n AS SIGNED) FROM t");
@@ -129,7 +129,7 @@ fn overtake_in_mysql(release: Release, bytes: &'static [u8]) -> String {
     drop(release);
     paused.signal("CONT");
     paused
-        .until("it has partitions again", |own| own.log().matches("this worker has 4").count() > 1);
+        .until("it has partitions again", |run| run.log().matches("this worker has 4").count() > 1);
     let log = paused.stop().succeeds().stderr;
     assert_eq!(n(), Some(3), "{log}");
     log
@@ -148,7 +148,8 @@ fn a_worker_that_is_paused_within_its_transaction_holds_up_no_other_and_commits_
 
 #[test]
 fn a_late_request_of_a_paused_worker_overwrites_no_document() {
-    let (kafka, search, (release, released)) = (Kafka::new(), Search::new(), mpsc::channel::<()>());
+    let (kafka, search, (release, released)) =
+        (Kafka::new(), OpenSearch::new(), mpsc::channel::<()>());
     let (is_held, (answer, answered)) = (Arc::new(AtomicBool::new(false)), mpsc::channel());
     let flag = is_held.clone();
     let url = proxy::bulks(&search.url, move |body, send| {
@@ -176,7 +177,7 @@ fn a_late_request_of_a_paused_worker_overwrites_no_document() {
     paused.signal("CONT");
     paused.until_logged("another worker has taken over");
     paused
-        .until("it has partitions again", |own| own.log().matches("this worker has 4").count() > 1);
+        .until("it has partitions again", |run| run.log().matches("this worker has 4").count() > 1);
     paused.stop().succeeds();
     assert_eq!(n(), Some(3));
 }

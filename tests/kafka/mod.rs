@@ -3,5 +3,5 @@
 mod connections;
 mod debezium;
 mod failover;
-pub mod sink;
+mod sink;
 mod workers;

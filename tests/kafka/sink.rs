@@ -1,41 +1,16 @@
-//! What the Kafka sink writes, and what it refuses.
-
-use std::fs;
+//! Tests what the Kafka sink writes, and what it refuses.
 
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 use serde_json::{Value, json};
 
-use crate::cli::monitoring::status_when;
-use crate::file_source::debezium::change;
-use crate::support::{Gateway, Job, Kafka, Mysql, PARTITIONS, Release, Source, transform};
+use crate::support::events::{append, capture, change, insert, truncate};
+use crate::support::status::status_when;
+use crate::support::{Kafka, KafkaGateway, Mysql, MysqlSource, PARTITIONS, Release, transform};
 
-/// A pipeline from a file of these events, whose tables have the key `id`.
-pub fn capture(sections: &str, events: &[Value]) -> Job {
-    let job = Job::from_file(format!(
-        "[source]\ntype = 'file'\npath = 'events.jsonl'\nkeys = {{ '*' = ['id'] }}\n{sections}"
-    ));
-    job.write("events.jsonl", "");
-    append(&job, events);
-    job
-}
-
-pub fn append(job: &Job, events: &[Value]) {
-    let text = fs::read_to_string(job.path("events.jsonl")).unwrap();
-    job.write("events.jsonl", events.iter().fold(text, |all, own| format!("{all}{own}\n")));
-}
-
-pub fn insert(row: Value) -> Value {
-    change("t", Value::Null, row)
-}
-
-pub fn truncate() -> Value {
-    json!({"op": "t", "source": {"db": "s", "table": "t"}})
-}
-
-/// Of the messages with this key.
+/// The values of the messages with this key.
 fn values(kafka: &Kafka, key: &str) -> Vec<String> {
-    let own = kafka.messages("t").into_iter().filter(|own| own.key == key);
-    own.map(|own| own.value.unwrap_or("tombstone".into())).collect()
+    let messages = kafka.messages("t").into_iter().filter(|message| message.key == key);
+    messages.map(|message| message.value.unwrap_or("tombstone".into())).collect()
 }
 
 #[test]
@@ -65,21 +40,27 @@ fn a_new_key_is_a_delete_a_tombstone_and_a_create_and_equal_keys_have_the_same_b
 
 #[test]
 fn each_key_is_where_the_java_partitioner_puts_it() {
-    let (kafka, ids) =
-        (Kafka::new(), (0..40).map(|own| json!({"id": "ü".repeat(own % 5) + &own.to_string()})));
+    let (kafka, ids) = (
+        Kafka::new(),
+        (0..40).map(|number| json!({"id": "ü".repeat(number % 5) + &number.to_string()})),
+    );
     capture(&kafka.sink(""), &ids.clone().map(insert).collect::<Vec<_>>()).once().succeeds();
     kafka.create("peer");
-    ids.for_each(|own| kafka.send("peer", Some(&own.to_string()), None));
-    let [own, peer] = ["t", "peer"].map(|topic| {
-        kafka.messages(topic).into_iter().map(|own| (own.partition, own.key)).collect::<Vec<_>>()
+    ids.for_each(|id| kafka.send("peer", Some(&id.to_string()), None));
+    let [ours, peer] = ["t", "peer"].map(|topic| {
+        kafka
+            .messages(topic)
+            .into_iter()
+            .map(|message| (message.partition, message.key))
+            .collect::<Vec<_>>()
     });
-    assert_eq!(own, peer);
-    assert_eq!((own[0].0, own[39].0), (0, PARTITIONS - 1));
+    assert_eq!(ours, peer);
+    assert_eq!((ours[0].0, ours[39].0), (0, PARTITIONS - 1));
 }
 
 #[test]
 fn with_schemas_a_reader_of_debezium_gets_the_types_and_a_worker_the_exact_table() {
-    let (source, kafka) = (Source::new(Release::Mysql84), Kafka::new());
+    let (source, kafka) = (MysqlSource::new(Release::Mysql84), Kafka::new());
     source.run(
         "CREATE TABLE t (id BIGINT UNSIGNED PRIMARY KEY, price DECIMAL(30,2), raw BLOB, at DATETIME(3), doc JSON, f DOUBLE); \
          INSERT t VALUES (18446744073709551615, 12345678901234567890.12, 'ab', '2020-07-30 15:22:00.5', '{\"a\": 1}', 0.1)",
@@ -156,7 +137,7 @@ fn a_lost_state_folder_is_refused_and_a_resync_mends_the_topic() {
     );
     job.once().stops(&["another state folder", "resync"]);
     assert!(job.call("verify", &[]).stops(&["differ"]).stdout.contains("1 extra"));
-    // It could be another shard's, whose pipeline file has the same name.
+    // The topic could belong to another shard, whose pipeline file has the same name.
     job.call("resync", &[]).stops(&["another state folder", "another shard's", "--take-over"]);
     assert_eq!(kafka.messages("t").len(), 3);
     job.call("resync", &["--take-over"]).succeeds();
@@ -184,7 +165,7 @@ fn a_topic_that_would_end_with_wrong_rows_is_refused() {
     job.edit("partitions", "schemas = true\npartitions");
     job.once().stops(&["`schemas` has changed"]);
     let other = capture(&kafka.sink(""), &row);
-    other.edit("[source]", "name = 'other'\n[source]");
+    other.set_name("other");
     other.once().stops(&["the topic of the pipeline job"]);
 }
 
@@ -210,7 +191,7 @@ fn a_topic_whose_table_has_no_rows_yet_is_refused_to_a_second_pipeline() {
     let shape = json!({"op": "s", "schema": "s", "table": "t", "key": ["id"], "columns": [{"name": "id", "type": "integer"}]});
     capture(&kafka.sink(""), &[shape]).once().succeeds();
     let other = capture(&kafka.sink(""), &[insert(json!({"id": 1}))]);
-    other.edit("[source]", "name = 'shard-2'\n[source]");
+    other.set_name("shard-2");
     other.once().stops(&["the topic of the pipeline job", "another `topic`"]);
     assert_eq!(kafka.messages("t"), []);
 }
@@ -220,7 +201,7 @@ fn a_truncate_and_a_resync_leave_the_keys_of_another_pipeline_alone() {
     let kafka = Kafka::new();
     let job = capture(&kafka.sink(""), &[insert(json!({"id": 1}))]);
     job.once().succeeds();
-    // As from one that has found the topic free at the same moment.
+    // This simulates a pipeline that has found the topic free at the same moment.
     let value = r#"{"before":null,"after":{"id":2},"op":"c"}"#;
     kafka.send_with_header("t", (r#"{"id":2}"#, value), c"cdc-run.pipeline");
     append(&job, &[truncate()]);
@@ -233,7 +214,7 @@ fn a_truncate_and_a_resync_leave_the_keys_of_another_pipeline_alone() {
 #[test]
 fn a_row_that_a_topic_has_taken_can_be_updated_and_leaves_a_workers_filter() {
     let (mut kafka, mysql) = (Kafka::mocked(), Mysql::new());
-    let (gateway, topic) = (Gateway::before(&mut kafka, None), kafka.topic("t"));
+    let (gateway, topic) = (KafkaGateway::in_front_of(&mut kafka, None), kafka.topic("t"));
     kafka.create("t");
     gateway.set(&topic, "cleanup.policy", "compact");
     gateway.set(&topic, "max.message.bytes", "10000");
@@ -252,7 +233,7 @@ fn a_row_that_a_topic_has_taken_can_be_updated_and_leaves_a_workers_filter() {
 #[test]
 fn a_topic_that_lets_rows_expire_is_refused_unless_that_is_meant() {
     let mut kafka = Kafka::mocked();
-    let _gateway = Gateway::before(&mut kafka, None);
+    let _gateway = KafkaGateway::in_front_of(&mut kafka, None);
     kafka.create("t");
     let job = capture(&kafka.sink("#"), &[insert(json!({"id": 1}))]);
     assert!(job.check().stops(&["fault"]).stdout.contains("its cleanup.policy is delete"));

@@ -1,9 +1,12 @@
-//! A MySQL target holds the source's values through DDL, and never others without a word.
+//! Tests that a MySQL target keeps the source's values through DDL, and never changes them
+//! silently.
 
-use crate::support::{Capture, Job, Mysql, Release, Server, Source, Table, on_releases};
+use crate::support::{
+    Capture, Job, Mysql, MysqlServer, MysqlSource, OracleTable, Release, on_releases,
+};
 
-/// A source and a target, with the table `t` in both if it is to be made beforehand.
-fn mirrored(source: &Source, target: &Mysql, table: &str, is_made_beforehand: bool) -> Job {
+/// Creates `t` in the source, and in the target too if asked, and returns a job that has copied it.
+fn mirrored(source: &MysqlSource, target: &Mysql, table: &str, is_made_beforehand: bool) -> Job {
     source.run("DROP TABLE IF EXISTS t");
     target.run("DROP TABLE IF EXISTS t, _cdc_run_position");
     source.run(&format!("CREATE TABLE t {table}"));
@@ -150,7 +153,7 @@ const MIGRATIONS: &[(&str, &[&str])] = &[
 ];
 
 fn a_table_follows_each_migration_whoever_has_made_it(release: Release) {
-    let (source, target) = (Source::new(Release::Mysql84), Mysql::on(release));
+    let (source, target) = (MysqlSource::new(Release::Mysql84), Mysql::on(release));
     for (table, steps) in MIGRATIONS.iter().copied() {
         for is_made_beforehand in [false, true] {
             println!("{steps:?}, made beforehand: {is_made_beforehand}");
@@ -167,7 +170,7 @@ on_releases!(a_table_follows_each_migration_whoever_has_made_it: Mysql57, Mysql8
 
 #[test]
 fn a_column_with_kept_rows_gets_a_type_that_holds_the_old_values_and_the_new() {
-    let (source, target) = (Source::new(Release::Mysql84), Mysql::new());
+    let (source, target) = (MysqlSource::new(Release::Mysql84), Mysql::new());
     source.run(
         "CREATE TABLE t (id INT PRIMARY KEY, v DATE); INSERT t VALUES (1, '2031-04-05'), (2, NULL)",
     );
@@ -180,7 +183,7 @@ fn a_column_with_kept_rows_gets_a_type_that_holds_the_old_values_and_the_new() {
 
 #[test]
 fn a_conversion_that_alters_a_value_stops_the_run_and_is_a_difference() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     for (kind, value, column, held, cause) in [
         ("VARCHAR(9)", "'007'", "BIGINT", "7", "it would be stored as 7"),
         ("BLOB", "'hello'", "TEXT", "'aGVsbG8='", "only a binary column"),
@@ -213,7 +216,7 @@ const TRIGGER: &str =
 
 #[test]
 fn a_trigger_is_refused_by_name_and_a_repair_reads_back_what_it_wrote() {
-    let (source, target) = (Source::new(Release::Mysql84), Mysql::new());
+    let (source, target) = (MysqlSource::new(Release::Mysql84), Mysql::new());
     source.run(&format!("{DATED}; INSERT t VALUES (1, '2005-05-24')"));
     target.run(&format!("{DATED}; {TRIGGER}"));
     let job = source.job(&target.sink("allow_triggers = false"));
@@ -230,7 +233,7 @@ fn a_trigger_is_refused_by_name_and_a_repair_reads_back_what_it_wrote() {
 #[test]
 fn what_the_catalog_hides_is_found_by_reading_the_first_rows_back() {
     let (source, target) =
-        (Source::new(Release::Mysql84), Mysql::of(Server::start(Release::Mysql84, &[])));
+        (MysqlSource::new(Release::Mysql84), Mysql::of(MysqlServer::start(Release::Mysql84, &[])));
     source.run(&format!("{DATED}; INSERT t VALUES (1, '2005-05-24')"));
     target.run(&format!(
         "{DATED}; {TRIGGER}; CREATE USER sink; GRANT SELECT, INSERT, UPDATE, DELETE, CREATE, ALTER ON {}.* TO sink",
@@ -252,8 +255,8 @@ fn what_the_catalog_hides_is_found_by_reading_the_first_rows_back() {
 /// A small binlog cache stands in for TiDB's limit on a transaction.
 #[test]
 fn a_truncate_that_is_too_large_for_one_transaction_is_done_in_parts() {
-    let target = Mysql::of(Server::start(Release::Mysql84, &["--max-binlog-cache-size=1M"]));
-    let source = Source::new(Release::Mysql84);
+    let target = Mysql::of(MysqlServer::start(Release::Mysql84, &["--max-binlog-cache-size=1M"]));
+    let source = MysqlSource::new(Release::Mysql84);
     source.run("CREATE TABLE t (id INT PRIMARY KEY, v TEXT); CREATE TABLE bare (id INT, v TEXT)");
     let job = source.job(&target.sink(""));
     job.once().succeeds();
@@ -277,8 +280,9 @@ fn a_truncate_that_is_too_large_for_one_transaction_is_done_in_parts() {
 #[test]
 fn no_session_is_killed_on_a_server_that_says_it_is_tidb() {
     for (version, is_killed) in [("10.11.0", true), ("8.0.11-TiDB-v7.5.0", false)] {
-        let target = Mysql::of(Server::start(Release::Mariadb, &[&format!("--version={version}")]));
-        let table = Table::new("S.T", "ID", "ID NUMBER(9)");
+        let target =
+            Mysql::of(MysqlServer::start(Release::Mariadb, &[&format!("--version={version}")]));
+        let table = OracleTable::new("S.T", "ID", "ID NUMBER(9)");
         let (job, mut capture) = (target.job(), Capture::of(&[&table]));
         job.run(capture.commit([table.insert("1")])).succeeds();
         let lineage =

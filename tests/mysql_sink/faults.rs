@@ -1,13 +1,13 @@
-//! A keyless table shows whether each change is applied exactly once.
+//! Tests that each change is applied exactly once under faults, which a keyless table shows.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::support::proxy::{self, Fate};
-use crate::support::{Capture, Job, Mysql, Release, Table, on_releases};
+use crate::support::proxy::{self, PacketAction};
+use crate::support::{Capture, Job, Mysql, OracleTable, Release, on_releases};
 
-fn log() -> Table {
-    Table::new("APP.LOG", "", "N NUMBER(9)")
+fn log() -> OracleTable {
+    OracleTable::new("APP.LOG", "", "N NUMBER(9)")
 }
 
 fn numbers(mysql: &Mysql) -> String {
@@ -15,12 +15,12 @@ fn numbers(mysql: &Mysql) -> String {
 }
 
 fn a_link_that_drops_at_commit_neither_loses_nor_doubles(release: Release) {
-    for fate in [|| Fate::Lost, || Fate::Unanswered] {
+    for action in [|| PacketAction::DropRequest, || PacketAction::DropReply] {
         let (mysql, log, commits) = (Mysql::on(release), log(), Arc::new(AtomicUsize::new(0)));
         let seen = commits.clone();
         let url = proxy::mysql(&mysql.url, move |packet| {
             let first = packet.ends_with(b"COMMIT") && seen.fetch_add(1, Ordering::SeqCst) == 0;
-            if first { fate() } else { Fate::Pass }
+            if first { action() } else { PacketAction::Pass }
         });
         let job = mysql.job();
         job.edit(&mysql.url, &url);
@@ -34,7 +34,8 @@ on_releases!(a_link_that_drops_at_commit_neither_loses_nor_doubles: Mysql84, Mar
 
 #[test]
 fn a_deadlock_redoes_the_whole_batch() {
-    let (mysql, log, keyed) = (Mysql::new(), log(), Table::new("APP.T", "ID", "ID NUMBER(9)"));
+    let (mysql, log, keyed) =
+        (Mysql::new(), log(), OracleTable::new("APP.T", "ID", "ID NUMBER(9)"));
     let (job, mut capture) = (mysql.job(), Capture::of(&[&log, &keyed]));
     job.run(capture.commit([keyed.insert("1")])).succeeds();
     // The server gives up the transaction that has written less.

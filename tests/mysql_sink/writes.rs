@@ -1,13 +1,13 @@
-//! What the MySQL sink creates and writes, on the real server.
+//! Tests what the MySQL sink creates and writes.
 
-use crate::support::{Capture, Job, Mysql, Release, Table, on_releases, transform};
+use crate::support::{Capture, Job, Mysql, OracleTable, Release, on_releases, transform};
 
-fn users() -> Table {
-    Table::new("APP.USERS", "ID", "ID NUMBER(9); LOGIN VARCHAR2(20); BIO CLOB")
+fn users() -> OracleTable {
+    OracleTable::new("APP.USERS", "ID", "ID NUMBER(9); LOGIN VARCHAR2(20); BIO CLOB")
 }
 
 /// Runs inserts into a new table, and returns the database.
-fn copy(table: &Table, rows: &[&str]) -> Mysql {
+fn copy(table: &OracleTable, rows: &[&str]) -> Mysql {
     let mysql = Mysql::new();
     let inserts = rows.iter().map(|row| table.insert(row));
     mysql.job().run(Capture::of(&[table]).commit(inserts)).succeeds();
@@ -16,7 +16,7 @@ fn copy(table: &Table, rows: &[&str]) -> Mysql {
 
 #[test]
 fn every_type_keeps_its_value() {
-    let table = Table::new(
+    let table = OracleTable::new(
         "APP.KINDS",
         "K",
         "K NUMBER; I NUMBER(9); L NUMBER(18); W NUMBER(38); D NUMBER(10,5); N NUMBER; F BINARY_FLOAT; \
@@ -48,7 +48,7 @@ fn every_type_keeps_its_value() {
 }
 
 fn odd_names_and_values_stay_text(release: Release) {
-    let table = Table::new(
+    let table = OracleTable::new(
         "APP.select `:x?",
         "a`b",
         "a`b VARCHAR2(40); c:d?' VARCHAR2(40); /* NUMBER(1); -- DATE",
@@ -63,7 +63,7 @@ fn odd_names_and_values_stay_text(release: Release) {
 on_releases!(odd_names_and_values_stay_text: Mysql57, Mysql84, Mariadb);
 
 fn keys_that_differ_in_the_source_are_different_rows(release: Release) {
-    let table = Table::new("APP.T", "A; B", "A VARCHAR2(9); B NUMBER(25)");
+    let table = OracleTable::new("APP.T", "A; B", "A VARCHAR2(9); B NUMBER(25)");
     let big = "1234567890123456789012345";
     let rows = [
         "ab|1",
@@ -83,7 +83,7 @@ fn keys_that_differ_in_the_source_are_different_rows(release: Release) {
 on_releases!(keys_that_differ_in_the_source_are_different_rows: Mysql57, Mysql84, Mariadb);
 
 fn an_existing_table_that_could_merge_or_lose_rows_is_refused(release: Release) {
-    let table = Table::new("APP.T", "CODE", "CODE VARCHAR2(9); N NUMBER(9)");
+    let table = OracleTable::new("APP.T", "CODE", "CODE VARCHAR2(9); N NUMBER(9)");
     for (definition, words) in [
         (
             "(code VARCHAR(9) COLLATE utf8mb4_general_ci PRIMARY KEY, n INT)",
@@ -157,7 +157,7 @@ on_releases!(an_absent_lob_is_kept_when_keys_shift: Mysql57, Mysql84, Mariadb);
 
 fn a_keyless_table_changes_one_row_at_a_time(release: Release) {
     let (mysql, table) =
-        (Mysql::on(release), Table::new("APP.LOG", "", "A VARCHAR2(9); F BINARY_FLOAT"));
+        (Mysql::on(release), OracleTable::new("APP.LOG", "", "A VARCHAR2(9); F BINARY_FLOAT"));
     let mut capture = Capture::of(&[&table]);
     capture.commit(["X|.1", "x|.1", "x|.1", "x|.1", "NULL|NULL"].map(|row| table.insert(row)));
     capture.commit([table.delete("x|.1"), table.update("x|.1", "y|.1"), table.delete("NULL|NULL")]);
@@ -167,7 +167,7 @@ fn a_keyless_table_changes_one_row_at_a_time(release: Release) {
 on_releases!(a_keyless_table_changes_one_row_at_a_time: Mysql57, Mysql84, Mariadb);
 
 fn rounding_is_refused_unless_allowed(release: Release) {
-    let table = Table::new("APP.T", "ID", "ID NUMBER(9); PRICE NUMBER; AT TIMESTAMP(9)");
+    let table = OracleTable::new("APP.T", "ID", "ID NUMBER(9); PRICE NUMBER; AT TIMESTAMP(9)");
     for (row, column, rounded) in [
         ("1|1.005|NULL", "PRICE", "1|1.01|NULL"),
         ("1|NULL|2026-01-01 00:00:00.123456789", "AT", "1|NULL|2026-01-01 00:00:00.123457"),
@@ -184,7 +184,7 @@ fn rounding_is_refused_unless_allowed(release: Release) {
 on_releases!(rounding_is_refused_unless_allowed: Mysql57, Mysql84, Mariadb);
 
 fn a_value_that_mysql_lacks_stops_with_its_key(release: Release) {
-    let table = Table::new("APP.T", "ID", "ID NUMBER(9); F BINARY_DOUBLE");
+    let table = OracleTable::new("APP.T", "ID", "ID NUMBER(9); F BINARY_DOUBLE");
     let mysql = Mysql::on(release);
     mysql
         .job()
@@ -196,7 +196,7 @@ on_releases!(a_value_that_mysql_lacks_stops_with_its_key: Mysql57, Mysql84, Mari
 #[test]
 fn wide_tables_and_large_rows_are_split_to_fit() {
     let columns: String = (0..80).map(|index| format!("; C{index} VARCHAR2(4000)")).collect();
-    let wide = Table::new("APP.WIDE", "K", &format!("K VARCHAR2(4000){columns}"));
+    let wide = OracleTable::new("APP.WIDE", "K", &format!("K VARCHAR2(4000){columns}"));
     let rows: Vec<String> = (0..900).map(|key| format!("{key}{}", "|v".repeat(80))).collect();
     let mysql = copy(&wide, &rows.iter().map(String::as_str).collect::<Vec<_>>());
     assert_eq!(mysql.number("SELECT COUNT(C79) FROM WIDE"), Some(900));
@@ -222,7 +222,7 @@ on_releases!(missing_databases_are_created_and_names_follow_the_templates: Mysql
 
 fn a_zoneless_time_goes_into_a_timestamp_in_the_sinks_zone(release: Release) {
     let (mysql, table) =
-        (Mysql::on(release), Table::new("APP.T", "ID", "ID NUMBER(9); A DATE; B DATE"));
+        (Mysql::on(release), OracleTable::new("APP.T", "ID", "ID NUMBER(9); A DATE; B DATE"));
     mysql.run("CREATE TABLE T (ID INT PRIMARY KEY, A TIMESTAMP NULL, B DATETIME)");
     let row = table.insert("1|2026-07-01 12:00:00|2026-07-01 12:00:00");
     Job::new(&mysql.sink("timezone = \"Europe/Paris\""))
@@ -233,7 +233,7 @@ fn a_zoneless_time_goes_into_a_timestamp_in_the_sinks_zone(release: Release) {
 on_releases!(a_zoneless_time_goes_into_a_timestamp_in_the_sinks_zone: Mysql57, Mysql84, Mariadb);
 
 fn merged_shards_keep_their_own_rows_through_a_truncate(release: Release) {
-    let shard = |name| Table::new(name, "ID", "ID NUMBER(9)");
+    let shard = |name| OracleTable::new(name, "ID", "ID NUMBER(9)");
     let (mysql, one, two) = (Mysql::on(release), shard("EU.T"), shard("US.T"));
     let mut capture = Capture::of(&[&one, &two]);
     capture
@@ -248,7 +248,8 @@ fn merged_shards_keep_their_own_rows_through_a_truncate(release: Release) {
 on_releases!(merged_shards_keep_their_own_rows_through_a_truncate: Mysql57, Mysql84, Mariadb);
 
 fn columns_follow_the_sources_ddl(release: Release) {
-    let version = |columns: &str| Table::new("APP.T", "ID", &format!("ID NUMBER(9); {columns}"));
+    let version =
+        |columns: &str| OracleTable::new("APP.T", "ID", &format!("ID NUMBER(9); {columns}"));
     let (first, second) = (version("A NUMBER(9)"), version("B NUMBER(9)"));
     let (third, fourth) =
         (version("B NUMBER(9); C NUMBER(9)"), version("B NUMBER(9); C NUMBER(9); D NUMBER(9)"));

@@ -1,10 +1,10 @@
-//! What `cdc-run check` finds of a MySQL source. Each fix that it prints is run.
+//! Tests what `cdc-run check` reports for a MySQL source, and runs each fix that it prints.
 
-use crate::cli::monitoring::status_when;
-use crate::support::{Job, PRINT, Release, Source, USER, on_releases};
+use crate::support::status::status_when;
+use crate::support::{Job, MysqlSource, PRINT, Release, USER, on_releases};
 
-/// Runs the statements that a check prints, until it passes. Gives all that was printed.
-fn mend(source: &Source, job: &Job) -> String {
+/// Runs the statements that a check prints, until it passes. Returns all that was printed.
+fn apply_fixes(source: &MysqlSource, job: &Job) -> String {
     let mut all = String::new();
     for _ in 0..5 {
         let outcome = job.check();
@@ -34,7 +34,7 @@ fn the_printed_fixes_make_a_server_fit(release: Release) {
         "--sync-binlog=0",
         "--binlog-expire-logs-seconds=3600",
     ];
-    let source = Source::with(release, &unfit);
+    let source = MysqlSource::with(release, &unfit);
     source.run(
         "CREATE TABLE p (id INT PRIMARY KEY, secret INT) ENGINE = InnoDB; CREATE TABLE m (id INT) ENGINE = MyISAM; \
          CREATE TABLE `c c` (p INT, CONSTRAINT `f``k` FOREIGN KEY (p) REFERENCES p (id) ON DELETE CASCADE); \
@@ -43,7 +43,7 @@ fn the_printed_fixes_make_a_server_fit(release: Release) {
     let job = source.job(PRINT);
     job.once().stops(&["binlog_row_image is MINIMAL"]);
     job.edit(USER, "weak");
-    let printed = mend(&source, &job);
+    let printed = apply_fixes(&source, &job);
     assert_has(
         &printed,
         &[
@@ -72,7 +72,7 @@ const CASCADE: &str =
     "ALTER TABLE c ADD CONSTRAINT fk FOREIGN KEY (p) REFERENCES p (id) ON DELETE CASCADE";
 
 fn a_cascade_that_is_not_logged_stops_the_run(release: Release) {
-    let source = Source::new(release);
+    let source = MysqlSource::new(release);
     source.run(FAMILY);
     let (job, target) = source.mirror("");
     let mut run = job.spawn(&[]);
@@ -86,7 +86,7 @@ fn a_cascade_that_is_not_logged_stops_the_run(release: Release) {
 
     let allowed = source.job(&format!("{}\n{PRINT}", remedy[1]));
     assert_has(&allowed.once().succeeds().stderr, &["the targets will miss it"]);
-    mend(&source, &job);
+    apply_fixes(&source, &job);
     job.once().succeeds();
     source.assert_equals(&target, &["p", "c"]);
 }
@@ -94,7 +94,7 @@ on_releases!(a_cascade_that_is_not_logged_stops_the_run: Mysql80, Mysql84, Maria
 
 #[test]
 fn a_cascade_that_is_logged_is_followed() {
-    let source = Source::new(Release::Mysql9);
+    let source = MysqlSource::new(Release::Mysql9);
     source.run(&format!("{FAMILY}; {CASCADE}"));
     let (job, target) = source.mirror("");
     source.run("DELETE FROM p WHERE id = 1");
@@ -104,7 +104,7 @@ fn a_cascade_that_is_logged_is_followed() {
 
 #[test]
 fn a_binlog_that_is_off_or_leaves_changes_out_is_refused() {
-    let mut source = Source::with(Release::Mariadb, &["--binlog-ignore-db=other"]);
+    let mut source = MysqlSource::with(Release::Mariadb, &["--binlog-ignore-db=other"]);
     source.run(
         "CREATE TABLE v (n INT) WITH SYSTEM VERSIONING; CREATE TABLE z (t TEXT COMPRESSED); \
          CHANGE MASTER TO MASTER_HOST = '127.0.0.1'",
@@ -123,7 +123,7 @@ fn a_binlog_that_is_off_or_leaves_changes_out_is_refused() {
 
 #[test]
 fn a_slip_in_the_pipeline_is_named() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     source.run("CREATE TABLE orders (id INT PRIMARY KEY)");
     for (start, cause) in [
         ("\"lastest\"", "`start` is"),
@@ -149,7 +149,7 @@ fn a_slip_in_the_pipeline_is_named() {
 
 #[test]
 fn a_target_on_the_source_server_must_lie_outside_what_is_captured() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     source.run("CREATE TABLE t (id INT PRIMARY KEY); INSERT t VALUES (1)");
     let url = source.server.url("root").replace("127.0.0.1", "localhost");
     let job = source.job(&format!(
@@ -165,13 +165,13 @@ fn a_target_on_the_source_server_must_lie_outside_what_is_captured() {
     job.once().succeeds();
     assert_eq!(source.rows("SELECT * FROM copy_t"), ["1", "2"]);
 
-    // The position's own changes do not keep the pipeline busy.
+    // The sink's writes of its position must not keep the pipeline busy.
     let run = job.spawn(&[]);
     wait_for_quiet(&source);
     run.stop().succeeds();
 }
 
-fn wait_for_quiet(source: &Source) {
+fn wait_for_quiet(source: &MysqlSource) {
     crate::support::wait_until("the binlog rests", || {
         let end = source.end_of_log();
         source.run("DO SLEEP(4)");
@@ -184,7 +184,7 @@ fn on_rds_the_binlog_is_kept_by_a_setting_of_its_own_and_the_fixes_are_those_tha
     let folder = tempfile::tempdir().unwrap();
     let base = folder.path().join("rdsdbbin/mysql");
     std::fs::create_dir_all(&base).unwrap();
-    let source = Source::with(Release::Mysql84, &[&format!("--basedir={}", base.display())]);
+    let source = MysqlSource::with(Release::Mysql84, &[&format!("--basedir={}", base.display())]);
     source.run(
         "CREATE TABLE t (id INT PRIMARY KEY); SET GLOBAL binlog_row_metadata = MINIMAL; \
          CREATE TABLE mysql.rds_configuration SELECT 'binlog retention hours' name, CAST(NULL AS CHAR(9)) value; \
@@ -210,7 +210,7 @@ fn on_rds_the_binlog_is_kept_by_a_setting_of_its_own_and_the_fixes_are_those_tha
 
 #[test]
 fn a_new_table_that_the_user_may_not_read_stops_the_run_and_a_hidden_one_shows_in_the_status() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     source.run(
         "CREATE TABLE t (n INT); CREATE TABLE hidden (n INT); CREATE USER weak; \
          GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO weak; GRANT SELECT ON t TO weak",
@@ -229,7 +229,7 @@ fn a_new_table_that_the_user_may_not_read_stops_the_run_and_a_hidden_one_shows_i
 }
 
 fn a_virtual_column_that_depends_on_the_time_zone_is_refused(release: Release) {
-    let source = Source::new(release);
+    let source = MysqlSource::new(release);
     source.run(
         "CREATE TABLE t (id INT PRIMARY KEY, at TIMESTAMP NULL, live INT AS (IF(at IS NULL, 1, NULL)), \
          twice INT AS (id * 2))",

@@ -1,19 +1,19 @@
-//! DDL logs no row events, whatever it does to rows.
+//! Tests that targets follow DDL, which logs no row events even when it changes rows.
 
-use crate::support::{Job, Mysql, PRINT, Release, Source, on_releases, transform};
+use crate::support::{Job, Mysql, MysqlSource, PRINT, Release, on_releases, transform};
 
 const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY, size ENUM('s','m','l'), price DECIMAL(6,2)); \
     INSERT t VALUES (1, 's', 1.25), (2, 'm', 2.55), (3, 'l', NULL)";
 
-fn mirrored(release: Release) -> (Source, Job, Mysql) {
-    let source = Source::new(release);
+fn mirrored(release: Release) -> (MysqlSource, Job, Mysql) {
+    let source = MysqlSource::new(release);
     source.run(TABLE);
     let (job, target) = source.mirror("");
     (source, job, target)
 }
 
-/// What gh-ost does, with changes to the table meanwhile.
-fn alter_online(source: &Source, clauses: &str) {
+/// Alters the table as gh-ost does, with changes to its rows meanwhile.
+fn alter_online(source: &MysqlSource, clauses: &str) {
     source.run(&format!(
         "CREATE /* gh-ost */ TABLE `shop`.`_t_ghc` (id SERIAL); CREATE TABLE _t_gho LIKE t; \
          ALTER TABLE _t_gho {clauses}; INSERT _t_ghc VALUES (); \
@@ -24,7 +24,7 @@ fn alter_online(source: &Source, clauses: &str) {
 }
 
 fn each_row_has_the_columns_and_labels_of_its_own_time(release: Release) {
-    let source = Source::new(release);
+    let source = MysqlSource::new(release);
     source.run(TABLE);
     let job = source.watch();
     source.run("DELETE FROM t WHERE id = 2");
@@ -43,7 +43,7 @@ fn each_row_has_the_columns_and_labels_of_its_own_time(release: Release) {
 }
 on_releases!(each_row_has_the_columns_and_labels_of_its_own_time);
 
-/// Each with whether the table must be read again.
+/// Each statement, with whether the table must be copied again.
 const CHANGES: [(&str, bool); 23] = [
     ("ALTER TABLE t ADD a INT AFTER id; INSERT t VALUES (4, 4, 's', 4)", false),
     ("ALTER TABLE t ADD a INT DEFAULT 7", true),
@@ -98,7 +98,7 @@ const CHANGES: [(&str, bool); 23] = [
 ];
 
 fn a_target_follows_each_kind_of_change(release: Release) {
-    let source = Source::new(release);
+    let source = MysqlSource::new(release);
     for (change, is_copied) in CHANGES {
         source.run("DROP DATABASE IF EXISTS other; CREATE DATABASE other; DROP TABLE IF EXISTS t");
         source.run(TABLE);
@@ -114,7 +114,7 @@ on_releases!(a_target_follows_each_kind_of_change: Mysql84, Mariadb);
 
 #[test]
 fn ddl_between_a_start_in_the_past_and_a_tables_first_row_is_followed() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     for (change, _) in CHANGES {
         source.run("DROP DATABASE IF EXISTS other; CREATE DATABASE other; DROP TABLE IF EXISTS t");
         let target = Mysql::new();
@@ -172,7 +172,7 @@ fn a_tools_swap_is_trusted_unless_rows_may_have_gone() {
 
 #[test]
 fn a_tools_swap_that_may_have_lost_or_filled_values_is_copied_again() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     for (before, after, is_copied) in [
         ("ALTER TABLE _t_gho DROP n, MODIFY id BIGINT, ADD INDEX (k)", "DO 0", false),
         (
@@ -230,7 +230,7 @@ on_releases!(tables_come_and_go);
 
 #[test]
 fn a_join_follows_ddl_on_either_side() {
-    let (source, target) = (Source::new(Release::Mysql84), Mysql::new());
+    let (source, target) = (MysqlSource::new(Release::Mysql84), Mysql::new());
     source.run(TABLE);
     source
         .run("CREATE TABLE o (id INT PRIMARY KEY, t INT); INSERT o VALUES (1, 1), (2, 2), (3, 9)");
@@ -261,7 +261,7 @@ fn ddl_that_was_kept_out_of_the_binlog_is_noticed_by_its_rows() {
 
 #[test]
 fn names_are_read_as_their_session_wrote_them() {
-    let source = Source::with(Release::Mariadb, &["--lower-case-table-names=1"]);
+    let source = MysqlSource::with(Release::Mariadb, &["--lower-case-table-names=1"]);
     source
         .run("CREATE TABLE `Tëst ``1` (`a\"b` INT PRIMARY KEY); INSERT `tëst ``1` VALUES (1), (2)");
     let job = source.job(&format!("chunk_rows = 1\n{PRINT}"));

@@ -1,14 +1,14 @@
-//! Each way in which a session can have its changes logged is applied, or stops the run.
+//! Tests that each way in which a session can log its changes is either applied or stops the run.
 
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use crate::support::{PRINT, Release, Source, on_releases, seed};
+use crate::support::{MysqlSource, PRINT, Release, on_releases, seed};
 
 const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY, v VARCHAR(400))";
 
-fn with_table(release: Release) -> Source {
-    let source = Source::new(release);
+fn with_table(release: Release) -> MysqlSource {
+    let source = MysqlSource::new(release);
     source.run(TABLE);
     source
 }
@@ -51,7 +51,8 @@ on_releases!(an_event_says_where_it_came_from);
 
 fn what_is_rolled_back_never_arrives(release: Release) {
     let no_gtids = ["--gtid-mode=OFF", "--enforce-gtid-consistency=OFF"];
-    let source = Source::with(release, if release == Release::Mariadb { &[] } else { &no_gtids });
+    let source =
+        MysqlSource::with(release, if release == Release::Mariadb { &[] } else { &no_gtids });
     source.run(TABLE);
     source.run("CREATE DATABASE other; CREATE TABLE other.m (n INT) ENGINE = MyISAM");
     let job = source.watch();
@@ -91,7 +92,7 @@ fn compressed_transactions_arrive(release: Release) {
 on_releases!(compressed_transactions_arrive);
 
 fn partial_updates_of_json_give_whole_documents(release: Release) {
-    let (source, mut rng) = (Source::new(release), Rng::with_seed(seed(1)));
+    let (source, mut rng) = (MysqlSource::new(release), Rng::with_seed(seed(1)));
     source.run(
         r#"CREATE TABLE t (id INT PRIMARY KEY, a JSON, n JSON, b JSON);
         SET @long = REPEAT('x', 300), binlog_row_value_options = PARTIAL_JSON;
@@ -166,7 +167,7 @@ fn a_change_that_lacks_columns_stops_until_its_table_is_copied_again(release: Re
 on_releases!(a_change_that_lacks_columns_stops_until_its_table_is_copied_again: Mysql84, Mariadb);
 
 fn a_change_logged_as_a_statement_stops_until_it_is_allowed(release: Release) {
-    let source = Source::with(release, &["--secure-file-priv="]);
+    let source = MysqlSource::with(release, &["--secure-file-priv="]);
     source.run(TABLE);
     source.run("CREATE DATABASE other; CREATE TABLE other.u (n SERIAL, r DOUBLE); INSERT t VALUES (1, 'a'), (2, 'b')");
     let (job, target) = source.mirror("");
@@ -248,7 +249,7 @@ fn the_servers_housekeeping_changes_no_row(release: Release) {
 on_releases!(the_servers_housekeeping_changes_no_row);
 
 fn a_change_may_be_larger_than_the_servers_packets(release: Release) {
-    let source = Source::with(release, &["--max-allowed-packet=4M", "--binlog-checksum=NONE"]);
+    let source = MysqlSource::with(release, &["--max-allowed-packet=4M", "--binlog-checksum=NONE"]);
     source.run("CREATE TABLE t (id INT PRIMARY KEY, a LONGTEXT, b LONGTEXT, c LONGTEXT)");
     let (job, target) = source.mirror("");
     source
@@ -266,7 +267,7 @@ fn a_damaged_event_stops_the_run() {
     source.run("INSERT t VALUES (1, 'as it was')");
     let path = source.server.path("data").join(source.end_of_log().0);
     let mut log = std::fs::read(&path).unwrap();
-    let at = log.windows(9).position(|own| own == b"as it was").unwrap();
+    let at = log.windows(9).position(|window| window == b"as it was").unwrap();
     log[at] = b'A';
     std::fs::write(path, log).unwrap();
     assert_eq!(job.once().stops(&["fails its checksum"]).stdout, "");
@@ -274,7 +275,7 @@ fn a_damaged_event_stops_the_run() {
 
 #[test]
 fn dates_that_a_lenient_alter_makes_zero_in_other_columns_are_copied_again() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     source.run(
         "SET sql_mode = 'ALLOW_INVALID_DATES'; CREATE TABLE copied (id INT PRIMARY KEY, n INT, d DATE, span TIME); \
          CREATE TABLE logged (id INT PRIMARY KEY, n INT, d DATETIME); CREATE TABLE sound LIKE copied; \
@@ -293,7 +294,7 @@ fn dates_that_a_lenient_alter_makes_zero_in_other_columns_are_copied_again() {
 
 #[test]
 fn rows_that_pt_online_schema_change_leaves_behind_leave_the_target() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     source.run("CREATE TABLE t (id INT PRIMARY KEY); INSERT t VALUES (1), (2), (3)");
     let (job, target) = source.mirror("#");
     let rebuild = |condition: &str| {

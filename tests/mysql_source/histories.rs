@@ -1,14 +1,14 @@
-//! Writers run through the snapshot, SIGKILLs and restarts of the server. The targets must then
-//! equal what the source itself gives for the pipeline's join.
+//! Runs writers through the snapshot, SIGKILLs and restarts of the server. The targets must then
+//! equal the pipeline's join as the source computes it.
 
 use fastrand::Rng;
 
-use crate::support::{Mysql, Release, Shop, Source, Writers, on_releases, seed};
+use crate::support::{Mysql, MysqlSource, Release, ShopPipeline, Writers, on_releases, seed};
 
 const SIZES: (u32, u32) = (6_000, 300);
 
 fn play(release: Release, options: &[&str]) {
-    let mut shop = Shop::new(Source::with(release, options), Mysql::new(), SIZES);
+    let mut shop = ShopPipeline::new(MysqlSource::with(release, options), Mysql::new(), SIZES);
     let mut rng = Rng::with_seed(seed(release as u64));
     shop.job.edit("tables", "chunk_rows = 50\ntables");
     let writers = Writers::start(&shop.source, 3, SIZES, &mut rng);

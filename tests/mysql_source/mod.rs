@@ -1,4 +1,4 @@
-//! Tests the MySQL source. Each test starts a source server for itself.
+//! Tests the MySQL source. Each test starts a private source server.
 
 mod check;
 mod ddl;

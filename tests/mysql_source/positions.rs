@@ -1,26 +1,29 @@
-//! Where a run starts and goes on, and when the server can no longer give what is due.
+//! Tests where a run starts and resumes, and what happens when the server no longer has that
+//! position.
 
-use crate::support::{Job, Mysql, PRINT, Release, Server, Source, USER, on_releases, wait_until};
+use crate::support::{
+    Job, Mysql, MysqlServer, MysqlSource, PRINT, Release, USER, on_releases, wait_until,
+};
 
 const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY)";
 const NO_GTIDS: [&str; 1] = ["--gtid-mode=OFF"];
 const A: &str = "aaaaaaaa-aaaa-aaaa-aaaa-aaaaaaaaaaaa";
 
-fn with_table(release: Release, options: &[&str]) -> Source {
-    let source = Source::with(release, options);
+fn with_table(release: Release, options: &[&str]) -> MysqlSource {
+    let source = MysqlSource::with(release, options);
     source.run(TABLE);
     source
 }
 
 #[track_caller]
-fn gives(job: &Job, ids: &[u32]) {
+fn assert_prints_ids(job: &Job, ids: &[u32]) {
     let rows: Vec<_> = ids.iter().map(|id| format!("+I t  id={id}")).collect();
     job.once().prints(&rows.iter().map(String::as_str).collect::<Vec<_>>());
 }
 
 /// Makes a new server follow `primary`, and waits until it has caught up.
-fn replica_of(primary: &Source) -> (Server, Mysql) {
-    let server = Server::start(primary.server.release, &["--log-slave-updates"]);
+fn replica_of(primary: &MysqlSource) -> (MysqlServer, Mysql) {
+    let server = MysqlServer::start(primary.server.release, &["--log-slave-updates"]);
     let (session, port) = (Mysql::connect(&server.url("root")).unwrap(), primary.server.port);
     session.run(&match primary.is_mariadb() {
         true => format!(
@@ -36,7 +39,7 @@ fn replica_of(primary: &Source) -> (Server, Mysql) {
     (server, session)
 }
 
-fn catch_up(replica: &Mysql, primary: &Source) {
+fn catch_up(replica: &Mysql, primary: &MysqlSource) {
     let wait = if primary.is_mariadb() { "MASTER_GTID_WAIT" } else { "WAIT_FOR_EXECUTED_GTID_SET" };
     assert_eq!(replica.rows(&format!("SELECT {wait}('{}', 200)", primary.gtids())), ["0"]);
 }
@@ -54,9 +57,9 @@ fn a_run_starts_where_it_is_told_to(release: Release) {
         (job(&format!("{{ gtid = \"{gtids}\" }}")), &[2, 3]),
         (job(&format!("{{ file = \"{file}\", position = {position} }}")), &[2, 3]),
     ];
-    jobs.iter().for_each(|(job, ids)| gives(job, ids));
+    jobs.iter().for_each(|(job, ids)| assert_prints_ids(job, ids));
     source.run("INSERT t VALUES (4)");
-    jobs.iter().for_each(|(job, _)| gives(job, &[4]));
+    jobs.iter().for_each(|(job, _)| assert_prints_ids(job, &[4]));
 
     let events = source.rows(&format!("SHOW BINLOG EVENTS IN '{file}' FROM {position}"));
     let inside = events.iter().find(|event| event.contains("Table_map")).unwrap().split('|').nth(1);
@@ -115,7 +118,7 @@ fn a_gap_in_the_gtids_is_filled_after_a_failover() {
     (1..=39).for_each(|id| insert(&primary, id));
     let job = primary.watch();
     [40, 42, 43, 44, 45].into_iter().for_each(|id| insert(&primary, id));
-    gives(&job, &[40, 42, 43, 44, 45]);
+    assert_prints_ids(&job, &[40, 42, 43, 44, 45]);
 
     let (server, replica) = replica_of(&primary);
     replica.run("STOP REPLICA; INSERT shop.t VALUES (100)");
@@ -123,7 +126,7 @@ fn a_gap_in_the_gtids_is_filled_after_a_failover() {
     replica
         .run("SET gtid_next = 'AUTOMATIC:tagged'; INSERT shop.t VALUES (101); FLUSH BINARY LOGS");
     job.edit(&primary.server.url(USER), &server.url(USER));
-    gives(&job, &[100, 41, 101]);
+    assert_prints_ids(&job, &[100, 41, 101]);
 
     job.edit(&server.url(USER), &primary.server.url(USER));
     job.once().stops(&["the server lacks the transactions", &format!("{A}:41"), ":tagged:1"]);
@@ -137,14 +140,14 @@ fn a_failover_loses_and_repeats_nothing(release: Release) {
     let jobs = [primary.watch(), from_file];
     let (server, replica) = replica_of(&primary);
     primary.run("INSERT t VALUES (1); FLUSH BINARY LOGS");
-    jobs.iter().for_each(|job| gives(job, &[1]));
+    jobs.iter().for_each(|job| assert_prints_ids(job, &[1]));
     primary.run("INSERT t VALUES (2)");
     catch_up(&replica, &primary);
     replica.run("STOP REPLICA; INSERT shop.t VALUES (3)");
     for job in &jobs {
         job.edit(&primary.server.url(USER), &server.url(USER));
-        gives(job, &[2, 3]);
-        gives(job, &[]);
+        assert_prints_ids(job, &[2, 3]);
+        assert_prints_ids(job, &[]);
     }
 }
 on_releases!(a_failover_loses_and_repeats_nothing);
@@ -158,7 +161,8 @@ fn another_server_or_a_reset_binlog_is_refused() {
     ] {
         let source = with_table(release, options);
         let job = source.watch();
-        // A file is told from its namesake by the second in which it was begun.
+        // Binlog files with the same name are distinguished by the second in which they were
+        // created.
         source.run("DO SLEEP(1)");
         let other = with_table(release, options);
         other.run("INSERT t VALUES (1); INSERT t VALUES (2)");
@@ -219,17 +223,17 @@ fn gtids_can_be_turned_on_and_off_between_runs() {
     source.run("INSERT t VALUES (2); FLUSH BINARY LOGS");
     job.once().stops(&["gtid_mode has changed", "ON_PERMISSIVE"]);
     source.run("SET GLOBAL gtid_mode = ON_PERMISSIVE");
-    gives(&job, &[1, 2]);
+    assert_prints_ids(&job, &[1, 2]);
     source.run("SET GLOBAL gtid_mode = ON");
-    gives(&job, &[]);
+    assert_prints_ids(&job, &[]);
     source.restart("TERM", &NO_GTIDS);
     source.run("INSERT t VALUES (3)");
-    gives(&job, &[3]);
+    assert_prints_ids(&job, &[3]);
 }
 
 #[test]
 fn a_keyless_table_gets_each_row_of_a_large_transaction_once_across_kills() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     source.run("CREATE TABLE t (n INT, v TEXT)");
     let (job, target) = source.mirror("");
     source.run(

@@ -1,16 +1,20 @@
-//! The snapshot takes no lock, goes on after a crash, and meets the binlog with no gap.
+//! Tests that the snapshot takes no lock, resumes after a crash, and meets the binlog with no gap.
 
 use std::sync::mpsc;
 use std::thread;
 
-use crate::support::proxy::{self, Fate};
+use crate::support::proxy::{self, PacketAction};
 use crate::support::{
-    Job, Mysql, PRINT, Release, Source, USER, on_releases, transform, wait_until,
+    Job, Mysql, MysqlSource, PRINT, Release, USER, on_releases, transform, wait_until,
 };
 
-/// Holds back the first packet to the source that has `text`, from when it says so until it is
-/// told to go on.
-fn hold(job: &Job, source: &Source, text: &'static str) -> (mpsc::Receiver<()>, mpsc::Sender<()>) {
+/// Holds back the first packet to the source that has `text`. The receiver signals its arrival, and
+/// the sender releases it.
+fn hold_packet(
+    job: &Job,
+    source: &MysqlSource,
+    text: &'static str,
+) -> (mpsc::Receiver<()>, mpsc::Sender<()>) {
     let ((arrive, arrived), (release, released)) = (mpsc::channel(), mpsc::channel());
     let mut arrive = Some(arrive);
     let url = source.server.url(USER);
@@ -19,14 +23,14 @@ fn hold(job: &Job, source: &Source, text: &'static str) -> (mpsc::Receiver<()>, 
             arrive.send(()).unwrap();
             released.recv().unwrap_or_default();
         }
-        Fate::Pass
+        PacketAction::Pass
     });
     job.edit(&url, &proxied);
     (arrived, release)
 }
 
 fn only_the_server_orders_keys(release: Release) {
-    let source = Source::new(release);
+    let source = MysqlSource::new(release);
     source.run(
         "CREATE TABLE t (k VARCHAR(9) COLLATE utf8mb4_general_ci PRIMARY KEY); \
          INSERT t VALUES ('zebra'), ('Mango'), ('apple'), ('Éclair'), ('it''s')",
@@ -40,7 +44,7 @@ on_releases!(only_the_server_orders_keys: Mysql84, Mariadb);
 
 #[test]
 fn a_unique_index_stands_in_for_a_primary_key() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     source.run(
         "CREATE TABLE nulls (a INT UNIQUE, b INT); CREATE TABLE whole (a INT, b INT NOT NULL, UNIQUE (a), UNIQUE (b)); \
          CREATE TABLE prefix (a VARCHAR(99), b INT, PRIMARY KEY (a(2), b DESC)); \
@@ -57,10 +61,10 @@ fn a_unique_index_stands_in_for_a_primary_key() {
 }
 
 fn a_snapshot_goes_on_behind_its_last_chunk_and_holds_up_no_writer(release: Release) {
-    let (source, target) = (Source::new(release), Mysql::new());
+    let (source, target) = (MysqlSource::new(release), Mysql::new());
     source.run("CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT t VALUES (1,0), (2,0), (3,0), (4,0), (5,0), (6,0)");
     let job = source.job(&format!("chunk_rows = 2\n{}{PRINT}", target.sink("")));
-    let (arrived, release) = hold(&job, &source, "`id` > 4");
+    let (arrived, release) = hold_packet(&job, &source, "`id` > 4");
     let run = job.spawn(&[]);
     arrived.recv().unwrap();
     source.run("SET innodb_lock_wait_timeout = 1, lock_wait_timeout = 1; UPDATE t SET v = 1 WHERE id IN (1, 5)");
@@ -79,12 +83,12 @@ on_releases!(a_snapshot_goes_on_behind_its_last_chunk_and_holds_up_no_writer: My
 
 #[test]
 fn a_unique_value_that_moves_during_the_snapshot_never_clashes() {
-    let (source, target) = (Source::new(Release::Mysql84), Mysql::new());
+    let (source, target) = (MysqlSource::new(Release::Mysql84), Mysql::new());
     let table = "CREATE TABLE t (id INT PRIMARY KEY, sku VARCHAR(9) UNIQUE)";
     target.run(table);
     source.run(&format!("{table}; INSERT t VALUES (1, 'K1'), (2, 'K2'), (3, 'K3')"));
     let job = source.job(&format!("chunk_rows = 1\n{}", target.sink("")));
-    let (arrived, release) = hold(&job, &source, "ORDER BY");
+    let (arrived, release) = hold_packet(&job, &source, "ORDER BY");
     let run = job.spawn(&["--once"]);
     arrived.recv().unwrap();
     for (id, sku) in [(1, "K9"), (1, "K8"), (2, "K9"), (3, "K1"), (1, "K3")] {
@@ -99,13 +103,14 @@ fn a_unique_value_that_moves_during_the_snapshot_never_clashes() {
 fn a_change_that_is_logged_and_not_yet_visible_lands() {
     for gtid_mode in ["--gtid-mode=ON", "--gtid-mode=OFF"] {
         let source =
-            Source::with(Release::Mysql84, &[gtid_mode, "--plugin-load=semisync_source.so"]);
+            MysqlSource::with(Release::Mysql84, &[gtid_mode, "--plugin-load=semisync_source.so"]);
         source.run(
             "CREATE TABLE t (id INT PRIMARY KEY, v TEXT); INSERT t VALUES (900, 'old'); \
              CREATE TABLE bare (v TEXT); INSERT bare VALUES ('old'); \
              SET GLOBAL rpl_semi_sync_source_timeout = 600000, GLOBAL rpl_semi_sync_source_enabled = ON",
         );
-        // The commit waits between the binlog and the tables, for a replica that there is not.
+        // The commit is in the binlog but not yet in the tables, as it waits for a replica that
+        // does not exist.
         let (end, writer) = (source.end_of_log(), source.another_session());
         let change = "BEGIN; UPDATE t SET v = 'new'; INSERT bare VALUES ('new'); COMMIT";
         let writer = thread::spawn(move || writer.run(change));
@@ -114,8 +119,8 @@ fn a_change_that_is_logged_and_not_yet_visible_lands() {
         let target = Mysql::new();
         let job = source.job(&target.sink(""));
         let mut run = job.spawn(&[]);
-        run.until("it has read the table, or waits", |own| {
-            own.log().contains("is copied") || own.log().contains("waits for a moment")
+        run.until("it has read the table, or waits", |run| {
+            run.log().contains("is copied") || run.log().contains("waits for a moment")
         });
         assert_eq!(source.rows("SELECT v FROM t"), ["old"]);
         source.run("SET GLOBAL rpl_semi_sync_source_enabled = OFF");
@@ -133,13 +138,13 @@ fn ddl_during_a_snapshot_is_followed(release: Release) {
         "ALTER TABLE t MODIFY k VARCHAR(9) COLLATE utf8mb4_bin",
         "CREATE TABLE _t_new LIKE t; INSERT _t_new VALUES ('a', 8); RENAME TABLE t TO _t_old, _t_new TO t",
     ] {
-        let (source, target) = (Source::new(release), Mysql::new());
+        let (source, target) = (MysqlSource::new(release), Mysql::new());
         source.run(
             "CREATE TABLE t (k VARCHAR(9) COLLATE utf8mb4_general_ci PRIMARY KEY, v INT); \
              INSERT t VALUES ('a', 1), ('b', 2), ('C', 3), ('D', 4), ('e', 5)",
         );
         let job = source.job(&format!("chunk_rows = 2\n{}", target.sink("")));
-        let (arrived, release) = hold(&job, &source, "ORDER BY");
+        let (arrived, release) = hold_packet(&job, &source, "ORDER BY");
         let (run, session) = (job.spawn(&["--once"]), source.another_session());
         arrived.recv().unwrap();
         let altering = thread::spawn(move || session.run(change));
@@ -156,7 +161,7 @@ fn ddl_during_a_snapshot_is_followed(release: Release) {
 on_releases!(ddl_during_a_snapshot_is_followed: Mysql84, Mariadb);
 
 fn a_join_from_the_latest_change_finds_existing_rows(release: Release) {
-    let source = Source::new(release);
+    let source = MysqlSource::new(release);
     source.run(
         "CREATE TABLE p (id INT PRIMARY KEY, name TEXT); INSERT p VALUES (1, 'pot'), (2, 'cup'), (3, 'jug'); \
          CREATE TABLE o (id INT PRIMARY KEY, p INT); INSERT o VALUES (1, 1)",
@@ -172,7 +177,7 @@ on_releases!(a_join_from_the_latest_change_finds_existing_rows: Mysql84, Mariadb
 
 #[test]
 fn a_table_that_is_added_to_the_pipeline_is_copied() {
-    let (source, target) = (Source::new(Release::Mysql84), Mysql::new());
+    let (source, target) = (MysqlSource::new(Release::Mysql84), Mysql::new());
     source.run(
         "CREATE TABLE t (id INT PRIMARY KEY); CREATE TABLE u (n INT); INSERT u VALUES (1), (1)",
     );
@@ -187,7 +192,7 @@ fn a_table_that_is_added_to_the_pipeline_is_copied() {
 
 #[test]
 fn a_stalled_sink_does_not_keep_the_source_locked() {
-    let (source, target) = (Source::new(Release::Mysql84), Mysql::new());
+    let (source, target) = (MysqlSource::new(Release::Mysql84), Mysql::new());
     target.run("CREATE TABLE t (id INT PRIMARY KEY); BEGIN; INSERT t VALUES (1)");
     source.run(
         "CREATE TABLE t (id INT PRIMARY KEY, v TEXT); INSERT t WITH RECURSIVE n (i) AS \
@@ -207,7 +212,7 @@ fn a_stalled_sink_does_not_keep_the_source_locked() {
 
 #[test]
 fn a_pattern_takes_no_table_that_the_user_may_not_read() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     source.run(
         "CREATE TABLE t (n INT); CREATE TABLE _t_old (n INT); CREATE TABLE secret (n INT); CREATE USER weak; \
          GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO weak; GRANT SELECT ON t TO weak; \

@@ -1,4 +1,4 @@
-//! Runs each folder of `oracle-cases`.
+//! Replays each capture in `tests/oracle-cases`, and compares the result with the expected one.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 use crate::support::{Job, in_repository};
 
 type Image = BTreeMap<String, Box<RawValue>>;
-/// Values in one spelling, with numbers' digits all kept.
+/// Values in canonical form, with all the digits of numbers kept.
 type Row = BTreeMap<String, String>;
 
 #[derive(Deserialize)]
@@ -54,11 +54,12 @@ fn check(case: &Path) {
         }
         Expected::Events(expected) => {
             outcome.succeeds();
-            let gist = |Event { op, table, before, after, .. }: Event| {
+            let summary = |Event { op, table, before, after, .. }: Event| {
                 (op, table, before.as_ref().map(row), after.as_ref().map(row))
             };
-            let gists = |events: Vec<Event>| events.into_iter().map(gist).collect::<Vec<_>>();
-            assert_eq!(gists(events), gists(expected));
+            let summaries =
+                |events: Vec<Event>| events.into_iter().map(summary).collect::<Vec<_>>();
+            assert_eq!(summaries(events), summaries(expected));
         }
         Expected::Final(tables) => {
             outcome.succeeds();
@@ -74,11 +75,11 @@ fn check(case: &Path) {
 }
 
 fn row(image: &Image) -> Row {
-    let spell = |json: &str| match json.parse::<plugin_sdk::Decimal>() {
+    let canonical = |json: &str| match json.parse::<plugin_sdk::Decimal>() {
         Ok(number) => number.to_string(),
         Err(_) => serde_json::from_str::<serde_json::Value>(json).unwrap().to_string(),
     };
-    image.iter().map(|(name, value)| (name.clone(), spell(value.get()))).collect()
+    image.iter().map(|(name, value)| (name.clone(), canonical(value.get()))).collect()
 }
 
 fn rows_left(events: &[Event]) -> Vec<(String, Row)> {
@@ -86,7 +87,7 @@ fn rows_left(events: &[Event]) -> Vec<(String, Row)> {
     for Event { op, table, key, before, after } in events {
         let key = |row: &Row| (table.clone(), key.iter().map(|name| row[name].clone()).collect());
         if op == "t" {
-            rows.retain(|(own, _), _| own != table);
+            rows.retain(|(name, _), _| name != table);
         }
         let mut kept =
             before.as_ref().and_then(|old| rows.remove(&key(&row(old)))).unwrap_or_default();

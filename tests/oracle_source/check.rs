@@ -1,4 +1,4 @@
-//! `cdc-run check`, and the same checks at the start of a run.
+//! Tests `cdc-run check` on Oracle, and the same checks at the start of a run.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
@@ -8,17 +8,11 @@ use oracle_double::{Fault, Flavor};
 use crate::support::{Job, Mysql, Oracle, Outcome, PRINT, in_repository, transform};
 
 #[track_caller]
-fn says(outcome: &Outcome, status: i32, lines: &[&str]) {
+fn assert_reports(outcome: &Outcome, status: i32, lines: &[&str]) {
     assert_eq!(outcome.status, Some(status), "{}{}", outcome.stdout, outcome.stderr);
     for line in lines {
         assert!(outcome.stdout.contains(line), "no {line:?} in:\n{}", outcome.stdout);
     }
-}
-
-fn with_table(flavor: Flavor) -> Oracle {
-    let oracle = Oracle::double(flavor, 1);
-    oracle.create("T", "ID NUMBER(9) PRIMARY KEY");
-    oracle
 }
 
 #[test]
@@ -26,7 +20,7 @@ fn a_sound_pipeline_passes_and_nothing_is_written() {
     let (oracle, mysql) = (Oracle::any(), Mysql::new());
     oracle.create("T", "ID NUMBER(9) PRIMARY KEY");
     let job = oracle.job(&["t"], &(transform("filter", "where = \"ID > 0\"") + &mysql.sink("")));
-    says(
+    assert_reports(
         &job.check(),
         0,
         &["ok       LogMiner runs", "transform filter loads", "sink mysql is ready"],
@@ -35,14 +29,14 @@ fn a_sound_pipeline_passes_and_nothing_is_written() {
 
     let mut run = job.spawn(&[]);
     run.until_logged("starts from");
-    says(&job.check(), 0, &["the pipeline is running"]);
+    assert_reports(&job.check(), 0, &["the pipeline is running"]);
     run.stop().succeeds();
-    says(&job.check(), 0, &["the logs hold all redo from SCN"]);
+    assert_reports(&job.check(), 0, &["the logs hold all redo from SCN"]);
 }
 
 #[test]
 fn every_fault_is_listed_with_the_statement_that_fixes_it() {
-    let oracle = with_table(Flavor::Root);
+    let oracle = Oracle::with_table(Flavor::Root, 1);
     oracle.run("CREATE TABLE BARE (ID NUMBER(9))");
     oracle.create(
         "ODD",
@@ -69,7 +63,7 @@ fn every_fault_is_listed_with_the_statement_that_fixes_it() {
         "ALTER TABLE \"SHOP\".\"T\" MODIFY PRIMARY KEY VALIDATE;",
     ];
     let warnings = ["FORCE LOGGING;", "LOBs and no primary key"];
-    says(&job.check(), 1, &[&faults[..], &warnings].concat());
+    assert_reports(&job.check(), 1, &[&faults[..], &warnings].concat());
     job.once().stops(&faults);
 }
 
@@ -82,7 +76,7 @@ fn each_table_that_logminer_cannot_mine_is_named_for_its_release() {
         "SHOP.PLACES.V is SDO_GEOMETRY while COMPATIBLE is below 12",
     ];
     for flavor in [Flavor::Release11, Flavor::NonCdb] {
-        let oracle = with_table(flavor);
+        let oracle = Oracle::with_table(flavor, 1);
         oracle.run("CREATE TYPE PHONES AS VARRAY(3) OF NUMBER");
         for (table, kind, options) in [
             ("NESTS", "LINES", "NESTED TABLE V STORE AS NESTS_V"),
@@ -96,11 +90,11 @@ fn each_table_that_logminer_cannot_mine_is_named_for_its_release() {
             ));
             oracle.run(&format!("ALTER TABLE {table} ADD SUPPLEMENTAL LOG DATA (ALL) COLUMNS"));
         }
-        says(&oracle.job(&["*"], PRINT).check(), 1, &always);
+        assert_reports(&oracle.job(&["*"], PRINT).check(), 1, &always);
         let rest = oracle.job(&["*", "!nests", "!spills"], PRINT).check();
         match flavor {
-            Flavor::Release11 => says(&rest, 1, &before_12),
-            _ => says(&rest, 0, &["4 tables can be read"]),
+            Flavor::Release11 => assert_reports(&rest, 1, &before_12),
+            _ => assert_reports(&rest, 0, &["4 tables can be read"]),
         }
     }
 }
@@ -110,9 +104,13 @@ fn names_and_stops_go_by_the_databases_character_set() {
     let oracle = Oracle::double(Flavor::NonCdb, 1);
     oracle.create("T", &format!("\"{}\" VARCHAR2(9) PRIMARY KEY", "名".repeat(15)));
     let job = oracle.job(&["t"], PRINT);
-    says(&job.check(), 1, &["longer than 30 bytes"]);
+    assert_reports(&job.check(), 1, &["longer than 30 bytes"]);
     oracle.database().settings.insert("NLS_CHARACTERSET", "ZHT16BIG5");
-    says(&job.check(), 0, &["warning  the rows of SHOP.T are told apart by ZHT16BIG5 text"]);
+    assert_reports(
+        &job.check(),
+        0,
+        &["warning  the rows of SHOP.T are told apart by ZHT16BIG5 text"],
+    );
 }
 
 #[test]
@@ -134,17 +132,17 @@ fn grants_are_spelt_for_the_kind_of_database() {
             "('DBMS_LOGMNR', 'CDC', 'EXECUTE');",
         ),
     ] {
-        let oracle = with_table(flavor);
+        let oracle = Oracle::with_table(flavor, 1);
         for (denied, fix) in [("GV$TRANSACTION", view), ("DBMS_LOGMNR", mining)] {
             oracle.database().denied = [denied.into()].into();
-            says(&oracle.job(&["t"], PRINT).check(), 1, &[fix]);
+            assert_reports(&oracle.job(&["t"], PRINT).check(), 1, &[fix]);
         }
     }
 }
 
 #[test]
 fn the_manual_grants_just_the_views_that_a_run_reads() {
-    let (oracle, read) = (with_table(Flavor::Pdb), Arc::new(Mutex::new(String::new())));
+    let (oracle, read) = (Oracle::with_table(Flavor::Pdb, 1), Arc::new(Mutex::new(String::new())));
     let noted = read.clone();
     oracle.on_call(move |_, call| {
         noted.lock().unwrap().push_str(&format!("{} ", call.sql.replace(',', " ")));
@@ -164,21 +162,25 @@ fn the_manual_grants_just_the_views_that_a_run_reads() {
 
 #[test]
 fn a_missing_client_library_says_what_to_install_and_the_rest_is_still_checked() {
-    let oracle = with_table(Flavor::NonCdb);
+    let oracle = Oracle::with_table(Flavor::NonCdb, 1);
     let job = oracle.job(&["t"], PRINT);
     oracle.on_call(|_, _| Some(Fault::Error(12737)));
     job.once().stops(&["ORA-12737", "in place of Basic Light"]);
     std::fs::remove_file(job.path("libclntsh.so")).unwrap();
-    // A machine that runs the scenarios on a real server may have it on the system's path.
-    if std::env::var_os("CDC_TEST_ORACLE").is_none() {
-        job.once().stops(&["Install Oracle Instant Client", "--replay"]);
-        says(&job.check(), 1, &["Install Oracle Instant Client", "sink print is ready"]);
+    // A machine that tests against a real server may have the library on the system's path. An
+    // empty file in `LD_LIBRARY_PATH`, under each name that the driver tries, hides it.
+    if std::env::var_os("CDC_TEST_ORACLE").is_some() {
+        for version in ["", ".11.1", ".12.1", ".18.1", ".19.1", ".20.1", ".21.1"] {
+            job.write(&format!("libclntsh.so{version}"), "");
+        }
     }
+    job.once().stops(&["Install Oracle Instant Client", "--replay"]);
+    assert_reports(&job.check(), 1, &["Install Oracle Instant Client", "sink print is ready"]);
 }
 
 #[test]
 fn settings_that_do_not_fit_are_refused_by_name() {
-    let oracle = with_table(Flavor::Root);
+    let oracle = Oracle::with_table(Flavor::Root, 1);
     let edited = |old: &str, new: &str| -> Job {
         let job = oracle.job(&["t"], PRINT);
         job.edit(old, new);

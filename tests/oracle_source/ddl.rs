@@ -1,11 +1,11 @@
-//! DDL in the redo.
+//! Tests how the Oracle source follows DDL in the redo.
 
 use oracle_double::Flavor;
 
-use crate::support::{Capture, Job, Mysql, Oracle, PRINT, Table, transform};
+use crate::support::{Capture, Job, Mysql, Oracle, OracleTable, PRINT, transform};
 
-fn table(name: &str, columns: &str) -> Table {
-    Table::new(name, "ID", &format!("ID NUMBER(9); {columns}"))
+fn table(name: &str, columns: &str) -> OracleTable {
+    OracleTable::new(name, "ID", &format!("ID NUMBER(9); {columns}"))
 }
 
 #[test]
@@ -29,13 +29,13 @@ fn rows_without_column_names_are_read_with_the_layout_of_their_time() {
 
 #[test]
 fn partition_ddl_stops_the_run_and_other_tables_ddl_does_not() {
-    let (own, other) = (table("S.T", "A NUMBER(9)"), table("S.OTHER", "A NUMBER(9)"));
-    let mut capture = Capture::of(&[&own]);
+    let (captured, other) = (table("S.T", "A NUMBER(9)"), table("S.OTHER", "A NUMBER(9)"));
+    let mut capture = Capture::of(&[&captured]);
     capture
         .commit([other.redo(5, "alter table other drop partition p1")])
-        .commit([own.insert("1|1")]);
+        .commit([captured.insert("1|1")]);
     Job::new("").print(&capture).prints(&["+I T  ID=1  A=1"]);
-    capture.commit([own.redo(5, "alter table t drop partition p1 /* hunter2 */")]);
+    capture.commit([captured.redo(5, "alter table t drop partition p1 /* hunter2 */")]);
     assert!(
         !Job::new("")
             .print(&capture)

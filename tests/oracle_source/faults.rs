@@ -1,53 +1,21 @@
-//! The live source under faults that only the double can be made to have.
+//! Tests the live Oracle source under faults that only the double can produce.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use oracle_double::{Archive, Call, Database, Fault, Flavor, PASSWORD};
 
+use super::double::{MINING, delete_old_logs, pass_waiter, started, switch_logs};
 use crate::support::{Job, Mysql, Oracle, PRINT};
 
-const MINING: &str = "FROM V$LOGMNR_CONTENTS WHERE (";
-
-/// An empty table T, and a job that has copied it.
-pub fn started(flavor: Flavor, threads: u64, keys: &str) -> (Oracle, Job) {
-    let oracle = Oracle::double(flavor, threads);
-    oracle.create("T", "ID NUMBER(9) PRIMARY KEY");
-    let job = oracle.job(&["t"], &format!("{keys}\n{PRINT}"));
-    job.once().prints(&[]);
-    (oracle, job)
-}
-
-pub fn switch_logs(database: &mut Database, thread: usize, count: usize) {
-    (0..count).for_each(|_| _ = database.switch_log(thread));
-    database.archive_logs();
-}
-
-/// Acts on the first call that `fits`.
-fn at_first(
+/// Runs `act` on the first call that matches.
+fn on_first_call(
     oracle: &Oracle,
-    fits: impl Fn(&Call) -> bool + Send + 'static,
+    is_match: impl Fn(&Call) -> bool + Send + 'static,
     act: impl FnOnce(&mut Database) -> Option<Fault> + Send + 'static,
 ) {
     let mut act = Some(act);
-    oracle.on_call(move |database, call| act.take_if(|_| fits(call))?(database));
-}
-
-/// Returns what waits until a run has made some more passes.
-pub fn count_passes(oracle: &Oracle) -> impl Fn(usize) + use<> {
-    let passes = Arc::new(AtomicUsize::new(0));
-    let counted = passes.clone();
-    oracle.on_call(move |_, call| {
-        counted.fetch_add(
-            usize::from(call.sql.contains(MINING) && call.fetches == 0),
-            Ordering::Relaxed,
-        );
-        None
-    });
-    move |more| {
-        let goal = passes.load(Ordering::Relaxed) + more;
-        crate::support::wait_until("it has mined", || passes.load(Ordering::Relaxed) > goal);
-    }
+    oracle.on_call(move |database, call| act.take_if(|_| is_match(call))?(database));
 }
 
 #[test]
@@ -112,8 +80,8 @@ fn a_purged_log_or_a_missing_one_stops_the_run_until_it_is_back() {
 #[test]
 fn a_log_that_is_lost_while_it_runs_stops_it_after_what_came_before() {
     let (oracle, job) = started(Flavor::NonCdb, 1, "");
-    let (mine, run) = (count_passes(&oracle), job.spawn(&[]));
-    mine(1);
+    let (wait_for_passes, run) = (pass_waiter(&oracle), job.spawn(&[]));
+    wait_for_passes(1);
     let mut database = oracle.database();
     for id in 1..=6 {
         database
@@ -130,8 +98,8 @@ fn a_log_that_is_lost_while_it_runs_stops_it_after_what_came_before() {
 #[test]
 fn a_resetlogs_or_another_database_stops_the_run() {
     let (oracle, job) = started(Flavor::NonCdb, 1, "");
-    let (mine, run) = (count_passes(&oracle), job.spawn(&[]));
-    mine(1);
+    let (wait_for_passes, run) = (pass_waiter(&oracle), job.spawn(&[]));
+    wait_for_passes(1);
     oracle.database().open_resetlogs();
     oracle.run("INSERT INTO T VALUES (1)");
     assert_eq!(run.exit().stops(&["RESETLOGS", "cdc-run resync"]).stdout, "");
@@ -157,13 +125,13 @@ fn another_tables_partition_may_not_take_a_captured_tables_rows_unseen() {
 #[test]
 fn the_position_advances_while_the_tables_are_idle_and_past_a_dead_transaction() {
     let (oracle, job) = started(Flavor::NonCdb, 1, "");
-    let (mine, mut run) = (count_passes(&oracle), job.spawn(&[]));
+    let (wait_for_passes, mut run) = (pass_waiter(&oracle), job.spawn(&[]));
     oracle.on(1, "INSERT INTO T VALUES (1)");
-    mine(1);
+    wait_for_passes(1);
     oracle.database().crash_and_restart();
     for _ in 0..2 {
         switch_logs(&mut oracle.database(), 0, 3);
-        mine(2);
+        wait_for_passes(2);
     }
     run.until_logged("has ended with no commit");
     run.stop().prints(&[]);
@@ -177,18 +145,10 @@ fn the_position_advances_while_the_tables_are_idle_and_past_a_dead_transaction()
     job.once().prints(&["+I T  ID=2"]);
 }
 
-pub fn delete_old_logs(database: &mut Database) {
-    switch_logs(database, 0, 2);
-    for sequence in database.offline_logs(0) {
-        database.set_archive(0, sequence, Archive::Deleted);
-    }
-}
-
 #[test]
 fn a_first_run_starts_though_an_open_transaction_cannot_be_mined() {
     for hides_start_scns in [true, false] {
-        let oracle = Oracle::double(Flavor::NonCdb, 1);
-        oracle.create("T", "ID NUMBER(9) PRIMARY KEY");
+        let oracle = Oracle::with_table(Flavor::NonCdb, 1);
         oracle.on(1, "INSERT INTO T VALUES (1)");
         oracle.database().hides_start_scns = hides_start_scns;
         switch_logs(&mut oracle.database(), 0, 3);
@@ -203,8 +163,8 @@ fn a_first_run_starts_though_an_open_transaction_cannot_be_mined() {
 #[test]
 fn a_failed_name_lookup_is_waited_out() {
     let (oracle, job) = started(Flavor::NonCdb, 1, "");
-    let (mine, mut run) = (count_passes(&oracle), job.spawn(&[]));
-    mine(1);
+    let (wait_for_passes, mut run) = (pass_waiter(&oracle), job.spawn(&[]));
+    wait_for_passes(1);
     let mut faults = vec![Fault::Error(12262), Fault::Error(12154), Fault::Drop];
     oracle.on_call(move |_, _| faults.pop());
     run.until_logged("ORA-12262");
@@ -230,11 +190,11 @@ fn a_wrong_password_is_tried_once_and_never_shown() {
     assert!(!job.once().stops(&["ORA-01017", "`password`"]).stderr.contains("hunter2"));
     assert_eq!(oracle.database().logins, 1);
 
-    // Also where it was changed under a running pipeline.
+    // The same holds if the password is changed while the pipeline runs.
     job.edit("hunter2", PASSWORD);
-    let (mine, run, refused) =
-        (count_passes(&oracle), job.spawn(&[]), Arc::new(AtomicUsize::new(0)));
-    mine(1);
+    let (wait_for_passes, run, refused) =
+        (pass_waiter(&oracle), job.spawn(&[]), Arc::new(AtomicUsize::new(0)));
+    wait_for_passes(1);
     let counted = refused.clone();
     oracle.on_call(move |_, call| {
         counted.fetch_add(call.sql.is_empty().into(), Ordering::Relaxed);
@@ -263,7 +223,11 @@ fn a_pass_that_fails_or_reads_a_reused_log_is_done_again() {
         let rows: Vec<String> = (1..=600).map(|id| format!("+I T  ID={id}")).collect();
         (1..=600).for_each(|id| oracle.run(&format!("INSERT INTO T VALUES ({id})")));
         let fetches = if index == 4 { 0 } else { 2 };
-        at_first(&oracle, move |call| call.sql.contains(MINING) && call.fetches == fetches, act);
+        on_first_call(
+            &oracle,
+            move |call| call.sql.contains(MINING) && call.fetches == fetches,
+            act,
+        );
         let outcome = job.once();
         assert!(outcome.stderr.contains(warning), "{}", outcome.stderr);
         outcome.prints(&Vec::from_iter(rows.iter().map(String::as_str)));
@@ -272,17 +236,16 @@ fn a_pass_that_fails_or_reads_a_reused_log_is_done_again() {
 
 #[test]
 fn a_copy_goes_on_from_its_last_chunk_after_a_stop_or_when_the_undo_is_gone() {
-    let oracle = Oracle::double(Flavor::NonCdb, 1);
-    oracle.create("T", "ID NUMBER(9) PRIMARY KEY");
+    let oracle = Oracle::with_table(Flavor::NonCdb, 1);
     (1..=6).for_each(|id| oracle.run(&format!("INSERT INTO T VALUES ({id})")));
     let job = oracle.job(&["t"], &format!("chunk_rows = 2\n{PRINT}"));
     let is_later_chunk = |call: &Call| call.sql.contains("T.\"ID\" >");
-    at_first(&oracle, is_later_chunk, |_| Some(Fault::Error(600)));
+    on_first_call(&oracle, is_later_chunk, |_| Some(Fault::Error(600)));
     assert_eq!(
         job.once().stops(&["cannot copy SHOP.T", "ORA-00600"]).stdout,
         "+I T  ID=1\n+I T  ID=2\n"
     );
-    at_first(&oracle, is_later_chunk, |database| {
+    on_first_call(&oracle, is_later_chunk, |database| {
         database.scn += 1;
         database.undo_from = database.scn;
         None
@@ -300,7 +263,7 @@ fn a_keyless_copy_that_breaks_off_is_emptied_and_begun_again() {
         oracle.on(0, &format!("INSERT INTO T VALUES ({number}, RPAD('v', 4000, 'v'))"))
     });
     oracle.on(0, "COMMIT");
-    at_first(
+    on_first_call(
         &oracle,
         |call| call.sql.contains("T.\"V\"") && call.fetches == 3,
         |_| Some(Fault::Error(1555)),

@@ -1,5 +1,5 @@
-//! Seeded random histories on the double, with faults and SIGKILLs. MySQL must end up with the
-//! source's rows. `CDC_TEST_HISTORIES` says how many, and `CDC_TEST_SEED` which is the first.
+//! Plays seeded random histories on the double, with faults and SIGKILLs. MySQL must end up with
+//! the source's rows. `CDC_TEST_HISTORIES` says how many, and `CDC_TEST_SEED` which is the first.
 
 use std::sync::{Arc, Mutex};
 
@@ -22,15 +22,15 @@ const JOIN: &str = r#"table = "pairs", with = "docs", on = { V = "ID" }, columns
 const SESSIONS: u32 = 4;
 const STEPS: usize = 800;
 const KILLS: usize = 3;
-/// A run that cannot make its first connection ends at once, so that gets no fault.
-const CALM_CALLS: usize = 6;
+/// A run that cannot make its first connection ends at once, so its first calls get no fault.
+const FAULT_FREE_CALLS: usize = 6;
 
 struct History {
     random: Rng,
     threads: usize,
     tables: Vec<String>,
     steps: usize,
-    /// Since the run began.
+    /// The number of calls since the run began.
     calls: usize,
     /// A log that the control file does not show yet: its thread, sequence, and for how many calls.
     hidden: Option<(usize, u64, usize)>,
@@ -56,7 +56,7 @@ impl History {
         (0..burst.min(STEPS.saturating_sub(self.steps))).for_each(|_| self.step(database));
         let is_mining = call.sql.contains("V$LOGMNR_CONTENTS WHERE (");
         match self.random.u16(..1000) {
-            _ if self.calls <= CALM_CALLS => None,
+            _ if self.calls <= FAULT_FREE_CALLS => None,
             0..6 => Some(Fault::Drop),
             6 if self.random.u8(..3) == 0 => Some(Fault::Hang),
             10..60 if is_mining => Some(Fault::Error(self.pick(&[310, 1368, 4036, 1291]))),
@@ -86,7 +86,7 @@ impl History {
             50..80 => return database.archive_logs(),
             80..100 => return database.write_log_buffers(),
             100..106 => return database.undo_from = database.scn,
-            106..108 if self.calls > CALM_CALLS => return database.crash_and_restart(),
+            106..108 if self.calls > FAULT_FREE_CALLS => return database.crash_and_restart(),
             110..120 if database.flavor == Flavor::Root => {
                 return database.commit_in_another_pdb("ITEMS");
             }
@@ -97,11 +97,12 @@ impl History {
             390..430 => "ROLLBACK TO S".into(),
             _ => self.dml(database),
         };
-        // Where it would wait for a lock or break a key, it does nothing.
+        // A statement that would wait for a lock or break a key does nothing.
         drop(database.run(session, &statement));
     }
 
-    /// The redo goes through the whole ring, and its oldest log is for a while not to be found.
+    /// Switches through all the online logs, and then makes the oldest one hard to find for a
+    /// while.
     fn lose_track_of_a_log(&mut self, database: &mut Database, thread: usize) {
         let sequence = database.switch_log(thread);
         (0..2).for_each(|_| _ = database.switch_log(thread));

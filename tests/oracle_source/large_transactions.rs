@@ -1,15 +1,16 @@
-//! Transactions that are spilled to disk, and decoded in pieces.
+//! Tests transactions that are spilled to disk and decoded in pieces.
 
 use std::collections::BTreeMap;
 
-use crate::support::{Capture, Job, Mysql, Redo, Table, transform};
+use crate::support::{Capture, Job, Mysql, OracleTable, Redo, transform};
 
-/// Pieces go by declared widths, so with these about fifty changes make one.
+/// Pieces are sized by declared column widths, so with this many columns about fifty changes fill
+/// one.
 const PADDING: usize = 40;
 
-fn wide(columns: &str) -> Table {
+fn wide(columns: &str) -> OracleTable {
     let padding = (0..PADDING).map(|at| format!("; P{at} VARCHAR2(4000)"));
-    Table::new("S.T", "ID", &format!("{columns}{}", String::from_iter(padding)))
+    OracleTable::new("S.T", "ID", &format!("{columns}{}", String::from_iter(padding)))
 }
 
 fn padded(row: &str) -> String {
@@ -21,7 +22,7 @@ type Rows = BTreeMap<u32, (u32, u32)>;
 
 /// One statement's changes, each with its undo.
 fn statement(
-    table: &Table,
+    table: &OracleTable,
     rows: &mut Rows,
     serial: u32,
     random: &mut fastrand::Rng,
@@ -33,7 +34,7 @@ fn statement(
         (1..10, Some((slot, _))) => vec![(slot, None)],
         (10..25, Some((slot, (id, _)))) => vec![(slot, Some((id, serial)))],
         _ => {
-            let free = (random.u32(..200)..).find(|id| rows.values().all(|(own, _)| own != id));
+            let free = (random.u32(..200)..).find(|id| rows.values().all(|(taken, _)| taken != id));
             vec![(serial, Some((free.unwrap(), serial)))]
         }
     };

@@ -3,6 +3,7 @@
 mod cases;
 mod check;
 mod ddl;
+mod double;
 mod faults;
 mod histories;
 mod large_transactions;

@@ -2,7 +2,7 @@
 
 use oracle_double::Flavor;
 
-use super::faults::{count_passes, delete_old_logs, started, switch_logs};
+use super::double::{delete_old_logs, pass_waiter, started, switch_logs};
 
 #[test]
 fn a_long_transaction_on_another_table_holds_no_logs_and_is_not_lost_if_that_is_added() {
@@ -22,8 +22,8 @@ fn a_long_transaction_on_another_table_holds_no_logs_and_is_not_lost_if_that_is_
 fn a_new_table_that_stays_unfit_stops_the_run() {
     let (oracle, job) = started(Flavor::NonCdb, 1, "timeout = \"2s\"");
     job.edit("shop.t", "shop.*");
-    let (mine, run) = (count_passes(&oracle), job.spawn(&[]));
-    mine(1);
+    let (wait_for_passes, run) = (pass_waiter(&oracle), job.spawn(&[]));
+    wait_for_passes(1);
     oracle.run("CREATE TABLE U (ID NUMBER(9))");
     run.exit().stops(&["a new table cannot be captured", "SHOP.U does not log whole rows"]);
 }

@@ -1,4 +1,4 @@
-//! `cdc-run record`.
+//! Tests `cdc-run record`, which writes a capture from a live database.
 
 use oracle_double::Flavor;
 
@@ -70,8 +70,7 @@ fn a_recording_ends_at_each_kind_of_limit() {
 
 #[test]
 fn a_change_that_stops_a_run_is_recorded_so_that_it_can_be_reported() {
-    let oracle = Oracle::double(Flavor::NonCdb, 1);
-    oracle.create("T", "ID NUMBER(9) PRIMARY KEY");
+    let oracle = Oracle::with_table(Flavor::NonCdb, 1);
     let (job, scn) = (oracle.job(&["t"], PRINT), oracle.scn());
     oracle.database().write_redo(0, "T", 1, "insert into nonsense".into());
     oracle.on(0, "COMMIT");

@@ -1,17 +1,17 @@
-//! Kinds of redo beyond those in `oracle-cases`.
+//! Tests kinds of redo that `tests/oracle-cases` does not cover.
 
-use crate::support::{Capture, Job, Outcome, Redo, Table};
+use crate::support::{Capture, Job, OracleTable, Outcome, Redo};
 
-fn docs() -> Table {
-    Table::new("S.DOCS", "ID", "ID NUMBER(9); N NUMBER(9); BODY CLOB")
+fn docs() -> OracleTable {
+    OracleTable::new("S.DOCS", "ID", "ID NUMBER(9); N NUMBER(9); BODY CLOB")
 }
 
-fn decode(table: &Table, rows: impl IntoIterator<Item = Redo>) -> Outcome {
+fn decode(table: &OracleTable, rows: impl IntoIterator<Item = Redo>) -> Outcome {
     Job::new("").print(Capture::of(&[table]).commit(rows))
 }
 
-/// A block in the form of Oracle 23, with a `select` of its own.
-fn lob_call(table: &Table, row: &str, call: &str) -> Redo {
+/// A LOB block in the form of Oracle 23, which contains its `select`.
+fn lob_call(table: &OracleTable, row: &str, call: &str) -> Redo {
     let (name, condition) = (table.quoted(), table.condition(row));
     let select = format!("select \"BODY\" into loc_c from {name} where {condition} for update;");
     table.redo(10, &format!("DECLARE loc_c CLOB; buf_c VARCHAR2(6174); BEGIN {select} {call} END;"))
@@ -78,7 +78,7 @@ fn an_undo_that_finds_no_change_stops_its_commit() {
 
 #[test]
 fn xml_and_long_strings_are_joined_before_they_are_decoded() {
-    let table = Table::new("S.T", "ID", "ID NUMBER(9); X XMLTYPE; L VARCHAR2(32767)");
+    let table = OracleTable::new("S.T", "ID", "ID NUMBER(9); X XMLTYPE; L VARCHAR2(32767)");
     let rows = [
         table.insert("1|_|NULL"),
         table.redo(68, r#"XML DOC BEGIN:  select "X" from "S"."T" where "ID" = '1'"#),
@@ -98,7 +98,7 @@ fn xml_and_long_strings_are_joined_before_they_are_decoded() {
 
 #[test]
 fn a_key_is_given_up_before_it_is_taken() {
-    let table = Table::new("S.T", "ID", "ID NUMBER(9); V VARCHAR2(9)");
+    let table = OracleTable::new("S.T", "ID", "ID NUMBER(9); V VARCHAR2(9)");
     decode(&table, [table.update("10|a", "11|a").at(1), table.update("11|b", "12|b").at(2)])
         .prints(&[
             r#"-U T  ID=11  V="b""#,
@@ -166,14 +166,14 @@ fn an_event_says_where_it_came_from() {
 
 #[test]
 fn an_xml_column_that_an_insert_leaves_out_is_absent() {
-    let table = Table::new("S.T", "ID", "ID NUMBER(9); X XMLTYPE");
+    let table = OracleTable::new("S.T", "ID", "ID NUMBER(9); X XMLTYPE");
     let job = Job::new("");
     job.print(Capture::of(&[&table]).commit([table.insert("1|_")])).prints(&["+I T  ID=1"]);
 }
 
 #[test]
 fn an_object_that_a_capture_lacks_is_warned_of_once() {
-    let table = Table::new("S.T", "ID", "ID NUMBER(9); G SDO_GEOMETRY");
+    let table = OracleTable::new("S.T", "ID", "ID NUMBER(9); G SDO_GEOMETRY");
     let update = table.redo(3, r#"update "S"."T" set "G" = Unsupported Type where "ID" = '1';"#);
     let outcome = Job::new("").print(Capture::of(&[&table]).commit([update.clone(), update]));
     assert_eq!(outcome.succeeds().stderr.matches("the values of G in S.T").count(), 1);
@@ -182,7 +182,7 @@ fn an_object_that_a_capture_lacks_is_warned_of_once() {
 #[test]
 fn every_conversion_gives_its_value_and_an_unknown_one_is_not_guessed() {
     let insert = |kind: &str, value: &str| {
-        let table = Table::new("S.T", "ID", &format!("ID NUMBER(9); V {kind}"));
+        let table = OracleTable::new("S.T", "ID", &format!("ID NUMBER(9); V {kind}"));
         decode(
             &table,
             [table.redo(1, &format!(r#"insert into "S"."T"("ID","V") values ('1',{value})"#))],
@@ -206,7 +206,7 @@ fn every_conversion_gives_its_value_and_an_unknown_one_is_not_guessed() {
 
 #[test]
 fn hex_digits_of_another_character_set_do_not_pass_for_utf8() {
-    let table = Table::new("S.T", "ID", "ID NUMBER(9); X XMLTYPE");
+    let table = OracleTable::new("S.T", "ID", "ID NUMBER(9); X XMLTYPE");
     let mut capture = Capture::default();
     capture.line(r#"{"CAPTURE":{"CHARACTERSET":"ZHS16GBK"}}"#).define(&table).commit([
         table.insert("1|_"),

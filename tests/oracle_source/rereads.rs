@@ -1,4 +1,4 @@
-//! Values that the redo leaves unknown are read again.
+//! Tests that values which the redo leaves unknown are read again from the table.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -189,7 +189,7 @@ fn a_row_is_not_read_from_another_table_that_has_taken_the_name() {
     assert_eq!(mysql.rows("SELECT * FROM T"), ["1|5|other"]);
 }
 
-/// The folder is from a run that had copied T, and has no word of its default.
+/// The state folder is from a run that had copied T, and does not record the column's default.
 #[test]
 fn a_state_folder_from_before_defaults_were_known_goes_on_with_them() {
     let oracle = with_default(" PRIMARY KEY", "");

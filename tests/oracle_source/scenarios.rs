@@ -1,4 +1,4 @@
-//! What the live source does on any Oracle: the double, or the server in `CDC_TEST_ORACLE`.
+//! Tests the live source on any Oracle: the double, or the server in `CDC_TEST_ORACLE`.
 
 use crate::support::{Job, Oracle, PRINT, transform};
 
@@ -151,7 +151,7 @@ fn a_table_added_to_the_list_is_copied_while_the_others_carry_on() {
     oracle.on(1, "COMMIT");
     job.once().prints(&["+I U  ID=6"]);
 
-    // One that comes back has missed changes, so its targets are emptied first.
+    // A table that comes back has missed changes, so its targets are emptied first.
     job.edit(".*\"", ".t*\"");
     oracle.run("DELETE FROM U WHERE ID = 5");
     job.once().prints(&[]);
@@ -222,7 +222,7 @@ fn a_lob_is_read_again_where_the_redo_lacks_it_and_it_is_needed() {
     oracle.run("INSERT INTO DOCS VALUES (1, 1, 'text')");
     let plain = oracle.job(&["docs"], PRINT);
     let filtered = oracle.job(&["docs"], &(transform("filter", "where = \"N > 0\"") + PRINT));
-    let news = |job: &Job| -> Vec<String> {
+    let new_images = |job: &Job| -> Vec<String> {
         job.once()
             .succeeds()
             .stdout
@@ -231,7 +231,7 @@ fn a_lob_is_read_again_where_the_redo_lacks_it_and_it_is_needed() {
             .map(str::to_owned)
             .collect()
     };
-    assert_eq!(news(&plain), news(&filtered));
+    assert_eq!(new_images(&plain), new_images(&filtered));
     oracle.run("UPDATE DOCS SET N = 2");
     oracle.run("UPDATE DOCS SET BODY = BODY || ', and more'");
     oracle.run("UPDATE DOCS SET ID = 2");
@@ -239,9 +239,12 @@ fn a_lob_is_read_again_where_the_redo_lacks_it_and_it_is_needed() {
         r#"+U DOCS  ID=1  N=2  BODY="text, and more""#,
         r#"+U DOCS  ID=2  N=2  BODY="text, and more""#,
     ];
-    assert_eq!(news(&plain), [&["+U DOCS  ID=1  N=2"], &later[..]].concat());
-    assert_eq!(news(&filtered), [&[r#"+U DOCS  ID=1  N=2  BODY="text""#], &later[..]].concat());
+    assert_eq!(new_images(&plain), [&["+U DOCS  ID=1  N=2"], &later[..]].concat());
+    assert_eq!(
+        new_images(&filtered),
+        [&[r#"+U DOCS  ID=1  N=2  BODY="text""#], &later[..]].concat()
+    );
     oracle.run("UPDATE DOCS SET BODY = 'from before the DDL'");
     oracle.run("ALTER TABLE DOCS ADD (M NUMBER(9))");
-    assert_eq!(news(&plain), [r#"+U DOCS  ID=2  N=2  BODY="from before the DDL""#]);
+    assert_eq!(new_images(&plain), [r#"+U DOCS  ID=2  N=2  BODY="from before the DDL""#]);
 }

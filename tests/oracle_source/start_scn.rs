@@ -2,7 +2,7 @@
 
 use oracle_double::{Archive, Flavor};
 
-use super::faults::switch_logs;
+use super::double::switch_logs;
 use crate::support::{Oracle, PRINT};
 
 #[test]

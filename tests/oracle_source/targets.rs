@@ -1,25 +1,25 @@
-//! MySQL and OpenSearch follow an Oracle table whose key or types change.
+//! Tests that MySQL and OpenSearch follow an Oracle table whose key or types change.
 
 use oracle_double::Flavor;
 use serde_json::{Value, json};
 
-use crate::support::{Job, Mysql, Oracle, Search};
+use crate::support::{Job, Mysql, OpenSearch, Oracle};
 
-struct Pipeline {
+struct TwoSinkPipeline {
     oracle: Oracle,
     mysql: Mysql,
-    search: Search,
+    search: OpenSearch,
     job: Job,
 }
 
 const FIRST: &str = "ID NUMBER(9) PRIMARY KEY, V NUMBER(9)";
 const SECOND: &str = "ID VARCHAR2(9), V VARCHAR2(9) PRIMARY KEY";
 
-impl Pipeline {
-    /// It has copied the table T with the row `1|7`.
+impl TwoSinkPipeline {
+    /// A pipeline that has copied the table T with the row `1|7`.
     fn copied(columns: &str, tables: &[&str]) -> Self {
         let (oracle, mysql, search) =
-            (Oracle::double(Flavor::NonCdb, 1), Mysql::new(), Search::new());
+            (Oracle::double(Flavor::NonCdb, 1), Mysql::new(), OpenSearch::new());
         oracle.create("T", columns);
         oracle.run("INSERT INTO T VALUES (1, 7)");
         let job = oracle.job(tables, &(mysql.sink("") + &search.sink("")));
@@ -33,7 +33,7 @@ impl Pipeline {
     }
 
     #[track_caller]
-    fn holds(&self, row: &str, (id, document): (&str, &str)) {
+    fn assert_holds(&self, row: &str, (id, document): (&str, &str)) {
         self.job.once().succeeds();
         assert_eq!(self.mysql.rows("SELECT ID, V FROM T"), [row]);
         assert_eq!(self.search.documents("t"), [(id.into(), document.into())].into());
@@ -41,10 +41,10 @@ impl Pipeline {
     }
 
     #[track_caller]
-    fn holds_second(&self) {
-        self.holds("a|007", ("007", r#"{"ID":"a","V":"007"}"#));
+    fn assert_holds_second(&self) {
+        self.assert_holds("a|007", ("007", r#"{"ID":"a","V":"007"}"#));
         self.oracle.run("UPDATE T SET ID = 'b'");
-        self.holds("b|007", ("007", r#"{"ID":"b","V":"007"}"#));
+        self.assert_holds("b|007", ("007", r#"{"ID":"b","V":"007"}"#));
     }
 
     fn frozen_tables(&self) -> Value {
@@ -55,16 +55,16 @@ impl Pipeline {
 
 #[test]
 fn a_new_primary_key_is_followed() {
-    let pipeline = Pipeline::copied(FIRST, &["t"]);
+    let pipeline = TwoSinkPipeline::copied(FIRST, &["t"]);
     pipeline.oracle.run("ALTER TABLE T DROP PRIMARY KEY; ALTER TABLE T ADD PRIMARY KEY (V)");
-    pipeline.holds("1|7", ("7", r#"{"ID":1,"V":7}"#));
+    pipeline.assert_holds("1|7", ("7", r#"{"ID":1,"V":7}"#));
     pipeline.oracle.run("UPDATE T SET ID = 2");
-    pipeline.holds("2|7", ("7", r#"{"ID":2,"V":7}"#));
+    pipeline.assert_holds("2|7", ("7", r#"{"ID":2,"V":7}"#));
 }
 
 #[test]
 fn a_name_that_a_renamed_table_has_left_gets_targets_of_its_own() {
-    let pipeline = Pipeline::copied(FIRST, &["*"]);
+    let pipeline = TwoSinkPipeline::copied(FIRST, &["*"]);
     pipeline.oracle.run("ALTER TABLE T RENAME TO OLD");
     pipeline.job.once().succeeds();
     pipeline.create_second("T");
@@ -72,7 +72,7 @@ fn a_name_that_a_renamed_table_has_left_gets_targets_of_its_own() {
     assert_eq!(pipeline.search.sources("old").len(), 1);
     pipeline.search.call("DELETE", "t", "");
     pipeline.job.call("resync", &[]).succeeds();
-    pipeline.holds_second();
+    pipeline.assert_holds_second();
     assert_eq!(pipeline.mysql.rows("SELECT * FROM OLD"), ["1|7"]);
 
     let mysql = Mysql::new();
@@ -103,79 +103,79 @@ fn a_first_primary_key_is_followed() {
 
 #[test]
 fn a_retyped_column_is_followed() {
-    let pipeline = Pipeline::copied(FIRST, &["t"]);
+    let pipeline = TwoSinkPipeline::copied(FIRST, &["t"]);
     // Oracle gives another kind of type only to an empty column.
     pipeline.oracle.run("UPDATE T SET V = NULL");
     pipeline.oracle.run("ALTER TABLE T MODIFY (V VARCHAR2(9)); UPDATE T SET V = '007'");
-    pipeline.holds("1|007", ("1", r#"{"ID":1,"V":"007"}"#));
+    pipeline.assert_holds("1|007", ("1", r#"{"ID":1,"V":"007"}"#));
 }
 
 #[test]
 fn a_table_is_dropped_and_created_with_other_types_and_another_key() {
-    let pipeline = Pipeline::copied(FIRST, &["t"]);
+    let pipeline = TwoSinkPipeline::copied(FIRST, &["t"]);
     pipeline.oracle.run("DROP TABLE T");
     pipeline.create_second("T");
-    pipeline.holds_second();
+    pipeline.assert_holds_second();
 }
 
 #[test]
 fn a_dropped_table_is_frozen_until_a_later_run_finds_it_again() {
-    let pipeline = Pipeline::copied(FIRST, &["t"]);
+    let pipeline = TwoSinkPipeline::copied(FIRST, &["t"]);
     pipeline.oracle.run("DROP TABLE T");
     pipeline.job.once().succeeds();
     assert_eq!(pipeline.mysql.rows("SELECT * FROM T"), ["1|7"]);
     assert_eq!(pipeline.frozen_tables(), json!(["SHOP.T"]));
     pipeline.create_second("T");
-    pipeline.holds_second();
+    pipeline.assert_holds_second();
     assert!(pipeline.frozen_tables().as_array().is_none_or(Vec::is_empty));
 }
 
 #[test]
 fn a_table_is_replaced_while_it_is_left_out() {
-    let pipeline = Pipeline::copied(FIRST, &["t"]);
+    let pipeline = TwoSinkPipeline::copied(FIRST, &["t"]);
     pipeline.oracle.create("U", FIRST);
     pipeline.job.edit("shop.t", "shop.u");
     pipeline.job.once().succeeds();
     pipeline.oracle.run("DROP TABLE T");
     pipeline.create_second("T");
     pipeline.job.edit("shop.u", "shop.t");
-    pipeline.holds_second();
+    pipeline.assert_holds_second();
 }
 
 #[test]
 fn a_captured_table_takes_the_name_of_a_dropped_one() {
-    let pipeline = Pipeline::copied(FIRST, &["*"]);
+    let pipeline = TwoSinkPipeline::copied(FIRST, &["*"]);
     pipeline.create_second("FRESH");
     pipeline.job.once().succeeds();
     pipeline.oracle.run("DROP TABLE T; ALTER TABLE FRESH RENAME TO T");
-    pipeline.holds_second();
+    pipeline.assert_holds_second();
 }
 
 #[test]
 fn a_new_table_takes_the_name_of_a_renamed_one() {
     for tables in ["t", "*"] {
-        let pipeline = Pipeline::copied(FIRST, &[tables]);
+        let pipeline = TwoSinkPipeline::copied(FIRST, &[tables]);
         pipeline.oracle.run("ALTER TABLE T RENAME TO OLD");
         pipeline.create_second("T");
-        pipeline.holds_second();
+        pipeline.assert_holds_second();
     }
 }
 
 #[test]
 fn two_tables_trade_names() {
-    let pipeline = Pipeline::copied(FIRST, &["*"]);
+    let pipeline = TwoSinkPipeline::copied(FIRST, &["*"]);
     pipeline.create_second("FRESH");
     pipeline.job.once().succeeds();
     pipeline.oracle.run("ALTER TABLE T RENAME TO OLD; ALTER TABLE FRESH RENAME TO T");
     pipeline.oracle.run("UPDATE OLD SET V = 8; COMMIT; ALTER TABLE OLD RENAME TO FRESH");
-    pipeline.holds_second();
+    pipeline.assert_holds_second();
     assert_eq!(pipeline.mysql.rows("SELECT ID, V FROM FRESH"), ["1|8"]);
     assert_eq!(pipeline.search.sources("fresh"), [r#"{"ID":1,"V":8}"#]);
 }
 
 #[test]
 fn targets_follow_a_plain_rename_and_leave_nothing_frozen() {
-    let pipeline = Pipeline::copied(FIRST, &["*"]);
+    let pipeline = TwoSinkPipeline::copied(FIRST, &["*"]);
     pipeline.oracle.run("ALTER TABLE T RENAME TO OLD; UPDATE OLD SET V = 8");
     pipeline.job.once().succeeds();
     assert_eq!(pipeline.mysql.rows("SHOW TABLES LIKE 'T'"), [""; 0]);

@@ -1,4 +1,4 @@
-//! TLS, logins, several nodes, and servers that go away.
+//! Tests the sinks with TLS, logins, several nodes, and servers that go away.
 
 use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -6,13 +6,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
-use crate::cli::monitoring::status_when;
-use crate::support::proxy::{self, Fate};
+use crate::support::proxy::{self, PacketAction};
+use crate::support::status::status_when;
 use crate::support::tls::{self, certificates};
-use crate::support::{Capture, Job, Mysql, Release, Search, Server, Source, Table, on_releases};
+use crate::support::{
+    Capture, Job, Mysql, MysqlServer, MysqlSource, OpenSearch, OracleTable, Release, on_releases,
+};
 
 fn one_row() -> Capture {
-    let table = Table::new("S.T", "ID", "ID NUMBER(9)");
+    let table = OracleTable::new("S.T", "ID", "ID NUMBER(9)");
     Capture::of(&[&table]).commit([table.insert("1")]).clone()
 }
 
@@ -22,7 +24,7 @@ fn mysql_is_reached_through_tls_with_a_private_authority(release: Release) {
         fs::write(folder.path().join(name), pem).unwrap();
         format!("--ssl-{name}={}", folder.path().join(name).display())
     });
-    let source = Source::with(release, &options.each_ref().map(String::as_str));
+    let source = MysqlSource::with(release, &options.each_ref().map(String::as_str));
     source.run(
         "ALTER USER cdc@'127.0.0.1' REQUIRE SSL; CREATE DATABASE copy; GRANT ALL ON copy.* TO cdc@'127.0.0.1'; \
          CREATE TABLE t (id INT PRIMARY KEY); INSERT t VALUES (1)",
@@ -46,7 +48,7 @@ fn a_cluster_is_reached_through_tls_with_each_kind_of_login() {
         ("api_key = \"aWQ6a2V5\"", "ApiKey aWQ6a2V5", false),
         ("api_key = \"id:key\"", "ApiKey aWQ6a2V5", true),
     ] {
-        let search = Search::new();
+        let search = OpenSearch::new();
         let (url, job) =
             (proxy::https(&search.url, tls.clone(), header), Job::new(&search.sink("#")));
         // The id names the host's first label apart from the rest.
@@ -69,7 +71,7 @@ fn a_cluster_is_reached_through_tls_with_each_kind_of_login() {
 
 #[test]
 fn the_next_node_takes_over_from_one_that_fails() {
-    let search = Search::new();
+    let search = OpenSearch::new();
     let hangs_up = proxy::bulks(&search.url, |body, send| (0, send(body).1));
     let is_busy = proxy::bulks(&search.url, |_, _| (503, String::new()));
     let job = search.job();
@@ -87,7 +89,8 @@ fn the_next_node_takes_over_from_one_that_fails() {
 
 #[test]
 fn a_request_that_timed_out_cannot_land_on_a_later_one() {
-    let (search, table) = (Search::new(), Table::new("S.T", "ID", "ID NUMBER(9); V NUMBER(9)"));
+    let (search, table) =
+        (OpenSearch::new(), OracleTable::new("S.T", "ID", "ID NUMBER(9); V NUMBER(9)"));
     let mut first = None;
     let url = proxy::bulks(&search.url, move |body, send| match &first {
         None => (504, first.insert(body.to_owned()).clone()),
@@ -106,7 +109,11 @@ fn a_first_run_outlasts_a_deadlock_with_another_that_creates_the_position_table(
     let url = proxy::mysql(&mysql.url, move |packet| {
         let creates =
             String::from_utf8_lossy(packet).contains("`_cdc_run_position` (`pipeline` VAR");
-        if creates && deadlocks.next().is_some() { Fate::Deadlocked } else { Fate::Pass }
+        if creates && deadlocks.next().is_some() {
+            PacketAction::Deadlock
+        } else {
+            PacketAction::Pass
+        }
     });
     let job = Job::new(&mysql.sink(""));
     job.edit(&mysql.url, &url);
@@ -118,8 +125,8 @@ fn a_first_run_outlasts_a_deadlock_with_another_that_creates_the_position_table(
 fn a_link_that_dies_silently_is_given_up_with_its_locks() {
     let (mysql, is_first) = (Mysql::new(), AtomicBool::new(true));
     let url = proxy::mysql(&mysql.url, move |packet| {
-        let dies = packet.ends_with(b"COMMIT") && is_first.swap(false, Ordering::SeqCst);
-        if dies { Fate::Swallowed } else { Fate::Pass }
+        let hangs = packet.ends_with(b"COMMIT") && is_first.swap(false, Ordering::SeqCst);
+        if hangs { PacketAction::Hang } else { PacketAction::Pass }
     });
     let job = Job::new(&mysql.sink("timeout = \"1s\""));
     job.edit(&mysql.url, &url);
@@ -130,8 +137,8 @@ fn a_link_that_dies_silently_is_given_up_with_its_locks() {
 
 fn a_run_waits_for_a_target_that_is_locked_read_only_frozen_or_down(release: Release) {
     let (source, mut mysql) = (
-        Source::new(Release::Mysql84),
-        Mysql::of(Server::start(release, &["--innodb-lock-wait-timeout=3"])),
+        MysqlSource::new(Release::Mysql84),
+        Mysql::of(MysqlServer::start(release, &["--innodb-lock-wait-timeout=3"])),
     );
     mysql.run("CREATE USER app; GRANT SELECT, INSERT, UPDATE, DELETE, CREATE, ALTER ON *.* TO app");
     source.run("CREATE TABLE t (n INT)");
@@ -151,9 +158,9 @@ fn a_run_waits_for_a_target_that_is_locked_read_only_frozen_or_down(release: Rel
     mysql.run("LOCK TABLES t WRITE");
     source.run("INSERT t VALUES (1)");
     run.until_logged("is at \"Waiting for table metadata lock\"");
-    status_when(&job, &mut run, |own| own["waits_for"] == json!(["sink mysql"]));
+    status_when(&job, &mut run, |status| status["waits_for"] == json!(["sink mysql"]));
     mysql.run("UNLOCK TABLES");
-    status_when(&job, &mut run, |own| own["waits_for"] == json!([]));
+    status_when(&job, &mut run, |status| status["waits_for"] == json!([]));
     assert_eq!(mysql.number("SELECT COUNT(*) FROM t"), Some(3));
     assert!(
         !run.log().contains("has not answered"),

@@ -1,4 +1,5 @@
-//! TLS that nobody has asked for, the system's authorities, and passwords on links with no TLS.
+//! Tests TLS by default, the system's certificate authorities, and passwords on unencrypted
+//! connections.
 
 use std::fs;
 use std::io::{self, Write};
@@ -8,16 +9,16 @@ use std::thread;
 
 use serde_json::json;
 
-use crate::kafka::sink::{capture, insert};
-use crate::support::proxy::{self, Fate};
-use crate::support::{Gateway, Job, Kafka, Mysql, PRINT, Release, Source, USER, tls};
+use crate::support::events::{capture, insert};
+use crate::support::proxy::{self, PacketAction};
+use crate::support::{Job, Kafka, KafkaGateway, Mysql, MysqlSource, PRINT, Release, USER, tls};
 
 const LOGIN: &str = "user = 'cdc'\npassword = 's3cret'\n";
 /// A record of TLS 1.1 with the alert that the versions do not match.
 const OLD_TLS: &[u8] = b"\x15\x03\x02\0\x02\x02\x46";
 
-/// From `shop` to `copy` on the same server, as a user whom that lets in only through TLS.
-fn copy_within(source: &Source, parameters: &str, keys: &str) -> Job {
+/// A pipeline from `shop` to `copy` on the same server, as a user who may log in only through TLS.
+fn copy_within(source: &MysqlSource, parameters: &str, keys: &str) -> Job {
     source.run(
         "ALTER USER cdc@'127.0.0.1' REQUIRE SSL; DROP DATABASE IF EXISTS copy; CREATE DATABASE copy; \
          GRANT ALL ON copy.* TO cdc@'127.0.0.1'; CREATE TABLE IF NOT EXISTS t (id INT PRIMARY KEY); REPLACE t VALUES (1)",
@@ -35,7 +36,7 @@ fn one_row(sink: &str) -> Job {
 
 #[test]
 fn mysql_is_reached_through_tls_with_the_certificate_that_it_made_for_itself() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     copy_within(&source, "", "").once().succeeds();
     assert_eq!(source.rows("SELECT * FROM copy.t"), ["1"]);
     copy_within(&source, "?require_ssl=false", "").once().stops(&["Access denied"]);
@@ -50,7 +51,7 @@ fn mysql_is_reached_through_tls_with_the_certificate_that_it_made_for_itself() {
 
 #[test]
 fn a_certificate_for_another_host_is_taken_only_where_that_is_allowed() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     let authority = fs::read(source.server.path("data/ca.pem")).unwrap();
     let run = |parameters| {
         let job = copy_within(&source, parameters, "ca_file = 'ca.pem'");
@@ -71,7 +72,7 @@ fn mysql_trusts_the_systems_authorities() {
             folder.path().join(name).display().to_string()
         });
     let options = [format!("--ssl-cert={certificate}"), format!("--ssl-key={key}")];
-    let source = Source::with(Release::Mysql84, &options.each_ref().map(String::as_str));
+    let source = MysqlSource::with(Release::Mysql84, &options.each_ref().map(String::as_str));
     let job = copy_within(&source, "?require_ssl=true", "");
     job.once().stops(&["UnknownIssuer"]);
     job.set("SSL_CERT_FILE", &authority).once().succeeds();
@@ -80,7 +81,7 @@ fn mysql_trusts_the_systems_authorities() {
 #[test]
 fn a_server_with_no_tls_is_refused_only_where_tls_is_required() {
     let mysql = Mysql::new();
-    let url = proxy::mysql(&mysql.url, |_| Fate::Pass);
+    let url = proxy::mysql(&mysql.url, |_| PacketAction::Pass);
     let required = one_row(&mysql.sink("").replace(&mysql.url, &format!("{url}?require_ssl=true")));
     required.once().stops(&["it offers no TLS"]);
     one_row(&mysql.sink("").replace(&mysql.url, &url)).once().succeeds();
@@ -120,7 +121,7 @@ fn goes_without_tls_after(answer: &'static [u8]) {
 #[test]
 fn kafka_is_reached_through_tls_where_its_listener_has_that() {
     let (mut kafka, (tls, authority)) = (Kafka::mocked(), tls::server());
-    let _gateway = Gateway::before(&mut kafka, Some(tls));
+    let _gateway = KafkaGateway::in_front_of(&mut kafka, Some(tls));
     let printed =
         [one_row(&kafka.sink(LOGIN)), kafka.worker(&format!("{LOGIN}{PRINT}"))].map(|job| {
             job.once().stops(&["certificate verify failed", "`ca_file`"]);
@@ -130,11 +131,12 @@ fn kafka_is_reached_through_tls_where_its_listener_has_that() {
     assert_eq!(printed[1], "+I t  id=1\n");
 }
 
-/// A test cannot add to them, so it goes by what librdkafka says that it has loaded.
+/// A test cannot add to the system's authorities, so it checks what librdkafka says that it has
+/// loaded.
 #[test]
 fn kafka_looks_for_authorities_where_the_system_keeps_them() {
     let mut kafka = Kafka::mocked();
-    let _gateway = Gateway::before(&mut kafka, Some(tls::server().0));
+    let _gateway = KafkaGateway::in_front_of(&mut kafka, Some(tls::server().0));
     let job = one_row(&kafka.sink("tls = true\nproperties = { debug = 'security' }"));
     let log =
         job.spawn(&["--once", "--verbose"]).wait().stops(&["certificate verify failed"]).stderr;
@@ -147,7 +149,7 @@ fn kafka_looks_for_authorities_where_the_system_keeps_them() {
 #[test]
 fn a_password_goes_to_kafka_in_clear_only_where_that_is_allowed() {
     let mut kafka = Kafka::mocked();
-    let gateway = Gateway::before(&mut kafka, None);
+    let gateway = KafkaGateway::in_front_of(&mut kafka, None);
     let remedy = ["unencrypted", "allow_cleartext_password = true"];
     let by_properties = "properties = { security.protocol = 'SASL_PLAINTEXT', sasl.mechanisms = 'PLAIN', \
         sasl.username = 'cdc', sasl.password = 's3cret' }";

@@ -1,12 +1,14 @@
-//! Tables and indices that the user has made beforehand.
+//! Tests writing to tables and indices that the user has made beforehand.
 
 use serde_json::json;
 
-use crate::support::{Capture, Job, Mysql, Release, Search, Server, Source, Table, on_releases};
+use crate::support::{
+    Capture, Job, Mysql, MysqlServer, MysqlSource, OpenSearch, OracleTable, Release, on_releases,
+};
 
 fn a_target_with_the_sources_own_definition_equals_it(release: Release) {
-    let source = Source::with(release, &["--default-time-zone=+08:00"]);
-    let target = Mysql::of(Server::start(release, &["--default-time-zone=-05:00"]));
+    let source = MysqlSource::with(release, &["--default-time-zone=+08:00"]);
+    let target = Mysql::of(MysqlServer::start(release, &["--default-time-zone=-05:00"]));
     let table = "CREATE TABLE `select` (`key` VARCHAR(9) COLLATE utf8mb4_general_ci PRIMARY KEY, \
         n INT NOT NULL AUTO_INCREMENT UNIQUE, login VARCHAR(9) UNIQUE, twice INT AS (y * 2), y YEAR, b BIT(3), \
         e ENUM('1', 'it''s'), s SET('r', 'w'), at TIMESTAMP NOT NULL DEFAULT NOW() ON UPDATE NOW())";
@@ -47,7 +49,8 @@ fn a_value_that_the_column_would_quietly_change_stops_with_its_key(release: Rele
     .enumerate()
     {
         mysql.run(&format!("CREATE TABLE T{number} (ID INT PRIMARY KEY, V {column})"));
-        let table = Table::new(&format!("S.T{number}"), "ID", &format!("ID NUMBER(9); V {kind}"));
+        let table =
+            OracleTable::new(&format!("S.T{number}"), "ID", &format!("ID NUMBER(9); V {kind}"));
         mysql
             .job()
             .run(Capture::of(&[&table]).commit([table.insert(&format!("7|{value}"))]))
@@ -57,7 +60,8 @@ fn a_value_that_the_column_would_quietly_change_stops_with_its_key(release: Rele
 on_releases!(a_value_that_the_column_would_quietly_change_stops_with_its_key: Mysql84, Mariadb);
 
 fn a_targets_own_key_and_defaults_are_kept_and_a_column_with_none_stops(release: Release) {
-    let (mysql, table) = (Mysql::on(release), Table::new("S.T", "ID", "ID NUMBER(9); V NUMBER(9)"));
+    let (mysql, table) =
+        (Mysql::on(release), OracleTable::new("S.T", "ID", "ID NUMBER(9); V NUMBER(9)"));
     mysql.run("CREATE TABLE T (own SERIAL PRIMARY KEY, ID INT NOT NULL UNIQUE, V INT, note VARCHAR(9) NOT NULL)");
     let (job, mut capture) =
         (Job::new(&mysql.sink("on_error = \"dead-letter\"")), Capture::of(&[&table]));
@@ -71,7 +75,7 @@ on_releases!(a_targets_own_key_and_defaults_are_kept_and_a_column_with_none_stop
 
 #[test]
 fn an_index_that_takes_no_documents_stops_and_one_with_a_full_disk_is_waited_for() {
-    let (search, table) = (Search::new(), Table::new("S.T", "ID", "ID NUMBER(9)"));
+    let (search, table) = (OpenSearch::new(), OracleTable::new("S.T", "ID", "ID NUMBER(9)"));
     search.call("PUT", "v1", &json!({ "aliases": { search.prefix.clone() + "t": {} }, "mappings": { "dynamic": "strict" } }).to_string());
     let (job, mut capture) =
         (Job::new(&search.sink("on_error = \"dead-letter\"")), Capture::of(&[&table]));
@@ -96,7 +100,7 @@ fn an_index_that_takes_no_documents_stops_and_one_with_a_full_disk_is_waited_for
 
 #[test]
 fn a_json_document_is_replaced_and_not_merged_and_extreme_values_are_kept() {
-    let (source, search) = (Source::new(Release::Mysql84), Search::new());
+    let (source, search) = (MysqlSource::new(Release::Mysql84), OpenSearch::new());
     source.run(
         r#"SET sql_mode = ''; CREATE TABLE t (id BIGINT UNSIGNED PRIMARY KEY, j JSON, at DATETIME, body TEXT);
         INSERT t VALUES (18000000000000000000, '{"a":1,"b":2}', 0, REPEAT('x', 40000))"#,

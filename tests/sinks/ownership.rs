@@ -1,27 +1,28 @@
-//! A pipeline removes only its own rows, from tables and indices that others write too.
+//! Tests that a pipeline removes only the rows that it wrote, from targets that others write too.
 
 use std::fs;
 
 use crate::support::{
-    Capture, Job, Mysql, Release, Search, Server, Source, Table, USER, in_repository,
+    Capture, Job, Mysql, MysqlServer, MysqlSource, OpenSearch, OracleTable, Release, USER,
+    in_repository,
 };
 
 const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY, v VARCHAR(9))";
-/// It can alter values, so the table is emptied and copied again.
+/// This statement can alter values, so the table is emptied and copied again.
 const NARROW: &str = "ALTER TABLE t MODIFY v VARCHAR(5)";
 
-struct Targets {
+struct SharedTargets {
     mysql: Mysql,
-    search: Search,
+    search: OpenSearch,
 }
 
-impl Targets {
+impl SharedTargets {
     fn new() -> Self {
-        Self { mysql: Mysql::new(), search: Search::new() }
+        Self { mysql: Mysql::new(), search: OpenSearch::new() }
     }
 
     /// A pipeline into both, with more keys for its sinks.
-    fn job(&self, source: &Source, name: &str, keys: &str) -> Job {
+    fn job(&self, source: &MysqlSource, name: &str, keys: &str) -> Job {
         let search = self.search.sink(&format!("tables = [\"t\"]\n{keys}"));
         named(source, name, &(self.mysql.sink(keys) + &search))
     }
@@ -35,9 +36,9 @@ impl Targets {
         );
     }
 
-    /// Both have rows with just these values of `v`.
+    /// Asserts that both targets have rows with just these values of `v`.
     #[track_caller]
-    fn have(&self, values: &str) {
+    fn assert_values(&self, values: &str) {
         assert_eq!(self.mysql.rows("SELECT v FROM t ORDER BY v").join(" "), values, "in MySQL");
         let value = |text: &String| {
             serde_json::from_str::<serde_json::Value>(text).unwrap()["v"]
@@ -51,14 +52,14 @@ impl Targets {
     }
 }
 
-fn named(source: &Source, name: &str, sections: &str) -> Job {
+fn named(source: &MysqlSource, name: &str, sections: &str) -> Job {
     let job = source.job(sections);
-    job.edit("[source]", &format!("name = \"{name}\"\n[source]"));
+    job.set_name(name);
     job
 }
 
-fn server_with(statements: &str) -> Source {
-    let source = Source::new(Release::Mysql84);
+fn server_with(statements: &str) -> MysqlSource {
+    let source = MysqlSource::new(Release::Mysql84);
     source.run(&format!("{TABLE}; {statements}"));
     source
 }
@@ -69,13 +70,13 @@ fn shards_with_different_keys_need_no_setting() {
         server_with("INSERT t VALUES (1, 'e1'), (3, 'e3')"),
         server_with("INSERT t VALUES (2, 'u2'), (4, 'u4')"),
     );
-    let targets = Targets::new();
+    let targets = SharedTargets::new();
     let jobs = [targets.job(&eu, "eu", ""), targets.job(&us, "us", "")];
     jobs.iter().for_each(|job| drop(job.once().succeeds()));
 
     eu.run(NARROW);
     assert!(jobs[0].once().succeeds().stderr.contains("copied again"));
-    targets.have("e1 e3 u2 u4");
+    targets.assert_values("e1 e3 u2 u4");
     let report = jobs[0].call("verify", &[]).succeeds().stdout;
     assert_eq!(report.matches("none differs; 2 more are left to us").count(), 2, "{report}");
 
@@ -86,22 +87,22 @@ fn shards_with_different_keys_need_no_setting() {
         .stops(&["the pipeline eu writes to", "--take-over=eu"]);
     jobs[1].call("verify", &["--repair"]).succeeds();
     jobs[0].call("resync", &[]).succeeds();
-    targets.have("e1 e3 u4");
+    targets.assert_values("e1 e3 u4");
 
-    // A key that one has given up is the other's to take.
+    // A key that one pipeline has deleted is free for the other.
     eu.run("DELETE FROM t WHERE id = 3");
     us.run("INSERT t VALUES (3, 'u3')");
     jobs.iter().for_each(|job| drop(job.once().succeeds()));
     eu.run("INSERT t VALUES (5, 'e5'); TRUNCATE t; INSERT t VALUES (7, 'e7')");
     jobs[0].once().succeeds();
-    targets.have("e7 u3 u4");
+    targets.assert_values("e7 u3 u4");
 }
 
 #[test]
 fn a_key_that_another_pipeline_has_written_stops_the_run() {
     let (eu, us) =
         (server_with("INSERT t VALUES (1, 'e1')"), server_with("INSERT t VALUES (1, 'u1')"));
-    let targets = Targets::new();
+    let targets = SharedTargets::new();
     targets.job(&eu, "eu", "").once().succeeds();
     for sink in [targets.mysql.sink(""), targets.search.sink("")] {
         let job = us.job(&sink);
@@ -109,7 +110,7 @@ fn a_key_that_another_pipeline_has_written_stops_the_run() {
             job.once().stops(&["already has a row", "(id=1)", "the pipeline eu", "`shard`"]);
         }
     }
-    targets.have("e1");
+    targets.assert_values("e1");
 }
 
 #[test]
@@ -117,7 +118,8 @@ fn shards_with_the_same_keys_are_told_apart_by_a_column() {
     let rows = |region| {
         format!("INSERT t VALUES (1, '{region}1'), (2, '{region}2'); CREATE TABLE bare SELECT 7 n")
     };
-    let (eu, us, targets) = (server_with(&rows("e")), server_with(&rows("u")), Targets::new());
+    let (eu, us, targets) =
+        (server_with(&rows("e")), server_with(&rows("u")), SharedTargets::new());
     let jobs = [
         targets.job(&eu, "eu", "shard = { region = \"eu\" }"),
         targets.job(&us, "us", "shard = { region = \"us\" }"),
@@ -130,14 +132,14 @@ fn shards_with_the_same_keys_are_told_apart_by_a_column() {
 
     eu.run(&format!("DELETE FROM t WHERE id = 1; {NARROW}; TRUNCATE bare"));
     jobs[0].once().succeeds();
-    targets.have("e2 u1 u2");
+    targets.assert_values("e2 u1 u2");
     assert_eq!(targets.mysql.rows("SELECT * FROM bare"), ["7|us"]);
 
-    // It needs no state folder to know its rows.
+    // The pipeline needs no state folder to recognize its rows.
     std::fs::remove_dir_all(jobs[1].path(".cdc")).unwrap();
     us.run("DELETE FROM t WHERE id = 2");
     jobs[1].call("resync", &[]).succeeds();
-    targets.have("e2 u1");
+    targets.assert_values("e2 u1");
 
     // A migration reaches one shard after the other.
     for (source, job) in [&eu, &us].into_iter().zip(&jobs) {
@@ -157,13 +159,14 @@ fn shards_with_the_same_keys_are_told_apart_by_a_column() {
 
 #[test]
 fn a_row_that_something_else_has_written_is_removed_only_when_that_is_asked_for() {
-    let (source, targets) = (server_with("INSERT t VALUES (1, 'a'), (2, 'b')"), Targets::new());
+    let (source, targets) =
+        (server_with("INSERT t VALUES (1, 'a'), (2, 'b')"), SharedTargets::new());
     let job = targets.job(&source, "job", "");
     job.once().succeeds();
     targets.write_by_hand(9, "theirs");
     source.run("TRUNCATE t; INSERT t VALUES (3, 'c'), (4, 'd')");
     job.once().succeeds();
-    targets.have("c d theirs");
+    targets.assert_values("c d theirs");
 
     source.run("SET sql_log_bin = 0; DELETE FROM t WHERE id = 4");
     let report = job
@@ -175,10 +178,10 @@ fn a_row_that_something_else_has_written_is_removed_only_when_that_is_asked_for(
         "{report}"
     );
     job.call("resync", &[]).stops(&["no record of writing: 1", "--take-over"]);
-    targets.have("c theirs");
+    targets.assert_values("c theirs");
     job.call("verify", &["--take-over"]).refuses(&["--repair"]);
     job.call("verify", &["--repair", "--take-over"]).succeeds();
-    targets.have("c");
+    targets.assert_values("c");
 }
 
 #[test]
@@ -186,7 +189,7 @@ fn the_rows_of_an_earlier_job_stop_a_truncate_until_the_user_has_decided() {
     let source = server_with("DO 0");
     for (remedy, left) in [("exclusive", "new"), ("resync", "new old"), ("--take-over", "new")] {
         source.run("DELETE FROM t");
-        let targets = Targets::new();
+        let targets = SharedTargets::new();
         targets.mysql.run(TABLE);
         targets.write_by_hand(8, "old");
         let job = targets.job(&source, "job", "exclusive = false");
@@ -201,19 +204,20 @@ fn the_rows_of_an_earlier_job_stop_a_truncate_until_the_user_has_decided() {
             flag => drop(job.call("resync", &[flag]).succeeds()),
         }
         job.once().succeeds();
-        targets.have(left);
+        targets.assert_values(left);
     }
 }
 
 #[test]
 fn a_pipeline_that_is_no_longer_used_is_taken_over_by_name() {
-    let (source, targets) = (server_with("INSERT t VALUES (1, 'a'), (2, 'b')"), Targets::new());
+    let (source, targets) =
+        (server_with("INSERT t VALUES (1, 'a'), (2, 'b')"), SharedTargets::new());
     targets.job(&source, "old", "").once().succeeds();
     source.run("DELETE FROM t WHERE id = 1");
     let job = targets.job(&source, "new", "");
     job.once().stops(&["--take-over=old"]);
     job.call("resync", &["--take-over=old"]).succeeds();
-    targets.have("b");
+    targets.assert_values("b");
     targets.write_by_hand(9, "theirs");
     job.call("verify", &[]).stops(&["2 rows differ"]);
 }
@@ -239,7 +243,7 @@ fn a_keyless_table_is_emptied_only_while_it_has_no_rows_but_the_pipelines() {
 
 #[test]
 fn the_written_keys_outlast_a_kill_and_a_renamed_key() {
-    let (source, targets) = (server_with("INSERT t VALUES (0, 'a')"), Targets::new());
+    let (source, targets) = (server_with("INSERT t VALUES (0, 'a')"), SharedTargets::new());
     let job = targets.job(&source, "job", "");
     job.once().succeeds();
     targets.write_by_hand(99, "theirs");
@@ -252,7 +256,7 @@ fn the_written_keys_outlast_a_kill_and_a_renamed_key() {
     }
     source.run("ALTER TABLE t RENAME COLUMN id TO n; INSERT t VALUES (50, 'c'); TRUNCATE t");
     job.once().succeeds();
-    targets.have("theirs");
+    targets.assert_values("theirs");
 }
 
 #[test]
@@ -287,7 +291,7 @@ fn the_recipe_for_shards_works_as_its_page_has_it() {
 #[test]
 fn a_running_pipeline_learns_of_one_that_starts_later() {
     let (eu, us) = (server_with("DO 0"), server_with("INSERT t VALUES (2, 'u2')"));
-    let targets = Targets::new();
+    let targets = SharedTargets::new();
     for sink in [targets.mysql.sink(""), targets.search.sink("")] {
         eu.run("DELETE FROM t; INSERT t VALUES (1, 'e1')");
         let job = named(&eu, "eu", &sink);
@@ -300,12 +304,12 @@ fn a_running_pipeline_learns_of_one_that_starts_later() {
         running.exit().stops(&["already has a row", "(id=2)", "the pipeline us"]);
         eu.run("DROP TABLE later");
     }
-    targets.have("e1 u2");
+    targets.assert_values("e1 u2");
 }
 
 #[test]
 fn a_changed_shard_stops_the_run() {
-    let (source, targets) = (server_with("INSERT t VALUES (1, 'a')"), Targets::new());
+    let (source, targets) = (server_with("INSERT t VALUES (1, 'a')"), SharedTargets::new());
     let keys = "shard = { region = \"eu\" }";
     for sink in [targets.mysql.sink(keys), targets.search.sink(keys)] {
         let job = source.job(&sink);
@@ -334,7 +338,7 @@ fn a_server_that_keeps_names_in_lower_case_knows_each_tables_writers() {
         "INSERT t VALUES (1, 'a'); RENAME TABLE t TO Orders; \
          CREATE TABLE Bare (n INT); INSERT Bare VALUES (1)",
     );
-    let target = Mysql::of(Server::start(Release::Mariadb, &["--lower-case-table-names=1"]));
+    let target = Mysql::of(MysqlServer::start(Release::Mariadb, &["--lower-case-table-names=1"]));
     let job = named(&source, "job", &target.sink(""));
     job.once().succeeds();
     named(&source, "other", &target.sink("tables = [\"Orders\"]"))
@@ -396,7 +400,8 @@ fn a_key_that_changes_its_letter_case_is_still_the_pipelines_own() {
 
 #[test]
 fn a_renamed_keyless_table_keeps_the_count_of_its_rows() {
-    let (old, new) = (Table::new("S.T", "", "N NUMBER(9)"), Table::new("S.U", "", "N NUMBER(9)"));
+    let (old, new) =
+        (OracleTable::new("S.T", "", "N NUMBER(9)"), OracleTable::new("S.U", "", "N NUMBER(9)"));
     let (target, mut capture) = (Mysql::new(), Capture::of(&[&old]));
     let job = target.job();
     job.run(capture.commit([old.insert("1")])).succeeds();

@@ -1,10 +1,10 @@
-//! DDL after which the rows already written would be wrong.
+//! Tests DDL after which the rows already written would be wrong.
 
-use crate::support::{Capture, Job, Mysql, Search, Table, transform};
+use crate::support::{Capture, Job, Mysql, OpenSearch, OracleTable, transform};
 
-fn table(name: &str, columns: &str) -> Table {
+fn table(name: &str, columns: &str) -> OracleTable {
     let columns: String = columns.split(' ').map(|name| format!("; {name} NUMBER(9)")).collect();
-    Table::new(name, "ID", &format!("ID NUMBER(9){columns}"))
+    OracleTable::new(name, "ID", &format!("ID NUMBER(9){columns}"))
 }
 
 /// One row in `S.T (ID, V)`, and then these steps: DDL, or `=` and the columns of a TABLE line.
@@ -32,7 +32,7 @@ fn a_name_that_passes_to_another_column_stops_both_sinks() {
         (&["=W", "rename column v to w"], "in W"),
     ] {
         Mysql::new().job().run(&altered(steps)).stops(&["wrong values", column]);
-        Search::new().job().run(&altered(steps)).stops(&["wrong values", column]);
+        OpenSearch::new().job().run(&altered(steps)).stops(&["wrong values", column]);
     }
 }
 

@@ -1,10 +1,11 @@
-//! Writes captures in the forms that LogMiner gives.
+//! Builds Oracle captures for `--replay`, with rows in the forms that LogMiner gives.
 
 use serde_json::{Value, json};
 
-/// Rows are written as `7|kettle|NULL|_`, where `_` is a column that the redo leaves out.
+/// An Oracle table that makes redo for its rows. A row is written as `7|kettle|NULL|_`, where `_`
+/// is a column that the redo leaves out.
 #[derive(Clone)]
-pub struct Table {
+pub struct OracleTable {
     pub owner: String,
     pub name: String,
     pub definition: Value,
@@ -22,9 +23,9 @@ pub struct Capture {
     transactions: u32,
 }
 
-impl Table {
-    /// As in `Table::new("SHOP.T", "ID", "ID NUMBER(9); NAME VARCHAR2(20)")`. Key columns are
-    /// parted by `; ` too.
+impl OracleTable {
+    /// For example, `OracleTable::new("SHOP.T", "ID", "ID NUMBER(9); NAME VARCHAR2(20)")`. Key
+    /// columns are separated by `; ` too.
     pub fn new(name: &str, key: &str, columns: &str) -> Self {
         let (owner, name) = name.split_once('.').unwrap();
         let columns: Vec<(String, String)> = (columns.split("; "))
@@ -65,7 +66,7 @@ impl Table {
         self.redo(5, &format!("truncate table {};", self.quoted()))
     }
 
-    /// Any row of this table, by its `OPERATION_CODE`.
+    /// Builds a redo row for this table with any `OPERATION_CODE`.
     pub fn redo(&self, operation: u16, sql: &str) -> Redo {
         Redo(json!({
             "OPERATION_CODE": operation,
@@ -130,19 +131,19 @@ impl Redo {
         self
     }
 
-    /// Gives it a real ROWID.
+    /// Gives the row a real ROWID instead of the placeholder.
     pub fn at(self, slot: u32) -> Self {
         self.with("ROW_ID", format!("AAAR0qAAHB{slot:08}"))
     }
 
-    /// Makes it the row that undoes another.
+    /// Marks the row as one that undoes an earlier change.
     pub fn undoing(self) -> Self {
         self.with("ROLLBACK", 1)
     }
 }
 
 impl Capture {
-    pub fn of(tables: &[&Table]) -> Self {
+    pub fn of(tables: &[&OracleTable]) -> Self {
         let mut capture = Self::default();
         for table in tables {
             capture.define(table);
@@ -150,19 +151,19 @@ impl Capture {
         capture
     }
 
-    pub fn define(&mut self, table: &Table) -> &mut Self {
+    pub fn define(&mut self, table: &OracleTable) -> &mut Self {
         self.line(&json!({ "TABLE": table.definition }).to_string())
     }
 
-    /// `values` is a JSON object.
-    pub fn snapshot(&mut self, table: &Table, values: &str) -> &mut Self {
+    /// Adds a snapshot row; `values` is a JSON object.
+    pub fn snapshot(&mut self, table: &OracleTable, values: &str) -> &mut Self {
         let (owner, name, scn) = (json!(table.owner), json!(table.name), self.scn);
         self.line(&format!(
             r#"{{"ROW":{{"OWNER":{owner},"TABLE_NAME":{name},"SCN":{scn},"VALUES":{values}}}}}"#
         ))
     }
 
-    /// One whole transaction.
+    /// Adds one whole transaction with these rows.
     pub fn commit(&mut self, rows: impl IntoIterator<Item = Redo>) -> &mut Self {
         let xid = self.begin();
         for row in rows {
@@ -182,7 +183,7 @@ impl Capture {
         self.add(xid, Redo(json!({ "OPERATION_CODE": if commits { 7 } else { 36 } })))
     }
 
-    pub fn add(&mut self, xid: &str, Redo(own): Redo) -> &mut Self {
+    pub fn add(&mut self, xid: &str, Redo(redo): Redo) -> &mut Self {
         self.scn += 1;
         let mut row = json!({
             "SCN": self.scn,
@@ -191,7 +192,7 @@ impl Capture {
             "ROW_ID": "AAAAAAAAAAAAAAAAAA",
             "RS_ID": format!(" 0x000001.{:08x}.0010 ", self.scn),
         });
-        row.as_object_mut().unwrap().extend(own.as_object().unwrap().clone());
+        row.as_object_mut().unwrap().extend(redo.as_object().unwrap().clone());
         self.line(&row.to_string())
     }
 

@@ -1,4 +1,5 @@
-//! Gives the mock cluster what it lacks: TLS, a login with SASL PLAIN, topics' settings, and faults.
+//! Proxies the mock Kafka cluster to add what it lacks: TLS, SASL PLAIN, topic settings, and
+//! faults.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
@@ -23,8 +24,8 @@ const API_VERSIONS: i16 = 18;
 const CREATE_TOPICS: i16 = 19;
 const DESCRIBE_CONFIGS: i16 = 32;
 const SASL_AUTHENTICATE: i16 = 36;
-/// Each with its oldest and newest version.
-const ADDED: [[i16; 3]; 4] = [
+/// The requests that the gateway answers itself, each with its oldest and newest version.
+const ADDED_APIS: [[i16; 3]; 4] = [
     [SASL_HANDSHAKE, 0, 1],
     [CREATE_TOPICS, 4, 4],
     [DESCRIBE_CONFIGS, 0, 0],
@@ -33,33 +34,34 @@ const ADDED: [[i16; 3]; 4] = [
 const TOPIC_DENIED: i16 = 29;
 const LOGIN_FAILED: i16 = 58;
 
-type Settings = BTreeMap<String, String>;
+type TopicSettings = BTreeMap<String, String>;
 
-pub struct Gateway {
+pub struct KafkaGateway {
     mock: Arc<MockKafka>,
-    /// With it, a client must log in: as `cdc`, with the password `s3cret`.
+    /// With TLS, a client must also log in, as `cdc` with the password `s3cret`.
     tls: Option<Arc<ServerConfig>>,
-    /// By topic. The user may not describe one that has none.
-    pub settings: Mutex<BTreeMap<String, Settings>>,
-    /// It hangs up on every request. The mock cannot, where a child process has inherited its socket.
+    /// Settings by topic. Describing a topic with empty settings is denied.
+    pub settings: Mutex<BTreeMap<String, TopicSettings>>,
+    /// Makes the gateway hang up on every request. The mock cannot do that once a child process has
+    /// inherited its socket.
     pub is_down: AtomicBool,
-    /// It hangs up on so many logins.
+    /// How many more logins the gateway hangs up on.
     pub broken_logins: AtomicU32,
-    /// How many passwords it has been sent.
+    /// How many passwords the gateway has received.
     pub logins: AtomicU32,
-    /// It replaces the first text by the second, of the same length, in the metadata of offsets.
+    /// A text to find in the metadata of committed offsets, and its replacement of the same length.
     pub metadata_edit: OnceLock<[&'static str; 2]>,
     /// A topic whose new leader lags, and whether that has answered a fetch.
     lagging: Mutex<Option<(String, bool)>>,
-    own_port: OnceLock<u16>,
+    port: OnceLock<u16>,
 }
 
-struct Fields<'f>(&'f [u8]);
+struct FieldReader<'f>(&'f [u8]);
 
-impl Gateway {
-    /// From now on, the cluster's pipelines go through it.
-    pub fn before(kafka: &mut Kafka, tls: Option<Arc<ServerConfig>>) -> Arc<Self> {
-        let (mock, (settings, is_down, broken_logins, lagging, own_port)) =
+impl KafkaGateway {
+    /// Starts a gateway, and routes the cluster's pipelines through it from now on.
+    pub fn in_front_of(kafka: &mut Kafka, tls: Option<Arc<ServerConfig>>) -> Arc<Self> {
+        let (mock, (settings, is_down, broken_logins, lagging, port)) =
             (kafka.mock().clone(), Default::default());
         let (logins, metadata_edit) = Default::default();
         let gateway = Arc::new(Self {
@@ -71,7 +73,7 @@ impl Gateway {
             logins,
             metadata_edit,
             lagging,
-            own_port,
+            port,
         });
         let (shared, broker) = (gateway.clone(), kafka.brokers.clone());
         let url = listen(&format!("kafka://{broker}"), move |client| {
@@ -84,7 +86,7 @@ impl Gateway {
                 None => shared.relay(client, broker),
             }
         });
-        gateway.own_port.set(url.rsplit(':').next().unwrap().parse().unwrap()).unwrap();
+        gateway.port.set(url.rsplit(':').next().unwrap().parse().unwrap()).unwrap();
         kafka.address = url.replace("kafka://", "");
         gateway
     }
@@ -98,7 +100,8 @@ impl Gateway {
             .insert(name.into(), value.into());
     }
 
-    /// As after an election: fetches find the topic at its end, until someone has waited for that.
+    /// Simulates a lagging leader after an election: fetches report the end of the topic until a
+    /// client has then asked for the offsets.
     pub fn lag(&self, topic: &str) {
         self.mock.cluster().apiversion(RDKafkaApiKey::Fetch, Some(4), Some(4)).unwrap();
         *self.lagging.lock().unwrap() = Some((topic.into(), false));
@@ -107,35 +110,39 @@ impl Gateway {
     fn lags_for(&self, request: &[u8]) -> bool {
         let mut lagging = self.lagging.lock().unwrap();
         let is_named =
-            |topic: &str| request.windows(topic.len()).any(|own| own == topic.as_bytes());
+            |topic: &str| request.windows(topic.len()).any(|window| window == topic.as_bytes());
         let asked = lagging.as_mut().filter(|(topic, _)| is_named(topic));
         asked.map(|(_, has_answered)| *has_answered = true).is_some()
     }
 
     fn relay(&self, mut client: impl Read + Write, mut broker: TcpStream) -> io::Result<()> {
-        let mut is_in = self.tls.is_none();
+        let mut is_logged_in = self.tls.is_none();
         loop {
             let request = receive(&mut client)?;
-            let mut fields = Fields(&request);
+            let mut fields = FieldReader(&request);
             let (kind, version, mut answer) =
                 (fields.short(), fields.short(), fields.take(4).to_vec());
             fields.text();
-            self.lagging.lock().unwrap().take_if(|own| own.1 && kind == LIST_OFFSETS);
+            self.lagging.lock().unwrap().take_if(|lagging| lagging.1 && kind == LIST_OFFSETS);
             let breaks =
-                || self.broken_logins.fetch_update(SeqCst, SeqCst, |own| own.checked_sub(1));
+                || self.broken_logins.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1));
             match kind {
                 _ if self.is_down.load(SeqCst) => return Ok(()),
                 SASL_HANDSHAKE if breaks().is_ok() => return Ok(()),
                 SASL_HANDSHAKE => answer.extend([short(0), int(1), text("PLAIN")].concat()),
                 SASL_AUTHENTICATE => {
                     self.logins.fetch_add(1, SeqCst);
-                    is_in = fields.0.ends_with(b"\0cdc\0s3cret");
+                    is_logged_in = fields.0.ends_with(b"\0cdc\0s3cret");
                     answer.extend(
-                        [short(if is_in { 0 } else { LOGIN_FAILED }), text("as it is"), int(0)]
-                            .concat(),
+                        [
+                            short(if is_logged_in { 0 } else { LOGIN_FAILED }),
+                            text("as it is"),
+                            int(0),
+                        ]
+                        .concat(),
                     );
                 }
-                _ if !is_in && kind != API_VERSIONS => return Ok(()),
+                _ if !is_logged_in && kind != API_VERSIONS => return Ok(()),
                 FETCH if self.lags_for(&request) => answer.extend(fetch_nothing(fields)),
                 CREATE_TOPICS => answer.extend(self.create(fields)),
                 DESCRIBE_CONFIGS => answer.extend(self.describe(fields)),
@@ -146,16 +153,18 @@ impl Gateway {
             }
             match kind {
                 API_VERSIONS if version < 3 => {
-                    let count = Fields(&answer[6..]).int() + ADDED.len() as i32;
+                    let count = FieldReader(&answer[6..]).int() + ADDED_APIS.len() as i32;
                     answer.splice(
                         6..10,
-                        int(count).into_iter().chain(ADDED.concat().into_iter().flat_map(short)),
+                        int(count)
+                            .into_iter()
+                            .chain(ADDED_APIS.concat().into_iter().flat_map(short)),
                     );
                 }
                 METADATA | FIND_COORDINATOR => {
                     let address = |port: u16| [b"127.0.0.1".to_vec(), int(port.into())].concat();
                     let (old, new) =
-                        (address(broker.peer_addr()?.port()), address(*self.own_port.wait()));
+                        (address(broker.peer_addr()?.port()), address(*self.port.wait()));
                     replace(&mut answer, &old, &new);
                 }
                 OFFSET_FETCH => {
@@ -169,7 +178,7 @@ impl Gateway {
         }
     }
 
-    fn create(&self, mut fields: Fields) -> Vec<u8> {
+    fn create(&self, mut fields: FieldReader) -> Vec<u8> {
         let (_count, topic, partitions) = (fields.int(), fields.text(), fields.int());
         let (_replicas, _assignments) = (fields.short(), fields.int());
         (0..fields.int()).for_each(|_| self.set(&topic, &fields.text(), &fields.text()));
@@ -177,7 +186,7 @@ impl Gateway {
         [int(0), int(1), text(&topic), short(0), text("")].concat()
     }
 
-    fn describe(&self, mut fields: Fields) -> Vec<u8> {
+    fn describe(&self, mut fields: FieldReader) -> Vec<u8> {
         let (count, all) = (fields.int(), self.settings.lock().unwrap());
         let mut answer = [int(0), int(count)].concat();
         for _ in 0..count {
@@ -206,8 +215,8 @@ fn replace(answer: &mut [u8], old: &[u8], new: &[u8]) {
     }
 }
 
-/// Says that each partition of the one topic ends at the offset that was asked for.
-fn fetch_nothing(mut fields: Fields) -> Vec<u8> {
+/// Builds a response in which each partition of the one topic ends at the requested offset.
+fn fetch_nothing(mut fields: FieldReader) -> Vec<u8> {
     fields.take(17);
     let (_topics, topic, count) = (fields.int(), fields.text(), fields.int());
     let mut answer = [int(0), int(1), text(&topic), int(count)].concat();
@@ -218,7 +227,7 @@ fn fetch_nothing(mut fields: Fields) -> Vec<u8> {
     answer
 }
 
-impl Fields<'_> {
+impl FieldReader<'_> {
     fn take(&mut self, count: usize) -> &[u8] {
         self.0.split_off(..count).unwrap()
     }

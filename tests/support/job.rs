@@ -1,4 +1,4 @@
-//! Runs the binary on a pipeline file in a folder of its own.
+//! Runs the binary on a pipeline file in a temporary folder, and checks how it ends.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -40,13 +40,25 @@ impl Job {
         job
     }
 
+    /// Sets an environment variable for every run.
     pub fn set(mut self, variable: &str, value: &str) -> Self {
         self.variables.push((variable.into(), value.into()));
         self
     }
 
+    /// Gives the pipeline a name other than that of its file.
+    pub fn set_name(&self, name: &str) {
+        self.edit("[source]", &format!("name = \"{name}\"\n[source]"));
+    }
+
+    /// The text of the pipeline file.
+    pub fn pipeline(&self) -> String {
+        fs::read_to_string(self.path("job.toml")).unwrap()
+    }
+
+    /// Replaces the first `old` in the pipeline file.
     pub fn edit(&self, old: &str, new: &str) {
-        let pipeline = fs::read_to_string(self.path("job.toml")).unwrap();
+        let pipeline = self.pipeline();
         assert!(pipeline.contains(old), "the pipeline has no {old}");
         self.write("job.toml", pipeline.replacen(old, new, 1));
     }
@@ -59,7 +71,7 @@ impl Job {
         fs::write(self.path(name), contents).unwrap();
     }
 
-    /// A copy of the state folder. To put it back is to crash before the later checkpoints.
+    /// Copies the replay state. Restoring the copy simulates a crash before the later checkpoints.
     pub fn state(&self) -> Vec<u8> {
         fs::read(self.path(".cdc/job/replay/state.redb")).unwrap()
     }
@@ -77,18 +89,18 @@ impl Job {
         self.spawn(&["--replay", "capture.jsonl"])
     }
 
-    /// A dry run, with its output as `+I` rows.
+    /// Replays a capture as a dry run, which prints rows such as `+I T  ID=1`.
     pub fn print(&self, capture: &Capture) -> Outcome {
         self.write("capture.jsonl", &capture.text);
         self.spawn(&["--replay", "capture.jsonl", "--print=table"]).wait()
     }
 
-    /// A run that reads what [`Running::feed`] gives it.
+    /// Starts a run that reads what [`Running::feed`] gives it.
     pub fn start_piped(&self) -> Running {
         self.spawn(&["--replay", "/dev/stdin"])
     }
 
-    /// A live run, until all that is committed now is delivered.
+    /// Runs against the live source until everything committed so far is delivered.
     pub fn once(&self) -> Outcome {
         self.spawn(&["--once"]).wait()
     }
@@ -97,12 +109,12 @@ impl Job {
         self.command(&[&["job.toml"], arguments].concat())
     }
 
-    /// A command such as `verify`, with what follows the pipeline file.
+    /// Runs a command such as `verify`; `arguments` follow the pipeline file.
     pub fn call(&self, command: &str, arguments: &[&str]) -> Outcome {
         self.command(&[&[command, "job.toml"], arguments].concat()).wait()
     }
 
-    /// The same, on a capture.
+    /// Runs a command such as `verify` on a capture.
     pub fn call_on(&self, command: &str, capture: &Capture) -> Outcome {
         self.write("capture.jsonl", &capture.text);
         self.call(command, &["--replay", "capture.jsonl"])
@@ -116,14 +128,14 @@ impl Job {
         self.crash_at("", arguments)
     }
 
-    /// It is killed at a named point, such as `read:3`.
+    /// Starts a process that is killed at a named crash point, such as `read:3`.
     pub fn crash_at(&self, point: &str, arguments: &[&str]) -> Running {
         Running::of(
             Command::new(env!("CARGO_BIN_EXE_cdc-run"))
                 .args(arguments)
                 .current_dir(self.folder.path())
                 .env_clear()
-                // Compiled plugins are kept there.
+                // The cache of compiled plugins is under `HOME`.
                 .env("HOME", env!("CARGO_TARGET_TMPDIR"))
                 .env("CDC_CRASH_AT", point)
                 .envs(self.variables.iter().cloned()),
@@ -155,7 +167,7 @@ impl Running {
         fs::read_to_string(&self.stdout).unwrap()
     }
 
-    /// Fails at once where the process ends first.
+    /// Waits until `done`, and fails at once if the process exits first.
     #[track_caller]
     pub fn until(&mut self, what: &str, mut done: impl FnMut(&Self) -> bool) {
         wait_until(what, || {
@@ -168,15 +180,15 @@ impl Running {
 
     #[track_caller]
     pub fn until_printed(&mut self, text: &str) {
-        self.until(&format!("it prints {text}"), |own| own.printed().contains(text));
+        self.until(&format!("it prints {text}"), |run| run.printed().contains(text));
     }
 
     #[track_caller]
     pub fn until_logged(&mut self, text: &str) {
-        self.until(&format!("it logs {text}"), |own| own.log().contains(text));
+        self.until(&format!("it logs {text}"), |run| run.log().contains(text));
     }
 
-    /// Asks it to stop, and waits for that.
+    /// Sends SIGTERM, and waits for the exit.
     pub fn stop(self) -> Outcome {
         self.signal("TERM");
         self.exit()
@@ -187,7 +199,7 @@ impl Running {
         super::signal(&self.child, name);
     }
 
-    /// Ends its input, and waits for its exit.
+    /// Closes the standard input, and waits for the exit.
     pub fn wait(mut self) -> Outcome {
         drop(self.child.stdin.take());
         self.exit()
@@ -216,13 +228,13 @@ impl Outcome {
         self
     }
 
-    /// It failed while running, with all these words in its message.
+    /// Asserts that the run failed (status 1), with all these words in its error message.
     #[track_caller]
     pub fn stops(self, words: &[&str]) -> Self {
         self.fails(1, words)
     }
 
-    /// It took the configuration for bad.
+    /// Asserts that the configuration was refused (status 2), with all these words in the message.
     #[track_caller]
     pub fn refuses(self, words: &[&str]) -> Self {
         self.fails(2, words)

@@ -1,4 +1,4 @@
-//! Topics of a test's own: on the cluster that `CDC_TEST_KAFKA` names, or else on a mock.
+//! Gives a test private Kafka topics, on the cluster that `CDC_TEST_KAFKA` names or else on a mock.
 
 use std::ffi::CStr;
 use std::ptr;
@@ -17,13 +17,13 @@ use super::{Job, MockKafka, unique_name};
 
 pub const PARTITIONS: i32 = 4;
 const HEARTBEAT: &str = r#"{"ts_ms":1}"#;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Kafka {
     pub brokers: String,
-    /// Where pipelines reach it.
+    /// The address that pipelines connect to, which may be a gateway's.
     pub address: String,
-    /// The group's name, and the start of each topic's.
+    /// The consumer group's name, and the prefix of each topic's name.
     pub prefix: String,
     mock: Option<Arc<MockKafka>>,
     producer: BaseProducer,
@@ -38,10 +38,11 @@ pub struct Message {
 
 impl Kafka {
     pub fn new() -> Self {
-        std::env::var("CDC_TEST_KAFKA").map_or_else(|_| Self::mocked(), |own| Self::at(own, None))
+        std::env::var("CDC_TEST_KAFKA")
+            .map_or_else(|_| Self::mocked(), |brokers| Self::at(brokers, None))
     }
 
-    /// For a test that has the broker misbehave.
+    /// Always uses the mock, for a test that makes the broker misbehave.
     pub fn mocked() -> Self {
         let mock = MockKafka::start();
         let brokers = mock.cluster().bootstrap_servers();
@@ -78,8 +79,8 @@ impl Kafka {
 
     /// A rebalance on the mock takes nearly a session, and its transactions' markers have no checksum.
     pub fn properties(&self) -> String {
-        let own = if self.mock.is_some() { "2000, check.crcs = false" } else { "6000" };
-        format!("properties = {{ 'heartbeat.interval.ms' = 200, session.timeout.ms = {own} }}")
+        let session = if self.mock.is_some() { "2000, check.crcs = false" } else { "6000" };
+        format!("properties = {{ 'heartbeat.interval.ms' = 200, session.timeout.ms = {session} }}")
     }
 
     fn access(&self) -> String {
@@ -99,13 +100,13 @@ impl Kafka {
         created.unwrap().remove(0).unwrap();
     }
 
-    /// To the partition that librdkafka's copy of the Java client's partitioner picks.
+    /// Sends to the partition that librdkafka's copy of the Java client's partitioner picks.
     pub fn send(&self, table: &str, key: Option<&str>, value: Option<&str>) {
         let topic = self.topic(table);
         let mut record = BaseRecord::<str, str>::to(&topic);
         (record.key, record.payload) = (key, value);
         self.producer.send(record).unwrap();
-        self.producer.flush(PATIENCE).unwrap();
+        self.producer.flush(TIMEOUT).unwrap();
     }
 
     #[expect(unsafe_code, reason = "the crate takes only names in UTF-8")]
@@ -117,7 +118,7 @@ impl Kafka {
         self.producer
             .send(BaseRecord::to(&topic).key(key).payload(value).headers(headers))
             .unwrap();
-        self.producer.flush(PATIENCE).unwrap();
+        self.producer.flush(TIMEOUT).unwrap();
     }
 
     /// Leaves an offset with no message in each partition, as compaction does: a transaction's marker.
@@ -125,34 +126,34 @@ impl Kafka {
         let (topic, mut config) = (self.topic(table), config(&self.brokers));
         let producer: BaseProducer =
             config.set("transactional.id", unique_name()).create().unwrap();
-        producer.init_transactions(PATIENCE).and_then(|()| producer.begin_transaction()).unwrap();
+        producer.init_transactions(TIMEOUT).and_then(|()| producer.begin_transaction()).unwrap();
         for partition in 0..PARTITIONS {
             producer
                 .send(BaseRecord::to(&topic).partition(partition).key("{}").payload(HEARTBEAT))
                 .unwrap();
         }
-        producer.flush(PATIENCE).and_then(|()| producer.commit_transaction(PATIENCE)).unwrap();
+        producer.flush(TIMEOUT).and_then(|()| producer.commit_transaction(TIMEOUT)).unwrap();
     }
 
-    /// By partition, and within each in order.
+    /// Reads the whole topic, ordered by partition and then by offset.
     pub fn messages(&self, table: &str) -> Vec<Message> {
         let (consumer, mut open, mut all) = (self.consumer(), PARTITIONS, Vec::new());
         consumer.assign(&self.partitions(table)).unwrap();
         let text = |bytes: &[u8]| String::from_utf8(bytes.into()).unwrap();
         while open > 0 {
-            match consumer.poll(PATIENCE).unwrap() {
+            match consumer.poll(TIMEOUT).unwrap() {
                 Err(KafkaError::PartitionEOF(_)) => open -= 1,
                 polled => {
-                    let own = polled.unwrap();
+                    let message = polled.unwrap();
                     all.push(Message {
-                        partition: own.partition(),
-                        key: text(own.key().unwrap()),
-                        value: own.payload().map(text),
+                        partition: message.partition(),
+                        key: text(message.key().unwrap()),
+                        value: message.payload().map(text),
                     });
                 }
             }
         }
-        all.sort_by_key(|own| own.partition);
+        all.sort_by_key(|message| message.partition);
         all
     }
 
@@ -160,21 +161,23 @@ impl Kafka {
     pub fn lag(&self, tables: &[&str]) -> i64 {
         let (consumer, mut lag) = (self.consumer(), 0);
         for table in tables {
-            for own in
-                consumer.committed_offsets(self.partitions(table), PATIENCE).unwrap().elements()
+            for committed in
+                consumer.committed_offsets(self.partitions(table), TIMEOUT).unwrap().elements()
             {
-                let end =
-                    consumer.fetch_watermarks(own.topic(), own.partition(), PATIENCE).unwrap().1;
-                lag += end - own.offset().to_raw().unwrap().max(0);
+                let end = consumer
+                    .fetch_watermarks(committed.topic(), committed.partition(), TIMEOUT)
+                    .unwrap()
+                    .1;
+                lag += end - committed.offset().to_raw().unwrap().max(0);
             }
         }
         lag
     }
 
-    /// As a lost disk does: the topic is empty again, and the group keeps its offsets.
+    /// Simulates a lost disk: the topic is empty again, but the group keeps its offsets.
     pub fn lose_messages(&self, table: &str) {
         let consumer = self.consumer();
-        let offsets = consumer.committed_offsets(self.partitions(table), PATIENCE).unwrap();
+        let offsets = consumer.committed_offsets(self.partitions(table), TIMEOUT).unwrap();
         self.mock().delete_topic(&self.topic(table));
         self.create(table);
         // The mock takes offsets only from a member.

@@ -1,4 +1,4 @@
-//! librdkafka's mock cluster, with the controls that the `rdkafka` crate leaves out.
+//! Wraps librdkafka's mock cluster, with the controls that the `rdkafka` crate leaves out.
 #![expect(unsafe_code, reason = "they are only in the C library")]
 
 use std::ffi::CString;
@@ -8,7 +8,7 @@ use rdkafka::bindings::{self, rd_kafka_mock_cluster_t};
 use rdkafka::mocking::MockCluster;
 use rdkafka::producer::{BaseProducer, DefaultProducerContext, Producer};
 
-/// One broker. It keeps 5 MB of each partition, compacts nothing, and takes no admin request.
+/// A cluster of one broker. It keeps 5 MB of each partition, and has no compaction or admin API.
 pub struct MockKafka(BaseProducer);
 
 impl MockKafka {
@@ -28,7 +28,7 @@ impl MockKafka {
         self.0.client().mock_cluster().unwrap()
     }
 
-    /// As retention does.
+    /// Deletes the messages before `offset`, as retention does.
     pub fn delete_before(&self, topic: &str, partition: i32, offset: i64) {
         let topic = CString::new(topic).unwrap();
         // SAFETY: the cluster lives as long as its client, and the name until the call returns.
@@ -43,7 +43,7 @@ impl MockKafka {
         assert_eq!(outcome as i32, 0);
     }
 
-    /// The groups' offsets go with it.
+    /// Deletes a topic, and the groups' offsets for it.
     pub fn delete_topic(&self, topic: &str) {
         let topic = CString::new(topic).unwrap();
         // SAFETY: the cluster lives as long as its client, and the name until the call returns.

@@ -1,4 +1,8 @@
+//! Holds what the end-to-end tests share: the binary's runner, servers, proxies and test data.
+
 mod capture;
+pub mod events;
+pub mod examples;
 mod gateway;
 mod job;
 mod kafka;
@@ -11,6 +15,7 @@ mod search;
 mod server;
 mod shop;
 mod source;
+pub mod status;
 pub mod tls;
 mod writers;
 
@@ -18,30 +23,33 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
-pub use self::capture::{Capture, Redo, Table};
-pub use self::gateway::Gateway;
+pub use self::capture::{Capture, OracleTable, Redo};
+pub use self::gateway::KafkaGateway;
 pub use self::job::{Job, Outcome, Running};
 pub use self::kafka::{Kafka, PARTITIONS};
 pub use self::mock_kafka::MockKafka;
 pub use self::mysql::Mysql;
-pub use self::oracle::{Oracle, PRINT};
-pub use self::search::{Search, request};
-pub use self::server::{Release, Server};
-pub use self::shop::Shop;
+pub use self::oracle::Oracle;
+pub use self::search::{OpenSearch, request};
+pub use self::server::{MysqlServer, Release};
+pub use self::shop::ShopPipeline;
 pub(crate) use self::source::on_releases;
-pub use self::source::{Source, USER, assert_same_rows};
+pub use self::source::{MysqlSource, USER, assert_same_rows};
 pub use self::writers::Writers;
+
+/// A sink that shows each change once, as a row.
+pub const PRINT: &str = "[[sink]]\ntype = \"print\"\nformat = \"table\"\n";
 
 pub fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().join(path)
 }
 
-/// A `[[transform]]` section; `config` is the inside of an inline table.
+/// Builds a `[[transform]]` section; `config` is the inside of an inline table.
 pub fn transform(plugin: &str, config: &str) -> String {
     format!("[[transform]]\nplugin = \"{plugin}\"\nconfig = {{ {config} }}\n")
 }
 
-/// The limit only keeps a broken test from hanging.
+/// Polls until `done`. The time limit only keeps a broken test from hanging.
 #[track_caller]
 pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
     let start = Instant::now();
@@ -51,18 +59,18 @@ pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
     }
 }
 
-/// Runs a program that must succeed, and gives what it printed.
+/// Runs a program that must succeed, and returns what it printed.
 #[track_caller]
 pub fn output_of(command: &mut Command) -> String {
     let output =
         command.output().unwrap_or_else(|error| panic!("{command:?}: {error}; run ./dev test"));
     let [stdout, stderr] =
-        [output.stdout, output.stderr].map(|own| String::from_utf8(own).unwrap());
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert!(output.status.success(), "{command:?}: {stdout}{stderr}");
     stdout
 }
 
-/// `CDC_TEST_SEED` tries other histories and values.
+/// The random seed. Set `CDC_TEST_SEED` to try other histories and values.
 pub fn seed(default: u64) -> u64 {
     std::env::var("CDC_TEST_SEED").map_or(default, |seed| seed.parse().unwrap())
 }
@@ -72,13 +80,13 @@ fn signal(child: &Child, name: &str) {
     assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
 }
 
-fn setting(variable: &str) -> String {
+fn required_env(variable: &str) -> String {
     std::env::var(variable).unwrap_or_else(|_| {
         panic!("{variable} is not set: run ./dev test, or ./dev up and what it prints")
     })
 }
 
-/// For a database or an index that no other test uses.
+/// A name for a database or an index that no other test uses.
 fn unique_name() -> String {
     format!("test_{:016x}", fastrand::u64(..))
 }

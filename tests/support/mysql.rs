@@ -1,4 +1,4 @@
-//! A session on a real server, most often in a database of a test's own on the shared one.
+//! Opens sessions on real MySQL servers, usually in a private database on the shared server.
 
 use std::cell::RefCell;
 
@@ -6,38 +6,38 @@ use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Opts, OptsBuilder, Row, Value};
 use tokio::runtime::{Builder, Runtime};
 
-use super::{Job, Release, Server, setting, unique_name};
+use super::{Job, MysqlServer, Release, required_env, unique_name};
 
 pub struct Mysql {
-    /// Empty unless it is the session's own, and goes with it.
+    /// The database that was created for this session and is dropped with it, or else empty.
     pub database: String,
     pub url: String,
     connection: RefCell<Conn>,
     runtime: Runtime,
-    /// Unless it is the shared one.
-    pub server: Option<Server>,
+    /// The private server, or `None` on the shared one.
+    pub server: Option<MysqlServer>,
 }
 
 impl Mysql {
     pub fn new() -> Self {
-        Self::at(&setting("CDC_TEST_MYSQL"))
+        Self::at(&required_env("CDC_TEST_MYSQL"))
     }
 
     pub fn on(release: Release) -> Self {
         if release == Release::Mysql84 {
             Self::new()
         } else {
-            Self::of(Server::start(release, &[]))
+            Self::of(MysqlServer::start(release, &[]))
         }
     }
 
-    pub fn of(server: Server) -> Self {
+    pub fn of(server: MysqlServer) -> Self {
         let mut mysql = Self::at(&server.url("root"));
         mysql.server = Some(server);
         mysql
     }
 
-    /// Stops a server of its own with `KILL` or `TERM`, and starts it again after `meanwhile`.
+    /// Stops the private server with `KILL` or `TERM`, and starts it again after `meanwhile`.
     pub fn restart(&mut self, signal: &str, meanwhile: impl FnOnce()) {
         let server = self.server.as_mut().unwrap();
         server.stop(signal);
@@ -84,18 +84,18 @@ impl Mysql {
         self.runtime.block_on(self.connection.borrow_mut().query_drop(statements))
     }
 
-    /// Each as `7|kettle|NULL`.
+    /// Returns each row as `7|kettle|NULL`.
     #[track_caller]
     pub fn rows(&self, query: &str) -> Vec<String> {
         self.try_rows(query).unwrap()
     }
 
-    /// None where the query fails, as it does before its table exists.
+    /// Returns the query's first value, or `None` if it fails, as it does before its table exists.
     pub fn number(&self, query: &str) -> Option<u64> {
         self.try_rows(query).ok()?.first()?.parse().ok()
     }
 
-    /// Each column of a table, as `name type`, less the widths that MariaDB and MySQL 5.7 show.
+    /// Lists a table's columns as `name type`, without the widths that MariaDB and MySQL 5.7 show.
     pub fn columns(&self, table: &str) -> Vec<String> {
         self.rows(&format!(
             "SELECT CONCAT(COLUMN_NAME, ' ', IF(DATA_TYPE IN ('int', 'bigint'), \

@@ -1,4 +1,5 @@
-//! An Oracle for one test: the double, or a schema of its own on the server in `CDC_TEST_ORACLE`.
+//! Gives a test an Oracle database: the double, or a private schema on the `CDC_TEST_ORACLE`
+//! server.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -7,24 +8,21 @@ use std::os::unix::fs::symlink;
 use std::sync::MutexGuard;
 
 use oracle::Connection;
-use oracle_double::{Call, Database, Fault, Flavor, PASSWORD, Server, USER};
+use oracle_double::{Call, Database, Fault, Flavor, PASSWORD, Server as DoubleServer, USER};
 
 use super::{Job, unique_name};
 
-/// A sink that shows each change once, as a row.
-pub const PRINT: &str = "[[sink]]\ntype = \"print\"\nformat = \"table\"\n";
-
-/// Scenarios write their times as Oracle prints them under these.
+/// The scenarios write times in these formats.
 const FORMATS: &str = "ALTER SESSION SET NLS_DATE_FORMAT = 'SYYYY-MM-DD HH24:MI:SS' \
     NLS_TIMESTAMP_FORMAT = 'SYYYY-MM-DD HH24:MI:SS.FF9' \
     NLS_TIMESTAMP_TZ_FORMAT = 'SYYYY-MM-DD HH24:MI:SS.FF9 TZH:TZM'";
 
 pub enum Oracle {
-    Double(Server),
-    Real(Real),
+    Double(DoubleServer),
+    Real(RealOracle),
 }
 
-pub struct Real {
+pub struct RealOracle {
     /// A DBA's user, password and address.
     login: [String; 3],
     schema: String,
@@ -32,7 +30,7 @@ pub struct Real {
 }
 
 impl Oracle {
-    /// For a scenario that any server must pass.
+    /// Uses the real server if there is one, for a scenario that must pass on any Oracle.
     pub fn any() -> Self {
         let Ok(login) = env::var("CDC_TEST_ORACLE") else { return Self::double(Flavor::Pdb, 1) };
         let parts = login.rsplit_once('@').and_then(|(who, at)| Some((who.split_once('/')?, at)));
@@ -42,11 +40,18 @@ impl Oracle {
             ([user, password, at].map(str::to_owned), unique_name().to_uppercase());
         let create = format!("CREATE USER {schema} NO AUTHENTICATION QUOTA UNLIMITED ON USERS");
         Connection::connect(user, password, at).unwrap().execute(&create, &[]).unwrap();
-        Self::Real(Real { login, schema, sessions: RefCell::default() })
+        Self::Real(RealOracle { login, schema, sessions: RefCell::default() })
     }
 
     pub fn double(flavor: Flavor, threads: u64) -> Self {
-        Self::Double(Server::start(Database::new(flavor, threads)))
+        Self::Double(DoubleServer::start(Database::new(flavor, threads)))
+    }
+
+    /// A double with an empty table `T`, whose only column is its key `ID`.
+    pub fn with_table(flavor: Flavor, threads: u64) -> Self {
+        let oracle = Self::double(flavor, threads);
+        oracle.create("T", "ID NUMBER(9) PRIMARY KEY");
+        oracle
     }
 
     pub fn database(&self) -> MutexGuard<'_, Database> {
@@ -60,7 +65,7 @@ impl Oracle {
         self.server().on_call(hook);
     }
 
-    /// Creates a table that is fit to be captured.
+    /// Creates a table with the grants and supplemental logging that capture needs.
     pub fn create(&self, table: &str, columns: &str) {
         self.on(0, &format!("CREATE TABLE {table} ({columns})"));
         if let Self::Real(_) = self {
@@ -75,12 +80,15 @@ impl Oracle {
         self.on(0, &format!("{statements}; COMMIT"));
     }
 
+    /// Runs statements in the session with this number, and does not commit them.
     #[track_caller]
     pub fn on(&self, session: u32, statements: &str) {
         for statement in statements.split("; ").map(str::trim) {
             let outcome = match self {
                 Self::Double(server) => server.database().run(session, statement),
-                Self::Real(real) => real.with(session, |own| own.execute(statement, &[]).map(drop)),
+                Self::Real(real) => {
+                    real.with(session, |connection| connection.execute(statement, &[]).map(drop))
+                }
             };
             assert_eq!(outcome, Ok(()), "{statement}");
         }
@@ -90,7 +98,9 @@ impl Oracle {
         match self {
             Self::Double(server) => server.database().scn,
             Self::Real(real) => real
-                .with(0, |own| own.query_row_as("SELECT CURRENT_SCN FROM V$DATABASE", &[]))
+                .with(0, |connection| {
+                    connection.query_row_as("SELECT CURRENT_SCN FROM V$DATABASE", &[])
+                })
                 .unwrap(),
         }
     }
@@ -107,17 +117,17 @@ impl Oracle {
         };
         let qualified = |name: &&str| {
             name.strip_prefix('!')
-                .map_or(format!("{schema}.{name}"), |own| format!("!{schema}.{own}"))
+                .map_or(format!("{schema}.{name}"), |excluded| format!("!{schema}.{excluded}"))
         };
         let tables: Vec<String> = tables.iter().map(qualified).collect();
-        self.equip(Job::from_file(format!(
+        self.with_client_library(Job::from_file(format!(
             "[source]\ntype = \"oracle\"\nconnect = \"{connect}\"\n{pdb}user = \"{USER}\"\n\
              password = \"{PASSWORD}\"\ntables = {tables:?}\n{rest}"
         )))
     }
 
     /// Lets the job find the client library.
-    pub fn equip(&self, job: Job) -> Job {
+    pub fn with_client_library(&self, job: Job) -> Job {
         let Self::Double(server) = self else {
             return job.set("LD_LIBRARY_PATH", &env::var("LD_LIBRARY_PATH").unwrap_or_default());
         };
@@ -129,13 +139,13 @@ impl Oracle {
             .set("ORACLE_PASSWORD", PASSWORD)
     }
 
-    fn server(&self) -> &Server {
+    fn server(&self) -> &DoubleServer {
         let Self::Double(server) = self else { panic!("only the double can do that") };
         server
     }
 }
 
-impl Real {
+impl RealOracle {
     fn with<T>(
         &self,
         session: u32,
@@ -155,11 +165,11 @@ impl Real {
     }
 }
 
-impl Drop for Real {
+impl Drop for RealOracle {
     fn drop(&mut self) {
         self.sessions.get_mut().clear();
-        drop(self.with(0, |own| {
-            own.execute(&format!("DROP USER {} CASCADE", self.schema), &[]).map(drop)
+        drop(self.with(0, |connection| {
+            connection.execute(&format!("DROP USER {} CASCADE", self.schema), &[]).map(drop)
         }));
     }
 }

@@ -5,20 +5,20 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-use super::{Capture, Job, Table, in_repository, output_of};
+use super::{Capture, Job, OracleTable, in_repository, output_of};
 
 pub static UNRULY: LazyLock<Vec<u8>> = LazyLock::new(|| build("unruly"));
 static STAMP: LazyLock<Vec<u8>> = LazyLock::new(|| build("stamp"));
 
-/// Cargo's folder, for one test at a time.
+/// Locks and returns the target folder for plugin builds, which one test may use at a time.
 pub fn target_folder() -> (MutexGuard<'static, ()>, PathBuf) {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
-    (turn, Path::new(env!("CARGO_TARGET_TMPDIR")).join("plugins"))
+    let lock = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    (lock, Path::new(env!("CARGO_TARGET_TMPDIR")).join("plugins"))
 }
 
 pub fn build(name: &str) -> Vec<u8> {
-    let ((_turn, target), folder) = (target_folder(), tempfile::tempdir().unwrap());
+    let ((_lock, target), folder) = (target_folder(), tempfile::tempdir().unwrap());
     let manifest = format!(
         "[package]\nname = {name:?}\nedition = '2024'\n[lib]\ncrate-type = ['cdylib']\n[dependencies]\n\
          plugin-sdk.path = {:?}\nserde = '1'\nwit-bindgen = {{ version = '0.60', default-features = false }}",
@@ -40,7 +40,7 @@ pub fn build(name: &str) -> Vec<u8> {
     fs::read(target.join(format!("wasm32-unknown-unknown/release/{name}.wasm"))).unwrap()
 }
 
-/// `path` is in the repository.
+/// Builds a Python plugin; `path` is relative to the repository.
 pub fn build_python(path: &str) -> Vec<u8> {
     let folder = tempfile::tempdir().unwrap();
     fs::copy(in_repository(path), folder.path().join("app.py")).unwrap();
@@ -58,11 +58,12 @@ pub fn stamp(version: u8) -> Vec<u8> {
     module
 }
 
-/// A job that starts with the plugin `p`, and a table whose rows tell it what to do.
-pub fn obeying(module: &[u8], rest: &str) -> (Job, Table, Capture) {
+/// A job whose first transform is `module`, named `p`, and a table whose `DO` column tells that
+/// plugin what to do.
+pub fn job_with_plugin(module: &[u8], rest: &str) -> (Job, OracleTable, Capture) {
     let job = Job::new(&format!("[[transform]]\nplugin = \"p.wasm\"\n{rest}\n"));
     job.write("p.wasm", module);
-    let table = Table::new("S.T", "ID", "ID NUMBER(9); DO VARCHAR2(20)");
+    let table = OracleTable::new("S.T", "ID", "ID NUMBER(9); DO VARCHAR2(20)");
     let capture = Capture::of(&[&table]);
     (job, table, capture)
 }

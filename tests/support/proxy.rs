@@ -1,4 +1,4 @@
-//! Loopback proxies that put faults between cdc-run and a real server.
+//! Runs loopback proxies that inject faults between cdc-run and a real server.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -10,17 +10,17 @@ use url::Url;
 
 use super::search::request;
 
-/// What becomes of a packet from a MySQL client.
-pub enum Fate {
+/// What the proxy does with a packet from a MySQL client.
+pub enum PacketAction {
     Pass,
-    /// The link is cut before the server gets it.
-    Lost,
-    /// The server gets it, and the client no answer.
-    Unanswered,
-    /// Neither side hears of the other again, and neither is told.
-    Swallowed,
-    /// The client is told of a deadlock, in the server's stead.
-    Deadlocked,
+    /// The connection is cut before the server gets the packet.
+    DropRequest,
+    /// The server gets the packet, but the client gets no reply.
+    DropReply,
+    /// Nothing more is forwarded, and both connections stay open.
+    Hang,
+    /// The proxy answers with a deadlock error, and the server gets nothing.
+    Deadlock,
 }
 
 const PROTOCOL_10: u8 = 10;
@@ -28,7 +28,7 @@ const PROTOCOL_10: u8 = 10;
 const DEADLOCK: &[u8] = b"\x11\0\0\x01\xff\xbd\x04#40001Deadlock";
 
 /// Returns `url` with the proxy's port. It offers no TLS, so that it can read the statements.
-pub fn mysql(url: &str, decide: impl FnMut(&[u8]) -> Fate + Send + 'static) -> String {
+pub fn mysql(url: &str, decide: impl FnMut(&[u8]) -> PacketAction + Send + 'static) -> String {
     let address = Url::parse(url).unwrap().socket_addrs(|| None).unwrap()[0];
     let decide = Mutex::new(decide);
     listen(url, move |mut client| {
@@ -42,17 +42,19 @@ pub fn mysql(url: &str, decide: impl FnMut(&[u8]) -> Fate + Send + 'static) -> S
         server.set_nodelay(true)?;
         loop {
             let packet = mysql_packet(&mut client).unwrap_or_default();
-            let fate = packet.get(4..).map_or(Fate::Lost, |body| decide.lock().unwrap()(body));
-            match fate {
-                Fate::Pass => server.write_all(&packet)?,
-                Fate::Deadlocked => client.write_all(DEADLOCK)?,
-                Fate::Lost => {
+            let action = packet
+                .get(4..)
+                .map_or(PacketAction::DropRequest, |body| decide.lock().unwrap()(body));
+            match action {
+                PacketAction::Pass => server.write_all(&packet)?,
+                PacketAction::Deadlock => client.write_all(DEADLOCK)?,
+                PacketAction::DropRequest => {
                     return server.shutdown(Shutdown::Both).and(client.shutdown(Shutdown::Both));
                 }
-                Fate::Swallowed => loop {
+                PacketAction::Hang => loop {
                     thread::park();
                 },
-                Fate::Unanswered => {
+                PacketAction::DropReply => {
                     client.shutdown(Shutdown::Both)?;
                     server.write_all(&packet)?;
                     return server.shutdown(Shutdown::Write);
@@ -62,18 +64,18 @@ pub fn mysql(url: &str, decide: impl FnMut(&[u8]) -> Fate + Send + 'static) -> S
     })
 }
 
-/// Passes on the server's first packet, less its capability for TLS.
+/// Forwards the server's first packet with its TLS capability cleared.
 fn greet_without_tls(server: &mut TcpStream, client: &mut TcpStream) -> io::Result<()> {
     let mut packet = mysql_packet(server)?;
     if let [_, _, _, _, PROTOCOL_10, rest @ ..] = &mut packet[..] {
-        // Behind the version come an id of 4 bytes, a nonce of 8, a filler, and the capabilities.
+        // After the version come an id of 4 bytes, a nonce of 8, a filler, and the capabilities.
         let version = rest.iter().position(|byte| *byte == 0).unwrap() + 1;
         rest[version + 14] &= !0x08;
     }
     client.write_all(&packet)
 }
 
-/// With its header.
+/// Reads one packet, including its header.
 pub fn mysql_packet(peer: &mut TcpStream) -> io::Result<Vec<u8>> {
     let mut packet = vec![0; 4];
     peer.read_exact(&mut packet)?;
@@ -82,12 +84,12 @@ pub fn mysql_packet(peer: &mut TcpStream) -> io::Result<Vec<u8>> {
     Ok(packet)
 }
 
-pub type Answer = (u16, String);
+pub type HttpResponse = (u16, String);
 
 /// Gives each bulk request's body to `handle`, with a way to send one to the server.
 pub fn bulks(
     url: &str,
-    handle: impl FnMut(&str, &dyn Fn(&str) -> Answer) -> Answer + Send + 'static,
+    handle: impl FnMut(&str, &dyn Fn(&str) -> HttpResponse) -> HttpResponse + Send + 'static,
 ) -> String {
     let (server, handle) = (url.to_owned(), Mutex::new(handle));
     listen(url, move |client| {
@@ -98,7 +100,7 @@ pub fn bulks(
     })
 }
 
-/// Puts TLS before the server, and lets in only requests with this `authorization`.
+/// Puts TLS in front of the server, and lets in only requests with this `authorization`.
 pub fn https(url: &str, tls: Arc<ServerConfig>, authorization: &'static str) -> String {
     let server = url.to_owned();
     let url = listen(url, move |client| {
@@ -113,11 +115,11 @@ pub fn https(url: &str, tls: Arc<ServerConfig>, authorization: &'static str) -> 
     url.replace("http:", "https:")
 }
 
-/// Answers one request. With the status 0 it hangs up.
+/// Answers one request, or hangs up if `handle` returns the status 0.
 fn relay(
     client: impl Read + Write,
     server: &str,
-    handle: impl FnOnce(&[String], &str, &dyn Fn(&str) -> Answer) -> Answer,
+    handle: impl FnOnce(&[String], &str, &dyn Fn(&str) -> HttpResponse) -> HttpResponse,
 ) -> io::Result<()> {
     let mut client = BufReader::new(client);
     let head: Vec<String> =

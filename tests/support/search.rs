@@ -1,4 +1,4 @@
-//! Indices of a test's own on the real server.
+//! Gives a test private indices on the real OpenSearch server.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -9,13 +9,13 @@ use serde_json::{Value, json};
 use ureq::Agent;
 use ureq::http::Request;
 
-use super::{Job, setting, unique_name};
+use super::{Job, required_env, unique_name};
 
-pub struct Search {
+pub struct OpenSearch {
     pub url: String,
-    /// Begins the name of each of the test's indices.
+    /// The prefix of each of the test's indices.
     pub prefix: String,
-    /// The URLs of its templates.
+    /// The URLs of the test's templates, which are deleted with it.
     templates: Mutex<Vec<String>>,
 }
 
@@ -31,10 +31,10 @@ pub fn request(method: &str, url: &str, body: &str) -> Result<(u16, String), ure
     Ok((answer.status().as_u16(), answer.body_mut().with_config().limit(1 << 30).read_to_string()?))
 }
 
-impl Search {
+impl OpenSearch {
     pub fn new() -> Self {
         Self {
-            url: setting("CDC_TEST_ELASTICSEARCH"),
+            url: required_env("CDC_TEST_ELASTICSEARCH"),
             prefix: unique_name() + "_",
             templates: Mutex::default(),
         }
@@ -52,7 +52,7 @@ impl Search {
         Job::new(&self.sink(""))
     }
 
-    /// `path` begins with the name of an index, less the prefix.
+    /// Sends a request; `path` begins with the name of an index, without the prefix.
     #[track_caller]
     pub fn call(&self, method: &str, path: &str, body: &str) -> Value {
         serde_json::from_str(&self.text(method, path, body)).unwrap()
@@ -148,7 +148,7 @@ impl Search {
     }
 }
 
-impl Drop for Search {
+impl Drop for OpenSearch {
     fn drop(&mut self) {
         drop(request("DELETE", &format!("{}/*{}*", self.url, self.prefix), ""));
         self.templates

@@ -1,4 +1,4 @@
-//! A MySQL or MariaDB server of one test's own, which it may stop, kill and misconfigure.
+//! Starts a private MySQL or MariaDB server, which a test may stop, kill and misconfigure.
 
 use std::fs::{self, File};
 use std::net::TcpListener;
@@ -7,7 +7,7 @@ use std::process::{Child, Command};
 
 use tempfile::TempDir;
 
-use super::{Mysql, setting, wait_until};
+use super::{Mysql, required_env, wait_until};
 
 const OPTIONS: [&str; 9] = [
     "--bind-address=127.0.0.1",
@@ -24,7 +24,7 @@ const OPTIONS: [&str; 9] = [
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Release {
-    /// Only as a target.
+    /// Supported only as a target.
     Mysql57,
     Mysql80,
     Mysql84,
@@ -32,7 +32,7 @@ pub enum Release {
     Mariadb,
 }
 
-pub struct Server {
+pub struct MysqlServer {
     pub release: Release,
     pub port: u16,
     options: Vec<String>,
@@ -40,8 +40,8 @@ pub struct Server {
     folder: TempDir,
 }
 
-impl Server {
-    /// It has GTIDs, unless `options` say otherwise.
+impl MysqlServer {
+    /// Starts a server with GTIDs, unless `options` say otherwise.
     pub fn start(release: Release, options: &[&str]) -> Self {
         // Not under TMPDIR, which may be too long for a socket's path.
         let folder = TempDir::with_prefix_in("cdc-run.", "/tmp").unwrap();
@@ -75,7 +75,7 @@ impl Server {
         super::signal(self.child.as_ref().unwrap(), name);
     }
 
-    /// With `KILL` or `TERM`.
+    /// Stops the server with `KILL` or `TERM`.
     pub fn stop(&mut self, signal: &str) {
         self.signal(signal);
         self.child.take().unwrap().wait().unwrap();
@@ -115,7 +115,7 @@ impl Server {
     }
 }
 
-impl Drop for Server {
+impl Drop for MysqlServer {
     fn drop(&mut self) {
         if self.child.is_some() {
             self.stop("KILL");
@@ -124,7 +124,7 @@ impl Drop for Server {
 }
 
 fn installed(release: Release) -> PathBuf {
-    Path::new(&setting("CDC_TEST_SOURCES")).join(match release {
+    Path::new(&required_env("CDC_TEST_SOURCES")).join(match release {
         Release::Mysql57 => "mysql-5.7",
         Release::Mysql80 => "mysql-8.0",
         Release::Mysql84 => "mysql-8.4",
@@ -133,7 +133,7 @@ fn installed(release: Release) -> PathBuf {
     })
 }
 
-/// Below those that the kernel hands out, so that none takes it during a restart.
+/// Picks a port below the kernel's ephemeral range, so that no client takes it during a restart.
 fn free_port() -> u16 {
     let ports = std::iter::repeat_with(|| fastrand::u16(10_000..20_000));
     ports.into_iter().find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()

@@ -1,18 +1,19 @@
-//! A server to capture from, with a database `shop` and a user that has only the documented grants.
+//! Starts a MySQL server to capture from, with a database `shop` and a user that has only the
+//! documented grants.
 
 use std::ops::Deref;
 
-use super::{Job, Mysql, PRINT, Release, Server};
+use super::{Job, Mysql, MysqlServer, PRINT, Release};
 
 pub const USER: &str = "cdc:s3cret";
 
-/// Statements go through root's session in `shop`.
-pub struct Source {
+/// Dereferences to root's session in `shop`, which runs the test's statements.
+pub struct MysqlSource {
     session: Mysql,
-    pub server: Server,
+    pub server: MysqlServer,
 }
 
-/// Makes a test of a function of a [`Release`] for each that is named, or for all.
+/// Turns a function of a [`Release`] into one test for each named release, or for all.
 macro_rules! on_releases {
     ($test:ident) => {
         crate::support::on_releases!($test: Mysql80, Mysql84, Mysql9, Mariadb);
@@ -31,13 +32,13 @@ macro_rules! on_releases {
 }
 pub(crate) use on_releases;
 
-impl Source {
+impl MysqlSource {
     pub fn new(release: Release) -> Self {
         Self::with(release, &[])
     }
 
     pub fn with(release: Release, options: &[&str]) -> Self {
-        let server = Server::start(release, options);
+        let server = MysqlServer::start(release, options);
         let session = Mysql::connect(&server.url("root")).unwrap();
         session.run(
             "CREATE USER cdc@'127.0.0.1' IDENTIFIED BY 's3cret'; \
@@ -60,7 +61,7 @@ impl Source {
         session
     }
 
-    /// Stops it with `KILL` or `TERM`.
+    /// Stops the server with `KILL` or `TERM`, and starts it again.
     pub fn restart(&mut self, signal: &str, more_options: &[&str]) {
         self.server.stop(signal);
         self.server.start_again(more_options);
@@ -82,7 +83,7 @@ impl Source {
         job
     }
 
-    /// A pipeline into a database of its own, which has run up to now.
+    /// A pipeline into a new database, which has run up to now.
     pub fn mirror(&self, keys: &str) -> (Job, Mysql) {
         let target = Mysql::new();
         let job = self.job(&format!("{keys}\n{}", target.sink("")));
@@ -90,12 +91,13 @@ impl Source {
         (job, target)
     }
 
-    /// Compares the source's columns of each table.
+    /// Asserts that the target has the source's rows, in the columns that the source has.
     #[track_caller]
     pub fn assert_equals(&self, target: &Mysql, tables: &[&str]) {
         for table in tables {
             let columns = self.columns(table);
-            let names = columns.iter().map(|own| format!("`{}`", own.split(' ').next().unwrap()));
+            let names =
+                columns.iter().map(|column| format!("`{}`", column.split(' ').next().unwrap()));
             let query = format!("SELECT {} FROM `{table}`", names.collect::<Vec<_>>().join(", "));
             assert_same_rows(table, self.rows(&query), target.rows(&query));
         }
@@ -128,7 +130,7 @@ impl Source {
     }
 }
 
-impl Deref for Source {
+impl Deref for MysqlSource {
     type Target = Mysql;
 
     fn deref(&self) -> &Mysql {
@@ -136,21 +138,21 @@ impl Deref for Source {
     }
 }
 
-/// In any order. It shows only the first few that differ.
+/// Compares rows in any order, and shows only the first few that differ.
 #[track_caller]
-pub fn assert_same_rows(what: &str, mut right: Vec<String>, mut found: Vec<String>) {
-    right.sort();
+pub fn assert_same_rows(what: &str, mut expected: Vec<String>, mut found: Vec<String>) {
+    expected.sort();
     found.sort();
     let only = |these: &[String], others: &[String]| {
-        let own = these.iter().filter(|row| others.binary_search(row).is_err());
-        own.take(5).map(|row| row.chars().take(400).collect()).collect::<Vec<String>>()
+        let missing = these.iter().filter(|row| others.binary_search(row).is_err());
+        missing.take(5).map(|row| row.chars().take(400).collect()).collect::<Vec<String>>()
     };
     assert!(
-        right == found,
+        expected == found,
         "{what} has {} rows for {}; it lacks {:#?}, and has wrongly {:#?}",
         found.len(),
-        right.len(),
-        only(&right, &found),
-        only(&found, &right)
+        expected.len(),
+        only(&expected, &found),
+        only(&found, &expected)
     );
 }

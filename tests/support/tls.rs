@@ -1,4 +1,4 @@
-//! Certificates for servers on loopback.
+//! Makes certificates for servers on loopback.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-/// As PEM: an authority, and the certificate and key that it has issued for 127.0.0.1.
+/// Returns as PEM an authority, and the certificate and key that it has issued for 127.0.0.1.
 pub fn certificates() -> [String; 3] {
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -19,7 +19,7 @@ pub fn certificates() -> [String; 3] {
     [authority.pem(), issued.pem(), key.serialize_pem()]
 }
 
-/// With its authority as PEM.
+/// Returns a server's TLS configuration, and its authority as PEM.
 pub fn server() -> (Arc<ServerConfig>, String) {
     let [authority, certificate, key] = certificates();
     let chain = vec![CertificateDer::from_pem_slice(certificate.as_bytes()).unwrap()];

@@ -1,4 +1,4 @@
-//! Sessions that change a shop's source at random, for as long as they are kept.
+//! Runs sessions that change the shop's source tables at random until they are dropped.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::{Mysql, Source};
+use super::{Mysql, MysqlSource};
 
 pub struct Writers {
     is_over: Arc<AtomicBool>,
@@ -16,7 +16,7 @@ pub struct Writers {
 
 impl Writers {
     /// `sizes` are the numbers of orders and of products.
-    pub fn start(source: &Source, count: usize, sizes: (u32, u32), rng: &mut Rng) -> Self {
+    pub fn start(source: &MysqlSource, count: usize, sizes: (u32, u32), rng: &mut Rng) -> Self {
         let is_over = Arc::new(AtomicBool::new(false));
         let start = |_| {
             let (url, rng, is_over) =
@@ -30,18 +30,20 @@ impl Writers {
 impl Drop for Writers {
     fn drop(&mut self) {
         self.is_over.store(true, Relaxed);
-        self.threads.drain(..).for_each(|own| drop(own.join()));
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
     }
 }
 
-/// A deadlock or a restart ends its session, and it opens another.
+/// Writes random transactions, and reconnects after a deadlock or a restart.
 fn write(url: &str, sizes: (u32, u32), mut rng: Rng, is_over: &AtomicBool) {
     while !is_over.load(Relaxed) {
         let mut session = Mysql::connect(url);
-        while let Some(own) = session.as_ref().ok().filter(|_| !is_over.load(Relaxed)) {
+        while let Some(connection) = session.as_ref().ok().filter(|_| !is_over.load(Relaxed)) {
             let changes: Vec<_> = (0..rng.usize(1..5)).map(|_| change(sizes, &mut rng)).collect();
             let ending = if rng.u8(..10) == 0 { "ROLLBACK" } else { "COMMIT" };
-            if let Err(error) = own.try_run(&format!("BEGIN; {}; {ending}", changes.join("; "))) {
+            if let Err(error) =
+                connection.try_run(&format!("BEGIN; {}; {ending}", changes.join("; ")))
+            {
                 session = Err(error);
             }
             thread::sleep(Duration::from_millis(rng.u64(..24)));

@@ -1,12 +1,14 @@
-//! `cdc-run plugin`, and plugins that use no SDK.
+//! Tests `cdc-run plugin`, and plugins that use no SDK.
 
 use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
-use crate::cli::examples::{example, sample};
-use crate::support::plugins::{UNRULY, build, build_python, obeying, stamp, target_folder};
-use crate::support::{Capture, Job, Outcome, PRINT, Table, in_repository, output_of, transform};
+use crate::support::examples::{example, sample};
+use crate::support::plugins::{UNRULY, build, build_python, job_with_plugin, stamp, target_folder};
+use crate::support::{
+    Capture, Job, OracleTable, Outcome, PRINT, in_repository, output_of, transform,
+};
 
 const EVENTS: &str = r#"{"op":"c","table":"T","key":["ID"],"after":{"ID":1,"N":null}}
 {"op":"u","table":"T","key":["ID"],"before":{"ID":1,"N":null},"after":{"ID":1,"N":2.5}}
@@ -14,9 +16,9 @@ const EVENTS: &str = r#"{"op":"c","table":"T","key":["ID"],"after":{"ID":1,"N":n
 
 #[test]
 fn the_tutorial_works_step_by_step_with_no_checkout() {
-    let ((_turn, target), home) = (target_folder(), tempfile::tempdir().unwrap());
-    let programs =
-        [env!("CARGO_BIN_EXE_cdc-run"), env!("CARGO")].map(|own| Path::new(own).parent().unwrap());
+    let ((_lock, target), home) = (target_folder(), tempfile::tempdir().unwrap());
+    let programs = [env!("CARGO_BIN_EXE_cdc-run"), env!("CARGO")]
+        .map(|program| Path::new(program).parent().unwrap());
     let path = format!(
         "{}:{}:{}",
         programs[0].display(),
@@ -62,7 +64,7 @@ fn a_new_crate_has_a_short_plain_plugin_and_overwrites_nothing() {
     job.command(&["plugin", "build"]).wait().refuses(&["Cargo.toml", "cdc-run plugin new"]);
 }
 
-fn test(events: &str, expected: &str) -> Outcome {
+fn plugin_test(events: &str, expected: &str) -> Outcome {
     let job = Job::new("");
     job.write("in.jsonl", events);
     job.write("out.jsonl", expected);
@@ -83,18 +85,23 @@ fn test(events: &str, expected: &str) -> Outcome {
 #[test]
 fn test_names_the_first_difference() {
     let right = EVENTS.replace("2.5", "5.0");
-    test(&format!("\u{feff}{}", EVENTS.replace('\n', "\r\n\r\n")), &right).succeeds();
-    test(EVENTS, EVENTS).stops(&["out.jsonl:2", "u T (ID=1) differs in `after`", "N: 2.5 -> 5"]);
-    test(EVENTS, &right.replace("5.0", "\"5\"")).stops(&["N: \"5\" -> 5"]);
-    test(EVENTS, &right.replace("\"T\"", "\"U\"")).stops(&["out.jsonl:1", "expected c U"]);
-    test(EVENTS, right.lines().next().unwrap()).stops(&["the output has u T"]);
-    test(EVENTS, &right.repeat(2)).stops(&["out.jsonl:3", "the output has ended"]);
+    plugin_test(&format!("\u{feff}{}", EVENTS.replace('\n', "\r\n\r\n")), &right).succeeds();
+    plugin_test(EVENTS, EVENTS).stops(&[
+        "out.jsonl:2",
+        "u T (ID=1) differs in `after`",
+        "N: 2.5 -> 5",
+    ]);
+    plugin_test(EVENTS, &right.replace("5.0", "\"5\"")).stops(&["N: \"5\" -> 5"]);
+    plugin_test(EVENTS, &right.replace("\"T\"", "\"U\"")).stops(&["out.jsonl:1", "expected c U"]);
+    plugin_test(EVENTS, right.lines().next().unwrap()).stops(&["the output has u T"]);
+    plugin_test(EVENTS, &right.repeat(2)).stops(&["out.jsonl:3", "the output has ended"]);
     let nested =
         |number| format!(r#"{{"op":"c","table":"T","after":{{"N":0,"J":[{{"A":{number}}}]}}}}"#);
-    test(&nested("1.5"), &nested("1.50")).succeeds();
-    test(&nested("12345678901234567.11"), &nested("12345678901234567.12")).stops(&["J: "]);
-    test(&EVENTS.replace("2.5}", "2.5"), "").refuses(&["in.jsonl:2"]);
-    test(&EVENTS.replace("\"N\"", "\"M\""), "").refuses(&["the command line", "no column `N`"]);
+    plugin_test(&nested("1.5"), &nested("1.50")).succeeds();
+    plugin_test(&nested("12345678901234567.11"), &nested("12345678901234567.12")).stops(&["J: "]);
+    plugin_test(&EVENTS.replace("2.5}", "2.5"), "").refuses(&["in.jsonl:2"]);
+    plugin_test(&EVENTS.replace("\"N\"", "\"M\""), "")
+        .refuses(&["the command line", "no column `N`"]);
 }
 
 #[test]
@@ -117,7 +124,7 @@ fn diff(job: &Job, capture: &Capture, arguments: &[&str]) -> Outcome {
 #[test]
 fn diff_follows_a_change_through_a_join_to_the_rows_that_remain() {
     let job = example("orders");
-    let pipeline = fs::read_to_string(job.path("job.toml")).unwrap();
+    let pipeline = job.pipeline();
     assert!(diff(&job, &sample(), &["job.toml"]).succeeds().stdout.contains("3 the same"));
     job.write(
         "new.toml",
@@ -146,7 +153,7 @@ fn diff_follows_a_change_through_a_join_to_the_rows_that_remain() {
 
 #[test]
 fn diff_counts_a_keyless_tables_rows_and_asks_which_transform_is_meant() {
-    let log = Table::new("S.LOG", "", "DO VARCHAR2(9)");
+    let log = OracleTable::new("S.LOG", "", "DO VARCHAR2(9)");
     let mut capture = Capture::of(&[&log]);
     capture.commit([
         log.insert("a"),
@@ -168,14 +175,14 @@ fn diff_counts_a_keyless_tables_rows_and_asks_which_transform_is_meant() {
 #[test]
 fn the_python_example_runs() {
     let module = build_python("plugin-sdk/examples/python/app.py");
-    let (job, ..) = obeying(&module, "tables = [\"t\"]\nconfig.column = \"NAME\"");
-    let [own, other] =
-        ["S.T", "S.U"].map(|name| Table::new(name, "ID", "ID NUMBER; NAME VARCHAR2(20)"));
-    let mut capture = Capture::of(&[&own, &other]);
+    let (job, ..) = job_with_plugin(&module, "tables = [\"t\"]\nconfig.column = \"NAME\"");
+    let [matched, other] =
+        ["S.T", "S.U"].map(|name| OracleTable::new(name, "ID", "ID NUMBER; NAME VARCHAR2(20)"));
+    let mut capture = Capture::of(&[&matched, &other]);
     capture.commit([
-        own.insert("0.12345678901234567890123|éclair shop"),
+        matched.insert("0.12345678901234567890123|éclair shop"),
         other.insert("1|as is"),
-        own.delete("2|NULL"),
+        matched.delete("2|NULL"),
     ]);
     job.print(&capture).prints(&[
         "+I T  ID=0.12345678901234567890123  NAME=\"Éclair Shop\"",
@@ -188,7 +195,7 @@ fn the_python_example_runs() {
 fn a_plugin_of_the_first_interface_still_runs() {
     let keys = format!("tables = [\"t\"]\nconfig.a = 1\nfiles.f = \"f.txt\"\n{PRINT}");
     let ((job, table, mut capture), other) =
-        (obeying(&build("frozen"), &keys), Table::new("S.U", "", "A NUMBER"));
+        (job_with_plugin(&build("frozen"), &keys), OracleTable::new("S.U", "", "A NUMBER"));
     job.write("f.txt", "!");
     let outcome = job.run(capture.define(&other).commit([
         table.insert("1|a"),

@@ -1,6 +1,7 @@
-//! Joins and merges follow a live source's DDL, as SQL on that source judges.
+//! Tests that joins and merges follow a live source's DDL, by comparing them with SQL on that
+//! source.
 
-use crate::support::{Mysql, Release, Source, assert_same_rows, transform};
+use crate::support::{Mysql, MysqlSource, Release, assert_same_rows, transform};
 
 const TABLES: &str = "\
     CREATE TABLE products (id INT PRIMARY KEY, name VARCHAR(9), code INT NOT NULL); \
@@ -41,7 +42,7 @@ const MIGRATIONS: [(&str, &str); 6] = [
 
 #[test]
 fn joins_follow_migrations_with_a_run_after_each_statement_and_with_none() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     source.run(TABLES);
     let joins = transform(
         "enrich",
@@ -81,7 +82,7 @@ fn joins_follow_migrations_with_a_run_after_each_statement_and_with_none() {
 
 #[test]
 fn a_merge_follows_ddl_that_reaches_one_shard_after_the_other() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     source.run(
         "CREATE TABLE s1 (id INT PRIMARY KEY, v INT); CREATE TABLE s2 LIKE s1; \
          INSERT s1 VALUES (1, 10); INSERT s2 VALUES (1, 20)",

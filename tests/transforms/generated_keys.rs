@@ -1,11 +1,11 @@
-//! Keys that plugins make, which need be unique only at each commit.
+//! Tests keys that plugins generate, which need to be unique only at each commit.
 
 use std::collections::BTreeMap;
 
-use crate::support::{Capture, Job, Mysql, Search, Table, transform};
+use crate::support::{Capture, Job, Mysql, OpenSearch, OracleTable, transform};
 
-fn seats() -> Table {
-    Table::new("S.T", "ID", "ID NUMBER(9); SEAT NUMBER(9); NOTE CLOB")
+fn seats() -> OracleTable {
+    OracleTable::new("S.T", "ID", "ID NUMBER(9); SEAT NUMBER(9); NOTE CLOB")
 }
 
 fn by_seat() -> String {
@@ -14,11 +14,11 @@ fn by_seat() -> String {
 
 #[test]
 fn random_transactions_with_passing_clashes_converge_through_a_join() {
-    let people = Table::new("S.T", "ID", "ID NUMBER(9); SEAT NUMBER(9); ROOM NUMBER(9)");
-    let rooms = Table::new("S.R", "ID", "ID NUMBER(9); NAME VARCHAR2(9)");
+    let people = OracleTable::new("S.T", "ID", "ID NUMBER(9); SEAT NUMBER(9); ROOM NUMBER(9)");
+    let rooms = OracleTable::new("S.R", "ID", "ID NUMBER(9); NAME VARCHAR2(9)");
     let (mut capture, mut random) = (Capture::of(&[&people, &rooms]), fastrand::Rng::with_seed(5));
     capture.commit([rooms.insert("1|hall")]);
-    let (mysql, search) = (Mysql::new(), Search::new());
+    let (mysql, search) = (Mysql::new(), OpenSearch::new());
     let job = Job::new(&format!(
         "{}tables = [\"t\"]\n{}{}{}",
         by_seat(),
@@ -62,7 +62,8 @@ fn random_transactions_with_passing_clashes_converge_through_a_join() {
 
 #[test]
 fn a_row_that_moves_between_shards_is_kept() {
-    let [open, done] = ["S.A", "S.B"].map(|name| Table::new(name, "ID", "ID NUMBER(9); V CHAR(4)"));
+    let [open, done] =
+        ["S.A", "S.B"].map(|name| OracleTable::new(name, "ID", "ID NUMBER(9); V CHAR(4)"));
     let mut capture = Capture::of(&[&open, &done]);
     capture.commit([open.insert("1|open")]).commit([done.insert("1|done"), open.delete("1|open")]);
     Job::new(&transform("rename", r#"table = "M", keys_disjoint = true"#))
@@ -72,7 +73,7 @@ fn a_row_that_moves_between_shards_is_kept() {
 
 #[test]
 fn keys_shift_across_the_batches_of_one_transaction() {
-    let table = Table::new("S.T", "ID", "ID NUMBER(9); SEAT NUMBER(9); PAD VARCHAR2(4000)");
+    let table = OracleTable::new("S.T", "ID", "ID NUMBER(9); SEAT NUMBER(9); PAD VARCHAR2(4000)");
     let row = |id: u32, seat: u32| format!("{id}|{seat}|{}", "x".repeat(4000));
     let mut capture = Capture::of(&[&table]);
     capture.commit((0..3000).map(|id| table.insert(&row(id, id))));
@@ -84,7 +85,7 @@ fn keys_shift_across_the_batches_of_one_transaction() {
 
 #[test]
 fn a_row_that_passes_through_a_key_across_batches_stops_before_it_deletes_the_holder() {
-    let table = Table::new("S.T", "ID", "ID NUMBER(9); SEAT NUMBER(9); PAD VARCHAR2(4000)");
+    let table = OracleTable::new("S.T", "ID", "ID NUMBER(9); SEAT NUMBER(9); PAD VARCHAR2(4000)");
     let row = |id: u32, seat: u32| format!("{id}|{seat}|{}", "x".repeat(4000));
     let mut capture = Capture::of(&[&table]);
     capture.commit([table.insert("1|1|holder"), table.insert("2|2|guest")]);
@@ -99,14 +100,14 @@ fn a_row_that_passes_through_a_key_across_batches_stops_before_it_deletes_the_ho
 
 #[test]
 fn a_row_may_pass_across_batches_through_a_key_that_is_known_to_be_free() {
-    let table = Table::new("S.T", "ID", "ID NUMBER(9); SEAT NUMBER(9); PAD VARCHAR2(4000)");
-    let reload = |takers: &[&str], leaver: &str| {
+    let table = OracleTable::new("S.T", "ID", "ID NUMBER(9); SEAT NUMBER(9); PAD VARCHAR2(4000)");
+    let reload = |inserted: &[&str], deleted: &str| {
         let mut capture = Capture::of(&[&table]);
         capture.commit([table.insert("1|1|old")]);
         let filler = (10..4500).map(|id| table.insert(&format!("{id}|{id}|{}", "x".repeat(4000))));
-        let changes = takers.iter().map(|row| table.insert(row)).chain(filler);
+        let changes = inserted.iter().map(|row| table.insert(row)).chain(filler);
         capture.commit(
-            [table.delete("1|1|old")].into_iter().chain(changes).chain([table.delete(leaver)]),
+            [table.delete("1|1|old")].into_iter().chain(changes).chain([table.delete(deleted)]),
         );
         let mysql = Mysql::new();
         (Job::new(&(by_seat() + &mysql.sink(""))).run(&capture), mysql)
@@ -114,7 +115,7 @@ fn a_row_may_pass_across_batches_through_a_key_that_is_known_to_be_free() {
     let (outcome, mysql) = reload(&["2|1|guest"], "2|1|guest");
     outcome.succeeds();
     assert_eq!(mysql.rows("SELECT COUNT(*), MIN(SEAT) FROM T"), ["4490|10"]);
-    // The second row to take it has overwritten the first.
+    // The second row with this key has overwritten the first.
     reload(&["2|1|new", "3|1|guest"], "3|1|guest")
         .0
         .stops(&["gives up a key that it took earlier"]);
@@ -166,8 +167,8 @@ fn a_row_that_holds_a_deferrable_key_for_a_while_leaves_its_holder_alone() {
 #[test]
 fn a_join_matches_instants_in_any_zone() {
     let at = "AT TIMESTAMP(0) WITH TIME ZONE";
-    let left = Table::new("S.T", "ID", &format!("ID NUMBER(9); {at}"));
-    let right = Table::new("S.R", "AT", &format!("{at}; N NUMBER(9)"));
+    let left = OracleTable::new("S.T", "ID", &format!("ID NUMBER(9); {at}"));
+    let right = OracleTable::new("S.R", "AT", &format!("{at}; N NUMBER(9)"));
     let mut capture = Capture::of(&[&left, &right]);
     capture.commit([right.insert("2024-01-01 00:00:00 +00:00|9")]);
     capture.commit([left.insert("1|2024-01-01 08:00:00 +08:00")]);

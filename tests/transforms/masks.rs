@@ -1,7 +1,7 @@
-//! A column or a row that a transform hides must not get round it.
+//! Tests that a column or a row which a transform hides cannot reach a target by another way.
 
 use crate::support::plugins::stamp;
-use crate::support::{Capture, Job, Mysql, PRINT, Release, Source, Table, transform};
+use crate::support::{Capture, Job, Mysql, MysqlSource, OracleTable, PRINT, Release, transform};
 
 const SECRET: &str = "ann@example.com";
 
@@ -10,8 +10,8 @@ fn mask(tables: &str) -> String {
 }
 
 /// `contacts` has nothing to do with `users`.
-fn shop() -> Source {
-    let source = Source::new(Release::Mysql84);
+fn shop() -> MysqlSource {
+    let source = MysqlSource::new(Release::Mysql84);
     source.run(&format!(
         "CREATE TABLE users (id INT PRIMARY KEY, name TEXT, email TEXT); \
          INSERT users VALUES (1, 'Ann', '{SECRET}'); \
@@ -58,15 +58,15 @@ fn a_table_that_is_renamed_out_of_a_mask_stops_every_command_until_the_file_name
 #[test]
 fn a_copy_that_is_made_while_the_pipeline_is_stopped_is_refused_under_any_name() {
     let source = shop();
-    let hiders = [
+    let hiding_transforms = [
         mask(r#""users""#),
         transform("rename", r#"drop = ["email"]"#) + "tables = [\"users\"]\n",
         transform("rename", r#"keep = ["id", "name"]"#) + "tables = [\"users\"]\n",
         transform("select", r#"columns = [{ name = "name" }]"#) + "tables = [\"users\"]\n",
     ];
-    let runs = hiders.map(|hider| {
+    let runs = hiding_transforms.map(|hiding| {
         let target = Mysql::new();
-        (source.job(&(hider + &target.sink(""))), target)
+        (source.job(&(hiding + &target.sink(""))), target)
     });
     runs.iter().for_each(|(job, _)| drop(job.once().succeeds()));
     source.run("CREATE TABLE tags (id INT PRIMARY KEY, name TEXT); CREATE TABLE backup LIKE users; INSERT backup SELECT * FROM users");
@@ -78,7 +78,8 @@ fn a_copy_that_is_made_while_the_pipeline_is_stopped_is_refused_under_any_name()
         assert_keeps_secret(target);
     }
 
-    // It has too little of `users` to look like a copy, so only a mask stops for it.
+    // The new table has too few columns of `users` to look like a copy, so only a mask stops for
+    // it.
     source.run("CREATE TABLE mailing AS SELECT email FROM users");
     let (job, target) = &runs[0];
     job.call("verify", &["--repair"]).refuses(&["email of shop.mailing", "masks that name"]);
@@ -117,7 +118,7 @@ fn a_masked_column_under_a_new_name_stops_a_resync_too() {
 #[test]
 fn a_stand_in_for_a_masked_column_stops_before_a_migration_fills_it() {
     let table = |more: &str| {
-        Table::new("S.USERS", "ID", &format!("ID NUMBER(9); EMAIL VARCHAR2(30){more}"))
+        OracleTable::new("S.USERS", "ID", &format!("ID NUMBER(9); EMAIL VARCHAR2(30){more}"))
     };
     let (job, mut capture) = (Job::new(&(mask(r#""users""#) + PRINT)), Capture::of(&[&table("")]));
     let with_status = table("; EMAIL_STATUS VARCHAR2(9)");
@@ -133,14 +134,15 @@ fn a_stand_in_for_a_masked_column_stops_before_a_migration_fills_it() {
 
 fn people() -> Capture {
     let columns = "ID NUMBER(9); EMAIL VARCHAR2(30)";
-    let [users, customers] = ["S.USERS", "S.CUSTOMERS"].map(|name| Table::new(name, "ID", columns));
+    let [users, customers] =
+        ["S.USERS", "S.CUSTOMERS"].map(|name| OracleTable::new(name, "ID", columns));
     let mut capture = Capture::of(&[&users, &customers]);
     capture
         .commit([users.insert(&format!("1|{SECRET}")), customers.insert(&format!("1|{SECRET}"))]);
     capture
 }
 
-fn behind_own_plugin(sections: &str) -> Job {
+fn behind_custom_plugin(sections: &str) -> Job {
     let job = Job::new(&format!("[[transform]]\nplugin = \"p.wasm\"\n{sections}{PRINT}"));
     job.write("p.wasm", stamp(b'A'));
     job
@@ -148,14 +150,15 @@ fn behind_own_plugin(sections: &str) -> Job {
 
 #[test]
 fn a_misspelt_column_behind_an_own_plugin_lets_no_row_through() {
-    for hider in
+    for hiding in
         [transform("mask", r#"redact = ["emial"]"#), transform("rename", r#"drop = ["emial"]"#)]
     {
-        let outcome =
-            behind_own_plugin(&hider).run(&people()).stops(&["`emial`", "did you mean `EMAIL`"]);
+        let outcome = behind_custom_plugin(&hiding)
+            .run(&people())
+            .stops(&["`emial`", "did you mean `EMAIL`"]);
         assert_eq!(outcome.stdout, "");
     }
-    let printed = behind_own_plugin(&mask(r#""*""#)).run(&people()).succeeds().stdout;
+    let printed = behind_custom_plugin(&mask(r#""*""#)).run(&people()).succeeds().stdout;
     assert_eq!(printed.matches(r#"EMAIL="***""#).count(), 2, "{printed}");
 }
 
@@ -166,8 +169,8 @@ fn a_misspelt_table_or_wildcard_is_refused_where_a_table_that_it_misses_has_the_
     for (job, pattern) in [
         (Job::new(&mask(r#""users", "custmer*""#)), "`custmer*`"),
         (Job::new(&select), "`custmer*`"),
-        (behind_own_plugin(&mask(r#""users", "custmers""#)), "`custmers`"),
-        (behind_own_plugin(&mask(r#""custmer*""#)), "`custmer*`"),
+        (behind_custom_plugin(&mask(r#""users", "custmers""#)), "`custmers`"),
+        (behind_custom_plugin(&mask(r#""custmer*""#)), "`custmer*`"),
     ] {
         job.print(&people()).refuses(&["EMAIL of S.CUSTOMERS", "may be misspelt", pattern]);
     }
@@ -228,7 +231,7 @@ fn a_masked_table_is_followed_to_any_new_name() {
 #[test]
 fn a_table_that_oracle_renames_does_not_leave_its_transform() {
     let [old, new] = ["S.USERS", "S.PEOPLE"]
-        .map(|name| Table::new(name, "ID", "ID NUMBER(9); EMAIL VARCHAR2(30)"));
+        .map(|name| OracleTable::new(name, "ID", "ID NUMBER(9); EMAIL VARCHAR2(30)"));
     let mut capture = Capture::of(&[&old]);
     capture.commit([old.redo(5, "alter table users rename to people")]).define(&new);
     capture.commit([new.insert(&format!("1|{SECRET}"))]);
@@ -276,7 +279,7 @@ fn a_misspelt_pattern_of_a_filter_lets_no_row_through() {
     let condition = "UPPER(email) NOT LIKE 'ANN%' AND id > 0";
     for job in [
         Job::new(&filter(condition, r#""users", "custmer*""#)),
-        behind_own_plugin(&filter(condition, r#""users", "custmers""#)),
+        behind_custom_plugin(&filter(condition, r#""users", "custmers""#)),
     ] {
         job.print(&people()).refuses(&["rows of S.CUSTOMERS", "may be misspelt", "`custmer"]);
     }

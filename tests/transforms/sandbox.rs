@@ -1,30 +1,32 @@
-//! Real modules that misbehave.
+//! Tests the sandbox with real modules that misbehave.
 
 use sha2::{Digest, Sha256};
 
-use crate::support::plugins::{UNRULY, build_python, obeying};
+use crate::support::plugins::{UNRULY, build_python, job_with_plugin};
 use crate::support::{Mysql, Outcome};
 
 const STATEFUL: &str = "config = { stateful = true }\n";
 
-/// A dry run, in which the second of three rows asks for `deed`.
-fn try_deed(deed: &str, keys: &str) -> Outcome {
-    let (job, table, mut capture) = obeying(&UNRULY, keys);
+/// A dry run, in which the second of three rows asks for `action`.
+fn run_action(action: &str, keys: &str) -> Outcome {
+    let (job, table, mut capture) = job_with_plugin(&UNRULY, keys);
     job.print(
-        capture.commit(["1|rest", &format!("2|{deed}"), "3|rest"].map(|row| table.insert(row))),
+        capture.commit(["1|rest", &format!("2|{action}"), "3|rest"].map(|row| table.insert(row))),
     )
 }
 
-/// The run stops with the plugin, the event and these words, and nothing of the batch goes out.
+/// Asserts that the run stops, naming the plugin, the event and these words, and writes nothing of
+/// the batch.
 #[track_caller]
-fn stops(deed: &str, keys: &str, words: &[&str]) {
-    let outcome = try_deed(deed, keys).stops(&["transform p: S.T (ID=2) at SCN 3: "]).stops(words);
+fn stops(action: &str, keys: &str, words: &[&str]) {
+    let outcome =
+        run_action(action, keys).stops(&["transform p: S.T (ID=2) at SCN 3: "]).stops(words);
     assert_eq!(outcome.stdout, "");
 }
 
 #[track_caller]
 fn refuses(module: &[u8], keys: &str, words: &[&str]) {
-    let (job, _, capture) = obeying(module, keys);
+    let (job, _, capture) = job_with_plugin(module, keys);
     job.print(&capture).refuses(&["job.toml:"]).refuses(words);
 }
 
@@ -56,7 +58,7 @@ fn allocation_without_end() {
 #[test]
 fn deep_recursion() {
     stops("recurse", "limits.stack = \"64 KiB\"", &["limits.stack"]);
-    try_deed("recurse", "limits.stack = \"64 MiB\"").succeeds();
+    run_action("recurse", "limits.stack = \"64 MiB\"").succeeds();
     refuses(&UNRULY, "limits.stack = \"1 GiB\"", &["job.toml:6", "16 KiB to 64"]);
 }
 
@@ -82,7 +84,7 @@ fn a_flood_of_shapes() {
 
 #[test]
 fn a_flood_of_log_lines() {
-    let log = try_deed("chatter", "limits.log_rate = 3").succeeds().stderr;
+    let log = run_action("chatter", "limits.log_rate = 3").succeeds().stderr;
     let before_warning = log.split_once("logs more than 3 lines a second").unwrap().0;
     assert_eq!(before_warning.matches("transform p: one ERROR  [2Jforged\n").count(), 3, "{log}");
     assert!(log.lines().count() < 1000, "{log}");
@@ -143,14 +145,14 @@ fn a_file_that_is_no_plugin() {
 
 #[test]
 fn a_file_other_than_the_pinned_one() {
-    let own = hex::encode(Sha256::digest(&*UNRULY));
-    try_deed("rest", &format!("sha256 = \"{}\"", own.to_uppercase())).succeeds();
-    refuses(&UNRULY, &format!("sha256 = \"{}\"", "0".repeat(64)), &["job.toml:6", "pins", &own]);
+    let digest = hex::encode(Sha256::digest(&*UNRULY));
+    run_action("rest", &format!("sha256 = \"{}\"", digest.to_uppercase())).succeeds();
+    refuses(&UNRULY, &format!("sha256 = \"{}\"", "0".repeat(64)), &["job.toml:6", "pins", &digest]);
 }
 
 #[test]
 fn a_fault_that_no_one_event_causes_names_their_range() {
-    let (job, table, mut capture) = obeying(&UNRULY, "limits.output = \"1 KiB\"");
+    let (job, table, mut capture) = job_with_plugin(&UNRULY, "limits.output = \"1 KiB\"");
     capture.commit((1..=20).map(|id| table.insert(&format!("{id}|rest"))));
     job.print(&capture).stops(&["21 events up to S.T (ID=20)", "none of which fails alone"]);
 }
@@ -158,7 +160,7 @@ fn a_fault_that_no_one_event_causes_names_their_range() {
 #[test]
 fn one_event_can_give_more_output_than_the_plugin_has_memory() {
     let (job, table, mut capture) =
-        obeying(&UNRULY, "limits.memory = \"16 MiB\"\n[[sink]]\ntype = \"discard\"");
+        job_with_plugin(&UNRULY, "limits.memory = \"16 MiB\"\n[[sink]]\ntype = \"discard\"");
     let log = job.run(capture.commit([table.insert("1|multiply")])).succeeds().stderr;
     assert!(log.contains("took 300000 changes"), "{log}");
 }
@@ -166,7 +168,8 @@ fn one_event_can_give_more_output_than_the_plugin_has_memory() {
 #[test]
 fn an_undeclared_column_arrives_and_a_failed_call_leaves_no_state() {
     let mysql = Mysql::new();
-    let (job, table, mut capture) = obeying(&UNRULY, &format!("{STATEFUL}{}", mysql.sink("")));
+    let (job, table, mut capture) =
+        job_with_plugin(&UNRULY, &format!("{STATEFUL}{}", mysql.sink("")));
     job.run(capture.commit([table.insert("1|rest")])).succeeds();
     job.run(capture.clone().commit([table.insert("2|rest"), table.insert("3|lose key")]))
         .stops(&[]);
@@ -176,7 +179,7 @@ fn an_undeclared_column_arrives_and_a_failed_call_leaves_no_state() {
 
 #[test]
 fn wasi_gives_nothing_of_the_host() {
-    let (job, table, mut capture) = obeying(&build_python("tests/plugins/prying.py"), "");
+    let (job, table, mut capture) = job_with_plugin(&build_python("tests/plugins/prying.py"), "");
     let job = job.set("SECRET", "4711");
     let outcome = job.print(capture.commit([table.insert("1|rest"), table.insert("2|fail")]));
     let log = outcome.stops(&["S.T (ID=2)", "app.py", "ValueError: it was told to"]).stderr;

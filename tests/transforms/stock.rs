@@ -1,6 +1,6 @@
-//! `compute`, `mask`, `route` and `nest` in one chain, into real targets.
+//! Tests `compute`, `mask`, `route` and `nest` in one chain, into real targets.
 
-use crate::support::{Capture, Job, Mysql, Search, Table, transform};
+use crate::support::{Capture, Job, Mysql, OpenSearch, OracleTable, transform};
 
 const TRANSFORMS: &str = r#"
 [[transform]]
@@ -26,15 +26,15 @@ const HASH: &str = "a05c70e82e83107984638ae2c85658806bab3e71fd1147a54ef7e2a85a64
 
 #[test]
 fn documents_follow_their_lines_and_move_between_targets_over_several_runs() {
-    let (mysql, search, plain) = (Mysql::new(), Search::new(), Search::new());
+    let (mysql, search, plain) = (Mysql::new(), OpenSearch::new(), OpenSearch::new());
     let sinks = mysql.sink("") + &plain.sink("") + &search.sink("types = { LINES = \"nested\" }");
     let job = Job::new(&format!("{TRANSFORMS}{sinks}")).set("MASK_KEY", "k");
-    let orders = Table::new(
+    let orders = OracleTable::new(
         "S.ORDERS",
         "ID",
         "ID NUMBER(9); STATE VARCHAR2(9); EMAIL VARCHAR2(20); CARD VARCHAR2(2)",
     );
-    let lines = Table::new(
+    let lines = OracleTable::new(
         "S.LINES",
         "N",
         "N NUMBER(9); ORDER_ID NUMBER(9); PRICE NUMBER(9,3); QTY NUMBER(9)",
@@ -72,7 +72,7 @@ fn documents_follow_their_lines_and_move_between_targets_over_several_runs() {
 
 #[test]
 fn a_lookup_file_is_read_as_a_spreadsheet_saves_it() {
-    let table = Table::new("S.T", "ID", "ID NUMBER(9); CUR VARCHAR2(3)");
+    let table = OracleTable::new("S.T", "ID", "ID NUMBER(9); CUR VARCHAR2(3)");
     let mut capture = Capture::of(&[&table]);
     capture.commit([table.insert("1|EUR")]);
     let config = r#"with = "rates", on = { CUR = "code" }, columns = { RATE = "rate", SINCE = "since" }, types = { rate = "decimal", since = "date" }"#;

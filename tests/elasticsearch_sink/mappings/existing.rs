@@ -1,9 +1,9 @@
-//! Mappings that the user has made.
+//! Tests writing to mappings that the user has made.
 
 use serde_json::json;
 
 use super::{inserted, mapped, table, term};
-use crate::support::{Job, Search};
+use crate::support::{Job, OpenSearch};
 
 #[test]
 fn a_time_is_written_in_the_format_of_its_field() {
@@ -93,7 +93,7 @@ fn a_column_that_its_field_would_change_is_refused_by_check_and_by_a_run() {
 
 #[test]
 fn a_value_that_its_field_would_change_stops_with_its_key() {
-    for (kind, fits, misfit, field, keys, cause) in [
+    for (kind, fits, refused, field, keys, cause) in [
         ("NUMBER", "30", "29.71", "integer", "", "rounded"),
         ("NUMBER", "0.1", "1234567.89", "float", "", "rounded"),
         ("NUMBER", "0.5", "2049", "half_float", "", "rounded"),
@@ -105,8 +105,8 @@ fn a_value_that_its_field_would_change_stops_with_its_key() {
         let (job, mut capture) =
             (Job::new(&search.sink(keys)), inserted(&table, &[&format!("1|{fits}")]));
         job.run(&capture).succeeds();
-        job.run(capture.commit([table.insert(&format!("2|{misfit}"))]))
-            .stops(&["ID=2", misfit, cause]);
+        job.run(capture.commit([table.insert(&format!("2|{refused}"))]))
+            .stops(&["ID=2", refused, cause]);
         assert_eq!(search.sources("t").len(), 1);
     }
 }
@@ -133,7 +133,7 @@ fn the_types_that_a_refusal_names_cure_it() {
 
 #[test]
 fn one_remedy_cures_all_the_guesses_of_dynamic_mapping() {
-    let search = Search::new();
+    let search = OpenSearch::new();
     search.call(
         "PUT",
         "t/_doc/1",
@@ -157,7 +157,7 @@ fn a_template_of_either_kind_counts_as_the_index_that_it_would_make() {
     for (kind, template) in
         [("_template", content.clone()), ("_index_template", json!({ "template": content }))]
     {
-        let search = Search::new();
+        let search = OpenSearch::new();
         search.put_template(kind, template);
         let report = search
             .job()
@@ -178,7 +178,7 @@ fn a_template_of_either_kind_counts_as_the_index_that_it_would_make() {
 
 #[test]
 fn verify_reports_what_searches_see_otherwise_than_the_source_has_it() {
-    // The server takes the first format that can read a text, and so this for 4 May.
+    // The server uses the first format that can parse a text, so it would read this date as 4 May.
     let swapped = json!({ "type": "date", "format": "yyyy-dd-MM'T'HH:mm:ss||date_optional_time" });
     let search = mapped(json!({ "V": { "type": "integer" }, "AT": swapped }));
     search.call("PUT", "t/_doc/1", r#"{"ID":1,"V":29.71,"AT":null}"#);

@@ -1,19 +1,20 @@
-//! Indices and connections through which documents or passwords would be lost.
+//! Tests the checks for indices that would lose documents and connections that would leak
+//! passwords.
 
 use std::io::{BufRead, BufReader, Write};
 
 use serde_json::json;
 
 use super::{inserted, table};
-use crate::support::{Capture, Job, Search, proxy, request, tls};
+use crate::support::{Capture, Job, OpenSearch, proxy, request, tls};
 
 fn one_row() -> Capture {
     inserted(&table("V NUMBER(9)"), &["1|1"])
 }
 
-/// `check` fails, and its report has these words.
+/// Asserts that `check` fails, and that its report has these words.
 #[track_caller]
-fn check_finds(job: &Job, words: &str) {
+fn assert_check_fails(job: &Job, words: &str) {
     let report = job.call_on("check", &one_row()).stops(&["a fault"]).stdout;
     assert!(report.contains(words), "{report}");
 }
@@ -30,16 +31,16 @@ fn what_would_alter_documents_is_refused_by_name() {
         ),
         (json!({ "mappings": { "_source": { "enabled": false } } }), "_source.enabled = false"),
     ] {
-        let search = Search::new();
+        let search = OpenSearch::new();
         search.put_template("_template", index);
-        check_finds(&search.job(), cause);
+        assert_check_fails(&search.job(), cause);
         search.job().run(&one_row()).stops(&[cause, "allow_pipelines = true"]);
     }
 }
 
 #[test]
 fn a_pipeline_that_is_meant_sees_each_document_once() {
-    let (search, old, new) = (Search::new(), table("N NUMBER(9)"), table("N NUMBER(11,2)"));
+    let (search, old, new) = (OpenSearch::new(), table("N NUMBER(9)"), table("N NUMBER(11,2)"));
     let url = format!("{}/_ingest/pipeline/{}", search.url, search.prefix);
     let append = json!({ "processors": [{ "append": { "field": "seen", "value": ["once"] } }] });
     assert_eq!(request("PUT", &url, &append.to_string()).unwrap().0, 200);
@@ -61,12 +62,12 @@ fn a_pipeline_that_is_meant_sees_each_document_once() {
 
 #[test]
 fn an_index_with_a_missing_shard_does_not_pass_for_empty() {
-    let (search, table) = (Search::new(), table("V NUMBER(9)"));
+    let (search, table) = (OpenSearch::new(), table("V NUMBER(9)"));
     let limit = "index.routing.allocation.total_shards_per_node";
     let settings = json!({ "settings": { "number_of_shards": 2, limit: 1 } });
     search.call("PUT", "t?wait_for_active_shards=0", &settings.to_string());
     let job = search.job();
-    check_finds(&job, "some shards");
+    assert_check_fails(&job, "some shards");
     let mut run = job.start(Capture::of(&[&table]).commit([table.truncate()]));
     run.until_logged("some shards");
     search.call("PUT", "t/_settings", &json!({ limit: null }).to_string());
@@ -78,7 +79,7 @@ fn a_delete_is_remembered_for_longer_than_a_request_may_take() {
     for (set, keys, expected) in
         [("1s", "", "600s"), ("1s", "timeout = \"10m\"", "3000s"), ("1d", "", "1d")]
     {
-        let search = Search::new();
+        let search = OpenSearch::new();
         search.call("PUT", "t", &json!({ "settings": { "gc_deletes": set } }).to_string());
         Job::new(&search.sink(keys)).run(&one_row()).succeeds();
         assert_eq!(search.definition("t")["settings"]["index"]["gc_deletes"], expected);
@@ -86,7 +87,7 @@ fn a_delete_is_remembered_for_longer_than_a_request_may_take() {
 }
 
 /// A clone has what a snapshot has, and like a restored index it begins a new history.
-fn clone_index(search: &Search, from: &str, to: &str) {
+fn clone_index(search: &OpenSearch, from: &str, to: &str) {
     let block = |index: &str, is_on: bool| {
         search.call(
             "PUT",
@@ -102,7 +103,7 @@ fn clone_index(search: &Search, from: &str, to: &str) {
 
 #[test]
 fn a_restored_index_is_refused_until_a_resync() {
-    let (search, table) = (Search::new(), table("V NUMBER(9)"));
+    let (search, table) = (OpenSearch::new(), table("V NUMBER(9)"));
     let (job, mut capture) = (search.job(), one_row());
     job.run(&capture).succeeds();
     clone_index(&search, "t", "backup");
@@ -127,7 +128,7 @@ fn a_restored_index_is_refused_until_a_resync() {
 
 #[test]
 fn an_index_that_a_write_has_made_again_is_refused_until_a_resync() {
-    let (search, table) = (Search::new(), table("V NUMBER(9)"));
+    let (search, table) = (OpenSearch::new(), table("V NUMBER(9)"));
     let (job, mut capture) = (search.job(), one_row());
     job.run(&capture).succeeds();
     let mut doomed = Some(format!("{}/{}t", search.url, search.prefix));
@@ -149,7 +150,7 @@ fn an_index_that_a_write_has_made_again_is_refused_until_a_resync() {
 
 #[test]
 fn a_claim_that_another_has_overwritten_is_made_again() {
-    let (search, table) = (Search::new(), table("V NUMBER(9)"));
+    let (search, table) = (OpenSearch::new(), table("V NUMBER(9)"));
     let mut mapping = Some(format!("{}/{}t/_mapping", search.url, search.prefix));
     let url = proxy::bulks(&search.url, move |body, send| {
         if let Some(url) = mapping.take() {
@@ -167,7 +168,7 @@ fn a_claim_that_another_has_overwritten_is_made_again() {
 
 #[test]
 fn check_names_the_privileges_that_the_user_lacks() {
-    let search = Search::new();
+    let search = OpenSearch::new();
     let denial = json!({ "type": "security_exception", "reason": "no permissions" });
     let body = json!({ "error": denial }).to_string();
     let denies_all = proxy::listen(&search.url, move |mut client| {
@@ -184,7 +185,7 @@ fn check_names_the_privileges_that_the_user_lacks() {
     for url in [denies_all, denies_writes] {
         let job = search.job();
         job.edit(&search.url, &url);
-        check_finds(&job, "read, write and manage");
+        assert_check_fails(&job, "read, write and manage");
     }
     let before = search.definition("t");
     search.job().call_on("check", &one_row()).succeeds();
@@ -193,7 +194,7 @@ fn check_names_the_privileges_that_the_user_lacks() {
 
 #[test]
 fn check_asks_whether_a_missing_index_may_be_created() {
-    let search = Search::new();
+    let search = OpenSearch::new();
     let granted =
         json!({ "index": { search.prefix.clone() + "t": { "read": true, "manage": false } } });
     let url = proxy::listen(&search.url, move |mut client| {
@@ -212,13 +213,13 @@ fn check_asks_whether_a_missing_index_may_be_created() {
     });
     let job = search.job();
     job.edit(&search.url, &url);
-    check_finds(&job, "may not manage it");
+    assert_check_fails(&job, "may not manage it");
 }
 
 #[test]
 fn a_login_needs_tls_unless_that_is_waived() {
     for login in ["user = \"u\"\npassword = \"p\"\n#", "api_key = \"id:key\"\n#"] {
-        let search = Search::new();
+        let search = OpenSearch::new();
         // This address reaches the test's own proxy, and does not count as loopback.
         let url =
             proxy::bulks(&search.url, |body, send| send(body)).replace("127.0.0.1", "0.0.0.0");
@@ -232,12 +233,12 @@ fn a_login_needs_tls_unless_that_is_waived() {
 
 #[test]
 fn the_systems_authorities_are_trusted_unless_there_is_a_ca_file() {
-    let (search, (server, authority)) = (Search::new(), tls::server());
+    let (search, (server, authority)) = (OpenSearch::new(), tls::server());
     let job = Job::new(&search.sink("api_key = \"key\"\n#")).set("SSL_CERT_FILE", "system.pem");
     job.edit(&search.url, &proxy::https(&search.url, server, "ApiKey key"));
     job.write("system.pem", authority);
     job.call_on("check", &one_row()).succeeds();
     job.write("ca.pem", &tls::certificates()[0]);
     job.edit("#", "ca_file = \"ca.pem\"");
-    check_finds(&job, "invalid peer certificate");
+    assert_check_fails(&job, "invalid peer certificate");
 }

@@ -1,13 +1,13 @@
-//! The fields that the sink creates sort, filter and sum as their columns do.
+//! Tests that the fields which the sink creates sort, filter and sum as their columns do.
 
 use serde_json::json;
 
 use super::{inserted, mapped, range, table, term};
-use crate::support::{Capture, Job, Release, Search, Source, Table, transform};
+use crate::support::{Capture, Job, MysqlSource, OpenSearch, OracleTable, Release, transform};
 
 #[test]
 fn mysqls_wide_numbers_sort_filter_and_sum_and_a_large_id_finds_only_itself() {
-    let (source, search) = (Source::new(Release::Mysql84), Search::new());
+    let (source, search) = (MysqlSource::new(Release::Mysql84), OpenSearch::new());
     source.run(
         "CREATE TABLE t (id BIGINT UNSIGNED PRIMARY KEY, amount DECIMAL(18,2)); \
          INSERT t VALUES (10, 100.25), (100, 9.50), (9, -3)",
@@ -38,7 +38,8 @@ fn mysqls_wide_numbers_sort_filter_and_sum_and_a_large_id_finds_only_itself() {
 
 #[test]
 fn oracles_number_gets_the_type_that_its_values_need() {
-    let (search, table) = (Search::new(), Table::new("S.T", "ID", "ID NUMBER; REF NUMBER"));
+    let (search, table) =
+        (OpenSearch::new(), OracleTable::new("S.T", "ID", "ID NUMBER; REF NUMBER"));
     let (job, mut capture) = (search.job(), inserted(&table, &["10|1", "9|2", "100|3"]));
     job.run(&capture).succeeds();
     assert_eq!(search.sorted("t", "ID"), ["9", "10", "100"]);
@@ -58,7 +59,7 @@ fn oracles_number_gets_the_type_that_its_values_need() {
     job.call_on("verify", &capture).succeeds();
 }
 
-fn nesting(search: &Search, keys: &str) -> Job {
+fn nesting(search: &OpenSearch, keys: &str) -> Job {
     let nest = transform("nest", r#"table = "T", with = "L", on = { ID = "T_ID" }, as = "LINES""#);
     Job::new(&(nest + &search.sink(&format!("tables = [\"T\"]\n{keys}"))))
 }
@@ -66,8 +67,8 @@ fn nesting(search: &Search, keys: &str) -> Job {
 #[test]
 fn members_are_numbers_too_and_one_that_comes_later_is_indexed() {
     let columns = "N NUMBER(20); T_ID NUMBER(9); PRICE NUMBER(18,2); AT DATE";
-    let (parent, lines) = (table("V NUMBER(9)"), Table::new("S.L", "N", columns));
-    let (search, mut capture) = (Search::new(), Capture::of(&[&parent, &lines]));
+    let (parent, lines) = (table("V NUMBER(9)"), OracleTable::new("S.L", "N", columns));
+    let (search, mut capture) = (OpenSearch::new(), Capture::of(&[&parent, &lines]));
     let job = nesting(&search, "timezone = \"+08:00\"");
     capture.commit([parent.insert("1|1"), parent.insert("2|2")]);
     capture.commit([lines.insert("9|1|100.25|2031-04-05 08:00:00"), lines.insert("10|2|9.5|NULL")]);
@@ -76,7 +77,7 @@ fn members_are_numbers_too_and_one_that_comes_later_is_indexed() {
     assert_eq!(search.sorted("t", "LINES.N"), ["1", "2"]);
     assert_eq!(term(&search, "LINES.AT", "2031-04-05T00:00:00Z"), "1");
 
-    let wider = Table::new("S.L", "N", &format!("{columns}; QTY NUMBER(9)"));
+    let wider = OracleTable::new("S.L", "N", &format!("{columns}; QTY NUMBER(9)"));
     capture.commit([lines.redo(5, "alter table l add qty number(9)")]).define(&wider);
     job.run(capture.commit([wider.insert("99999999999999999999|1|1|NULL|7")])).succeeds();
     assert_eq!(term(&search, "LINES.QTY", 7), "1");
@@ -87,8 +88,10 @@ fn members_are_numbers_too_and_one_that_comes_later_is_indexed() {
 
 #[test]
 fn a_users_mapping_of_members_is_held_to_the_same_rules() {
-    let (parent, lines) =
-        (table("V NUMBER(9)"), Table::new("S.L", "N", "N NUMBER(9); T_ID NUMBER(9); PRICE NUMBER"));
+    let (parent, lines) = (
+        table("V NUMBER(9)"),
+        OracleTable::new("S.L", "N", "N NUMBER(9); T_ID NUMBER(9); PRICE NUMBER"),
+    );
     let members = json!({ "N": { "type": "boolean" }, "PRICE": { "type": "long" } });
     let search = mapped(json!({ "LINES": { "type": "nested", "properties": members } }));
     let (job, mut capture) = (nesting(&search, ""), Capture::of(&[&parent, &lines]));
@@ -99,12 +102,12 @@ fn a_users_mapping_of_members_is_held_to_the_same_rules() {
 
 #[test]
 fn values_that_are_no_numbers_or_days_are_found_by_their_text() {
-    let (source, search) = (Source::new(Release::Mysql84), Search::new());
+    let (source, search) = (MysqlSource::new(Release::Mysql84), OpenSearch::new());
     source.run("SET sql_mode = ''; CREATE TABLE t (id INT PRIMARY KEY, d DATE); INSERT t VALUES (1, 0), (2, '2031-04-05')");
     source.job(&search.sink("")).once().succeeds();
     assert_eq!(term(&search, "d.keyword", "0000-00-00"), "1");
 
-    let search = Search::new();
+    let search = OpenSearch::new();
     search.job().run(&inserted(&table("F BINARY_DOUBLE"), &["1|Nan", "2|-Inf", "3|1"])).succeeds();
     assert_eq!(
         [term(&search, "F.keyword", "NaN"), term(&search, "F.keyword", "-Infinity")],
@@ -115,7 +118,7 @@ fn values_that_are_no_numbers_or_days_are_found_by_their_text() {
 #[test]
 fn the_keywords_of_the_first_release_become_numbers_unless_they_are_wanted() {
     let table = table("A NUMBER(18,2); B NUMBER(20)");
-    let (search, capture) = (Search::new(), inserted(&table, &["1|100.25|1", "2|9.5|2"]));
+    let (search, capture) = (OpenSearch::new(), inserted(&table, &["1|100.25|1", "2|9.5|2"]));
     let job = Job::new(&search.sink(r#"types = { A = "keyword", B = "keyword" }"#));
     job.run(&capture).succeeds();
     let mut meta = search.definition("t")["mappings"]["_meta"].take();

@@ -1,4 +1,4 @@
-//! DDL that no index can follow in place.
+//! Tests the rebuild of an index after DDL that it cannot follow in place.
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
@@ -8,10 +8,10 @@ use std::thread;
 use serde_json::{Value, json};
 
 use super::{inserted, mapped, range, table, term};
-use crate::file_source::debezium::{change, wrapped};
-use crate::support::{Capture, Job, Release, Search, Source, Table, proxy};
+use crate::support::events::{change, wrapped};
+use crate::support::{Capture, Job, MysqlSource, OpenSearch, OracleTable, Release, proxy};
 
-/// Each with a value, and what finds it.
+/// Each type with a value, and the search term that finds the value.
 const TYPES: [(&str, &str, &str); 10] = [
     ("NUMBER(9)", "7", "7"),
     ("NUMBER(20)", "18446744073709551615", "18446744073709551615"),
@@ -27,7 +27,7 @@ const TYPES: [(&str, &str, &str); 10] = [
 
 #[test]
 fn a_field_follows_its_column_over_every_pair_of_types() {
-    // Each column moves on by one type, then by two, and so on, and so all pairs come.
+    // Each column moves on by one type, then by two, and so on, which covers all pairs of types.
     let step = |shift: usize| {
         let types = Vec::from_iter(TYPES.iter().cycle().skip(shift).take(TYPES.len()));
         let columns =
@@ -35,7 +35,7 @@ fn a_field_follows_its_column_over_every_pair_of_types() {
         let row: String = types.iter().map(|(_, value, _)| format!("|{value}")).collect();
         (table(&Vec::from_iter(columns).join("; ")), format!("1{row}"), types)
     };
-    let (search, (mut old, mut old_row, _)) = (Search::new(), step(0));
+    let (search, (mut old, mut old_row, _)) = (OpenSearch::new(), step(0));
     let nulls = format!("0{}", "|NULL".repeat(TYPES.len()));
     let (job, mut capture) = (search.job(), inserted(&old, &[&nulls, &old_row]));
     job.run(&capture).succeeds();
@@ -46,10 +46,10 @@ fn a_field_follows_its_column_over_every_pair_of_types() {
         job.run(capture.commit([old.delete(&old_row)]).define(&new).commit([new.insert(&row)]))
             .succeeds();
         let fields = search.definition("t")["mappings"]["properties"].take();
-        for (number, (kind, _, sought)) in types.into_iter().enumerate() {
+        for (number, (kind, _, search_term)) in types.into_iter().enumerate() {
             let name = format!("C{number}");
             assert_eq!(fields[&name], fresh[(number + shift) % TYPES.len()], "{kind}");
-            assert!(sought.is_empty() || term(&search, &name, *sought) == "1", "{kind}");
+            assert!(search_term.is_empty() || term(&search, &name, *search_term) == "1", "{kind}");
         }
         (old, old_row) = (new, row);
     }
@@ -83,10 +83,10 @@ fn a_dropped_columns_values_do_not_pass_to_a_new_one_of_its_name() {
             .extend(route.map(|kind| json!({ "field": "route", "type": kind, "optional": true })));
         format!("{}\n", wrapped(&fields.into(), change("t", Value::Null, row)))
     };
-    let search = Search::new();
+    let search = OpenSearch::new();
     let source = "[source]\ntype = 'file'\npath = 'events.jsonl'\nkeys = { t = ['id'] }\n";
     let job = Job::from_file(format!("{source}{}", search.sink("")));
-    // More than a page of the copy.
+    // These rows fill more than one page of the copy.
     let mut events: String =
         (1..=1200).map(|id| message(Some("int32"), json!({ "id": id, "route": 7 }))).collect();
     events += &message(None, json!({ "id": 2000 }));
@@ -103,7 +103,7 @@ fn a_dropped_columns_values_do_not_pass_to_a_new_one_of_its_name() {
 #[test]
 fn a_users_integer_field_follows_a_column_that_becomes_unsigned() {
     let (source, search) =
-        (Source::new(Release::Mysql84), mapped(json!({ "n": { "type": "integer" } })));
+        (MysqlSource::new(Release::Mysql84), mapped(json!({ "n": { "type": "integer" } })));
     source.run("CREATE TABLE t (id INT PRIMARY KEY, n INT); INSERT t VALUES (1, 1)");
     let job = source.job(&search.sink(""));
     job.once().succeeds();
@@ -131,14 +131,14 @@ const ALTERED: [&str; 3] = [
 
 #[test]
 fn a_rebuild_keeps_all_that_is_the_users() {
-    let (search, [before, after]) = (Search::new(), altered());
+    let (search, [before, after]) = (OpenSearch::new(), altered());
     let alias = |name: &str| format!("{}{name}", search.prefix);
     let filter = json!({ "filter": { "exists": { "field": "ID" } } });
-    let own_field = json!({ "type": "text", "analyzer": "folded" });
+    let users_field = json!({ "type": "text", "analyzer": "folded" });
     let index = json!({
         "aliases": { alias("t"): filter, alias("readers"): { "is_write_index": false } },
         "settings": { "number_of_shards": 2, "analysis": { "analyzer": { "folded": { "tokenizer": "keyword", "filter": ["lowercase"] } } } },
-        "mappings": { "dynamic": "strict", "_meta": { "owner": "sales" }, "properties": { "note": own_field, "N": { "type": "integer" } } },
+        "mappings": { "dynamic": "strict", "_meta": { "owner": "sales" }, "properties": { "note": users_field, "N": { "type": "integer" } } },
     });
     search.call("PUT", "v1", &index.to_string());
     search.call("PUT", "v1/_doc/own?routing=elsewhere", "{ \"note\":\n\"Kept\" }");
@@ -177,7 +177,7 @@ fn crash(job: &Job, point: &str, capture: &Capture) {
 
 #[test]
 fn a_kill_at_any_step_of_a_rebuild_loses_nothing() {
-    let (search, [before, after]) = (Search::new(), altered());
+    let (search, [before, after]) = (OpenSearch::new(), altered());
     let job = search.job();
     job.run(&before).succeeds();
     for point in CRASH_POINTS {
@@ -190,15 +190,15 @@ fn a_kill_at_any_step_of_a_rebuild_loses_nothing() {
     assert_eq!(search.definition("t")["aliases"].as_object().unwrap().len(), 1);
 }
 
-fn second_pipeline(search: &Search) -> Job {
+fn second_pipeline(search: &OpenSearch) -> Job {
     let job = search.job();
-    job.edit("[source]", "name = \"other\"\n[source]");
+    job.set_name("other");
     job
 }
 
 #[test]
 fn another_pipeline_waits_for_a_rebuild_and_loses_no_write() {
-    let (search, [before, after], table) = (Search::new(), altered(), table("N NUMBER(9)"));
+    let (search, [before, after], table) = (OpenSearch::new(), altered(), table("N NUMBER(9)"));
     let (job, other, mut others) =
         (search.job(), second_pipeline(&search), inserted(&table, &["8|8"]));
     job.run(&before).succeeds();
@@ -215,7 +215,7 @@ fn another_pipeline_waits_for_a_rebuild_and_loses_no_write() {
 
 #[test]
 fn another_pipeline_undoes_a_rebuild_that_was_abandoned() {
-    let (search, [before, after]) = (Search::new(), altered());
+    let (search, [before, after]) = (OpenSearch::new(), altered());
     let job = search.job();
     job.run(&before).succeeds();
     crash(&job, "rebuild-copied", &after);
@@ -230,11 +230,11 @@ fn another_pipeline_undoes_a_rebuild_that_was_abandoned() {
 
 #[test]
 fn a_write_that_another_pipelines_rebuild_has_missed_is_made_again() {
-    let (search, [before, after]) = (Search::new(), altered());
+    let (search, [before, after]) = (OpenSearch::new(), altered());
     let (job, other) = (search.job(), second_pipeline(&search));
     job.run(&before).succeeds();
     let ((arrived, arrivals), (resume, resumed)) = (mpsc::channel(), mpsc::channel::<()>());
-    // The first stands for a request that lands in the original after the copy was read.
+    // The first request simulates one that reaches the original index after the copy was read.
     let mut is_first = true;
     let url = proxy::bulks(&search.url, move |body, send| {
         if !std::mem::take(&mut is_first) {
@@ -255,7 +255,7 @@ fn a_write_that_another_pipelines_rebuild_has_missed_is_made_again() {
 
 #[test]
 fn a_stored_value_that_the_new_type_cannot_hold_stops_and_leaves_the_index_as_it_was() {
-    let (search, old, new) = (Search::new(), table("V VARCHAR2(9)"), table("V NUMBER(9)"));
+    let (search, old, new) = (OpenSearch::new(), table("V VARCHAR2(9)"), table("V NUMBER(9)"));
     let job = Job::new(&search.sink("on_truncate = \"ignore\"\non_error = \"dead-letter\"\n#"));
     let mut capture = inserted(&old, &["1|007"]);
     job.run(&capture).succeeds();
@@ -270,7 +270,7 @@ fn a_stored_value_that_the_new_type_cannot_hold_stops_and_leaves_the_index_as_it
 
 #[test]
 fn a_resync_retypes_a_field_whose_stored_values_are_wrong() {
-    let (search, old, new) = (Search::new(), table("V VARCHAR2(9)"), table("V NUMBER(9)"));
+    let (search, old, new) = (OpenSearch::new(), table("V VARCHAR2(9)"), table("V NUMBER(9)"));
     let job = search.job();
     job.run(&inserted(&old, &["1|ten", "2|nine"])).succeeds();
     let mut capture = inserted(&new, &["1|10", "2|9"]);
@@ -281,7 +281,7 @@ fn a_resync_retypes_a_field_whose_stored_values_are_wrong() {
 
 #[test]
 fn values_that_a_resync_of_another_table_has_left_out_stop_the_next_run() {
-    let (source, search) = (Source::new(Release::Mysql84), Search::new());
+    let (source, search) = (MysqlSource::new(Release::Mysql84), OpenSearch::new());
     source.run("CREATE TABLE t (id INT PRIMARY KEY, v TEXT); INSERT t VALUES (1, 'ten'); CREATE TABLE u (id INT PRIMARY KEY)");
     let job = source.job(&search.sink("#"));
     job.once().succeeds();
@@ -297,7 +297,7 @@ fn values_that_a_resync_of_another_table_has_left_out_stop_the_next_run() {
 
 #[test]
 fn a_user_who_may_create_only_indices_with_the_originals_prefix_can_rebuild() {
-    let (search, [before, after]) = (Search::new(), altered());
+    let (search, [before, after]) = (OpenSearch::new(), altered());
     let server = search.url.trim_start_matches("http://").to_owned();
     let url = proxy::listen(&search.url, move |mut client| {
         let mut upstream = TcpStream::connect(&server)?;
@@ -323,7 +323,7 @@ fn a_user_who_may_create_only_indices_with_the_originals_prefix_can_rebuild() {
 
 #[test]
 fn a_rebuild_is_left_to_the_user_where_schema_changes_stop() {
-    let (search, old, new) = (Search::new(), table("N NUMBER(9)"), table("N NUMBER(11,2)"));
+    let (search, old, new) = (OpenSearch::new(), table("N NUMBER(9)"), table("N NUMBER(11,2)"));
     let (job, mut capture) =
         (Job::new(&search.sink("schema_changes = \"stop\"")), inserted(&old, &["1|1"]));
     job.run(capture.define(&new).commit([new.insert("2|1.5")])).stops(&[
@@ -340,9 +340,9 @@ fn a_rebuild_is_left_to_the_user_where_schema_changes_stop() {
 
 #[test]
 fn a_new_key_gives_the_documents_new_ids() {
-    let keyed = |key| Table::new("S.T", key, "A NUMBER(9); B NUMBER(9); C NUMBER(9)");
-    let ids = |search: &Search| Value::from_iter(search.documents("t").into_keys());
-    let search = Search::new();
+    let keyed = |key| OracleTable::new("S.T", key, "A NUMBER(9); B NUMBER(9); C NUMBER(9)");
+    let ids = |search: &OpenSearch| Value::from_iter(search.documents("t").into_keys());
+    let search = OpenSearch::new();
     // The state folder's list of written keys cannot follow a new key.
     let job = Job::new(&search.sink("exclusive = true"));
     let mut capture = inserted(&keyed("A"), &["1|2|5", "2|3|5"]);
@@ -362,10 +362,10 @@ fn a_new_key_gives_the_documents_new_ids() {
 
 #[test]
 fn a_key_column_is_renamed_beside_another_pipeline_and_a_new_key_stops() {
-    let (search, old) = (Search::new(), table("V NUMBER(9)"));
+    let (search, old) = (OpenSearch::new(), table("V NUMBER(9)"));
     let (job, mut capture) = (search.job(), inserted(&old, &["1|5"]));
     second_pipeline(&search).run(&inserted(&old, &["2|6"])).succeeds();
-    let renamed = |key| Table::new("S.T", key, "NO NUMBER(9); V NUMBER(9)");
+    let renamed = |key| OracleTable::new("S.T", key, "NO NUMBER(9); V NUMBER(9)");
     capture.commit([old.redo(5, "alter table t rename column id to no")]).define(&renamed("NO"));
     job.run(capture.commit([renamed("NO").insert("3|7")])).succeeds();
     assert_eq!(search.sum("t", "NO"), 6.0);

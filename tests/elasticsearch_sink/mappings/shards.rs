@@ -1,16 +1,22 @@
-//! Pipelines with `shard` in one index, whose servers are migrated one after the other.
+//! Tests pipelines with `shard` that share an index, whose sources are migrated one after the
+//! other.
 
 use super::{inserted, table, term};
-use crate::support::{Capture, Job, Search, Table};
+use crate::support::{Capture, Job, OpenSearch, OracleTable};
 
-fn shard(search: &Search, region: &str) -> Job {
+fn shard(search: &OpenSearch, region: &str) -> Job {
     let job = Job::new(&search.sink(&format!("shard = {{ region = \"{region}\" }}")));
-    job.edit("[source]", &format!("name = \"{region}\"\n[source]"));
+    job.set_name(region);
     job
 }
 
-/// As a live source sends DDL that changes values.
-fn migrate<'c>(capture: &'c mut Capture, old: &Table, new: &Table, row: &str) -> &'c Capture {
+/// Adds a truncate and a new copy, as a live source does after DDL that changes values.
+fn migrate<'c>(
+    capture: &'c mut Capture,
+    old: &OracleTable,
+    new: &OracleTable,
+    row: &str,
+) -> &'c Capture {
     capture.commit([old.truncate()]).define(new).commit([new.insert(row)])
 }
 
@@ -22,7 +28,7 @@ fn a_field_holds_both_types_until_the_last_shard_has_the_new_one() {
         ("NUMBER(18)", "9007199254740993", "NUMBER(9,2)", "1.5", "double", "double"),
     ] {
         let (old, new) = (table(&format!("V {old}")), table(&format!("V {new}")));
-        let (search, new_row) = (Search::new(), format!("1|{new_value}"));
+        let (search, new_row) = (OpenSearch::new(), format!("1|{new_value}"));
         let (eu, us) = (shard(&search, "eu"), shard(&search, "us"));
         let mut of_eu = inserted(&old, &[&format!("1|{old_value}")]);
         let mut of_us = of_eu.clone();
@@ -44,8 +50,8 @@ fn a_field_holds_both_types_until_the_last_shard_has_the_new_one() {
 
 #[test]
 fn a_key_column_is_renamed_in_one_shard_after_the_other() {
-    let (search, old) = (Search::new(), table("V NUMBER(9)"));
-    let new = Table::new("S.T", "NO", "NO NUMBER(9); V NUMBER(9)");
+    let (search, old) = (OpenSearch::new(), table("V NUMBER(9)"));
+    let new = OracleTable::new("S.T", "NO", "NO NUMBER(9); V NUMBER(9)");
     let rename = || [old.redo(5, "alter table t rename column id to no")];
     let (eu, us) = (shard(&search, "eu"), shard(&search, "us"));
     let (mut of_eu, mut of_us) = (inserted(&old, &["1|0"]), inserted(&old, &["2|0"]));
@@ -61,7 +67,7 @@ fn a_key_column_is_renamed_in_one_shard_after_the_other() {
 
 #[test]
 fn a_shard_notices_that_another_has_made_the_index_again() {
-    let (search, table) = (Search::new(), table("V NUMBER(9)"));
+    let (search, table) = (OpenSearch::new(), table("V NUMBER(9)"));
     let (eu, us) = (shard(&search, "eu"), shard(&search, "us"));
     let mut capture = inserted(&table, &["1|1"]);
     eu.run(&capture).succeeds();

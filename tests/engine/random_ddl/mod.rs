@@ -1,16 +1,16 @@
-//! Seeded DDL on three joined tables, into MySQL and an index.
+//! Tests seeded random DDL on three joined tables, into MySQL and an index.
 
 mod model;
 mod types;
 
-use self::model::{Model, TABLES, name};
+use self::model::{JoinModel, TABLES, name};
 use self::types::TYPES;
 use crate::support::seed;
 
 /// Every column moves on by the same number of types in a round, and each round has another
 /// number. So each type is followed by each other one, in each table.
 fn every_type_becomes_every_other(runs_between: bool) {
-    let mut model = Model::new(&Vec::from_iter(&TYPES), seed(1) + u64::from(runs_between));
+    let mut model = JoinModel::new(&Vec::from_iter(&TYPES), seed(1) + u64::from(runs_between));
     let (mut steps, mut offset) = (Vec::from_iter(1..TYPES.len()), 0);
     model.rng.shuffle(&mut steps);
     for step in steps {
@@ -60,10 +60,11 @@ fn every_type_becomes_every_other_while_the_pipeline_is_stopped() {
     every_type_becomes_every_other(false);
 }
 
-/// One column at a time, so that most statements need no new copy of the table.
+/// Changes one column at a time, so that most statements need no new copy of the table.
 fn random_statements(statements: usize, runs_after: usize) {
     const NAMES: usize = 3;
-    let mut model = Model::new(&[&TYPES[1], &TYPES[5], &TYPES[16]], seed(3) + runs_after as u64);
+    let mut model =
+        JoinModel::new(&[&TYPES[1], &TYPES[5], &TYPES[16]], seed(3) + runs_after as u64);
     let mut has_long_key = [false; 3];
     for count in 1..=statements {
         let (place, kind) =

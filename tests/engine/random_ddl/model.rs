@@ -1,4 +1,5 @@
-//! Orders with their product and their lines, whose other columns come and go.
+//! Models orders joined to their product and their lines, whose other columns are added and
+//! dropped.
 
 use std::collections::BTreeMap;
 
@@ -6,30 +7,31 @@ use fastrand::Rng;
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use super::types::{Family, Type};
-use crate::support::{Job, Mysql, Release, Search, Source, assert_same_rows, transform};
+use super::types::{ColumnType, TypeFamily};
+use crate::support::{Job, Mysql, MysqlSource, OpenSearch, Release, assert_same_rows, transform};
 
 /// Each table's columns begin with its letter.
 pub const TABLES: [&str; 3] = ["orders", "products", "lines"];
 
-pub struct Model {
-    pub source: Source,
+pub struct JoinModel {
+    pub source: MysqlSource,
     mysql: Mysql,
-    search: Search,
+    search: OpenSearch,
     job: Job,
     /// By table and name, the columns that are compared.
-    pub columns: BTreeMap<(&'static str, String), &'static Type>,
+    pub columns: BTreeMap<(&'static str, String), &'static ColumnType>,
     pub rng: Rng,
-    /// Shown where the test fails.
+    /// The statements since the last run, which are shown if the test fails.
     statements: Vec<String>,
 }
 
 type Document = BTreeMap<String, Box<RawValue>>;
 
-impl Model {
+impl JoinModel {
     /// Each table has a column of each of these types, and the join takes those of the products.
-    pub fn new(types: &[&'static Type], seed: u64) -> Self {
-        let (source, mysql, search) = (Source::new(Release::Mysql84), Mysql::new(), Search::new());
+    pub fn new(types: &[&'static ColumnType], seed: u64) -> Self {
+        let (source, mysql, search) =
+            (MysqlSource::new(Release::Mysql84), Mysql::new(), OpenSearch::new());
         source.run(
             "SET sql_mode = ''; CREATE TABLE products (id INT PRIMARY KEY); INSERT products VALUES (1), (2); \
              CREATE TABLE orders (id INT PRIMARY KEY, product INT NOT NULL); INSERT orders VALUES (1, 1), (2, 2), (3, 9); \
@@ -73,7 +75,7 @@ impl Model {
         }
     }
 
-    pub fn add(&mut self, table: &'static str, columns: Vec<(String, &'static Type)>) {
+    pub fn add(&mut self, table: &'static str, columns: Vec<(String, &'static ColumnType)>) {
         self.alter(table, columns.iter().map(|(name, kind)| format!("ADD {name} {}", kind.sql)));
         self.columns.extend(columns.into_iter().map(|(name, kind)| ((table, name), kind)));
     }
@@ -83,7 +85,7 @@ impl Model {
         names.iter().for_each(|name| _ = self.columns.remove(&(table, name.clone())));
     }
 
-    /// All at once, each from the first name to the second.
+    /// Renames the columns in one statement, each from the first name to the second.
     pub fn rename(&mut self, table: &'static str, pairs: &[(String, String)]) {
         self.alter(table, pairs.iter().map(|(old, new)| format!("RENAME COLUMN {old} TO {new}")));
         let moved: Vec<_> = pairs
@@ -96,7 +98,7 @@ impl Model {
     }
 
     /// Values that the server cannot convert at all are made NULL first.
-    pub fn modify(&mut self, table: &'static str, name: &str, kind: &'static Type) {
+    pub fn modify(&mut self, table: &'static str, name: &str, kind: &'static ColumnType) {
         let statement = format!("ALTER TABLE `{table}` MODIFY {name} {}", kind.sql);
         if !self.try_execute(&statement) {
             self.execute(&format!("UPDATE `{table}` SET {name} = NULL; {statement}"));
@@ -104,7 +106,7 @@ impl Model {
         self.columns.insert((table, name.into()), kind);
     }
 
-    pub fn value_of(&mut self, kind: &Type) -> &'static str {
+    pub fn value_of(&mut self, kind: &ColumnType) -> &'static str {
         self.rng.choice(kind.values.iter().copied().chain(["NULL"]).collect::<Vec<_>>()).unwrap()
     }
 
@@ -135,12 +137,12 @@ impl Model {
         }
     }
 
-    pub fn of(&self, table: &str) -> Vec<(String, &'static Type)> {
+    pub fn of(&self, table: &str) -> Vec<(String, &'static ColumnType)> {
         let columns = self.columns.iter().filter(|((of, _), _)| *of == table);
         columns.map(|((_, name), kind)| (name.clone(), *kind)).collect()
     }
 
-    /// The source's SQL is the judge.
+    /// Runs the pipeline, and compares the targets with the same join in the source's SQL.
     pub fn run_and_compare(&mut self) {
         println!("{};\n-- run", std::mem::take(&mut self.statements).join(";\n"));
         self.job.once().succeeds();
@@ -151,21 +153,25 @@ impl Model {
             .chain(self.of("products").into_iter().filter(is_joined))
             .collect();
         let from = "orders LEFT JOIN products ON products.id = product";
-        let right = cells(&self.source, "orders.id", from, &columns);
-        assert_same_rows("the table", right.clone(), cells(&self.mysql, "id", "orders", &columns));
+        let expected = cells(&self.source, "orders.id", from, &columns);
+        assert_same_rows(
+            "the table",
+            expected.clone(),
+            cells(&self.mysql, "id", "orders", &columns),
+        );
         let documents: Vec<Document> =
             self.search.sources("orders").iter().map(|text| parse(text)).collect();
-        assert_same_rows("the index", right, cells_of(&documents, &columns, false));
+        assert_same_rows("the index", expected, cells_of(&documents, &columns, false));
 
         let line_columns = self.of("lines");
-        let right = cells(&self.source, "id", "`lines`", &line_columns);
+        let expected = cells(&self.source, "id", "`lines`", &line_columns);
         let in_table = self.mysql.rows("SELECT `lines` FROM orders");
         let in_index =
             documents.iter().map(|document| document["lines"].get().to_owned()).collect();
         for (target, arrays) in [("the table's lines", in_table), ("the index's lines", in_index)] {
             let lines: Vec<Document> =
                 arrays.iter().flat_map(|array| parse::<Vec<Document>>(array)).collect();
-            assert_same_rows(target, right.clone(), cells_of(&lines, &line_columns, true));
+            assert_same_rows(target, expected.clone(), cells_of(&lines, &line_columns, true));
             assert!(
                 lines.iter().all(|line| line.len() == line_columns.len() + 2),
                 "{target} have dropped columns"
@@ -181,11 +187,11 @@ impl Model {
             } else {
                 format!("{name} + 0 > {bound}")
             };
-            let right =
+            let expected =
                 self.source.rows(&format!("SELECT orders.id FROM {from} WHERE {condition}"));
             let found = self.search.find("orders", json!({ "range": { name: { "gt": bound } } }));
             let ids = found.iter().map(|id| id.split('_').next().unwrap().to_owned()).collect();
-            assert_same_rows(&format!("a search of {name}"), right, ids);
+            assert_same_rows(&format!("a search of {name}"), expected, ids);
         }
     }
 }
@@ -194,10 +200,11 @@ pub fn name(table: &str, index: usize) -> String {
     format!("{}{index}", &table[..1])
 }
 
-/// Each as `id name=value`, and each row's id alone.
-fn cells(server: &Mysql, id: &str, from: &str, columns: &[(String, &Type)]) -> Vec<String> {
-    let quoted =
-        |(name, kind): &(String, &Type)| format!(", CAST({} AS CHAR)", kind.family.select(name));
+/// Lists each cell with its row's id, its column and its value, and also each row's id alone.
+fn cells(server: &Mysql, id: &str, from: &str, columns: &[(String, &ColumnType)]) -> Vec<String> {
+    let quoted = |(name, kind): &(String, &ColumnType)| {
+        format!(", CAST({} AS CHAR)", kind.family.select(name))
+    };
     let query = format!(
         "SELECT JSON_ARRAY({id}{}) FROM {from}",
         columns.iter().map(quoted).collect::<String>()
@@ -218,7 +225,7 @@ fn cells(server: &Mysql, id: &str, from: &str, columns: &[(String, &Type)]) -> V
 /// An event has a JSON column's text in a string, and so has an array of lines.
 fn cells_of(
     documents: &[Document],
-    columns: &[(String, &Type)],
+    columns: &[(String, &ColumnType)],
     has_json_as_text: bool,
 ) -> Vec<String> {
     let mut cells = Vec::new();
@@ -226,10 +233,11 @@ fn cells_of(
         let id = document["id"].get();
         for (name, kind) in columns {
             let json = document.get(name).map(|value| value.get()).filter(|json| *json != "null");
-            let is_number = matches!(kind.family, Family::Exact | Family::Float | Family::Double);
+            let is_number =
+                matches!(kind.family, TypeFamily::Exact | TypeFamily::Float | TypeFamily::Double);
             // A number that has become a string, or the reverse, then differs.
             let text = json.map(|json| {
-                match is_number || (kind.family == Family::Json && !has_json_as_text) {
+                match is_number || (kind.family == TypeFamily::Json && !has_json_as_text) {
                     true => json.to_owned(),
                     false => {
                         serde_json::from_str(json).unwrap_or_else(|_| format!("no string: {json}"))
@@ -243,7 +251,7 @@ fn cells_of(
     cells
 }
 
-fn cell(id: &str, name: &str, kind: &Type, text: Option<&str>) -> String {
+fn cell(id: &str, name: &str, kind: &ColumnType, text: Option<&str>) -> String {
     format!("{id} {name} {}: {:?}", kind.sql, text.map(|text| kind.family.normalize(text)))
 }
 

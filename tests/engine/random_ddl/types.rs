@@ -1,9 +1,9 @@
-//! Column types, their values, and how a source's value is spelt in a document.
+//! Lists column types and sample values, and normalizes values for comparison with a document.
 
 use bigdecimal::BigDecimal;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Family {
+pub enum TypeFamily {
     Exact,
     Float,
     Double,
@@ -16,41 +16,41 @@ pub enum Family {
     Json,
 }
 
-pub struct Type {
+pub struct ColumnType {
     pub sql: &'static str,
-    pub family: Family,
+    pub family: TypeFamily,
     pub values: &'static [&'static str],
 }
 
-const fn of(sql: &'static str, family: Family, values: &'static [&'static str]) -> Type {
-    Type { sql, family, values }
+const fn of(sql: &'static str, family: TypeFamily, values: &'static [&'static str]) -> ColumnType {
+    ColumnType { sql, family, values }
 }
 
-pub static TYPES: [Type; 21] = [
-    of("TINYINT", Family::Exact, &["-128", "9", "100"]),
-    of("INT", Family::Exact, &["-2147483648", "7", "20310405"]),
-    of("INT UNSIGNED", Family::Exact, &["0", "4000000000"]),
-    of("BIGINT", Family::Exact, &["-9223372036854775808", "9", "9007199254740993"]),
-    of("BIGINT UNSIGNED", Family::Exact, &["9", "100", "18446744073709551615"]),
-    of("DECIMAL(6,2)", Family::Exact, &["-0.5", "100.25", "9"]),
-    of("DECIMAL(30,4)", Family::Exact, &["9.5", "12345678901234567890123456.7891"]),
-    of("FLOAT", Family::Float, &["0.1", "-1.5e30", "100"]),
-    of("DOUBLE", Family::Double, &["0.30000000000000004", "1.1e300", "-2"]),
-    of("BIT(9)", Family::Exact, &["0", "300"]),
-    of("YEAR", Family::Exact, &["1901", "2031"]),
-    of("DATE", Family::Date, &["'1999-12-31'", "'2031-04-05'"]),
-    of("DATETIME(3)", Family::Datetime, &["'1000-01-01 00:00:00'", "'2031-04-05 06:07:08.25'"]),
-    of("TIMESTAMP", Family::Timestamp, &["'1970-01-02 00:00:00'", "'2031-04-05 06:07:08'"]),
-    of("TIME(2)", Family::Time, &["'-700:00:00.5'", "'06:07:08'"]),
-    of("CHAR(8)", Family::Text, &["'007'", "'é京'", "''"]),
-    of("VARCHAR(40)", Family::Text, &["'007'", "'1.50'", "'2031-04-05'", "'it''s 😀 '"]),
-    of("TEXT", Family::Text, &["'hello'", "'12'", "'[1, 2]'"]),
-    of("BLOB", Family::Bytes, &["'hello'", "x'00FF80'", "'12'"]),
-    of("JSON", Family::Json, &[r#"'{"a": [1, "b"]}'"#, "'12'", r#"'"text"'"#]),
-    of("ENUM('s','007','12')", Family::Text, &["'s'", "'007'"]),
+pub static TYPES: [ColumnType; 21] = [
+    of("TINYINT", TypeFamily::Exact, &["-128", "9", "100"]),
+    of("INT", TypeFamily::Exact, &["-2147483648", "7", "20310405"]),
+    of("INT UNSIGNED", TypeFamily::Exact, &["0", "4000000000"]),
+    of("BIGINT", TypeFamily::Exact, &["-9223372036854775808", "9", "9007199254740993"]),
+    of("BIGINT UNSIGNED", TypeFamily::Exact, &["9", "100", "18446744073709551615"]),
+    of("DECIMAL(6,2)", TypeFamily::Exact, &["-0.5", "100.25", "9"]),
+    of("DECIMAL(30,4)", TypeFamily::Exact, &["9.5", "12345678901234567890123456.7891"]),
+    of("FLOAT", TypeFamily::Float, &["0.1", "-1.5e30", "100"]),
+    of("DOUBLE", TypeFamily::Double, &["0.30000000000000004", "1.1e300", "-2"]),
+    of("BIT(9)", TypeFamily::Exact, &["0", "300"]),
+    of("YEAR", TypeFamily::Exact, &["1901", "2031"]),
+    of("DATE", TypeFamily::Date, &["'1999-12-31'", "'2031-04-05'"]),
+    of("DATETIME(3)", TypeFamily::Datetime, &["'1000-01-01 00:00:00'", "'2031-04-05 06:07:08.25'"]),
+    of("TIMESTAMP", TypeFamily::Timestamp, &["'1970-01-02 00:00:00'", "'2031-04-05 06:07:08'"]),
+    of("TIME(2)", TypeFamily::Time, &["'-700:00:00.5'", "'06:07:08'"]),
+    of("CHAR(8)", TypeFamily::Text, &["'007'", "'é京'", "''"]),
+    of("VARCHAR(40)", TypeFamily::Text, &["'007'", "'1.50'", "'2031-04-05'", "'it''s 😀 '"]),
+    of("TEXT", TypeFamily::Text, &["'hello'", "'12'", "'[1, 2]'"]),
+    of("BLOB", TypeFamily::Bytes, &["'hello'", "x'00FF80'", "'12'"]),
+    of("JSON", TypeFamily::Json, &[r#"'{"a": [1, "b"]}'"#, "'12'", r#"'"text"'"#]),
+    of("ENUM('s','007','12')", TypeFamily::Text, &["'s'", "'007'"]),
 ];
 
-impl Family {
+impl TypeFamily {
     /// SQL that gives a column's value as text, alike in the source and in a MySQL target.
     pub fn select(self, column: &str) -> String {
         match self {
@@ -61,7 +61,7 @@ impl Family {
         }
     }
 
-    /// One spelling for what `select` gives and for what a document has.
+    /// Gives the same text for a value from `select` and for that value in a document.
     pub fn normalize(self, text: &str) -> String {
         let trimmed = |time: &str| match time.contains('.') {
             true => time.trim_end_matches('0').trim_end_matches('.').to_owned(),
@@ -88,7 +88,7 @@ impl Family {
         }
     }
 
-    /// A lower bound, for SQL and for a search, that parts the values where they sort rightly.
+    /// A lower bound, for SQL and for a search, that splits the values only if they sort correctly.
     pub fn bound(self) -> Option<&'static str> {
         match self {
             Self::Exact | Self::Float | Self::Double => Some("50"),

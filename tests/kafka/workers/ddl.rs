@@ -1,12 +1,11 @@
-//! Truncates and DDL, through a topic to its workers.
+//! Tests how truncates and DDL pass through a topic to its workers.
 
 use serde_json::{Value, json};
 
-use crate::file_source::debezium::change;
-use crate::kafka::sink::{append, capture, insert, truncate};
-use crate::support::{Kafka, Mysql, PRINT, Release, Search, Source, transform};
+use crate::support::events::{append, capture, change, insert, truncate};
+use crate::support::{Kafka, Mysql, MysqlSource, OpenSearch, PRINT, Release, transform};
 
-/// Of `t`. A column is `name type`, or `name type old-name`.
+/// A shape event for `t`. A column is `name type`, or `name type old-name`.
 fn shape(key: &str, columns: &[&str]) -> Value {
     let column = |text: &&str| {
         let words: Vec<_> = text.split(' ').collect();
@@ -16,7 +15,7 @@ fn shape(key: &str, columns: &[&str]) -> Value {
     json!({"op": "s", "schema": "s", "table": "t", "key": [key], "columns": columns})
 }
 
-/// The rows that a worker's printed changes come to at each change of shape, and at the end.
+/// Applies a worker's printed changes, and returns the rows at each change of shape and at the end.
 fn rows_by_shape(printed: &str) -> Vec<Vec<String>> {
     let (mut stages, mut rows, mut latest) = (Vec::new(), Vec::<Value>::new(), Value::Null);
     for event in printed.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()) {
@@ -39,8 +38,8 @@ fn rows_by_shape(printed: &str) -> Vec<Vec<String>> {
 
 #[test]
 fn workers_follow_a_truncate_and_renamed_columns_into_both_sinks() {
-    let (source, kafka) = (Source::new(Release::Mysql84), Kafka::new());
-    let (mysql, search) = (Mysql::new(), Search::new());
+    let (source, kafka) = (MysqlSource::new(Release::Mysql84), Kafka::new());
+    let (mysql, search) = (Mysql::new(), OpenSearch::new());
     source
         .run("CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT t VALUES (1, 1), (2, 2), (3, 3)");
     let capture = source.job(&kafka.sink("schemas = true"));
@@ -159,10 +158,10 @@ fn two_running_workers_with_a_join_pass_a_renaming_together() {
 
 #[test]
 fn workers_follow_a_new_type_a_new_key_and_a_name_that_comes_back() {
-    let (source, kafka, mysql) = (Source::new(Release::Mysql84), Kafka::new(), Mysql::new());
+    let (source, kafka, mysql) = (MysqlSource::new(Release::Mysql84), Kafka::new(), Mysql::new());
     source
         .run("CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT t VALUES (1, 1), (2, 2), (3, 3)");
-    let search = Search::new();
+    let search = OpenSearch::new();
     let capture = source.job(&kafka.sink(""));
     let job = kafka.worker(&(mysql.sink("") + &search.sink("")));
     for statements in [

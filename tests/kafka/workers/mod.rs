@@ -1,14 +1,13 @@
-//! Workers behind a capturing pipeline.
+//! Tests workers that read the topics of a capturing pipeline.
 
 mod ddl;
 
 use serde_json::{Value, json};
 
-use crate::file_source::debezium::change;
 use crate::kafka::debezium::ORDER_JOIN;
-use crate::kafka::sink::{append, capture, insert};
+use crate::support::events::{append, capture, change, insert};
 use crate::support::plugins::UNRULY;
-use crate::support::{Kafka, Mysql, PRINT, Release, Search, Source, transform};
+use crate::support::{Kafka, Mysql, MysqlSource, OpenSearch, PRINT, Release, transform};
 
 #[test]
 fn what_cannot_be_right_across_partitions_is_refused_at_start() {
@@ -63,7 +62,7 @@ fn offsets_move_only_once_the_sinks_have_the_rows() {
 
 #[test]
 fn a_target_must_tell_keys_apart_that_the_source_takes_for_one() {
-    let (source, kafka, mysql) = (Source::new(Release::Mysql84), Kafka::new(), Mysql::new());
+    let (source, kafka, mysql) = (MysqlSource::new(Release::Mysql84), Kafka::new(), Mysql::new());
     let table = "CREATE TABLE t (code VARCHAR(9) COLLATE utf8mb4_0900_ai_ci PRIMARY KEY)";
     source.run(&format!("{table}; INSERT t VALUES ('abc'), ('de'), ('f')"));
     mysql.run(table);
@@ -79,10 +78,10 @@ fn a_target_must_tell_keys_apart_that_the_source_takes_for_one() {
 
 #[test]
 fn workers_that_start_first_follow_new_tables_new_columns_and_a_swap() {
-    let (source, kafka, mysql) = (Source::new(Release::Mysql84), Kafka::new(), Mysql::new());
+    let (source, kafka, mysql) = (MysqlSource::new(Release::Mysql84), Kafka::new(), Mysql::new());
     let sections = transform("compute", "columns = { tag = \"'one'\" }") + &mysql.sink("");
     let jobs = [(); 2].map(|()| kafka.worker(&sections));
-    let mut runs = jobs.each_ref().map(|own| own.spawn(&[]));
+    let mut runs = jobs.each_ref().map(|job| job.spawn(&[]));
     source.run("CREATE TABLE t (id INT PRIMARY KEY, v VARCHAR(3), old INT); CREATE TABLE bare (id INT PRIMARY KEY)");
     source.run("INSERT t WITH RECURSIVE n (id) AS (SELECT 1 UNION SELECT id + 1 FROM n WHERE id < 40) SELECT id, 'a', id FROM n");
     let capture = source.job(&kafka.sink(""));
@@ -93,7 +92,7 @@ fn workers_that_start_first_follow_new_tables_new_columns_and_a_swap() {
     runs[0].until("the rows come", |_| {
         has(40, "TRUE") && mysql.number("SELECT COUNT(*) FROM bare") == Some(0)
     });
-    runs.iter_mut().for_each(|own| own.until_logged("this worker has 4 partitions"));
+    runs.iter_mut().for_each(|run| run.until_logged("this worker has 4 partitions"));
 
     for (job, run) in jobs.iter().zip(&mut runs) {
         job.edit("'one'", "'two'");
@@ -102,7 +101,7 @@ fn workers_that_start_first_follow_new_tables_new_columns_and_a_swap() {
     source.run("ALTER TABLE t ADD w INT, DROP old, MODIFY v VARCHAR(20); UPDATE t SET w = id, v = 'much longer' WHERE id > 10");
     capture.once().succeeds();
     runs[0].until("the updates come", |_| has(30, "w = id AND tag = 'two'"));
-    runs.into_iter().for_each(|own| drop(own.stop().succeeds()));
+    runs.into_iter().for_each(|run| drop(run.stop().succeeds()));
     source.assert_equals(&mysql, &["t"]);
 
     let late = Mysql::new();
@@ -112,7 +111,7 @@ fn workers_that_start_first_follow_new_tables_new_columns_and_a_swap() {
     source.assert_equals(&late, &["t"]);
     assert_eq!(
         late.columns("t"),
-        ["id int", "v varchar(20)", "w int"].map(|own| own.replace(" int", " bigint"))
+        ["id int", "v varchar(20)", "w int"].map(|column| column.replace(" int", " bigint"))
     );
 }
 
@@ -132,7 +131,7 @@ fn rows_that_a_resync_rewrites_leave_the_filter_of_a_running_worker() {
 
 #[test]
 fn a_new_sink_and_a_dropped_target_are_refused_by_every_worker_until_a_resync() {
-    let (kafka, mysql, search) = (Kafka::new(), Mysql::new(), Search::new());
+    let (kafka, mysql, search) = (Kafka::new(), Mysql::new(), OpenSearch::new());
     let rows = [
         ("products", json!({"id": 1, "name": "kettle"})),
         ("orders", json!({"id": 1, "product": 1})),

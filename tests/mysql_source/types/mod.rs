@@ -1,4 +1,5 @@
-//! The snapshot and the binlog give the same JSON for every type, and a target gets the same value.
+//! Tests that the snapshot and the binlog give the same JSON for every type, and that a target gets
+//! the same value.
 
 mod samples;
 
@@ -9,11 +10,11 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use self::samples::document;
-use crate::support::{Job, Mysql, Release, Source, assert_same_rows, on_releases, seed};
+use crate::support::{Job, Mysql, MysqlSource, Release, assert_same_rows, on_releases, seed};
 
 const RANDOM_ROWS: usize = 200;
 const JSON_SINK: &str = "[[sink]]\ntype = \"print\"\n";
-/// It takes the dates that are in no calendar.
+/// This mode accepts invalid dates, such as 31 February.
 const LENIENT_DATES: &str = "SET sql_mode = 'STRICT_ALL_TABLES,ALLOW_INVALID_DATES'";
 
 /// Each column's exact JSON.
@@ -31,18 +32,21 @@ fn images(stdout: &str, wanted: &str) -> Vec<(Row, Row)> {
         image.into_iter().flatten().map(|(name, value)| (name, value.get().into())).collect()
     };
     let events = stdout.lines().map(|line| serde_json::from_str::<Event>(line).unwrap());
-    events.filter(|own| own.op == wanted).map(|own| (row(own.before), row(own.after))).collect()
+    events
+        .filter(|event| event.op == wanted)
+        .map(|event| (row(event.before), row(event.after)))
+        .collect()
 }
 
 fn afters(stdout: &str, op: &str) -> Vec<Row> {
     images(stdout, op).into_iter().map(|(_, after)| after).collect()
 }
 
-fn snapshot(source: &Source) -> Vec<Row> {
+fn snapshot(source: &MysqlSource) -> Vec<Row> {
     afters(&source.job(JSON_SINK).once().succeeds().stdout, "r")
 }
 
-fn watch(source: &Source) -> Job {
+fn watch(source: &MysqlSource) -> Job {
     let job = source.job(&format!("start = \"latest\"\n{JSON_SINK}"));
     job.once().succeeds();
     job
@@ -60,9 +64,10 @@ fn assert_same(copied: &[Row], logged: &[Row]) {
 }
 
 fn every_type_is_the_same_either_way(release: Release) {
-    let source = Source::with(release, &["--default-time-zone=+08:00"]);
+    let source = MysqlSource::with(release, &["--default-time-zone=+08:00"]);
     let (samples, mut rng) = (samples::all(release), Rng::with_seed(seed(1)));
-    let columns = samples.iter().enumerate().map(|(n, own)| format!("c{n} {} NULL", own.declared));
+    let columns =
+        samples.iter().enumerate().map(|(n, sample)| format!("c{n} {} NULL", sample.declared));
     let columns = columns.collect::<Vec<_>>().join(", ");
     source.run(&format!("{LENIENT_DATES}; CREATE TABLE t (id INT PRIMARY KEY, {columns})"));
     let (watcher, (follower, followed)) = (watch(&source), source.mirror(""));
@@ -97,19 +102,19 @@ fn every_type_is_the_same_either_way(release: Release) {
     let printed = watcher.once().succeeds().stdout;
     let (before, after): (Vec<_>, Vec<_>) = images(&printed, "u").into_iter().unzip();
     assert_same(&copied, &before);
-    assert_same(&after, &images(&printed, "d").into_iter().map(|own| own.0).collect::<Vec<_>>());
+    assert_same(&after, &images(&printed, "d").into_iter().map(|pair| pair.0).collect::<Vec<_>>());
 }
 on_releases!(every_type_is_the_same_either_way);
 
 fn a_key_of_any_type_is_copied_once_and_deleted(release: Release) {
-    let (source, mut rng) = (Source::new(release), Rng::with_seed(seed(2)));
+    let (source, mut rng) = (MysqlSource::new(release), Rng::with_seed(seed(2)));
     source.run(LENIENT_DATES);
     let (mut samples, mut counts) = (samples::all(release), Vec::new());
-    samples.retain(|own| own.can_be_key);
+    samples.retain(|sample| sample.can_be_key);
     for (number, sample) in samples.iter().enumerate() {
         let edges = sample.edges.iter().map(|(sql, _)| sql.clone());
         let values = edges.chain((0..8).map(|_| (sample.random)(&mut rng)));
-        let rows = values.map(|own| format!("({own}, 1), ({own}, 2), ({own}, 3)"));
+        let rows = values.map(|key| format!("({key}, 1), ({key}, 2), ({key}, 3)"));
         source.run(&format!(
             "CREATE TABLE t{number} (k {} NOT NULL, n INT, PRIMARY KEY (k, n)); REPLACE t{number} VALUES {}",
             sample.declared,
@@ -140,7 +145,7 @@ fn a_key_of_any_type_is_copied_once_and_deleted(release: Release) {
 on_releases!(a_key_of_any_type_is_copied_once_and_deleted: Mysql84, Mariadb);
 
 fn every_character_of_every_set_is_read_as_the_server_reads_it(release: Release) {
-    let source = Source::new(release);
+    let source = MysqlSource::new(release);
     let mut sets = source.rows("SELECT CHARACTER_SET_NAME FROM information_schema.CHARACTER_SETS");
     sets.retain(|name| name != "binary");
     assert!(sets.len() >= 39);
@@ -171,7 +176,7 @@ on_releases!(every_character_of_every_set_is_read_as_the_server_reads_it: Mysql8
 
 #[test]
 fn bytes_that_are_no_character_stop_the_run() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     source.run("CREATE TABLE t (id INT PRIMARY KEY, v VARCHAR(9) CHARSET cp1250)");
     let watcher = watch(&source);
     source.run("INSERT t VALUES (1, x'6181')");
@@ -181,7 +186,7 @@ fn bytes_that_are_no_character_stop_the_run() {
 }
 
 fn json_keeps_the_sql_values_in_it(release: Release) {
-    let (source, mut rng) = (Source::new(release), Rng::with_seed(seed(3)));
+    let (source, mut rng) = (MysqlSource::new(release), Rng::with_seed(seed(3)));
     source.run("CREATE TABLE t (id SERIAL PRIMARY KEY, v JSON)");
     let watcher = watch(&source);
     let values = [
@@ -206,7 +211,7 @@ on_releases!(json_keeps_the_sql_values_in_it: Mysql80, Mysql84, Mysql9);
 
 #[test]
 fn a_target_gets_every_digit_of_the_numbers_in_json() {
-    let source = Source::new(Release::Mysql84);
+    let source = MysqlSource::new(Release::Mysql84);
     source.run(
         r#"CREATE TABLE t (`?` INT PRIMARY KEY, v JSON); CREATE TABLE bare (`?` INT, v JSON);
         INSERT t VALUES (1, JSON_OBJECT('a"?', JSON_ARRAY(1, -2.3040035479418267e-150), '', 123456789012345678901234567890.5)),
@@ -226,7 +231,7 @@ fn a_target_gets_every_digit_of_the_numbers_in_json() {
 }
 
 fn columns_that_a_query_does_not_show_or_store_are_the_same_either_way(release: Release) {
-    let source = Source::new(release);
+    let source = MysqlSource::new(release);
     let hidden = match release {
         Release::Mariadb => "UNIQUE (body)",
         _ => "INDEX ((a + 1)), INDEX ((CAST(tags AS UNSIGNED ARRAY)))",

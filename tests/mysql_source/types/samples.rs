@@ -1,10 +1,10 @@
-//! For each column type, values at its edges with their JSON, and a maker of random ones.
+//! Lists for each column type its edge values with their JSON, and a generator of random values.
 
 use fastrand::Rng;
 
 use crate::support::Release;
 
-pub struct Sample {
+pub struct TypeSample {
     pub declared: String,
     /// SQL, and the JSON that it must give.
     pub edges: Vec<(String, String)>,
@@ -23,31 +23,31 @@ fn sample(
     (declared, compared): (&str, &'static str),
     edges: &[(&str, &str)],
     random: impl Fn(&mut Rng) -> String + 'static,
-) -> Sample {
+) -> TypeSample {
     let no_key = ["TEXT", "BLOB", "JSON", "GEOMETRY", "POINT", "VECTOR"];
-    Sample {
+    TypeSample {
         declared: declared.into(),
         edges: edges.iter().map(|(sql, json)| (sql.to_string(), json.to_string())).collect(),
         random: Box::new(random),
         compared,
-        can_be_key: !no_key.iter().any(|own| declared.contains(own)),
+        can_be_key: !no_key.iter().any(|word| declared.contains(word)),
     }
 }
 
-pub fn all(release: Release) -> Vec<Sample> {
+pub fn all(release: Release) -> Vec<TypeSample> {
     // YEAR and geometry come first, as they shift lists in a table map that later columns use.
-    let groups = [moments(), of_release(release), numbers(), strings()];
+    let groups = [dates_and_times(), of_release(release), numbers(), strings()];
     groups.into_iter().flatten().collect()
 }
 
-fn numbers() -> Vec<Sample> {
+fn numbers() -> Vec<TypeSample> {
     let mut all = Vec::new();
     let integers =
         [("TINYINT", 8), ("SMALLINT", 16), ("MEDIUMINT", 24), ("INT", 32), ("BIGINT", 64)];
     let mut whole = |declared: String, least: i128, most: i128| {
         let edges =
             [least, most, 0, (-5).max(least), 4_000_000_000.min(most)].map(|n| n.to_string());
-        let edges: Vec<_> = edges.iter().map(|own| (&**own, &**own)).collect();
+        let edges: Vec<_> = edges.iter().map(|edge| (&**edge, &**edge)).collect();
         all.push(sample((&declared, NUMBER), &edges, move |rng| {
             rng.i128(least..=most).to_string()
         }));
@@ -61,18 +61,23 @@ fn numbers() -> Vec<Sample> {
         whole(format!("BIT({bits})"), 0, (1 << bits) - 1);
     }
     for (precision, scale) in [(1, 0), (6, 2), (9, 9), (18, 9), (19, 10), (65, 0), (65, 30)] {
-        let spelt = move |digits: &str| {
+        let format_decimal = move |digits: &str| {
             let (whole, fraction) = digits.split_at(precision - scale);
-            let whole = Some(whole.trim_start_matches('0')).filter(|own| !own.is_empty());
+            let whole = Some(whole.trim_start_matches('0')).filter(|whole| !whole.is_empty());
             format!("{}.{fraction}", whole.unwrap_or("0")).trim_end_matches('.').to_owned()
         };
-        let (most, zero) = (spelt(&"9".repeat(precision)), spelt(&"0".repeat(precision)));
+        let (most, zero) =
+            (format_decimal(&"9".repeat(precision)), format_decimal(&"0".repeat(precision)));
         let (least, tiny) =
-            (format!("-{most}"), format!("-{}", spelt(&format!("{:0precision$}", 1))));
-        let edges = [&most, &least, &zero, &tiny].map(|own| (&**own, &**own));
+            (format!("-{most}"), format!("-{}", format_decimal(&format!("{:0precision$}", 1))));
+        let edges = [&most, &least, &zero, &tiny].map(|edge| (&**edge, &**edge));
         all.push(sample((&format!("DECIMAL({precision},{scale})"), NUMBER), &edges, move |rng| {
             let digits: String = (0..rng.usize(1..=precision)).map(|_| rng.digit(10)).collect();
-            format!("{}{}", ["", "-"][rng.usize(..2)], spelt(&format!("{digits:0>precision$}")))
+            format!(
+                "{}{}",
+                ["", "-"][rng.usize(..2)],
+                format_decimal(&format!("{digits:0>precision$}"))
+            )
         }));
     }
     let floats = [
@@ -99,7 +104,7 @@ fn numbers() -> Vec<Sample> {
     all
 }
 
-fn moments() -> Vec<Sample> {
+fn dates_and_times() -> Vec<TypeSample> {
     let years = [("0", "0"), ("1901", "1901"), ("2155", "2155")];
     let dates = ["0000-00-00", "2031-00-00", "2031-02-31", "0001-01-01", "9999-12-31"];
     let mut all = vec![
@@ -148,19 +153,22 @@ fn moments() -> Vec<Sample> {
     all
 }
 
-/// For a type whose JSON is its literal, and then `suffix`.
+/// A sample of a type whose JSON is its SQL literal followed by `suffix`.
 fn quoted(
     declared: &str,
     edges: &[impl AsRef<str>],
     suffix: &str,
     random: impl Fn(&mut Rng) -> String + 'static,
-) -> Sample {
-    let edge = |own: &str| (format!("'{own}'"), format!("\"{own}{suffix}\""));
-    let edges = edges.iter().map(|own| edge(own.as_ref())).collect();
-    Sample { edges, ..sample((declared, AS_IT_IS), &[], move |rng| format!("'{}'", random(rng))) }
+) -> TypeSample {
+    let edge = |value: &str| (format!("'{value}'"), format!("\"{value}{suffix}\""));
+    let edges = edges.iter().map(|value| edge(value.as_ref())).collect();
+    TypeSample {
+        edges,
+        ..sample((declared, AS_IT_IS), &[], move |rng| format!("'{}'", random(rng)))
+    }
 }
 
-fn strings() -> Vec<Sample> {
+fn strings() -> Vec<TypeSample> {
     let odd = [("''", r#""""#), (r#"'\0"\\\n😀'"#, r#""\u0000\"\\\n😀""#)];
     let mut all = vec![
         sample(("CHAR(9)", TEXT), &[("' a  '", r#"" a""#), odd[0], odd[1]], |rng| text(rng, 9)),
@@ -211,7 +219,7 @@ fn strings() -> Vec<Sample> {
     all
 }
 
-fn of_release(release: Release) -> Vec<Sample> {
+fn of_release(release: Release) -> Vec<TypeSample> {
     let origin = [("POINT(0, 0)", r#""AAAAAAEBAAAAAAAAAAAAAAAAAAAAAAAAAA==""#)];
     let point = |rng: &mut Rng| format!("POINT({}, {})", rng.f64(), rng.f64());
     let mut all = vec![

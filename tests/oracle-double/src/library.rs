@@ -1,4 +1,4 @@
-//! Where cargo has put this crate's shared library.
+//! Finds this crate's shared library in cargo's target folder.
 
 use std::path::PathBuf;
 use std::{env, fs};

@@ -1,4 +1,4 @@
-//! Oracle's NUMBER: an exponent byte, then base-100 digits.
+//! Encodes and decodes Oracle's NUMBER format: an exponent byte, then base-100 digits.
 
 use bigdecimal::BigDecimal;
 

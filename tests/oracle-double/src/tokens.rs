@@ -1,12 +1,12 @@
-//! Cuts SQL into words, names, strings and marks.
+//! Splits SQL into words, quoted names, strings and punctuation.
 
-/// A word is in upper case; a quoted name, a string and a placeholder keep their first mark.
+/// Words are upper-cased. Quoted names and strings keep their quotes, and placeholders their colon.
 pub fn tokens(sql: &str) -> Vec<String> {
     let (mut tokens, mut rest) = (Vec::new(), sql.trim_start());
-    let is_word = |own: char| own.is_alphanumeric() || "_$#".contains(own);
+    let is_word = |letter: char| letter.is_alphanumeric() || "_$#".contains(letter);
     while let Some(first) = rest.chars().next() {
-        let run = |is_in: &dyn Fn(char) -> bool| {
-            1 + rest[1..].find(|own| !is_in(own)).unwrap_or(rest.len() - 1)
+        let run_length = |is_in: &dyn Fn(char) -> bool| {
+            1 + rest[1..].find(|letter| !is_in(letter)).unwrap_or(rest.len() - 1)
         };
         let length = match first {
             '/' if rest.starts_with("/*") => rest.find("*/").unwrap() + 2,
@@ -17,9 +17,9 @@ pub fn tokens(sql: &str) -> Vec<String> {
                 }
                 end
             }
-            '0'..='9' => run(&|own| own.is_ascii_digit() || own == '.'),
-            '<' | '>' | '=' | '|' => run(&|own| "<>=|".contains(own)),
-            ':' | 'a'..='z' | 'A'..='Z' => run(&is_word),
+            '0'..='9' => run_length(&|letter| letter.is_ascii_digit() || letter == '.'),
+            '<' | '>' | '=' | '|' => run_length(&|letter| "<>=|".contains(letter)),
+            ':' | 'a'..='z' | 'A'..='Z' => run_length(&is_word),
             _ => first.len_utf8(),
         };
         match first {
@@ -32,15 +32,15 @@ pub fn tokens(sql: &str) -> Vec<String> {
     tokens
 }
 
-/// A name or a string, less its quotes.
-pub fn bare(token: &str) -> String {
+/// Removes the quotes from a name or a string.
+pub fn unquote(token: &str) -> String {
     match token.get(..1).filter(|first| matches!(*first, "'" | "\"")) {
         Some(quote) => token[1..token.len() - 1].replace(&quote.repeat(2), quote),
         None => token.into(),
     }
 }
 
-/// The parts between the separators that are in no brackets.
+/// Splits at each separator that is outside parentheses.
 pub fn split<'t>(tokens: &'t [&'t str], separator: &str) -> Vec<&'t [&'t str]> {
     let mut depth = 0;
     let parts = tokens.split(|token| {

@@ -1,4 +1,4 @@
-//! What the client and the server say to each other.
+//! Defines the messages between the double's client library and its server.
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
@@ -17,7 +17,7 @@ pub enum Request {
 pub enum Answer {
     Done,
     Columns(Vec<Kind>),
-    /// Fewer than were asked for are the last.
+    /// Fewer rows than were requested mean the end of the result.
     Rows(Vec<Vec<Cell>>),
 }
 
@@ -42,7 +42,7 @@ pub enum Kind {
 #[derive(Serialize, Deserialize)]
 pub enum Cell {
     Null,
-    /// A number is its digits.
+    /// A number is sent as decimal digits.
     Value(Kind, #[serde(with = "serde_bytes")] Vec<u8>),
 }
 

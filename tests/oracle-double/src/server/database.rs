@@ -1,9 +1,9 @@
-//! The database, and what a test can do to it.
+//! Models the database: its transactions, its redo, and the controls that tests use on it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::redo::{Archive, Body, Record, Thread};
-use super::table::{Row, Table};
+use super::redo::{Archive, RecordBody, RedoRecord, RedoThread};
+use super::table::{Row, StoredTable};
 use crate::tokens::tokens;
 
 pub const SCHEMA: &str = "SHOP";
@@ -15,9 +15,9 @@ pub enum Flavor {
     Release11,
     #[default]
     NonCdb,
-    /// Connections come to the root.
+    /// A container database whose connections go to the root.
     Root,
-    /// Connections come to the PDB.
+    /// A container database whose connections go to the PDB.
     Pdb,
     Rds,
 }
@@ -29,12 +29,12 @@ pub struct Database {
     pub dbid: u64,
     pub resetlogs: u64,
     pub pdb_resetlogs: u64,
-    /// No flashback reaches below this.
+    /// A flashback query below this SCN fails.
     pub undo_from: u64,
-    /// Views, tables and `DBMS_LOGMNR`, as far as the user may not use them; `FLASHBACK` too.
+    /// What the user is denied: views, tables, `DBMS_LOGMNR` or `FLASHBACK`.
     pub denied: BTreeSet<String>,
-    /// Columns of `V$DATABASE`, `VALIDATED` of primary keys, `COMPATIBLE` and `NLS_CHARACTERSET`, where
-    /// they are not the usual ones.
+    /// Overrides for columns of `V$DATABASE`, `VALIDATED` of primary keys, `COMPATIBLE` and
+    /// `NLS_CHARACTERSET`.
     pub settings: BTreeMap<&'static str, &'static str>,
     /// Whether the next transactions hold their redo back, until they end or the log switches.
     pub holds_redo_back: bool,
@@ -58,11 +58,11 @@ pub struct Database {
     pub logins: u32,
     pub(super) varrays: Vec<String>,
     pub(super) restarts: u32,
-    pub(super) tables: BTreeMap<u64, Table>,
-    pub(super) threads: Vec<Thread>,
-    /// By session.
+    pub(super) tables: BTreeMap<u64, StoredTable>,
+    pub(super) threads: Vec<RedoThread>,
+    /// The open transactions, by session.
     pub(super) transactions: BTreeMap<u32, Transaction>,
-    /// The source of ids of every kind.
+    /// The counter from which ids of every kind are taken.
     pub(super) serial: u32,
     /// The last SCN that anybody has read, which no later commit can have.
     pub(super) seen_scn: u64,
@@ -72,16 +72,16 @@ pub(super) struct Transaction {
     pub xid: [u8; 8],
     pub start: u64,
     pub thread: usize,
-    /// Its private redo, if it holds that back.
-    pub held: Option<Vec<Record>>,
+    /// The redo that the transaction holds back, if it does.
+    pub private_redo: Option<Vec<RedoRecord>>,
     /// Each change's table, ROWID and new row, with the record that undoes it.
-    pub changes: Vec<(u64, u64, Option<Row>, Record)>,
+    pub changes: Vec<(u64, u64, Option<Row>, RedoRecord)>,
     pub savepoint: usize,
 }
 
 impl Database {
     pub fn new(flavor: Flavor, threads: u64) -> Self {
-        let threads = (1..=threads).map(|number| Thread::new(number, FIRST_SCN)).collect();
+        let threads = (1..=threads).map(|number| RedoThread::new(number, FIRST_SCN)).collect();
         Self {
             flavor,
             scn: FIRST_SCN,
@@ -104,7 +104,7 @@ impl Database {
             ["SAVEPOINT", _] => {
                 self.transactions
                     .entry(session)
-                    .and_modify(|own| own.savepoint = own.changes.len());
+                    .and_modify(|transaction| transaction.savepoint = transaction.changes.len());
             }
             ["INSERT" | "UPDATE" | "DELETE", ..] => return self.dml(session, &tokens),
             _ => return self.ddl(session, sql, &tokens),
@@ -133,10 +133,12 @@ impl Database {
         self.table(table).unwrap().visible().map(|column| column.name.clone()).collect()
     }
 
-    /// Returns the old log's sequence. It is not archived yet.
+    /// Switches logs, and returns the sequence of the old one, which is not archived yet.
     pub fn switch_log(&mut self, thread: usize) -> u64 {
-        for transaction in self.transactions.values_mut().filter(|own| own.thread == thread) {
-            self.threads[thread].unwritten.extend(transaction.held.take().unwrap_or_default());
+        for transaction in self.transactions.values_mut().filter(|open| open.thread == thread) {
+            self.threads[thread]
+                .unwritten
+                .extend(transaction.private_redo.take().unwrap_or_default());
         }
         self.scn += 1;
         self.threads[thread].switch(self.scn, self.scn);
@@ -147,7 +149,7 @@ impl Database {
         self.threads.iter_mut().for_each(|thread| thread.archive(1));
     }
 
-    /// Returns how it was.
+    /// Sets the state of a log's archived copies, and returns the previous state.
     pub fn set_archive(&mut self, thread: usize, sequence: u64, archive: Archive) -> Archive {
         std::mem::replace(&mut self.threads[thread].logs[sequence as usize - 1].archive, archive)
     }
@@ -158,10 +160,11 @@ impl Database {
     }
 
     pub fn write_log_buffers(&mut self) {
-        self.threads.iter_mut().for_each(Thread::write);
+        self.threads.iter_mut().for_each(RedoThread::write);
     }
 
-    /// Open transactions vanish with no trace in the redo, connections end, and SCNs leap.
+    /// Simulates a crash: open transactions vanish with no trace in the redo, connections end, and
+    /// the SCN jumps.
     pub fn crash_and_restart(&mut self) {
         self.transactions.clear();
         (self.restarts, self.scn) = (self.restarts + 1, self.scn + 1);
@@ -173,19 +176,30 @@ impl Database {
     pub fn open_resetlogs(&mut self) {
         self.crash_and_restart();
         self.resetlogs = self.scn;
-        self.threads.iter_mut().for_each(|thread| *thread = Thread::new(thread.number, self.scn));
+        self.threads
+            .iter_mut()
+            .for_each(|thread| *thread = RedoThread::new(thread.number, self.scn));
     }
 
     /// Writes a transaction of another PDB, on a table with the same name and id, and with the XID
     /// of the latest one here.
     pub fn commit_in_another_pdb(&mut self, table: &str) {
-        let (xid, table) = (xid(self.serial), self.table(table).map(|own| own.id));
-        for (operation, body) in
-            [(6, Body::None), (1, Body::Text("not for this pipeline".into())), (7, Body::None)]
-        {
+        let (xid, table) = (xid(self.serial), self.table(table).map(|table| table.id));
+        for (operation, body) in [
+            (6, RecordBody::None),
+            (1, RecordBody::Text("not for this pipeline".into())),
+            (7, RecordBody::None),
+        ] {
             let (scn, table) = (self.next_scn(), table.filter(|_| operation == 1));
-            let record =
-                Record { scn, xid, operation, table, is_foreign: true, body, ..Record::default() };
+            let record = RedoRecord {
+                scn,
+                xid,
+                operation,
+                table,
+                is_foreign: true,
+                body,
+                ..RedoRecord::default()
+            };
             self.threads[0].unwritten.push(record);
         }
     }
@@ -193,14 +207,20 @@ impl Database {
     /// Adds a row of redo to the session's transaction, and changes no row.
     pub fn write_redo(&mut self, session: u32, table: &str, operation: u16, text: String) {
         let (table, row_id) =
-            (self.table(table).map(|own| own.id), Some(self.next_serial().into()));
+            (self.table(table).map(|table| table.id), Some(self.next_serial().into()));
         self.log(
             session,
-            Record { operation, table, row_id, body: Body::Text(text), ..Record::default() },
+            RedoRecord {
+                operation,
+                table,
+                row_id,
+                body: RecordBody::Text(text),
+                ..RedoRecord::default()
+            },
         );
     }
 
-    pub(super) fn table(&self, name: &str) -> Option<&Table> {
+    pub(super) fn table(&self, name: &str) -> Option<&StoredTable> {
         self.tables.values().find(|table| table.name == name && !table.is_dropped)
     }
 
@@ -216,38 +236,39 @@ impl Database {
     }
 
     /// Adds a record to the session's transaction, which it begins if need be.
-    pub(super) fn log(&mut self, session: u32, record: Record) {
+    pub(super) fn log(&mut self, session: u32, record: RedoRecord) {
         let thread = session as usize % self.threads.len();
         if !self.transactions.contains_key(&session) {
             let (xid, start) = (xid(self.next_serial()), self.scn);
-            let held = self.holds_redo_back.then(Vec::new);
+            let private_redo = self.holds_redo_back.then(Vec::new);
             self.transactions.insert(
                 session,
-                Transaction { xid, start, thread, held, changes: Vec::new(), savepoint: 0 },
+                Transaction { xid, start, thread, private_redo, changes: Vec::new(), savepoint: 0 },
             );
-            self.log(session, Record { operation: 6, ..Record::default() });
+            self.log(session, RedoRecord { operation: 6, ..RedoRecord::default() });
         }
         // A node writes its redo before it hands a block to another.
         self.threads
             .iter_mut()
             .enumerate()
-            .filter(|(own, _)| *own != thread)
-            .for_each(|(_, own)| own.write());
+            .filter(|(index, _)| *index != thread)
+            .for_each(|(_, other)| other.write());
         let (scn, transaction) = (self.next_scn(), self.transactions.get_mut(&session).unwrap());
         let partial = |xid: [u8; 8]| [xid[0], xid[1], xid[2], xid[3], 255, 255, 255, 255];
         let xid = if record.is_phantom { partial(transaction.xid) } else { transaction.xid };
-        transaction.held.as_mut().unwrap_or(&mut self.threads[thread].unwritten).push(Record {
-            scn,
-            xid,
-            ..record
-        });
+        transaction
+            .private_redo
+            .as_mut()
+            .unwrap_or(&mut self.threads[thread].unwritten)
+            .push(RedoRecord { scn, xid, ..record });
         if !self.writes_late {
             self.threads[thread].write();
         }
     }
 
     pub(super) fn commit(&mut self, session: u32) {
-        for (table, row_id, row, _) in self.end(session, 7).into_iter().flat_map(|own| own.changes)
+        for (table, row_id, row, _) in
+            self.end(session, 7).into_iter().flat_map(|transaction| transaction.changes)
         {
             self.tables
                 .get_mut(&table)
@@ -281,7 +302,10 @@ impl Database {
         if is_whole {
             self.end(session, 36);
         } else {
-            self.log(session, Record { operation: 36, is_phantom: true, ..Record::default() });
+            self.log(
+                session,
+                RedoRecord { operation: 36, is_phantom: true, ..RedoRecord::default() },
+            );
         }
     }
 
@@ -289,8 +313,8 @@ impl Database {
         let transaction = self.transactions.get_mut(&session)?;
         self.threads[transaction.thread]
             .unwritten
-            .extend(transaction.held.take().unwrap_or_default());
-        self.log(session, Record { operation, ..Record::default() });
+            .extend(transaction.private_redo.take().unwrap_or_default());
+        self.log(session, RedoRecord { operation, ..RedoRecord::default() });
         self.transactions.remove(&session)
     }
 }

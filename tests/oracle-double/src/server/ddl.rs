@@ -1,15 +1,15 @@
-//! The DDL that tests can run.
+//! Executes the DDL that tests can run.
 
 use std::sync::Arc;
 
-use super::redo::{Body, Record};
-use super::table::{Column, NOT_STORED, Row, Table};
+use super::redo::{RecordBody, RedoRecord};
+use super::table::{Column, NOT_STORED, Row, StoredTable};
 use super::{Database, Flavor};
-use crate::tokens::{bare, split};
+use crate::tokens::{split, unquote};
 
 impl Database {
     pub(super) fn ddl(&mut self, session: u32, sql: &str, tokens: &[&str]) -> Result<(), String> {
-        let name = bare(tokens[2]);
+        let name = unquote(tokens[2]);
         let mut table = match tokens {
             ["CREATE", "TYPE", _, "AS", "VARRAY", ..] => {
                 self.varrays.push(name);
@@ -18,19 +18,22 @@ impl Database {
             ["CREATE", "TABLE", _, "(", rest @ ..] => {
                 let end = rest.iter().rposition(|token| *token == ")").unwrap();
                 let options = rest[end + 1..].iter().map(|word| (*word).into()).collect();
-                Table { options, ..self.create(&name, &rest[..end]) }
+                StoredTable { options, ..self.create(&name, &rest[..end]) }
             }
             _ => self.table(&name).unwrap_or_else(|| panic!("there is no {name}")).clone(),
         };
-        let is_busy =
-            self.transactions.values().flat_map(|own| &own.changes).any(|own| own.0 == table.id);
+        let is_busy = self
+            .transactions
+            .values()
+            .flat_map(|open| &open.changes)
+            .any(|change| change.0 == table.id);
         if is_busy || self.transactions.contains_key(&session) {
             return Err("resource busy".into());
         }
         let mut columns = table.columns.to_vec();
         let earlier = table.columns.clone();
         let position =
-            |name: &str| earlier.iter().position(|column| column.name == bare(name)).unwrap();
+            |name: &str| earlier.iter().position(|column| column.name == unquote(name)).unwrap();
         match (tokens[0], &tokens[3..]) {
             ("CREATE", _) => {}
             ("TRUNCATE", []) => self.empty(&mut table, None),
@@ -76,11 +79,11 @@ impl Database {
                     (format!("SYS_C{:05}_26010100:00:00$", column.id), true);
             }
             ("ALTER", ["RENAME", "COLUMN", old, "TO", new]) => {
-                columns[position(old)].name = bare(new)
+                columns[position(old)].name = unquote(new)
             }
             // Only its redo is modelled.
             ("ALTER", ["EXCHANGE", "PARTITION", ..]) => {}
-            ("ALTER", ["RENAME", "TO", new]) => table.name = bare(new),
+            ("ALTER", ["RENAME", "TO", new]) => table.name = unquote(new),
             _ => panic!("the double does not know {sql}"),
         }
         // A new list is a new version, under which older redo no longer decodes.
@@ -89,35 +92,35 @@ impl Database {
         if !columns.iter().map(declaration).eq(earlier.iter().map(declaration)) {
             table.columns = Arc::new(columns);
         }
-        let body = Body::Ddl(name, sql.into());
+        let body = RecordBody::Ddl(name, sql.into());
         self.log(
             session,
-            Record { operation: 5, table: Some(table.id), body, ..Record::default() },
+            RedoRecord { operation: 5, table: Some(table.id), body, ..RedoRecord::default() },
         );
         self.commit(session);
         self.write_log_buffers();
-        self.tables.insert(table.id, Table { altered_at: self.scn, ..table });
+        self.tables.insert(table.id, StoredTable { altered_at: self.scn, ..table });
         Ok(())
     }
 
     /// The children that `follows` picks are emptied too (Oracle's VLDB and Partitioning Guide 12.1,
     /// "Truncating a Partition with the Cascade Option"). It assumes the worst: no DDL is logged for them.
-    fn empty(&mut self, table: &mut Table, follows: Option<fn(&Table) -> bool>) {
+    fn empty(&mut self, table: &mut StoredTable, follows: Option<fn(&StoredTable) -> bool>) {
         table.rows.clear();
         table.data_object_id = 70_000 + u64::from(self.next_serial());
-        let is_child = |child: &&Table| {
+        let is_child = |child: &&StoredTable| {
             child.parent == Some(table.id) && follows.is_some_and(|follows| follows(child))
         };
         for mut child in self.tables.values().filter(is_child).cloned().collect::<Vec<_>>() {
             self.empty(&mut child, follows);
-            self.tables.insert(child.id, Table { altered_at: self.scn + 1, ..child });
+            self.tables.insert(child.id, StoredTable { altered_at: self.scn + 1, ..child });
         }
     }
 
     /// A default is not written to the rows: since release 11 if the column is NOT NULL, and since 12
     /// otherwise too, behind a hidden column (ilmarkerm.eu, "12c metadata only default values for NULL
     /// columns"). The redo then has NULL for it (as reported to averemee-si/oracdc).
-    fn add_column(&mut self, table: &mut Table, columns: &mut Vec<Column>, item: &[&str]) {
+    fn add_column(&mut self, table: &mut StoredTable, columns: &mut Vec<Column>, item: &[&str]) {
         let column = self.column(item);
         if let Some(default) = &column.default {
             let is_stored = self.flavor == Flavor::Release11 && !column.is_required;
@@ -136,7 +139,7 @@ impl Database {
         columns.push(column);
     }
 
-    fn create(&mut self, name: &str, items: &[&str]) -> Table {
+    fn create(&mut self, name: &str, items: &[&str]) -> StoredTable {
         let (mut columns, mut key) = (Vec::<Column>::new(), Vec::new());
         let mut parent = None;
         for mut item in split(items, ",") {
@@ -145,7 +148,7 @@ impl Database {
             }
             if let ["PRIMARY", "KEY", "(", names @ .., ")"] = item {
                 let id = |name: &[&str]| {
-                    columns.iter().find(|own| own.name == bare(name[0])).unwrap().id
+                    columns.iter().find(|column| column.name == unquote(name[0])).unwrap().id
                 };
                 key = split(names, ",").into_iter().map(id).collect();
                 continue;
@@ -155,14 +158,14 @@ impl Database {
             key.extend(declaration.and(columns.last()).map(|column| column.id));
         }
         let (id, columns) = (70_000 + u64::from(self.next_serial()), Arc::new(columns));
-        Table {
+        StoredTable {
             id,
             name: name.into(),
             columns,
             key,
             data_object_id: id,
             parent,
-            ..Table::default()
+            ..StoredTable::default()
         }
     }
 
@@ -170,7 +173,7 @@ impl Database {
         let item = whole.strip_suffix(&["NOT", "NULL"]).unwrap_or(whole);
         let is_required = item.len() < whole.len();
         let (item, default) = match item {
-            [item @ .., "DEFAULT", default] => (item, Some(bare(default))),
+            [item @ .., "DEFAULT", default] => (item, Some(unquote(default))),
             item => (item, None),
         };
         let (data_type, size) = match item[1..] {
@@ -186,12 +189,12 @@ impl Database {
             }
             _ => panic!("the double does not know the column {item:?}"),
         };
-        let (id, name) = (self.next_serial(), bare(item[0]));
+        let (id, name) = (self.next_serial(), unquote(item[0]));
         Column { id, name, data_type, size, default, is_required, ..Column::default() }
     }
 }
 
-/// In all their versions.
-fn rows_of(table: &mut Table) -> impl Iterator<Item = &mut Row> {
+/// Every version of every row.
+fn rows_of(table: &mut StoredTable) -> impl Iterator<Item = &mut Row> {
     table.rows.values_mut().flatten().filter_map(|(_, row)| row.as_mut())
 }

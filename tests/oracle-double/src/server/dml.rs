@@ -1,37 +1,37 @@
-//! The DML that tests can run, and the redo that it writes.
+//! Executes the DML that tests can run, and writes its redo.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Database;
-use super::redo::{Body, Change, Record};
-use super::table::{Column, NOT_STORED, Row, Table, Type};
-use crate::tokens::{bare, split};
+use super::redo::{Change, RecordBody, RedoRecord};
+use super::table::{Column, ColumnType, NOT_STORED, Row, StoredTable};
+use crate::tokens::{split, unquote};
 
 /// A longer LOB is written by calls of this many characters.
 const INLINE_LOB: usize = 1000;
 
 /// What a statement does to one row.
 #[derive(Default)]
-struct Edit {
+struct RowEdit {
     row_id: u64,
     before: Option<Row>,
     after: Option<Row>,
     set: Vec<u32>,
-    /// It only adds to the end of a LOB, as `DBMS_LOB.WRITEAPPEND` does.
+    /// Whether the edit only appends to a LOB, as `DBMS_LOB.WRITEAPPEND` does.
     appends: bool,
 }
 
 impl Database {
     pub(super) fn dml(&mut self, session: u32, tokens: &[&str]) -> Result<(), String> {
-        let name = bare(tokens[if tokens[0] == "UPDATE" { 1 } else { 2 }]);
+        let name = unquote(tokens[if tokens[0] == "UPDATE" { 1 } else { 2 }]);
         let new_id = self.next_serial().into();
         let table = self.table(&name).ok_or("no such table")?;
         let mut rows = table.as_of(u64::MAX);
         let (mut locked, mut others) = (BTreeSet::new(), Vec::new());
-        for (own, transaction) in &self.transactions {
+        for (owner, transaction) in &self.transactions {
             for (_, id, row, _) in transaction.changes.iter().filter(|change| change.0 == table.id)
             {
-                if *own == session {
+                if *owner == session {
                     let old = if let Some(row) = row {
                         rows.insert(*id, row.clone())
                     } else {
@@ -48,14 +48,14 @@ impl Database {
         if edits.iter().any(|edit| locked.contains(&edit.row_id)) {
             return Err("the row is locked".into());
         }
-        for Edit { row_id, after, .. } in &edits {
+        for RowEdit { row_id, after, .. } in &edits {
             rows.remove(row_id);
             rows.extend(after.clone().map(|row| (*row_id, row)));
         }
         let key = |row: &Row| table.key.iter().map(|id| row.get(id).cloned()).collect::<Vec<_>>();
         let keys: BTreeSet<_> = rows.values().map(key).collect();
         let is_contested =
-            |row: &Row| edits.iter().flat_map(|edit| &edit.after).any(|own| key(own) == key(row));
+            |row: &Row| edits.iter().flat_map(|edit| &edit.after).any(|new| key(new) == key(row));
         if !table.key.is_empty() && (keys.len() < rows.len() || others.iter().any(is_contested)) {
             return Err("unique constraint violated".into());
         }
@@ -77,41 +77,49 @@ impl Database {
     }
 }
 
-fn edits(table: &Table, tokens: &[&str], rows: &BTreeMap<u64, Row>, new_id: u64) -> Vec<Edit> {
+fn edits(
+    table: &StoredTable,
+    tokens: &[&str],
+    rows: &BTreeMap<u64, Row>,
+    new_id: u64,
+) -> Vec<RowEdit> {
     let clauses = split(tokens, "WHERE");
     let (mut found, mut limit): (Vec<_>, _) = (rows.iter().collect(), usize::MAX);
     for condition in clauses.get(1).map(|all| split(all, "AND")).unwrap_or_default() {
         match condition {
             ["ROWNUM", "=", "1"] => limit = 1,
             [name, "=", given @ ..] => {
-                let column = table.column(&bare(name));
+                let column = table.column(&unquote(name));
                 found.retain(|(_, row)| row.get(&column.id) == value(column, given, None).as_ref());
             }
             _ => panic!("the double does not know {condition:?}"),
         }
     }
     let found = found.into_iter().take(limit);
-    let found =
-        found.map(|(id, row)| Edit { row_id: *id, before: Some(row.clone()), ..Edit::default() });
+    let found = found.map(|(id, row)| RowEdit {
+        row_id: *id,
+        before: Some(row.clone()),
+        ..RowEdit::default()
+    });
     match clauses[0] {
         ["INSERT", "INTO", _, "VALUES", "(", values @ .., ")"] => {
             let values = table.visible().zip(split(values, ","));
             let row =
                 values.filter_map(|(column, given)| Some((column.id, value(column, given, None)?)));
-            vec![Edit { row_id: new_id, after: Some(row.collect()), ..Edit::default() }]
+            vec![RowEdit { row_id: new_id, after: Some(row.collect()), ..RowEdit::default() }]
         }
         ["UPDATE", _, "SET", assignments @ ..] => {
-            let assign = |mut edit: Edit| {
+            let assign = |mut edit: RowEdit| {
                 let mut row = edit.before.clone().unwrap();
                 for assignment in split(assignments, ",") {
-                    let column = table.column(&bare(assignment[0]));
+                    let column = table.column(&unquote(assignment[0]));
                     let old = row.remove(&column.id);
                     row.remove(&(column.id + NOT_STORED));
                     edit.appends = column.is_lob() && assignment.contains(&"||") && old.is_some();
                     row.extend(value(column, &assignment[2..], old).map(|new| (column.id, new)));
                     edit.set.push(column.id);
                 }
-                Edit { after: Some(row), ..edit }
+                RowEdit { after: Some(row), ..edit }
             };
             found.map(assign).collect()
         }
@@ -125,14 +133,14 @@ fn value(column: &Column, given: &[&str], old: Option<String>) -> Option<String>
     let text = match given {
         ["NULL"] => return None,
         ["EMPTY_CLOB" | "EMPTY_BLOB", "(", ")"] => return Some(String::new()),
-        ["RPAD", "(", text, ",", length, ",", filler, ")"] => bare(text)
+        ["RPAD", "(", text, ",", length, ",", filler, ")"] => unquote(text)
             .chars()
-            .chain(bare(filler).chars().cycle())
+            .chain(unquote(filler).chars().cycle())
             .take(length.parse().unwrap())
             .collect(),
-        [_, "(", text, ")"] | [text] => bare(text),
+        [_, "(", text, ")"] | [text] => unquote(text),
         ["-", number] => format!("-{number}"),
-        [_, "||", text] => old.unwrap_or_default() + &bare(text),
+        [_, "||", text] => old.unwrap_or_default() + &unquote(text),
         [_, sign @ ("+" | "-"), number] => (old?.parse::<i64>().unwrap()
             + format!("{sign}{number}").parse::<i64>().unwrap())
         .to_string(),
@@ -143,7 +151,7 @@ fn value(column: &Column, given: &[&str], old: Option<String>) -> Option<String>
 }
 
 /// The edit's redo, and the record that would undo it.
-fn records(table: &Table, edit: &Edit) -> (Vec<Record>, Record) {
+fn records(table: &StoredTable, edit: &RowEdit) -> (Vec<RedoRecord>, RedoRecord) {
     let (before, after) =
         (edit.before.clone().unwrap_or_default(), edit.after.clone().unwrap_or_default());
     let is_logged = |column: &&Column| {
@@ -162,13 +170,19 @@ fn records(table: &Table, edit: &Edit) -> (Vec<Record>, Record) {
         let change =
             Change { columns, set, logged, before: before.clone(), after: after.clone(), lob_call };
         let (table, row_id) = (Some(table.id), has_id.then_some(edit.row_id));
-        Record { operation, table, row_id, body: Body::Change(change.into()), ..Record::default() }
+        RedoRecord {
+            operation,
+            table,
+            row_id,
+            body: RecordBody::Change(change.into()),
+            ..RedoRecord::default()
+        }
     };
-    let lobs = table
-        .visible()
-        .filter(|own| own.is_lob() && (edit.before.is_none() || edit.set.contains(&own.id)));
-    let is_large = |own: &&Column| {
-        edit.appends || after.get(&own.id).is_some_and(|text| text.len() > INLINE_LOB)
+    let lobs = table.visible().filter(|column| {
+        column.is_lob() && (edit.before.is_none() || edit.set.contains(&column.id))
+    });
+    let is_large = |column: &&Column| {
+        edit.appends || after.get(&column.id).is_some_and(|text| text.len() > INLINE_LOB)
     };
     let (large, small): (Vec<&Column>, Vec<&Column>) = lobs.partition(is_large);
     let small: Vec<u32> = small.iter().map(|column| column.id).collect();
@@ -176,7 +190,10 @@ fn records(table: &Table, edit: &Edit) -> (Vec<Record>, Record) {
         (None, _) => {
             let mut first = after.clone();
             first.extend(
-                table.visible().filter(|own| own.is_lob()).map(|own| (own.id, String::new())),
+                table
+                    .visible()
+                    .filter(|column| column.is_lob())
+                    .map(|column| (column.id, String::new())),
             );
             let insert =
                 record(1, large.len() + small.len() == 0, Vec::new(), &before, &first, None);
@@ -232,19 +249,19 @@ fn records(table: &Table, edit: &Edit) -> (Vec<Record>, Record) {
             ));
         }
     }
-    (records, Record { is_undo: true, ..undo })
+    (records, RedoRecord { is_undo: true, ..undo })
 }
 
-/// A BLOB is held as hex digits.
+/// Characters per unit of a LOB's length: two for a BLOB, which is held as hex digits.
 fn unit(column: &Column) -> usize {
-    1 + usize::from(column.kind() == Type::Blob)
+    1 + usize::from(column.kind() == ColumnType::Blob)
 }
 
 fn lob_writes(column: &Column, value: &str, kept: usize) -> Vec<String> {
     let characters: Vec<char> = value.chars().skip(kept).collect();
     let write = |(index, piece): (usize, &[char])| {
         let text = String::from_iter(piece).replace('\'', "''");
-        let data = if column.kind() == Type::Blob {
+        let data = if column.kind() == ColumnType::Blob {
             format!("HEXTORAW('{text}')")
         } else {
             format!("'{text}'")

@@ -1,51 +1,51 @@
-//! `DBMS_LOGMNR`, and the rows of `V$LOGMNR_CONTENTS`.
+//! Implements `DBMS_LOGMNR`, and the rows of `V$LOGMNR_CONTENTS`.
 
 use rusqlite::types::Value;
 
 use super::Database;
 use super::database::{PDB, SCHEMA};
 use super::query::{TIME, tagged};
-use super::redo::{Archive, Body, Log, Record, Thread};
+use super::redo::{Archive, RecordBody, RedoLog, RedoRecord, RedoThread};
 use super::render;
 use super::views::{archive_name, member_name, values};
 use crate::wire::{Error, error};
 
 const DICT_FROM_ONLINE_CATALOG: u64 = 16;
-/// Those that a source may add: `NO_SQL_DELIMITER` and `NO_ROWID_IN_STMT`.
+/// The options that a source may add: `NO_SQL_DELIMITER` and `NO_ROWID_IN_STMT`.
 const TEXT_OPTIONS: u64 = 64 + 2048;
 const PIECE_BYTES: usize = 4000;
 
 #[derive(Default)]
 pub struct LogMiner {
-    files: Vec<File>,
+    files: Vec<LogFile>,
     range: Option<(u64, u64)>,
 }
 
 #[derive(Clone, Copy)]
-struct File {
+struct LogFile {
     thread: usize,
-    /// Its place among the thread's logs.
+    /// The index among the thread's logs.
     index: usize,
     is_online: bool,
 }
 
-fn is_readable(log: &Log, destination: u64) -> bool {
+fn is_readable(log: &RedoLog, destination: u64) -> bool {
     log.archive == Archive::Available || (log.archive == Archive::FirstCopyLost && destination == 2)
 }
 
-fn is_online(thread: &Thread, log: &Log) -> bool {
+fn is_online(thread: &RedoThread, log: &RedoLog) -> bool {
     log.sequence >= thread.online()[0].sequence
 }
 
-fn all_logs(database: &Database) -> impl Iterator<Item = (File, &Thread, &Log)> {
+fn all_logs(database: &Database) -> impl Iterator<Item = (LogFile, &RedoThread, &RedoLog)> {
     database.threads.iter().enumerate().flat_map(|(number, thread)| {
-        let file = move |index| File { thread: number, index, is_online: false };
+        let file = move |index| LogFile { thread: number, index, is_online: false };
         thread.logs.iter().enumerate().map(move |(index, log)| (file(index), thread, log))
     })
 }
 
-impl File {
-    fn log(self, database: &Database) -> &Log {
+impl LogFile {
+    fn log(self, database: &Database) -> &RedoLog {
         &database.threads[self.thread].logs[self.index]
     }
 }
@@ -54,19 +54,20 @@ impl LogMiner {
     pub fn add_file(&mut self, database: &Database, name: &str) -> Result<(), Error> {
         let found = all_logs(database).find_map(|(file, thread, log)| {
             let is_online = is_online(thread, log) && member_name(thread, log) == name;
-            let is_archive =
-                (1..=2).any(|own| is_readable(log, own) && archive_name(thread, log, own) == name);
-            (is_online || is_archive).then_some(File { is_online, ..file })
+            let is_archive = (1..=2).any(|destination| {
+                is_readable(log, destination) && archive_name(thread, log, destination) == name
+            });
+            (is_online || is_archive).then_some(LogFile { is_online, ..file })
         });
         let file = found.ok_or(error(1284, format!("file {name} cannot be opened")))?;
-        if self.files.iter().any(|own| (own.thread, own.index) == (file.thread, file.index)) {
+        if self.files.iter().any(|added| (added.thread, added.index) == (file.thread, file.index)) {
             return Err(error(1289, "cannot add duplicate logfile"));
         }
         self.files.push(file);
         Ok(())
     }
 
-    /// Inside a PDB it finds the files itself.
+    /// Starts a mining session. Inside a PDB, LogMiner finds the files itself.
     pub fn start(
         &mut self,
         database: &Database,
@@ -88,11 +89,11 @@ impl LogMiner {
                     && (is_readable(log, 2) || is_online(thread, log))
             });
             self.files = found
-                .map(|(file, _, log)| File { is_online: !is_readable(log, 2), ..file })
+                .map(|(file, _, log)| LogFile { is_online: !is_readable(log, 2), ..file })
                 .collect();
         }
         let holds_start =
-            |log: &Log| log.first <= start && log.next.is_none_or(|next| start < next);
+            |log: &RedoLog| log.first <= start && log.next.is_none_or(|next| start < next);
         if !self.files.iter().any(|file| holds_start(file.log(database))) {
             return Err(error(if in_pdb { 38500 } else { 1291 }, "missing log file"));
         }
@@ -107,16 +108,17 @@ impl LogMiner {
 
     /// `LOW_SCN` and `STATUS`, which is 1 for the first log and 4 for one missing between others.
     pub fn logs(&self, database: &Database) -> Vec<Vec<Value>> {
-        let status = |(own, _, log): (File, &Thread, &Log)| {
+        let status = |(current, _, log): (LogFile, &RedoThread, &RedoLog)| {
             let has = |fits: &dyn Fn(usize) -> bool| {
-                self.files.iter().any(|file| file.thread == own.thread && fits(file.index))
+                self.files.iter().any(|file| file.thread == current.thread && fits(file.index))
             };
-            let is_within = has(&|index| index <= own.index) && has(&|index| index >= own.index);
-            let is_first = !has(&|index| index < own.index);
+            let is_within =
+                has(&|index| index <= current.index) && has(&|index| index >= current.index);
+            let is_first = !has(&|index| index < current.index);
             is_within.then(|| {
                 values![
                     log.first,
-                    if has(&|index| index == own.index) { u64::from(is_first) } else { 4 }
+                    if has(&|index| index == current.index) { u64::from(is_first) } else { 4 }
                 ]
             })
         };
@@ -128,7 +130,7 @@ impl LogMiner {
         database: &Database,
         has_formats: bool,
         in_pdb: bool,
-        mut take: impl FnMut(Vec<Value>),
+        mut emit: impl FnMut(Vec<Value>),
     ) -> Result<(), Error> {
         let (start, end) =
             self.range.ok_or(error(1306, "dbms_logmnr.start_logmnr() must be invoked first"))?;
@@ -136,21 +138,21 @@ impl LogMiner {
         files.sort_by_key(|file| (file.thread, file.index));
         for file in files {
             let (thread, log) = (&database.threads[file.thread], file.log(database));
-            // What comes of reading a file that was reused is not defined. Here its rows are missing.
+            // The result of reading a reused file is undefined. Here its rows are missing.
             if file.is_online && !is_online(thread, log) {
                 continue;
             }
-            let is_shown = |(_, own): &(usize, &Record)| {
-                (start..=end).contains(&own.scn)
-                    && (file.is_online || !own.is_phantom)
-                    && !(in_pdb && own.is_foreign)
+            let is_shown = |(_, record): &(usize, &RedoRecord)| {
+                (start..=end).contains(&record.scn)
+                    && (file.is_online || !record.is_phantom)
+                    && !(in_pdb && record.is_foreign)
             };
             found.extend(
                 log.records
                     .iter()
                     .enumerate()
                     .filter(is_shown)
-                    .map(|(block, own)| (thread.number, log.sequence, block, own)),
+                    .map(|(block, record)| (thread.number, log.sequence, block, record)),
             );
         }
         if !database.mines_in_log_order || database.threads.len() > 1 {
@@ -161,7 +163,7 @@ impl LogMiner {
                 true => " 0x000000.00000000.0000 ".into(),
                 false => format!(" 0x{sequence:06x}.{block:08x}.0010 "),
             };
-            rows(database, record, (thread, &address), has_formats, &mut take);
+            rows(database, record, (thread, &address), has_formats, &mut emit);
         }
         Ok(())
     }
@@ -176,10 +178,10 @@ pub fn row_id(id: u64) -> String {
 
 fn rows(
     database: &Database,
-    record: &Record,
+    record: &RedoRecord,
     (thread, address): (u64, &str),
     has_formats: bool,
-    take: &mut impl FnMut(Vec<Value>),
+    emit: &mut impl FnMut(Vec<Value>),
 ) {
     let table = record.table.map(|id| &database.tables[&id]);
     let mut names = table.map(|table| match table.is_dropped {
@@ -187,7 +189,7 @@ fn rows(
         false => (SCHEMA, table.name.clone()),
     });
     let (text, status, info): (String, u64, _) = match (&record.body, table) {
-        (Body::Change(change), Some(table)) => {
+        (RecordBody::Change(change), Some(table)) => {
             let text = render::statement(record, table, change, has_formats);
             match change.lob_call {
                 Some(_) => (text, 2, Some("LOB sql_redo not re-executable")),
@@ -197,11 +199,11 @@ fn rows(
                 None => (text, 0, None),
             }
         }
-        (Body::Ddl(name, text), _) => {
+        (RecordBody::Ddl(name, text), _) => {
             names = Some((SCHEMA, name.clone()));
             (text.clone(), 0, Some("USER DDL (PlSql=0 RecDep=0)"))
         }
-        (Body::Text(text), _) => (text.clone(), 0, None),
+        (RecordBody::Text(text), _) => (text.clone(), 0, None),
         _ => (String::new(), 0, None),
     };
     let row_id = record.row_id.map_or("A".repeat(18), row_id);
@@ -210,7 +212,7 @@ fn rows(
     for index in 0..count {
         // A cut may fall inside a character, which SQLite's text would not hold.
         let piece = text.as_bytes().chunks(PIECE_BYTES).nth(index).map(<[u8]>::to_vec);
-        take(values![
+        emit(values![
             record.scn,
             tagged('D', TIME),
             tagged('R', &hex::encode(record.xid)),

@@ -1,4 +1,5 @@
-//! The listener, and the faults of a connection.
+//! Accepts connections on loopback, answers their calls, and injects the faults that a test asks
+//! for.
 
 mod database;
 mod ddl;
@@ -26,9 +27,9 @@ pub const PASSWORD: &str = "open sesame";
 
 /// A round trip that is about to be answered.
 pub struct Call<'c> {
-    /// Of a fetch, its query's; of a login, empty.
+    /// The statement. For a fetch it is the query being fetched, and for a login it is empty.
     pub sql: &'c str,
-    /// How many fetches of that query have begun, this one too.
+    /// How many fetches of that query have begun, including this one.
     pub fetches: usize,
 }
 
@@ -40,22 +41,22 @@ pub enum Fault {
     Error(i32),
 }
 
-type Hook = Box<dyn FnMut(&mut Database, &Call) -> Option<Fault> + Send>;
+type CallHook = Box<dyn FnMut(&mut Database, &Call) -> Option<Fault> + Send>;
 
-struct Shared {
+struct ServerState {
     database: Mutex<Database>,
-    hook: Mutex<Hook>,
+    hook: Mutex<CallHook>,
 }
 
 pub struct Server {
     address: SocketAddr,
-    shared: Option<Arc<Shared>>,
+    shared: Option<Arc<ServerState>>,
 }
 
 impl Server {
     pub fn start(database: Database) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(ServerState {
             database: Mutex::new(database),
             hook: Mutex::new(Box::new(|_, _| None)),
         });
@@ -69,7 +70,7 @@ impl Server {
         Self { address, shared: Some(shared) }
     }
 
-    /// For the source's `connect`.
+    /// The value for the source's `connect` setting.
     pub fn connect(&self) -> String {
         format!("{}/DOUBLE", self.address)
     }
@@ -95,13 +96,13 @@ impl Drop for Server {
     }
 }
 
-fn serve(mut stream: &TcpStream, shared: &Weak<Shared>) -> Option<()> {
+fn serve(mut stream: &TcpStream, shared: &Weak<ServerState>) -> Option<()> {
     stream.set_nodelay(true).ok()?;
     let (mut session, mut sql, mut fetches) = (None::<Session>, String::new(), 0);
     loop {
         let (request, shared) = (wire::receive(stream).ok()?, shared.upgrade()?);
         match &request {
-            Request::Execute { sql: own, .. } => (sql, fetches) = (own.clone(), 0),
+            Request::Execute { sql: text, .. } => (sql, fetches) = (text.clone(), 0),
             Request::Fetch { .. } => fetches += 1,
             Request::Login { .. } => {}
         }
@@ -118,8 +119,8 @@ fn serve(mut stream: &TcpStream, shared: &Weak<Shared>) -> Option<()> {
             }
             (Some(Fault::Error(code)), ..) => Err(error(code, "a fault that the test made")),
             (None, Request::Login { user, password }, session) => {
-                Session::login(&mut database, &user, &password).map(|own| {
-                    *session = Some(own);
+                Session::login(&mut database, &user, &password).map(|opened| {
+                    *session = Some(opened);
                     wire::Answer::Done
                 })
             }

@@ -16,10 +16,10 @@ use super::database::{PDB, SCHEMA};
 use super::logminer::{CONTENTS, row_id};
 use super::render::DEFAULT_FORMAT;
 use super::session::Session;
-use super::table::Type;
+use super::table::ColumnType;
 use super::views::{self, IntoValue};
 use super::{Database, Flavor, USER};
-use crate::tokens::bare;
+use crate::tokens::unquote;
 use crate::wire::{Cell, Error, Kind, error};
 
 /// The server's clock stands still, two hours east of UTC.
@@ -45,7 +45,7 @@ pub fn run(
     binds: &Binds,
 ) -> Result<(Vec<Kind>, VecDeque<Vec<Cell>>), Error> {
     let sqlite = Connection::open_in_memory().unwrap();
-    // Else an unknown name in quotes would be taken for text.
+    // Otherwise SQLite would treat an unknown quoted name as a string.
     sqlite.set_db_config(DbConfig::SQLITE_DBCONFIG_DQS_DML, false).unwrap();
     add_functions(&sqlite, session, database);
     sqlite.execute_batch("BEGIN").unwrap();
@@ -91,8 +91,8 @@ fn translate(
             [schema, ".", table, more @ ..] if schema.starts_with('"') => {
                 let as_of =
                     if let ["AS", "OF", "SCN", scn, ..] = more { Some(&binds[*scn]) } else { None };
-                load_table(sqlite, session, database, (&bare(schema), &bare(table)), as_of)?;
-                check_no_long_in_subquery(database, &bare(table), tokens)?;
+                load_table(sqlite, session, database, (&unquote(schema), &unquote(table)), as_of)?;
+                check_no_long_in_subquery(database, &unquote(table), tokens)?;
                 ("USER_TABLE".into(), if as_of.is_some() { 7 } else { 3 })
             }
             ["WHERE", "ROWNUM", "<=", count] => (format!("LIMIT {count}"), 4),
@@ -114,7 +114,7 @@ fn translate(
                 ")",
                 ..,
             ] => {
-                let (clob, tag) = (tagged('C', ""), bare(tag));
+                let (clob, tag) = (tagged('C', ""), unquote(tag));
                 (format!("('{clob}<{tag}>' || T.{column} || '</{tag}>')"), 14)
             }
             ["DBMS_LOB", ".", "GETLENGTH", ..] => ("GETLENGTH".into(), 3),
@@ -122,7 +122,9 @@ fn translate(
             ["USER", ..] => (format!("'{USER}'"), 1),
             ["DBTIMEZONE", ..] => ("'+00:00'".into(), 1),
             ["SYSDATE" | "SYSTIMESTAMP", ..] => (format!("'{}'", tagged('D', TIME)), 1),
-            ["IN", "(", list @ ..] if list.iter().take_while(|own| **own != ")").count() > 2000 => {
+            ["IN", "(", list @ ..]
+                if list.iter().take_while(|token| **token != ")").count() > 2000 =>
+            {
                 return Err(error(1795, "maximum number of expressions in a list is 1000"));
             }
             _ if first.ends_with('#') || KEYWORDS.contains(first) => (format!("\"{first}\""), 1),
@@ -149,13 +151,13 @@ fn check_no_long_in_subquery(
         .map_or(&[][..], |at| &tokens[at..]);
     let mut longs =
         database.table(table).unwrap().visible().filter(|column| column.data_type == "LONG");
-    match longs.any(|column| inner.iter().any(|token| bare(token) == column.name)) {
+    match longs.any(|column| inner.iter().any(|token| unquote(token) == column.name)) {
         true => Err(error(997, "illegal use of LONG datatype")),
         false => Ok(()),
     }
 }
 
-/// Returns what adds a row.
+/// Creates a table, and returns a function that inserts a row.
 fn create<'s>(
     sqlite: &'s Connection,
     name: &str,
@@ -175,7 +177,11 @@ fn load_view(
     name: &str,
 ) -> Result<(), Error> {
     let create = |columns: &str| {
-        create(sqlite, name, &Vec::from_iter(columns.split(", ").map(|own| format!("\"{own}\""))))
+        create(
+            sqlite,
+            name,
+            &Vec::from_iter(columns.split(", ").map(|column| format!("\"{column}\""))),
+        )
     };
     let in_root = database.flavor == Flavor::Root && !session.in_pdb;
     let view = match name {
@@ -225,7 +231,7 @@ fn load_table(
     let columns = table.visible().map(|column| format!("\"{}\" COLLATE ORACLE", column.name));
     let columns: Vec<String> = columns.chain(["ROWID".into()]).collect();
     let mut add = create(sqlite, "USER_TABLE", &columns);
-    // Backwards, so that only an ORDER BY gives them in order.
+    // Rows are added in reverse, so that only an ORDER BY returns them in order.
     for (id, row) in table.as_of(scn).iter().rev() {
         let value = |column: &super::table::Column| {
             let text = row.get(&column.id)?;
@@ -237,19 +243,19 @@ fn load_table(
     Ok(())
 }
 
-fn tag_of(kind: Type) -> Option<char> {
+fn tag_of(kind: ColumnType) -> Option<char> {
     Some(match kind {
-        Type::Text | Type::Other => return None,
-        Type::Number => 'N',
-        Type::NationalText => 'U',
-        Type::Raw => 'R',
-        Type::Clob => 'C',
-        Type::Blob => 'B',
-        Type::Date => 'D',
-        Type::Timestamp => 'T',
-        Type::ZonedTimestamp => 'Z',
-        Type::LocalTimestamp => 'L',
-        Type::Float | Type::YearToMonth | Type::DayToSecond => 'X',
+        ColumnType::Text | ColumnType::Other => return None,
+        ColumnType::Number => 'N',
+        ColumnType::NationalText => 'U',
+        ColumnType::Raw => 'R',
+        ColumnType::Clob => 'C',
+        ColumnType::Blob => 'B',
+        ColumnType::Date => 'D',
+        ColumnType::Timestamp => 'T',
+        ColumnType::ZonedTimestamp => 'Z',
+        ColumnType::LocalTimestamp => 'L',
+        ColumnType::Float | ColumnType::YearToMonth | ColumnType::DayToSecond => 'X',
     })
 }
 
@@ -362,7 +368,7 @@ fn add_functions(sqlite: &Connection, session: &Session, database: &Database) {
                 ("CON_NAME", container),
                 ("CON_DBID", if in_pdb { "815" } else { "4711" }),
             ];
-            values.into_iter().find(|(own, _)| *own == name).map(|(_, value)| value.into_value())
+            values.into_iter().find(|(key, _)| *key == name).map(|(_, value)| value.into_value())
         }),
     );
 }

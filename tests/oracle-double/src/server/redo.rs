@@ -1,30 +1,30 @@
-//! Redo threads and their logs.
+//! Models redo threads, their logs, and the records in them.
 
 use std::sync::Arc;
 
 use super::table::{Column, Row};
 
-/// The online groups of a thread.
+/// The number of online log groups in each thread.
 pub const GROUPS: u64 = 3;
 
 #[derive(Clone, Default)]
-pub struct Record {
+pub struct RedoRecord {
     pub scn: u64,
     pub xid: [u8; 8],
     pub operation: u16,
     pub table: Option<u64>,
-    /// With none, it has the placeholder.
+    /// `None` is shown as the placeholder ROWID.
     pub row_id: Option<u64>,
     pub is_undo: bool,
-    /// It has no address, and only the online log shows it.
+    /// Whether the record has no redo address, and appears only in the online log.
     pub is_phantom: bool,
-    /// It is of another PDB.
+    /// Whether the record belongs to another PDB.
     pub is_foreign: bool,
-    pub body: Body,
+    pub body: RecordBody,
 }
 
 #[derive(Clone, Default)]
-pub enum Body {
+pub enum RecordBody {
     #[default]
     None,
     Text(String),
@@ -48,7 +48,7 @@ pub struct Change {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Archive {
-    /// The archiver has not got to it.
+    /// The log is not archived yet.
     Pending,
     Available,
     /// Only the second destination still has its file, and the control file does not know.
@@ -60,39 +60,44 @@ pub enum Archive {
     Unlisted,
 }
 
-pub struct Log {
+pub struct RedoLog {
     pub sequence: u64,
     pub first: u64,
     pub next: Option<u64>,
     pub archive: Archive,
-    pub records: Vec<Record>,
+    pub records: Vec<RedoRecord>,
 }
 
-pub struct Thread {
+pub struct RedoThread {
     pub number: u64,
-    pub logs: Vec<Log>,
-    /// In the log buffer.
-    pub unwritten: Vec<Record>,
+    pub logs: Vec<RedoLog>,
+    /// The records that are still in the log buffer.
+    pub unwritten: Vec<RedoRecord>,
 }
 
-impl Log {
+impl RedoLog {
     pub fn bytes(&self) -> u64 {
         512 * (1 + self.records.len() as u64)
     }
 
-    pub fn group(&self, thread: &Thread) -> u64 {
+    pub fn group(&self, thread: &RedoThread) -> u64 {
         thread.number * 10 + self.sequence % GROUPS
     }
 }
 
-impl Thread {
+impl RedoThread {
     pub fn new(number: u64, first: u64) -> Self {
-        let log =
-            Log { sequence: 1, first, next: None, archive: Archive::Pending, records: Vec::new() };
+        let log = RedoLog {
+            sequence: 1,
+            first,
+            next: None,
+            archive: Archive::Pending,
+            records: Vec::new(),
+        };
         Self { number, logs: vec![log], unwritten: Vec::new() }
     }
 
-    pub fn online(&self) -> &[Log] {
+    pub fn online(&self) -> &[RedoLog] {
         &self.logs[self.logs.len().saturating_sub(GROUPS as usize)..]
     }
 
@@ -106,7 +111,7 @@ impl Thread {
         let old = self.logs.last_mut().unwrap();
         old.next = Some(next);
         let sequence = old.sequence + 1;
-        self.logs.push(Log {
+        self.logs.push(RedoLog {
             sequence,
             first,
             next: None,
@@ -118,9 +123,13 @@ impl Thread {
     }
 
     /// Archives all but the newest logs.
-    pub fn archive(&mut self, but: usize) {
-        for log in
-            self.logs.iter_mut().rev().skip(but).filter(|log| log.archive == Archive::Pending)
+    pub fn archive(&mut self, keep_newest: usize) {
+        for log in self
+            .logs
+            .iter_mut()
+            .rev()
+            .skip(keep_newest)
+            .filter(|log| log.archive == Archive::Pending)
         {
             log.archive = Archive::Available;
         }

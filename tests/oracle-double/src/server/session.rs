@@ -1,11 +1,11 @@
-//! One connection's settings and statements. It may read and mine, and do nothing else.
+//! Holds one connection's settings and executes its statements. A session may only read and mine.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use super::database::PDB;
 use super::logminer::LogMiner;
 use super::{Database, Flavor, PASSWORD, USER, query};
-use crate::tokens::{bare, split, tokens};
+use crate::tokens::{split, tokens, unquote};
 use crate::wire::{Answer, Cell, Error, Reply, error};
 
 /// The settings under which times are printed whole.
@@ -36,7 +36,9 @@ impl Session {
     }
 
     pub fn has_formats(&self) -> bool {
-        FORMATS.iter().all(|(name, value)| self.settings.get(*name).is_some_and(|own| own == value))
+        FORMATS
+            .iter()
+            .all(|(name, value)| self.settings.get(*name).is_some_and(|current| current == value))
     }
 
     pub fn execute(
@@ -50,20 +52,21 @@ impl Session {
         match &tokens[..] {
             ["SELECT", ..] => {
                 let kinds;
-                // To ask for the SCN moves it on, as a rule.
+                // Reading the SCN usually advances it.
                 database.scn += u64::from(tokens.contains(&"CURRENT_SCN") && !database.shares_scns);
                 database.seen_scn = database.scn;
                 (kinds, self.rows) = query::run(self, database, &tokens, &binds)?;
                 return Ok(Answer::Columns(kinds));
             }
-            ["ALTER", "SESSION", "SET", "CONTAINER", "=", name] if bare(name) == PDB => {
+            ["ALTER", "SESSION", "SET", "CONTAINER", "=", name] if unquote(name) == PDB => {
                 self.in_pdb = true
             }
             ["ALTER", "SESSION", "SET", "CONTAINER", ..] => {
                 return Err(error(65011, "Pluggable database does not exist."));
             }
             ["ALTER", "SESSION", "SET", pairs @ ..] => {
-                self.settings.extend(pairs.chunks(3).map(|pair| (pair[0].into(), bare(pair[2]))));
+                self.settings
+                    .extend(pairs.chunks(3).map(|pair| (pair[0].into(), unquote(pair[2]))));
             }
             ["BEGIN", "SYS", ".", "DBMS_LOGMNR", ".", call @ .., ";", "END", ";"] => {
                 self.mine(database, call, &binds)?
@@ -93,7 +96,7 @@ impl Session {
         let argument = |name: &str| {
             let token = arguments
                 .iter()
-                .find(|own| own.starts_with(&[name, "=>"]))
+                .find(|argument| argument.starts_with(&[name, "=>"]))
                 .unwrap()
                 .last()
                 .unwrap();

@@ -1,4 +1,4 @@
-//! A table, with every version of its rows.
+//! Models a table, with every committed version of its rows.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,11 +6,12 @@ use std::sync::Arc;
 /// By column id, each value as Oracle prints it; NULL is left out.
 pub type Row = BTreeMap<u32, String>;
 
-/// Added to a column's id, it marks in a row a default that only the dictionary holds.
+/// A row has the key `id + NOT_STORED` if the column's value is a default that only the dictionary
+/// holds.
 pub const NOT_STORED: u32 = 1 << 31;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Type {
+pub enum ColumnType {
     Number,
     Float,
     Text,
@@ -31,7 +32,7 @@ pub enum Type {
 pub struct Column {
     pub id: u32,
     pub name: String,
-    /// As the catalog has it.
+    /// The type's name in the catalog.
     pub data_type: String,
     pub size: (Option<i64>, Option<i64>),
     pub is_unused: bool,
@@ -42,7 +43,7 @@ pub struct Column {
 }
 
 #[derive(Clone, Default)]
-pub struct Table {
+pub struct StoredTable {
     pub id: u64,
     pub name: String,
     pub is_dropped: bool,
@@ -51,38 +52,38 @@ pub struct Table {
     pub key: Vec<u32>,
     pub logs_all_columns: bool,
     pub data_object_id: u64,
-    /// The table that it refers to `ON DELETE CASCADE`.
+    /// The table that this one references with `ON DELETE CASCADE`.
     pub parent: Option<u64>,
-    /// The words behind its columns in `CREATE TABLE`, such as `NOLOGGING`.
+    /// The words after the column list in `CREATE TABLE`, such as `NOLOGGING`.
     pub options: Vec<String>,
-    /// Of the latest DDL.
+    /// The SCN of the latest DDL.
     pub altered_at: u64,
     /// By ROWID, each committed version with its SCN.
     pub rows: BTreeMap<u64, Vec<(u64, Option<Row>)>>,
 }
 
 impl Column {
-    pub fn kind(&self) -> Type {
+    pub fn kind(&self) -> ColumnType {
         match &*self.data_type {
-            "NUMBER" => Type::Number,
-            "BINARY_FLOAT" | "BINARY_DOUBLE" => Type::Float,
-            "VARCHAR2" | "CHAR" | "LONG" => Type::Text,
-            "NVARCHAR2" => Type::NationalText,
-            "RAW" => Type::Raw,
-            "CLOB" => Type::Clob,
-            "BLOB" => Type::Blob,
-            "DATE" => Type::Date,
-            own if own.ends_with("LOCAL TIME ZONE") => Type::LocalTimestamp,
-            own if own.ends_with("TIME ZONE") => Type::ZonedTimestamp,
-            own if own.starts_with("TIMESTAMP") => Type::Timestamp,
-            own if own.starts_with("INTERVAL YEAR") => Type::YearToMonth,
-            own if own.starts_with("INTERVAL DAY") => Type::DayToSecond,
-            _ => Type::Other,
+            "NUMBER" => ColumnType::Number,
+            "BINARY_FLOAT" | "BINARY_DOUBLE" => ColumnType::Float,
+            "VARCHAR2" | "CHAR" | "LONG" => ColumnType::Text,
+            "NVARCHAR2" => ColumnType::NationalText,
+            "RAW" => ColumnType::Raw,
+            "CLOB" => ColumnType::Clob,
+            "BLOB" => ColumnType::Blob,
+            "DATE" => ColumnType::Date,
+            name if name.ends_with("LOCAL TIME ZONE") => ColumnType::LocalTimestamp,
+            name if name.ends_with("TIME ZONE") => ColumnType::ZonedTimestamp,
+            name if name.starts_with("TIMESTAMP") => ColumnType::Timestamp,
+            name if name.starts_with("INTERVAL YEAR") => ColumnType::YearToMonth,
+            name if name.starts_with("INTERVAL DAY") => ColumnType::DayToSecond,
+            _ => ColumnType::Other,
         }
     }
 
     pub fn is_lob(&self) -> bool {
-        matches!(self.kind(), Type::Clob | Type::Blob)
+        matches!(self.kind(), ColumnType::Clob | ColumnType::Blob)
     }
 
     pub fn is_extended(&self) -> bool {
@@ -94,7 +95,7 @@ impl Column {
     }
 }
 
-impl Table {
+impl StoredTable {
     pub fn visible(&self) -> impl Iterator<Item = &Column> {
         self.columns.iter().filter(|column| !column.is_hidden())
     }
@@ -110,7 +111,7 @@ impl Table {
 
     pub fn as_of(&self, scn: u64) -> BTreeMap<u64, Row> {
         let at = |versions: &Vec<(u64, Option<Row>)>| {
-            versions.iter().rfind(|(own, _)| *own <= scn)?.1.clone()
+            versions.iter().rfind(|(committed_at, _)| *committed_at <= scn)?.1.clone()
         };
         self.rows.iter().filter_map(|(id, versions)| Some((*id, at(versions)?))).collect()
     }

@@ -1,11 +1,11 @@
-//! The V$ and catalog views, with the columns that a source has a use for.
+//! Builds the V$ and catalog views, with the columns that the source uses.
 
 use rusqlite::types::Value;
 
 use super::database::SCHEMA;
 use super::query::{TIME, tagged};
-use super::redo::{Archive, Log, Thread};
-use super::table::{Column, Table, Type};
+use super::redo::{Archive, RedoLog, RedoThread};
+use super::table::{Column, ColumnType, StoredTable};
 use super::{Database, Flavor, USER};
 
 pub trait IntoValue {
@@ -50,16 +50,16 @@ pub(super) use values;
 
 type View = (&'static str, Vec<Vec<Value>>);
 
-pub fn member_name(thread: &Thread, log: &Log) -> String {
+pub fn member_name(thread: &RedoThread, log: &RedoLog) -> String {
     format!("/oradata/redo{}.log", log.group(thread))
 }
 
-pub fn archive_name(thread: &Thread, log: &Log, destination: u64) -> String {
+pub fn archive_name(thread: &RedoThread, log: &RedoLog, destination: u64) -> String {
     format!("/archive{destination}/{}_{}.arc", thread.number, log.sequence)
 }
 
-fn yes(truth: bool) -> &'static str {
-    if truth { "YES" } else { "NO" }
+fn yes_no(flag: bool) -> &'static str {
+    if flag { "YES" } else { "NO" }
 }
 
 pub fn dynamic(database: &Database, name: &str) -> Option<View> {
@@ -91,9 +91,13 @@ pub fn dynamic(database: &Database, name: &str) -> Option<View> {
             vec![values!["3", "CURRENT", database.pdb_resetlogs], values!["3", "ORPHAN", u64::MAX]],
         ),
         "V$THREAD" => {
-            let row = |thread: &Thread| {
-                let written =
-                    thread.unwritten.iter().map(|own| own.scn).min().unwrap_or(database.scn + 1);
+            let row = |thread: &RedoThread| {
+                let written = thread
+                    .unwritten
+                    .iter()
+                    .map(|record| record.scn)
+                    .min()
+                    .unwrap_or(database.scn + 1);
                 let (log, enabled) = (thread.logs.last().unwrap(), thread.logs[0].first);
                 values![
                     thread.number,
@@ -113,10 +117,10 @@ pub fn dynamic(database: &Database, name: &str) -> Option<View> {
             )
         }
         "V$LOG" => {
-            let row = |(thread, log): (&Thread, &Log)| {
+            let row = |(thread, log): (&RedoThread, &RedoLog)| {
                 let (status, next) =
                     log.next.map_or(("CURRENT", u64::MAX), |next| ("INACTIVE", next));
-                let archived = yes(log.archive != Archive::Pending);
+                let archived = yes_no(log.archive != Archive::Pending);
                 values![
                     log.group(thread),
                     thread.number,
@@ -135,7 +139,7 @@ pub fn dynamic(database: &Database, name: &str) -> Option<View> {
             )
         }
         "V$LOGFILE" => {
-            let members = |(thread, log): (&Thread, &Log)| {
+            let members = |(thread, log): (&RedoThread, &RedoLog)| {
                 let group = log.group(thread);
                 [
                     values![group, Some("INVALID"), "/lost/mirror.log"],
@@ -181,11 +185,12 @@ pub fn dynamic(database: &Database, name: &str) -> Option<View> {
     })
 }
 
-/// Each for two local destinations and a standby, and as a log of an earlier incarnation.
-fn archived_logs(database: &Database, thread: &Thread) -> Vec<Vec<Value>> {
+/// Lists each log for two local destinations and a standby, and once more for an earlier
+/// incarnation.
+fn archived_logs(database: &Database, thread: &RedoThread) -> Vec<Vec<Value>> {
     let mut rows = Vec::new();
     for log in thread.logs.iter().filter(|log| log.archive != Archive::Pending) {
-        for destination in (1..=4).filter(|own| *own > 2 || log.archive != Archive::Unlisted) {
+        for destination in (1..=4).filter(|id| *id > 2 || log.archive != Archive::Unlisted) {
             let is_there = destination > 2 || log.archive != Archive::Deleted;
             rows.push(values![
                 is_there.then(|| archive_name(thread, log, destination)),
@@ -198,7 +203,7 @@ fn archived_logs(database: &Database, thread: &Thread) -> Vec<Vec<Value>> {
                 log.next,
                 log.bytes() / 512,
                 512_u64,
-                yes(destination == 3),
+                yes_no(destination == 3),
                 "YES",
                 if is_there { "A" } else { "D" },
                 // A minute a log, from three hours before the present.
@@ -211,8 +216,9 @@ fn archived_logs(database: &Database, thread: &Thread) -> Vec<Vec<Value>> {
 
 /// The root's catalog does not show a PDB's tables.
 pub fn catalog(database: &Database, name: &str, in_root: bool) -> Option<View> {
-    let is_seen =
-        |table: &&Table| !in_root && !table.is_dropped && !database.denied.contains(&table.name);
+    let is_seen = |table: &&StoredTable| {
+        !in_root && !table.is_dropped && !database.denied.contains(&table.name)
+    };
     let tables = || database.tables.values().filter(is_seen);
     let keyed = || tables().filter(|table| !table.key.is_empty());
     let having = |option: &'static str| tables().filter(move |table| table.has_option(option));
@@ -233,7 +239,7 @@ pub fn catalog(database: &Database, name: &str, in_root: bool) -> Option<View> {
         "ALL_TABLES" => {
             let row = |owner: &str, name: &str, rows: usize, is_logged: bool, of: Option<&str>| {
                 let kind = of.map(|_| "IOT_OVERFLOW");
-                values![owner, name, "N", "N", "NO", "NO", of, kind, rows as u64, yes(is_logged)]
+                values![owner, name, "N", "N", "NO", "NO", of, kind, rows as u64, yes_no(is_logged)]
             };
             let rows = tables().map(|table| {
                 row(SCHEMA, &table.name, table.rows.len(), !table.has_option("NOLOGGING"), None)
@@ -269,13 +275,13 @@ pub fn catalog(database: &Database, name: &str, in_root: bool) -> Option<View> {
         }
         "ALL_XML_TAB_COLS" => {
             let has_xml =
-                |table: &&Table| table.visible().any(|column| column.data_type == "XMLTYPE");
+                |table: &&StoredTable| table.visible().any(|column| column.data_type == "XMLTYPE");
             let rows =
                 tables().filter(has_xml).map(|table| values![SCHEMA, &*table.name, "BINARY"]);
             ("OWNER, TABLE_NAME, STORAGE_TYPE", rows.collect())
         }
         "ALL_OBJECTS" => {
-            // Its seconds are too coarse to tell one statement from the next.
+            // `LAST_DDL_TIME` is constant, as its seconds are too coarse to distinguish statements.
             let row = |owner: &str, name: &str, id: u64, data_id: u64| {
                 values![owner, name, id, data_id, "TABLE", tagged('D', TIME)]
             };
@@ -292,11 +298,13 @@ pub fn catalog(database: &Database, name: &str, in_root: bool) -> Option<View> {
              NULLABLE, VIRTUAL_COLUMN, HIDDEN_COLUMN, SEGMENT_COLUMN_ID, INTERNAL_COLUMN_ID, \
              DEFAULT_LENGTH, DATA_TYPE_OWNER, USER_GENERATED",
             tables()
-                .flat_map(|table| (1..).zip(table.columns.iter()).map(|own| column(table, own)))
+                .flat_map(|table| {
+                    (1..).zip(table.columns.iter()).map(|numbered| column(table, numbered))
+                })
                 .collect(),
         ),
         "ALL_CONSTRAINTS" => {
-            let row = |table: &Table| {
+            let row = |table: &StoredTable| {
                 values![
                     SCHEMA,
                     format!("PK{}", table.id),
@@ -342,20 +350,20 @@ pub fn catalog(database: &Database, name: &str, in_root: bool) -> Option<View> {
             let logged = tables().filter(|table| table.logs_all_columns);
             (
                 "OWNER, TABLE_NAME, LOG_GROUP_TYPE",
-                logged.map(|own| values![SCHEMA, &*own.name, "ALL COLUMN LOGGING"]).collect(),
+                logged.map(|table| values![SCHEMA, &*table.name, "ALL COLUMN LOGGING"]).collect(),
             )
         }
         _ => return None,
     })
 }
 
-fn column(table: &Table, (position, column): (u64, &Column)) -> Vec<Value> {
+fn column(table: &StoredTable, (position, column): (u64, &Column)) -> Vec<Value> {
     let (bytes, characters, (precision, scale)) = match column.kind() {
-        Type::Number => (22, 0, column.size),
-        Type::Text | Type::NationalText => {
+        ColumnType::Number => (22, 0, column.size),
+        ColumnType::Text | ColumnType::NationalText => {
             (column.size.0.unwrap_or(0), column.size.0.unwrap_or(0), (None, None))
         }
-        Type::Clob | Type::Blob => (4000, 0, (None, None)),
+        ColumnType::Clob | ColumnType::Blob => (4000, 0, (None, None)),
         _ => (column.size.0.unwrap_or(11), 0, (None, None)),
     };
     let nullable = if table.key.contains(&column.id) || column.is_required { "N" } else { "Y" };
@@ -371,11 +379,11 @@ fn column(table: &Table, (position, column): (u64, &Column)) -> Vec<Value> {
         scale,
         nullable,
         "NO",
-        yes(hidden),
+        yes_no(hidden),
         position,
         position,
         column.default.as_ref().map(|default| default.len() as u64),
-        (column.kind() == Type::Other).then_some(SCHEMA),
-        yes(!hidden)
+        (column.kind() == ColumnType::Other).then_some(SCHEMA),
+        yes_no(!hidden)
     ]
 }

@@ -1,4 +1,4 @@
-//! A digest of the rows that changes leave, whatever their order and the spelling of numbers.
+//! Computes a checksum of the rows that changes leave, whatever their order and number formatting.
 
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Command, Stdio};
@@ -12,27 +12,27 @@ use crate::orders::Change;
 use crate::process::measure_with;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Tally {
+pub struct RowChecksum {
     rows: i64,
     digest: u64,
 }
 
-impl Tally {
+impl RowChecksum {
     /// `row` gives each image's JSON, or none for one that is dropped.
     pub fn of_changes(
         changes: impl Iterator<Item = Change>,
         row: impl Fn(crate::orders::Order) -> Option<String>,
     ) -> Result<Self> {
-        let mut tally = Self::default();
+        let mut checksum = Self::default();
         for Change { before, after } in changes {
             for (sign, image) in [(-1, before), (1, after)] {
-                image.and_then(&row).map(|json| tally.add(sign, &json)).transpose()?;
+                image.and_then(&row).map(|json| checksum.add(sign, &json)).transpose()?;
             }
         }
-        Ok(tally)
+        Ok(checksum)
     }
 
-    /// Of what a pipeline prints.
+    /// Runs a pipeline, and returns the checksum of what it prints.
     pub fn printed_by(command: &mut Command) -> Result<Self> {
         let mut reader = None;
         measure_with(command.stdout(Stdio::piped()), |child| {

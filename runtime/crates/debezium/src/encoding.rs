@@ -1,4 +1,4 @@
-//! The types of a Kafka Connect schema, and how Debezium encodes values of each.
+//! Maps the types of a Kafka Connect schema to columns, and decodes Debezium's encoding of each.
 
 use std::collections::BTreeMap;
 
@@ -13,41 +13,42 @@ use serde_json::value::RawValue;
 const MAX_DECIMAL_BYTES: usize = 512;
 
 #[derive(Deserialize)]
-pub struct Schema {
+pub struct ConnectSchema {
     #[serde(rename = "type")]
-    literal: String,
+    connect_type: String,
     name: Option<String>,
     field: Option<String>,
     optional: Option<bool>,
     #[serde(default)]
     parameters: BTreeMap<String, String>,
     #[serde(default)]
-    fields: Vec<Schema>,
-    items: Option<Box<Schema>>,
+    fields: Vec<ConnectSchema>,
+    items: Option<Box<ConnectSchema>>,
 }
 
 pub enum Encoding {
-    /// As events have it.
+    /// Needs no conversion.
     Plain,
-    /// The unscaled number's bytes, with the scale here or else beside them.
+    /// The unscaled number's bytes. If the scale is None, each value carries its own.
     Decimal(Option<i32>),
     Days,
-    /// A count of units with this many digits after the second's point.
+    /// A count of units; the number is their fractional digits of a second, such as 3 for
+    /// milliseconds.
     Time(u32),
     Datetime(u32),
     Duration(u32),
     /// ISO 8601, with a `Z` that means nothing.
     Zoneless(Type),
     Instant,
-    /// The lowest byte first.
+    /// A little-endian bit string.
     Bits,
     Array(Box<Encoding>),
 }
 
-impl Schema {
-    /// Those of the rows, where this is an envelope's.
+impl ConnectSchema {
+    /// The columns of the rows, if this is an envelope's schema.
     pub fn columns(&self) -> Result<Vec<(Column, Encoding)>> {
-        let is_image = |own: &&Self| matches!(own.field.as_deref(), Some("before" | "after"));
+        let is_image = |schema: &&Self| matches!(schema.field.as_deref(), Some("before" | "after"));
         self.fields.iter().find(is_image).context("it has no `after`")?.fields()
     }
 
@@ -68,7 +69,7 @@ impl Schema {
         };
         let mut column = Column::new(self.field.as_deref().unwrap_or_default(), Type::Text);
         let encoding;
-        (column.kind, column.precision, encoding) = match (name, &*self.literal) {
+        (column.kind, column.precision, encoding) = match (name, &*self.connect_type) {
             ("Decimal", _) => {
                 let scale = number("scale").context("a Decimal has no scale")?;
                 let precision = number("connect.decimal.precision");
@@ -108,7 +109,7 @@ impl Schema {
                 let encoding = items.map(|(_, items)| Encoding::Array(items.into()));
                 (Type::Json, None, encoding.unwrap_or(Encoding::Plain))
             }
-            (_, other) => anyhow::bail!("{other:?} is no type of Kafka Connect's"),
+            (_, other) => anyhow::bail!("{other:?} is not a Kafka Connect type"),
         };
         column.nullable = self.optional != Some(false);
         Ok((column, encoding))
@@ -116,12 +117,12 @@ impl Schema {
 }
 
 impl Encoding {
-    /// None where events have the value as it is.
+    /// Converts a value to the form that events have. None if it already has that form.
     pub fn decode(&self, value: &Value) -> Result<Option<Value<'static>>> {
         Ok(Some(match self {
             _ if value.is_null() => return Ok(None),
             Self::Plain => return Ok(None),
-            // So `decimal.format = NUMERIC` has it.
+            // With `decimal.format = NUMERIC`, a decimal is a JSON number.
             Self::Decimal(_) if value.kind() == Kind::Number => value.get::<Decimal>()?.into(),
             Self::Decimal(Some(scale)) => decimal(value.get()?, *scale)?,
             Self::Decimal(None) => {
@@ -196,7 +197,7 @@ mod tests {
         let schema = format!(
             r#"{{"type":"bytes","name":"io.debezium.{name}","parameters":{{"scale":"2","length":"12"}}}}"#
         );
-        let (_, encoding) = serde_json::from_str::<Schema>(&schema)?.column()?;
+        let (_, encoding) = serde_json::from_str::<ConnectSchema>(&schema)?.column()?;
         Ok(encoding.decode(&Value::parse(json)?)?.unwrap().text().into())
     }
 

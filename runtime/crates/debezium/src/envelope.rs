@@ -1,14 +1,15 @@
-//! One message, with its wrapper taken off.
+//! Reads the members of one Debezium message, after its schema wrapper has been removed.
 
 use std::borrow::Cow;
 
 use anyhow::{Context, Result, ensure};
 use plugin_sdk::{Kind, Op, Row, TableName, Value};
 
-/// The members that an event has in a place of their own.
-const PLACED: [&str; 6] = ["op", "schema", "table", "key", "before", "after"];
-/// Each pair marks a message with no change: DDL, a transaction's edge, or a snapshot's progress.
-const NOTICES: [[&str; 2]; 4] = [
+/// The members of an event that are written separately.
+const SEPARATE_MEMBERS: [&str; 6] = ["op", "schema", "table", "key", "before", "after"];
+/// Each pair of members marks a message without a change: DDL, a transaction boundary, or snapshot
+/// progress.
+const NON_CHANGE_MARKERS: [[&str; 2]; 4] = [
     ["source", "ddl"],
     ["source", "tableChanges"],
     ["status", "event_count"],
@@ -25,12 +26,12 @@ pub struct Envelope<'m> {
 
 impl<'m> Envelope<'m> {
     /// None for a message that has no change.
-    pub fn of(members: &'m Row<'m>, schema: Option<&'m str>) -> Result<Option<Self>> {
+    pub fn parse(members: &'m Row<'m>, schema: Option<&'m str>) -> Result<Option<Self>> {
         let Some(op) = members.exact("op") else {
             let is_heartbeat = members.iter().all(|(name, _)| name.starts_with("ts_"));
             ensure!(
                 is_heartbeat
-                    || NOTICES
+                    || NON_CHANGE_MARKERS
                         .iter()
                         .any(|pair| pair.iter().all(|name| members.exact(name).is_some())),
                 "the message has no `op`. Dump Debezium's events whole, with no transform such as \
@@ -40,14 +41,17 @@ impl<'m> Envelope<'m> {
         };
         let op = match &*op.text() {
             "m" => return Ok(None),
-            letter => Op::of_letter(letter).with_context(|| format!("{op} is no op"))?,
+            letter => Op::of_letter(letter).with_context(|| format!("{op} is not a known op"))?,
         };
-        let source = object(members, "source")?.unwrap_or_default();
+        let source = object_member(members, "source")?.unwrap_or_default();
         Ok(Some(Self { op, members, source, schema }))
     }
 
-    /// The schema and the table. Those that the event has itself come before its source's.
-    pub fn name(&'m self, unnamed: Option<&'m TableName>) -> Result<(Cow<'m, str>, Cow<'m, str>)> {
+    /// Returns the schema and the table. The event's own names win over those in its `source`.
+    pub fn name(
+        &'m self,
+        default_table: Option<&'m TableName>,
+    ) -> Result<(Cow<'m, str>, Cow<'m, str>)> {
         let text = |row: &'m Row, name: &str| {
             let value = row.exact(name).filter(|value| value.kind() == Kind::String);
             value.map(Value::text).filter(|text| !text.is_empty())
@@ -59,8 +63,8 @@ impl<'m> Envelope<'m> {
             let schema = text(&self.source, "schema").or_else(|| text(&self.source, "db"));
             return Ok((schema.unwrap_or_default(), table));
         }
-        let name =
-            unnamed.context("the event names no table; give the source a `table` for such")?;
+        let name = default_table
+            .context("the event names no table; give the source a `table` for such")?;
         Ok((name.schema.as_str().into(), name.table.as_str().into()))
     }
 
@@ -70,21 +74,32 @@ impl<'m> Envelope<'m> {
     }
 
     pub fn images(&self) -> Result<[Option<Row<'m>>; 2]> {
-        let images = [object(self.members, "before")?, object(self.members, "after")?];
+        let images =
+            [object_member(self.members, "before")?, object_member(self.members, "after")?];
         let fits = self.op.fits(images[0].is_some(), images[1].is_some());
         ensure!(fits, "the event's before and after do not fit its op {:?}", self.op.letter());
         Ok(images)
     }
 
-    /// MySQL's connector gives no `txId`. With no GTIDs, a place in the binlog names a statement's rows.
+    /// The transaction's id. MySQL's connector gives no `txId`; without GTIDs, the binlog position
+    /// identifies a statement's rows.
     pub fn transaction(&self) -> Option<Value<'_>> {
-        let of = |name| self.source.exact(name).filter(|id| !id.is_null()).map(Value::borrowed);
+        let source_member =
+            |name| self.source.exact(name).filter(|id| !id.is_null()).map(Value::borrowed);
         let named = || {
-            let id = object(self.members, "transaction").ok()??.remove("id")?;
+            let id = object_member(self.members, "transaction").ok()??.remove("id")?;
             Some(id.into_owned()).filter(|id| !id.is_null())
         };
-        let place = || Some(format!("{}:{}", of("file")?.text(), of("pos")?.text()).into());
-        of("txId").or_else(named).or_else(|| of("gtid")).or_else(place)
+        let binlog_position = || {
+            Some(
+                format!("{}:{}", source_member("file")?.text(), source_member("pos")?.text())
+                    .into(),
+            )
+        };
+        source_member("txId")
+            .or_else(named)
+            .or_else(|| source_member("gtid"))
+            .or_else(binlog_position)
     }
 
     /// When the database made the change.
@@ -92,19 +107,23 @@ impl<'m> Envelope<'m> {
         self.source.exact("ts_ms")?.json().parse().ok()
     }
 
-    /// Where its table goes by its source's schema, which the database is no part of.
+    /// The source's database, if the table's name comes from `source`. That name may omit the
+    /// database.
     pub fn database(&self) -> Option<&str> {
         self.source.exact("db").filter(|_| self.members.exact("table").is_none()).map(Value::json)
     }
 
     pub fn is_from_postgres(&self) -> bool {
-        self.source.exact("connector").is_some_and(|own| own.json() == r#""postgresql""#)
+        self.source.exact("connector").is_some_and(|name| name.json() == r#""postgresql""#)
     }
 
-    /// Appends the other members, each after a comma. `source` gets a `txId`, as the host goes by that.
-    pub fn write_rest(&self, transaction: Option<&Value>, out: &mut String) {
+    /// Appends the other members, each after a comma. `source` gets a `txId`, which the host relies
+    /// on.
+    pub fn write_other_members(&self, transaction: Option<&Value>, out: &mut String) {
         let missing = transaction.filter(|id| self.source.exact("txId") != Some(id));
-        for (name, value) in self.members.iter().filter(|(name, _)| !PLACED.contains(name)) {
+        for (name, value) in
+            self.members.iter().filter(|(name, _)| !SEPARATE_MEMBERS.contains(name))
+        {
             out.push(',');
             Value::write_text(name, out);
             out.push(':');
@@ -120,7 +139,7 @@ impl<'m> Envelope<'m> {
     }
 }
 
-pub fn object<'m>(members: &'m Row, name: &str) -> Result<Option<Row<'m>>> {
+pub fn object_member<'m>(members: &'m Row, name: &str) -> Result<Option<Row<'m>>> {
     let value = members.exact(name).filter(|value| !value.is_null());
     let row = value.map(|value| Row::parse(value.json())).transpose();
     row.ok().with_context(|| format!("`{name}` is not a JSON object"))

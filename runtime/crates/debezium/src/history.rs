@@ -1,11 +1,11 @@
-//! Notices a column that was dropped and added again, which Debezium's schemas do not say.
+//! Detects a column that was dropped and added again, which Debezium's schemas do not show.
 
 use std::collections::BTreeMap;
 
 use plugin_sdk::Shape;
 
-/// Goes by the source's times, since repeats and dumps of several partitions bring older schemas
-/// back. Schemas that have no time count in the order in which they come.
+/// Orders schemas by the source's timestamps, because repeated messages and dumps of several
+/// partitions bring older schemas back. Schemas without a timestamp count in order of arrival.
 #[derive(Default)]
 pub struct ColumnHistory {
     /// The time of the newest schema.
@@ -20,7 +20,8 @@ enum Presence {
 }
 
 impl ColumnHistory {
-    /// Takes a schema's columns, and marks as `stale` those whose name has come back.
+    /// Records a schema's columns, and marks each one that reuses a dropped column's name as
+    /// `stale`.
     pub fn mark_reused(&mut self, shape: &mut Shape, time: Option<i64>) {
         let is_after =
             |earlier: Option<i64>| time.zip(earlier).is_none_or(|(now, then)| now > then);

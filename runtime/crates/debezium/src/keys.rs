@@ -1,4 +1,4 @@
-//! The source's `keys`, for events that name none.
+//! Applies the source's `keys` setting, which gives the key of tables whose events name none.
 
 use std::collections::BTreeMap;
 
@@ -7,27 +7,28 @@ use cdc_core::config::{ConfigLocation, TableSelector};
 use plugin_sdk::Shape;
 
 #[derive(Clone)]
-pub struct Keys {
+pub struct ConfiguredKeys {
     entries: Vec<(TableSelector, Vec<String>)>,
-    place: ConfigLocation,
+    location: ConfigLocation,
 }
 
-/// A fault of `keys`, where others are of the events.
+/// Marks an error as a mistake in the `keys` setting, rather than in the events.
 #[derive(Debug, thiserror::Error)]
 #[error("`keys` at {0}")]
-pub struct WrongKeys(String);
+pub struct InvalidKeys(String);
 
-impl Keys {
-    pub fn new(given: BTreeMap<String, Vec<String>>, place: &ConfigLocation) -> Result<Self> {
-        let entry = |(tables, key): (String, _)| Ok((TableSelector::new(&[&tables], place)?, key));
+impl ConfiguredKeys {
+    pub fn new(given: BTreeMap<String, Vec<String>>, location: &ConfigLocation) -> Result<Self> {
+        let entry =
+            |(tables, key): (String, _)| Ok((TableSelector::new(&[&tables], location)?, key));
         Ok(Self {
             entries: given.into_iter().map(entry).collect::<Result<_>>()?,
-            place: place.clone(),
+            location: location.clone(),
         })
     }
 
-    pub fn place(&self) -> String {
-        self.place.of("keys")
+    pub fn location(&self) -> String {
+        self.location.of("keys")
     }
 
     /// As [`TableSelector::bind`].
@@ -35,17 +36,26 @@ impl Keys {
         self.entries.iter_mut().try_for_each(|(tables, _)| tables.bind(known, complete))
     }
 
-    /// The table's key as its columns spell it, if an entry takes the table. One with no `*` wins.
-    pub fn of(&self, shape: &Shape) -> Result<Option<Vec<String>>> {
-        let mut taking: Vec<_> =
-            self.entries.iter().filter(|(own, _)| own.has(&shape.name)).collect();
-        if taking.iter().any(|(own, _)| own.names(&shape.name)) {
-            taking.retain(|(own, _)| own.names(&shape.name));
+    /// The key of the entry that matches the table, in the table's own column names. An entry
+    /// without `*` wins.
+    pub fn key_for(&self, shape: &Shape) -> Result<Option<Vec<String>>> {
+        let mut matching: Vec<_> =
+            self.entries.iter().filter(|(tables, _)| tables.has(&shape.name)).collect();
+        if matching.iter().any(|(tables, _)| tables.names(&shape.name)) {
+            matching.retain(|(tables, _)| tables.names(&shape.name));
         }
-        let spell = |(_, key): &&(TableSelector, Vec<String>)| -> Result<Vec<String>> {
-            ensure!(taking.iter().all(|(_, own)| own == key), "{} has two entries", shape.name);
+        let resolve = |(_, key): &&(TableSelector, Vec<String>)| -> Result<Vec<String>> {
+            ensure!(
+                matching.iter().all(|(_, other)| other == key),
+                "{} has two entries",
+                shape.name
+            );
             key.iter().map(|name| Ok(shape.column(name)?.name.clone())).collect()
         };
-        taking.first().map(spell).transpose().with_context(|| WrongKeys(self.place.of("keys")))
+        matching
+            .first()
+            .map(resolve)
+            .transpose()
+            .with_context(|| InvalidKeys(self.location.of("keys")))
     }
 }

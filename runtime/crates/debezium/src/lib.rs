@@ -1,4 +1,4 @@
-//! Debezium's JSON messages as events. What `--print` writes is taken too.
+//! Decodes Debezium's JSON messages into events. It also accepts the output of `--print`.
 
 mod encoding;
 mod envelope;
@@ -13,60 +13,61 @@ use cdc_core::config::TableSelector;
 use cdc_core::event::{TableShapes, check_size};
 use plugin_sdk::{Event, Op, Row, Shape, TableMap, TableName, Value};
 
-use self::encoding::Schema;
-use self::envelope::{Envelope, object};
+use self::encoding::ConnectSchema;
+use self::envelope::{Envelope, object_member};
 use self::history::ColumnHistory;
-pub use self::keys::{Keys, WrongKeys};
-use self::table::{Table, Typing, guess_column};
+pub use self::keys::{ConfiguredKeys, InvalidKeys};
+use self::table::{TableState, TypeSource, infer_column};
 
 #[derive(Clone)]
-pub struct Settings {
+pub struct DecoderSettings {
     pub tables: TableSelector,
-    pub keys: Keys,
-    /// The table of the events that name none.
-    pub unnamed: Option<TableName>,
-    /// Else PostgreSQL logs only an old row's key, and Debezium makes up the rest.
+    pub keys: ConfiguredKeys,
+    /// The table for events that name none.
+    pub default_table: Option<TableName>,
+    /// If false, PostgreSQL logs only an old row's key, and Debezium makes up the other values.
     pub postgres_logs_whole_rows: bool,
 }
 
 pub struct Decoder {
-    settings: Settings,
-    tables: TableMap<Table>,
+    settings: DecoderSettings,
+    tables: TableMap<TableState>,
     histories: BTreeMap<TableName, ColumnHistory>,
-    /// What a look ahead has shown of the tables that have no schema.
-    outlook: Outlook,
+    /// Gives the columns of tables whose messages have no schema.
+    preview: TablePreview,
     transaction: String,
     line: String,
 }
 
+/// What reading ahead in the input has shown about its tables.
 #[derive(Default)]
-pub struct Outlook {
-    /// As of each table's first whole row.
-    pub first: BTreeMap<TableName, Shape>,
-    /// With all the columns that it has had.
-    pub united: BTreeMap<TableName, Shape>,
-    /// As [`Decoded::is_key_unknown`].
+pub struct TablePreview {
+    /// Each table's shape as of its first complete row.
+    pub first_shapes: BTreeMap<TableName, Shape>,
+    /// Each table with all the columns that it has had.
+    pub merged: BTreeMap<TableName, Shape>,
+    /// The tables for which [`Decoded::is_key_unknown`] was set.
     pub unknown_keys: Vec<TableName>,
 }
 
-/// What one message comes to.
+/// The result of decoding one message.
 #[derive(Default)]
 pub struct Decoded<'d> {
-    /// A shape that must go first, and whether its table is new.
+    /// A shape to send before the change, and whether its table is new.
     pub shape: Option<(Shape, bool)>,
     pub change: Option<&'d str>,
-    /// It is of the same transaction as the change before.
-    pub goes_on: bool,
-    /// Also where there is no change, as its table has had no rows.
+    /// The change is in the same transaction as the previous one.
+    pub continues_transaction: bool,
+    /// Also set when there is no `change` because the table has had no rows.
     pub is_truncate: bool,
-    /// With a shape: neither the message nor the settings say whether its table has a key.
+    /// Set with a shape if neither the message nor the settings say whether its table has a key.
     pub is_key_unknown: bool,
 }
 
 impl Decoder {
-    pub fn new(settings: Settings, outlook: Outlook) -> Self {
+    pub fn new(settings: DecoderSettings, preview: TablePreview) -> Self {
         let (tables, histories, transaction, line) = Default::default();
-        Self { settings, tables, histories, outlook, transaction, line }
+        Self { settings, tables, histories, preview, transaction, line }
     }
 
     pub fn shapes(&self) -> Vec<Shape> {
@@ -83,23 +84,24 @@ impl Decoder {
         let outer = Row::parse(text)
             .context("each line must be one JSON object: a message's value, without its key")?;
         let is_wrapped = outer.exact("op").is_none() && outer.exact("payload").is_some();
-        let payload = is_wrapped.then(|| object(&outer, "payload")).transpose();
+        let payload = is_wrapped.then(|| object_member(&outer, "payload")).transpose();
         let payload = payload.context("each line must be a message's value, and nothing else")?;
-        let schema = outer.exact("schema").filter(|own| is_wrapped && !own.is_null());
+        let schema = outer.exact("schema").filter(|value| is_wrapped && !value.is_null());
         let members = payload.as_ref().map_or(Some(&outer), Option::as_ref);
-        let envelope = members.map(|own| Envelope::of(own, schema.map(|own| own.json())));
+        let envelope =
+            members.map(|members| Envelope::parse(members, schema.map(|schema| schema.json())));
         match envelope.transpose()?.flatten() {
             Some(envelope) => Ok(Decoded {
                 is_truncate: envelope.op == Op::Truncate,
-                ..self.take(&envelope, text)?
+                ..self.decode_envelope(&envelope, text)?
             }),
             None => Ok(Decoded::default()),
         }
     }
 
-    fn take(&mut self, envelope: &Envelope, text: &str) -> Result<Decoded<'_>> {
-        let Self { settings, tables, histories, outlook, transaction, line } = self;
-        let (schema, table) = envelope.name(settings.unnamed.as_ref())?;
+    fn decode_envelope(&mut self, envelope: &Envelope, text: &str) -> Result<Decoded<'_>> {
+        let Self { settings, tables, histories, preview, transaction, line } = self;
+        let (schema, table) = envelope.name(settings.default_table.as_ref())?;
         let name = || TableName::new(&schema, &table);
         let known = tables.get(&schema, &table);
         if known.is_none() && !settings.tables.takes(&schema, &table) {
@@ -107,19 +109,19 @@ impl Decoder {
         }
         let (mut images, is_new, mut is_altered) = (envelope.images()?, known.is_none(), false);
         let mut is_key_unknown = false;
-        if let Some((mut shape, typing)) =
-            redefine(known, name, (envelope, text, &images), outlook).with_context(name)?
+        if let Some((mut shape, type_source)) =
+            new_definition(known, name, (envelope, text, &images), preview).with_context(name)?
         {
             let key = match envelope.key() {
                 Some(key) => Some(key.to_serde().context("`key` is not a list of names")?),
-                None => settings.keys.of(&shape)?,
+                None => settings.keys.key_for(&shape)?,
             };
             (is_key_unknown, shape.key) = (key.is_none(), key.unwrap_or_default());
-            if matches!(typing, Typing::Schema(..)) {
+            if matches!(type_source, TypeSource::ConnectSchema(..)) {
                 histories.entry(name()).or_default().mark_reused(&mut shape, envelope.time());
             }
             is_altered = known.is_none_or(|known| known.shape != shape);
-            tables.insert(&name(), Table::new(shape, typing).with_context(name)?);
+            tables.insert(&name(), TableState::new(shape, type_source).with_context(name)?);
         }
         // The truncate of a table that has had no rows.
         let Some(table) = tables.get_mut(&schema, &table) else {
@@ -131,23 +133,25 @@ impl Decoder {
             "the event has another `key` than the earlier ones of {}",
             table.shape.name
         );
-        let checked = envelope.database().map_or(Ok(()), |own| table.check_database(own));
+        let checked = envelope.database().map_or(Ok(()), |database| table.check_database(database));
         let checked = checked.and_then(|()| match &mut images {
             [Some(before), _]
                 if envelope.is_from_postgres() && !settings.postgres_logs_whole_rows =>
             {
                 table.keep_key(before)
             }
-            // With none, a transform that gives another key could not tell that it had changed.
+            // Without a `before`, a transform that rekeys the table could not tell that the key had
+            // changed.
             [before @ None, Some(after)] if envelope.op == Op::Update => {
                 table.keep_key(before.insert(after.clone()))
             }
             _ => Ok(()),
         });
         checked.with_context(|| table.shape.name.clone())?;
-        let later = outlook.united.get(&table.shape.name);
+        let preview_shape = preview.merged.get(&table.shape.name);
         for image in images.iter_mut().rev().flatten() {
-            is_altered |= table.take(image, later).with_context(|| table.shape.name.clone())?;
+            is_altered |=
+                table.decode_row(image, preview_shape).with_context(|| table.shape.name.clone())?;
         }
         let shape = is_altered.then(|| (table.shape.clone(), is_new));
         if is_altered {
@@ -158,23 +162,32 @@ impl Decoder {
         }
         let id = envelope.transaction();
         write_change((envelope, id.as_ref()), table, &images, line)?;
-        let goes_on = id.as_ref().is_some_and(|id| id.json() == transaction);
-        if !goes_on {
+        let continues_transaction = id.as_ref().is_some_and(|id| id.json() == transaction);
+        if !continues_transaction {
             id.as_ref().map_or("", Value::json).clone_into(transaction);
         }
-        Ok(Decoded { shape, change: Some(line), goes_on, is_key_unknown, ..Decoded::default() })
+        Ok(Decoded {
+            shape,
+            change: Some(line),
+            continues_transaction,
+            is_key_unknown,
+            ..Decoded::default()
+        })
     }
 }
 
-/// A message's key, with the values that events have.
+/// Decodes a message's key, and converts its values to the form that events have.
 pub fn decode_key(key: &str) -> Result<Row<'static>> {
     let outer = Row::parse(key)?;
-    let schema = outer.exact("schema").filter(|own| own.is_null() || own.json().starts_with('{'));
-    let Some((schema, mut row)) = schema.zip(object(&outer, "payload").ok().flatten()) else {
+    let schema =
+        outer.exact("schema").filter(|value| value.is_null() || value.json().starts_with('{'));
+    let Some((schema, mut row)) = schema.zip(object_member(&outer, "payload").ok().flatten())
+    else {
         return Ok(outer.into_owned());
     };
-    let schema: Option<Schema> = serde_json::from_str(schema.json())?;
-    for (column, encoding) in schema.map(|own| own.fields()).transpose()?.unwrap_or_default() {
+    let schema: Option<ConnectSchema> = serde_json::from_str(schema.json())?;
+    for (column, encoding) in schema.map(|schema| schema.fields()).transpose()?.unwrap_or_default()
+    {
         if let Some(value) = encoding.decode(row.require(&column.name)?)? {
             row.set_exact(&column.name, value);
         }
@@ -182,46 +195,49 @@ pub fn decode_key(key: &str) -> Result<Row<'static>> {
     Ok(row.into_owned())
 }
 
-/// The table's columns, where this message is the first to say what they are, or says it anew.
-fn redefine(
-    known: Option<&Table>,
+/// Returns the table's columns if this message defines them, for the first time or with changes.
+fn new_definition(
+    known: Option<&TableState>,
     name: impl Fn() -> TableName,
     (envelope, text, images): (&Envelope, &str, &[Option<Row>; 2]),
-    outlook: &Outlook,
-) -> Result<Option<(Shape, Typing)>> {
+    preview: &TablePreview,
+) -> Result<Option<(Shape, TypeSource)>> {
     let shape = |columns| Shape::new(name(), Vec::new(), columns);
-    Ok(match (known.map(|table| &table.typing), envelope.schema) {
-        _ if envelope.op == Op::Shape => Some((Event::parse(text)?.shape()?, Typing::ShapeEvent)),
-        (Some(Typing::Schema(known, _)), Some(schema)) if known == schema => None,
-        (Some(Typing::Schema(..)) | None, Some(schema)) => {
-            let columns = serde_json::from_str(schema).map_err(Into::into);
-            let columns = columns.and_then(|own: Schema| own.columns()).context("the schema")?;
-            let (columns, encodings) = columns.into_iter().unzip();
-            Some((shape(columns), Typing::Schema(schema.into(), encodings)))
+    Ok(match (known.map(|table| &table.type_source), envelope.schema) {
+        _ if envelope.op == Op::Shape => {
+            Some((Event::parse(text)?.shape()?, TypeSource::ShapeEvent))
         }
-        (Some(Typing::Values | Typing::ShapeEvent), None) => None,
+        (Some(TypeSource::ConnectSchema(known, _)), Some(schema)) if known == schema => None,
+        (Some(TypeSource::ConnectSchema(..)) | None, Some(schema)) => {
+            let columns = serde_json::from_str(schema).map_err(Into::into);
+            let columns =
+                columns.and_then(|schema: ConnectSchema| schema.columns()).context("the schema")?;
+            let (columns, encodings) = columns.into_iter().unzip();
+            Some((shape(columns), TypeSource::ConnectSchema(schema.into(), encodings)))
+        }
+        (Some(TypeSource::Values | TypeSource::ShapeEvent), None) => None,
         (Some(_), _) => anyhow::bail!(
             "some of its events have a schema and others none, so their dates and decimals would \
              differ; dump them all in one way"
         ),
         (None, None) => {
             let (name, row) = (name(), images.iter().flatten().next_back());
-            let later = outlook.united.get(&name);
-            let guess = |(name, value)| guess_column(name, value, later);
-            let columns = match outlook.first.get(&name) {
+            let preview_shape = preview.merged.get(&name);
+            let infer = |(name, value)| infer_column(name, value, preview_shape);
+            let columns = match preview.first_shapes.get(&name) {
                 Some(first) => {
-                    Some(first.column_names().map(|name| guess((name, &Value::NULL))).collect())
+                    Some(first.column_names().map(|name| infer((name, &Value::NULL))).collect())
                 }
-                None => row.map(|row| row.iter().map(guess).collect()),
+                None => row.map(|row| row.iter().map(infer).collect()),
             };
-            columns.map(|columns| (shape(columns), Typing::Values))
+            columns.map(|columns| (shape(columns), TypeSource::Values))
         }
     })
 }
 
 fn write_change(
     (envelope, transaction): (&Envelope, Option<&Value>),
-    table: &Table,
+    table: &TableState,
     images: &[Option<Row>; 2],
     line: &mut String,
 ) -> Result<()> {
@@ -236,7 +252,7 @@ fn write_change(
             None => line.push_str("null"),
         }
     }
-    envelope.write_rest(transaction, line);
+    envelope.write_other_members(transaction, line);
     line.push('}');
     check_size(line)?;
     Ok(())

@@ -1,4 +1,4 @@
-//! A table as the messages so far have shown it.
+//! Tracks a table's shape as its messages reveal it, and decodes its rows.
 
 use anyhow::{Context, Result, bail, ensure};
 use plugin_sdk::{Column, Event, Kind, Row, Shape, Type, Value};
@@ -19,9 +19,9 @@ const UNAVAILABLE: [&str; 9] = [
     r#""{\"__debezium_unavailable_value\":\"__debezium_unavailable_value\"}""#,
 ];
 
-pub struct Table {
+pub struct TableState {
     pub shape: Shape,
-    pub typing: Typing,
+    pub type_source: TypeSource,
     /// `,"schema":…,"table":…,"key":[…]`
     pub routing_json: String,
     pub key_json: String,
@@ -30,62 +30,66 @@ pub struct Table {
 }
 
 /// Where the columns' types come from.
-pub enum Typing {
-    /// Each one's first value that is not NULL.
+pub enum TypeSource {
+    /// Each column's first value that is not NULL.
     Values,
     ShapeEvent,
     /// A Kafka Connect schema's text, and each column's encoding.
-    Schema(String, Vec<Encoding>),
+    ConnectSchema(String, Vec<Encoding>),
 }
 
-impl Table {
-    pub fn new(shape: Shape, typing: Typing) -> Result<Self> {
+impl TableState {
+    pub fn new(shape: Shape, type_source: TypeSource) -> Result<Self> {
         Event::of_shape(&shape)?;
         let key_json = serde_json::to_string(&shape.key)?;
         let [schema, table] =
-            [&shape.name.schema, &shape.name.table].map(|own| Value::from(&**own));
+            [&shape.name.schema, &shape.name.table].map(|part| Value::from(&**part));
         let routing_json =
             format!(r#","schema":{},"table":{},"key":{key_json}"#, schema.json(), table.json());
-        Ok(Self { shape, typing, routing_json, key_json, database: None })
+        Ok(Self { shape, type_source, routing_json, key_json, database: None })
     }
 
-    /// Gives the row the values that events have. Says whether it has changed the table's shape;
-    /// `later` is a shape that may have the types of columns that are NULL so far.
-    pub fn take(&mut self, row: &mut Row, later: Option<&Shape>) -> Result<bool> {
+    /// Converts the row's values to the form that events have. Returns whether the table's shape
+    /// changed. `preview_shape` may give the types of columns that have been NULL so far.
+    pub fn decode_row(&mut self, row: &mut Row, preview_shape: Option<&Shape>) -> Result<bool> {
         let (mut replaced, mut is_altered) = (Vec::new(), false);
-        for (guess, (name, value)) in row.iter().enumerate() {
+        for (position, (name, value)) in row.iter().enumerate() {
             let columns = &mut self.shape.columns;
-            let index = Some(guess)
-                .filter(|guess| columns.get(*guess).is_some_and(|column| column.name == name))
+            let index = Some(position)
+                .filter(|index| columns.get(*index).is_some_and(|column| column.name == name))
                 .or_else(|| columns.iter().position(|column| column.name == name));
             let is_unavailable = UNAVAILABLE.contains(&value.json());
             if is_unavailable {
                 replaced.push((name.to_owned(), None));
             }
             let value = if is_unavailable { &Value::NULL } else { value };
-            match (index, &self.typing) {
-                (Some(index), Typing::Schema(_, encodings)) => {
+            match (index, &self.type_source) {
+                (Some(index), TypeSource::ConnectSchema(_, encodings)) => {
                     let decoded = encodings[index].decode(value);
-                    let decoded = decoded.with_context(|| format!("column {name} is {value}, which events cannot hold; mend it in the file"))?;
+                    let decoded = decoded.with_context(|| {
+                        format!(
+                            "column {name} is {value}, which events cannot hold; fix it in the file"
+                        )
+                    })?;
                     replaced.extend(decoded.map(|decoded| (name.to_owned(), Some(decoded))));
                 }
-                (None, Typing::Schema(..)) => bail!("its schema has no column {name}"),
+                (None, TypeSource::ConnectSchema(..)) => bail!("its schema has no column {name}"),
                 (None, _) => {
-                    columns.push(guess_column(name, value, later));
+                    columns.push(infer_column(name, value, preview_shape));
                     is_altered = true;
                 }
                 (Some(_), _) if value.is_null() => {}
                 (Some(index), _) if columns[index].untyped => {
-                    (columns[index], is_altered) = (guess_column(name, value, None), true);
+                    (columns[index], is_altered) = (infer_column(name, value, None), true);
                 }
-                (Some(index), Typing::Values) => check_kind(&columns[index], value)?,
-                (Some(_), Typing::ShapeEvent) => {}
+                (Some(index), TypeSource::Values) => check_kind(&columns[index], value)?,
+                (Some(_), TypeSource::ShapeEvent) => {}
             }
         }
         for (name, value) in replaced {
             match value {
                 Some(value) => row.set_exact(&name, value),
-                None => row.retain(|own| *own != name),
+                None => row.retain(|column| *column != name),
             }
         }
         for name in &self.shape.key {
@@ -105,7 +109,7 @@ impl Table {
         Ok(())
     }
 
-    /// Cuts an old image down to the key, which is all that is sure of it.
+    /// Cuts an old image down to its key, which is the only reliable part of it.
     pub fn keep_key(&self, row: &mut Row) -> Result<()> {
         let key = &self.shape.key;
         ensure!(
@@ -113,13 +117,14 @@ impl Table {
             "the event does not say all that its row was, so the source needs `keys` for the table. \
              Or, if that has REPLICA IDENTITY FULL, set replica_identity = \"full\""
         );
-        row.retain(|name| key.iter().any(|own| own == name));
+        row.retain(|name| key.iter().any(|column| column == name));
         Ok(())
     }
 }
 
-pub fn guess_column(name: &str, value: &Value, later: Option<&Shape>) -> Column {
-    let known = later.and_then(|shape| shape.exact(name)).filter(|column| !column.untyped);
+/// Infers a column's type from its value, or from `preview_shape` if the value is NULL.
+pub fn infer_column(name: &str, value: &Value, preview_shape: Option<&Shape>) -> Column {
+    let known = preview_shape.and_then(|shape| shape.exact(name)).filter(|column| !column.untyped);
     let kind = Type::of(value).or(known.map(|column| column.kind));
     let mut column = Column::new(name, kind.unwrap_or(Type::Text));
     column.untyped = kind.is_none();

@@ -1,28 +1,29 @@
-//! DDL that no worker may apply until every partition is read up to it.
+//! A barrier marks DDL that no worker may apply until every partition has been read up to it.
 
 use std::collections::BTreeMap;
 
 use plugin_sdk::Row;
 use serde::{Deserialize, Serialize};
 
-use crate::Entry;
+use crate::ShapeEntry;
 
-/// So many of the latest barriers keep the entry from before them, as a message has a limit.
+/// Only this many of the latest barriers keep their previous entry, because a message's size is
+/// limited.
 const KEPT_ENTRIES: usize = 8;
 
-/// Part of an [`Entry`].
+/// Part of an [`ShapeEntry`].
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Barrier {
-    /// That of the first entry behind it.
+    /// The version of the first entry after the barrier.
     pub version: i64,
-    /// By partition, the first offset behind it.
+    /// Each partition's first offset after the barrier.
     pub offsets: Vec<i64>,
-    /// Every row was deleted before it, so the earlier messages are of no use behind it.
+    /// Every row was deleted before the barrier, so readers past it need no earlier message.
     pub is_empty: bool,
     /// Each renamed column's new name, by its old one.
     pub renamed: BTreeMap<String, String>,
-    /// The last entry before it, less its barriers.
-    pub before: Option<Box<Entry>>,
+    /// The last entry before the barrier, without its list of barriers.
+    pub before: Option<Box<ShapeEntry>>,
 }
 
 impl Barrier {
@@ -32,39 +33,43 @@ impl Barrier {
     }
 }
 
-impl Entry {
+impl ShapeEntry {
     /// Puts a barrier between `earlier` and this one.
     pub fn add_barrier(
         &mut self,
-        earlier: &Entry,
+        earlier: &ShapeEntry,
         offsets: Vec<i64>,
         is_empty: bool,
         renamed: BTreeMap<String, String>,
     ) {
-        let before = Some(Box::new(Entry { barriers: Vec::new(), ..earlier.clone() }));
+        let before = Some(Box::new(ShapeEntry { barriers: Vec::new(), ..earlier.clone() }));
         self.barriers = earlier.barriers.clone();
         self.barriers.push(Barrier { version: self.version, offsets, is_empty, renamed, before });
         self.barriers.iter_mut().rev().skip(KEPT_ENTRIES).for_each(|old| old.before = None);
     }
 
     /// The entry for a reader that has yet to pass the barrier at `index`.
-    pub fn before_barrier(&self, index: usize) -> Option<Entry> {
+    pub fn before_barrier(&self, index: usize) -> Option<ShapeEntry> {
         let before = self.barriers.get(index)?.before.as_deref()?.clone();
-        Some(Entry { barriers: self.barriers[..index].into(), fault: self.fault.clone(), ..before })
+        Some(ShapeEntry {
+            barriers: self.barriers[..index].into(),
+            fault: self.fault.clone(),
+            ..before
+        })
     }
 
-    /// 0 for none.
+    /// The version of the last barrier, or 0.
     pub fn last_barrier(&self) -> i64 {
         self.barriers.last().map_or(0, |barrier| barrier.version)
     }
 
-    /// Where the last barrier that began with no rows is in the partition; 0 for none.
+    /// The partition's offset of the last barrier at which the table was empty, or 0.
     pub fn first_offset(&self, partition: i32) -> i64 {
         let emptied = self.barriers.iter().rfind(|barrier| barrier.is_empty);
         emptied.and_then(|barrier| barrier.offset(partition)).unwrap_or(0)
     }
 
-    /// Gives today's names to the columns of a row that was written under `version`.
+    /// Gives the current names to the columns of a row that was written under `version`.
     pub fn rename_since(&self, version: i64, row: &mut Row) {
         for Barrier { renamed, .. } in self.barriers.iter().filter(|later| later.version > version)
         {

@@ -1,4 +1,4 @@
-//! The shapes topic. Under each topic's name it has what a worker must know to read that.
+//! Reads the shapes topic, which holds, under each topic's name, what a worker needs to decode it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,62 +10,66 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Barrier, Cluster, Fetcher};
 
-/// Stored as JSON. A later release may add fields that have a default, and nothing else.
+/// One topic's entry, stored as JSON. A later release may only add fields that have a default.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct ShapeEntry {
     pub format: u32,
-    /// Each message names the one that it was written under. It only grows.
+    /// Only ever increases. Each message names the version that it was written under.
     pub version: i64,
     pub pipeline: String,
     pub lineage: String,
-    /// Keys are spread over the first so many.
+    /// Keys are spread over this many of the topic's partitions, from 0.
     pub partitions: i32,
-    /// Where keys and values have the schema wrapper, that of the keys.
+    /// The keys' Kafka Connect schema, if keys and values have the schema wrapper.
     pub key_schema: Option<String>,
     pub shape: Shape,
-    /// The version that brought each column, also those that have been dropped since.
-    pub since: BTreeMap<String, i64>,
-    /// Why the topic's last messages are no longer the table's rows, until a resync.
+    /// The version that added each column, including columns that were dropped later.
+    #[serde(rename = "since")]
+    pub column_versions: BTreeMap<String, i64>,
+    /// Why the topic's latest messages no longer match the table's rows. A resync clears it.
     pub fault: Option<String>,
-    /// The version at which a resync last cured a fault.
-    pub mended: i64,
-    /// What keys call their columns, where one has been renamed since. A key's bytes must not change.
+    /// The version at which a resync last cleared a fault.
+    #[serde(rename = "mended")]
+    pub repaired_version: i64,
+    /// The column names in message keys, if a key column has been renamed. A key's bytes must not
+    /// change.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub key_names: Vec<String>,
-    /// The oldest first.
+    /// Oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub barriers: Vec<Barrier>,
     /// The partitions that are known to have had a message.
-    #[serde(default)]
-    pub filled: BTreeSet<i32>,
-    /// By partition, its end when the last truncate had deleted every row.
+    #[serde(default, rename = "filled")]
+    pub nonempty_partitions: BTreeSet<i32>,
+    /// Each partition's end offset just after the last truncate had deleted every row.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub emptied_at: Vec<i64>,
 }
 
 #[derive(Default)]
-pub struct Catalog {
+pub struct ShapeCatalog {
     /// By topic.
-    pub entries: BTreeMap<String, Entry>,
-    /// The offset up to which they were read.
-    pub next: i64,
+    pub entries: BTreeMap<String, ShapeEntry>,
+    /// The offset of the next entry to read.
+    pub next_offset: i64,
 }
 
 #[derive(Deserialize)]
-struct Format {
+struct FormatHeader {
     format: u32,
 }
 
-impl Entry {
+impl ShapeEntry {
     const FORMAT: u32 = 2;
 
-    /// A reader of the first format would pass over a barrier, and write wrong rows.
+    /// The oldest format that can hold this entry. A reader of format 1 would ignore a barrier, and
+    /// write wrong rows.
     pub fn oldest_format(&self) -> u32 {
         if self.barriers.is_empty() && self.key_names.is_empty() { 1 } else { Self::FORMAT }
     }
 
-    /// No present row has a message in the partition before this offset. A worker may yet need the
-    /// deletes there, so it begins at [`Self::first_offset`].
+    /// No current row has a message in the partition before this offset. A worker may still need
+    /// the deletes there, so it starts at [`Self::first_offset`].
     pub fn first_row_offset(&self, partition: i32) -> i64 {
         let emptied_at =
             usize::try_from(partition).ok().and_then(|index| self.emptied_at.get(index));
@@ -77,7 +81,7 @@ impl Entry {
     }
 
     fn parse(json: &[u8]) -> Result<Self> {
-        let Format { format } = serde_json::from_slice(json)?;
+        let FormatHeader { format } = serde_json::from_slice(json)?;
         ensure!(
             format <= Self::FORMAT,
             "it has format {format}, from a newer cdc-run; run that release"
@@ -86,39 +90,42 @@ impl Entry {
     }
 }
 
-impl Catalog {
-    /// All entries are in this one, in their order.
+impl ShapeCatalog {
+    /// The one partition that holds all entries, so that they stay in order.
     pub fn partition(cluster: &Cluster) -> Partition {
-        (cluster.access.shapes_topic.clone(), 0)
+        (cluster.connection.shapes_topic.clone(), 0)
     }
 
-    /// Reads the entries that have come since. The shapes topic must exist.
+    /// Reads the entries written since the last call. The shapes topic must exist.
     pub fn update(&mut self, cluster: &Cluster, group: &str) -> Result<()> {
         let partition @ (topic, number) = &Self::partition(cluster);
-        let start = cluster.starts([partition.clone()])?.into_values().fold(self.next, i64::max);
-        let end = cluster.ends([partition.clone()])?.into_values().fold(0, i64::max);
+        let start = cluster
+            .start_offsets([partition.clone()])?
+            .into_values()
+            .fold(self.next_offset, i64::max);
+        let end = cluster.end_offsets([partition.clone()])?.into_values().fold(0, i64::max);
         if start < end {
-            Fetcher::new(cluster, group)?.read(
+            Fetcher::new(cluster, group)?.read_to_end(
                 cluster,
                 topic,
                 [(*number, start)].into(),
                 |message| {
-                    let place =
+                    let location =
                         || format!("offset {} of the shapes topic {topic}", message.offset());
                     let name =
                         String::from_utf8_lossy(message.key().unwrap_or_default()).into_owned();
                     match message.payload() {
-                        Some(json) => {
-                            self.entries.insert(name, Entry::parse(json).with_context(place)?)
-                        }
+                        Some(json) => self
+                            .entries
+                            .insert(name, ShapeEntry::parse(json).with_context(location)?),
                         None => self.entries.remove(&name),
                     };
-                    self.next = message.offset() + 1;
+                    self.next_offset = message.offset() + 1;
                     Ok(true)
                 },
             )?;
         }
-        self.next = self.next.max(end);
+        self.next_offset = self.next_offset.max(end);
         Ok(())
     }
 }

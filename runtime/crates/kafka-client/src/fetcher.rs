@@ -1,4 +1,4 @@
-//! Reads partitions from given offsets. It is in no group.
+//! Reads partitions from given offsets, without joining a consumer group.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -10,13 +10,14 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset};
 
-use crate::{Cluster, ErrorRecorder, Offsets, list_of};
+use crate::{Cluster, ErrorRecorder, Offsets, partition_list};
 
-/// How long to wait for a message before looking up.
-pub const POLL: Duration = Duration::from_millis(100);
-/// After so long with no message, it is tested that the cluster is there.
-const SILENCE: Duration = Duration::from_secs(3);
-const FRESH_END: Duration = Duration::from_secs(2);
+/// The longest wait between two checks for other work, or for a shutdown.
+pub const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// After this long without a message, a read checks that the cluster still answers.
+const MAX_SILENCE: Duration = Duration::from_secs(3);
+/// An older end offset is fetched again before a partition counts as read.
+const MAX_END_OFFSET_AGE: Duration = Duration::from_secs(2);
 
 pub struct Fetcher {
     consumer: BaseConsumer<ErrorRecorder>,
@@ -25,13 +26,13 @@ pub struct Fetcher {
 
 enum Polled<'f> {
     Message(BorrowedMessage<'f>),
-    /// Of the partition with this number.
+    /// The end of the partition with this number.
     End(i32),
     Nothing,
 }
 
 impl Fetcher {
-    /// librdkafka wants the name of a `group`, though it neither joins it nor commits.
+    /// librdkafka requires a `group`, although this consumer neither joins it nor commits.
     pub fn new(cluster: &Cluster, group: &str) -> Result<Self> {
         let settings = [
             ("group.id", group),
@@ -39,7 +40,7 @@ impl Fetcher {
             ("enable.partition.eof", "true"),
             ("auto.offset.reset", "error"),
             ("check.crcs", "true"),
-            // A broker answers for newly assigned partitions only after the fetch before.
+            // A broker serves newly assigned partitions only after the previous fetch has returned.
             ("fetch.wait.max.ms", "100"),
             ("queued.max.messages.kbytes", "16384"),
             ("fetch.queue.backoff.ms", "10"),
@@ -48,14 +49,14 @@ impl Fetcher {
         Ok(Self { consumer, shutdown: cluster.shutdown.clone() })
     }
 
-    /// In place of all that it has read so far.
+    /// Replaces the previous assignment.
     pub fn assign(&self, starts: Offsets) -> Result<()> {
         // With no connection, librdkafka would look for the leaders only a second later.
         if let Some(((topic, _), _)) = starts.first_key_value() {
-            drop(self.consumer.fetch_metadata(Some(topic), SILENCE));
+            drop(self.consumer.fetch_metadata(Some(topic), MAX_SILENCE));
         }
-        Ok(self.consumer.assign(&list_of(
-            starts.into_iter().map(|(own, start)| (own, Offset::Offset(start))),
+        Ok(self.consumer.assign(&partition_list(
+            starts.into_iter().map(|(partition, start)| (partition, Offset::Offset(start))),
         )?)?)
     }
 
@@ -69,83 +70,88 @@ impl Fetcher {
         }
     }
 
-    /// They are also past transactions' markers, which are no messages.
+    /// The next offset of each partition. It also moves past transaction markers, which are not
+    /// messages.
     pub fn positions(&self) -> Result<Offsets> {
         let all = self.consumer.position()?.to_topic_map().into_iter();
         Ok(all
-            .filter_map(|(own, offset)| Some((own, offset.to_raw().filter(|own| *own >= 0)?)))
+            .filter_map(|(partition, offset)| {
+                Some((partition, offset.to_raw().filter(|raw| *raw >= 0)?))
+            })
             .collect())
     }
 
-    /// Reads each partition of one topic to its end, or until `take` says false of one of its
-    /// messages. That is an end of just now: before an older one, compaction could have removed a
-    /// message in favour of one beyond it.
-    pub fn read(
+    /// Reads each partition of one topic to its end, or until `on_message` returns false for one of
+    /// its messages. The end offset must be recent: before an older one, compaction could have
+    /// removed a message in favour of one beyond it.
+    pub fn read_to_end(
         &self,
         cluster: &Cluster,
         topic: &str,
         starts: BTreeMap<i32, i64>,
-        mut take: impl FnMut(&BorrowedMessage) -> Result<bool>,
+        mut on_message: impl FnMut(&BorrowedMessage) -> Result<bool>,
     ) -> Result<()> {
-        // A new leader serves less than its forerunner had, for a moment, and names no end until that
-        // is over. So a partition that ends short of its end is believed only at the second time.
-        let mut short = self.pass(cluster, topic, starts, &mut take)?;
-        while !short.is_empty() {
-            let mut again = self.pass(cluster, topic, short.clone(), &mut take)?;
-            again.retain(|number, next| short.get(number) != Some(next));
-            short = again;
+        // For a moment, a new leader serves fewer messages than the old one had, and reports no end
+        // offset. So a partition that ends early counts as read only if it ends there a second
+        // time.
+        let mut ended_early = self.read_once(cluster, topic, starts, &mut on_message)?;
+        while !ended_early.is_empty() {
+            let mut again = self.read_once(cluster, topic, ended_early.clone(), &mut on_message)?;
+            again.retain(|number, next| ended_early.get(number) != Some(next));
+            ended_early = again;
         }
         self.assign(Offsets::new())
     }
 
-    /// Returns the next offset of each partition that has ended short of its end.
-    fn pass(
+    /// Returns the next offset of each partition that ended before its end offset.
+    fn read_once(
         &self,
         cluster: &Cluster,
         topic: &str,
         mut starts: BTreeMap<i32, i64>,
-        take: &mut impl FnMut(&BorrowedMessage) -> Result<bool>,
+        on_message: &mut impl FnMut(&BorrowedMessage) -> Result<bool>,
     ) -> Result<BTreeMap<i32, i64>> {
         let partitions = |starts: &BTreeMap<i32, i64>| -> Offsets {
             starts.iter().map(|(number, start)| ((topic.to_owned(), *number), *start)).collect()
         };
-        let measure = |starts: &BTreeMap<i32, i64>| -> Result<(Instant, BTreeMap<i32, i64>)> {
-            let (now, ends) = (Instant::now(), cluster.ends(partitions(starts).into_keys())?);
+        let fetch_ends = |starts: &BTreeMap<i32, i64>| -> Result<(Instant, BTreeMap<i32, i64>)> {
+            let (now, ends) =
+                (Instant::now(), cluster.end_offsets(partitions(starts).into_keys())?);
             Ok((now, ends.into_iter().map(|((_, number), end)| (number, end)).collect()))
         };
-        let ((mut measured_at, mut ends), mut silent_since) = (measure(&starts)?, None);
-        let mut short = BTreeMap::new();
+        let ((mut ends_fetched_at, mut ends), mut silent_since) = (fetch_ends(&starts)?, None);
+        let mut ended_early = BTreeMap::new();
         self.assign(partitions(&starts))?;
         while !starts.is_empty() {
-            match self.poll(POLL).with_context(|| format!("topic {topic}"))? {
+            match self.poll(POLL_INTERVAL).with_context(|| format!("topic {topic}"))? {
                 Polled::Message(message) => {
                     silent_since = None;
                     let (number, next) = (message.partition(), message.offset() + 1);
                     let Some(start) = starts.get_mut(&number) else { continue };
                     *start = next;
                     // A broker never says that a busy partition has ended.
-                    let is_at = |ends: &BTreeMap<i32, i64>| {
+                    let is_at_end = |ends: &BTreeMap<i32, i64>| {
                         ends.get(&number).is_some_and(|end| next >= *end)
                     };
-                    if is_at(&ends) && measured_at.elapsed() > FRESH_END {
-                        (measured_at, ends) = measure(&starts)?;
+                    if is_at_end(&ends) && ends_fetched_at.elapsed() > MAX_END_OFFSET_AGE {
+                        (ends_fetched_at, ends) = fetch_ends(&starts)?;
                     }
-                    if !take(&message)? || is_at(&ends) {
+                    if !on_message(&message)? || is_at_end(&ends) {
                         starts.remove(&number);
                     }
                 }
-                Polled::End(number) => short.extend(
+                Polled::End(number) => ended_early.extend(
                     starts.remove_entry(&number).filter(|(_, next)| Some(next) < ends.get(&number)),
                 ),
                 Polled::Nothing
-                    if silent_since.get_or_insert_with(Instant::now).elapsed() > SILENCE =>
+                    if silent_since.get_or_insert_with(Instant::now).elapsed() > MAX_SILENCE =>
                 {
-                    ((measured_at, ends), silent_since) = (measure(&starts)?, None);
+                    ((ends_fetched_at, ends), silent_since) = (fetch_ends(&starts)?, None);
                 }
                 Polled::Nothing => {}
             }
         }
-        Ok(short)
+        Ok(ended_early)
     }
 
     fn poll(&self, wait: Duration) -> Result<Polled<'_>> {
@@ -164,16 +170,16 @@ impl Fetcher {
                 | SSL
                 | GroupAuthorizationFailed,
             ))) => Ok(Polled::Nothing),
-            // Whoever asks for the partition's end learns that.
+            // A deleted topic is reported by the next request for its end offsets.
             Some(Err(KafkaError::MessageConsumption(
                 UnknownTopicOrPartition | UnknownTopic | UnknownPartition,
             ))) => Ok(Polled::Nothing),
             Some(Err(error)) => {
-                let complaint = self.consumer.context().take_complaint();
-                let is_refusal = complaint.as_ref().is_none_or(|own| own.is_refusal);
-                let cause = complaint.map_or_else(|| error.to_string(), |own| own.text);
+                let last_error = self.consumer.context().take_last_error();
+                let is_auth_failure = last_error.as_ref().is_none_or(|last| last.is_auth_failure);
+                let cause = last_error.map_or_else(|| error.to_string(), |last| last.text);
                 match error.rdkafka_error_code() {
-                    Some(Authentication) if !is_refusal => Ok(Polled::Nothing),
+                    Some(Authentication) if !is_auth_failure => Ok(Polled::Nothing),
                     Some(AutoOffsetReset) => bail!(
                         "messages were deleted before they were read; run again to see what is to be done ({cause})"
                     ),

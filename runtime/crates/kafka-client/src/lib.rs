@@ -1,15 +1,19 @@
-//! What the Kafka sink and the Kafka source have in common: the client, and what the topics hold.
+//! The Kafka source and sink share this crate: the clients, and the formats of what topics hold.
 
-mod access;
 mod barrier;
 mod catalog;
 mod cluster;
+mod connection;
+mod error_recorder;
 mod fetcher;
 pub mod message;
 mod security;
 
-pub use self::access::{Access, ErrorRecorder, Keys};
 pub use self::barrier::Barrier;
-pub use self::catalog::{Catalog, Entry};
-pub use self::cluster::{Away, Cluster, Offsets, Retention, committed_by, list_of, probe};
-pub use self::fetcher::{Fetcher, POLL};
+pub use self::catalog::{ShapeCatalog, ShapeEntry};
+pub use self::cluster::{
+    Cluster, Offsets, TopicConfig, Unavailable, fetch_committed, partition_list, probe,
+};
+pub use self::connection::{ConnectionConfig, ConnectionSettings};
+pub use self::error_recorder::ErrorRecorder;
+pub use self::fetcher::{Fetcher, POLL_INTERVAL};

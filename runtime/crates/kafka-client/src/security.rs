@@ -1,4 +1,4 @@
-//! Whether the link to a cluster is encrypted, and whether a password may cross it.
+//! Detects whether the brokers use TLS, and checks that a password is not sent in the clear.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -10,16 +10,17 @@ use anyhow::{Result, bail};
 use cdc_core::Shutdown;
 use cdc_core::config::check_cleartext_password;
 
-use crate::Away;
+use crate::Unavailable;
 use crate::cluster::SHORT_WAIT;
 
 pub const PROTOCOL: &str = "security.protocol";
-/// A request for the API versions, which every broker answers with no login. Its id is `cdc!`.
+/// An ApiVersions request, which every broker answers without a login. Its correlation id is
+/// `cdc!`.
 const API_VERSIONS: &[u8] = b"\0\0\0\x11\0\x12\0\0cdc!\0\x07cdc-run";
-/// How a record of TLS begins that refuses what it was sent.
+/// The first bytes of the alert with which a TLS listener rejects plain text.
 const TLS_ALERT: [u8; 2] = [0x15, 0x03];
 const DEFAULT_PORT: u16 = 9092;
-const PAUSE: Duration = Duration::from_millis(200);
+const RETRY_DELAY: Duration = Duration::from_millis(200);
 
 pub fn protocol(has_login: bool, has_tls: bool) -> &'static str {
     match (has_login, has_tls) {
@@ -30,8 +31,8 @@ pub fn protocol(has_login: bool, has_tls: bool) -> &'static str {
     }
 }
 
-/// SCRAM sends no password. A broker on this machine is no exception, as a client logs in to
-/// whichever hosts that one advertises.
+/// Refuses SASL PLAIN without TLS; SCRAM sends no password. A broker on this machine is no
+/// exception, because the client logs in to whichever hosts that broker advertises.
 pub fn check_password(
     (brokers, protocol): (&str, &str),
     properties: &BTreeMap<String, String>,
@@ -49,8 +50,8 @@ pub fn check_password(
     )
 }
 
-/// The built-in OpenSSL looks for authorities in a folder that no system has, unless these
-/// variables name another. `probe` has librdkafka look where systems keep them.
+/// The built-in OpenSSL looks for CA certificates in a folder that no system has, unless these
+/// variables name another. `probe` makes librdkafka look in the usual system folders.
 pub fn trust_system_authorities(properties: &mut BTreeMap<String, String>) {
     let is_named =
         ["ssl.ca.pem", "ssl.ca.location"].iter().any(|name| properties.contains_key(*name))
@@ -73,34 +74,34 @@ pub fn detect_tls(brokers: &str, timeout: Duration, shutdown: &Shutdown) -> Resu
             shutdown.check()?;
         }
         if began.elapsed() >= timeout {
-            bail!(Away(format!(
+            bail!(Unavailable(format!(
                 "cannot reach Kafka ({cause}); check that it runs, and `brokers`. If it is behind a \
                  proxy for TLS, set tls = true"
             )));
         }
-        shutdown.sleep(PAUSE)?;
+        shutdown.sleep(RETRY_DELAY)?;
     }
 }
 
 fn answers_with_tls(broker: &str, timeout: Duration, shutdown: &Shutdown) -> io::Result<bool> {
     let has_port = broker.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
     let broker = if has_port { broker.into() } else { format!("{broker}:{DEFAULT_PORT}") };
-    let mut link = Err(io::ErrorKind::NotFound.into());
+    let mut stream = Err(io::ErrorKind::NotFound.into());
     for address in broker.to_socket_addrs()? {
         let connect = |wait| TcpStream::connect_timeout(&address, wait);
-        link = link.or_else(|_| in_short_waits(timeout, shutdown, connect));
+        stream = stream.or_else(|_| in_short_waits(timeout, shutdown, connect));
     }
-    let (mut link, mut length, mut id) = (link?, [0; 4], [0; 4]);
-    link.write_all(API_VERSIONS)?;
+    let (mut stream, mut length, mut id) = (stream?, [0; 4], [0; 4]);
+    stream.write_all(API_VERSIONS)?;
     in_short_waits(timeout, shutdown, |wait| {
-        link.set_read_timeout(Some(wait)).and_then(|()| link.peek(&mut length))
+        stream.set_read_timeout(Some(wait)).and_then(|()| stream.peek(&mut length))
     })?;
-    link.set_read_timeout(Some(timeout))?;
-    link.read_exact(&mut length)?;
+    stream.set_read_timeout(Some(timeout))?;
+    stream.read_exact(&mut length)?;
     if length.starts_with(&TLS_ALERT) {
         return Ok(true);
     }
-    link.read_exact(&mut id)?;
+    stream.read_exact(&mut id)?;
     match &id {
         b"cdc!" => Ok(false),
         _ => Err(io::Error::other("its answer is not a broker's")),

@@ -1,25 +1,26 @@
-//! A sink for Kafka: a compacted topic for each table, with Debezium's messages.
+//! The Kafka sink writes each table to a compacted topic, as messages in Debezium's format.
 //!
-//! A replay sends a run of each row's changes again, in order, so its last message is right.
-//! The calls here block, as each sink has a thread to itself.
+//! After a crash, a row's recent changes are sent again in order, so its last message is right. The
+//! calls here block, because each sink has its own thread.
 
-mod evolve;
+mod connect_schema;
+mod evolution;
 mod prepare;
 mod producer;
 mod rows;
-mod schema;
 mod session;
-mod topic;
+mod topic_writer;
 mod view;
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use async_trait::async_trait;
-use cdc_core::RESYNC;
-use cdc_core::RunContext;
 use cdc_core::event::Watermark;
-use cdc_kafka_client::{Access, Away, Catalog, Cluster, Retention};
+use cdc_core::{RESYNC, RunContext};
+use cdc_kafka_client::{
+    Cluster, ConnectionConfig, ConnectionSettings, ShapeCatalog, TopicConfig, Unavailable,
+};
 use cdc_sink_kit::{BuiltSink, Delivery, Sink, SinkHistory, Target, TargetReader, TransientError};
 use cdc_sink_kit::{SinkConfig, SinkConnector};
 use plugin_sdk::{Head, Op, Shape, TableMap, TableName};
@@ -27,65 +28,67 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use self::producer::Producer;
-use self::session::Session;
+use self::session::SinkSession;
 use self::view::TopicView;
 
-/// It divides evenly among 2, 3, 4 and 6 workers.
-const PARTITIONS: i32 = 12;
-const MOST_PARTITIONS: i32 = 10_000;
-/// The group that its reads name, and do not join.
-const READER: &str = "cdc-run";
+/// The default, which divides evenly among 2, 3, 4 and 6 workers.
+const DEFAULT_PARTITIONS: i32 = 12;
+const MAX_PARTITIONS: i32 = 10_000;
+/// The consumer group that the sink's reads name but never join.
+const READER_GROUP: &str = "cdc-run";
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Keys {
-    /// It may hold `{schema}` and `{table}`; by default `{schema}.{table}`.
+pub struct KafkaSinkSettings {
+    /// The topic's name, which may hold `{schema}` and `{table}`; by default `{schema}.{table}`.
     topic: Option<String>,
-    /// Of a topic that the sink creates.
+    /// The number of partitions of a topic that the sink creates.
     partitions: Option<i32>,
     /// Puts Kafka Connect's schema wrapper round keys and values.
     #[serde(default)]
     schemas: bool,
-    /// Takes a topic whose `cleanup.policy` lets the last message of a row expire.
+    /// Accepts a topic whose `cleanup.cleanup_policy` lets the last message of a row expire.
     #[serde(default)]
     allow_expiry: bool,
 }
 
-struct Kafka {
+struct KafkaSink {
     run: RunContext,
     cluster: Cluster,
     template: String,
     partitions: i32,
     has_schemas: bool,
     allows_expiry: bool,
-    session: Option<Session>,
+    session: Option<SinkSession>,
 }
 
 pub const CONNECTOR: SinkConnector = SinkConnector {
     name: "kafka",
-    schema: |schema| schema.with::<Keys>().with::<cdc_kafka_client::Keys>(),
+    schema: |schema| schema.with::<KafkaSinkSettings>().with::<ConnectionSettings>(),
     configure: |mut section| {
-        let (access, keys) = (cdc_kafka_client::Keys::take_from(&mut section)?, section.read()?);
-        let mut config = SinkConfig::new(|run| build(keys, access.resolve()?, run));
+        let (connection, settings) =
+            (ConnectionSettings::take_from(&mut section)?, section.read()?);
+        let mut config = SinkConfig::new(|run| build(settings, connection.resolve()?, run));
         config.is_changelog = true;
         Ok(config)
     },
 };
 
 fn build(
-    Keys { topic, partitions, schemas, allow_expiry }: Keys,
-    access: Access,
+    KafkaSinkSettings { topic, partitions, schemas, allow_expiry }: KafkaSinkSettings,
+    connection: ConnectionConfig,
     run: &RunContext,
 ) -> Result<BuiltSink> {
     let template = topic.unwrap_or_else(|| "{schema}.{table}".into());
     TableName::check_template(&template).context("`topic`")?;
-    Access::check_topic(&TableName::new("s", "t").fill(&template)).context("`topic`")?;
-    let partitions = partitions.unwrap_or(PARTITIONS);
+    ConnectionConfig::check_topic_name(&TableName::new("s", "t").fill(&template))
+        .context("`topic`")?;
+    let partitions = partitions.unwrap_or(DEFAULT_PARTITIONS);
     ensure!(
-        (1..=MOST_PARTITIONS).contains(&partitions),
-        "`partitions` must be from 1 to {MOST_PARTITIONS}"
+        (1..=MAX_PARTITIONS).contains(&partitions),
+        "`partitions` must be from 1 to {MAX_PARTITIONS}"
     );
-    let (naming, cluster) = (template.clone(), Cluster::new(&access, &run.shutdown)?);
+    let (naming, cluster) = (template.clone(), Cluster::new(&connection, &run.shutdown)?);
     let target_of = move |shape: &Shape| {
         ensure!(
             !shape.key.is_empty(),
@@ -93,16 +96,16 @@ fn build(
              extract-id plugin",
             shape.name
         );
-        let name = name_of(&naming, &shape.name);
-        Access::check_topic(&name)?;
+        let name = topic_name(&naming, &shape.name);
+        ConnectionConfig::check_topic_name(&name)?;
         ensure!(
-            name != access.shapes_topic,
+            name != connection.shapes_topic,
             "{} would land in {name}, which holds the shapes",
             shape.name
         );
-        Ok(Target { server: access.brokers.clone(), name })
+        Ok(Target { server: connection.brokers.clone(), name })
     };
-    let sink = Kafka {
+    let sink = KafkaSink {
         run: run.clone(),
         cluster,
         template,
@@ -115,120 +118,126 @@ fn build(
 }
 
 /// As in Debezium, a character that no topic can have becomes an underscore.
-fn name_of(template: &str, table: &TableName) -> String {
-    table.fill(template).trim_start_matches('.').replace(|own| !Access::fits_topic(own), "_")
+fn topic_name(template: &str, table: &TableName) -> String {
+    table
+        .fill(template)
+        .trim_start_matches('.')
+        .replace(|character| !ConnectionConfig::is_topic_character(character), "_")
 }
 
-/// By partition.
-fn ends_of(cluster: &Cluster, topic: &str, partitions: i32) -> Result<Vec<i64>> {
-    let ends = cluster.ends((0..partitions).map(|number| (topic.to_owned(), number)))?;
+/// The topic's end offsets, indexed by partition.
+fn topic_end_offsets(cluster: &Cluster, topic: &str, partitions: i32) -> Result<Vec<i64>> {
+    let ends = cluster.end_offsets((0..partitions).map(|number| (topic.to_owned(), number)))?;
     Ok(ends.into_values().collect())
 }
 
-fn judge(error: Error) -> Error {
-    if error.is::<Away>() { TransientError(format!("{error:#}")).into() } else { error }
+/// Lets the engine retry when the cluster is unavailable.
+fn mark_transient(error: Error) -> Error {
+    if error.is::<Unavailable>() { TransientError(format!("{error:#}")).into() } else { error }
 }
 
 #[async_trait(?Send)]
-impl Sink for Kafka {
+impl Sink for KafkaSink {
     async fn check(&mut self, history: Option<&SinkHistory>, shapes: &[Shape]) -> Result<()> {
-        let (topics, catalog) = self.look()?;
-        let names = shapes.iter().map(|shape| name_of(&self.template, &shape.name));
+        let (topics, catalog) = self.fetch_topics()?;
+        let names = shapes.iter().map(|shape| topic_name(&self.template, &shape.name));
         let names: Vec<String> = names.filter(|name| topics.contains_key(name)).collect();
-        let retentions =
-            self.cluster.retentions(&names.iter().map(String::as_str).collect::<Vec<_>>())?;
-        for (name, retention) in names.iter().zip(retentions) {
+        let topic_configs =
+            self.cluster.topic_configs(&names.iter().map(String::as_str).collect::<Vec<_>>())?;
+        for (name, config) in names.iter().zip(topic_configs) {
             let check = || {
                 if let Some((entry, history)) = catalog.entries.get(name).zip(history) {
-                    evolve::check_pipeline(entry, history)?;
-                    evolve::check_fault(entry)?;
+                    evolution::check_pipeline(entry, history)?;
+                    evolution::check_fault(entry)?;
                 }
-                self.check_retention(&retention)
+                self.check_retention(&config)
             };
             check().with_context(|| format!("topic {name}"))?;
         }
         let Some(history) = history else { return Ok(()) };
         for name in &history.record.targets {
             ensure!(topics.contains_key(name), "the topic {name} is gone; {RESYNC}");
-            evolve::require_entry(catalog.entries.get(name))
-                .and_then(|own| evolve::check_owner(own, history))
+            evolution::require_entry(catalog.entries.get(name))
+                .and_then(|entry| evolution::check_owner(entry, history))
                 .with_context(|| format!("topic {name}"))?;
         }
         Ok(())
     }
 
     async fn open(&mut self, history: SinkHistory) -> Result<Option<Watermark>> {
-        let (cluster, shapes) = (&self.cluster, &*self.cluster.access.shapes_topic);
+        let (cluster, shapes) = (&self.cluster, &*self.cluster.connection.shapes_topic);
         let open = || {
-            let (topics, catalog) = self.look()?;
+            let (topics, catalog) = self.fetch_topics()?;
             if !topics.contains_key(shapes) {
-                cluster.create(shapes, 1)?;
+                cluster.create_topic(shapes, 1)?;
             }
-            let is_lasting = cluster
-                .retentions(&[shapes])?
+            let is_compacted = cluster
+                .topic_configs(&[shapes])?
                 .iter()
-                .all(|own| own.policy.is_none() || own.keeps_every_key());
+                .all(|config| config.cleanup_policy.is_none() || config.keeps_every_key());
             ensure!(
-                is_lasting,
+                is_compacted,
                 "the topic {shapes} would lose the shapes in time; set its cleanup.policy to compact"
             );
             Ok(catalog)
         };
         let (catalog, producer) =
-            (open().map_err(judge)?, Producer::new(cluster, &history.sink, &self.run)?);
-        self.session = Some(Session { history, producer, catalog, topics: TableMap::default() });
+            (open().map_err(mark_transient)?, Producer::new(cluster, &history.sink, &self.run)?);
+        self.session =
+            Some(SinkSession { history, producer, catalog, topics: TableMap::default() });
         Ok(None)
     }
 
     async fn write(&mut self, delivery: &Delivery) -> Result<u64> {
         let mut session = self.session.take().context("the sink was not opened")?;
-        let outcome = self.write_in(&mut session, delivery);
+        let outcome = self.write_delivery(&mut session, delivery);
         self.session = Some(session);
-        outcome.map_err(judge)
+        outcome.map_err(mark_transient)
     }
 
     async fn view(&self, shape: &Shape) -> Result<Option<Box<dyn TargetReader>>> {
         let (topic, (topics, mut catalog)) =
-            (name_of(&self.template, &shape.name), self.look().map_err(judge)?);
+            (topic_name(&self.template, &shape.name), self.fetch_topics().map_err(mark_transient)?);
         let Some(partitions) = topics.get(&topic) else { return Ok(None) };
         let entry = catalog.entries.remove(&topic);
-        let ends = ends_of(&self.cluster, &topic, *partitions).map_err(judge)?;
+        let ends = topic_end_offsets(&self.cluster, &topic, *partitions).map_err(mark_transient)?;
         if ends.iter().all(|end| *end == 0) {
             return Ok(None);
         }
         let context = || format!("topic {topic}");
-        let entry = evolve::require_entry(entry).with_context(context)?;
-        match evolve::check_key(&entry, (&topic, shape), self.has_schemas) {
-            Err(_) if evolve::is_emptied(&entry, &ends) => return Ok(None),
+        let entry = evolution::require_entry(entry).with_context(context)?;
+        match evolution::check_key(&entry, (&topic, shape), self.has_schemas) {
+            Err(_) if evolution::is_emptied(&entry, &ends) => return Ok(None),
             checked => checked.with_context(context)?,
         }
-        let cluster = Cluster::new(&self.cluster.access, &self.run.shutdown)?;
+        let cluster = Cluster::new(&self.cluster.connection, &self.run.shutdown)?;
         Ok(Some(Box::new(TopicView { cluster, topic, entry, shape: shape.clone() })))
     }
 
     async fn repaired(&mut self, table: &TableName) -> Result<()> {
         let session = self.session.as_mut().context("the sink was not opened")?;
-        session.amend(&self.cluster, table, |entry| {
+        session.update_entry(&self.cluster, table, |entry| {
             if entry.fault.take().is_some() {
-                entry.mended = evolve::version_after(Some(entry));
+                entry.repaired_version = evolution::next_version(Some(entry));
             }
         })
     }
 }
 
-impl Kafka {
-    fn look(&self) -> Result<(BTreeMap<String, i32>, Catalog)> {
-        let (topics, mut catalog) = (self.cluster.topics()?, Catalog::default());
-        if topics.contains_key(&self.cluster.access.shapes_topic) {
-            catalog.update(&self.cluster, READER)?;
+impl KafkaSink {
+    /// Returns the cluster's topics with their partition counts, and the shapes topic's entries.
+    fn fetch_topics(&self) -> Result<(BTreeMap<String, i32>, ShapeCatalog)> {
+        let (topics, mut catalog) = (self.cluster.topics()?, ShapeCatalog::default());
+        if topics.contains_key(&self.cluster.connection.shapes_topic) {
+            catalog.update(&self.cluster, READER_GROUP)?;
         }
         Ok((topics, catalog))
     }
 
-    fn check_retention(&self, retention: &Retention) -> Result<()> {
-        match &retention.policy {
-            Some(policy) if !retention.keeps_every_key() && !self.allows_expiry => bail!(
-                "its cleanup.policy is {policy}, so it would lose in time each row that does not \
+    fn check_retention(&self, config: &TopicConfig) -> Result<()> {
+        match &config.cleanup_policy {
+            Some(cleanup_policy) if !config.keeps_every_key() && !self.allows_expiry => bail!(
+                "its cleanup.policy is {cleanup_policy}, so it would lose in time each row that does not \
                  change. Set that to compact; or if its readers need only recent changes, set \
                  allow_expiry = true"
             ),
@@ -236,8 +245,8 @@ impl Kafka {
         }
     }
 
-    fn write_in(&self, session: &mut Session, delivery: &Delivery) -> Result<u64> {
-        self.take_shapes(session, &delivery.shapes()?)?;
+    fn write_delivery(&self, session: &mut SinkSession, delivery: &Delivery) -> Result<u64> {
+        self.prepare_topics(session, &delivery.shapes()?)?;
         let mut changes = 0;
         for extra_rows in delivery.extra_rows() {
             let (name, images) = extra_rows?;

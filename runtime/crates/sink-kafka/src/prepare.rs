@@ -1,24 +1,25 @@
-//! Makes each table's topic, and its entry in the shapes topic, ready for rows of a shape.
+//! Creates or checks each table's topic, and publishes its entry, before rows of a shape are
+//! written.
 
 use anyhow::{Context, Result, ensure};
 use cdc_core::RESYNC;
-use cdc_kafka_client::Entry;
+use cdc_kafka_client::ShapeEntry;
 use plugin_sdk::{Shape, TableName};
 
-use crate::session::Session;
-use crate::{Kafka, READER, ends_of, evolve, name_of, schema};
+use crate::session::SinkSession;
+use crate::{KafkaSink, READER_GROUP, connect_schema, evolution, topic_end_offsets, topic_name};
 
-impl Kafka {
-    pub(super) fn take_shapes(&self, session: &mut Session, shapes: &[Shape]) -> Result<()> {
+impl KafkaSink {
+    pub(super) fn prepare_topics(&self, session: &mut SinkSession, shapes: &[Shape]) -> Result<()> {
         if shapes.is_empty() {
             return Ok(());
         }
-        // What an earlier try has sent must count in the topics' ends.
+        // The topics' end offsets must include what an earlier attempt sent.
         session.flush(&self.cluster)?;
         let mut topics = self.cluster.topics()?;
-        session.catalog.update(&self.cluster, READER)?;
+        session.catalog.update(&self.cluster, READER_GROUP)?;
         let names: Vec<String> =
-            shapes.iter().map(|shape| name_of(&self.template, &shape.name)).collect();
+            shapes.iter().map(|shape| topic_name(&self.template, &shape.name)).collect();
         for (name, shape) in names.iter().zip(shapes) {
             if topics.contains_key(name) {
                 continue;
@@ -28,76 +29,82 @@ impl Kafka {
                 !is_known && !session.history.record.targets.contains(name),
                 "topic {name}: it is gone, and with it the rows written so far; {RESYNC}"
             );
-            topics.insert(name.clone(), self.cluster.create(name, self.partitions)?);
-            // An entry that a deleted topic has left is no one's.
-            if let Some(left) = session.catalog.entries.get_mut(name) {
-                (left.pipeline, left.lineage) = (session.history.pipeline.clone(), String::new());
+            topics.insert(name.clone(), self.cluster.create_topic(name, self.partitions)?);
+            // The entry of a deleted topic has no owner.
+            if let Some(orphan) = session.catalog.entries.get_mut(name) {
+                (orphan.pipeline, orphan.lineage) =
+                    (session.history.pipeline.clone(), String::new());
             }
         }
-        let retentions =
-            self.cluster.retentions(&names.iter().map(String::as_str).collect::<Vec<_>>())?;
-        let limit = self.cluster.access.property("message.max.bytes");
+        let topic_configs =
+            self.cluster.topic_configs(&names.iter().map(String::as_str).collect::<Vec<_>>())?;
+        let limit = self.cluster.connection.property("message.max.bytes");
         let limit = limit.and_then(|bytes| bytes.parse().ok()).unwrap_or(usize::MAX);
-        for ((name, shape), retention) in names.into_iter().zip(shapes).zip(retentions) {
-            let left = self.topic_left_by(shape);
+        for ((name, shape), config) in names.into_iter().zip(shapes).zip(topic_configs) {
+            let previous = self.previous_topic(shape);
             if let Some((old, entry)) =
-                left.and_then(|old| session.catalog.entries.remove_entry(&old))
+                previous.and_then(|old| session.catalog.entries.remove_entry(&old))
             {
                 let fault = Some(format!(
                     "its table now goes to {name} (so take this one out of the workers' `topics`)"
                 ));
-                let entry = Entry { fault, version: evolve::version_after(Some(&entry)), ..entry };
+                let entry =
+                    ShapeEntry { fault, version: evolution::next_version(Some(&entry)), ..entry };
                 session.publish(&self.cluster, &old, entry)?;
             }
-            let entry = self.prepare(session, (&name, topics[&name]), shape);
-            let entry = entry.and_then(|entry| self.check_retention(&retention).map(|()| entry));
+            let entry = self.next_entry(session, (&name, topics[&name]), shape);
+            let entry = entry.and_then(|entry| self.check_retention(&config).map(|()| entry));
             let entry = entry.with_context(|| format!("topic {name}"))?;
-            session.open_topic(&self.cluster, name, entry, retention.message_bytes.min(limit))?;
+            session.open_topic(&self.cluster, name, entry, config.max_message_bytes.min(limit))?;
         }
         Ok(())
     }
 
-    /// The entry under which the shape's rows can be written.
-    fn prepare(
+    /// Builds the entry under which the shape's rows can be written.
+    fn next_entry(
         &self,
-        session: &Session,
+        session: &SinkSession,
         (name, partitions): (&str, i32),
         shape: &Shape,
-    ) -> Result<Entry> {
+    ) -> Result<ShapeEntry> {
         let (history, earlier) = (&session.history, session.catalog.entries.get(name));
-        let ends = ends_of(&self.cluster, name, partitions)?;
-        let key_schema = self.has_schemas.then(|| schema::of_key(name, shape, &shape.key));
-        let mut entry =
-            evolve::first(shape, history, (evolve::version_after(earlier), partitions), key_schema);
-        entry.filled =
+        let ends = topic_end_offsets(&self.cluster, name, partitions)?;
+        let key_schema = self.has_schemas.then(|| connect_schema::for_key(name, shape, &shape.key));
+        let mut entry = evolution::initial_entry(
+            shape,
+            history,
+            (evolution::next_version(earlier), partitions),
+            key_schema,
+        );
+        entry.nonempty_partitions =
             (0..).zip(&ends).filter(|(_, end)| **end > 0).map(|(number, _)| number).collect();
-        let is_made_anew = earlier.is_some_and(|earlier| evolve::is_made_anew(earlier, &ends));
-        if !entry.filled.is_empty() {
-            let earlier = evolve::require_entry(earlier)?;
-            evolve::check_owner(earlier, history)?;
-            evolve::follow(earlier, (name, shape), &ends, &mut entry)?;
+        let is_recreated = earlier.is_some_and(|earlier| evolution::is_recreated(earlier, &ends));
+        if !entry.nonempty_partitions.is_empty() {
+            let earlier = evolution::require_entry(earlier)?;
+            evolution::check_owner(earlier, history)?;
+            evolution::inherit(earlier, (name, shape), &ends, &mut entry)?;
         } else if let Some(earlier) = earlier {
             // Its pipeline may be running, with a table that has no rows yet.
             if history.takes_over_at.is_none() {
-                evolve::check_pipeline(earlier, history)?;
+                evolution::check_pipeline(earlier, history)?;
             }
             entry.fault = earlier.fault.clone().filter(|_| earlier.lineage == history.lineage);
         }
-        if is_made_anew {
+        if is_recreated {
             (entry.barriers, entry.emptied_at) = Default::default();
             if earlier.is_some_and(|earlier| earlier.lineage == history.lineage) {
-                entry.fault = Some(evolve::MADE_ANEW.into());
+                entry.fault = Some(evolution::RECREATED_FAULT.into());
             }
         }
-        if let Some(old) = self.topic_left_by(shape) {
+        if let Some(old) = self.previous_topic(shape) {
             entry.fault = Some(format!("its table's older rows are in the topic {old}"));
         }
         Ok(entry)
     }
 
-    /// The topic that a renamed table had, if that is another.
-    fn topic_left_by(&self, Shape { name, renamed_from, .. }: &Shape) -> Option<String> {
-        let old = name_of(&self.template, &TableName::new(&name.schema, renamed_from.as_ref()?));
-        (old != name_of(&self.template, name)).then_some(old)
+    /// The topic that a renamed table had before, if it differs from the current one.
+    fn previous_topic(&self, Shape { name, renamed_from, .. }: &Shape) -> Option<String> {
+        let old = topic_name(&self.template, &TableName::new(&name.schema, renamed_from.as_ref()?));
+        (old != topic_name(&self.template, name)).then_some(old)
     }
 }

@@ -1,34 +1,34 @@
-//! A topic's rows, for a comparison with the pipeline's.
+//! Reads a topic's rows, so that they can be compared with the pipeline's.
 
 use std::path::Path;
 
 use anyhow::Result;
 use async_trait::async_trait;
-use cdc_kafka_client::{Cluster, Entry};
+use cdc_kafka_client::{Cluster, ShapeEntry};
 use cdc_sink_kit::ownership::TargetWriter;
 use cdc_sink_kit::view::canonical_json;
 use cdc_sink_kit::{ComparableRow, TargetReader};
 use plugin_sdk::{Row, Shape, Value};
 
-use crate::topic::key_of;
-use crate::{judge, rows};
+use crate::topic_writer::encode_key;
+use crate::{mark_transient, rows};
 
 pub struct TopicView {
     pub cluster: Cluster,
     pub topic: String,
-    pub entry: Entry,
-    /// As the pipeline has it now.
+    pub entry: ShapeEntry,
+    /// The table's current shape in the pipeline.
     pub shape: Shape,
 }
 
 impl TopicView {
     fn image_of(&self, row: &Row) -> Result<ComparableRow> {
         let mut image = Row::new();
-        for column in self.shape.columns.iter().filter(|own| !own.volatile) {
+        for column in self.shape.columns.iter().filter(|column| !column.volatile) {
             let json = canonical_json(row.exact(&column.name).map_or("null", Value::json));
             image.set_exact(&column.name, Value::parse(&json)?.into_owned());
         }
-        Ok(ComparableRow { key: key_of(&self.entry, row)?, row: image.to_json() })
+        Ok(ComparableRow { key: encode_key(&self.entry, row)?, row: image.to_json() })
     }
 }
 
@@ -46,9 +46,10 @@ impl TargetReader for TopicView {
     async fn scan(
         &mut self,
         scratch: &Path,
-        take: &mut dyn FnMut(ComparableRow) -> Result<()>,
+        on_row: &mut dyn FnMut(ComparableRow) -> Result<()>,
     ) -> Result<()> {
-        let take = |row: &str| take(self.image_of(&Row::parse(row)?)?);
-        rows::each(&self.cluster, (&self.topic, &self.entry), scratch, take).map_err(judge)
+        let on_row = |row: &str| on_row(self.image_of(&Row::parse(row)?)?);
+        rows::for_each(&self.cluster, (&self.topic, &self.entry), scratch, on_row)
+            .map_err(mark_transient)
     }
 }

@@ -1,4 +1,4 @@
-//! Where a worker stands in a partition, and whether it can trust the next message.
+//! Tracks a worker's offset in a partition, and whether the next message can be streamed as it is.
 
 use std::time::{Duration, Instant};
 
@@ -7,143 +7,148 @@ use cdc_core::event::Partition;
 use cdc_source_kit::TablesChanged;
 use jiff::Timestamp;
 
-use crate::Start;
 use crate::barrier::has_reached;
-use crate::progress::Progress;
-use crate::survey::Topic;
+use crate::discovery::SourceTopic;
+use crate::progress::PartitionProgress;
+use crate::settings::StartMode;
 
-/// So soon after a partition's end was reached, a gap in its offsets is a transaction's marker.
-const TOO_SOON_TO_COMPACT: Duration = Duration::from_secs(5);
-pub const RESYNC: &str = "stop the workers, and run `cdc-run resync` on their pipeline file";
+/// A gap in the offsets this soon after reaching a partition's end is a transaction marker.
+const MIN_COMPACTION_DELAY: Duration = Duration::from_secs(5);
+pub const RESYNC_WORKERS: &str =
+    "stop the workers, and run `cdc-run resync` on their pipeline file";
 
-pub struct Cursor {
+pub struct PartitionCursor {
     /// Its offset is the next to read.
-    pub progress: Progress,
-    /// The batch at hand has moved it.
+    pub progress: PartitionProgress,
+    /// The cursor has moved since the last batch ended.
     pub has_moved: bool,
-    /// Whether the targets may have any version of each row from here on.
-    pub is_in_doubt: bool,
-    /// This run has sent some of its rows.
+    /// The targets may have any version of each row from here on, so streaming is not safe.
+    pub needs_snapshot: bool,
+    /// This run has sent some of the partition's rows.
     pub has_sent: bool,
-    /// Of the first message that can be of a present row.
+    /// The offset of the first message that can belong to a current row.
     first: i64,
-    /// Where the group stood: the targets have all before this.
+    /// The offset before which the targets have every message, and the `caught_up_at` of that moment.
     delivered: Option<(i64, Option<i64>)>,
-    /// An end of the partition, and when it was that.
-    goal: Option<(i64, Timestamp, Instant)>,
+    /// The end offset that the cursor is catching up with, and when it was fetched.
+    target_end: Option<(i64, Timestamp, Instant)>,
+    /// When the last end offset that the cursor has reached was fetched.
     at_end: Option<Instant>,
 }
 
-/// What a partition is to be read for.
-pub struct Purpose<'p> {
-    pub topic: &'p Topic,
-    pub start: Start,
+/// The topic, the settings and the targets that decide where a partition's cursor starts.
+pub struct CursorContext<'p> {
+    pub topic: &'p SourceTopic,
+    pub start: StartMode,
     pub targets: &'p [String],
     pub is_stored: bool,
     pub ignores_expired: bool,
     pub ignores_new_partitions: bool,
 }
 
-impl Purpose<'_> {
-    /// Compaction never moves a partition's start, so only the user can say that a compacted topic
-    /// has a later message for each one that it has lost.
+impl CursorContext<'_> {
+    /// Compaction never moves a partition's start, so only the user can confirm that a compacted
+    /// topic has a later message for each one that it has lost.
     fn needs_first_messages(&self) -> bool {
-        !(self.ignores_expired && self.topic.retention.keeps_every_key())
+        !(self.ignores_expired && self.topic.config.keeps_every_key())
     }
 }
 
-impl Cursor {
-    /// `edges` are the partition's start and end.
+impl PartitionCursor {
+    /// `low` and `high` are the partition's start and end offsets.
     pub fn new(
         partition @ (name, number): &Partition,
-        mut stored: Progress,
+        mut stored: PartitionProgress,
         (low, high): (i64, i64),
-        purpose: &Purpose,
+        context: &CursorContext,
     ) -> Result<Self> {
-        let Purpose { topic, start, targets, is_stored, .. } = *purpose;
+        let CursorContext { topic, start, targets, is_stored, .. } = *context;
         let barriers = topic.table.entry().map_or(&[][..], |entry| &entry.barriers);
         let barrier = topic.table.entry().map_or(0, |entry| entry.last_barrier());
-        // Not by its last barrier, as the entry of a topic that was made anew has lost them all.
-        let is_behind = topic.table.entry().is_some_and(|entry| entry.version < stored.barrier);
-        if stored.is_claimed() && (is_behind || !has_reached(&stored, *number, barriers)) {
+        // Compare with the version, not the last barrier: a recreated topic's entry has no
+        // barriers.
+        let is_outdated = topic.table.entry().is_some_and(|entry| entry.version < stored.barrier);
+        if stored.is_claimed() && (is_outdated || !has_reached(&stored, *number, barriers)) {
             bail!(TablesChanged);
         }
         let first = topic.table.first_offset(*number);
         let (low, has_all) = (low.max(first), low <= first);
         stored.offset = stored.offset.max(first);
-        check_partitions(name, &stored, purpose)?;
-        let is_whole = has_all || !purpose.needs_first_messages();
+        check_partitions(name, &stored, context)?;
+        let is_whole = has_all || !context.needs_first_messages();
         let has_lost = format!("{name}/{number} has lost its first {low} messages");
         ensure!(
             is_whole || !is_stored,
             "{has_lost}, so a join cannot be rebuilt from it. Run the join before Kafka; or make \
              the topic compact, have the table copied into it again, and set on_expired = \"ignore\""
         );
-        let mended = topic.table.entry().map_or(0, |own| own.mended);
-        let (mut progress, mut is_in_doubt, mut delivered) = (stored.clone(), false, None);
-        if stored.is_owed {
-            ensure!(has_all || purpose.ignores_expired, cannot_resync(partition, low));
-            (progress.offset, progress.caught_up, is_in_doubt) = (low, None, true);
+        let repaired_version = topic.table.entry().map_or(0, |entry| entry.repaired_version);
+        let (mut progress, mut needs_snapshot, mut delivered) = (stored.clone(), false, None);
+        if stored.needs_resend {
+            ensure!(has_all || context.ignores_expired, cannot_resync_error(partition, low));
+            (progress.offset, progress.caught_up_at, needs_snapshot) = (low, None, true);
         } else if stored.is_new {
             ensure!(
-                is_whole || start != Start::Snapshot,
+                is_whole || start != StartMode::Snapshot,
                 "{has_lost}, so the targets would lack rows. Have the table copied into a new topic, \
                  or set start = \"earliest\" to take what there is"
             );
-            progress.offset = if start == Start::Latest { high } else { low };
+            progress.offset = if start == StartMode::Latest { high } else { low };
         } else {
-            check_follows(name, *number, &stored, (low, high), purpose)?;
-            delivered = Some((stored.offset, stored.caught_up));
-            // Compaction may have taken a change before the barrier in favour of one behind it.
-            is_in_doubt = stored.offset < low || stored.barrier < barrier;
-            // The topic's rows have changed with no message for some.
-            if stored.targets.is_some() && stored.mended < mended {
-                ensure!(has_all || purpose.ignores_expired, cannot_resync(partition, low));
-                (progress.offset, is_in_doubt) = (low, true);
+            check_can_resume(name, *number, &stored, (low, high), context)?;
+            delivered = Some((stored.offset, stored.caught_up_at));
+            // Compaction may have removed a change before the barrier in favour of one after it.
+            needs_snapshot = stored.offset < low || stored.barrier < barrier;
+            // A resync has repaired the topic, and some rows changed without a message.
+            if stored.targets.is_some() && stored.repaired_version < repaired_version {
+                ensure!(has_all || context.ignores_expired, cannot_resync_error(partition, low));
+                (progress.offset, needs_snapshot) = (low, true);
             }
         }
-        // Up to a barrier it is read in one go, and not streamed.
-        is_in_doubt |= topic.table.ahead.is_some();
-        (progress.is_new, progress.is_owed, progress.barrier) = (false, false, barrier);
-        (progress.partitions, progress.mended) = (Some(topic.partitions), mended);
+        // The messages before a barrier are sent as one snapshot, not streamed.
+        needs_snapshot |= topic.table.barrier_ahead.is_some();
+        (progress.is_new, progress.needs_resend, progress.barrier) = (false, false, barrier);
+        (progress.partitions, progress.repaired_version) =
+            (Some(topic.partitions), repaired_version);
         progress.targets = Some(targets.into());
-        progress.caught_up.get_or_insert(Timestamp::now().as_millisecond());
-        let (has_sent, goal, at_end) = Default::default();
+        progress.caught_up_at.get_or_insert(Timestamp::now().as_millisecond());
+        let (has_sent, target_end, at_end) = Default::default();
         Ok(Self {
             progress,
             has_moved: true,
-            is_in_doubt,
+            needs_snapshot,
             has_sent,
             first,
             delivered,
-            goal,
+            target_end,
             at_end,
         })
     }
 
-    /// Has the partition read from its start, for the plugins' state.
+    /// Makes the partition be read again from its start, to rebuild the plugins' state.
     pub fn rewind(&mut self) {
-        (self.progress.offset, self.is_in_doubt, self.goal) = (self.first, true, None);
+        (self.progress.offset, self.needs_snapshot, self.target_end) = (self.first, true, None);
     }
 
-    /// Whether compaction may have removed the offsets before this one, from `next` on. A later
+    /// Whether compaction may have removed the messages from `next` up to `offset`. A later
     /// message's `before` may then be a row that no target has had.
-    pub fn has_missed(&self, (next, offset): (i64, i64), topic: &Topic) -> Result<bool> {
+    pub fn has_gap(&self, (next, offset): (i64, i64), topic: &SourceTopic) -> Result<bool> {
         let is_marker = topic.table.entry().is_none()
-            && self.at_end.is_some_and(|own| {
-                own.elapsed() < TOO_SOON_TO_COMPACT.max(topic.retention.untouched)
+            && self.at_end.is_some_and(|instant| {
+                instant.elapsed() < MIN_COMPACTION_DELAY.max(topic.config.min_compaction_lag)
             });
-        if offset <= next || !topic.retention.may_compact() || is_marker {
+        if offset <= next || !topic.config.may_compact() || is_marker {
             return Ok(false);
         }
-        let since = self.delivered.map_or(self.progress.caught_up, |(_, since)| since);
+        let since = self.delivered.map_or(self.progress.caught_up_at, |(_, since)| since);
         let since = since.filter(|_| self.is_undelivered(offset));
-        let age = since.map_or(0, |own| Timestamp::now().as_millisecond().saturating_sub(own));
+        let age =
+            since.map_or(0, |millis| Timestamp::now().as_millisecond().saturating_sub(millis));
         ensure!(
-            i128::from(age) < topic.retention.tombstones.as_millis().cast_signed(),
+            i128::from(age) < topic.config.tombstone_retention.as_millis().cast_signed(),
             "the workers are further behind than the topic's delete.retention.ms, so compaction may \
              have removed deletes that they have not read. Keep that well above their lag. Empty the \
-             table's targets; then {RESYNC}"
+             table's targets; then {RESYNC_WORKERS}"
         );
         Ok(true)
     }
@@ -153,57 +158,61 @@ impl Cursor {
         self.delivered.is_none_or(|(delivered, _)| offset > delivered)
     }
 
-    /// `end` was the partition's at `time`, and `position` is past any markers.
-    pub fn aim_at(&mut self, end: i64, time: (Timestamp, Instant), position: i64) {
-        // Where the last goal is reached, the new one may be too.
+    /// Records that the partition ended at `end` at `time`. `position` is the fetcher's, which is
+    /// past any transaction markers.
+    pub fn observe_end(&mut self, end: i64, time: (Timestamp, Instant), position: i64) {
+        // If the previous end has been reached, the new one may have been too.
         for _ in 0..2 {
-            let (goal, time, instant) = *self.goal.get_or_insert((end, time.0, time.1));
-            if self.progress.offset.max(position) >= goal {
-                self.reach_end_at((time, instant));
+            let (target_end, time, instant) = *self.target_end.get_or_insert((end, time.0, time.1));
+            if self.progress.offset.max(position) >= target_end {
+                self.mark_caught_up((time, instant));
             }
         }
     }
 
-    /// It has read all that was there at that time.
-    pub fn reach_end_at(&mut self, (time, instant): (Timestamp, Instant)) {
-        self.progress.caught_up = Some(time.as_millisecond());
-        (self.goal, self.at_end) = (None, Some(instant));
-        self.delivered = Some((self.progress.offset, self.progress.caught_up));
+    /// Records that every message that existed at this time has been read.
+    pub fn mark_caught_up(&mut self, (time, instant): (Timestamp, Instant)) {
+        self.progress.caught_up_at = Some(time.as_millisecond());
+        (self.target_end, self.at_end) = (None, Some(instant));
+        self.delivered = Some((self.progress.offset, self.progress.caught_up_at));
     }
 }
 
-fn check_follows(
+fn check_can_resume(
     name: &str,
     number: i32,
-    stored: &Progress,
+    stored: &PartitionProgress,
     (low, high): (i64, i64),
-    purpose: &Purpose,
+    context: &CursorContext,
 ) -> Result<()> {
-    let Purpose { topic, targets, .. } = purpose;
+    let CursorContext { topic, targets, .. } = context;
     ensure!(
         stored.offset <= high,
-        "the group is at offset {} of {name}/{number}, which ends at {high}, so the topic was made \
-         anew or has lost messages. Empty the table's targets; then {RESYNC}",
+        "the group is at offset {} of {name}/{number}, which ends at {high}, so the topic was \
+         recreated or has lost messages. Empty the table's targets; then {RESYNC_WORKERS}",
         stored.offset
     );
     ensure!(
-        stored.offset >= low || !purpose.needs_first_messages(),
+        stored.offset >= low || !context.needs_first_messages(),
         "the offsets {} to {} of {name}/{number} were deleted before they were read. Have the table \
-         copied into the topic again, empty its targets, and set on_expired = \"ignore\"; then {RESYNC}",
+         copied into the topic again, empty its targets, and set on_expired = \"ignore\"; then {RESYNC_WORKERS}",
         stored.offset,
         low - 1
     );
     ensure!(
-        stored.targets.as_ref().is_none_or(|filled| targets.iter().all(|own| filled.contains(own))),
-        "{} has a new sink or target, whose earlier rows have gone by. To fill it, {RESYNC}",
+        stored
+            .targets
+            .as_ref()
+            .is_none_or(|filled| targets.iter().all(|target| filled.contains(target))),
+        "{} has a new sink or target, whose earlier rows have gone by. To fill it, {RESYNC_WORKERS}",
         topic.table.shape.name
     );
     Ok(())
 }
 
 /// Debezium spreads keys over all partitions, where the sink keeps each key where it was.
-fn check_partitions(name: &str, stored: &Progress, purpose: &Purpose) -> Result<()> {
-    let Purpose { topic, is_stored, ignores_new_partitions, .. } = *purpose;
+fn check_partitions(name: &str, stored: &PartitionProgress, context: &CursorContext) -> Result<()> {
+    let CursorContext { topic, is_stored, ignores_new_partitions, .. } = *context;
     let has_grown = stored.partitions.is_some_and(|count| count != topic.partitions);
     if !has_grown || topic.table.entry().is_some() {
         return Ok(());
@@ -221,10 +230,10 @@ fn check_partitions(name: &str, stored: &Progress, purpose: &Purpose) -> Result<
     Ok(())
 }
 
-pub fn cannot_resync((name, number): &Partition, low: i64) -> String {
+pub fn cannot_resync_error((name, number): &Partition, low: i64) -> String {
     format!(
         "{name}/{number} has lost its first {low} messages, whose rows cannot be sent again, and \
          would stay in the targets as they are. Have the table copied into the topic again, and \
-         empty its targets; then set on_expired = \"ignore\", and {RESYNC}"
+         empty its targets; then set on_expired = \"ignore\", and {RESYNC_WORKERS}"
     )
 }

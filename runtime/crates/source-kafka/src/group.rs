@@ -1,4 +1,4 @@
-//! What a worker's reader and the thread of its [member](super::member) tell each other.
+//! Holds the state that a worker's reader shares with its [group member](super::member) thread.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -9,21 +9,22 @@ use std::time::{Duration, Instant};
 
 use cdc_core::Shutdown;
 use cdc_core::event::{Assignment, Partition};
-use cdc_kafka_client::POLL;
+use cdc_kafka_client::POLL_INTERVAL;
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::progress::Progress;
+use crate::progress::PartitionProgress;
 
-pub type Standings = BTreeMap<Partition, Progress>;
+pub type ProgressMap = BTreeMap<Partition, PartitionProgress>;
 
-pub struct Term {
+/// The partitions that the member has claimed for this worker, under a new epoch.
+pub struct Claim {
     pub assignment: Arc<Assignment>,
-    /// Those that the worker does not go on with from the claim before.
-    pub gained: Standings,
+    /// The partitions that were not carried over from the previous claim.
+    pub gained: ProgressMap,
 }
 
-pub struct Group {
-    ledger: Mutex<Ledger>,
+pub struct GroupState {
+    commit_state: Mutex<CommitState>,
     pub is_rebalancing: AtomicBool,
     is_leaving: AtomicBool,
     shutdown: Shutdown,
@@ -31,46 +32,47 @@ pub struct Group {
 }
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct CommitState {
     pub assignment: Option<Arc<Assignment>>,
-    /// What the sinks have.
-    pub standings: Standings,
-    /// Some of that is not committed.
-    pub is_ahead: bool,
-    /// By sequence, the batches that the sinks may lack.
-    pub pending: VecDeque<(u64, Standings)>,
+    /// The progress that the sinks have checkpointed.
+    pub progress: ProgressMap,
+    /// Some of that progress is not yet committed to Kafka.
+    pub has_uncommitted: bool,
+    /// The sequence and progress of each batch that is not yet checkpointed.
+    pub pending: VecDeque<(u64, ProgressMap)>,
 }
 
-impl Group {
+impl GroupState {
     pub fn new(shutdown: Shutdown) -> Self {
-        let (ledger, is_rebalancing, is_leaving, thread) = Default::default();
-        Self { ledger, is_rebalancing, is_leaving, shutdown, thread }
+        let (commit_state, is_rebalancing, is_leaving, thread) = Default::default();
+        Self { commit_state, is_rebalancing, is_leaving, shutdown, thread }
     }
 
+    /// A shutdown also counts, as a run can be dropped without a call of `leave`.
     pub fn is_leaving(&self) -> bool {
         self.is_leaving.load(SeqCst) || self.shutdown.is_requested()
     }
 
-    pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock()
+    pub fn commit_state(&self) -> MutexGuard<'_, CommitState> {
+        self.commit_state.lock()
     }
 
-    pub fn is_served_by(&self, thread: JoinHandle<()>) {
+    pub fn set_member_thread(&self, thread: JoinHandle<()>) {
         *self.thread.lock() = Some(thread);
     }
 
-    /// Has the standings committed once the batch is checkpointed.
-    pub fn note(&self, assignment: &Assignment, sequence: u64, standings: Standings) {
-        let mut ledger = self.ledger();
+    /// Queues a batch's progress, to be committed once the batch is checkpointed.
+    pub fn add_pending(&self, assignment: &Assignment, sequence: u64, progress: ProgressMap) {
+        let mut commit_state = self.commit_state();
         if !assignment.lease.is_lost() {
-            ledger.pending.push_back((sequence, standings));
+            commit_state.pending.push_back((sequence, progress));
         }
     }
 
-    /// Whether all that was noted is committed.
-    pub fn is_settled(&self) -> bool {
-        let ledger = self.ledger();
-        ledger.pending.is_empty() && !ledger.is_ahead
+    /// Whether the progress of every batch has been committed.
+    pub fn is_fully_committed(&self) -> bool {
+        let commit_state = self.commit_state();
+        commit_state.pending.is_empty() && !commit_state.has_uncommitted
     }
 
     /// Commits what the sinks have, and lets the other workers take over at once. The process may
@@ -82,7 +84,7 @@ impl Group {
         while member.is_some() && began.elapsed() < timeout {
             match member.take_if(|member| member.is_finished()) {
                 Some(finished) => drop(finished.join()),
-                None => thread::sleep(POLL / 10),
+                None => thread::sleep(POLL_INTERVAL / 10),
             }
         }
     }

@@ -1,8 +1,8 @@
-//! A worker's place in its consumer group. It has a thread of its own, so that a slow sink costs
-//! the worker no partition.
+//! Keeps a worker in its consumer group, claims its partitions and commits their offsets. The
+//! member has its own thread, so that a slow sink does not cost the worker its partitions.
 //!
-//! A claim is a commit of the old offsets with a new epoch. The broker takes that only from a
-//! member of the group's present generation, so a partition's epochs grow with its owners.
+//! A claim commits the existing offsets with a new epoch. The broker accepts that only from a
+//! member of the group's current generation, so each new owner of a partition has a higher epoch.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -14,7 +14,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use cdc_core::event::{Assignment, Lease, Partition};
-use cdc_kafka_client::{Cluster, ErrorRecorder, POLL, committed_by, list_of, probe};
+use cdc_kafka_client::{
+    Cluster, ErrorRecorder, POLL_INTERVAL, fetch_committed, partition_list, probe,
+};
 use jiff::Timestamp;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{
@@ -24,90 +26,94 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::{ClientContext, Offset, TopicPartitionList};
 use tracing::{debug, warn};
 
-use crate::group::{Group, Ledger, Standings, Term};
-use crate::progress::Progress;
+use crate::group::{Claim, CommitState, GroupState, ProgressMap};
+use crate::progress::PartitionProgress;
 
-/// Epochs begin as the seconds since this, so that they grow also past a group that was deleted.
-const FIRST_SECOND: i64 = 1_577_836_800;
-const RENEWAL: Duration = Duration::from_secs(3);
-const RETRY: Duration = Duration::from_millis(300);
-/// How long a rebalance waits for the sinks. What they then lack is read again.
-const DRAINING: Duration = Duration::from_secs(2);
+/// Epochs are at least the seconds since this Unix time, so they increase even if the group is
+/// deleted.
+const EPOCH_BASE_SECONDS: i64 = 1_577_836_800;
+const LEASE_RENEWAL_INTERVAL: Duration = Duration::from_secs(3);
+const RETRY_DELAY: Duration = Duration::from_millis(300);
+/// How long a rebalance waits for the sinks. Whatever they have not written by then is read again.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Subscription {
     pub group: String,
     pub topics: Vec<String>,
-    /// With their numbers of partitions. Whoever has the first of one writes all of its rows.
+    /// The topics that every worker reads in full, with their partition counts. The owner of
+    /// partition 0 writes all of such a topic's rows.
     pub whole: BTreeMap<String, i32>,
     /// By topic, the last barrier that this worker has passed.
     pub barriers: BTreeMap<String, i64>,
-    /// Its claim marks each partition as owed.
+    /// The claim marks each partition with `needs_resend`.
     pub resends_all: bool,
     pub checkpointed: Arc<AtomicU64>,
 }
 
-struct Member {
-    group: Arc<Group>,
+struct GroupMember {
+    group: Arc<GroupState>,
     subscription: Subscription,
-    observer: ErrorRecorder,
+    errors: ErrorRecorder,
     timeout: Duration,
-    /// The partitions may have changed.
-    has_news: AtomicBool,
+    /// The assignment may have changed since the last claim.
+    assignment_changed: AtomicBool,
     /// librdkafka has reported an error since the brokers last answered a probe.
     may_be_disconnected: AtomicBool,
 }
 
-type Client = BaseConsumer<Member>;
+type Client = BaseConsumer<GroupMember>;
 
 pub fn join(
-    group: &Arc<Group>,
+    group: &Arc<GroupState>,
     cluster: &Cluster,
     subscription: Subscription,
-) -> Result<Receiver<Result<Term>>> {
+) -> Result<Receiver<Result<Claim>>> {
     let (name, topics) = (subscription.group.clone(), subscription.topics.clone());
     let mut settings = vec![("group.id", &*name), ("enable.auto.commit", "false")];
-    // It shares out each topic evenly, where the sticky one would only their sum.
-    if cluster.access.property("group.protocol").is_none_or(|own| own == "classic") {
+    // Round robin spreads each topic evenly; the sticky strategy would balance only the total.
+    if cluster.connection.property("group.protocol").is_none_or(|protocol| protocol == "classic") {
         settings.push(("partition.assignment.strategy", "roundrobin"));
     }
-    let member = Member {
+    let member = GroupMember {
         group: group.clone(),
         subscription,
-        observer: ErrorRecorder::default(),
-        timeout: cluster.access.timeout,
-        has_news: false.into(),
+        errors: ErrorRecorder::default(),
+        timeout: cluster.connection.timeout,
+        assignment_changed: false.into(),
         may_be_disconnected: false.into(),
     };
     let client: Client = cluster.create_client(&settings, member)?;
     client.subscribe(&topics.iter().map(String::as_str).collect::<Vec<_>>())?;
-    let (terms, received) = mpsc::channel();
-    let serve = move || {
-        drop(client.context().serve(&client, &terms).map_err(|error| terms.send(Err(error))))
+    let (claims, received) = mpsc::channel();
+    let run = move || {
+        drop(client.context().run(&client, &claims).map_err(|error| claims.send(Err(error))))
     };
-    group.is_served_by(thread::Builder::new().name("group".into()).spawn(serve)?);
+    group.set_member_thread(thread::Builder::new().name("group".into()).spawn(run)?);
     Ok(received)
 }
 
-impl Member {
-    fn serve(&self, client: &Client, terms: &Sender<Result<Term>>) -> Result<()> {
+impl GroupMember {
+    fn run(&self, client: &Client, claims: &Sender<Result<Claim>>) -> Result<()> {
         let (mut committed_at, mut tried_at) = (Instant::now(), None::<Instant>);
         while !self.group.is_leaving() {
-            if let Some(Err(error)) = client.poll(POLL) {
-                self.judge(error)?;
+            if let Some(Err(error)) = client.poll(POLL_INTERVAL) {
+                self.check_error(error)?;
             }
             if self.group.is_rebalancing.load(SeqCst)
-                || tried_at.is_some_and(|own| own.elapsed() < RETRY)
+                || tried_at.is_some_and(|at| at.elapsed() < RETRY_DELAY)
             {
                 continue;
             }
-            let is_lost =
-                self.group.ledger().assignment.as_ref().is_some_and(|own| own.lease.is_lost());
-            let outcome = if is_lost || self.has_news.load(SeqCst) {
-                // Else a claim that a target refuses would be made again with no pause.
+            let assignment = self.group.commit_state().assignment.clone();
+            let is_lost = assignment.is_some_and(|assignment| assignment.lease.is_lost());
+            let outcome = if is_lost || self.assignment_changed.load(SeqCst) {
+                // Otherwise a claim that a target rejects would be repeated without a pause.
                 tried_at = Some(Instant::now());
-                self.assignment(client)
-                    .map(|term| term.into_iter().for_each(|own| drop(terms.send(Ok(own)))))
-            } else if self.take_stock() || committed_at.elapsed() >= RENEWAL {
+                self.claim_partitions(client)
+                    .map(|claim| claim.into_iter().for_each(|claim| drop(claims.send(Ok(claim)))))
+            } else if self.collect_checkpointed()
+                || committed_at.elapsed() >= LEASE_RENEWAL_INTERVAL
+            {
                 committed_at = Instant::now();
                 self.commit(client)
             } else {
@@ -115,20 +121,20 @@ impl Member {
             };
             if let Err(error) = outcome {
                 tried_at = Some(Instant::now());
-                self.judge(error.downcast()?)?;
+                self.check_error(error.downcast()?)?;
             }
         }
         // Closing the client revokes the partitions, and so commits.
         Ok(())
     }
 
-    /// Lets through the faults that a rebalance or some waiting cures.
-    fn judge(&self, error: KafkaError) -> Result<()> {
+    /// Fails unless a rebalance or a retry can resolve the error.
+    fn check_error(&self, error: KafkaError) -> Result<()> {
         use RDKafkaErrorCode::*;
-        let complaint = self.observer.take_complaint();
-        let is_lasting = matches!(error, KafkaError::MessageConsumptionFatal(_))
+        let last_error = self.errors.take_last_error();
+        let is_permanent = matches!(error, KafkaError::MessageConsumptionFatal(_))
             || (error.rdkafka_error_code() == Some(Authentication)
-                && complaint.as_ref().is_none_or(|own| own.is_refusal))
+                && last_error.as_ref().is_none_or(|last| last.is_auth_failure))
             || matches!(
                 error.rdkafka_error_code(),
                 Some(
@@ -144,8 +150,8 @@ impl Member {
                         | Fatal
                 )
             );
-        let cause = complaint.map(|own| format!(" ({})", own.text)).unwrap_or_default();
-        if is_lasting {
+        let cause = last_error.map(|last| format!(" ({})", last.text)).unwrap_or_default();
+        if is_permanent {
             bail!(
                 "Kafka refuses this worker in the group {}: {error}{cause}",
                 self.subscription.group
@@ -165,40 +171,44 @@ impl Member {
         Ok(())
     }
 
-    /// None where the worker has just what it had.
-    fn assignment(&self, client: &Client) -> Result<Option<Term>> {
+    /// Claims the assigned partitions. Returns None if the previous claim still holds unchanged.
+    fn claim_partitions(&self, client: &Client) -> Result<Option<Claim>> {
         self.check_connected(client)?;
-        let (partitions, began) = (self.partitions(&client.assignment()?), Instant::now());
+        let (partitions, began) = (self.owned_partitions(&client.assignment()?), Instant::now());
         let mut gained = self.committed(client, &partitions)?;
-        let old = self.group.ledger().assignment.clone();
-        let latest =
-            gained.values().map(|own| own.epoch).chain(old.as_ref().map(|own| own.epoch)).max();
-        let is_unbroken = |old: &&Arc<Assignment>| {
-            let is_kept = |own| gained.get(own).is_some_and(|stored| stored.epoch == old.epoch);
+        let old = self.group.commit_state().assignment.clone();
+        let latest = gained
+            .values()
+            .map(|progress| progress.epoch)
+            .chain(old.as_ref().map(|old| old.epoch))
+            .max();
+        let is_still_held = |old: &&Arc<Assignment>| {
+            let is_kept =
+                |partition| gained.get(partition).is_some_and(|stored| stored.epoch == old.epoch);
             !old.lease.is_lost() && old.partitions.iter().all(is_kept)
         };
-        let kept = old.as_ref().filter(is_unbroken);
-        if kept.is_some_and(|own| own.partitions == partitions) {
-            self.has_news.store(false, SeqCst);
+        let kept = old.as_ref().filter(is_still_held);
+        if kept.is_some_and(|kept| kept.partitions == partitions) {
+            self.assignment_changed.store(false, SeqCst);
             return Ok(None);
         }
-        old.iter().filter(|_| kept.is_none()).for_each(|own| own.lease.lose());
-        let now = u32::try_from(Timestamp::now().as_second() - FIRST_SECOND).unwrap_or(0);
+        old.iter().filter(|_| kept.is_none()).for_each(|old| old.lease.lose());
+        let now = u32::try_from(Timestamp::now().as_second() - EPOCH_BASE_SECONDS).unwrap_or(0);
         let epoch = now.max(latest.unwrap_or(0).saturating_add(1));
-        send(client, &gained, epoch)?;
+        commit_offsets(client, &gained, epoch)?;
         ensure!(
             old.is_some()
-                || self.committed(client, &partitions)?.values().all(Progress::is_claimed),
+                || self.committed(client, &partitions)?.values().all(PartitionProgress::is_claimed),
             "the broker keeps no metadata with offsets, by which workers tell a partition's later \
              owner, a new sink and a dropped target. Use a broker that does, as Apache Kafka does"
         );
 
         let filled = gained
             .values()
-            .filter(|own| !own.is_owed)
-            .flat_map(|own| own.targets.iter().flatten().cloned())
+            .filter(|progress| !progress.needs_resend)
+            .flat_map(|progress| progress.targets.iter().flatten().cloned())
             .collect();
-        let lease = kept.map_or_else(|| Arc::new(Lease::new(began)), |own| own.lease.clone());
+        let lease = kept.map_or_else(|| Arc::new(Lease::new(began)), |kept| kept.lease.clone());
         lease.renew(began);
         let assignment = Arc::new(Assignment {
             group: self.subscription.group.clone(),
@@ -207,127 +217,140 @@ impl Member {
             filled,
             lease,
         });
-        let mut ledger = self.group.ledger();
+        let mut commit_state = self.group.commit_state();
         match kept {
-            Some(kept) => gained.retain(|own, _| !kept.partitions.contains(own)),
-            None => *ledger = Ledger::default(),
+            Some(kept) => gained.retain(|partition, _| !kept.partitions.contains(partition)),
+            None => *commit_state = CommitState::default(),
         }
-        ledger.standings.extend(gained.clone());
-        ledger.assignment = Some(assignment.clone());
-        self.has_news.store(false, SeqCst);
-        Ok(Some(Term { assignment, gained }))
+        commit_state.progress.extend(gained.clone());
+        commit_state.assignment = Some(assignment.clone());
+        self.assignment_changed.store(false, SeqCst);
+        Ok(Some(Claim { assignment, gained }))
     }
 
-    fn partitions(&self, assigned: &TopicPartitionList) -> BTreeSet<Partition> {
-        let stands_for = |(topic, number): Partition| {
+    fn owned_partitions(&self, assigned: &TopicPartitionList) -> BTreeSet<Partition> {
+        let expand = |(topic, number): Partition| {
             let numbers = match self.subscription.whole.get(&topic) {
                 Some(count) if number == 0 => 0..*count,
                 Some(_) => 0..0,
                 None => number..number + 1,
             };
-            numbers.map(move |own| (topic.clone(), own))
+            numbers.map(move |number| (topic.clone(), number))
         };
-        assigned.to_topic_map().into_keys().flat_map(stands_for).collect()
+        assigned.to_topic_map().into_keys().flat_map(expand).collect()
     }
 
-    fn committed(&self, client: &Client, partitions: &BTreeSet<Partition>) -> Result<Standings> {
+    fn committed(&self, client: &Client, partitions: &BTreeSet<Partition>) -> Result<ProgressMap> {
         if partitions.is_empty() {
-            return Ok(Standings::new());
+            return Ok(ProgressMap::new());
         }
-        let asked = list_of(partitions.iter().map(|own| (own.clone(), Offset::Invalid)))?;
-        let stored = committed_by(client, asked, self.timeout)?;
-        let standing = |own: &Partition| {
-            let read = stored.get(own).map(|(offset, metadata)| Progress::read(*offset, metadata));
-            let mut progress = read.unwrap_or_else(|| Ok(Progress::new()))?;
+        let requested = partition_list(
+            partitions.iter().map(|partition| (partition.clone(), Offset::Invalid)),
+        )?;
+        let stored = fetch_committed(client, requested, self.timeout)?;
+        let progress_of = |partition: &Partition| {
+            let read = stored
+                .get(partition)
+                .map(|(offset, metadata)| PartitionProgress::parse(*offset, metadata));
+            let mut progress = read.unwrap_or_else(|| Ok(PartitionProgress::new()))?;
             if !progress.is_claimed() {
-                progress.barrier = self.subscription.barriers.get(&own.0).copied().unwrap_or(0);
+                progress.barrier =
+                    self.subscription.barriers.get(&partition.0).copied().unwrap_or(0);
             }
-            progress.is_owed |= self.subscription.resends_all;
-            Ok((own.clone(), progress))
+            progress.needs_resend |= self.subscription.resends_all;
+            Ok((partition.clone(), progress))
         };
-        partitions.iter().map(standing).collect()
+        partitions.iter().map(progress_of).collect()
     }
 
-    /// Takes in the batches that are checkpointed. Says whether there is anything new to commit.
-    fn take_stock(&self) -> bool {
-        // First: a sink gives up the lease before it passes over a batch.
+    /// Collects the progress of checkpointed batches. Returns whether there is anything new to
+    /// commit.
+    fn collect_checkpointed(&self) -> bool {
+        // Read this before the lease: a sink gives up the lease before it skips a batch.
         let checkpointed = self.subscription.checkpointed.load(SeqCst);
-        let mut ledger = self.group.ledger();
-        if ledger.assignment.as_ref().is_none_or(|own| own.lease.is_lost()) {
-            ledger.pending.clear();
+        let mut commit_state = self.group.commit_state();
+        if commit_state.assignment.as_ref().is_none_or(|assignment| assignment.lease.is_lost()) {
+            commit_state.pending.clear();
         }
-        while let Some((_, mut standings)) =
-            ledger.pending.pop_front_if(|(own, _)| *own <= checkpointed)
+        while let Some((_, mut by_partition)) =
+            commit_state.pending.pop_front_if(|(sequence, _)| *sequence <= checkpointed)
         {
-            ledger.standings.append(&mut standings);
-            ledger.is_ahead = true;
+            commit_state.progress.append(&mut by_partition);
+            commit_state.has_uncommitted = true;
         }
-        ledger.is_ahead
+        commit_state.has_uncommitted
     }
 
     fn commit(&self, client: &Client) -> Result<()> {
-        let ledger = self.group.ledger();
-        let Some(assignment) = ledger.assignment.clone().filter(|own| !own.lease.is_lost()) else {
+        let commit_state = self.group.commit_state();
+        let Some(assignment) =
+            commit_state.assignment.clone().filter(|assignment| !assignment.lease.is_lost())
+        else {
             return Ok(());
         };
-        let (standings, began) = (ledger.standings.clone(), Instant::now());
-        drop(ledger);
+        let (by_partition, began) = (commit_state.progress.clone(), Instant::now());
+        drop(commit_state);
         self.check_connected(client)?;
-        send(client, &standings, assignment.epoch)?;
+        commit_offsets(client, &by_partition, assignment.epoch)?;
         assignment.lease.renew(began);
-        self.group.ledger().is_ahead = false;
+        self.group.commit_state().has_uncommitted = false;
         Ok(())
     }
 
-    fn hand_over(&self, client: &Client) -> Result<()> {
+    /// Commits what the sinks have before the partitions are revoked.
+    fn commit_before_revoke(&self, client: &Client) -> Result<()> {
         let began = Instant::now();
         while !self.group.is_leaving()
-            && !self.group.ledger().pending.is_empty()
-            && began.elapsed() < DRAINING
+            && !self.group.commit_state().pending.is_empty()
+            && began.elapsed() < DRAIN_TIMEOUT
         {
-            thread::sleep(POLL / 10);
-            self.take_stock();
+            thread::sleep(POLL_INTERVAL / 10);
+            self.collect_checkpointed();
         }
-        let outcome = if self.take_stock() { self.commit(client) } else { Ok(()) };
+        let outcome = if self.collect_checkpointed() { self.commit(client) } else { Ok(()) };
         outcome.context("the last offsets were not committed, so some messages will be read again")
     }
 }
 
-fn send(client: &Client, standings: &Standings, epoch: u32) -> Result<()> {
+fn commit_offsets(client: &Client, by_partition: &ProgressMap, epoch: u32) -> Result<()> {
     let mut list = TopicPartitionList::new();
-    for ((topic, number), progress) in standings {
+    for ((topic, number), progress) in by_partition {
         let mut entry = list.add_partition(topic, *number);
         entry.set_offset(Offset::Offset(progress.offset))?;
         entry.set_metadata(progress.metadata(epoch)?);
     }
-    if standings.is_empty() { Ok(()) } else { Ok(client.commit(&list, CommitMode::Sync)?) }
+    if by_partition.is_empty() { Ok(()) } else { Ok(client.commit(&list, CommitMode::Sync)?) }
 }
 
-impl ClientContext for Member {
+impl ClientContext for GroupMember {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, text: &str) {
-        self.observer.log(level, facility, text);
+        self.errors.log(level, facility, text);
     }
 
     fn error(&self, error: KafkaError, reason: &str) {
         self.may_be_disconnected.store(true, SeqCst);
-        self.observer.error(error, reason);
+        self.errors.error(error, reason);
     }
 }
 
-impl ConsumerContext for Member {
+impl ConsumerContext for GroupMember {
     fn pre_rebalance(&self, client: &Client, rebalance: &Rebalance<'_>) {
         // Until the next claim, a commit could put an old epoch over another worker's.
         let was_rebalancing = self.group.is_rebalancing.swap(true, SeqCst);
         if !matches!(rebalance, Rebalance::Revoke(_))
             || was_rebalancing
-            || self.has_news.load(SeqCst)
+            || self.assignment_changed.load(SeqCst)
         {
             return;
         }
         if client.assignment_lost() {
             warn!("this worker was silent for too long, and has lost its partitions");
-            self.group.ledger().assignment.iter().for_each(|own| own.lease.lose());
-        } else if let Err(error) = self.hand_over(client) {
+            self.group
+                .commit_state()
+                .assignment
+                .iter()
+                .for_each(|assignment| assignment.lease.lose());
+        } else if let Err(error) = self.commit_before_revoke(client) {
             debug!("{error:#}");
         }
     }
@@ -335,16 +358,16 @@ impl ConsumerContext for Member {
     fn post_rebalance(&self, client: &Client, rebalance: &Rebalance<'_>) {
         let is_over = match rebalance {
             Rebalance::Assign(partitions) => {
-                // Another client reads them, and any message that this one gets is dropped.
+                // The fetcher reads these partitions; any message that this client gets is dropped.
                 drop(client.pause(partitions));
                 true
             }
             _ => {
                 matches!(client.rebalance_protocol(), RebalanceProtocol::Cooperative)
-                    && client.assignment().is_ok_and(|own| own.count() > 0)
+                    && client.assignment().is_ok_and(|assigned| assigned.count() > 0)
             }
         };
-        self.has_news.store(true, SeqCst);
+        self.assignment_changed.store(true, SeqCst);
         self.group.is_rebalancing.store(!is_over, SeqCst);
     }
 }
@@ -353,7 +376,7 @@ impl ConsumerContext for Member {
 mod tests {
     use cdc_core::Shutdown;
     use cdc_core::config::Section;
-    use cdc_kafka_client::Keys;
+    use cdc_kafka_client::ConnectionSettings;
     use rdkafka::mocking::MockCluster;
 
     use super::*;
@@ -363,8 +386,9 @@ mod tests {
         let (mock, shutdown) = (MockCluster::new(1).unwrap(), Shutdown::default());
         mock.create_topic("t", 1, 1).unwrap();
         let text = format!("brokers = '{}'", mock.bootstrap_servers());
-        let keys = Keys::take_from(&mut Section::parse_arguments(&text).unwrap()).unwrap();
-        let cluster = Cluster::new(&keys.resolve().unwrap(), &shutdown).unwrap();
+        let settings =
+            ConnectionSettings::take_from(&mut Section::parse_arguments(&text).unwrap()).unwrap();
+        let cluster = Cluster::new(&settings.resolve().unwrap(), &shutdown).unwrap();
         let subscription = Subscription {
             group: "g".into(),
             topics: vec!["t".into()],
@@ -373,13 +397,13 @@ mod tests {
             resends_all: false,
             checkpointed: Arc::default(),
         };
-        let group = Arc::new(Group::new(shutdown.clone()));
-        let terms = join(&group, &cluster, subscription).unwrap();
-        terms.recv().unwrap().unwrap();
-        thread::sleep(RETRY * 3);
+        let group = Arc::new(GroupState::new(shutdown.clone()));
+        let claims = join(&group, &cluster, subscription).unwrap();
+        claims.recv().unwrap().unwrap();
+        thread::sleep(RETRY_DELAY * 3);
         mock.broker_down(1).unwrap();
         // A commit falls due meanwhile.
-        thread::sleep(RENEWAL + RETRY);
+        thread::sleep(LEASE_RENEWAL_INTERVAL + RETRY_DELAY);
         let began = Instant::now();
         shutdown.request();
         group.join_if_leaving();

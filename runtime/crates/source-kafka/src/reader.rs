@@ -1,4 +1,4 @@
-//! Reads a worker's partitions, or with no group, all.
+//! Drives the reading of a worker's partitions, or of all partitions when the run is in no group.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -8,96 +8,102 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use cdc_core::event::Partition;
-use cdc_kafka_client::{Fetcher, Offsets, POLL};
+use cdc_kafka_client::{Fetcher, Offsets, POLL_INTERVAL};
 use cdc_source_kit::WorkerPlan;
 use jiff::Timestamp;
 use tracing::{info, warn};
 
-use crate::courier::Courier;
-use crate::cursor::{Cursor, Purpose};
-use crate::group::{Group, Standings, Term};
-use crate::progress::Progress;
+use crate::cursor::{CursorContext, PartitionCursor};
+use crate::discovery::SourceTopic;
+use crate::emitter::Emitter;
+use crate::group::{Claim, GroupState, ProgressMap};
+use crate::progress::PartitionProgress;
 use crate::stream::TICK;
-use crate::survey::Topic;
-use crate::topics::{Topics, persist};
+use crate::topics::{TopicTracker, retry_unavailable};
 
-pub struct Reader<'o> {
-    pub topics: Topics,
+pub struct KafkaReader<'o> {
+    pub topics: TopicTracker,
     pub plan: WorkerPlan,
     pub fetcher: Fetcher,
-    pub courier: Courier<'o>,
-    /// Takes what does not fit in memory.
+    pub emitter: Emitter<'o>,
+    /// Where data that does not fit in memory is spilled.
     pub folder: Arc<Path>,
-    /// It waits for a cluster that is away.
-    pub is_patient: bool,
-    /// The targets may have rows from another run.
-    pub retracts: bool,
-    /// With `--once`, the partitions' ends at the start, and that time.
+    /// Whether an unavailable cluster is waited for, rather than reported as an error.
+    pub waits_for_cluster: bool,
+    /// The targets may have rows from another run, so a snapshot must also list the keys that it
+    /// resends.
+    pub lists_resent_keys: bool,
+    /// With `--once`, the partitions' end offsets at the start, and the time when they were
+    /// fetched.
     pub ends: Option<(Offsets, (Timestamp, Instant))>,
     pub ticks: u32,
 }
 
-/// Why it has stopped streaming.
-pub enum Halt {
-    Deposed,
-    Doubt,
-    Term(Term),
+/// Why the reader has stopped streaming.
+pub enum StopReason {
+    LeaseLost,
+    NeedsSnapshot,
+    Claim(Claim),
     End,
 }
 
-impl Reader<'_> {
-    /// Reads every partition; those that `resumed` lacks as on a first run.
+impl KafkaReader<'_> {
+    /// Reads every partition. One that `resumed` lacks is read as on a first run.
     pub fn run_alone(&mut self, resumed: Option<Offsets>) -> Result<()> {
-        let standing = |own: Partition| {
-            let offset = resumed.as_ref().and_then(|all| all.get(&own));
-            (own.clone(), offset.map_or_else(Progress::new, |offset| Progress::at(*offset)))
+        let progress_of = |partition: Partition| {
+            let offset = resumed.as_ref().and_then(|all| all.get(&partition));
+            (
+                partition.clone(),
+                offset.map_or_else(PartitionProgress::new, |offset| PartitionProgress::at(*offset)),
+            )
         };
-        let standings = self.topics.partitions().map(standing).collect();
-        self.adopt(standings, resumed.is_none())?;
-        while !matches!(self.serve(None)?, Halt::End) {}
+        let by_partition = self.topics.partitions().map(progress_of).collect();
+        self.add_partitions(by_partition, resumed.is_none())?;
+        while !matches!(self.read_partitions(None)?, StopReason::End) {}
         Ok(())
     }
 
     pub fn run_in_group(
         &mut self,
-        group: &Arc<Group>,
-        terms: &Receiver<Result<Term>>,
+        group: &Arc<GroupState>,
+        claims: &Receiver<Result<Claim>>,
     ) -> Result<()> {
         let mut next = None;
         loop {
-            let Term { assignment, gained } =
-                next.take().map_or_else(|| self.await_term(terms), Ok)?;
+            let Claim { assignment, gained } =
+                next.take().map_or_else(|| self.await_claim(claims), Ok)?;
             let names: Vec<String> = assignment
                 .partitions
                 .iter()
                 .map(|(topic, number)| format!("{topic}/{number}"))
                 .collect();
             info!("this worker has {} partitions: {}", names.len(), names.join(", "));
-            self.courier.batcher.run().observer.partitions_assigned(names);
+            self.emitter.batcher.run().observer.partitions_assigned(names);
             ensure!(
                 !self.plan.resends_all
                     || assignment.partitions.iter().cloned().eq(self.topics.partitions()),
                 "other workers of the group {} are running; stop them all first",
                 assignment.group
             );
-            let earlier = self.courier.membership.replace((group.clone(), assignment.clone()));
-            self.courier
-                .past
+            let earlier = self.emitter.membership.replace((group.clone(), assignment.clone()));
+            self.emitter
+                .group_history
                 .claimed
                 .extend(assignment.partitions.iter().map(|(topic, _)| topic.clone()));
-            let is_new = earlier.is_none_or(|(_, own)| !Arc::ptr_eq(&own.lease, &assignment.lease));
+            let is_new =
+                earlier.is_none_or(|(_, earlier)| !Arc::ptr_eq(&earlier.lease, &assignment.lease));
             if is_new {
-                self.courier.cursors.clear();
+                self.emitter.cursors.clear();
             }
-            self.adopt(gained, is_new)?;
+            self.add_partitions(gained, is_new)?;
             next = loop {
-                match self.serve(Some(terms))? {
-                    Halt::Doubt => {}
-                    Halt::Deposed => break None,
-                    Halt::Term(term) => break Some(term),
-                    Halt::End => match self.await_commit(group, terms)? {
-                        Halt::Term(term) => break Some(term),
-                        Halt::Deposed => break None,
+                match self.read_partitions(Some(claims))? {
+                    StopReason::NeedsSnapshot => {}
+                    StopReason::LeaseLost => break None,
+                    StopReason::Claim(claim) => break Some(claim),
+                    StopReason::End => match self.await_commit(group, claims)? {
+                        StopReason::Claim(claim) => break Some(claim),
+                        StopReason::LeaseLost => break None,
                         _ => return Ok(()),
                     },
                 }
@@ -105,10 +111,10 @@ impl Reader<'_> {
         }
     }
 
-    /// With no topic to read, it only looks for one.
+    /// Waits for a first topic to appear.
     pub fn await_topics(&mut self) -> Result<()> {
-        // So that the next run knows a topic for one that came later.
-        self.courier.end_batch(None)?;
+        // The checkpoint lets the next run see that a topic appeared after the group started.
+        self.emitter.end_batch(None)?;
         while self.ends.is_none() {
             self.topics.cluster.shutdown.sleep(TICK)?;
             self.tick()?;
@@ -116,75 +122,84 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn await_term(&mut self, terms: &Receiver<Result<Term>>) -> Result<Term> {
-        self.courier.cursors.clear();
+    fn await_claim(&mut self, claims: &Receiver<Result<Claim>>) -> Result<Claim> {
+        self.emitter.cursors.clear();
         loop {
-            match terms.recv_timeout(TICK) {
+            match claims.recv_timeout(TICK) {
                 Err(RecvTimeoutError::Timeout) => self.tick()?,
-                term => return term.context("the group's thread has ended")?,
+                claim => return claim.context("the group's thread has ended")?,
             }
         }
     }
 
-    fn await_commit(&mut self, group: &Group, terms: &Receiver<Result<Term>>) -> Result<Halt> {
-        self.courier.batcher.drain()?;
+    fn await_commit(
+        &mut self,
+        group: &GroupState,
+        claims: &Receiver<Result<Claim>>,
+    ) -> Result<StopReason> {
+        self.emitter.batcher.drain()?;
         loop {
-            // A sink gives up the lease before its batch is settled.
-            let is_settled = group.is_settled();
+            // Read this before the lease: a sink gives up the lease before its batch is committed.
+            let is_fully_committed = group.is_fully_committed();
             self.topics.cluster.shutdown.check()?;
-            match terms.recv_timeout(POLL / 10) {
-                Ok(term) => return term.map(Halt::Term),
+            match claims.recv_timeout(POLL_INTERVAL / 10) {
+                Ok(claim) => return claim.map(StopReason::Claim),
                 Err(RecvTimeoutError::Disconnected) => bail!("the group's thread has ended"),
-                Err(_) if self.courier.is_deposed() => return Ok(Halt::Deposed),
-                Err(_) if is_settled => return Ok(Halt::End),
+                Err(_) if self.emitter.is_lease_lost() => return Ok(StopReason::LeaseLost),
+                Err(_) if is_fully_committed => return Ok(StopReason::End),
                 Err(_) => {}
             }
         }
     }
 
-    /// Adds partitions. Where it `begins`, the plugins have no state that it could go on with.
-    fn adopt(&mut self, mut gained: Standings, begins: bool) -> Result<()> {
-        let run = self.courier.batcher.run().clone();
-        let Self { topics, plan, courier, .. } = self;
-        let assignment = courier.membership.as_ref().map(|(_, assignment)| assignment);
-        let mut rebuilds = begins;
-        courier.foreign.clear();
+    /// Creates cursors for new partitions. `is_fresh_start` means that the plugins have no state to
+    /// continue from.
+    fn add_partitions(&mut self, mut gained: ProgressMap, is_fresh_start: bool) -> Result<()> {
+        let run = self.emitter.batcher.run().clone();
+        let Self { topics, plan, emitter, .. } = self;
+        let assignment = emitter.membership.as_ref().map(|(_, assignment)| assignment);
+        let mut rebuilds = is_fresh_start;
+        emitter.foreign.clear();
         for (name, topic) in topics
-            .survey
+            .discovered
             .topics
             .iter()
-            .filter(|(_, own)| plan.whole.contains(&own.table.shape.name))
+            .filter(|(_, topic)| plan.whole.contains(&topic.table.shape.name))
         {
             let first = (name.clone(), 0);
-            // Its rows are in the state, and have not gone to the sinks.
+            // The table's rows are in the plugins' state, but this worker has not sent them to the
+            // sinks.
             rebuilds |= assignment.is_some() && gained.contains_key(&first);
-            if assignment.is_some_and(|own| !own.partitions.contains(&first)) {
-                courier.foreign.insert(topic.table.shape.name.clone());
+            if assignment.is_some_and(|assignment| !assignment.partitions.contains(&first)) {
+                emitter.foreign.insert(topic.table.shape.name.clone());
                 gained.extend(
                     (0..topic.partitions)
-                        .filter(|_| begins)
-                        .map(|own| ((name.clone(), own), Progress::new())),
+                        .filter(|_| is_fresh_start)
+                        .map(|number| ((name.clone(), number), PartitionProgress::new())),
                 );
             }
         }
-        let edges = || {
+        let fetch_offsets = || {
             Ok((
-                topics.cluster.starts(gained.keys().cloned())?,
-                topics.cluster.ends(gained.keys().cloned())?,
+                topics.cluster.start_offsets(gained.keys().cloned())?,
+                topics.cluster.end_offsets(gained.keys().cloned())?,
             ))
         };
-        let (lows, highs) = persist(&run, self.is_patient, edges)?;
+        let (lows, highs) = retry_unavailable(&run, self.waits_for_cluster, fetch_offsets)?;
         for (partition, stored) in gained {
             let topic = topics
-                .survey
+                .discovered
                 .topics
                 .get(&partition.0)
                 .context("the group has given a topic that was not asked for")?;
-            let (table, edges) = (&topic.table.shape.name, (lows[&partition], highs[&partition]));
-            let (targets, is_stored) =
-                (plan.targets.get(table).map_or(&[][..], |own| own), plan.stored.contains(table));
-            let Topics { start, ignores_expired, ignores_new_partitions, .. } = *topics;
-            let purpose = Purpose {
+            let (table, offset_range) =
+                (&topic.table.shape.name, (lows[&partition], highs[&partition]));
+            let (targets, is_stored) = (
+                plan.targets.get(table).map_or(&[][..], Vec::as_slice),
+                plan.stored.contains(table),
+            );
+            let TopicTracker { start, ignores_expired, ignores_new_partitions, .. } = *topics;
+            let context = CursorContext {
                 topic,
                 start,
                 targets,
@@ -192,66 +207,73 @@ impl Reader<'_> {
                 ignores_expired,
                 ignores_new_partitions,
             };
-            let mut cursor = Cursor::new(&partition, stored, edges, &purpose)?;
+            let mut cursor = PartitionCursor::new(&partition, stored, offset_range, &context)?;
             if is_stored && assignment.is_some() {
                 cursor.rewind();
             }
-            courier.cursors.entry(partition.0).or_default().insert(partition.1, cursor);
+            emitter.cursors.entry(partition.0).or_default().insert(partition.1, cursor);
         }
         if rebuilds {
             self.rewind_joins();
         }
-        // The sinks may have passed over the earlier ones.
-        self.topics.survey.topics.values_mut().try_for_each(|Topic { table, .. }| {
-            table.is_altered = false;
-            self.courier.batcher.new_table(&table.opening_shape())
-        })?;
-        self.courier.end_batch(None)
+        // Send the shapes again, because the sinks may have skipped the earlier batches.
+        self.topics.discovered.topics.values_mut().try_for_each(
+            |SourceTopic { table, .. }| {
+                table.is_altered = false;
+                self.emitter.batcher.new_table(&table.shape_with_renames())
+            },
+        )?;
+        self.emitter.end_batch(None)
     }
 
-    /// The state is not kept by partition, so it is rebuilt as a whole.
+    /// The plugins' state is not kept by partition, so it is rebuilt as a whole.
     fn rewind_joins(&mut self) {
-        for (name, topic) in &self.topics.survey.topics {
+        for (name, topic) in &self.topics.discovered.topics {
             let cursors = self
-                .courier
+                .emitter
                 .cursors
                 .get_mut(name)
                 .filter(|_| self.plan.stored.contains(&topic.table.shape.name));
-            cursors.into_iter().flat_map(BTreeMap::values_mut).for_each(Cursor::rewind);
+            cursors.into_iter().flat_map(BTreeMap::values_mut).for_each(PartitionCursor::rewind);
         }
-        self.courier.resets_state = true;
+        self.emitter.resets_state = true;
     }
 
-    fn serve(&mut self, terms: Option<&Receiver<Result<Term>>>) -> Result<Halt> {
-        let mut names: Vec<String> = self.courier.cursors.keys().cloned().collect();
+    /// Sends a snapshot of the partitions that need one, and then streams until it must stop.
+    fn read_partitions(&mut self, claims: Option<&Receiver<Result<Claim>>>) -> Result<StopReason> {
+        let mut names: Vec<String> = self.emitter.cursors.keys().cloned().collect();
         let rank = |name: &String| {
-            let table = self.topics.survey.topics.get(name).map(|own| &own.table.shape.name);
-            self.plan.whole.iter().position(|own| Some(own) == table).unwrap_or(usize::MAX)
+            let table =
+                self.topics.discovered.topics.get(name).map(|topic| &topic.table.shape.name);
+            self.plan.whole.iter().position(|whole| Some(whole) == table).unwrap_or(usize::MAX)
         };
         names.sort_by_key(rank);
-        names.iter().try_for_each(|name| self.restate(name))?;
-        if self.topics.survey.has_barrier_ahead() {
+        names.iter().try_for_each(|name| self.send_snapshot(name))?;
+        if self.topics.discovered.has_barrier_ahead() {
             info!("this worker has reached a schema change, which applies once all others have");
         }
-        let halt = match self.ends.clone() {
-            _ if self.courier.is_deposed() => Halt::Deposed,
+        let stop = match self.ends.clone() {
+            _ if self.emitter.is_lease_lost() => StopReason::LeaseLost,
             Some(ends) => self.stream_to_ends(&names, &ends)?,
-            None => self.stream(terms)?,
+            None => self.stream(claims)?,
         };
-        if self.courier.has_news() {
-            self.courier.end_batch(None)?;
+        if self.emitter.has_unsent_progress() {
+            self.emitter.end_batch(None)?;
         }
-        let is_doubted = |(name, topic): (&String, &Topic)| {
-            let mut cursors = self.courier.cursors.get(name).into_iter().flat_map(BTreeMap::values);
-            self.plan.stored.contains(&topic.table.shape.name) && cursors.any(|own| own.is_in_doubt)
+        let join_needs_snapshot = |(name, topic): (&String, &SourceTopic)| {
+            let mut cursors = self.emitter.cursors.get(name).into_iter().flat_map(BTreeMap::values);
+            self.plan.stored.contains(&topic.table.shape.name)
+                && cursors.any(|cursor| cursor.needs_snapshot)
         };
-        if matches!(halt, Halt::Doubt) && self.topics.survey.topics.iter().any(is_doubted) {
+        if matches!(stop, StopReason::NeedsSnapshot)
+            && self.topics.discovered.topics.iter().any(join_needs_snapshot)
+        {
             warn!(
-                "a joined topic has a gap, or rows that were copied anew, so the joins are rebuilt. If that \
+                "a joined topic has a gap, or rows that were copied again, so the joins are rebuilt. If that \
                  recurs under a transactional producer, raise the topic's min.compaction.lag.ms"
             );
             self.rewind_joins();
         }
-        Ok(halt)
+        Ok(stop)
     }
 }

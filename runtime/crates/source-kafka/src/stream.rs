@@ -1,4 +1,4 @@
-//! Sends each message as the change that it is, for as long as none may be missing.
+//! Streams each message as a change, until a gap means that some changes may be missing.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
@@ -6,87 +6,89 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use cdc_kafka_client::{Catalog, Offsets, POLL, message};
+use cdc_kafka_client::{Offsets, POLL_INTERVAL, ShapeCatalog, message};
 use jiff::Timestamp;
 use plugin_sdk::Op;
 use rdkafka::Message;
 use rdkafka::message::BorrowedMessage;
 
-use crate::TRUNCATED;
-use crate::courier::Courier;
-use crate::group::Term;
-use crate::reader::{Halt, Reader};
-use crate::survey::{Survey, Topic, place_of};
-use crate::table::Content;
-use crate::topics::{Topics, persist};
+use crate::TRUNCATE_ERROR;
+use crate::decoder::{MessageContent, message_location};
+use crate::discovery::{DiscoveredTopics, SourceTopic};
+use crate::emitter::Emitter;
+use crate::group::Claim;
+use crate::reader::{KafkaReader, StopReason};
+use crate::topics::{TopicTracker, retry_unavailable};
 
-/// Between two looks at the partitions' ends.
+/// The time between two checks of the partitions' end offsets.
 pub const TICK: Duration = Duration::from_secs(1);
-/// Between two looks for new topics.
-const TICKS_PER_SURVEY: u32 = 5;
-/// Between two batches that only say that an idle worker has caught up.
-const TICKS_PER_NOTE: u32 = 60;
+/// The ticks between two checks for new topics.
+const TICKS_PER_DISCOVERY: u32 = 5;
+/// The ticks between two batches that only record that an idle worker has caught up.
+const TICKS_PER_HEARTBEAT: u32 = 60;
 
-impl Reader<'_> {
-    /// A topic at a time, as librdkafka does not say of which one a partition has ended.
+impl KafkaReader<'_> {
+    /// Reads one topic at a time, because librdkafka does not say which topic a partition's end
+    /// belongs to.
     pub fn stream_to_ends(
         &mut self,
         names: &[String],
         (ends, time): &(Offsets, (Timestamp, Instant)),
-    ) -> Result<Halt> {
-        let Self { topics, fetcher, courier, .. } = self;
+    ) -> Result<StopReason> {
+        let Self { topics, fetcher, emitter, .. } = self;
         for name in names {
             let ends: BTreeMap<i32, i64> = ends
                 .iter()
-                .filter(|(own, _)| own.0 == *name)
-                .map(|(own, end)| (own.1, *end))
+                .filter(|(partition, _)| partition.0 == *name)
+                .map(|(partition, end)| (partition.1, *end))
                 .collect();
             let is_before_end =
                 |number: i32, offset: i64| ends.get(&number).is_some_and(|end| offset < *end);
-            let starts =
-                courier.cursors[name].iter().map(|(number, own)| (*number, own.progress.offset));
-            let (starts, mut halt) =
-                (starts.filter(|(number, own)| is_before_end(*number, *own)).collect(), None);
-            fetcher.read(&topics.cluster.clone(), name, starts, |message| {
-                if halt.is_none() {
-                    halt = take(topics, courier, message, false)?;
+            let starts = emitter.cursors[name]
+                .iter()
+                .map(|(number, cursor)| (*number, cursor.progress.offset));
+            let (starts, mut stop) =
+                (starts.filter(|(number, offset)| is_before_end(*number, *offset)).collect(), None);
+            fetcher.read_to_end(&topics.cluster.clone(), name, starts, |message| {
+                if stop.is_none() {
+                    stop = process_message(topics, emitter, message, false)?;
                 }
-                Ok(halt.is_none() && is_before_end(message.partition(), message.offset() + 1))
+                Ok(stop.is_none() && is_before_end(message.partition(), message.offset() + 1))
             })?;
-            if let Some(halt) = halt {
-                return Ok(halt);
+            if let Some(stop) = stop {
+                return Ok(stop);
             }
-            for cursor in courier.cursors.get_mut(name).into_iter().flat_map(BTreeMap::values_mut) {
-                cursor.reach_end_at(*time);
+            for cursor in emitter.cursors.get_mut(name).into_iter().flat_map(BTreeMap::values_mut) {
+                cursor.mark_caught_up(*time);
                 cursor.has_moved = true;
             }
         }
-        Ok(Halt::End)
+        Ok(StopReason::End)
     }
 
-    pub fn stream(&mut self, terms: Option<&Receiver<Result<Term>>>) -> Result<Halt> {
-        let (mut offsets, topics) = (self.courier.offsets(), &self.topics.survey.topics);
+    pub fn stream(&mut self, claims: Option<&Receiver<Result<Claim>>>) -> Result<StopReason> {
+        let (mut offsets, topics) = (self.emitter.offsets(), &self.topics.discovered.topics);
         offsets.retain(|(name, _), _| {
-            topics.get(name).is_some_and(|topic| topic.table.ahead.is_none())
+            topics.get(name).is_some_and(|topic| topic.table.barrier_ahead.is_none())
         });
         self.fetcher.assign(offsets)?;
         let (mut ticked_at, mut has_waited) = (Instant::now(), false);
         loop {
-            if let Some(term) = terms.and_then(|own| own.try_recv().ok()) {
-                return term.map(Halt::Term);
+            if let Some(claim) = claims.and_then(|claims| claims.try_recv().ok()) {
+                return claim.map(StopReason::Claim);
             }
-            if self.courier.is_deposed() {
-                return Ok(Halt::Deposed);
+            if self.emitter.is_lease_lost() {
+                return Ok(StopReason::LeaseLost);
             }
             if ticked_at.elapsed() >= TICK {
                 self.tick()?;
                 ticked_at = Instant::now();
             }
-            let Self { topics, fetcher, courier, is_patient, .. } = self;
-            let has_news = courier.has_news();
-            let wait = if has_news { Duration::ZERO } else { POLL };
-            // What it read during a rebalance, the next owner would read again.
-            let message = match courier
+            let Self { topics, fetcher, emitter, waits_for_cluster, .. } = self;
+            let has_unsent_progress = emitter.has_unsent_progress();
+            let wait = if has_unsent_progress { Duration::ZERO } else { POLL_INTERVAL };
+            // Pause during a rebalance, because the next owner would read the same messages again.
+            let message = match emitter
                 .membership
                 .as_ref()
                 .is_some_and(|(group, _)| group.is_rebalancing.load(SeqCst))
@@ -99,43 +101,49 @@ impl Reader<'_> {
             };
             match message {
                 Some(message) => {
-                    if let Some(halt) = take(topics, courier, &message, *is_patient)? {
-                        return Ok(halt);
+                    if let Some(stop) =
+                        process_message(topics, emitter, &message, *waits_for_cluster)?
+                    {
+                        return Ok(stop);
                     }
                 }
-                None if !has_news => {}
-                None if std::mem::take(&mut has_waited) => courier.end_batch(None)?,
+                None if !has_unsent_progress => {}
+                None if std::mem::take(&mut has_waited) => emitter.end_batch(None)?,
                 None => {
-                    courier.batcher.wait_for_capacity();
+                    emitter.batcher.wait_for_capacity();
                     has_waited = true;
                 }
             }
         }
     }
 
-    /// Looks at the partitions' ends, at the shapes, and now and then for new topics.
+    /// Checks the partitions' end offsets and the shapes topic, and periodically looks for new
+    /// topics.
     pub fn tick(&mut self) -> Result<()> {
-        let run = self.courier.batcher.run().clone();
+        let run = self.emitter.batcher.run().clone();
         run.shutdown.check()?;
         self.ticks = self.ticks.wrapping_add(1);
-        let Self { topics, fetcher, courier, ticks, .. } = self;
-        let (offsets, shapes) = (courier.offsets(), Catalog::partition(&topics.cluster));
+        let Self { topics, fetcher, emitter, ticks, .. } = self;
+        let (offsets, shapes) = (emitter.offsets(), ShapeCatalog::partition(&topics.cluster));
         let is_due = self.ends.is_none()
-            && (ticks.is_multiple_of(TICKS_PER_SURVEY) || topics.survey.topics.is_empty());
-        let (time, ends) = persist(&run, self.is_patient, || {
+            && (ticks.is_multiple_of(TICKS_PER_DISCOVERY) || topics.discovered.topics.is_empty());
+        let (time, ends) = retry_unavailable(&run, self.waits_for_cluster, || {
             let time = (Timestamp::now(), Instant::now());
-            let ends = topics.cluster.ends(
-                offsets.keys().cloned().chain(topics.survey.has_catalog.then(|| shapes.clone())),
+            let ends = topics.cluster.end_offsets(
+                offsets
+                    .keys()
+                    .cloned()
+                    .chain(topics.discovered.has_catalog.then(|| shapes.clone())),
             );
             // A topic that has been deleted has no end.
             if is_due || ends.is_err() {
-                topics.follow(Survey::holds)?;
+                topics.refresh_with(DiscoveredTopics::refresh_topics)?;
             }
             let ends = ends?;
-            if ends.get(&shapes).is_some_and(|end| *end > topics.survey.catalog.next)
-                || topics.survey.has_barrier_ahead()
+            if ends.get(&shapes).is_some_and(|end| *end > topics.discovered.catalog.next_offset)
+                || topics.discovered.has_barrier_ahead()
             {
-                topics.follow(Survey::update)?;
+                topics.refresh_with(DiscoveredTopics::refresh_shapes)?;
             }
             Ok((time, ends))
         })?;
@@ -143,71 +151,72 @@ impl Reader<'_> {
         for (partition, offset) in offsets {
             let (end, position) =
                 (ends[&partition], positions.get(&partition).copied().unwrap_or(0));
-            let cursor = courier.cursor(&partition.0, partition.1)?;
-            cursor.aim_at(end, time, position);
-            cursor.has_moved |= ticks.is_multiple_of(TICKS_PER_NOTE);
+            let cursor = emitter.cursor(&partition.0, partition.1)?;
+            cursor.observe_end(end, time, position);
+            cursor.has_moved |= ticks.is_multiple_of(TICKS_PER_HEARTBEAT);
             unread += u64::try_from(end - offset.max(position)).unwrap_or(0);
         }
-        let caught_up = courier
+        let caught_up_at = emitter
             .cursors
             .values()
             .flat_map(BTreeMap::values)
-            .map(|own| own.progress.caught_up)
+            .map(|cursor| cursor.progress.caught_up_at)
             .min();
-        let caught_up = caught_up.flatten().and_then(|own| Timestamp::from_millisecond(own).ok());
-        let observer = &courier.batcher.run().observer;
+        let caught_up_at =
+            caught_up_at.flatten().and_then(|millis| Timestamp::from_millisecond(millis).ok());
+        let observer = &emitter.batcher.run().observer;
         observer.unread_messages(unread);
-        observer.read_until(caught_up.unwrap_or(time.0));
-        for Topic { table, .. } in topics.survey.topics.values_mut() {
-            if !courier.cursors.is_empty() && std::mem::take(&mut table.is_altered) {
-                courier.alter(&table.shape)?;
+        observer.read_until(caught_up_at.unwrap_or(time.0));
+        for SourceTopic { table, .. } in topics.discovered.topics.values_mut() {
+            if !emitter.cursors.is_empty() && std::mem::take(&mut table.is_altered) {
+                emitter.send_altered_shape(&table.shape)?;
             }
         }
         Ok(())
     }
 }
 
-fn take(
-    topics: &mut Topics,
-    courier: &mut Courier,
+fn process_message(
+    topics: &mut TopicTracker,
+    emitter: &mut Emitter,
     message: &BorrowedMessage,
-    is_patient: bool,
-) -> Result<Option<Halt>> {
+    waits_for_cluster: bool,
+) -> Result<Option<StopReason>> {
     let (name, number, offset) = (message.topic(), message.partition(), message.offset());
-    if topics.get(name)?.table.is_behind(message) {
-        persist(courier.batcher.run(), is_patient, || topics.catch_up(name))?;
+    if topics.get(name)?.table.is_outdated(message) {
+        retry_unavailable(emitter.batcher.run(), waits_for_cluster, || topics.catch_up(name))?;
     }
     let (ignores_truncates, topic) = (topics.ignores_truncates, topics.get(name)?);
-    let cursor = courier.cursor(name, number)?;
-    let mut read = || {
-        if cursor.has_missed((cursor.progress.offset, offset), topic)?
-            || message::header(message, message::REWRITTEN).is_some()
+    let cursor = emitter.cursor(name, number)?;
+    let mut decode = || {
+        if cursor.has_gap((cursor.progress.offset, offset), topic)?
+            || message::header(message, message::REWRITTEN_HEADER).is_some()
         {
             return Ok(None);
         }
-        Ok(match topic.table.read(message)? {
-            Content::Tombstone(_) if !cursor.progress.is_after_delete => None,
+        Ok(match topic.table.decode(message)? {
+            MessageContent::Tombstone(_) if !cursor.progress.is_after_delete => None,
             // Debezium copies a table again where it has missed changes, and gives no `before`.
-            Content::Change(Op::Read) if topic.table.entry().is_none() => None,
-            Content::Truncate if !ignores_truncates => bail!(TRUNCATED),
+            MessageContent::Change(Op::Read) if topic.table.entry().is_none() => None,
+            MessageContent::Truncate if !ignores_truncates => bail!(TRUNCATE_ERROR),
             content => Some(content),
         })
     };
-    let Some(content) = read().with_context(|| place_of(message))? else {
-        cursor.is_in_doubt = true;
-        return Ok(Some(Halt::Doubt));
+    let Some(content) = decode().with_context(|| message_location(message))? else {
+        cursor.needs_snapshot = true;
+        return Ok(Some(StopReason::NeedsSnapshot));
     };
     if std::mem::take(&mut topic.table.is_altered) {
-        courier.alter(&topic.table.shape)?;
+        emitter.send_altered_shape(&topic.table.shape)?;
     }
-    if matches!(content, Content::Change(_)) {
-        courier.batcher.change(topic.table.line())?;
+    if matches!(content, MessageContent::Change(_)) {
+        emitter.batcher.change(topic.table.line())?;
     }
-    let cursor = courier.cursor(name, number)?;
+    let cursor = emitter.cursor(name, number)?;
     (cursor.progress.offset, cursor.has_moved, cursor.has_sent) = (offset + 1, true, true);
-    cursor.progress.is_after_delete = matches!(content, Content::Change(Op::Delete));
-    if courier.batcher.is_full(true) {
-        courier.end_batch(None)?;
+    cursor.progress.is_after_delete = matches!(content, MessageContent::Change(Op::Delete));
+    if emitter.batcher.is_full(true) {
+        emitter.end_batch(None)?;
     }
-    Ok(courier.is_deposed().then_some(Halt::Deposed))
+    Ok(emitter.is_lease_lost().then_some(StopReason::LeaseLost))
 }

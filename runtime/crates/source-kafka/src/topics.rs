@@ -1,4 +1,4 @@
-//! The source's topics, kept up to date while it runs.
+//! Keeps the source's topics and their shapes up to date while it runs.
 
 use std::sync::Arc;
 
@@ -7,48 +7,50 @@ use cdc_core::RunContext;
 use cdc_core::event::Partition;
 use cdc_core::observer::SOURCE;
 use cdc_core::retry::Retry;
-use cdc_kafka_client::{Away, Cluster};
+use cdc_kafka_client::{Cluster, Unavailable};
 use cdc_source_kit::TablesChanged;
 use tracing::info;
 
-use crate::Start;
-use crate::survey::{Choice, Survey, Topic};
+use crate::discovery::{DiscoveredTopics, SourceTopic};
+use crate::selector::TopicSelector;
+use crate::settings::StartMode;
 
-pub struct Topics {
+pub struct TopicTracker {
     pub cluster: Arc<Cluster>,
-    pub choice: Choice,
-    pub survey: Survey,
-    pub start: Start,
+    pub selector: TopicSelector,
+    pub discovered: DiscoveredTopics,
+    pub start: StartMode,
     pub ignores_truncates: bool,
     pub ignores_expired: bool,
     pub ignores_new_partitions: bool,
 }
 
-/// Tries for as long as the cluster is [`Away`], if it `is_patient`.
-pub fn persist<T>(
+/// Retries for as long as the cluster is [`Unavailable`], if `waits_for_cluster` is set.
+pub fn retry_unavailable<T>(
     run: &RunContext,
-    is_patient: bool,
+    waits_for_cluster: bool,
     attempt: impl FnMut() -> Result<T>,
 ) -> Result<T> {
-    Retry::new(run, SOURCE).run(|error| is_patient && error.is::<Away>(), attempt)
+    Retry::new(run, SOURCE).run(|error| waits_for_cluster && error.is::<Unavailable>(), attempt)
 }
 
-impl Topics {
-    pub fn get(&mut self, name: &str) -> Result<&mut Topic> {
-        self.survey.topics.get_mut(name).with_context(|| format!("the topic {name} is unknown"))
+impl TopicTracker {
+    pub fn get(&mut self, name: &str) -> Result<&mut SourceTopic> {
+        self.discovered.topics.get_mut(name).with_context(|| format!("the topic {name} is unknown"))
     }
 
     pub fn partitions(&self) -> impl Iterator<Item = Partition> {
-        let topics = self.survey.topics.iter();
-        topics.flat_map(|(name, own)| (0..own.partitions).map(|number| (name.clone(), number)))
+        let topics = self.discovered.topics.iter();
+        topics.flat_map(|(name, topic)| (0..topic.partitions).map(|number| (name.clone(), number)))
     }
 
-    /// Reads the entry that a message of this topic names.
+    /// Reads the newer entry that a message of this topic refers to.
     pub fn catch_up(&mut self, name: &str) -> Result<()> {
-        let version =
-            |own: &mut Self| anyhow::Ok(own.get(name)?.table.entry().map(|own| own.version));
+        let version = |tracker: &mut Self| {
+            anyhow::Ok(tracker.get(name)?.table.entry().map(|entry| entry.version))
+        };
         let known = version(self)?;
-        self.follow(Survey::update)?;
+        self.refresh_with(DiscoveredTopics::refresh_shapes)?;
         ensure!(
             version(self)? > known,
             "a message of {name} has a shape that the shapes topic lacks; check `shapes_topic`"
@@ -56,18 +58,23 @@ impl Topics {
         Ok(())
     }
 
-    /// Ends the run unless `update` says that the tables are still the same.
-    pub fn follow(
+    /// Calls `refresh`, and ends the run with [`TablesChanged`] if the tables are no longer the
+    /// same.
+    pub fn refresh_with(
         &mut self,
-        update: fn(&mut Survey, &Cluster, &Choice) -> Result<bool>,
+        refresh: fn(&mut DiscoveredTopics, &Cluster, &TopicSelector) -> Result<bool>,
     ) -> Result<()> {
-        let mends = |survey: &Survey| -> Vec<_> {
-            survey.topics.values().map(|own| own.table.entry().map(|own| own.mended)).collect()
+        let repaired_versions = |discovered: &DiscoveredTopics| -> Vec<_> {
+            discovered
+                .topics
+                .values()
+                .map(|topic| topic.table.entry().map(|entry| entry.repaired_version))
+                .collect()
         };
-        let earlier = mends(&self.survey);
-        let is_same = update(&mut self.survey, &self.cluster, &self.choice)?;
-        self.survey.check_faults()?;
-        if !is_same || mends(&self.survey) != earlier {
+        let earlier = repaired_versions(&self.discovered);
+        let is_same = refresh(&mut self.discovered, &self.cluster, &self.selector)?;
+        self.discovered.check_faults()?;
+        if !is_same || repaired_versions(&self.discovered) != earlier {
             info!("the topics have changed, so the run starts anew");
             bail!(TablesChanged);
         }

@@ -1,4 +1,4 @@
-//! Kafka Connect schemas for values in the form that events have.
+//! Builds the Kafka Connect schemas that describe keys and values as events encode them.
 
 use plugin_sdk::{Column, Kind, Row, Shape, Type};
 use serde_json::{Value as Json, json};
@@ -6,8 +6,9 @@ use serde_json::{Value as Json, json};
 /// The digits that always fit in 64 bits.
 const LONG_DIGITS: u32 = 18;
 
-/// A key's bytes decide its partition, so this can never change. `names` are those that keys have.
-pub fn of_key(topic: &str, shape: &Shape, names: &[String]) -> String {
+/// The output must never change, because a key's bytes decide its partition. `names` are the column
+/// names in message keys.
+pub fn for_key(topic: &str, shape: &Shape, names: &[String]) -> String {
     let columns = shape.key.iter().filter_map(|name| shape.exact(name)).zip(names);
     let fields: Vec<Json> =
         columns.map(|(column, name)| field(&column.copy_as(name), false)).collect();
@@ -15,12 +16,14 @@ pub fn of_key(topic: &str, shape: &Shape, names: &[String]) -> String {
         .to_string()
 }
 
-/// `source` shows which members that has.
-pub fn of_envelope(topic: &str, shape: &Shape, source: &Row) -> String {
-    let columns = shape.columns.iter().map(|own| field(own, !shape.key.contains(&own.name)));
+/// `source` is a sample that gives the members of the envelope's `source`.
+pub fn for_envelope(topic: &str, shape: &Shape, source: &Row) -> String {
+    let columns =
+        shape.columns.iter().map(|column| field(column, !shape.key.contains(&column.name)));
     let (columns, name): (Vec<Json>, _) = (columns.collect(), format!("{topic}.Value"));
     let image = |field| json!({"type": "struct", "fields": columns, "optional": true, "name": name, "field": field});
-    let member = |(name, kind)| json!({"type": literal(kind), "optional": true, "field": name});
+    let member =
+        |(name, kind)| json!({"type": connect_type(kind), "optional": true, "field": name});
     let members: Vec<Json> =
         source.iter().map(|(name, value)| (name, value.kind())).map(member).collect();
     let fields = [
@@ -33,7 +36,7 @@ pub fn of_envelope(topic: &str, shape: &Shape, source: &Row) -> String {
     json!({"type": "struct", "fields": fields, "optional": false, "name": format!("{topic}.Envelope")}).to_string()
 }
 
-fn literal(kind: Kind) -> &'static str {
+fn connect_type(kind: Kind) -> &'static str {
     match kind {
         Kind::Number => "int64",
         Kind::Boolean => "boolean",
@@ -49,7 +52,7 @@ fn field(column: &Column, optional: bool) -> Json {
     let named = |name| json!({"type": "string", "name": name, "version": 1});
     let mut field = match column.kind {
         Type::Boolean => json!({"type": "boolean"}),
-        Type::Integer if column.precision.is_none_or(|own| own <= LONG_DIGITS) => {
+        Type::Integer if column.precision.is_none_or(|digits| digits <= LONG_DIGITS) => {
             json!({"type": "int64"})
         }
         Type::Integer | Type::Decimal => decimal(column.scale.unwrap_or(0)),

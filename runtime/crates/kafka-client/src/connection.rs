@@ -1,4 +1,5 @@
-//! The keys that say where a cluster is and who asks, as librdkafka's properties.
+//! Reads the settings for reaching and logging in to a cluster, and turns them into librdkafka's
+//! properties.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -9,25 +10,21 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use cdc_core::Shutdown;
 use cdc_core::config::{ConfigLocation, Secret, Section};
 use jiff::SignedDuration;
-use parking_lot::Mutex;
 use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
-use rdkafka::consumer::ConsumerContext;
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::error::KafkaError;
 use rdkafka::{ClientConfig, ClientContext};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tracing::debug;
 
 use crate::security;
 use crate::security::PROTOCOL;
 
-const TIMEOUT: Duration = Duration::from_secs(10);
-const SHAPES_TOPIC: &str = "cdc-run.shapes";
-const LONGEST_TOPIC: usize = 249;
-const BROKEN_LINK: [&str; 2] = ["Local: Broker transport failure", "Local: Timed out"];
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+const DEFAULT_SHAPES_TOPIC: &str = "cdc-run.shapes";
+const MAX_TOPIC_LENGTH: usize = 249;
 
-/// Another value could lose or reorder changes.
-const RESERVED: [&str; 16] = [
+/// Users may not set these, because another value could lose or reorder changes.
+const RESERVED_PROPERTIES: [&str; 16] = [
     "acks",
     "allow.auto.create.topics",
     "auto.offset.reset",
@@ -47,26 +44,26 @@ const RESERVED: [&str; 16] = [
 ];
 
 #[derive(JsonSchema)]
-pub struct Keys {
+pub struct ConnectionSettings {
     /// `host:9092`, or several.
     brokers: Brokers,
-    /// By default, as the brokers have it.
+    /// By default it is detected from the brokers.
     tls: Option<bool>,
     ca_file: Option<PathBuf>,
     user: Option<String>,
     password: Option<Secret>,
-    sasl: Option<Mechanism>,
-    /// Lets the password go to brokers that have no TLS.
+    sasl: Option<SaslMechanism>,
+    /// Allows the password to be sent to brokers that have no TLS.
     allow_cleartext_password: Option<bool>,
-    /// It has each topic's table shape; by default `cdc-run.shapes`.
+    /// The topic that holds each topic's table shape; by default `cdc-run.shapes`.
     shapes_topic: Option<String>,
     #[schemars(with = "Option<String>")]
     timeout: Option<SignedDuration>,
-    /// librdkafka's own.
+    /// Properties that are passed to librdkafka.
     #[schemars(with = "Option<BTreeMap<String, serde_json::Value>>")]
     properties: Option<toml::Table>,
     #[schemars(skip)]
-    place: ConfigLocation,
+    location: ConfigLocation,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -77,7 +74,7 @@ enum Brokers {
 }
 
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
-enum Mechanism {
+enum SaslMechanism {
     #[serde(rename = "plain", alias = "PLAIN")]
     Plain,
     #[serde(rename = "scram-sha-256", alias = "SCRAM-SHA-256")]
@@ -86,9 +83,9 @@ enum Mechanism {
     Scram512,
 }
 
-/// It has no `Debug`, as the properties hold secrets.
+/// The validated settings. There is no `Debug`, because the properties hold secrets.
 #[derive(Clone)]
-pub struct Access {
+pub struct ConnectionConfig {
     pub brokers: String,
     pub shapes_topic: String,
     /// How long the cluster may be silent.
@@ -96,28 +93,17 @@ pub struct Access {
     properties: BTreeMap<String, String>,
     has_login: bool,
     allows_cleartext_password: bool,
-    /// Where the pipeline does not say, it is asked of the brokers once.
+    /// Detected once from the brokers, if the pipeline file does not say.
     has_tls: Arc<OnceLock<bool>>,
 }
 
-/// Keeps what librdkafka last said was wrong, which its calls' own errors lack.
-#[derive(Clone, Default)]
-pub struct ErrorRecorder(Arc<Mutex<Option<Complaint>>>);
-
-#[derive(Clone)]
-pub struct Complaint {
-    pub text: String,
-    /// Of the login or the certificate, which no waiting cures.
-    pub is_refusal: bool,
-}
-
-impl Keys {
+impl ConnectionSettings {
     pub fn take_from(section: &mut Section) -> Result<Self> {
-        let place = section.location().clone();
+        let location = section.location().clone();
         Ok(Self {
             brokers: section
                 .take("brokers")?
-                .with_context(|| format!("{place}: missing key `brokers`"))?,
+                .with_context(|| format!("{location}: missing key `brokers`"))?,
             tls: section.take("tls")?,
             ca_file: section.take("ca_file")?,
             user: section.take("user")?,
@@ -127,19 +113,20 @@ impl Keys {
             shapes_topic: section.take("shapes_topic")?,
             timeout: section.take("timeout")?,
             properties: section.take("properties")?,
-            place,
+            location,
         })
     }
 
-    pub fn resolve(self) -> Result<Access> {
-        let mut properties = self.security()?;
-        flatten("", self.properties.unwrap_or_default(), &self.place, &mut properties)?;
-        let shapes_topic = self.shapes_topic.unwrap_or_else(|| SHAPES_TOPIC.into());
-        Access::check_topic(&shapes_topic).context("`shapes_topic`")?;
-        let timeout = self.timeout.map_or(Ok(TIMEOUT), Duration::try_from).unwrap_or_default();
+    pub fn resolve(self) -> Result<ConnectionConfig> {
+        let mut properties = self.security_properties()?;
+        flatten("", self.properties.unwrap_or_default(), &self.location, &mut properties)?;
+        let shapes_topic = self.shapes_topic.unwrap_or_else(|| DEFAULT_SHAPES_TOPIC.into());
+        ConnectionConfig::check_topic_name(&shapes_topic).context("`shapes_topic`")?;
+        let timeout =
+            self.timeout.map_or(Ok(DEFAULT_TIMEOUT), Duration::try_from).unwrap_or_default();
         ensure!((1..=3600).contains(&timeout.as_secs()), "`timeout` must be from 1s to 1h");
         security::trust_system_authorities(&mut properties);
-        let access = Access {
+        let connection = ConnectionConfig {
             brokers: self.brokers.joined()?,
             shapes_topic,
             timeout,
@@ -148,14 +135,18 @@ impl Keys {
             allows_cleartext_password: self.allow_cleartext_password == Some(true),
             has_tls: Arc::default(),
         };
-        if access.property(PROTOCOL).is_some() {
-            access.protocol(&Shutdown::default())?;
+        if connection.property(PROTOCOL).is_some() {
+            connection.protocol(&Shutdown::default())?;
         }
-        access.config(&[]).create_native_config().map_err(explain).context("`properties`")?;
-        Ok(access)
+        connection
+            .client_config(&[])
+            .create_native_config()
+            .map_err(redact_error)
+            .context("`properties`")?;
+        Ok(connection)
     }
 
-    fn security(&self) -> Result<BTreeMap<String, String>> {
+    fn security_properties(&self) -> Result<BTreeMap<String, String>> {
         ensure!(
             self.user.is_some() == self.password.is_some(),
             "give both `user` and `password`, or neither"
@@ -168,14 +159,14 @@ impl Keys {
         if let Some(path) = &self.ca_file {
             all.push((
                 "ssl.ca.pem",
-                String::from_utf8_lossy(&self.place.read_authorities(path)?).into(),
+                String::from_utf8_lossy(&self.location.read_authorities(path)?).into(),
             ));
         }
         if let Some((user, password)) = self.user.as_ref().zip(self.password.as_ref()) {
-            let mechanism = match self.sasl.unwrap_or(Mechanism::Plain) {
-                Mechanism::Plain => "PLAIN",
-                Mechanism::Scram256 => "SCRAM-SHA-256",
-                Mechanism::Scram512 => "SCRAM-SHA-512",
+            let mechanism = match self.sasl.unwrap_or(SaslMechanism::Plain) {
+                SaslMechanism::Plain => "PLAIN",
+                SaslMechanism::Scram256 => "SCRAM-SHA-256",
+                SaslMechanism::Scram512 => "SCRAM-SHA-512",
             };
             all.push(("sasl.mechanism", mechanism.into()));
             all.extend([
@@ -194,8 +185,8 @@ impl Brokers {
             Self::Several(texts) => texts.join(","),
         };
         let hosts: Vec<&str> =
-            all.split([',', ' ']).map(str::trim).filter(|own| !own.is_empty()).collect();
-        // They show in messages.
+            all.split([',', ' ']).map(str::trim).filter(|host| !host.is_empty()).collect();
+        // The list appears in messages, so it must hold no credentials.
         ensure!(
             !hosts.is_empty() && !all.contains(['@', '/']),
             "`brokers` is host:port, or several; `tls`, `user` and `password` are keys of their own"
@@ -208,18 +199,18 @@ impl Brokers {
 fn flatten(
     prefix: &str,
     table: toml::Table,
-    place: &ConfigLocation,
+    location: &ConfigLocation,
     all: &mut BTreeMap<String, String>,
 ) -> Result<()> {
     for (name, value) in table {
         let name = format!("{prefix}{name}");
         let text = match value {
             toml::Value::Table(inner) => {
-                flatten(&format!("{name}."), inner, place, all)?;
+                flatten(&format!("{name}."), inner, location, all)?;
                 continue;
             }
             toml::Value::String(path) if name.ends_with(".location") && path != "probe" => {
-                place.resolve(path).display().to_string()
+                location.resolve(path).display().to_string()
             }
             toml::Value::String(text) => text,
             toml::Value::Array(_) => {
@@ -228,7 +219,7 @@ fn flatten(
             other => other.to_string(),
         };
         ensure!(
-            !RESERVED.contains(&name.strip_prefix("topic.").unwrap_or(&name)),
+            !RESERVED_PROPERTIES.contains(&name.strip_prefix("topic.").unwrap_or(&name)),
             "cdc-run sets the property `{name}` itself"
         );
         // Two names of one property would be set in any order.
@@ -237,18 +228,18 @@ fn flatten(
     Ok(())
 }
 
-impl Access {
-    pub fn check_topic(name: &str) -> Result<()> {
+impl ConnectionConfig {
+    pub fn check_topic_name(name: &str) -> Result<()> {
         ensure!(
-            name.chars().all(Self::fits_topic)
+            name.chars().all(Self::is_topic_character)
                 && !name.trim_matches('.').is_empty()
-                && name.len() <= LONGEST_TOPIC,
-            "no topic can be called {name:?}; a name has at most {LONGEST_TOPIC} letters, digits, dots, hyphens and underscores"
+                && name.len() <= MAX_TOPIC_LENGTH,
+            "no topic can be called {name:?}; a name has at most {MAX_TOPIC_LENGTH} letters, digits, dots, hyphens and underscores"
         );
         Ok(())
     }
 
-    pub fn fits_topic(character: char) -> bool {
+    pub fn is_topic_character(character: char) -> bool {
         character.is_ascii_alphanumeric() || matches!(character, '.' | '_' | '-')
     }
 
@@ -262,11 +253,14 @@ impl Access {
         context: C,
         shutdown: &Shutdown,
     ) -> Result<T> {
-        let mut config = self.config(settings);
-        config.set(PROTOCOL, self.protocol(shutdown)?).create_with_context(context).map_err(explain)
+        let mut config = self.client_config(settings);
+        config
+            .set(PROTOCOL, self.protocol(shutdown)?)
+            .create_with_context(context)
+            .map_err(redact_error)
     }
 
-    /// It refuses one that would give the password away.
+    /// Returns `security.protocol`. Refuses a protocol that would expose the password.
     fn protocol(&self, shutdown: &Shutdown) -> Result<&str> {
         let protocol = match (self.property(PROTOCOL), self.has_tls.get()) {
             (Some(protocol), _) => protocol,
@@ -281,7 +275,7 @@ impl Access {
         Ok(protocol)
     }
 
-    fn config(&self, settings: &[(&str, &str)]) -> ClientConfig {
+    fn client_config(&self, settings: &[(&str, &str)]) -> ClientConfig {
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", &self.brokers).set("client.id", "cdc-run");
         config.set_log_level(RDKafkaLogLevel::Debug);
@@ -291,39 +285,11 @@ impl Access {
     }
 }
 
-/// The crate's own message would show the value.
-fn explain(error: KafkaError) -> anyhow::Error {
+/// rdkafka's message would show the property's value, which may be a secret.
+fn redact_error(error: KafkaError) -> anyhow::Error {
     match error {
         KafkaError::ClientConfig(_, cause, name, _) => anyhow!("the property `{name}`: {cause}"),
         KafkaError::ClientCreation(cause) => anyhow!("cannot make a Kafka client: {cause}"),
         other => other.into(),
     }
 }
-
-impl ErrorRecorder {
-    pub fn take_complaint(&self) -> Option<Complaint> {
-        self.0.lock().take()
-    }
-}
-
-impl ClientContext for ErrorRecorder {
-    fn log(&self, _: RDKafkaLogLevel, facility: &str, text: &str) {
-        debug!("librdkafka: {facility}: {text}");
-    }
-
-    fn error(&self, error: KafkaError, reason: &str) {
-        debug!("librdkafka: {reason}");
-        let code = error.rdkafka_error_code();
-        // A link that breaks during the login has that code too.
-        let is_broken = BROKEN_LINK.iter().any(|own| reason.contains(own));
-        let is_refusal = (code == Some(RDKafkaErrorCode::Authentication) && !is_broken)
-            || reason.contains("certificate verify failed");
-        // That one only sums up the others.
-        if code != Some(RDKafkaErrorCode::AllBrokersDown) {
-            let complaint = Complaint { text: reason.into(), is_refusal };
-            *self.0.lock() = Some(complaint);
-        }
-    }
-}
-
-impl ConsumerContext for ErrorRecorder {}

@@ -1,37 +1,38 @@
-//! One table's changes as messages.
+//! Encodes one table's changes as messages, and sends each to its key's partition.
 
 use anyhow::{Context, Result, bail, ensure};
-use cdc_kafka_client::Entry;
-use cdc_kafka_client::message::{ABSENT, PIPELINE, REWRITTEN, VERSION, write_other_members};
+use cdc_kafka_client::ShapeEntry;
+use cdc_kafka_client::message::{
+    ABSENT_HEADER, PIPELINE_HEADER, REWRITTEN_HEADER, VERSION_HEADER, write_other_members,
+};
 use cdc_sink_kit::fold::describe;
 use murmur2::{KAFKA_SEED, murmur2};
 use plugin_sdk::{Event, Kind, Op, Row, Shape, Type, Value};
 use rdkafka::message::{Header, OwnedHeaders};
 
+use crate::connect_schema;
 use crate::producer::{Producer, Record};
-use crate::schema;
 
 /// What Debezium writes for a value that the log lacks, and its base64.
 const UNAVAILABLE: [&str; 2] =
     ["__debezium_unavailable_value", "X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ=="];
-/// More than a message's headers and its batch's take.
+/// An upper bound on the size of a message's headers and of its batch's header.
 const OVERHEAD_BYTES: usize = 1024;
 
-pub struct Topic {
+pub struct TopicWriter {
     pub name: String,
-    pub entry: Entry,
-    /// The most that a message may have.
-    pub message_bytes: usize,
-    /// In a resync.
-    rewrites: bool,
+    pub entry: ShapeEntry,
+    pub max_message_bytes: usize,
+    /// True during a resync.
+    is_resync: bool,
     version: String,
     /// The members of `source` that the values' schema was made for, and that schema.
     schema: Option<(Vec<(String, Kind)>, String)>,
     value: String,
 }
 
-/// The same bytes for all keys that are equal.
-pub fn key_of(entry: &Entry, row: &Row) -> Result<String> {
+/// Encodes a row's key. Equal keys get the same bytes.
+pub fn encode_key(entry: &ShapeEntry, row: &Row) -> Result<String> {
     let mut key = String::from("{");
     for (name, written) in entry.shape.key.iter().zip(entry.key_names()) {
         let value = row.require(name)?;
@@ -48,20 +49,29 @@ pub fn key_of(entry: &Entry, row: &Row) -> Result<String> {
     Ok(key + "}")
 }
 
-/// As the Java client does it.
+/// Picks the same partition as the Java client does.
 fn partition_of(key: &str, partitions: i32) -> i32 {
     (murmur2(key.as_bytes(), KAFKA_SEED) & 0x7fff_ffff).cast_signed() % partitions.max(1)
 }
 
-impl Topic {
-    pub fn new(name: String, entry: Entry, rewrites: bool, message_bytes: usize) -> Self {
+impl TopicWriter {
+    pub fn new(name: String, entry: ShapeEntry, is_resync: bool, max_message_bytes: usize) -> Self {
         let version = entry.version.to_string();
-        Self { name, entry, message_bytes, rewrites, version, schema: None, value: String::new() }
+        Self {
+            name,
+            entry,
+            max_message_bytes,
+            is_resync,
+            version,
+            schema: None,
+            value: String::new(),
+        }
     }
 
     pub fn send(&mut self, producer: &Producer, line: &str) -> Result<()> {
         let (members, event) = (Row::parse(line)?, Event::parse_checked(line)?);
-        let key = |row: &Option<Row>| row.as_ref().map(|own| key_of(&self.entry, own)).transpose();
+        let key =
+            |row: &Option<Row>| row.as_ref().map(|row| encode_key(&self.entry, row)).transpose();
         let keys = key(&event.before).and_then(|old| Ok((old, key(&event.after)?)));
         let (old, new) = keys.with_context(|| event.describe())?;
         let Event { op, before, after, .. } = event;
@@ -95,29 +105,30 @@ impl Topic {
         members: &Row,
     ) -> Result<()> {
         let mut headers = OwnedHeaders::new()
-            .insert(Header { key: VERSION.to_str()?, value: Some(&self.version) })
-            .insert(Header { key: PIPELINE.to_str()?, value: Some(&self.entry.pipeline) });
+            .insert(Header { key: VERSION_HEADER.to_str()?, value: Some(&self.version) })
+            .insert(Header { key: PIPELINE_HEADER.to_str()?, value: Some(&self.entry.pipeline) });
         if let Some(row) = after
             .as_mut()
             .filter(|row| op == Op::Update && self.entry.shape.first_absent(row).is_some())
         {
             let absent = serde_json::to_string(&fill_absent(&self.entry.shape, row)?)?;
-            headers = headers.insert(Header { key: ABSENT.to_str()?, value: Some(&absent) });
+            headers = headers.insert(Header { key: ABSENT_HEADER.to_str()?, value: Some(&absent) });
         }
         let schema = self.entry.key_schema.as_ref();
         let wrapped = schema.map(|schema| format!(r#"{{"schema":{schema},"payload":{key}}}"#));
         let key = wrapped.as_deref().unwrap_or(key);
         self.write_value(op, [&before, &after], members)?;
-        // So that a row which the topic has taken can be changed.
-        let is_too_large = key.len() + self.value.len() + OVERHEAD_BYTES > self.message_bytes;
+        // If both images do not fit, `before` keeps only the key, so that any accepted row can be
+        // updated.
+        let is_too_large = key.len() + self.value.len() + OVERHEAD_BYTES > self.max_message_bytes;
         let cut = before.as_mut().filter(|_| is_too_large).map(|old| {
             old.retain(|name| self.entry.shape.key.iter().any(|key| key == name));
         });
         if cut.is_some() {
             self.write_value(op, [&before, &after], members)?;
         }
-        if self.rewrites || cut.is_some() {
-            headers = headers.insert(Header { key: REWRITTEN.to_str()?, value: Some("") });
+        if self.is_resync || cut.is_some() {
+            headers = headers.insert(Header { key: REWRITTEN_HEADER.to_str()?, value: Some("") });
         }
         let record =
             || Record::to(&self.name).key(key).partition(partition_of(key, self.entry.partitions));
@@ -126,20 +137,23 @@ impl Topic {
     }
 
     fn write_value(&mut self, op: Op, images: [&Option<Row>; 2], members: &Row) -> Result<()> {
-        let Self { name, entry: Entry { shape, key_schema, .. }, schema, value, .. } = self;
+        let Self { name, entry: ShapeEntry { shape, key_schema, .. }, schema, value, .. } = self;
         value.clear();
         if key_schema.is_some() {
-            let source = members.exact("source").filter(|own| !own.is_null());
-            let source = source.map(|own| Row::parse(own.json())).transpose()?.unwrap_or_default();
+            let source = members.exact("source").filter(|value| !value.is_null());
+            let source =
+                source.map(|value| Row::parse(value.json())).transpose()?.unwrap_or_default();
             let kinds = || source.iter().map(|(name, value)| (name, value.kind()));
             schema.take_if(|(known, _)| {
                 known.len() != source.len()
-                    || kinds().zip(known.iter()).any(|(own, (name, kind))| own != (name, *kind))
+                    || kinds()
+                        .zip(known.iter())
+                        .any(|(member, (name, kind))| member != (name, *kind))
             });
             let (_, schema) = schema.get_or_insert_with(|| {
                 (
                     kinds().map(|(name, kind)| (name.into(), kind)).collect(),
-                    schema::of_envelope(name, shape, &source),
+                    connect_schema::for_envelope(name, shape, &source),
                 )
             });
             value.extend([r#"{"schema":"#, schema, r#","payload":"#]);
@@ -159,7 +173,8 @@ impl Topic {
     }
 }
 
-/// Another program would take a missing column for NULL. Returns the names of those that it fills.
+/// Puts Debezium's placeholder in the missing columns, which another program would read as NULL.
+/// Returns their names.
 fn fill_absent<'s>(shape: &'s Shape, row: &mut Row) -> Result<Vec<&'s str>> {
     let mut names = Vec::new();
     while let Some(column) = shape.first_absent(row) {

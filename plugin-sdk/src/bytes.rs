@@ -129,7 +129,7 @@ fn find(
 /// As [`plain_end`], where that is near and not among the last bytes. It has no loop, each turn of
 /// which a plugin pays for with a look at its deadline.
 #[inline(always)]
-pub fn near_plain_end(bytes: &[u8], at: usize) -> Option<usize> {
+pub fn short_plain_end(bytes: &[u8], at: usize) -> Option<usize> {
     let place = |at: usize, bits: u32| Some(at + bits.trailing_zeros() as usize);
     match bits(bytes, at, lanes::special)? {
         0 => match bits(bytes, at + WIDTH, lanes::special)? {
@@ -145,7 +145,7 @@ pub fn near_plain_end(bytes: &[u8], at: usize) -> Option<usize> {
 
 /// Likewise, as [`digits_end`].
 #[inline(always)]
-pub fn near_digits_end(bytes: &[u8], at: usize) -> Option<usize> {
+pub fn short_digits_end(bytes: &[u8], at: usize) -> Option<usize> {
     let others = bits(bytes, at, |chunk| lanes::within(chunk, b'0', b'9') ^ 0xffff)?;
     (others != 0).then(|| at + others.trailing_zeros() as usize)
 }

@@ -1,13 +1,20 @@
-//! Reads JSON as `cdc-run` and the SDK write it: no blanks, and no escapes in names. It takes only
-//! what `Scanner` takes, and answers `None` for the rest, which is left to that.
+//! The fast path for compact JSON, as `cdc-run` and the SDK write it: no whitespace, no escapes in
+//! names, and an event's members in a fixed order. It accepts only what `Scanner` accepts, and
+//! answers `None` for the rest, which the caller then gives to `Scanner`.
+//!
+//! FIGURES
 //!
 //! This is for the SDK and its host, and may change in any release.
 #![allow(missing_docs)]
 
+use crate::Op;
+use crate::bytes::line_end;
 pub use crate::bytes::{after, append, find_ascii, same};
-use crate::bytes::{digits_end, line_end, near_digits_end, near_plain_end, plain_end};
-pub use crate::event::is_sound_ending;
 use crate::scan::Scanner;
+use crate::token::{scalar_end, text_end};
+
+/// The members that an event begins with, in this order. The rest of its line is its *ending*.
+const LEADING_MEMBERS: [&str; 6] = ["op", "schema", "table", "key", "before", "after"];
 
 /// The lines of `text`, without their line feeds.
 pub fn lines(text: &str) -> impl Iterator<Item = &str> + Clone {
@@ -19,64 +26,59 @@ pub fn lines(text: &str) -> impl Iterator<Item = &str> + Clone {
     })
 }
 
-/// The place of the quote that ends a string with no escapes, whose text begins at `at`.
+/// The offset of the quote that ends a string with no escapes, whose text begins at `at`.
 #[inline(always)]
 pub fn closing_quote(bytes: &[u8], at: usize) -> Option<usize> {
-    let end = near_plain_end(bytes, at).unwrap_or_else(|| far_plain_end(bytes, at));
+    let end = text_end::<true>(bytes, at).or_else(|| long_text_end(bytes, at))?;
     (bytes.get(end) == Some(&b'"')).then_some(end)
 }
 
 #[inline(never)]
-fn far_plain_end(bytes: &[u8], at: usize) -> usize {
-    plain_end(bytes, at)
+fn long_text_end(bytes: &[u8], at: usize) -> Option<usize> {
+    text_end::<false>(bytes, at)
 }
 
 /// The end of the value that begins at `at`.
 #[inline(always)]
 pub fn value_end(text: &str, at: usize) -> Option<usize> {
-    scalar_end::<true>(text.as_bytes(), at).or_else(|| other_end(text, at))
-}
-
-/// Of a string with no escapes, a number with no sign or exponent, or null.
-#[inline(always)]
-fn scalar_end<const IS_NEAR: bool>(bytes: &[u8], at: usize) -> Option<usize> {
-    let digits =
-        |at| if IS_NEAR { near_digits_end(bytes, at) } else { Some(digits_end(bytes, at)) };
-    match *bytes.get(at)? {
-        b'"' if IS_NEAR => after(bytes, near_plain_end(bytes, at + 1)?, "\""),
-        b'"' => after(bytes, plain_end(bytes, at + 1), "\""),
-        first @ b'0'..=b'9' => {
-            let mut end = if first == b'0' { at + 1 } else { digits(at)? };
-            if bytes.get(end) == Some(&b'.') {
-                end = digits(end + 1).filter(|own| *own > end + 1)?;
-            }
-            (bytes.get(end).is_none_or(|next| next | 0x20 != b'e')).then_some(end)
-        }
-        _ => after(bytes, at, "null"),
-    }
+    scalar_end::<true>(text.as_bytes(), at).ok().or_else(|| long_value_end(text, at))
 }
 
 #[inline(never)]
-fn other_end(text: &str, at: usize) -> Option<usize> {
+fn long_value_end(text: &str, at: usize) -> Option<usize> {
+    scalar_end::<false>(text.as_bytes(), at).ok().or_else(|| nested_end(text, at))
+}
+
+#[inline(never)]
+fn nested_end(text: &str, at: usize) -> Option<usize> {
     let bytes = text.as_bytes();
-    let flat_object = || {
-        let mut at = after(bytes, at, "{")?;
-        loop {
-            let end = short_member(text, at).map(|member| member.end).or_else(|| {
-                let name_end = far_plain_end(bytes, after(bytes, at, "\"")?);
-                scalar_end::<false>(bytes, after(bytes, name_end, "\":")?)
-            })?;
-            let Some(next) = after(bytes, end, ",") else { return after(bytes, end, "}") };
-            at = next;
-        }
+    let member_end = |at| {
+        let member = scalar_member::<true>(text, at);
+        Some(member.or_else(|| scalar_member::<false>(text, at))?.end)
     };
-    scalar_end::<false>(bytes, at).or_else(flat_object).or_else(|| Scanner::value_end(text, at))
+    let flat_object = || items_end(bytes, after(bytes, at, "{")?, "}", member_end);
+    flat_object().or_else(|| Scanner::value_end(text, at))
+}
+
+/// The end of one or more items with commas between them, and of the `close` that follows.
+#[inline(always)]
+pub(crate) fn items_end(
+    bytes: &[u8],
+    mut at: usize,
+    close: &str,
+    mut item_end: impl FnMut(usize) -> Option<usize>,
+) -> Option<usize> {
+    loop {
+        let end = item_end(at)?;
+        let Some(next) = after(bytes, end, ",") else { return after(bytes, end, close) };
+        at = next;
+    }
 }
 
 pub struct Member<'a> {
     pub name: &'a str,
     pub json: &'a str,
-    /// The place after it.
+    /// The offset after its value.
     pub end: usize,
 }
 
@@ -90,18 +92,63 @@ pub fn member(text: &str, at: usize) -> Option<Member<'_>> {
     Some(Member { name: text.get(at + 1..name_end)?, json: text.get(start..end)?, end })
 }
 
-/// The same for most members, with no loop and no call, which would cost a plugin its registers.
+/// The member that begins at `at`, unless its value is an array or an object. With `SHORT` it takes
+/// only common members, and needs no loop and no call, which would cost a plugin its registers.
 #[inline(always)]
 #[allow(unsafe_code)]
-pub(crate) fn short_member(text: &str, at: usize) -> Option<Member<'_>> {
+pub(crate) fn scalar_member<const SHORT: bool>(text: &str, at: usize) -> Option<Member<'_>> {
     let bytes = text.as_bytes();
-    let name_end = near_plain_end(bytes, after(bytes, at, "\"")?)?;
+    let name_end = text_end::<SHORT>(bytes, after(bytes, at, "\"")?)?;
     let start = after(bytes, name_end, "\":")?;
-    let end = scalar_end::<true>(bytes, start)?;
-    // SAFETY: the places are in order, and each is beside an ASCII byte that was just read.
+    let end = scalar_end::<SHORT>(bytes, start).ok()?;
+    // SAFETY: the offsets are in order, and each is beside an ASCII byte that was just read.
     let (name, json) =
         unsafe { (text.get_unchecked(at + 1..name_end), text.get_unchecked(start..end)) };
     Some(Member { name, json, end })
+}
+
+/// An event's op, and the offset after its letter.
+#[inline(always)]
+pub fn op(line: &str) -> Option<(Op, usize)> {
+    let letter = after(line.as_bytes(), 0, r#"{"op":""#)?;
+    Some((Op::of_byte(*line.as_bytes().get(letter)?)?, letter + 1))
+}
+
+/// An event's `before` and `after`, and the offset of its ending, if they fit its op. The value of
+/// `before` begins at `at`. `row` reads the row at an offset, and gives its end too.
+#[inline(always)]
+pub fn images<R>(
+    line: &str,
+    at: usize,
+    op: Op,
+    row: impl Fn(usize) -> Option<(R, usize)>,
+) -> Option<(Option<R>, Option<R>, usize)> {
+    let bytes = line.as_bytes();
+    let (old, end) = image(bytes, at, &row)?;
+    let (new, end) = image(bytes, after(bytes, end, r#","after":"#)?, &row)?;
+    op.fits(old.is_some(), new.is_some()).then_some((old, new, end))
+}
+
+#[inline(always)]
+fn image<R>(
+    bytes: &[u8],
+    at: usize,
+    row: &impl Fn(usize) -> Option<(R, usize)>,
+) -> Option<(Option<R>, usize)> {
+    match after(bytes, at, "null") {
+        Some(end) => Some((None, end)),
+        None => row(at).map(|(row, end)| (Some(row), end)),
+    }
+}
+
+/// Whether the text can follow an event's `after`: members of other names, and the closing brace.
+pub fn is_sound_ending(text: &str) -> bool {
+    let Some(first) = after(text.as_bytes(), 0, ",") else { return same(text, "}") };
+    let member_end = |at| {
+        let Member { name, end, .. } = member(text, at)?;
+        (!LEADING_MEMBERS.iter().any(|leading| same(leading, name))).then_some(end)
+    };
+    items_end(text.as_bytes(), first, "}", member_end) == Some(text.len())
 }
 
 #[cfg(test)]

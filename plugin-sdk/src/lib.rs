@@ -59,6 +59,7 @@ mod shape;
 mod state;
 mod table;
 pub mod testing;
+mod token;
 mod transform;
 mod value;
 

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use crate::bytes::Part::{Fixed, Text};
 use crate::bytes::{after, append, append_all, is_plain, same};
-use crate::compact::{member, short_member, value_end};
+use crate::compact::{items_end, member, scalar_member, value_end};
 use crate::names::same_but_for_case;
 use crate::scan::{Scanner, write_string};
 use crate::{FromValue, Value};
@@ -92,19 +92,15 @@ impl<'a> Row<'a> {
     #[inline]
     pub(crate) fn compact(text: &'a str, at: usize) -> Option<(Self, usize)> {
         let mut fields = Vec::with_capacity(USUAL_COLUMNS);
-        let (bytes, mut start) = (text.as_bytes(), after(text.as_bytes(), at, "{")?);
-        loop {
-            let end = add_short_members(text, start, &mut fields).or_else(|| {
+        let bytes = text.as_bytes();
+        let end = items_end(bytes, after(bytes, at, "{")?, "}", |start| {
+            add_short_members(text, start, &mut fields).or_else(|| {
                 let member = member(text, start)?;
                 fields.push((member.name.into(), Value::checked(member.json)));
                 Some(member.end)
-            })?;
-            let Some(next) = after(bytes, end, ",") else {
-                let end = after(bytes, end, "}")?;
-                return Some((Self { fields, json: text.get(at..end)?, is_unchanged: true }, end));
-            };
-            start = next;
-        }
+            })
+        })?;
+        Some((Self { fields, json: text.get(at..end)?, is_unchanged: true }, end))
     }
 
     /// The row that [`write_values`](Self::write_values) wrote, given its columns' names.
@@ -376,7 +372,7 @@ impl<'a> Row<'a> {
 fn add_short_members<'a>(text: &'a str, at: usize, fields: &mut Vec<Field<'a>>) -> Option<usize> {
     let (mut next, mut count) = (at, 0);
     for place in fields.spare_capacity_mut() {
-        let Some(member) = short_member(text, next) else { break };
+        let Some(member) = scalar_member::<true>(text, next) else { break };
         place.write((member.name.into(), Value::checked(member.json)));
         (next, count) = (member.end + 1, count + 1);
         if text.as_bytes().get(member.end) != Some(&b',') {

@@ -1,4 +1,5 @@
-//! A strict JSON scanner that finds where values begin and end, and builds no tree.
+//! The strict JSON scanner takes any valid JSON on one line, and says what is wrong with the rest.
+//! It finds where values begin and end, and builds no tree.
 
 use std::borrow::Cow;
 
@@ -6,6 +7,7 @@ use anyhow::{Error, Result, anyhow};
 
 use crate::bytes::Part::{Fixed, Text};
 use crate::bytes::{append_all, is_plain, plain_end};
+use crate::token::{End, Expected, literal_end, scalar_end, string_end};
 
 const MAX_DEPTH: u32 = 100;
 
@@ -25,7 +27,7 @@ impl<'a> Scanner<'a> {
         (scanner.position() == at && scanner.skip_value(0).is_ok()).then_some(scanner.at)
     }
 
-    /// Skips blanks, and gives the position of what follows.
+    /// Skips whitespace, and gives the position of what follows.
     pub fn position(&mut self) -> usize {
         self.peek();
         self.at
@@ -35,7 +37,7 @@ impl<'a> Scanner<'a> {
         &self.text[start..self.at]
     }
 
-    /// The next byte that is not blank. A line feed is no blank: it would split a JSON Line.
+    /// The next byte that is not whitespace. A line feed is not skipped: it would split a JSON Line.
     #[inline]
     pub fn peek(&mut self) -> Option<u8> {
         loop {
@@ -49,7 +51,7 @@ impl<'a> Scanner<'a> {
     pub fn end(&mut self) -> Result<()> {
         match self.peek() {
             None => Ok(()),
-            Some(_) => Err(self.expected("the end of the line")),
+            Some(_) => Err(expected("the end of the line", self.at)),
         }
     }
 
@@ -94,15 +96,18 @@ impl<'a> Scanner<'a> {
 
     #[inline]
     pub fn string(&mut self) -> Result<Cow<'a, str>> {
-        let start = self.position();
-        if self.skip_string()? {
-            Ok(Cow::Owned(serde_json::from_str(self.since(start))?))
-        } else {
-            Ok(Cow::Borrowed(&self.text[start + 1..self.at - 1]))
+        self.require(b'"')?;
+        let (bytes, start) = (self.text.as_bytes(), self.at);
+        let end = plain_end(bytes, start);
+        if bytes.get(end) == Some(&b'"') {
+            self.at = end + 1;
+            return Ok(Cow::Borrowed(&self.text[start..end]));
         }
+        self.advance(string_end::<false>(bytes, end))?;
+        Ok(Cow::Owned(serde_json::from_str(self.since(start - 1))?))
     }
 
-    /// The text of the next value, checked.
+    /// Validates the next value, and gives its text.
     #[inline]
     pub fn value(&mut self) -> Result<&'a str> {
         let start = self.position();
@@ -119,118 +124,45 @@ impl<'a> Scanner<'a> {
 
     #[inline]
     pub fn require(&mut self, byte: u8) -> Result<()> {
-        if self.take(byte) { Ok(()) } else { Err(self.expected(char::from(byte))) }
+        if self.take(byte) { Ok(()) } else { Err(expected(char::from(byte), self.at)) }
     }
 
-    pub fn word(&mut self, word: &str) -> Result<()> {
-        if !self.text.as_bytes()[self.at..].starts_with(word.as_bytes()) {
-            return Err(self.expected(word));
-        }
-        self.at += word.len();
-        Ok(())
+    pub fn null(&mut self) -> Result<()> {
+        self.advance(literal_end(self.text.as_bytes(), self.at, "null"))
     }
 
     fn skip_value(&mut self, depth: u32) -> Result<()> {
         match self.peek() {
-            Some(b'"') => self.skip_string().map(drop),
-            Some(b'-' | b'0'..=b'9') => self.skip_number(),
-            Some(b'n') => self.word("null"),
-            Some(b't') => self.word("true"),
-            Some(b'f') => self.word("false"),
             Some(b'{' | b'[') if depth == MAX_DEPTH => {
                 Err(anyhow!("JSON is nested more than {MAX_DEPTH} deep"))
             }
             Some(b'{') => self.list(b'{', b'}', |scanner| {
-                scanner.skip_string()?;
+                scanner.require(b'"')?;
+                scanner.advance(string_end::<false>(scanner.text.as_bytes(), scanner.at))?;
                 scanner.require(b':')?;
                 scanner.skip_value(depth + 1)
             }),
             Some(b'[') => self.list(b'[', b']', |scanner| scanner.skip_value(depth + 1)),
-            _ => Err(self.expected("a value")),
+            _ => self.advance(scalar_end::<false>(self.text.as_bytes(), self.at)),
         }
     }
 
-    /// Says whether the string holds an escape.
-    #[inline]
-    fn skip_string(&mut self) -> Result<bool> {
-        self.require(b'"')?;
-        let mut escaped = false;
-        loop {
-            self.at = plain_end(self.text.as_bytes(), self.at);
-            match self.byte() {
-                Some(b'"') => {
-                    self.at += 1;
-                    return Ok(escaped);
-                }
-                Some(b'\\') => {
-                    escaped = true;
-                    self.skip_escape()?;
-                }
-                _ => return Err(self.expected("the end of a string")),
-            }
-        }
-    }
-
-    fn skip_escape(&mut self) -> Result<()> {
-        let rest = &self.text.as_bytes()[self.at..];
-        self.at += match (rest.get(1), utf16_escape(rest)) {
-            (Some(b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't'), _) => 2,
-            (_, Some(0..0xD800 | 0xE000..)) => 6,
-            (_, Some(0xD800..0xDC00))
-                if matches!(utf16_escape(&rest[6..]), Some(0xDC00..0xE000)) =>
-            {
-                12
-            }
-            _ => return Err(self.expected("a valid escape")),
-        };
+    /// Moves past a token.
+    #[inline(always)]
+    fn advance(&mut self, end: End) -> Result<()> {
+        self.at = end.map_err(|Expected { what, at }| expected(what, at))?;
         Ok(())
-    }
-
-    fn skip_number(&mut self) -> Result<()> {
-        self.take_any(b"-");
-        if !self.take_any(b"0") {
-            self.digits()?;
-        }
-        if self.take_any(b".") {
-            self.digits()?;
-        }
-        if self.take_any(b"eE") {
-            self.take_any(b"+-");
-            self.digits()?;
-        }
-        Ok(())
-    }
-
-    #[inline]
-    fn digits(&mut self) -> Result<()> {
-        let start = self.at;
-        while self.byte().is_some_and(|byte| byte.is_ascii_digit()) {
-            self.at += 1;
-        }
-        if self.at > start { Ok(()) } else { Err(self.expected("a digit")) }
-    }
-
-    #[inline]
-    fn take_any<const N: usize>(&mut self, bytes: &[u8; N]) -> bool {
-        let found = bytes.iter().any(|byte| self.byte() == Some(*byte));
-        self.at += usize::from(found);
-        found
     }
 
     #[inline]
     fn byte(&self) -> Option<u8> {
         self.text.as_bytes().get(self.at).copied()
     }
-
-    #[cold]
-    fn expected(&self, what: impl std::fmt::Display) -> Error {
-        anyhow!("broken JSON: expected {what} at byte {}", self.at)
-    }
 }
 
-fn utf16_escape(bytes: &[u8]) -> Option<u32> {
-    let digits = bytes.strip_prefix(b"\\u")?.get(..4)?;
-    digits.iter().try_fold(0, |unit, digit| Some(unit * 16 + char::from(*digit).to_digit(16)?))
+#[cold]
+fn expected(what: impl std::fmt::Display, at: usize) -> Error {
+    anyhow!("broken JSON: expected {what} at byte {at}")
 }
 
 #[inline]

@@ -6,7 +6,6 @@ use std::borrow::Cow;
 
 use anyhow::{Context, Result};
 
-pub use self::read::is_sound_ending;
 use crate::bytes::Part::{Fixed, Text};
 use crate::bytes::{append, append_all, is_plain};
 use crate::scan::{Scanner, write_string};

@@ -1,29 +1,33 @@
-//! From a line to an event. A line that is laid out as the SDK writes it is read the quick way.
+//! Parses a line into an event: by the fast path if it is compact JSON, and otherwise by the scanner.
 
 use std::borrow::Cow;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{Event, Head, Op};
-use crate::compact::{after, closing_quote, member, same};
+use crate::compact::{self, after, closing_quote, is_sound_ending, items_end};
 use crate::scan::Scanner;
 use crate::{Row, Value};
 
-/// The members that come first, in this order.
-const PLACED: [&str; 6] = ["op", "schema", "table", "key", "before", "after"];
 /// Where `,"schema":` begins.
 const ROUTING: usize = r#"{"op":"c""#.len();
 
 impl Op {
     /// The op that a letter stands for.
     pub fn of_letter(letter: &str) -> Option<Self> {
-        Some(match letter.as_bytes() {
-            [b'r'] => Self::Read,
-            [b'c'] => Self::Create,
-            [b'u'] => Self::Update,
-            [b'd'] => Self::Delete,
-            [b't'] => Self::Truncate,
-            [b's'] => Self::Shape,
+        let [byte] = letter.as_bytes() else { return None };
+        Self::of_byte(*byte)
+    }
+
+    #[inline]
+    pub(crate) fn of_byte(letter: u8) -> Option<Self> {
+        Some(match letter {
+            b'r' => Self::Read,
+            b'c' => Self::Create,
+            b'u' => Self::Update,
+            b'd' => Self::Delete,
+            b't' => Self::Truncate,
+            b's' => Self::Shape,
             _ => return None,
         })
     }
@@ -52,13 +56,12 @@ impl<'a> Head<'a> {
         Self::compact(line).map_or_else(|| Self::scan(line), |(head, _)| Ok(head))
     }
 
-    /// Also gives the place of the quote after the table's name.
+    /// Also gives the offset of the quote after the table's name.
     #[inline(always)]
     fn compact(line: &'a str) -> Option<(Self, usize)> {
         let bytes = line.as_bytes();
-        let letter = after(bytes, 0, r#"{"op":""#)?;
-        let op = Op::of_letter(line.get(letter..letter + 1)?)?;
-        let start = after(bytes, letter + 1, r#"","schema":""#)?;
+        let (op, end) = compact::op(line)?;
+        let start = after(bytes, end, r#"","schema":""#)?;
         let schema = line.get(start..closing_quote(bytes, start)?)?;
         let start = after(bytes, start + schema.len(), r#"","table":""#)?;
         let end = closing_quote(bytes, start).filter(|end| *end > start)?;
@@ -113,17 +116,14 @@ impl<'a> Event<'a> {
     fn compact(line: &'a str) -> Option<Self> {
         let ((Head { op, schema, table }, end), bytes) = (Head::compact(line)?, line.as_bytes());
         let start = after(bytes, end, r#"","key":"#)?;
-        let mut end = after(bytes, start, "[")?;
-        while bytes.get(end) != Some(&b']') {
-            end = if end == start + 1 { end } else { after(bytes, end, ",")? };
-            end = closing_quote(bytes, after(bytes, end, "\"")?)? + 1;
-        }
-        let (key, routing) = (line.get(start..end + 1)?, line.get(ROUTING..end + 1)?);
-        let (before, end) = compact_image(line, after(bytes, end, r#"],"before":"#)?)?;
-        let (after, end) = compact_image(line, after(bytes, end, r#","after":"#)?)?;
+        let first = after(bytes, start, "[")?;
+        let name_end = |at| Some(closing_quote(bytes, after(bytes, at, "\"")?)? + 1);
+        let end = after(bytes, first, "]").or_else(|| items_end(bytes, first, "]", name_end))?;
+        let (key, routing) = (line.get(start..end)?, line.get(ROUTING..end)?);
+        let start = after(bytes, end, r#","before":"#)?;
+        let (before, after, end) = compact::images(line, start, op, |at| Row::compact(line, at))?;
         let (key, rest) = (Value::checked(key), line.get(end..)?.strip_suffix('}')?.into());
-        let fits = op.fits(before.is_some(), after.is_some());
-        fits.then_some(Self { op, schema, table, before, after, key, routing, rest })
+        Some(Self { op, schema, table, before, after, key, routing, rest })
     }
 
     #[inline(never)]
@@ -160,29 +160,9 @@ impl<'a> Event<'a> {
     }
 }
 
-/// Whether the text can follow an event's `after`: compact members of other names, and the brace.
-pub fn is_sound_ending(text: &str) -> bool {
-    let mut at = 0;
-    while let Some(next) = after(text.as_bytes(), at, ",") {
-        match member(text, next) {
-            Some(own) if !PLACED.iter().any(|placed| same(placed, own.name)) => at = own.end,
-            _ => return false,
-        }
-    }
-    after(text.as_bytes(), at, "}") == Some(text.len())
-}
-
-#[inline(always)]
-fn compact_image(line: &str, at: usize) -> Option<(Option<Row<'_>>, usize)> {
-    match after(line.as_bytes(), at, "null") {
-        Some(end) => Some((None, end)),
-        None => Row::compact(line, at).map(|(row, end)| (Some(row), end)),
-    }
-}
-
 fn scan_image<'a>(scanner: &mut Scanner<'a>) -> Result<Option<Row<'a>>> {
     match scanner.peek() {
-        Some(b'n') => scanner.word("null").map(|()| None),
+        Some(b'n') => scanner.null().map(|()| None),
         _ => Row::scan(scanner).map(Some),
     }
 }
@@ -194,7 +174,7 @@ mod tests {
     const UPDATE: &str = r#"{"op":"u","schema":"S","table":"T","key":["A","B"],"before":{"A":4,"B":-0.5e1},"after":{"A":"a\"é","B":[null]},"source":{"scn":"46"},"keys":1}"#;
 
     #[test]
-    fn the_quick_way_takes_and_gives_what_the_scanner_does_after_any_one_edit() {
+    fn the_fast_path_takes_and_gives_what_the_scanner_does_after_any_one_edit() {
         let written = |event: Result<Event>| {
             let mut line = String::new();
             event.ok()?.write_line(&mut line);

@@ -1,7 +1,7 @@
 //! Passes at little cost the events that are sound and spelt as expected. It refuses none: what it
 //! does not pass is checked in full.
 
-use plugin_sdk::compact::{after, is_sound_ending, value_end};
+use plugin_sdk::compact::{self, after, is_sound_ending, value_end};
 use plugin_sdk::{Op, Shape, Value};
 
 /// Learning an ending costs as much as checking a few.
@@ -40,25 +40,20 @@ impl Mould {
     /// What follows the images of a change that fits.
     #[inline]
     pub fn ending<'l>(&self, line: &'l str) -> Option<&'l str> {
-        let (bytes, letter) = (line.as_bytes(), after(line.as_bytes(), 0, r#"{"op":""#)?);
-        let op = Op::of_letter(line.get(letter..letter + 1)?).filter(|op| *op != Op::Shape)?;
-        let (has_before, end) = self.image(line, after(bytes, letter + 1, &self.routing)?)?;
-        let (has_after, end) = self.image(line, after(bytes, end, r#","after":"#)?)?;
-        line.get(end..).filter(|_| op.fits(has_before, has_after))
+        let (op, end) = compact::op(line).filter(|(op, _)| *op != Op::Shape)?;
+        let start = after(line.as_bytes(), end, &self.routing)?;
+        let (.., end) = compact::images(line, start, op, |at| Some(((), self.row_end(line, at)?)))?;
+        line.get(end..)
     }
 
-    /// Whether there is a row, and where it ends.
     #[inline]
-    fn image(&self, line: &str, mut at: usize) -> Option<(bool, usize)> {
+    fn row_end(&self, line: &str, mut at: usize) -> Option<usize> {
         let bytes = line.as_bytes();
-        if let Some(end) = after(bytes, at, "null") {
-            return Some((false, end));
-        }
         for (member, is_null) in &self.members {
             at = after(bytes, at, member)?;
             at = if *is_null { after(bytes, at, "null")? } else { value_end(line, at)? };
         }
-        after(bytes, at, "}").filter(|_| !self.members.is_empty()).map(|end| (true, end))
+        after(bytes, at, "}").filter(|_| !self.members.is_empty())
     }
 }
 

@@ -1,4 +1,4 @@
-//! Keeps freed small blocks in lists by size. A plugin takes and frees the same few for each event.
+//! Keeps freed small blocks in lists by size, because a plugin allocates the same few for each event.
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -7,14 +7,14 @@ use std::ptr;
 
 const STEP: usize = 16;
 const LARGEST: usize = 1024;
-/// So many of one size are kept, so that a burst does not hold memory for good.
-const KEPT: usize = 1024;
+/// At most this many blocks of one size are kept, so that a burst does not hold memory for good.
+const MAX_FREE_BLOCKS: usize = 1024;
 
 /// Use it through [`quick_allocator!`](crate::quick_allocator).
-pub struct Allocator([List; LARGEST / STEP]);
+pub struct Allocator([FreeList; LARGEST / STEP]);
 
 /// The first block, which holds the address of the next, and their number.
-struct List(Cell<*mut u8>, Cell<usize>);
+struct FreeList(Cell<*mut u8>, Cell<usize>);
 
 // SAFETY: this module is compiled only for WebAssembly with no threads.
 unsafe impl Sync for Allocator {}
@@ -22,12 +22,12 @@ unsafe impl Sync for Allocator {}
 impl Allocator {
     #[allow(clippy::new_without_default, reason = "a static needs a const function")]
     pub const fn new() -> Self {
-        Self([const { List(Cell::new(ptr::null_mut()), Cell::new(0)) }; LARGEST / STEP])
+        Self([const { FreeList(Cell::new(ptr::null_mut()), Cell::new(0)) }; LARGEST / STEP])
     }
 
     /// The list for a layout, and the layout of its blocks.
     #[inline(always)]
-    fn list(&self, layout: Layout) -> Option<(&List, Layout)> {
+    fn list(&self, layout: Layout) -> Option<(&FreeList, Layout)> {
         let index = layout.size().wrapping_sub(1) / STEP;
         let list = self.0.get(index).filter(|_| layout.align() <= 8)?;
         Some((list, Layout::from_size_align((index + 1) * STEP, 8).ok()?))
@@ -42,11 +42,11 @@ unsafe impl GlobalAlloc for Allocator {
         // SAFETY: no size is zero, and a free block begins with the address of the next.
         unsafe {
             match self.list(layout) {
-                Some((List(first, count), _)) if !first.get().is_null() => {
+                Some((FreeList(first, count), _)) if !first.get().is_null() => {
                     count.set(count.get() - 1);
                     first.replace(first.get().cast::<*mut u8>().read())
                 }
-                list => System.alloc(list.map_or(layout, |(_, own)| own)),
+                list => System.alloc(list.map_or(layout, |(_, block_layout)| block_layout)),
             }
         }
     }
@@ -56,11 +56,13 @@ unsafe impl GlobalAlloc for Allocator {
         // SAFETY: the caller has given the block up, and it is large and aligned enough for an address.
         unsafe {
             match self.list(layout) {
-                Some((List(first, count), _)) if count.get() < KEPT => {
+                Some((FreeList(first, count), _)) if count.get() < MAX_FREE_BLOCKS => {
                     count.set(count.get() + 1);
                     block.cast::<*mut u8>().write(first.replace(block));
                 }
-                list => System.dealloc(block, list.map_or(layout, |(_, own)| own)),
+                list => {
+                    System.dealloc(block, list.map_or(layout, |(_, block_layout)| block_layout))
+                }
             }
         }
     }

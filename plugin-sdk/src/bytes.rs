@@ -24,7 +24,7 @@ mod lanes {
         use std::arch::wasm32::{u8x16_eq, v128_or, v128_xor};
         // SAFETY: as above.
         let bytes = unsafe { std::mem::transmute::<[u8; 16], v128>(*bytes) };
-        // With that bit turned, a quote is the next after the control characters.
+        // With that bit flipped, a quote comes right after the control characters.
         let low = u8x16_le(v128_xor(bytes, u8x16_splat(2)), u8x16_splat(0x20));
         u8x16_bitmask(v128_or(low, u8x16_eq(bytes, u8x16_splat(b'\\')))).into()
     }
@@ -53,8 +53,8 @@ mod lanes {
         // SAFETY: as above.
         unsafe {
             let bytes = _mm_loadu_si128(bytes.as_ptr().cast());
-            let turned = _mm_xor_si128(bytes, _mm_set1_epi8(2));
-            let low = _mm_cmpeq_epi8(_mm_min_epu8(turned, _mm_set1_epi8(0x20)), turned);
+            let flipped = _mm_xor_si128(bytes, _mm_set1_epi8(2));
+            let low = _mm_cmpeq_epi8(_mm_min_epu8(flipped, _mm_set1_epi8(0x20)), flipped);
             let backslash = _mm_cmpeq_epi8(bytes, _mm_set1_epi8(b'\\' as i8));
             _mm_movemask_epi8(_mm_or_si128(low, backslash)) as u32
         }
@@ -100,13 +100,14 @@ mod plain_lanes {
     }
 }
 
-/// Bits for the sixteen bytes at `at`, if there are so many.
+/// The bit mask that `found` gives for the sixteen bytes at `at`, if that many remain.
 #[inline(always)]
 fn bits(bytes: &[u8], at: usize, found: impl Fn(&[u8; WIDTH]) -> u32) -> Option<u32> {
     bytes.get(at..)?.first_chunk().map(found)
 }
 
-/// The first place from `at` that `found` has a bit for, and `is` is true of; or else the end.
+/// The offset of the first match from `at` on, or else the end. `found` tests sixteen bytes, and
+/// `is` makes the same test on one.
 #[inline(always)]
 fn find(
     bytes: &[u8],
@@ -126,31 +127,31 @@ fn find(
     at
 }
 
-/// As [`plain_end`], where that is near and not among the last bytes. It has no loop, each turn of
-/// which a plugin pays for with a look at its deadline.
+/// Like [`plain_end`], if the end is within 48 bytes and not among the last few of `bytes`. It has no
+/// loop, because a plugin checks its deadline on each turn of one.
 #[inline(always)]
 pub fn short_plain_end(bytes: &[u8], at: usize) -> Option<usize> {
-    let place = |at: usize, bits: u32| Some(at + bits.trailing_zeros() as usize);
+    let offset = |at: usize, bits: u32| Some(at + bits.trailing_zeros() as usize);
     match bits(bytes, at, lanes::special)? {
         0 => match bits(bytes, at + WIDTH, lanes::special)? {
-            0 => place(
+            0 => offset(
                 at + 2 * WIDTH,
-                bits(bytes, at + 2 * WIDTH, lanes::special).filter(|own| *own != 0)?,
+                bits(bytes, at + 2 * WIDTH, lanes::special).filter(|mask| *mask != 0)?,
             ),
-            bits => place(at + WIDTH, bits),
+            bits => offset(at + WIDTH, bits),
         },
-        bits => place(at, bits),
+        bits => offset(at, bits),
     }
 }
 
-/// Likewise, as [`digits_end`].
+/// Like [`digits_end`], if the end is within 16 bytes and that many remain.
 #[inline(always)]
 pub fn short_digits_end(bytes: &[u8], at: usize) -> Option<usize> {
     let others = bits(bytes, at, |chunk| lanes::within(chunk, b'0', b'9') ^ 0xffff)?;
     (others != 0).then(|| at + others.trailing_zeros() as usize)
 }
 
-/// The end of the bytes from `at` that stand in a JSON string as they are.
+/// The end of the bytes from `at` that need no escape in a JSON string.
 #[inline(always)]
 pub fn plain_end(bytes: &[u8], at: usize) -> usize {
     find(bytes, at, lanes::special, |byte| matches!(byte, 0..0x20 | b'"' | b'\\'))
@@ -166,7 +167,7 @@ pub fn digits_end(bytes: &[u8], at: usize) -> usize {
     )
 }
 
-/// The next such byte, or the end.
+/// The offset of the next `wanted` byte, or the end.
 #[inline(always)]
 pub fn find_ascii(bytes: &[u8], at: usize, wanted: u8) -> usize {
     find(bytes, at, |chunk| lanes::within(chunk, wanted, wanted), |byte| byte == wanted)
@@ -186,7 +187,7 @@ pub fn line_end(bytes: &[u8], mut at: usize) -> usize {
     find(bytes, at, feeds, |byte| byte == b'\n')
 }
 
-/// Whether a JSON string holds the text as it is.
+/// Whether the text needs no escape in a JSON string.
 #[inline(always)]
 pub fn is_plain(text: &str) -> bool {
     let bytes = text.as_bytes();
@@ -203,7 +204,7 @@ fn is_plain_of_any_length(bytes: &[u8]) -> bool {
     match bytes.last_chunk() {
         Some(last) => {
             lanes::special(last) == 0
-                && bytes.as_chunks().0.iter().all(|own| lanes::special(own) == 0)
+                && bytes.as_chunks().0.iter().all(|chunk| lanes::special(chunk) == 0)
         }
         None => plain_end(bytes, 0) == bytes.len(),
     }
@@ -211,15 +212,15 @@ fn is_plain_of_any_length(bytes: &[u8]) -> bool {
 
 #[inline(always)]
 fn word(bytes: Option<&[u8; 8]>) -> u64 {
-    bytes.map_or(0, |own| u64::from_le_bytes(*own))
+    bytes.map_or(0, |word| u64::from_le_bytes(*word))
 }
 
 #[inline(always)]
 fn half(bytes: Option<&[u8; 4]>) -> u64 {
-    bytes.map_or(0, |own| u32::from_le_bytes(*own).into())
+    bytes.map_or(0, |half| u32::from_le_bytes(*half).into())
 }
 
-/// As `==`.
+/// A faster `==`.
 #[inline(always)]
 pub fn same(one: impl AsRef<[u8]>, other: impl AsRef<[u8]>) -> bool {
     let (one, other) = (one.as_ref(), other.as_ref());
@@ -251,14 +252,14 @@ fn same_words(one: &[u8], other: &[u8]) -> bool {
         && word(one.last_chunk()) == word(other.last_chunk())
 }
 
-/// The place after `wanted`, if that stands at `at`.
+/// The offset after `wanted`, if the bytes at `at` begin with it.
 #[inline(always)]
 pub fn after(bytes: &[u8], at: usize, wanted: &str) -> Option<usize> {
     let end = at + wanted.len();
     same_of_one_length(wanted.as_bytes(), bytes.get(at..end)?).then_some(end)
 }
 
-/// As `push_str`.
+/// A faster `push_str`.
 #[inline(always)]
 pub fn append(out: &mut String, text: &str) {
     append_all(out, [Part::Text(text)]);
@@ -310,7 +311,7 @@ unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
 
 /// # Safety
 ///
-/// The same.
+/// As for `copy_nonoverlapping`.
 #[inline(never)]
 unsafe fn copy_any(from: *const u8, to: *mut u8, length: usize) {
     // SAFETY: as in `copy`.
@@ -330,7 +331,7 @@ unsafe fn copy_any(from: *const u8, to: *mut u8, length: usize) {
 
 /// # Safety
 ///
-/// The same, and `length` is that of `COUNT` units or more.
+/// As for `copy_nonoverlapping`, and `length` must cover at least `COUNT` units.
 #[inline(always)]
 unsafe fn copy_ends<Unit, const COUNT: usize>(from: *const u8, to: *mut u8, length: usize) {
     for index in 0..COUNT {
@@ -356,12 +357,12 @@ mod tests {
 
     #[test]
     fn each_kind_of_lanes_finds_the_bytes_that_it_should() {
-        for (byte, place) in
-            (0..=u8::MAX).flat_map(|byte| (0..WIDTH).map(move |place| (byte, place)))
+        for (byte, offset) in
+            (0..=u8::MAX).flat_map(|byte| (0..WIDTH).map(move |offset| (byte, offset)))
         {
             let mut chunk = [b'a'; WIDTH];
-            chunk[place] = byte;
-            let bit = |is: bool| u32::from(is) << place;
+            chunk[offset] = byte;
+            let bit = |is: bool| u32::from(is) << offset;
             let special = bit(byte < 0x20 || byte == b'"' || byte == b'\\');
             assert_eq!([lanes::special(&chunk), plain_lanes::special(&chunk)], [special; 2]);
             let digits =
@@ -379,12 +380,12 @@ mod tests {
             assert_eq!(out, format!("x{text}"));
             assert!(same(&text, &out[1..]) && !same(&text, &out) && is_plain(&text));
             assert_eq!(line_end(text.as_bytes(), 0), length);
-            for place in 0..length {
-                let other = format!("{}\n{}", &text[..place], &text[place + 1..]);
+            for offset in 0..length {
+                let other = format!("{}\n{}", &text[..offset], &text[offset + 1..]);
                 assert!(!same(&text, &other) && !is_plain(&other));
                 assert_eq!(
                     [line_end(other.as_bytes(), 0), plain_end(other.as_bytes(), 0)],
-                    [place; 2]
+                    [offset; 2]
                 );
             }
         }

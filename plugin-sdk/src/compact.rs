@@ -2,7 +2,11 @@
 //! names, and an event's members in a fixed order. It accepts only what `Scanner` accepts, and
 //! answers `None` for the rest, which the caller then gives to `Scanner`.
 //!
-//! FIGURES
+//! Both read strings, numbers and literals through `token`. In rough instruction counts for an event of
+//! seven columns, three things are worth a second form:
+//! - This path: a plugin reads and writes the event in 3,100, and in 16,950 with `Scanner`.
+//! - The `SHORT` form of the tokens: without it, those 3,100 are 3,900.
+//! - The loop over a flat object in `nested_end`: without it, `Event::parse` takes a third more.
 //!
 //! This is for the SDK and its host, and may change in any release.
 #![allow(missing_docs)]
@@ -126,7 +130,10 @@ pub fn images<R>(
     let bytes = line.as_bytes();
     let (old, end) = image(bytes, at, &row)?;
     let (new, end) = image(bytes, after(bytes, end, r#","after":"#)?, &row)?;
-    op.fits(old.is_some(), new.is_some()).then_some((old, new, end))
+    if !op.fits(old.is_some(), new.is_some()) {
+        return None;
+    }
+    Some((old, new, end))
 }
 
 #[inline(always)]

@@ -1,4 +1,4 @@
-//! Exact decimal numbers.
+//! Provides exact decimal numbers and their arithmetic.
 
 use std::fmt;
 use std::num::NonZeroU64;
@@ -88,7 +88,7 @@ impl FromValue for Decimal {
     fn from_value(value: &Value) -> Result<Self> {
         match value.kind() {
             Kind::Number => value.json().parse(),
-            _ => Err(value.is_not("a number")),
+            _ => Err(value.type_error("a number")),
         }
     }
 }

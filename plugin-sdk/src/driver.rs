@@ -11,7 +11,7 @@ use crate::setup::no_such_column;
 use crate::{Event, Hiding, Op, Output, Setup, Shape, State, Traits, Transform};
 
 thread_local! {
-    /// The input line at hand, for the message of an error or a panic.
+    /// The current input line, for the message of an error or a panic.
     pub(crate) static LINE: Cell<Option<u32>> = const { Cell::new(None) };
 }
 
@@ -20,16 +20,16 @@ pub(crate) trait Driver {
     fn process(&mut self, events: &str, host: &dyn Host) -> Result<()>;
 }
 
-struct Running<T> {
+struct TransformDriver<T> {
     transform: T,
     piece: String,
-    unmatched: Unmatched,
+    unmatched: UnmatchedColumns,
 }
 
 /// The columns to hide that no table has had so far. One may be misspelt, so no row may pass.
-struct Unmatched {
+struct UnmatchedColumns {
     names: Vec<String>,
-    /// For the near misses.
+    /// The tables seen so far, from which the error suggests similar names.
     tables: Vec<Shape>,
 }
 
@@ -47,9 +47,9 @@ pub(crate) fn configure<T: Transform>(
     tables_complete: bool,
 ) -> Result<Configured> {
     let config = serde_json::from_str(config).map_err(|error| {
-        // The user wrote TOML, so a place in the JSON would mislead.
-        let place = format!(" at line {} column {}", error.line(), error.column());
-        anyhow!("config: {}", error.to_string().trim_end_matches(&place))
+        // The user wrote TOML, so a position in the JSON would mislead.
+        let position = format!(" at line {} column {}", error.line(), error.column());
+        anyhow!("config: {}", error.to_string().trim_end_matches(&position))
     })?;
     let events: Vec<Event> = tables.lines().map(Event::parse).collect::<Result<_>>()?;
     let upstream_changed = events.iter().any(Event::has_changed_upstream);
@@ -58,14 +58,15 @@ pub(crate) fn configure<T: Transform>(
         Setup { files, tables, tables_complete, upstream_changed, hiding: Default::default() };
     let transform = T::new(config, &setup)?;
     let (traits, hiding) = (transform.traits(), setup.hiding.take());
-    let mut unmatched = Unmatched { names: hiding.named().cloned().collect(), tables: Vec::new() };
-    setup.tables.into_iter().for_each(|shape| unmatched.note(shape));
-    let driver = Box::new(Running { transform, piece: String::new(), unmatched });
+    let mut unmatched =
+        UnmatchedColumns { names: hiding.named().cloned().collect(), tables: Vec::new() };
+    setup.tables.into_iter().for_each(|shape| unmatched.add_table(shape));
+    let driver = Box::new(TransformDriver { transform, piece: String::new(), unmatched });
     Ok(Configured { driver, traits, hiding })
 }
 
-impl Unmatched {
-    fn note(&mut self, shape: Shape) {
+impl UnmatchedColumns {
+    fn add_table(&mut self, shape: Shape) {
         self.names
             .retain(|name| !shape.column_names().any(|column| same_but_for_case(column, name)));
         match self.names.is_empty() {
@@ -77,7 +78,7 @@ impl Unmatched {
     fn check(&mut self, event: &Event) -> Result<()> {
         match (self.names.first(), event.op) {
             (None, _) | (_, Op::Truncate) => {}
-            (_, Op::Shape) => self.note(event.shape()?),
+            (_, Op::Shape) => self.add_table(event.shape()?),
             (Some(name), _) => bail!(
                 "the row might show what is to be hidden, as {}. If the name is right, have the \
                  plugin that adds the column declare it in its shape, or put only the column's \
@@ -89,7 +90,7 @@ impl Unmatched {
     }
 }
 
-impl<T: Transform> Driver for Running<T> {
+impl<T: Transform> Driver for TransformDriver<T> {
     fn process(&mut self, events: &str, host: &dyn Host) -> Result<()> {
         self.piece.clear();
         let mut out = Output { host, piece: &mut self.piece };

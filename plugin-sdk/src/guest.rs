@@ -1,4 +1,4 @@
-//! The WebAssembly side of `wit/plugin.wit`. Plugins reach it only through `export!`.
+//! Implements the WebAssembly side of `wit/plugin.wit`. Plugins reach it only through `export!`.
 #![allow(missing_docs)]
 
 use std::cell::RefCell;

@@ -1,4 +1,4 @@
-//! Which columns and rows a plugin keeps from the targets, so that the host can see that none gets round it.
+//! Tells the host which columns and rows a plugin hides, so that it can check that none leaks.
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};

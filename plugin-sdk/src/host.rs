@@ -1,4 +1,4 @@
-//! What the SDK asks of its host: `cdc-run` in WebAssembly, the harness natively.
+//! Defines the calls that the SDK makes to its host: `cdc-run` in WebAssembly, the test harness natively.
 
 pub(crate) type Entry = (Vec<u8>, Vec<u8>);
 pub(crate) type Write = (Vec<u8>, Option<Vec<u8>>);

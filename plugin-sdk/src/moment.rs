@@ -1,4 +1,4 @@
-//! Dates and times as events spell them.
+//! Parses, converts and formats the dates and times that events carry.
 
 use std::fmt;
 use std::str::FromStr;
@@ -113,7 +113,7 @@ impl Moment {
     }
 
     fn read(text: &str) -> Option<Self> {
-        let mut rest = Rest(text.trim());
+        let mut rest = Cursor(text.trim());
         let sign = if rest.take('-') { -1 } else { 1 };
         let mut moment = Self { year: sign * rest.number(4, 9999)?, ..Self::default() };
         moment.month = rest.field('-', 12)?;
@@ -139,9 +139,9 @@ impl Moment {
     }
 }
 
-struct Rest<'a>(&'a str);
+struct Cursor<'a>(&'a str);
 
-impl Rest<'_> {
+impl Cursor<'_> {
     fn take(&mut self, c: char) -> bool {
         self.0.strip_prefix(c).map(|rest| self.0 = rest).is_some()
     }
@@ -201,7 +201,7 @@ impl FromValue for Moment {
     fn from_value(value: &Value) -> Result<Self> {
         match value.kind() {
             Kind::String => value.text().parse(),
-            _ => Err(value.is_not("a date")),
+            _ => Err(value.type_error("a date")),
         }
     }
 }

@@ -1,5 +1,5 @@
-//! How the names that users type find tables and columns: in any letter case, with the exact
-//! spelling deciding between two that differ only by case.
+//! Matches the names that users type to tables and columns. Letter case is ignored, except that the
+//! exact spelling decides between two names that differ only by case.
 
 use anyhow::{Result, bail, ensure};
 use wildmatch::WildMatchPattern;
@@ -69,18 +69,18 @@ pub fn suggest(name: &str, candidates: impl IntoIterator<Item = impl AsRef<str>>
 #[derive(Clone, Debug)]
 pub struct TablePattern {
     pub(crate) text: String,
-    schema: Option<Part>,
-    table: Part,
+    schema: Option<NamePattern>,
+    table: NamePattern,
 }
 
 #[derive(Clone, Debug)]
-struct Part {
+struct NamePattern {
     text: String,
     glob: Option<Glob>,
     exact: bool,
 }
 
-impl Part {
+impl NamePattern {
     fn parse(text: &str) -> Self {
         let quoted = text.strip_prefix('"').and_then(|text| text.strip_suffix('"'));
         let glob =
@@ -105,7 +105,8 @@ impl TablePattern {
             quoted ^= c == '"';
             c == '.' && !quoted
         };
-        let mut parts: Vec<Part> = text.split(dot).map(str::trim).map(Part::parse).collect();
+        let mut parts: Vec<NamePattern> =
+            text.split(dot).map(str::trim).map(NamePattern::parse).collect();
         let valid = parts.len() <= 2 && parts.iter().all(|part| !part.text.is_empty());
         match parts.pop() {
             Some(table) if valid => Ok(Self { text: text.to_owned(), schema: parts.pop(), table }),

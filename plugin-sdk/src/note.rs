@@ -1,4 +1,4 @@
-//! How a plugin's note passes to the host, as a line of output, and back, as one of its files.
+//! Carries a plugin's note to the host as a line of output, and back as one of the plugin's files.
 
 use anyhow::Result;
 

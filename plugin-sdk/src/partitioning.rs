@@ -35,3 +35,22 @@ impl StatePartitioning {
         self.by_key.is_empty() && self.broadcast.is_empty()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Traits;
+    use crate::names::TablePattern;
+
+    #[test]
+    fn a_declaration_travels_as_one_line() {
+        let [orders, products] =
+            ["orders", "shop.p*"].map(|text| TablePattern::parse(text).unwrap());
+        let declared =
+            Traits::stateful("1").partitioned_by_key(&orders).broadcast(&products).partitioning;
+        let line = r#"{"partitions":{"by_key":["orders"],"broadcast":["shop.p*"]}}"#;
+        assert_eq!(declared.to_line().unwrap(), format!("{line}\n"));
+        assert_eq!(StatePartitioning::parse(line).unwrap().unwrap(), declared);
+        assert!(StatePartitioning::parse(&line.replace("broadcast", "brodcast")).unwrap().is_err());
+    }
+}

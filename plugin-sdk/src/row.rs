@@ -1,4 +1,4 @@
-//! A row image: names and values that still point into the batch.
+//! Defines a row image, whose names and values still point into the batch.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -214,9 +214,9 @@ impl<'a> Row<'a> {
     pub fn rename_each(&mut self, changes: &[(impl AsRef<str>, Option<&'a str>)]) {
         let mut next = 0;
         self.retain(|name| {
-            let is_its = |(old, _): &(_, _)| same(AsRef::<str>::as_ref(old), &**name);
-            let found = changes.get(next).filter(|own| is_its(own)).map(|_| next);
-            let Some(index) = found.or_else(|| changes.iter().position(is_its)) else {
+            let has_name = |(old, _): &(_, _)| same(AsRef::<str>::as_ref(old), &**name);
+            let found = changes.get(next).filter(|change| has_name(change)).map(|_| next);
+            let Some(index) = found.or_else(|| changes.iter().position(has_name)) else {
                 return true;
             };
             next = index + 1;
@@ -227,7 +227,8 @@ impl<'a> Row<'a> {
     /// Adds the columns of `older` that this row does not carry.
     pub fn fill_from(&mut self, older: &Row<'a>) {
         for (index, (name, value)) in older.fields.iter().enumerate() {
-            let aligned = self.fields.get(index).is_some_and(|(own, _)| same(&**own, &**name));
+            let aligned =
+                self.fields.get(index).is_some_and(|(column, _)| same(&**column, &**name));
             if !aligned && self.exact(name).is_none() {
                 self.is_unchanged = false;
                 self.fields.insert(index.min(self.len()), (name.clone(), value.clone()));
@@ -244,7 +245,8 @@ impl<'a> Row<'a> {
     /// Whether it carries just these columns, in this order.
     #[inline]
     pub fn has_names<'n>(&self, names: impl ExactSizeIterator<Item = &'n str>) -> bool {
-        names.len() == self.len() && names.zip(&self.fields).all(|(name, own)| same(name, &*own.0))
+        names.len() == self.len()
+            && names.zip(&self.fields).all(|(name, field)| same(name, &*field.0))
     }
 
     /// How many columns the row carries.
@@ -260,8 +262,9 @@ impl<'a> Row<'a> {
 
     /// The same row, free of the batch that it came in.
     pub fn into_owned(self) -> Row<'static> {
-        let own = |(name, value): (Cow<str>, Value)| (name.into_owned().into(), value.into_owned());
-        Row { fields: self.fields.into_iter().map(own).collect(), ..Row::new() }
+        let to_owned =
+            |(name, value): (Cow<str>, Value)| (name.into_owned().into(), value.into_owned());
+        Row { fields: self.fields.into_iter().map(to_owned).collect(), ..Row::new() }
     }
 
     /// The row as a JSON object.
@@ -292,22 +295,22 @@ impl<'a> Row<'a> {
         out.push(']');
     }
 
-    /// Members that still lie side by side in `json` are copied at once.
+    /// Members that are still adjacent in `json` are copied at once.
     fn write_changed(&self, out: &mut String) {
         out.push('{');
         let mut run = 0..0;
         for (name, value) in &self.fields {
-            let place = self.place_of(name, value.json());
-            if let Some(place) =
-                place.as_ref().filter(|own| own.start == run.end + 1 && run.end > 0)
+            let member = self.range_of(name, value.json());
+            if let Some(member) =
+                member.as_ref().filter(|range| range.start == run.end + 1 && run.end > 0)
             {
-                run.end = place.end;
+                run.end = member.end;
                 continue;
             }
             if run.end > 0 {
                 append_all(out, [Text(&self.json[run]), Fixed(",")]);
             }
-            run = place.unwrap_or(0..0);
+            run = member.unwrap_or(0..0);
             if run.end == 0 && is_plain(name) {
                 append_all(
                     out,
@@ -326,9 +329,9 @@ impl<'a> Row<'a> {
         out.push('}');
     }
 
-    /// Where `json` has this member, if these are its very bytes.
+    /// The range of this member in `json`, if its name and value still point into that.
     #[inline(always)]
-    fn place_of(&self, name: &str, value: &str) -> Option<Range<usize>> {
+    fn range_of(&self, name: &str, value: &str) -> Option<Range<usize>> {
         let offset = |part: &str| part.as_ptr().addr().wrapping_sub(self.json.as_ptr().addr());
         let start = offset(name).wrapping_sub(1);
         let is_member = self.json.as_bytes().get(start) == Some(&b'"')
@@ -356,7 +359,7 @@ impl<'a> Row<'a> {
 
     #[inline]
     fn exact_position(&self, name: &str) -> Option<usize> {
-        self.fields.iter().position(|(own, _)| same(&**own, name))
+        self.fields.iter().position(|(column, _)| same(&**column, name))
     }
 
     fn position(&self, name: &str) -> Option<usize> {
@@ -371,16 +374,16 @@ impl<'a> Row<'a> {
 #[inline(never)]
 fn add_short_members<'a>(text: &'a str, at: usize, fields: &mut Vec<Field<'a>>) -> Option<usize> {
     let (mut next, mut count) = (at, 0);
-    for place in fields.spare_capacity_mut() {
+    for slot in fields.spare_capacity_mut() {
         let Some(member) = scalar_member::<true>(text, next) else { break };
-        place.write((member.name.into(), Value::checked(member.json)));
+        slot.write((member.name.into(), Value::checked(member.json)));
         (next, count) = (member.end + 1, count + 1);
         if text.as_bytes().get(member.end) != Some(&b',') {
             break;
         }
     }
     #[allow(unsafe_code)]
-    // SAFETY: so many of the spare places have been written, from the first on.
+    // SAFETY: the first `count` spare slots have been written.
     unsafe {
         fields.set_len(fields.len() + count);
     }

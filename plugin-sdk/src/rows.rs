@@ -1,4 +1,4 @@
-//! The row-level trait, and how events follow from it.
+//! Defines the trait for plugins that map rows, and derives each output event from the mapped images.
 
 use std::cell::Cell;
 
@@ -100,12 +100,12 @@ impl RowContext<'_> {
 /// A [`RowTransform`] as a [`Transform`].
 pub struct Rows<T> {
     transform: T,
-    /// An error is why the table's rows cannot be taken yet.
-    tables: TableMap<Result<Table, String>>,
+    /// An error says why the table's rows cannot be taken yet.
+    tables: TableMap<Result<TableMapping, String>>,
     tables_complete: bool,
 }
 
-struct Table {
+struct TableMapping {
     input: Shape,
     output: Shape,
     /// The output's key as JSON, where the name or the key changes.
@@ -163,7 +163,7 @@ impl<T: RowTransform> Rows<T> {
                 out.emit(&event);
                 let moved = input.name != output.name || input.key != output.key;
                 let moved = moved.then(|| key_json(&output.key));
-                Ok(Table { input, output, moved })
+                Ok(TableMapping { input, output, moved })
             }
         };
         self.tables.insert(&name, table);
@@ -171,13 +171,15 @@ impl<T: RowTransform> Rows<T> {
     }
 }
 
-impl Table {
-    /// Says whether anything is left of the event.
+impl TableMapping {
+    /// Maps the event's images, and returns whether any is left.
     fn map_images(&self, transform: &mut impl RowTransform, event: &mut Event) -> Result<bool> {
         let (mut before, after) = (event.before.take(), event.after.take());
         let is_update = event.op == Op::Update;
-        let absent =
-            after.as_ref().filter(|_| is_update).map_or_else(Vec::new, |row| self.absent(row));
+        let absent_columns = after
+            .as_ref()
+            .filter(|_| is_update)
+            .map_or_else(Vec::new, |row| self.absent_columns(row));
         // With no old image, all that is known is that the targets may hold a row with this key.
         let old_unknown = is_update && before.is_none();
         if old_unknown {
@@ -196,8 +198,12 @@ impl Table {
                 "the update has no old image, so the row that it drops cannot be taken out of the \
                  targets; have the source log whole rows"
             ),
-            (Some(before), Some(after)) if absent.is_empty() => self.null_vanished(before, after),
-            (None, Some(after)) if !absent.is_empty() => self.require_whole(after, &absent)?,
+            (Some(before), Some(after)) if absent_columns.is_empty() => {
+                self.null_missing_columns(before, after)
+            }
+            (None, Some(after)) if !absent_columns.is_empty() => {
+                self.require_full_row(after, &absent_columns)?
+            }
             _ => {}
         }
         let Some(op) = event.op_between(before.is_some(), after.is_some()) else {
@@ -210,7 +216,7 @@ impl Table {
         Ok(true)
     }
 
-    fn absent(&self, row: &Row) -> Vec<&str> {
+    fn absent_columns(&self, row: &Row) -> Vec<&str> {
         if self.input.first_absent(row).is_none() {
             return Vec::new();
         }
@@ -219,7 +225,7 @@ impl Table {
     }
 
     /// A column that the plugin adds to some rows only must not keep its old value in the targets.
-    fn null_vanished(&self, before: &Row, after: &mut Row) {
+    fn null_missing_columns(&self, before: &Row, after: &mut Row) {
         if after.has_names(before.iter().map(|(name, _)| name)) {
             return;
         }
@@ -230,8 +236,9 @@ impl Table {
         }
     }
 
-    fn require_whole(&self, created: &Row, absent: &[&str]) -> Result<()> {
-        let mut lost = self.output.columns.iter().filter(|c| absent.contains(&c.input_name()));
+    fn require_full_row(&self, created: &Row, absent_columns: &[&str]) -> Result<()> {
+        let mut lost =
+            self.output.columns.iter().filter(|c| absent_columns.contains(&c.input_name()));
         match lost.find(|column| created.exact(&column.name).is_none()) {
             None => Ok(()),
             Some(column) => bail!(

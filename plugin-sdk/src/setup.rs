@@ -1,4 +1,4 @@
-//! What a plugin is given at start.
+//! Gives a plugin its files and table shapes at start, and takes its declarations.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -22,9 +22,9 @@ pub struct Setup {
 impl Setup {
     /// The contents of one of the transform's `files`.
     pub fn file(&self, name: &str) -> Result<&[u8]> {
-        let file = self.files.iter().find(|(own, _)| own == name);
+        let file = self.files.iter().find(|(file_name, _)| file_name == name);
         file.map(|(_, contents)| contents.as_slice()).ok_or_else(|| {
-            let hint = suggest(name, self.files.iter().map(|(own, _)| own));
+            let hint = suggest(name, self.files.iter().map(|(file_name, _)| file_name));
             anyhow!("the transform's `files` has no `{name}`{hint}")
         })
     }
@@ -94,7 +94,7 @@ impl Setup {
     }
 
     /// Says that the plugin leaves out rows, by their values in these columns. The run stops where
-    /// a table that has them passes the transform by through a slip in its `tables`, or as a new
+    /// a table that has them bypasses the transform through a typo in its `tables`, or as a new
     /// copy of a table that it takes.
     pub fn declare_filter(&self, columns: impl IntoIterator<Item = String>) {
         self.hiding.borrow_mut().filters_by = Some(columns.into_iter().collect());

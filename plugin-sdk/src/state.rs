@@ -1,4 +1,4 @@
-//! The transform's own ordered key-value state.
+//! Gives a transform its ordered key-value state, and batches its writes to the host.
 
 use std::hash::BuildHasher;
 
@@ -17,14 +17,14 @@ const PAGE: u32 = 256;
 /// [`Transform`](crate::Transform) and [`Scan`] have examples.
 pub struct State<'h> {
     host: &'h dyn Host,
-    /// Oldest first.
+    /// The writes that the host has yet to get, oldest first.
     unsent: Vec<Write>,
     /// A bit for the hash of each key in `unsent`, so that few reads need search that.
     unsent_hashes: [u64; 64],
     unsent_bytes: usize,
 }
 
-/// A place in a walk over the keys with one prefix; see [`State::next_page`].
+/// A cursor over the keys with one prefix; see [`State::next_page`].
 ///
 /// ```
 /// # use plugin_sdk::testing::{Harness, table};
@@ -73,7 +73,7 @@ impl<'h> State<'h> {
     pub fn get(&mut self, key: &[u8]) -> Option<Vec<u8>> {
         let (word, bit) = hash_bit(key);
         let unsent = if self.unsent_hashes[word] & bit == 0 { &[][..] } else { &self.unsent };
-        match unsent.iter().rfind(|(own, _)| same(own, key)) {
+        match unsent.iter().rfind(|(written, _)| same(written, key)) {
             Some((_, value)) => value.clone(),
             None => self.host.get(&[key.to_vec()]).pop().flatten(),
         }

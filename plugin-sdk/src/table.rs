@@ -1,4 +1,4 @@
-//! Table names, and a map that looks them up without allocating.
+//! Defines table names, and a map that looks them up without allocating.
 
 use std::fmt;
 use std::hash::BuildHasher;
@@ -105,22 +105,25 @@ impl<T> TableMap<T> {
 
     fn add(&mut self, name: TableName, value: T) -> usize {
         let hash = hash_of(&name.schema, &name.table);
-        let index = self.0.partition_point(|(own, ..)| *own < hash);
+        let index = self.0.partition_point(|(other, ..)| *other < hash);
         self.0.insert(index, (hash, name, value));
         index
     }
 
     #[inline]
     fn find(&self, schema: &str, table: &str) -> Option<usize> {
-        let is_it = |(_, name, _): &(_, TableName, _)| {
+        let has_name = |(_, name, _): &(_, TableName, _)| {
             same(&name.table, table) && same(&name.schema, schema)
         };
         if self.0.len() <= 4 {
-            return self.0.iter().position(is_it);
+            return self.0.iter().position(has_name);
         }
         let hash = hash_of(schema, table);
-        let first = self.0.partition_point(|(own, ..)| *own < hash);
-        Some(first + self.0[first..].iter().take_while(|own| own.0 == hash).position(is_it)?)
+        let first = self.0.partition_point(|(other, ..)| *other < hash);
+        Some(
+            first
+                + self.0[first..].iter().take_while(|entry| entry.0 == hash).position(has_name)?,
+        )
     }
 }
 

@@ -21,7 +21,7 @@ pub struct Harness {
     note: Option<String>,
     driver: Box<dyn Driver>,
     traits: Traits,
-    host: Memory,
+    host: MemoryHost,
     inputs: BTreeMap<String, Shape>,
     outputs: BTreeMap<String, Shape>,
 }
@@ -59,7 +59,7 @@ impl Harness {
             note: None,
             driver,
             traits,
-            host: Memory::default(),
+            host: MemoryHost::default(),
             inputs,
             outputs,
         };
@@ -132,13 +132,13 @@ impl Harness {
         self.process(&shape_lines([shape])?).map(drop)
     }
 
-    /// Starts the plugin anew, as after a crash: only its state is kept.
+    /// Restarts the plugin, as after a crash: only its state is kept.
     pub fn restart(&mut self) -> Result<()> {
         self.driver = (self.configure)(&self.setup, self.note.as_deref())?.driver;
         self.process(&shape_lines(self.inputs.values())?).map(drop)
     }
 
-    /// Starts the plugin anew after an [earlier transform has changed](crate::Setup::upstream_changed),
+    /// Restarts the plugin after an [earlier transform has changed](crate::Setup::upstream_changed),
     /// so that a table has this shape.
     pub fn change_upstream(&mut self, shape: &Shape) -> Result<()> {
         self.inputs.insert(shape.name.table.clone(), shape.clone());
@@ -203,12 +203,12 @@ fn short_form(line: &str) -> Result<String> {
 }
 
 #[derive(Default)]
-struct Memory {
+struct MemoryHost {
     output: RefCell<String>,
     state: RefCell<BTreeMap<Vec<u8>, Vec<u8>>>,
 }
 
-impl Host for Memory {
+impl Host for MemoryHost {
     fn emit(&self, events: &str) {
         self.output.borrow_mut().push_str(events);
     }

@@ -1,4 +1,4 @@
-//! The event-level trait.
+//! Defines the trait for plugins that see whole events, and the output that they write to.
 
 use anyhow::Result;
 use serde::Deserialize;

@@ -1,4 +1,4 @@
-//! One column's value, kept as JSON text until someone asks for it.
+//! Defines one column's value, which stays JSON text until it is asked for.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -112,7 +112,7 @@ impl<'a> Value<'a> {
     /// Like [`text`](Self::text), but equal numbers are spelt the same. Use it for keys.
     pub fn canonical(&self) -> Cow<'_, str> {
         let unusual =
-            || self.0.bytes().any(|own| own == b'.' || own > b'9') || same(&*self.0, "-0");
+            || self.0.bytes().any(|byte| byte == b'.' || byte > b'9') || same(&*self.0, "-0");
         if self.kind() == Kind::Number
             && unusual()
             && let Ok(number) = self.0.parse::<Decimal>()
@@ -139,7 +139,7 @@ impl<'a> Value<'a> {
         write_string(text, out);
     }
 
-    pub(crate) fn is_not(&self, wanted: &str) -> Error {
+    pub(crate) fn type_error(&self, wanted: &str) -> Error {
         match self.kind() {
             Kind::Null => anyhow!("expected {wanted}, found null; read it as an Option"),
             _ => anyhow!("expected {wanted}, found {self}"),
@@ -177,7 +177,7 @@ impl FromValue for String {
     fn from_value(value: &Value) -> Result<Self> {
         match value.kind() {
             Kind::String => Ok(value.text().into_owned()),
-            _ => Err(value.is_not("text")),
+            _ => Err(value.type_error("text")),
         }
     }
 }
@@ -187,14 +187,14 @@ impl FromValue for bool {
         match value.json() {
             "true" | "1" => Ok(true),
             "false" | "0" => Ok(false),
-            _ => Err(value.is_not("a boolean")),
+            _ => Err(value.type_error("a boolean")),
         }
     }
 }
 
 impl FromValue for Bytes {
     fn from_value(value: &Value) -> Result<Self> {
-        BASE64.decode(value.get::<String>()?).map(Bytes).map_err(|_| value.is_not("base64"))
+        BASE64.decode(value.get::<String>()?).map(Bytes).map_err(|_| value.type_error("base64"))
     }
 }
 
@@ -236,7 +236,7 @@ macro_rules! integers {
             fn from_value(value: &Value) -> Result<Self> {
                 let number = (value.kind() == Kind::Number).then(|| value.canonical().parse().ok());
                 number.flatten().ok_or_else(|| {
-                    value.is_not(concat!("a whole number that fits ", stringify!($integer)))
+                    value.type_error(concat!("a whole number that fits ", stringify!($integer)))
                 })
             }
         }
@@ -258,7 +258,7 @@ macro_rules! floats {
                     "\"NaN\"" => Ok(<$float>::NAN),
                     "\"Infinity\"" => Ok(<$float>::INFINITY),
                     "\"-Infinity\"" => Ok(<$float>::NEG_INFINITY),
-                    json => json.parse().map_err(|_| value.is_not("a number")),
+                    json => json.parse().map_err(|_| value.type_error("a number")),
                 }
             }
         }

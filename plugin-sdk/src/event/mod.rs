@@ -1,4 +1,4 @@
-//! The change event, read lazily from one JSON Line.
+//! Defines the change event, which is read lazily from one JSON Line and written back to one.
 
 mod read;
 
@@ -12,7 +12,7 @@ use crate::scan::{Scanner, write_string};
 use crate::{Row, Shape, TableName, Value};
 
 /// The members that only a truncate or a shape has.
-const NOT_OF_ROWS: [&str; 5] = ["scope", "columns", "renamed_from", "moved_from", "rekeyed"];
+const NON_ROW_MEMBERS: [&str; 5] = ["scope", "columns", "renamed_from", "moved_from", "rekeyed"];
 
 /// What happened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -120,7 +120,7 @@ impl<'a> Event<'a> {
         let (key, rest) = (key_json(&shape.key), Cow::Borrowed(&*self.rest));
         let mut event = Event { op, schema, table, before, after, key, routing: "", rest };
         if matches!(self.op, Op::Truncate | Op::Shape) {
-            NOT_OF_ROWS.iter().for_each(|name| event.set_member(name, None));
+            NON_ROW_MEMBERS.iter().for_each(|name| event.set_member(name, None));
         }
         Some(event)
     }
@@ -162,7 +162,7 @@ impl<'a> Event<'a> {
         self.key = key_json(&shape.key);
     }
 
-    /// The same with no copies; `key` is that of `shape`.
+    /// Like [`move_to`](Self::move_to), but borrows. `key` is the JSON of the shape's key.
     pub(crate) fn move_as(&mut self, shape: &'a Shape, key: &'a Value) {
         (self.schema, self.table) = ((&shape.name.schema).into(), (&shape.name.table).into());
         self.key = key.borrowed();
@@ -259,7 +259,7 @@ impl<'a> Event<'a> {
         append_all(out, [Fixed("{\"op\":\"")]);
         out.push(self.op.letter());
         let (schema, table, key) = (Text(&self.schema), Text(&self.table), Text(self.key.json()));
-        if self.has_its_routing() {
+        if self.is_routing_unchanged() {
             append_all(out, [Fixed("\""), Text(self.routing), Fixed(",\"before\":")]);
         } else if is_plain(&self.schema) && is_plain(&self.table) {
             append_all(out, [Fixed("\",\"schema\":\""), schema, Fixed("\",\"table\":\""), table]);
@@ -281,8 +281,8 @@ impl<'a> Event<'a> {
         out.extend([",\"key\":", self.key.json(), ",\"before\":"]);
     }
 
-    /// Whether schema, table and key are still the very bytes of `routing`.
-    fn has_its_routing(&self) -> bool {
+    /// Whether schema, table and key still point into `routing`.
+    fn is_routing_unchanged(&self) -> bool {
         let mut at = self.routing.as_ptr().addr();
         let mut follows = |gap: &str, part: &str| {
             let start = at + gap.len();
@@ -304,22 +304,22 @@ impl<'a> Event<'a> {
     }
 
     fn member(&self, name: &str) -> Option<Value<'_>> {
-        self.members().find(|(own, _)| own == name).map(|(_, json)| Value::checked(json))
+        self.members().find(|(member, _)| member == name).map(|(_, json)| Value::checked(json))
     }
 
-    /// Replaces, adds or removes it.
+    /// Replaces or adds a member of the envelope, or removes it if `value` is `None`.
     fn set_member(&mut self, name: &str, value: Option<Value>) {
         let (mut rest, mut new) = (String::new(), value.as_ref().map(Value::json));
-        for (own, json) in self.members() {
-            let json = if own == name { new.take() } else { Some(json) };
-            json.into_iter().for_each(|json| push_member(&own, json, &mut rest));
+        for (member_name, json) in self.members() {
+            let json = if member_name == name { new.take() } else { Some(json) };
+            json.into_iter().for_each(|json| push_member(&member_name, json, &mut rest));
         }
         new.into_iter().for_each(|json| push_member(name, json, &mut rest));
         self.rest = rest.into();
     }
 
     fn object(&self, member: &str) -> Result<Option<Row<'_>>> {
-        let found = self.members().find(|(own, _)| own == member);
+        let found = self.members().find(|(other, _)| other == member);
         found.filter(|(_, json)| *json != "null").map(|(_, json)| Row::parse(json)).transpose()
     }
 }

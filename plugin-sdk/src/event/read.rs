@@ -101,8 +101,8 @@ impl<'a> Head<'a> {
 impl<'a> Event<'a> {
     /// Checks and indexes one line.
     pub fn parse(line: &'a str) -> Result<Self> {
-        let is_sound = |event: &Self| is_sound_ending(&line[line.len() - event.rest.len() - 1..]);
-        Self::compact(line).filter(is_sound).map_or_else(|| Self::scan(line), Ok)
+        let is_valid = |event: &Self| is_sound_ending(&line[line.len() - event.rest.len() - 1..]);
+        Self::compact(line).filter(is_valid).map_or_else(|| Self::scan(line), Ok)
     }
 
     /// For a line from the host, which has checked it: what follows the rows is not even read.
@@ -118,7 +118,7 @@ impl<'a> Event<'a> {
         let start = after(bytes, end, r#"","key":"#)?;
         let first = after(bytes, start, "[")?;
         let name_end = |at| Some(closing_quote(bytes, after(bytes, at, "\"")?)? + 1);
-        let end = after(bytes, first, "]").or_else(|| items_end(bytes, first, "]", name_end))?;
+        let end = items_end(bytes, first, "]", name_end).or_else(|| after(bytes, first, "]"))?;
         let (key, routing) = (line.get(start..end)?, line.get(ROUTING..end)?);
         let start = after(bytes, end, r#","before":"#)?;
         let (before, after, end) = compact::images(line, start, op, |at| Row::compact(line, at))?;
@@ -133,7 +133,7 @@ impl<'a> Event<'a> {
         let (mut before, mut after, mut key, mut rest) = (None, None, "[]", String::new());
         scanner.object(|scanner, name| {
             match name.as_ref() {
-                // `Head` would go by the first.
+                // `Head` would use the first of the two.
                 "op" if op.is_some() => bail!("the event has two of op"),
                 "schema" if schema.is_some() => bail!("the event has two of schema"),
                 "table" if table.is_some() => bail!("the event has two of table"),
@@ -179,7 +179,7 @@ mod tests {
             let mut line = String::new();
             event.ok()?.write_line(&mut line);
             serde_json::from_str::<serde_json::Value>(&line)
-                .map(|own| own.to_string())
+                .map(|json| json.to_string())
                 .ok()
                 .or(Some(line))
         };

@@ -1,4 +1,4 @@
-//! Copies of the running plugins and their files, each named by its SHA-256.
+//! Keeps copies of the running plugins and their files, each named by its SHA-256.
 
 use std::fs::{self, File};
 use std::io::{self, Write};

@@ -1,7 +1,7 @@
-//! The batches since the checkpoint, for a source that could not give the same ones again.
+//! Stores the batches since the checkpoint, for a source that could not produce the same ones again.
 //!
-//! Each is stored before it is sent, together with the source's notes as of its end. After a crash
-//! they are sent again as they were, so a sink that is ahead has each whole or not at all.
+//! Each batch is stored before it is sent, together with the source's notes as of its end. After a
+//! crash the batches are sent again unchanged, so a sink that is ahead has each whole or not at all.
 
 use anyhow::{Context, Result};
 use cdc_core::event::{Batch, SourceNotes, Watermark};
@@ -14,11 +14,8 @@ use crate::Store;
 
 /// By sequence, a `BacklogEntry` as JSON.
 pub(super) const BATCHES: TableDefinition<u64, &str> = TableDefinition::new("backlog");
-/// By sequence and number, runs of JSON Lines: each its length in four bytes, and an LZ4 block.
+/// By sequence and number, pieces of JSON Lines. Each is its length in four bytes, then an LZ4 block.
 pub(super) const PIECES: TableDefinition<(u64, u32), &[u8]> = TableDefinition::new("backlog-lz4");
-/// The same uncompressed, which is only read.
-pub(super) const PLAIN_PIECES: TableDefinition<(u64, u32), &str> =
-    TableDefinition::new("backlog-events");
 pub(super) const NOTES: TableDefinition<&str, &str> = TableDefinition::new("source-notes");
 
 #[derive(Serialize, Deserialize)]
@@ -26,18 +23,17 @@ pub struct BacklogEntry {
     #[serde(rename = "mark")]
     pub watermark: Watermark,
     pub silent: bool,
-    #[serde(default)]
     pub split: bool,
-    /// The tables whose shapes are in it.
+    /// The tables whose shapes are in the batch.
     pub shaped: Vec<TableName>,
 }
 
 pub struct Backlog(pub Store);
 
 impl Backlog {
-    /// Stores all of them, with one sync of the disk, or none.
+    /// Stores the batches in one transaction.
     pub fn append(&self, batches: &[Batch]) -> Result<()> {
-        // Not within the transaction, which checkpoints wait for.
+        // Compress before the transaction begins, because checkpoints wait for it.
         let mut blocks = Vec::new();
         for Batch { watermark, events, .. } in batches {
             for (number, piece) in (0..).zip(events.pieces()) {
@@ -72,16 +68,13 @@ impl Backlog {
         table.iter()?.map(|entry| Ok(serde_json::from_str(entry?.1.value())?)).collect()
     }
 
-    pub fn read(&self, sequence: u64, mut take: impl FnMut(&str) -> Result<()>) -> Result<()> {
+    pub fn read(&self, sequence: u64, mut visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
         let keys = (sequence, 0)..=(sequence, u32::MAX);
-        let mut take_all = |piece: &str| piece.split_terminator('\n').try_for_each(&mut take);
-        if let Some(table) = self.0.table(PLAIN_PIECES)? {
-            table.range(keys.clone())?.try_for_each(|entry| take_all(entry?.1.value()))?;
-        }
         let Some(table) = self.0.table(PIECES)? else { return Ok(()) };
         table.range(keys)?.try_for_each(|entry| {
-            let piece = decompress_size_prepended(entry?.1.value());
-            take_all(str::from_utf8(&piece.with_context(|| self.0.damaged())?)?)
+            let piece =
+                decompress_size_prepended(entry?.1.value()).with_context(|| self.0.damaged())?;
+            str::from_utf8(&piece)?.split_terminator('\n').try_for_each(&mut visit)
         })
     }
 
@@ -98,6 +91,5 @@ impl Backlog {
 /// Removes the batches that a checkpoint covers.
 pub(super) fn trim(transaction: &WriteTransaction, sequence: u64) -> Result<()> {
     transaction.open_table(BATCHES)?.retain_in(..=sequence, |_, _| false)?;
-    transaction.open_table(PLAIN_PIECES)?.retain_in(..=(sequence, u32::MAX), |_, _| false)?;
     Ok(transaction.open_table(PIECES)?.retain_in(..=(sequence, u32::MAX), |_, _| false)?)
 }

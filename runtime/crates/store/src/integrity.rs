@@ -5,18 +5,18 @@ use std::thread;
 
 use redb::{Database, DatabaseError, StorageError};
 
-/// The thread that opens the file. redb panics at some damage, and a program should not print
-/// those panics, whose words would hide the remedy.
+/// The name of the thread that opens the file. redb panics on some damage, and the program should not
+/// print this thread's panics, which would bury the remedy.
 pub const INTEGRITY_THREAD: &str = "integrity check";
 const CACHE_BYTES: usize = 48 << 20;
 /// A larger file is not read whole at each start.
 const CHECKED_BYTES: u64 = 256 << 20;
 
 pub fn open_checked(path: &Path) -> Result<Database, DatabaseError> {
-    let size = path.metadata().map_or(0, |own| own.len());
+    let size = path.metadata().map_or(0, |metadata| metadata.len());
     let open = || {
         let mut database = Database::builder().set_cache_size(CACHE_BYTES).create(path)?;
-        // No later read looks at a checksum.
+        // Later reads do not verify checksums.
         if (1..=CHECKED_BYTES).contains(&size) {
             database.check_integrity()?;
         }

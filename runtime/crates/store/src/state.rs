@@ -1,5 +1,5 @@
-//! A transform's state as the plugin sees it: the checkpointed table, under layers of the writes
-//! since. A layer gathers many batches, and reaches the disk only once the sinks have them all.
+//! Presents a transform's state as the plugin sees it: the checkpointed table, overlaid with deltas of
+//! the writes since. A delta covers many batches, and reaches the disk only once the sinks have them all.
 
 use std::collections::VecDeque;
 use std::iter::Peekable;
@@ -9,12 +9,12 @@ use anyhow::Result;
 use redb::ReadableTable;
 
 use crate::Store;
-use crate::layer::{Key, Span, StateDelta, Write, bounds, is_within};
-use crate::store::{HOSTS_OWN, StateTable};
+use crate::delta::{KeyRange, SortKey, StateDelta, Write, bounds, is_within};
+use crate::store::{HOST_STATE_PREFIX, StateTable};
 
-/// A scan answers with no more than this, however many entries were asked for.
+/// A scan stops at this size, however many entries were asked for.
 const PAGE_BYTES: usize = 1 << 20;
-/// What a cleared range counts for, so that a layer gathers no more than a few dozen.
+/// The dirty bytes that a cleared range counts for, so that a delta holds no more than a few dozen.
 const CLEAR_BYTES: usize = 1 << 20;
 /// Finding where a gap ends costs more than a miss.
 const MISSES_PER_GAP: u32 = 16;
@@ -25,67 +25,76 @@ pub struct PluginState {
     transform: String,
     store: Store,
     table: Option<StateTable>,
-    /// Keys that `table` is known to lack, as new rows' keys tend to lie side by side.
-    gap: Option<Span>,
+    /// A range that `table` is known to have no keys in. New rows' keys tend to be adjacent.
+    gap: Option<KeyRange>,
     misses: u32,
-    /// Oldest first.
+    /// The deltas that wait for a checkpoint, oldest first.
     sealed: VecDeque<Arc<StateDelta>>,
-    /// The accepted batches since.
-    gathered: StateDelta,
-    /// The batch at hand.
-    open: StateDelta,
+    /// The writes of the batches accepted since the last seal.
+    accepted: StateDelta,
+    /// The writes of the current batch.
+    current: StateDelta,
 }
 
 impl PluginState {
     pub fn new(store: Store, transform: &str) -> Self {
-        let (table, gap, misses, sealed, gathered, open) = Default::default();
-        Self { transform: transform.to_owned(), store, table, gap, misses, sealed, gathered, open }
+        let (table, gap, misses, sealed, accepted, current) = Default::default();
+        Self {
+            transform: transform.to_owned(),
+            store,
+            table,
+            gap,
+            misses,
+            sealed,
+            accepted,
+            current,
+        }
     }
 
     /// State that the host keeps for itself.
     pub fn of_host(store: Store, name: &str) -> Self {
-        Self::new(store, &format!("{HOSTS_OWN}{name}"))
+        Self::new(store, &format!("{HOST_STATE_PREFIX}{name}"))
     }
 
     /// The memory that this batch's writes take.
     pub fn batch_bytes(&self) -> usize {
-        self.open.bytes
+        self.current.bytes
     }
 
     pub fn undo_batch(&mut self) {
-        self.open = StateDelta::default();
+        self.current = StateDelta::default();
     }
 
     /// Starts a batch, on top of the latest checkpoint.
     pub fn begin(&mut self) -> Result<()> {
         let (stored, table) = self.store.state(&self.transform)?;
         (self.table, self.gap) = (table, None);
-        self.sealed.retain(|layer| layer.sequence > stored);
+        self.sealed.retain(|delta| delta.sequence > stored);
         Ok(())
     }
 
-    /// Ends a batch that counts.
+    /// Ends a batch, and keeps its writes.
     pub fn accept(&mut self) {
         self.table = None;
-        self.gathered.absorb(std::mem::take(&mut self.open));
+        self.accepted.merge(std::mem::take(&mut self.current));
     }
 
-    /// How much the accepted batches weigh on memory and on reads, until they are sealed.
+    /// What the accepted, unsealed writes cost in memory and in slower reads.
     pub fn dirty_bytes(&self) -> usize {
-        self.gathered.bytes + self.gathered.clears() * CLEAR_BYTES
+        self.accepted.bytes + self.accepted.cleared_ranges() * CLEAR_BYTES
     }
 
     /// Returns the accepted batches' writes for the checkpoint; `sequence` is the last one's.
     pub fn seal(&mut self, sequence: u64) -> Option<Arc<StateDelta>> {
-        let mut layer = Some(std::mem::take(&mut self.gathered)).filter(|own| own.bytes > 0)?;
-        (layer.transform, layer.sequence) = (self.transform.clone(), sequence);
-        self.sealed.push_back(Arc::new(layer));
+        let mut delta = Some(std::mem::take(&mut self.accepted)).filter(|delta| delta.bytes > 0)?;
+        (delta.transform, delta.sequence) = (self.transform.clone(), sequence);
+        self.sealed.push_back(Arc::new(delta));
         self.sealed.back().cloned()
     }
 
     pub fn get(&mut self, key: &[u8]) -> Result<Option<Vec<u8>>> {
-        let sorted = Key::of(key);
-        if let Some(value) = self.newest_first().find_map(|layer| layer.get(&sorted, key)) {
+        let sort_key = SortKey::of(key);
+        if let Some(value) = self.newest_first().find_map(|delta| delta.get(&sort_key, key)) {
             return Ok(value.map(<[u8]>::to_vec));
         }
         let Some(table) = &self.table else { return Ok(None) };
@@ -104,19 +113,19 @@ impl PluginState {
     }
 
     pub fn write(&mut self, writes: Vec<Write>) {
-        writes.into_iter().for_each(|write| self.open.write(write));
+        writes.into_iter().for_each(|write| self.current.write(write));
     }
 
     pub fn clear(&mut self, start: Vec<u8>, end: Option<Vec<u8>>) {
-        self.open.clear(start, end);
+        self.current.clear(start, end);
     }
 
     pub fn scan(&self, start: &[u8], end: Option<&[u8]>, limit: usize) -> Result<Vec<Entry>> {
         let range = bounds(start, end);
-        let layers: Vec<&StateDelta> = self.newest_first().collect();
+        let deltas: Vec<&StateDelta> = self.newest_first().collect();
         let mut levels: Vec<Peekable<Box<dyn Iterator<Item = Result<Write>>>>> = Vec::new();
-        for layer in &layers {
-            let writes = layer.range(range).map(Ok);
+        for delta in &deltas {
+            let writes = delta.range(range).map(Ok);
             levels.push((Box::new(writes) as Box<dyn Iterator<Item = _>>).peekable());
         }
         if let Some(table) = &self.table {
@@ -138,7 +147,7 @@ impl PluginState {
                 continue;
             }
             if let Some(value) =
-                value.filter(|_| !layers[..depth].iter().any(|layer| layer.hides(&key)))
+                value.filter(|_| !deltas[..depth].iter().any(|delta| delta.is_cleared(&key)))
             {
                 bytes += key.len() + value.len();
                 page.push((key.clone(), value));
@@ -149,7 +158,7 @@ impl PluginState {
     }
 
     fn newest_first(&self) -> impl Iterator<Item = &StateDelta> {
-        [&self.open, &self.gathered].into_iter().chain(self.sealed.iter().rev().map(Arc::as_ref))
+        [&self.current, &self.accepted].into_iter().chain(self.sealed.iter().rev().map(Arc::as_ref))
     }
 }
 
@@ -168,12 +177,12 @@ mod tests {
         let store = Store::open(folder.path()).unwrap();
         let states =
             || [PluginState::of_host(store.clone(), "t"), PluginState::new(store.clone(), "t")];
-        let layers = states().map(|mut state| {
+        let deltas = states().map(|mut state| {
             state.write(vec![(vec![1], Some(vec![2]))]);
             state.accept();
             state.seal(1).unwrap()
         });
-        store.save(&Checkpoint::default(), &layers).unwrap();
+        store.save(&Checkpoint::default(), &deltas).unwrap();
         let kept = states().map(|mut state| state.begin().and_then(|()| state.get(&[1])).unwrap());
         assert_eq!(kept, [Some(vec![2]), None]);
     }
@@ -194,7 +203,7 @@ mod tests {
                 let (key, other) = (vec![random.u8(..40)], vec![random.u8(..40)]);
                 match random.u8(..40) {
                     0 => {
-                        model.retain(|own, _| !(&key..&other).contains(&own));
+                        model.retain(|stored, _| !(&key..&other).contains(&stored));
                         state.clear(key.clone(), Some(other.clone()));
                     }
                     1..10 => {
@@ -207,8 +216,10 @@ mod tests {
                     }
                 }
                 assert_eq!(state.get(&other).unwrap().as_ref(), model.get(&other));
-                let expected =
-                    model.clone().into_iter().filter(|(own, _)| (&key..&other).contains(&own));
+                let expected = model
+                    .clone()
+                    .into_iter()
+                    .filter(|(stored, _)| (&key..&other).contains(&stored));
                 assert_eq!(
                     state.scan(&key, Some(&other), 5).unwrap(),
                     expected.take(5).collect::<Vec<_>>()

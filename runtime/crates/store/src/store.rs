@@ -1,15 +1,12 @@
-//! The file that holds the checkpoint and the plugins' state.
+//! Opens the redb file that holds the checkpoint and the plugins' state, and writes to it in transactions.
 
-use std::fmt;
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use cdc_core::RESYNC;
-use cdc_core::event::Watermark;
-use plugin_sdk::{Shape, TableName};
 use redb::{
     CommitError, Database, DatabaseError, Durability, Key, ReadOnlyTable, ReadableDatabase,
     ReadableTable, StorageError, TableDefinition, TableError, TableHandle, TransactionError, Value,
@@ -21,10 +18,10 @@ use serde::de::DeserializeOwned;
 use crate::integrity::open_checked;
 use crate::{Checkpoint, StateDelta, backlog};
 
-/// Format 1 had no compressed backlog, and no joined rows without their names.
+/// The first format that was released.
 const FORMAT: u32 = 2;
 pub(super) const FILE: &str = "state.redb";
-const MAKE_ROOM: &str = "see that its disk has room and can be written to, and run again";
+const DISK_REMEDY: &str = "see that its disk has room and can be written to, and run again";
 pub(super) const SHAPE_PREFIX: &str = "shape/";
 /// Begins the names of the entries and tables that hold the keys which sinks have written.
 pub const WRITTEN_PREFIX: &str = "written/";
@@ -33,8 +30,8 @@ pub const WRITTEN_PREFIX: &str = "written/";
 pub(super) const META: TableDefinition<&str, &str> = TableDefinition::new("meta");
 /// Each stateful transform has a table, named by this and its own name.
 pub(super) const STATE_PREFIX: &str = "state/";
-/// Begins the name of state that is no transform's.
-pub(super) const HOSTS_OWN: char = '\0';
+/// Follows `STATE_PREFIX` in the names of the plugin host's own state. No transform's name can hold it.
+pub(super) const HOST_STATE_PREFIX: char = '\0';
 
 pub(super) type StateTable = ReadOnlyTable<&'static [u8], &'static [u8]>;
 
@@ -44,27 +41,20 @@ pub struct Store {
     pub(super) folder: PathBuf,
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("this pipeline is already running: another process holds {}", .0.display())]
 struct InUse(PathBuf);
 
-impl fmt::Display for InUse {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "this pipeline is already running: another process holds {}", self.0.display())
-    }
+/// The state cannot be read, and a resync replaces it.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Unreadable {
+    #[error("the state in {} is damaged; {RESYNC}", .0.display())]
+    Damaged(PathBuf),
+    #[error("the state in {} has format {format}, which no release reads; {RESYNC}", .folder.display())]
+    OldFormat { folder: PathBuf, format: u32 },
 }
 
-impl std::error::Error for InUse {}
-
-#[derive(Debug)]
-pub(super) struct Damaged(PathBuf);
-
-impl fmt::Display for Damaged {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the state in {} is damaged; {RESYNC}", self.0.display())
-    }
-}
-
-/// Only its owner can read it, as it holds rows and configs.
+/// Creates a folder that only its owner can read, as it holds rows and configs.
 pub fn create_folder(folder: &Path) -> Result<()> {
     let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
     created.with_context(|| format!("cannot create the state folder {}", folder.display()))
@@ -81,15 +71,18 @@ impl Store {
                 if error.raw_os_error().is_some() =>
             {
                 return Err(error)
-                    .with_context(|| format!("cannot open the state in {shown}; {MAKE_ROOM}"));
+                    .with_context(|| format!("cannot open the state in {shown}; {DISK_REMEDY}"));
             }
-            opened => opened.context(Damaged(folder.into()))?,
+            opened => opened.context(Unreadable::Damaged(folder.into()))?,
         };
         let store = Self { database: Arc::new(database), folder: folder.to_owned() };
         match store.get::<u32>("format")? {
             None => store.put("format", &FORMAT)?,
+            Some(format @ ..FORMAT) => {
+                bail!(Unreadable::OldFormat { folder: folder.into(), format })
+            }
             Some(format) => ensure!(
-                format <= FORMAT,
+                format == FORMAT,
                 "the state in {shown} has format {format}, from a newer cdc-run; run that release"
             ),
         }
@@ -105,8 +98,9 @@ impl Store {
         error.is::<InUse>()
     }
 
+    /// Whether an error says that the state cannot be read, so that a resync must replace it.
     pub fn is_damaged(error: &Error) -> bool {
-        error.is::<Damaged>()
+        error.is::<Unreadable>()
     }
 
     pub fn folder(&self) -> &Path {
@@ -117,18 +111,19 @@ impl Store {
         self.get("checkpoint")
     }
 
-    /// Stores the checkpoint and the state written on the way to it, all or nothing. The state of
-    /// transforms that it does not list goes.
-    pub fn save(&self, checkpoint: &Checkpoint, layers: &[Arc<StateDelta>]) -> Result<()> {
+    /// Stores the checkpoint and the state writes up to it in one transaction. Deletes the state of
+    /// transforms that the checkpoint does not list.
+    pub fn save(&self, checkpoint: &Checkpoint, deltas: &[Arc<StateDelta>]) -> Result<()> {
         self.write(|transaction| {
-            for layer in layers {
-                let name = format!("{STATE_PREFIX}{}", layer.transform);
-                layer.apply(&mut transaction.open_table(TableDefinition::new(&name))?)?;
+            for delta in deltas {
+                let name = format!("{STATE_PREFIX}{}", delta.transform);
+                delta.apply(&mut transaction.open_table(TableDefinition::new(&name))?)?;
             }
             let stateful =
                 checkpoint.transforms.iter().filter(|record| record.fingerprint.is_some());
             let unused = |name: &str| {
-                !name.starts_with(HOSTS_OWN) && !stateful.clone().any(|record| record.name == name)
+                !name.starts_with(HOST_STATE_PREFIX)
+                    && !stateful.clone().any(|record| record.name == name)
             };
             for table in transaction.list_tables()?.collect::<Vec<_>>() {
                 if table.name().strip_prefix(STATE_PREFIX).is_some_and(unused) {
@@ -136,15 +131,9 @@ impl Store {
                 }
             }
             backlog::trim(transaction, checkpoint.sequence())?;
-            // A run saves before it writes anything else.
-            put(transaction, "format", &FORMAT)?;
             put(transaction, "sequence", &checkpoint.sequence())?;
             put(transaction, "checkpoint", checkpoint)
         })
-    }
-
-    pub fn journal(&self, sink: &str) -> SinkJournal {
-        SinkJournal { store: self.clone(), sink: sink.into() }
     }
 
     /// A transform's state, with the sequence of the checkpoint that it belongs to.
@@ -179,8 +168,8 @@ impl Store {
         read().with_context(|| self.damaged())
     }
 
-    pub(super) fn damaged(&self) -> Damaged {
-        Damaged(self.folder.clone())
+    pub(super) fn damaged(&self) -> Unreadable {
+        Unreadable::Damaged(self.folder.clone())
     }
 
     pub fn put(&self, key: &str, value: &impl Serialize) -> Result<()> {
@@ -191,7 +180,7 @@ impl Store {
         self.write_with(true, fill)
     }
 
-    /// A crash undoes it, unless some other write has followed.
+    /// Writes without a sync. A crash undoes the write, unless a durable one has followed.
     pub fn write_lazily(&self, fill: impl FnOnce(&WriteTransaction) -> Result<()>) -> Result<()> {
         self.write_with(false, fill)
     }
@@ -204,7 +193,7 @@ impl Store {
         let write = || -> Result<()> {
             let mut transaction = self.database.begin_write()?;
             match is_durable {
-                // Else the first start after a crash reads the whole file.
+                // Otherwise the first start after a crash reads the whole file.
                 true => transaction.set_quick_repair(true),
                 false => transaction.set_durability(Durability::None)?,
             }
@@ -212,13 +201,13 @@ impl Store {
             Ok(transaction.commit()?)
         };
         write().map_err(|error| {
-            let is_own = error.is::<StorageError>()
+            let is_storage_error = error.is::<StorageError>()
                 || error.is::<CommitError>()
                 || error.is::<TransactionError>()
                 || error.is::<TableError>();
-            match is_own {
+            match is_storage_error {
                 true => error.context(format!(
-                    "cannot write the state in {}; {MAKE_ROOM}",
+                    "cannot write the state in {}; {DISK_REMEDY}",
                     self.folder.display()
                 )),
                 false => error,
@@ -227,62 +216,9 @@ impl Store {
     }
 }
 
-fn put(transaction: &WriteTransaction, key: &str, value: &impl Serialize) -> Result<()> {
+pub(super) fn put(transaction: &WriteTransaction, key: &str, value: &impl Serialize) -> Result<()> {
     transaction.open_table(META)?.insert(key, serde_json::to_string(value)?.as_str())?;
     Ok(())
-}
-
-/// What a sink notes for itself, apart from the checkpoint.
-#[derive(Clone)]
-pub struct SinkJournal {
-    store: Store,
-    sink: String,
-}
-
-impl SinkJournal {
-    /// The state folder, which takes a sink's temporary files too.
-    pub fn folder(&self) -> &Path {
-        self.store.folder()
-    }
-
-    /// How far it may have got, where its target cannot store a mark.
-    pub fn read(&self) -> Result<Option<Watermark>> {
-        self.store.get(&format!("journal/{}", self.sink))
-    }
-
-    pub fn write(&self, watermark: &Watermark) -> Result<()> {
-        self.store.put(&format!("journal/{}", self.sink), watermark)
-    }
-
-    /// The shape that the table's target was last made to fit.
-    pub fn shape(&self, table: &TableName) -> Result<Option<Shape>> {
-        self.store.get(&self.shape_key(table)?)
-    }
-
-    /// It is durable with the next checkpoint.
-    pub fn note_shape(&self, shape: &Shape) -> Result<()> {
-        self.store
-            .write_lazily(|transaction| put(transaction, &self.shape_key(&shape.name)?, shape))
-    }
-
-    /// As `note_shape`, and durable at once.
-    pub fn save_shape(&self, shape: &Shape) -> Result<()> {
-        self.store.put(&self.shape_key(&shape.name)?, shape)
-    }
-
-    /// The name that the table's target has taken, where the source has renamed the table.
-    pub fn renamed_to(&self, table: &TableName) -> Result<Option<TableName>> {
-        Ok(self.store.get(&format!("{}/renamed", self.shape_key(table)?))?.flatten())
-    }
-
-    /// None once the table has a target of its own again.
-    pub fn note_renamed(&self, table: &TableName, to: Option<&TableName>) -> Result<()> {
-        self.store.put(&format!("{}/renamed", self.shape_key(table)?), &to)
-    }
-
-    fn shape_key(&self, table: &TableName) -> Result<String> {
-        Ok(format!("{SHAPE_PREFIX}{}", serde_json::to_string(&(&self.sink, table))?))
-    }
 }
 
 #[cfg(test)]
@@ -298,5 +234,16 @@ mod tests {
         store.put("format", &3).unwrap();
         drop(store);
         assert!(refusal().contains("format 3, from a newer cdc-run"));
+    }
+
+    #[test]
+    fn format_1_is_refused_and_left_to_a_resync() {
+        let folder = tempfile::tempdir().unwrap();
+        Store::open(folder.path()).unwrap().put("format", &1).unwrap();
+        let error = Store::open(folder.path()).err().unwrap();
+        assert!(
+            error.to_string().contains("format 1, which no release reads; run `cdc-run resync`")
+        );
+        assert!(Store::is_damaged(&error));
     }
 }

@@ -1,5 +1,5 @@
-//! The transforms in a form that the state folder keeps, so that a run can go on with those of the
-//! one that crashed, whatever has become of their files.
+//! Stores the transforms in the state folder, so that a run can continue with the same ones after a
+//! crash, even if their files have changed.
 
 use std::collections::BTreeMap;
 
@@ -14,9 +14,9 @@ use crate::limits::Limits;
 
 /// A later release may add fields that have a default, and nothing else.
 #[derive(Serialize, Deserialize)]
-struct Recipe {
+struct TransformSpec {
     name: String,
-    plugin: Plugin,
+    plugin: PluginRef,
     tables: String,
     config: String,
     /// The SHA-256 of each, by name.
@@ -27,23 +27,30 @@ struct Recipe {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Plugin {
+enum PluginRef {
     Stock(String),
     Sha256(String),
 }
 
-/// Equal for two lists of transforms only if they would run alike.
+/// Equal for two lists of transforms only if they would behave the same.
 pub fn pin(configs: &[TransformConfig]) -> Result<ChainSpec> {
-    let recipe = |own: &TransformConfig| Recipe {
-        name: own.name.clone(),
-        plugin: own.stock.clone().map_or(Plugin::Sha256(own.module.sha256.clone()), Plugin::Stock),
-        tables: own.tables.text.clone(),
-        config: own.config.clone(),
-        files: own.files.iter().map(|(name, file)| (name.clone(), file.sha256.clone())).collect(),
-        limits: own.limits,
-        on_error: own.on_error,
+    let spec = |config: &TransformConfig| TransformSpec {
+        name: config.name.clone(),
+        plugin: config
+            .stock
+            .clone()
+            .map_or(PluginRef::Sha256(config.module.sha256.clone()), PluginRef::Stock),
+        tables: config.tables.text.clone(),
+        config: config.config.clone(),
+        files: config
+            .files
+            .iter()
+            .map(|(name, file)| (name.clone(), file.sha256.clone()))
+            .collect(),
+        limits: config.limits,
+        on_error: config.on_error,
     };
-    Ok(serde_json::to_value(configs.iter().map(recipe).collect::<Vec<_>>())?)
+    Ok(serde_json::to_value(configs.iter().map(spec).collect::<Vec<_>>())?)
 }
 
 /// Stores the files that [`pin`] names.
@@ -51,15 +58,15 @@ pub fn archive(configs: &[TransformConfig], archive: &PluginArchive) -> Result<(
     files(configs).try_for_each(|file| archive.put(&file.sha256, &file.bytes))
 }
 
-/// Removes all other files.
+/// Removes the archived files that `configs` does not use.
 pub fn prune(configs: &[TransformConfig], archive: &PluginArchive) -> Result<()> {
     archive.retain(|name| files(configs).any(|file| file.sha256 == name))
 }
 
 fn files(configs: &[TransformConfig]) -> impl Iterator<Item = &PluginFile> {
-    configs
-        .iter()
-        .flat_map(|own| own.files.values().chain(own.stock.is_none().then_some(&own.module)))
+    configs.iter().flat_map(|config| {
+        config.files.values().chain(config.stock.is_none().then_some(&config.module))
+    })
 }
 
 /// The reverse of [`pin`]. Messages point at `location`.
@@ -74,10 +81,10 @@ pub fn unpin(
         ensure!(contents.sha256 == sha256, "the stored file {sha256} is damaged");
         Ok(contents)
     };
-    let config = |Recipe { name, plugin, tables, config, files, limits, on_error }| {
+    let config = |TransformSpec { name, plugin, tables, config, files, limits, on_error }| {
         let (module, stock) = match plugin {
-            Plugin::Stock(stock) => (PluginFile::of_stock(&stock, stock_plugins)?, Some(stock)),
-            Plugin::Sha256(sha256) => (stored(&sha256)?, None),
+            PluginRef::Stock(stock) => (PluginFile::stock(&stock, stock_plugins)?, Some(stock)),
+            PluginRef::Sha256(sha256) => (stored(&sha256)?, None),
         };
         let files = files.into_iter().map(|(name, sha256)| Ok((name, stored(&sha256)?)));
         let (files, location) = (files.collect::<Result<_>>()?, location.clone());
@@ -94,5 +101,5 @@ pub fn unpin(
             on_error,
         })
     };
-    Vec::<Recipe>::deserialize(pinned)?.into_iter().map(config).collect()
+    Vec::<TransformSpec>::deserialize(pinned)?.into_iter().map(config).collect()
 }

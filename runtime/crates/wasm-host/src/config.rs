@@ -1,4 +1,4 @@
-//! A `[[transform]]` section.
+//! Reads a `[[transform]]` section of the pipeline file, and the files that it names.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -15,7 +15,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
-use crate::limits::{Limits, raise};
+use crate::limits::{Limits, raise_limit_hint};
 
 /// The plugins that are built into the program, by name.
 pub type StockPlugins = &'static [(&'static str, &'static [u8])];
@@ -45,7 +45,7 @@ pub struct PluginFile {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Keys {
+struct TransformSettings {
     /// A stock plugin's name, or a path that ends in `.wasm`.
     plugin: String,
     /// Names its state.
@@ -84,12 +84,12 @@ impl TransformConfig {
         let location = section.location().clone();
         let tables = TableSelector::take_from(&mut section)?;
         let config = section.take_json("config")?.unwrap_or_else(|| "{}".into());
-        let Keys { plugin, name, sha256, files, limits, on_error } = section.read()?;
+        let TransformSettings { plugin, name, sha256, files, limits, on_error } = section.read()?;
         limits.check().map_err(|error| location.locate(error))?;
 
         let stock = (!is_module_path(&plugin)).then(|| plugin.clone());
         let module = match &stock {
-            Some(name) => PluginFile::of_stock(name, stock_plugins),
+            Some(name) => PluginFile::stock(name, stock_plugins),
             None => PluginFile::of_module(watched.add(folder.join(&plugin)), &limits),
         };
         let module = module.with_context(|| location.of("plugin"))?;
@@ -117,7 +117,7 @@ impl TransformConfig {
 
 pub fn transform_schema() -> SectionSchema {
     let config = serde_json::json!({"description": "The plugin's own settings.", "type": "object"});
-    SectionSchema::default().with::<Keys>().tables().key("config", config)
+    SectionSchema::default().with::<TransformSettings>().tables().key("config", config)
 }
 
 pub fn is_module_path(plugin: &str) -> bool {
@@ -131,13 +131,13 @@ impl PluginFile {
     }
 
     pub fn of_module(path: &Path, limits: &Limits) -> Result<Self> {
-        Self::read(path, limits.module, &format!("; {}", raise("module")))
+        Self::read(path, limits.module, &format!("; {}", raise_limit_hint("module")))
     }
 
-    pub(super) fn of_stock(name: &str, stock_plugins: StockPlugins) -> Result<Self> {
-        let module = stock_plugins.iter().find(|(own, _)| *own == name);
+    pub(super) fn stock(name: &str, stock_plugins: StockPlugins) -> Result<Self> {
+        let module = stock_plugins.iter().find(|(stock, _)| *stock == name);
         module.map(|(_, module)| Self::new(*module)).ok_or_else(|| {
-            let hint = suggest(name, stock_plugins.iter().map(|(own, _)| own));
+            let hint = suggest(name, stock_plugins.iter().map(|(stock, _)| stock));
             anyhow!("`{name}` is neither a path ending in .wasm nor a stock plugin{hint}")
         })
     }

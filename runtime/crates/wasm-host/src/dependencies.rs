@@ -1,4 +1,4 @@
-//! Which of the source's tables each output table and each transform's state is made from.
+//! Works out which source tables each output table and each transform's state depend on.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,40 +16,48 @@ pub struct TableDependencies {
 }
 
 impl Chain {
-    /// It errs towards more. `shapes` are the source's.
+    /// In doubt, a table counts as a dependency. `shapes` are the source's.
     pub fn dependencies(
         &self,
         mut shapes: Vec<Shape>,
         store: &Store,
     ) -> anyhow::Result<TableDependencies> {
-        let own = |shape: &Shape| (shape.name.clone(), Sources::from([shape.name.clone()]));
-        let mut feeds = TableDependencies {
-            outputs: shapes.iter().map(own).collect(),
+        let itself = |shape: &Shape| (shape.name.clone(), Sources::from([shape.name.clone()]));
+        let mut dependencies = TableDependencies {
+            outputs: shapes.iter().map(itself).collect(),
             states: BTreeMap::new(),
         };
         for stage in &self.stages {
-            let (taken, passing) = std::mem::take(&mut feeds.outputs)
+            let (taken, passing) = std::mem::take(&mut dependencies.outputs)
                 .into_iter()
-                .partition(|(name, _)| stage.takes.contains(name));
+                .partition(|(name, _)| stage.input_tables.contains(name));
             let taken: BTreeMap<_, Sources> = taken;
             let all: Sources = taken.values().flatten().cloned().collect();
-            feeds.outputs = passing;
-            feeds.states.extend(stage.fingerprint().map(|_| (stage.name().into(), all.clone())));
-            // A plugin of the user's may send any row to any table.
-            let keeps_apart = stage.fingerprint().is_none() && stage.record().stock.is_some();
-            for shape in shapes.iter().filter(|own| keeps_apart && taken.contains_key(&own.name)) {
-                for given in
+            dependencies.outputs = passing;
+            dependencies
+                .states
+                .extend(stage.fingerprint().map(|_| (stage.name().into(), all.clone())));
+            // A custom plugin may send any row to any table.
+            let is_per_table = stage.fingerprint().is_none() && stage.record().stock.is_some();
+            for shape in
+                shapes.iter().filter(|shape| is_per_table && taken.contains_key(&shape.name))
+            {
+                for output in
                     stage.try_shapes(std::slice::from_ref(shape), store).unwrap_or_default()
                 {
-                    feeds.outputs.entry(given.name).or_default().extend(taken[&shape.name].clone());
+                    dependencies
+                        .outputs
+                        .entry(output.name)
+                        .or_default()
+                        .extend(taken[&shape.name].clone());
                 }
             }
-            for given in &stage.gives {
-                feeds.outputs.entry(given.clone()).or_insert_with(|| all.clone());
+            for output in &stage.output_tables {
+                dependencies.outputs.entry(output.clone()).or_insert_with(|| all.clone());
             }
             shapes = stage.try_shapes(&shapes, store)?;
         }
-        Ok(feeds)
+        Ok(dependencies)
     }
 }
 
@@ -58,7 +66,7 @@ impl TableDependencies {
     pub fn close(&self, sources: &mut Sources) {
         let groups = || self.outputs.values().chain(self.states.values());
         while let Some(group) =
-            groups().find(|own| !own.is_disjoint(sources) && !own.is_subset(sources))
+            groups().find(|group| !group.is_disjoint(sources) && !group.is_subset(sources))
         {
             sources.extend(group.iter().cloned());
         }

@@ -1,50 +1,58 @@
-//! One running plugin, and why a call to it failed.
+//! Starts one instance of a plugin, calls it, and says why a call failed.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result};
 use memchr::memchr_iter;
 use wasmtime::{Store, Trap};
 
-use crate::limits::raise;
+use crate::compiler::CompiledPlugin;
+use crate::epoch::EpochTicker;
+use crate::limits::raise_limit_hint;
 use crate::log::printable;
-use crate::sandbox::{Call, Failure, Sandbox, Setup, Traits, Transform, TransformPre};
+use crate::sandbox::{CallState, Failure, Sandbox, Setup, Traits, Transform};
 
 pub struct Instance {
     store: Store<Sandbox>,
     exports: Transform,
-    /// The events that it has taken, and the time of its calls.
+    /// How many events it has processed, and the time that its calls took.
     pub usage: (u64, Duration),
+    /// Keeps deadlines working after the compiler is dropped.
+    _ticker: Arc<EpochTicker>,
 }
 
-pub struct Fault {
+pub struct CallError {
     pub cause: String,
     /// The input line (from 0), where the plugin names it.
     pub line: Option<u32>,
     /// Neither the plugin nor the event is to blame.
-    pub is_hosts: bool,
+    pub is_host_error: bool,
 }
 
 impl Instance {
     /// Starts and configures the plugin.
     pub fn start(
-        plugin: &TransformPre<Sandbox>,
+        plugin: &CompiledPlugin,
         sandbox: Sandbox,
         setup: &Setup,
     ) -> Result<(Self, Traits)> {
-        let mut store = Store::new(plugin.engine(), sandbox);
+        let mut store = Store::new(&plugin.ticker.engine, sandbox);
         store.limiter(|sandbox| sandbox);
         store.set_epoch_deadline(1);
         store.epoch_deadline_callback(|store| store.data().check_deadline());
-        let started = plugin.instantiate(&mut store).and_then(|exports| {
+        let started = plugin.linked.instantiate(&mut store).and_then(|exports| {
             Ok(exports.call_configure(&mut store, setup)?.map(|traits| (exports, traits)))
         });
         match started {
-            Ok(Ok((exports, traits))) => {
-                Ok((Self { store, exports, usage: Default::default() }, traits))
-            }
+            Ok(Ok((exports, traits))) => Ok((
+                Self { store, exports, usage: Default::default(), _ticker: plugin.ticker.clone() },
+                traits,
+            )),
             Ok(Err(message)) => Err(Error::msg(printable(&message))),
-            Err(trap) => Err(Error::msg(printable(&explain(store.data_mut(), &trap).message))),
+            Err(trap) => {
+                Err(Error::msg(printable(&describe_trap(store.data_mut(), &trap).message)))
+            }
         }
     }
 
@@ -56,11 +64,11 @@ impl Instance {
         self.store.data_mut()
     }
 
-    /// After a fault the instance must be thrown away, with its output and its state writes.
-    pub fn process(&mut self, events: &str) -> Result<(), Fault> {
+    /// After an error the instance must be thrown away, with its output and its state writes.
+    pub fn process(&mut self, events: &str) -> Result<(), CallError> {
         let sandbox = self.sandbox_mut();
-        sandbox.call = Call::begin();
-        sandbox.wasi.last_words.clear();
+        sandbox.call = CallState::begin();
+        sandbox.wasi.recent_output.clear();
         let (lines, bookmarks) =
             (memchr_iter(b'\n', events.as_bytes()), sandbox.output.bypassed.len());
         let (count, began) = (lines.count().saturating_sub(bookmarks) as u64, Instant::now());
@@ -74,21 +82,24 @@ impl Instance {
                 line: None,
             },
             Ok(Err(failure)) => failure,
-            Err(trap) => explain(sandbox, &trap),
+            Err(trap) => describe_trap(sandbox, &trap),
         };
-        Err(Fault { cause: printable(&message), line, is_hosts: sandbox.call.let_down })
+        Err(CallError { cause: printable(&message), line, is_host_error: sandbox.call.host_failed })
     }
 }
 
 /// Leaves out the backtrace, which has no names in a release build.
-fn explain(sandbox: &mut Sandbox, trap: &wasmtime::Error) -> Failure {
+fn describe_trap(sandbox: &mut Sandbox, trap: &wasmtime::Error) -> Failure {
     if let Some(panic) = sandbox.call.panic.take() {
         return panic;
     }
-    let (stack, printed) = (sandbox.limits.stack, &sandbox.wasi.last_words);
+    let (stack, printed) = (sandbox.limits.stack, &sandbox.wasi.recent_output);
     let message = match trap.downcast_ref() {
         Some(Trap::StackOverflow) => {
-            format!("its calls nest deeper than its {stack} of stack; {}", raise("stack"))
+            format!(
+                "its calls nest deeper than its {stack} of stack; {}",
+                raise_limit_hint("stack")
+            )
         }
         // Rust keeps a second stack at the bottom of the plugin's memory.
         Some(Trap::MemoryOutOfBounds) => {
@@ -102,8 +113,8 @@ fn explain(sandbox: &mut Sandbox, trap: &wasmtime::Error) -> Failure {
     Failure { message, line: None }
 }
 
-impl From<Error> for Fault {
+impl From<Error> for CallError {
     fn from(error: Error) -> Self {
-        Self { cause: format!("{error:#}"), line: None, is_hosts: true }
+        Self { cause: format!("{error:#}"), line: None, is_host_error: true }
     }
 }

@@ -1,22 +1,24 @@
-//! The plugin host. Only this crate knows wasmtime.
+//! Runs the pipeline's chain of transforms, each a WebAssembly plugin in a sandbox of its own.
+//! Only this crate depends on wasmtime.
 
 pub mod chain_spec;
+mod compiler;
 mod config;
 mod dependencies;
-mod engine;
+mod epoch;
 mod instance;
 mod leaks;
 mod limits;
 mod log;
-mod mould;
 mod output;
+mod parallel;
 mod partitioning;
-mod relay;
+mod reload;
+mod row_template;
 mod runner;
 mod sandbox;
 mod settle;
 mod stage;
-mod succession;
 mod wasi;
 
 use std::collections::BTreeSet;
@@ -31,20 +33,20 @@ use cdc_store::{DeadLetters, PluginState, StateDelta, Store, TransformRecord};
 use plugin_sdk::names::same_but_for_case;
 use plugin_sdk::{Shape, TableName};
 
+pub use self::compiler::Compiler;
 pub use self::config::{
     PluginFile, StockPlugins, TransformConfig, is_module_path, transform_schema,
 };
 pub use self::dependencies::TableDependencies;
-pub use self::engine::Compiler;
 use self::leaks::LeakGuard;
 pub use self::limits::{Limits, THREAD_STACK_BYTES};
 pub use self::partitioning::Partitioning;
-use self::stage::{Past, Stage};
+use self::stage::{Stage, StoredTransforms};
 
 /// The pipeline's transforms, in order.
 pub struct Chain {
     stages: Vec<Stage>,
-    /// The source's tables that some transform must have seen in full.
+    /// The source tables of which some transform must have seen every row.
     pub preloaded: BTreeSet<TableName>,
     /// The tables that come out, as far as is known at start.
     outputs: BTreeSet<TableName>,
@@ -55,7 +57,7 @@ pub struct Chain {
 #[derive(Clone)]
 pub struct KnownTables {
     pub shapes: Vec<Shape>,
-    /// Those that exist at the checkpoint, and so may have had rows.
+    /// The tables that exist at the checkpoint, and so may have had rows.
     pub initial_shapes: Vec<Shape>,
     /// False after a custom plugin, which may yet produce others.
     pub complete: bool,
@@ -65,8 +67,8 @@ impl Chain {
     /// Compiles and configures each transform, and tries the source's shapes on it, so that a
     /// wrong name is found before any row moves. Returns the tables that come out.
     ///
-    /// `earlier` is what the checkpoint says of the transforms, and `store` takes their state.
-    /// That may be a scratch one, so `pipeline_folder` says where the pipeline keeps its own.
+    /// `earlier` has the checkpoint's records of the transforms, and `store` holds their state. That
+    /// may be a scratch store, so `pipeline_folder` names the pipeline's real state folder.
     pub fn start(
         compiler: &mut Compiler,
         configs: &[TransformConfig],
@@ -83,20 +85,26 @@ impl Chain {
             let (TransformConfig { location, name, .. }, inputs) = (config, tables.names());
             established
                 .push(tables.initial_shapes.iter().map(|shape| shape.name.clone()).collect());
-            let past = Past::of(name, &stages, earlier);
-            let stage = Stage::start(compiler, index, config, &mut tables, past, store)?;
-            let is_namesake = |other: &Stage| other.fingerprint().is_some() && other.name() == name;
+            let stored = StoredTransforms::new(name, &stages, earlier);
+            let stage = Stage::start(compiler, index, config, &mut tables, stored, store)?;
+            let has_same_name =
+                |other: &Stage| other.fingerprint().is_some() && other.name() == name;
             ensure!(
-                stage.fingerprint().is_none() || !stages.iter().any(is_namesake),
+                stage.fingerprint().is_none() || !stages.iter().any(has_same_name),
                 "{location}: two transforms that keep state are both called {name}; give each a `name`"
             );
-            preloaded
-                .extend(stage.needs_full.iter().flat_map(|name| feeders(name, &sources, &inputs)));
+            preloaded.extend(
+                stage.needs_full.iter().flat_map(|name| upstream_tables(name, &sources, &inputs)),
+            );
             stages.push(stage);
         }
-        let intakes: Vec<_> = stages.iter().map(|stage| &stage.intake).collect();
-        let guard =
-            Box::new(LeakGuard::start(pipeline_folder, store.folder(), &intakes, &established)?);
+        let stage_inputs: Vec<_> = stages.iter().map(|stage| &stage.input).collect();
+        let guard = Box::new(LeakGuard::start(
+            pipeline_folder,
+            store.folder(),
+            &stage_inputs,
+            &established,
+        )?);
         Ok((Self { stages, preloaded, outputs: tables.names(), guard }, tables))
     }
 
@@ -108,34 +116,34 @@ impl Chain {
             .map(drop)
     }
 
-    /// Runs one batch through every transform. After an error, all that is left to do with the
-    /// chain is to [`seal`](Self::seal) the earlier batches.
+    /// Runs one batch through every transform. After an error, the chain may only be used to
+    /// [`seal`](Self::seal) the earlier batches.
     pub fn process(
         &mut self,
         sequence: u64,
         events: Spool,
-        letters: &mut DeadLetters,
+        dead_letters: &mut DeadLetters,
     ) -> Result<Spool> {
-        let output = if relay::suits(&self.stages, &events) {
-            relay::run(&mut self.stages, events)
+        let output = if parallel::is_worthwhile(&self.stages, &events) {
+            parallel::run(&mut self.stages, events)
         } else {
             let mut stages = self.stages.iter_mut();
-            stages.try_fold(events, |events, stage| stage.process(sequence, &events, letters))
+            stages.try_fold(events, |events, stage| stage.process(sequence, &events, dead_letters))
         };
-        if self.stages.iter().any(|stage| !stage.intake.arrived.is_empty()) {
-            let intakes: Vec<_> = self.stages.iter().map(|stage| &stage.intake).collect();
-            self.guard.check_arrivals(&intakes)?;
-            self.stages.iter_mut().for_each(|stage| stage.intake.arrived.clear());
+        if self.stages.iter().any(|stage| !stage.input.unchecked.is_empty()) {
+            let stage_inputs: Vec<_> = self.stages.iter().map(|stage| &stage.input).collect();
+            self.guard.check_new_shapes(&stage_inputs)?;
+            self.stages.iter_mut().for_each(|stage| stage.input.unchecked.clear());
         }
         output
     }
 
     /// Empties the plugins' state, as a part of the next batch.
     pub fn forget(&mut self) -> Result<()> {
-        self.stages.iter_mut().try_for_each(Stage::forget)
+        self.stages.iter_mut().try_for_each(Stage::clear_state)
     }
 
-    /// Lets the state that the batch wrote count. Returns the burden of all that is not sealed.
+    /// Accepts the batch's state writes. Returns the dirty bytes of all that are not yet sealed.
     pub fn accept(&mut self) -> usize {
         let accept = |state: &mut PluginState| {
             state.accept();
@@ -144,16 +152,16 @@ impl Chain {
         self.stages.iter_mut().flat_map(Stage::states).map(accept).sum()
     }
 
-    /// The state that was accepted since the last time, up to the batch `sequence`.
+    /// Returns the state writes accepted since the last call, which end with the batch `sequence`.
     pub fn seal(&mut self, sequence: u64) -> Vec<Arc<StateDelta>> {
         self.stages
             .iter_mut()
             .flat_map(Stage::states)
-            .filter_map(|own| own.seal(sequence))
+            .filter_map(|state| state.seal(sequence))
             .collect()
     }
 
-    /// Each transform's events, and the time that they took, since this was last called.
+    /// Each transform's event count and processing time since the last call.
     pub fn take_usage(&mut self) -> impl Iterator<Item = (u64, Duration)> {
         self.stages.iter_mut().map(Stage::take_usage)
     }
@@ -184,15 +192,15 @@ impl KnownTables {
     }
 }
 
-/// The source's tables whose rows may come to a transform under `name`. `inputs` are the names
-/// that come to it: a table that is not among them may have been renamed or merged into any.
-fn feeders(
+/// The source tables whose rows may reach a transform under `name`. `inputs` are the table names
+/// that reach it: a source table that is not among them may have been renamed or merged into any.
+fn upstream_tables(
     name: &TableName,
     sources: &BTreeSet<TableName>,
     inputs: &BTreeSet<TableName>,
 ) -> Vec<TableName> {
-    let is_named = |own: &TableName| same_but_for_case(&own.to_string(), &name.to_string());
-    let is_made = !sources.iter().any(is_named);
-    let feeds = |own: &&TableName| is_made || is_named(own) || !inputs.contains(own);
+    let is_named = |source: &TableName| same_but_for_case(&source.to_string(), &name.to_string());
+    let is_derived = !sources.iter().any(is_named);
+    let feeds = |source: &&TableName| is_derived || is_named(source) || !inputs.contains(source);
     sources.iter().filter(feeds).cloned().collect()
 }

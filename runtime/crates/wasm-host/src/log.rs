@@ -1,4 +1,4 @@
-//! A plugin's way into the log, which it can neither flood nor forge.
+//! Writes a plugin's messages to the log, with a rate limit and without control characters.
 
 use std::time::{Duration, Instant};
 
@@ -9,25 +9,25 @@ use crate::sandbox::Level;
 const LONGEST_LINE_CHARS: usize = 2000;
 const SECOND: Duration = Duration::from_secs(1);
 
-pub struct Log {
+pub struct PluginLog {
     name: String,
     rate: u32,
-    second_began: Instant,
-    /// Those of this second, dropped ones too.
+    window_start: Instant,
+    /// The lines of the current second, including dropped ones.
     lines: u32,
 }
 
-impl Log {
+impl PluginLog {
     pub fn new(name: &str, rate: u32) -> Self {
-        Self { name: name.to_owned(), rate, second_began: Instant::now(), lines: 0 }
+        Self { name: name.to_owned(), rate, window_start: Instant::now(), lines: 0 }
     }
 
     pub fn write(&mut self, level: Level, message: &str) {
         if self.rate == 0 || (level == Level::Debug && !enabled!(tracing::Level::DEBUG)) {
             return;
         }
-        if self.second_began.elapsed() >= SECOND {
-            (self.second_began, self.lines) = (Instant::now(), 0);
+        if self.window_start.elapsed() >= SECOND {
+            (self.window_start, self.lines) = (Instant::now(), 0);
         }
         let (name, rate, earlier) = (&self.name, self.rate, self.lines);
         self.lines = earlier.saturating_add(1);
@@ -47,7 +47,8 @@ impl Log {
 
 /// A plugin's text as one line of bounded length, with no terminal codes.
 pub fn printable(text: &str) -> String {
-    let mut chars = text.trim().chars().map(|own| if own.is_control() { ' ' } else { own });
+    let mut chars =
+        text.trim().chars().map(|character| if character.is_control() { ' ' } else { character });
     let mut line: String = chars.by_ref().take(LONGEST_LINE_CHARS).collect();
     line.extend(chars.next().map(|_| '…'));
     line

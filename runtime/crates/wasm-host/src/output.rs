@@ -1,7 +1,7 @@
-//! Checks what a plugin emits, and merges it with the events that passed it by.
+//! Validates what a plugin emits, and merges it with the events that bypassed the plugin.
 //!
-//! What leaves here keeps the promise that every later stage relies on: each event is well
-//! formed, and is described by the latest shape of its table.
+//! Every later stage relies on the result: each event is well formed, and is described by the latest
+//! shape of its table.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,94 +14,97 @@ use plugin_sdk::{
     Column, Event, Head, Hiding, Op, Row, Shape, StatePartitioning, TableMap, compact,
 };
 
-use crate::limits::raise;
-use crate::mould::{Ending, Mould};
+use crate::limits::raise_limit_hint;
+use crate::row_template::{EndingCache, RowTemplate};
 
-pub struct Output {
+pub struct PluginOutput {
     events: Spool,
     /// The lines that each bookmark still to come stands for.
     pub bypassed: VecDeque<String>,
-    /// Shared, so that it costs nothing to keep a copy for going back to.
-    pub known: Arc<Known>,
+    /// Copied on write, so that keeping a copy for a rollback is cheap.
+    pub metadata: Arc<OutputMetadata>,
     /// What the plugin has declared while it was configured.
     pub hiding: Hiding,
     pub partitioning: StatePartitioning,
     /// Shapes never go to disk, so they count against the plugin's memory.
     shape_limit: ByteSize,
     shape_bytes: usize,
-    ending: Ending,
+    endings: EndingCache,
 }
 
+/// What the host has learnt from the plugin's output so far.
 #[derive(Clone, Default)]
-pub struct Known {
+pub struct OutputMetadata {
     /// The tables that the plugin has given other keys.
     pub rekeyed: TableMap<()>,
-    /// The latest that the plugin has set in this run.
+    /// The latest note that the plugin has set in this run.
     pub note: Option<String>,
-    tables: TableMap<Table>,
-    /// The tables whose events pass by.
+    tables: TableMap<OutputTable>,
+    /// The tables whose events bypass the plugin.
     bypassing: TableMap<()>,
 }
 
 #[derive(Clone)]
-struct Table {
+struct OutputTable {
     shape: Shape,
-    /// None for a shape from the checkpoint, which has not gone out in this run.
-    mould: Option<Mould>,
+    /// None for a shape from the checkpoint, which has not been emitted in this run.
+    template: Option<RowTemplate>,
 }
 
-impl Output {
+impl PluginOutput {
     pub fn new(events: Spool, inferred: &[Shape], shape_limit: ByteSize) -> Self {
-        let (bypassed, known, hiding, partitioning, ending) = Default::default();
+        let (bypassed, metadata, hiding, partitioning, endings) = Default::default();
         let mut output = Self {
             events,
             bypassed,
-            known,
+            metadata,
             hiding,
             partitioning,
             shape_limit,
             shape_bytes: 0,
-            ending,
+            endings,
         };
-        output.remember(inferred);
+        output.restore_inferred(inferred);
         output
     }
 
-    /// Takes what [`Self::inferred`] gave earlier.
-    pub fn remember(&mut self, inferred: &[Shape]) {
+    /// Restores the shapes that [`Self::inferred`] returned earlier.
+    pub fn restore_inferred(&mut self, inferred: &[Shape]) {
         for shape in inferred {
-            self.learn().tables.insert(&shape.name, Table { shape: shape.clone(), mould: None });
+            self.metadata_mut()
+                .tables
+                .insert(&shape.name, OutputTable { shape: shape.clone(), template: None });
         }
     }
 
-    /// Hands over the events so far.
+    /// Removes and returns the events so far.
     pub fn take(&mut self) -> Spool {
         self.shape_bytes = 0;
         self.events.take()
     }
 
-    pub fn learn(&mut self) -> &mut Known {
-        Arc::make_mut(&mut self.known)
+    pub fn metadata_mut(&mut self) -> &mut OutputMetadata {
+        Arc::make_mut(&mut self.metadata)
     }
 
     /// The shapes that have undeclared columns.
     pub fn inferred(&self) -> Vec<Shape> {
-        let shapes = self.known.tables.values().map(|table| &table.shape);
+        let shapes = self.metadata.tables.values().map(|table| &table.shape);
         shapes.filter(|shape| shape.columns.iter().any(|column| column.inferred)).cloned().collect()
     }
 
-    pub fn accept(&mut self, piece: &[u8]) -> Result<()> {
+    pub fn push_emitted(&mut self, piece: &[u8]) -> Result<()> {
         let piece = str::from_utf8(piece).context("it emitted text that is not UTF-8")?;
         self.events.reserve(piece.len());
         for line in compact::lines(piece) {
             if line.is_empty() {
                 let lines =
                     self.bypassed.pop_front().context("it emitted an empty line of its own")?;
-                self.pass_by(&lines)?;
+                self.push_bypassed(&lines)?;
                 continue;
             }
             check_size(line).context("what it emitted is too large")?;
-            if self.fits_its_mould(line) {
+            if self.matches_template(line) {
                 self.events.push_line(line)?;
             } else if let Some(hiding) = Hiding::parse(line) {
                 self.hiding = hiding.context("it emitted a malformed list of hidden columns")?;
@@ -109,26 +112,26 @@ impl Output {
                 self.partitioning =
                     partitioning.context("it emitted a malformed list of partitioned tables")?;
             } else if let Some(note) = note_in(line) {
-                self.learn().note = Some(note.context("it emitted a malformed note")?);
+                self.metadata_mut().note = Some(note.context("it emitted a malformed note")?);
             } else {
-                self.event(Event::parse(line).context("it emitted a malformed event")?)?;
+                self.push_event(Event::parse(line).context("it emitted a malformed event")?)?;
             }
         }
         Ok(())
     }
 
-    fn fits_its_mould(&mut self, line: &str) -> bool {
+    fn matches_template(&mut self, line: &str) -> bool {
         let ending = Head::parse(line).ok().and_then(|head| {
-            self.known.tables.get(&head.schema, &head.table)?.mould.as_ref()?.ending(line)
+            self.metadata.tables.get(&head.schema, &head.table)?.template.as_ref()?.ending(line)
         });
-        ending.is_some_and(|ending| self.ending.passes(ending))
+        ending.is_some_and(|ending| self.endings.is_valid(ending))
     }
 
-    pub fn pass_by(&mut self, lines: &str) -> Result<()> {
+    pub fn push_bypassed(&mut self, lines: &str) -> Result<()> {
         for line in compact::lines(lines) {
             if Head::parse(line)?.op == Op::Shape {
                 let event = Event::parse(line)?;
-                self.learn().bypassing.insert(&event.table_name(), ());
+                self.metadata_mut().bypassing.insert(&event.table_name(), ());
                 self.check_name_is_free(&event)?;
                 self.events.push_shape(&event)?;
             } else {
@@ -138,8 +141,8 @@ impl Output {
         Ok(())
     }
 
-    fn event(&mut self, event: Event) -> Result<()> {
-        let known = self.known.tables.get(&event.schema, &event.table);
+    fn push_event(&mut self, event: Event) -> Result<()> {
+        let known = self.metadata.tables.get(&event.schema, &event.table);
         if event.op == Op::Shape {
             let mut shape = event.shape().context("it emitted a malformed shape")?;
             for column in known.iter().flat_map(|table| &table.shape.columns) {
@@ -148,20 +151,20 @@ impl Output {
                 }
             }
             if std::mem::take(&mut shape.rekeyed) {
-                self.learn().rekeyed.insert(&shape.name, ());
+                self.metadata_mut().rekeyed.insert(&shape.name, ());
             }
-            return self.announce(shape, event);
+            return self.push_shape(shape, event);
         }
         let images = || [&event.before, &event.after].into_iter().flatten();
-        let fits = |table: &&Table| {
-            table.mould.is_some() && images().all(|row| describes(&table.shape, row))
+        let fits = |table: &&OutputTable| {
+            table.template.is_some() && images().all(|row| describes(&table.shape, row))
         };
         let table = match known.filter(fits) {
             Some(table) => table,
             None => {
                 let shape = infer(known.map(|table| &table.shape), &event)?;
-                self.announce(shape.clone(), Event::of_shape(&shape)?)?;
-                return self.event(event);
+                self.push_shape(shape.clone(), Event::of_shape(&shape)?)?;
+                return self.push_event(event);
             }
         };
         let key = &table.shape.key;
@@ -170,18 +173,19 @@ impl Output {
         if let Some(name) = key.iter().find(|name| images().any(|row| row.exact(name).is_none())) {
             anyhow::bail!("it emitted {} without its key column {name}", event.describe());
         }
-        // Later stages take an event that begins as the SDK writes it to be so throughout.
+        // Rewrite it, as later stages assume that an event which begins compact is so throughout.
         let mut line = String::new();
         event.write_line(&mut line);
         self.events.push_line(line.trim_end())
     }
 
-    fn announce(&mut self, shape: Shape, mut event: Event) -> Result<()> {
+    fn push_shape(&mut self, shape: Shape, mut event: Event) -> Result<()> {
         event.set_shape(&shape)?;
         self.shape_bytes += size_of::<Shape>() + shape.columns.len() * size_of::<Column>();
-        self.learn()
-            .tables
-            .insert(&event.table_name(), Table { mould: Some(Mould::of(&shape)), shape });
+        self.metadata_mut().tables.insert(
+            &event.table_name(),
+            OutputTable { template: Some(RowTemplate::new(&shape)), shape },
+        );
         self.check_name_is_free(&event)?;
         let earlier = self.events.bytes();
         self.events.push_shape(&event)?;
@@ -190,19 +194,19 @@ impl Output {
             self.shape_bytes as u64 <= self.shape_limit.as_u64(),
             "it emitted more than {} of table shapes for one batch; {}",
             self.shape_limit,
-            raise("memory")
+            raise_limit_hint("memory")
         );
         Ok(())
     }
 
     fn check_name_is_free(&self, event: &Event) -> Result<()> {
         let emitted = self
-            .known
+            .metadata
             .tables
             .get(&event.schema, &event.table)
-            .is_some_and(|table| table.mould.is_some());
+            .is_some_and(|table| table.template.is_some());
         ensure!(
-            !emitted || self.known.bypassing.get(&event.schema, &event.table).is_none(),
+            !emitted || self.metadata.bypassing.get(&event.schema, &event.table).is_none(),
             "it emits the table {}, and another table of that name passes it by; to merge them, \
              give both to one rename",
             event.table_name()

@@ -1,4 +1,4 @@
-//! Whether a chain stays right where each worker sees only some rows of each table.
+//! Checks that a chain stays correct when each worker sees only its own partitions of each table.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,11 +13,11 @@ use crate::stage::Stage;
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Partitioning {
-    /// For each output table, the source's table whose keys its rows have.
+    /// For each output table, the source table whose keys its rows have.
     pub origins: BTreeMap<TableName, TableName>,
-    /// The source's tables of which a join stores rows.
+    /// The source tables whose rows a transform stores.
     pub stored: BTreeSet<TableName>,
-    /// Those of them that every worker needs in full, in the order of the joins.
+    /// The stored tables that every worker needs in full, in the order of the transforms.
     pub whole: Vec<TableName>,
 }
 
@@ -25,10 +25,12 @@ impl Chain {
     /// `shapes` are the source's.
     pub fn partitioning(&self, shapes: &[Shape], store: &Store) -> Result<Partitioning> {
         let mut partitioning = Partitioning::default();
-        let mut tables: Vec<_> = shapes.iter().map(|own| (own.clone(), own.name.clone())).collect();
+        let mut tables: Vec<_> =
+            shapes.iter().map(|shape| (shape.clone(), shape.name.clone())).collect();
         for stage in &self.stages {
-            let step =
-                partitioning.add_stored(stage, &tables).and_then(|()| follow(stage, tables, store));
+            let step = partitioning
+                .add_stored(stage, &tables)
+                .and_then(|()| output_tables(stage, tables, store));
             tables = step.with_context(|| format!("transform {}", stage.name()))?;
         }
         partitioning.origins =
@@ -54,7 +56,7 @@ impl Partitioning {
         let (by_key, broadcast) = (parse(&declared.by_key)?, parse(&declared.broadcast)?);
         for (Shape { name, .. }, origin) in tables {
             let is_in = |patterns: &[TablePattern]| {
-                stage.takes.contains(name)
+                stage.input_tables.contains(name)
                     && patterns.iter().any(|pattern| pattern.matches(&name.schema, &name.table))
             };
             if is_in(&by_key) || is_in(&broadcast) {
@@ -69,15 +71,15 @@ impl Partitioning {
 }
 
 /// The tables that come out of the transform, each with its origin.
-fn follow(
+fn output_tables(
     stage: &Stage,
     tables: Vec<(Shape, TableName)>,
     store: &Store,
 ) -> Result<Vec<(Shape, TableName)>> {
     let (taken, mut outputs): (Vec<_>, Vec<_>) =
-        tables.into_iter().partition(|(shape, _)| stage.takes.contains(&shape.name));
+        tables.into_iter().partition(|(shape, _)| stage.input_tables.contains(&shape.name));
     for (input, origin) in taken {
-        for output in stage.try_alone(&input, store)? {
+        for output in stage.try_table(&input, store)? {
             ensure!(
                 !output.rekeyed && keeps_key(&input, &output),
                 "it gives the rows of {} another key, so that two workers could write one row of {}. \
@@ -85,7 +87,9 @@ fn follow(
                 input.name,
                 output.name
             );
-            if let Some((_, other)) = outputs.iter().find(|(own, _)| own.name == output.name) {
+            if let Some((_, other)) =
+                outputs.iter().find(|(earlier, _)| earlier.name == output.name)
+            {
                 bail!("it merges {other} and {origin} into {}. {BEFORE_KAFKA}", output.name);
             }
             outputs.push((output, origin.clone()));
@@ -96,12 +100,13 @@ fn follow(
 
 /// Whether the two keys have the same values, in the same order.
 fn keeps_key(input: &Shape, output: &Shape) -> bool {
-    let is_alike = |(old, new): (&String, &String)| {
+    let is_same = |(old, new): (&String, &String)| {
         let has_moved = old != new && input.key.contains(new);
         input.exact(old).zip(output.exact(new)).is_some_and(|(old, new)| {
-            let has_kind = old.kind == new.kind || (old.kind.is_numeric() && new.kind.is_numeric());
-            has_kind && old.made_by == new.made_by && !has_moved
+            let has_same_type =
+                old.kind == new.kind || (old.kind.is_numeric() && new.kind.is_numeric());
+            has_same_type && old.made_by == new.made_by && !has_moved
         })
     };
-    input.key.len() == output.key.len() && input.key.iter().zip(&output.key).all(is_alike)
+    input.key.len() == output.key.len() && input.key.iter().zip(&output.key).all(is_same)
 }

@@ -1,4 +1,4 @@
-//! Gives a plugin its events, and after a fault finds the one that caused it.
+//! Feeds events to a plugin, and after a failure restarts it and finds the event that caused it.
 
 use std::borrow::Cow;
 use std::path::Path;
@@ -10,15 +10,16 @@ use cdc_core::event::{Spool, TableShapes};
 use plugin_sdk::note::NOTE_FILE;
 use plugin_sdk::{Event, Head, Op, Shape, TableMap, compact};
 
-use crate::instance::{Fault, Instance};
+use crate::compiler::CompiledPlugin;
+use crate::instance::{CallError, Instance};
 use crate::limits::Limits;
-use crate::log::Log;
-use crate::output::{Known, Output};
-use crate::sandbox::{Sandbox, Setup, Traits, TransformPre};
+use crate::log::PluginLog;
+use crate::output::{OutputMetadata, PluginOutput};
+use crate::sandbox::{Sandbox, Setup, Traits};
 
-/// All that it takes to start an instance.
-pub struct Blueprint {
-    pub plugin: TransformPre<Sandbox>,
+/// Everything needed to start an instance.
+pub struct InstanceSpec {
+    pub plugin: CompiledPlugin,
     pub setup: Setup,
     pub limits: Limits,
     pub tables: TableSelector,
@@ -26,26 +27,27 @@ pub struct Blueprint {
 }
 
 pub struct Runner {
-    pub blueprint: Arc<Blueprint>,
+    pub spec: Arc<InstanceSpec>,
     pub instance: Instance,
-    /// What a new instance must be told before it can take this one's place.
+    /// The latest input shapes, which a replacement instance is given first.
     shapes: TableShapes,
     /// Whether the plugin takes each table.
     takes: TableMap<bool>,
 }
 
-/// Takes a failing row event and the cause.
-pub type SetAside<'a> = dyn FnMut(&str, &str) -> Result<()> + 'a;
+/// Receives a failing row event and the cause.
+pub type DeadLetterFn<'a> = dyn FnMut(&str, &str) -> Result<()> + 'a;
 
-impl Blueprint {
-    /// `note` takes the place of the setup's.
+impl InstanceSpec {
+    /// `note`, if given, replaces the note in the setup.
     fn start(
         &self,
-        log: Option<Log>,
+        log: Option<PluginLog>,
         inferred: &[Shape],
         note: Option<&str>,
     ) -> Result<(Instance, Traits)> {
-        let output = Output::new(Spool::new(self.folder.clone()), inferred, self.limits.memory);
+        let output =
+            PluginOutput::new(Spool::new(self.folder.clone()), inferred, self.limits.memory);
         let mut setup = Cow::Borrowed(&self.setup);
         if let Some(note) = note {
             let files = &mut setup.to_mut().files;
@@ -58,18 +60,13 @@ impl Blueprint {
 
 impl Runner {
     pub fn start(
-        blueprint: Arc<Blueprint>,
-        log: Option<Log>,
+        spec: Arc<InstanceSpec>,
+        log: Option<PluginLog>,
         inferred: &[Shape],
     ) -> Result<(Self, Traits)> {
-        let (instance, traits) = blueprint.start(log, inferred, None)?;
+        let (instance, traits) = spec.start(log, inferred, None)?;
         Ok((
-            Self {
-                blueprint,
-                instance,
-                shapes: TableShapes::default(),
-                takes: TableMap::default(),
-            },
+            Self { spec, instance, shapes: TableShapes::default(), takes: TableMap::default() },
             traits,
         ))
     }
@@ -79,56 +76,60 @@ impl Runner {
         self.run_after(&input.another(), input)
     }
 
-    /// The same for a part of a batch, whose `earlier` parts it has had.
+    /// Like [`Self::run`] for a part of a batch. The plugin has already had the `earlier` parts.
     pub fn run_after(&mut self, earlier: &Spool, input: &Spool) -> Result<Spool> {
         for (index, piece) in input.pieces().enumerate() {
             match self.feed(&piece?) {
                 Ok(()) => {}
-                Err(fault) if fault.line.is_some() || fault.is_hosts => {
+                Err(fault) if fault.line.is_some() || fault.is_host_error => {
                     return Err(anyhow!(fault.cause));
                 }
-                Err(fault) => return Err(self.locate(earlier, input, index, &fault)),
+                Err(fault) => return Err(self.find_failing_event(earlier, input, index, &fault)),
             }
         }
         input.shapes().iter().for_each(|shape| self.shapes.note(shape));
         Ok(self.output().take())
     }
 
-    /// As [`Self::run`], but a failing row event is set aside. Only for a plugin with no state.
-    pub fn sift(&mut self, input: &Spool, set_aside: &mut SetAside) -> Result<Spool> {
-        let mut output = Spool::new(self.blueprint.folder.clone());
+    /// Like [`Self::run`], but a failing row event becomes a dead letter. The plugin must be stateless.
+    pub fn run_with_dead_letters(
+        &mut self,
+        input: &Spool,
+        dead_letter: &mut DeadLetterFn,
+    ) -> Result<Spool> {
+        let mut output = Spool::new(self.spec.folder.clone());
         let has_shapes = !input.shapes().is_empty();
         for piece in input.pieces() {
             let piece = piece?;
-            if self.attempt(&piece, has_shapes, &mut output)?.is_none() {
+            if self.try_lines(&piece, has_shapes, &mut output)?.is_none() {
                 continue;
             }
-            let mut is_worn = false;
+            let mut is_reused = false;
             for line in piece.split_inclusive('\n') {
-                let mut cause = self.attempt(line, has_shapes, &mut output)?;
-                // The fault may be of the instance, which earlier events have worn out.
-                if cause.is_some() && is_worn {
-                    cause = self.attempt(line, has_shapes, &mut output)?;
+                let mut cause = self.try_lines(line, has_shapes, &mut output)?;
+                // Earlier events may be to blame, as when they leak memory, so retry on a new instance.
+                if cause.is_some() && is_reused {
+                    cause = self.try_lines(line, has_shapes, &mut output)?;
                 }
-                is_worn = cause.is_none();
+                is_reused = cause.is_none();
                 let Some(cause) = cause else { continue };
                 if matches!(Head::parse(line.trim_end())?.op, Op::Shape | Op::Truncate) {
                     return Err(anyhow!("{cause} (a shape or a truncate is never set aside)"));
                 }
-                set_aside(line.trim_end(), &cause)?;
+                dead_letter(line.trim_end(), &cause)?;
             }
         }
         Ok(output)
     }
 
-    /// Adds the lines' output to `output`; or, if they fail, says why and goes back to before them.
-    fn attempt(
+    /// Adds the lines' output to `output`. If they fail, rolls back and returns the cause.
+    fn try_lines(
         &mut self,
         lines: &str,
         has_shapes: bool,
         output: &mut Spool,
     ) -> Result<Option<String>> {
-        let known = self.output().known.clone();
+        let metadata = self.output().metadata.clone();
         let Err(mut fault) = self.feed(lines) else {
             output.append(&self.output().take())?;
             for line in lines.split_terminator('\n').filter(|_| has_shapes) {
@@ -138,43 +139,49 @@ impl Runner {
             }
             return Ok(None);
         };
-        anyhow::ensure!(!fault.is_hosts, fault.cause);
+        anyhow::ensure!(!fault.is_host_error, fault.cause);
         if fault.line.is_none() {
-            fault = name_event(Fault { line: Some(0), ..fault }, lines);
+            fault = with_event_context(CallError { line: Some(0), ..fault }, lines);
         }
-        self.replace_instance(known)?;
+        self.replace_instance(metadata)?;
         Ok(Some(fault.cause))
     }
 
-    /// Goes on with a new instance, whose output follows what is `known`.
-    pub fn replace_instance(&mut self, known: Arc<Known>) -> Result<()> {
+    /// Continues with a new instance, which keeps the log and starts from `metadata`.
+    pub fn replace_instance(&mut self, metadata: Arc<OutputMetadata>) -> Result<()> {
         let log = self.instance.sandbox_mut().log.take();
-        self.restart(known.note.as_deref())?;
-        (self.instance.sandbox_mut().log, self.output().known) = (log, known);
+        self.restart(metadata.note.as_deref())?;
+        (self.instance.sandbox_mut().log, self.output().metadata) = (log, metadata);
         Ok(())
     }
 
-    /// Puts a new instance in this one's place, with the state as it was before the batch.
+    /// Replaces the instance, with the state as it was before the batch.
     fn restart(&mut self, note: Option<&str>) -> Result<()> {
-        // First, so that no fault can lose the state of the earlier batches.
-        let mut instance = self.blueprint.start(None, &[], note)?.0;
+        // Start it before taking the state, so that an error cannot lose earlier batches' writes.
+        let mut instance = self.spec.start(None, &[], note)?.0;
         let mut state = self.instance.sandbox_mut().state.take();
         state.iter_mut().for_each(|state| state.undo_batch());
         (instance.sandbox_mut().state, instance.usage) = (state, self.instance.usage);
         self.instance = instance;
-        for piece in Spool::of_shapes(self.shapes.iter(), &self.blueprint.folder)?.pieces() {
+        for piece in Spool::of_shapes(self.shapes.iter(), &self.spec.folder)?.pieces() {
             self.feed(&piece?).map_err(|fault| anyhow!(fault.cause))?;
         }
         drop(self.output().take());
         Ok(())
     }
 
-    /// A trap does not say which event was at hand, so the batch runs again, and the piece that
-    /// `failed` a line at a time.
-    fn locate(&mut self, earlier: &Spool, input: &Spool, failed: usize, fault: &Fault) -> Error {
+    /// A trap does not say which event caused it, so this runs the batch again, and feeds the piece
+    /// with the index `failed` one line at a time.
+    fn find_failing_event(
+        &mut self,
+        earlier: &Spool,
+        input: &Spool,
+        failed: usize,
+        fault: &CallError,
+    ) -> Error {
         let mut search = || -> Result<String> {
-            let known = self.output().known.clone();
-            self.restart(known.note.as_deref())?;
+            let metadata = self.output().metadata.clone();
+            self.restart(metadata.note.as_deref())?;
             let mut pieces = input.pieces();
             for piece in earlier.pieces().chain(pieces.by_ref().take(failed)) {
                 self.feed(&piece?).map_err(|fault| anyhow!(fault.cause))?;
@@ -184,8 +191,12 @@ impl Runner {
             for line in piece.split_inclusive('\n') {
                 match self.feed(line) {
                     Ok(()) => drop(self.output().take()),
-                    Err(own) if own.line.is_some() => return Ok(own.cause),
-                    Err(own) => return Ok(name_event(Fault { line: Some(0), ..own }, line).cause),
+                    Err(fault) if fault.line.is_some() => return Ok(fault.cause),
+                    Err(fault) => {
+                        return Ok(
+                            with_event_context(CallError { line: Some(0), ..fault }, line).cause
+                        );
+                    }
                 }
             }
             let (count, last) = (piece.lines().count(), piece.lines().last().unwrap_or_default());
@@ -196,19 +207,17 @@ impl Runner {
     }
 
     /// Gives the plugin its own tables' events in one call, with a bookmark for each run of others.
-    /// A fault has a line only if its cause names the event.
-    fn feed(&mut self, lines: &str) -> Result<(), Fault> {
-        let Self { blueprint, instance, takes, .. } = self;
+    /// The error has a line only if its cause names the event.
+    fn feed(&mut self, lines: &str) -> Result<(), CallError> {
+        let Self { spec, instance, takes, .. } = self;
         let mut is_taken = |line: &str| {
             let Head { schema, table, .. } = Head::parse(line)?;
-            anyhow::Ok(
-                *takes.get_or_insert(&schema, &table, || blueprint.tables.takes(&schema, &table)),
-            )
+            anyhow::Ok(*takes.get_or_insert(&schema, &table, || spec.tables.takes(&schema, &table)))
         };
-        if blueprint.tables.takes_all()
-            || compact::lines(lines).all(|own| matches!(is_taken(own), Ok(true)))
+        if spec.tables.takes_all()
+            || compact::lines(lines).all(|line| matches!(is_taken(line), Ok(true)))
         {
-            return instance.process(lines).map_err(|fault| name_event(fault, lines));
+            return instance.process(lines).map_err(|fault| with_event_context(fault, lines));
         }
         let (mut taken, mut others) = (String::with_capacity(lines.len()), String::new());
         for line in compact::lines(lines) {
@@ -223,21 +232,23 @@ impl Runner {
             taken.extend([line, "\n"]);
         }
         if !taken.is_empty() {
-            instance.process(&taken).map_err(|fault| name_event(fault, &taken))?;
+            instance.process(&taken).map_err(|fault| with_event_context(fault, &taken))?;
         }
-        Ok(self.output().pass_by(&others)?)
+        Ok(self.output().push_bypassed(&others)?)
     }
 
-    fn output(&mut self) -> &mut Output {
+    fn output(&mut self) -> &mut PluginOutput {
         &mut self.instance.sandbox_mut().output
     }
 }
 
-fn name_event(fault: Fault, lines: &str) -> Fault {
+fn with_event_context(fault: CallError, lines: &str) -> CallError {
     let line = fault.line.and_then(|line| lines.lines().nth(line as usize));
     match line.and_then(|line| Event::parse(line).ok()) {
-        Some(event) => Fault { cause: format!("{}: {}", describe(&event), fault.cause), ..fault },
-        None => Fault { line: None, ..fault },
+        Some(event) => {
+            CallError { cause: format!("{}: {}", describe(&event), fault.cause), ..fault }
+        }
+        None => CallError { line: None, ..fault },
     }
 }
 

@@ -1,4 +1,4 @@
-//! The calls that a plugin may make, and the limits on each.
+//! Implements the host calls that a plugin may make, and enforces the limits on each.
 
 use std::time::Instant;
 
@@ -8,9 +8,9 @@ use wasmtime::{ResourceLimiter, Result, UpdateDeadline, ensure, format_err};
 
 use self::cdc_run::plugin::host::Host;
 pub use self::cdc_run::plugin::host::Level;
-use crate::limits::{Limits, raise};
-use crate::log::Log;
-use crate::output::Output;
+use crate::limits::{Limits, raise_limit_hint};
+use crate::log::PluginLog;
+use crate::output::PluginOutput;
 use crate::wasi::Wasi;
 
 wasmtime::component::bindgen!({
@@ -19,54 +19,54 @@ wasmtime::component::bindgen!({
     imports: { default: trappable },
 });
 
-/// Each reserves gigabytes of addresses, however small it is.
+/// Each memory reserves gigabytes of addresses, however small it is.
 const MAX_MEMORIES: usize = 16;
 
 pub struct Sandbox {
     /// `None` drops the plugin's lines.
-    pub log: Option<Log>,
+    pub log: Option<PluginLog>,
     pub limits: Limits,
-    pub output: Output,
+    pub output: PluginOutput,
     pub state: Option<PluginState>,
     pub wasi: Wasi,
-    pub call: Call,
+    pub call: CallState,
     memory_used: u64,
     table_used: u64,
 }
 
-pub struct Call {
-    /// When it began, or last made progress.
-    since: Instant,
+pub struct CallState {
+    /// When the call began, or last made progress. The deadline counts from here.
+    last_progress: Instant,
     emitted: u64,
-    /// The greatest key that a scan has given since it began, or last handed over output.
+    /// The greatest key that a scan has given since the call began or last emitted output.
     scanned_to: Vec<u8>,
     pub panic: Option<Failure>,
-    /// The host has failed it, through no fault of the plugin or the event.
-    pub let_down: bool,
+    /// The call failed in the host, through no fault of the plugin or the event.
+    pub host_failed: bool,
 }
 
-impl Call {
+impl CallState {
     pub fn begin() -> Self {
         Self {
-            since: Instant::now(),
+            last_progress: Instant::now(),
             emitted: 0,
             scanned_to: Vec::new(),
             panic: None,
-            let_down: false,
+            host_failed: false,
         }
     }
 }
 
 impl Sandbox {
-    pub fn new(limits: Limits, log: Option<Log>, output: Output) -> Self {
-        let (wasi, call) = (Wasi::default(), Call::begin());
+    pub fn new(limits: Limits, log: Option<PluginLog>, output: PluginOutput) -> Self {
+        let (wasi, call) = (Wasi::default(), CallState::begin());
         Self { log, limits, output, state: None, wasi, call, memory_used: 0, table_used: 0 }
     }
 
     pub fn check_deadline(&self) -> Result<UpdateDeadline> {
         let deadline = self.limits.deadline;
         ensure!(
-            self.call.since.elapsed() <= deadline,
+            self.call.last_progress.elapsed() <= deadline,
             "it ran past its deadline of {deadline:?}; if it is only slow, raise limits.deadline"
         );
         Ok(UpdateDeadline::Continue(1))
@@ -82,7 +82,7 @@ impl Sandbox {
         ensure!(
             self.state()?.batch_bytes() as u64 <= limit.as_u64(),
             "it wrote more than {limit} of state for one batch; {}",
-            raise("state_writes")
+            raise_limit_hint("state_writes")
         );
         Ok(())
     }
@@ -104,14 +104,14 @@ impl Host for Sandbox {
         ensure!(
             self.call.emitted <= limit.as_u64(),
             "one call emitted more than {limit}; {}",
-            raise("output")
+            raise_limit_hint("output")
         );
-        if let Err(error) = self.output.accept(&events) {
-            self.call.let_down = error.root_cause().is::<std::io::Error>();
+        if let Err(error) = self.output.push_emitted(&events) {
+            self.call.host_failed = error.root_cause().is::<std::io::Error>();
             return Err(trap(error));
         }
         if !events.is_empty() {
-            (self.call.since, self.call.scanned_to) = (Instant::now(), Vec::new());
+            (self.call.last_progress, self.call.scanned_to) = (Instant::now(), Vec::new());
         }
         Ok(())
     }
@@ -130,7 +130,7 @@ impl Host for Sandbox {
             ensure!(
                 bytes <= limit.as_u64(),
                 "it asked for more state at once than fits its {limit} of memory; {}",
-                raise("memory")
+                raise_limit_hint("memory")
             );
             Ok(value)
         };
@@ -143,7 +143,7 @@ impl Host for Sandbox {
             ensure!(
                 (key.len() + value.as_ref().map_or(0, Vec::len)) as u64 <= limit.as_u64(),
                 "it stored a value of more than {limit}; {}",
-                raise("state_value")
+                raise_limit_hint("state_value")
             );
         }
         self.state()?.write(writes);
@@ -157,9 +157,10 @@ impl Host for Sandbox {
         limit: u32,
     ) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
         let page = self.state()?.scan(&start, end.as_deref(), limit as usize).map_err(trap)?;
-        // After DDL a join may read any amount of state and emit nothing. That cannot go on for ever.
+        // After DDL a join may read any amount of state and emit nothing, so a scan that
+        // advances counts as progress. The state is finite, so that cannot go on for ever.
         if let Some((last, _)) = page.last().filter(|(last, _)| *last > self.call.scanned_to) {
-            (self.call.since, self.call.scanned_to) = (Instant::now(), last.clone());
+            (self.call.last_progress, self.call.scanned_to) = (Instant::now(), last.clone());
         }
         Ok(page)
     }
@@ -177,7 +178,7 @@ impl ResourceLimiter for Sandbox {
         ensure!(
             self.memory_used <= limit.as_u64(),
             "it needs more than its {limit} of memory; {}",
-            raise("memory")
+            raise_limit_hint("memory")
         );
         Ok(true)
     }
@@ -188,7 +189,7 @@ impl ResourceLimiter for Sandbox {
         ensure!(
             self.table_used <= limit,
             "it needs more than its {limit} table entries; {}",
-            raise("table")
+            raise_limit_hint("table")
         );
         Ok(true)
     }

@@ -1,4 +1,4 @@
-//! One transform of the chain: its plugin, its state, and what is kept of it.
+//! A stage is one transform of the chain: its running plugin, its state and its checkpoint record.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -14,9 +14,9 @@ use plugin_sdk::{Event, Shape, StatePartitioning, TableName};
 use sha2::{Digest, Sha256};
 use tracing::warn;
 
-use crate::leaks::Intake;
-use crate::log::Log;
-use crate::runner::{Blueprint, Runner};
+use crate::leaks::StageInput;
+use crate::log::PluginLog;
+use crate::runner::{InstanceSpec, Runner};
 use crate::sandbox::Setup;
 use crate::settle::Settler;
 use crate::{Compiler, KnownTables, TransformConfig};
@@ -24,9 +24,9 @@ use crate::{Compiler, KnownTables, TransformConfig};
 pub struct Stage {
     pub needs_full: Vec<TableName>,
     /// The tables that go into the plugin and that come out of it, as far as is known at start.
-    pub takes: BTreeSet<TableName>,
-    pub gives: BTreeSet<TableName>,
-    pub intake: Intake,
+    pub input_tables: BTreeSet<TableName>,
+    pub output_tables: BTreeSet<TableName>,
+    pub input: StageInput,
     pub partitioning: StatePartitioning,
     runner: Runner,
     on_error: OnError,
@@ -34,15 +34,15 @@ pub struct Stage {
     record: TransformRecord,
 }
 
-/// What the checkpoint says of the transforms.
-pub struct Past<'p> {
+/// The checkpoint's records of the transforms, as they concern one stage.
+pub struct StoredTransforms<'p> {
     records: &'p [TransformRecord],
-    /// Those before this one are not the ones that its state was made behind.
+    /// The transforms before this stage have changed since its state was written.
     upstream_changed: bool,
 }
 
-impl<'p> Past<'p> {
-    pub fn of(name: &str, upstream: &[Stage], records: &'p [TransformRecord]) -> Self {
+impl<'p> StoredTransforms<'p> {
+    pub fn new(name: &str, upstream: &[Stage], records: &'p [TransformRecord]) -> Self {
         let has_state =
             |record: &TransformRecord| record.name == name && record.fingerprint.is_some();
         let upstream_changed = records.iter().position(has_state).is_some_and(|index| {
@@ -60,7 +60,7 @@ impl Stage {
         index: usize,
         config: &TransformConfig,
         tables: &mut KnownTables,
-        Past { records, upstream_changed }: Past,
+        StoredTransforms { records, upstream_changed }: StoredTransforms,
         store: &Store,
     ) -> Result<Self> {
         let (inputs, mut selector) = (tables.names(), config.tables.clone());
@@ -88,29 +88,29 @@ impl Stage {
             tables_complete: tables.complete,
         };
         let input_shapes: TableShapes = tables.shapes.iter().collect();
-        let blueprint =
-            Arc::new(Blueprint { plugin, setup, limits: *limits, tables: selector, folder });
+        let spec =
+            Arc::new(InstanceSpec { plugin, setup, limits: *limits, tables: selector, folder });
 
-        // Empty state shows a slip in the config. Where nothing has been edited, the fault may be
-        // of DDL that the stored state has followed. Neither trial is stored.
-        let may_have_followed =
+        // A trial on empty state finds mistakes in the config. If nothing has been edited, it may
+        // instead fail on DDL that the stored state has already applied, so the trial is repeated
+        // on that state. Neither trial's writes are stored.
+        let may_depend_on_state =
             !upstream_changed && unchanged.is_some_and(|record| record.fingerprint.is_some());
-        let tried = |shapes: &[Shape]| {
-            let with = |state| output_of(&blueprint, shapes, &record.inferred, state, None);
+        let try_shapes = |shapes: &[Shape]| {
+            let with = |state| output_shapes(&spec, shapes, &record.inferred, state, None);
             match with(PluginState::of_host(store.clone(), "trial")) {
-                Err(_) if may_have_followed => with(PluginState::new(store.clone(), name)),
+                Err(_) if may_depend_on_state => with(PluginState::new(store.clone(), name)),
                 outputs => outputs,
             }
         };
-        tables.shapes = tried(&tables.shapes).map_err(locate)?;
+        tables.shapes = try_shapes(&tables.shapes).map_err(locate)?;
         if !tables.initial_shapes.is_empty() {
-            tables.initial_shapes = tried(&tables.initial_shapes).map_err(locate)?;
+            tables.initial_shapes = try_shapes(&tables.initial_shapes).map_err(locate)?;
         }
         tables.complete &= config.stock.is_some();
 
-        let log = Some(Log::new(name, limits.log_rate));
-        let (mut runner, traits) =
-            Runner::start(blueprint, log, &record.inferred).map_err(locate)?;
+        let log = Some(PluginLog::new(name, limits.log_rate));
+        let (mut runner, traits) = Runner::start(spec, log, &record.inferred).map_err(locate)?;
         runner.instance.sandbox_mut().state =
             traits.stateful.then(|| PluginState::new(store.clone(), name));
         record.fingerprint = traits.stateful.then_some(traits.fingerprint);
@@ -120,21 +120,21 @@ impl Stage {
                 "{location}: {name} keeps state, which must miss no event, so a fault in it stops the run"
             );
         }
-        let intake = Intake {
+        let input = StageInput {
             transform: name.clone(),
             location: location.clone(),
-            selector: runner.blueprint.tables.clone(),
+            selector: runner.spec.tables.clone(),
             hiding: runner.instance.sandbox().output.hiding.clone(),
             tables: input_shapes.clone(),
             expected: input_shapes,
-            arrived: Vec::new(),
+            unchecked: Vec::new(),
         };
         let needs_full = traits.needs_full.iter();
         Ok(Self {
             needs_full: needs_full.map(|(schema, table)| TableName::new(schema, table)).collect(),
-            gives: &tables.names() - &passing,
-            takes,
-            intake,
+            output_tables: &tables.names() - &passing,
+            input_tables: takes,
+            input,
             partitioning: runner.instance.sandbox().output.partitioning.clone(),
             runner,
             on_error: if traits.stateful { OnError::Stop } else { config.on_error },
@@ -146,80 +146,85 @@ impl Stage {
     /// The shapes that these would become, given the stored state, which is left as it is.
     pub fn check_shapes(&self, shapes: &[Shape], store: &Store) -> Result<Vec<Shape>> {
         let TransformRecord { name, inferred, .. } = &self.record;
-        let (blueprint, state) = (&self.runner.blueprint, PluginState::new(store.clone(), name));
-        output_of(
-            blueprint,
+        let (spec, state) = (&self.runner.spec, PluginState::new(store.clone(), name));
+        output_shapes(
+            spec,
             shapes,
             inferred,
             state,
-            Some(Log::new(name, blueprint.limits.log_rate)),
+            Some(PluginLog::new(name, spec.limits.log_rate)),
         )
         .with_context(|| format!("transform {name}"))
     }
 
-    /// The same, with no state and no log.
+    /// Like [`Self::check_shapes`], with empty state and no log.
     pub fn try_shapes(&self, shapes: &[Shape], store: &Store) -> Result<Vec<Shape>> {
         let state = PluginState::of_host(store.clone(), "trial");
-        output_of(&self.runner.blueprint, shapes, &self.record.inferred, state, None)
+        output_shapes(&self.runner.spec, shapes, &self.record.inferred, state, None)
     }
 
-    /// The same for one table. Those that get another key are `rekeyed`.
-    pub fn try_alone(&self, shape: &Shape, store: &Store) -> Result<Vec<Shape>> {
+    /// Like [`Self::try_shapes`] for one table. Outputs that get another key are marked `rekeyed`.
+    pub fn try_table(&self, shape: &Shape, store: &Store) -> Result<Vec<Shape>> {
         let (shapes, state) =
             (std::slice::from_ref(shape), PluginState::of_host(store.clone(), "trial"));
         let (mut runner, mut outputs) =
-            try_out(&self.runner.blueprint, shapes, &self.record.inferred, state, None)?;
-        let rekeyed = &runner.instance.sandbox_mut().output.known.rekeyed;
+            trial_run(&self.runner.spec, shapes, &self.record.inferred, state, None)?;
+        let rekeyed = &runner.instance.sandbox_mut().output.metadata.rekeyed;
         for shape in &mut outputs {
             shape.rekeyed = rekeyed.get(&shape.name.schema, &shape.name.table).is_some();
         }
         Ok(outputs)
     }
 
-    /// Empties the plugin's state, and all that it has cached of that.
-    pub fn forget(&mut self) -> Result<()> {
+    /// Empties the plugin's state, and restarts the plugin to drop its caches.
+    pub fn clear_state(&mut self) -> Result<()> {
         let Some(state) = &mut self.runner.instance.sandbox_mut().state else { return Ok(()) };
         state.clear(Vec::new(), None);
         state.accept();
         state.begin()?;
-        let known = self.runner.instance.sandbox().output.known.clone();
-        self.runner.replace_instance(known)
+        let metadata = self.runner.instance.sandbox().output.metadata.clone();
+        self.runner.replace_instance(metadata)
     }
 
-    /// Before its first batch, learns what the same transform has inferred or noted in another chain.
+    /// Before the first batch, takes over the same transform's inferred shapes and note from another chain.
     pub fn inherit(&mut self, earlier: &[TransformRecord]) -> Result<()> {
         let Some(TransformRecord { inferred, note, .. }) = self.record.unchanged_in(earlier) else {
             return Ok(());
         };
         let output = &mut self.runner.instance.sandbox_mut().output;
-        output.remember(inferred);
+        output.restore_inferred(inferred);
         if *note == self.record.note {
             return Ok(());
         }
-        output.learn().note.clone_from(note);
-        let known = output.known.clone();
-        self.runner.replace_instance(known)
+        output.metadata_mut().note.clone_from(note);
+        let metadata = output.metadata.clone();
+        self.runner.replace_instance(metadata)
     }
 
     pub fn process(
         &mut self,
         sequence: u64,
         input: &Spool,
-        letters: &mut DeadLetters,
+        dead_letters: &mut DeadLetters,
     ) -> Result<Spool> {
         self.states().try_for_each(PluginState::begin)?;
-        self.intake.note(input.shapes());
+        self.input.add_shapes(input.shapes());
         let output = match self.on_error {
             OnError::Stop => self.runner.run(input),
-            OnError::DeadLetter => self.runner.sift(input, &mut |event, cause| {
-                letters.add(sequence, RejectedBy::Transform(self.record.name.clone()), event, cause)
+            OnError::DeadLetter => self.runner.run_with_dead_letters(input, &mut |event, cause| {
+                dead_letters.add(
+                    sequence,
+                    RejectedBy::Transform(self.record.name.clone()),
+                    event,
+                    cause,
+                )
             }),
         };
         let output = output.and_then(|output| self.settle(output));
         output.with_context(|| format!("transform {}", self.record.name))
     }
 
-    /// As `process`, for a transform that sets nothing aside. `send` gets output as soon as it can.
+    /// Like `process`, for a transform with no dead letters. `send` gets output as soon as it is ready.
     pub fn process_parts(
         &mut self,
         parts: impl Iterator<Item = Spool>,
@@ -228,16 +233,16 @@ impl Stage {
         let process = || {
             self.states().try_for_each(PluginState::begin)?;
             let [mut earlier, mut held] =
-                [(); 2].map(|()| Spool::new(self.runner.blueprint.folder.clone()));
+                [(); 2].map(|()| Spool::new(self.runner.spec.folder.clone()));
             for part in parts {
-                self.intake.note(part.shapes());
+                self.input.add_shapes(part.shapes());
                 let output = self.runner.run_after(&earlier, &part)?;
-                // Without state, a fault can be found again with no earlier part.
+                // Only a stateful plugin needs the earlier parts to reproduce a failure.
                 if self.fingerprint().is_some() {
                     earlier.absorb(part)?;
                 }
-                // Settling needs whole transactions.
-                match self.runner.instance.sandbox().output.known.rekeyed.is_empty() {
+                // Changes to rekeyed tables are netted, which needs whole transactions.
+                match self.runner.instance.sandbox().output.metadata.rekeyed.is_empty() {
                     true => send(output),
                     false => held.absorb(output)?,
                 }
@@ -251,7 +256,7 @@ impl Stage {
         std::mem::take(&mut self.runner.instance.usage)
     }
 
-    pub fn sets_aside(&self) -> bool {
+    pub fn uses_dead_letters(&self) -> bool {
         self.on_error == OnError::DeadLetter
     }
 
@@ -260,7 +265,7 @@ impl Stage {
     }
 
     fn settle(&mut self, mut output: Spool) -> Result<Spool> {
-        let rekeyed = &self.runner.instance.sandbox().output.known.rekeyed;
+        let rekeyed = &self.runner.instance.sandbox().output.metadata.rekeyed;
         if !rekeyed.is_empty() {
             self.settler.settle(&mut output, rekeyed)?;
         }
@@ -272,7 +277,7 @@ impl Stage {
     }
 
     pub fn tables(&self) -> &TableSelector {
-        &self.runner.blueprint.tables
+        &self.runner.spec.tables
     }
 
     pub fn fingerprint(&self) -> Option<&str> {
@@ -286,7 +291,7 @@ impl Stage {
 
     pub fn record(&self) -> TransformRecord {
         let output = &self.runner.instance.sandbox().output;
-        let note = output.known.note.clone().or_else(|| self.record.note.clone());
+        let note = output.metadata.note.clone().or_else(|| self.record.note.clone());
         TransformRecord { inferred: output.inferred(), note, ..self.record.clone() }
     }
 }
@@ -306,29 +311,29 @@ fn shape_lines<'s>(
     Ok(lines)
 }
 
-/// Runs shapes through an instance of their own.
-fn output_of(
-    blueprint: &Arc<Blueprint>,
+/// Runs shapes through a throwaway instance.
+fn output_shapes(
+    spec: &Arc<InstanceSpec>,
     shapes: &[Shape],
     inferred: &[Shape],
     state: PluginState,
-    log: Option<Log>,
+    log: Option<PluginLog>,
 ) -> Result<Vec<Shape>> {
-    Ok(try_out(blueprint, shapes, inferred, state, log)?.1)
+    Ok(trial_run(spec, shapes, inferred, state, log)?.1)
 }
 
-fn try_out(
-    blueprint: &Arc<Blueprint>,
+fn trial_run(
+    spec: &Arc<InstanceSpec>,
     shapes: &[Shape],
     inferred: &[Shape],
     mut state: PluginState,
-    log: Option<Log>,
+    log: Option<PluginLog>,
 ) -> Result<(Runner, Vec<Shape>)> {
-    let (mut runner, traits) = Runner::start(blueprint.clone(), None, inferred)?;
+    let (mut runner, traits) = Runner::start(spec.clone(), None, inferred)?;
     state.begin()?;
     let sandbox = runner.instance.sandbox_mut();
     (sandbox.state, sandbox.log) = (traits.stateful.then_some(state), log);
-    let output = runner.run(&Spool::of_shapes(shapes, &blueprint.folder)?)?;
+    let output = runner.run(&Spool::of_shapes(shapes, &spec.folder)?)?;
     let by_name = output.shapes().iter().map(|shape| (&shape.name, shape.clone()));
     Ok((runner, by_name.collect::<BTreeMap<_, _>>().into_values().collect()))
 }

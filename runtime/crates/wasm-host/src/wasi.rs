@@ -1,6 +1,6 @@
-//! WASI for components whose language needs it. Each answer is made from the function's type, so
-//! nothing of the host can be in it: lists are empty, clocks and random bytes are zero, and what
-//! can fail does. Only stdout and stderr lead anywhere, to the log.
+//! Provides WASI stubs for components whose language needs them. Each result is built from the
+//! function's type, so it reveals nothing of the host: lists are empty, clocks and random bytes are
+//! zero, and every call that can fail does. Only stdout and stderr work, and go to the log.
 
 use wasmtime::component::types::{ComponentInstance, ComponentItem};
 use wasmtime::component::{Linker, Resource, ResourceType, Type, Val};
@@ -8,23 +8,23 @@ use wasmtime::{Result, StoreContextMut, bail, ensure, format_err};
 
 use crate::sandbox::{Level, Sandbox};
 
-/// Each takes a little of the host's memory.
+/// Each handle takes a little of the host's memory.
 const MAX_HANDLES: u32 = 10_000;
-/// The most bytes in one answer or one line.
-const PORTION_BYTES: u64 = 4096;
-const LAST_WORDS_BYTES: usize = 1500;
+/// The most bytes in one result or one line.
+const CHUNK_BYTES: u64 = 4096;
+const RECENT_OUTPUT_BYTES: usize = 1500;
 
 type Context<'s> = StoreContextMut<'s, Sandbox>;
 
 /// What every handle stands for.
-struct Nothing;
+struct StubResource;
 
 #[derive(Default)]
 pub struct Wasi {
     handles: u32,
     line: Vec<u8>,
     /// The end of what the call printed, which is where a runtime says why it traps.
-    pub last_words: String,
+    pub recent_output: String,
 }
 
 pub fn define(
@@ -38,17 +38,17 @@ pub fn define(
         let function = name.to_owned();
         match item.ty {
             ComponentItem::Resource(_) => {
-                instance.resource(name, ResourceType::host::<Nothing>(), |mut store, _| {
+                instance.resource(name, ResourceType::host::<StubResource>(), |mut store, _| {
                     store.data_mut().wasi.handles = store.data().wasi.handles.saturating_sub(1);
                     Ok(())
                 })?;
             }
             ComponentItem::ComponentFunc(_) => {
                 instance.func_new(name, move |mut store, signature, arguments, results| {
-                    arguments.iter().try_for_each(|own| release(&mut store, own))?;
+                    arguments.iter().try_for_each(|argument| release(&mut store, argument))?;
                     ensure!(!function.starts_with("exit"), "it exited");
                     for (result, kind) in results.iter_mut().zip(signature.results()) {
-                        *result = answer(&mut store, &function, arguments, &kind)?;
+                        *result = stub_result(&mut store, &function, arguments, &kind)?;
                     }
                     Ok(())
                 })?;
@@ -67,22 +67,19 @@ fn release(store: &mut Context, argument: &Val) -> Result<()> {
     }
 }
 
-fn answer(store: &mut Context, function: &str, arguments: &[Val], kind: &Type) -> Result<Val> {
+fn stub_result(store: &mut Context, function: &str, arguments: &[Val], kind: &Type) -> Result<Val> {
     let method = function.strip_prefix("[method]output-stream.");
     Ok(match (method.unwrap_or(function), arguments) {
-        ("check-write", _) => Val::Result(Ok(Some(Box::new(Val::U64(PORTION_BYTES))))),
+        ("check-write", _) => Val::Result(Ok(Some(Box::new(Val::U64(CHUNK_BYTES))))),
         ("flush" | "blocking-flush", _) => Val::Result(Ok(None)),
         ("write" | "blocking-write-and-flush", [_, Val::List(bytes)]) => {
             let bytes =
-                bytes.iter().filter_map(|own| if let Val::U8(b) = own { Some(*b) } else { None });
+                bytes.iter().filter_map(|item| if let Val::U8(b) = item { Some(*b) } else { None });
             bytes.for_each(|byte| print(store.data_mut(), byte));
             Val::Result(Ok(None))
         }
         ("get-random-bytes" | "get-insecure-random-bytes", [Val::U64(count)]) => {
-            ensure!(
-                *count <= PORTION_BYTES,
-                "it asked for {count} random bytes, and there are none"
-            );
+            ensure!(*count <= CHUNK_BYTES, "it asked for {count} random bytes, and there are none");
             Val::List((0..*count).map(|_| Val::U8(0)).collect())
         }
         // Nothing is ever waited for, as a wait could outlast the deadline.
@@ -90,11 +87,12 @@ fn answer(store: &mut Context, function: &str, arguments: &[Val], kind: &Type) -
         ("poll", [Val::List(all)]) => {
             Val::List((0..).zip(all).map(|(at, _)| Val::U32(at)).collect())
         }
-        _ => nothing(store, kind).map_err(|error| format_err!("it called {function}: {error}"))?,
+        _ => empty_value(store, kind)
+            .map_err(|error| format_err!("it called {function}: {error}"))?,
     })
 }
 
-fn nothing(store: &mut Context, kind: &Type) -> Result<Val> {
+fn empty_value(store: &mut Context, kind: &Type) -> Result<Val> {
     Ok(match kind {
         Type::Bool => Val::Bool(false),
         Type::U8 => Val::U8(0),
@@ -111,35 +109,37 @@ fn nothing(store: &mut Context, kind: &Type) -> Result<Val> {
             Val::Variant(bare.name.into(), None)
         }
         Type::Result(result) => {
-            let error = result.err().map(|kind| nothing(store, &kind)).transpose()?;
+            let error = result.err().map(|kind| empty_value(store, &kind)).transpose()?;
             Val::Result(Err(error.map(Box::new)))
         }
         Type::Tuple(tuple) => {
-            Val::Tuple(tuple.types().map(|kind| nothing(store, &kind)).collect::<Result<_>>()?)
+            Val::Tuple(tuple.types().map(|kind| empty_value(store, &kind)).collect::<Result<_>>()?)
         }
         Type::Record(record) => {
-            let fields = record.fields().map(|own| Ok((own.name.into(), nothing(store, &own.ty)?)));
+            let fields = record
+                .fields()
+                .map(|field| Ok((field.name.into(), empty_value(store, &field.ty)?)));
             Val::Record(fields.collect::<Result<_>>()?)
         }
         Type::Own(_) => {
             store.data_mut().wasi.handles += 1;
             ensure!(store.data().wasi.handles <= MAX_HANDLES, "it holds {MAX_HANDLES} handles");
-            Val::Resource(Resource::<Nothing>::new_own(0).try_into_resource_any(store)?)
+            Val::Resource(Resource::<StubResource>::new_own(0).try_into_resource_any(store)?)
         }
         _ => bail!("cdc-run does not offer that"),
     })
 }
 
 fn print(sandbox: &mut Sandbox, byte: u8) {
-    let Sandbox { wasi: Wasi { line, last_words, .. }, log, .. } = sandbox;
+    let Sandbox { wasi: Wasi { line, recent_output, .. }, log, .. } = sandbox;
     line.push(byte);
-    if byte != b'\n' && (line.len() as u64) < PORTION_BYTES {
+    if byte != b'\n' && (line.len() as u64) < CHUNK_BYTES {
         return;
     }
     let text = String::from_utf8_lossy(line);
     log.iter_mut().for_each(|log| log.write(Level::Info, &text));
-    last_words.extend([text.trim(), " "]);
-    let older = last_words.len().saturating_sub(LAST_WORDS_BYTES);
-    last_words.drain(..last_words.floor_char_boundary(older));
+    recent_output.extend([text.trim(), " "]);
+    let older = recent_output.len().saturating_sub(RECENT_OUTPUT_BYTES);
+    recent_output.drain(..recent_output.floor_char_boundary(older));
     line.clear();
 }

@@ -1,5 +1,5 @@
-//! Where the hidden columns have been so far. It is a file of its own, as a resync makes the rest
-//! of the state anew, and must still be held to it.
+//! Records which tables have had the hidden columns so far. The record is a separate file, because a
+//! resync rebuilds the rest of the state and must still be checked against it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -13,11 +13,11 @@ use tempfile::NamedTempFile;
 
 const FILE: &str = "hidden-columns.json";
 
-/// Hidden columns go by their lower-case names. A later release may add fields, and nothing else.
+/// Hidden columns are keyed by their lower-case names. A later release may add fields, and nothing else.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Baseline {
-    /// The tables that have come to any transform, and so are not new.
+    /// The tables that have reached any transform, and so are not new.
     pub tables: BTreeSet<TableName>,
     /// By column, the other tables that had one of that name when it was first masked or dropped.
     pub unrelated: BTreeMap<String, BTreeSet<TableName>>,

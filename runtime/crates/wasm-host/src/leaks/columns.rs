@@ -4,17 +4,17 @@ use anyhow::{Result, bail, ensure};
 use plugin_sdk::Shape;
 
 use super::baseline::Baseline;
-use super::intake::{Intake, has_column, is_named_after};
+use super::input::{StageInput, has_column, is_named_after};
 
 /// The config may have a column's new name while the log still has rows under the old one.
 pub fn check_old_names(
     baseline: &Baseline,
-    intake: &Intake,
+    input: &StageInput,
     shape: &Shape,
-    chain: &[&Intake],
+    chain: &[&StageInput],
 ) -> Result<()> {
-    let (Intake { hiding, expected, .. }, table) = (intake, &shape.name);
-    let is_to_come = |name: &&String| {
+    let (StageInput { hiding, expected, .. }, table) = (input, &shape.name);
+    let is_upcoming = |name: &&String| {
         !has_column(shape, name) && expected.get(table).is_some_and(|later| has_column(later, name))
     };
     let is_exposed = |name: &&String| {
@@ -24,7 +24,7 @@ pub fn check_old_names(
     };
     let hidden_before = baseline.layouts.get(&table.to_string());
     let old = hidden_before.and_then(|layouts| layouts.keys().find(is_exposed));
-    match old.zip(hiding.named().find(is_to_come)) {
+    match old.zip(hiding.named().find(is_upcoming)) {
         Some((old, new)) => bail!(
             "the log still has rows of {table} with `{old}` in place of `{new}`, which would go out \
              as they are. Name both in the config until the pipeline has caught up"
@@ -36,9 +36,9 @@ pub fn check_old_names(
 /// A migration may fill a copy, such as `users_v2`, that has the new name from the start.
 pub fn check_altered_copy(
     baseline: &Baseline,
-    intake: &Intake,
+    input: &StageInput,
     shape: &Shape,
-    chain: &[&Intake],
+    chain: &[&StageInput],
 ) -> Result<()> {
     if baseline.tables.contains(&shape.name) {
         return Ok(());
@@ -46,14 +46,14 @@ pub fn check_altered_copy(
     let is_hidden = |name: &&str| {
         chain.iter().any(|other| other.takes(&shape.name) && other.hiding.hides(name))
     };
-    for original in intake.taken().filter(|taken| is_named_after(shape, taken)) {
+    for original in input.taken().filter(|taken| is_named_after(shape, taken)) {
         let (shared, lost): (Vec<_>, Vec<_>) =
             original.column_names().partition(|name| has_column(shape, name));
         let new: Vec<&str> =
             shape.column_names().filter(|name| !has_column(original, name)).collect();
         let is_copy = shared.len() > 1
             && !lost.is_empty()
-            && lost.iter().all(|name| intake.hiding.masks(name));
+            && lost.iter().all(|name| input.hiding.masks(name));
         ensure!(
             !is_copy || new.is_empty() || new.iter().any(is_hidden),
             "{0} looks like a copy of {1} with {2} in place of `{3}`. If so, name that in the \
@@ -67,8 +67,8 @@ pub fn check_altered_copy(
     Ok(())
 }
 
-pub fn check_renames(baseline: &mut Baseline, intake: &Intake, shape: &Shape) -> Result<()> {
-    let (hiding, table) = (&intake.hiding, shape.name.to_string());
+pub fn check_renames(baseline: &mut Baseline, input: &StageInput, shape: &Shape) -> Result<()> {
+    let (hiding, table) = (&input.hiding, shape.name.to_string());
     for column in &shape.columns {
         let old_name = column.renamed_from.as_ref().or(column.moved_from.as_ref());
         if let Some(old) = old_name.filter(|old| hiding.names(old)) {
@@ -90,10 +90,10 @@ pub fn check_renames(baseline: &mut Baseline, intake: &Intake, shape: &Shape) ->
     }
 }
 
-/// Neither a new snapshot nor another table under the same name says what was renamed, and no log
-/// says what a new column is filled from.
-pub fn check_new_columns(baseline: &mut Baseline, intake: &Intake, shape: &Shape) -> Result<()> {
-    let (hiding, table) = (&intake.hiding, shape.name.to_string());
+/// Stops at a new column that may hold hidden values. A new snapshot or a replaced table does not
+/// show what was renamed, and no log shows what a new column is filled from.
+pub fn check_new_columns(baseline: &mut Baseline, input: &StageInput, shape: &Shape) -> Result<()> {
+    let (hiding, table) = (&input.hiding, shape.name.to_string());
     for name in hiding.named() {
         let (layouts, key) =
             (baseline.layouts.entry(table.clone()).or_default(), name.to_lowercase());
@@ -101,10 +101,11 @@ pub fn check_new_columns(baseline: &mut Baseline, intake: &Intake, shape: &Shape
             layouts.get(&key).is_some_and(|earlier| !earlier.contains(&column.to_lowercase()))
         };
         let new: Vec<&str> = shape.column_names().filter(is_new).collect();
-        if let Some(twin) = new.iter().find(|column| is_twin(column, &key) && !hiding.hides(column))
+        if let Some(copy) =
+            new.iter().find(|column| is_migration_copy(column, &key) && !hiding.hides(column))
         {
             bail!(
-                "{table} has a new column {twin}, which a migration may fill from `{name}`. Name \
+                "{table} has a new column {copy}, which a migration may fill from `{name}`. Name \
                  both in the config and run again; once no table has it, take it out"
             );
         }
@@ -123,8 +124,8 @@ pub fn check_new_columns(baseline: &mut Baseline, intake: &Intake, shape: &Shape
     Ok(())
 }
 
-/// Whether it is named as the stand-in for a column is: `email2`, `new_email`, `email_tmp`.
-fn is_twin(column: &str, hidden: &str) -> bool {
+/// Whether the name suggests a temporary copy of the hidden column: `email2`, `new_email`, `email_tmp`.
+fn is_migration_copy(column: &str, hidden: &str) -> bool {
     const AFFIXES: [&str; 10] =
         ["", "v", "new", "old", "tmp", "temp", "copy", "bak", "backup", "orig"];
     let column = column.to_lowercase();

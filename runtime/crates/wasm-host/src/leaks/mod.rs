@@ -1,9 +1,9 @@
-//! Stops the run where what a transform hides would get round it: a column under another name, or
-//! columns and rows in a table that the transform does not take.
+//! Stops the run where data that a transform hides would leak past it: as a column under another
+//! name, or as columns and rows of a table that the transform does not take.
 
 mod baseline;
 mod columns;
-mod intake;
+mod input;
 mod tables;
 
 use std::collections::BTreeSet;
@@ -13,8 +13,8 @@ use anyhow::{Context, Result};
 use plugin_sdk::{Shape, TableName};
 
 use self::baseline::Baseline;
-pub use self::intake::Intake;
-use self::intake::has_column;
+pub use self::input::StageInput;
+use self::input::has_column;
 
 pub struct LeakGuard {
     pipeline_folder: PathBuf,
@@ -26,11 +26,11 @@ pub struct LeakGuard {
 
 impl LeakGuard {
     /// Checks the tables that are known at start, and writes nothing. `established` has, for each
-    /// transform, the tables that have come to it in earlier runs.
+    /// transform, the tables that have reached it in earlier runs.
     pub fn start(
         pipeline_folder: &Path,
         run_folder: &Path,
-        intakes: &[&Intake],
+        stage_inputs: &[&StageInput],
         established: &[BTreeSet<TableName>],
     ) -> Result<Self> {
         let stored = Baseline::read(pipeline_folder)?;
@@ -40,45 +40,46 @@ impl LeakGuard {
             baseline: stored.clone(),
             stored,
         };
-        guard.admit_tables(intakes, established);
-        guard.admit_new_columns(intakes, |index, name| {
+        guard.add_initial_tables(stage_inputs, established);
+        guard.add_newly_hidden_columns(stage_inputs, |index, name| {
             established[index].is_empty() || established[index].contains(name)
         });
-        // These shapes also tell of DDL that is yet to come, so nothing is learnt from them.
+        // These shapes include DDL that the log has yet to reach, so they must not change the baseline.
         let mut trial = guard.baseline.clone();
-        for intake in intakes {
-            let checked = intake
+        for input in stage_inputs {
+            let checked = input
                 .tables
                 .iter()
-                .try_for_each(|shape| check(&mut trial, intake, shape, intakes));
+                .try_for_each(|shape| check(&mut trial, input, shape, stage_inputs));
             checked.with_context(|| {
-                format!("{}: transform {}", intake.location.of("tables"), intake.transform)
+                format!("{}: transform {}", input.location.of("tables"), input.transform)
             })?;
         }
         Ok(guard)
     }
 
     /// Checks the shapes of a batch, before any sink gets it.
-    pub fn check_arrivals(&mut self, intakes: &[&Intake]) -> Result<()> {
+    pub fn check_new_shapes(&mut self, stage_inputs: &[&StageInput]) -> Result<()> {
         if self.baseline.tables.is_empty() {
-            self.admit_tables(intakes, &[]);
+            self.add_initial_tables(stage_inputs, &[]);
         }
-        self.admit_new_columns(intakes, |_, _| true);
-        let checked = intakes.iter().try_for_each(|intake| {
-            let mut shapes = intake.arrived.iter();
+        self.add_newly_hidden_columns(stage_inputs, |_, _| true);
+        let checked = stage_inputs.iter().try_for_each(|input| {
+            let mut shapes = input.unchecked.iter();
             let checked =
-                shapes.try_for_each(|shape| check(&mut self.baseline, intake, shape, intakes));
-            checked.with_context(|| format!("transform {}", intake.transform))
+                shapes.try_for_each(|shape| check(&mut self.baseline, input, shape, stage_inputs));
+            checked.with_context(|| format!("transform {}", input.transform))
         });
-        if checked.is_ok() && hides_anything(intakes) {
+        if checked.is_ok() && hides_anything(stage_inputs) {
             for layouts in self.baseline.layouts.values_mut() {
-                layouts
-                    .retain(|column, _| intakes.iter().any(|intake| intake.hiding.names(column)));
+                layouts.retain(|column, _| {
+                    stage_inputs.iter().any(|input| input.hiding.names(column))
+                });
             }
-            let arrived = intakes.iter().flat_map(|intake| &intake.arrived);
-            self.baseline.tables.extend(arrived.map(|shape| shape.name.clone()));
+            let unchecked = stage_inputs.iter().flat_map(|input| &input.unchecked);
+            self.baseline.tables.extend(unchecked.map(|shape| shape.name.clone()));
         }
-        // Also after a fault, which may have a cause that a new snapshot would not show.
+        // Saved after a failed check too, as a new snapshot would not show its cause, such as a rename.
         if self.may_write && self.baseline != self.stored {
             self.baseline.write(&self.pipeline_folder)?;
             self.stored.clone_from(&self.baseline);
@@ -87,38 +88,44 @@ impl LeakGuard {
     }
 
     /// A pipeline that has never run has no new tables.
-    fn admit_tables(&mut self, intakes: &[&Intake], established: &[BTreeSet<TableName>]) {
-        if !hides_anything(intakes) {
+    fn add_initial_tables(
+        &mut self,
+        stage_inputs: &[&StageInput],
+        established: &[BTreeSet<TableName>],
+    ) {
+        if !hides_anything(stage_inputs) {
             return;
         }
         let tables = &mut self.baseline.tables;
         tables.extend(established.iter().flatten().cloned());
         if tables.is_empty() {
-            let known = intakes.iter().flat_map(|intake| intake.tables.iter());
+            let known = stage_inputs.iter().flat_map(|input| input.tables.iter());
             tables.extend(known.map(|shape| shape.name.clone()));
         }
     }
 
-    /// Whoever first hides a column has seen the tables that there are, and has chosen among them.
-    fn admit_new_columns(
+    /// When a column is first hidden, other tables that have its name count as unrelated: the user
+    /// has seen them, and has left them out.
+    fn add_newly_hidden_columns(
         &mut self,
-        intakes: &[&Intake],
+        stage_inputs: &[&StageInput],
         is_established: impl Fn(usize, &TableName) -> bool,
     ) {
         let known: BTreeSet<String> = self.baseline.unrelated.keys().cloned().collect();
-        for (index, intake) in
-            intakes.iter().enumerate().filter(|(_, intake)| intake.tables.iter().next().is_some())
+        for (index, input) in stage_inputs
+            .iter()
+            .enumerate()
+            .filter(|(_, input)| input.tables.iter().next().is_some())
         {
-            let named: BTreeSet<_> =
-                intake.hiding.named().map(|name| name.to_lowercase()).collect();
+            let named: BTreeSet<_> = input.hiding.named().map(|name| name.to_lowercase()).collect();
             for column in &named - &known {
                 let is_unrelated = |shape: &&Shape| {
-                    !intake.takes(&shape.name)
+                    !input.takes(&shape.name)
                         && is_established(index, &shape.name)
                         && has_column(shape, &column)
-                        && intake.namesake(shape, &column).is_none()
+                        && input.original_by_name(shape, &column).is_none()
                 };
-                let tables: Vec<_> = intake
+                let tables: Vec<_> = input
                     .tables
                     .iter()
                     .filter(is_unrelated)
@@ -130,20 +137,25 @@ impl LeakGuard {
     }
 }
 
-fn hides_anything(intakes: &[&Intake]) -> bool {
-    intakes.iter().any(|intake| !intake.hiding.is_empty())
+fn hides_anything(stage_inputs: &[&StageInput]) -> bool {
+    stage_inputs.iter().any(|input| !input.hiding.is_empty())
 }
 
-fn check(baseline: &mut Baseline, intake: &Intake, shape: &Shape, chain: &[&Intake]) -> Result<()> {
-    if intake.selector.excludes(&shape.name) {
+fn check(
+    baseline: &mut Baseline,
+    input: &StageInput,
+    shape: &Shape,
+    chain: &[&StageInput],
+) -> Result<()> {
+    if input.selector.excludes(&shape.name) {
         return Ok(());
     }
-    tables::check_moved(baseline, intake, shape, chain)?;
-    columns::check_altered_copy(baseline, intake, shape, chain)?;
-    if !intake.takes(&shape.name) {
-        return tables::check_may_pass(baseline, intake, shape, chain);
+    tables::check_moved(baseline, input, shape, chain)?;
+    columns::check_altered_copy(baseline, input, shape, chain)?;
+    if !input.takes(&shape.name) {
+        return tables::check_bypassing(baseline, input, shape, chain);
     }
-    columns::check_old_names(baseline, intake, shape, chain)?;
-    columns::check_renames(baseline, intake, shape)?;
-    columns::check_new_columns(baseline, intake, shape)
+    columns::check_old_names(baseline, input, shape, chain)?;
+    columns::check_renames(baseline, input, shape)?;
+    columns::check_new_columns(baseline, input, shape)
 }

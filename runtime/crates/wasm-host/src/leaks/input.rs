@@ -1,29 +1,29 @@
-//! What comes to one transform, and what it hides of that.
+//! Tracks the tables that reach one transform, and which of their columns it hides.
 
 use cdc_core::config::{ConfigLocation, TableSelector};
 use cdc_core::event::TableShapes;
 use plugin_sdk::names::same_but_for_case;
 use plugin_sdk::{Hiding, Shape, TableName};
 
-pub struct Intake {
+pub struct StageInput {
     pub transform: String,
     pub location: ConfigLocation,
     pub selector: TableSelector,
     pub hiding: Hiding,
-    /// As they were known at start, with the columns that DDL was yet to bring.
+    /// The tables as known at start, which includes DDL that the log has yet to reach.
     pub expected: TableShapes,
-    /// Those that it takes, and those that pass it by.
+    /// The latest shapes of the tables that the transform takes, and of those that bypass it.
     pub tables: TableShapes,
     /// The shapes that are yet to be checked.
-    pub arrived: Vec<Shape>,
+    pub unchecked: Vec<Shape>,
 }
 
-impl Intake {
-    pub fn note(&mut self, shapes: &[Shape]) {
+impl StageInput {
+    pub fn add_shapes(&mut self, shapes: &[Shape]) {
         if !self.hiding.is_empty() {
             shapes.iter().for_each(|shape| self.tables.note(shape));
         }
-        self.arrived.extend_from_slice(shapes);
+        self.unchecked.extend_from_slice(shapes);
     }
 
     pub fn takes(&self, table: &TableName) -> bool {
@@ -34,7 +34,7 @@ impl Intake {
         self.tables.iter().filter(|shape| self.takes(&shape.name))
     }
 
-    /// The columns that it would hide in this table.
+    /// The columns that the transform would hide in this table.
     pub fn hidden_in<'s>(&self, shape: &'s Shape) -> impl Iterator<Item = &'s str> {
         let is_key = |name: &str| shape.key.iter().any(|key| key == name);
         shape.column_names().filter(move |name| {
@@ -42,7 +42,7 @@ impl Intake {
         })
     }
 
-    /// The tables in which it hides this column, and of which `shape` could be a copy.
+    /// The tables in which the transform hides this column, and of which `shape` could be a copy.
     pub fn originals(&self, shape: &Shape, column: &str) -> impl Iterator<Item = &Shape> {
         self.taken().filter(move |taken| {
             self.hidden_in(taken).any(|name| same_but_for_case(name, column))
@@ -51,13 +51,13 @@ impl Intake {
     }
 
     /// A masked table whose name and columns say that `shape` is its copy, as `users_old` is.
-    pub fn namesake(&self, shape: &Shape, column: &str) -> Option<&Shape> {
+    pub fn original_by_name(&self, shape: &Shape, column: &str) -> Option<&Shape> {
         let mut originals = self.originals(shape, column).filter(|_| self.hiding.masks(column));
         originals.find(|taken| is_named_after(shape, taken))
     }
 
-    /// Why its `tables` may miss a table that they are meant to take.
-    pub fn possible_slip(&self) -> Option<String> {
+    /// Describes a pattern in the transform's `tables` that matches nothing, and so may be misspelt.
+    pub fn possible_typo(&self) -> Option<String> {
         let known: Vec<&TableName> = self.tables.iter().map(|shape| &shape.name).collect();
         let no_match = self.selector.first_unmatched(&known)?.no_match(&known);
         Some(format!("the transform's `tables` may be misspelt, as {no_match}"))

@@ -1,4 +1,4 @@
-//! Writes to a transform's state, and their way into its table.
+//! Buffers writes to a transform's state in memory, and applies them to its table.
 
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
@@ -15,33 +15,33 @@ const KEYS_PER_WORD: usize = 8;
 
 /// A key's new value, or its removal.
 pub type Write = (Vec<u8>, Option<Vec<u8>>);
-/// The keys from the first up to the second, if any.
-pub(super) type Span = (Vec<u8>, Option<Vec<u8>>);
+/// An inclusive start, and an exclusive end if there is one.
+pub(super) type KeyRange = (Vec<u8>, Option<Vec<u8>>);
 type Bounds<'k> = (Bound<&'k [u8]>, Bound<&'k [u8]>);
-type Rows<'t> = Table<'t, &'static [u8], &'static [u8]>;
+type StateTableMut<'t> = Table<'t, &'static [u8], &'static [u8]>;
 
 #[derive(Default)]
 pub struct StateDelta {
     pub(super) transform: String,
-    /// Of its last batch.
+    /// The sequence of its last batch.
     pub(super) sequence: u64,
     /// Ranges that were cleared before any of `writes`.
-    cleared: Vec<Span>,
-    writes: BTreeMap<Key, Option<Box<[u8]>>>,
+    cleared: Vec<KeyRange>,
+    writes: BTreeMap<SortKey, Option<Box<[u8]>>>,
     pub bytes: usize,
-    /// A Bloom filter of the keys, as most reads are of none of them.
+    /// A Bloom filter of the keys, as most reads are of other keys.
     filter: Vec<u64>,
 }
 
-/// It sorts as its bytes do, and mostly with no look at other memory.
+/// A key that sorts as its bytes do. Its first bytes are inline, so most comparisons follow no pointer.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Key {
+pub(super) struct SortKey {
     /// The first bytes, filled up with zeros, and then how many they are.
     head: [u64; 2],
     tail: Option<Box<[u8]>>,
 }
 
-impl Key {
+impl SortKey {
     pub fn of(key: &[u8]) -> Self {
         let (mut head, (first, tail)) = ([0; 16], key.split_at(key.len().min(HEAD_BYTES)));
         head[..first.len()].copy_from_slice(first);
@@ -65,7 +65,7 @@ impl Key {
         ((hash >> 32) as usize & length.wrapping_sub(1), bits)
     }
 
-    fn weight(&self) -> usize {
+    fn memory_bytes(&self) -> usize {
         WRITE_BYTES + length(&self.tail)
     }
 }
@@ -79,66 +79,68 @@ pub(super) fn bounds<'k>(start: &'k [u8], end: Option<&'k [u8]>) -> Bounds<'k> {
     (Bound::Included(start), end.map_or(Bound::Unbounded, |end| Bound::Excluded(end.max(start))))
 }
 
-pub(super) fn is_within(key: &[u8], (start, end): &Span) -> bool {
+pub(super) fn is_within(key: &[u8], (start, end): &KeyRange) -> bool {
     **start <= *key && end.as_deref().is_none_or(|end| key < end)
 }
 
 impl StateDelta {
     pub(super) fn write(&mut self, (key, value): Write) {
-        self.put(Key::of(&key), value.map(Vec::into_boxed_slice));
+        self.put(SortKey::of(&key), value.map(Vec::into_boxed_slice));
     }
 
-    fn put(&mut self, key: Key, value: Option<Box<[u8]>>) {
-        let note = |filter: &mut Vec<u64>, key: &Key| {
+    fn put(&mut self, key: SortKey, value: Option<Box<[u8]>>) {
+        let add_to_filter = |filter: &mut Vec<u64>, key: &SortKey| {
             let (word, bits) = key.in_filter(filter.len());
             filter[word] |= bits;
         };
         if self.writes.len() >= self.filter.len() * KEYS_PER_WORD {
             self.filter = vec![0; (self.filter.len() * 8).max(64)];
-            self.writes.keys().for_each(|key| note(&mut self.filter, key));
+            self.writes.keys().for_each(|key| add_to_filter(&mut self.filter, key));
         }
-        note(&mut self.filter, &key);
-        let weight = key.weight();
-        self.bytes += weight + length(&value);
-        self.bytes -= self.writes.insert(key, value).map_or(0, |old| weight + length(&old));
+        add_to_filter(&mut self.filter, &key);
+        let memory_bytes = key.memory_bytes();
+        self.bytes += memory_bytes + length(&value);
+        self.bytes -= self.writes.insert(key, value).map_or(0, |old| memory_bytes + length(&old));
     }
 
     pub(super) fn clear(&mut self, start: Vec<u8>, end: Option<Vec<u8>>) {
         let (from, to) = bounds(&start, end.as_deref());
-        let removed = self.writes.extract_if((from.map(Key::of), to.map(Key::of)), |_, _| true);
-        self.bytes -= removed.map(|(key, value)| key.weight() + length(&value)).sum::<usize>();
+        let removed =
+            self.writes.extract_if((from.map(SortKey::of), to.map(SortKey::of)), |_, _| true);
+        self.bytes -=
+            removed.map(|(key, value)| key.memory_bytes() + length(&value)).sum::<usize>();
         self.bytes += WRITE_BYTES + start.len() + end.as_ref().map_or(0, Vec::len);
         self.cleared.push((start, end));
     }
 
-    pub(super) fn absorb(&mut self, later: Self) {
+    pub(super) fn merge(&mut self, later: Self) {
         later.cleared.into_iter().for_each(|(start, end)| self.clear(start, end));
         later.writes.into_iter().for_each(|(key, value)| self.put(key, value));
     }
 
-    /// None where it says nothing of the key, which is given in both forms.
-    pub(super) fn get(&self, key: &Key, bytes: &[u8]) -> Option<Option<&[u8]>> {
+    /// `None` if the delta does not touch the key, and `Some(None)` if it removes it. `bytes` is the same key.
+    pub(super) fn get(&self, key: &SortKey, bytes: &[u8]) -> Option<Option<&[u8]>> {
         let (word, bits) = key.in_filter(self.filter.len());
         let may_have = self.filter.get(word).is_some_and(|word| word & bits == bits);
         let written = may_have.then(|| self.writes.get(key)).flatten();
-        written.map(Option::as_deref).or_else(|| self.hides(bytes).then_some(None))
+        written.map(Option::as_deref).or_else(|| self.is_cleared(bytes).then_some(None))
     }
 
     pub(super) fn range(&self, (from, to): Bounds) -> impl Iterator<Item = Write> + use<'_> {
-        let writes = self.writes.range((from.map(Key::of), to.map(Key::of)));
+        let writes = self.writes.range((from.map(SortKey::of), to.map(SortKey::of)));
         writes.map(|(key, value)| (key.to_vec(), value.as_deref().map(<[u8]>::to_vec)))
     }
 
-    /// Each read goes through all of them.
-    pub(super) fn clears(&self) -> usize {
+    /// How many ranges are cleared. Every read checks each of them.
+    pub(super) fn cleared_ranges(&self) -> usize {
         self.cleared.len()
     }
 
-    pub(super) fn hides(&self, key: &[u8]) -> bool {
-        self.cleared.iter().any(|span| is_within(key, span))
+    pub(super) fn is_cleared(&self, key: &[u8]) -> bool {
+        self.cleared.iter().any(|range| is_within(key, range))
     }
 
-    pub(super) fn apply(&self, table: &mut Rows) -> Result<()> {
+    pub(super) fn apply(&self, table: &mut StateTableMut) -> Result<()> {
         for (start, end) in &self.cleared {
             table.retain_in(bounds(start, end.as_deref()), |_, _| false)?;
         }
@@ -151,7 +153,7 @@ impl StateDelta {
 
 fn write_in_order<'w>(
     writes: impl Iterator<Item = (Vec<u8>, Option<&'w [u8]>)>,
-    table: &mut Rows,
+    table: &mut StateTableMut,
 ) -> Result<()> {
     let mut writes = writes.peekable();
     while let Some((key, value)) = writes.next() {
@@ -188,8 +190,8 @@ mod tests {
             ends in [(); 2].map(|()| prop::collection::vec(prop::sample::select(&[0_u8, 1, 255][..]), 0..4)),
         ) {
             let [one, other] = ends.map(|end| [vec![0; shared], end].concat());
-            prop_assert_eq!(Key::of(&one).cmp(&Key::of(&other)), one.cmp(&other));
-            prop_assert_eq!(Key::of(&one).to_vec(), one);
+            prop_assert_eq!(SortKey::of(&one).cmp(&SortKey::of(&other)), one.cmp(&other));
+            prop_assert_eq!(SortKey::of(&one).to_vec(), one);
         }
     }
 }

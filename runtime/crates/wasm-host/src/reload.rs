@@ -1,4 +1,4 @@
-//! What it means for one chain to take over from another.
+//! Checks that an edited chain can replace the running one, and finds the tables that the edit affects.
 
 use std::collections::BTreeSet;
 
@@ -27,14 +27,14 @@ impl Chain {
             );
         }
         for name in running.stateful().map(Stage::name) {
-            // One slip of the editor must not cost what only a new snapshot brings back.
+            // A typo must not delete state that only a new snapshot can rebuild.
             ensure!(
                 self.stateful().any(|new| new.name() == name),
                 "the state of the transform {name} would be lost for good. If that is meant, \
                  restart the pipeline"
             );
         }
-        // So it looks where a transform waits for a column that an earlier plugin might add.
+        // A table also disappears when a transform waits for a column that an earlier plugin might add.
         if let Some(table) = running.outputs.difference(&self.outputs).next() {
             ensure!(
                 !self.outputs.is_subset(&running.outputs),
@@ -49,22 +49,22 @@ impl Chain {
     pub fn stale_after(&self, running: &Self) -> BTreeSet<TableName> {
         let (new, old) = (&self.stages, &running.stages);
         let is_same = |(a, b): &(&Stage, &Stage)| a.same_as(b);
-        let front = new.iter().zip(old).take_while(is_same).count();
-        let backwards = new[front..].iter().rev().zip(old[front..].iter().rev());
-        let back = backwards.take_while(is_same).count();
-        let touched = |stages: &[Stage]| {
+        let same_prefix = new.iter().zip(old).take_while(is_same).count();
+        let backwards = new[same_prefix..].iter().rev().zip(old[same_prefix..].iter().rev());
+        let same_suffix = backwards.take_while(is_same).count();
+        let affected = |stages: &[Stage]| {
             let mut tables = BTreeSet::new();
-            for (index, stage) in stages.iter().enumerate().skip(front) {
-                if index < stages.len() - back || !stage.takes.is_disjoint(&tables) {
-                    tables = &(&tables - &stage.takes) | &stage.gives;
+            for (index, stage) in stages.iter().enumerate().skip(same_prefix) {
+                if index < stages.len() - same_suffix || !stage.input_tables.is_disjoint(&tables) {
+                    tables = &(&tables - &stage.input_tables) | &stage.output_tables;
                 }
             }
             tables
         };
-        &touched(new) | &touched(old)
+        &affected(new) | &affected(old)
     }
 
-    /// Before its first batch, learns what the running chain has inferred.
+    /// Before the first batch, takes over the running chain's inferred shapes and notes.
     pub fn inherit(&mut self, running: &Self) -> Result<()> {
         let records = running.records();
         self.stages.iter_mut().try_for_each(|stage| stage.inherit(&records))

@@ -1,10 +1,10 @@
-//! Compiles plugins, and keeps the clock that their deadlines need.
+//! Compiles and links plugins, and caches the results.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use wasmparser::{Parser, Payload};
@@ -14,24 +14,28 @@ use wasmtime::{Cache, CacheConfig, Config, Engine, Module, ProfilingStrategy};
 use wit_component::ComponentEncoder;
 
 use crate::config::{PluginFile, TransformConfig};
+use crate::epoch::EpochTicker;
 use crate::limits::Limits;
 use crate::log::printable;
 use crate::sandbox::{Sandbox, Transform, TransformPre};
 use crate::wasi;
 
-/// How often a running plugin looks at its deadline.
-const TICK: Duration = Duration::from_millis(100);
 const WASM_MAGIC: &[u8] = b"\0asm";
 const HOST: &str = "cdc-run:plugin/host@1.0.0";
-const NO_PLUGIN: &str = "the file is not a plugin that this release can load. If it is whole, build \
+const NOT_A_PLUGIN: &str = "the file is not a plugin that this release can load. If it is whole, build \
     a cdylib that calls plugin_sdk::export! or export_rows!, for wasm32-unknown-unknown";
 
 #[derive(Default)]
 pub struct Compiler {
     /// By stack size, which wasmtime sets for a whole engine.
-    engines: HashMap<u64, Engine>,
+    engines: HashMap<u64, Arc<EpochTicker>>,
     /// By stack size and SHA-256.
     compiled: HashMap<(u64, String), TransformPre<Sandbox>>,
+}
+
+pub struct CompiledPlugin {
+    pub linked: TransformPre<Sandbox>,
+    pub ticker: Arc<EpochTicker>,
 }
 
 impl Compiler {
@@ -40,56 +44,59 @@ impl Compiler {
         &mut self,
         module: &PluginFile,
         limits: &Limits,
-    ) -> Result<TransformPre<Sandbox>> {
-        let (stack, engine) = self.engine(limits)?;
-        Ok(match self.compiled.entry((stack, module.sha256.clone())) {
+    ) -> Result<CompiledPlugin> {
+        let (stack, ticker) = self.engine(limits)?;
+        let linked = match self.compiled.entry((stack, module.sha256.clone())) {
             Entry::Occupied(entry) => entry.get().clone(),
-            Entry::Vacant(entry) => entry.insert(link(&component(&engine, module)?)?).clone(),
-        })
+            Entry::Vacant(entry) => {
+                entry.insert(link(&component(&ticker.engine, module)?)?).clone()
+            }
+        };
+        Ok(CompiledPlugin { linked, ticker })
     }
 
-    /// Loads the plugins side by side. A fault is left for `compile` to find again.
+    /// Compiles the plugins in parallel. Errors are left for `compile` to report.
     pub(super) fn prepare(&mut self, configs: &[TransformConfig]) {
         let mut wanted = HashMap::new();
         for TransformConfig { module, limits, .. } in configs {
-            let Ok((stack, engine)) = self.engine(limits) else { continue };
-            wanted.insert((stack, module.sha256.clone()), (engine, module));
+            let Ok((stack, ticker)) = self.engine(limits) else { continue };
+            wanted.insert((stack, module.sha256.clone()), (ticker, module));
         }
         wanted.retain(|key, _| !self.compiled.contains_key(key));
         thread::scope(|scope| {
-            let load = |(key, (engine, module)): (_, (Engine, &PluginFile))| {
-                Some((key, link(&component(&engine, module).ok()?).ok()?))
+            let load = |(key, (ticker, module)): (_, (Arc<EpochTicker>, &PluginFile))| {
+                Some((key, link(&component(&ticker.engine, module).ok()?).ok()?))
             };
             let threads = wanted
                 .into_iter()
-                .map(|own| thread::Builder::new().spawn_scoped(scope, move || load(own)));
+                .map(|job| thread::Builder::new().spawn_scoped(scope, move || load(job)));
             let threads: Vec<_> = threads.flatten().collect();
             self.compiled.extend(threads.into_iter().filter_map(|thread| thread.join().ok()?));
         });
     }
 
-    fn engine(&mut self, limits: &Limits) -> Result<(u64, Engine)> {
+    fn engine(&mut self, limits: &Limits) -> Result<(u64, Arc<EpochTicker>)> {
         let stack = limits.stack.as_u64();
-        let engine = match self.engines.entry(stack) {
+        let ticker = match self.engines.entry(stack) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(start_engine(stack.try_into()?)?),
         };
-        Ok((stack, engine.clone()))
+        Ok((stack, ticker.clone()))
     }
 
-    /// Whether the file loads. That also leaves its code in the cache.
+    /// Checks that the file loads, which also puts its code in the cache.
     pub fn check(&mut self, module: &PluginFile) -> Result<()> {
         self.compile(module, &Limits::default()).map(drop)
     }
 
-    /// Frees the code of all other plugins.
+    /// Frees the code of every plugin that `configs` does not use.
     pub fn retain(&mut self, configs: &[TransformConfig]) {
         self.compiled
-            .retain(|(_, sha256), _| configs.iter().any(|own| own.module.sha256 == *sha256));
+            .retain(|(_, sha256), _| configs.iter().any(|config| config.module.sha256 == *sha256));
     }
 }
 
-fn start_engine(stack: usize) -> Result<Engine> {
+fn start_engine(stack: usize) -> Result<Arc<EpochTicker>> {
     let mut config = Config::new();
     config.epoch_interruption(true).relaxed_simd_deterministic(true);
     // Nothing runs async, but wasmtime checks the one size against the other.
@@ -99,29 +106,23 @@ fn start_engine(stack: usize) -> Result<Engine> {
     if std::env::var_os("CDC_PERF_MAP").is_some() {
         config.profiler(ProfilingStrategy::PerfMap);
     }
-    let engine = Engine::new(&config)?;
-    let clock = engine.weak();
-    thread::Builder::new().name("deadlines".into()).spawn(move || {
-        while clock.upgrade().inspect(Engine::increment_epoch).is_some() {
-            thread::sleep(TICK);
-        }
-    })?;
-    Ok(engine)
+    Ok(Arc::new(EpochTicker::start(Engine::new(&config)?)?))
 }
 
 fn component(engine: &Engine, module: &PluginFile) -> Result<Component> {
     let mut wasm = Cow::Borrowed(&*module.bytes);
     ensure!(wasm.starts_with(WASM_MAGIC), "the file is not WebAssembly");
     if Parser::is_core_wasm(&wasm) {
-        // The encoder panics on a module that is cut short. A stock plugin's code is known.
+        // The encoder panics on a module that is cut short. A stock plugin is known to be valid.
         if !module.is_built_in() {
-            Module::validate(engine, &wasm).map_err(anyhow::Error::from).context(NO_PLUGIN)?;
+            Module::validate(engine, &wasm).map_err(anyhow::Error::from).context(NOT_A_PLUGIN)?;
             check_module_imports(&wasm)?;
         }
-        let wrapped = ComponentEncoder::default().module(&wasm).and_then(|mut own| own.encode());
-        wasm = wrapped.context(NO_PLUGIN)?.into();
+        let wrapped =
+            ComponentEncoder::default().module(&wasm).and_then(|mut encoder| encoder.encode());
+        wasm = wrapped.context(NOT_A_PLUGIN)?.into();
     }
-    Component::new(engine, wasm).map_err(anyhow::Error::from).context(NO_PLUGIN)
+    Component::new(engine, wasm).map_err(anyhow::Error::from).context(NOT_A_PLUGIN)
 }
 
 fn check_module_imports(wasm: &[u8]) -> Result<()> {
@@ -129,7 +130,7 @@ fn check_module_imports(wasm: &[u8]) -> Result<()> {
         let Payload::ImportSection(imports) = payload? else { continue };
         for import in imports.into_imports() {
             let import = import?;
-            // A name with a colon is an interface's, which is judged in the component.
+            // A name with a colon is an interface, which `link` checks.
             if !import.module.contains(':') && import.module != "$root" {
                 bail!(not_offered(&format!("{}.{}", import.module, import.name)));
             }
@@ -156,7 +157,7 @@ fn link(component: &Component) -> Result<TransformPre<Sandbox>> {
         }
     }
     let linked = linker.instantiate_pre(component).and_then(TransformPre::new);
-    linked.map_err(anyhow::Error::from).context(NO_PLUGIN)
+    linked.map_err(anyhow::Error::from).context(NOT_A_PLUGIN)
 }
 
 fn not_offered(import: &str) -> String {

@@ -1,4 +1,4 @@
-//! Copies of a store, and one store taking another's place.
+//! Copies a store or parts of it, and replaces one store with another.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -11,30 +11,29 @@ use redb::{
 };
 
 use crate::Store;
-use crate::backlog::{BATCHES, NOTES, PIECES, PLAIN_PIECES};
+use crate::backlog::{BATCHES, NOTES, PIECES};
 use crate::store::{FILE, META, SHAPE_PREFIX, STATE_PREFIX, WRITTEN_PREFIX};
 
 impl Store {
     /// Fills an empty store with this one's contents as of one moment.
     pub fn copy_to(&self, copy: &Self) -> Result<()> {
         let all = self.database.begin_read()?;
-        copy.fill(&all, META)?;
-        copy.fill(&all, BATCHES)?;
-        copy.fill(&all, PIECES)?;
-        copy.fill(&all, PLAIN_PIECES)?;
-        copy.fill(&all, NOTES)?;
-        copy.fill_all(&all, STATE_PREFIX)?;
-        copy.fill_all(&all, WRITTEN_PREFIX)
+        copy.copy_table(&all, META)?;
+        copy.copy_table(&all, BATCHES)?;
+        copy.copy_table(&all, PIECES)?;
+        copy.copy_table(&all, NOTES)?;
+        copy.copy_tables(&all, STATE_PREFIX)?;
+        copy.copy_tables(&all, WRITTEN_PREFIX)
     }
 
-    fn fill_all(&self, from: &ReadTransaction, prefix: &str) -> Result<()> {
+    fn copy_tables(&self, from: &ReadTransaction, prefix: &str) -> Result<()> {
         let mut tables = from.list_tables()?.filter(|table| table.name().starts_with(prefix));
         tables.try_for_each(|table| {
-            self.fill(from, TableDefinition::<&[u8], &[u8]>::new(table.name()))
+            self.copy_table(from, TableDefinition::<&[u8], &[u8]>::new(table.name()))
         })
     }
 
-    fn fill<K: Key + 'static, V: Value + 'static>(
+    fn copy_table<K: Key + 'static, V: Value + 'static>(
         &self,
         from: &ReadTransaction,
         definition: TableDefinition<K, V>,
@@ -55,7 +54,7 @@ impl Store {
     /// Drops these transforms' state, and replaces these of the source's notes.
     pub fn forget(&self, transforms: &[&str], notes: &SourceNotes) -> Result<()> {
         self.write(|transaction| {
-            for name in transforms.iter().map(|own| format!("{STATE_PREFIX}{own}")) {
+            for name in transforms.iter().map(|transform| format!("{STATE_PREFIX}{transform}")) {
                 transaction.delete_table(TableDefinition::<&[u8], &[u8]>::new(&name))?;
             }
             let mut table = transaction.open_table(NOTES)?;
@@ -69,7 +68,7 @@ impl Store {
     /// the keys that were written to them.
     pub fn inherit_targets(&self, other: &Self) -> Result<()> {
         let from = other.database.begin_read()?;
-        let is_of_targets =
+        let is_about_targets =
             |key: &str| key.starts_with(SHAPE_PREFIX) || key.starts_with(WRITTEN_PREFIX);
         self.write(|transaction| {
             for table in transaction.list_tables()?.collect::<Vec<_>>() {
@@ -80,16 +79,16 @@ impl Store {
             let mut table = transaction.open_table(META)?;
             for entry in from.open_table(META)?.iter()? {
                 let (key, value) = entry?;
-                if is_of_targets(key.value()) {
+                if is_about_targets(key.value()) {
                     table.insert(key.value(), value.value())?;
                 }
             }
             Ok(())
         })?;
-        self.fill_all(&from, WRITTEN_PREFIX)
+        self.copy_tables(&from, WRITTEN_PREFIX)
     }
 
-    /// Takes the place of the store in `folder`, at one stroke.
+    /// Atomically replaces the store in `folder` with this one.
     pub fn move_to(self, folder: &Path) -> Result<Self> {
         let path = folder.join(FILE);
         fs::rename(self.folder.join(FILE), &path)

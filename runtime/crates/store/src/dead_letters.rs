@@ -1,17 +1,19 @@
-//! The events that were set aside, as JSON Lines that can be read while the pipeline runs.
+//! Stores the events that a transform or a sink rejected, as JSON Lines that can be read while the
+//! pipeline runs.
 //!
-//! A letter is durable before its batch reaches a sink, and not with the checkpoint: a sink that is
-//! ahead skips the batch on a replay, in which the same event need not fail again.
+//! A dead letter is made durable before its batch reaches a sink, rather than with the checkpoint: a
+//! sink that is ahead skips the batch on a replay, in which the same event need not fail again.
 
 use std::collections::HashMap;
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use cdc_core::observer::Observer;
 use jiff::Timestamp;
+use parking_lot::{Mutex, MutexGuard};
 use plugin_sdk::{Event, Row, TableName};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -33,12 +35,12 @@ pub struct DeadLetter<'l> {
     #[serde(skip_serializing_if = "Option::is_none")]
     sink: Option<String>,
     cause: String,
-    /// As that transform or sink got it.
+    /// The event as that transform or sink received it.
     #[serde(borrow)]
     event: &'l RawValue,
 }
 
-/// With its name.
+/// Names the transform or the sink that rejected an event.
 pub enum RejectedBy {
     Transform(String),
     Sink(String),
@@ -62,12 +64,12 @@ impl DeadLetter<'_> {
         Ok(event.source().and_then(name).unwrap_or_else(|_| event.table_name()))
     }
 
-    /// The same for a letter that says the same.
+    /// A hash of the event and of what rejected it.
     pub fn digest(&self) -> u128 {
-        xxh3_128(format!("{}\n{}", self.refuser(), self.event.get()).as_bytes())
+        xxh3_128(format!("{}\n{}", self.rejected_by(), self.event.get()).as_bytes())
     }
 
-    fn refuser(&self) -> String {
+    fn rejected_by(&self) -> String {
         match (&self.sink, &self.transform) {
             (Some(sink), _) => format!("sink {sink}"),
             (None, transform) => format!("transform {}", transform.as_deref().unwrap_or_default()),
@@ -84,7 +86,7 @@ impl SharedDeadLetters {
     }
 
     pub fn lock(&self) -> MutexGuard<'_, DeadLetters> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 }
 
@@ -95,7 +97,7 @@ pub struct DeadLetters {
     committed: u64,
     /// By digest, how many letters an earlier run wrote for events that will now come again.
     replayed: HashMap<u128, u64>,
-    /// This batch's count, and its first letter's refuser and cause.
+    /// This batch's count of dead letters, what rejected the first, and why.
     added: Option<(u64, String, String)>,
     observer: Arc<dyn Observer>,
 }
@@ -122,36 +124,57 @@ impl DeadLetters {
         })
     }
 
-    /// Gives each letter with its line, oldest first.
+    /// Calls `visit` with each line and its dead letter, oldest first.
     pub fn read(
         state_folder: &Path,
-        take: impl FnMut(&str, &DeadLetter) -> Result<()>,
+        mut visit: impl FnMut(&str, &DeadLetter) -> Result<()>,
     ) -> Result<()> {
-        read(state_folder, take)
+        let path = state_folder.join(FILE);
+        let mut reader = match File::open(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            file => {
+                BufReader::new(file.with_context(|| format!("cannot read {}", path.display()))?)
+            }
+        };
+        let mut line = Vec::new();
+        for number in 1.. {
+            line.clear();
+            reader.read_until(b'\n', &mut line)?;
+            if !line.ends_with(b"\n") {
+                break;
+            }
+            let place = format!("{}:{number}", path.display());
+            let damaged = || format!("{place} is damaged; fix or remove that line");
+            let line = str::from_utf8(&line).with_context(damaged)?;
+            let letter: DeadLetter = serde_json::from_str(line).with_context(damaged)?;
+            ensure!(letter.format <= FORMAT, "{place} is from a newer cdc-run; run that release");
+            visit(line, &letter)?;
+        }
+        Ok(())
     }
 
-    /// Replaces a folder's letters at one stroke, with those of its own and then of `more` that
-    /// `keeps` takes, given their numbers. Says how many it had.
+    /// Atomically rewrites a folder's dead letters, followed by those of the folder `more`. It keeps the
+    /// ones that `keep` accepts, given their index. Returns how many the first folder had.
     pub fn rewrite(
         state_folder: &Path,
         more: Option<&Path>,
-        mut keeps: impl FnMut(u64, &DeadLetter) -> bool,
+        mut keep: impl FnMut(u64, &DeadLetter) -> bool,
     ) -> Result<u64> {
         let (mut file, mut count) = (BufWriter::new(NamedTempFile::new_in(state_folder)?), 0);
         let mut copy = |folder| {
-            read(folder, |line, letter| {
+            Self::read(folder, |line, letter| {
                 count += 1;
-                Ok(file.write_all(if keeps(count - 1, letter) { line.as_bytes() } else { &[] })?)
+                Ok(file.write_all(if keep(count - 1, letter) { line.as_bytes() } else { &[] })?)
             })?;
             anyhow::Ok(count)
         };
-        let own = copy(state_folder)?;
+        let existing = copy(state_folder)?;
         more.map(copy).transpose()?;
         let file = file.into_inner()?;
         file.as_file().sync_all()?;
         file.persist(state_folder.join(FILE))?;
         File::open(state_folder)?.sync_all()?;
-        Ok(own)
+        Ok(existing)
     }
 
     pub fn add(&mut self, batch: u64, by: RejectedBy, event: &str, cause: &str) -> Result<()> {
@@ -165,17 +188,17 @@ impl DeadLetters {
             *left -= 1;
             return Ok(());
         }
-        self.added.get_or_insert_with(|| (0, letter.refuser(), letter.cause.clone())).0 += 1;
+        self.added.get_or_insert_with(|| (0, letter.rejected_by(), letter.cause.clone())).0 += 1;
         let line = serde_json::to_string(&letter)? + "\n";
         self.write(|file| file.write_all(line.as_bytes()))
     }
 
     /// Makes the batch's letters durable.
     pub fn commit(&mut self) -> Result<()> {
-        let Some((count, refuser, cause)) = self.added.take() else { return Ok(()) };
+        let Some((count, rejected_by, cause)) = self.added.take() else { return Ok(()) };
         self.committed = self.write(|file| file.sync_all().and(file.metadata()))?.len();
-        self.observer.dead_letters_added(count, &refuser);
-        let first = format!("{refuser}: {cause}");
+        self.observer.dead_letters_added(count, &rejected_by);
+        let first = format!("{rejected_by}: {cause}");
         match count {
             1 => warn!("an event is set aside in {}: {first}", self.path.display()),
             _ => {
@@ -185,7 +208,7 @@ impl DeadLetters {
         Ok(())
     }
 
-    /// Takes back the letters of a batch that reaches no sink. Any that stay do no harm.
+    /// Removes the dead letters of a batch that reaches no sink. If that fails, they do no harm.
     pub fn abandon(&mut self) {
         self.file.iter().for_each(|file| drop(file.set_len(self.committed)));
     }
@@ -202,27 +225,4 @@ impl DeadLetters {
         let outcome = file.and_then(|file| work(self.file.insert(file)));
         outcome.with_context(|| format!("cannot write {}", self.path.display()))
     }
-}
-
-fn read(state_folder: &Path, mut take: impl FnMut(&str, &DeadLetter) -> Result<()>) -> Result<()> {
-    let path = state_folder.join(FILE);
-    let mut reader = match File::open(&path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-        file => BufReader::new(file.with_context(|| format!("cannot read {}", path.display()))?),
-    };
-    let mut line = Vec::new();
-    for number in 1.. {
-        line.clear();
-        reader.read_until(b'\n', &mut line)?;
-        if !line.ends_with(b"\n") {
-            break;
-        }
-        let place = format!("{}:{number}", path.display());
-        let damaged = || format!("{place} is damaged; mend or remove that line");
-        let line = str::from_utf8(&line).with_context(damaged)?;
-        let letter: DeadLetter = serde_json::from_str(line).with_context(damaged)?;
-        ensure!(letter.format <= FORMAT, "{place} is from a newer cdc-run; run that release");
-        take(line, &letter)?;
-    }
-    Ok(())
 }

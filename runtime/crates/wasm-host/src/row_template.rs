@@ -1,31 +1,36 @@
-//! Passes at little cost the events that are sound and spelt as expected. It refuses none: what it
-//! does not pass is checked in full.
+//! Validates a plugin's output quickly, where it is compact JSON with every column of its table in
+//! order. Nothing is refused here: an event that does not match is parsed and checked in full.
+//!
+//! The JSON is read by the SDK's fast path, `plugin_sdk::compact`. `EndingCache` is a second way to
+//! validate an ending because it nearly halves the work: 1,290 instructions for a usual event,
+//! against 2,360 where each ending is read.
 
 use plugin_sdk::compact::{self, after, is_sound_ending, value_end};
 use plugin_sdk::{Op, Shape, Value};
 
-/// Learning an ending costs as much as checking a few.
-const MISSES_PER_LESSON: u32 = 16;
+/// Storing a pattern costs as much as validating a few endings.
+const MISSES_PER_UPDATE: u32 = 16;
 
-/// How the SDK spells a table's events, where their rows carry every column.
+/// The fixed text of a table's events, as the SDK writes them when their rows carry every column.
 #[derive(Clone)]
-pub struct Mould {
+pub struct RowTemplate {
     /// From the quote after the op to the colon after `before`.
     routing: String,
     /// What comes before each value, and whether that must be NULL.
     members: Vec<(String, bool)>,
 }
 
-/// A sound ending of an event, with the range that each byte can have while it stays so.
+/// The pattern of a recent valid ending, which is what follows an event's images: for each byte, the
+/// range within which the ending stays valid. Consecutive events mostly differ only in a few digits.
 #[derive(Default)]
-pub struct Ending {
+pub struct EndingCache {
     lowest: Vec<u8>,
     spans: Vec<u8>,
     misses: u32,
 }
 
-impl Mould {
-    pub fn of(shape: &Shape) -> Self {
+impl RowTemplate {
+    pub fn new(shape: &Shape) -> Self {
         let json = |text: &String| Value::from(text.as_str()).json().to_owned();
         let (schema, table) = (json(&shape.name.schema), json(&shape.name.table));
         let key = shape.key.iter().map(json).collect::<Vec<_>>().join(",");
@@ -37,7 +42,7 @@ impl Mould {
         Self { routing, members: members.collect() }
     }
 
-    /// What follows the images of a change that fits.
+    /// The event's ending, if all before it matches the template.
     #[inline]
     pub fn ending<'l>(&self, line: &'l str) -> Option<&'l str> {
         let (op, end) = compact::op(line).filter(|(op, _)| *op != Op::Shape)?;
@@ -57,11 +62,11 @@ impl Mould {
     }
 }
 
-impl Ending {
+impl EndingCache {
     #[inline]
-    pub fn passes(&mut self, text: &str) -> bool {
+    pub fn is_valid(&mut self, text: &str) -> bool {
         let ranges = self.lowest.iter().zip(&self.spans);
-        // With no early way out, it compiles to SIMD.
+        // With no early exit, this compiles to SIMD.
         let fits = |all, (byte, (lowest, span)): (u8, (&u8, &u8))| {
             all & (byte.wrapping_sub(*lowest) <= *span) & (byte != b'\\')
         };
@@ -71,16 +76,16 @@ impl Ending {
         {
             return true;
         }
-        let is_sound = is_sound_ending(text);
-        if is_sound && self.misses.is_multiple_of(MISSES_PER_LESSON) && !text.contains('\\') {
-            self.learn(text.as_bytes());
+        let is_valid = is_sound_ending(text);
+        if is_valid && self.misses.is_multiple_of(MISSES_PER_UPDATE) && !text.contains('\\') {
+            self.store_pattern(text.as_bytes());
         }
         self.misses = self.misses.wrapping_add(1);
-        is_sound
+        is_valid
     }
 
-    /// Only the text of strings that are members' values can vary, and the digits of numbers.
-    fn learn(&mut self, text: &[u8]) {
+    /// Only the digits of numbers and the text of members' string values may vary.
+    fn store_pattern(&mut self, text: &[u8]) {
         // Within a string, whether it is a value.
         let (mut string, mut previous) = (None, 0);
         let range = |byte: &u8| {
@@ -111,16 +116,16 @@ mod tests {
     const UPDATE: &str = r#"{"op":"u","schema":"TEST","table":"T","key":["A"],"before":{"A":4,"B":null},"after":{"A":"x:","B":null},"source":{"id":"a1:","n":10.5,"l":["k"]},"kez":0}"#;
 
     #[test]
-    fn no_edit_passes_that_is_unsound_or_not_of_the_shape() {
+    fn no_edit_passes_that_is_invalid_or_does_not_fit_the_shape() {
         let mut shape = table("T", &["A"], &[("A", Type::Integer), ("B", Type::Text)]);
         shape.columns[1].untyped = true;
-        let (mould, mut passed) = (Mould::of(&shape), 0);
+        let (template, mut passed) = (RowTemplate::new(&shape), 0);
         for at in 0..UPDATE.len() {
             for new in (0..0x7f).map(|byte| char::from(byte).to_string()).chain([String::new()]) {
                 let (mut ending, line) =
-                    (Ending::default(), [&UPDATE[..at], &new, &UPDATE[at + 1..]].concat());
-                assert!(ending.passes(mould.ending(UPDATE).unwrap()));
-                if mould.ending(&line).is_some_and(|own| ending.passes(own)) {
+                    (EndingCache::default(), [&UPDATE[..at], &new, &UPDATE[at + 1..]].concat());
+                assert!(ending.is_valid(template.ending(UPDATE).unwrap()));
+                if template.ending(&line).is_some_and(|text| ending.is_valid(text)) {
                     let event = Event::parse(&line).unwrap();
                     assert!(event.table_name() == shape.name && event.key() == ["A"], "{line}");
                     for row in [event.before.unwrap(), event.after.unwrap()] {

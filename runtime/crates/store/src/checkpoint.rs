@@ -1,0 +1,116 @@
+//! Defines the checkpoint, which records how far the pipeline has got, and with which transforms and sinks.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use cdc_core::event::{Position, Watermark};
+use cdc_core::observer::TransformVersion;
+use plugin_sdk::{Shape, TableName};
+use serde::{Deserialize, Serialize};
+
+/// A chain of transforms, serialized by the plugin host. It is opaque to everything else.
+pub type ChainSpec = serde_json::Value;
+
+/// Stored as JSON. A later release may add fields that have a default, and nothing else.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Checkpoint {
+    /// A random id that distinguishes this state folder's history from any other. MySQL sinks store it too.
+    pub lineage: String,
+    /// Which database the position belongs to.
+    pub source: String,
+    /// The last batch that every sink has acknowledged.
+    #[serde(rename = "mark")]
+    pub watermark: Option<Watermark>,
+    pub source_tables: BTreeSet<TableName>,
+    pub transforms: Vec<TransformRecord>,
+    /// The tables that came out of the last transform.
+    pub output_tables: BTreeSet<TableName>,
+    pub sinks: BTreeMap<String, SinkRecord>,
+    /// The watermark lies within a source transaction.
+    pub split: bool,
+    /// The transforms whose output a sink may have had since the watermark. `None` after a run
+    /// that ended with no such output, or on an error that other transforms may fix.
+    pub pinned: Option<ChainSpec>,
+    /// The output tables that have rows from transforms which have changed since.
+    pub stale: BTreeSet<TableName>,
+    /// The folder with the rows that a resync has yet to write to the targets.
+    #[serde(rename = "unmended")]
+    pub pending_repair: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TransformRecord {
+    pub name: String,
+    /// The plugin's name, if it is a stock one.
+    pub stock: Option<String>,
+    pub module_sha256: String,
+    pub config: String,
+    /// Covers `tables` and the contents of `files`.
+    pub inputs_sha256: String,
+    /// Present where the transform keeps state.
+    pub fingerprint: Option<String>,
+    /// The output tables that have columns which the plugin did not declare.
+    pub inferred: Vec<Shape>,
+    /// What a plugin with no state remembers of DDL.
+    #[serde(default)]
+    pub note: Option<String>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct SinkRecord {
+    /// The sequence of the last watermark that the target itself stored; 0 for none.
+    pub stored: u64,
+    /// The tables or indices that hold all rows so far.
+    pub targets: BTreeSet<String>,
+}
+
+/// Starts a new lineage.
+impl Default for Checkpoint {
+    fn default() -> Self {
+        let (source, source_tables, transforms, output_tables, sinks) = Default::default();
+        let lineage = uuid::Uuid::new_v4().to_string();
+        let (watermark, split, pinned, stale, pending_repair) = Default::default();
+        Self {
+            lineage,
+            source,
+            watermark,
+            source_tables,
+            transforms,
+            output_tables,
+            sinks,
+            split,
+            pinned,
+            stale,
+            pending_repair,
+        }
+    }
+}
+
+impl Checkpoint {
+    pub fn position(&self) -> Option<&Position> {
+        self.watermark.as_ref().map(|watermark| &watermark.position)
+    }
+
+    pub fn sequence(&self) -> u64 {
+        self.watermark.as_ref().map_or(0, |watermark| watermark.sequence)
+    }
+}
+
+impl TransformRecord {
+    pub fn version(&self) -> TransformVersion {
+        let stock = self.stock.as_ref().map(|name| format!("stock {name}"));
+        let version = stock.unwrap_or_else(|| self.module_sha256.clone());
+        TransformVersion { name: self.name.clone(), version }
+    }
+
+    /// This same transform, if it is among `earlier`.
+    pub fn unchanged_in<'e>(&self, earlier: &'e [Self]) -> Option<&'e Self> {
+        earlier.iter().find(|other| other.name == self.name && other.same_as(self))
+    }
+
+    /// Whether the user changed nothing. A stock plugin's module changes with each release.
+    pub fn same_as(&self, other: &Self) -> bool {
+        let same_plugin = self.stock == other.stock
+            && (self.stock.is_some() || self.module_sha256 == other.module_sha256);
+        same_plugin && self.config == other.config && self.inputs_sha256 == other.inputs_sha256
+    }
+}

@@ -1,0 +1,68 @@
+//! Stores what each sink records about its targets, apart from the checkpoint.
+
+use std::path::Path;
+
+use anyhow::Result;
+use cdc_core::event::Watermark;
+use plugin_sdk::{Shape, TableName};
+
+use crate::Store;
+use crate::store::{SHAPE_PREFIX, put};
+
+#[derive(Clone)]
+pub struct SinkJournal {
+    store: Store,
+    sink: String,
+}
+
+impl Store {
+    pub fn journal(&self, sink: &str) -> SinkJournal {
+        SinkJournal { store: self.clone(), sink: sink.into() }
+    }
+}
+
+impl SinkJournal {
+    /// The state folder, which holds a sink's temporary files too.
+    pub fn folder(&self) -> &Path {
+        self.store.folder()
+    }
+
+    /// How far the sink may have written, where its target cannot store a watermark.
+    pub fn read(&self) -> Result<Option<Watermark>> {
+        self.store.get(&format!("journal/{}", self.sink))
+    }
+
+    pub fn write(&self, watermark: &Watermark) -> Result<()> {
+        self.store.put(&format!("journal/{}", self.sink), watermark)
+    }
+
+    /// The shape that the table's target was last made to fit.
+    pub fn shape(&self, table: &TableName) -> Result<Option<Shape>> {
+        self.store.get(&self.shape_key(table)?)
+    }
+
+    /// Records the shape, which becomes durable with the next checkpoint.
+    pub fn note_shape(&self, shape: &Shape) -> Result<()> {
+        self.store
+            .write_lazily(|transaction| put(transaction, &self.shape_key(&shape.name)?, shape))
+    }
+
+    /// Like `note_shape`, but durable at once.
+    pub fn save_shape(&self, shape: &Shape) -> Result<()> {
+        self.store.put(&self.shape_key(&shape.name)?, shape)
+    }
+
+    /// The name that the table's target has taken, where the source has renamed the table.
+    pub fn renamed_to(&self, table: &TableName) -> Result<Option<TableName>> {
+        Ok(self.store.get(&format!("{}/renamed", self.shape_key(table)?))?.flatten())
+    }
+
+    /// `to` is `None` once the table has a target of its own again.
+    pub fn note_renamed(&self, table: &TableName, to: Option<&TableName>) -> Result<()> {
+        self.store.put(&format!("{}/renamed", self.shape_key(table)?), &to)
+    }
+
+    fn shape_key(&self, table: &TableName) -> Result<String> {
+        Ok(format!("{SHAPE_PREFIX}{}", serde_json::to_string(&(&self.sink, table))?))
+    }
+}

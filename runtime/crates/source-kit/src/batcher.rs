@@ -1,4 +1,4 @@
-//! Gathers a source's events into batches.
+//! Gathers a source's events into batches, and holds the source back while the sinks are behind.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -9,9 +9,9 @@ use plugin_sdk::{Event, Head, Op, Shape, TableMap, TableName};
 
 /// A batch of this size ends at the next commit.
 const BATCH_BYTES: usize = 1 << 20;
-/// While the sinks are busy, one grows to this size.
+/// While the sinks are busy, a batch grows to this size.
 const BUSY_BATCH_BYTES: usize = 7 << 19;
-/// With this many on their way, one is ready when a sink has written the other.
+/// With this many batches in flight, one is ready when a sink has written the other.
 const BUSY_BATCHES: usize = 2;
 /// A batch of this size ends within its transaction.
 const SPLIT_BYTES: usize = 16 << 20;
@@ -23,13 +23,13 @@ pub struct Batcher {
     send: Box<dyn FnMut(Batch) -> Result<()> + Send>,
     budget: MemoryBudget,
     events: Spool,
-    /// How many of those are changes, and the first one's time.
+    /// How many of the events are changes, and the first change's time.
     changes: (u64, Option<i64>),
     sequence: u64,
     boundaries: VecDeque<Watermark>,
-    /// The shapes at the position where this run began, until something else goes out.
+    /// The shapes at this run's start position. They are sent before the first other event.
     initial_shapes: Vec<Shape>,
-    /// Those that are stored with the next batch.
+    /// The notes that are stored with the next batch.
     notes: SourceNotes,
     /// The tables that are copied again into plugins which have forgotten them. Their backlog and
     /// the truncate before their copy are left out.
@@ -38,7 +38,7 @@ pub struct Batcher {
     pub silent: bool,
     /// Whether the next batch ends within a transaction.
     pub split: bool,
-    /// That of the next batch.
+    /// The worker scope of the next batch.
     pub worker_scope: WorkerScope,
 }
 
@@ -79,7 +79,7 @@ impl Batcher {
         tables: &TableMap<()>,
         read: impl FnOnce(&mut dyn FnMut(&str) -> Result<()>) -> Result<()>,
     ) -> Result<()> {
-        self.send_opening()?;
+        self.send_initial_shapes()?;
         read(&mut |line| match Head::parse(line)? {
             head if tables.get(&head.schema, &head.table).is_none() => Ok(()),
             Head { op: Op::Shape, .. } => self.events.push_shape(&Event::parse(line)?),
@@ -95,7 +95,7 @@ impl Batcher {
         &self.run
     }
 
-    /// Stores a note, as one with the next batch.
+    /// Stores a note atomically with the next batch.
     pub fn note(&mut self, key: String, value: String) {
         self.notes.insert(key, value);
     }
@@ -112,6 +112,7 @@ impl Batcher {
         self.boundaries.front().map(|watermark| &watermark.position)
     }
 
+    /// Adds one change event, given as a line of JSON.
     pub fn change(&mut self, line: &str) -> Result<()> {
         if !self.reset_tables.is_empty()
             && let Head { op: Op::Truncate, schema, table, .. } = Head::parse(line)?
@@ -119,22 +120,23 @@ impl Batcher {
         {
             return Ok(());
         }
-        self.send_opening()?;
+        self.send_initial_shapes()?;
         self.push_change(line)
     }
 
     fn push_change(&mut self, line: &str) -> Result<()> {
         if self.changes.0 == 0 {
             let last_member =
-                line.rsplit_once(r#","ts_ms":"#).map(|(_, own)| own.trim_end_matches('}'));
+                line.rsplit_once(r#","ts_ms":"#).map(|(_, millis)| millis.trim_end_matches('}'));
             self.changes.1 = last_member.and_then(|millis| millis.parse().ok());
         }
         self.changes.0 += 1;
         self.events.push_line(line)
     }
 
+    /// Adds the shape of a table that has had none in this run.
     pub fn new_table(&mut self, shape: &Shape) -> Result<()> {
-        self.send_opening()?;
+        self.send_initial_shapes()?;
         self.events.push_shape(&Event::of_shape(shape)?)
     }
 
@@ -157,15 +159,15 @@ impl Batcher {
         }
         self.drain()?;
         // The last run may have altered the target already, and the older shape would undo that.
-        let older = |own: &Shape| {
-            own.name.schema == shape.name.schema
-                && own.name.table == *shape.renamed_from.as_ref().unwrap_or(&shape.name.table)
+        let is_older = |initial: &Shape| {
+            initial.name.schema == shape.name.schema
+                && initial.name.table == *shape.renamed_from.as_ref().unwrap_or(&shape.name.table)
         };
-        self.initial_shapes.retain(|own| !older(own));
+        self.initial_shapes.retain(|initial| !is_older(initial));
         self.new_table(shape)
     }
 
-    /// That of the latest batch.
+    /// The sequence of the latest batch.
     pub fn sequence(&self) -> u64 {
         self.sequence
     }
@@ -174,6 +176,7 @@ impl Batcher {
         self.events.bytes() > 0
     }
 
+    /// Whether the batch should end now.
     pub fn is_full(&self, at_commit: bool) -> bool {
         match self.events.bytes() {
             SPLIT_BYTES.. => true,
@@ -192,7 +195,7 @@ impl Batcher {
     /// Sends the batch, which may be empty. It waits while the sinks are too far behind.
     pub fn end_batch(&mut self, position: Position) -> Result<()> {
         self.run.shutdown.check()?;
-        self.send_opening()?;
+        self.send_initial_shapes()?;
         self.sequence =
             self.boundaries.pop_front().map_or(self.sequence + 1, |watermark| watermark.sequence);
         let (changes, first_millis) = std::mem::take(&mut self.changes);
@@ -206,7 +209,7 @@ impl Batcher {
         (self.send)(Batch { watermark, events, silent, split, notes, worker_scope, permit })
     }
 
-    fn send_opening(&mut self) -> Result<()> {
+    fn send_initial_shapes(&mut self) -> Result<()> {
         self.initial_shapes
             .drain(..)
             .try_for_each(|shape| self.events.push_shape(&Event::of_shape(&shape)?))

@@ -1,4 +1,4 @@
-//! How a kind of source makes itself known to the program.
+//! Describes a kind of source to the program's registry of connectors.
 
 use std::path::Path;
 
@@ -17,13 +17,13 @@ pub struct SourceConnector {
     pub name: &'static str,
     /// Adds the section's keys, other than `type` and `tables`.
     pub schema: fn(SectionSchema) -> SectionSchema,
-    /// Reads those keys and `tables`. It reaches no server.
+    /// Reads those keys and `tables`, without connecting to a server.
     pub configure: fn(Section, &SourceSetup) -> Result<OpenSource>,
-    /// A position for people, or None if it is another kind of source's.
+    /// Formats a position for people, or gives None if it is another kind of source's.
     pub describe_position: fn(&Position) -> Option<String>,
     /// What [`Source::is_shared`](crate::Source::is_shared) will say.
     pub is_shared: bool,
-    /// Whether it takes [`SourceSetup::replay`].
+    /// Whether the source accepts [`SourceSetup::replay`].
     pub replays_captures: bool,
 }
 

@@ -1,4 +1,4 @@
-//! The keys that every `[source]` section has.
+//! Validates the settings that several sources' `[source]` sections have in common.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! The [`Source`] trait, and what sources share: batching, snapshots and the reading of lines.
+//! The [`Source`] trait, and what sources share: batching, the snapshot driver and a line reader.
 
 mod batcher;
 mod connector;
@@ -30,38 +30,39 @@ pub use crate::batcher::Batcher;
 /// transaction a key is given up before it is taken again. A change that cannot be decoded is an
 /// error, and is never passed over. A shared source keeps only each row's changes in order.
 pub trait Source: Send {
-    /// Tells this database from any other in which a position would mean something else.
+    /// Identifies the database, so that a position is never applied to another one.
     fn identity(&self) -> String;
 
-    /// The tables to check the pipeline's names against, and whether there can be no others.
+    /// The tables to check the pipeline's names against, and whether that list is complete.
     fn tables(&self) -> (Vec<Shape>, bool);
 
-    /// Whether it gives the same events again from the same position, and ends a batch exactly at
-    /// each of the outlet's landmarks and nowhere before the last. If not, the outlet stores its
-    /// batches, and it is never asked for anything twice.
+    /// Whether the source gives the same events again from the same position, and ends a batch
+    /// exactly at each [`Batcher::next_boundary`] and nowhere before the last. If not, the engine
+    /// stores its batches, and never asks it for anything twice.
     fn is_replayable(&self) -> bool;
 
     /// Moves to just after `position`, and returns the shapes that hold there. Not called on a
     /// first run.
     fn seek(&mut self, position: &Position) -> Result<Vec<Shape>>;
 
-    /// Tests that it can go on from where it stands.
+    /// Tests that the source can go on from its position.
     fn check(&mut self, _findings: &mut Findings) -> Result<()> {
         Ok(())
     }
 
-    /// What it captures, where a sink could write to the same server.
+    /// The captured server and tables, if a sink could write to the same server.
     fn captured(&self) -> Option<CapturedTables> {
         None
     }
 
-    /// Whether workers share it. In a group it keeps its own position, whatever `seek` has said;
-    /// a sink may then get any of a row's changes again, as long as the later ones follow.
+    /// Whether workers share the source. In a group it keeps its own position, whatever `seek` has
+    /// said; a sink may then get any of a row's changes again, as long as the later ones follow.
     fn is_shared(&self) -> bool {
         false
     }
 
-    /// Only for a shared source, before it runs. It refuses a plan that it cannot serve.
+    /// Called only for a shared source, before it runs. Refuses a plan that the source cannot
+    /// serve.
     fn set_worker_plan(&mut self, _plan: WorkerPlan) -> Result<()> {
         Ok(())
     }
@@ -71,7 +72,7 @@ pub trait Source: Send {
         Ok(BTreeSet::new())
     }
 
-    /// What is to be done after the run's last checkpoint, however the run has ended.
+    /// Returns what to run after the last checkpoint, however the run has ended.
     fn shutdown_hook(&mut self) -> Box<dyn FnOnce()> {
         Box::new(|| ())
     }
@@ -86,19 +87,20 @@ pub trait Source: Send {
 pub struct WorkerPlan {
     /// The tables of which the plugins store rows.
     pub stored: BTreeSet<TableName>,
-    /// Those of them that every worker needs in full, in the best order to read them.
+    /// The stored tables that every worker needs in full, in the best order to read them.
     pub whole: Vec<TableName>,
     /// The digests of the targets that each table's rows go to.
     pub targets: BTreeMap<TableName, Vec<String>>,
-    /// The tables whose targets follow deletes and not truncates, each with such a sink's place.
+    /// The tables whose targets follow deletes but not truncates, each with the location of such a
+    /// sink in the pipeline file.
     pub guarded: BTreeMap<TableName, String>,
-    /// If not, it reads every partition, and tells no one.
+    /// If false, the source reads every partition and stores no offsets in the group.
     pub joins_group: bool,
-    /// It sends every row again, whatever the group has done so far.
+    /// The source sends every row again, whatever the group has done so far.
     pub resends_all: bool,
 }
 
-/// Ends a run whose source now has other tables than it was checked against. It starts anew.
+/// Ends a run whose source's tables have changed since they were checked. The run starts again.
 #[derive(Debug, thiserror::Error)]
 #[error("the topics or their tables have changed meanwhile; run again")]
 pub struct TablesChanged;
@@ -112,16 +114,17 @@ pub struct CapturedTables {
 /// What the rest of the pipeline needs of a source.
 #[derive(Default)]
 pub struct SourceOptions {
-    /// It ends once all that was committed at its start is sent.
+    /// The source ends once everything that was committed at its start is sent.
     pub once: bool,
     pub full_rows: FullRowTables,
-    /// Where a first run takes no snapshot, it copies these in silent batches.
+    /// The tables that a first run with no snapshot still reads, in silent batches.
     pub preloaded: BTreeSet<TableName>,
     /// The sequence of the latest batch that is checkpointed.
     pub checkpointed: Arc<AtomicU64>,
 }
 
-/// The tables whose changes must carry every column, where that can be had. A swap adds to them.
+/// The tables whose changes must carry every column, where the source can get them. Swapping a
+/// plugin can add to them.
 #[derive(Clone, Default)]
 pub struct FullRowTables(Arc<RwLock<Vec<TableSelector>>>);
 
@@ -139,18 +142,18 @@ impl FullRowTables {
 
 /// What a source is opened with.
 pub struct SourceContext {
-    /// Takes what does not fit in memory.
+    /// The folder for data that does not fit in memory.
     pub folder: Arc<Path>,
     pub notes: SourceNotes,
     pub run: RunContext,
 }
 
-/// Reaches the source, and tests what it needs. It may succeed with faults among the findings.
+/// Connects to the source and checks it. It may succeed with faults among the findings.
 pub type OpenSource =
     Box<dyn FnOnce(SourceContext, &mut Findings) -> Result<Box<dyn Source>> + Send>;
 
-/// Marks an error from an [`OpenSource`] as a fault of the data or the server, where the others are of
-/// the pipeline file.
+/// Marks an error of an [`OpenSource`] as caused by the data or the server. Unmarked errors are
+/// blamed on the pipeline file.
 #[derive(Debug, thiserror::Error)]
 #[error("{0:#}")]
 pub struct BadInput(pub anyhow::Error);

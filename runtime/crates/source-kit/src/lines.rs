@@ -1,4 +1,4 @@
-//! Reads a file or a pipe of JSON Lines.
+//! Reads JSON Lines from a file or a pipe.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, ErrorKind};
@@ -17,7 +17,7 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 pub struct Reader {
     input: BufReader<File>,
     buffer: Vec<u8>,
-    /// Of the latest line, from 1.
+    /// The number of the latest line, from 1.
     pub number: u64,
     /// False for a pipe, which can be read only once and may keep its reader waiting.
     pub is_file: bool,
@@ -55,7 +55,7 @@ impl Reader {
         Ok(true)
     }
 
-    /// It stops within a line that is too long.
+    /// Stops reading a line once it is too long.
     fn read_line(&mut self) -> Result<bool> {
         self.buffer.clear();
         // `read_until` searches a word at a time.
@@ -85,7 +85,7 @@ impl Reader {
         !self.is_file && !self.repeat && !self.input.buffer().trim_ascii_start().contains(&b'\n')
     }
 
-    /// Whether it has yet to arrive, and the pipe stays silent for this long.
+    /// Whether the next line has yet to arrive, and the pipe stays silent for this long.
     pub fn is_silent(&self, millis: i32) -> bool {
         let timeout = Timespec::try_from(Duration::from_millis(millis.unsigned_abs().into())).ok();
         let mut pipe = [PollFd::new(self.input.get_ref(), PollFlags::IN)];

@@ -1,4 +1,4 @@
-//! Writes the envelope of events.
+//! Writes change events as JSON: the envelope around the row images.
 
 use std::fmt::Write;
 
@@ -7,8 +7,8 @@ use cdc_core::event::check_size;
 use plugin_sdk::Value;
 
 use crate::gtid::Gtid;
-use crate::place::Location;
-use crate::schema::Names;
+use crate::position::FileOffset;
+use crate::schema::TableNameJson;
 
 pub struct EventWriter {
     /// `,"source":{"connector":…,"name":…`
@@ -20,7 +20,7 @@ pub struct EventWriter {
 
 /// What the next events come from.
 #[derive(Clone, Copy)]
-pub enum Cause<'c> {
+pub enum EventOrigin<'c> {
     Transaction { name: &'c str, gtid: Option<&'c Gtid>, millis: u64 },
     Snapshot { millis: i64 },
 }
@@ -32,12 +32,12 @@ impl EventWriter {
         Self { source_json, tail: String::new(), line: String::new() }
     }
 
-    pub fn set_cause(&mut self, cause: Cause, location: &Location) -> Result<()> {
-        let (name, has_gtid, millis) = match cause {
-            Cause::Transaction { name, gtid, millis } => {
+    pub fn set_origin(&mut self, origin: EventOrigin, location: &FileOffset) -> Result<()> {
+        let (name, has_gtid, millis) = match origin {
+            EventOrigin::Transaction { name, gtid, millis } => {
                 (Some(name), gtid.is_some(), millis.into())
             }
-            Cause::Snapshot { millis } => (None, false, i128::from(millis)),
+            EventOrigin::Snapshot { millis } => (None, false, i128::from(millis)),
         };
         let (is_snapshot, name) = (name.is_none(), Value::from(name));
         let (name, gtid) = (name.json(), if has_gtid { name.json() } else { "null" });
@@ -54,7 +54,7 @@ impl EventWriter {
     pub fn change(
         &mut self,
         op: &str,
-        names: &Names,
+        names: &TableNameJson,
         images: impl FnOnce(&mut String) -> Result<()>,
     ) -> Result<&str> {
         self.line.clear();
@@ -65,15 +65,15 @@ impl EventWriter {
         Ok(&self.line)
     }
 
-    pub fn copied(&mut self, names: &Names, row: &str) -> Result<&str> {
+    pub fn snapshot_row(&mut self, names: &TableNameJson, row: &str) -> Result<&str> {
         self.change("r", names, |line| {
             line.extend([r#","before":null,"after":"#, row]);
             Ok(())
         })
     }
 
-    /// One that only makes way for a copy counts as a part of that snapshot.
-    pub fn truncate(&mut self, names: &Names, precedes_copy: bool) -> Result<&str> {
+    /// A truncate that precedes a snapshot is marked as a part of that snapshot.
+    pub fn truncate(&mut self, names: &TableNameJson, precedes_copy: bool) -> Result<&str> {
         const FLAG: &str = r#""snapshot":"false""#;
         self.change("t", names, |line| Ok(line.write_str(r#","before":null,"after":null"#)?))?;
         if let Some(start) = self.line.rfind(FLAG).filter(|_| precedes_copy) {

@@ -1,4 +1,4 @@
-//! Which transactions have gone by.
+//! Parses and tracks GTID sets, which say what transactions have been read, for MySQL and MariaDB.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,20 +11,20 @@ use uuid::Uuid;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Gtid {
-    Mysql(Origin, u64),
+    Mysql(GtidSource, u64),
     Mariadb { domain: u32, server: u32, number: u64 },
 }
 
 /// A server's UUID, and a tag that may be empty.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Origin(pub Uuid, pub String);
+pub struct GtidSource(pub Uuid, pub String);
 
-/// Stored as the server spells it. One of its parts is empty.
+/// A set is stored in the server's text form. At most one of its two fields has entries.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct GtidSet {
     /// MySQL's: the first and last numbers of intervals, in order and apart. Gaps are never closed.
-    intervals: BTreeMap<Origin, Vec<(u64, u64)>>,
+    intervals: BTreeMap<GtidSource, Vec<(u64, u64)>>,
     /// MariaDB's: the latest server and number in each domain.
     latest: BTreeMap<u32, (u32, u64)>,
 }
@@ -32,17 +32,17 @@ pub struct GtidSet {
 impl GtidSet {
     pub fn add(&mut self, gtid: &Gtid) {
         match gtid {
-            Gtid::Mysql(origin, number) => self.add_interval(origin, (*number, *number)),
+            Gtid::Mysql(source, number) => self.add_interval(source, (*number, *number)),
             Gtid::Mariadb { domain, server, number } => {
                 self.latest.insert(*domain, (*server, *number));
             }
         }
     }
 
-    pub fn add_interval(&mut self, origin: &Origin, (mut first, mut last): (u64, u64)) {
-        let all = self.intervals.entry(origin.clone()).or_default();
-        let start = all.partition_point(|own| own.1.saturating_add(1) < first);
-        let end = all.partition_point(|own| own.0 <= last.saturating_add(1));
+    pub fn add_interval(&mut self, source: &GtidSource, (mut first, mut last): (u64, u64)) {
+        let all = self.intervals.entry(source.clone()).or_default();
+        let start = all.partition_point(|interval| interval.1.saturating_add(1) < first);
+        let end = all.partition_point(|interval| interval.0 <= last.saturating_add(1));
         for joined in all.drain(start..end.max(start)) {
             (first, last) = (first.min(joined.0), last.max(joined.1));
         }
@@ -50,13 +50,13 @@ impl GtidSet {
     }
 
     /// MariaDB's numbers need not rise, so only its server can tell.
-    pub fn surely_has(&self, gtid: &Gtid) -> bool {
-        let Gtid::Mysql(origin, number) = gtid else { return false };
-        let mut intervals = self.intervals.get(origin).into_iter().flatten();
+    pub fn definitely_contains(&self, gtid: &Gtid) -> bool {
+        let Gtid::Mysql(source, number) = gtid else { return false };
+        let mut intervals = self.intervals.get(source).into_iter().flatten();
         intervals.any(|(first, last)| (first..=last).contains(&number))
     }
 
-    pub fn suits(&self, is_mariadb: bool) -> bool {
+    pub fn matches_flavor(&self, is_mariadb: bool) -> bool {
         if is_mariadb { self.intervals.is_empty() } else { self.latest.is_empty() }
     }
 
@@ -65,8 +65,8 @@ impl GtidSet {
     }
 
     fn parts(&self) -> impl Iterator<Item = String> {
-        let mysql = self.intervals.iter().map(|(origin, intervals)| {
-            intervals.iter().fold(origin.to_string(), |text, (first, last)| match first == last {
+        let mysql = self.intervals.iter().map(|(source, intervals)| {
+            intervals.iter().fold(source.to_string(), |text, (first, last)| match first == last {
                 true => format!("{text}:{first}"),
                 false => format!("{text}:{first}-{last}"),
             })
@@ -77,25 +77,26 @@ impl GtidSet {
 
     fn add_part(&mut self, part: &str) -> Option<()> {
         let Some((uuid, rest)) = part.split_once(':') else {
-            let (domain, (server, number)) =
-                part.split_once('-').and_then(|(own, rest)| Some((own, rest.split_once('-')?)))?;
+            let (domain, (server, number)) = part
+                .split_once('-')
+                .and_then(|(domain, rest)| Some((domain, rest.split_once('-')?)))?;
             let latest = (server.parse().ok()?, number.parse().ok()?);
             return self.latest.insert(domain.parse().ok()?, latest).is_none().then_some(());
         };
-        let (mut origin, mut has_interval) =
-            (Origin(uuid.trim().parse().ok()?, String::new()), false);
+        let (mut source, mut has_interval) =
+            (GtidSource(uuid.trim().parse().ok()?, String::new()), false);
         for item in rest.split(':').map(str::trim) {
             has_interval = item.starts_with(|c: char| c.is_ascii_digit());
             if !has_interval {
                 let is_tag = item.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'_');
                 (is_tag && (1..=32).contains(&item.len())).then_some(())?;
-                origin.1 = item.to_lowercase();
+                source.1 = item.to_lowercase();
                 continue;
             }
             let (first, last) = item.split_once('-').unwrap_or((item, item));
             let (first, last): (u64, u64) = (first.parse().ok()?, last.parse().ok()?);
             (0 < first && first <= last && last < i64::MAX.unsigned_abs()).then_some(())?;
-            self.add_interval(&origin, (first, last));
+            self.add_interval(&source, (first, last));
         }
         has_interval.then_some(())
     }
@@ -106,12 +107,15 @@ impl FromStr for GtidSet {
 
     fn from_str(text: &str) -> Result<Self> {
         let mut set = Self::default();
-        // The client's batch mode prints a line feed so.
+        // The `mysql` client's batch mode prints a line feed like this.
         let text = text.replace("\\n", "");
         for part in text.split(',').map(str::trim).filter(|part| !part.is_empty()) {
             set.add_part(part).with_context(|| format!("`{part}` is no part of a GTID set"))?;
         }
-        ensure!(set.suits(true) || set.suits(false), "it mixes MySQL's GTIDs with MariaDB's");
+        ensure!(
+            set.matches_flavor(true) || set.matches_flavor(false),
+            "it mixes MySQL's GTIDs with MariaDB's"
+        );
         Ok(set)
     }
 }
@@ -136,7 +140,7 @@ impl fmt::Display for GtidSet {
     }
 }
 
-impl fmt::Display for Origin {
+impl fmt::Display for GtidSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}{}", self.0, if self.1.is_empty() { "" } else { ":" }, self.1)
     }
@@ -145,7 +149,7 @@ impl fmt::Display for Origin {
 impl fmt::Display for Gtid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Mysql(origin, number) => write!(f, "{origin}:{number}"),
+            Self::Mysql(source, number) => write!(f, "{source}:{number}"),
             Self::Mariadb { domain, server, number } => write!(f, "{domain}-{server}-{number}"),
         }
     }
@@ -179,10 +183,10 @@ mod tests {
     proptest! {
         #[test]
         fn a_set_has_exactly_what_was_added(numbers in prop::collection::vec(1..40_u64, 0..60)) {
-            let gtid = |number| Gtid::Mysql(Origin(A.parse().unwrap(), String::new()), number);
+            let gtid = |number| Gtid::Mysql(GtidSource(A.parse().unwrap(), String::new()), number);
             let mut set = GtidSet::default();
             numbers.iter().for_each(|number| set.add(&gtid(*number)));
-            let held: BTreeSet<u64> = (0..50).filter(|own| set.surely_has(&gtid(*own))).collect();
+            let held: BTreeSet<u64> = (0..50).filter(|number| set.definitely_contains(&gtid(*number))).collect();
             prop_assert_eq!(held, BTreeSet::from_iter(numbers));
             prop_assert_eq!(set.to_string().parse::<GtidSet>().unwrap(), set);
         }

@@ -1,20 +1,20 @@
-//! A MySQL or MariaDB server as a source. It takes no lock, and writes nothing.
+//! Captures a MySQL or MariaDB server through its binlog. It takes no lock, and writes nothing.
 
 mod binlog;
+mod client;
 mod events;
 #[doc(hidden)]
 pub mod fuzz;
 mod gtid;
-mod link;
-mod note;
 mod open;
-mod place;
+mod position;
 mod schema;
 mod server;
 mod settings;
 mod shadow;
 mod sql;
 mod stream;
+mod table_state;
 
 use std::collections::BTreeMap;
 
@@ -28,56 +28,56 @@ use cdc_source_kit::{SourceConnector, SourceSetup};
 use plugin_sdk::{Shape, TableName};
 use serde::Deserialize;
 
+use self::client::SourceClient;
 use self::events::EventWriter;
-use self::link::Link;
-use self::note::TableStates;
-use self::place::{Location, Place};
-use self::server::catalog::Description;
+use self::position::{BinlogPosition, FileOffset};
+use self::server::catalog::CatalogTable;
 use self::server::checks;
-pub use self::settings::Keys;
-use self::settings::{Settings, Start};
-use self::stream::Stream;
+use self::settings::{MysqlKeys, MysqlSettings, StartMode};
+use self::stream::MysqlStream;
+use self::table_state::TableStates;
 
 pub const CONNECTOR: SourceConnector = SourceConnector {
     name: "mysql",
-    schema: |schema| schema.with::<Keys>(),
+    schema: |schema| schema.with::<MysqlKeys>(),
     configure,
-    describe_position: describe,
+    describe_position,
     is_shared: false,
     replays_captures: false,
 };
 
 fn configure(section: Section, &SourceSetup { pipeline, .. }: &SourceSetup) -> Result<OpenSource> {
-    let (settings, writer) = (Settings::read(section)?, EventWriter::new(pipeline));
-    Ok(Box::new(move |memory, findings| {
-        Ok(Box::new(Mysql::open(settings, writer, memory, findings)?))
+    let (settings, writer) = (MysqlSettings::read(section)?, EventWriter::new(pipeline));
+    Ok(Box::new(move |context, findings| {
+        Ok(Box::new(MysqlSource::open(settings, writer, context, findings)?))
     }))
 }
 
-/// None for another source's position.
-pub fn describe(position: &Position) -> Option<String> {
-    let Place { location, gtids, .. } = Place::deserialize(position).ok()?;
+/// Gives None for another source's position.
+fn describe_position(position: &Position) -> Option<String> {
+    let BinlogPosition { location, gtids, .. } = BinlogPosition::deserialize(position).ok()?;
     let parts = location
-        .map(|own| own.to_string())
+        .map(|location| location.to_string())
         .into_iter()
-        .chain(gtids.map(|own| format!("GTIDs {own}")));
+        .chain(gtids.map(|set| format!("GTIDs {set}")));
     Some(parts.collect::<Vec<_>>().join(", "))
 }
 
-struct Mysql {
-    link: Link,
+struct MysqlSource {
+    client: SourceClient,
     writer: EventWriter,
-    ledger: TableStates,
-    /// Each captured table as the catalog had it at the opening, if it did.
-    present: BTreeMap<TableName, Option<Description>>,
-    /// Where the binlog ended after that.
-    opened_at: Location,
+    table_states: TableStates,
+    /// Each captured table as the catalog had it when the source was opened. None for a missing
+    /// one.
+    catalog_tables: BTreeMap<TableName, Option<CatalogTable>>,
+    /// Where the binlog ended after the catalog was read.
+    opened_at: FileOffset,
     /// Where a first run begins, until `seek` says otherwise.
-    place: Place,
+    position: BinlogPosition,
     is_first_run: bool,
 }
 
-impl Source for Mysql {
+impl Source for MysqlSource {
     /// A failover brings another server, so each position says for itself where it holds.
     fn identity(&self) -> String {
         "MySQL".into()
@@ -85,10 +85,13 @@ impl Source for Mysql {
 
     /// The rest of the pipeline file may already name what DDL is yet to bring.
     fn tables(&self) -> (Vec<Shape>, bool) {
-        let present = self.present.iter();
-        let present = present.filter_map(|(name, own)| Some(own.as_ref()?.definition.shape(name)));
+        let catalog_tables = self.catalog_tables.iter();
+        let catalog_tables = catalog_tables
+            .filter_map(|(name, description)| Some(description.as_ref()?.definition.shape(name)));
         let mut shapes = BTreeMap::new();
-        note::shapes(&self.ledger).chain(present).for_each(|shape| unite(&mut shapes, shape));
+        table_state::shapes(&self.table_states)
+            .chain(catalog_tables)
+            .for_each(|shape| unite(&mut shapes, shape));
         (shapes.into_values().collect(), true)
     }
 
@@ -97,25 +100,28 @@ impl Source for Mysql {
     }
 
     fn seek(&mut self, position: &Position) -> Result<Vec<Shape>> {
-        let place = Place::deserialize(position);
-        self.place = place.with_context(|| format!("the position is damaged; {RESYNC}"))?;
+        let parsed = BinlogPosition::deserialize(position);
+        self.position = parsed.with_context(|| format!("the position is damaged; {RESYNC}"))?;
         self.is_first_run = false;
-        Ok(note::shapes(&self.ledger).collect())
+        Ok(table_state::shapes(&self.table_states).collect())
     }
 
     fn check(&mut self, findings: &mut Findings) -> Result<()> {
-        let request = self.link.request(&self.place);
-        match request.and_then(|own| self.link.reader(&own)?.next(true).map(|_| own)) {
+        let request = self.client.request(&self.position);
+        match request.and_then(|request| self.client.reader(&request)?.next(true).map(|_| request))
+        {
             Err(error) if checks::is_denied(&error) => {
-                checks::deny_binlog(&mut self.link.session, findings)
+                checks::report_binlog_denied(&mut self.client.session, findings)
             }
-            outcome => outcome.map(|own| findings.passed(format!("the binlog can be read {own}"))),
+            outcome => {
+                outcome.map(|request| findings.passed(format!("the binlog can be read {request}")))
+            }
         }
     }
 
     fn captured(&self) -> Option<CapturedTables> {
         let (server, tables) =
-            (self.link.server.identity.clone(), self.link.settings.tables.clone());
+            (self.client.server.identity.clone(), self.client.settings.tables.clone());
         Some(CapturedTables { server, tables })
     }
 
@@ -125,34 +131,40 @@ impl Source for Mysql {
         source_options: &SourceOptions,
     ) -> Result<()> {
         if self.is_first_run {
-            self.begin(batcher, source_options)?;
+            self.prepare_first_run(batcher, source_options)?;
         }
-        self.ledger.check_were_read(&source_options.preloaded)?;
-        Stream::new(*self, batcher, source_options.once).run()
+        self.table_states.check_were_read(&source_options.preloaded)?;
+        MysqlStream::new(*self, batcher, source_options.once).run()
     }
 }
 
-impl Mysql {
-    fn begin(&mut self, batcher: &mut Batcher, source_options: &SourceOptions) -> Result<()> {
-        let start = &self.link.settings.start;
-        for (name, present) in &self.present {
+impl MysqlSource {
+    /// Sends the tables' first shapes, and skips their snapshots if `start` says so.
+    fn prepare_first_run(
+        &mut self,
+        batcher: &mut Batcher,
+        source_options: &SourceOptions,
+    ) -> Result<()> {
+        let start = &self.client.settings.start;
+        for (name, catalog_table) in &self.catalog_tables {
             let is_preloaded = source_options.preloaded.contains(name);
-            let Some(Description { definition, .. }) = present else {
+            let Some(CatalogTable { definition, .. }) = catalog_table else {
                 bail!("{name} was dropped a moment ago; run again")
             };
-            if !matches!(start, Start::Snapshot) {
+            if !matches!(start, StartMode::Snapshot) {
                 ensure!(
                     !is_preloaded || !definition.key.is_empty(),
                     "a transform needs all of {name}, which has no key, and so cannot be loaded as \
                      of `start`. Give it a key, or set start = \"snapshot\""
                 );
-                let note = self.ledger.skip_snapshot(name, is_preloaded)?;
-                note.has_bad_dates = is_preloaded.then_some(false);
+                let state = self.table_states.skip_snapshot(name, is_preloaded)?;
+                state.has_bad_dates = is_preloaded.then_some(false);
             }
-            // At an earlier start it may have had other columns, which its first rows will tell.
-            if is_preloaded || matches!(start, Start::Snapshot | Start::Latest) {
+            // At an earlier start the table may have had other columns, which its first rows will
+            // show.
+            if is_preloaded || matches!(start, StartMode::Snapshot | StartMode::Latest) {
                 batcher.new_table(&definition.shape(name))?;
-                self.ledger.edit(name)?.definition = Some(definition.clone());
+                self.table_states.edit(name)?.definition = Some(definition.clone());
             }
         }
         Ok(())

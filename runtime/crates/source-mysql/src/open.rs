@@ -1,4 +1,4 @@
-//! Connects, checks, and finds the tables and the place to start from.
+//! Opens the source: connects, runs the checks, and finds the tables and the start position.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,67 +9,79 @@ use cdc_source_kit::{BadInput, SourceContext};
 use plugin_sdk::TableName;
 use tracing::{info, warn};
 
-use crate::Mysql;
+use crate::MysqlSource;
+use crate::client::SourceClient;
 use crate::events::EventWriter;
-use crate::link::Link;
-use crate::note::{Note, TableStates, as_shadow};
-use crate::server::catalog::Description;
+use crate::server::catalog::CatalogTable;
 use crate::server::{Session, catalog, checks, resume};
-use crate::settings::Settings;
-use crate::shadow::Shadow;
+use crate::settings::MysqlSettings;
+use crate::shadow::ShadowTable;
+use crate::table_state::{MysqlTableState, TableStates, as_shadow};
 
 const LOCK_WAIT_TIMEOUT: u16 = 1205;
 
-impl Mysql {
+impl MysqlSource {
     pub(super) fn open(
-        settings: Settings,
+        settings: MysqlSettings,
         writer: EventWriter,
-        memory: SourceContext,
+        context: SourceContext,
         findings: &mut Findings,
     ) -> Result<Self> {
         let unchecked =
-            || BadInput::wrap(anyhow!("the rest cannot be checked until that is mended"));
-        let mut link =
-            Link::open(settings, memory.folder, memory.run.shutdown).map_err(BadInput::wrap)?;
-        if !link.check(findings).map_err(BadInput::wrap)? {
+            || BadInput::wrap(anyhow!("the rest cannot be checked until that is fixed"));
+        let mut client = SourceClient::open(settings, context.folder, context.run.shutdown)
+            .map_err(BadInput::wrap)?;
+        if !client.check(findings).map_err(BadInput::wrap)? {
             return Err(unchecked());
         }
-        let Link { settings, server, session, .. } = &mut link;
-        checks::advise(server, session, findings).map_err(BadInput::wrap)?;
-        // Before the catalog is read, so that all later DDL is in the stream.
-        let place =
-            resume::first_place(&settings.start, server, session).map_err(BadInput::wrap)?;
+        let SourceClient { settings, server, session, .. } = &mut client;
+        checks::warn_of_risks(server, session, findings).map_err(BadInput::wrap)?;
+        // This comes before the catalog is read, so that all later DDL is in the stream.
+        let position =
+            resume::initial_position(&settings.start, server, session).map_err(BadInput::wrap)?;
         let listing = catalog::list(server, session).map_err(BadInput::wrap)?;
 
-        let mut ledger = TableStates::load(&memory.notes).map_err(BadInput::wrap)?;
-        let known = listing.iter().chain(ledger.captured().keys()).chain(ledger.removed());
+        let mut table_states = TableStates::load(&context.notes).map_err(BadInput::wrap)?;
+        let known =
+            listing.iter().chain(table_states.captured().keys()).chain(table_states.removed());
         settings.tables.bind(&Vec::from_iter(BTreeSet::from_iter(known)), true).map_err(
             |error| {
                 anyhow!("{error:#} (the user sees only the tables that it has the grant SELECT on)")
             },
         )?;
-        ledger.retain(&settings.tables);
-        let taken = listing.iter().filter(|name| settings.tables.has(name));
-        let (plain, odd): (Vec<_>, Vec<_>) = taken.partition(|name| Shadow::of(name).is_none());
-        for name in plain.into_iter().chain(odd) {
-            if let Some(shadow) = as_shadow(&ledger, name).filter(|_| !settings.tables.names(name))
+        table_states.retain(&settings.tables);
+        let selected = listing.iter().filter(|name| settings.tables.has(name));
+        let (ordinary, shadow_like): (Vec<_>, Vec<_>) =
+            selected.partition(|name| ShadowTable::of(name).is_none());
+        for name in ordinary.into_iter().chain(shadow_like) {
+            if let Some(shadow) =
+                as_shadow(&table_states, name).filter(|_| !settings.tables.names(name))
             {
                 info!(
                     "{name} is left out, as a tool's copy of {}, unless `tables` names it",
                     shadow.base
                 );
-            } else if !ledger.contains(name) {
-                ledger.add(name, Note::new());
+            } else if !table_states.contains(name) {
+                table_states.add(name, MysqlTableState::new());
             }
         }
 
-        let present = describe(&mut link, &ledger, findings).map_err(BadInput::wrap)?;
-        let opened_at = link.end_of_log().map_err(BadInput::wrap)?;
-        Ok(Self { link, writer, ledger, present, opened_at, place, is_first_run: true })
+        let catalog_tables =
+            describe(&mut client, &table_states, findings).map_err(BadInput::wrap)?;
+        let opened_at = client.end_of_log().map_err(BadInput::wrap)?;
+        Ok(Self {
+            client,
+            writer,
+            table_states,
+            catalog_tables,
+            opened_at,
+            position,
+            is_first_run: true,
+        })
     }
 }
 
-fn look_up_patiently(session: &mut Session, name: &TableName) -> Result<Option<Description>> {
+fn look_up_when_unlocked(session: &mut Session, name: &TableName) -> Result<Option<CatalogTable>> {
     loop {
         match catalog::look_up(session, name) {
             Err(error) if mysql_client::code(&error) == Some(LOCK_WAIT_TIMEOUT) => {
@@ -81,15 +93,15 @@ fn look_up_patiently(session: &mut Session, name: &TableName) -> Result<Option<D
 }
 
 fn describe(
-    Link { settings, server, session, .. }: &mut Link,
-    ledger: &TableStates,
+    SourceClient { settings, server, session, .. }: &mut SourceClient,
+    table_states: &TableStates,
     findings: &mut Findings,
-) -> Result<BTreeMap<TableName, Option<Description>>> {
-    let (mut present, faults) = (BTreeMap::new(), findings.faults().count());
-    for name in ledger.captured().keys() {
-        let description = match look_up_patiently(session, name) {
+) -> Result<BTreeMap<TableName, Option<CatalogTable>>> {
+    let (mut catalog_tables, faults) = (BTreeMap::new(), findings.faults().count());
+    for name in table_states.captured().keys() {
+        let description = match look_up_when_unlocked(session, name) {
             Err(error) if checks::is_denied(&error) => {
-                checks::deny_table(name, session, findings).map(|()| None)?
+                checks::report_table_denied(name, session, findings).map(|()| None)?
             }
             outcome => {
                 findings.note(outcome.with_context(|| format!("cannot read {name}"))).flatten()
@@ -98,12 +110,12 @@ fn describe(
         if let Some(description) = &description {
             checks::check_table((name, description), (server, settings), findings);
         }
-        present.insert(name.clone(), description);
+        catalog_tables.insert(name.clone(), description);
     }
-    match present.len() {
+    match catalog_tables.len() {
         _ if findings.faults().count() > faults => {}
         1 => findings.passed("its table can be read"),
         count => findings.passed(format!("{count} tables can be read")),
     }
-    Ok(present)
+    Ok(catalog_tables)
 }

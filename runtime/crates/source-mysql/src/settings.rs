@@ -1,4 +1,4 @@
-//! The `[source]` section for MySQL.
+//! Reads the `[source]` section of a MySQL pipeline.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -16,16 +16,16 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::gtid::GtidSet;
-use crate::place::Location;
+use crate::position::FileOffset;
 
-const TIMEOUT: Duration = Duration::from_secs(30);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const SERVER_SCHEMAS: [&str; 4] = ["information_schema", "mysql", "performance_schema", "sys"];
-const STARTS: &str = "`start` is \"snapshot\", \"latest\", { gtid = \"…\" } or \
+const START_SYNTAX: &str = "`start` is \"snapshot\", \"latest\", { gtid = \"…\" } or \
     { file = \"binlog.000003\", position = 157 }";
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Keys {
+pub struct MysqlKeys {
     /// `mysql://user:password@host:3306`
     url: Secret,
     user: Option<String>,
@@ -61,55 +61,59 @@ struct StartKeys {
     position: Option<u32>,
 }
 
-pub enum Start {
+pub enum StartMode {
     Snapshot,
     Latest,
     After(GtidSet),
-    At(Location),
+    At(FileOffset),
 }
 
 #[derive(Clone)]
-pub struct Login {
+pub struct ConnectionSettings {
     pub options: Opts,
     /// How long the server may be silent.
     pub timeout: Duration,
 }
 
-pub struct Settings {
-    pub login: Login,
+pub struct MysqlSettings {
+    pub login: ConnectionSettings,
     pub tables: TableSelector,
-    pub start: Start,
-    pub copy: Limits,
-    pub allow_cascades: Allowance,
-    pub allow_statements: Allowance,
-    pub allow_time_zones: Allowance,
-    pub trust_online_changes: Allowance,
+    pub start: StartMode,
+    pub snapshot_limits: Limits,
+    pub allow_cascades: TableAllowlist,
+    pub allow_statements: TableAllowlist,
+    pub allow_time_zones: TableAllowlist,
+    pub trust_online_changes: TableAllowlist,
 }
 
-/// Table patterns, of which there may be none.
-pub struct Allowance(Option<TableSelector>);
+/// A list of table patterns, which may be empty.
+pub struct TableAllowlist(Option<TableSelector>);
 
-impl Settings {
+impl MysqlSettings {
     pub fn read(mut section: Section) -> Result<Self> {
-        let place = section.location().clone();
+        let location = section.location().clone();
         section.expand_variables(|_| true)?;
         let tables = TableSelector::take_from(&mut section)?;
-        let keys: Keys = section.read()?;
-        require_tables(&tables, &place)?;
-        let authorities = keys.ca_file.map(|path| place.read_authorities(&path)).transpose();
-        let who = (keys.user.as_deref(), keys.password.as_ref());
-        let options = authorities.and_then(|own| mysql_client::login(&keys.url, who, own));
-        let options = options.map_err(|error| place.locate(error))?;
-        let start = keys.start.map_or(Ok(Start::Snapshot), read_start);
+        let keys: MysqlKeys = section.read()?;
+        require_tables(&tables, &location)?;
+        let authorities = keys.ca_file.map(|path| location.read_authorities(&path)).transpose();
+        let credentials = (keys.user.as_deref(), keys.password.as_ref());
+        let options = authorities
+            .and_then(|authorities| mysql_client::login(&keys.url, credentials, authorities));
+        let options = options.map_err(|error| location.locate(error))?;
+        let start = keys.start.map_or(Ok(StartMode::Snapshot), read_start);
         Ok(Self {
-            login: Login { options, timeout: read_timeout(keys.timeout, TIMEOUT, &place)? },
+            login: ConnectionSettings {
+                options,
+                timeout: read_timeout(keys.timeout, DEFAULT_TIMEOUT, &location)?,
+            },
             tables,
-            start: start.with_context(|| format!("{}: {STARTS}", place.of("start")))?,
-            copy: Limits::new(keys.chunk_rows, keys.copy_connections, &place)?,
-            allow_cascades: Allowance::new(&keys.allow_cascades, &place)?,
-            allow_statements: Allowance::new(&keys.allow_statements, &place)?,
-            allow_time_zones: Allowance::new(&keys.allow_time_zones, &place)?,
-            trust_online_changes: Allowance::new(&keys.trust_online_changes, &place)?,
+            start: start.with_context(|| format!("{}: {START_SYNTAX}", location.of("start")))?,
+            snapshot_limits: Limits::new(keys.chunk_rows, keys.copy_connections, &location)?,
+            allow_cascades: TableAllowlist::new(&keys.allow_cascades, &location)?,
+            allow_statements: TableAllowlist::new(&keys.allow_statements, &location)?,
+            allow_time_zones: TableAllowlist::new(&keys.allow_time_zones, &location)?,
+            trust_online_changes: TableAllowlist::new(&keys.trust_online_changes, &location)?,
         })
     }
 }
@@ -118,31 +122,36 @@ pub fn can_be_captured(name: &TableName) -> bool {
     !SERVER_SCHEMAS.contains(&&*name.schema) && !name.table.eq_ignore_ascii_case(POSITION_TABLE)
 }
 
-impl Allowance {
-    fn new(patterns: &[String], place: &ConfigLocation) -> Result<Self> {
+impl TableAllowlist {
+    fn new(patterns: &[String], location: &ConfigLocation) -> Result<Self> {
         let patterns: Vec<&str> = patterns.iter().map(String::as_str).collect();
-        (!patterns.is_empty()).then(|| TableSelector::new(&patterns, place)).transpose().map(Self)
+        (!patterns.is_empty())
+            .then(|| TableSelector::new(&patterns, location))
+            .transpose()
+            .map(Self)
     }
 
-    pub fn takes(&self, schema: &str, table: &str) -> bool {
+    pub fn contains(&self, schema: &str, table: &str) -> bool {
         self.0.as_ref().is_some_and(|selector| selector.takes(schema, table))
     }
 }
 
-fn read_start(value: toml::Value) -> Result<Start> {
+fn read_start(value: toml::Value) -> Result<StartMode> {
     let keys = match value.as_str().map(str::trim) {
-        Some("snapshot") => return Ok(Start::Snapshot),
-        Some("latest") => return Ok(Start::Latest),
-        // Most likely a variable that is not set, where the empty set would mean the whole log.
+        Some("snapshot") => return Ok(StartMode::Snapshot),
+        Some("latest") => return Ok(StartMode::Latest),
+        // This is most likely an unset variable, and the empty GTID set would mean the whole log.
         Some("") => bail!("it is empty"),
-        Some(text) => return text.parse().map(Start::After),
+        Some(text) => return text.parse().map(StartMode::After),
         None => value.try_into().map_err(|error| anyhow::anyhow!("{}", error.message()))?,
     };
     match keys {
-        StartKeys { gtid: Some(set), file: None, position: None } => set.parse().map(Start::After),
+        StartKeys { gtid: Some(set), file: None, position: None } => {
+            set.parse().map(StartMode::After)
+        }
         StartKeys { gtid: None, file: Some(file), position: Some(offset) } => {
-            ensure!(u64::from(offset) >= Location::START, "a file's first position is 4");
-            Ok(Start::At(Location::new(file.trim(), offset.into())))
+            ensure!(u64::from(offset) >= FileOffset::START, "a file's first position is 4");
+            Ok(StartMode::At(FileOffset::new(file.trim(), offset.into())))
         }
         _ => bail!("it has other keys"),
     }

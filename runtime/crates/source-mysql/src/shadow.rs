@@ -1,29 +1,30 @@
-//! The tables that gh-ost, pt-online-schema-change, Spirit and LHM make beside one that they alter.
+//! Recognizes the shadow tables that gh-ost, pt-online-schema-change, Spirit and LHM make beside a
+//! table that they alter.
 
 use plugin_sdk::TableName;
 
-pub struct Shadow {
+pub struct ShadowTable {
     pub base: TableName,
-    pub role: Role,
+    pub role: ShadowRole,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Role {
-    /// It is filled, and then takes the table's name.
+pub enum ShadowRole {
+    /// The copy that is filled, and then takes the table's name.
     New,
-    /// The tool's own notes.
-    Notes,
-    /// The table, after that.
+    /// The tool's changelog or checkpoint table.
+    Changelog,
+    /// The original table, after the cut-over.
     Old,
 }
 
-impl Shadow {
+impl ShadowTable {
     pub fn of(name: &TableName) -> Option<Self> {
         let is_time = |c: char| c.is_ascii_digit() || c == '_';
         let (base, role) = if let Some(base) = name.table.strip_prefix("lhmn_") {
-            (base, Role::New)
+            (base, ShadowRole::New)
         } else if let Some(rest) = name.table.strip_prefix("lhma_") {
-            (rest.trim_start_matches(is_time), Role::Old)
+            (rest.trim_start_matches(is_time), ShadowRole::Old)
         } else {
             let (base, suffix) =
                 name.table.strip_prefix('_')?.trim_end_matches(is_time).rsplit_once('_')?;
@@ -31,9 +32,9 @@ impl Shadow {
                 .rsplit_once('_')
                 .filter(|(_, time)| time.len() == 14 && time.chars().all(is_time));
             let role = match suffix {
-                "new" | "gho" => Role::New,
-                "ghc" | "ghk" | "chkpnt" => Role::Notes,
-                "old" | "del" => Role::Old,
+                "new" | "gho" => ShadowRole::New,
+                "ghc" | "ghk" | "chkpnt" => ShadowRole::Changelog,
+                "old" | "del" => ShadowRole::Old,
                 _ => return None,
             };
             (untimed.map_or(base, |(base, _)| base).trim_start_matches('_'), role)
@@ -48,16 +49,18 @@ mod tests {
 
     #[test]
     fn each_tools_names_lead_to_the_table() {
-        let of =
-            |name| Shadow::of(&TableName::new("db", name)).map(|own| (own.base.table, own.role));
+        let of = |name| {
+            ShadowTable::of(&TableName::new("db", name))
+                .map(|shadow| (shadow.base.table, shadow.role))
+        };
         for (name, role) in [
-            ("_log_2_gho", Role::New),
-            ("__log_2_new", Role::New),
-            ("lhmn_log_2", Role::New),
-            ("_log_2_ghc", Role::Notes),
-            ("_log_2_20260102150405_del", Role::Old),
-            ("_log_2_old_20260102_150405", Role::Old),
-            ("lhma_2026_01_02_15_04_05_123_log_2", Role::Old),
+            ("_log_2_gho", ShadowRole::New),
+            ("__log_2_new", ShadowRole::New),
+            ("lhmn_log_2", ShadowRole::New),
+            ("_log_2_ghc", ShadowRole::Changelog),
+            ("_log_2_20260102150405_del", ShadowRole::Old),
+            ("_log_2_old_20260102_150405", ShadowRole::Old),
+            ("lhma_2026_01_02_15_04_05_123_log_2", ShadowRole::Old),
         ] {
             assert_eq!(of(name), Some(("log_2".into(), role)), "{name}");
         }

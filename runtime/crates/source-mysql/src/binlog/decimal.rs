@@ -1,14 +1,15 @@
-//! DECIMAL as it is stored: big-endian groups of nine digits, all inverted where it is negative.
+//! Decodes DECIMAL, which is stored as big-endian groups of nine digits, all inverted if it is
+//! negative.
 
 use anyhow::{Context, Result, ensure};
 
-use super::bytes::Bytes;
+use super::bytes::ByteReader;
 use crate::schema::value::{write_decimal, write_padded};
 
 /// The size of a group, by its number of digits.
 const GROUP_BYTES: [usize; 10] = [0, 1, 1, 2, 2, 3, 3, 4, 4, 4];
 
-pub fn write((precision, scale): (u8, u8), data: &mut Bytes, out: &mut String) -> Result<()> {
+pub fn write((precision, scale): (u8, u8), data: &mut ByteReader, out: &mut String) -> Result<()> {
     let whole = precision.checked_sub(scale).context("its scale is too large")?;
     let is_negative = data.0.first().is_some_and(|byte| byte & 0x80 == 0);
     let (mut digits, mut is_first) = (String::with_capacity(usize::from(precision) + 1), true);
@@ -19,7 +20,7 @@ pub fn write((precision, scale): (u8, u8), data: &mut Bytes, out: &mut String) -
         }
         let all = (1_u64 << (size * 8)) - 1;
         let sign = if std::mem::take(&mut is_first) { all / 2 + 1 } else { 0 };
-        let number = data.big(size)? ^ sign ^ if is_negative { all } else { 0 };
+        let number = data.big_endian(size)? ^ sign ^ if is_negative { all } else { 0 };
         ensure!(number < 10_u64.pow(count.into()), "its digits are damaged");
         write_padded(number as u32, count.into(), digits);
         Ok(())

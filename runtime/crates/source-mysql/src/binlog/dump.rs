@@ -1,4 +1,5 @@
-//! A connection that gives events, checked and each with its place in the server's files.
+//! Receives events from a binlog dump connection, verifies their checksums and tracks their
+//! offsets.
 
 use std::time::Duration;
 use std::{fmt, io};
@@ -13,22 +14,22 @@ use mysql_async::binlog::{BinlogChecksumAlg, EventType};
 use mysql_async::{BinlogStream, BinlogStreamRequest};
 use uuid::Uuid;
 
-use super::bytes::Bytes;
+use super::bytes::ByteReader;
 use crate::gtid::GtidSet;
-use crate::place::Location;
+use crate::position::FileOffset;
 use crate::server::{InterruptibleRuntime, Server, Session};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const CANNOT_SEND: u16 = 1236;
-/// The CRC-32 of any bytes that end in their own.
+/// The CRC-32 of any bytes that end in their own CRC-32.
 const CRC_RESIDUE: u32 = 0x2144_df1c;
 
-pub enum Request {
-    At(Location),
+pub enum DumpRequest {
+    At(FileOffset),
     After(GtidSet),
 }
 
-impl fmt::Display for Request {
+impl fmt::Display for DumpRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::At(location) => write!(f, "from {location}"),
@@ -37,20 +38,20 @@ impl fmt::Display for Request {
     }
 }
 
-pub struct Dump {
+pub struct BinlogDump {
     stream: BinlogStream,
     runtime: InterruptibleRuntime,
     timeout: Duration,
     /// The end of the latest event.
-    pub location: Location,
-    /// What was asked for, until it is reached.
-    requested: Option<Location>,
+    pub location: FileOffset,
+    /// The requested offset, until it is reached.
+    requested: Option<FileOffset>,
     /// The bytes that are yet to come out of a compressed transaction.
     payload_left: u64,
 }
 
-impl Dump {
-    pub fn open(mut session: Session, server: &Server, request: &Request) -> Result<Self> {
+impl BinlogDump {
+    pub fn open(mut session: Session, server: &Server, request: &DumpRequest) -> Result<Self> {
         let timeout = session.timeout;
         let period = HEARTBEAT.min(timeout / 3).as_nanos();
         session.run(&format!(
@@ -60,28 +61,30 @@ impl Dump {
         // The server ends any other connection that has the same id.
         let dump = BinlogStreamRequest::new(Uuid::new_v4().as_fields().0 | 1 << 31);
         let (dump, requested) = match request {
-            Request::At(location) => {
+            DumpRequest::At(location) => {
                 // The protocol has 32 bits for it.
-                let offset = u32::try_from(location.offset).map_or(Location::START, u64::from);
+                let offset = u32::try_from(location.offset).map_or(FileOffset::START, u64::from);
                 (dump.with_filename(location.file.as_bytes()).with_pos(offset), Some(location))
             }
-            Request::After(set) if server.is_mariadb => {
+            DumpRequest::After(set) if server.is_mariadb => {
                 session.run(&format!("SET @slave_connect_state = '{set}'"))?;
                 (dump, None)
             }
-            Request::After(set) => (dump.with_gtid().with_gtid_set(set.sids()?), None),
+            DumpRequest::After(set) => (dump.with_gtid().with_gtid_set(set.sids()?), None),
         };
         let (stream, runtime) = session.into_binlog(dump)?;
-        let (location, requested) = (Location::default(), requested.cloned());
+        let (location, requested) = (FileOffset::default(), requested.cloned());
         Ok(Self { stream, runtime, timeout, location, requested, payload_left: 0 })
     }
 
-    /// Unless it `waits`, it gives only an event that has arrived.
+    /// Unless `waits`, this gives only an event that has arrived.
     pub fn next(&mut self, waits: bool) -> Result<Option<Event>> {
         while let Some(event) = self.receive(waits).map_err(with_remedy)? {
-            let is_early =
-                self.requested.as_ref().is_some_and(|own| !self.location.has_reached(own));
-            self.follow(&event)?;
+            let is_early = self
+                .requested
+                .as_ref()
+                .is_some_and(|requested| !self.location.has_reached(requested));
+            self.track_offset(&event)?;
             let is_format = event.header().event_type() == Ok(EventType::FORMAT_DESCRIPTION_EVENT);
             if let Some(requested) = self.requested.as_ref().filter(|_| is_format) {
                 ensure!(
@@ -123,7 +126,7 @@ impl Dump {
         Ok(ready.map(|event| event.ok_or_else(ended)).transpose()?)
     }
 
-    fn follow(&mut self, event: &Event) -> Result<()> {
+    fn track_offset(&mut self, event: &Event) -> Result<()> {
         let header = event.header();
         if self.payload_left > 0 {
             self.payload_left = self.payload_left.saturating_sub(header.event_size().into());
@@ -142,18 +145,18 @@ impl Dump {
         }
         match header.event_type() {
             Ok(EventType::ROTATE_EVENT) => {
-                // Before it has a format the driver takes off no checksum, and MariaDB sends one.
+                // Before the format event the driver strips no checksum, and MariaDB sends one.
                 let kept =
                     event.data().len().saturating_sub(4 * usize::from(checksum() == CRC_RESIDUE));
-                let mut data = Bytes(&event.data()[..kept]);
-                let offset = data.little(8)?;
-                self.location = Location::new(str::from_utf8(data.0)?, offset);
+                let mut data = ByteReader(&event.data()[..kept]);
+                let offset = data.little_endian(8)?;
+                self.location = FileOffset::new(str::from_utf8(data.0)?, offset);
                 return Ok(());
             }
             Ok(EventType::HEARTBEAT_EVENT) if event.data() != self.location.file.as_bytes() => {
                 return Ok(());
             }
-            // The driver would pass over one that it cannot read.
+            // The driver would silently skip a payload that it cannot read.
             Ok(EventType::TRANSACTION_PAYLOAD_EVENT) => {
                 let payload: TransactionPayloadEvent =
                     event.read_event().context("a compressed transaction cannot be read")?;

@@ -1,4 +1,4 @@
-//! MySQL's binary JSON, written as the very text that a query gives for it.
+//! Decodes MySQL's binary JSON into exactly the text that a query gives for it.
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
@@ -6,49 +6,49 @@ use base64::prelude::BASE64_STANDARD;
 use cdc_core::event::MAX_ROW_BYTES;
 use plugin_sdk::Value;
 
-use super::bytes::{Bytes, SHORT};
+use super::bytes::{ByteReader, TRUNCATED};
 use super::decimal;
 use super::value::unpack;
 use crate::schema::value::{write_integer, write_padded};
 
 /// The server allows 100.
-const DEPTH: usize = 200;
+const MAX_DEPTH: usize = 200;
 /// The bytes in a line of the server's base64.
-const LINE_BYTES: usize = 57;
+const BASE64_LINE_BYTES: usize = 57;
 
-pub enum Node<'n> {
+pub enum JsonNode<'n> {
     /// A type and its bytes, which may run on beyond its end.
     Stored(u8, &'n [u8]),
     /// In the server's order: by the length of the keys, and then by their bytes.
-    Object(Vec<(String, Node<'n>)>),
-    Array(Vec<Node<'n>>),
+    Object(Vec<(String, JsonNode<'n>)>),
+    Array(Vec<JsonNode<'n>>),
 }
 
-impl<'n> Node<'n> {
+impl<'n> JsonNode<'n> {
     pub fn parse(document: &'n [u8]) -> Self {
         match document {
             [kind, rest @ ..] => Self::Stored(*kind, rest),
-            // What a lenient session stores for NULL in a column that cannot hold it.
+            // A session outside strict mode stores this for NULL in a NOT NULL column.
             [] => Self::Stored(4, &[0]),
         }
     }
 
     /// Turns a stored object or array into its members.
-    pub fn open(&mut self) -> Result<()> {
+    pub fn expand(&mut self) -> Result<()> {
         let Self::Stored(kind @ 0..=3, all) = *self else { return Ok(()) };
-        let (size, is_object, mut entries) = (2 << (kind & 1), kind < 2, Bytes(all));
-        let from = |offset: u64| all.get(offset as usize..).context(SHORT);
-        let (count, _bytes) = (entries.little(size)?, entries.take(size)?);
+        let (size, is_object, mut entries) = (2 << (kind & 1), kind < 2, ByteReader(all));
+        let from = |offset: u64| all.get(offset as usize..).context(TRUNCATED);
+        let (count, _bytes) = (entries.little_endian(size)?, entries.take(size)?);
         let mut keys = Vec::new();
         for _ in 0..if is_object { count } else { 0 } {
-            let (offset, length) = (entries.little(size)?, entries.little(2)?);
-            keys.push(str::from_utf8(Bytes(from(offset)?).take(length as usize)?)?.to_owned());
+            let (offset, length) = (entries.little_endian(size)?, entries.little_endian(2)?);
+            keys.push(str::from_utf8(ByteReader(from(offset)?).take(length as usize)?)?.to_owned());
         }
         let values = (0..count).map(|_| match entries.byte()? {
-            // Those that fit stand in place of their offset.
+            // Small values are inlined in place of their offset.
             kind @ 4..=6 => Ok(Self::Stored(kind, entries.take(size)?)),
             kind @ (7 | 8) if size == 4 => Ok(Self::Stored(kind, entries.take(size)?)),
-            kind => Ok(Self::Stored(kind, from(entries.little(size)?)?)),
+            kind => Ok(Self::Stored(kind, from(entries.little_endian(size)?)?)),
         });
         let values = values.collect::<Result<Vec<_>>>()?;
         *self = match is_object {
@@ -66,12 +66,12 @@ impl<'n> Node<'n> {
     }
 
     fn write(mut self, depth: usize, out: &mut String) -> Result<()> {
-        ensure!(depth < DEPTH, "its JSON is nested too deep");
+        ensure!(depth < MAX_DEPTH, "its JSON is nested too deep");
         ensure!(out.len() <= MAX_ROW_BYTES, "its JSON is larger than 32 MiB");
-        self.open()?;
+        self.expand()?;
         let separator = |index| if index == 0 { "" } else { ", " };
         match self {
-            Self::Stored(kind, data) => write_scalar(kind, Bytes(data), out)?,
+            Self::Stored(kind, data) => write_scalar(kind, ByteReader(data), out)?,
             Self::Object(members) => {
                 out.push('{');
                 for (index, (key, value)) in members.into_iter().enumerate() {
@@ -95,21 +95,22 @@ impl<'n> Node<'n> {
     }
 }
 
-fn write_scalar(kind: u8, mut data: Bytes, out: &mut String) -> Result<()> {
+fn write_scalar(kind: u8, mut data: ByteReader, out: &mut String) -> Result<()> {
     match kind {
-        4 => out.push_str(["null", "true", "false"].get(usize::from(data.byte()?)).context(SHORT)?),
+        4 => out
+            .push_str(["null", "true", "false"].get(usize::from(data.byte()?)).context(TRUNCATED)?),
         5 | 7 | 9 => write_integer(data.signed(2 << ((kind - 5) / 2))?, out),
-        6 | 8 | 10 => write_integer(data.little(2 << ((kind - 6) / 2))?, out),
-        11 => write_double(f64::from_bits(data.little(8)?), out)?,
-        12 => Value::write_text(str::from_utf8(counted(data)?)?, out),
-        15 => write_opaque(data.byte()?, Bytes(counted(data)?), out)?,
+        6 | 8 | 10 => write_integer(data.little_endian(2 << ((kind - 6) / 2))?, out),
+        11 => write_double(f64::from_bits(data.little_endian(8)?), out)?,
+        12 => Value::write_text(str::from_utf8(varint_prefixed(data)?)?, out),
+        15 => write_opaque(data.byte()?, ByteReader(varint_prefixed(data)?), out)?,
         _ => bail!("its JSON has a value of type {kind}, which is not known"),
     }
     Ok(())
 }
 
-/// Bytes behind a length that has seven bits in each of its own.
-fn counted<'b>(mut data: Bytes<'b>) -> Result<&'b [u8]> {
+/// Bytes that follow their length, which is a varint of seven bits a byte.
+fn varint_prefixed<'b>(mut data: ByteReader<'b>) -> Result<&'b [u8]> {
     let mut length = 0;
     for shift in [0, 7, 14, 21, 28] {
         let byte = data.byte()?;
@@ -121,8 +122,8 @@ fn counted<'b>(mut data: Bytes<'b>) -> Result<&'b [u8]> {
     data.take(length)
 }
 
-/// A value of an SQL type.
-fn write_opaque(code: u8, mut data: Bytes, out: &mut String) -> Result<()> {
+/// Writes an opaque value, which has an SQL type.
+fn write_opaque(code: u8, mut data: ByteReader, out: &mut String) -> Result<()> {
     const DATE: u8 = 10;
     const TIME: u8 = 11;
     match code {
@@ -143,7 +144,7 @@ fn write_opaque(code: u8, mut data: Bytes, out: &mut String) -> Result<()> {
         }
         253 => Value::write_text(str::from_utf8(data.0)?, out),
         _ => {
-            let lines = data.0.chunks(LINE_BYTES).map(|line| BASE64_STANDARD.encode(line));
+            let lines = data.0.chunks(BASE64_LINE_BYTES).map(|line| BASE64_STANDARD.encode(line));
             let text = format!("base64:type{code}:{}", lines.collect::<Vec<_>>().join("\n"));
             Value::write_text(&text, out);
         }

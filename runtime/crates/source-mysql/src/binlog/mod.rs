@@ -1,6 +1,7 @@
-//! The binlog, from a connection's events to whole transactions, and from their rows to JSON.
+//! Reads the binlog: assembles a connection's events into transactions, and decodes their rows to
+//! JSON.
 //!
-//! The driver frames the events. Rows are decoded here, as its own decoding gets some values wrong.
+//! The driver frames the events. Rows are decoded here, as the driver gets some values wrong.
 
 mod assembler;
 mod bytes;
@@ -14,9 +15,9 @@ mod table_map;
 mod transaction;
 mod value;
 
-pub use self::assembler::{Item, Reader};
-pub use self::dump::Request;
-pub use self::query::Query;
-pub use self::rows::{Layout, Rows};
+pub use self::assembler::{BinlogItem, BinlogReader};
+pub use self::dump::DumpRequest;
+pub use self::query::QueryEvent;
+pub use self::rows::{RowLayout, RowsEvent};
 pub use self::table_map::TableMap;
-pub use self::transaction::{Ending, Entries, Entry, Transaction};
+pub use self::transaction::{EventRole, Transaction, TransactionEnd, TransactionEvents};

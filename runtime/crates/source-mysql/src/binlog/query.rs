@@ -1,31 +1,31 @@
-//! The events that hold a statement.
+//! Parses query events, which hold a statement as text.
 
 use std::borrow::Cow;
 
 use anyhow::Result;
 
-use super::bytes::Bytes;
+use super::bytes::ByteReader;
 
 pub const QUERY: u8 = 2;
 pub const EXECUTE_LOAD: u8 = 18;
 pub const COMPRESSED_QUERY: u8 = 165;
 
-pub struct Query<'q> {
-    /// The one that its session was in.
+pub struct QueryEvent<'q> {
+    /// The session's default schema.
     pub schema: &'q str,
     pub sql_mode: u64,
-    /// That of `text`.
+    /// The collation of `text`.
     pub collation: Option<u64>,
     pub text: Cow<'q, [u8]>,
 }
 
-impl<'q> Query<'q> {
+impl<'q> QueryEvent<'q> {
     pub fn parse(kind: u8, data: &'q [u8]) -> Result<Self> {
-        let mut data = Bytes(data);
+        let mut data = ByteReader(data);
         let (_thread_and_time, schema_length) = (data.take(8)?, data.byte()?);
-        let (_error, settings_length) = (data.take(2)?, data.little(2)?);
+        let (_error, settings_length) = (data.take(2)?, data.little_endian(2)?);
         data.take(if kind == EXECUTE_LOAD { 13 } else { 0 })?;
-        let mut settings = Bytes(data.take(settings_length.try_into()?)?);
+        let mut settings = ByteReader(data.take(settings_length.try_into()?)?);
         let schema = str::from_utf8(data.take(schema_length.into())?)?;
         data.byte()?;
         let text = if kind == COMPRESSED_QUERY { data.inflate()?.into() } else { data.0.into() };
@@ -35,9 +35,11 @@ impl<'q> Query<'q> {
         loop {
             match settings.byte().ok() {
                 Some(0 | 3) => _ = settings.take(4)?,
-                Some(1) => query.sql_mode = settings.little(8)?,
-                Some(6) => _ = settings.sized(1)?,
-                Some(4) => return Ok(Self { collation: Some(settings.little(2)?), ..query }),
+                Some(1) => query.sql_mode = settings.little_endian(8)?,
+                Some(6) => _ = settings.prefixed_bytes(1)?,
+                Some(4) => {
+                    return Ok(Self { collation: Some(settings.little_endian(2)?), ..query });
+                }
                 _ => return Ok(query),
             }
         }

@@ -1,25 +1,25 @@
-//! The events that hold rows.
+//! Parses rows events, and writes their before and after images as JSON.
 
 use std::borrow::Cow;
 
 use anyhow::{Result, ensure};
 
-use super::bytes::{Bytes, has_bit};
+use super::bytes::{ByteReader, has_bit};
 use super::{json_diff, value};
-use crate::schema::{Kind, Table};
+use crate::schema::{ColumnType, RowEncoder};
 
 const PARTIAL_UPDATE: u8 = 39;
 
-/// A table as one table map has it.
-pub struct Layout {
-    pub table: Table,
+/// A table's columns as one table map describes them.
+pub struct RowLayout {
+    pub table: RowEncoder,
     pub sizes: Vec<usize>,
 }
 
-pub struct Rows<'r> {
+pub struct RowsEvent<'r> {
     /// `c`, `u` or `d`
     pub op: &'static str,
-    layout: &'r Layout,
+    layout: &'r RowLayout,
     /// For each image, how many of the hidden columns it has.
     hidden: [usize; 2],
     may_have_diffs: bool,
@@ -27,38 +27,38 @@ pub struct Rows<'r> {
     offset: usize,
 }
 
-impl<'r> Rows<'r> {
+impl<'r> RowsEvent<'r> {
     pub fn is_kind(kind: u8) -> bool {
         matches!(kind, 23..=25 | 30..=32 | PARTIAL_UPDATE | 166..=171)
     }
 
     pub fn table_id(data: &[u8]) -> Result<u64> {
-        Bytes(data).little(6)
+        ByteReader(data).little_endian(6)
     }
 
-    pub fn parse(kind: u8, data: &'r [u8], layout: &'r Layout) -> Result<Self> {
+    pub fn parse(kind: u8, data: &'r [u8], layout: &'r RowLayout) -> Result<Self> {
         let op = match kind {
             23 | 30 | 166 | 169 => "c",
             25 | 32 | 168 | 171 => "d",
             _ => "u",
         };
-        let mut data = Bytes(data);
+        let mut data = ByteReader(data);
         data.take(8)?;
         if !matches!(kind, 23..=25 | 166..=168) {
-            let extra = data.little(2)?.saturating_sub(2);
+            let extra = data.little_endian(2)?.saturating_sub(2);
             data.take(extra.try_into()?)?;
         }
-        let (count, shown) = (data.packed()?, layout.table.fields.len());
+        let (count, visible) = (data.packed_integer()?, layout.table.fields.len());
         ensure!(count == layout.sizes.len(), "the rows have other columns than their table map");
         let mut hidden = [0; 2];
         for hidden in hidden.iter_mut().take(if op == "u" { 2 } else { 1 }) {
             let present = data.take(count.div_ceil(8))?;
             ensure!(
-                (0..shown).all(|index| has_bit(present, index)),
+                (0..visible).all(|index| has_bit(present, index)),
                 "a change was logged without some columns, by a session whose binlog_row_image is \
-                 not FULL; mend that client"
+                 not FULL; fix that client"
             );
-            *hidden = (shown..count).filter(|index| has_bit(present, *index)).count();
+            *hidden = (visible..count).filter(|index| has_bit(present, *index)).count();
         }
         let data = if kind >= 166 { data.inflate()?.into() } else { data.0.into() };
         Ok(Self { op, layout, hidden, may_have_diffs: kind == PARTIAL_UPDATE, data, offset: 0 })
@@ -74,20 +74,20 @@ impl<'r> Rows<'r> {
         out: &mut String,
         mut keys: Option<&mut Vec<String>>,
     ) -> Result<()> {
-        let mut images = Images {
+        let mut images = RowImages {
             layout: self.layout,
-            data: Bytes(&self.data[self.offset..]),
+            data: ByteReader(&self.data[self.offset..]),
             documents: self.may_have_diffs.then(Vec::new),
             diffs: &[],
         };
         let mut hidden = self.hidden.into_iter();
-        for (member, lacking) in [(",\"before\":", "c"), (",\"after\":", "d")] {
+        for (member, op_without_image) in [(",\"before\":", "c"), (",\"after\":", "d")] {
             out.push_str(member);
-            if self.op == lacking {
+            if self.op == op_without_image {
                 out.push_str("null");
                 continue;
             }
-            if lacking == "d" {
+            if op_without_image == "d" {
                 images.read_options()?;
             }
             let key = keys.as_mut().map(|keys| keys.push_mut(String::new()));
@@ -98,33 +98,33 @@ impl<'r> Rows<'r> {
     }
 }
 
-struct Images<'i> {
-    layout: &'i Layout,
-    data: Bytes<'i>,
+struct RowImages<'i> {
+    layout: &'i RowLayout,
+    data: ByteReader<'i>,
     /// In a partial update, the JSON values that have been read.
     documents: Option<Vec<&'i [u8]>>,
     /// A bit for each JSON column that has only its changes.
     diffs: &'i [u8],
 }
 
-impl Images<'_> {
+impl RowImages<'_> {
     fn read_options(&mut self) -> Result<()> {
         let Some(documents) = &self.documents else { return Ok(()) };
-        let options = self.data.packed()?;
+        let options = self.data.packed_integer()?;
         ensure!(options <= 1, "the rows have options, {options}, that are not known");
         self.diffs = self.data.take(documents.len().div_ceil(8) * options)?;
         Ok(())
     }
 
     fn write(&mut self, hidden: usize, out: &mut String, key: Option<&mut String>) -> Result<()> {
-        let Self { layout: Layout { table, sizes }, data, documents, diffs } = self;
-        let (shown, mut json_columns) = (table.fields.len(), 0..);
-        let nulls = data.take((shown + hidden).div_ceil(8))?;
+        let Self { layout: RowLayout { table, sizes }, data, documents, diffs } = self;
+        let (visible, mut json_columns) = (table.fields.len(), 0..);
+        let nulls = data.take((visible + hidden).div_ceil(8))?;
         table.write_row(out, key, |index, field, out| {
             let is_null = has_bit(nulls, index);
-            if let Some(documents) = documents.as_mut().filter(|_| field.kind == Kind::Json) {
+            if let Some(documents) = documents.as_mut().filter(|_| field.kind == ColumnType::Json) {
                 let (mut ahead, number) = (*data, json_columns.next().unwrap_or(0));
-                let stored = if is_null { &[] } else { ahead.sized(sizes[index])? };
+                let stored = if is_null { &[] } else { ahead.prefixed_bytes(sizes[index])? };
                 documents.push(stored);
                 if !is_null && has_bit(diffs, number) {
                     *data = ahead;
@@ -137,7 +137,7 @@ impl Images<'_> {
             }
             value::write(field, sizes[index], data, out)
         })?;
-        let hashes = (shown..shown + hidden).filter(|index| !has_bit(nulls, *index)).count();
+        let hashes = (visible..visible + hidden).filter(|index| !has_bit(nulls, *index)).count();
         data.take(hashes * 8).map(drop)
     }
 }

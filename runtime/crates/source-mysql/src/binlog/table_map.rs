@@ -1,11 +1,11 @@
-//! The event that says what columns a table had when the rows behind it were logged.
+//! Parses table map events, which give a table's columns at the time when its rows were logged.
 
 use anyhow::{Context, Result, bail, ensure};
 use plugin_sdk::TableName;
 
-use super::bytes::{Bytes, has_bit};
-use crate::schema::charset::Charsets;
-use crate::schema::{Column, Definition, Form, Kind};
+use super::bytes::{ByteReader, has_bit};
+use crate::schema::charset::CharsetLoader;
+use crate::schema::{ColumnDefinition, ColumnType, StringStorage, TableDefinition};
 
 const SIGNEDNESS: u8 = 1;
 const DEFAULT_COLLATION: u8 = 2;
@@ -16,55 +16,59 @@ const KEY: u8 = 8;
 const KEY_WITH_PREFIXES: u8 = 9;
 const DEFAULT_LABEL_COLLATION: u8 = 10;
 /// MariaDB keeps the hash of a long unique key in a column that no query shows.
-const HIDDEN: &str = "DB_ROW_HASH_";
+const HIDDEN_COLUMN_PREFIX: &str = "DB_ROW_HASH_";
 
 pub struct TableMap<'m> {
     pub id: u64,
     pub name: TableName,
-    /// All but the id, which changes where the table does not.
+    /// The event's bytes after the id, which can change while the table does not.
     pub contents: &'m [u8],
-    columns: Bytes<'m>,
+    columns: ByteReader<'m>,
 }
 
 /// What a table map says of its columns beside their types, each list read as far as needed.
-struct Lists<'m, 'c, 's> {
-    sizes: Bytes<'m>,
+struct ColumnMetadata<'m, 'c, 's> {
+    sizes: ByteReader<'m>,
     signs: &'m [u8],
-    numbers: usize,
-    texts: Collations<'m>,
-    /// Of the latest column that had one.
+    numeric_columns: usize,
+    text_collations: CollationList<'m>,
+    /// The collation of the latest column that had one.
     collation: u64,
-    label_texts: Collations<'m>,
-    enum_labels: Bytes<'m>,
-    set_labels: Bytes<'m>,
-    charsets: &'c mut Charsets<'s>,
+    label_collations: CollationList<'m>,
+    enum_labels: ByteReader<'m>,
+    set_labels: ByteReader<'m>,
+    charsets: &'c mut CharsetLoader<'s>,
 }
 
-/// Either one for each column, or a default with the exceptions behind it.
-struct Collations<'m> {
+/// Either a collation for each column, or a default followed by the exceptions.
+struct CollationList<'m> {
     default: Option<usize>,
-    rest: Bytes<'m>,
+    rest: ByteReader<'m>,
     index: usize,
 }
 
 impl<'m> TableMap<'m> {
     pub fn parse(data: &'m [u8]) -> Result<Self> {
-        let mut data = Bytes(data);
-        let (id, _flags, contents) = (data.little(6)?, data.take(2)?, data.0);
+        let mut data = ByteReader(data);
+        let (id, _flags, contents) = (data.little_endian(6)?, data.take(2)?, data.0);
         let mut name =
-            || -> Result<&str> { Ok(str::from_utf8((data.counted()?, data.byte()?).0)?) };
+            || -> Result<&str> { Ok(str::from_utf8((data.packed_bytes()?, data.byte()?).0)?) };
         let name = TableName::new(name()?, name()?);
         Ok(Self { id, name, contents, columns: data })
     }
 
-    /// Also gives each column's size, hidden ones too: of its value, or of the length before that.
-    pub fn define(&self, charsets: &mut Charsets) -> Result<(Definition, Vec<usize>)> {
+    /// Also gives a size for each column, hidden ones too: that of its value, or of its length
+    /// prefix.
+    pub fn to_definition(
+        &self,
+        charsets: &mut CharsetLoader,
+    ) -> Result<(TableDefinition, Vec<usize>)> {
         let mut data = self.columns;
-        let (types, sizes) = (data.counted()?, Bytes(data.counted()?));
+        let (types, sizes) = (data.packed_bytes()?, ByteReader(data.packed_bytes()?));
         let nullable = data.take(types.len().div_ceil(8))?;
-        let mut optional = [Bytes::default(); 256];
+        let mut optional = [ByteReader::default(); 256];
         while let Ok(field) = data.byte() {
-            optional[usize::from(field)] = Bytes(data.counted()?);
+            optional[usize::from(field)] = ByteReader(data.packed_bytes()?);
         }
         let list = |field: u8| optional[usize::from(field)];
         let mut names = list(NAMES);
@@ -72,26 +76,27 @@ impl<'m> TableMap<'m> {
             !names.0.is_empty(),
             "a change was logged with no column names; set binlog_row_metadata to FULL"
         );
-        let collations = |default: u8| Collations::new(list(default), list(default + 1));
-        let mut lists = Lists {
+        let collations = |default: u8| CollationList::new(list(default), list(default + 1));
+        let mut metadata = ColumnMetadata {
             sizes,
             signs: list(SIGNEDNESS).0,
-            numbers: 0,
+            numeric_columns: 0,
             collation: 0,
-            texts: collations(DEFAULT_COLLATION)?,
-            label_texts: collations(DEFAULT_LABEL_COLLATION)?,
+            text_collations: collations(DEFAULT_COLLATION)?,
+            label_collations: collations(DEFAULT_LABEL_COLLATION)?,
             enum_labels: list(ENUM_LABELS),
             set_labels: list(SET_LABELS),
             charsets,
         };
         let (mut columns, mut sizes) = (Vec::new(), Vec::new());
         for (index, code) in types.iter().enumerate() {
-            let name = str::from_utf8(names.counted()?)?.to_owned();
-            let (kind, size) = lists.kind(*code).with_context(|| format!("column {name}"))?;
-            let labels = lists.labels(&kind).with_context(|| format!("column {name}"))?;
-            let collation = lists.charsets.server.collation(lists.collation).ok();
-            let collation = collation.filter(|_| matches!(kind, Kind::Text { .. })).map(Into::into);
-            columns.push(Column {
+            let name = str::from_utf8(names.packed_bytes()?)?.to_owned();
+            let (kind, size) = metadata.kind(*code).with_context(|| format!("column {name}"))?;
+            let labels = metadata.labels(&kind).with_context(|| format!("column {name}"))?;
+            let collation = metadata.charsets.server.collation(metadata.collation).ok();
+            let collation =
+                collation.filter(|_| matches!(kind, ColumnType::Text { .. })).map(Into::into);
+            columns.push(ColumnDefinition {
                 name,
                 kind,
                 nullable: has_bit(nullable, index),
@@ -100,100 +105,128 @@ impl<'m> TableMap<'m> {
             });
             sizes.push(size);
         }
-        let is_mariadb = lists.charsets.server.is_mariadb;
-        while columns.pop_if(|last| is_mariadb && last.name.starts_with(HIDDEN)).is_some() {}
+        let is_mariadb = metadata.charsets.server.is_mariadb;
+        while columns
+            .pop_if(|last| is_mariadb && last.name.starts_with(HIDDEN_COLUMN_PREFIX))
+            .is_some()
+        {}
 
         ensure!(!columns.is_empty(), "the table has no columns");
 
         let (mut key, has_prefixes) = (Vec::new(), list(KEY).0.is_empty());
         let mut parts = list(if has_prefixes { KEY_WITH_PREFIXES } else { KEY });
         while !parts.0.is_empty() {
-            key.push(columns.get(parts.packed()?).context("its key is damaged")?.name.clone());
-            has_prefixes.then(|| parts.packed()).transpose()?;
+            key.push(
+                columns.get(parts.packed_integer()?).context("its key is damaged")?.name.clone(),
+            );
+            has_prefixes.then(|| parts.packed_integer()).transpose()?;
         }
-        Ok((Definition { columns, key, counter: None }, sizes))
+        Ok((TableDefinition { columns, key, auto_increment: None }, sizes))
     }
 }
 
-impl Lists<'_, '_, '_> {
-    fn kind(&mut self, code: u8) -> Result<(Kind, usize)> {
+impl ColumnMetadata<'_, '_, '_> {
+    fn kind(&mut self, code: u8) -> Result<(ColumnType, usize)> {
         let is_number = matches!(code, 1..=5 | 8 | 9 | 13 | 246);
         // In this list the first bit is a byte's highest.
-        let unsigned = has_bit(self.signs, self.numbers ^ 7);
-        self.numbers += usize::from(is_number);
-        let integer = |bytes: u8| (Kind::Integer { bytes, unsigned }, bytes.into());
+        let unsigned = has_bit(self.signs, self.numeric_columns ^ 7);
+        self.numeric_columns += usize::from(is_number);
+        let integer = |bytes: u8| (ColumnType::Integer { bytes, unsigned }, bytes.into());
         Ok(match code {
             1 => integer(1),
             2 => integer(2),
             9 => integer(3),
             3 => integer(4),
             8 => integer(8),
-            4 => (Kind::Float, self.sizes.byte()?.into()),
-            5 => (Kind::Double, self.sizes.byte()?.into()),
-            246 => (Kind::Decimal { precision: self.sizes.byte()?, scale: self.sizes.byte()? }, 0),
+            4 => (ColumnType::Float, self.sizes.byte()?.into()),
+            5 => (ColumnType::Double, self.sizes.byte()?.into()),
+            246 => (
+                ColumnType::Decimal { precision: self.sizes.byte()?, scale: self.sizes.byte()? },
+                0,
+            ),
             16 => {
                 let bits = self.sizes.byte()?.saturating_add(self.sizes.byte()?.saturating_mul(8));
-                (Kind::Bit { bits }, bits.div_ceil(8).into())
+                (ColumnType::Bit { bits }, bits.div_ceil(8).into())
             }
-            13 => (Kind::Year, 1),
-            10 | 14 => (Kind::Date, 3),
-            17 => (Kind::Timestamp { fraction: self.sizes.byte()? }, 4),
-            18 => (Kind::Datetime { fraction: self.sizes.byte()? }, 5),
-            19 => (Kind::Time { fraction: self.sizes.byte()? }, 3),
-            245 => (Kind::Json, self.sizes.byte()?.into()),
-            15 => self.sizes.little(2).and_then(|bytes| self.short(Form::Varying, bytes as u32))?,
-            254 => self.fixed()?,
+            13 => (ColumnType::Year, 1),
+            10 | 14 => (ColumnType::Date, 3),
+            17 => (ColumnType::Timestamp { fraction: self.sizes.byte()? }, 4),
+            18 => (ColumnType::Datetime { fraction: self.sizes.byte()? }, 5),
+            19 => (ColumnType::Time { fraction: self.sizes.byte()? }, 3),
+            245 => (ColumnType::Json, self.sizes.byte()?.into()),
+            15 => self
+                .sizes
+                .little_endian(2)
+                .and_then(|bytes| self.short_string_type(StringStorage::Varying, bytes as u32))?,
+            254 => self.fixed_string_type()?,
             252 => {
                 let size = self.sizes.byte()?;
                 let length = !u32::MAX.unbounded_shl(u32::from(size) * 8);
-                self.collation = self.texts.next()?;
+                self.collation = self.text_collations.next()?;
                 let charset = self.charsets.server.charset(self.collation)?;
-                (Kind::string(charset, Form::Large, length), size.into())
+                (ColumnType::string(charset, StringStorage::Large, length), size.into())
             }
             // A vector, or geometry.
             242 | 255 => {
                 if code == 242 || self.charsets.server.is_mariadb {
-                    self.texts.next()?;
+                    self.text_collations.next()?;
                 }
-                (Kind::Bytes { form: Form::Large, length: u32::MAX }, self.sizes.byte()?.into())
+                (
+                    ColumnType::Bytes { form: StringStorage::Large, length: u32::MAX },
+                    self.sizes.byte()?.into(),
+                )
             }
             _ => bail!("its type, number {code}, cannot be read; `cdc-run check` says more"),
         })
     }
 
     /// CHAR, BINARY, ENUM or SET.
-    fn fixed(&mut self) -> Result<(Kind, usize)> {
+    fn fixed_string_type(&mut self) -> Result<(ColumnType, usize)> {
         let (code, size) = (self.sizes.byte()?, self.sizes.byte()?);
         if !matches!(code, 247 | 248) {
             // Two more bits of the length are in the code, inverted.
-            return self.short(Form::Fixed, u32::from(!code & 0x30) << 4 | u32::from(size));
+            return self.short_string_type(
+                StringStorage::Fixed,
+                u32::from(!code & 0x30) << 4 | u32::from(size),
+            );
         }
-        let charset = self.charsets.server.charset(self.label_texts.next()?)?.into();
-        Ok((if code == 247 { Kind::Enum { charset } } else { Kind::Set { charset } }, size.into()))
+        let charset = self.charsets.server.charset(self.label_collations.next()?)?.into();
+        Ok((
+            if code == 247 { ColumnType::Enum { charset } } else { ColumnType::Set { charset } },
+            size.into(),
+        ))
     }
 
-    fn short(&mut self, form: Form, bytes: u32) -> Result<(Kind, usize)> {
-        self.collation = self.texts.next()?;
+    fn short_string_type(
+        &mut self,
+        form: StringStorage,
+        bytes: u32,
+    ) -> Result<(ColumnType, usize)> {
+        self.collation = self.text_collations.next()?;
         let charset = self.charsets.server.charset(self.collation)?;
         let length = bytes / self.charsets.server.char_bytes(charset)?;
-        Ok((Kind::string(charset, form, length), if bytes > 255 { 2 } else { 1 }))
+        Ok((ColumnType::string(charset, form, length), if bytes > 255 { 2 } else { 1 }))
     }
 
-    fn labels(&mut self, kind: &Kind) -> Result<Vec<String>> {
+    fn labels(&mut self, kind: &ColumnType) -> Result<Vec<String>> {
         let (list, charset) = match kind {
-            Kind::Enum { charset } => (&mut self.enum_labels, self.charsets.get(charset)?),
-            Kind::Set { charset } => (&mut self.set_labels, self.charsets.get(charset)?),
+            ColumnType::Enum { charset } => (&mut self.enum_labels, self.charsets.get(charset)?),
+            ColumnType::Set { charset } => (&mut self.set_labels, self.charsets.get(charset)?),
             _ => return Ok(Vec::new()),
         };
-        (0..list.packed()?).map(|_| Ok(charset.decode(list.counted()?)?.into())).collect()
+        (0..list.packed_integer()?)
+            .map(|_| Ok(charset.decode(list.packed_bytes()?)?.into()))
+            .collect()
     }
 }
 
-impl<'m> Collations<'m> {
-    fn new(mut with_default: Bytes<'m>, each: Bytes<'m>) -> Result<Self> {
+impl<'m> CollationList<'m> {
+    fn new(mut with_default: ByteReader<'m>, each: ByteReader<'m>) -> Result<Self> {
         Ok(match with_default.0 {
             [] => Self { default: None, rest: each, index: 0 },
-            _ => Self { default: Some(with_default.packed()?), rest: with_default, index: 0 },
+            _ => {
+                Self { default: Some(with_default.packed_integer()?), rest: with_default, index: 0 }
+            }
         })
     }
 
@@ -201,10 +234,12 @@ impl<'m> Collations<'m> {
         let (mut exception, index) = (self.rest, self.index);
         self.index += 1;
         match self.default {
-            Some(default) if exception.packed().ok() != Some(index) => return Ok(default as u64),
+            Some(default) if exception.packed_integer().ok() != Some(index) => {
+                return Ok(default as u64);
+            }
             Some(_) => self.rest = exception,
             None => {}
         }
-        Ok(self.rest.packed()? as u64)
+        Ok(self.rest.packed_integer()? as u64)
     }
 }

@@ -1,4 +1,4 @@
-//! A whole transaction: in memory up to a point, and on disk beyond it.
+//! Buffers a whole transaction's events, in memory up to a limit and on disk beyond it.
 
 use std::path::Path;
 
@@ -6,55 +6,55 @@ use anyhow::{Context, Result, bail};
 use cdc_core::spill::SpillLog;
 
 use crate::gtid::Gtid;
-use crate::place::Location;
+use crate::position::FileOffset;
 
 const MEMORY_BYTES: usize = 8 << 20;
 
 pub struct Transaction {
     pub gtid: Option<Gtid>,
-    pub start: Location,
+    pub start: FileOffset,
     /// When it was committed.
     pub millis: u64,
-    pub ending: Ending,
-    pub entries: Entries,
+    pub ending: TransactionEnd,
+    pub events: TransactionEvents,
 }
 
-/// An XA transaction goes by its id, as the server spells it.
+/// How a transaction ends. An XA transaction is named by its id, as the server spells it.
 #[derive(Clone, PartialEq)]
-pub enum Ending {
+pub enum TransactionEnd {
     Commit,
     Prepare(String),
     CommitPrepared(String),
     RollBackPrepared(String),
 }
 
-/// What an event is, in a transaction that keeps it.
+/// What a buffered event is used for.
 #[derive(Clone, Copy)]
-pub enum Entry {
+pub enum EventRole {
     Query,
     TableMap,
     Rows,
-    /// One that may be about its session's temporary tables.
-    PrivateQuery,
+    /// A query that may be about its session's temporary tables.
+    ThreadSpecificQuery,
 }
 
-pub struct Entries(SpillLog);
+pub struct TransactionEvents(SpillLog);
 
 impl Transaction {
-    /// The same on any server, where it has a GTID.
+    /// The GTID, which is the same on any server, or else the start offset.
     pub fn name(&self) -> String {
         self.gtid.as_ref().map_or_else(|| self.start.to_string(), Gtid::to_string)
     }
 }
 
-impl Entries {
+impl TransactionEvents {
     pub fn new(folder: &Path) -> Self {
         Self(SpillLog::new(folder, MEMORY_BYTES))
     }
 
     /// `kind` is the event's type.
-    pub fn push(&mut self, entry: Entry, kind: u8, data: &[u8]) -> Result<()> {
-        let pushed = self.0.push(&[&[entry as u8, kind], data]);
+    pub fn push(&mut self, role: EventRole, kind: u8, data: &[u8]) -> Result<()> {
+        let pushed = self.0.push(&[&[role as u8, kind], data]);
         pushed.context("cannot spool a transaction to the state folder")
     }
 
@@ -67,10 +67,18 @@ impl Entries {
         self.0.truncate(size)
     }
 
-    pub fn each(&self, mut visit: impl FnMut(Entry, u8, &[u8]) -> Result<()>) -> Result<()> {
-        const ALL: [Entry; 4] = [Entry::Query, Entry::TableMap, Entry::Rows, Entry::PrivateQuery];
+    pub fn for_each(
+        &self,
+        mut visit: impl FnMut(EventRole, u8, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        const ALL: [EventRole; 4] = [
+            EventRole::Query,
+            EventRole::TableMap,
+            EventRole::Rows,
+            EventRole::ThreadSpecificQuery,
+        ];
         self.0.for_each(|record| match record {
-            [entry @ 0..4, kind, data @ ..] => visit(ALL[usize::from(*entry)], *kind, data),
+            [role @ 0..4, kind, data @ ..] => visit(ALL[usize::from(*role)], *kind, data),
             _ => bail!("a spooled transaction is damaged"),
         })
     }

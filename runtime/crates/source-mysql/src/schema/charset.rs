@@ -13,8 +13,8 @@ use encoding_rs::{Encoding, GB18030, UTF_8, UTF_16BE, UTF_16LE};
 
 use crate::server::{Server, Session};
 
-/// Gives `a.n` each value of a byte.
-const BYTES: &str = "WITH RECURSIVE bytes (n) AS \
+/// A table with each value of a byte.
+const BYTE_VALUES_CTE: &str = "WITH RECURSIVE bytes (n) AS \
     (SELECT 0 UNION ALL SELECT n + 1 FROM bytes WHERE n < 255)";
 /// GB18030's codes from here on are the planes above the first, in order.
 const FIRST_ASTRAL_LEAD: u8 = 0x90;
@@ -22,10 +22,10 @@ const FIRST_ASTRAL_LEAD: u8 = 0x90;
 pub enum Charset {
     Unicode(&'static Encoding),
     Utf32,
-    Mapped(Mapping),
+    Mapped(CharsetMapping),
 }
 
-pub struct Mapping {
+pub struct CharsetMapping {
     name: String,
     /// By one or two bytes, as a big-endian number.
     short: Vec<Option<char>>,
@@ -35,16 +35,16 @@ pub struct Mapping {
 
 /// The character sets that have been needed so far.
 #[derive(Default)]
-pub struct Loaded(HashMap<String, Arc<Charset>>);
+pub struct CharsetCache(HashMap<String, Arc<Charset>>);
 
-pub struct Charsets<'c> {
-    pub loaded: &'c mut Loaded,
+pub struct CharsetLoader<'c> {
+    pub loaded: &'c mut CharsetCache,
     pub server: &'c Server,
-    /// With none, only Unicode can be read.
+    /// With no session, only Unicode can be read.
     pub session: Option<&'c mut Session>,
 }
 
-impl Charsets<'_> {
+impl CharsetLoader<'_> {
     pub fn get(&mut self, name: &str) -> Result<Arc<Charset>> {
         if let Some(charset) = self.loaded.0.get(name) {
             return Ok(charset.clone());
@@ -61,7 +61,7 @@ impl Charsets<'_> {
         Ok(charset)
     }
 
-    fn load(&mut self, name: &str) -> Result<Mapping> {
+    fn load(&mut self, name: &str) -> Result<CharsetMapping> {
         let mut codes = vec!["SELECT a.n AS code FROM bytes a"];
         let width = self.server.char_bytes(name)?;
         if width >= 2 {
@@ -80,50 +80,50 @@ impl Charsets<'_> {
         let converted = format!("CONVERT(CHAR(code USING {}) USING utf8mb4)", quote(name));
         let session = self.session.as_mut().context("there is no server to ask")?;
         let rows: Vec<(u32, Option<String>)> = session.rows(&format!(
-            "{BYTES} SELECT code, {converted} FROM ({}) codes",
+            "{BYTE_VALUES_CTE} SELECT code, {converted} FROM ({}) codes",
             codes.join(" UNION ALL ")
         ))?;
         let (mut short, mut long) = (vec![None; 1 << 16], HashMap::new());
         for (code, text) in rows {
-            let is_stand_in = |own: &char| match own {
+            let is_replacement = |character: &char| match character {
                 '?' => code != u32::from(b'?'),
                 '\u{fffd}' => width == 1,
                 _ => false,
             };
-            let character = text.and_then(|text| text.parse().ok()).filter(|c| !is_stand_in(c));
+            let character = text.and_then(|text| text.parse().ok()).filter(|c| !is_replacement(c));
             match short.get_mut(code as usize) {
-                Some(place) => *place = character,
+                Some(slot) => *slot = character,
                 None => long.extend(character.map(|character| (code, character))),
             }
         }
         let keeps_ascii = (0..128_u8).all(|byte| short[usize::from(byte)] == Some(byte.into()));
-        Ok(Mapping { name: name.into(), short, long, keeps_ascii })
+        Ok(CharsetMapping { name: name.into(), short, long, keeps_ascii })
     }
 }
 
 impl Charset {
     pub fn decode<'b>(&self, bytes: &'b [u8]) -> Result<Cow<'b, str>> {
-        const BROKEN: &str = "its bytes are no valid Unicode text";
+        const INVALID: &str = "its bytes are no valid Unicode text";
         match self {
             Self::Unicode(encoding) => {
-                encoding.decode_without_bom_handling_and_without_replacement(bytes).context(BROKEN)
+                encoding.decode_without_bom_handling_and_without_replacement(bytes).context(INVALID)
             }
             Self::Utf32 => {
                 let (units, rest) = bytes.as_chunks();
-                ensure!(rest.is_empty(), BROKEN);
+                ensure!(rest.is_empty(), INVALID);
                 let text = units.iter().map(|unit| char::from_u32(u32::from_be_bytes(*unit)));
-                text.collect::<Option<_>>().context(BROKEN)
+                text.collect::<Option<_>>().context(INVALID)
             }
             Self::Mapped(mapping) => mapping.decode(bytes),
         }
     }
 
-    /// For a statement, whose literals may be any bytes.
+    /// Decodes a statement, whose literals may be any bytes.
     pub fn decode_statement(&self, mut bytes: &[u8]) -> String {
         let Self::Mapped(mapping) = self else { return String::from_utf8_lossy(bytes).into() };
         let mut text = String::new();
         while !bytes.is_empty() {
-            let (character, length) = mapping.first(bytes).unwrap_or(('\u{fffd}', 1));
+            let (character, length) = mapping.first_character(bytes).unwrap_or(('\u{fffd}', 1));
             text.push(character);
             bytes = &bytes[length..];
         }
@@ -131,14 +131,14 @@ impl Charset {
     }
 }
 
-impl Mapping {
+impl CharsetMapping {
     fn decode<'b>(&self, mut bytes: &'b [u8]) -> Result<Cow<'b, str>> {
         if self.keeps_ascii && bytes.is_ascii() {
             return Ok(str::from_utf8(bytes)?.into());
         }
         let mut text = String::with_capacity(bytes.len() * 2);
         while !bytes.is_empty() {
-            let (character, length) = self.first(bytes).ok_or_else(|| {
+            let (character, length) = self.first_character(bytes).ok_or_else(|| {
                 let start = hex::encode_upper(&bytes[..bytes.len().min(4)]);
                 anyhow!("{} has no character for the bytes at 0x{start}", self.name)
             })?;
@@ -148,8 +148,8 @@ impl Mapping {
         Ok(text.into())
     }
 
-    /// With its length. No code is the beginning of another.
-    fn first(&self, bytes: &[u8]) -> Option<(char, usize)> {
+    /// The first character and its length in bytes. No code is a prefix of another.
+    fn first_character(&self, bytes: &[u8]) -> Option<(char, usize)> {
         let mut code = 0;
         for (byte, length) in bytes.iter().zip(1..=4) {
             code = code << 8 | u32::from(*byte);
@@ -160,7 +160,7 @@ impl Mapping {
                 None => {}
             }
         }
-        let astral = bytes.get(..4).filter(|own| own[0] >= FIRST_ASTRAL_LEAD)?;
+        let astral = bytes.get(..4).filter(|code| code[0] >= FIRST_ASTRAL_LEAD)?;
         let text = GB18030.decode_without_bom_handling_and_without_replacement(astral)?;
         Some((text.parse().ok().filter(|_| self.name == "gb18030")?, 4))
     }

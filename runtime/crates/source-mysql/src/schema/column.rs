@@ -1,36 +1,39 @@
-//! A table's definition, as far as both the catalog and the binlog's table maps can tell it.
+//! Defines a table's columns and key, as far as both the catalog and the binlog's table maps give
+//! them.
 
 use plugin_sdk::{Shape, TableName, Type};
 use serde::{Deserialize, Serialize};
 
 /// The most characters in a label.
-const LABEL_LENGTH: u32 = 255;
+const MAX_LABEL_LENGTH: u32 = 255;
 
-/// Part of a table's stored note.
+/// Part of a table's stored state.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Definition {
-    pub columns: Vec<Column>,
+pub struct TableDefinition {
+    pub columns: Vec<ColumnDefinition>,
     pub key: Vec<String>,
     /// The AUTO_INCREMENT column, which only the catalog knows.
-    pub counter: Option<String>,
+    #[serde(rename = "counter")]
+    pub auto_increment: Option<String>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Column {
+pub struct ColumnDefinition {
     pub name: String,
-    pub kind: Kind,
+    pub kind: ColumnType,
     pub nullable: bool,
-    /// Of an ENUM or a SET. The catalog has `?` for some characters, so only a table map's decode.
+    /// The labels of an ENUM or a SET. The catalog has `?` for some characters, so only the labels
+    /// of a table map are used for decoding.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub labels: Vec<String>,
-    /// Of text.
+    /// Only text columns have one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub collation: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
+pub enum ColumnType {
     Integer {
         bytes: u8,
         unsigned: bool,
@@ -58,12 +61,12 @@ pub enum Kind {
     /// The length is in characters, and for a large one in bytes.
     Text {
         charset: String,
-        form: Form,
+        form: StringStorage,
         length: u32,
     },
     /// Geometry and vectors too, in the server's own form.
     Bytes {
-        form: Form,
+        form: StringStorage,
         length: u32,
     },
     Enum {
@@ -73,7 +76,7 @@ pub enum Kind {
         charset: String,
     },
     Json,
-    /// MariaDB's, as the next two are. A table map has them as BINARY.
+    /// This and the next two are MariaDB's. A table map has them as BINARY.
     Uuid,
     Inet4,
     Inet6,
@@ -81,7 +84,7 @@ pub enum Kind {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Form {
+pub enum StringStorage {
     /// CHAR and BINARY.
     Fixed,
     Varying,
@@ -89,8 +92,8 @@ pub enum Form {
     Large,
 }
 
-impl Kind {
-    pub fn string(charset: &str, form: Form, length: u32) -> Self {
+impl ColumnType {
+    pub fn string(charset: &str, form: StringStorage, length: u32) -> Self {
         match charset {
             "binary" => Self::Bytes { form, length },
             _ => Self::Text { charset: charset.into(), form, length },
@@ -106,29 +109,29 @@ impl Kind {
         }
     }
 
-    /// What a table map calls it.
+    /// The type that a table map gives for this one.
     pub fn as_logged(&self) -> Self {
         match self {
-            Self::Uuid | Self::Inet6 => Self::Bytes { form: Form::Fixed, length: 16 },
-            Self::Inet4 => Self::Bytes { form: Form::Fixed, length: 4 },
+            Self::Uuid | Self::Inet6 => Self::Bytes { form: StringStorage::Fixed, length: 16 },
+            Self::Inet4 => Self::Bytes { form: StringStorage::Fixed, length: 4 },
             other => other.clone(),
         }
     }
 }
 
-impl Definition {
+impl TableDefinition {
     pub fn shape(&self, name: &TableName) -> Shape {
-        let columns = self.columns.iter().map(|own| own.described(&self.key)).collect();
+        let columns = self.columns.iter().map(|column| column.to_shape_column(&self.key)).collect();
         Shape::new(name.clone(), self.key.clone(), columns)
     }
 
-    pub fn column(&self, name: &str) -> Option<&Column> {
+    pub fn column(&self, name: &str) -> Option<&ColumnDefinition> {
         self.columns.iter().find(|column| column.name == name)
     }
 
-    /// Leaves aside what the catalog and a table map need not agree on.
-    pub fn is_like(&self, other: &Self) -> bool {
-        let alike = |(a, b): (&Column, &Column)| {
+    /// Compares only what the catalog and a table map must agree on.
+    pub fn matches_structure(&self, other: &Self) -> bool {
+        let alike = |(a, b): (&ColumnDefinition, &ColumnDefinition)| {
             (&a.name, &a.kind, a.nullable) == (&b.name, &b.kind, b.nullable)
         };
         self.key == other.key
@@ -137,38 +140,38 @@ impl Definition {
     }
 }
 
-impl Column {
-    fn described(&self, key: &[String]) -> plugin_sdk::Column {
-        let digits = |most: u64| Some(most.checked_ilog10().unwrap_or(0) + 1);
-        let most = |bits: u8| u64::MAX.unbounded_shr(64_u32.saturating_sub(bits.into()));
+impl ColumnDefinition {
+    fn to_shape_column(&self, key: &[String]) -> plugin_sdk::Column {
+        let digits = |max: u64| Some(max.checked_ilog10().unwrap_or(0) + 1);
+        let max = |bits: u8| u64::MAX.unbounded_shr(64_u32.saturating_sub(bits.into()));
         let (kind, precision, length) = match self.kind {
-            Kind::Integer { bytes: 8, unsigned: false } => (Type::Integer, None, None),
-            Kind::Integer { bytes, unsigned } => {
-                (Type::Integer, digits(most(bytes.saturating_mul(8)) >> u8::from(!unsigned)), None)
+            ColumnType::Integer { bytes: 8, unsigned: false } => (Type::Integer, None, None),
+            ColumnType::Integer { bytes, unsigned } => {
+                (Type::Integer, digits(max(bytes.saturating_mul(8)) >> u8::from(!unsigned)), None)
             }
-            Kind::Bit { bits } => (Type::Integer, digits(most(bits)), None),
-            Kind::Year => (Type::Integer, Some(4), None),
-            Kind::Decimal { precision, .. } => (Type::Decimal, Some(precision.into()), None),
-            Kind::Float => (Type::Float, None, None),
-            Kind::Double => (Type::Double, None, None),
-            Kind::Date => (Type::Date, None, None),
-            Kind::Time { fraction } => (Type::Time, Some(fraction.into()), None),
-            Kind::Datetime { fraction } => (Type::Datetime, Some(fraction.into()), None),
-            Kind::Timestamp { fraction } => (Type::Timestamp, Some(fraction.into()), None),
-            Kind::Text { length, .. } => (Type::Text, None, Some(length)),
-            Kind::Bytes { length, .. } => (Type::Bytes, None, Some(length)),
-            Kind::Enum { .. } => (Type::Text, None, Some(LABEL_LENGTH)),
-            Kind::Set { .. } => (Type::Text, None, None),
-            Kind::Json => (Type::Json, None, None),
-            Kind::Uuid => (Type::Text, None, Some(36)),
-            Kind::Inet4 => (Type::Text, None, Some(15)),
-            Kind::Inet6 => (Type::Text, None, Some(39)),
+            ColumnType::Bit { bits } => (Type::Integer, digits(max(bits)), None),
+            ColumnType::Year => (Type::Integer, Some(4), None),
+            ColumnType::Decimal { precision, .. } => (Type::Decimal, Some(precision.into()), None),
+            ColumnType::Float => (Type::Float, None, None),
+            ColumnType::Double => (Type::Double, None, None),
+            ColumnType::Date => (Type::Date, None, None),
+            ColumnType::Time { fraction } => (Type::Time, Some(fraction.into()), None),
+            ColumnType::Datetime { fraction } => (Type::Datetime, Some(fraction.into()), None),
+            ColumnType::Timestamp { fraction } => (Type::Timestamp, Some(fraction.into()), None),
+            ColumnType::Text { length, .. } => (Type::Text, None, Some(length)),
+            ColumnType::Bytes { length, .. } => (Type::Bytes, None, Some(length)),
+            ColumnType::Enum { .. } => (Type::Text, None, Some(MAX_LABEL_LENGTH)),
+            ColumnType::Set { .. } => (Type::Text, None, None),
+            ColumnType::Json => (Type::Json, None, None),
+            ColumnType::Uuid => (Type::Text, None, Some(36)),
+            ColumnType::Inet4 => (Type::Text, None, Some(15)),
+            ColumnType::Inet6 => (Type::Text, None, Some(39)),
         };
         let mut column = plugin_sdk::Column::new(&self.name, kind);
         (column.precision, column.nullable) = (precision, self.nullable);
         column.length = length.filter(|length| *length < u32::MAX);
         column.collation = self.collation.clone().filter(|_| key.contains(&self.name));
-        if let Kind::Decimal { scale, .. } = self.kind {
+        if let ColumnType::Decimal { scale, .. } = self.kind {
             column.scale = Some(scale.into());
         }
         column

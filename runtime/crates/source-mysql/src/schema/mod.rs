@@ -1,10 +1,10 @@
-//! Tables, their columns, and the JSON of their values.
+//! Models tables and their columns, follows changes to them, and writes their values as JSON.
 
 pub mod charset;
 mod column;
+mod encoder;
 pub mod evolve;
-mod table;
 pub mod value;
 
-pub use self::column::{Column, Definition, Form, Kind};
-pub use self::table::{Field, Names, Table};
+pub use self::column::{ColumnDefinition, ColumnType, StringStorage, TableDefinition};
+pub use self::encoder::{ColumnEncoder, RowEncoder, TableNameJson};

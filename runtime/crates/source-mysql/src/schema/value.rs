@@ -1,4 +1,4 @@
-//! The JSON of values, which the snapshot and the binlog both write through here.
+//! Writes values as JSON, in the same way for the snapshot and the binlog.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
@@ -9,11 +9,11 @@ use jiff::civil::Date;
 use plugin_sdk::Value;
 use uuid::Uuid;
 
-use super::Kind;
+use super::ColumnType;
 
-/// MySQL's days need not be in the calendar.
+/// A date, which in MySQL need not be in the calendar.
 #[derive(Clone, Copy, Default)]
-pub struct Day {
+pub struct DateParts {
     pub year: u32,
     pub month: u32,
     pub day: u32,
@@ -21,7 +21,7 @@ pub struct Day {
 
 /// A time of day, or a signed duration.
 #[derive(Clone, Copy, Default)]
-pub struct Clock {
+pub struct TimeParts {
     pub is_negative: bool,
     pub hours: u32,
     pub minutes: u32,
@@ -29,8 +29,8 @@ pub struct Clock {
     pub micros: u32,
 }
 
-impl Day {
-    /// Whether no calendar has it, and it is not the zero date either.
+impl DateParts {
+    /// Whether the date is invalid, and is not the zero date either.
     pub fn is_bad(self) -> bool {
         let Self { year, month, day } = self;
         let is_real = || Date::new(year as i16, month as i8, day as i8).is_ok();
@@ -46,7 +46,7 @@ impl Day {
     }
 }
 
-impl Clock {
+impl TimeParts {
     pub fn write_whole_seconds(self, out: &mut String) {
         if self.is_negative {
             out.push('-');
@@ -69,18 +69,18 @@ impl Clock {
 }
 
 /// Writes the parts that the column's type has.
-pub fn write_moment(kind: &Kind, day: Day, clock: Clock, out: &mut String) {
+pub fn write_temporal(kind: &ColumnType, day: DateParts, clock: TimeParts, out: &mut String) {
     out.push('"');
     match kind {
-        Kind::Date => day.write(out),
-        Kind::Time { .. } => clock.write(out),
+        ColumnType::Date => day.write(out),
+        ColumnType::Time { .. } => clock.write(out),
         _ => {
             day.write(out);
             out.push('T');
             clock.write(out);
         }
     }
-    out.push_str(if matches!(kind, Kind::Timestamp { .. }) { "Z\"" } else { "\"" });
+    out.push_str(if matches!(kind, ColumnType::Timestamp { .. }) { "Z\"" } else { "\"" });
 }
 
 pub fn write_integer(number: impl itoa::Integer, out: &mut String) {
@@ -116,13 +116,13 @@ pub fn write_bytes(bytes: &[u8], out: &mut String) {
     out.push('"');
 }
 
-/// MariaDB's types that are stored as bytes and shown as text.
-pub fn write_spelt(kind: &Kind, bytes: &[u8], out: &mut String) -> Result<()> {
+/// Writes one of MariaDB's types that are stored as bytes and shown as text.
+pub fn write_uuid_or_address(kind: &ColumnType, bytes: &[u8], out: &mut String) -> Result<()> {
     let text = match kind {
-        Kind::Uuid => Uuid::from_slice(bytes)?.to_string(),
-        Kind::Inet4 => Ipv4Addr::from(<[u8; 4]>::try_from(bytes)?).to_string(),
-        Kind::Inet6 => Ipv6Addr::from(<[u8; 16]>::try_from(bytes)?).to_string(),
-        _ => bail!("{kind:?} has no spelling"),
+        ColumnType::Uuid => Uuid::from_slice(bytes)?.to_string(),
+        ColumnType::Inet4 => Ipv4Addr::from(<[u8; 4]>::try_from(bytes)?).to_string(),
+        ColumnType::Inet6 => Ipv6Addr::from(<[u8; 16]>::try_from(bytes)?).to_string(),
+        _ => bail!("{kind:?} has no text form"),
     };
     Value::write_text(&text, out);
     Ok(())

@@ -1,4 +1,4 @@
-//! Tables as they are now.
+//! Reads the tables' present definitions from the server's catalog.
 
 use std::collections::BTreeSet;
 
@@ -10,24 +10,24 @@ use plugin_sdk::TableName;
 use plugin_sdk::names::same_but_for_case;
 
 use super::{Server, Session, charset_of, field};
-use crate::schema::{Column, Definition, Form, Kind};
+use crate::schema::{ColumnDefinition, ColumnType, StringStorage, TableDefinition};
 use crate::settings::can_be_captured;
 use crate::sql::{Token, Tokens, tokenize};
 
 const NO_SUCH_SCHEMA: u16 = 1049;
 const NO_SUCH_TABLE: u16 = 1146;
 
-pub struct Description {
-    pub definition: Definition,
+pub struct CatalogTable {
+    pub definition: TableDefinition,
     /// Changes whenever the order of the keys may.
     pub key_order: String,
     pub engine: String,
     pub is_versioned: bool,
     pub has_generated: bool,
     /// The virtual columns whose values depend on the session's time zone.
-    pub zoned: Vec<String>,
+    pub time_zone_columns: Vec<String>,
     /// The columns in unique indexes, unless one is on an expression.
-    pub unique: Option<Vec<String>>,
+    pub unique_columns: Option<Vec<String>>,
     /// Each foreign key that changes this table's rows: its name, and its clause less the actions.
     pub cascades: Vec<(String, String)>,
 }
@@ -50,16 +50,17 @@ pub fn estimate_rows(
     session: &mut Session,
     TableName { schema, table }: &TableName,
 ) -> Result<u64> {
-    let [schema, table] = [schema, table].map(|own| text_literal(own));
+    let [schema, table] = [schema, table].map(|name| text_literal(name));
     session.row(&format!(
         "SELECT TABLE_ROWS FROM information_schema.TABLES WHERE TABLE_SCHEMA = {schema} AND TABLE_NAME = {table}"
     ))
 }
 
-/// None if there is no such table. Within a transaction, no DDL can change it until that ends.
-pub fn describe(session: &mut Session, name: &TableName) -> Result<Option<Description>> {
+/// Gives None if there is no such table. Within a transaction, no DDL can change the table until
+/// that ends.
+pub fn describe(session: &mut Session, name: &TableName) -> Result<Option<CatalogTable>> {
     let table = quote_table(name);
-    // The first waits for DDL under way, and fails unless every column can be read.
+    // The SELECT waits for DDL under way, and fails unless every column can be read.
     let results = match session.results(&format!(
         "SELECT * FROM {table} LIMIT 0; SHOW CREATE TABLE {table}; \
          SHOW FULL COLUMNS FROM {table}; SHOW INDEX FROM {table}"
@@ -72,35 +73,42 @@ pub fn describe(session: &mut Session, name: &TableName) -> Result<Option<Descri
         results => results?,
     };
     let [_, creation, columns, indexes] = &results[..] else { bail!("a result is missing") };
-    // A view's has another name. A default may be any bytes.
+    // For a view, this column has another name. It is read as bytes, as a default may be any bytes.
     let Some(creation) =
         creation.first().and_then(|row| field::<Vec<u8>>(row, "Create Table").ok())
     else {
         return Ok(None);
     };
     let tokens = tokenize(&String::from_utf8_lossy(&creation), 0);
-    let mut options = Tokens(&tokens[tokens.iter().position(|own| own.is("(")).unwrap_or(0)..]);
+    let mut options = Tokens(&tokens[tokens.iter().position(|token| token.is("(")).unwrap_or(0)..]);
     let clauses = options.bracketed().context("its CREATE TABLE has no columns")?;
     if options.has_any(&["SEQUENCE = 1"]) {
         return Ok(None);
     }
-    let (definition, key_order) = define(columns, indexes)?;
+    let (definition, key_order) = read_definition(columns, indexes)?;
     let unique =
-        indexes.iter().filter(|part| field::<u8>(part, "Non_unique").is_ok_and(|own| own == 0));
-    Ok(Some(Description {
-        unique: unique.map(|part| field(part, "Column_name").ok()).collect(),
+        indexes.iter().filter(|part| field::<u8>(part, "Non_unique").is_ok_and(|flag| flag == 0));
+    Ok(Some(CatalogTable {
+        unique_columns: unique.map(|part| field(part, "Column_name").ok()).collect(),
         has_generated: clauses.has_any(&["GENERATED ALWAYS"]),
-        zoned: clauses.items().filter_map(|clause| zoned_column(clause, &definition)).collect(),
+        time_zone_columns: clauses
+            .items()
+            .filter_map(|clause| time_zone_column(clause, &definition))
+            .collect(),
         definition,
         key_order,
-        engine: options.after("ENGINE =").and_then(|mut own| own.name()).unwrap_or("").into(),
+        engine: options.after("ENGINE =").and_then(|mut value| value.name()).unwrap_or("").into(),
         is_versioned: options.has_any(&["WITH SYSTEM VERSIONING"]),
-        cascades: clauses.items().filter(|own| own.cascades()).filter_map(foreign_key).collect(),
+        cascades: clauses
+            .items()
+            .filter(|clause| clause.cascades())
+            .filter_map(foreign_key)
+            .collect(),
     }))
 }
 
 /// As [`describe`], in a transaction of its own.
-pub fn look_up(session: &mut Session, name: &TableName) -> Result<Option<Description>> {
+pub fn look_up(session: &mut Session, name: &TableName) -> Result<Option<CatalogTable>> {
     session.run("START TRANSACTION READ ONLY")?;
     let description = describe(session, name);
     session.run("COMMIT").and(description)
@@ -113,15 +121,16 @@ impl Server {
     }
 }
 
-/// Its name, if the clause is of a virtual column that turns an instant into a clock time or back.
-fn zoned_column(mut clause: Tokens, definition: &Definition) -> Option<String> {
+/// The column's name, if the clause is of a virtual column that turns an instant into a local time
+/// or back.
+fn time_zone_column(mut clause: Tokens, definition: &TableDefinition) -> Option<String> {
     let is_instant = |name: &str| {
         let column = definition.columns.iter().find(|column| same_but_for_case(&column.name, name));
-        column.is_some_and(|column| matches!(column.kind, Kind::Timestamp { .. }))
+        column.is_some_and(|column| matches!(column.kind, ColumnType::Timestamp { .. }))
     };
     let name = clause.name()?;
     let mut rest = clause.after("GENERATED ALWAYS AS")?;
-    let expression = rest.bracketed().filter(|_| rest.take("VIRTUAL"))?.0;
+    let expression = rest.bracketed().filter(|_| rest.consume("VIRTUAL"))?.0;
     let uses_zone = |(index, token): (usize, &Token)| match token {
         Token::Name(column) if is_instant(column) => {
             !Tokens(&expression[index + 1..]).starts_with_any(&["IS NULL", "IS NOT NULL"])
@@ -134,28 +143,28 @@ fn zoned_column(mut clause: Tokens, definition: &Definition) -> Option<String> {
 fn foreign_key(mut clause: Tokens) -> Option<(String, String)> {
     let plain = clause.0.iter().take_while(|token| !token.is("ON"));
     let text = plain.map(Token::to_string).collect::<Vec<_>>().join(" ");
-    clause.take("CONSTRAINT");
+    clause.consume("CONSTRAINT");
     Some((clause.name()?.into(), text))
 }
 
 /// Also gives the key's order. With no primary key, the server takes the first unique one that
 /// has no NULL for it.
-fn define(rows: &[Row], indexes: &[Row]) -> Result<(Definition, String)> {
-    let (mut columns, mut primary, mut counter) = (Vec::new(), Vec::new(), None);
+fn read_definition(rows: &[Row], indexes: &[Row]) -> Result<(TableDefinition, String)> {
+    let (mut columns, mut primary, mut auto_increment) = (Vec::new(), Vec::new(), None);
     for row in rows {
         let (name, declared): (String, String) = (field(row, "Field")?, field(row, "Type")?);
         let collation = field::<Option<String>>(row, "Collation")?.unwrap_or("binary".into());
-        let (kind, labels) = kind_of(&declared, charset_of(&collation))
+        let (kind, labels) = parse_type(&declared, charset_of(&collation))
             .with_context(|| format!("its column {name} is {declared}"))?;
         if field::<String>(row, "Key")? == "PRI" {
             primary.push((name.clone(), format!("{declared} {collation}")));
         }
         if field::<String>(row, "Extra")?.contains("auto_increment") {
-            counter = Some(name.clone());
+            auto_increment = Some(name.clone());
         }
-        columns.push(Column {
+        columns.push(ColumnDefinition {
             name,
-            collation: matches!(kind, Kind::Text { .. }).then_some(collation),
+            collation: matches!(kind, ColumnType::Text { .. }).then_some(collation),
             kind,
             nullable: field::<String>(row, "Null")? == "YES",
             labels,
@@ -164,15 +173,15 @@ fn define(rows: &[Row], indexes: &[Row]) -> Result<(Definition, String)> {
     let (mut key, mut order) = (Vec::new(), Vec::new());
     for part in indexes.iter().take(primary.len()) {
         let name: String = field(part, "Column_name")?;
-        let column = primary.iter().find(|(own, _)| *own == name);
+        let column = primary.iter().find(|(column, _)| *column == name);
         order.push(column.context("its first index is not its key")?);
         key.push(name);
     }
-    Ok((Definition { columns, key, counter }, serde_json::to_string(&order)?))
+    Ok((TableDefinition { columns, key, auto_increment }, serde_json::to_string(&order)?))
 }
 
-/// With its labels.
-fn kind_of(declared: &str, charset: &str) -> Result<(Kind, Vec<String>)> {
+/// Also gives the labels of an ENUM or a SET.
+fn parse_type(declared: &str, charset: &str) -> Result<(ColumnType, Vec<String>)> {
     let tokens = tokenize(declared, 0);
     let mut tokens = Tokens(&tokens);
     let name = tokens.name().unwrap_or_default();
@@ -181,13 +190,14 @@ fn kind_of(declared: &str, charset: &str) -> Result<(Kind, Vec<String>)> {
         match token {
             Token::Word(size) => sizes.extend(size.parse::<u32>()),
             Token::Text(label) => labels.push(label.clone()),
-            Token::Name(_) | Token::Sign(_) => {}
+            Token::Name(_) | Token::Symbol(_) => {}
         }
     }
     let length = sizes.first().copied().unwrap_or(0);
     let small = |index: usize| u8::try_from(sizes.get(index).copied().unwrap_or(0));
-    let integer = |bytes| Kind::Integer { bytes, unsigned: tokens.has_any(&["unsigned"]) };
-    let large = |bits: u32| Kind::string(charset, Form::Large, u32::MAX >> (32 - bits));
+    let integer = |bytes| ColumnType::Integer { bytes, unsigned: tokens.has_any(&["unsigned"]) };
+    let large =
+        |bits: u32| ColumnType::string(charset, StringStorage::Large, u32::MAX >> (32 - bits));
     let kind = match name {
         _ if tokens.has_any(&["COMPRESSED"]) => {
             bail!("compressed columns cannot be read; MODIFY it, and leave COMPRESSED out")
@@ -202,31 +212,31 @@ fn kind_of(declared: &str, charset: &str) -> Result<(Kind, Vec<String>)> {
         "mediumint" => integer(3),
         "int" => integer(4),
         "bigint" => integer(8),
-        "decimal" => Kind::Decimal { precision: small(0)?, scale: small(1)? },
-        "float" => Kind::Float,
-        "double" => Kind::Double,
-        "bit" => Kind::Bit { bits: small(0)? },
-        "year" if length != 2 => Kind::Year,
-        "date" => Kind::Date,
-        "time" => Kind::Time { fraction: small(0)? },
-        "datetime" => Kind::Datetime { fraction: small(0)? },
-        "timestamp" => Kind::Timestamp { fraction: small(0)? },
-        "char" | "binary" => Kind::string(charset, Form::Fixed, length),
-        "varchar" | "varbinary" => Kind::string(charset, Form::Varying, length),
+        "decimal" => ColumnType::Decimal { precision: small(0)?, scale: small(1)? },
+        "float" => ColumnType::Float,
+        "double" => ColumnType::Double,
+        "bit" => ColumnType::Bit { bits: small(0)? },
+        "year" if length != 2 => ColumnType::Year,
+        "date" => ColumnType::Date,
+        "time" => ColumnType::Time { fraction: small(0)? },
+        "datetime" => ColumnType::Datetime { fraction: small(0)? },
+        "timestamp" => ColumnType::Timestamp { fraction: small(0)? },
+        "char" | "binary" => ColumnType::string(charset, StringStorage::Fixed, length),
+        "varchar" | "varbinary" => ColumnType::string(charset, StringStorage::Varying, length),
         "tinytext" | "tinyblob" => large(8),
         "text" | "blob" => large(16),
         "mediumtext" | "mediumblob" => large(24),
         "longtext" | "longblob" => large(32),
         "geometry" | "point" | "linestring" | "polygon" | "multipoint" | "multilinestring"
         | "multipolygon" | "geomcollection" | "geometrycollection" | "vector" => {
-            Kind::Bytes { form: Form::Large, length: u32::MAX }
+            ColumnType::Bytes { form: StringStorage::Large, length: u32::MAX }
         }
-        "enum" => Kind::Enum { charset: charset.into() },
-        "set" => Kind::Set { charset: charset.into() },
-        "json" => Kind::Json,
-        "uuid" => Kind::Uuid,
-        "inet4" => Kind::Inet4,
-        "inet6" => Kind::Inet6,
+        "enum" => ColumnType::Enum { charset: charset.into() },
+        "set" => ColumnType::Set { charset: charset.into() },
+        "json" => ColumnType::Json,
+        "uuid" => ColumnType::Uuid,
+        "inet4" => ColumnType::Inet4,
+        "inet6" => ColumnType::Inet6,
         _ => bail!("that type is not known; give it another, or leave the table out"),
     };
     Ok((kind, labels))

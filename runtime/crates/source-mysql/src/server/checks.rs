@@ -1,4 +1,4 @@
-//! What the server, the user and each table must be like, with the statements that make them so.
+//! Checks the server, the user and each table, and gives the statements that fix what is wrong.
 
 use anyhow::{Error, Result};
 use cdc_core::findings::Findings;
@@ -7,14 +7,14 @@ use cdc_mysql_client::quote;
 use mysql_async::Row;
 use plugin_sdk::TableName;
 
-use super::catalog::{Description, quote_table};
+use super::catalog::{CatalogTable, quote_table};
 use super::hosting::{Retention, SHOW_RETENTION};
 use super::{Server, Session, field};
-use crate::settings::Settings;
+use crate::settings::MysqlSettings;
 
 /// A stop over a weekend must not outlast the log.
-const ENOUGH_SECONDS: i64 = 3 * 86_400;
-const NEEDED: [(&str, &str, &str); 3] = [
+const MIN_RETENTION_SECONDS: i64 = 3 * 86_400;
+const REQUIRED_VARIABLES: [(&str, &str, &str); 3] = [
     ("binlog_format", "ROW", "changes are logged as statements"),
     ("binlog_row_image", "FULL", "changes do not carry whole rows"),
     ("binlog_row_metadata", "FULL", "changes do not name their columns"),
@@ -39,19 +39,24 @@ pub fn check_settings(server: &Server, findings: &mut Findings) -> bool {
             (_, true) => ("Turn its automated backups on, and set this", lines.into()),
             _ => ("Put this in my.cnf, and restart it", format!("log_bin = binlog\n{lines}")),
         };
-        findings.fault(format!("the server keeps no binlog. {remedy}:"), &server.configure(&lines));
+        findings.fault(
+            format!("the server keeps no binlog. {remedy}:"),
+            &server.config_snippet(&lines),
+        );
         return false;
     }
-    for (name, value, harm) in NEEDED {
+    for (name, value, consequence) in REQUIRED_VARIABLES {
         if server.variable(name) != value {
-            let text =
-                format!("{name} is {}, so {harm}. As an administrator:", server.variable(name));
-            findings.fault(text, &server.set(name, value));
+            let text = format!(
+                "{name} is {}, so {consequence}. As an administrator:",
+                server.variable(name)
+            );
+            findings.fault(text, &server.set_variable_statement(name, value));
         }
     }
     if !server.orders_commits() {
         let text = "binlog_order_commits is OFF, so a snapshot cannot be placed in the binlog";
-        findings.fault(text, &server.set("binlog_order_commits", "ON"));
+        findings.fault(text, &server.set_variable_statement("binlog_order_commits", "ON"));
     }
     if findings.faults().count() == faults {
         findings.passed(format!("the server is {version}, and its binlog has whole rows"));
@@ -59,39 +64,44 @@ pub fn check_settings(server: &Server, findings: &mut Findings) -> bool {
     true
 }
 
-/// What is worth knowing, and stops nothing.
-pub fn advise(server: &Server, session: &mut Session, findings: &mut Findings) -> Result<()> {
+/// Adds warnings, none of which stops a run.
+pub fn warn_of_risks(
+    server: &Server,
+    session: &mut Session,
+    findings: &mut Findings,
+) -> Result<()> {
     if !server.has_gtids() {
         let text =
             "gtid_mode is not ON, so the pipeline cannot follow a failover to another server";
-        findings.warning(text, &server.configure("gtid_mode = ON\nenforce_gtid_consistency = ON"));
+        findings
+            .warning(text, &server.config_snippet("gtid_mode = ON\nenforce_gtid_consistency = ON"));
     }
-    // On Aurora it cannot be set.
+    // On Aurora, `sync_binlog` cannot be set.
     if server.variable("sync_binlog") != "1" && !server.is_aurora() {
         let text = "sync_binlog is not 1, so if the server's machine crashes, its binlog may lose \
                     changes that its tables keep";
-        findings.warning(text, &server.set("sync_binlog", "1"));
+        findings.warning(text, &server.set_variable_statement("sync_binlog", "1"));
     }
     match server.retention(session)? {
         Retention::Forever => findings.passed("the server itself purges no binlog"),
-        Retention::Seconds(seconds @ ENOUGH_SECONDS..) => {
+        Retention::Seconds(seconds @ MIN_RETENTION_SECONDS..) => {
             findings.passed(format!("the binlog is kept for {:.0} days", seconds as f64 / 86_400.0))
         }
         Retention::Seconds(0) => findings.warning(
             "`binlog retention hours` is not set, so the binlog may be purged at any moment, and \
              any stop may need a new snapshot",
-            &server.keep_binlog(),
+            &server.extend_retention_statement(),
         ),
         Retention::Seconds(seconds) => findings.warning(
             format!(
                 "the binlog is kept for {:.1} hours; a longer stop needs a new snapshot",
                 seconds as f64 / 3600.0
             ),
-            &server.keep_binlog(),
+            &server.extend_retention_statement(),
         ),
         Retention::Unknown => findings.warning(
             "the user cannot tell how long the binlog is kept, and by default RDS keeps none",
-            &grant(session, "EXECUTE", &format!("PROCEDURE {SHOW_RETENTION}"))?,
+            &grant_statement(session, "EXECUTE", &format!("PROCEDURE {SHOW_RETENTION}"))?,
         ),
     }
     Ok(())
@@ -103,8 +113,10 @@ pub fn check_coverage(
     session: &mut Session,
     findings: &mut Findings,
 ) -> Result<bool> {
-    let status = match session.row::<Row>(server.show_status()) {
-        Err(error) if is_denied(&error) => return deny_binlog(session, findings).map(|()| false),
+    let status = match session.row::<Row>(server.binlog_status_query()) {
+        Err(error) if is_denied(&error) => {
+            return report_binlog_denied(session, findings).map(|()| false);
+        }
         status => status?,
     };
     for (column, option) in
@@ -119,10 +131,11 @@ pub fn check_coverage(
             findings.fault(text, "");
         }
     }
-    if ["log_replica_updates", "log_slave_updates"].iter().all(|own| server.variable(own) != "ON") {
+    if ["log_replica_updates", "log_slave_updates"].iter().all(|name| server.variable(name) != "ON")
+    {
         let query = match server.is_mariadb {
             true => "SHOW ALL SLAVES STATUS",
-            false if server.has_new_terms() => "SHOW REPLICA STATUS",
+            false if server.has_replica_syntax() => "SHOW REPLICA STATUS",
             false => "SHOW SLAVE STATUS",
         };
         let fix = "[mysqld]\nlog_slave_updates = ON";
@@ -132,7 +145,7 @@ pub fn check_coverage(
                 findings.fault("the server is a replica, and does not log what it applies", fix)
             }
             Err(error) if is_denied(&error) => {
-                let fix = grant(session, "SLAVE MONITOR", "*.*")?;
+                let fix = grant_statement(session, "SLAVE MONITOR", "*.*")?;
                 findings.fault("the user cannot tell whether the server is a replica", &fix);
             }
             Err(error) => return Err(error),
@@ -145,22 +158,26 @@ pub fn is_denied(error: &Error) -> bool {
     matches!(mysql_client::code(error), Some(1044 | 1045 | 1142 | 1143 | 1227))
 }
 
-pub fn deny_binlog(session: &mut Session, findings: &mut Findings) -> Result<()> {
-    let fix = grant(session, "REPLICATION SLAVE, REPLICATION CLIENT", "*.*")?;
+pub fn report_binlog_denied(session: &mut Session, findings: &mut Findings) -> Result<()> {
+    let fix = grant_statement(session, "REPLICATION SLAVE, REPLICATION CLIENT", "*.*")?;
     findings.fault("the user may not read the binlog", &fix);
     Ok(())
 }
 
-pub fn deny_table(name: &TableName, session: &mut Session, findings: &mut Findings) -> Result<()> {
-    let fix = grant(session, "SELECT", &quote_table(name))?;
+pub fn report_table_denied(
+    name: &TableName,
+    session: &mut Session,
+    findings: &mut Findings,
+) -> Result<()> {
+    let fix = grant_statement(session, "SELECT", &quote_table(name))?;
     let text = format!("the user may not read all of {name}. Add \"!{name}\" to `tables`, or run:");
     findings.fault(text, &fix);
     Ok(())
 }
 
 pub fn check_table(
-    (name, description): (&TableName, &Description),
-    (server, settings): (&Server, &Settings),
+    (name, description): (&TableName, &CatalogTable),
+    (server, settings): (&Server, &MysqlSettings),
     findings: &mut Findings,
 ) {
     let (table, leave_out) = (quote_table(name), format!("add \"!{name}\" to `tables`"));
@@ -175,8 +192,8 @@ pub fn check_table(
         let text = format!("{name} is system-versioned, and logs its history as rows; {leave_out}");
         findings.fault(text, "");
     }
-    let is_zone_fixed = settings.allow_time_zones.takes(&name.schema, &name.table);
-    for column in description.zoned.iter().filter(|_| !is_zone_fixed) {
+    let is_zone_fixed = settings.allow_time_zones.contains(&name.schema, &name.table);
+    for column in description.time_zone_columns.iter().filter(|_| !is_zone_fixed) {
         let text = format!(
             "the virtual column {name}.{column} depends on the session's time zone, so the binlog \
              has each writer's value and a snapshot UTC's. Add it again as a STORED column. Or if \
@@ -187,7 +204,7 @@ pub fn check_table(
     for (key, clause) in description.cascades.iter().filter(|_| server.hides_cascades()) {
         let cause =
             format!("the foreign key {key} cascades, and what it does to {name} is not logged");
-        if settings.allow_cascades.takes(&name.schema, &name.table) {
+        if settings.allow_cascades.contains(&name.schema, &name.table) {
             findings.warning(format!("{cause}; the targets will miss it"), "");
             continue;
         }
@@ -204,7 +221,7 @@ pub fn check_table(
     }
 }
 
-fn grant(session: &mut Session, privileges: &str, object: &str) -> Result<String> {
+fn grant_statement(session: &mut Session, privileges: &str, object: &str) -> Result<String> {
     let account: String = session.row("SELECT CURRENT_USER()")?;
     let (user, host) = account.rsplit_once('@').unwrap_or((&account, "%"));
     Ok(format!("GRANT {privileges} ON {object} TO {}@{};", quote(user), quote(host)))

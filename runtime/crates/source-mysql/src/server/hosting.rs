@@ -1,4 +1,5 @@
-//! What differs on Amazon RDS and Aurora, which have no `SET GLOBAL` and purge the binlog themselves.
+//! Handles what differs on Amazon RDS and Aurora, which have no `SET GLOBAL` and purge the binlog
+//! themselves.
 
 use anyhow::Result;
 use cdc_mysql_client as mysql_client;
@@ -33,12 +34,12 @@ impl Server {
         !self.variable("aurora_version").is_empty()
     }
 
-    /// Aurora too.
+    /// True for Aurora too.
     pub fn is_rds(&self) -> bool {
         self.is_aurora() || self.variable("basedir").contains("/rdsdbbin/")
     }
 
-    /// Aurora's enhanced binlog does so whatever the variable says.
+    /// Aurora's enhanced binlog orders commits whatever the variable says.
     pub fn orders_commits(&self) -> bool {
         self.variable("binlog_order_commits") != "OFF"
             || ["ON", "1"].contains(&self.variable("aurora_enhanced_binlog"))
@@ -68,24 +69,24 @@ impl Server {
     }
 
     /// The statement that has the binlog kept for a week, which is the most that RDS allows.
-    pub fn keep_binlog(&self) -> String {
+    pub fn extend_retention_statement(&self) -> String {
         match self.is_rds() {
             true => format!("CALL mysql.rds_set_configuration('{RETENTION}', 168);"),
-            false => self.set("binlog_expire_logs_seconds", "604800"),
+            false => self.set_variable_statement("binlog_expire_logs_seconds", "604800"),
         }
     }
 
-    /// How an administrator gives a variable a value for good.
-    pub fn set(&self, name: &str, value: &str) -> String {
+    /// The statement with which an administrator sets a variable permanently.
+    pub fn set_variable_statement(&self, name: &str, value: &str) -> String {
         match (self.is_rds(), self.is_mariadb) {
-            (true, _) => self.configure(&format!("{name} = {value}")),
+            (true, _) => self.config_snippet(&format!("{name} = {value}")),
             (_, true) => format!("SET GLOBAL {name} = {value}; -- and in my.cnf"),
             _ => format!("SET PERSIST {name} = {value};"),
         }
     }
 
     /// Says where these lines of settings belong.
-    pub fn configure(&self, lines: &str) -> String {
+    pub fn config_snippet(&self, lines: &str) -> String {
         match self.is_rds() {
             true => {
                 format!("# In its parameter group:\n{}", lines.replace("gtid_mode", "gtid-mode"))
@@ -101,7 +102,7 @@ mod tests {
 
     #[test]
     fn auroras_enhanced_binlog_orders_commits_whatever_the_variable_says() {
-        let mut server = Server::invented(false);
+        let mut server = Server::stub(false);
         server.variables.insert("binlog_order_commits".into(), "OFF".into());
         assert!(!server.orders_commits());
         server.variables.insert("aurora_enhanced_binlog".into(), "ON".into());

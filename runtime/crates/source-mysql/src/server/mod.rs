@@ -1,11 +1,12 @@
-//! The server, as SQL shows it.
+//! Queries the server: its version and variables here, and its catalog, checks and read views
+//! below.
 
 pub mod catalog;
 pub mod checks;
 mod hosting;
+pub mod read_view;
 pub mod resume;
 mod session;
-pub mod view;
 
 use std::collections::HashMap;
 
@@ -14,10 +15,10 @@ use mysql_async::Row;
 use plugin_sdk::TableName;
 
 pub use self::session::{InterruptibleRuntime, Session, field};
-use crate::place::Location;
+use crate::position::FileOffset;
 use crate::sql::table_name;
 
-/// Those that are read; a server has only some of them.
+/// The variables that are read. A server has only some of them.
 const VARIABLES: &str = "'version', 'server_id', 'log_bin', 'binlog_format', 'binlog_row_image', \
     'binlog_row_metadata', 'binlog_order_commits', 'gtid_mode', 'sync_binlog', \
     'binlog_expire_logs_seconds', 'binlog_expire_logs_auto_purge', 'log_slave_updates', \
@@ -27,10 +28,10 @@ const VARIABLES: &str = "'version', 'server_id', 'log_bin', 'binlog_format', 'bi
 pub struct Server {
     pub identity: String,
     pub is_mariadb: bool,
-    /// Its major and minor number.
+    /// The major and minor version.
     pub release: (u32, u32),
     variables: HashMap<String, String>,
-    /// Their names, by id.
+    /// The collations' names, by id.
     collations: HashMap<u64, String>,
     /// The most bytes of a character, by character set.
     widths: HashMap<String, u32>,
@@ -45,7 +46,7 @@ impl Server {
         let release = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
         let is_mariadb = version.contains("MariaDB");
 
-        // There a collation can serve several character sets, with an id for each.
+        // From MariaDB 10.10 a collation can serve several character sets, with an id for each.
         let is_shared = is_mariadb && release >= (10, 10);
         let collations: Vec<(u64, String)> = session.rows(match is_shared {
             true => "SELECT ID, FULL_COLLATION_NAME FROM information_schema.COLLATION_CHARACTER_SET_APPLICABILITY",
@@ -63,7 +64,8 @@ impl Server {
         })
     }
 
-    pub fn invented(is_mariadb: bool) -> Self {
+    /// A server with a few character sets and no connection, for tests and fuzzing.
+    pub fn stub(is_mariadb: bool) -> Self {
         let sets = [(255, "utf8mb4", 4), (63, "binary", 1), (54, "utf16", 4), (60, "utf32", 4)];
         let collations = sets.map(|(id, name, _)| (id, name.into())).into();
         let widths = sets.map(|(_, name, width)| (name.into(), width)).into();
@@ -77,7 +79,7 @@ impl Server {
     }
 
     /// MariaDB's GTIDs name a server only by its id, so two with one id must have the same files.
-    pub fn log_owner(&self) -> String {
+    pub fn binlog_server_id(&self) -> String {
         if self.is_mariadb { self.variable("server_id").into() } else { self.identity.clone() }
     }
 
@@ -85,13 +87,13 @@ impl Server {
         self.is_mariadb || self.variable("gtid_mode") == "ON"
     }
 
-    /// Whether it takes a table's name in any letter case.
-    pub fn folds_names(&self) -> bool {
+    /// Whether the server takes a table's name in any letter case.
+    pub fn ignores_name_case(&self) -> bool {
         self.variable("lower_case_table_names") != "0"
     }
 
     pub fn table(&self, schema: &str, table: &str) -> TableName {
-        table_name(schema, table, self.folds_names())
+        table_name(schema, table, self.ignores_name_case())
     }
 
     pub fn collation(&self, id: u64) -> Result<&str> {
@@ -109,29 +111,30 @@ impl Server {
     }
 
     /// Whether statements about replication have their newer names.
-    fn has_new_terms(&self) -> bool {
+    fn has_replica_syntax(&self) -> bool {
         !self.is_mariadb && self.release >= (8, 2)
     }
 
-    pub fn show_status(&self) -> &'static str {
-        if self.has_new_terms() { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" }
+    pub fn binlog_status_query(&self) -> &'static str {
+        if self.has_replica_syntax() { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" }
     }
 
-    pub fn end_of_log(&self, session: &mut Session) -> Result<Location> {
-        location_in(&session.rows(self.show_status())?)
+    pub fn end_of_log(&self, session: &mut Session) -> Result<FileOffset> {
+        location_in(&session.rows(self.binlog_status_query())?)
     }
 }
 
 /// Each binlog file with its size, the oldest first.
-pub fn files(session: &mut Session) -> Result<Vec<Location>> {
-    let end =
-        |row: &Row| Ok(Location::new(&field::<String>(row, "Log_name")?, field(row, "File_size")?));
+pub fn files(session: &mut Session) -> Result<Vec<FileOffset>> {
+    let end = |row: &Row| {
+        Ok(FileOffset::new(&field::<String>(row, "Log_name")?, field(row, "File_size")?))
+    };
     session.rows("SHOW BINARY LOGS")?.iter().map(end).collect()
 }
 
-fn location_in(status: &[Row]) -> Result<Location> {
+fn location_in(status: &[Row]) -> Result<FileOffset> {
     let row = status.first().context("the server keeps no binlog; turn `log_bin` on")?;
-    Ok(Location::new(&field::<String>(row, "File")?, field(row, "Position")?))
+    Ok(FileOffset::new(&field::<String>(row, "File")?, field(row, "Position")?))
 }
 
 /// Takes the name of a collation or of a character set.

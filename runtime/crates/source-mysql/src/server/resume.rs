@@ -1,72 +1,83 @@
-//! Where a first run begins, and whether the server can go on from a position.
+//! Finds where a first run begins, and checks that the server can go on from a stored position.
 
 use anyhow::{Context, Result, bail, ensure};
 use cdc_core::RESYNC;
 use cdc_mysql_client::text_literal;
 
 use super::{Server, Session, files};
-use crate::binlog::Request;
+use crate::binlog::DumpRequest;
 use crate::gtid::GtidSet;
-use crate::place::{Location, Place};
-use crate::settings::Start;
+use crate::position::{BinlogPosition, FileOffset};
+use crate::settings::StartMode;
 
-pub fn first_place(start: &Start, server: &Server, session: &mut Session) -> Result<Place> {
+pub fn initial_position(
+    start: &StartMode,
+    server: &Server,
+    session: &mut Session,
+) -> Result<BinlogPosition> {
     let executed = if server.is_mariadb { "gtid_binlog_pos" } else { "gtid_executed" };
     let (location, gtids) = match start {
         // The end of the file can be ahead of this set, and then of what a snapshot sees.
-        Start::Snapshot | Start::Latest if server.has_gtids() => {
+        StartMode::Snapshot | StartMode::Latest if server.has_gtids() => {
             (None, Some(session.row::<String>(&format!("SELECT @@GLOBAL.{executed}"))?.parse()?))
         }
-        Start::Snapshot | Start::Latest => (Some(server.end_of_log(session)?), None),
-        Start::After(set) => (None, Some(set.clone())),
-        Start::At(location) if server.is_mariadb => {
+        StartMode::Snapshot | StartMode::Latest => (Some(server.end_of_log(session)?), None),
+        StartMode::After(set) => (None, Some(set.clone())),
+        StartMode::At(location) if server.is_mariadb => {
             let (file, offset) = (text_literal(&location.file), location.offset);
             let set: Option<String> =
                 session.row(&format!("SELECT BINLOG_GTID_POS({file}, {offset})"))?;
             (Some(location.clone()), set.map(|set| set.parse()).transpose()?)
         }
-        Start::At(location) => (Some(location.clone()), None),
+        StartMode::At(location) => (Some(location.clone()), None),
     };
-    Ok(Place { server: server.log_owner(), location, gtids, within: None })
+    Ok(BinlogPosition { server: server.binlog_server_id(), location, gtids, partial: None })
 }
 
-/// Refuses a server that lacks a part of the log from `place` on, or a part that has gone by.
-pub fn request(place: &Place, server: &Server, session: &mut Session) -> Result<Request> {
-    let gtids = place.gtids.as_ref().filter(|_| server.has_gtids());
-    if let Some(location) = place.location.as_ref().filter(|_| place.server == server.log_owner()) {
+/// Refuses a server that lacks a part of the log from `position` on, or transactions that were
+/// already read.
+pub fn request(
+    position: &BinlogPosition,
+    server: &Server,
+    session: &mut Session,
+) -> Result<DumpRequest> {
+    let gtids = position.gtids.as_ref().filter(|_| server.has_gtids());
+    if let Some(location) =
+        position.location.as_ref().filter(|_| position.server == server.binlog_server_id())
+    {
         let files = files(session)?;
         let end = files.iter().find(|end| end.file == location.file);
-        let is_beyond = |end: &Location| !end.has_reached(location) && location.has_reached(end);
+        let is_beyond = |end: &FileOffset| !end.has_reached(location) && location.has_reached(end);
         ensure!(
             !end.or(files.last()).is_some_and(is_beyond),
-            "the position, {location}, lies beyond what the server has logged. If that is no slip \
+            "the position, {location}, lies beyond what the server has logged. If that is not a mistake \
              in `start`, the binlog was reset, or the server has lost transactions; {RESYNC}"
         );
         match (end, gtids) {
-            (Some(_), _) => return Ok(Request::At(location.clone())),
+            (Some(_), _) => return Ok(DumpRequest::At(location.clone())),
             (None, Some(_)) => {}
             (None, None) => bail!(purged(&location.file, server)),
         }
     }
-    let set = gtids.with_context(|| match place.location {
+    let set = gtids.with_context(|| match position.location {
         Some(_) => format!(
             "the position is in the binlog of the server {}, and this is {}. Only GTIDs can be \
              followed from one server to another. Go back to that server, or {RESYNC}",
-            place.server,
-            server.log_owner()
+            position.server,
+            server.binlog_server_id()
         ),
         None => "the position is a GTID set, and the server's gtid_mode is not ON".into(),
     })?;
     ensure!(
-        set.suits(server.is_mariadb),
+        set.matches_flavor(server.is_mariadb),
         "the GTID set {set} is not for this kind of server; correct `start` or `url`"
     );
     if !server.is_mariadb {
         check_set(set, server, session)?;
-    } else if place.location.is_none() {
+    } else if position.location.is_none() {
         check_domains(set, session)?;
     }
-    Ok(Request::After(set.clone()))
+    Ok(DumpRequest::After(set.clone()))
 }
 
 fn check_set(set: &GtidSet, server: &Server, session: &mut Session) -> Result<()> {
@@ -88,11 +99,12 @@ fn check_set(set: &GtidSet, server: &Server, session: &mut Session) -> Result<()
     Ok(())
 }
 
-/// MariaDB passes over a domain that it has never had.
+/// MariaDB silently ignores a domain that it has never had.
 fn check_domains(set: &GtidSet, session: &mut Session) -> Result<()> {
     let known: String = session.row("SELECT CONCAT(@@gtid_binlog_state, ',', @@gtid_slave_pos)")?;
-    let is_known =
-        |gtid: &str| known.split(',').any(|own| own.split('-').next() == gtid.split('-').next());
+    let is_known = |gtid: &str| {
+        known.split(',').any(|known| known.split('-').next() == gtid.split('-').next())
+    };
     ensure!(
         set.to_string().split_terminator(',').all(is_known),
         "the server lacks a GTID domain of the position, {set}, so it is another database. Go back \
@@ -105,6 +117,6 @@ fn purged(what: &str, server: &Server) -> String {
     format!(
         "the server has purged {what} from its binlog, and the pipeline has not read that far. \
          Have it kept for longer ({}), and {RESYNC}",
-        server.keep_binlog()
+        server.extend_retention_statement()
     )
 }

@@ -1,4 +1,4 @@
-//! A connection, for a thread that blocks.
+//! Wraps an asynchronous connection in blocking calls, which a shutdown interrupts.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use mysql_async::prelude::{FromRow, Queryable};
 use mysql_async::{BinlogStream, BinlogStreamRequest, Conn, OptsBuilder, Row};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::settings::Login;
+use crate::settings::ConnectionSettings;
 
 /// An update holds two images, so it can be larger than the server lets a client send.
 const PACKET_BYTES: usize = 1 << 30;
@@ -54,7 +54,7 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn open(login: &Login, shutdown: &Shutdown) -> Result<Self> {
+    pub fn open(login: &ConnectionSettings, shutdown: &Shutdown) -> Result<Self> {
         let tokio = Builder::new_current_thread().enable_all().build()?;
         let runtime = InterruptibleRuntime { tokio, shutdown: shutdown.clone() };
         let options = OptsBuilder::from_opts(login.options.clone())
@@ -73,7 +73,8 @@ impl Session {
 
     pub fn rows<T: FromRow>(&mut self, sql: &str) -> Result<Vec<T>> {
         let rows = self.results(sql)?.into_iter().flatten().map(mysql_async::from_row_opt);
-        rows.collect::<Result<_, _>>().with_context(|| format!("the answer to {sql} is odd"))
+        rows.collect::<Result<_, _>>()
+            .with_context(|| format!("the answer to {sql} has an unexpected form"))
     }
 
     pub fn row<T: FromRow>(&mut self, sql: &str) -> Result<T> {
@@ -92,7 +93,7 @@ impl Session {
         self.runtime.block_on(within(self.timeout, read))
     }
 
-    /// In the binary protocol, where floats keep all their digits.
+    /// Uses the binary protocol, where floats keep all their digits.
     pub fn each_row(&mut self, sql: &str, mut take: impl FnMut(Row) -> Result<()>) -> Result<()> {
         let timeout = self.timeout.max(ROW_TIMEOUT);
         self.runtime.block_on(async {
@@ -104,9 +105,9 @@ impl Session {
         })
     }
 
-    /// DDL waits for a view, and the application behind the DDL. So until the view ends, the server
-    /// hangs up on a reader that a stalled sink holds back.
-    pub fn grow_impatient(&mut self) -> Result<()> {
+    /// DDL waits for an open read view, and the application waits behind the DDL. So until the view
+    /// ends, the server is to hang up on a reader that a stalled sink holds back.
+    pub fn shorten_timeouts(&mut self) -> Result<()> {
         self.run("SET net_write_timeout = 10, wait_timeout = 10")
     }
 

@@ -1,4 +1,4 @@
-//! What a logged statement does to tables.
+//! Classifies a logged statement by what it does to tables.
 
 use plugin_sdk::TableName;
 
@@ -6,8 +6,9 @@ use super::{Tokens, alter, tokenize};
 use crate::schema::evolve::Alteration;
 
 const STRICT_MODES: u64 = 0b11 << 21;
-/// What can follow these is an account, a routine, a view or the like, unless it was read above.
-const LEAVE_ROWS_ALONE: [&str; 15] = [
+/// Unless it was recognized before, a statement that begins so is about an account, a routine, a
+/// view or the like.
+const NO_TABLE_CHANGE_PREFIXES: [&str; 15] = [
     "CREATE",
     "ALTER",
     "DROP",
@@ -27,16 +28,16 @@ const LEAVE_ROWS_ALONE: [&str; 15] = [
 
 /// The session that ran a statement.
 #[derive(Clone, Copy)]
-pub struct Context<'c> {
+pub struct StatementContext<'c> {
     pub schema: &'c str,
     pub sql_mode: u64,
     /// The server takes a table's name in any letter case.
-    pub folds: bool,
+    pub ignores_case: bool,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Statement {
-    Harmless,
+    NoTableChange,
     Create {
         table: TableName,
         /// The table is new, and each of its rows will come as an event.
@@ -47,16 +48,16 @@ pub enum Statement {
     Alter {
         table: TableName,
         alteration: Alteration,
-        /// A tool that copies the table may lose rows or values by it.
+        /// An online schema change tool may lose rows or values through this statement.
         is_unsafe_online: bool,
         cascades: bool,
         new_name: Option<TableName>,
-        /// The table that it trades rows with.
-        partner: Option<TableName>,
+        /// The table that it exchanges rows with.
+        exchanged_with: Option<TableName>,
     },
     /// An online schema change tool puts a trigger on the table, to keep its copy up to date.
-    Mirror(TableName),
-    /// In order, so two tables can trade names.
+    OnlineChangeTrigger(TableName),
+    /// The pairs are in order, so two tables can swap names.
     Rename(Vec<(TableName, TableName)>),
     Truncate(TableName),
     /// A truncate that may have been of a temporary table of this name.
@@ -65,36 +66,37 @@ pub enum Statement {
     DropSchema(String),
     /// Changes to rows, logged as the statement that made them; or anything unknown.
     Write {
-        /// Where it plainly writes to one table.
+        /// Set where the statement plainly writes to one table.
         table: Option<TableName>,
-        /// Each that it may write to.
+        /// Every schema that it may write to.
         schemas: Vec<String>,
     },
 }
 
 impl Statement {
-    pub fn parse(sql: &str, context: Context) -> Self {
+    pub fn parse(sql: &str, context: StatementContext) -> Self {
         let tokens = tokenize(sql, context.sql_mode);
-        let mut tokens = Tokens(tokens.strip_suffix(&[super::Token::Sign(';')]).unwrap_or(&tokens));
+        let mut tokens =
+            Tokens(tokens.strip_suffix(&[super::Token::Symbol(';')]).unwrap_or(&tokens));
         // MariaDB.
-        if tokens.take("SET STATEMENT") {
+        if tokens.consume("SET STATEMENT") {
             tokens = tokens.after("FOR").unwrap_or(tokens);
         }
-        context.definition(tokens).unwrap_or_else(|| context.write(tokens))
+        context.parse_ddl(tokens).unwrap_or_else(|| context.parse_write(tokens))
     }
 }
 
-/// One spelling for each table.
-pub fn table_name(schema: &str, table: &str, folds: bool) -> TableName {
-    match folds {
+/// Normalizes a table's name, so that each table has one spelling.
+pub fn table_name(schema: &str, table: &str, ignores_case: bool) -> TableName {
+    match ignores_case {
         true => TableName::new(&schema.to_lowercase(), &table.to_lowercase()),
         false => TableName::new(schema, table),
     }
 }
 
-impl Context<'_> {
+impl StatementContext<'_> {
     fn schema_name(self, schema: &str) -> String {
-        table_name(schema, "", self.folds).schema
+        table_name(schema, "", self.ignores_case).schema
     }
 
     pub(super) fn is_strict(self) -> bool {
@@ -102,105 +104,105 @@ impl Context<'_> {
     }
 
     pub(super) fn table(self, tokens: &mut Tokens) -> Option<TableName> {
-        tokens.take(".");
+        tokens.consume(".");
         let first = tokens.name()?;
         let (schema, table) =
-            if tokens.take(".") { (first, tokens.name()?) } else { (self.schema, first) };
+            if tokens.consume(".") { (first, tokens.name()?) } else { (self.schema, first) };
         // MariaDB.
-        if tokens.take("WAIT") {
+        if tokens.consume("WAIT") {
             tokens.name();
         }
-        tokens.take("NOWAIT");
-        Some(table_name(schema, table, self.folds))
+        tokens.consume("NOWAIT");
+        Some(table_name(schema, table, self.ignores_case))
     }
 
-    fn definition(self, mut tokens: Tokens) -> Option<Statement> {
+    fn parse_ddl(self, mut tokens: Tokens) -> Option<Statement> {
         let whole = tokens;
-        if tokens.take("TRUNCATE") {
-            tokens.take("TABLE");
+        if tokens.consume("TRUNCATE") {
+            tokens.consume("TABLE");
             return self.table(&mut tokens).map(Statement::Truncate);
         }
-        if tokens.take_any(&["RENAME TABLE", "RENAME TABLES"]) {
-            tokens.take("IF EXISTS");
-            let pair = |mut own: Tokens| {
-                let from = self.table(&mut own).filter(|_| own.take("TO"))?;
-                Some((from, self.table(&mut own)?))
+        if tokens.consume_any(&["RENAME TABLE", "RENAME TABLES"]) {
+            tokens.consume("IF EXISTS");
+            let pair = |mut item: Tokens| {
+                let from = self.table(&mut item).filter(|_| item.consume("TO"))?;
+                Some((from, self.table(&mut item)?))
             };
             return tokens.items().map(pair).collect::<Option<_>>().map(Statement::Rename);
         }
-        if tokens.take_any(&["DROP TABLE", "DROP TABLES"]) {
-            tokens.take("IF EXISTS");
-            let tables = tokens.items().map(|mut own| self.table(&mut own));
+        if tokens.consume_any(&["DROP TABLE", "DROP TABLES"]) {
+            tokens.consume("IF EXISTS");
+            let tables = tokens.items().map(|mut item| self.table(&mut item));
             return tables.collect::<Option<_>>().map(Statement::Drop);
         }
         let replaces = ["CREATE OR REPLACE DATABASE", "CREATE OR REPLACE SCHEMA"];
-        if tokens.take_any(&["DROP DATABASE", "DROP SCHEMA"]) || tokens.take_any(&replaces) {
-            tokens.take("IF EXISTS");
+        if tokens.consume_any(&["DROP DATABASE", "DROP SCHEMA"]) || tokens.consume_any(&replaces) {
+            tokens.consume("IF EXISTS");
             return Some(Statement::DropSchema(self.schema_name(tokens.name()?)));
         }
-        if tokens.take_any(&["CREATE TABLE", "CREATE OR REPLACE TABLE"]) {
-            let may_exist = tokens.take("IF NOT EXISTS");
+        if tokens.consume_any(&["CREATE TABLE", "CREATE OR REPLACE TABLE"]) {
+            let may_exist = tokens.consume("IF NOT EXISTS");
             let table = self.table(&mut tokens)?;
             let selects = tokens.0.iter().any(|token| token.is("SELECT"));
             let logs_all_rows = !may_exist && !selects && !tokens.cascades();
             return Some(Statement::Create { table, logs_all_rows, may_exist });
         }
-        if tokens.take("ALTER") {
-            let (_, ignores) = (tokens.take("ONLINE"), tokens.take("IGNORE"));
-            if tokens.take("TABLE") {
-                tokens.take("IF EXISTS");
+        if tokens.consume("ALTER") {
+            let (_, ignores) = (tokens.consume("ONLINE"), tokens.consume("IGNORE"));
+            if tokens.consume("TABLE") {
+                tokens.consume("IF EXISTS");
                 return alter::parse(self.table(&mut tokens)?, tokens, ignores, self);
             }
         }
         if let Some(mut trigger) =
             whole.after("TRIGGER").filter(|_| whole.starts_with_any(&["CREATE"]))
         {
-            let name = self.table(&mut trigger).map(|own| own.table).unwrap_or_default();
+            let name = self.table(&mut trigger).map(|trigger| trigger.table).unwrap_or_default();
             if name.starts_with("pt_osc_") || name.starts_with("lhmt_") {
-                return self.table(&mut trigger.after("ON")?).map(Statement::Mirror);
+                return self.table(&mut trigger.after("ON")?).map(Statement::OnlineChangeTrigger);
             }
         }
         // A unique index can be the table's key.
         let unique = ["CREATE UNIQUE INDEX", "CREATE OR REPLACE UNIQUE INDEX", "DROP INDEX"];
-        if tokens.take_any(&unique) {
+        if tokens.consume_any(&unique) {
             let table = self.table(&mut tokens.after("ON")?)?;
             let (is_unsafe_online, alteration) =
                 (whole.has_any(&["UNIQUE"]), Alteration::default());
-            let (cascades, new_name, partner) = Default::default();
+            let (cascades, new_name, exchanged_with) = Default::default();
             return Some(Statement::Alter {
                 table,
                 alteration,
                 is_unsafe_online,
                 cascades,
                 new_name,
-                partner,
+                exchanged_with,
             });
         }
-        (whole.0.is_empty() || whole.starts_with_any(&LEAVE_ROWS_ALONE))
-            .then_some(Statement::Harmless)
+        (whole.0.is_empty() || whole.starts_with_any(&NO_TABLE_CHANGE_PREFIXES))
+            .then_some(Statement::NoTableChange)
     }
 
-    fn write(self, tokens: Tokens) -> Statement {
-        if let Some(table) = self.only_written(tokens) {
+    fn parse_write(self, tokens: Tokens) -> Statement {
+        if let Some(table) = self.single_written_table(tokens) {
             return Statement::Write { schemas: vec![table.schema.clone()], table: Some(table) };
         }
         let qualifiers = tokens.0.windows(2).filter(|pair| pair[1].is("."));
         let named = qualifiers.filter_map(|pair| Tokens(pair).name());
         Statement::Write {
             table: None,
-            schemas: named.chain([self.schema]).map(|own| self.schema_name(own)).collect(),
+            schemas: named.chain([self.schema]).map(|schema| self.schema_name(schema)).collect(),
         }
     }
 
-    fn only_written(self, mut tokens: Tokens) -> Option<TableName> {
-        if tokens.take_any(&["LOAD DATA", "LOAD XML"]) {
+    fn single_written_table(self, mut tokens: Tokens) -> Option<TableName> {
+        if tokens.consume_any(&["LOAD DATA", "LOAD XML"]) {
             return self.table(&mut tokens.after("INTO TABLE")?);
         }
-        let inserts = tokens.take_any(&["INSERT", "REPLACE"]);
-        let deletes = !inserts && tokens.take("DELETE");
-        (inserts || deletes || tokens.take("UPDATE")).then_some(())?;
-        while tokens.take_any(&["LOW_PRIORITY", "HIGH_PRIORITY", "DELAYED", "IGNORE"]) {}
-        (tokens.take_any(&["INTO", "FROM"]) || !deletes).then_some(())?;
+        let inserts = tokens.consume_any(&["INSERT", "REPLACE"]);
+        let deletes = !inserts && tokens.consume("DELETE");
+        (inserts || deletes || tokens.consume("UPDATE")).then_some(())?;
+        while tokens.consume_any(&["LOW_PRIORITY", "HIGH_PRIORITY", "DELAYED", "IGNORE"]) {}
+        (tokens.consume_any(&["INTO", "FROM"]) || !deletes).then_some(())?;
         let table = self.table(&mut tokens)?;
         let is_alone = tokens.0.is_empty() || tokens.starts_with_any(&["SET", "WHERE", "LIMIT"]);
         (inserts || is_alone).then_some(table)
@@ -214,7 +216,7 @@ mod tests {
     use super::*;
 
     fn parse(sql: &str) -> Statement {
-        Statement::parse(sql, Context { schema: "db", sql_mode: 0, folds: false })
+        Statement::parse(sql, StatementContext { schema: "db", sql_mode: 0, ignores_case: false })
     }
 
     fn table(name: &str) -> TableName {
@@ -231,7 +233,7 @@ mod tests {
         ] {
             assert_eq!(parse(sql), Statement::Truncate(table("a`b")), "{sql}");
         }
-        let ansi = Context { schema: "db", sql_mode: 4, folds: false };
+        let ansi = StatementContext { schema: "db", sql_mode: 4, ignores_case: false };
         assert_eq!(Statement::parse(r#"TRUNCATE "a\""#, ansi), Statement::Truncate(table("a\\")));
         assert_eq!(parse("DROP TABLE 1a,表 /* generated */"), {
             Statement::Drop(vec![table("1a"), table("表")])
@@ -247,7 +249,7 @@ mod tests {
             "GRANT ALL ON *.* TO x",
             "# Dummy event",
         ] {
-            assert_eq!(parse(sql), Statement::Harmless, "{sql}");
+            assert_eq!(parse(sql), Statement::NoTableChange, "{sql}");
         }
         for sql in
             ["SELECT `other`.`f`(1)", "UPDATE t, other.u SET a = 1", "DELETE t FROM t, other.u"]

@@ -1,4 +1,4 @@
-//! Splits text that the server has accepted, so nothing is checked.
+//! Splits SQL into tokens. The server has accepted the text, so nothing is validated.
 
 use std::fmt;
 
@@ -13,14 +13,14 @@ pub enum Token {
     Word(String),
     Name(String),
     Text(String),
-    Sign(char),
+    Symbol(char),
 }
 
 impl Token {
     pub fn is(&self, keyword: &str) -> bool {
         match self {
             Self::Word(word) => word.eq_ignore_ascii_case(keyword),
-            Self::Sign(sign) => keyword.chars().eq([*sign]),
+            Self::Symbol(symbol) => keyword.chars().eq([*symbol]),
             Self::Name(_) | Self::Text(_) => false,
         }
     }
@@ -32,7 +32,7 @@ impl fmt::Display for Token {
             Self::Word(word) => f.write_str(word),
             Self::Name(name) => f.write_str(&quote(name)),
             Self::Text(text) => write!(f, "'{}'", text.replace('\'', "''")),
-            Self::Sign(sign) => write!(f, "{sign}"),
+            Self::Symbol(symbol) => write!(f, "{symbol}"),
         }
     }
 }
@@ -41,8 +41,9 @@ pub fn tokenize(sql: &str, sql_mode: u64) -> Vec<Token> {
     let is_word = |c: char| c.is_ascii_alphanumeric() || matches!(c, '_' | '$') || !c.is_ascii();
     let (mut tokens, mut rest, mut is_versioned) = (Vec::new(), sql, false);
     while let Some(first) = rest.chars().next() {
-        let dashes = rest.strip_prefix("--").is_some_and(|own| own.bytes().next() <= Some(b' '));
-        // The server has made a plain comment of each one that it did not run.
+        let dashes =
+            rest.strip_prefix("--").is_some_and(|after| after.bytes().next() <= Some(b' '));
+        // The server turns a versioned comment that it did not run into a plain one.
         if let Some(inside) = rest.strip_prefix("/*!").or(rest.strip_prefix("/*M!")) {
             (rest, is_versioned) = (inside.trim_start_matches(|c: char| c.is_ascii_digit()), true);
         } else if let Some(after) = rest.strip_prefix("*/").filter(|_| is_versioned) {
@@ -60,7 +61,7 @@ pub fn tokenize(sql: &str, sql_mode: u64) -> Vec<Token> {
             let text = unquote(&mut rest, !is_name && sql_mode & NO_BACKSLASH_ESCAPES == 0);
             tokens.push(if is_name { Token::Name(text) } else { Token::Text(text) });
         } else {
-            tokens.extend((first > ' ').then_some(Token::Sign(first)));
+            tokens.extend((first > ' ').then_some(Token::Symbol(first)));
             rest = &rest[1..];
         }
     }
@@ -88,29 +89,29 @@ fn unquote(rest: &mut &str, has_escapes: bool) -> String {
     text
 }
 
-/// Those that are yet to be read.
+/// A cursor over the tokens that are yet to be read.
 #[derive(Clone, Copy)]
 pub struct Tokens<'t>(pub &'t [Token]);
 
 impl<'t> Tokens<'t> {
-    /// Passes over the keywords and signs of `phrase`, if they come next.
-    pub fn take(&mut self, phrase: &str) -> bool {
+    /// Consumes the keywords and symbols of `phrase`, if they come next.
+    pub fn consume(&mut self, phrase: &str) -> bool {
         let mut rest = self.0;
         let matches = |word| rest.split_off_first().is_some_and(|token| token.is(word));
         phrase.split(' ').all(matches).then(|| self.0 = rest).is_some()
     }
 
-    pub fn take_any(&mut self, phrases: &[&str]) -> bool {
-        phrases.iter().any(|phrase| self.take(phrase))
+    pub fn consume_any(&mut self, phrases: &[&str]) -> bool {
+        phrases.iter().any(|phrase| self.consume(phrase))
     }
 
     pub fn starts_with_any(mut self, phrases: &[&str]) -> bool {
-        self.take_any(phrases)
+        self.consume_any(phrases)
     }
 
     /// What follows `phrase`, which is sought outside brackets.
     pub fn after(mut self, phrase: &str) -> Option<Self> {
-        while !self.take(phrase) {
+        while !self.consume(phrase) {
             if self.bracketed().is_none() {
                 self.0.split_off_first()?;
             }
@@ -152,11 +153,12 @@ impl<'t> Tokens<'t> {
         })
     }
 
-    /// Whether they declare a foreign key that changes the rows of its own table.
+    /// Whether the tokens declare a foreign key that changes the rows of its own table.
     pub fn cascades(self) -> bool {
         (0..self.0.len()).any(|start| {
             let mut rest = Self(&self.0[start..]);
-            rest.take_any(&["ON DELETE", "ON UPDATE"]) && rest.take_any(&["CASCADE", "SET NULL"])
+            rest.consume_any(&["ON DELETE", "ON UPDATE"])
+                && rest.consume_any(&["CASCADE", "SET NULL"])
         })
     }
 }

@@ -1,14 +1,15 @@
-//! The loop. One thread sends all events, and the binlog waits while a chunk is copied, so no row
-//! in a target is ever older than the position.
+//! Streams the binlog. One thread sends all events, and the binlog waits while a chunk is copied,
+//! so no row in a target is ever older than the position.
 
-mod copy;
-mod define;
-mod deliver;
-mod follow;
-mod history;
-mod looks;
-mod prepared;
-mod select;
+mod catalog_reads;
+mod chunk;
+mod ddl;
+mod round_changes;
+mod schema_changes;
+mod snapshot;
+mod steps;
+mod transactions;
+mod xa;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
@@ -16,56 +17,50 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result};
 use cdc_core::observer::{OpenTransaction, SOURCE};
-use cdc_core::retry::Retry;
 use cdc_mysql_client as mysql_client;
 use cdc_source_kit::Batcher;
-use cdc_source_kit::snapshot::{self, Emitter, Readiness, RoundOutcome, SnapshotSource};
+use cdc_source_kit::snapshot::Emitter;
 use jiff::Timestamp;
 use plugin_sdk::TableName;
 use tracing::info;
 
-use self::copy::Copier;
-use self::history::History;
-use self::looks::Looks;
-use self::select::Chunk;
-use crate::Mysql;
-use crate::binlog::{Item, Layout, Reader, Transaction};
+use self::catalog_reads::PendingCatalogReads;
+use self::round_changes::RoundChanges;
+use self::snapshot::SnapshotState;
+use crate::MysqlSource;
+use crate::binlog::{BinlogItem, BinlogReader, RowLayout, Transaction};
+use crate::client::SourceClient;
 use crate::events::EventWriter;
-use crate::link::Link;
-use crate::note::{Note, record_bad_dates};
-use crate::place::{Location, Place};
-use crate::server::{Server, Session, catalog};
+use crate::position::{BinlogPosition, FileOffset};
+use crate::table_state::MysqlTableState;
 
-/// After a fault, the binlog is read for this long before any table is, as DDL may be holding one.
-const RESPITE: Duration = Duration::from_secs(2);
-const CATCH_UP_TRIES: usize = 10;
-/// The stream has caught up once doing so takes no longer than this.
-const CAUGHT_UP_WITHIN: Duration = Duration::from_millis(200);
-const RETENTION_INTERVAL: Duration = Duration::from_secs(60);
+/// After an error, the binlog is read for this long before any table is, as DDL may be locking one.
+const TABLE_READ_DELAY: Duration = Duration::from_secs(2);
 const TABLE_WAS_REBUILT: u16 = 1412;
 
-pub struct Stream<'o> {
-    link: Link,
+pub struct MysqlStream<'b> {
+    client: SourceClient,
     writer: EventWriter,
-    out: Emitter<'o, Place, Note>,
-    reader: Option<Reader>,
-    /// By a table map's contents, once those have been compared with its table's note. None for a
-    /// table that is left out.
-    layouts: HashMap<Vec<u8>, Option<Rc<Layout>>>,
-    looks: Looks,
+    emitter: Emitter<'b, BinlogPosition, MysqlTableState>,
+    reader: Option<BinlogReader>,
+    /// Layouts by their table map's contents, once those have been compared with the table's state.
+    /// None for a table that is left out.
+    layouts: HashMap<Vec<u8>, Option<Rc<RowLayout>>>,
+    catalog_reads: PendingCatalogReads,
     /// How often each table's definition has changed with no DDL to say why.
-    surprises: BTreeMap<TableName, u32>,
+    unexplained_changes: BTreeMap<TableName, u32>,
     /// The tables that match a pattern, and that the user could not see when the run began.
     denied: BTreeSet<TableName>,
     /// XA transactions that await their outcome, by id.
     prepared: HashMap<String, Transaction>,
-    copier: Copier,
-    /// A copy becomes due only with a look at its table.
-    may_copy: bool,
-    /// During a round of the snapshot.
-    history: Option<History>,
-    /// With `--once`.
-    goal: Option<Location>,
+    snapshot_state: SnapshotState,
+    /// Spares the driver a search at each event: a snapshot becomes ready only after a catalog
+    /// read.
+    may_have_snapshot: bool,
+    /// Present while a snapshot round opens its read views.
+    round_changes: Option<RoundChanges>,
+    /// Where a run with `--once` ends.
+    stop_at: Option<FileOffset>,
     started_at: Timestamp,
     is_finished: bool,
     tables_wait_until: Instant,
@@ -75,24 +70,27 @@ pub struct Stream<'o> {
     retention_due: Instant,
 }
 
-impl<'o> Stream<'o> {
-    pub(super) fn new(source: Mysql, batcher: &'o mut Batcher, once: bool) -> Self {
-        let Mysql { link, writer, ledger, present, opened_at, place, .. } = source;
-        let (reader, layouts, surprises, prepared, copier, history) = Default::default();
+impl<'b> MysqlStream<'b> {
+    pub(super) fn new(source: MysqlSource, batcher: &'b mut Batcher, once: bool) -> Self {
+        let MysqlSource {
+            client, writer, table_states, catalog_tables, opened_at, position, ..
+        } = source;
+        let (reader, layouts, unexplained_changes, prepared, snapshot_state, round_changes) =
+            Default::default();
         Self {
-            out: Emitter::new(batcher, place, ledger, link.settings.tables.clone()),
-            link,
+            emitter: Emitter::new(batcher, position, table_states, client.settings.tables.clone()),
+            client,
             writer,
             reader,
             layouts,
-            goal: once.then(|| opened_at.clone()),
-            looks: Looks::new(present, opened_at),
-            surprises,
+            stop_at: once.then(|| opened_at.clone()),
+            catalog_reads: PendingCatalogReads::new(catalog_tables, opened_at),
+            unexplained_changes,
             denied: BTreeSet::new(),
             prepared,
-            copier,
-            may_copy: true,
-            history,
+            snapshot_state,
+            may_have_snapshot: true,
+            round_changes,
             started_at: Timestamp::now(),
             is_finished: false,
             tables_wait_until: Instant::now(),
@@ -102,221 +100,103 @@ impl<'o> Stream<'o> {
     }
 
     pub fn run(mut self) -> Result<()> {
-        self.forget_another_servers_location();
-        self.out.flush()?;
-        let limits = self.link.settings.copy;
-        snapshot::run(&mut self, limits)
+        self.drop_offset_after_failover();
+        self.emitter.flush()?;
+        let limits = self.client.settings.snapshot_limits;
+        cdc_source_kit::snapshot::run(&mut self, limits)
     }
 
     fn reconnect(&mut self) -> Result<()> {
-        self.link.reopen()?;
-        self.out.batcher.run().observer.waiting_for(SOURCE, false);
-        self.tables_wait_until = Instant::now() + RESPITE;
-        self.looks.again();
-        if self.goal.is_some() {
-            self.goal = Some(self.link.end_of_log()?);
+        self.client.reopen()?;
+        self.emitter.batcher.run().observer.waiting_for(SOURCE, false);
+        self.tables_wait_until = Instant::now() + TABLE_READ_DELAY;
+        self.catalog_reads.repeat_all();
+        if self.stop_at.is_some() {
+            self.stop_at = Some(self.client.end_of_log()?);
         }
-        self.forget_another_servers_location();
+        self.drop_offset_after_failover();
         Ok(())
     }
 
-    /// With no GTIDs it stays, and the server is refused.
-    fn forget_another_servers_location(&mut self) {
-        let (place, server) = (&mut self.out.position, &self.link.server);
-        if place.server != server.log_owner() && place.gtids.is_some() && server.has_gtids() {
-            info!("the source is now the server {}", server.log_owner());
-            (place.server, place.location) = (server.log_owner(), None);
+    /// With no GTIDs the offset stays, and the other server is refused.
+    fn drop_offset_after_failover(&mut self) {
+        let (position, server) = (&mut self.emitter.position, &self.client.server);
+        if position.server != server.binlog_server_id()
+            && position.gtids.is_some()
+            && server.has_gtids()
+        {
+            info!("the source is now the server {}", server.binlog_server_id());
+            (position.server, position.location) = (server.binlog_server_id(), None);
         }
     }
 
-    fn has_reached(&self, goal: &Location) -> bool {
-        let location = self.out.position.location.as_ref().filter(|_| self.reader.is_some());
-        location.is_some_and(|location| location.has_reached(goal))
+    fn has_reached(&self, target: &FileOffset) -> bool {
+        let location = self.emitter.position.location.as_ref().filter(|_| self.reader.is_some());
+        location.is_some_and(|location| location.has_reached(target))
     }
 
-    fn stream_to(&mut self, goal: &Location) -> Result<()> {
-        while !self.has_reached(goal) {
-            self.step()?;
+    fn stream_to(&mut self, target: &FileOffset) -> Result<()> {
+        while !self.has_reached(target) {
+            self.read_next_item()?;
         }
         Ok(())
     }
 
-    /// Takes the next item of the binlog.
-    fn step(&mut self) -> Result<()> {
+    /// Waits for the next item of the binlog, and processes it.
+    fn read_next_item(&mut self) -> Result<()> {
         let mut reader = self.reader.take().map_or_else(|| self.open_reader(), Ok)?;
         let mut arrived = reader.next(false)?;
-        if arrived.is_none() && self.out.batcher.has_events() {
-            self.out.batcher.wait_for_capacity();
+        if arrived.is_none() && self.emitter.batcher.has_events() {
+            self.emitter.batcher.wait_for_capacity();
             arrived = reader.next(false)?;
         }
         let item = match arrived {
             Some(item) => item,
             None => {
-                self.out.flush_if_due(true)?;
+                self.emitter.flush_if_due(true)?;
                 reader.next(true)?.context("the binlog has ended")?
             }
         };
         let end = reader.location().clone();
         let time = match &item {
-            Item::Transaction(own) => time_of(own),
+            BinlogItem::Transaction(transaction) => commit_time(transaction),
             // A heartbeat.
-            Item::Nothing if self.out.position.location.as_ref() == Some(&end) => {
+            BinlogItem::Other if self.emitter.position.location.as_ref() == Some(&end) => {
                 Some(Timestamp::now())
             }
             _ => None,
         };
         match item {
-            Item::Transaction(transaction) => self.take(transaction, &end)?,
+            BinlogItem::Transaction(transaction) => self.process_transaction(transaction, &end)?,
             // A run that began at a file's position can follow a failover from here on.
-            Item::Earlier(set) if self.link.server.has_gtids() && set != Default::default() => {
-                self.out.position.gtids.get_or_insert(set);
+            BinlogItem::PreviousGtids(set)
+                if self.client.server.has_gtids() && set != Default::default() =>
+            {
+                self.emitter.position.gtids.get_or_insert(set);
             }
-            Item::Earlier(_) | Item::Nothing => {}
+            BinlogItem::PreviousGtids(_) | BinlogItem::Other => {}
         }
-        (self.out.position.location, self.reader) = (Some(end), Some(reader));
-        let prepared = self.prepared.iter().min_by_key(|(_, own)| own.millis);
-        let observer = &self.out.batcher.run().observer;
+        (self.emitter.position.location, self.reader) = (Some(end), Some(reader));
+        let prepared = self.prepared.iter().min_by_key(|(_, transaction)| transaction.millis);
+        let observer = &self.emitter.batcher.run().observer;
         time.into_iter().for_each(|time| observer.read_until(time));
         observer.oldest_transaction(prepared.and_then(|(xid, transaction)| {
-            let (position, seen_at) = (transaction.start.to_string(), time_of(transaction)?);
+            let (position, seen_at) = (transaction.start.to_string(), commit_time(transaction)?);
             Some(OpenTransaction { id: xid.clone(), position, seen_at })
         }));
-        self.out.flush_if_due(false)
+        self.emitter.flush_if_due(false)
     }
 
-    fn open_reader(&mut self) -> Result<Reader> {
-        let request = self.link.request(&self.out.position)?;
-        self.link.reader(&request)
-    }
-}
-
-impl<'o> SnapshotSource<'o> for Stream<'o> {
-    type Position = Place;
-    type TableState = Note;
-    type Chunk = Chunk;
-
-    const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
-
-    fn emitter(&mut self) -> &mut Emitter<'o, Place, Note> {
-        &mut self.out
-    }
-
-    fn is_finished(&self) -> bool {
-        self.is_finished
-    }
-
-    fn prepare_round(&mut self) -> Result<bool> {
-        if Instant::now() >= self.retention_due {
-            self.retention_due = Instant::now() + RETENTION_INTERVAL;
-            let session = &mut self.link.session;
-            let retention = Server::read(session)?.retention(session)?;
-            self.out.batcher.run().observer.log_retention(retention.seconds());
-        }
-        if self.out.tables.is_preloading() {
-            return Ok(true);
-        }
-        self.can_read_tables =
-            self.out.position.within.is_none() && Instant::now() >= self.tables_wait_until;
-        if self.can_read_tables {
-            self.may_copy |= !self.looks.is_empty();
-            self.look()?;
-        }
-        Ok(self.can_read_tables && self.may_copy)
-    }
-
-    fn estimate_rows(&mut self, table: &TableName) -> Option<u64> {
-        catalog::estimate_rows(&mut self.link.session, table).ok()
-    }
-
-    fn readiness(&self, table: &TableName, is_preload: bool) -> Readiness {
-        match self.out.tables.get(table).and_then(|note| note.definition.as_ref()) {
-            None => Readiness::NotReady,
-            Some(_) if !is_preload && self.looks.has(table) => Readiness::NotReady,
-            // The stream must stand exactly at a keyless table's read view.
-            Some(definition) if definition.key.is_empty() => Readiness::ReadyAlone,
-            Some(_) => Readiness::Ready,
-        }
-    }
-
-    /// This keeps read views open for little longer than their chunks take.
-    fn catch_up(&mut self) -> Result<()> {
-        for _ in 0..CATCH_UP_TRIES {
-            let (began, end) = (Instant::now(), self.link.end_of_log()?);
-            self.stream_to(&end)?;
-            if began.elapsed() < CAUGHT_UP_WITHIN {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    fn open_chunks(
-        &mut self,
-        tables: &[TableName],
-        is_preload: bool,
-        sessions: &mut Vec<Session>,
-    ) -> Result<Vec<Option<Chunk>>> {
-        let chunks = match is_preload {
-            true => self.open_preload_chunks(tables, sessions)?,
-            false => self.open_snapshot_chunks(tables, sessions)?,
-        };
-        for (_, session) in chunks.iter().zip(sessions).filter(|(chunk, _)| chunk.is_none()) {
-            session.end_view()?;
-        }
-        self.set_snapshot_cause().map(|()| chunks)
-    }
-
-    fn send_truncate(&mut self, table: &TableName) -> Result<()> {
-        self.layouts.clear();
-        self.empty(table, true).map(drop)
-    }
-
-    fn send_rows(&mut self, Chunk { table, .. }: &Chunk, rows: &[String]) -> Result<()> {
-        record_bad_dates(&mut self.out.tables, table)?;
-        rows.iter()
-            .try_for_each(|row| self.out.batcher.change(self.writer.copied(&table.names, row)?))
-    }
-
-    fn chunk_failed(&mut self, chunk: &Chunk, _: &mut Session, error: Error) -> Result<()> {
-        Err(error.context(format!("cannot copy {}", chunk.table.name)))
-    }
-
-    fn read_log(&mut self, round: RoundOutcome) -> Result<()> {
-        // The next round reads the binlog itself.
-        if round != RoundOutcome::Idle {
-            return self.out.flush();
-        }
-        if self.can_read_tables {
-            (self.may_copy, self.copier) = (false, Copier::default());
-            if self.goal.as_ref().is_some_and(|goal| self.has_reached(goal))
-                && self.looks.is_empty()
-            {
-                self.out.batcher.run().observer.read_until(self.started_at);
-                self.is_finished = true;
-                return Ok(());
-            }
-        }
-        self.step()
-    }
-
-    fn recover(&mut self, mut error: Error, retry: &mut Retry) -> Result<()> {
-        (self.reader, self.history, self.copier) = Default::default();
-        while passes(&error) {
-            self.out.flush()?;
-            retry.wait(format_args!("{error:#}"))?;
-            match self.reconnect() {
-                Ok(()) => return Ok(()),
-                Err(next) => error = next,
-            }
-        }
-        Err(error)
+    fn open_reader(&mut self) -> Result<BinlogReader> {
+        let request = self.client.request(&self.emitter.position)?;
+        self.client.reader(&request)
     }
 }
 
-fn time_of(transaction: &Transaction) -> Option<Timestamp> {
+fn commit_time(transaction: &Transaction) -> Option<Timestamp> {
     Timestamp::from_millisecond(transaction.millis.cast_signed()).ok()
 }
 
-fn passes(error: &Error) -> bool {
+fn is_transient(error: &Error) -> bool {
     mysql_client::passes(error) || mysql_client::code(error) == Some(TABLE_WAS_REBUILT)
 }

@@ -1,4 +1,5 @@
-//! One server, and the connections to it.
+//! Holds the source's main connection, and opens further sessions and binlog readers to the same
+//! server.
 
 use std::io;
 use std::path::Path;
@@ -8,31 +9,31 @@ use anyhow::Result;
 use cdc_core::Shutdown;
 use cdc_core::findings::Findings;
 
-use crate::binlog::{Reader, Request};
-use crate::place::{Location, Place};
-use crate::schema::charset::{Charsets, Loaded};
+use crate::binlog::{BinlogReader, DumpRequest};
+use crate::position::{BinlogPosition, FileOffset};
+use crate::schema::charset::{CharsetCache, CharsetLoader};
 use crate::server::{Server, Session, checks, resume};
-use crate::settings::{Settings, can_be_captured};
+use crate::settings::{MysqlSettings, can_be_captured};
 
-pub struct Link {
-    pub settings: Settings,
+pub struct SourceClient {
+    pub settings: MysqlSettings,
     pub server: Server,
     /// For short queries.
     pub session: Session,
-    charsets: Loaded,
+    charsets: CharsetCache,
     folder: Arc<Path>,
     pub shutdown: Shutdown,
 }
 
-impl Link {
-    /// `folder` takes what does not fit in memory.
-    pub fn open(settings: Settings, folder: Arc<Path>, shutdown: Shutdown) -> Result<Self> {
+impl SourceClient {
+    /// `folder` is for transactions that do not fit in memory.
+    pub fn open(settings: MysqlSettings, folder: Arc<Path>, shutdown: Shutdown) -> Result<Self> {
         let mut session = Session::open(&settings.login, &shutdown)?;
         let server = Server::read(&mut session)?;
-        Ok(Self { settings, server, session, charsets: Loaded::default(), folder, shutdown })
+        Ok(Self { settings, server, session, charsets: CharsetCache::default(), folder, shutdown })
     }
 
-    /// Connects again, perhaps to another server, and refuses one that is unfit.
+    /// Connects again, perhaps to another server, and refuses one that fails the checks.
     pub fn reopen(&mut self) -> Result<()> {
         self.session = Session::open(&self.settings.login, &self.shutdown)?;
         self.server = Server::read(&mut self.session)?;
@@ -46,7 +47,7 @@ impl Link {
             && checks::check_coverage(&self.server, &mut self.session, findings)?)
     }
 
-    pub fn another_session(&self) -> Result<Session> {
+    pub fn new_session(&self) -> Result<Session> {
         let session = Session::open(&self.settings.login, &self.shutdown)?;
         if session.identity != self.server.identity {
             let fault = io::Error::other("the source's `url` has led to another server");
@@ -55,10 +56,11 @@ impl Link {
         Ok(session)
     }
 
-    pub fn request(&mut self, place: &Place) -> Result<Request> {
-        let request = resume::request(place, &self.server, &mut self.session)?;
-        let set = place.gtids.as_ref().filter(|_| self.server.is_mariadb);
-        let (Request::At(location), Some(set)) = (&request, set) else { return Ok(request) };
+    /// Checks that the server can go on from the position, and says how to ask for that.
+    pub fn request(&mut self, position: &BinlogPosition) -> Result<DumpRequest> {
+        let request = resume::request(position, &self.server, &mut self.session)?;
+        let set = position.gtids.as_ref().filter(|_| self.server.is_mariadb);
+        let (DumpRequest::At(location), Some(set)) = (&request, set) else { return Ok(request) };
         // MariaDB alone can tell which of a file's transactions a set has. So the location only
         // shows that the file is still the same, and that `start` is between transactions.
         let mut reader = self.reader(&request)?;
@@ -67,21 +69,26 @@ impl Link {
         if is_start {
             reader.next(true)?;
         }
-        Ok(Request::After(set.clone()))
+        Ok(DumpRequest::After(set.clone()))
     }
 
-    pub fn reader(&self, request: &Request) -> Result<Reader> {
+    pub fn reader(&self, request: &DumpRequest) -> Result<BinlogReader> {
         let tables = self.settings.tables.clone();
         let wanted = Box::new(move |name: &_| can_be_captured(name) && tables.has(name));
-        Reader::open((self.another_session()?, &self.server), request, wanted, self.folder.clone())
+        BinlogReader::open(
+            (self.new_session()?, &self.server),
+            request,
+            wanted,
+            self.folder.clone(),
+        )
     }
 
-    pub fn end_of_log(&mut self) -> Result<Location> {
+    pub fn end_of_log(&mut self) -> Result<FileOffset> {
         self.server.end_of_log(&mut self.session)
     }
 
-    pub fn charsets(&mut self) -> Charsets<'_> {
-        Charsets {
+    pub fn charsets(&mut self) -> CharsetLoader<'_> {
+        CharsetLoader {
             loaded: &mut self.charsets,
             server: &self.server,
             session: Some(&mut self.session),

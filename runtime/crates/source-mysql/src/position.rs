@@ -1,4 +1,4 @@
-//! The position, in its stored form. A later release may add fields that have a default.
+//! Defines the stored binlog position. A later release may add fields that have a default.
 
 use std::fmt;
 use std::time::Duration;
@@ -12,18 +12,19 @@ use serde::{Deserialize, Serialize};
 use crate::gtid::GtidSet;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Place {
-    /// The one whose files `location` is in.
+pub struct BinlogPosition {
+    /// The server whose binlog files `location` refers to.
     pub server: String,
-    /// Between transactions. None until the server has said where `gtids` lead.
-    pub location: Option<Location>,
-    /// All that have gone by, unless some transaction had no GTID.
+    /// Always between transactions. None until the server has said where `gtids` lead.
+    pub location: Option<FileOffset>,
+    /// Every transaction that has been read. None if one of them had no GTID.
     pub gtids: Option<GtidSet>,
-    pub within: Option<Within>,
+    #[serde(rename = "within")]
+    pub partial: Option<PartialTransaction>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Location {
+pub struct FileOffset {
     pub file: String,
     pub offset: u64,
     /// When the file was begun, which tells it from a later one of its name; 0 if not known.
@@ -32,13 +33,13 @@ pub struct Location {
 
 /// A transaction of which a part has been sent.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Within {
+pub struct PartialTransaction {
     pub transaction: String,
-    /// By table, so that the count holds if `tables` changes.
+    /// The rows sent, by table, so that the counts hold if `tables` changes.
     pub rows: Vec<(TableName, u64)>,
 }
 
-impl LogPosition for Place {
+impl LogPosition for BinlogPosition {
     type Milestone = Self;
 
     /// How often a position is stored that has only passed other tables' changes.
@@ -49,7 +50,7 @@ impl LogPosition for Place {
     }
 
     fn is_mid_transaction(&self) -> bool {
-        self.within.is_some()
+        self.partial.is_some()
     }
 
     fn to_json(&self) -> Result<Position> {
@@ -57,15 +58,15 @@ impl LogPosition for Place {
     }
 }
 
-impl Within {
+impl PartialTransaction {
     pub fn count(&mut self, table: &TableName) -> &mut u64 {
-        let index = self.rows.iter().position(|(own, _)| own == table).unwrap_or(self.rows.len());
+        let index = self.rows.iter().position(|(name, _)| name == table).unwrap_or(self.rows.len());
         self.rows.extend((index == self.rows.len()).then(|| (table.clone(), 0)));
         &mut self.rows[index].1
     }
 }
 
-impl Location {
+impl FileOffset {
     /// The offset of a file's first event.
     pub const START: u64 = 4;
 
@@ -76,18 +77,21 @@ impl Location {
     pub fn has_reached(&self, other: &Self) -> bool {
         match self.series().zip(other.series()) {
             _ if self.file == other.file => self.offset >= other.offset,
-            Some((own, other)) => own.0 == other.0 && own.1 > other.1,
+            Some(((base, number), (other_base, other_number))) => {
+                base == other_base && number > other_number
+            }
             None => false,
         }
     }
 
+    /// The file name's base and number.
     fn series(&self) -> Option<(&str, u64)> {
         let (name, number) = self.file.rsplit_once('.')?;
         Some((name, number.parse().ok()?))
     }
 }
 
-impl fmt::Display for Location {
+impl fmt::Display for FileOffset {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.file, self.offset)
     }

@@ -1,4 +1,4 @@
-//! A definition, made ready for writing rows.
+//! Prepares a table's definition for writing its rows as JSON.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -7,28 +7,28 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result};
 use plugin_sdk::{TableName, Value};
 
-use super::charset::{Charset, Charsets};
-use super::value::Day;
-use super::{Definition, Kind};
+use super::charset::{Charset, CharsetLoader};
+use super::value::DateParts;
+use super::{ColumnType, TableDefinition};
 
-pub struct Table {
+pub struct RowEncoder {
     pub name: TableName,
-    pub definition: Definition,
+    pub definition: TableDefinition,
     /// One for each column.
-    pub fields: Vec<Field>,
-    pub names: Names,
+    pub fields: Vec<ColumnEncoder>,
+    pub names: TableNameJson,
 }
 
-/// What an event says of its table.
-pub struct Names {
+/// The parts of an event that name its table.
+pub struct TableNameJson {
     /// `,"schema":…,"table":…,"key":[…]`
     pub routing_json: String,
     /// `,"db":…,"schema":…,"table":…`
     pub source_json: String,
 }
 
-pub struct Field {
-    pub kind: Kind,
+pub struct ColumnEncoder {
+    pub kind: ColumnType,
     /// UTF-8 where the column holds no text.
     pub charset: Arc<Charset>,
     pub labels: Vec<String>,
@@ -38,15 +38,15 @@ pub struct Field {
     has_read_bad_date: AtomicBool,
 }
 
-impl Field {
-    pub fn note_day(&self, day: Day) {
+impl ColumnEncoder {
+    pub fn track_bad_date(&self, day: DateParts) {
         if day.is_bad() {
             self.has_read_bad_date.store(true, Relaxed);
         }
     }
 }
 
-impl Names {
+impl TableNameJson {
     pub fn new(name: &TableName, key: &[String]) -> Result<Self> {
         let (schema, table) = (Value::from(name.schema.as_str()), Value::from(name.table.as_str()));
         let names = format!(r#","schema":{},"table":{}"#, schema.json(), table.json());
@@ -55,13 +55,17 @@ impl Names {
     }
 }
 
-impl Table {
-    pub fn new(name: TableName, definition: Definition, charsets: &mut Charsets) -> Result<Self> {
+impl RowEncoder {
+    pub fn new(
+        name: TableName,
+        definition: TableDefinition,
+        charsets: &mut CharsetLoader,
+    ) -> Result<Self> {
         let mut fields = Vec::new();
         for column in &definition.columns {
             let charset = charsets.get(column.kind.charset().unwrap_or("utf8mb4"));
             let before = if fields.is_empty() { '{' } else { ',' };
-            fields.push(Field {
+            fields.push(ColumnEncoder {
                 kind: column.kind.clone(),
                 charset: charset.with_context(|| format!("{name}.{}", column.name))?,
                 labels: column.labels.clone(),
@@ -70,7 +74,7 @@ impl Table {
                 has_read_bad_date: AtomicBool::new(false),
             });
         }
-        Ok(Self { names: Names::new(&name, &definition.key)?, name, definition, fields })
+        Ok(Self { names: TableNameJson::new(&name, &definition.key)?, name, definition, fields })
     }
 
     pub fn has_read_bad_date(&self) -> bool {
@@ -83,7 +87,7 @@ impl Table {
         &self,
         out: &mut String,
         mut key: Option<&mut String>,
-        mut value: impl FnMut(usize, &Field, &mut String) -> Result<()>,
+        mut value: impl FnMut(usize, &ColumnEncoder, &mut String) -> Result<()>,
     ) -> Result<()> {
         for (index, field) in self.fields.iter().enumerate() {
             out.push_str(&field.member_json);

@@ -1,4 +1,4 @@
-//! What is kept of each table beside the position.
+//! Defines what is stored of each table beside the position.
 
 use std::collections::BTreeSet;
 
@@ -10,32 +10,37 @@ use plugin_sdk::{Shape, TableName};
 use serde::{Deserialize, Serialize};
 
 use crate::schema::evolve::Alteration;
-use crate::schema::{Column, Definition, Kind, Table};
-use crate::shadow::Shadow;
+use crate::schema::{ColumnDefinition, ColumnType, RowEncoder, TableDefinition};
+use crate::shadow::ShadowTable;
 
-pub type TableStates = snapshot::TableStates<Note>;
+pub type TableStates = snapshot::TableStates<MysqlTableState>;
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Note {
-    /// That of the latest shape that was sent, if any was.
-    pub definition: Option<Definition>,
+pub struct MysqlTableState {
+    /// The definition of the latest shape that was sent, if any was.
+    pub definition: Option<TableDefinition>,
     /// One for each statement on the table since then.
     pub alterations: Vec<Alteration>,
     /// The lower-case names of dropped and renamed columns, whose values a target or a plugin may still have.
-    pub gone: BTreeSet<String>,
-    pub rebuild: Rebuild,
-    /// Its key is kept as SQL literals, behind the order that they were read in.
-    pub copy: Option<SnapshotProgress>,
-    /// The first run neither copied it nor loaded it into the plugins.
+    #[serde(rename = "gone")]
+    pub removed_columns: BTreeSet<String>,
+    #[serde(rename = "rebuild")]
+    pub online_change: OnlineSchemaChange,
+    /// Its last key is the table's key order, followed by the values as SQL literals.
+    #[serde(rename = "copy")]
+    pub snapshot: Option<SnapshotProgress>,
+    /// The first run neither copied nor preloaded the table.
     pub is_unread: bool,
-    /// It was emptied before it had a shape, and targets may have its rows from before `start`.
+    /// The table was truncated before it had a shape, and targets may have its rows from before
+    /// `start`.
     pub owes_truncate: bool,
     pub has_generated: bool,
     /// The captured table that was renamed to this one, until a shape has said so.
     #[serde(default)]
     pub moved_from: Option<TableName>,
     /// The columns in unique indexes, from when the catalog is read until the next DDL.
-    pub unique: Option<Vec<String>>,
+    #[serde(rename = "unique")]
+    pub unique_columns: Option<Vec<String>>,
     /// Whether a row has had a date such as February 30. None where not every row was looked at.
     #[serde(default)]
     pub has_bad_dates: Option<bool>,
@@ -43,24 +48,27 @@ pub struct Note {
 
 /// What the log has shown of an online schema change.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Rebuild {
-    /// The new table's name, and what has been done to it.
+pub struct OnlineSchemaChange {
+    /// The shadow table's name, and the alterations made to it.
     pub shadow: Option<(String, Vec<Alteration>)>,
-    /// A tool keeps it up to date. One that is filled by hand may lack rows.
+    /// A tool keeps the shadow table up to date. One that is filled by hand may lack rows.
     pub has_tool: bool,
 }
 
-impl Note {
+impl MysqlTableState {
     /// The state of a table that is not defined yet, and whose rows will all be read.
     pub fn new() -> Self {
         Self { has_bad_dates: Some(false), ..Self::default() }
     }
 
-    /// A lenient statement that rebuilds the table makes bad dates zero, in every column. Where
-    /// the rows are not known, only a change of type is taken for such a one.
+    /// A statement that rebuilds the table outside strict mode makes invalid dates zero, in every
+    /// column. Where the rows are not known, only a change of type is assumed to do so.
     pub fn may_zero_dates(&self, alteration: &Alteration) -> bool {
-        let is_date = |column: &Column| matches!(column.kind, Kind::Date | Kind::Datetime { .. });
-        let retypes = alteration.converts || alteration.changed.iter().any(|change| change.retypes);
+        let is_date = |column: &ColumnDefinition| {
+            matches!(column.kind, ColumnType::Date | ColumnType::Datetime { .. })
+        };
+        let retypes =
+            alteration.converts_charset || alteration.changed.iter().any(|change| change.retypes);
         !alteration.is_strict
             && self.has_bad_dates.unwrap_or(retypes)
             && self.definition.as_ref().is_none_or(|table| table.columns.iter().any(is_date))
@@ -69,27 +77,28 @@ impl Note {
     /// Whether rows that differed in a unique index may have become alike, which a tool then drops.
     pub fn may_merge_rows(&self, alteration: &Alteration) -> bool {
         let is_unique = |name: &String| {
-            self.unique
+            self.unique_columns
                 .as_ref()
-                .is_none_or(|all| all.iter().any(|own| same_but_for_case(own, name)))
+                .is_none_or(|all| all.iter().any(|unique| same_but_for_case(unique, name)))
         };
-        let columns = self.definition.iter().flat_map(|own| &own.columns);
-        let mut texts = columns.filter(|own| own.kind.charset().is_some() && is_unique(&own.name));
+        let columns = self.definition.iter().flat_map(|table| &table.columns);
+        let mut texts =
+            columns.filter(|column| column.kind.charset().is_some() && is_unique(&column.name));
         let is_changed = |name: &str| {
-            alteration.converts
-                || alteration.changed.iter().any(|own| same_but_for_case(&own.from, name))
+            alteration.converts_charset
+                || alteration.changed.iter().any(|change| same_but_for_case(&change.from, name))
         };
-        alteration.dropped.iter().any(is_unique) || texts.any(|own| is_changed(&own.name))
+        alteration.dropped.iter().any(is_unique) || texts.any(|column| is_changed(&column.name))
     }
 }
 
-impl TableState for Note {
+impl TableState for MysqlTableState {
     fn snapshot(&self) -> Option<&SnapshotProgress> {
-        self.copy.as_ref()
+        self.snapshot.as_ref()
     }
 
     fn snapshot_mut(&mut self) -> &mut Option<SnapshotProgress> {
-        &mut self.copy
+        &mut self.snapshot
     }
 
     fn is_unread(&self) -> bool {
@@ -102,8 +111,8 @@ impl TableState for Note {
 }
 
 /// Records whether the rows that were just read from the table had an invalid date.
-pub fn record_bad_dates(tables: &mut TableStates, table: &Table) -> Result<()> {
-    let is_unrecorded = |note: &Note| note.has_bad_dates != Some(true);
+pub fn record_bad_dates(tables: &mut TableStates, table: &RowEncoder) -> Result<()> {
+    let is_unrecorded = |state: &MysqlTableState| state.has_bad_dates != Some(true);
     if table.has_read_bad_date() && tables.get(&table.name).is_some_and(is_unrecorded) {
         tables.edit(&table.name)?.has_bad_dates = Some(true);
     }
@@ -111,11 +120,14 @@ pub fn record_bad_dates(tables: &mut TableStates, table: &Table) -> Result<()> {
 }
 
 pub fn shapes(tables: &TableStates) -> impl Iterator<Item = Shape> {
-    tables.captured().iter().filter_map(|(name, note)| Some(note.definition.as_ref()?.shape(name)))
+    tables
+        .captured()
+        .iter()
+        .filter_map(|(name, state)| Some(state.definition.as_ref()?.shape(name)))
 }
 
 /// The table's role in an online schema change of a captured one, unless it is captured itself.
-pub fn as_shadow(tables: &TableStates, name: &TableName) -> Option<Shadow> {
-    let shadow = Shadow::of(name).filter(|_| !tables.contains(name));
+pub fn as_shadow(tables: &TableStates, name: &TableName) -> Option<ShadowTable> {
+    let shadow = ShadowTable::of(name).filter(|_| !tables.contains(name));
     shadow.filter(|shadow| tables.contains(&shadow.base) || tables.removed().contains(&shadow.base))
 }

@@ -1,4 +1,4 @@
-//! The query for a chunk, and the JSON of its rows.
+//! Builds and runs the query for one snapshot chunk, and writes its rows as JSON.
 
 use std::collections::HashSet;
 
@@ -9,19 +9,20 @@ use mysql_async::Value as Sql;
 use plugin_sdk::{TableName, Value};
 
 use crate::schema::value::{
-    Clock, Day, write_bytes, write_decimal, write_float, write_integer, write_moment, write_spelt,
+    DateParts, TimeParts, write_bytes, write_decimal, write_float, write_integer, write_temporal,
+    write_uuid_or_address,
 };
-use crate::schema::{Field, Kind, Table};
+use crate::schema::{ColumnEncoder, ColumnType, RowEncoder};
 use crate::server::Session;
 use crate::server::catalog::quote_table;
 
 pub struct Chunk {
-    pub table: Table,
+    pub table: RowEncoder,
     /// The last key that was sent, as SQL.
-    pub after: Option<Vec<String>>,
+    pub last_key: Option<Vec<String>>,
     pub key_order: String,
     /// The keys of the rows that the binlog has sent.
-    pub changed: HashSet<String>,
+    pub changed_keys: HashSet<String>,
     pub rows: u32,
 }
 
@@ -33,7 +34,7 @@ impl ChunkReader for Chunk {
     }
 
     fn read(&self, session: &mut Session, rows: &mut RowSender) -> Result<()> {
-        let (Table { definition, fields, .. }, mut key_text) = (&self.table, String::new());
+        let (RowEncoder { definition, fields, .. }, mut key_text) = (&self.table, String::new());
         let index_of =
             |name: &String| definition.columns.iter().position(|column| column.name == *name);
         let key: Vec<usize> = definition.key.iter().filter_map(index_of).collect();
@@ -44,42 +45,45 @@ impl ChunkReader for Chunk {
             let mut json = String::new();
             key_text.clear();
             self.table.write_row(&mut json, Some(&mut key_text), |index, field, out| {
-                write(field, value(index)?, out)
+                write_value(field, value(index)?, out)
             })?;
             let mut last = Vec::from_iter(key.first().map(|_| self.key_order.clone()));
             for (index, extra) in key.iter().zip(fields.len()..) {
-                last.push(literal(&fields[*index], value(*index)?, value(extra)?)?);
+                last.push(key_literal(&fields[*index], value(*index)?, value(extra)?)?);
             }
-            rows.push((!self.changed.contains(&key_text)).then_some(json), last)
+            rows.push((!self.changed_keys.contains(&key_text)).then_some(json), last)
         })?;
         session.end_view()
     }
 }
 
 impl Chunk {
-    /// Behind the columns it has one more for each of the key's: the number that labels sort by.
+    /// After the columns, the query has one more for each key column: the number that labels sort
+    /// by.
     fn query(&self, key: &[usize]) -> String {
         let columns = &self.table.definition.columns;
         let name = |index: &usize| quote(&columns[*index].name);
         let shown = columns.iter().map(|column| match column.kind {
-            Kind::Uuid | Kind::Inet6 => format!("CAST({} AS BINARY(16))", quote(&column.name)),
-            Kind::Inet4 => format!("CAST({} AS BINARY(4))", quote(&column.name)),
+            ColumnType::Uuid | ColumnType::Inet6 => {
+                format!("CAST({} AS BINARY(16))", quote(&column.name))
+            }
+            ColumnType::Inet4 => format!("CAST({} AS BINARY(4))", quote(&column.name)),
             _ => quote(&column.name),
         });
         let number = |index: &usize| format!("CAST({} AS UNSIGNED)", name(index));
         let numbers = key.iter().map(|index| match columns[*index].kind {
-            Kind::Enum { .. } | Kind::Set { .. } => number(index),
+            ColumnType::Enum { .. } | ColumnType::Set { .. } => number(index),
             _ => "NULL".into(),
         });
         let list = shown.chain(numbers).collect::<Vec<_>>().join(", ");
         let mut query = format!("SELECT {list} FROM {}", quote_table(&self.table.name));
-        if let Some(after) = &self.after {
-            // As it stands, a SET is compared as a signed number, and sorted as an unsigned one.
+        if let Some(last_key) = &self.last_key {
+            // Without a cast, a SET is compared as a signed number, and sorted as an unsigned one.
             let compared = |index: &usize| match columns[*index].kind {
-                Kind::Set { .. } => number(index),
+                ColumnType::Set { .. } => number(index),
                 _ => name(index),
             };
-            let pairs: Vec<_> = key.iter().map(compared).zip(after.iter().cloned()).collect();
+            let pairs: Vec<_> = key.iter().map(compared).zip(last_key.iter().cloned()).collect();
             query.extend([" WHERE ", &after_key_condition(&pairs)]);
         }
         if !key.is_empty() {
@@ -90,7 +94,7 @@ impl Chunk {
     }
 }
 
-fn write(field: &Field, value: &Sql, out: &mut String) -> Result<()> {
+fn write_value(field: &ColumnEncoder, value: &Sql, out: &mut String) -> Result<()> {
     let kind = &field.kind;
     match (kind, value) {
         (_, Sql::NULL) => out.push_str("null"),
@@ -101,34 +105,37 @@ fn write(field: &Field, value: &Sql, out: &mut String) -> Result<()> {
         (_, &Sql::Date(year, month, day, hours, minutes, seconds, micros)) => {
             let [month, day, hours, minutes, seconds] =
                 [month, day, hours, minutes, seconds].map(u32::from);
-            let clock = Clock { is_negative: false, hours, minutes, seconds, micros };
-            let day = Day { year: year.into(), month, day };
-            field.note_day(day);
-            write_moment(kind, day, clock, out);
+            let clock = TimeParts { is_negative: false, hours, minutes, seconds, micros };
+            let day = DateParts { year: year.into(), month, day };
+            field.track_bad_date(day);
+            write_temporal(kind, day, clock, out);
         }
         (_, &Sql::Time(is_negative, days, hours, minutes, seconds, micros)) => {
             let hours = days.saturating_mul(24).saturating_add(hours.into());
             let (minutes, seconds) = (minutes.into(), seconds.into());
-            write_moment(
+            write_temporal(
                 kind,
-                Day::default(),
-                Clock { is_negative, hours, minutes, seconds, micros },
+                DateParts::default(),
+                TimeParts { is_negative, hours, minutes, seconds, micros },
                 out,
             );
         }
-        (Kind::Decimal { .. }, Sql::Bytes(text)) => {
+        (ColumnType::Decimal { .. }, Sql::Bytes(text)) => {
             let text = str::from_utf8(text)?;
             write_decimal(text.starts_with('-'), text.trim_start_matches('-'), out);
         }
-        (Kind::Bit { .. }, Sql::Bytes(bytes)) => {
+        (ColumnType::Bit { .. }, Sql::Bytes(bytes)) => {
             write_integer(bytes.iter().fold(0_u64, |all, byte| all << 8 | u64::from(*byte)), out);
         }
-        (Kind::Bytes { .. }, Sql::Bytes(bytes)) => write_bytes(bytes, out),
-        (Kind::Uuid | Kind::Inet4 | Kind::Inet6, Sql::Bytes(bytes)) => {
-            write_spelt(kind, bytes, out)?
+        (ColumnType::Bytes { .. }, Sql::Bytes(bytes)) => write_bytes(bytes, out),
+        (ColumnType::Uuid | ColumnType::Inet4 | ColumnType::Inet6, Sql::Bytes(bytes)) => {
+            write_uuid_or_address(kind, bytes, out)?
         }
         (
-            Kind::Text { .. } | Kind::Enum { .. } | Kind::Set { .. } | Kind::Json,
+            ColumnType::Text { .. }
+            | ColumnType::Enum { .. }
+            | ColumnType::Set { .. }
+            | ColumnType::Json,
             Sql::Bytes(bytes),
         ) => {
             Value::write_text(&field.charset.decode(bytes)?, out);
@@ -139,18 +146,22 @@ fn write(field: &Field, value: &Sql, out: &mut String) -> Result<()> {
 }
 
 /// SQL for a key's value. Text goes as hexadecimal, so that it needs no quoting.
-fn literal(field: &Field, value: &Sql, number: &Sql) -> Result<String> {
+fn key_literal(field: &ColumnEncoder, value: &Sql, number: &Sql) -> Result<String> {
     let mut json = String::new();
     match (&field.kind, value) {
-        (Kind::Text { charset, .. }, Sql::Bytes(bytes)) => {
+        (ColumnType::Text { charset, .. }, Sql::Bytes(bytes)) => {
             return Ok(format!("_{charset} x'{}'", hex::encode(bytes)));
         }
-        (Kind::Bytes { .. }, Sql::Bytes(bytes)) => return Ok(format!("x'{}'", hex::encode(bytes))),
+        (ColumnType::Bytes { .. }, Sql::Bytes(bytes)) => {
+            return Ok(format!("x'{}'", hex::encode(bytes)));
+        }
         // A comparison widens the column, so the shortest digits would not equal it.
         (_, Sql::Float(number)) => return Ok(format!("{:e}", f64::from(*number))),
         (_, Sql::Double(number)) => return Ok(format!("{number:e}")),
-        (Kind::Enum { .. } | Kind::Set { .. }, _) => write(field, number, &mut json)?,
-        _ => write(field, value, &mut json)?,
+        (ColumnType::Enum { .. } | ColumnType::Set { .. }, _) => {
+            write_value(field, number, &mut json)?
+        }
+        _ => write_value(field, value, &mut json)?,
     }
     Ok(json.replace('"', "'").replace('T', " ").replace('Z', ""))
 }

@@ -1,0 +1,202 @@
+//! Opens a read view for each chunk of a snapshot round, and reconciles it with the binlog.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use cdc_core::RESYNC;
+use cdc_source_kit::snapshot::{Readiness, SnapshotSource, truncate_if_pending};
+use jiff::Timestamp;
+use plugin_sdk::TableName;
+use tracing::warn;
+
+use super::MysqlStream;
+use super::chunk::Chunk;
+use super::round_changes::RoundChanges;
+use crate::binlog::BinlogItem;
+use crate::events::EventOrigin;
+use crate::schema::RowEncoder;
+use crate::server::catalog::CatalogTable;
+use crate::server::read_view::ViewBounds;
+use crate::server::{Session, catalog, read_view};
+use crate::table_state::MysqlTableState;
+
+/// How often a round opens its views. A keyless table tries the square of this for an exact view.
+const VIEW_TRIES: usize = 10;
+const RETRY_DELAY: Duration = Duration::from_millis(10);
+const WARN_AFTER: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct SnapshotState {
+    /// Since when no view has been usable.
+    waits_since: Option<Instant>,
+    is_start_visible: bool,
+}
+
+struct ReadView {
+    name: TableName,
+    is_keyless: bool,
+    bounds: ViewBounds,
+    description: Option<CatalogTable>,
+}
+
+impl MysqlStream<'_> {
+    pub(super) fn open_snapshot_chunks(
+        &mut self,
+        tables: &[TableName],
+        sessions: &mut Vec<Session>,
+    ) -> Result<Vec<Option<Chunk>>> {
+        self.set_snapshot_origin()?;
+        // A chunk leaves out the rows that the binlog sends from here on.
+        tables.iter().try_for_each(|table| truncate_if_pending(self, table))?;
+        let start = self.emitter.position.location.clone().unwrap_or_default();
+        self.round_changes = Some(RoundChanges::new(start, tables.iter()));
+        let views = self.open_usable_views(tables, sessions)?;
+        let chunks = views.into_iter().map(|view| self.build_chunk(view)).collect();
+        self.round_changes = None;
+        chunks
+    }
+
+    /// No change has been sent yet, so a view only needs to have everything before the position.
+    pub(super) fn open_preload_chunks(
+        &mut self,
+        tables: &[TableName],
+        sessions: &mut Vec<Session>,
+    ) -> Result<Vec<Option<Chunk>>> {
+        let views = self.open_views(&self.with_keyless_flags(tables), sessions)?;
+        if let Some(view) = views.first().filter(|_| !self.snapshot_state.is_start_visible) {
+            self.snapshot_state.is_start_visible = self.view_covers_start(&view.bounds)?;
+            self.client.shutdown.sleep(RETRY_DELAY)?;
+            return sessions.iter_mut().try_for_each(Session::end_view).map(|()| Vec::new());
+        }
+        let open = |view: ReadView| {
+            let (name, chunk) = (view.name.clone(), self.build_chunk(view)?);
+            ensure!(
+                chunk.is_some(),
+                "{name} was altered while the plugins were loading it; {RESYNC}"
+            );
+            Ok(chunk)
+        };
+        views.into_iter().map(open).collect()
+    }
+
+    fn with_keyless_flags(&self, tables: &[TableName]) -> Vec<(TableName, bool)> {
+        let is_keyless = |name| self.readiness(name, true) == Readiness::ReadyAlone;
+        tables.iter().map(|name| (name.clone(), is_keyless(name))).collect()
+    }
+
+    /// Leaves the stream beyond the views that it returns. It returns none if none were usable.
+    fn open_usable_views(
+        &mut self,
+        tables: &[TableName],
+        sessions: &mut Vec<Session>,
+    ) -> Result<Vec<ReadView>> {
+        let tables = self.with_keyless_flags(tables);
+        for _ in 0..VIEW_TRIES {
+            let views = self.open_views(&tables, sessions)?;
+            let target = match &views[..] {
+                [ReadView { is_keyless: true, bounds, .. }] => bounds.high.clone(),
+                // A table may have been swapped for another between its view and its description.
+                _ => self.client.end_of_log()?,
+            };
+            self.stream_to(&target)?;
+            let round_changes = self.round_changes.as_ref().context("no round is under way")?;
+            if views
+                .iter()
+                .all(|view| round_changes.can_use_view(&view.name, view.is_keyless, &view.bounds))
+            {
+                self.snapshot_state.waits_since = None;
+                return Ok(views);
+            }
+            sessions.iter_mut().try_for_each(Session::end_view)?;
+            self.emitter.flush_if_due(true)?;
+            self.client.shutdown.sleep(RETRY_DELAY)?;
+        }
+        let since = self.snapshot_state.waits_since.get_or_insert_with(Instant::now);
+        if let Some((name, _)) = tables.first().filter(|_| since.elapsed() >= WARN_AFTER) {
+            *since = Instant::now();
+            warn!(
+                "the copy of {name} waits for a moment at which no commit to it is under way. If it \
+                 has no key, give it one"
+            );
+        }
+        Ok(Vec::new())
+    }
+
+    fn open_views(
+        &mut self,
+        tables: &[(TableName, bool)],
+        sessions: &mut Vec<Session>,
+    ) -> Result<Vec<ReadView>> {
+        while sessions.len() < tables.len() {
+            sessions.push(self.client.new_session()?);
+        }
+        let open = |((name, is_keyless), session): (&(TableName, bool), &mut Session)| {
+            // A keyless table's copy cannot go on from where it was cut off.
+            if !is_keyless {
+                session.shorten_timeouts()?;
+            }
+            let mut bounds = read_view::open(&self.client.server, session)?;
+            for _ in 0..VIEW_TRIES * VIEW_TRIES {
+                if !is_keyless || bounds.is_exact() {
+                    break;
+                }
+                bounds = read_view::open(&self.client.server, session)?;
+            }
+            let description = catalog::describe(session, name);
+            let description = description.with_context(|| format!("cannot copy {name}"))?;
+            Ok(ReadView { name: name.clone(), is_keyless: *is_keyless, bounds, description })
+        };
+        tables.iter().zip(sessions).map(open).collect()
+    }
+
+    /// Whether all that a view may lack is yet to come in the stream.
+    fn view_covers_start(&mut self, view: &ViewBounds) -> Result<bool> {
+        let (mut reader, mut count) = (self.open_reader()?, 0);
+        while count < view.in_flight && !reader.location().has_reached(&view.low) {
+            count += usize::from(matches!(reader.next(true)?, Some(BinlogItem::Transaction(_))));
+        }
+        Ok(count >= view.in_flight)
+    }
+
+    /// Gives None where DDL has come between the view and the stream.
+    fn build_chunk(
+        &mut self,
+        ReadView { name, description, .. }: ReadView,
+    ) -> Result<Option<Chunk>> {
+        let Some(MysqlTableState {
+            definition: Some(definition), snapshot: Some(progress), ..
+        }) = self.emitter.tables.get(&name)
+        else {
+            return Ok(None);
+        };
+        if !progress.silent && self.catalog_reads.contains(&name) {
+            return Ok(None);
+        }
+        let Some(CatalogTable { key_order, .. }) =
+            description.filter(|current| current.definition.matches_structure(definition))
+        else {
+            self.catalog_reads.request(&name);
+            return Ok(None);
+        };
+        let after = progress.last_key.as_ref().and_then(|after| after.split_first());
+        Ok(Some(Chunk {
+            last_key: after.filter(|(order, _)| **order == key_order).map(|(_, key)| key.into()),
+            key_order,
+            changed_keys: self
+                .round_changes
+                .as_mut()
+                .map(|changes| changes.take_keys(&name))
+                .unwrap_or_default(),
+            table: RowEncoder::new(name, definition.clone(), &mut self.client.charsets())?,
+            rows: self.client.settings.snapshot_limits.chunk_rows,
+        }))
+    }
+
+    pub(super) fn set_snapshot_origin(&mut self) -> Result<()> {
+        let location = self.emitter.position.location.clone().unwrap_or_default();
+        self.writer.set_origin(
+            EventOrigin::Snapshot { millis: Timestamp::now().as_millisecond() },
+            &location,
+        )
+    }
+}

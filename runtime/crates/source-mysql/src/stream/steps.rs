@@ -1,0 +1,144 @@
+//! Implements the steps that the shared snapshot driver calls.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Error, Result};
+use cdc_core::retry::Retry;
+use cdc_source_kit::snapshot::{Emitter, Readiness, RoundOutcome, SnapshotSource};
+use plugin_sdk::TableName;
+
+use super::chunk::Chunk;
+use super::snapshot::SnapshotState;
+use super::{MysqlStream, is_transient};
+use crate::position::BinlogPosition;
+use crate::server::{Server, Session, catalog};
+use crate::table_state::{MysqlTableState, record_bad_dates};
+
+const CATCH_UP_TRIES: usize = 10;
+/// The stream has caught up once doing so takes no longer than this.
+const CAUGHT_UP_WITHIN: Duration = Duration::from_millis(200);
+const RETENTION_INTERVAL: Duration = Duration::from_secs(60);
+
+impl<'b> SnapshotSource<'b> for MysqlStream<'b> {
+    type Position = BinlogPosition;
+    type TableState = MysqlTableState;
+    type Chunk = Chunk;
+
+    const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
+
+    fn emitter(&mut self) -> &mut Emitter<'b, BinlogPosition, MysqlTableState> {
+        &mut self.emitter
+    }
+
+    fn is_finished(&self) -> bool {
+        self.is_finished
+    }
+
+    fn prepare_round(&mut self) -> Result<bool> {
+        if Instant::now() >= self.retention_due {
+            self.retention_due = Instant::now() + RETENTION_INTERVAL;
+            let session = &mut self.client.session;
+            let retention = Server::read(session)?.retention(session)?;
+            self.emitter.batcher.run().observer.log_retention(retention.seconds());
+        }
+        if self.emitter.tables.is_preloading() {
+            return Ok(true);
+        }
+        self.can_read_tables =
+            self.emitter.position.partial.is_none() && Instant::now() >= self.tables_wait_until;
+        if self.can_read_tables {
+            self.may_have_snapshot |= !self.catalog_reads.is_empty();
+            self.read_catalog()?;
+        }
+        Ok(self.can_read_tables && self.may_have_snapshot)
+    }
+
+    fn estimate_rows(&mut self, table: &TableName) -> Option<u64> {
+        catalog::estimate_rows(&mut self.client.session, table).ok()
+    }
+
+    fn readiness(&self, table: &TableName, is_preload: bool) -> Readiness {
+        match self.emitter.tables.get(table).and_then(|state| state.definition.as_ref()) {
+            None => Readiness::NotReady,
+            Some(_) if !is_preload && self.catalog_reads.contains(table) => Readiness::NotReady,
+            // The stream must stand exactly at a keyless table's read view.
+            Some(definition) if definition.key.is_empty() => Readiness::ReadyAlone,
+            Some(_) => Readiness::Ready,
+        }
+    }
+
+    /// This keeps read views open for little longer than their chunks take.
+    fn catch_up(&mut self) -> Result<()> {
+        for _ in 0..CATCH_UP_TRIES {
+            let (began, end) = (Instant::now(), self.client.end_of_log()?);
+            self.stream_to(&end)?;
+            if began.elapsed() < CAUGHT_UP_WITHIN {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn open_chunks(
+        &mut self,
+        tables: &[TableName],
+        is_preload: bool,
+        sessions: &mut Vec<Session>,
+    ) -> Result<Vec<Option<Chunk>>> {
+        let chunks = match is_preload {
+            true => self.open_preload_chunks(tables, sessions)?,
+            false => self.open_snapshot_chunks(tables, sessions)?,
+        };
+        for (_, session) in chunks.iter().zip(sessions).filter(|(chunk, _)| chunk.is_none()) {
+            session.end_view()?;
+        }
+        self.set_snapshot_origin().map(|()| chunks)
+    }
+
+    fn send_truncate(&mut self, table: &TableName) -> Result<()> {
+        self.layouts.clear();
+        self.truncate_targets(table, true).map(drop)
+    }
+
+    fn send_rows(&mut self, Chunk { table, .. }: &Chunk, rows: &[String]) -> Result<()> {
+        record_bad_dates(&mut self.emitter.tables, table)?;
+        rows.iter().try_for_each(|row| {
+            self.emitter.batcher.change(self.writer.snapshot_row(&table.names, row)?)
+        })
+    }
+
+    fn chunk_failed(&mut self, chunk: &Chunk, _: &mut Session, error: Error) -> Result<()> {
+        Err(error.context(format!("cannot copy {}", chunk.table.name)))
+    }
+
+    fn read_log(&mut self, round: RoundOutcome) -> Result<()> {
+        // The next round reads the binlog itself.
+        if round != RoundOutcome::Idle {
+            return self.emitter.flush();
+        }
+        if self.can_read_tables {
+            (self.may_have_snapshot, self.snapshot_state) = (false, SnapshotState::default());
+            if self.stop_at.as_ref().is_some_and(|stop_at| self.has_reached(stop_at))
+                && self.catalog_reads.is_empty()
+            {
+                self.emitter.batcher.run().observer.read_until(self.started_at);
+                self.is_finished = true;
+                return Ok(());
+            }
+        }
+        self.read_next_item()
+    }
+
+    fn recover(&mut self, mut error: Error, retry: &mut Retry) -> Result<()> {
+        (self.reader, self.round_changes, self.snapshot_state) = Default::default();
+        while is_transient(&error) {
+            self.emitter.flush()?;
+            retry.wait(format_args!("{error:#}"))?;
+            match self.reconnect() {
+                Ok(()) => return Ok(()),
+                Err(next) => error = next,
+            }
+        }
+        Err(error)
+    }
+}

@@ -1,4 +1,5 @@
-//! Defines the checkpoint, which records how far the pipeline has got, and with which transforms and sinks.
+//! Defines the checkpoint, which records how far the pipeline has got, and with which transforms
+//! and sinks.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +14,8 @@ pub type ChainSpec = serde_json::Value;
 /// Stored as JSON. A later release may add fields that have a default, and nothing else.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Checkpoint {
-    /// A random id that distinguishes this state folder's history from any other. MySQL sinks store it too.
+    /// A random id that distinguishes this state folder's history from any other. MySQL sinks store
+    /// it too.
     pub lineage: String,
     /// Which database the position belongs to.
     pub source: String,

@@ -153,8 +153,9 @@ impl DeadLetters {
         Ok(())
     }
 
-    /// Atomically rewrites a folder's dead letters, followed by those of the folder `more`. It keeps the
-    /// ones that `keep` accepts, given their index. Returns how many the first folder had.
+    /// Atomically rewrites a folder's dead letters, followed by those of the folder `more`. It
+    /// keeps the ones that `keep` accepts, given their index. Returns how many the first folder
+    /// had.
     pub fn rewrite(
         state_folder: &Path,
         more: Option<&Path>,

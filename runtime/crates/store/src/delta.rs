@@ -118,7 +118,8 @@ impl StateDelta {
         later.writes.into_iter().for_each(|(key, value)| self.put(key, value));
     }
 
-    /// `None` if the delta does not touch the key, and `Some(None)` if it removes it. `bytes` is the same key.
+    /// `None` if the delta does not touch the key, and `Some(None)` if it removes it. `bytes` is
+    /// the same key.
     pub(super) fn get(&self, key: &SortKey, bytes: &[u8]) -> Option<Option<&[u8]>> {
         let (word, bits) = key.in_filter(self.filter.len());
         let may_have = self.filter.get(word).is_some_and(|word| word & bits == bits);

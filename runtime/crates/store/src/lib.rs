@@ -1,4 +1,5 @@
-//! Keeps the state folder: the pipeline's checkpoint, its plugins' state, the backlog and the dead letters.
+//! Keeps the state folder: the pipeline's checkpoint, its plugins' state, the backlog and the dead
+//! letters.
 
 mod archive;
 mod backlog;

@@ -1,5 +1,6 @@
-//! Presents a transform's state as the plugin sees it: the checkpointed table, overlaid with deltas of
-//! the writes since. A delta covers many batches, and reaches the disk only once the sinks have them all.
+//! Presents a transform's state as the plugin sees it: the checkpointed table, overlaid with deltas
+//! of the writes since. A delta covers many batches, and reaches the disk only once the sinks have
+//! them all.
 
 use std::collections::VecDeque;
 use std::iter::Peekable;

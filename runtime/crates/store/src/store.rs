@@ -1,4 +1,5 @@
-//! Opens the redb file that holds the checkpoint and the plugins' state, and writes to it in transactions.
+//! Opens the redb file that holds the checkpoint and the plugins' state, and writes to it in
+//! transactions.
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;

@@ -186,7 +186,8 @@ impl Stage {
         self.runner.replace_instance(metadata)
     }
 
-    /// Before the first batch, takes over the same transform's inferred shapes and note from another chain.
+    /// Before the first batch, takes over the same transform's inferred shapes and note from
+    /// another chain.
     pub fn inherit(&mut self, earlier: &[TransformRecord]) -> Result<()> {
         let Some(TransformRecord { inferred, note, .. }) = self.record.unchanged_in(earlier) else {
             return Ok(());

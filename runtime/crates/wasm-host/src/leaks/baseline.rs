@@ -13,7 +13,8 @@ use tempfile::NamedTempFile;
 
 const FILE: &str = "hidden-columns.json";
 
-/// Hidden columns are keyed by their lower-case names. A later release may add fields, and nothing else.
+/// Hidden columns are keyed by their lower-case names. A later release may add fields, and nothing
+/// else.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Baseline {

@@ -82,7 +82,8 @@ fn column_leak_risk(
     {
         return Some(typo);
     }
-    // A column that is hidden only by not being kept, such as `updated_at`, is often added to many tables at once.
+    // A column that is hidden only by not being kept, such as `updated_at`, is often added to many
+    // tables at once.
     let unrelated = match hiding.names(column) {
         true => baseline.unrelated.get(&column.to_lowercase()),
         false => Some(&baseline.tables),

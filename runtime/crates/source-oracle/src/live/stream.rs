@@ -292,7 +292,7 @@ impl<'o> Stream<'o> {
         };
         let Err(error) = outcome else { return Ok(()) };
         let lacks_layout = |name: &&TableName| {
-            let note = self.out.tables.get(*name);
+            let note = self.out.tables.get(name);
             is_after_cut(&self.out.tables, name, row.scn)
                 && note.is_some_and(|note| layout::has_unknown_position(&note.definition))
         };

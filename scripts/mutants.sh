@@ -37,7 +37,7 @@ mutants() {
 }
 
 mysql_mutants() {
-    local FOLDER=runtime/src WRONG='it lacks' SUITE=binlog_histories
+    local FOLDER=runtime/src WRONG='it lacks' SUITE=mysql_source::histories
     mutant "chunks that keep the rows which have just changed" \
         source/mysql/stream/select.rs '!self.changed.contains(&key_text)' 'true'
     SUITE=fault_suite mutant "a sink that forgets its position" \
@@ -45,7 +45,7 @@ mysql_mutants() {
 }
 
 oracle_mutants() {
-    local FOLDER=runtime/src/source/oracle/live WRONG='has other rows' SUITE=live_histories
+    local FOLDER=runtime/src/source/oracle/live WRONG='has other rows' SUITE=oracle_source::histories
     mutant "a cursor of the SCN alone" \
         cursor.rs 'terms.join(" OR ")' 'format!("{} AND ({})", terms[0], terms.join(" OR "))'
     mutant "no check of log coverage" \

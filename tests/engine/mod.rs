@@ -4,6 +4,7 @@ mod convergence;
 mod dead_letters;
 mod fault_suite;
 mod large_rows;
+mod lifecycle;
 mod random_ddl;
 mod resume;
 mod resync;

@@ -41,32 +41,20 @@ fn restore_live(fixture: &str) -> (MysqlSource, Job) {
     (source, job)
 }
 
+/// Its dead letters and its position table have the released formats.
 #[test]
-fn format_1_of_a_replay_goes_on_with_its_join_and_its_letters() {
+fn a_state_of_the_unreleased_format_1_is_refused_and_a_resync_replaces_it() {
     let mysql = MysqlSource::new(Release::Mysql84);
     let job = restore("1-replay", "replay", &mysql);
     assert!(
         job.call("dead-letters", &["list"]).succeeds().stdout.contains(r#""transform":"compute""#)
     );
-    assert!(
-        job.spawn(&["--replay", "capture.jsonl"])
-            .wait()
-            .succeeds()
-            .stderr
-            .contains("from its checkpoint")
-    );
+    job.spawn(&["--replay", "capture.jsonl"]).wait().stops(&["format 1", "cdc-run resync"]);
+    job.call("resync", &["--replay", "capture.jsonl", "--take-over"]).succeeds();
     assert_eq!(
         mysql.rows("SELECT ORDER_ID, NAME FROM ORDERS"),
         ["10001|burr grinder", "10002|kettle", "10005|burr grinder"]
     );
-}
-
-#[test]
-fn format_1_of_a_live_run_goes_on_with_its_backlog_and_its_gtids() {
-    let (source, job) = restore_live("1-live");
-    source.run("INSERT shop.t VALUES (3)");
-    job.once().succeeds();
-    assert_eq!(source.rows("SELECT * FROM copy.t"), ["1", "2", "3"]);
 }
 
 /// The row 1 is in the join's state, as an array, and the row 2 only in the compressed backlog.

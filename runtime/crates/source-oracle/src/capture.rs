@@ -5,24 +5,24 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::reread::When;
-use crate::row::MinedRow;
+use crate::mined_row::MinedRow;
+use crate::reread::ReadTime;
 use crate::table::TableDefinition;
 
 pub const VERSION: u32 = 1;
 
-pub enum Line<'a> {
-    Header(Header),
+pub enum CaptureLine<'a> {
+    Header(CaptureHeader),
     Table(TableDefinition),
     Row(SnapshotRow<'a>),
     Cut(Cut),
-    Read(When, ReadRow<'a>),
+    Read(ReadTime, ReadRow<'a>),
     Mined(MinedRow<'a>),
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
-pub struct Header {
+pub struct CaptureHeader {
     pub version: Option<u32>,
     pub db: Option<String>,
     /// The zone of the server's clock, in which `TIMESTAMP` is given.
@@ -71,8 +71,8 @@ pub struct ReadRow<'a> {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
-pub enum Tagged<'a> {
-    Capture(Header),
+pub enum TaggedLine<'a> {
+    Capture(CaptureHeader),
     Table(TableDefinition),
     #[serde(borrow)]
     Row(SnapshotRow<'a>),
@@ -91,23 +91,23 @@ pub fn tag(line: &[u8]) -> Option<&'static str> {
     ["CAPTURE", "TABLE", "ROW", "CUT", "LOBS", "BEFORE"].into_iter().find(is)
 }
 
-pub fn parse(line: &[u8]) -> Result<Line<'_>> {
+pub fn parse(line: &[u8]) -> Result<CaptureLine<'_>> {
     let text = str::from_utf8(line)
         .context("the line is not UTF-8; a capture is uncompressed JSON Lines in UTF-8")?;
     ensure!(text.starts_with('{'), "the line is not a JSON object");
     if tag(line).is_none() {
-        return serde_json::from_str(text).map(Line::Mined).map_err(|error| explain(&error));
+        return serde_json::from_str(text).map(CaptureLine::Mined).map_err(|error| explain(&error));
     }
     Ok(match serde_json::from_str(text).map_err(|error| explain(&error))? {
-        Tagged::Capture(Header { version: Some(version), .. }) if version > VERSION => {
+        TaggedLine::Capture(CaptureHeader { version: Some(version), .. }) if version > VERSION => {
             bail!("the capture has version {version}, from a newer cdc-run; run that release")
         }
-        Tagged::Capture(header) => Line::Header(header),
-        Tagged::Table(definition) => Line::Table(definition),
-        Tagged::Row(row) => Line::Row(row),
-        Tagged::Cut(cut) => Line::Cut(cut),
-        Tagged::Lobs(row) => Line::Read(When::AfterCommit, row),
-        Tagged::Before(row) => Line::Read(When::BeforeCommit, row),
+        TaggedLine::Capture(header) => CaptureLine::Header(header),
+        TaggedLine::Table(definition) => CaptureLine::Table(definition),
+        TaggedLine::Row(row) => CaptureLine::Row(row),
+        TaggedLine::Cut(cut) => CaptureLine::Cut(cut),
+        TaggedLine::Lobs(row) => CaptureLine::Read(ReadTime::AfterCommit, row),
+        TaggedLine::Before(row) => CaptureLine::Read(ReadTime::BeforeCommit, row),
     })
 }
 

@@ -9,36 +9,36 @@ use cdc_core::config::TableSelector;
 use plugin_sdk::{Shape, TableMap, TableName};
 use serde::{Deserialize, Serialize};
 
+use crate::mined_row::{MinedRow, text};
 use crate::redo::ddl::Alteration;
-use crate::row::{MinedRow, text};
-use crate::table::{Table, TableDefinition};
+use crate::table::{CapturedTable, TableDefinition};
 
 pub struct Catalog {
     selector: TableSelector,
-    tables: TableMap<Option<Arc<Table>>>,
+    tables: TableMap<Option<Arc<CapturedTable>>>,
     by_object_id: HashMap<u64, TableName>,
     /// The DDL that each table has had since its latest definition.
     pending: BTreeMap<TableName, Vec<Alteration>>,
-    pub pasts: BTreeMap<TableName, Past>,
+    pub column_histories: BTreeMap<TableName, ColumnHistory>,
     /// A shape to send again, because DDL arrived after the definition that resulted from it.
     pub correction: Option<Shape>,
 }
 
 /// What a table's earlier definitions have left in the targets' columns.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Past {
+pub struct ColumnHistory {
     dropped: BTreeSet<String>,
     /// The columns that the latest change of definition added as plain, empty ones.
     added: BTreeSet<String>,
 }
 
 /// The effect of a new definition on a table.
-pub enum Defined {
+pub enum DefinitionChange {
     Nothing,
     New(Shape),
     Altered(Shape),
     /// The table was dropped and created again, so it is empty.
-    Recreated(Arc<Table>),
+    Recreated(Arc<CapturedTable>),
 }
 
 impl Catalog {
@@ -48,12 +48,12 @@ impl Catalog {
             tables: TableMap::default(),
             by_object_id: HashMap::new(),
             pending: BTreeMap::new(),
-            pasts: BTreeMap::new(),
+            column_histories: BTreeMap::new(),
             correction: None,
         }
     }
 
-    pub fn get(&self, owner: &str, name: &str) -> Option<&Arc<Table>> {
+    pub fn get(&self, owner: &str, name: &str) -> Option<&Arc<CapturedTable>> {
         self.tables.get(owner, name)?.as_ref()
     }
 
@@ -63,7 +63,7 @@ impl Catalog {
 
     /// The captured table that a row belongs to. One that was dropped or renamed since the redo
     /// was written has lost its name, and is known by its object id.
-    pub fn table_of(&self, row: &MinedRow) -> Option<&Arc<Table>> {
+    pub fn table_of(&self, row: &MinedRow) -> Option<&Arc<CapturedTable>> {
         let name = text(&row.table_name);
         let named = self.get(text(&row.seg_owner), name);
         let id = row.object_id.filter(|id| *id != 0);
@@ -85,7 +85,7 @@ impl Catalog {
         }
     }
 
-    pub fn tables(&self) -> impl Iterator<Item = &Arc<Table>> {
+    pub fn tables(&self) -> impl Iterator<Item = &Arc<CapturedTable>> {
         self.tables.values().flatten()
     }
 
@@ -94,13 +94,16 @@ impl Catalog {
         self.tables.insert(table, None);
         self.by_object_id.retain(|_, name| name != table);
         self.pending.remove(table);
-        self.pasts.remove(table);
+        self.column_histories.remove(table);
     }
 
     pub fn record_ddl(&mut self, table: &TableName, alteration: Alteration) {
         if let Alteration::AddWithValues(name) | Alteration::RenameColumn { to: name, .. } =
             &alteration
-            && self.pasts.get_mut(table).is_some_and(|past| past.added.remove(name))
+            && self
+                .column_histories
+                .get_mut(table)
+                .is_some_and(|column_history| column_history.added.remove(name))
             && let Some(present) = self.get(&table.schema, &table.table).cloned()
         {
             let shape = self.correction.get_or_insert_with(|| present.shape.clone());
@@ -115,7 +118,7 @@ impl Catalog {
         pending.any(|ddl| matches!(ddl, Alteration::RemoveColumns { moves_others: true, .. }))
     }
 
-    pub fn define(&mut self, definition: TableDefinition) -> Result<Defined> {
+    pub fn define(&mut self, definition: TableDefinition) -> Result<DefinitionChange> {
         let name = definition.name();
         let renamed = Alteration::RenameTable(name.table.clone());
         let was_renamed = |(old, pending): &(&TableName, &Vec<_>)| {
@@ -125,10 +128,10 @@ impl Catalog {
         if !self.selector.takes(&name.schema, &name.table) {
             // The table has left the pipeline, and must not be found by its id.
             self.by_object_id.retain(|_, table| Some(&*table) != old_name.as_ref());
-            return Ok(Defined::Nothing);
+            return Ok(DefinitionChange::Nothing);
         }
         let mut pending = self.pending.remove(&name).unwrap_or_default();
-        let mut table = Table::new(definition)?;
+        let mut table = CapturedTable::new(definition)?;
         let known = old_name.as_ref().unwrap_or(&name);
         mark_defaults(&mut table, self.get(&known.schema, &known.table), &pending);
         let table = Arc::new(table);
@@ -141,17 +144,17 @@ impl Catalog {
             );
             earlier = self.tables.insert(old_name, None).flatten();
             pending = self.pending.remove(old_name).unwrap_or_default();
-            let past = self.pasts.remove(old_name).unwrap_or_default();
-            self.pasts.insert(name.clone(), past);
+            let column_history = self.column_histories.remove(old_name).unwrap_or_default();
+            self.column_histories.insert(name.clone(), column_history);
             shape.renamed_from = Some(old_name.table.clone());
         }
         self.by_object_id.extend(table.definition.ids().map(|id| (id, name.clone())));
 
-        let Some(earlier) = earlier else { return Ok(Defined::New(shape)) };
+        let Some(earlier) = earlier else { return Ok(DefinitionChange::New(shape)) };
         let restored = earlier.definition.object_id.is_some()
             && earlier.definition.object_id == table.definition.object_id;
         if pending.contains(&Alteration::DropTable) && !restored {
-            return Ok(Defined::Recreated(table));
+            return Ok(DefinitionChange::Recreated(table));
         }
         let left =
             pending.iter().any(|alteration| matches!(alteration, Alteration::RenameTable(_)));
@@ -161,13 +164,17 @@ impl Catalog {
         );
         mark_columns(&mut shape, &earlier.shape, &pending);
         if shape != earlier.shape {
-            self.pasts.entry(name).or_default().update(&mut shape, &earlier.shape);
+            self.column_histories.entry(name).or_default().update(&mut shape, &earlier.shape);
         }
-        Ok(if shape == earlier.shape { Defined::Nothing } else { Defined::Altered(shape) })
+        Ok(if shape == earlier.shape {
+            DefinitionChange::Nothing
+        } else {
+            DefinitionChange::Altered(shape)
+        })
     }
 }
 
-impl Past {
+impl ColumnHistory {
     fn update(&mut self, shape: &mut Shape, earlier: &Shape) {
         self.added.clear();
         for column in &mut shape.columns {
@@ -183,7 +190,11 @@ impl Past {
 }
 
 /// Marks the columns that DDL is known to have added with a default, whatever the definition says.
-fn mark_defaults(table: &mut Table, earlier: Option<&Arc<Table>>, ddl: &[Alteration]) {
+fn mark_defaults(
+    table: &mut CapturedTable,
+    earlier: Option<&Arc<CapturedTable>>,
+    ddl: &[Alteration],
+) {
     let earlier = earlier.iter().flat_map(|table| table.shape.column_names().zip(&table.fields));
     let mut marked: BTreeSet<&str> =
         earlier.filter(|(_, field)| field.hides_default).map(|(name, _)| name).collect();

@@ -74,13 +74,13 @@ impl ColumnDefinition {
     }
 
     /// Whether LogMiner gives `Unsupported Type` for its values.
-    pub fn is_withheld(&self) -> bool {
+    pub fn is_unsupported(&self) -> bool {
         self.kind() == OracleType::Other && self.data_type != "ROWID"
     }
 
     /// Whether it has an object or collection type.
     pub fn is_object(&self) -> bool {
-        self.is_withheld() && self.data_type != "UROWID"
+        self.is_unsupported() && self.data_type != "UROWID"
     }
 
     pub fn is_long(&self) -> bool {

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 
 use crate::lob::check_size;
-use crate::raw::{Storage, Unreadable};
+use crate::raw::{StorageFormat, Unreadable};
 use crate::redo::Literal;
 use crate::table::Field;
 use crate::value;
@@ -29,7 +29,12 @@ impl Document {
         check_size(self.bytes.len())
     }
 
-    pub fn write_json(self, field: &Field, storage: &Storage, out: &mut String) -> Result<()> {
+    pub fn write_json(
+        self,
+        field: &Field,
+        storage: &StorageFormat,
+        out: &mut String,
+    ) -> Result<()> {
         if self.has_unknown {
             bail!(Unreadable("a piece of an XML document or a long string".into()));
         }

@@ -8,8 +8,8 @@ use anyhow::Result;
 use cdc_core::spill::{Block, SpillFile};
 use serde::{Deserialize, Serialize};
 
-use crate::row::{Operation, RowId};
-use crate::table::Table;
+use crate::mined_row::{Operation, RowId};
+use crate::table::CapturedTable;
 
 const BLOCK_BYTES: usize = 64 << 10;
 /// Undoing reads a block back, so there is room for more than two.
@@ -17,20 +17,20 @@ const MEMORY_BYTES: usize = 4 * BLOCK_BYTES;
 
 /// A row of a captured table, with its whole text, not yet decoded.
 #[derive(Clone)]
-pub struct Entry {
-    pub table: Arc<Table>,
+pub struct RedoEntry {
+    pub table: Arc<CapturedTable>,
     pub operation: Operation,
     pub scn: u64,
     pub row_id: Option<RowId>,
     pub sql: Vec<u8>,
     /// Its statement is known to end here.
     pub closed: bool,
-    pub fault: Option<Fault>,
+    pub fault: Option<EntryFault>,
 }
 
 /// Why an entry cannot be delivered as it stands.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Fault {
+pub enum EntryFault {
     Unsupported,
     ColumnsMoved,
     LayoutUnknown,
@@ -40,7 +40,7 @@ pub enum Fault {
     LobsUncertain,
 }
 
-impl Fault {
+impl EntryFault {
     pub fn cause(self) -> &'static str {
         match self {
             Self::Unsupported => {
@@ -74,45 +74,45 @@ struct SpilledEntry<'a> {
     #[serde(with = "serde_bytes")]
     sql: &'a [u8],
     closed: bool,
-    fault: Option<Fault>,
+    fault: Option<EntryFault>,
 }
 
 /// Dereferences to the entries in memory. That slice is empty only if there are no entries at all.
 #[derive(Default)]
-pub struct Entries {
-    newest: Vec<Entry>,
+pub struct EntryBuffer {
+    newest: Vec<RedoEntry>,
     newest_bytes: usize,
     blocks: Vec<Block>,
     /// What the stored entries' table numbers stand for.
-    tables: Vec<Arc<Table>>,
+    tables: Vec<Arc<CapturedTable>>,
 }
 
-impl Deref for Entries {
-    type Target = [Entry];
+impl Deref for EntryBuffer {
+    type Target = [RedoEntry];
 
-    fn deref(&self) -> &[Entry] {
+    fn deref(&self) -> &[RedoEntry] {
         &self.newest
     }
 }
 
-fn size(entry: &Entry) -> usize {
-    size_of::<Entry>() + entry.sql.len()
+fn size(entry: &RedoEntry) -> usize {
+    size_of::<RedoEntry>() + entry.sql.len()
 }
 
-impl Entries {
-    pub fn push(&mut self, entry: Entry) {
+impl EntryBuffer {
+    pub fn push(&mut self, entry: RedoEntry) {
         self.newest_bytes += size(&entry);
         // Growing from none in small steps would cost more than the rows do.
         self.newest.reserve(16_usize.saturating_sub(self.newest.len()).max(1));
         self.newest.push(entry);
     }
 
-    pub fn last_mut(&mut self) -> Option<&mut Entry> {
+    pub fn last_mut(&mut self) -> Option<&mut RedoEntry> {
         self.newest.last_mut()
     }
 
-    pub fn remove(&mut self, range: Range<usize>) -> Result<Vec<Entry>> {
-        let removed: Vec<Entry> = self.newest.drain(range).collect();
+    pub fn remove(&mut self, range: Range<usize>) -> Result<Vec<RedoEntry>> {
+        let removed: Vec<RedoEntry> = self.newest.drain(range).collect();
         self.newest_bytes -= removed.iter().map(size).sum::<usize>();
         if self.newest_bytes < BLOCK_BYTES {
             self.reload()?;
@@ -129,7 +129,7 @@ impl Entries {
         let (mut count, mut block) = (0, Vec::new());
         while self.newest_bytes - size(&self.newest[count]) >= BLOCK_BYTES {
             let entry = &self.newest[count];
-            let Entry { ref table, operation, scn, row_id, ref sql, closed, fault } = *entry;
+            let RedoEntry { ref table, operation, scn, row_id, ref sql, closed, fault } = *entry;
             let known = self.tables.iter().rposition(|known| Arc::ptr_eq(known, table));
             let table = known.unwrap_or_else(|| {
                 self.tables.push(table.clone());
@@ -165,12 +165,12 @@ impl Entries {
     }
 
     /// All entries, oldest first, a block at a time.
-    pub fn runs(&self) -> impl Iterator<Item = Result<Cow<'_, [Entry]>>> {
+    pub fn runs(&self) -> impl Iterator<Item = Result<Cow<'_, [RedoEntry]>>> {
         let stored = self.blocks.iter().map(|block| self.read(block).map(Cow::Owned));
         stored.chain([Ok(Cow::Borrowed(&self.newest[..]))])
     }
 
-    fn read(&self, block: &Block) -> Result<Vec<Entry>> {
+    fn read(&self, block: &Block) -> Result<Vec<RedoEntry>> {
         let (bytes, mut entries) = (block.read()?, Vec::new());
         let mut rest = &bytes[..];
         while !rest.is_empty() {
@@ -178,7 +178,15 @@ impl Entries {
             (stored, rest) = postcard::take_from_bytes(rest)?;
             let SpilledEntry { table, operation, scn, row_id, sql, closed, fault } = stored;
             let (table, operation) = (self.tables[table].clone(), operation.into());
-            entries.push(Entry { table, operation, scn, row_id, sql: sql.into(), closed, fault });
+            entries.push(RedoEntry {
+                table,
+                operation,
+                scn,
+                row_id,
+                sql: sql.into(),
+                closed,
+                fault,
+            });
         }
         Ok(entries)
     }

@@ -9,9 +9,9 @@ use jiff::tz::TimeZone;
 use plugin_sdk::compact::append;
 use plugin_sdk::{Bytes, Kind, Moment, Row, Type, Value};
 
-use crate::decoder::Committed;
-use crate::image::{Change, Image, Values};
-use crate::table::Table;
+use crate::assembler::CommittedTransaction;
+use crate::image::{RowChange, RowImage, ValueBuffer};
+use crate::table::CapturedTable;
 
 pub struct EventWriter {
     /// `,"source":{"connector":…,"name":…,"db":…`
@@ -34,7 +34,7 @@ impl EventWriter {
         Self { source_json, clock, around_scn: Default::default(), line: String::new() }
     }
 
-    pub fn begin_transaction(&mut self, commit: &Committed) -> Result<()> {
+    pub fn begin_transaction(&mut self, commit: &CommittedTransaction) -> Result<()> {
         let (scn, time) = (commit.scn, self.millis(&commit.time)?);
         let (before, after) = &mut self.around_scn;
         before.clear();
@@ -45,8 +45,8 @@ impl EventWriter {
         Ok(())
     }
 
-    pub fn change(&mut self, change: &Change, values: &Values) -> Result<&str> {
-        let Change { table, before, after, scn, .. } = change;
+    pub fn change(&mut self, change: &RowChange, values: &ValueBuffer) -> Result<&str> {
+        let RowChange { table, before, after, scn, .. } = change;
         let op = match (before, after) {
             (None, Some(_)) => "c",
             (Some(_), Some(_)) => "u",
@@ -72,15 +72,21 @@ impl EventWriter {
     }
 
     /// A truncate that comes from no transaction, and empties the targets for a snapshot.
-    pub fn emptied(&mut self, table: &Table) -> Result<&str> {
+    pub fn snapshot_truncate(&mut self, table: &CapturedTable) -> Result<&str> {
         self.begin("t", table);
         self.line.extend([r#","before":null,"after":null"#, &self.source_json, &table.source_json]);
         self.line.push_str(r#","txId":null,"scn":null,"commit_scn":null,"snapshot":"true","ts_ms":null},"ts_ms":null}"#);
         self.finish()
     }
 
-    pub fn snapshot_row(&mut self, table: &Table, row: &Row, scn: u64, time: &str) -> Result<&str> {
-        let (mut values, mut image) = (Values::default(), vec![None; table.fields.len()]);
+    pub fn snapshot_row(
+        &mut self,
+        table: &CapturedTable,
+        row: &Row,
+        scn: u64,
+        time: &str,
+    ) -> Result<&str> {
+        let (mut values, mut image) = (ValueBuffer::default(), vec![None; table.fields.len()]);
         for (guess, (name, value)) in row.iter().enumerate() {
             let named = table
                 .find(name, guess)
@@ -102,7 +108,13 @@ impl EventWriter {
     }
 
     /// `row` is a JSON object in the form that events have, and `time` comes from `millis`.
-    pub fn copied_row(&mut self, table: &Table, row: &str, scn: u64, time: &str) -> Result<&str> {
+    pub fn copied_row(
+        &mut self,
+        table: &CapturedTable,
+        row: &str,
+        scn: u64,
+        time: &str,
+    ) -> Result<&str> {
         self.begin("r", table);
         self.line.extend([
             r#","before":null,"after":"#,
@@ -117,13 +129,13 @@ impl EventWriter {
         self.finish()
     }
 
-    fn begin(&mut self, op: &str, table: &Table) {
+    fn begin(&mut self, op: &str, table: &CapturedTable) {
         self.line.clear();
         self.line.push_str("{\"op\":\"");
         [op, "\"", &table.routing_json].into_iter().for_each(|part| append(&mut self.line, part));
     }
 
-    fn image(&mut self, table: &Table, image: &Image, values: &Values) {
+    fn image(&mut self, table: &CapturedTable, image: &RowImage, values: &ValueBuffer) {
         let mut before = '{';
         for (index, field) in table.fields.iter().enumerate() {
             if let Some(json) = values.get(image, index) {

@@ -36,7 +36,7 @@ pub fn redo(data: &[u8]) {
     let Ok(dml) = dml::parse(sql, &|column| column == "LONG") else { return };
     let [charset, national_charset, time_zone] =
         ["AL32UTF8", "AL16UTF16", "+08:00"].map(Into::into);
-    let storage = raw::Storage { charset, national_charset, time_zone };
+    let storage = raw::StorageFormat { charset, national_charset, time_zone };
     for (_, literal) in dml.assigned.iter().chain(&dml.conditions) {
         for kind in TYPES {
             let mut json = [String::new(), String::new()];

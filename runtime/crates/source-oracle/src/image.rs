@@ -6,57 +6,57 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::raw::{Storage, Unreadable};
+use crate::mined_row::RowId;
+use crate::raw::{StorageFormat, Unreadable};
 use crate::redo::{Literal, Pairs};
-use crate::row::RowId;
-use crate::table::{Named, Table};
+use crate::table::{CapturedTable, ColumnRef};
 use crate::{raw, value};
 
 /// One entry for each of the table's fields; `None` where the redo does not carry it.
-pub type Image = Vec<Option<Range<usize>>>;
+pub type RowImage = Vec<Option<Range<usize>>>;
 
 /// A change with neither image is a truncate.
 #[derive(Clone)]
-pub struct Change {
-    pub table: Arc<Table>,
-    pub before: Option<Image>,
-    pub after: Option<Image>,
+pub struct RowChange {
+    pub table: Arc<CapturedTable>,
+    pub before: Option<RowImage>,
+    pub after: Option<RowImage>,
     pub scn: u64,
     pub row_id: Option<RowId>,
-    pub doubt: Doubt,
+    pub reread_need: RereadNeed,
 }
 
 /// Whether a new image's LOBs, and the values that it lacks, are to be read again.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub enum Doubt {
+pub enum RereadNeed {
     #[default]
     None,
     /// Read them again if possible. Otherwise the redo's values are used.
-    Suspect,
+    IfPossible,
     /// The change cannot be delivered without reading them again, for this reason.
-    Gap(String),
+    Required(String),
 }
 
-impl Doubt {
+impl RereadNeed {
     /// Keeps the stronger of the two needs, or else the earlier.
     pub fn raise(&mut self, other: Self) {
-        if !matches!((&*self, &other), (Self::Gap(_), _) | (_, Self::None)) {
+        if !matches!((&*self, &other), (Self::Required(_), _) | (_, Self::None)) {
             *self = other;
         }
     }
 
-    pub fn is_some(&self) -> bool {
+    pub fn is_needed(&self) -> bool {
         !matches!(self, Self::None)
     }
 
-    pub fn gap(&self) -> Option<&str> {
-        if let Self::Gap(cause) = self { Some(cause) } else { None }
+    pub fn required_cause(&self) -> Option<&str> {
+        if let Self::Required(cause) = self { Some(cause) } else { None }
     }
 }
 
-impl Change {
+impl RowChange {
     /// Whether the change gives its row another key.
-    pub fn changes_key(&self, values: &Values) -> bool {
+    pub fn changes_key(&self, values: &ValueBuffer) -> bool {
         self.before.as_ref().zip(self.after.as_ref()).is_some_and(|(before, after)| {
             self.table
                 .key
@@ -67,22 +67,22 @@ impl Change {
 
     /// Whether a value that the new image lacks is still what an earlier change of the row left.
     pub fn keeps_earlier_value(&self, index: usize) -> bool {
-        !self.doubt.is_some() || self.table.fields[index].out_of_line
+        !self.reread_need.is_needed() || self.table.fields[index].out_of_line
     }
 }
 
 #[derive(Default)]
-pub struct Values {
+pub struct ValueBuffer {
     json: String,
 }
 
-impl Values {
+impl ValueBuffer {
     pub fn for_rows(count: usize) -> Self {
         Self { json: String::with_capacity(count * 128) }
     }
 
     #[inline]
-    pub fn get(&self, image: &Image, index: usize) -> Option<&str> {
+    pub fn get(&self, image: &RowImage, index: usize) -> Option<&str> {
         image.get(index)?.clone().map(|range| &self.json[range])
     }
 
@@ -109,10 +109,10 @@ impl Values {
     /// The image of the row that a `where` clause names.
     pub fn conditions(
         &mut self,
-        table: &Table,
+        table: &CapturedTable,
         mut pairs: Pairs,
-        storage: &Storage,
-    ) -> Result<Image> {
+        storage: &StorageFormat,
+    ) -> Result<RowImage> {
         pairs.retain(|(name, literal)| match literal {
             // Here it only stands in for a LOB that the redo does not carry.
             Literal::Empty => false,
@@ -126,17 +126,17 @@ impl Values {
     /// Sets values in an image. One that the redo does not give is left absent, to be read again.
     pub fn assign(
         &mut self,
-        table: &Table,
-        image: &mut Image,
+        table: &CapturedTable,
+        image: &mut RowImage,
         pairs: &Pairs,
-        storage: &Storage,
-    ) -> Result<Doubt> {
-        let (mut guess, mut doubt) = (0, Doubt::None);
+        storage: &StorageFormat,
+    ) -> Result<RereadNeed> {
+        let (mut guess, mut reread_need) = (0, RereadNeed::None);
         for (name, literal) in pairs {
             let Some(named) = table.find(name, guess)? else {
                 // An object's attributes are hidden columns.
-                if table.fields.iter().any(|field| field.withheld) {
-                    doubt.raise(Doubt::Suspect);
+                if table.fields.iter().any(|field| field.unsupported) {
+                    reread_need.raise(RereadNeed::IfPossible);
                 }
                 continue;
             };
@@ -150,26 +150,30 @@ impl Values {
                 Err(error) if !error.is::<Unreadable>() || table.key.contains(&index) => {
                     return Err(error).with_context(|| format!("column {column}"));
                 }
-                Err(_) if table.fields[index].withheld => doubt.raise(Doubt::Suspect),
-                Err(error) => doubt.raise(Doubt::Gap(format!("column {column}: {error}"))),
+                Err(_) if table.fields[index].unsupported => {
+                    reread_need.raise(RereadNeed::IfPossible)
+                }
+                Err(error) => {
+                    reread_need.raise(RereadNeed::Required(format!("column {column}: {error}")))
+                }
             }
         }
-        Ok(doubt)
+        Ok(reread_need)
     }
 
     /// Fails if a change does not identify its row.
     pub fn check_change_identifies_row(
         &self,
-        table: &Table,
-        before: &Option<Image>,
-        after: &Option<Image>,
+        table: &CapturedTable,
+        before: &Option<RowImage>,
+        after: &Option<RowImage>,
     ) -> Result<()> {
         let mut images = before.iter().chain(after.iter().filter(|_| !table.key.is_empty()));
         images.try_for_each(|image| self.check_identifies_row(table, image))
     }
 
     /// Fails if an image does not identify its row.
-    pub fn check_identifies_row(&self, table: &Table, image: &Image) -> Result<()> {
+    pub fn check_identifies_row(&self, table: &CapturedTable, image: &RowImage) -> Result<()> {
         let lacks = |index: &usize| image[*index].is_none();
         let is_logged =
             |index: &usize| table.fields[*index].is_scalar() && !table.fields[*index].hides_default;
@@ -190,7 +194,7 @@ impl Values {
     }
 
     /// The key's values as text. For a keyless table, all values that the redo always carries.
-    pub fn identity(&self, table: &Table, image: &Image) -> String {
+    pub fn identity(&self, table: &CapturedTable, image: &RowImage) -> String {
         let identifies = |index: &usize| {
             if table.key.is_empty() {
                 table.fields[*index].is_scalar()
@@ -206,10 +210,10 @@ impl Values {
 }
 
 fn write(
-    table: &Table,
-    named: &Named,
+    table: &CapturedTable,
+    named: &ColumnRef,
     literal: &Literal,
-    storage: &Storage,
+    storage: &StorageFormat,
     out: &mut String,
 ) -> Result<()> {
     let field = &table.fields[named.index];

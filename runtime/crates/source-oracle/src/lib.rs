@@ -1,41 +1,41 @@
 //! The Oracle source reads changes through LogMiner, from a live database or a recorded capture.
 //!
 //! ```text
-//! live ────┬─► decoder ─► transaction ─► commit: changes ─► reorder ─► reread ─► events
-//! replay ──┘   (rows)     (undo, spill)          (redo text, LOBs)
+//! live ───┬─► assembler ─► transaction ─► delivery: change_builder ─► reorder ─► reread ─► events
+//! replay ─┘   (rows)       (undo, spill)            (redo text, LOBs)
 //! ```
 
+mod assembler;
 mod capture;
 mod catalog;
-mod changes;
+mod change_builder;
 mod column;
-mod commit;
 mod decoder;
+mod delivery;
 mod document;
 mod entries;
 mod events;
+mod fast_path;
 #[doc(hidden)]
 pub mod fuzz;
 mod image;
+mod key_refresh;
 mod live;
 mod lob;
-mod net;
-mod plain;
-mod player;
+mod mined_row;
 mod raw;
-mod recorded;
+mod recorded_reads;
 mod redo;
-mod refresh;
 mod reorder;
 mod replay;
 mod reread;
-mod row;
-mod sent;
+mod sent_rows;
 mod settings;
-mod stop;
+mod spilled_netting;
 mod table;
 mod timing;
 mod transaction;
+mod undeliverable;
 mod value;
 
 use std::path::Path;
@@ -45,16 +45,15 @@ use cdc_core::config::Section;
 use cdc_source_kit::OpenSource;
 use cdc_source_kit::{SourceConnector, SourceSetup};
 
-use self::live::Live;
+use self::live::LiveSource;
 pub use self::live::{Recording, describe, record};
-use self::replay::Replay;
-pub use self::settings::Keys;
-use self::settings::Settings;
+use self::replay::ReplaySource;
+use self::settings::{OracleSettings, RawSettings};
 pub use self::timing::time_decoding;
 
 pub const CONNECTOR: SourceConnector = SourceConnector {
     name: "oracle",
-    schema: |schema| schema.with::<Keys>(),
+    schema: |schema| schema.with::<RawSettings>(),
     configure,
     describe_position: describe,
     is_shared: false,
@@ -67,13 +66,13 @@ fn configure(
 ) -> Result<OpenSource> {
     let pipeline = pipeline.to_owned();
     let Some(path) = replay.map(Path::to_owned) else {
-        let settings = Settings::read(section)?;
-        return Ok(Box::new(move |memory, findings| {
-            Ok(Box::new(Live::open(settings, &pipeline, memory, findings)?))
+        let settings = OracleSettings::read(section)?;
+        return Ok(Box::new(move |context, findings| {
+            Ok(Box::new(LiveSource::open(settings, &pipeline, context, findings)?))
         }));
     };
-    let tables = Settings::read_tables(section)?;
-    Ok(Box::new(move |memory, _| {
-        Ok(Box::new(Replay::open(&path, &pipeline, tables, memory.folder)?))
+    let tables = OracleSettings::read_tables(section)?;
+    Ok(Box::new(move |context, _| {
+        Ok(Box::new(ReplaySource::open(&path, &pipeline, tables, context.folder)?))
     }))
 }

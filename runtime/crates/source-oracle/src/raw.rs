@@ -12,7 +12,7 @@ use crate::value::{Interval, offset_in_region, write_bytes};
 
 /// The database settings that the internal form depends on.
 #[derive(Clone)]
-pub struct Storage {
+pub struct StorageFormat {
     pub charset: String,
     pub national_charset: String,
     /// `DBTIMEZONE`.
@@ -24,7 +24,7 @@ pub struct Storage {
 #[error("{0} cannot be read from the redo")]
 pub struct Unreadable(pub String);
 
-impl Storage {
+impl StorageFormat {
     /// Refuses text that came as hex digits, unless it means the same when it is read as UTF-8.
     pub fn check_is_utf8(&self, bytes: &[u8]) -> Result<()> {
         let is_unicode = matches!(&*self.charset, "AL32UTF8" | "UTF8");
@@ -40,7 +40,12 @@ pub fn knows_charset(charset: &str) -> bool {
     text("é".as_bytes(), charset).err().is_none_or(|error| !error.is::<Unreadable>())
 }
 
-pub fn write(kind: OracleType, bytes: &[u8], storage: &Storage, out: &mut String) -> Result<()> {
+pub fn write(
+    kind: OracleType,
+    bytes: &[u8],
+    storage: &StorageFormat,
+    out: &mut String,
+) -> Result<()> {
     const MISFIT: &str = "its bytes do not fit the column's type";
     let value: Value = match kind {
         OracleType::Number => number(bytes).context(MISFIT)?.into(),
@@ -181,7 +186,7 @@ mod tests {
     use super::*;
 
     fn json(kind: OracleType, digits: &str) -> Result<String> {
-        let storage = Storage {
+        let storage = StorageFormat {
             charset: "ZHS16GBK".into(),
             national_charset: "AL16UTF16".into(),
             time_zone: "+08:00".into(),

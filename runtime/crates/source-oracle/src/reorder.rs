@@ -8,17 +8,17 @@ use anyhow::{Result, anyhow};
 use cdc_core::netting::{NetChanges, NettingRules, net_changes};
 use plugin_sdk::TableName;
 
-use crate::image::{Change, Doubt, Image, Values};
-use crate::stop::stop;
+use crate::image::{RereadNeed, RowChange, RowImage, ValueBuffer};
+use crate::undeliverable::undeliverable;
 
 pub const SWAPPED: &str = "rows swapped keys, and the redo does not carry all their columns";
 
-pub fn reorder(mut changes: Vec<Change>, values: &Values) -> Result<Vec<Change>> {
+pub fn reorder(mut changes: Vec<RowChange>, values: &ValueBuffer) -> Result<Vec<RowChange>> {
     let candidates = changes.iter().filter(|change| may_conflict(change, values));
     let candidates: BTreeSet<TableName> =
         candidates.map(|change| change.table.shape.name.clone()).collect();
     for name in candidates {
-        let is_of_table = |change: &Change| change.table.shape.name == name;
+        let is_of_table = |change: &RowChange| change.table.shape.name == name;
         let of_table = changes.iter().filter(|change| is_of_table(change)).cloned().map(Ok);
         let NetChanges { mut rows, has_conflict } = net_changes(&RedoRules(values), of_table)?;
         if has_conflict {
@@ -31,49 +31,54 @@ pub fn reorder(mut changes: Vec<Change>, values: &Values) -> Result<Vec<Change>>
 }
 
 /// Whether the change may take a key that another row still has.
-pub fn may_conflict(change: &Change, values: &Values) -> bool {
+pub fn may_conflict(change: &RowChange, values: &ValueBuffer) -> bool {
     let is_truncate = change.before.is_none() && change.after.is_none();
     change.changes_key(values) || (change.table.definition.key_deferrable && !is_truncate)
 }
 
-fn key(change: &Change, image: &Option<Image>, values: &Values) -> Option<String> {
+fn key(change: &RowChange, image: &Option<RowImage>, values: &ValueBuffer) -> Option<String> {
     image.as_ref().map(|image| values.identity(&change.table, image))
 }
 
-struct RedoRules<'v>(&'v Values);
+struct RedoRules<'v>(&'v ValueBuffer);
 
 impl NettingRules for RedoRules<'_> {
-    type Change = Change;
+    type Change = RowChange;
 
-    fn keys<'c>(&self, change: &'c Change) -> [Option<Cow<'c, str>>; 2] {
+    fn keys<'c>(&self, change: &'c RowChange) -> [Option<Cow<'c, str>>; 2] {
         [&change.before, &change.after].map(|image| key(change, image, self.0).map(Cow::Owned))
     }
 
     /// Compares every holder, so that one that cannot be told from the row is an error.
-    fn find_row(&self, rows: &[Change], holders: &[usize], next: &Change) -> Result<Option<usize>> {
+    fn find_row(
+        &self,
+        rows: &[RowChange],
+        holders: &[usize],
+        next: &RowChange,
+    ) -> Result<Option<usize>> {
         holders.iter().enumerate().try_fold(None, |found, (index, row)| {
             Ok(found.or(same_row(&rows[*row], next, self.0)?.then_some(index)))
         })
     }
 
-    fn may_hide_holder(&self, _: &Change, next: &Change) -> bool {
+    fn may_hide_holder(&self, _: &RowChange, next: &RowChange) -> bool {
         next.table.definition.key_deferrable
     }
 
-    fn merge(&self, net: &mut Change, next: Change) {
+    fn merge(&self, net: &mut RowChange, next: RowChange) {
         let fill = |(index, (new, old)): (usize, (&Option<_>, &Option<_>))| {
             new.clone().or(old.clone().filter(|_| next.keeps_earlier_value(index)))
         };
         let images = next.after.as_ref().zip(net.after.as_ref());
         let after = images.map(|(new, old)| new.iter().zip(old).enumerate().map(fill).collect());
-        let mut doubt = std::mem::take(&mut net.doubt);
-        doubt.raise(next.doubt);
-        *net = Change { before: net.before.take(), after, doubt, ..next };
+        let mut reread_need = std::mem::take(&mut net.reread_need);
+        reread_need.raise(next.reread_need);
+        *net = RowChange { before: net.before.take(), after, reread_need, ..next };
     }
 }
 
 /// Whether `next` changes the row that `earlier` left under the same key.
-pub fn same_row(earlier: &Change, next: &Change, values: &Values) -> Result<bool> {
+pub fn same_row(earlier: &RowChange, next: &RowChange, values: &ValueBuffer) -> Result<bool> {
     let (Some(left), Some(found)) = (&earlier.after, &next.before) else { return Ok(false) };
     let pairs =
         || (0..found.len()).map(|index| (values.get(left, index), values.get(found, index)));
@@ -82,7 +87,7 @@ pub fn same_row(earlier: &Change, next: &Change, values: &Values) -> Result<bool
         Some((one, other)) if one == other => Ok(true),
         Some((one, other)) if one.same_segment(other) => Ok(false),
         // A row that moves to another partition gets a new ROWID. Of two equal rows, either will do.
-        Some(_) if !differ && pairs().any(|(_, found)| found.is_none()) => Err(stop(
+        Some(_) if !differ && pairs().any(|(_, found)| found.is_none()) => Err(undeliverable(
             &next.table,
             next.scn,
             &anyhow!("the redo does not say which of two rows with one key changed"),
@@ -91,7 +96,7 @@ pub fn same_row(earlier: &Change, next: &Change, values: &Values) -> Result<bool
     }
 }
 
-fn release_before_acquire(rows: Vec<Change>, values: &Values) -> Vec<Change> {
+fn release_before_acquire(rows: Vec<RowChange>, values: &ValueBuffer) -> Vec<RowChange> {
     let leaving = rows
         .iter()
         .enumerate()
@@ -115,9 +120,9 @@ fn release_before_acquire(rows: Vec<Change>, values: &Values) -> Vec<Change> {
         // A cycle is broken by deleting one row first, and inserting it last.
         if let Some(row) = chain.first_mut().filter(|_| next == Some(first)) {
             if row.after.iter().flatten().any(Option::is_none) {
-                row.doubt.raise(Doubt::Gap(SWAPPED.into()));
+                row.reread_need.raise(RereadNeed::Required(SWAPPED.into()));
             }
-            ordered.push(Change { before: row.before.take(), after: None, ..row.clone() });
+            ordered.push(RowChange { before: row.before.take(), after: None, ..row.clone() });
         }
         ordered.extend(chain.into_iter().rev());
     }

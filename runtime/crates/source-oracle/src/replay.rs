@@ -16,13 +16,13 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::capture;
-use crate::capture::{Cut, Header, Line, SnapshotRow};
-use crate::catalog::Defined;
-use crate::commit::Recipient;
-use crate::player::Player;
-use crate::recorded::RecordedReads;
-use crate::reread::{Request, Reread, Rereader};
-use crate::table::Table;
+use crate::capture::{CaptureHeader, CaptureLine, Cut, SnapshotRow};
+use crate::catalog::DefinitionChange;
+use crate::decoder::RedoDecoder;
+use crate::delivery::ChangeConsumer;
+use crate::recorded_reads::RecordedReads;
+use crate::reread::{RereadRequest, RereadResult, Rereader};
+use crate::table::CapturedTable;
 
 /// How often a wait on a silent pipe checks for a shutdown.
 const SHUTDOWN_POLL_MILLIS: i32 = 100;
@@ -42,7 +42,7 @@ struct ReplayPosition {
     in_pieces: bool,
 }
 
-pub struct Replay {
+pub struct ReplaySource {
     file: String,
     reader: Reader,
     /// The lines that were read from a pipe to learn its tables, with their numbers.
@@ -54,14 +54,14 @@ pub struct Replay {
 /// What the header and the TABLE lines say, read before the run.
 #[derive(Default)]
 struct CaptureSummary {
-    header: Header,
+    header: CaptureHeader,
     /// Each table as it first is, with the columns that it gets later.
     shapes: BTreeMap<TableName, Shape>,
 }
 
 struct Playback {
-    player: Player,
-    header: Header,
+    decoder: RedoDecoder,
+    header: CaptureHeader,
     /// For some tables, the SCN up to which a snapshot stands for the commits.
     cuts: BTreeMap<TableName, u64>,
     /// The tables in `cuts` that have had a TABLE line since. A further row of a keyless one begins
@@ -91,7 +91,7 @@ struct ReplayConsumer<'l> {
     batcher: &'l mut Batcher,
 }
 
-impl Replay {
+impl ReplaySource {
     pub fn open(
         path: &Path,
         pipeline: &str,
@@ -145,8 +145,8 @@ impl Replay {
             self.playback.progress.end_batch_if(idle || batcher.is_full(true), batcher)?;
         }
         self.playback
-            .player
             .decoder
+            .assembler
             .check_finished()
             .with_context(|| format!("{}:{}", self.file, self.reader.number))?;
         ensure!(batcher.next_boundary().is_none(), different_capture_error(&self.file));
@@ -154,7 +154,7 @@ impl Replay {
     }
 }
 
-impl Source for Replay {
+impl Source for ReplaySource {
     fn identity(&self) -> String {
         format!(
             "a capture of {}",
@@ -184,7 +184,7 @@ impl Source for Replay {
             "the last run ended within a transaction; run once more with the source's `tables` as they were"
         );
         self.playback.progress.position = ReplayPosition { lines, digest, within, in_pieces };
-        Ok(self.playback.player.decoder.catalog.shapes())
+        Ok(self.playback.decoder.assembler.catalog.shapes())
     }
 
     fn run(mut self: Box<Self>, batcher: &mut Batcher, _: &SourceOptions) -> Result<()> {
@@ -215,9 +215,9 @@ impl CaptureSummary {
             let describes = matches!(capture::tag(reader.line()), Some("CAPTURE" | "TABLE"));
             // The first line shows whether this is a capture at all.
             match (describes || count == 0).then(|| capture::parse(reader.line())).transpose()? {
-                Some(Line::Header(header)) if count == 0 => self.header = header,
-                Some(Line::Table(definition)) => {
-                    unite(&mut self.shapes, Table::new(definition)?.shape)
+                Some(CaptureLine::Header(header)) if count == 0 => self.header = header,
+                Some(CaptureLine::Table(definition)) => {
+                    unite(&mut self.shapes, CapturedTable::new(definition)?.shape)
                 }
                 _ => {}
             }
@@ -235,7 +235,7 @@ impl Playback {
     fn new(
         pipeline: &str,
         tables: TableSelector,
-        header: &Header,
+        header: &CaptureHeader,
         folder: Arc<Path>,
     ) -> Result<Self> {
         let progress = ReplayProgress {
@@ -244,35 +244,35 @@ impl Playback {
             sent: None,
         };
         let (cuts, redefined, reads) = Default::default();
-        let player = Player::new(pipeline, tables, header, folder)?;
-        Ok(Self { player, header: header.clone(), cuts, redefined, reads, progress })
+        let decoder = RedoDecoder::new(pipeline, tables, header, folder)?;
+        Ok(Self { decoder, header: header.clone(), cuts, redefined, reads, progress })
     }
 
     fn play(&mut self, line: &[u8], batcher: Option<&mut Batcher>) -> Result<()> {
         match capture::parse(line)? {
-            Line::Header(header) => ensure!(
+            CaptureLine::Header(header) => ensure!(
                 header == self.header,
                 "this CAPTURE line differs from the file's first line"
             ),
-            Line::Table(definition) => {
+            CaptureLine::Table(definition) => {
                 let name = definition.name();
                 self.redefined.extend(self.cuts.contains_key(&name).then_some(name));
-                let defined = self.player.decoder.catalog.define(definition)?;
+                let defined = self.decoder.assembler.catalog.define(definition)?;
                 batcher.map(|batcher| self.send_shape(defined, batcher)).transpose()?;
             }
-            Line::Row(row) => self.snapshot_row(&row, batcher)?,
-            Line::Cut(cut) => self.cut(&cut, batcher)?,
-            Line::Read(when, row) => self.reads.add(when, row),
-            Line::Mined(row) => {
-                let commit = self.player.decoder.feed(row)?;
+            CaptureLine::Row(row) => self.snapshot_row(&row, batcher)?,
+            CaptureLine::Cut(cut) => self.cut(&cut, batcher)?,
+            CaptureLine::Read(when, row) => self.reads.add(when, row),
+            CaptureLine::Mined(row) => {
+                let commit = self.decoder.assembler.feed(row)?;
                 let reads = commit.as_ref().map(|_| std::mem::take(&mut self.reads));
-                let correction = self.player.decoder.catalog.correction.take();
+                let correction = self.decoder.assembler.catalog.correction.take();
                 if let Some(batcher) = batcher {
                     correction
-                        .map(|shape| self.send_shape(Defined::Altered(shape), batcher))
+                        .map(|shape| self.send_shape(DefinitionChange::Altered(shape), batcher))
                         .transpose()?;
                     if let Some((commit, reads)) = commit.zip(reads.as_ref()) {
-                        let Self { player, cuts, progress, .. } = self;
+                        let Self { decoder, cuts, progress, .. } = self;
                         let (scn, in_pieces) = (commit.scn, progress.counts_in_pieces(batcher)?);
                         let mut consumer = ReplayConsumer {
                             scn,
@@ -283,7 +283,7 @@ impl Playback {
                             progress,
                             batcher,
                         };
-                        player.deliver(&commit, &mut consumer)?;
+                        decoder.deliver(&commit, &mut consumer)?;
                     }
                 }
             }
@@ -297,23 +297,23 @@ impl Playback {
         Ok(())
     }
 
-    fn send_shape(&mut self, defined: Defined, batcher: &mut Batcher) -> Result<()> {
+    fn send_shape(&mut self, defined: DefinitionChange, batcher: &mut Batcher) -> Result<()> {
         batcher.split = self.progress.position.within.is_some();
-        self.player.send_shape(defined, serde_json::to_value(&self.progress.position)?, batcher)
+        self.decoder.send_shape(defined, serde_json::to_value(&self.progress.position)?, batcher)
     }
 
     fn cut(&mut self, cut: &Cut, batcher: Option<&mut Batcher>) -> Result<()> {
-        let Player { decoder, writer, .. } = &mut self.player;
-        let Some(table) = decoder.catalog.get(&cut.owner, &cut.table_name) else { return Ok(()) };
+        let RedoDecoder { assembler, writer, .. } = &mut self.decoder;
+        let Some(table) = assembler.catalog.get(&cut.owner, &cut.table_name) else { return Ok(()) };
         self.cuts.insert(table.shape.name.clone(), cut.scn.unwrap_or(u64::MAX));
         self.redefined.remove(&table.shape.name);
         let emptied = batcher.filter(|_| cut.empties);
-        emptied.map_or(Ok(()), |batcher| batcher.change(writer.emptied(table)?))
+        emptied.map_or(Ok(()), |batcher| batcher.change(writer.snapshot_truncate(table)?))
     }
 
     fn snapshot_row(&mut self, row: &SnapshotRow, batcher: Option<&mut Batcher>) -> Result<()> {
-        let Player { decoder, writer, .. } = &mut self.player;
-        let Some(table) = decoder.catalog.get(&row.owner, &row.table_name) else {
+        let RedoDecoder { assembler, writer, .. } = &mut self.decoder;
+        let Some(table) = assembler.catalog.get(&row.owner, &row.table_name) else {
             return Ok(());
         };
         if table.key.is_empty() {
@@ -323,7 +323,7 @@ impl Playback {
         let Some(batcher) = batcher else { return Ok(()) };
         let values = Row::parse(row.values.get()).context("VALUES must be a JSON object")?;
         if restarts {
-            batcher.change(writer.emptied(table)?)?;
+            batcher.change(writer.snapshot_truncate(table)?)?;
         }
         let time = row.timestamp.as_deref().unwrap_or_default();
         let event = writer.snapshot_row(table, &values, row.scn, time);
@@ -354,16 +354,16 @@ impl ReplayProgress {
     }
 }
 
-impl Recipient for ReplayConsumer<'_> {
-    fn takes(&self, table: &Table) -> bool {
+impl ChangeConsumer for ReplayConsumer<'_> {
+    fn wants(&self, table: &CapturedTable) -> bool {
         self.cuts.get(&table.shape.name).is_none_or(|cut| self.scn > *cut)
     }
 
-    fn takes_pieces(&self) -> bool {
+    fn accepts_pieces(&self) -> bool {
         self.in_pieces
     }
 
-    fn has(&mut self, _: &Table) -> Result<bool> {
+    fn was_sent(&mut self, _: &CapturedTable) -> Result<bool> {
         let already_sent = self.progress.position.within.as_ref().map_or(0, |(events, _)| *events);
         self.count += 1;
         if self.count > already_sent && already_sent > 0 {
@@ -372,7 +372,7 @@ impl Recipient for ReplayConsumer<'_> {
         Ok(self.count <= already_sent)
     }
 
-    fn send(&mut self, _: &Table, event: Option<&str>) -> Result<()> {
+    fn send(&mut self, _: &CapturedTable, event: Option<&str>) -> Result<()> {
         event.map(|event| self.batcher.change(event)).transpose()?;
         self.progress.position.in_pieces = self.in_pieces;
         match &mut self.progress.position.within {
@@ -384,15 +384,15 @@ impl Recipient for ReplayConsumer<'_> {
 }
 
 impl Rereader for ReplayConsumer<'_> {
-    fn can_reread(&self, table: &Table) -> bool {
+    fn can_reread(&self, table: &CapturedTable) -> bool {
         self.reads.has(&table.shape.name)
     }
 
-    fn needs_whole_rows(&self, _: &Table) -> bool {
+    fn needs_whole_rows(&self, _: &CapturedTable) -> bool {
         true
     }
 
-    fn reread(&mut self, request: &Request) -> Result<Reread> {
+    fn reread(&mut self, request: &RereadRequest) -> Result<RereadResult> {
         self.reads.get(request)
     }
 }

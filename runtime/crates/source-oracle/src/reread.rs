@@ -3,13 +3,13 @@
 use anyhow::{Result, anyhow};
 use plugin_sdk::Value;
 
-use crate::image::{Change, Doubt, Image, Values};
-use crate::sent::SentRows;
-use crate::stop::stop;
-use crate::table::{Field, Table};
+use crate::image::{RereadNeed, RowChange, RowImage, ValueBuffer};
+use crate::sent_rows::SentRows;
+use crate::table::{CapturedTable, Field};
+use crate::undeliverable::undeliverable;
 
 #[derive(Clone)]
-pub enum Reread {
+pub enum RereadResult {
     /// The row cannot be read.
     Unknown,
     /// No row has the key at that time.
@@ -19,31 +19,31 @@ pub enum Reread {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum When {
+pub enum ReadTime {
     /// Exactly as the transaction found the row.
     BeforeCommit,
     /// At the commit or later. The changes up to that time correct any value that is too new.
     AfterCommit,
 }
 
-pub struct Request<'r> {
-    pub table: &'r Table,
+pub struct RereadRequest<'r> {
+    pub table: &'r CapturedTable,
     /// The JSON of each key column; in a keyless table, of the ROWID.
     pub key: &'r [String],
     pub columns: &'r [usize],
-    pub when: When,
+    pub when: ReadTime,
     /// The SCN of the change.
     pub scn: u64,
 }
 
 pub trait Rereader {
     /// Whether the table's rows can be read by their primary key.
-    fn can_reread(&self, table: &Table) -> bool;
+    fn can_reread(&self, table: &CapturedTable) -> bool;
 
     /// Whether this commit's changes to the table must carry even the LOBs that they leave alone.
-    fn needs_whole_rows(&self, table: &Table) -> bool;
+    fn needs_whole_rows(&self, table: &CapturedTable) -> bool;
 
-    fn reread(&mut self, request: &Request) -> Result<Reread>;
+    fn reread(&mut self, request: &RereadRequest) -> Result<RereadResult>;
 
     /// False for a capture, which has only what was read when it was recorded.
     fn is_live(&self) -> bool {
@@ -52,7 +52,7 @@ pub trait Rereader {
 
     /// Schedules a truncate and a new snapshot in place of the table's further changes. Returns
     /// false if that is not possible.
-    fn copy_again(&mut self, _: &Table) -> Result<bool> {
+    fn copy_again(&mut self, _: &CapturedTable) -> Result<bool> {
         Ok(false)
     }
 }
@@ -61,13 +61,13 @@ pub trait Rereader {
 pub struct ChangeCompleter<'c, R> {
     pub rereader: &'c mut R,
     pub sent: &'c mut SentRows,
-    pub values: &'c mut Values,
+    pub values: &'c mut ValueBuffer,
     /// The change gives only a key, under which there may have been no row.
     pub is_refresh: bool,
 }
 
 /// The key by which to read a row. `None` in a keyless table if the ROWID is a placeholder.
-pub fn row_key(change: &Change, image: &Image, values: &Values) -> Option<Vec<String>> {
+pub fn row_key(change: &RowChange, image: &RowImage, values: &ValueBuffer) -> Option<Vec<String>> {
     if change.table.key.is_empty() {
         return Some(vec![Value::from(change.row_id?.as_str()).json().into()]);
     }
@@ -75,15 +75,15 @@ pub fn row_key(change: &Change, image: &Image, values: &Values) -> Option<Vec<St
     Some(change.table.key.iter().map(json).collect())
 }
 
-fn columns(table: &Table, wanted: impl Fn(usize, &Field) -> bool) -> Vec<usize> {
+fn columns(table: &CapturedTable, wanted: impl Fn(usize, &Field) -> bool) -> Vec<usize> {
     (0..table.fields.len()).filter(|index| wanted(*index, &table.fields[*index])).collect()
 }
 
 impl<R: Rereader> ChangeCompleter<'_, R> {
     /// Returns `None` if the change needs no event.
-    pub fn complete(&mut self, mut change: Change) -> Result<Option<Change>> {
-        let lacks = |image: &Option<Image>| image.iter().flatten().any(Option::is_none);
-        if change.doubt.is_some() || lacks(&change.before) || lacks(&change.after) {
+    pub fn complete(&mut self, mut change: RowChange) -> Result<Option<RowChange>> {
+        let lacks = |image: &Option<RowImage>| image.iter().flatten().any(Option::is_none);
+        if change.reread_need.is_needed() || lacks(&change.before) || lacks(&change.after) {
             let is_kept = self.complete_old(&mut change)? && self.complete_new(&mut change)?;
             if !is_kept || (change.before.is_none() && change.after.is_none()) {
                 return Ok(None);
@@ -94,7 +94,7 @@ impl<R: Rereader> ChangeCompleter<'_, R> {
     }
 
     /// Remembers a change that has been sent.
-    pub fn record_sent(&mut self, change: &Change) {
+    pub fn record_sent(&mut self, change: &RowChange) {
         if self.is_refresh || change.table.hides_defaults() {
             let kept = columns(&change.table, |_, field| self.reads_old(field));
             self.sent.record(change, &kept, self.values);
@@ -106,7 +106,7 @@ impl<R: Rereader> ChangeCompleter<'_, R> {
     }
 
     /// Returns false if a new snapshot replaces the change.
-    fn complete_old(&mut self, change: &mut Change) -> Result<bool> {
+    fn complete_old(&mut self, change: &mut RowChange) -> Result<bool> {
         let (table, scn) = (change.table.clone(), change.scn);
         let Some(before) = &change.before else { return Ok(true) };
         let is_missing =
@@ -115,24 +115,29 @@ impl<R: Rereader> ChangeCompleter<'_, R> {
         if missing.is_empty() {
             return Ok(true);
         }
-        let mut found = Reread::Unknown;
+        let mut found = RereadResult::Unknown;
         if let Some(key) = &row_key(change, before, self.values) {
-            let request =
-                Request { table: &table, key, columns: &missing, when: When::BeforeCommit, scn };
+            let request = RereadRequest {
+                table: &table,
+                key,
+                columns: &missing,
+                when: ReadTime::BeforeCommit,
+                scn,
+            };
             let sent = self.sent.get(&table.shape.name, key);
             found = sent.map_or_else(|| self.rereader.reread(&request), Ok)?;
         }
         match found {
-            Reread::Gone if self.is_refresh => change.before = None,
-            Reread::Gone | Reread::Unknown => {}
-            Reread::Found(cells) => {
+            RereadResult::Gone if self.is_refresh => change.before = None,
+            RereadResult::Gone | RereadResult::Unknown => {}
+            RereadResult::Found(cells) => {
                 for (index, json) in cells {
                     let Some(position) = missing.iter().position(|column| *column == index) else {
                         continue;
                     };
                     missing.swap_remove(position);
                     let value = Some(self.values.add_json(&json));
-                    let after = change.after.as_mut().filter(|_| !change.doubt.is_some());
+                    let after = change.after.as_mut().filter(|_| !change.reread_need.is_needed());
                     for image in change.before.iter_mut().chain(after) {
                         image[index] = image[index].take().or(value.clone());
                     }
@@ -147,16 +152,16 @@ impl<R: Rereader> ChangeCompleter<'_, R> {
                 let column = table.column_name(*index);
                 let cause =
                     anyhow!("the redo does not say whether {column} was NULL or its default");
-                Err(stop(&table, scn, &cause))
+                Err(undeliverable(&table, scn, &cause))
             }
         }
     }
 
     /// Returns false if a new snapshot replaces the change.
-    fn complete_new(&mut self, change: &mut Change) -> Result<bool> {
+    fn complete_new(&mut self, change: &mut RowChange) -> Result<bool> {
         let (table, scn) = (change.table.clone(), change.scn);
         let Some(after) = &change.after else { return Ok(true) };
-        let is_uncertain = change.doubt.is_some();
+        let is_uncertain = change.reread_need.is_needed();
         let missing = columns(&table, |index, field| {
             after[index].is_none() || (is_uncertain && field.out_of_line)
         });
@@ -165,31 +170,36 @@ impl<R: Rereader> ChangeCompleter<'_, R> {
             || (!missing.is_empty()
                 && (change.changes_key(self.values) || self.rereader.needs_whole_rows(&table)));
         let key = row_key(change, after, self.values);
-        let mut found = Reread::Unknown;
+        let mut found = RereadResult::Unknown;
         let by_row_id = table.key.is_empty()
-            && matches!(change.doubt, Doubt::Suspect)
-            && !table.fields.iter().any(|field| field.withheld);
+            && matches!(change.reread_need, RereadNeed::IfPossible)
+            && !table.fields.iter().any(|field| field.unsupported);
         if by_row_id || (is_wanted && self.rereader.can_reread(&table)) {
             // A keyless row is known by its scalars, which the commit may have left otherwise.
             let is_readable =
                 !by_row_id || missing.iter().all(|index| table.fields[*index].out_of_line);
             if let Some(key) = key.as_deref().filter(|_| is_readable) {
-                let (columns, when) = (&missing[..], When::AfterCommit);
-                found =
-                    self.rereader.reread(&Request { table: &table, key, columns, when, scn })?;
+                let (columns, when) = (&missing[..], ReadTime::AfterCommit);
+                found = self.rereader.reread(&RereadRequest {
+                    table: &table,
+                    key,
+                    columns,
+                    when,
+                    scn,
+                })?;
             }
             // No later change would put back a keyless row that was only moved.
-            if by_row_id && matches!(found, Reread::Gone) {
-                found = Reread::Unknown;
+            if by_row_id && matches!(found, RereadResult::Gone) {
+                found = RereadResult::Unknown;
             }
-            if matches!(found, Reread::Unknown) && self.rereader.copy_again(&table)? {
+            if matches!(found, RereadResult::Unknown) && self.rereader.copy_again(&table)? {
                 return Ok(false);
             }
         }
         let mut unread = missing;
         match (found, &mut change.after) {
-            (Reread::Gone, after) => (*after, unread) = (None, Vec::new()),
-            (Reread::Found(cells), Some(after)) => {
+            (RereadResult::Gone, after) => (*after, unread) = (None, Vec::new()),
+            (RereadResult::Found(cells), Some(after)) => {
                 for (index, json) in cells {
                     if let Some(position) = unread.iter().position(|column| *column == index) {
                         after[unread.swap_remove(position)] = Some(self.values.add_json(&json));
@@ -204,23 +214,23 @@ impl<R: Rereader> ChangeCompleter<'_, R> {
     /// Fails if the change cannot be delivered without the columns that could not be read.
     fn check_unread_columns(
         &self,
-        Change { table, doubt, scn, .. }: &Change,
+        RowChange { table, reread_need, scn, .. }: &RowChange,
         unread: &[usize],
     ) -> Result<()> {
         for index in unread {
-            let cause = match (doubt, table.fields[*index].withheld) {
-                (Doubt::Gap(cause), false) => anyhow!("{cause}"),
-                (Doubt::None, _) | (_, false) => continue,
+            let cause = match (reread_need, table.fields[*index].unsupported) {
+                (RereadNeed::Required(cause), false) => anyhow!("{cause}"),
+                (RereadNeed::None, _) | (_, false) => continue,
                 (_, true) if self.rereader.is_live() => anyhow!(
                     "LogMiner does not give the values of {}, and reading them takes a primary key",
                     table.column_name(*index)
                 ),
                 (_, true) => {
-                    table.warn_withheld(*index);
+                    table.warn_unsupported(*index);
                     continue;
                 }
             };
-            return Err(stop(table, *scn, &cause));
+            return Err(undeliverable(table, *scn, &cause));
         }
         Ok(())
     }

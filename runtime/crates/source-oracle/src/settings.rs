@@ -15,14 +15,14 @@ const TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Keys {
+pub struct RawSettings {
     /// `host:port/service`, a TNS alias or a descriptor.
     connect: Option<String>,
     /// The PDB to capture, where `connect` leads to the root.
     pdb: Option<String>,
     user: Option<String>,
     password: Option<Secret>,
-    start: Option<Start>,
+    start: Option<StartMode>,
     /// For one round trip, such as `"10m"`.
     #[schemars(with = "Option<String>")]
     timeout: Option<SignedDuration>,
@@ -32,16 +32,16 @@ pub struct Keys {
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Start {
+pub enum StartMode {
     Snapshot,
     Latest,
     Scn(u64),
 }
 
-pub struct Settings {
+pub struct OracleSettings {
     pub login: Login,
     pub tables: TableSelector,
-    pub start: Start,
+    pub start: StartMode,
     pub copy: Limits,
 }
 
@@ -55,7 +55,7 @@ pub struct Login {
     pub timeout: Duration,
 }
 
-impl Settings {
+impl OracleSettings {
     pub fn read(mut section: Section) -> Result<Self> {
         let location = section.location().clone();
         section.expand_variables(|_| true)?;
@@ -87,7 +87,7 @@ impl Settings {
                 .with_context(|| missing("password"))?,
             timeout,
         };
-        let start = keys.start.unwrap_or(Start::Snapshot);
+        let start = keys.start.unwrap_or(StartMode::Snapshot);
         Ok(Self { login, tables, start, copy })
     }
 
@@ -98,7 +98,7 @@ impl Settings {
     }
 }
 
-fn read_keys(mut section: Section) -> Result<(TableSelector, Keys)> {
+fn read_keys(mut section: Section) -> Result<(TableSelector, RawSettings)> {
     let location = section.location().clone();
     let (tables, keys) = (TableSelector::take_from(&mut section)?, section.read()?);
     require_tables(&tables, &location).map(|()| (tables, keys))

@@ -53,7 +53,7 @@ impl TableDefinition {
     }
 }
 
-pub struct Table {
+pub struct CapturedTable {
     pub definition: TableDefinition,
     pub shape: Shape,
     /// One for each of the shape's columns.
@@ -78,7 +78,7 @@ pub struct Field {
     pub out_of_line: bool,
     pub extended: bool,
     /// LogMiner gives `Unsupported Type` for its values.
-    pub withheld: bool,
+    pub unsupported: bool,
     /// Rows from before it was added read as its default, and are `IS NULL` in the redo.
     pub hides_default: bool,
     /// `"NAME":`
@@ -91,7 +91,7 @@ pub struct Field {
 impl Field {
     /// Whether an old image should have this column.
     pub fn is_scalar(&self) -> bool {
-        !self.out_of_line && !self.withheld
+        !self.out_of_line && !self.unsupported
     }
 
     pub fn is_binary(&self) -> bool {
@@ -100,13 +100,13 @@ impl Field {
 }
 
 /// The column that a name in the redo refers to.
-pub struct Named {
+pub struct ColumnRef {
     pub index: usize,
     /// The name was `COL n`, so the value is in Oracle's internal form.
     pub raw: bool,
 }
 
-impl Table {
+impl CapturedTable {
     pub fn new(definition: TableDefinition) -> Result<Self> {
         ensure!(!definition.table_name.is_empty(), "TABLE_NAME is empty");
         let captured = || definition.columns.iter().filter(|column| column.is_captured());
@@ -132,7 +132,7 @@ impl Table {
             kind: column.kind(),
             out_of_line: column.is_out_of_line(),
             extended: column.is_extended(),
-            withheld: column.is_withheld(),
+            unsupported: column.is_unsupported(),
             hides_default: definition.may_hide_default(column),
             warned: Once::new(),
             redo_name: format!("\"{}\"", column.column_name),
@@ -160,9 +160,9 @@ impl Table {
 
     /// Finds a column of the redo, which is most often the one at `guess`. `None` is a column that
     /// events leave out.
-    pub fn find(&self, name: &str, guess: usize) -> Result<Option<Named>> {
+    pub fn find(&self, name: &str, guess: usize) -> Result<Option<ColumnRef>> {
         if self.shape.columns.get(guess).is_some_and(|column| column.name == name) {
-            return Ok(Some(Named { index: guess, raw: false }));
+            return Ok(Some(ColumnRef { index: guess, raw: false }));
         }
         let numbered = || {
             Some((self.by_segment_position.get(&name.strip_prefix("COL ")?.parse().ok()?)?, true))
@@ -171,7 +171,7 @@ impl Table {
             .with_context(|| {
             format!("the redo names the column {name}, which the table's definition lacks")
         })?;
-        Ok(index.map(|index| Named { index, raw }))
+        Ok(index.map(|index| ColumnRef { index, raw }))
     }
 
     /// The field that a name in the redo stands for.
@@ -183,7 +183,7 @@ impl Table {
         &self.shape.columns[index].name
     }
 
-    pub fn warn_withheld(&self, index: usize) {
+    pub fn warn_unsupported(&self, index: usize) {
         self.fields[index].warned.call_once(|| {
             warn!(
                 "the capture lacks the values of {} in {}, so events leave them out; record it \
@@ -205,7 +205,7 @@ impl Table {
     }
 
     /// Whether the value is a LOB in Oracle's internal form, which may be no more than its locator.
-    pub fn is_raw_lob(&self, named: &Named, literal: &Literal) -> bool {
+    pub fn is_raw_lob(&self, named: &ColumnRef, literal: &Literal) -> bool {
         let Field { kind, extended, .. } = self.fields[named.index];
         named.raw && (extended || kind.is_lob()) && matches!(literal, Literal::Bytes(_))
     }

@@ -4,28 +4,28 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use crate::entries::{Entries, Entry, Fault};
+use crate::entries::{EntryBuffer, EntryFault, RedoEntry};
+use crate::mined_row::{Operation, RowId};
 use crate::redo::lob::{Call, Locator};
 use crate::redo::{Literal, dml, lob};
-use crate::row::{Operation, RowId};
-use crate::table::Table;
+use crate::table::CapturedTable;
 
 #[derive(Default)]
 pub struct Transaction {
-    pub entries: Entries,
+    pub entries: EntryBuffer,
     /// The START row was seen, so every undo must find its change.
     pub started: bool,
     /// The transaction has changed a captured table, even if that was undone.
     pub has_changes: bool,
     /// Undos that found no change, and whose change may yet follow, as it can in release 19.13.
-    early_undos: Vec<Entry>,
+    early_undos: Vec<RedoEntry>,
     /// For each table and fault, an undo that is not known to have cancelled the right change.
-    stray_undos: Vec<Entry>,
+    stray_undos: Vec<RedoEntry>,
     /// The lowest SCN of its rows, from which it can be mined again whole.
     pub first_scn: u64,
 }
 
-impl Entry {
+impl RedoEntry {
     pub fn text(&self) -> &str {
         str::from_utf8(&self.sql).unwrap_or_default()
     }
@@ -111,7 +111,7 @@ impl Transaction {
         Self { first_scn, ..Self::default() }
     }
 
-    pub fn push(&mut self, change: Entry) {
+    pub fn push(&mut self, change: RedoEntry) {
         self.has_changes = true;
         self.expire_early_undos(change.scn);
         match self.early_undos.iter().position(|undo| undo.undoes_later(&change)) {
@@ -120,7 +120,7 @@ impl Transaction {
         }
     }
 
-    pub fn unmatched_undos(&self) -> impl Iterator<Item = &Entry> {
+    pub fn unmatched_undos(&self) -> impl Iterator<Item = &RedoEntry> {
         self.stray_undos.iter().chain(&self.early_undos)
     }
 
@@ -130,8 +130,8 @@ impl Transaction {
         }
     }
 
-    fn add_stray_undo(&mut self, undo: Entry) {
-        let is_like = |stray: &Entry| stray.same_table(&undo) && stray.fault == undo.fault;
+    fn add_stray_undo(&mut self, undo: RedoEntry) {
+        let is_like = |stray: &RedoEntry| stray.same_table(&undo) && stray.fault == undo.fault;
         if !self.stray_undos.iter().any(is_like) {
             self.stray_undos.push(undo);
         }
@@ -139,8 +139,8 @@ impl Transaction {
 
     /// Handles a row with no change of its own, which ends a statement with LOBs and gives the real
     /// ROWID. Returns whether there was such a statement.
-    pub fn close_statement(&mut self, table: &Table, row_id: Option<RowId>) -> bool {
-        let open = |last: &&mut Entry| {
+    pub fn close_statement(&mut self, table: &CapturedTable, row_id: Option<RowId>) -> bool {
+        let open = |last: &&mut RedoEntry| {
             !last.closed && last.row_id.is_none() && last.table.shape.name == table.shape.name
         };
         let Some(last) = self.entries.last_mut().filter(open) else { return false };
@@ -149,17 +149,18 @@ impl Transaction {
     }
 
     /// Cancels the one change that a compensating row stands for, with its LOB rows.
-    pub fn undo(&mut self, undo: Entry) -> Result<()> {
+    pub fn undo(&mut self, undo: RedoEntry) -> Result<()> {
         self.has_changes = true;
         self.expire_early_undos(undo.scn);
         // A statement has a row that begins it, and at most one more for each LOB.
-        let begins = |entry: &&Entry| !entry.operation.is_lob() || entry.operation.begins_lob();
+        let begins = |entry: &&RedoEntry| !entry.operation.is_lob() || entry.operation.begins_lob();
         while undo.table.has_lobs()
             && self.entries.iter().rev().filter(begins).nth(undo.table.fields.len()).is_none()
             && self.entries.reload()?
         {}
         if undo.operation.is_lob() {
-            let fault = if undo.names_lob() { Fault::LobsUncertain } else { Fault::LobUndone };
+            let fault =
+                if undo.names_lob() { EntryFault::LobsUncertain } else { EntryFault::LobUndone };
             self.mark_uncertain(&undo, fault, undo.sql.clone());
             return Ok(());
         }
@@ -218,8 +219,12 @@ impl Transaction {
     }
 
     /// The newest entry if it can be the undone one, else the latest with the same real ROWID.
-    fn newest_match(&self, undo: &Entry, is_inverse: impl Fn(Operation) -> bool) -> Option<usize> {
-        let fits = |entry: &Entry| is_inverse(entry.operation) && entry.may_be_row_of(undo);
+    fn newest_match(
+        &self,
+        undo: &RedoEntry,
+        is_inverse: impl Fn(Operation) -> bool,
+    ) -> Option<usize> {
+        let fits = |entry: &RedoEntry| is_inverse(entry.operation) && entry.may_be_row_of(undo);
         match self.entries.last() {
             Some(last) if fits(last) => Some(self.entries.len() - 1),
             _ => self
@@ -229,7 +234,7 @@ impl Transaction {
         }
     }
 
-    fn insert_undone_by(&self, undo: &Entry) -> Option<Range<usize>> {
+    fn insert_undone_by(&self, undo: &RedoEntry) -> Option<Range<usize>> {
         let fills = |operation: Operation| operation == Operation::Update || operation.is_lob();
         let last = self
             .newest_match(undo, |operation| operation == Operation::Insert || fills(operation))?;
@@ -241,7 +246,7 @@ impl Transaction {
             return None;
         }
         // A BasicFile's writes can come before their INSERT, with no locator.
-        let unlocated = |entry: &&Entry| {
+        let unlocated = |entry: &&RedoEntry| {
             entry.operation == Operation::LobCall && !entry.closed && !entry.names_lob()
         };
         let start = insert - earlier.iter().rev().take_while(unlocated).count();
@@ -250,7 +255,7 @@ impl Transaction {
         Some(if has_locator { insert } else { start }..last + 1)
     }
 
-    fn undo_lob_writes(&mut self, last: usize, undo: Entry) -> Result<()> {
+    fn undo_lob_writes(&mut self, last: usize, undo: RedoEntry) -> Result<()> {
         let undone = undo.assignments();
         let mut written_lobs = vec![self.lob_writes_ending_at(last)];
         // One UPDATE may have set several LOBs of the row.
@@ -284,19 +289,19 @@ impl Transaction {
         }
         let removed = self.entries.remove(start..last + 1)?;
         if !certain || removed.iter().any(|entry| entry.fault.is_some()) {
-            let is_of_lobs = |entry: &Entry| {
-                entry.fault.is_none_or(|fault| fault == Fault::LobsUncertain)
+            let is_of_lobs = |entry: &RedoEntry| {
+                entry.fault.is_none_or(|fault| fault == EntryFault::LobsUncertain)
                     && entry.sets_only_lobs()
             };
             let mut locators = removed.iter().filter(|entry| entry.names_lob());
-            let row = |entry: &Entry| entry.lob_locator().map(|at| format!("{:?}", at.row));
+            let row = |entry: &RedoEntry| entry.lob_locator().map(|at| format!("{:?}", at.row));
             let locator = locators.next().filter(|first| {
                 removed.iter().chain([&undo]).all(is_of_lobs)
                     && locators.all(|other| row(other) == row(first))
             });
             match locator {
                 Some(locator) => {
-                    self.mark_uncertain(&undo, Fault::LobsUncertain, locator.sql.clone())
+                    self.mark_uncertain(&undo, EntryFault::LobsUncertain, locator.sql.clone())
                 }
                 None => self.mark_rows_uncertain(&undo, removed),
             }
@@ -305,9 +310,9 @@ impl Transaction {
     }
 
     /// Marks the rows of entries that may have been undone, as far as the entries name them.
-    fn mark_rows_uncertain(&mut self, undo: &Entry, mut removed: Vec<Entry>) {
-        let is_readable = |entry: &Entry| {
-            matches!(entry.fault, None | Some(Fault::LobsUncertain | Fault::LobUndone))
+    fn mark_rows_uncertain(&mut self, undo: &RedoEntry, mut removed: Vec<RedoEntry>) {
+        let is_readable = |entry: &RedoEntry| {
+            matches!(entry.fault, None | Some(EntryFault::LobsUncertain | EntryFault::LobUndone))
                 && !matches!(entry.operation, Operation::XmlBegin | Operation::LongStringBegin)
         };
         let are_named = removed.iter().all(is_readable);
@@ -315,15 +320,15 @@ impl Transaction {
             entry.names_lob() || entry.operation == Operation::Update || entry.fault.is_some()
         });
         if !are_named || removed.is_empty() {
-            return self.mark_uncertain(undo, Fault::LobUndone, Vec::new());
+            return self.mark_uncertain(undo, EntryFault::LobUndone, Vec::new());
         }
         removed
             .into_iter()
-            .for_each(|entry| self.mark_uncertain(undo, Fault::LobUndone, entry.sql));
+            .for_each(|entry| self.mark_uncertain(undo, EntryFault::LobUndone, entry.sql));
     }
 
     /// The entry before `index`, if it may belong to the same statement.
-    fn open_before(&self, index: usize, undo: &Entry) -> Option<usize> {
+    fn open_before(&self, index: usize, undo: &RedoEntry) -> Option<usize> {
         index.checked_sub(1).filter(|before| {
             !self.entries[*before].closed && self.entries[*before].may_be_row_of(undo)
         })
@@ -389,11 +394,12 @@ impl Transaction {
 
     /// Adds an entry that marks a row's LOBs as uncertain. `sql` names the row. Only the undo of
     /// the row's INSERT, or a full rollback, removes it again.
-    fn mark_uncertain(&mut self, undo: &Entry, fault: Fault, sql: Vec<u8>) {
-        let marker = Entry { operation: Operation::LobCall, fault: Some(fault), ..undo.clone() };
-        if fault == Fault::LobUndone {
+    fn mark_uncertain(&mut self, undo: &RedoEntry, fault: EntryFault, sql: Vec<u8>) {
+        let marker =
+            RedoEntry { operation: Operation::LobCall, fault: Some(fault), ..undo.clone() };
+        if fault == EntryFault::LobUndone {
             self.add_stray_undo(marker.clone());
         }
-        self.entries.push(Entry { sql, ..marker });
+        self.entries.push(RedoEntry { sql, ..marker });
     }
 }

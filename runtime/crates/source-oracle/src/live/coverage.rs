@@ -1,63 +1,64 @@
-//! Proves that the logs hold all redo of a range. LogMiner itself passes over a hole in silence.
+//! Plans what a pass mines, and proves that the logs hold all redo of that range. LogMiner itself
+//! silently skips a gap.
 
-use super::logs::{Log, Thread};
+use super::logs::{RedoLog, RedoThread};
 
 /// What one pass is to read.
 #[derive(Debug)]
-pub struct Window {
+pub struct MiningWindow {
     pub start: u64,
     pub end: u64,
     /// No redo can still appear below this, once the window is read.
     pub floor: u64,
-    pub logs: Vec<Log>,
-    /// It stops short of what there is to read.
-    pub is_cut: bool,
+    pub logs: Vec<RedoLog>,
+    /// The window ends before the available redo does.
+    pub is_partial: bool,
 }
 
-/// Redo that is not there.
+/// A range of redo that no available log holds.
 #[derive(Debug, PartialEq)]
-pub struct Hole {
-    /// The first SCN that may be in it.
+pub struct RedoGap {
+    /// The first SCN that may be missing.
     pub scn: u64,
     pub text: String,
 }
 
-pub struct Wish {
+pub struct WindowRequest {
     pub start: u64,
     /// Where the last pass ended.
     pub reached: u64,
     pub end: u64,
-    /// Of logs that go on beyond `reached`.
+    /// The size limit for the logs that go beyond `reached`.
     pub bytes: u64,
 }
 
-/// The thread's first hole from `start` on.
-fn hole(thread: &Thread, start: u64) -> Option<Hole> {
-    let lost = |sequence: u64, scn: u64| {
+/// The thread's first gap from `start` on.
+fn gap(thread: &RedoThread, start: u64) -> Option<RedoGap> {
+    let missing = |sequence: u64, scn: u64| {
         let (number, scn) = (thread.number, scn.max(start));
         let text =
             format!("log {sequence} of thread {number}, with the redo from SCN {scn} on, is gone");
-        Some(Hole { scn, text })
+        Some(RedoGap { scn, text })
     };
-    let mut previous: Option<&Log> = None;
+    let mut previous: Option<&RedoLog> = None;
     for log in thread.logs.values() {
         match previous {
             Some(previous) if previous.sequence + 1 != log.sequence => {
-                return lost(previous.sequence + 1, previous.next);
+                return missing(previous.sequence + 1, previous.next);
             }
             // After a restart, a log may begin above the end of the one before with nothing lost.
             None if log.first > start.max(thread.enabled_at)
                 && thread.passed.map(|passed| passed + 1) != Some(log.sequence) =>
             {
-                return lost(thread.passed.map_or(log.sequence - 1, |passed| passed + 1), start);
+                return missing(thread.passed.map_or(log.sequence - 1, |passed| passed + 1), start);
             }
             None if thread.passed.is_some_and(|passed| passed + 1 < log.sequence)
                 && log.first > start =>
             {
-                return lost(log.sequence - 1, start);
+                return missing(log.sequence - 1, start);
             }
             _ if log.archives.is_empty() && log.online.is_none() => {
-                return lost(log.sequence, log.first);
+                return missing(log.sequence, log.first);
             }
             _ => previous = Some(log),
         }
@@ -67,29 +68,32 @@ fn hole(thread: &Thread, start: u64) -> Option<Hole> {
     match thread.ended {
         Some(ended) if ended <= next => None,
         None if next == u64::MAX => None,
-        _ => lost(sequence + 1, next),
+        _ => missing(sequence + 1, next),
     }
 }
 
-pub fn first_hole(threads: &[Thread], start: u64) -> Option<Hole> {
-    threads.iter().filter_map(|thread| hole(thread, start)).min_by_key(|hole| hole.scn)
+pub fn first_gap(threads: &[RedoThread], start: u64) -> Option<RedoGap> {
+    threads.iter().filter_map(|thread| gap(thread, start)).min_by_key(|gap| gap.scn)
 }
 
-/// `None` where there is nothing to read yet. What lies before a hole is read first.
-pub fn plan(threads: &[Thread], wish: &Wish) -> Result<Option<Window>, Hole> {
-    let Wish { start, reached, mut end, bytes } = *wish;
-    let open: Vec<&Thread> = threads.iter().filter(|thread| thread.ended.is_none()).collect();
+/// Returns `None` if there is nothing to read yet. The redo before a gap is read first.
+pub fn plan(
+    threads: &[RedoThread],
+    wanted: &WindowRequest,
+) -> Result<Option<MiningWindow>, RedoGap> {
+    let WindowRequest { start, reached, mut end, bytes } = *wanted;
+    let open: Vec<&RedoThread> = threads.iter().filter(|thread| thread.ended.is_none()).collect();
     if open.len() > 1 {
         // Keeps the nodes' commits close to the order of their SCNs.
         let written = open.iter().filter_map(|thread| thread.last_redo).min();
         end = end.min(written.map_or(end, |scn| scn.saturating_sub(1)));
     }
-    let wished = end;
-    match first_hole(threads, start).filter(|hole| hole.scn <= wished) {
-        Some(hole) if hole.scn <= reached.saturating_add(1) => return Err(hole),
-        hole => end = hole.map_or(end, |hole| hole.scn - 1),
+    let wanted_end = end;
+    match first_gap(threads, start).filter(|gap| gap.scn <= wanted_end) {
+        Some(gap) if gap.scn <= reached.saturating_add(1) => return Err(gap),
+        gap => end = gap.map_or(end, |gap| gap.scn - 1),
     }
-    let mut logs: Vec<&Log> = threads.iter().flat_map(|thread| thread.logs.values()).collect();
+    let mut logs: Vec<&RedoLog> = threads.iter().flat_map(|thread| thread.logs.values()).collect();
     logs.sort_by_key(|log| log.next);
     let (behind, ahead) = logs.split_at(logs.partition_point(|log| log.next - 1 <= reached));
     // An open transaction makes each pass read again from its start, so the window grows with that.
@@ -107,12 +111,12 @@ pub fn plan(threads: &[Thread], wish: &Wish) -> Result<Option<Window>, Hole> {
         return Ok(None);
     };
     let unarchived = logs.iter().filter(|log| !log.is_archived).map(|log| log.first);
-    Ok(Some(Window {
+    Ok(Some(MiningWindow {
         start: start.max(first),
         end,
         floor: unarchived.fold(end + 1, u64::min),
         logs: logs.into_iter().cloned().collect(),
-        is_cut: end < wished,
+        is_partial: end < wanted_end,
     }))
 }
 
@@ -123,27 +127,28 @@ mod tests {
     const NOW: u64 = u64::MAX;
 
     /// Logs as `(sequence, first, next)`; one that ends `NOW` is online.
-    fn thread(number: u32, logs: &[(u64, u64, u64)]) -> Thread {
+    fn thread(number: u32, logs: &[(u64, u64, u64)]) -> RedoThread {
         let log = |&(sequence, first, next): &(u64, u64, u64)| {
             let (archives, is_archived) = (vec![String::new()], next != NOW);
-            let log = Log { thread: number, sequence, first, next, bytes: 10, ..Log::default() };
-            (sequence, Log { archives, is_archived, ..log })
+            let log =
+                RedoLog { thread: number, sequence, first, next, bytes: 10, ..RedoLog::default() };
+            (sequence, RedoLog { archives, is_archived, ..log })
         };
-        Thread { number, logs: logs.iter().map(log).collect(), ..Thread::default() }
+        RedoThread { number, logs: logs.iter().map(log).collect(), ..RedoThread::default() }
     }
 
-    /// As `(start, end, floor)`, or the SCN of the hole.
+    /// The window as `(start, end, floor)`, or the SCN of the gap.
     fn window(
-        threads: &[Thread],
+        threads: &[RedoThread],
         start: u64,
         reached: u64,
         bytes: u64,
     ) -> Result<(u64, u64, u64), u64> {
-        let window = plan(threads, &Wish { start, reached, end: 900, bytes });
+        let window = plan(threads, &WindowRequest { start, reached, end: 900, bytes });
         window
             .map(Option::unwrap)
-            .map(|own| (own.start, own.end, own.floor))
-            .map_err(|hole| hole.scn)
+            .map(|window| (window.start, window.end, window.floor))
+            .map_err(|gap| gap.scn)
     }
 
     #[test]
@@ -156,7 +161,7 @@ mod tests {
     }
 
     #[test]
-    fn what_lies_before_a_hole_is_read_and_nothing_after_it() {
+    fn what_lies_before_a_gap_is_read_and_nothing_after_it() {
         let threads = [thread(1, &[(7, 100, 200), (9, 300, NOW)])];
         assert_eq!(window(&threads, 150, 150, 99), Ok((150, 199, 200)));
         assert_eq!(window(&threads, 150, 199, 99), Err(200));
@@ -164,7 +169,7 @@ mod tests {
     }
 
     #[test]
-    fn a_gap_in_scns_is_no_hole_where_the_sequences_follow() {
+    fn a_jump_in_scns_is_no_gap_where_the_sequences_follow() {
         let mut threads = [thread(1, &[(8, 250, NOW)])];
         assert_eq!(window(&threads, 200, 200, 99), Err(200));
         threads[0].passed = Some(7);

@@ -1,4 +1,4 @@
-//! Which of LogMiner's rows have been read.
+//! Tracks which of LogMiner's rows have been read.
 //!
 //! An SCN alone cannot say: a session may hold its redo back, and it then appears below SCNs that
 //! were read long ago. An address alone cannot either: a pass leaves out a record above its end,
@@ -10,29 +10,31 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::sql::{Sql, among};
-use crate::row::NO_ADDRESS;
+use crate::mined_row::NO_ADDRESS;
 
 #[derive(Clone, Default, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Cursor {
+pub struct RedoCursor {
     pub scn: u64,
     /// `RS_ID` by thread, exactly as it was read. Its order as text is that of the log.
     pub addresses: BTreeMap<u32, String>,
 }
 
-impl Cursor {
+impl RedoCursor {
     pub fn covers(&self, scn: u64, thread: u32, address: &str) -> bool {
-        scn <= self.scn && self.addresses.get(&thread).is_some_and(|own| address <= own.as_str())
+        scn <= self.scn
+            && self.addresses.get(&thread).is_some_and(|highest| address <= highest.as_str())
     }
 
     pub fn raise(&mut self, scn: u64, thread: u32, address: &str) {
         self.scn = self.scn.max(scn);
-        let own = self.addresses.entry(thread).or_default();
-        if address > own.as_str() {
-            address.clone_into(own);
+        let highest = self.addresses.entry(thread).or_default();
+        if address > highest.as_str() {
+            address.clone_into(highest);
         }
     }
 
-    /// The condition for the rows that it does not cover, and for those with no address.
+    /// The SQL condition for the rows that the cursor does not cover, and for those with no
+    /// address.
     pub fn is_beyond(&self, sql: &mut Sql) -> String {
         let threads: Vec<String> = self.addresses.keys().map(u32::to_string).collect();
         let mut terms = vec![

@@ -1,23 +1,23 @@
-//! Tables as the server's catalog has them now.
+//! Queries the data dictionary for tables as the server has them now.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use plugin_sdk::TableName;
 
-use super::link::Link;
+use super::connection::OracleConnection;
 use super::server::Container;
 use super::sql::{Sql, among};
 use crate::column::ColumnDefinition;
 use crate::table::TableDefinition;
 
 const NAMES_AT_ONCE: usize = 200;
-/// Release 11 does not mark its own schemas.
-const OWN_SCHEMAS: &str = "'SYS', 'SYSTEM', 'RDSADMIN', 'APPQOSSYS', 'CTXSYS', 'DBSNMP', 'EXFSYS', \
+/// Oracle's own schemas, which release 11 does not mark as such.
+const SYSTEM_SCHEMAS: &str = "'SYS', 'SYSTEM', 'RDSADMIN', 'APPQOSSYS', 'CTXSYS', 'DBSNMP', 'EXFSYS', \
     'MDSYS', 'OLAPSYS', 'ORDDATA', 'ORDSYS', 'OUTLN', 'SYSMAN', 'WMSYS', 'XDB'";
 
-/// Changes with any DDL on a table: its object id, and `LAST_DDL_TIME`.
-pub type Stamp = (u64, String);
+/// A table's object id and `LAST_DDL_TIME`, one of which changes with any DDL on it.
+pub type DdlStamp = (u64, String);
 
 #[derive(Clone, Copy)]
 pub struct Dictionary {
@@ -30,29 +30,33 @@ impl Dictionary {
     }
 
     /// Every table that the user can see, and that has rows and redo of its own.
-    pub fn list(self, link: &Link) -> Result<BTreeMap<TableName, Stamp>> {
+    pub fn list(self, connection: &OracleConnection) -> Result<BTreeMap<TableName, DdlStamp>> {
         let maintained = match self.is_before_12 {
             true => "",
             false => {
                 "AND T.OWNER IN (SELECT USERNAME FROM ALL_USERS WHERE ORACLE_MAINTAINED = 'N')"
             }
         };
-        let rows = link.rows::<(String, String, u64, String)>(&*format!(
+        let rows = connection.rows::<(String, String, u64, String)>(&*format!(
             "SELECT T.OWNER, T.TABLE_NAME, O.OBJECT_ID, TO_CHAR(O.LAST_DDL_TIME) \
              FROM ALL_TABLES T JOIN ALL_OBJECTS O ON O.OWNER = T.OWNER \
              AND O.OBJECT_NAME = T.TABLE_NAME AND O.OBJECT_TYPE = 'TABLE' \
              WHERE T.TEMPORARY = 'N' AND T.SECONDARY = 'N' AND T.NESTED = 'NO' AND T.DROPPED = 'NO' \
              AND T.IOT_NAME IS NULL AND SUBSTR(T.TABLE_NAME, 1, 6) NOT IN ('MLOG$_', 'RUPD$_') \
              AND (T.OWNER, T.TABLE_NAME) NOT IN (SELECT OWNER, TABLE_NAME FROM ALL_EXTERNAL_TABLES) \
-             AND T.OWNER NOT IN ({OWN_SCHEMAS}) {maintained}"
+             AND T.OWNER NOT IN ({SYSTEM_SCHEMAS}) {maintained}"
         ))?;
         let entry = |(schema, table, id, time)| (TableName { schema, table }, (id, time));
         Ok(rows.into_iter().map(entry).collect())
     }
 
-    /// None where the table has no statistics.
-    pub fn estimate_rows(self, link: &Link, name: &TableName) -> Result<Option<u64>> {
-        link.row(Sql::build(|sql| {
+    /// `None` if the table has no statistics.
+    pub fn estimate_rows(
+        self,
+        connection: &OracleConnection,
+        name: &TableName,
+    ) -> Result<Option<u64>> {
+        connection.row(Sql::build(|sql| {
             let (owner, table) = (sql.bind(name.schema.as_str()), sql.bind(name.table.as_str()));
             format!(
                 "SELECT NUM_ROWS FROM ALL_TABLES WHERE OWNER = {owner} AND TABLE_NAME = {table}"
@@ -61,8 +65,12 @@ impl Dictionary {
     }
 
     /// By object id, the sum of each table's data object ids. A truncate gives a segment a new one.
-    pub fn segments(self, link: &Link, ids: &[u64]) -> Result<BTreeMap<u64, u64>> {
-        let sums = link.rows(&*format!(
+    pub fn segments(
+        self,
+        connection: &OracleConnection,
+        ids: &[u64],
+    ) -> Result<BTreeMap<u64, u64>> {
+        let sums = connection.rows(&*format!(
             "SELECT O.OBJECT_ID, SUM(S.DATA_OBJECT_ID) FROM ALL_OBJECTS O JOIN ALL_OBJECTS S \
              ON S.OWNER = O.OWNER AND S.OBJECT_NAME = O.OBJECT_NAME AND S.DATA_OBJECT_ID IS NOT NULL \
              WHERE S.OBJECT_TYPE IN ('TABLE', 'TABLE PARTITION', 'TABLE SUBPARTITION') AND {} \
@@ -72,13 +80,18 @@ impl Dictionary {
         Ok(sums.into_iter().collect())
     }
 
-    /// Those of the tables that follow a parent's truncate, or else its partition DDL.
-    pub fn children(self, link: &Link, ids: &[u64], of_truncate: bool) -> Result<BTreeSet<u64>> {
+    /// The tables among `ids` that a parent's truncate cascades to, or else its partition DDL.
+    pub fn children(
+        self,
+        connection: &OracleConnection,
+        ids: &[u64],
+        of_truncate: bool,
+    ) -> Result<BTreeSet<u64>> {
         let (view, condition) = match of_truncate {
             true => ("ALL_CONSTRAINTS", "C.DELETE_RULE = 'CASCADE'"),
             false => ("ALL_PART_TABLES", "C.PARTITIONING_TYPE = 'REFERENCE'"),
         };
-        let children = link.rows(&*format!(
+        let children = connection.rows(&*format!(
             "SELECT O.OBJECT_ID FROM ALL_OBJECTS O JOIN {view} C ON C.OWNER = O.OWNER \
              AND C.TABLE_NAME = O.OBJECT_NAME WHERE {condition} AND {}",
             has_id(ids)
@@ -86,8 +99,13 @@ impl Dictionary {
         Ok(children.into_iter().collect())
     }
 
-    pub fn is_primary_key(self, link: &Link, owner: &str, constraint: &str) -> Result<bool> {
-        let count: u32 = link.row(Sql::build(|sql| {
+    pub fn is_primary_key(
+        self,
+        connection: &OracleConnection,
+        owner: &str,
+        constraint: &str,
+    ) -> Result<bool> {
+        let count: u32 = connection.row(Sql::build(|sql| {
             format!(
                 "SELECT COUNT(*) FROM ALL_CONSTRAINTS WHERE CONSTRAINT_TYPE = 'P' AND OWNER = {} \
                  AND CONSTRAINT_NAME = {}",
@@ -98,10 +116,10 @@ impl Dictionary {
         Ok(count > 0)
     }
 
-    /// Leaves out those that are gone.
+    /// The present definitions of the named tables. Tables that no longer exist are left out.
     pub fn describe<'n>(
         self,
-        link: &Link,
+        connection: &OracleConnection,
         names: impl IntoIterator<Item = &'n TableName>,
     ) -> Result<Vec<TableDefinition>> {
         let mut by_owner = BTreeMap::<&str, Vec<&str>>::new();
@@ -111,15 +129,15 @@ impl Dictionary {
         let mut definitions = Vec::new();
         for (owner, names) in by_owner {
             for names in names.chunks(NAMES_AT_ONCE) {
-                definitions.extend(self.describe_some(link, owner, names)?);
+                definitions.extend(self.describe_some(connection, owner, names)?);
             }
         }
         Ok(definitions)
     }
 
-    /// Of the table that has this name now.
-    pub fn object_id(self, link: &Link, name: &TableName) -> Result<Option<u64>> {
-        let ids = link.rows::<u64>(Sql::build(|sql| {
+    /// The object id of the table that has this name now.
+    pub fn object_id(self, connection: &OracleConnection, name: &TableName) -> Result<Option<u64>> {
+        let ids = connection.rows::<u64>(Sql::build(|sql| {
             format!(
                 "SELECT OBJECT_ID FROM ALL_OBJECTS WHERE OWNER = {} AND OBJECT_NAME = {} \
                  AND OBJECT_TYPE = 'TABLE'",
@@ -131,8 +149,8 @@ impl Dictionary {
     }
 
     /// The table that has this object id now, under whatever name.
-    pub fn find(self, link: &Link, id: u64) -> Result<Option<TableDefinition>> {
-        let names = link.rows::<(String, String)>(Sql::build(|sql| {
+    pub fn find(self, connection: &OracleConnection, id: u64) -> Result<Option<TableDefinition>> {
+        let names = connection.rows::<(String, String)>(Sql::build(|sql| {
             format!(
                 "SELECT OWNER, OBJECT_NAME FROM ALL_OBJECTS WHERE OBJECT_ID = {} \
                  AND OBJECT_TYPE = 'TABLE' AND SUBSTR(OBJECT_NAME, 1, 4) <> 'BIN$'",
@@ -140,12 +158,12 @@ impl Dictionary {
             )
         }))?;
         let name = names.into_iter().next().map(|(schema, table)| TableName { schema, table });
-        Ok(self.describe(link, &name)?.pop().filter(|own| own.object_id == Some(id)))
+        Ok(self.describe(connection, &name)?.pop().filter(|table| table.object_id == Some(id)))
     }
 
     fn describe_some(
         self,
-        link: &Link,
+        connection: &OracleConnection,
         owner: &str,
         names: &[&str],
     ) -> Result<Vec<TableDefinition>> {
@@ -159,7 +177,7 @@ impl Dictionary {
         let objects = "SELECT OBJECT_NAME, OBJECT_TYPE, OBJECT_ID FROM ALL_OBJECTS T \
             WHERE OBJECT_TYPE IN ('TABLE', 'TABLE PARTITION', 'TABLE SUBPARTITION') AND";
         for (name, kind, id) in
-            link.rows::<(String, String, u64)>(query(objects, "OBJECT_NAME", "OBJECT_ID"))?
+            connection.rows::<(String, String, u64)>(query(objects, "OBJECT_NAME", "OBJECT_ID"))?
         {
             let table = tables.entry(name.clone()).or_default();
             (table.owner, table.table_name) = (owner.into(), name);
@@ -171,7 +189,7 @@ impl Dictionary {
              DEFAULT_LENGTH FROM ALL_TAB_COLS T WHERE",
             if self.is_before_12 { "NULL" } else { "USER_GENERATED" }
         );
-        link.each(&query(&columns, "TABLE_NAME", "INTERNAL_COLUMN_ID"), 500, |row| {
+        connection.each(&query(&columns, "TABLE_NAME", "INTERNAL_COLUMN_ID"), 500, |row| {
             let column = ColumnDefinition {
                 column_name: row.get(1)?,
                 data_type: row.get::<_, Option<String>>(2)?.unwrap_or_default(),
@@ -194,16 +212,18 @@ impl Dictionary {
             ON O.OWNER = T.OWNER AND O.OBJECT_NAME = T.INDEX_NAME \
             WHERE O.OBJECT_TYPE IN ('INDEX', 'INDEX PARTITION') AND T.INDEX_TYPE = 'IOT - TOP' AND";
         for (name, id) in
-            link.rows::<(String, u64)>(query(indexes, "T.TABLE_NAME", "O.OBJECT_ID"))?
+            connection.rows::<(String, u64)>(query(indexes, "T.TABLE_NAME", "O.OBJECT_ID"))?
         {
             tables.entry(name).and_modify(|table| table.partition_ids.push(id));
         }
         let keys = "SELECT T.TABLE_NAME, C.COLUMN_NAME, T.DEFERRABLE FROM ALL_CONSTRAINTS T \
             JOIN ALL_CONS_COLUMNS C ON C.OWNER = T.OWNER AND C.CONSTRAINT_NAME = T.CONSTRAINT_NAME \
             WHERE T.CONSTRAINT_TYPE = 'P' AND T.STATUS = 'ENABLED' AND";
-        for (name, column, deferrable) in
-            link.rows::<(String, String, String)>(query(keys, "T.TABLE_NAME", "C.POSITION"))?
-        {
+        for (name, column, deferrable) in connection.rows::<(String, String, String)>(query(
+            keys,
+            "T.TABLE_NAME",
+            "C.POSITION",
+        ))? {
             tables.entry(name).and_modify(|table| {
                 table.primary_key.push(column);
                 table.key_deferrable = deferrable == "DEFERRABLE";
@@ -215,7 +235,10 @@ impl Dictionary {
             table.partition_ids.sort_unstable();
             // The redo has no value for a key on a virtual column.
             let is_stored = |name: &String| {
-                table.columns.iter().any(|own| own.column_name == *name && own.is_captured())
+                table
+                    .columns
+                    .iter()
+                    .any(|column| column.column_name == *name && column.is_captured())
             };
             if !table.primary_key.iter().all(is_stored) {
                 (table.primary_key, table.key_deferrable) = (Vec::new(), false);

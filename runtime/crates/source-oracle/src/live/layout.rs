@@ -1,31 +1,31 @@
-//! A table's definition just after a DDL statement.
+//! Derives a table's definition just after a DDL statement.
 //!
-//! The catalog has only the present one. That serves where it is what the statement leads to;
-//! where more DDL has followed, the statement's own text must do.
+//! The dictionary has only the present definition. That is used if it is what the statement leads
+//! to. If more DDL has followed, the definition is derived from the statement's text.
 
 use crate::column::{ColumnDefinition, OracleType};
 use crate::redo::ddl::Alteration;
-use crate::redo::declare::{Declared, declared};
+use crate::redo::declare::{DeclaredColumn, declared};
 use crate::table::TableDefinition;
 
-/// No `COL n` has this number, so redo that needs the real one has the table copied again.
+/// No `COL n` has this number, so redo that needs the real one makes the table be copied again.
 const UNKNOWN_POSITION: usize = 0;
-/// As Oracle names a column that is set unused.
+/// How Oracle's name for a column that is set unused begins.
 const UNUSED_PREFIX: &str = "SYS_C";
 
-/// Whether rows read from one fit the other.
+/// Whether rows that were read under one definition fit the other.
 pub fn is_same(one: &TableDefinition, other: &TableDefinition) -> bool {
-    let parts = |own: &TableDefinition| {
-        (own.name(), own.object_id, own.primary_key.clone(), own.key_deferrable)
+    let identity = |table: &TableDefinition| {
+        (table.name(), table.object_id, table.primary_key.clone(), table.key_deferrable)
     };
-    parts(one) == parts(other) && one.columns == other.columns
+    identity(one) == identity(other) && one.columns == other.columns
 }
 
 pub fn has_unknown_position(table: &TableDefinition) -> bool {
     table.columns.iter().any(|column| column.segment_column_id == Some(UNKNOWN_POSITION))
 }
 
-/// `new`, which also knows the partitions that `old` had.
+/// Adds the partition ids of `old` to `new`.
 pub fn with_ids(mut new: TableDefinition, old: &TableDefinition) -> TableDefinition {
     new.partition_ids.extend(&old.partition_ids);
     new.partition_ids.sort_unstable();
@@ -42,7 +42,7 @@ pub fn with_defaults(mut known: TableDefinition, present: &TableDefinition) -> T
     known
 }
 
-pub fn after(
+pub fn after_ddl(
     old: &TableDefinition,
     sql: &str,
     alterations: &[Alteration],
@@ -52,24 +52,26 @@ pub fn after(
     alterations.iter().for_each(|alteration| alter(&mut new, alteration));
     declared(sql).iter().for_each(|column| declare(&mut new, column, present));
     let Some(present) = present else { return new };
-    let captured = |own: &TableDefinition| -> Vec<ColumnDefinition> {
-        own.columns.iter().filter(|column| column.is_captured()).cloned().collect()
+    let captured = |table: &TableDefinition| -> Vec<ColumnDefinition> {
+        table.columns.iter().filter(|column| column.is_captured()).cloned().collect()
     };
     let (derived, real) = (captured(&new), captured(present));
-    let fits = |(own, real): (&ColumnDefinition, &ColumnDefinition)| {
-        own.column_name == real.column_name
-            && own.kind() == real.kind()
-            && [Some(UNKNOWN_POSITION), real.segment_column_id].contains(&own.segment_column_id)
+    let fits = |(derived, real): (&ColumnDefinition, &ColumnDefinition)| {
+        derived.column_name == real.column_name
+            && derived.kind() == real.kind()
+            && [Some(UNKNOWN_POSITION), real.segment_column_id].contains(&derived.segment_column_id)
     };
-    let unused = |own: &TableDefinition| own.columns.iter().filter(|own| is_unused(own)).count();
+    let unused =
+        |table: &TableDefinition| table.columns.iter().filter(|column| is_unused(column)).count();
     if derived.len() == real.len()
         && derived.iter().zip(&real).all(fits)
         && unused(&new) == unused(present)
     {
-        let last = new.columns.iter().chain(&real).filter_map(|own| own.segment_column_id).max();
+        let last =
+            new.columns.iter().chain(&real).filter_map(|column| column.segment_column_id).max();
         new = TableDefinition { table_name: new.table_name, ..present.clone() };
         // A hidden column behind all that are known may be from later DDL.
-        for column in new.columns.iter_mut().filter(|own| own.segment_column_id > last) {
+        for column in new.columns.iter_mut().filter(|column| column.segment_column_id > last) {
             column.segment_column_id = Some(UNKNOWN_POSITION);
         }
     }
@@ -90,7 +92,9 @@ fn alter(table: &mut TableDefinition, alteration: &Alteration) {
             if table.primary_key.iter().any(|name| names.contains(name)) {
                 table.primary_key.clear();
             }
-            for column in table.columns.iter_mut().filter(|own| names.contains(&own.column_name)) {
+            for column in
+                table.columns.iter_mut().filter(|column| names.contains(&column.column_name))
+            {
                 column.column_name = format!("{UNUSED_PREFIX}_{}$", column.column_name);
                 (column.hidden_column, column.user_generated) =
                     (Some("YES".into()), Some("NO".into()));
@@ -109,13 +113,14 @@ fn is_unused(column: &ColumnDefinition) -> bool {
 }
 
 fn drop_unused(columns: &mut Vec<ColumnDefinition>) {
-    let dropped: Vec<ColumnDefinition> = columns.extract_if(.., |own| is_unused(own)).collect();
-    let is_plain = dropped
-        .iter()
-        .all(|own| own.segment_column_id != Some(UNKNOWN_POSITION) && !has_hidden_columns(own));
-    for position in columns.iter_mut().filter_map(|own| own.segment_column_id.as_mut()) {
+    let dropped: Vec<ColumnDefinition> =
+        columns.extract_if(.., |column| is_unused(column)).collect();
+    let is_plain = dropped.iter().all(|column| {
+        column.segment_column_id != Some(UNKNOWN_POSITION) && !has_hidden_columns(column)
+    });
+    for position in columns.iter_mut().filter_map(|column| column.segment_column_id.as_mut()) {
         let before =
-            dropped.iter().flat_map(|own| own.segment_column_id).filter(|own| own < position);
+            dropped.iter().flat_map(|gone| gone.segment_column_id).filter(|at| at < position);
         *position = if is_plain { *position - before.count() } else { UNKNOWN_POSITION };
     }
 }
@@ -124,7 +129,11 @@ fn has_hidden_columns(column: &ColumnDefinition) -> bool {
     matches!(column.kind(), OracleType::Xml | OracleType::Other)
 }
 
-fn declare(table: &mut TableDefinition, declared: &Declared, present: Option<&TableDefinition>) {
+fn declare(
+    table: &mut TableDefinition,
+    declared: &DeclaredColumn,
+    present: Option<&TableDefinition>,
+) {
     let is_named = |column: &&ColumnDefinition| column.column_name == declared.name;
     let known = table.columns.iter().position(|column| is_named(&column));
     let real = present.and_then(|present| present.columns.iter().find(is_named));
@@ -144,21 +153,21 @@ fn declare(table: &mut TableDefinition, declared: &Declared, present: Option<&Ta
         }
         (None, typed) if declared.is_new => {
             let Some(mut column) = typed.or_else(|| real.cloned()) else { return };
-            let has_moved = |own: &ColumnDefinition| {
+            let has_moved = |old: &ColumnDefinition| {
                 let same = |other: &ColumnDefinition| {
                     (&other.column_name, other.segment_column_id)
-                        == (&own.column_name, own.segment_column_id)
+                        == (&old.column_name, old.segment_column_id)
                 };
                 !present.is_some_and(|present| present.columns.iter().any(same))
             };
-            let positions = || table.columns.iter().filter_map(|own| own.segment_column_id);
+            let positions = || table.columns.iter().filter_map(|other| other.segment_column_id);
             let is_long = ColumnDefinition::is_long;
             // A default may bring a hidden column before it, and a LONG is always stored last.
             let (has_long, next) =
                 (table.columns.iter().any(is_long), positions().max().unwrap_or(0) + 1);
             let is_next = !declared.has_default
                 && !has_hidden_columns(&column)
-                && positions().all(|own| own != UNKNOWN_POSITION);
+                && positions().all(|at| at != UNKNOWN_POSITION);
             column.segment_column_id = match real {
                 _ if column.is_virtual() => None,
                 _ if has_long => Some(UNKNOWN_POSITION),
@@ -166,25 +175,26 @@ fn declare(table: &mut TableDefinition, declared: &Declared, present: Option<&Ta
                 Some(real) if !table.columns.iter().any(has_moved) => real.segment_column_id,
                 _ => Some(UNKNOWN_POSITION),
             };
-            for long in table.columns.iter_mut().filter(|own| is_long(own) && !column.is_virtual())
+            for long in
+                table.columns.iter_mut().filter(|other| is_long(other) && !column.is_virtual())
             {
                 long.segment_column_id = Some(UNKNOWN_POSITION);
             }
             let skipped = next..column.segment_column_id.unwrap_or(0);
-            let is_skipped = |own: &&ColumnDefinition| {
-                !own.is_captured()
-                    && own.segment_column_id.is_some_and(|own| skipped.contains(&own))
+            let is_skipped = |hidden: &&ColumnDefinition| {
+                !hidden.is_captured()
+                    && hidden.segment_column_id.is_some_and(|at| skipped.contains(&at))
             };
-            table
-                .columns
-                .extend(present.iter().flat_map(|own| &own.columns).filter(is_skipped).cloned());
+            table.columns.extend(
+                present.iter().flat_map(|present| &present.columns).filter(is_skipped).cloned(),
+            );
             table.columns.push(column);
         }
         _ => {}
     }
 }
 
-fn typed(declared: &Declared, data_type: &str) -> ColumnDefinition {
+fn typed(declared: &DeclaredColumn, data_type: &str) -> ColumnDefinition {
     let mut column = ColumnDefinition {
         column_name: declared.name.clone(),
         data_type: data_type.into(),

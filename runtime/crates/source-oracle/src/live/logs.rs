@@ -1,4 +1,4 @@
-//! The redo threads and their logs, as the server lists them.
+//! Lists the redo threads and their online and archived logs.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use anyhow::Result;
 use jiff::SignedDuration;
 use jiff::civil::DateTime;
 
-use super::link::Link;
+use super::connection::OracleConnection;
 use super::sql::Sql;
 
 const THREADS: &str = "SELECT THREAD#, STATUS, ENABLED, ENABLE_CHANGE#, DISABLE_CHANGE#, \
@@ -21,31 +21,31 @@ const OF_THIS_INCARNATION: &str = "FROM V$ARCHIVED_LOG A, V$DATABASE D \
     AND A.STANDBY_DEST = 'NO'";
 
 #[derive(Default)]
-pub struct Thread {
+pub struct RedoThread {
     pub number: u32,
-    /// For one that is closed, the SCN that its logs must reach.
+    /// For a closed thread, the SCN that its logs must reach.
     pub ended: Option<u64>,
     pub enabled_at: u64,
     pub last_redo: Option<u64>,
     /// The highest sequence whose log is known to end at or before the start.
     pub passed: Option<u64>,
-    /// Those that end after the start, by sequence, deleted ones too.
-    pub logs: BTreeMap<u64, Log>,
+    /// The logs that end after the start, by sequence, including deleted ones.
+    pub logs: BTreeMap<u64, RedoLog>,
 }
 
 #[derive(Clone, Default, Debug)]
-pub struct Log {
+pub struct RedoLog {
     pub thread: u32,
     pub sequence: u64,
     pub first: u64,
-    /// The SCN after its last; `u64::MAX` while it is written.
+    /// The SCN after the log's last; `u64::MAX` while the log is being written.
     pub next: u64,
     pub bytes: u64,
-    /// Whether or not a copy is still there.
+    /// True even if no archived copy is left.
     pub is_archived: bool,
-    /// The copies that should be there.
+    /// The paths of the archived copies that should exist.
     pub archives: Vec<String>,
-    /// Until its group is reused.
+    /// The path of the online log, until its group is reused.
     pub online: Option<String>,
 }
 
@@ -53,22 +53,32 @@ type Number = Option<u64>;
 type Text = Option<String>;
 
 /// Lists what mining from `start` needs.
-pub fn list(link: &Link, start: u64) -> Result<Vec<Thread>> {
-    let mut threads = BTreeMap::<u32, Thread>::new();
-    for row in link.rows::<(u32, String, String, Number, Number, Number, Number)>(THREADS)? {
+pub fn list(connection: &OracleConnection, start: u64) -> Result<Vec<RedoThread>> {
+    let mut threads = BTreeMap::<u32, RedoThread>::new();
+    for row in connection.rows::<(u32, String, String, Number, Number, Number, Number)>(THREADS)? {
         let (number, status, enabled, enabled_at, disabled_at, checkpoint, last_redo) = row;
         let ended = if enabled == "DISABLED" { disabled_at } else { checkpoint };
         let ended = (status != "OPEN").then(|| ended.unwrap_or(0));
         let enabled_at = enabled_at.unwrap_or(0);
-        threads
-            .insert(number, Thread { number, ended, enabled_at, last_redo, ..Thread::default() });
+        threads.insert(
+            number,
+            RedoThread { number, ended, enabled_at, last_redo, ..RedoThread::default() },
+        );
     }
-    // These first: a log that is reused in between is by then among the archived ones.
-    for row in link.rows::<(u32, u64, u64, Number, u64, String, Text)>(ONLINE)? {
+    // Online logs first: one that is reused between the queries is by then among the archived ones.
+    for row in connection.rows::<(u32, u64, u64, Number, u64, String, Text)>(ONLINE)? {
         let (thread, sequence, first, next, bytes, archived, online) = row;
         let (next, is_archived) = (next.unwrap_or(u64::MAX), archived == "YES");
-        let log =
-            Log { thread, sequence, first, next, bytes, is_archived, online, archives: Vec::new() };
+        let log = RedoLog {
+            thread,
+            sequence,
+            first,
+            next,
+            bytes,
+            is_archived,
+            online,
+            archives: Vec::new(),
+        };
         add(&mut threads, log, start);
     }
     let archived = Sql::build(|sql| {
@@ -80,14 +90,23 @@ pub fn list(link: &Link, start: u64) -> Result<Vec<Thread>> {
         )
     });
     for (thread, sequence, first, next, bytes, name) in
-        link.rows::<(u32, u64, u64, u64, u64, Text)>(archived)?
+        connection.rows::<(u32, u64, u64, u64, u64, Text)>(archived)?
     {
         let archives = name.into_iter().collect();
-        let log =
-            Log { thread, sequence, first, next, bytes, is_archived: true, archives, online: None };
+        let log = RedoLog {
+            thread,
+            sequence,
+            first,
+            next,
+            bytes,
+            is_archived: true,
+            archives,
+            online: None,
+        };
         add(&mut threads, log, start);
     }
-    let begins_late = |own: &Thread| own.logs.values().next().is_some_and(|log| log.first > start);
+    let begins_late =
+        |thread: &RedoThread| thread.logs.values().next().is_some_and(|log| log.first > start);
     if threads.values().any(begins_late) {
         let passed = Sql::build(|sql| {
             format!(
@@ -96,17 +115,21 @@ pub fn list(link: &Link, start: u64) -> Result<Vec<Thread>> {
                 sql.bind(start)
             )
         });
-        for (number, sequence) in link.rows::<(u32, Number)>(passed)? {
+        for (number, sequence) in connection.rows::<(u32, Number)>(passed)? {
             threads.entry(number).and_modify(|thread| thread.passed = thread.passed.max(sequence));
         }
     }
     Ok(threads.into_values().collect())
 }
 
-fn add(threads: &mut BTreeMap<u32, Thread>, mut log: Log, start: u64) {
+fn add(threads: &mut BTreeMap<u32, RedoThread>, mut log: RedoLog, start: u64) {
     // A thread that `V$THREAD` did not show has just been enabled, or was dropped long ago.
-    let unlisted =
-        Thread { number: log.thread, ended: Some(0), enabled_at: log.first, ..Thread::default() };
+    let unlisted = RedoThread {
+        number: log.thread,
+        ended: Some(0),
+        enabled_at: log.first,
+        ..RedoThread::default()
+    };
     let thread = threads.entry(log.thread).or_insert(unlisted);
     let earlier = thread.logs.remove(&log.sequence);
     if log.next <= start {
@@ -121,16 +144,16 @@ fn add(threads: &mut BTreeMap<u32, Thread>, mut log: Log, start: u64) {
 }
 
 /// The lowest SCN, up to `now`, at which redo that was held back can still appear.
-pub fn floor(link: &Link, now: u64) -> Result<u64> {
-    let first: Option<u64> =
-        link.row("SELECT MIN(FIRST_CHANGE#) FROM V$LOG WHERE ARCHIVED = 'NO' AND SEQUENCE# > 0")?;
+pub fn floor(connection: &OracleConnection, now: u64) -> Result<u64> {
+    let first: Option<u64> = connection
+        .row("SELECT MIN(FIRST_CHANGE#) FROM V$LOG WHERE ARCHIVED = 'NO' AND SEQUENCE# > 0")?;
     Ok(first.map_or(now, |first| first.min(now)))
 }
 
 /// How much older the oldest archived log is than the one with `start`. If logs are deleted at a
-/// steady age, so long is left until that one is. None where no log is archived.
-pub fn headroom(link: &Link, start: u64) -> Result<Option<SignedDuration>> {
-    let (oldest, needed): (Text, Text) = link.row(Sql::build(|sql| {
+/// steady age, that is the time left until the latter is deleted. `None` if no log is archived.
+pub fn headroom(connection: &OracleConnection, start: u64) -> Result<Option<SignedDuration>> {
+    let (oldest, needed): (Text, Text) = connection.row(Sql::build(|sql| {
         let time = |of: &str| format!("TO_CHAR(MIN({of}), 'YYYY-MM-DD HH24:MI:SS')");
         let needed =
             format!("CASE WHEN A.NEXT_CHANGE# > {} THEN A.FIRST_TIME END", sql.bind(start));
@@ -142,11 +165,12 @@ pub fn headroom(link: &Link, start: u64) -> Result<Option<SignedDuration>> {
     }))?;
     let Some(oldest) = oldest else { return Ok(None) };
     let needed: DateTime =
-        needed.map_or_else(|| link.now().map(|own| own.1), Ok)?.trim().parse()?;
+        needed.map_or_else(|| connection.now().map(|now| now.1), Ok)?.trim().parse()?;
     Ok(Some(needed.duration_since(oldest.trim().parse()?)))
 }
 
 /// The thread and sequence that each online group holds now.
-pub fn online_now(link: &Link) -> Result<Vec<(u32, u64)>> {
-    link.rows("SELECT THREAD#, SEQUENCE# FROM V$LOG WHERE STATUS NOT IN ('UNUSED', 'CLEARING')")
+pub fn online_now(connection: &OracleConnection) -> Result<Vec<(u32, u64)>> {
+    connection
+        .rows("SELECT THREAD#, SEQUENCE# FROM V$LOG WHERE STATUS NOT IN ('UNUSED', 'CLEARING')")
 }

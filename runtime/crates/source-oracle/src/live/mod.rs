@@ -1,32 +1,32 @@
-//! A running database as a source. It takes no lock, and writes nothing.
+//! Reads a running Oracle database as a source. It takes no lock, and writes nothing.
 
-mod checks;
-mod copy;
-mod courier;
+mod catalog_poller;
+mod connection;
+mod consumer;
 mod coverage;
 mod cursor;
+mod database_checks;
 mod dictionary;
-mod faults;
-mod follow;
+mod errors;
+mod fetched_row;
+mod follow_ddl;
 mod layout;
-mod link;
 mod logs;
 mod miner;
-mod note;
 mod open;
 mod orphans;
-mod progress;
+mod pass_collector;
+mod position;
 mod recopy;
 mod record;
 mod recorder;
-mod review;
 mod select;
 mod server;
-mod sift;
+mod snapshot;
 mod sql;
-mod staged;
 mod stream;
 mod table_checks;
+mod table_state;
 mod unmined;
 
 use std::collections::BTreeSet;
@@ -41,53 +41,53 @@ use plugin_sdk::{Shape, TableName};
 use serde::Deserialize;
 use tracing::warn;
 
+use self::catalog_poller::CatalogPoller;
+use self::connection::{Session, check_incarnation};
 use self::dictionary::Dictionary;
-use self::link::{Session, check_incarnation};
 use self::miner::Miner;
-use self::note::TableStates;
-pub use self::progress::describe;
-use self::progress::{Place, Progress};
+pub use self::position::describe;
+use self::position::{PositionTracker, RedoPosition};
 pub use self::record::{Recording, record};
 use self::recorder::Recorder;
-use self::review::Review;
 use self::server::Server;
-use self::stream::{End, Stream};
+use self::stream::{RedoStream, StreamEnd};
+use self::table_state::TableStates;
 use self::unmined::OpenTransactions;
-use crate::capture::Header;
-use crate::player::Player;
-use crate::settings::{Settings, Start};
+use crate::capture::CaptureHeader;
+use crate::decoder::RedoDecoder;
+use crate::settings::{OracleSettings, StartMode};
 
-pub struct Live {
-    parts: Parts,
+pub struct LiveSource {
+    components: Components,
     identity: String,
-    header: Header,
-    ledger: TableStates,
-    review: Review,
+    header: CaptureHeader,
+    table_states: TableStates,
+    poller: CatalogPoller,
     /// The tables that the state folder does not have yet.
-    fresh: BTreeSet<TableName>,
-    /// As at the position, with the columns that each has got since.
+    new_tables: BTreeSet<TableName>,
+    /// The tables' shapes at the position, with the columns that each has gained since.
     shapes: Vec<Shape>,
-    /// The SCN at which it was opened.
+    /// The SCN at which the source was opened.
     opened_at: u64,
-    /// As listed just before that.
+    /// The transactions that were open just before `opened_at`.
     open_transactions: OpenTransactions,
     /// Where a first run begins, until `seek` says otherwise.
-    place: Place,
+    position: RedoPosition,
     is_first_run: bool,
 }
 
-/// What the stream works with.
-struct Parts {
-    settings: Settings,
+/// The settings, sessions and decoder that opening hands to the stream.
+struct Components {
+    settings: OracleSettings,
     server: Server,
     dictionary: Dictionary,
     miner: Miner,
-    /// Inside the captured container, for its catalog and its rows.
+    /// A session inside the captured container, for its dictionary and its rows.
     session: Session,
-    player: Player,
+    decoder: RedoDecoder,
 }
 
-impl Source for Live {
+impl Source for LiveSource {
     fn identity(&self) -> String {
         self.identity.clone()
     }
@@ -100,18 +100,18 @@ impl Source for Live {
         false
     }
 
-    fn seek(&mut self, position: &Position) -> Result<Vec<Shape>> {
-        let place = Place::deserialize(position)
+    fn seek(&mut self, stored: &Position) -> Result<Vec<Shape>> {
+        let position = RedoPosition::deserialize(stored)
             .with_context(|| format!("the position is damaged; {RESYNC}"))?;
-        check_incarnation(place.incarnation, self.place.incarnation)?;
-        (self.place, self.is_first_run) = (place, false);
-        let mut shapes = self.parts.player.decoder.catalog.shapes();
-        shapes.retain(|shape| !self.fresh.contains(&shape.name));
+        check_incarnation(position.incarnation, self.position.incarnation)?;
+        (self.position, self.is_first_run) = (position, false);
+        let mut shapes = self.components.decoder.assembler.catalog.shapes();
+        shapes.retain(|shape| !self.new_tables.contains(&shape.name));
         Ok(shapes)
     }
 
     fn check(&mut self, findings: &mut Findings) -> Result<()> {
-        self.check_retention(findings).map_err(faults::with_remedy)
+        self.check_retention(findings).map_err(errors::with_remedy)
     }
 
     fn run(self: Box<Self>, batcher: &mut Batcher, source_options: &SourceOptions) -> Result<()> {
@@ -120,69 +120,86 @@ impl Source for Live {
     }
 }
 
-impl Live {
-    fn end(&self, source_options: &SourceOptions) -> End {
-        if source_options.once { End::Settled(self.opened_at) } else { End::Never }
+impl LiveSource {
+    fn end(&self, source_options: &SourceOptions) -> StreamEnd {
+        if source_options.once { StreamEnd::CaughtUp(self.opened_at) } else { StreamEnd::Never }
     }
 
     fn stream(
         mut self,
         batcher: &mut Batcher,
         source_options: &SourceOptions,
-        end: End,
+        end: StreamEnd,
         recorder: &mut Recorder,
     ) -> Result<()> {
         if self.is_first_run {
             self.begin_without_snapshot(source_options)?;
         }
         // A capture cannot take back the rows of its open transactions, so it mines nothing twice.
-        if recorder.is_enabled() && self.place.partial_until.take().is_some() {
-            warn!("the capture lacks what open transactions did before SCN {}", self.place.start);
+        if recorder.is_enabled() && self.position.partial_until.take().is_some() {
+            warn!(
+                "the capture lacks what open transactions did before SCN {}",
+                self.position.start
+            );
         }
-        for name in &self.fresh {
-            self.ledger.edit(name)?.unmined = self.open_transactions.begun_before(self.place.start);
+        for name in &self.new_tables {
+            self.table_states.edit(name)?.unmined =
+                self.open_transactions.begun_before(self.position.start);
         }
-        self.ledger.check_were_read(&source_options.preloaded)?;
-        let Self { mut parts, ledger, review, fresh, place, .. } = self;
-        (parts.session.under_way, parts.miner.session.under_way) = (true, true);
-        for table in
-            parts.player.decoder.catalog.tables().filter(|own| fresh.contains(&own.shape.name))
+        self.table_states.check_were_read(&source_options.preloaded)?;
+        let Self { mut components, table_states, poller, new_tables, position, .. } = self;
+        (components.session.waits_out_outages, components.miner.session.waits_out_outages) =
+            (true, true);
+        for table in components
+            .decoder
+            .assembler
+            .catalog
+            .tables()
+            .filter(|table| new_tables.contains(&table.shape.name))
         {
             batcher.new_table(&table.shape)?;
         }
         if recorder.is_enabled() {
-            for (name, note) in ledger.captured() {
+            for (name, state) in table_states.captured() {
                 recorder
-                    .table(&note.definition)
-                    .and_then(|()| recorder.cut(name, note.cut, false))?;
+                    .table(&state.definition)
+                    .and_then(|()| recorder.cut(name, state.cut, false))?;
             }
         }
-        let (progress, tables) = (Progress::new(place), parts.settings.tables.clone());
-        let mut out = Emitter::new(batcher, progress, ledger, tables);
-        out.flush()?;
-        let mut stream =
-            Stream::new(parts, out, recorder, review, source_options.full_rows.clone(), end);
-        stream.look_at_catalog()?;
+        let (tracker, tables) =
+            (PositionTracker::new(position), components.settings.tables.clone());
+        let mut emitter = Emitter::new(batcher, tracker, table_states, tables);
+        emitter.flush()?;
+        let mut stream = RedoStream::new(
+            components,
+            emitter,
+            recorder,
+            poller,
+            source_options.full_rows.clone(),
+            end,
+        );
+        stream.poll_catalog()?;
         stream.run()
     }
 
     fn begin_without_snapshot(&mut self, source_options: &SourceOptions) -> Result<()> {
-        let cut = match self.parts.settings.start {
-            Start::Snapshot => return Ok(()),
-            Start::Latest => self.opened_at,
-            Start::Scn(scn) => {
-                self.place.partial_until = Some(self.opened_at);
-                self.place.mined_from = Some(self.place.start);
+        let cut = match self.components.settings.start {
+            StartMode::Snapshot => return Ok(()),
+            StartMode::Latest => self.opened_at,
+            StartMode::Scn(scn) => {
+                self.position.partial_until = Some(self.opened_at);
+                self.position.mined_from = Some(self.position.start);
                 scn
             }
         };
-        for name in &self.fresh {
-            let note = self.ledger.skip_snapshot(name, source_options.preloaded.contains(name))?;
+        for name in &self.new_tables {
+            let state =
+                self.table_states.skip_snapshot(name, source_options.preloaded.contains(name))?;
             // The targets may lack any row.
-            (note.cut, note.whole_until) = (Some(cut), u64::MAX);
+            (state.cut, state.full_rows_until) = (Some(cut), u64::MAX);
             if cut < self.opened_at {
-                note.definition.since_scn = Some(self.opened_at);
-                self.parts.player.decoder.catalog.define(note.definition.clone())?;
+                state.definition.since_scn = Some(self.opened_at);
+                self.components.decoder.assembler.catalog.define(state.definition.clone())?;
             }
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! Connects, checks, and finds the tables and the place to start from.
+//! Opens the live source: connects, runs the checks, and finds the tables and the start position.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,110 +8,128 @@ use cdc_core::findings::Findings;
 use cdc_source_kit::{BadInput, SourceContext};
 use plugin_sdk::{Shape, TableName};
 
-use super::checks::NOT_GRANTED;
-use super::dictionary::{Dictionary, Stamp};
-use super::faults::{Doubt, has_code, with_remedy};
-use super::link::{Link, Session};
-use super::miner::{Miner, lost};
-use super::note::{Note, TableStates};
-use super::progress::Place;
-use super::review::{Review, newcomers};
+use super::catalog_poller::{CatalogPoller, uncaptured_tables};
+use super::connection::{OracleConnection, Session};
+use super::database_checks::NOT_GRANTED;
+use super::dictionary::{DdlStamp, Dictionary};
+use super::errors::{TransientError, has_code, with_remedy};
+use super::miner::{Miner, gap_error};
+use super::position::RedoPosition;
 use super::server::{Container, Server};
 use super::sql::Sql;
+use super::table_state::{OracleTableState, TableStates};
 use super::unmined::OpenTransactions;
-use super::{Live, Parts, coverage, layout, logs};
-use crate::player::Player;
-use crate::settings::{Settings, Start};
-use crate::table::Table;
+use super::{Components, LiveSource, coverage, layout, logs};
+use crate::decoder::RedoDecoder;
+use crate::settings::{OracleSettings, StartMode};
+use crate::table::CapturedTable;
 
-fn of_server(error: Error) -> Error {
+fn as_bad_input(error: Error) -> Error {
     BadInput::wrap(with_remedy(error))
 }
 
 /// Runs checks that may be tried again, and keeps the findings of the last try.
-fn examine<T>(
+fn run_checks<T>(
     session: &mut Session,
     findings: &mut Findings,
-    mut check: impl FnMut(&Link, &mut Findings) -> Result<T>,
+    mut check: impl FnMut(&OracleConnection, &mut Findings) -> Result<T>,
 ) -> Result<T> {
-    let outcome = session.persist(|link| {
-        let mut own = Findings::default();
-        Ok((check(link, &mut own)?, own))
+    let outcome = session.with_retries(|connection| {
+        let mut of_try = Findings::default();
+        Ok((check(connection, &mut of_try)?, of_try))
     });
-    let (done, own) = outcome.map_err(of_server)?;
-    findings.append(own);
+    let (done, of_last_try) = outcome.map_err(as_bad_input)?;
+    findings.append(of_last_try);
     Ok(done)
 }
 
-impl Live {
+impl LiveSource {
     pub fn open(
-        mut settings: Settings,
+        mut settings: OracleSettings,
         pipeline: &str,
-        memory: SourceContext,
+        context: SourceContext,
         findings: &mut Findings,
     ) -> Result<Self> {
-        let mut root = Session::new(settings.login.clone(), memory.run.clone());
-        root.link().map_err(of_server)?;
+        let mut root = Session::new(settings.login.clone(), context.run.clone());
+        root.connection().map_err(as_bad_input)?;
         let pdb = settings.login.pdb.as_deref();
-        let server = root.persist(|link| Server::read(link, pdb)).map_err(of_server)??;
-        findings.passed(format!("{} connects to {}", server.user, describe(&server.container)));
-        if !examine(&mut root, findings, |link, findings| server.check_views(link, findings))? {
-            return Err(of_server(anyhow!("the database cannot be checked without those views")));
+        let server = root
+            .with_retries(|connection| Server::read(connection, pdb))
+            .map_err(as_bad_input)??;
+        findings.passed(format!(
+            "{} connects to {}",
+            server.user,
+            describe_container(&server.container)
+        ));
+        if !run_checks(&mut root, findings, |connection, findings| {
+            server.check_views(connection, findings)
+        })? {
+            return Err(as_bad_input(anyhow!(
+                "the database cannot be checked without those views"
+            )));
         }
         let (mut session, dictionary) =
             (root.sibling(server.tenant()), Dictionary::new(&server.container));
         session.in_pdb = server.has_pdb();
-        let database = session.persist(|link| server.database(link)).map_err(of_server)?;
-        root.hold_to(database.incarnation);
-        let can_mine =
-            examine(&mut root, findings, |link, findings| server.check_database(link, findings))?;
-        let mut miner = Miner::new(root, server.container.clone(), memory.folder.clone());
+        let database =
+            session.with_retries(|connection| server.database(connection)).map_err(as_bad_input)?;
+        root.pin_incarnation(database.incarnation);
+        let can_mine = run_checks(&mut root, findings, |connection, findings| {
+            server.check_database(connection, findings)
+        })?;
+        let mut miner = Miner::new(root, server.container.clone(), context.folder.clone());
         if can_mine {
-            try_mining(&mut miner, &server, findings);
+            probe_miner(&mut miner, &server, findings);
         }
 
-        let mut ledger = TableStates::load(&memory.notes).map_err(of_server)?;
+        let mut table_states = TableStates::load(&context.notes).map_err(as_bad_input)?;
         // In this order: what is open at `opened_at` began after the floor, or is among those listed.
-        let (open_transactions, start, opened_at, listing) = (session.persist(|link| {
-            let floor = logs::floor(link, link.now()?.0)?;
-            let open = OpenTransactions::read(link)?;
-            let start = match memory.notes.is_empty() {
-                true => open.earliest_minable(link, floor)?,
+        let (open_transactions, start, opened_at, listing) = (session.with_retries(|connection| {
+            let floor = logs::floor(connection, connection.now()?.0)?;
+            let open = OpenTransactions::read(connection)?;
+            let start = match context.notes.is_empty() {
+                true => open.earliest_minable(connection, floor)?,
                 false => floor,
             };
-            let start = first_scn(link, settings.start)?.min(start);
-            Ok((open, start, link.now()?.0, dictionary.list(link)?))
+            let start = first_scn(connection, settings.start)?.min(start);
+            Ok((open, start, connection.now()?.0, dictionary.list(connection)?))
         }))
-        .map_err(of_server)?;
-        let known: BTreeSet<&TableName> =
-            listing.keys().chain(ledger.captured().keys()).chain(ledger.removed()).collect();
+        .map_err(as_bad_input)?;
+        let known: BTreeSet<&TableName> = listing
+            .keys()
+            .chain(table_states.captured().keys())
+            .chain(table_states.removed())
+            .collect();
         settings.tables.bind(&Vec::from_iter(known), true).map_err(|error| {
             anyhow!(
                 "{error:#} ({} sees only the tables that it has the grant SELECT on)",
                 server.user
             )
         })?;
-        let left_out = ledger.captured().iter().filter(|(name, _)| !settings.tables.has(name));
-        for definition in left_out.map(|(_, note)| note.definition.clone()).collect::<Vec<_>>() {
-            ledger.set_former_shape(Table::new(definition).map_err(of_server)?.shape);
+        let left_out =
+            table_states.captured().iter().filter(|(name, _)| !settings.tables.has(name));
+        for definition in left_out.map(|(_, state)| state.definition.clone()).collect::<Vec<_>>() {
+            table_states
+                .set_former_shape(CapturedTable::new(definition).map_err(as_bad_input)?.shape);
         }
-        ledger.retain(&settings.tables);
+        table_states.retain(&settings.tables);
 
-        let player =
-            Player::new(pipeline, settings.tables.clone(), &database.header, memory.folder);
-        let player = player.map_err(of_server)?;
-        let place = Place { start, incarnation: database.incarnation, ..Place::default() };
+        let decoder =
+            RedoDecoder::new(pipeline, settings.tables.clone(), &database.header, context.folder);
+        let decoder = decoder.map_err(as_bad_input)?;
+        let position =
+            RedoPosition { start, incarnation: database.incarnation, ..RedoPosition::default() };
         let mut live = Self {
-            parts: Parts { settings, server, dictionary, miner, session, player },
+            components: Components { settings, server, dictionary, miner, session, decoder },
             identity: database.identity,
             header: database.header,
-            ledger,
-            review: Review::default(),
-            fresh: BTreeSet::new(),
+            table_states,
+            poller: CatalogPoller::default(),
+            new_tables: BTreeSet::new(),
             shapes: Vec::new(),
             opened_at,
             open_transactions,
-            place,
+            position,
             is_first_run: true,
         };
         live.load_tables(&listing, findings).map(|()| live)
@@ -119,15 +137,16 @@ impl Live {
 
     fn load_tables(
         &mut self,
-        listing: &BTreeMap<TableName, Stamp>,
+        listing: &BTreeMap<TableName, DdlStamp>,
         findings: &mut Findings,
     ) -> Result<()> {
-        let Parts { settings, server, dictionary, session, player, .. } = &mut self.parts;
+        let Components { settings, server, dictionary, session, decoder, .. } =
+            &mut self.components;
         let taken =
             || listing.keys().filter(|name| settings.tables.takes(&name.schema, &name.table));
-        let present = examine(session, findings, |link, findings| {
-            let present = dictionary.describe(link, taken())?;
-            match (server.check_tables(link, &present, findings)?.len(), present.len()) {
+        let present = run_checks(session, findings, |connection, findings| {
+            let present = dictionary.describe(connection, taken())?;
+            match (server.check_tables(connection, &present, findings)?.len(), present.len()) {
                 (0, 1) => findings.passed("its table can be read, and logs whole rows"),
                 (0, count) => {
                     findings.passed(format!("{count} tables can be read, and log whole rows"))
@@ -137,61 +156,65 @@ impl Live {
             Ok(present)
         })?;
         let present: BTreeMap<TableName, _> =
-            present.into_iter().map(|own| (own.name(), own)).collect();
-        for name in newcomers(listing, &settings.tables, &self.ledger) {
-            // The stream takes up one whose targets must first be emptied under their old shape.
-            if let (Some(definition), None) = (present.get(name), self.ledger.former_shape(name)) {
-                self.ledger.add(name, Note::new(definition.clone(), self.opened_at));
-                self.fresh.insert(name.clone());
+            present.into_iter().map(|table| (table.name(), table)).collect();
+        for name in uncaptured_tables(listing, &settings.tables, &self.table_states) {
+            // A table whose targets must first be emptied under their old shape is added by the
+            // stream.
+            if let (Some(definition), None) =
+                (present.get(name), self.table_states.former_shape(name))
+            {
+                self.table_states
+                    .add(name, OracleTableState::new(definition.clone(), self.opened_at));
+                self.new_tables.insert(name.clone());
             }
         }
         for (name, present) in &present {
-            let Some(note) = self.ledger.get(name) else { continue };
-            let definition = layout::with_defaults(note.definition.clone(), present);
-            if definition != note.definition {
-                self.ledger.edit(name)?.definition = definition;
+            let Some(state) = self.table_states.get(name) else { continue };
+            let definition = layout::with_defaults(state.definition.clone(), present);
+            if definition != state.definition {
+                self.table_states.edit(name)?.definition = definition;
             }
         }
-        let catalog = &mut player.decoder.catalog;
-        for (name, note) in self.ledger.captured() {
-            catalog.define(note.definition.clone()).map_err(of_server)?;
-            catalog.pasts.insert(name.clone(), note.past.clone());
-            if let Some((own, stamp)) = present.get(name).zip(listing.get(name))
-                && layout::is_same(own, &note.definition)
-                && own.partition_ids.is_empty()
+        let catalog = &mut decoder.assembler.catalog;
+        for (name, state) in self.table_states.captured() {
+            catalog.define(state.definition.clone()).map_err(as_bad_input)?;
+            catalog.column_histories.insert(name.clone(), state.column_history.clone());
+            if let Some((definition, stamp)) = present.get(name).zip(listing.get(name))
+                && layout::is_same(definition, &state.definition)
+                && definition.partition_ids.is_empty()
             {
-                self.review.saw(name, stamp);
+                self.poller.mark_unchanged(name, stamp);
             }
         }
         // The rest of the pipeline file may already name what DDL is yet to bring.
         let mut shapes: BTreeMap<TableName, Shape> = BTreeMap::new();
-        let present = present.into_values().map(|own| Ok(Table::new(own)?.shape));
+        let present = present.into_values().map(|table| Ok(CapturedTable::new(table)?.shape));
         for shape in catalog.shapes().into_iter().map(Ok).chain(present) {
-            unite(&mut shapes, shape.map_err(of_server)?);
+            unite(&mut shapes, shape.map_err(as_bad_input)?);
         }
         self.shapes = shapes.into_values().collect();
         Ok(())
     }
 
     pub(super) fn check_retention(&mut self, findings: &mut Findings) -> Result<()> {
-        let Parts { miner, server, settings, .. } = &mut self.parts;
-        if let (Start::Scn(scn), true) = (settings.start, self.is_first_run) {
+        let Components { miner, server, settings, .. } = &mut self.components;
+        if let (StartMode::Scn(scn), true) = (settings.start, self.is_first_run) {
             ensure!(
                 scn <= self.opened_at,
                 "`start` names SCN {scn}, and the database is only at {}",
                 self.opened_at
             );
         }
-        let start = self.place.start;
-        let covered = miner.session.persist(|link| {
-            let threads = logs::list(link, start)?;
-            if let Some(hole) =
-                coverage::first_hole(&threads, start).filter(|hole| hole.scn <= self.opened_at)
+        let start = self.position.start;
+        let covered = miner.session.with_retries(|connection| {
+            let threads = logs::list(connection, start)?;
+            if let Some(gap) =
+                coverage::first_gap(&threads, start).filter(|gap| gap.scn <= self.opened_at)
             {
-                return Err(lost(&hole).into());
+                return Err(gap_error(&gap).into());
             }
             let mut firsts = threads.iter().filter_map(|thread| thread.logs.values().next());
-            let older: u64 = link.row(Sql::build(|sql| {
+            let older: u64 = connection.row(Sql::build(|sql| {
                 format!(
                     "SELECT COUNT(*) FROM V$ARCHIVED_LOG WHERE STATUS = 'A' AND NEXT_CHANGE# <= {}",
                     sql.bind(start)
@@ -205,21 +228,21 @@ impl Live {
                 format!("SCN {start}, where mining begins, is in the oldest log that is left; keep logs for longer"),
                 server.retention_fix(),
             ),
-            Err(error) if error.is::<Doubt>() && self.is_first_run => findings.fault(
+            Err(error) if error.is::<TransientError>() && self.is_first_run => findings.fault(
                 format!(
                     "mining must begin at SCN {start}, and {}. Restore that log, or change `start`",
                     error.to_string().split(". ").next().unwrap_or_default()
                 ),
                 server.retention_fix(),
             ),
-            Err(error) if error.is::<Doubt>() => findings.fault(error.to_string(), server.retention_fix()),
+            Err(error) if error.is::<TransientError>() => findings.fault(error.to_string(), server.retention_fix()),
             Err(error) => return Err(error),
         }
         Ok(())
     }
 }
 
-fn describe(container: &Container) -> String {
+fn describe_container(container: &Container) -> String {
     match container {
         Container::Before12 | Container::NonCdb => "a database with no containers".into(),
         Container::Root(pdb) => format!("the root, and mines the PDB {pdb} from there"),
@@ -227,9 +250,9 @@ fn describe(container: &Container) -> String {
     }
 }
 
-fn try_mining(miner: &mut Miner, server: &Server, findings: &mut Findings) {
+fn probe_miner(miner: &mut Miner, server: &Server, findings: &mut Findings) {
     let faults = findings.faults().count();
-    let tried = miner.try_out(|error| {
+    let tried = miner.probe(|error| {
         let is_known = has_code(error, &NOT_GRANTED);
         if is_known {
             server.mining_not_granted(error, findings);
@@ -243,9 +266,9 @@ fn try_mining(miner: &mut Miner, server: &Server, findings: &mut Findings) {
 
 /// Where mining must begin for a `start` in the past. The server reads a log from its beginning
 /// anyway, and that may hold the rest of a transaction which was open then.
-fn first_scn(link: &Link, start: Start) -> Result<u64> {
-    let Start::Scn(scn) = start else { return Ok(u64::MAX) };
-    let threads = logs::list(link, scn)?;
+fn first_scn(connection: &OracleConnection, start: StartMode) -> Result<u64> {
+    let StartMode::Scn(scn) = start else { return Ok(u64::MAX) };
+    let threads = logs::list(connection, scn)?;
     let firsts = threads.iter().filter_map(|thread| Some(thread.logs.values().next()?.first));
     Ok(firsts.max().map_or(scn, |first| first.min(scn)))
 }

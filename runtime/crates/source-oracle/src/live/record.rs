@@ -1,4 +1,5 @@
-//! `cdc-run record`: the live source with no state and no sinks, and a capture beside it.
+//! Implements `cdc-run record`, which runs the live source with no state and no sinks, and writes a
+//! capture.
 
 use std::path::PathBuf;
 use std::thread;
@@ -14,10 +15,10 @@ use jiff::SignedDuration;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
 
-use super::Live;
+use super::LiveSource;
 use super::recorder::Recorder;
-use super::stream::End;
-use crate::settings::{Settings, Start};
+use super::stream::StreamEnd;
+use crate::settings::{OracleSettings, StartMode};
 
 #[derive(clap::Args)]
 pub struct Recording {
@@ -51,49 +52,49 @@ fn duration(text: &str) -> Result<Duration, jiff::Error> {
     text.parse::<SignedDuration>()?.try_into()
 }
 
-/// `section` is an Oracle source's, less its `type`.
+/// `section` is an Oracle source's, without its `type`.
 pub fn record(section: Section, pipeline: &str, recording: &Recording) -> Result<()> {
     // Any plugin may be tried on it, so every row is to be whole.
-    let whole = FullRowTables::default();
-    whole.extend(vec![TableSelector::all(section.location())]);
-    let mut settings = Settings::read(section)?;
+    let full_rows = FullRowTables::default();
+    full_rows.extend(vec![TableSelector::all(section.location())]);
+    let mut settings = OracleSettings::read(section)?;
     settings.start = match *recording {
-        Recording { from_scn: Some(scn), .. } => Start::Scn(scn),
-        Recording { snapshot: true, .. } => Start::Snapshot,
-        Recording { no_snapshot: true, .. } => Start::Latest,
+        Recording { from_scn: Some(scn), .. } => StartMode::Scn(scn),
+        Recording { snapshot: true, .. } => StartMode::Snapshot,
+        Recording { no_snapshot: true, .. } => StartMode::Latest,
         _ => settings.start,
     };
     let scratch = scratch_folder().map_err(BadInput)?;
-    let (memory, mut findings) = (
+    let (context, mut findings) = (
         SourceContext { folder: scratch.path().into(), notes: [].into(), run: Default::default() },
         Findings::default(),
     );
     let batcher = Batcher::new(
-        memory.run.clone(),
-        Spool::new(memory.folder.clone()),
+        context.run.clone(),
+        Spool::new(context.folder.clone()),
         0,
         Vec::new(),
         Vec::new(),
         |_| Ok(()),
     );
-    let opened = Live::open(settings, pipeline, memory, &mut findings);
+    let opened = LiveSource::open(settings, pipeline, context, &mut findings);
     findings.enforce().map_err(BadInput)?;
     let mut live = opened?;
     live.check(&mut findings).and_then(|()| findings.enforce()).map_err(BadInput)?;
     let source_options =
-        SourceOptions { once: recording.once, full_rows: whole, ..SourceOptions::default() };
+        SourceOptions { once: recording.once, full_rows, ..SourceOptions::default() };
     Ok(write(live, batcher, source_options, recording).map_err(BadInput)?)
 }
 
 fn write(
-    live: Live,
+    live: LiveSource,
     mut batcher: Batcher,
     source_options: SourceOptions,
     recording: &Recording,
 ) -> Result<()> {
     let Recording { output, time, rows, to_scn, .. } = recording;
     let mut recorder = Recorder::create(output, &live.header, rows.unwrap_or(u64::MAX))?;
-    let end = to_scn.map_or(live.end(&source_options), End::At);
+    let end = to_scn.map_or(live.end(&source_options), StreamEnd::At);
     let shutdown = batcher.run().shutdown.clone();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (mut interrupt, mut terminate) = {

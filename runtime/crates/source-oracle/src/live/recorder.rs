@@ -1,4 +1,4 @@
-//! Writes a capture's lines.
+//! Writes the lines of a capture file.
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -11,11 +11,11 @@ use plugin_sdk::TableName;
 use serde::Serialize;
 use serde_json::value::RawValue;
 
+use super::fetched_row::FetchedRow;
 use super::select;
-use super::select::Values;
-use super::staged::Fetched;
-use crate::capture::{Cut, Header, ReadRow, SnapshotRow, Tagged};
-use crate::reread::{Request, When};
+use super::select::ColumnValues;
+use crate::capture::{CaptureHeader, Cut, ReadRow, SnapshotRow, TaggedLine};
+use crate::reread::{ReadTime, RereadRequest};
 use crate::table::TableDefinition;
 
 /// The default is disabled, and writes nothing.
@@ -27,12 +27,12 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn create(path: &Path, header: &Header, rows: u64) -> Result<Self> {
-        // It holds rows.
+    pub fn create(path: &Path, header: &CaptureHeader, rows: u64) -> Result<Self> {
+        // Only the owner may read the file, as it holds the tables' rows.
         let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
         let file = file.with_context(|| format!("cannot write {}", path.display()))?;
         let mut recorder = Self { file: Some(BufWriter::new(file)), rows_left: rows };
-        recorder.line(&Tagged::Capture(header.clone())).map(|()| recorder)
+        recorder.line(&TaggedLine::Capture(header.clone())).map(|()| recorder)
     }
 
     pub fn close(self) -> Result<()> {
@@ -52,12 +52,12 @@ impl Recorder {
     }
 
     pub fn table(&mut self, definition: &TableDefinition) -> Result<()> {
-        self.line(&Tagged::Table(definition.clone()))
+        self.line(&TaggedLine::Table(definition.clone()))
     }
 
     pub fn cut(&mut self, name: &TableName, scn: Option<u64>, empties: bool) -> Result<()> {
         let (owner, table_name) = (name.schema.clone(), name.table.clone());
-        self.line(&Tagged::Cut(Cut { owner, table_name, scn, empties }))
+        self.line(&TaggedLine::Cut(Cut { owner, table_name, scn, empties }))
     }
 
     pub fn row(&mut self, name: &TableName, scn: u64, time: &str, row: &str) -> Result<()> {
@@ -67,24 +67,28 @@ impl Recorder {
         self.count_row();
         let (owner, table_name) = (name.schema.clone(), name.table.clone());
         let (timestamp, values) = (Some(time.into()), serde_json::from_str(row)?);
-        self.line(&Tagged::Row(SnapshotRow { owner, table_name, scn, timestamp, values }))
+        self.line(&TaggedLine::Row(SnapshotRow { owner, table_name, scn, timestamp, values }))
     }
 
-    pub fn read(&mut self, request: &Request, values: Option<&Values>) -> Result<()> {
+    pub fn read(&mut self, request: &RereadRequest, values: Option<&ColumnValues>) -> Result<()> {
         if !self.is_enabled() {
             return Ok(());
         }
-        let Request { table, key, when, .. } = *request;
+        let RereadRequest { table, key, when, .. } = *request;
         let values = values
             .map(|values| RawValue::from_string(select::object(table, values)))
             .transpose()?;
         let key = key.iter().map(|json| serde_json::from_str(json)).collect::<Result<_, _>>()?;
         let TableName { schema: owner, table: table_name } = table.shape.name.clone();
         let row = ReadRow { owner, table_name, key, values: values.as_deref() };
-        self.line(&if when == When::BeforeCommit { Tagged::Before(row) } else { Tagged::Lobs(row) })
+        self.line(&if when == ReadTime::BeforeCommit {
+            TaggedLine::Before(row)
+        } else {
+            TaggedLine::Lobs(row)
+        })
     }
 
-    pub fn mined(&mut self, row: &Fetched) -> Result<()> {
+    pub fn mined(&mut self, row: &FetchedRow) -> Result<()> {
         self.line(row).with_context(|| format!("cannot record the row at SCN {}", row.scn))
     }
 

@@ -6,12 +6,12 @@ use cdc_source_kit::snapshot::after_key_condition;
 use oracle::Row;
 use plugin_sdk::{Bytes, Moment, Value, Zone};
 
-use super::link::{Link, bytes};
+use super::connection::{OracleConnection, bytes};
 use super::sql::{Bind, Sql, quote, quote_table};
 use crate::column::{ColumnDefinition, OracleType};
 use crate::lob::check_size;
 use crate::redo::Literal;
-use crate::table::Table;
+use crate::table::CapturedTable;
 use crate::value;
 
 /// The buffer of one round trip, LOBs aside.
@@ -19,24 +19,26 @@ const ARRAY_BYTES: usize = 4 << 20;
 /// LOBs come whole, each of up to an event's size.
 const LOB_ARRAY_ROWS: u32 = 8;
 
-/// Some of a table's columns.
-pub struct Selection<'t> {
-    table: &'t Table,
-    /// Each with its index among the table's fields.
+/// The columns of a table that a query selects.
+pub struct ColumnSelection<'t> {
+    table: &'t CapturedTable,
+    /// Each column with its index among the table's fields.
     columns: Vec<(usize, &'t ColumnDefinition)>,
 }
 
 /// The JSON of each selected column, with its index among the table's fields.
-pub type Values = Vec<(usize, String)>;
+pub type ColumnValues = Vec<(usize, String)>;
 
-impl<'t> Selection<'t> {
+impl<'t> ColumnSelection<'t> {
     /// `wanted` is given each column's index among the table's fields.
-    pub fn new(table: &'t Table, wanted: impl Fn(usize) -> bool) -> Self {
-        let captured = table.definition.columns.iter().filter(|own| own.is_captured()).enumerate();
+    pub fn new(table: &'t CapturedTable, wanted: impl Fn(usize) -> bool) -> Self {
+        let captured =
+            table.definition.columns.iter().filter(|column| column.is_captured()).enumerate();
         Self { table, columns: captured.filter(|(index, _)| wanted(*index)).collect() }
     }
 
-    /// Up to `rows` rows in the order of the key, from behind `after`; of a keyless table, all.
+    /// Selects up to `rows` rows after the key `after`, in key order. Of a keyless table it selects
+    /// all.
     pub fn chunk(&self, scn: u64, after: Option<&[String]>, rows: u32) -> Result<Sql> {
         let mut sql = Sql::default();
         let from = self.from(&mut sql, Some(scn));
@@ -56,7 +58,7 @@ impl<'t> Selection<'t> {
             self.list(),
             order.join(", ")
         );
-        sql.most_rows = Some(rows as usize);
+        sql.max_rows = Some(rows as usize);
         // Release 11 has no FETCH FIRST, and a subquery may not select a LONG.
         if !self.columns.iter().any(|(_, column)| column.is_long()) {
             sql.text = format!("SELECT * FROM ({}) WHERE ROWNUM <= {rows}", sql.text);
@@ -64,7 +66,7 @@ impl<'t> Selection<'t> {
         Ok(sql)
     }
 
-    /// Finds no row, and fails if the columns cannot be selected.
+    /// A query that finds no row, and fails if the columns cannot be selected.
     pub fn probe(&self) -> Sql {
         Sql::build(|sql| {
             format!("SELECT {} FROM {} WHERE 1 = 0", self.list(), self.from(sql, None))
@@ -90,23 +92,23 @@ impl<'t> Selection<'t> {
 
     pub fn read(
         &self,
-        link: &Link,
+        connection: &OracleConnection,
         sql: &Sql,
-        mut take: impl FnMut(&Values) -> Result<()>,
+        mut visit: impl FnMut(&ColumnValues) -> Result<()>,
     ) -> Result<()> {
         let rows = u32::try_from(ARRAY_BYTES / (2 * self.table.width))?.clamp(1, 2000);
         let has_lobs =
             self.columns.iter().any(|(_, column)| column.is_out_of_line() || column.is_object());
-        let mut values: Values =
+        let mut values: ColumnValues =
             self.columns.iter().map(|(index, _)| (*index, String::new())).collect();
-        link.each(sql, if has_lobs { LOB_ARRAY_ROWS } else { rows }, |row| {
-            let mut place = 0;
+        connection.each(sql, if has_lobs { LOB_ARRAY_ROWS } else { rows }, |row| {
+            let mut expression = 0;
             for ((_, column), (_, json)) in self.columns.iter().zip(&mut values) {
                 json.clear();
-                write(column, row, &mut place, json)
+                write(column, row, &mut expression, json)
                     .with_context(|| format!("{}.{}", self.table.shape.name, column.column_name))?;
             }
-            take(&values)
+            visit(&values)
         })
     }
 
@@ -125,7 +127,8 @@ impl<'t> Selection<'t> {
     fn key_pairs(&self, sql: &mut Sql, key: &[impl AsRef<str>]) -> Result<Vec<(String, String)>> {
         ensure!(key.len() == self.table.key.len(), "a key does not fit its table");
         let pairs = self.table.shape.key.iter().zip(key).map(|(name, json)| {
-            let column = self.table.definition.columns.iter().find(|own| own.column_name == *name);
+            let column =
+                self.table.definition.columns.iter().find(|column| column.column_name == *name);
             let value = bind(
                 column.context("a key column is missing")?,
                 &Value::parse(json.as_ref())?,
@@ -157,9 +160,14 @@ fn expressions(column: &ColumnDefinition) -> Vec<String> {
     vec![length.clone(), format!("CASE WHEN {length} <= {MAX_ROW_BYTES} THEN {lob} END")]
 }
 
-/// `place` is that of the column's first expression, and moves past its last.
-fn write(column: &ColumnDefinition, row: &Row, place: &mut usize, out: &mut String) -> Result<()> {
-    let mut next = || std::mem::replace(place, *place + 1);
+/// `expression` is the index of the column's first expression, and moves past its last.
+fn write(
+    column: &ColumnDefinition,
+    row: &Row,
+    expression: &mut usize,
+    out: &mut String,
+) -> Result<()> {
+    let mut next = || std::mem::replace(expression, *expression + 1);
     let (kind, mut is_null) = (column.kind(), None);
     if kind.is_lob() || column.is_object() {
         let length: Option<usize> = row.get(next())?;
@@ -208,7 +216,7 @@ fn bind(column: &ColumnDefinition, value: &Value, sql: &mut Sql) -> Result<Strin
 }
 
 /// A JSON object, as events have their rows.
-pub fn object(table: &Table, values: &Values) -> String {
+pub fn object(table: &CapturedTable, values: &ColumnValues) -> String {
     let members =
         values.iter().flat_map(|(index, json)| [",", &table.fields[*index].member_json, json]);
     ["{"].into_iter().chain(members.skip(1)).chain(["}"]).collect()

@@ -1,11 +1,11 @@
-//! What kind of database a connection leads to.
+//! Finds out what kind of database a connection leads to.
 
 use anyhow::{Result, bail};
 
-use super::faults::has_code;
-use super::link::{Incarnation, Link};
+use super::connection::{Incarnation, OracleConnection};
+use super::errors::has_code;
 use crate::capture;
-use crate::capture::Header;
+use crate::capture::CaptureHeader;
 
 #[derive(Clone, PartialEq)]
 pub enum Container {
@@ -19,7 +19,7 @@ pub enum Container {
 
 pub struct Server {
     pub container: Container,
-    /// As the database spells it.
+    /// The user's name as the database spells it.
     pub user: String,
     pub is_rds: bool,
 }
@@ -29,21 +29,22 @@ pub struct Database {
     pub incarnation: Incarnation,
     /// The DBID, and the PDB's if there is one.
     pub identity: String,
-    pub header: Header,
+    pub header: CaptureHeader,
 }
 
 impl Server {
     /// Needs no grant. `pdb` is the pipeline's. The inner error is a fault of the pipeline file.
-    pub fn read(link: &Link, pdb: Option<&str>) -> Result<Result<Self>> {
-        let container = link.row::<(u32, String)>(
+    pub fn read(connection: &OracleConnection, pdb: Option<&str>) -> Result<Result<Self>> {
+        let container = connection.row::<(u32, String)>(
             "SELECT SYS_CONTEXT('USERENV', 'CON_ID'), SYS_CONTEXT('USERENV', 'CON_NAME') FROM DUAL",
         );
         let container = match container {
             Err(error) if has_code(&error, &[2003]) => None,
             container => Some(container?),
         };
-        let user = link.row("SELECT USER FROM DUAL")?;
-        let rds: u32 = link.row("SELECT COUNT(*) FROM ALL_USERS WHERE USERNAME = 'RDSADMIN'")?;
+        let user = connection.row("SELECT USER FROM DUAL")?;
+        let rds: u32 =
+            connection.row("SELECT COUNT(*) FROM ALL_USERS WHERE USERNAME = 'RDSADMIN'")?;
         Ok(choose(container, pdb).map(|container| Self { container, user, is_rds: rds > 0 }))
     }
 
@@ -56,23 +57,23 @@ impl Server {
         if let Container::Root(pdb) = &self.container { Some(pdb) } else { None }
     }
 
-    /// `link` is inside the captured container.
-    pub fn database(&self, link: &Link) -> Result<Database> {
-        let incarnation = link.incarnation(self.has_pdb())?;
-        let (mut name, db_time_zone, server_time_zone): (String, _, _) =
-            link.row("SELECT NAME, DBTIMEZONE, TO_CHAR(SYSTIMESTAMP, 'TZH:TZM') FROM V$DATABASE")?;
+    /// `connection` is inside the captured container.
+    pub fn database(&self, connection: &OracleConnection) -> Result<Database> {
+        let incarnation = connection.incarnation(self.has_pdb())?;
+        let (mut name, db_time_zone, server_time_zone): (String, _, _) = connection
+            .row("SELECT NAME, DBTIMEZONE, TO_CHAR(SYSTIMESTAMP, 'TZH:TZM') FROM V$DATABASE")?;
         let mut identity = format!("the Oracle database with DBID {}", incarnation.dbid);
         if let Container::Root(pdb) | Container::Pdb(pdb) = &self.container {
-            let id: u64 = link.row("SELECT SYS_CONTEXT('USERENV', 'CON_DBID') FROM DUAL")?;
+            let id: u64 = connection.row("SELECT SYS_CONTEXT('USERENV', 'CON_DBID') FROM DUAL")?;
             identity = format!("the PDB with DBID {id} in {identity}");
             name.clone_from(pdb);
         }
         let parameter = |name: &str| {
-            link.row(&*format!(
+            connection.row(&*format!(
                 "SELECT VALUE FROM NLS_DATABASE_PARAMETERS WHERE PARAMETER = '{name}'"
             ))
         };
-        let header = Header {
+        let header = CaptureHeader {
             version: Some(capture::VERSION),
             db: Some(name),
             server_time_zone,

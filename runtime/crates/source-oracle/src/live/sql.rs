@@ -1,4 +1,4 @@
-//! A statement with its bound values.
+//! Builds SQL statements with their bound values.
 
 use oracle::sql_type::{OracleType, ToSql};
 use oracle::{Connection, SqlValue};
@@ -11,8 +11,8 @@ const LIST_ITEMS: usize = 1000;
 pub struct Sql {
     pub text: String,
     pub values: Vec<Bind>,
-    /// No more rows are fetched.
-    pub most_rows: Option<usize>,
+    /// At most this many rows are fetched.
+    pub max_rows: Option<usize>,
 }
 
 pub enum Bind {

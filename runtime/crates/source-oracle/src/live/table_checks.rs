@@ -1,4 +1,5 @@
-//! What a table must allow, and what keeps LogMiner from mining it, as far as the dictionary shows.
+//! Checks each table for missing grants and settings, and for what keeps LogMiner from mining it,
+//! as far as the dictionary shows.
 
 use std::collections::BTreeSet;
 
@@ -6,46 +7,46 @@ use anyhow::Result;
 use cdc_core::findings::Findings;
 use plugin_sdk::TableName;
 
-use super::checks::NOT_GRANTED;
-use super::faults::{Action, action, brief, has_code};
-use super::link::Link;
-use super::select::Selection;
+use super::connection::OracleConnection;
+use super::database_checks::NOT_GRANTED;
+use super::errors::{ErrorAction, action, has_code, short_message};
+use super::select::ColumnSelection;
 use super::server::Server;
 use super::sql::{Sql, quote, quote_table};
 use crate::column::{ColumnDefinition, OracleType};
 use crate::raw::knows_charset;
-use crate::table::{Table, TableDefinition};
+use crate::table::{CapturedTable, TableDefinition};
 
 /// LogMiner gives no change at all of a table that has one of these.
 const UNMINABLE_TYPES: [&str; 4] = ["BOOLEAN", "JSON", "VECTOR", "BFILE"];
 const LONGEST_NAME: usize = 30;
 
-/// What keeps LogMiner from a table, by Oracle's Utilities guide.
-struct Obstacle {
+/// A feature that keeps LogMiner from mining a table, by Oracle's Utilities guide.
+struct UnsupportedFeature {
     what: &'static str,
-    /// The `COMPATIBLE` from which it is none.
+    /// The `COMPATIBLE` level from which LogMiner supports the feature.
     until: Option<&'static [u32]>,
     /// A table without such a column cannot have it. Not every database has every view.
     needs: fn(&ColumnDefinition) -> bool,
-    /// For the tables that have it; a condition on their owner completes it.
+    /// Lists the tables that have the feature. A condition on their owner completes it.
     query: &'static str,
 }
 
-const OBSTACLES: [Obstacle; 4] = [
-    Obstacle {
+const UNSUPPORTED_FEATURES: [UnsupportedFeature; 4] = [
+    UnsupportedFeature {
         what: "a nested table",
         until: None,
         needs: ColumnDefinition::is_object,
         query: "SELECT OWNER, PARENT_TABLE_NAME FROM ALL_NESTED_TABLES WHERE",
     },
     // The guide allows it, but its changes are logged under another object than the table.
-    Obstacle {
+    UnsupportedFeature {
         what: "an overflow segment",
         until: None,
         needs: |_| true,
         query: "SELECT OWNER, IOT_NAME FROM ALL_TABLES WHERE IOT_TYPE = 'IOT_OVERFLOW' AND",
     },
-    Obstacle {
+    UnsupportedFeature {
         what: "a VARRAY",
         until: Some(&[12, 2]),
         needs: ColumnDefinition::is_object,
@@ -53,65 +54,70 @@ const OBSTACLES: [Obstacle; 4] = [
             AND (DATA_TYPE_OWNER, DATA_TYPE) IN (SELECT C.OWNER, C.TYPE_NAME FROM ALL_COLL_TYPES C \
             WHERE C.COLL_TYPE = 'VARYING ARRAY') AND",
     },
-    Obstacle {
+    UnsupportedFeature {
         what: "an XMLTYPE that is not stored as a CLOB",
         until: Some(&[11, 2, 0, 3]),
         needs: |column| column.kind() == OracleType::Xml,
         query: "SELECT OWNER, TABLE_NAME FROM ALL_XML_TAB_COLS WHERE STORAGE_TYPE <> 'CLOB' AND",
     },
 ];
-/// The `COMPATIBLE` from which it mines tables with object columns.
+/// The `COMPATIBLE` level from which LogMiner mines tables with object columns.
 const OBJECTS_SINCE: &[u32] = &[12];
 
 fn tables_of<'o>(
-    link: &Link,
+    connection: &OracleConnection,
     query: &str,
     owners: impl IntoIterator<Item = &'o str>,
 ) -> Result<BTreeSet<TableName>> {
-    let rows = link.rows(Sql::build(|sql| format!("{query} {}", sql.is_among("OWNER", owners))))?;
+    let rows =
+        connection.rows(Sql::build(|sql| format!("{query} {}", sql.is_among("OWNER", owners))))?;
     Ok(rows.into_iter().map(|(schema, table)| TableName { schema, table }).collect())
 }
 
 /// The tables that can be loaded with no redo; `None` where the database forces logging.
 pub fn unlogged<'o>(
-    link: &Link,
+    connection: &OracleConnection,
     owners: impl IntoIterator<Item = &'o str>,
 ) -> Result<Option<BTreeSet<TableName>>> {
-    if link.row::<String>("SELECT FORCE_LOGGING FROM V$DATABASE")? == "YES" {
+    if connection.row::<String>("SELECT FORCE_LOGGING FROM V$DATABASE")? == "YES" {
         return Ok(None);
     }
     let query = "SELECT OWNER, TABLE_NAME FROM (SELECT OWNER, TABLE_NAME, LOGGING FROM ALL_TABLES \
         UNION ALL SELECT TABLE_OWNER, TABLE_NAME, LOGGING FROM ALL_TAB_PARTITIONS \
         UNION ALL SELECT TABLE_OWNER, TABLE_NAME, LOGGING FROM ALL_TAB_SUBPARTITIONS \
         UNION ALL SELECT OWNER, TABLE_NAME, LOGGING FROM ALL_LOBS) WHERE LOGGING = 'NO' AND";
-    tables_of(link, query, owners).map(Some)
+    tables_of(connection, query, owners).map(Some)
 }
 
 /// What the dictionary says of what LogMiner can do.
-struct Limits {
+struct MiningLimits {
     /// Empty where no column's type depends on it.
     compatible: Vec<u32>,
     charset: String,
-    /// Each with what it has.
+    /// The tables that cannot be mined, each with the reason.
     unminable: Vec<(TableName, String)>,
 }
 
-impl Limits {
-    fn read(link: &Link, tables: &[TableDefinition], owners: &BTreeSet<&str>) -> Result<Self> {
+impl MiningLimits {
+    fn read(
+        connection: &OracleConnection,
+        tables: &[TableDefinition],
+        owners: &BTreeSet<&str>,
+    ) -> Result<Self> {
         let columns = || tables.iter().flat_map(|table| &table.columns);
         let mut compatible = Vec::new();
         if columns().any(|column| column.is_object() || column.kind() == OracleType::Xml) {
-            let level: String = link.row("SELECT VALUE FROM DATABASE_COMPATIBLE_LEVEL")?;
+            let level: String = connection.row("SELECT VALUE FROM DATABASE_COMPATIBLE_LEVEL")?;
             compatible = level.split('.').map_while(|part| part.parse().ok()).collect();
         }
-        let charset = link.row(
+        let charset = connection.row(
             "SELECT VALUE FROM NLS_DATABASE_PARAMETERS WHERE PARAMETER = 'NLS_CHARACTERSET'",
         )?;
         let mut unminable = Vec::new();
-        for Obstacle { what, until, needs, query } in OBSTACLES {
+        for UnsupportedFeature { what, until, needs, query } in UNSUPPORTED_FEATURES {
             if columns().any(needs) && until.is_none_or(|level| &compatible[..] < level) {
                 let what = until.map_or(what.into(), |level| while_below(what, level));
-                let tables = tables_of(link, query, owners.iter().copied())?;
+                let tables = tables_of(connection, query, owners.iter().copied())?;
                 unminable.extend(tables.into_iter().map(|name| (name, what.clone())));
             }
         }
@@ -122,15 +128,15 @@ impl Limits {
     fn check_minable(&self, table: &TableDefinition, findings: &mut Findings) -> bool {
         let name = table.name();
         let listed = self.unminable.iter().filter(|(listed, _)| *listed == name);
-        let mut obstacles: Vec<String> =
+        let mut reasons: Vec<String> =
             listed.map(|(_, what)| format!("{name} has {what}")).collect();
         for column in table.columns.iter().filter(|column| column.is_captured()) {
             let what = format!("{name}.{} is {}", column.column_name, column.data_type);
             if UNMINABLE_TYPES.contains(&column.data_type.as_str()) {
-                obstacles.push(what);
+                reasons.push(what);
             } else if column.is_object() && &self.compatible[..] < OBJECTS_SINCE {
-                obstacles.push(while_below(&what, OBJECTS_SINCE));
-            } else if column.is_withheld() && table.primary_key.is_empty() {
+                reasons.push(while_below(&what, OBJECTS_SINCE));
+            } else if column.is_unsupported() && table.primary_key.is_empty() {
                 let text = format!(
                     "{what}, whose values LogMiner does not give, and reading them takes a primary \
                      key. Add one, or add \"!{name}\" to `tables`"
@@ -138,18 +144,18 @@ impl Limits {
                 findings.fault(text, "");
             }
         }
-        for obstacle in &obstacles {
+        for reason in &reasons {
             let text = format!(
-                "{obstacle}, so LogMiner does not give all changes of the table. Change that, or add \
+                "{reason}, so LogMiner does not give all changes of the table. Change that, or add \
                  \"!{name}\" to `tables`"
             );
             findings.fault(text, "");
         }
-        obstacles.is_empty()
+        reasons.is_empty()
     }
 
     /// Warns of the changes that would stop a run.
-    fn predict_stops(&self, table: &TableDefinition, findings: &mut Findings) {
+    fn warn_of_stops(&self, table: &TableDefinition, findings: &mut Findings) {
         let (name, is_keyless) = (table.name(), table.primary_key.is_empty());
         let columns = || table.columns.iter().filter(|column| column.is_captured());
         if is_keyless && columns().any(ColumnDefinition::is_out_of_line) {
@@ -180,26 +186,28 @@ fn while_below(what: &str, level: &[u32]) -> String {
 }
 
 impl Server {
-    /// Returns the tables that have a fault. `link` is inside their container.
+    /// Returns the tables that have a fault. `connection` is inside their container.
     pub fn check_tables(
         &self,
-        link: &Link,
+        connection: &OracleConnection,
         tables: &[TableDefinition],
         findings: &mut Findings,
     ) -> Result<BTreeSet<TableName>> {
-        let logs_all: String = link.row("SELECT SUPPLEMENTAL_LOG_DATA_ALL FROM V$DATABASE")?;
-        let logged: BTreeSet<(String, String)> = BTreeSet::from_iter(link.rows(
+        let logs_all: String =
+            connection.row("SELECT SUPPLEMENTAL_LOG_DATA_ALL FROM V$DATABASE")?;
+        let logged: BTreeSet<(String, String)> = BTreeSet::from_iter(connection.rows(
             "SELECT OWNER, TABLE_NAME FROM ALL_LOG_GROUPS WHERE LOG_GROUP_TYPE = 'ALL COLUMN LOGGING'",
         )?);
-        let unproven: BTreeSet<(String, String)> = BTreeSet::from_iter(link.rows(
+        let unvalidated: BTreeSet<(String, String)> = BTreeSet::from_iter(connection.rows(
             "SELECT C.OWNER, C.TABLE_NAME FROM ALL_CONSTRAINTS C WHERE C.CONSTRAINT_TYPE = 'P' \
              AND C.STATUS = 'ENABLED' AND C.VALIDATED <> 'VALIDATED' AND NOT EXISTS (SELECT 1 \
              FROM ALL_INDEXES I WHERE I.TABLE_OWNER = C.OWNER AND I.INDEX_NAME = C.INDEX_NAME \
              AND I.UNIQUENESS = 'UNIQUE')",
         )?);
         let owners: BTreeSet<&str> = tables.iter().map(|table| &*table.owner).collect();
-        let (limits, unlogged) = (Limits::read(link, tables, &owners)?, unlogged(link, owners)?);
-        let (scn, mut faulty) = (link.now()?.0, BTreeSet::new());
+        let (limits, unlogged) =
+            (MiningLimits::read(connection, tables, &owners)?, unlogged(connection, owners)?);
+        let (scn, mut faulty) = (connection.now()?.0, BTreeSet::new());
         let inside =
             self.tenant().map(|pdb| format!("ALTER SESSION SET CONTAINER = {};\n", quote(pdb)));
         let inside = inside.unwrap_or_default();
@@ -207,7 +215,7 @@ impl Server {
             let (name, faults) = (table.name(), findings.faults().count());
             let quoted = quote_table(&name);
             let pair = (name.schema.clone(), name.table.clone());
-            if unproven.contains(&pair) {
+            if unvalidated.contains(&pair) {
                 findings.fault(
                     format!("the primary key of {name} is not validated, so rows may share a key"),
                     &format!("{inside}ALTER TABLE {quoted} MODIFY PRIMARY KEY VALIDATE;"),
@@ -233,7 +241,7 @@ impl Server {
             let probe = |sql: &mut Sql| {
                 format!("SELECT 1 FROM {quoted} AS OF SCN {} WHERE 1 = 0", sql.bind(scn))
             };
-            match link.rows::<u8>(Sql::build(probe)) {
+            match connection.rows::<u8>(Sql::build(probe)) {
                 Err(error) if has_code(&error, &NOT_GRANTED) => findings.fault(
                     format!("{} cannot read {name} as of an SCN", self.user),
                     &format!(
@@ -241,26 +249,32 @@ impl Server {
                         quote(&self.user)
                     ),
                 ),
-                // It has just been altered.
+                // ORA-01466 only means that the table has just been altered.
                 Err(error) if !has_code(&error, &[1466]) => return Err(error),
                 _ => {}
             }
-            check_names(link, table, findings)?;
+            check_names(connection, table, findings)?;
             if limits.check_minable(table, findings) {
-                check_objects(link, table, findings)?;
+                check_objects(connection, table, findings)?;
             }
-            limits.predict_stops(table, findings);
+            limits.warn_of_stops(table, findings);
             faulty.extend((findings.faults().count() > faults).then_some(name));
         }
         Ok(faulty)
     }
 }
 
-fn check_names(link: &Link, table: &TableDefinition, findings: &mut Findings) -> Result<()> {
+fn check_names(
+    connection: &OracleConnection,
+    table: &TableDefinition,
+    findings: &mut Findings,
+) -> Result<()> {
     // The limit is in bytes of the database's character set.
     let is_too_long = |name: &str| {
-        let ask =
-            || link.row(Sql::build(|sql| format!("SELECT LENGTHB({}) FROM DUAL", sql.bind(name))));
+        let ask = || {
+            connection
+                .row(Sql::build(|sql| format!("SELECT LENGTHB({}) FROM DUAL", sql.bind(name))))
+        };
         anyhow::Ok(if name.is_ascii() { name.len() } else { ask()? } > LONGEST_NAME)
     };
     let (name, quoted) = (table.name(), quote_table(&table.name()));
@@ -282,18 +296,22 @@ fn check_names(link: &Link, table: &TableDefinition, findings: &mut Findings) ->
 }
 
 /// Oracle turns most object types into XML, for a user who may execute the type.
-fn check_objects(link: &Link, definition: &TableDefinition, findings: &mut Findings) -> Result<()> {
+fn check_objects(
+    connection: &OracleConnection,
+    definition: &TableDefinition,
+    findings: &mut Findings,
+) -> Result<()> {
     let captured = definition.columns.iter().filter(|column| column.is_captured());
     for (index, column) in captured.enumerate().filter(|(_, column)| column.is_object()) {
-        let (table, name) = (Table::new(definition.clone())?, definition.name());
-        let selection = Selection::new(&table, |other| other == index);
-        match selection.read(link, &selection.probe(), |_| Ok(())) {
-            Err(error) if action(&error) == Action::Stop => {
+        let (table, name) = (CapturedTable::new(definition.clone())?, definition.name());
+        let selection = ColumnSelection::new(&table, |other| other == index);
+        match selection.read(connection, &selection.probe(), |_| Ok(())) {
+            Err(error) if action(&error) == ErrorAction::Stop => {
                 let text = format!(
                     "{name}.{} cannot be read as XML: {}. Grant EXECUTE on its type {}, or add \
                      \"!{name}\" to `tables`",
                     column.column_name,
-                    brief(&error),
+                    short_message(&error),
                     column.data_type
                 );
                 findings.fault(text, "");

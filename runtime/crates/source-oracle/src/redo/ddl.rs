@@ -95,12 +95,12 @@ pub fn truncates_others(sql: &str) -> bool {
 
 /// A constraint that `ALTER TABLE` puts into force.
 #[derive(Debug, PartialEq)]
-pub enum Enforced {
+pub enum EnforcedConstraint {
     PrimaryKey,
     Named(String),
 }
 
-pub fn enforced_constraint(sql: &str) -> Option<Enforced> {
+pub fn enforced_constraint(sql: &str) -> Option<EnforcedConstraint> {
     let tokens = tokens(sql);
     let words: Vec<&str> = tokens.iter().map(Token::word).collect();
     let has = |word: &str| words.contains(&word);
@@ -108,10 +108,10 @@ pub fn enforced_constraint(sql: &str) -> Option<Enforced> {
         return None;
     }
     if (has("ADD") || has("ENABLE")) && words.windows(2).any(|pair| pair == ["PRIMARY", "KEY"]) {
-        return Some(Enforced::PrimaryKey);
+        return Some(EnforcedConstraint::PrimaryKey);
     }
     let name = tokens.get(words.iter().position(|word| *word == "CONSTRAINT")? + 1)?.name();
-    has("ENABLE").then_some(Enforced::Named(name))
+    has("ENABLE").then_some(EnforcedConstraint::Named(name))
 }
 
 /// Whether the statement may let later loads of a table write no redo. An index does not count.

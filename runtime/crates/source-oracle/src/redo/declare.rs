@@ -3,7 +3,7 @@
 use super::ddl::{Token, tokens};
 
 #[derive(Debug, PartialEq)]
-pub struct Declared {
+pub struct DeclaredColumn {
     pub name: String,
     pub is_new: bool,
     /// As the catalog names it; `None` where the text gives none of Oracle's own types.
@@ -15,7 +15,7 @@ pub struct Declared {
 }
 
 /// The result may include a word that is not a column's name. Such an item has no type.
-pub fn declared(sql: &str) -> Vec<Declared> {
+pub fn declared(sql: &str) -> Vec<DeclaredColumn> {
     let tokens = tokens(sql);
     let (mut found, mut rest) = (Vec::new(), &tokens[..]);
     let is_verb = |token: &Token| matches!(token.word(), "ADD" | "MODIFY");
@@ -37,7 +37,7 @@ pub fn declared(sql: &str) -> Vec<Declared> {
     found
 }
 
-fn column(item: &[Token], is_new: bool) -> Option<Declared> {
+fn column(item: &[Token], is_new: bool) -> Option<DeclaredColumn> {
     let (name, rest) = item.split_first()?;
     let words: Vec<&str> = rest.iter().map(Token::word).collect();
     let size = size(rest);
@@ -70,7 +70,7 @@ fn column(item: &[Token], is_new: bool) -> Option<Declared> {
         _ => (String::new(), size),
     };
     let is_expression = |pair: &[Token]| pair[0].word() == "AS" && pair[1] == Token::Mark('(');
-    Some(Declared {
+    Some(DeclaredColumn {
         name: name.name(),
         is_new,
         data_type: (!data_type.is_empty()).then_some(data_type),

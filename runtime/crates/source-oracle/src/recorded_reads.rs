@@ -7,34 +7,37 @@ use plugin_sdk::{Row, TableName};
 
 use crate::capture::ReadRow;
 use crate::events::write_snapshot_value;
-use crate::reread::{Request, Reread, When};
+use crate::reread::{ReadTime, RereadRequest, RereadResult};
 
 /// By key, the JSON object of each read; `None` where the row was gone.
 type Reads = HashMap<String, Vec<Option<String>>>;
 
 /// The recorded reads of one commit.
 #[derive(Default)]
-pub struct RecordedReads(BTreeMap<(TableName, When), Reads>);
+pub struct RecordedReads(BTreeMap<(TableName, ReadTime), Reads>);
 
 impl RecordedReads {
-    pub fn add(&mut self, when: When, ReadRow { owner, table_name, key, values }: ReadRow) {
+    pub fn add(&mut self, when: ReadTime, ReadRow { owner, table_name, key, values }: ReadRow) {
         let key: Vec<&str> = key.iter().map(|value| value.get()).collect();
         let rows = self.0.entry((TableName::new(&owner, &table_name), when)).or_default();
         rows.entry(key.join(",")).or_default().push(values.map(|values| values.get().into()));
     }
 
     pub fn has(&self, table: &TableName) -> bool {
-        self.0.contains_key(&(table.clone(), When::AfterCommit))
+        self.0.contains_key(&(table.clone(), ReadTime::AfterCommit))
     }
 
-    pub fn get(&self, &Request { table, key, columns, when, .. }: &Request) -> Result<Reread> {
+    pub fn get(
+        &self,
+        &RereadRequest { table, key, columns, when, .. }: &RereadRequest,
+    ) -> Result<RereadResult> {
         let rows = self.0.get(&(table.shape.name.clone(), when));
         let Some(reads) = rows.and_then(|rows| rows.get(&key.join(","))) else {
-            return Ok(Reread::Unknown);
+            return Ok(RereadResult::Unknown);
         };
         let mut found = BTreeMap::new();
         for read in reads {
-            let Some(values) = read else { return Ok(Reread::Gone) };
+            let Some(values) = read else { return Ok(RereadResult::Gone) };
             let values = Row::parse(values).context("VALUES must be a JSON object")?;
             for index in columns {
                 let (column, mut json) = (&table.shape.columns[*index], String::new());
@@ -44,6 +47,6 @@ impl RecordedReads {
                 found.insert(*index, json);
             }
         }
-        Ok(Reread::Found(found.into_iter().collect()))
+        Ok(RereadResult::Found(found.into_iter().collect()))
     }
 }

@@ -7,20 +7,20 @@ use anyhow::{Result, anyhow};
 use cdc_core::spill::SpillFile;
 use plugin_sdk::TableName;
 
-use crate::changes;
-use crate::decoder::Committed;
-use crate::entries::Entry;
+use crate::assembler::CommittedTransaction;
+use crate::change_builder;
+use crate::entries::RedoEntry;
 use crate::events::EventWriter;
-use crate::image::{Change, Image, Values};
-use crate::net::SpilledNetting;
-use crate::raw::Storage;
-use crate::refresh::UntrustedTables;
+use crate::image::{RowChange, RowImage, ValueBuffer};
+use crate::key_refresh::UntrustedTables;
+use crate::mined_row::Operation;
+use crate::raw::StorageFormat;
 use crate::reorder::{may_conflict, reorder};
 use crate::reread::{ChangeCompleter, Rereader};
-use crate::row::Operation;
-use crate::sent::SentRows;
-use crate::stop::stop;
-use crate::table::Table;
+use crate::sent_rows::SentRows;
+use crate::spilled_netting::SpilledNetting;
+use crate::table::CapturedTable;
+use crate::undeliverable::undeliverable;
 
 /// Counted by declared widths and not by the redo text, which DDL can change between two readings.
 /// A restart relies on getting the same pieces.
@@ -30,52 +30,52 @@ const LOB_ROW_BYTES: usize = 8 << 10;
 const LONGEST_PIECE_BYTES: usize = 4 * PIECE_BYTES;
 
 /// Receives one transaction's changes.
-pub trait Recipient: Rereader {
+pub trait ChangeConsumer: Rereader {
     /// False if a snapshot already holds this transaction's changes to the table.
-    fn takes(&self, table: &Table) -> bool;
+    fn wants(&self, table: &CapturedTable) -> bool;
 
     /// False if a stored position counts this transaction's changes as decoded in one piece.
-    fn takes_pieces(&self) -> bool {
+    fn accepts_pieces(&self) -> bool {
         true
     }
 
     /// Called before each change. Says whether an earlier run has sent that change.
-    fn has(&mut self, table: &Table) -> Result<bool>;
+    fn was_sent(&mut self, table: &CapturedTable) -> Result<bool>;
 
     /// `event` is `None` for a change that turned out to need no event.
-    fn send(&mut self, table: &Table, event: Option<&str>) -> Result<()>;
+    fn send(&mut self, table: &CapturedTable, event: Option<&str>) -> Result<()>;
 }
 
 pub struct Delivery<'d, R> {
-    pub commit: &'d Committed,
-    pub storage: &'d Storage,
+    pub commit: &'d CommittedTransaction,
+    pub storage: &'d StorageFormat,
     pub spill: &'d SpillFile,
     pub writer: &'d mut EventWriter,
-    pub recipient: &'d mut R,
+    pub consumer: &'d mut R,
     pub untrusted: UntrustedTables,
     pub sent: SentRows,
 }
 
 /// Cuts the entries that a consumer wants into pieces.
 struct PieceReader<'t> {
-    runs: Box<dyn Iterator<Item = Result<Cow<'t, [Entry]>>> + 't>,
-    run: Cow<'t, [Entry]>,
+    runs: Box<dyn Iterator<Item = Result<Cow<'t, [RedoEntry]>>> + 't>,
+    run: Cow<'t, [RedoEntry]>,
     next: usize,
     /// The latest entry of the earlier pieces that named a LOB.
-    locator: Option<Entry>,
+    locator: Option<RedoEntry>,
     may_cut: bool,
 }
 
 struct Piece<'t> {
-    entries: Cow<'t, [Entry]>,
-    locator: Option<Entry>,
+    entries: Cow<'t, [RedoEntry]>,
+    locator: Option<RedoEntry>,
     is_last: bool,
 }
 
-impl<R: Recipient> Delivery<'_, R> {
+impl<R: ChangeConsumer> Delivery<'_, R> {
     pub fn run(mut self) -> Result<()> {
         let mut piece =
-            PieceReader::new(self.commit, self.recipient.takes_pieces()).next(self.recipient)?;
+            PieceReader::new(self.commit, self.consumer.accepts_pieces()).next(self.consumer)?;
         if piece.entries.is_empty() {
             return Ok(());
         }
@@ -84,7 +84,7 @@ impl<R: Recipient> Delivery<'_, R> {
             drop(piece);
             match self.find_conflict_candidates()? {
                 Some(candidates) => return self.send_in_pieces(&candidates),
-                None => piece = PieceReader::new(self.commit, false).next(self.recipient)?,
+                None => piece = PieceReader::new(self.commit, false).next(self.consumer)?,
             }
         }
         let (mut changes, mut values) = piece.decode(self.storage)?;
@@ -94,13 +94,14 @@ impl<R: Recipient> Delivery<'_, R> {
         self.send_all(changes, &mut values)
     }
 
-    fn send_all(&mut self, changes: Vec<Change>, values: &mut Values) -> Result<()> {
+    fn send_all(&mut self, changes: Vec<RowChange>, values: &mut ValueBuffer) -> Result<()> {
         // Fail before any of the changes is sent.
-        for Change { table, doubt, scn, after, .. } in &changes {
-            if let Some(gap) =
-                doubt.gap().filter(|_| after.is_some() && !self.recipient.can_reread(table))
+        for RowChange { table, reread_need, scn, after, .. } in &changes {
+            if let Some(cause) = reread_need
+                .required_cause()
+                .filter(|_| after.is_some() && !self.consumer.can_reread(table))
             {
-                return Err(stop(table, *scn, &anyhow!("{gap}")));
+                return Err(undeliverable(table, *scn, &anyhow!("{cause}")));
             }
         }
         changes.into_iter().try_for_each(|change| self.send(change, values))
@@ -110,22 +111,24 @@ impl<R: Recipient> Delivery<'_, R> {
     /// on each other for values that cannot be read again.
     fn find_conflict_candidates(&mut self) -> Result<Option<BTreeSet<TableName>>> {
         let (mut pieces, mut candidates) = (PieceReader::new(self.commit, true), BTreeSet::new());
-        let is_plain = |entry: &Entry| {
+        let is_plain = |entry: &RedoEntry| {
             matches!(entry.operation, Operation::Insert | Operation::Delete)
                 && !entry.table.definition.key_deferrable
         };
         loop {
-            let piece = pieces.next(self.recipient)?;
+            let piece = pieces.next(self.consumer)?;
             if !piece.entries.iter().all(is_plain) {
                 let (changes, values) = piece.decode(self.storage)?;
                 for change in changes.iter().filter(|change| !self.untrusted.has(change)) {
                     let is_candidate = may_conflict(change, &values);
                     candidates.extend(is_candidate.then(|| change.table.shape.name.clone()));
-                    let can_reread = self.recipient.can_reread(&change.table);
-                    let lacks = |after: &Image| after.iter().any(Option::is_none);
+                    let can_reread = self.consumer.can_reread(&change.table);
+                    let lacks = |after: &RowImage| after.iter().any(Option::is_none);
                     let moves_in_part =
                         change.changes_key(&values) && change.after.as_ref().is_some_and(lacks);
-                    if !can_reread && (moves_in_part || change.doubt.gap().is_some()) {
+                    if !can_reread
+                        && (moves_in_part || change.reread_need.required_cause().is_some())
+                    {
                         return Ok(None);
                     }
                 }
@@ -140,7 +143,8 @@ impl<R: Recipient> Delivery<'_, R> {
         let mut net = SpilledNetting::new(&self.spill.folder);
         if !candidates.is_empty() {
             self.for_each_piece(|_, changes, values| {
-                let is_candidate = |change: &&Change| candidates.contains(&change.table.shape.name);
+                let is_candidate =
+                    |change: &&RowChange| candidates.contains(&change.table.shape.name);
                 changes.iter().filter(is_candidate).try_for_each(|change| net.add(change, values))
             })?;
         }
@@ -153,11 +157,11 @@ impl<R: Recipient> Delivery<'_, R> {
 
     fn for_each_piece(
         &mut self,
-        mut visit: impl FnMut(&mut Self, Vec<Change>, &mut Values) -> Result<()>,
+        mut visit: impl FnMut(&mut Self, Vec<RowChange>, &mut ValueBuffer) -> Result<()>,
     ) -> Result<()> {
         let (mut pieces, mut is_last) = (PieceReader::new(self.commit, true), false);
         while !is_last {
-            let piece = pieces.next(self.recipient)?;
+            let piece = pieces.next(self.consumer)?;
             let (mut changes, mut values) = piece.decode(self.storage)?;
             let refreshes = self.untrusted.take_refreshes(&mut changes, &values);
             changes.extend(refreshes);
@@ -168,11 +172,11 @@ impl<R: Recipient> Delivery<'_, R> {
         Ok(())
     }
 
-    fn send(&mut self, change: Change, values: &mut Values) -> Result<()> {
+    fn send(&mut self, change: RowChange, values: &mut ValueBuffer) -> Result<()> {
         let (table, scn, length) = (change.table.clone(), change.scn, values.len());
-        let (was_sent, is_refresh) = (self.recipient.has(&table)?, self.untrusted.has(&change));
+        let (was_sent, is_refresh) = (self.consumer.was_sent(&table)?, self.untrusted.has(&change));
         let mut completer =
-            ChangeCompleter { rereader: self.recipient, sent: &mut self.sent, values, is_refresh };
+            ChangeCompleter { rereader: self.consumer, sent: &mut self.sent, values, is_refresh };
         if was_sent {
             completer.record_sent(&change);
             return Ok(());
@@ -181,20 +185,20 @@ impl<R: Recipient> Delivery<'_, R> {
             .complete(change)?
             .map(|change| self.writer.change(&change, values))
             .transpose()
-            .map_err(|error| stop(&table, scn, &error))?;
+            .map_err(|error| undeliverable(&table, scn, &error))?;
         // Otherwise the values that were read again would pile up.
         values.truncate(length);
-        self.recipient.send(&table, event)
+        self.consumer.send(&table, event)
     }
 }
 
 impl<'t> PieceReader<'t> {
-    fn new(commit: &'t Committed, may_cut: bool) -> Self {
+    fn new(commit: &'t CommittedTransaction, may_cut: bool) -> Self {
         let runs = Box::new(commit.transaction.entries.runs());
         Self { runs, run: Cow::default(), next: 0, locator: None, may_cut }
     }
 
-    fn next(&mut self, recipient: &impl Recipient) -> Result<Piece<'t>> {
+    fn next(&mut self, consumer: &impl ChangeConsumer) -> Result<Piece<'t>> {
         let mut piece =
             Piece { entries: Cow::default(), locator: self.locator.clone(), is_last: false };
         let mut bytes = 0;
@@ -208,15 +212,15 @@ impl<'t> PieceReader<'t> {
                 if let Cow::Borrowed(last) = self.run
                     && piece.entries.is_empty()
                     && last.iter().map(width).sum::<usize>() < PIECE_BYTES
-                    && last.iter().all(|entry| recipient.takes(&entry.table))
+                    && last.iter().all(|entry| consumer.wants(&entry.table))
                 {
                     self.next = last.len();
                     return Ok(Piece { entries: last.into(), is_last: true, ..piece });
                 }
                 continue;
             };
-            if recipient.takes(&entry.table) {
-                let ends = |last: &Entry| ends_piece(last, entry, bytes);
+            if consumer.wants(&entry.table) {
+                let ends = |last: &RedoEntry| ends_piece(last, entry, bytes);
                 if self.may_cut && piece.entries.last().is_some_and(ends) {
                     let locator = piece.entries.iter().rfind(|entry| entry.names_lob());
                     self.locator = locator.cloned().or(self.locator.take());
@@ -231,16 +235,16 @@ impl<'t> PieceReader<'t> {
 }
 
 impl Piece<'_> {
-    fn decode(&self, storage: &Storage) -> Result<(Vec<Change>, Values)> {
-        changes::decode(&self.entries, self.locator.as_ref(), storage)
+    fn decode(&self, storage: &StorageFormat) -> Result<(Vec<RowChange>, ValueBuffer)> {
+        change_builder::decode(&self.entries, self.locator.as_ref(), storage)
     }
 }
 
-fn width(entry: &Entry) -> usize {
+fn width(entry: &RedoEntry) -> usize {
     if entry.operation.is_lob() { LOB_ROW_BYTES } else { entry.table.width }
 }
 
-fn ends_piece(last: &Entry, next: &Entry, bytes: usize) -> bool {
+fn ends_piece(last: &RedoEntry, next: &RedoEntry, bytes: usize) -> bool {
     if bytes < PIECE_BYTES {
         return false;
     }

@@ -10,21 +10,21 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 pub struct MinedRow<'a> {
     pub scn: u64,
     #[serde(borrow)]
-    pub timestamp: Option<Text<'a>>,
+    pub timestamp: Option<BorrowedText<'a>>,
     #[serde(borrow)]
-    pub xid: Option<Text<'a>>,
+    pub xid: Option<BorrowedText<'a>>,
     #[serde(rename = "OPERATION_CODE")]
     pub operation: Operation,
     #[serde(borrow)]
-    pub seg_owner: Option<Text<'a>>,
+    pub seg_owner: Option<BorrowedText<'a>>,
     #[serde(borrow)]
-    pub table_name: Option<Text<'a>>,
+    pub table_name: Option<BorrowedText<'a>>,
     #[serde(rename = "DATA_OBJ#")]
     pub object_id: Option<u64>,
     #[serde(borrow)]
-    pub row_id: Option<Text<'a>>,
+    pub row_id: Option<BorrowedText<'a>>,
     #[serde(borrow)]
-    pub rs_id: Option<Text<'a>>,
+    pub rs_id: Option<BorrowedText<'a>>,
     /// The row undoes an earlier one.
     #[serde(default, deserialize_with = "flag")]
     pub rollback: bool,
@@ -33,9 +33,9 @@ pub struct MinedRow<'a> {
     pub continues: bool,
     pub status: Option<u32>,
     #[serde(borrow)]
-    pub info: Option<Text<'a>>,
+    pub info: Option<BorrowedText<'a>>,
     #[serde(borrow)]
-    pub src_con_name: Option<Text<'a>>,
+    pub src_con_name: Option<BorrowedText<'a>>,
     /// Bytes, since a cut between rows may fall inside a character.
     #[serde(default, deserialize_with = "bytes")]
     pub sql_redo: Vec<u8>,
@@ -43,10 +43,10 @@ pub struct MinedRow<'a> {
 
 /// Lets serde borrow from within an `Option`.
 #[derive(Deserialize)]
-pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
+pub struct BorrowedText<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
 /// NULL reads as empty, as it does in Oracle.
-pub fn text<'r>(field: &'r Option<Text>) -> &'r str {
+pub fn text<'r>(field: &'r Option<BorrowedText>) -> &'r str {
     field.as_ref().map_or("", |text| &text.0)
 }
 

@@ -10,10 +10,10 @@ use cdc_core::netting::ConflictDetector;
 use cdc_core::spill::SpillMap;
 use serde::{Deserialize, Serialize};
 
-use crate::image::{Change, Doubt, Image, Values};
+use crate::image::{RereadNeed, RowChange, RowImage, ValueBuffer};
+use crate::mined_row::RowId;
 use crate::reorder::{SWAPPED, same_row};
-use crate::row::RowId;
-use crate::table::Table;
+use crate::table::CapturedTable;
 
 /// The hex digits of a table's number. The width is fixed, so that entries sort by it.
 const NUMBER_DIGITS: usize = 8;
@@ -21,7 +21,7 @@ const NUMBER_DIGITS: usize = 8;
 pub struct SpilledNetting {
     /// A `KeyState` under each table's number followed by each key.
     keys: SpillMap,
-    tables: Vec<(Arc<Table>, ConflictDetector)>,
+    tables: Vec<(Arc<CapturedTable>, ConflictDetector)>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -36,7 +36,7 @@ struct KeyState {
 struct Holder {
     row: Vec<Option<String>>,
     row_id: Option<RowId>,
-    doubt: Doubt,
+    reread_need: RereadNeed,
     /// The row got this key within the transaction.
     has_new_key: bool,
 }
@@ -46,7 +46,7 @@ impl SpilledNetting {
         Self { keys: SpillMap::new(folder), tables: Vec::new() }
     }
 
-    pub fn add(&mut self, change: &Change, values: &mut Values) -> Result<()> {
+    pub fn add(&mut self, change: &RowChange, values: &mut ValueBuffer) -> Result<()> {
         let Self { keys, tables } = self;
         let table = &change.table;
         let number = tables.iter().position(|(known, _)| known.is(table)).unwrap_or_else(|| {
@@ -78,24 +78,31 @@ impl SpilledNetting {
     }
 
     /// Whether the net changes replace the table's original ones.
-    pub fn replaces(&self, table: &Table) -> bool {
+    pub fn replaces(&self, table: &CapturedTable) -> bool {
         self.tables.iter().any(|(known, detector)| detector.has_conflict && known.is(table))
     }
 
     /// Visits the net changes, ordered by table number and then by key.
-    pub fn for_each(self, mut visit: impl FnMut(Change, &mut Values) -> Result<()>) -> Result<()> {
-        let mut values = Values::default();
+    pub fn for_each(
+        self,
+        mut visit: impl FnMut(RowChange, &mut ValueBuffer) -> Result<()>,
+    ) -> Result<()> {
+        let mut values = ValueBuffer::default();
         self.keys.for_each(|key, stored| {
             let (table, detector) = &self.tables[usize::from_str_radix(&key[..NUMBER_DIGITS], 16)?];
             let KeyState { original, mut holders, scn } = postcard::from_bytes(stored)?;
             let holder = holders.pop();
             if detector.has_conflict && (original.is_some() || holder.is_some()) {
                 values.truncate(0);
-                let doubt = holder.as_ref().map(|holder| holder.doubt.clone()).unwrap_or_default();
+                let reread_need =
+                    holder.as_ref().map(|holder| holder.reread_need.clone()).unwrap_or_default();
                 let before = original.map(|row| to_image(&row, &mut values));
                 let after = holder.map(|holder| to_image(&holder.row, &mut values));
                 let table = table.clone();
-                visit(Change { table, before, after, scn, row_id: None, doubt }, &mut values)?;
+                visit(
+                    RowChange { table, before, after, scn, row_id: None, reread_need },
+                    &mut values,
+                )?;
             }
             Ok(ControlFlow::Continue(()))
         })
@@ -119,7 +126,7 @@ impl KeyState {
 impl Holder {
     /// `row` is the change's new image, and `earlier` what the row's previous change left.
     fn new(
-        change: &Change,
+        change: &RowChange,
         mut row: Vec<Option<String>>,
         earlier: Option<Self>,
         changes_key: bool,
@@ -131,23 +138,31 @@ impl Holder {
                 .or_else(|| older.clone().filter(|_| change.keeps_earlier_value(index)));
         }
         let has_new_key = changes_key || earlier.as_ref().is_some_and(|holder| holder.has_new_key);
-        let mut doubt = earlier.map(|holder| holder.doubt).unwrap_or_default();
-        doubt.raise(change.doubt.clone());
+        let mut reread_need = earlier.map(|holder| holder.reread_need).unwrap_or_default();
+        reread_need.raise(change.reread_need.clone());
         // Under a new key, the targets have another row's values in the columns that this one lacks.
         let fields = change.table.fields.iter().zip(&row);
         for (field, _) in fields.filter(|(_, value)| has_new_key && value.is_none()) {
-            doubt.raise(if field.withheld { Doubt::Suspect } else { Doubt::Gap(SWAPPED.into()) });
+            reread_need.raise(if field.unsupported {
+                RereadNeed::IfPossible
+            } else {
+                RereadNeed::Required(SWAPPED.into())
+            });
         }
-        Self { row, row_id: change.row_id, doubt, has_new_key }
+        Self { row, row_id: change.row_id, reread_need, has_new_key }
     }
 }
 
 /// The index of the first holder that is the row of `change`.
-fn find_row(holders: &[Holder], change: &Change, values: &mut Values) -> Result<Option<usize>> {
+fn find_row(
+    holders: &[Holder],
+    change: &RowChange,
+    values: &mut ValueBuffer,
+) -> Result<Option<usize>> {
     let length = values.len();
     for (index, Holder { row, row_id, .. }) in holders.iter().enumerate() {
         let earlier =
-            Change { after: Some(to_image(row, values)), row_id: *row_id, ..change.clone() };
+            RowChange { after: Some(to_image(row, values)), row_id: *row_id, ..change.clone() };
         let is_same = same_row(&earlier, change, values)?;
         values.truncate(length);
         if is_same {
@@ -157,10 +172,10 @@ fn find_row(holders: &[Holder], change: &Change, values: &mut Values) -> Result<
     Ok(None)
 }
 
-fn to_owned_row(image: &Image, values: &Values) -> Vec<Option<String>> {
+fn to_owned_row(image: &RowImage, values: &ValueBuffer) -> Vec<Option<String>> {
     (0..image.len()).map(|index| values.get(image, index).map(str::to_owned)).collect()
 }
 
-fn to_image(row: &[Option<String>], values: &mut Values) -> Image {
+fn to_image(row: &[Option<String>], values: &mut ValueBuffer) -> RowImage {
     row.iter().map(|json| json.as_ref().map(|json| values.add_json(json))).collect()
 }

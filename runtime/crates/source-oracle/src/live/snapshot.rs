@@ -1,4 +1,4 @@
-//! The snapshot: rounds of chunks, each round as of a fresh SCN, with no lock.
+//! Takes snapshots in rounds of chunks, each round as of a fresh SCN, with no lock.
 //!
 //! Changes to a table with a key count from its first chunk on. Those that a later chunk already
 //! holds come again, and converge. A keyless table is read in one go, which gives an exact cut.
@@ -14,25 +14,25 @@ use cdc_source_kit::snapshot::{
 };
 use plugin_sdk::TableName;
 
-use super::faults::{Action, Doubt, OracleRetry, brief, has_code};
-use super::link::Session;
-use super::note::{Note, record_segments};
-use super::progress::Progress;
-use super::select::Selection;
-use super::stream::Stream;
-use super::{Parts, layout, select};
-use crate::table::Table;
+use super::connection::Session;
+use super::errors::{ErrorAction, OracleRetry, TransientError, has_code, short_message};
+use super::position::PositionTracker;
+use super::select::ColumnSelection;
+use super::stream::RedoStream;
+use super::table_state::{OracleTableState, record_segments};
+use super::{Components, layout, select};
+use crate::table::CapturedTable;
 
 #[derive(Default)]
-pub struct Copier {
-    /// For each table, its failures since it last got further.
+pub struct SnapshotState {
+    /// For each table, its failures since it last made progress.
     retries: BTreeMap<TableName, OracleRetry>,
-    /// Of the latest round. The targets are consistent once the stream has passed it.
+    /// The SCN of the latest round. The targets are consistent once the stream has passed it.
     pub latest_scn: u64,
 }
 
 pub struct Chunk {
-    table: Arc<Table>,
+    table: Arc<CapturedTable>,
     scn: u64,
     /// The server's clock at the round's SCN.
     time: String,
@@ -40,13 +40,13 @@ pub struct Chunk {
     rows: u32,
 }
 
-impl<'o> SnapshotSource<'o> for Stream<'o> {
-    type Position = Progress;
-    type TableState = Note;
+impl<'o> SnapshotSource<'o> for RedoStream<'o> {
+    type Position = PositionTracker;
+    type TableState = OracleTableState;
     type Chunk = Chunk;
 
-    fn emitter(&mut self) -> &mut Emitter<'o, Progress, Note> {
-        &mut self.out
+    fn emitter(&mut self) -> &mut Emitter<'o, PositionTracker, OracleTableState> {
+        &mut self.emitter
     }
 
     fn is_finished(&self) -> bool {
@@ -54,12 +54,12 @@ impl<'o> SnapshotSource<'o> for Stream<'o> {
     }
 
     fn estimate_rows(&mut self, table: &TableName) -> Option<u64> {
-        let Parts { session, dictionary, .. } = &mut self.parts;
-        dictionary.estimate_rows(session.link().ok()?, table).ok()?
+        let Components { session, dictionary, .. } = &mut self.components;
+        dictionary.estimate_rows(session.connection().ok()?, table).ok()?
     }
 
     fn readiness(&self, table: &TableName, is_preload: bool) -> Readiness {
-        match is_preload || !self.review.awaits_ddl(table) {
+        match is_preload || !self.poller.awaits_ddl(table) {
             true => Readiness::Ready,
             false => Readiness::NotReady,
         }
@@ -71,25 +71,25 @@ impl<'o> SnapshotSource<'o> for Stream<'o> {
         is_preload: bool,
         sessions: &mut Vec<Session>,
     ) -> Result<Vec<Option<Chunk>>> {
-        sessions.resize_with(tables.len(), || self.parts.session.sibling(None));
+        sessions.resize_with(tables.len(), || self.components.session.sibling(None));
         // One at a time, so that a changed password is tried once.
-        sessions.iter_mut().try_for_each(|session| session.persist(|_| Ok(())))?;
-        let Parts { session, dictionary, .. } = &mut self.parts;
-        let notes = tables.iter().filter_map(|name| self.out.tables.get(name));
-        let uncut = notes.filter(|note| note.cut.is_none());
-        let uncut: Vec<u64> = uncut.filter_map(|note| note.definition.object_id).collect();
-        let (segments, (scn, time), present) = session.persist(|link| {
-            let segments = (!uncut.is_empty()).then(|| dictionary.segments(link, &uncut));
+        sessions.iter_mut().try_for_each(|session| session.with_retries(|_| Ok(())))?;
+        let Components { session, dictionary, .. } = &mut self.components;
+        let states = tables.iter().filter_map(|name| self.emitter.tables.get(name));
+        let uncut = states.filter(|state| state.cut.is_none());
+        let uncut: Vec<u64> = uncut.filter_map(|state| state.definition.object_id).collect();
+        let (segments, (scn, time), present) = session.with_retries(|connection| {
+            let segments = (!uncut.is_empty()).then(|| dictionary.segments(connection, &uncut));
             let segments = segments.transpose()?.unwrap_or_default();
-            Ok((segments, link.now()?, dictionary.describe(link, tables)?))
+            Ok((segments, connection.now()?, dictionary.describe(connection, tables)?))
         })?;
-        record_segments(&mut self.out.tables, &segments)?;
-        self.copier.latest_scn = scn;
+        record_segments(&mut self.emitter.tables, &segments)?;
+        self.snapshots.latest_scn = scn;
 
         let mut chunks = Vec::new();
         for name in tables {
-            let table = self.parts.player.decoder.catalog.get(&name.schema, &name.table).cloned();
-            let fits = |table: &Arc<Table>| {
+            let table = self.captured_table(name);
+            let fits = |table: &Arc<CapturedTable>| {
                 present.iter().any(|definition| layout::is_same(definition, &table.definition))
             };
             match table.filter(fits) {
@@ -97,59 +97,63 @@ impl<'o> SnapshotSource<'o> for Stream<'o> {
                 None if is_preload => {
                     bail!("{name} was altered while the plugins were loading it; {RESYNC}")
                 }
-                None => self.review.look_soon_at(name),
+                None => self.poller.recheck_soon(name),
             }
         }
         Ok(chunks)
     }
 
     fn send_truncate(&mut self, name: &TableName) -> Result<()> {
-        let player = &mut self.parts.player;
-        let table = player.decoder.catalog.get(&name.schema, &name.table);
+        let decoder = &mut self.components.decoder;
+        let table = decoder.assembler.catalog.get(&name.schema, &name.table);
         let table = table.with_context(|| format!("{name} is not captured"))?;
-        self.out.batcher.change(player.writer.emptied(table)?)
+        self.emitter.batcher.change(decoder.writer.snapshot_truncate(table)?)
     }
 
     fn send_rows(&mut self, Chunk { table, scn, time, .. }: &Chunk, rows: &[String]) -> Result<()> {
-        let (name, writer) = (&table.shape.name, &mut self.parts.player.writer);
+        let (name, writer) = (&table.shape.name, &mut self.components.decoder.writer);
         let millis = writer.millis(time)?;
         for row in rows {
-            self.out.batcher.change(writer.copied_row(table, row, *scn, &millis)?)?;
+            self.emitter.batcher.change(writer.copied_row(table, row, *scn, &millis)?)?;
             self.recorder.row(name, *scn, time, row)?;
         }
         if !table.key.is_empty() {
-            self.copier.retries.remove(name);
+            self.snapshots.retries.remove(name);
         }
         Ok(())
     }
 
     fn chunk_finished(&mut self, Chunk { table, scn, .. }: &Chunk, is_last: bool) -> Result<()> {
         let name = &table.shape.name;
-        self.copier.retries.remove(name);
+        self.snapshots.retries.remove(name);
         if !is_last {
             return Ok(());
         }
-        let note = self.out.tables.edit(name)?;
-        note.whole_until = note.whole_until.max(*scn);
-        if note.cut.is_none() {
-            note.cut = Some(*scn);
+        let state = self.emitter.tables.edit(name)?;
+        state.full_rows_until = state.full_rows_until.max(*scn);
+        if state.cut.is_none() {
+            state.cut = Some(*scn);
             self.recorder.cut(name, Some(*scn), false)?;
         }
         Ok(())
     }
 
     fn chunk_failed(&mut self, chunk: &Chunk, session: &mut Session, error: Error) -> Result<()> {
-        let (name, run) = (chunk.table(), self.out.batcher.run());
+        let (name, run) = (chunk.table(), self.emitter.batcher.run());
         let error = match has_code(&error, &[904, 942]) {
             // The next round sees whether DDL has changed it.
-            true => Doubt(Action::Retry, format!("{}. Check its grants", brief(&error))).into(),
+            true => TransientError(
+                ErrorAction::Retry,
+                format!("{}. Check its grants", short_message(&error)),
+            )
+            .into(),
             false => error,
         };
         let retry =
-            self.copier.retries.entry(name.clone()).or_insert_with(|| OracleRetry::new(run));
+            self.snapshots.retries.entry(name.clone()).or_insert_with(|| OracleRetry::new(run));
         // Waiting cannot help a chunk that must be read at the start SCN.
-        let may_pass = chunk.scn == self.copier.latest_scn;
-        session.recover(retry.wait(error.context(format!("cannot copy {name}")), may_pass)?);
+        let is_transient = chunk.scn == self.snapshots.latest_scn;
+        session.recover(retry.wait(error.context(format!("cannot copy {name}")), is_transient)?);
         // The stream goes on now, and this table may never be read again.
         run.observer.waiting_for(SOURCE, false);
         Ok(())
@@ -160,10 +164,15 @@ impl<'o> SnapshotSource<'o> for Stream<'o> {
     }
 }
 
-impl Stream<'_> {
+impl RedoStream<'_> {
     /// Sets the table's cut. A pending truncate follows in the same batch.
-    fn begin_chunk(&mut self, table: Arc<Table>, mut scn: u64, time: &str) -> Result<Chunk> {
-        let Note { copy, cut, .. } = self.out.tables.edit(&table.shape.name)?;
+    fn begin_chunk(
+        &mut self,
+        table: Arc<CapturedTable>,
+        mut scn: u64,
+        time: &str,
+    ) -> Result<Chunk> {
+        let OracleTableState { copy, cut, .. } = self.emitter.tables.edit(&table.shape.name)?;
         let copy = copy.as_ref().context("the table is not being copied")?;
         let (truncates, earlier_cut) = (copy.needs_truncate, *cut);
         match (table.key.is_empty(), *cut) {
@@ -177,7 +186,7 @@ impl Stream<'_> {
         if truncates || *cut != earlier_cut {
             self.recorder.cut(&table.shape.name, *cut, truncates)?;
         }
-        let (last_key, rows) = (copy.last_key.clone(), self.parts.settings.copy.chunk_rows);
+        let (last_key, rows) = (copy.last_key.clone(), self.components.settings.copy.chunk_rows);
         Ok(Chunk { table, scn, time: time.into(), last_key, rows })
     }
 }
@@ -190,9 +199,9 @@ impl ChunkReader for Chunk {
     }
 
     fn read(&self, session: &mut Session, rows: &mut RowSender) -> Result<()> {
-        let selection = Selection::new(&self.table, |_| true);
+        let selection = ColumnSelection::new(&self.table, |_| true);
         let query = selection.chunk(self.scn, self.last_key.as_deref(), self.rows)?;
-        selection.read(session.link()?, &query, |values| {
+        selection.read(session.connection()?, &query, |values| {
             let value = |index: &usize| values.iter().find(|(column, _)| column == index);
             let key = self.table.key.iter().filter_map(value).map(|(_, json)| json.clone());
             rows.push(Some(select::object(&self.table, values)), key.collect())

@@ -1,4 +1,5 @@
-//! A pass's rows, held until the pass is known to be sound.
+//! Reads LogMiner's rows from the client, and buffers them until their pass is known to be
+//! complete.
 
 use std::path::Path;
 
@@ -7,12 +8,12 @@ use cdc_core::spill::SpillLog;
 use oracle::Row;
 use serde::{Deserialize, Serialize, Serializer, ser};
 
-use super::link::bytes;
-use crate::row::{MinedRow, NO_ADDRESS, Text};
+use super::connection::bytes;
+use crate::mined_row::{BorrowedText, MinedRow, NO_ADDRESS};
 
 const MEMORY_BYTES: usize = 4 << 20;
 
-/// In the order that `Fetched::of` reads them.
+/// In the order that `FetchedRow::of` reads them.
 pub const COLUMNS: &str = "SCN, TO_CHAR(TIMESTAMP, 'YYYY-MM-DD HH24:MI:SS'), RAWTOHEX(XID), \
     OPERATION_CODE, SEG_OWNER, TABLE_NAME, DATA_OBJ#, ROW_ID, THREAD#, RS_ID, ROLLBACK, STATUS, \
     INFO, SQL_REDO, CSF";
@@ -21,7 +22,7 @@ pub const CSF: usize = 14;
 /// A row of `V$LOGMNR_CONTENTS`. As JSON it is a line of a capture.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
-pub struct Fetched<'a> {
+pub struct FetchedRow<'a> {
     pub scn: u64,
     pub timestamp: &'a str,
     pub xid: &'a str,
@@ -48,7 +49,7 @@ fn text_or_bytes<S: Serializer>(bytes: &&[u8], serializer: S) -> Result<S::Ok, S
     }
 }
 
-impl<'a> Fetched<'a> {
+impl<'a> FetchedRow<'a> {
     pub fn of(row: &'a Row) -> Result<Self> {
         let text = |index: usize| anyhow::Ok(str::from_utf8(bytes(row, index)?)?);
         Ok(Self {
@@ -69,18 +70,18 @@ impl<'a> Fetched<'a> {
         })
     }
 
-    /// Without one it never moves the cursor, and so may come again.
+    /// A row without an address never moves the cursor, and so may come again.
     pub fn has_address(&self) -> bool {
         self.thread != 0 && !matches!(self.rs_id.trim(), "" | NO_ADDRESS)
     }
 
     pub fn mined(&self) -> MinedRow<'a> {
-        MinedRow { sql_redo: self.sql_redo.into(), ..self.heading() }
+        MinedRow { sql_redo: self.sql_redo.into(), ..self.without_sql() }
     }
 
-    /// All but the text.
-    pub fn heading(&self) -> MinedRow<'a> {
-        let text = |text: &'a str| Some(Text(text.into()));
+    /// The row without its redo text.
+    pub fn without_sql(&self) -> MinedRow<'a> {
+        let text = |text: &'a str| Some(BorrowedText(text.into()));
         MinedRow {
             scn: self.scn,
             timestamp: text(self.timestamp),
@@ -109,18 +110,18 @@ impl<'a> Fetched<'a> {
     }
 }
 
-pub struct Staged {
+pub struct RowBuffer {
     log: SpillLog,
     buffer: Vec<u8>,
     pub count: u64,
 }
 
-impl Staged {
+impl RowBuffer {
     pub fn new(folder: &Path) -> Self {
         Self { log: SpillLog::new(folder, MEMORY_BYTES), buffer: Vec::new(), count: 0 }
     }
 
-    pub fn push(&mut self, row: &Fetched) -> Result<()> {
+    pub fn push(&mut self, row: &FetchedRow) -> Result<()> {
         self.buffer.clear();
         self.buffer = postcard::to_extend(row, std::mem::take(&mut self.buffer))?;
         self.count += 1;
@@ -128,12 +129,12 @@ impl Staged {
     }
 
     /// Visits the rows until `visit` returns false, and says whether it never did.
-    pub fn read(self, mut visit: impl FnMut(&Fetched) -> Result<bool>) -> Result<bool> {
-        let mut goes_on = true;
+    pub fn read(self, mut visit: impl FnMut(&FetchedRow) -> Result<bool>) -> Result<bool> {
+        let mut continues = true;
         self.log.for_each(|record| {
-            goes_on = goes_on && visit(&Fetched::unpack(record)?)?;
+            continues = continues && visit(&FetchedRow::unpack(record)?)?;
             Ok(())
         })?;
-        Ok(goes_on)
+        Ok(continues)
     }
 }

@@ -1,4 +1,4 @@
-//! Connections, and sessions that outlive them.
+//! Connects to Oracle, and keeps sessions that reconnect after an error.
 
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
@@ -11,7 +11,7 @@ use oracle::{Connection, Row, RowValue, Statement};
 use serde::{Deserialize, Serialize};
 use tracing::debug;
 
-use super::faults::{Action, Doubt, OracleRetry};
+use super::errors::{ErrorAction, OracleRetry, TransientError};
 use super::sql::{Sql, quote};
 use crate::settings::Login;
 
@@ -19,7 +19,7 @@ use crate::settings::Login;
 const LONGEST_SESSION: Duration = Duration::from_secs(1800);
 const LONGEST_LOGIN: Duration = Duration::from_secs(60);
 /// The redo is rendered with these, whatever the client's environment or a logon trigger has set.
-const SETTINGS: [&str; 3] = [
+const SESSION_SETTINGS: [&str; 3] = [
     "ALTER SESSION SET NLS_CALENDAR = 'GREGORIAN' NLS_SORT = 'BINARY' NLS_COMP = 'BINARY'",
     "ALTER SESSION SET NLS_DATE_FORMAT = 'SYYYY-MM-DD HH24:MI:SS' \
      NLS_TIMESTAMP_FORMAT = 'SYYYY-MM-DD HH24:MI:SS.FF9' \
@@ -27,13 +27,13 @@ const SETTINGS: [&str; 3] = [
     "ALTER SESSION SET TIME_ZONE = '+00:00'",
 ];
 
-pub struct Link {
+pub struct OracleConnection {
     /// Breaks a running call at a shutdown.
     _break_hook: ShutdownHook,
     connection: Arc<Connection>,
     /// A break does not outlast its call, so each statement and each row checks this too.
     shutdown: Shutdown,
-    /// Tells it from the session's earlier links.
+    /// Distinguishes this connection from the session's earlier ones.
     pub opened: Instant,
 }
 
@@ -46,7 +46,7 @@ pub struct Incarnation {
     pdb_resetlogs: Option<u64>,
 }
 
-/// Connects when it is first used, and again after a fault.
+/// Connects when it is first used, and again after an error.
 pub struct Session {
     run: RunContext,
     login: Login,
@@ -54,13 +54,13 @@ pub struct Session {
     container: Option<String>,
     /// Once it is known, every new connection must be to this.
     incarnation: Arc<OnceLock<Incarnation>>,
-    link: Option<Link>,
-    /// Before that, an outage is an error.
-    pub under_way: bool,
+    connection: Option<OracleConnection>,
+    /// Set once streaming has begun. Before that, an outage is an error.
+    pub waits_out_outages: bool,
     pub in_pdb: bool,
 }
 
-impl Link {
+impl OracleConnection {
     pub fn run(&self, sql: impl Into<Sql>) -> Result<()> {
         Ok(self.prepare(&sql.into(), 1)?.execute(&[])?)
     }
@@ -78,17 +78,17 @@ impl Link {
         Ok(self.prepare(&sql.into(), 2)?.query_row_as(&[])?)
     }
 
-    /// `array` is how many rows one round trip brings.
+    /// `fetch_rows` is how many rows one round trip brings.
     pub fn each(
         &self,
         sql: &Sql,
-        array: u32,
-        mut take: impl FnMut(&Row) -> Result<()>,
+        fetch_rows: u32,
+        mut visit: impl FnMut(&Row) -> Result<()>,
     ) -> Result<()> {
-        let most = sql.most_rows.unwrap_or(usize::MAX);
-        self.prepare(sql, array)?.query(&[])?.take(most).try_for_each(|row| {
+        let max_rows = sql.max_rows.unwrap_or(usize::MAX);
+        self.prepare(sql, fetch_rows)?.query(&[])?.take(max_rows).try_for_each(|row| {
             self.shutdown.check()?;
-            take(&row?)
+            visit(&row?)
         })
     }
 
@@ -99,18 +99,19 @@ impl Link {
 
     pub fn incarnation(&self, in_pdb: bool) -> Result<Incarnation> {
         let (dbid, resetlogs) = self.row("SELECT DBID, RESETLOGS_CHANGE# FROM V$DATABASE")?;
-        let own = "SELECT COALESCE(MAX(END_RESETLOGS_SCN), 0) FROM V$PDB_INCARNATION \
+        let pdb_query = "SELECT COALESCE(MAX(END_RESETLOGS_SCN), 0) FROM V$PDB_INCARNATION \
             WHERE STATUS = 'CURRENT' AND CON_ID = SYS_CONTEXT('USERENV', 'CON_ID')";
         Ok(Incarnation {
             dbid,
             resetlogs,
-            pdb_resetlogs: in_pdb.then(|| self.row(own)).transpose()?,
+            pdb_resetlogs: in_pdb.then(|| self.row(pdb_query)).transpose()?,
         })
     }
 
-    fn prepare(&self, sql: &Sql, array: u32) -> Result<Statement> {
+    fn prepare(&self, sql: &Sql, fetch_rows: u32) -> Result<Statement> {
         self.shutdown.check()?;
-        let mut statement = self.connection.statement(&sql.text).fetch_array_size(array).build()?;
+        let mut statement =
+            self.connection.statement(&sql.text).fetch_array_size(fetch_rows).build()?;
         for (number, value) in (1..).zip(&sql.values) {
             statement.bind(&*format!("b{number}"), value)?;
         }
@@ -138,7 +139,7 @@ pub fn check_incarnation(known: Incarnation, found: Incarnation) -> Result<()> {
     );
     ensure!(
         known.resetlogs == found.resetlogs
-            && found.pdb_resetlogs.is_none_or(|own| Some(own) == known.pdb_resetlogs),
+            && found.pdb_resetlogs.is_none_or(|scn| Some(scn) == known.pdb_resetlogs),
         "the database was opened with RESETLOGS at SCN {}, which may have undone changes that the \
          targets have; {RESYNC}",
         found.resetlogs.max(found.pdb_resetlogs.unwrap_or(0))
@@ -153,8 +154,8 @@ impl Session {
             login,
             container: None,
             incarnation: Arc::default(),
-            link: None,
-            under_way: false,
+            connection: None,
+            waits_out_outages: false,
             in_pdb: false,
         }
     }
@@ -166,43 +167,49 @@ impl Session {
             login: self.login.clone(),
             container: container.map(str::to_owned).or_else(|| self.container.clone()),
             incarnation: self.incarnation.clone(),
-            link: None,
-            under_way: self.under_way,
+            connection: None,
+            waits_out_outages: self.waits_out_outages,
             in_pdb: self.in_pdb,
         }
     }
 
-    pub fn hold_to(&self, incarnation: Incarnation) {
+    pub fn pin_incarnation(&self, incarnation: Incarnation) {
         self.incarnation.get_or_init(|| incarnation);
     }
 
     /// Connects with one try.
-    pub fn link(&mut self) -> Result<&Link> {
-        let fresh = self.link.take().filter(|link| link.opened.elapsed() < LONGEST_SESSION);
-        let link = fresh.map_or_else(|| self.connect(), Ok)?;
-        Ok(self.link.insert(link))
+    pub fn connection(&mut self) -> Result<&OracleConnection> {
+        let fresh = self
+            .connection
+            .take()
+            .filter(|connection| connection.opened.elapsed() < LONGEST_SESSION);
+        let connection = fresh.map_or_else(|| self.connect(), Ok)?;
+        Ok(self.connection.insert(connection))
     }
 
-    /// Drops the connection, unless the action leaves it sound.
-    pub fn recover(&mut self, action: Action) {
-        self.link.take_if(|_| matches!(action, Action::Shrink | Action::Reconnect));
+    /// Drops the connection, if the action calls for a new one.
+    pub fn recover(&mut self, action: ErrorAction) {
+        self.connection.take_if(|_| matches!(action, ErrorAction::Shrink | ErrorAction::Reconnect));
     }
 
-    /// Does the work, again and again where its errors call for that.
-    pub fn persist<T>(&mut self, mut work: impl FnMut(&Link) -> Result<T>) -> Result<T> {
+    /// Does the work, and retries it as its errors call for.
+    pub fn with_retries<T>(
+        &mut self,
+        mut work: impl FnMut(&OracleConnection) -> Result<T>,
+    ) -> Result<T> {
         let mut retry = OracleRetry::new(&self.run);
         loop {
-            match self.link().and_then(&mut work) {
+            match self.connection().and_then(&mut work) {
                 Ok(done) => {
                     retry.succeeded();
                     return Ok(done);
                 }
-                Err(error) => self.recover(retry.wait(error, self.under_way)?),
+                Err(error) => self.recover(retry.wait(error, self.waits_out_outages)?),
             }
         }
     }
 
-    fn connect(&self) -> Result<Link> {
+    fn connect(&self) -> Result<OracleConnection> {
         let Login { connect, timeout, .. } = &self.login;
         let connection = log_in(&self.login, &self.run.shutdown)
             .with_context(|| format!("cannot connect to Oracle at {connect}"))?;
@@ -214,18 +221,21 @@ impl Session {
         // Where the break fails, the call still ends at its timeout.
         let _break_hook =
             shutdown.on_request(move || _ = running.upgrade().map(|open| open.break_execution()));
-        let link = Link { _break_hook, connection, shutdown, opened: Instant::now() };
+        let connection =
+            OracleConnection { _break_hook, connection, shutdown, opened: Instant::now() };
         if let Some(name) = &self.container {
-            link.run(&*format!("ALTER SESSION SET CONTAINER = {}", quote(name))).with_context(
-                || format!("cannot enter the PDB {name}, which takes the grant SET CONTAINER"),
-            )?;
+            connection
+                .run(&*format!("ALTER SESSION SET CONTAINER = {}", quote(name)))
+                .with_context(|| {
+                    format!("cannot enter the PDB {name}, which takes the grant SET CONTAINER")
+                })?;
         }
-        SETTINGS.into_iter().try_for_each(|setting| link.run(setting))?;
+        SESSION_SETTINGS.into_iter().try_for_each(|setting| connection.run(setting))?;
         // A RESETLOGS or a failover ends every session, so this sees them all.
         if let Some(known) = self.incarnation.get() {
-            check_incarnation(*known, link.incarnation(self.in_pdb)?)?;
+            check_incarnation(*known, connection.incarnation(self.in_pdb)?)?;
         }
-        Ok(link)
+        Ok(connection)
     }
 }
 
@@ -240,7 +250,11 @@ fn log_in(login: &Login, shutdown: &Shutdown) -> Result<Connection> {
     thread::Builder::new().spawn(move || {
         _ = sender.send(Ok(Connection::connect(user, password.reveal(), connect)))
     })?;
-    let silent =
-        |_| Doubt(Action::Reconnect, "it does not answer. Check the source's `connect`".into());
+    let silent = |_| {
+        TransientError(
+            ErrorAction::Reconnect,
+            "it does not answer. Check the source's `connect`".into(),
+        )
+    };
     Ok(answer.recv_timeout(timeout.min(LONGEST_LOGIN)).map_err(silent)???)
 }

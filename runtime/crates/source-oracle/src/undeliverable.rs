@@ -3,7 +3,7 @@
 use cdc_core::RESYNC;
 use plugin_sdk::TableName;
 
-use crate::table::Table;
+use crate::table::CapturedTable;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}. To get past this change, {RESYNC}")]
@@ -13,7 +13,7 @@ pub struct Undeliverable {
     pub cause: String,
 }
 
-pub fn stop(table: &Table, scn: u64, cause: &anyhow::Error) -> anyhow::Error {
+pub fn undeliverable(table: &CapturedTable, scn: u64, cause: &anyhow::Error) -> anyhow::Error {
     let table = table.shape.name.clone();
     Undeliverable { cause: format!("{table} at SCN {scn}: {cause:#}"), table }.into()
 }

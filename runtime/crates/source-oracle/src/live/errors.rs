@@ -1,4 +1,5 @@
-//! What each error calls for. No error ever moves the position.
+//! Classifies Oracle's errors, and gives each its retry policy and remedy. No error ever moves the
+//! position.
 
 use std::time::Duration;
 
@@ -13,72 +14,81 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 const TRIES: u32 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Action {
+pub enum ErrorAction {
     Stop,
-    /// A few times, from a fresh list of logs or a fresh SCN.
+    /// Retry a few times, from a fresh list of logs or a fresh SCN.
     Retry,
-    /// A few times, in a new session and with a smaller window.
+    /// Retry a few times, in a new session and with a smaller window.
     Shrink,
-    /// For as long as it takes.
+    /// Retry for as long as it takes.
     Wait,
-    /// In a new session, for as long as it takes.
+    /// Retry in a new session, for as long as it takes.
     Reconnect,
 }
 
-/// A fault that Oracle did not report, and that may pass. It says its own remedy.
+/// An error that Oracle did not report, and that a retry may get past. Its text includes the
+/// remedy.
 #[derive(Debug, thiserror::Error)]
 #[error("{1}")]
-pub struct Doubt(pub Action, pub String);
+pub struct TransientError(pub ErrorAction, pub String);
 
 pub const LOST_LOG: &str = "Restore that archived log (after deleting files by hand, run RMAN's \
     CROSSCHECK ARCHIVELOG ALL) and keep logs for longer, or {resync}";
 
 /// The first rule that has any of a message's codes applies. `DPI-n` counts as 100,000 + n.
-const RULES: &[(&[u32], Action, &str)] = &[
+const RULES: &[(&[u32], ErrorAction, &str)] = &[
     (
         &[101_047, 101_050, 101_072],
-        Action::Stop,
+        ErrorAction::Stop,
         "Install Oracle Instant Client (Basic 19, and libaio), and put its folder in \
          LD_LIBRARY_PATH. To work with no Oracle, read a capture with --replay FILE",
     ),
     (
         &[12734, 12735, 12736, 12737],
-        Action::Stop,
+        ErrorAction::Stop,
         "Install the Basic package of Oracle Instant Client in place of Basic Light",
     ),
-    (&[3134], Action::Stop, "Install Oracle Instant Client 19; later ones do not reach 11g"),
+    (&[3134], ErrorAction::Stop, "Install Oracle Instant Client 19; later ones do not reach 11g"),
     // Trying again would lock the account.
-    (&[1017, 1005], Action::Stop, "Correct the source's `user` and `password`"),
-    (&[28000, 28001], Action::Stop, "Unlock the account or renew its password, with ALTER USER"),
-    (&[1045], Action::Stop, "Grant the user CREATE SESSION"),
-    (&[12162], Action::Stop, "Write the source's `connect` as host:port/service"),
+    (&[1017, 1005], ErrorAction::Stop, "Correct the source's `user` and `password`"),
+    (
+        &[28000, 28001],
+        ErrorAction::Stop,
+        "Unlock the account or renew its password, with ALTER USER",
+    ),
+    (&[1045], ErrorAction::Stop, "Grant the user CREATE SESSION"),
+    (&[12162], ErrorAction::Stop, "Write the source's `connect` as host:port/service"),
     // A name that a run has once resolved will resolve again.
     (
         &[12154, 12262],
-        Action::Reconnect,
+        ErrorAction::Reconnect,
         "Write the source's `connect` as host:port/service, with a host that can be looked up",
     ),
-    (&[65011], Action::Stop, "Correct the source's `pdb`"),
+    (&[65011], ErrorAction::Stop, "Correct the source's `pdb`"),
     (
         &[65040],
-        Action::Stop,
+        ErrorAction::Stop,
         "Before 19.10 a PDB cannot be mined from inside: connect to the root as a common user, \
          and name the PDB in `pdb`",
     ),
-    (&[1300], Action::Stop, "Connect to the primary database; a standby cannot be mined"),
-    (&[1325], Action::Stop, "Run ALTER DATABASE ADD SUPPLEMENTAL LOG DATA"),
+    (&[1300], ErrorAction::Stop, "Connect to the primary database; a standby cannot be mined"),
+    (&[1325], ErrorAction::Stop, "Run ALTER DATABASE ADD SUPPLEMENTAL LOG DATA"),
     (
         &[1287, 1295, 1324],
-        Action::Stop,
+        ErrorAction::Stop,
         "The logs are of another database or incarnation; {resync}",
     ),
     (
         &[101_067, 3156, 1013],
-        Action::Shrink,
+        ErrorAction::Shrink,
         "Raise the source's `timeout`, or make the redo logs smaller",
     ),
-    (&[4030, 4036], Action::Shrink, "Raise PGA_AGGREGATE_LIMIT, or make the redo logs smaller"),
-    (&[1289, 1281, 1283, 1306, 1001], Action::Shrink, "This is a fault of cdc-run; report it"),
+    (
+        &[4030, 4036],
+        ErrorAction::Shrink,
+        "Raise PGA_AGGREGATE_LIMIT, or make the redo logs smaller",
+    ),
+    (&[1289, 1281, 1283, 1306, 1001], ErrorAction::Shrink, "This is a fault of cdc-run; report it"),
     (
         &[
             101_080, 101_010, 28, 1012, 1089, 1092, 2396, 3113, 3114, 3135, 12537, 12547, 12570,
@@ -86,31 +96,38 @@ const RULES: &[(&[u32], Action, &str)] = &[
             1034, 1109, 257, 18, 20, 2391, 65024, 1090, 1035, 12505, 12521, 12526, 12527, 12535,
             12571, 25408,
         ],
-        Action::Reconnect,
+        ErrorAction::Reconnect,
         "Check that the database and its listener are up, and the source's `connect`",
     ),
-    (&[16331], Action::Reconnect, "Open every PDB, and keep it so with SAVE STATE"),
-    (&[310, 334, 1368], Action::Retry, "Add redo log groups, or make them larger"),
-    (&[1291, 1292, 1284, 1285, 308, 38500], Action::Retry, LOST_LOG),
-    (&[1343, 353, 354], Action::Retry, "Restore a sound copy of that log, or {resync}"),
-    (&[1327, 1333, 1371], Action::Retry, "Wait until the LogMiner dictionary's build has ended"),
+    (&[16331], ErrorAction::Reconnect, "Open every PDB, and keep it so with SAVE STATE"),
+    (&[310, 334, 1368], ErrorAction::Retry, "Add redo log groups, or make them larger"),
+    (&[1291, 1292, 1284, 1285, 308, 38500], ErrorAction::Retry, LOST_LOG),
+    (&[1343, 353, 354], ErrorAction::Retry, "Restore a sound copy of that log, or {resync}"),
+    (
+        &[1327, 1333, 1371],
+        ErrorAction::Retry,
+        "Wait until the LogMiner dictionary's build has ended",
+    ),
     (
         &[1555, 8180, 8181, 30052],
-        Action::Retry,
+        ErrorAction::Retry,
         "Raise UNDO_RETENTION. A table with no primary key is read in one go, so give it a key",
     ),
-    (&[1466, 8103], Action::Wait, "Run no DDL on a table while it is copied"),
+    (&[1466, 8103], ErrorAction::Wait, "Run no DDL on a table while it is copied"),
     (
         &[942, 1031, 1435, 6550, 41900],
-        Action::Stop,
+        ErrorAction::Stop,
         "`cdc-run check` prints the grants that are missing",
     ),
 ];
 /// Internal errors of LogMiner that a new session gets past.
-const PASSING_BUGS: [&str; 3] = ["krvrdGetUID", "krvrdccs10", "krvrdccs30"];
+const TRANSIENT_BUGS: [&str; 3] = ["krvrdGetUID", "krvrdccs10", "krvrdccs30"];
 
 fn message(error: &Error) -> String {
-    error.downcast_ref::<oracle::Error>().map(|own| one_line(&own.to_string())).unwrap_or_default()
+    error
+        .downcast_ref::<oracle::Error>()
+        .map(|cause| one_line(&cause.to_string()))
+        .unwrap_or_default()
 }
 
 fn one_line(text: &str) -> String {
@@ -133,21 +150,21 @@ fn names_code(message: &str, wanted: &[u32]) -> bool {
     })
 }
 
-fn rule(message: &str) -> (Action, &'static str) {
+fn rule(message: &str) -> (ErrorAction, &'static str) {
     match RULES.iter().find(|(codes, ..)| names_code(message, codes)) {
         Some((_, action, remedy)) => (*action, remedy),
-        None if PASSING_BUGS.iter().any(|bug| message.contains(bug)) => {
-            (Action::Shrink, "Ask Oracle's support")
+        None if TRANSIENT_BUGS.iter().any(|bug| message.contains(bug)) => {
+            (ErrorAction::Shrink, "Ask Oracle's support")
         }
-        None => (Action::Stop, ""),
+        None => (ErrorAction::Stop, ""),
     }
 }
 
-pub fn action(error: &Error) -> Action {
-    error.downcast_ref::<Doubt>().map_or_else(|| rule(&message(error)).0, |doubt| doubt.0)
+pub fn action(error: &Error) -> ErrorAction {
+    error.downcast_ref::<TransientError>().map_or_else(|| rule(&message(error)).0, |doubt| doubt.0)
 }
 
-pub fn spell(remedy: &str) -> String {
+pub fn expand_remedy(remedy: &str) -> String {
     remedy.replace("{resync}", RESYNC)
 }
 
@@ -155,12 +172,12 @@ pub fn spell(remedy: &str) -> String {
 pub fn with_remedy(error: Error) -> Error {
     match rule(&message(&error)).1 {
         "" => error,
-        remedy => anyhow!("{}. {}", brief(&error), spell(remedy)),
+        remedy => anyhow!("{}. {}", short_message(&error), expand_remedy(remedy)),
     }
 }
 
-/// On one line.
-pub fn brief(error: &Error) -> String {
+/// The error and its causes on one line, without the client's prefixes.
+pub fn short_message(error: &Error) -> String {
     one_line(&format!("{error:#}")).replace("OCI Error: ", "").replace("DPI Error: ", "")
 }
 
@@ -178,15 +195,17 @@ impl OracleRetry {
 
     /// Waits before the next try, or gives up. An outage counts as a failure unless
     /// `waits_out_outages`.
-    pub fn wait(&mut self, error: Error, waits_out_outages: bool) -> Result<Action> {
+    pub fn wait(&mut self, error: Error, waits_out_outages: bool) -> Result<ErrorAction> {
         let action = action(&error);
-        self.failures +=
-            u32::from(!(waits_out_outages && matches!(action, Action::Wait | Action::Reconnect)));
-        if action == Action::Stop || self.failures >= TRIES {
+        self.failures += u32::from(
+            !(waits_out_outages && matches!(action, ErrorAction::Wait | ErrorAction::Reconnect)),
+        );
+        if action == ErrorAction::Stop || self.failures >= TRIES {
             return Err(with_remedy(error));
         }
-        let cause = brief(&error);
-        let cause = if error.is::<Doubt>() { cause.split(". ").next() } else { Some(&*cause) };
+        let cause = short_message(&error);
+        let cause =
+            if error.is::<TransientError>() { cause.split(". ").next() } else { Some(&*cause) };
         self.retry.wait(cause.unwrap_or_default())?;
         Ok(action)
     }
@@ -205,14 +224,14 @@ mod tests {
         for (message, expected) in [
             (
                 "ORA-00604: error at recursive SQL level 1\nORA-01555: snapshot too old",
-                Action::Retry,
+                ErrorAction::Retry,
             ),
-            ("DPI-1080: connection was closed by ORA-03113", Action::Reconnect),
-            ("DPI-1067: call timeout of 5 ms exceeded with ORA-03156", Action::Shrink),
-            ("ORA-00600: internal error code, arguments: [krvrdccs10]", Action::Shrink),
-            ("ORA-00600: internal error code, arguments: [kdsgrp1]", Action::Stop),
-            ("ORA-28000: the account is locked", Action::Stop),
-            ("ORA-99999: not yet invented", Action::Stop),
+            ("DPI-1080: connection was closed by ORA-03113", ErrorAction::Reconnect),
+            ("DPI-1067: call timeout of 5 ms exceeded with ORA-03156", ErrorAction::Shrink),
+            ("ORA-00600: internal error code, arguments: [krvrdccs10]", ErrorAction::Shrink),
+            ("ORA-00600: internal error code, arguments: [kdsgrp1]", ErrorAction::Stop),
+            ("ORA-28000: the account is locked", ErrorAction::Stop),
+            ("ORA-99999: not yet invented", ErrorAction::Stop),
         ] {
             assert_eq!(rule(message).0, expected, "{message}");
         }

@@ -1,10 +1,11 @@
-//! What the database must allow, with the statement that fixes each lack.
+//! Checks the database's settings and the user's grants, and gives the statement that fixes each
+//! problem.
 
 use anyhow::Result;
 use cdc_core::findings::Findings;
 
-use super::faults::{brief, has_code};
-use super::link::Link;
+use super::connection::OracleConnection;
+use super::errors::{has_code, short_message};
 use super::server::{Container, Server};
 use super::sql::quote;
 
@@ -19,7 +20,8 @@ const VIEWS: [&str; 9] = [
     "V$LOGMNR_LOGS",
     "GV$TRANSACTION",
 ];
-/// No such object, which is also said of one that may not be seen; no privilege; no such package.
+/// The errors of a missing grant: no such object (or one that is not visible), no privilege, no
+/// such package.
 pub const NOT_GRANTED: [u32; 5] = [942, 1031, 1435, 6550, 41900];
 
 impl Server {
@@ -39,11 +41,15 @@ impl Server {
         format!("GRANT {what} TO {}{scope};", quote(&self.user))
     }
 
-    /// Says whether all can be read.
-    pub fn check_views(&self, link: &Link, findings: &mut Findings) -> Result<bool> {
+    /// Says whether every required view can be read.
+    pub fn check_views(
+        &self,
+        connection: &OracleConnection,
+        findings: &mut Findings,
+    ) -> Result<bool> {
         let mut fixes = Vec::new();
         for view in VIEWS.into_iter().chain(self.has_pdb().then_some("V$PDB_INCARNATION")) {
-            match link.rows::<u8>(&*format!("SELECT 1 FROM {view} WHERE 1 = 0")) {
+            match connection.rows::<u8>(&*format!("SELECT 1 FROM {view} WHERE 1 = 0")) {
                 Err(error) if has_code(&error, &NOT_GRANTED) => {
                     fixes.push(self.grant_on_sys("SELECT", &view.replace('$', "_$")));
                 }
@@ -66,21 +72,30 @@ impl Server {
             (!matches!(self.container, Container::Pdb(_)))
                 .then(|| self.grant("EXECUTE_CATALOG_ROLE")),
         );
-        findings.fault(format!("{} may not mine: {}", self.user, brief(error)), &fixes.join("\n"));
+        findings.fault(
+            format!("{} may not mine: {}", self.user, short_message(error)),
+            &fixes.join("\n"),
+        );
     }
 
     /// Says whether a trial of LogMiner makes sense.
-    pub fn check_database(&self, link: &Link, findings: &mut Findings) -> Result<bool> {
-        let (open_mode, log_mode, minimal, forced): (String, String, String, String) = link.row(
+    pub fn check_database(
+        &self,
+        connection: &OracleConnection,
+        findings: &mut Findings,
+    ) -> Result<bool> {
+        let (open_mode, log_mode, minimal, forced): (String, String, String, String) = connection
+            .row(
             "SELECT OPEN_MODE, LOG_MODE, SUPPLEMENTAL_LOG_DATA_MIN, FORCE_LOGGING FROM V$DATABASE",
         )?;
-        let destinations: u32 = link.row(
+        let destinations: u32 = connection.row(
             "SELECT COUNT(*) FROM V$ARCHIVE_DEST_STATUS WHERE STATUS = 'VALID' AND TYPE = 'LOCAL'",
         )?;
         let faults = findings.faults().count();
         let in_root = if self.has_pdb() && !self.is_rds { "-- In CDB$ROOT\n" } else { "" };
-        let fix =
-            |own: &str, rds: &str| format!("{in_root}{}", if self.is_rds { rds } else { own });
+        let fix = |self_managed: &str, rds: &str| {
+            format!("{in_root}{}", if self.is_rds { rds } else { self_managed })
+        };
         if open_mode != "READ WRITE" {
             findings.fault(format!("the database is {open_mode}; connect to the primary"), "");
         }
@@ -96,8 +111,8 @@ impl Server {
         }
         if minimal == "NO" {
             let rds = "EXEC rdsadmin.rdsadmin_util.alter_supplemental_logging('ADD');";
-            let own = "ALTER DATABASE ADD SUPPLEMENTAL LOG DATA;";
-            findings.fault("minimal supplemental logging is off", &fix(own, rds));
+            let alter = "ALTER DATABASE ADD SUPPLEMENTAL LOG DATA;";
+            findings.fault("minimal supplemental logging is off", &fix(alter, rds));
         } else {
             findings.passed("minimal supplemental logging is on");
         }

@@ -4,26 +4,26 @@
 
 use plugin_sdk::compact::after;
 
-use crate::image::{Image, Values};
+use crate::image::{RowImage, ValueBuffer};
+use crate::mined_row::Operation;
 use crate::redo::Literal;
-use crate::row::Operation;
-use crate::table::Table;
+use crate::table::CapturedTable;
 use crate::value;
 
 struct FastReader<'r> {
     sql: &'r str,
     at: usize,
-    table: &'r Table,
-    values: &'r mut Values,
+    table: &'r CapturedTable,
+    values: &'r mut ValueBuffer,
 }
 
 /// Returns the old and the new image, or `None` if the statement needs the full parser.
 pub fn read(
     sql: &str,
     operation: Operation,
-    table: &Table,
-    values: &mut Values,
-) -> Option<[Option<Image>; 2]> {
+    table: &CapturedTable,
+    values: &mut ValueBuffer,
+) -> Option<[Option<RowImage>; 2]> {
     let length = values.len();
     let images = FastReader { sql, at: 0, table, values }.statement(operation);
     if images.is_none() {
@@ -33,7 +33,7 @@ pub fn read(
 }
 
 impl<'r> FastReader<'r> {
-    fn statement(&mut self, operation: Operation) -> Option<[Option<Image>; 2]> {
+    fn statement(&mut self, operation: Operation) -> Option<[Option<RowImage>; 2]> {
         let mut image = vec![None; self.table.fields.len()];
         let images = match operation {
             Operation::Insert => {
@@ -83,7 +83,7 @@ impl<'r> FastReader<'r> {
         self.until(b'"').map(drop)
     }
 
-    fn conditions(&mut self, mut image: Image) -> Option<Image> {
+    fn conditions(&mut self, mut image: RowImage) -> Option<RowImage> {
         self.take(" where ")?;
         let mut next = 0;
         while next == 0 || self.take(" and ").is_some() {
@@ -147,7 +147,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::raw::Storage;
+    use crate::raw::StorageFormat;
     use crate::redo::dml;
     use crate::redo::dml::Dml;
 
@@ -156,10 +156,10 @@ mod tests {
         let columns = [("K", "NUMBER"), ("D", "DATE"), ("T", "VARCHAR2")];
         let columns = columns.map(|(name, kind)| json!({"COLUMN_NAME": name, "DATA_TYPE": kind}));
         let table = json!({"OWNER": "S", "TABLE_NAME": "T", "COLUMNS": columns});
-        let table = Table::new(serde_json::from_value(table).unwrap()).unwrap();
+        let table = CapturedTable::new(serde_json::from_value(table).unwrap()).unwrap();
         let [charset, national_charset, time_zone] = Default::default();
-        let storage = Storage { charset, national_charset, time_zone };
-        let texts = |values: &Values, image: &Image| {
+        let storage = StorageFormat { charset, national_charset, time_zone };
+        let texts = |values: &ValueBuffer, image: &RowImage| {
             (0..3).map(|index| values.get(image, index).map(str::to_owned)).collect::<Vec<_>>()
         };
         let date = "TO_DATE('2020-07-30 15:22:00', 'YYYY-MM-DD HH24:MI:SS')";
@@ -179,12 +179,13 @@ mod tests {
                 r#"delete from "S"."T" where "K" = '1' and "T" IS NULL and ROWID = 'x';"#.into(),
             ),
         ] {
-            assert!(read(&valid, operation, &table, &mut Values::default()).is_some());
+            assert!(read(&valid, operation, &table, &mut ValueBuffer::default()).is_some());
             for (at, new) in (0..valid.len()).flat_map(|at| {
                 ["", "'", "''", "\"", " ", "9", "x", "'||'", "é"].map(|new| (at, new))
             }) {
                 for sql in [at, at + 1].map(|kept| [&valid[..at], new, &valid[kept..]].concat()) {
-                    let (mut values, mut expected) = (Values::default(), Values::default());
+                    let (mut values, mut expected) =
+                        (ValueBuffer::default(), ValueBuffer::default());
                     let Some([before, after]) = read(&sql, operation, &table, &mut values) else {
                         continue;
                     };

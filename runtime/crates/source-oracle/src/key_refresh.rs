@@ -6,11 +6,11 @@ use std::collections::{BTreeMap, HashSet};
 use anyhow::{Result, anyhow};
 use plugin_sdk::TableName;
 
-use crate::commit::Recipient;
-use crate::entries::Fault;
-use crate::image::{Change, Doubt, Values};
-use crate::stop::stop;
+use crate::delivery::ChangeConsumer;
+use crate::entries::EntryFault;
+use crate::image::{RereadNeed, RowChange, ValueBuffer};
 use crate::transaction::Transaction;
+use crate::undeliverable::undeliverable;
 
 const UNMATCHED: &str = "a change was rolled back, and the redo does not show which";
 
@@ -18,34 +18,40 @@ const UNMATCHED: &str = "a change was rolled back, and the redo does not show wh
 pub struct UntrustedTables(BTreeMap<TableName, &'static str>);
 
 impl UntrustedTables {
-    pub fn find(transaction: &Transaction, recipient: &impl Recipient) -> Result<Self> {
+    pub fn find(transaction: &Transaction, consumer: &impl ChangeConsumer) -> Result<Self> {
         let mut tables = BTreeMap::new();
-        for undo in transaction.unmatched_undos().filter(|undo| recipient.takes(&undo.table)) {
-            let can_reread = recipient.can_reread(&undo.table);
+        for undo in transaction.unmatched_undos().filter(|undo| consumer.wants(&undo.table)) {
+            let can_reread = consumer.can_reread(&undo.table);
             let cause = match undo.fault {
-                None if can_reread || transaction.started || recipient.is_live() => UNMATCHED,
+                None if can_reread || transaction.started || consumer.is_live() => UNMATCHED,
                 // The undone change came before the capture.
                 None => continue,
-                Some(Fault::LobUndone) if can_reread => Fault::LobUndone.cause(),
+                Some(EntryFault::LobUndone) if can_reread => EntryFault::LobUndone.cause(),
                 // The entries that this undo has left stop the run, unless they were undone in
                 // turn.
-                Some(Fault::LobUndone) => continue,
-                Some(fault) => return Err(stop(&undo.table, undo.scn, &anyhow!(fault.cause()))),
+                Some(EntryFault::LobUndone) => continue,
+                Some(fault) => {
+                    return Err(undeliverable(&undo.table, undo.scn, &anyhow!(fault.cause())));
+                }
             };
             tables.insert(undo.table.shape.name.clone(), cause);
         }
         Ok(Self(tables))
     }
 
-    pub fn has(&self, change: &Change) -> bool {
+    pub fn has(&self, change: &RowChange) -> bool {
         self.0.contains_key(&change.table.shape.name)
     }
 
     /// Removes these tables' changes, and returns one change for each key, with only that key's
     /// values.
-    pub fn take_refreshes(&self, changes: &mut Vec<Change>, values: &Values) -> Vec<Change> {
+    pub fn take_refreshes(
+        &self,
+        changes: &mut Vec<RowChange>,
+        values: &ValueBuffer,
+    ) -> Vec<RowChange> {
         let (mut refreshes, mut seen) = (Vec::new(), HashSet::new());
-        for Change { table, before, after, scn, .. } in
+        for RowChange { table, before, after, scn, .. } in
             changes.extract_if(.., |change| self.has(change))
         {
             for mut image in before.into_iter().chain(after) {
@@ -56,14 +62,14 @@ impl UntrustedTables {
                     value.take_if(|_| !table.key.contains(&index));
                 }
                 let (before, after) = (Some(image.clone()), Some(image));
-                let doubt = Doubt::Gap(self.0[&table.shape.name].into());
-                refreshes.push(Change {
+                let reread_need = RereadNeed::Required(self.0[&table.shape.name].into());
+                refreshes.push(RowChange {
                     table: table.clone(),
                     before,
                     after,
                     scn,
                     row_id: None,
-                    doubt,
+                    reread_need,
                 });
             }
         }

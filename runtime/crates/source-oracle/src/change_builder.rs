@@ -6,17 +6,17 @@ use anyhow::{Context, Result, bail, ensure};
 use plugin_sdk::TableName;
 
 use crate::document::Document;
-use crate::entries::{Entry, Fault};
-use crate::image::{Change, Doubt, Image, Values};
+use crate::entries::{EntryFault, RedoEntry};
+use crate::fast_path;
+use crate::image::{RereadNeed, RowChange, RowImage, ValueBuffer};
 use crate::lob::Lob;
-use crate::plain;
-use crate::raw::{Storage, Unreadable};
+use crate::mined_row::Operation;
+use crate::raw::{StorageFormat, Unreadable};
 use crate::redo::lob::{Call, Locator};
 use crate::redo::{Literal, Pairs, dml, lob as plsql};
 use crate::reorder::same_row;
-use crate::row::Operation;
-use crate::stop::stop;
-use crate::table::Table;
+use crate::table::CapturedTable;
+use crate::undeliverable::undeliverable;
 
 const RAW_LOB: &str = "a LOB cannot be read without the dictionary of its time";
 const NO_BEGINNING: &str = "an XML document or a long string has no beginning";
@@ -27,37 +27,40 @@ type LobCell = (usize, usize);
 
 /// `locator` is the latest entry before `entries` that named a LOB.
 pub fn decode<'t>(
-    entries: &'t [Entry],
-    locator: Option<&'t Entry>,
-    storage: &Storage,
-) -> Result<(Vec<Change>, Values)> {
-    let (changes, values) = (Vec::with_capacity(entries.len()), Values::for_rows(entries.len()));
+    entries: &'t [RedoEntry],
+    locator: Option<&'t RedoEntry>,
+    storage: &StorageFormat,
+) -> Result<(Vec<RowChange>, ValueBuffer)> {
+    let (changes, values) =
+        (Vec::with_capacity(entries.len()), ValueBuffer::for_rows(entries.len()));
     let mut builder =
         ChangeBuilder { changes, values, earlier_locator: locator, ..ChangeBuilder::default() };
     for entry in entries {
-        builder.add(entry, storage).map_err(|error| stop(&entry.table, entry.scn, &error))?;
+        builder
+            .add(entry, storage)
+            .map_err(|error| undeliverable(&entry.table, entry.scn, &error))?;
     }
     if let Some(last) = entries.last() {
         let ended = builder.locate_as_earlier(storage).and_then(|()| builder.end_writes(storage));
-        ended.map_err(|error| stop(&last.table, last.scn, &error))?;
+        ended.map_err(|error| undeliverable(&last.table, last.scn, &error))?;
     }
     for (index, column) in builder.lobs.keys() {
-        let Change { table, doubt, .. } = &mut builder.changes[*index];
+        let RowChange { table, reread_need, .. } = &mut builder.changes[*index];
         let column = table.column_name(*column);
-        doubt.raise(Doubt::Gap(format!(
+        reread_need.raise(RereadNeed::Required(format!(
             "only a part of the LOB {column} was written, and the redo lacks the rest"
         )));
     }
     for (index, _) in builder.unwritten {
-        builder.changes[index].doubt.raise(Doubt::Suspect);
+        builder.changes[index].reread_need.raise(RereadNeed::IfPossible);
     }
     Ok((builder.changes, builder.values))
 }
 
 #[derive(Default)]
 struct ChangeBuilder<'t> {
-    changes: Vec<Change>,
-    values: Values,
+    changes: Vec<RowChange>,
+    values: ValueBuffer,
     /// For tables with LOBs, the latest change of each row that holds a key. The list is empty if
     /// rows have only given the key up. Within a statement, two rows may have one key.
     holders: HashMap<(TableName, String), Vec<usize>>,
@@ -71,7 +74,7 @@ struct ChangeBuilder<'t> {
     unwritten: BTreeSet<LobCell>,
     /// The LOB that the latest locator names, and whether its statement may continue.
     locator: Option<(LobCell, bool)>,
-    earlier_locator: Option<&'t Entry>,
+    earlier_locator: Option<&'t RedoEntry>,
     /// Writes that have no locator yet. A BasicFile's writes can come before their INSERT.
     unlocated: Vec<Call<'t>>,
     /// The object id of the table that `unlocated` writes to.
@@ -80,10 +83,10 @@ struct ChangeBuilder<'t> {
 }
 
 impl<'t> ChangeBuilder<'t> {
-    fn add(&mut self, entry: &'t Entry, storage: &Storage) -> Result<()> {
+    fn add(&mut self, entry: &'t RedoEntry, storage: &StorageFormat) -> Result<()> {
         match entry.fault {
-            Some(Fault::LobsUncertain) => return self.invalidate_named_lobs(entry, storage),
-            Some(Fault::LobUndone) => return self.invalidate_row(entry, storage),
+            Some(EntryFault::LobsUncertain) => return self.invalidate_named_lobs(entry, storage),
+            Some(EntryFault::LobUndone) => return self.invalidate_row(entry, storage),
             Some(fault) => bail!(fault.cause()),
             None => {}
         }
@@ -120,8 +123,8 @@ impl<'t> ChangeBuilder<'t> {
     }
 
     /// Discards all that is known of the LOBs of the row that the entry names.
-    fn invalidate_named_lobs(&mut self, entry: &Entry, storage: &Storage) -> Result<()> {
-        let cause = Fault::LobsUncertain.cause();
+    fn invalidate_named_lobs(&mut self, entry: &RedoEntry, storage: &StorageFormat) -> Result<()> {
+        let cause = EntryFault::LobsUncertain.cause();
         self.apply_unlocated(storage)?;
         let cell = self.locate(entry.lob_locator().context(cause)?, entry, storage)?;
         self.locator = Some((cell, false));
@@ -130,8 +133,8 @@ impl<'t> ChangeBuilder<'t> {
 
     /// Handles a locator or an UPDATE that may have been undone: the row that it names is read
     /// again.
-    fn invalidate_row(&mut self, entry: &Entry, storage: &Storage) -> Result<()> {
-        let (table, cause) = (&*entry.table, Fault::LobUndone.cause());
+    fn invalidate_row(&mut self, entry: &RedoEntry, storage: &StorageFormat) -> Result<()> {
+        let (table, cause) = (&*entry.table, EntryFault::LobUndone.cause());
         let dml = match entry.lob_locator() {
             Some(locator) => dml::Dml { conditions: locator.row, ..dml::Dml::default() },
             None => dml::parse(entry.text(), &|_| false).ok().context(cause)?,
@@ -146,8 +149,8 @@ impl<'t> ChangeBuilder<'t> {
 
     /// Marks all of a change's LOBs as unknown, so that they are read again.
     fn invalidate_lobs(&mut self, index: usize, cause: &str) -> Result<()> {
-        let Change { table, doubt, .. } = &mut self.changes[index];
-        doubt.raise(Doubt::Gap(cause.into()));
+        let RowChange { table, reread_need, .. } = &mut self.changes[index];
+        reread_need.raise(RereadNeed::Required(cause.into()));
         for (column, field) in
             table.fields.iter().enumerate().filter(|(_, field)| field.out_of_line)
         {
@@ -157,7 +160,7 @@ impl<'t> ChangeBuilder<'t> {
     }
 
     /// Applies writes that have no locator in this piece to the LOB that an earlier piece named.
-    fn locate_as_earlier(&mut self, storage: &Storage) -> Result<()> {
+    fn locate_as_earlier(&mut self, storage: &StorageFormat) -> Result<()> {
         if self.locator.is_none()
             && !self.unlocated.is_empty()
             && let Some(entry) = self.earlier_locator
@@ -169,11 +172,16 @@ impl<'t> ChangeBuilder<'t> {
         Ok(())
     }
 
-    fn add_statement(&mut self, sql: &str, entry: &Entry, storage: &Storage) -> Result<()> {
+    fn add_statement(
+        &mut self,
+        sql: &str,
+        entry: &RedoEntry,
+        storage: &StorageFormat,
+    ) -> Result<()> {
         let table = &*entry.table;
         if !table.has_lobs()
             && let Some([before, after]) =
-                plain::read(sql, entry.operation, table, &mut self.values)
+                fast_path::read(sql, entry.operation, table, &mut self.values)
         {
             self.values.check_change_identifies_row(table, &before, &after)?;
             self.push(entry, before, after);
@@ -194,16 +202,20 @@ impl<'t> ChangeBuilder<'t> {
         let before = before.transpose()?;
         let mut after = (entry.operation != Operation::Delete)
             .then(|| before.clone().unwrap_or_else(|| vec![None; table.fields.len()]));
-        let mut doubt = if is_ambiguous { Doubt::Gap(dml::AMBIGUOUS.into()) } else { Doubt::None };
+        let mut reread_need = if is_ambiguous {
+            RereadNeed::Required(dml::AMBIGUOUS.into())
+        } else {
+            RereadNeed::None
+        };
         if let Some(after) = &mut after {
-            doubt.raise(self.values.assign(table, after, &assigned, storage)?);
+            reread_need.raise(self.values.assign(table, after, &assigned, storage)?);
         }
         // Two apostrophes may be one that was doubled, or two that were not.
         let has_apostrophe = |(name, literal): &(&str, Literal)| {
             matches!(literal, Literal::Text(text) if text.contains('\'')) && is_extended(name)
         };
         if has_extended && assigned.iter().any(has_apostrophe) {
-            doubt.raise(Doubt::Suspect);
+            reread_need.raise(RereadNeed::IfPossible);
         }
         let identified = self.values.check_change_identifies_row(table, &before, &after);
         ensure!(identified.is_ok() || !is_ambiguous, dml::AMBIGUOUS);
@@ -217,7 +229,7 @@ impl<'t> ChangeBuilder<'t> {
             _ => self.push(entry, before, after),
         }
         let index = self.changes.len() - 1;
-        self.changes[index].doubt.raise(doubt);
+        self.changes[index].reread_need.raise(reread_need);
         if !table.has_lobs() {
             return Ok(());
         }
@@ -237,17 +249,22 @@ impl<'t> ChangeBuilder<'t> {
     }
 
     /// Whether an UPDATE only fills in the LOBs of the INSERT or UPDATE before it.
-    fn fills_open_change(&self, table: &Table, before: &Image, assigned: &Pairs) -> bool {
+    fn fills_open_change(
+        &self,
+        table: &CapturedTable,
+        before: &RowImage,
+        assigned: &Pairs,
+    ) -> bool {
         let is_lob = |name: &str| table.field(name).is_some_and(|field| field.out_of_line);
         let open = self.changes.last().filter(|last| self.is_open && last.table.is(table));
-        let same_row = |after: &Image| {
+        let same_row = |after: &RowImage| {
             self.values.identity(table, after) == self.values.identity(table, before)
         };
         open.and_then(|last| last.after.as_ref()).is_some_and(same_row)
             && assigned.iter().all(|(name, _)| is_lob(name))
     }
 
-    fn merge(&mut self, entry: &Entry, after: &Image, assigned: &Pairs) -> Result<()> {
+    fn merge(&mut self, entry: &RedoEntry, after: &RowImage, assigned: &Pairs) -> Result<()> {
         let index = self.changes.len() - 1;
         for (name, _) in assigned {
             if let Some(named) = entry.table.find(name, 0)? {
@@ -260,11 +277,12 @@ impl<'t> ChangeBuilder<'t> {
         Ok(())
     }
 
-    fn push(&mut self, entry: &Entry, before: Option<Image>, after: Option<Image>) {
-        let (Entry { table, scn, row_id, .. }, index) = (entry, self.changes.len());
-        let (scn, row_id, doubt) = (*scn, *row_id, Doubt::None);
-        let change = Change { table: table.clone(), before, after, scn, row_id, doubt };
-        let name = |image: &Image| (table.shape.name.clone(), self.values.identity(table, image));
+    fn push(&mut self, entry: &RedoEntry, before: Option<RowImage>, after: Option<RowImage>) {
+        let (RedoEntry { table, scn, row_id, .. }, index) = (entry, self.changes.len());
+        let (scn, row_id, reread_need) = (*scn, *row_id, RereadNeed::None);
+        let change = RowChange { table: table.clone(), before, after, scn, row_id, reread_need };
+        let name =
+            |image: &RowImage| (table.shape.name.clone(), self.values.identity(table, image));
         if let Some(before) = change.before.as_ref().filter(|_| table.has_lobs()) {
             let holders = self.holders.entry(name(before)).or_default();
             let is_same_row = |holder: &usize| {
@@ -290,7 +308,12 @@ impl<'t> ChangeBuilder<'t> {
     }
 
     /// Finds the change that a locator's writes belong to, or makes an update for them.
-    fn locate(&mut self, locator: Locator, entry: &Entry, storage: &Storage) -> Result<LobCell> {
+    fn locate(
+        &mut self,
+        locator: Locator,
+        entry: &RedoEntry,
+        storage: &StorageFormat,
+    ) -> Result<LobCell> {
         let table = &entry.table;
         let named =
             table.find(locator.column, 0)?.filter(|named| table.fields[named.index].out_of_line);
@@ -304,7 +327,7 @@ impl<'t> ChangeBuilder<'t> {
         Ok((index, named.index))
     }
 
-    fn change_of(&mut self, row: Image, column: usize, entry: &Entry) -> Result<usize> {
+    fn change_of(&mut self, row: RowImage, column: usize, entry: &RedoEntry) -> Result<usize> {
         let table = &entry.table;
         self.values.check_identifies_row(table, &row)?;
         let identity = (table.shape.name.clone(), self.values.identity(table, &row));
@@ -324,7 +347,12 @@ impl<'t> ChangeBuilder<'t> {
         Ok(self.changes.len() - 1)
     }
 
-    fn add_lob_call(&mut self, call: Call<'t>, entry: &Entry, storage: &Storage) -> Result<()> {
+    fn add_lob_call(
+        &mut self,
+        call: Call<'t>,
+        entry: &RedoEntry,
+        storage: &StorageFormat,
+    ) -> Result<()> {
         let begins = matches!(call, Call::Write { offset: 1, .. });
         match (call, self.locator) {
             (Call::Select(locator), _) => {
@@ -357,9 +385,9 @@ impl<'t> ChangeBuilder<'t> {
         Ok(())
     }
 
-    fn apply(&mut self, cell: LobCell, call: &Call, storage: &Storage) -> Result<()> {
-        let Change { table, doubt, .. } = &self.changes[cell.0];
-        if let Some(cause) = doubt.gap().map(str::to_owned) {
+    fn apply(&mut self, cell: LobCell, call: &Call, storage: &StorageFormat) -> Result<()> {
+        let RowChange { table, reread_need, .. } = &self.changes[cell.0];
+        if let Some(cause) = reread_need.required_cause().map(str::to_owned) {
             return self.invalidate_lobs(cell.0, &cause);
         }
         if let Call::Write { data: Literal::Bytes(bytes), .. } = call
@@ -387,12 +415,12 @@ impl<'t> ChangeBuilder<'t> {
         let previous = |index: &usize| self.previous.get(index).copied();
         for index in std::iter::successors(Some(written), previous) {
             // A LOB that is built on an uncertain value is uncertain too.
-            let doubt = self.changes[index].doubt.clone();
-            self.changes[written].doubt.raise(doubt);
+            let reread_need = self.changes[index].reread_need.clone();
+            self.changes[written].reread_need.raise(reread_need);
             if let Some(lob) = self.lobs.get(&(index, column)) {
                 return Ok(lob.clone());
             }
-            let Change { before, after, .. } = &self.changes[index];
+            let RowChange { before, after, .. } = &self.changes[index];
             if let Some(json) = [after, before]
                 .into_iter()
                 .flatten()
@@ -408,9 +436,9 @@ impl<'t> ChangeBuilder<'t> {
     /// left `empty`.
     fn locate_in_statement(
         &mut self,
-        entry: &Entry,
+        entry: &RedoEntry,
         mut empty: Vec<usize>,
-        storage: &Storage,
+        storage: &StorageFormat,
     ) -> Result<()> {
         let (table, index) = (&entry.table, self.changes.len() - 1);
         if let Some(Call::Write { binary, .. }) = self.unlocated.first()
@@ -432,7 +460,7 @@ impl<'t> ChangeBuilder<'t> {
     }
 
     /// Writes that no INSERT has claimed belong to the latest locator.
-    fn apply_unlocated(&mut self, storage: &Storage) -> Result<()> {
+    fn apply_unlocated(&mut self, storage: &StorageFormat) -> Result<()> {
         for call in std::mem::take(&mut self.unlocated) {
             let (cell, _) =
                 self.locator.context("a LOB write does not say which row it belongs to")?;
@@ -452,13 +480,18 @@ impl<'t> ChangeBuilder<'t> {
         Ok(())
     }
 
-    fn end_writes(&mut self, storage: &Storage) -> Result<()> {
+    fn end_writes(&mut self, storage: &StorageFormat) -> Result<()> {
         ensure!(self.document.is_none(), "an XML document or a long string has no end");
         self.apply_unlocated(storage)?;
         self.store_whole_lobs()
     }
 
-    fn begin_document(&mut self, locator: Locator, entry: &Entry, storage: &Storage) -> Result<()> {
+    fn begin_document(
+        &mut self,
+        locator: Locator,
+        entry: &RedoEntry,
+        storage: &StorageFormat,
+    ) -> Result<()> {
         self.end_writes(storage)?;
         self.document = Some((self.locate(locator, entry, storage)?, Document::default()));
         Ok(())
@@ -468,7 +501,7 @@ impl<'t> ChangeBuilder<'t> {
         self.document.as_mut().context(NO_BEGINNING)?.1.extend(piece)
     }
 
-    fn end_document(&mut self, storage: &Storage) -> Result<()> {
+    fn end_document(&mut self, storage: &StorageFormat) -> Result<()> {
         let (cell, document) = self.document.take().context(NO_BEGINNING)?;
         let field = &self.changes[cell.0].table.fields[cell.1];
         match self.values.add(|out| document.write_json(field, storage, out)) {

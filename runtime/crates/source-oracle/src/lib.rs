@@ -73,6 +73,6 @@ fn configure(
     };
     let tables = OracleSettings::read_tables(section)?;
     Ok(Box::new(move |context, _| {
-        Ok(Box::new(ReplaySource::open(&path, &pipeline, tables, context.folder)?))
+        Ok(Box::new(ReplaySource::open(&path, &pipeline, tables, context)?))
     }))
 }

@@ -86,7 +86,8 @@ pub fn same_row(earlier: &RowChange, next: &RowChange, values: &ValueBuffer) -> 
     match earlier.row_id.zip(next.row_id) {
         Some((one, other)) if one == other => Ok(true),
         Some((one, other)) if one.same_segment(other) => Ok(false),
-        // A row that moves to another partition gets a new ROWID. Of two equal rows, either will do.
+        // A row that moves to another partition gets a new ROWID. Of two equal rows, either will
+        // do.
         Some(_) if !differ && pairs().any(|(_, found)| found.is_none()) => Err(undeliverable(
             &next.table,
             next.scn,

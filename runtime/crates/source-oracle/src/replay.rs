@@ -6,11 +6,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use cdc_core::RESYNC;
 use cdc_core::config::TableSelector;
 use cdc_core::event::{Position, unite};
+use cdc_core::{RESYNC, Shutdown};
 use cdc_source_kit::lines::Reader;
-use cdc_source_kit::{BadInput, Batcher, Source, SourceOptions};
+use cdc_source_kit::{BadInput, Batcher, Source, SourceContext, SourceOptions};
 use plugin_sdk::{Row, Shape, TableName};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -49,6 +49,7 @@ pub struct ReplaySource {
     read_ahead: VecDeque<(u64, Vec<u8>)>,
     summary: CaptureSummary,
     playback: Playback,
+    shutdown: Shutdown,
 }
 
 /// What the header and the TABLE lines say, read before the run.
@@ -96,12 +97,12 @@ impl ReplaySource {
         path: &Path,
         pipeline: &str,
         mut tables: TableSelector,
-        folder: Arc<Path>,
+        SourceContext { folder, run, .. }: SourceContext,
     ) -> Result<Self> {
         let (file, mut reader) = (path.display().to_string(), Reader::open(path)?);
         let (mut summary, mut read_ahead) = (CaptureSummary::default(), VecDeque::new());
-        let outcome = summary.read(&mut reader, &mut read_ahead);
-        outcome.with_context(|| format!("{file}:{}", reader.number)).map_err(BadInput)?;
+        let outcome = summary.read(&mut reader, &mut read_ahead, &run.shutdown);
+        outcome.with_context(|| format!("{file}:{}", reader.number)).map_err(BadInput::wrap)?;
         if reader.is_file {
             reader = Reader::open(path)?;
         }
@@ -110,7 +111,7 @@ impl ReplaySource {
         let playback = Playback::new(pipeline, tables, &summary.header, folder)
             .with_context(|| file.clone())
             .map_err(BadInput)?;
-        Ok(Self { file, reader, read_ahead, summary, playback })
+        Ok(Self { file, reader, read_ahead, summary, playback, shutdown: run.shutdown })
     }
 
     /// Plays one line, and says whether there was one. With no batcher, its events are dropped.
@@ -118,7 +119,7 @@ impl ReplaySource {
         let (number, played) = match self.read_ahead.pop_front() {
             Some((number, line)) => (number, self.playback.play(&line, batcher).map(|()| true)),
             None => {
-                let played = match self.reader.advance() {
+                let played = match next_line(&mut self.reader, &self.shutdown) {
                     Ok(true) => self.playback.play(self.reader.line(), batcher).map(|()| true),
                     ended => ended,
                 };
@@ -128,18 +129,8 @@ impl ReplaySource {
         played.with_context(|| format!("{}:{number}", self.file))
     }
 
-    /// Returns when the next line can be read, and fails at a shutdown.
-    fn wait_for_line(&self, batcher: &Batcher) -> Result<()> {
-        loop {
-            batcher.run().shutdown.check()?;
-            if !self.read_ahead.is_empty() || !self.reader.is_silent(SHUTDOWN_POLL_MILLIS) {
-                return Ok(());
-            }
-        }
-    }
-
     fn play_to_end(&mut self, batcher: &mut Batcher) -> Result<()> {
-        while self.wait_for_line(batcher).and_then(|()| self.step(Some(batcher)))? {
+        while self.step(Some(batcher))? {
             let has_output = batcher.has_events() || batcher.split;
             let idle = self.read_ahead.is_empty() && has_output && self.reader.may_wait();
             self.playback.progress.end_batch_if(idle || batcher.is_full(true), batcher)?;
@@ -198,6 +189,16 @@ impl Source for ReplaySource {
     }
 }
 
+/// Moves to the next line, and says whether there is one. A shutdown ends the wait for it.
+fn next_line(reader: &mut Reader, shutdown: &Shutdown) -> Result<bool> {
+    loop {
+        shutdown.check()?;
+        if !reader.is_silent(SHUTDOWN_POLL_MILLIS) {
+            return reader.advance();
+        }
+    }
+}
+
 fn different_capture_error(file: &str) -> anyhow::Error {
     anyhow!(
         "{file} does not begin with the lines that this pipeline has already replayed. Give it \
@@ -207,9 +208,14 @@ fn different_capture_error(file: &str) -> anyhow::Error {
 
 impl CaptureSummary {
     /// Reads all of a file, and of a pipe the lines before its first row, which go to `kept`.
-    fn read(&mut self, reader: &mut Reader, kept: &mut VecDeque<(u64, Vec<u8>)>) -> Result<()> {
+    fn read(
+        &mut self,
+        reader: &mut Reader,
+        kept: &mut VecDeque<(u64, Vec<u8>)>,
+        shutdown: &Shutdown,
+    ) -> Result<()> {
         for count in 0.. {
-            if !reader.advance()? {
+            if !next_line(reader, shutdown)? {
                 break;
             }
             let describes = matches!(capture::tag(reader.line()), Some("CAPTURE" | "TABLE"));

@@ -140,7 +140,7 @@ impl Holder {
         let has_new_key = changes_key || earlier.as_ref().is_some_and(|holder| holder.has_new_key);
         let mut reread_need = earlier.map(|holder| holder.reread_need).unwrap_or_default();
         reread_need.raise(change.reread_need.clone());
-        // Under a new key, the targets have another row's values in the columns that this one lacks.
+        // Under a new key, the targets have another row's values where this one has none.
         let fields = change.table.fields.iter().zip(&row);
         for (field, _) in fields.filter(|(_, value)| has_new_key && value.is_none()) {
             reread_need.raise(if field.unsupported {

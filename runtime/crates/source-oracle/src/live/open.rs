@@ -83,7 +83,8 @@ impl LiveSource {
         }
 
         let mut table_states = TableStates::load(&context.notes).map_err(as_bad_input)?;
-        // In this order: what is open at `opened_at` began after the floor, or is among those listed.
+        // In this order: what is open at `opened_at` began after the floor, or is among those
+        // listed.
         let (open_transactions, start, opened_at, listing) = (session.with_retries(|connection| {
             let floor = logs::floor(connection, connection.now()?.0)?;
             let open = OpenTransactions::read(connection)?;

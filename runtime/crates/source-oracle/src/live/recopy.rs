@@ -59,7 +59,8 @@ fn changes_values(old: &Column, new: &Column) -> bool {
 }
 
 impl RedoStream<'_> {
-    /// Empties the table's targets under its present shape. Its changes count again from its copy on.
+    /// Empties the table's targets under its present shape. Its changes count again from its copy
+    /// on.
     pub(super) fn copy_again(&mut self, table: &CapturedTable, cause: &str) -> Result<()> {
         let name = &table.shape.name;
         let has_rows = self.emitter.tables.awaits_truncate(name);

@@ -104,7 +104,7 @@ fn a_pipeline_is_dropped_while_its_servers_are_frozen_and_loses_nothing() {
 #[test]
 fn a_pipeline_is_dropped_while_kafka_is_away() {
     let (mut kafka, source) = (Kafka::mocked(), one_table());
-    let gateway = KafkaGateway::before(&mut kafka, None);
+    let gateway = KafkaGateway::in_front_of(&mut kafka, None);
     let capture_job = source.job(&kafka.sink("timeout = '2s'"));
     let (capture, capture_counts) = start(&capture_job);
     wait_until("the topic has the rows", || capture_counts.delivered.load(SeqCst) == 3);

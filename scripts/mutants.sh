@@ -2,7 +2,10 @@
 # Shows that the seeded histories have teeth: without any one of these safeguards, they fail.
 
 # Any other setting keeps the mutant's build apart from the real one in the shared target folder.
-TEST=(cargo test --locked --workspace --test end-to-end --config profile.dev.package.cdc-run.codegen-units=255)
+TEST=(cargo test --locked --workspace --test end-to-end)
+for crate in cdc-source-mysql cdc-source-oracle cdc-sink-sql; do
+    TEST+=(--config "profile.dev.package.$crate.codegen-units=255")
+done
 
 # Takes a name, and then any number of a file in $FOLDER, its text and what replaces that. Some test
 # of $SUITE must then say $WRONG.
@@ -37,19 +40,19 @@ mutants() {
 }
 
 mysql_mutants() {
-    local FOLDER=runtime/src WRONG='it lacks' SUITE=mysql_source::histories
+    local FOLDER=runtime/crates WRONG='it lacks' SUITE=mysql_source::histories
     mutant "chunks that keep the rows which have just changed" \
-        source/mysql/stream/select.rs '!self.changed.contains(&key_text)' 'true'
+        source-mysql/src/stream/chunk.rs '!self.changed_keys.contains(&key_text)' 'true'
     SUITE=fault_suite mutant "a sink that forgets its position" \
-        sink/mysql/position.rs 'self.sequence >= mark.sequence' 'self.sequence == mark.sequence + 999'
+        sink-sql/src/position.rs 'self.sequence >= watermark.sequence' 'self.sequence == watermark.sequence + 999'
 }
 
 oracle_mutants() {
-    local FOLDER=runtime/src/source/oracle/live WRONG='has other rows' SUITE=oracle_source::histories
+    local FOLDER=runtime/crates/source-oracle/src/live WRONG='has other rows' SUITE=oracle_source::histories
     mutant "a cursor of the SCN alone" \
         cursor.rs 'terms.join(" OR ")' 'format!("{} AND ({})", terms[0], terms.join(" OR "))'
     mutant "no check of log coverage" \
-        coverage.rs 'hole(thread, start))' 'hole(thread, start)).take(0)' \
+        coverage.rs 'gap(thread, start))' 'gap(thread, start)).take(0)' \
         miner.rs 'STATUS NOT IN (0, 1, 2)' '1 = 0'
     mutant "no check for a reused log" miner.rs '!online.is_empty()' 'false'
     mutant "no floor under the start SCN" coverage.rs 'unarchived.fold(' 'unarchived.take(0).fold('

@@ -149,7 +149,7 @@ fn image<R>(
 }
 
 /// Whether the text can follow an event's `after`: members of other names, and the closing brace.
-pub fn is_sound_ending(text: &str) -> bool {
+pub fn is_valid_ending(text: &str) -> bool {
     let Some(first) = after(text.as_bytes(), 0, ",") else { return same(text, "}") };
     let member_end = |at| {
         let Member { name, end, .. } = member(text, at)?;

@@ -121,14 +121,17 @@ fn a_pipeline_is_dropped_while_kafka_is_away() {
 }
 
 #[test]
-fn a_pipeline_is_dropped_while_its_pipe_is_silent() {
-    let job =
-        Job::from_file("[source]\ntype = 'file'\npath = 'pipe'\n[[sink]]\ntype = 'discard'\n");
+fn a_pipeline_is_dropped_while_its_pipe_is_silent_within_a_line() {
+    let job = Job::from_file(
+        "[source]\ntype = 'file'\npath = 'pipe'\nkeys = { t = ['id'] }\n[[sink]]\ntype = 'discard'\n",
+    );
     output_of(Command::new("mkfifo").arg(job.path("pipe")));
     let mut pipe: File = OpenOptions::new().read(true).write(true).open(job.path("pipe")).unwrap();
     writeln!(pipe, r#"{{"op":"c","source":{{"db":"s","table":"t"}},"after":{{"id":1}}}}"#).unwrap();
     let (pipeline, counts) = start(&job);
     wait_until("it has the line", || counts.delivered.load(SeqCst) == 1);
+    write!(pipe, "\n{{\"op\":").unwrap();
+    wait_until("it has half of the next", || rustix::io::ioctl_fionread(&pipe).unwrap() == 0);
     drop_and_assert_joined(pipeline, &counts);
 }
 

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{Event, Head, Op};
-use crate::compact::{self, after, closing_quote, is_sound_ending, items_end};
+use crate::compact::{self, after, closing_quote, is_valid_ending, items_end};
 use crate::scan::Scanner;
 use crate::{Row, Value};
 
@@ -101,7 +101,7 @@ impl<'a> Head<'a> {
 impl<'a> Event<'a> {
     /// Checks and indexes one line.
     pub fn parse(line: &'a str) -> Result<Self> {
-        let is_valid = |event: &Self| is_sound_ending(&line[line.len() - event.rest.len() - 1..]);
+        let is_valid = |event: &Self| is_valid_ending(&line[line.len() - event.rest.len() - 1..]);
         Self::compact(line).filter(is_valid).map_or_else(|| Self::scan(line), Ok)
     }
 

@@ -13,7 +13,7 @@ use cdc_core::findings::Findings;
 use cdc_core::spill::scratch_folder;
 use cdc_core::{RunContext, stdout};
 use cdc_engine::{Definition, Failure};
-use cdc_sink_kit::describe_row;
+use cdc_sink_kit::compaction::describe_row;
 use cdc_source_kit::{Batcher, OpenSource, SourceContext, SourceOptions, SourceSetup};
 use cdc_wasm_host::{PluginFile, TransformConfig, is_module_path};
 use clap::Args;
@@ -42,7 +42,7 @@ pub struct Arguments {
     rows: usize,
 }
 
-struct Version {
+struct PipelineVersion {
     source: OpenSource,
     transforms: Vec<TransformConfig>,
     /// Each sink's `tables`.
@@ -67,8 +67,8 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
 }
 
 impl Arguments {
-    fn versions(&self) -> Result<(Version, Version)> {
-        let old = Version::read(&self.pipeline, &self.replay)?;
+    fn versions(&self) -> Result<(PipelineVersion, PipelineVersion)> {
+        let old = PipelineVersion::read(&self.pipeline, &self.replay)?;
         ensure!(
             self.replay.is_file(),
             "{} is no file; the capture is read twice",
@@ -76,9 +76,9 @@ impl Arguments {
         );
         if !is_module_path(&self.new.to_string_lossy()) {
             ensure!(self.transform.is_none(), "--transform goes with a .wasm");
-            return Ok((old, Version::read(&self.new, &self.replay)?));
+            return Ok((old, PipelineVersion::read(&self.new, &self.replay)?));
         }
-        let mut new = Version::read(&self.pipeline, &self.replay)?;
+        let mut new = PipelineVersion::read(&self.pipeline, &self.replay)?;
         let is_meant = |transform: &&mut TransformConfig| {
             self.transform
                 .as_ref()
@@ -100,7 +100,7 @@ impl Arguments {
     }
 }
 
-impl Version {
+impl PipelineVersion {
     fn read(path: &Path, capture: &Path) -> Result<Self> {
         let definition = Definition::read(REGISTRY, path).map_err(Failure::into_error)?;
         let file = definition.file()?;

@@ -40,7 +40,7 @@ impl Findings {
     }
 
     /// Turns an error into a fault.
-    pub fn note<T>(&mut self, outcome: Result<T>) -> Option<T> {
+    pub fn fault_if_error<T>(&mut self, outcome: Result<T>) -> Option<T> {
         outcome.map_err(|error: Error| self.fault(format!("{error:#}"), "")).ok()
     }
 

@@ -104,7 +104,7 @@ impl Assembly {
         let Some(CapturedTables { server, tables }) = self.source.captured() else { return Ok(()) };
         let (waits, executor) = (self.waits_for_sinks(), &self.executor);
         let ask = |name: &str, sink: &mut dyn Sink| {
-            reach_sink(executor, name, waits, || executor.block_on(sink.server()))
+            reach_sink(executor, name, waits, || executor.block_on(sink.server_id()))
         };
         let sinks = sinks_on(&server, &self.router, &mut self.sinks, ask)?;
         self.router.forbid(sinks, &tables, &self.outputs).map_err(Failure::Config)
@@ -119,7 +119,7 @@ impl Assembly {
             let Self { definition, source, outputs, router, sinks, executor, .. } = &*self;
             let writers_of = |index: usize, shape: &Shape| {
                 reach_sink(executor, &router.routes()[index].name, self.waits_for_sinks(), || {
-                    let reader = executor.block_on(sinks[index].view(shape))?;
+                    let reader = executor.block_on(sinks[index].reader(shape))?;
                     let writers = reader.into_iter().flat_map(|reader| reader.writers());
                     Ok(writers.map(|writer| writer.pipeline).collect())
                 })

@@ -46,13 +46,14 @@ fn examine(
     if is_in_use {
         findings.warning("the pipeline is running, so its position was not checked", "");
     }
-    let existing = existing.filter(|_| !is_in_use).and_then(|opened| findings.note(opened));
+    let existing =
+        existing.filter(|_| !is_in_use).and_then(|opened| findings.fault_if_error(opened));
     let store = existing.map_or_else(|| Store::open(scratch.path()), Ok)?;
     let mut stored = StoredState::read(&store)?;
 
     let mut opened = match source(StoredState::source_context(&store, &run)?, findings) {
         Err(error) if !error.is::<BadInput>() => return Err(Failure::Config(error)),
-        opened => findings.note(opened),
+        opened => findings.fault_if_error(opened),
     };
     let mut tables =
         KnownTables { shapes: Vec::new(), initial_shapes: Vec::new(), complete: false };
@@ -63,11 +64,11 @@ fn examine(
     if let Some(source) = &mut opened {
         (tables.shapes, tables.complete) = source.tables();
         if let Some(initial_shapes) =
-            findings.note(stored.seek(&mut **source, options, Role::Deliver))
+            findings.fault_if_error(stored.seek(&mut **source, options, Role::Deliver))
         {
             tables.initial_shapes = initial_shapes;
             let checked = if is_in_use { Ok(()) } else { source.check(findings) };
-            findings.note(checked);
+            findings.fault_if_error(checked);
         }
     }
 
@@ -78,7 +79,9 @@ fn examine(
     let (chain, tables) = started.map_err(Failure::Config)?;
     let records = chain.records();
     records.iter().for_each(|record| findings.passed(format!("transform {} loads", record.name)));
-    if findings.note(resume::check_transforms(checkpoint, &records, is_shared)) == Some(true) {
+    if findings.fault_if_error(resume::check_transforms(checkpoint, &records, is_shared))
+        == Some(true)
+    {
         resume::warn_of_stale_rows(&tables.initial_shapes.iter().collect::<Vec<_>>());
     }
     let (routes, mut sinks): (_, Vec<_>) = sinks.into_iter().unzip();
@@ -95,25 +98,30 @@ fn examine(
     }
     match checkpoint.pending_repair {
         Some(_) => findings.warning("a resync was cut off; the next run finishes it", ""),
-        None => _ = findings.note(router.check_targets_are_filled(&tables.initial_shapes)),
+        None => {
+            _ = findings.fault_if_error(router.check_targets_are_filled(&tables.initial_shapes))
+        }
     }
 
     let executor = Executor::new(run)?;
     // A sink that cannot be reached is a finding below.
     if let Some(CapturedTables { server, tables: captured }) = captured
         && let Ok(beside) =
-            sinks_on(&server, &router, &mut sinks, |_, sink| executor.block_on(sink.server()))
+            sinks_on(&server, &router, &mut sinks, |_, sink| executor.block_on(sink.server_id()))
     {
         router.forbid(beside, &captured, &tables).map_err(Failure::Config)?;
     }
     for (route, sink) in router.routes().iter().zip(&mut sinks) {
         let history = (!is_in_use && !is_shared && checkpoint.pending_repair.is_none())
             .then(|| sink_history(&definition.name, mode, route, checkpoint, &store));
-        let kept = tables.shapes.iter().filter(|shape| route.keeps(&shape.name));
-        let shapes: Result<Vec<_>> = kept.map(|shape| route.policy.shape(shape)).collect();
+        let kept = tables.shapes.iter().filter(|shape| route.stores(&shape.name));
+        let shapes: Result<Vec<_>> = kept.map(|shape| route.policy.target_shape(shape)).collect();
         let checked =
             shapes.and_then(|shapes| executor.block_on(sink.check(history.as_ref(), &shapes)));
-        if findings.note(checked.with_context(|| format!("sink {}", route.name))).is_some() {
+        if findings
+            .fault_if_error(checked.with_context(|| format!("sink {}", route.name)))
+            .is_some()
+        {
             findings.passed(format!("sink {} is ready", route.name));
         }
     }

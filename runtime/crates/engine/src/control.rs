@@ -119,7 +119,7 @@ pub fn take_from_run(folder: &Path) -> Result<ExclusiveFolder> {
     loop {
         match Store::open(folder) {
             Err(error) if Store::is_in_use(&error) => drop(ask(folder, PAUSE, None)),
-            Err(error) if !Store::is_damaged(&error) => return Err(error),
+            Err(error) if !Store::is_unreadable(&error) => return Err(error),
             store => return Ok(ExclusiveFolder { store, lock: command_lock }),
         }
         if std::mem::take(&mut is_first) {

@@ -71,7 +71,8 @@ impl Definition {
         let files = &mut definition.files;
         let transforms =
             TransformConfig::read_all(transforms, &folder, files, registry.stock_plugins)?;
-        let sinks = cdc_sink_kit::read_all(sinks, registry.sinks, options.print, &location, &run)?;
+        let sinks =
+            cdc_sink_kit::build_sinks(sinks, registry.sinks, options.print, &location, &run)?;
         ensure!(
             !sinks.is_empty(),
             "{location}: there is no [[sink]]; add one, or run with --print"

@@ -33,15 +33,16 @@ pub struct Controls {
 pub struct Running {
     /// Before `threads`, as it holds queue room that they may wait for.
     checkpointer: Option<(Checkpointer, Receiver<Report>)>,
-    source_shutdown_hook: Option<Box<dyn FnOnce()>>,
     _threads: Threads,
+    /// After `threads`, as dropping it may join a thread that waits for the shutdown.
+    source_shutdown_hook: Box<dyn FnMut()>,
 }
 
 impl Running {
     pub fn checkpoint_until_end(&mut self) -> Result<()> {
         let (checkpointer, reports) = self.checkpointer.take().context("the run has ended")?;
         let outcome = checkpointer.run(&reports);
-        self.source_shutdown_hook.take().into_iter().for_each(|hook| hook());
+        (self.source_shutdown_hook)();
         outcome
     }
 }
@@ -114,7 +115,7 @@ impl Assembly {
         let checkpointer = Checkpointer::new(store, stored.checkpoint, names, checkpointed, run);
         Ok(Running {
             checkpointer: Some((checkpointer, reports)),
-            source_shutdown_hook: Some(hook),
+            source_shutdown_hook: hook,
             _threads: threads,
         })
     }
@@ -172,7 +173,7 @@ impl Assembly {
         let (archive, checkpoint) =
             (PluginArchive::new(self.store.folder()), &self.stored.checkpoint);
         let has_unfinished_work = checkpoint.split || replay_until > checkpoint.sequence();
-        let spec = chain_spec::pin(&self.transforms)?;
+        let spec = chain_spec::to_spec(&self.transforms)?;
         chain_spec::archive(&self.transforms, &archive)?;
         let previous = checkpoint.pinned.clone().filter(|old| *old != spec && has_unfinished_work);
         match previous.map(|previous| self.restore_chain(&previous, &archive)) {
@@ -196,7 +197,7 @@ impl Assembly {
 
     fn restore_chain(&mut self, spec: &ChainSpec, archive: &PluginArchive) -> Result<Chain> {
         let stock_plugins = self.definition.registry.stock_plugins;
-        let transforms = chain_spec::unpin(spec, archive, &self.location, stock_plugins)?;
+        let transforms = chain_spec::from_spec(spec, archive, &self.location, stock_plugins)?;
         let (inputs, earlier) = (self.inputs.clone(), &self.stored.checkpoint.transforms);
         let folder = self.definition.state_folder(&self.options);
         Ok(Chain::start(&mut self.compiler, &transforms, inputs, earlier, &self.store, &folder)?.0)

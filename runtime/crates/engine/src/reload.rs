@@ -85,8 +85,8 @@ impl Reloader {
 
     /// Says whether anything has changed.
     fn swap(&mut self, transforms: Vec<TransformConfig>) -> Result<bool> {
-        let spec = chain_spec::pin(&transforms)?;
-        if spec == chain_spec::pin(&self.transforms)? {
+        let spec = chain_spec::to_spec(&transforms)?;
+        if spec == chain_spec::to_spec(&self.transforms)? {
             return Ok(false);
         }
         let archive = PluginArchive::new(self.store.folder());

@@ -119,7 +119,7 @@ impl Router {
                 self.delivered.targets.entry(route.name.clone()).or_default().insert(target.name);
             }
             let is_new = self.delivered.tables.insert(shape.name.clone());
-            if is_new && !self.routes.iter().any(|route| route.takes(&shape.name)) {
+            if is_new && !self.routes.iter().any(|route| route.receives(&shape.name)) {
                 info!("{} reaches no sink", shape.name);
             }
         }
@@ -149,12 +149,12 @@ impl Router {
         let left = earlier.iter().flat_map(|shape| &shape.columns);
         all.columns
             .extend(left.filter(|column| matches!(shape.find(&column.name), Ok(None))).cloned());
-        self.shapes.note(&all);
+        self.shapes.insert(&all);
     }
 
     /// Whether some sink keeps the table's rows.
     fn is_kept(&self, shape: &Shape) -> bool {
-        self.routes.iter().any(|route| route.keeps(&shape.name))
+        self.routes.iter().any(|route| route.stores(&shape.name))
     }
 
     fn claim_targets(&mut self, shape: &Shape) -> Result<()> {
@@ -196,7 +196,7 @@ impl Router {
 
 fn check_typed_columns(route: &Route, tables: &KnownTables) -> Result<()> {
     let mut known = BTreeSet::new();
-    for shape in tables.shapes.iter().filter(|shape| route.takes(&shape.name)) {
+    for shape in tables.shapes.iter().filter(|shape| route.receives(&shape.name)) {
         for column in shape.column_names() {
             known.extend([column.to_owned(), format!("{}.{column}", shape.name.table)]);
         }
@@ -213,7 +213,7 @@ fn check_typed_columns(route: &Route, tables: &KnownTables) -> Result<()> {
 }
 
 fn targets<'r>(routes: &'r [Route], shape: &Shape) -> Result<Vec<(&'r Route, Target)>> {
-    let taking = routes.iter().filter(|route| route.takes(&shape.name));
+    let taking = routes.iter().filter(|route| route.receives(&shape.name));
     let named = taking.filter_map(|route| Some((route, route.target_of.as_ref()?(shape))));
     named
         .map(|(route, target)| Ok((route, target.with_context(|| route.location.to_string())?)))

@@ -52,7 +52,7 @@ impl SinkWriter {
         delivery.finish();
         drop(acknowledger.send(Report::Acknowledged {
             sink: *index,
-            stored: sink.stored(),
+            stored: sink.stored_sequence(),
             changes,
         }));
         Ok(())

@@ -191,11 +191,11 @@ impl Transformer {
         }
         let has_source_shapes = !events.shapes().is_empty();
         for shape in events.shapes() {
-            self.shapes().note(shape);
+            self.shapes().insert(shape);
             self.source_tables.insert(shape.name.clone());
         }
         if worker_scope.resets_state {
-            self.chain.forget()?;
+            self.chain.clear_state()?;
         }
         let shared = self.letters.clone();
         let mut letters = shared.lock();
@@ -257,7 +257,7 @@ impl Transformer {
         }
         let mut shapes = self.shapes().clone();
         let newer: Vec<&Shape> = events.shapes().iter().take(leading).collect();
-        newer.iter().for_each(|shape| shapes.note(shape));
+        newer.iter().for_each(|shape| shapes.insert(shape));
         let others = shapes.iter().filter(|shape| newer.iter().all(|new| new.name != shape.name));
         let mut all = Spool::of_shapes(others, &self.store.folder().into())?;
         all.append(events)?;
@@ -287,7 +287,7 @@ impl Transformer {
     }
 
     fn check_swap(&mut self, chain: &Chain, outputs: &KnownTables) -> Result<()> {
-        chain.check_follows(&self.chain)?;
+        chain.check_can_replace(&self.chain)?;
         self.worker_filter
             .iter()
             .try_for_each(|worker_filter| worker_filter.check_swap(chain, &self.store))?;

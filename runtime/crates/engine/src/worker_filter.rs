@@ -50,7 +50,7 @@ impl WorkerFilter {
         let mut guarded = BTreeMap::new();
         for shape in &outputs.shapes {
             let Some(origin) = partitioning.origins.get(&shape.name) else { continue };
-            let mut routes = router.routes().iter().filter(|route| route.keeps(&shape.name));
+            let mut routes = router.routes().iter().filter(|route| route.stores(&shape.name));
             let guard = routes.find(|route| route.policy.guards_only_against_truncates());
             guarded.extend(guard.map(|route| (origin.clone(), route.location.to_string())));
             for (sink, target) in router.targets_of(shape)? {
@@ -58,10 +58,10 @@ impl WorkerFilter {
             }
         }
         source.set_worker_plan(WorkerPlan {
-            stored: partitioning.stored.clone(),
-            whole: partitioning.whole.clone(),
+            stateful_tables: partitioning.stored.clone(),
+            broadcast_tables: partitioning.broadcast.clone(),
             targets,
-            guarded,
+            truncate_guarded: guarded,
             joins_group: options.joins_group(role),
             resends_all: role == Role::Resend,
         })?;
@@ -82,8 +82,8 @@ impl WorkerFilter {
             let origin = self.partitioning.origins.get(&shape.name);
             let Some(origin) = origin.filter(|origin| unread.contains(origin)) else { continue };
             let routes = router.routes().iter().enumerate();
-            for (index, route) in routes.filter(|(_, route)| route.keeps(&shape.name)) {
-                let writers = writers_of(index, &route.policy.shape(shape)?)?;
+            for (index, route) in routes.filter(|(_, route)| route.stores(&shape.name)) {
+                let writers = writers_of(index, &route.policy.target_shape(shape)?)?;
                 // Another new worker may have begun meanwhile. It stores offsets before it writes.
                 ensure!(
                     !writers.iter().any(|writer| writer == pipeline)
@@ -119,7 +119,7 @@ impl WorkerFilter {
                  {BEFORE_KAFKA}",
                 shape.name
             );
-            self.outputs.note(shape);
+            self.outputs.insert(shape);
         }
         for (name, _) in
             self.partitioning.origins.iter().filter(|(_, origin)| scope.foreign.contains(origin))
@@ -163,7 +163,7 @@ impl WorkerFilter {
                 let key = key_of(values?);
                 // In a join with itself, one row changes others.
                 ensure!(
-                    asked.contains(&key) || self.partitioning.whole.contains(table),
+                    asked.contains(&key) || self.partitioning.broadcast.contains(table),
                     "a plugin has given {} another key than it came with. {BEFORE_KAFKA}",
                     event.describe()
                 );

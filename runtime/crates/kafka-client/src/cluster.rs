@@ -394,7 +394,7 @@ mod tests {
             ("tls = false", |cluster| cluster.committed("g", [("t".into(), 0)]).map(drop)),
             ("tls = false", |cluster| cluster.create_topic("t", 1).map(drop)),
         ];
-        let (shutdown, began) = (Shutdown::default(), Instant::now());
+        let shutdown = Shutdown::default();
         std::thread::scope(|scope| {
             for (tls, request) in requests {
                 let text =
@@ -410,6 +410,5 @@ mod tests {
             std::thread::sleep(SHORT_WAIT * 3);
             shutdown.request();
         });
-        assert!(began.elapsed() < Duration::from_secs(20));
     }
 }

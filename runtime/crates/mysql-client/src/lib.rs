@@ -18,7 +18,7 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 
 /// Builds the driver's options from the settings `url`, `user` and `password`. With `ca_pem`,
 /// TLS is required and only those authorities are trusted. Call it once for each source or sink.
-pub fn login(
+pub fn connect_options(
     url: &Secret,
     (user, password): (Option<&str>, Option<&Secret>),
     ca_pem: Option<Vec<u8>>,
@@ -40,7 +40,7 @@ pub async fn connect(options: OptsBuilder, role: &str) -> Result<Conn> {
         .prefer_socket(false)
         .tcp_keepalive(Some(KEEPALIVE))
         .into();
-    within(CONNECT_TIMEOUT, tls::connect(&options)).await.map_err(|error| {
+    with_timeout(CONNECT_TIMEOUT, tls::connect(&options)).await.map_err(|error| {
         let remedy = tls::remedy(&error)
             .map_or_else(|| format!("check that it runs, and the {role}'s `url`"), Into::into);
         Error::new(error)
@@ -49,7 +49,7 @@ pub async fn connect(options: OptsBuilder, role: &str) -> Result<Conn> {
 }
 
 /// Fails as a broken connection would if `work` takes longer than `limit`.
-pub async fn within<T>(
+pub async fn with_timeout<T>(
     limit: Duration,
     work: impl Future<Output = mysql_async::Result<T>>,
 ) -> mysql_async::Result<T> {
@@ -58,7 +58,7 @@ pub async fn within<T>(
 }
 
 /// Identifies a server, whatever address it is reached by.
-pub async fn identity(connection: &mut Conn) -> mysql_async::Result<String> {
+pub async fn server_identity(connection: &mut Conn) -> mysql_async::Result<String> {
     let names = ["hostname", "port", "server_id", "datadir"];
     let list = names.join("', '");
     let query = format!("SHOW VARIABLES WHERE Variable_name IN ('server_uuid', '{list}')");
@@ -67,7 +67,7 @@ pub async fn identity(connection: &mut Conn) -> mysql_async::Result<String> {
     Ok(uuid.unwrap_or_else(|| names.map(|name| values.remove(name).unwrap_or_default()).join(":")))
 }
 
-pub fn quote(identifier: &str) -> String {
+pub fn quote_identifier(identifier: &str) -> String {
     format!("`{}`", identifier.replace('`', "``"))
 }
 
@@ -81,7 +81,7 @@ pub fn address(server: &Opts) -> String {
 }
 
 /// The server's error code, if the error came from the server.
-pub fn code(error: &Error) -> Option<u16> {
+pub fn error_code(error: &Error) -> Option<u16> {
     match error.downcast_ref()? {
         mysql_async::Error::Server(cause) => Some(cause.code),
         _ => None,
@@ -91,12 +91,12 @@ pub fn code(error: &Error) -> Option<u16> {
 /// Whether the statement was undone so that another session could go on: a deadlock, or one of
 /// TiDB's write conflicts and schema changes.
 pub fn is_conflict(error: &Error) -> bool {
-    matches!(code(error), Some(1213 | 8002 | 8005 | 8022 | 8028 | 9007))
+    matches!(error_code(error), Some(1213 | 8002 | 8005 | 8022 | 8028 | 9007))
 }
 
 /// Whether a new connection and some waiting may cure the error.
-pub fn passes(error: &Error) -> bool {
-    match code(error) {
+pub fn is_transient(error: &Error) -> bool {
+    match error_code(error) {
         // Lock wait timeout.
         Some(1205) => true,
         // Too many connections; shutting down; killed; closed as idle.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail};
 use cdc_core::RESYNC;
 use cdc_core::event::Watermark;
-use cdc_sink_kit::fold::{Action, Actions, Step, describe, missing_row};
+use cdc_sink_kit::compaction::{Action, Actions, Step, describe_row, missing_row_error};
 use cdc_sink_kit::{ComparableRow, Delivery, RowRejected};
 use plugin_sdk::{Row, TableName};
 
@@ -39,7 +39,7 @@ impl ElasticsearchSink {
         rows: &[ComparableRow],
     ) -> Result<()> {
         let (Self { client, bulk, .. }, index) = (self, self.index(table)?);
-        let marks = &index.options.policy.marks;
+        let marks = &index.options.policy.soft_delete_values;
         let mut row = Row::new();
         for (name, mark) in marks.iter() {
             row.set_exact(&index.shape.column(name)?.name, mark.borrowed());
@@ -119,10 +119,10 @@ impl ElasticsearchSink {
                     });
                 }
                 // Copying the old document to the new id would not be repeatable after a crash.
-                Step::Move { after, .. } => bail!(RowRejected(format!(
+                Step::ChangeKey { after, .. } => bail!(RowRejected(format!(
                     "{} has a new key, and its update does not carry {}. Drop that column with the \
                      rename plugin, or {RESYNC}",
-                    describe(&index.shape, after),
+                    describe_row(&index.shape, after),
                     index.shape.first_absent(after).map_or("every column", |column| &column.name)
                 ))),
                 Step::Append(_) | Step::Replace { .. } => bail!("{table} has no key"),
@@ -150,7 +150,7 @@ async fn write_actions(
             partial_updates.missing.remove(&(shape.name.clone(), id.clone()));
         }
         let document =
-            matches!(action, Action::Put(_)).then(|| index.document(row, None)).transpose()?;
+            matches!(action, Action::Upsert(_)).then(|| index.document(row, None)).transpose()?;
         writes.push(DocumentWrite::new(id, document, row));
     }
     bulk.send(client, index, writes).await?;
@@ -165,9 +165,9 @@ async fn write_actions(
                     let document = index.document(row, Some(&stored))?;
                     writes.push(DocumentWrite::new(id.clone(), Some(document), row))
                 }
-                None if index.options.policy.has_marked(row) => {}
+                None if index.options.policy.is_soft_deleted(row) => {}
                 None => {
-                    let missing = ((*row).clone().into_owned(), missing_row(shape, row));
+                    let missing = ((*row).clone().into_owned(), missing_row_error(shape, row));
                     partial_updates.missing.insert((shape.name.clone(), id.clone()), missing);
                 }
             }

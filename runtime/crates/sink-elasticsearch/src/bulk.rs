@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail, ensure};
 use cdc_core::event::{Assignment, Fenced};
 use cdc_core::retry::{FIRST_DELAY, MAX_DELAY, backoff};
-use cdc_sink_kit::fold::describe;
+use cdc_sink_kit::compaction::describe_row;
 use cdc_sink_kit::{RowRejected, TransientError};
 use futures_util::future::join_all;
 use plugin_sdk::{Row, Value};
@@ -113,7 +113,7 @@ impl BulkWriter {
                     count > 1,
                     RowRejected(format!(
                         "{} has {} bytes, more than the server takes; raise http.max_content_length, or a proxy's limit",
-                        describe(&index.shape, first.row),
+                        describe_row(&index.shape, first.row),
                         body.len()
                     ))
                 );
@@ -162,7 +162,7 @@ impl BulkWriter {
                         "{} refused {} with {}: {reason:.500}. Fix the index's mapping, or the value in a \
                          plugin, and run again",
                         index.name,
-                        describe(&index.shape, write.row),
+                        describe_row(&index.shape, write.row),
                         result.status
                     ))),
                 }

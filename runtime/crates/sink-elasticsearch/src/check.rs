@@ -45,7 +45,7 @@ pub async fn check(
         check_may_write(client, &index).await?;
         if let Some(writer_meta) = &writer_meta {
             let writer = writer_meta.as_writer(&settings.options.policy);
-            writer.check_beside(&writer_meta.other_pipelines(&index.definition), name)?;
+            writer.check_no_overlap(&writer_meta.other_pipelines(&index.definition), name)?;
             if was_written {
                 writer_meta.check_is_listed(&index).await?;
             }
@@ -70,7 +70,7 @@ pub async fn check(
     };
     let purpose = planner.plan()?.rebuild_reasons.join(", and ");
     if !purpose.is_empty() {
-        settings.options.policy.allow(&format!("reindex {name} to {purpose}"))?;
+        settings.options.policy.check_schema_change(&format!("reindex {name} to {purpose}"))?;
         warn!("the next run will rebuild {name} to {purpose}");
     }
     Ok(())

@@ -28,7 +28,7 @@ impl<'r> DocumentConverter<'r> {
             let renamed = rebuild.renamed.iter().find(|(_, to)| to == field);
             let old = rebuild.original.mappings.get(renamed.map_or(field, |(from, _)| from));
             let Some(new) = mappings.get(field) else { continue };
-            let has_type_override = options.type_of(&shape.name, &column.name).is_some();
+            let has_type_override = options.type_override(&shape.name, &column.name).is_some();
             let encoder = FieldEncoder::new(field, new, column, has_type_override)
                 .for_stored(old.unwrap_or(&Json::Null));
             encoders.extend(encoder.map(|encoder| (column.name.as_str(), field.as_str(), encoder)));
@@ -53,12 +53,13 @@ impl<'r> DocumentConverter<'r> {
         // Only this shard's documents are renamed. Another shard's follow when its source renames
         // the column.
         let original @ TargetIndex { shape, options, .. } = self.rebuild.original;
-        let is_in_scope = options.policy.scope.iter().flat_map(Row::iter).all(|(name, value)| {
-            original
-                .field_of(name)
-                .and_then(|field| document.exact(field))
-                .is_some_and(|stored| stored.canonical() == value.canonical())
-        });
+        let is_in_scope =
+            options.policy.owned_scope.iter().flat_map(Row::iter).all(|(name, value)| {
+                original
+                    .field_of(name)
+                    .and_then(|field| document.exact(field))
+                    .is_some_and(|stored| stored.canonical() == value.canonical())
+            });
         for field in &self.rebuild.erased {
             if document.exact(field).is_some() {
                 document.retain(|name| name != field);

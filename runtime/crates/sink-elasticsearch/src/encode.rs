@@ -1,7 +1,7 @@
 //! Converts a value to the form that its field accepts, and rejects a value that the field would
 //! change.
 
-use cdc_sink_kit::options::Options;
+use cdc_sink_kit::options::SinkOptions;
 use plugin_sdk::{Column, Decimal, Kind, Moment, Row, Type, Value};
 use serde_json::Value as Json;
 use serde_json::value::RawValue;
@@ -115,7 +115,7 @@ impl FieldEncoder {
     }
 
     /// Whether every value is either written unchanged or rejected.
-    pub fn keeps_values(&self, options: &Options) -> bool {
+    pub fn keeps_values(&self, options: &SinkOptions) -> bool {
         let Some(column) = &self.column else { return false };
         let is_converted_to_utc = column.kind == Type::Datetime && options.has_timezone();
         match &self.field {
@@ -128,7 +128,7 @@ impl FieldEncoder {
     }
 
     /// Whether values can be written without being inspected.
-    pub fn accepts_all_values(&self, options: &Options) -> bool {
+    pub fn accepts_all_values(&self, options: &SinkOptions) -> bool {
         self.keeps_values(options)
             && match &self.field {
                 FieldType::Number(_) | FieldType::Object(_) => false,
@@ -137,7 +137,7 @@ impl FieldEncoder {
             }
     }
 
-    pub fn encode(&self, value: &Value, options: &Options) -> EncodeResult {
+    pub fn encode(&self, value: &Value, options: &SinkOptions) -> EncodeResult {
         let converted = match (self.kind(), value.kind()) {
             (Some(Type::Json), Kind::String) if self.parses_json => {
                 let json = serde_json::from_str::<Box<RawValue>>(&value.text()).ok();
@@ -146,7 +146,7 @@ impl FieldEncoder {
                 Some(parsed.ok_or_else(|| self.mismatch(value, "is not JSON"))?)
             }
             (Some(Type::Datetime), Kind::String) if options.has_timezone() => {
-                let instant = value.get().and_then(|moment| options.instant(moment));
+                let instant = value.get().and_then(|moment| options.to_utc(moment));
                 Some(instant.map_err(|_| self.mismatch(value, "is not a time"))?.into())
             }
             _ => None,
@@ -154,7 +154,7 @@ impl FieldEncoder {
         Ok(self.encode_json(converted.as_ref().unwrap_or(value), options)?.or(converted))
     }
 
-    fn encode_json(&self, value: &Value, options: &Options) -> EncodeResult {
+    fn encode_json(&self, value: &Value, options: &SinkOptions) -> EncodeResult {
         match (&self.field, value.kind()) {
             (_, Kind::Null) | (FieldType::Other | FieldType::Binary, _) => Ok(None),
             (FieldType::Text, Kind::Nested) if has_object(value) => Ok(Some(value.json().into())),
@@ -189,7 +189,7 @@ impl FieldEncoder {
         }
     }
 
-    fn encode_items(&self, array: &Value, options: &Options) -> EncodeResult {
+    fn encode_items(&self, array: &Value, options: &SinkOptions) -> EncodeResult {
         let items = serde_json::from_str::<Vec<&RawValue>>(array.json());
         let (mut encoded, mut has_changed) = (Vec::new(), false);
         for item in items.map_err(|_| self.mismatch(array, "is not JSON"))? {

@@ -117,7 +117,7 @@ impl IndexEvolver<'_> {
             };
             let old = index::name(&self.settings.template, &old)?;
             let policy = &self.settings.options.policy;
-            policy.allow(&format!("give the index {old} the alias {name}"))?;
+            policy.check_schema_change(&format!("give the index {old} the alias {name}"))?;
             let definition = IndexDefinition::read(self.client, &old).await?;
             let definition = definition.with_context(|| {
                 format!(
@@ -206,9 +206,9 @@ impl IndexEvolver<'_> {
         let added = json!({ "properties": fields });
         if !rebuild_reasons.is_empty() {
             let purpose = rebuild_reasons.join(", and ");
-            options.policy.allow(&format!("reindex {} to {purpose}", index.name))?;
+            options.policy.check_schema_change(&format!("reindex {} to {purpose}", index.name))?;
         } else if !fields.is_empty() && (!is_empty || (previous.is_some() && planner.has_written)) {
-            options.policy.allow(&format!("PUT {}/_mapping {added}", index.name))?;
+            options.policy.check_schema_change(&format!("PUT {}/_mapping {added}", index.name))?;
         }
         rebuild_reasons.extend(renamed.iter().map(|(from, to)| format!("rename {from} to {to}")));
         if !rebuild_reasons.is_empty() {
@@ -216,7 +216,7 @@ impl IndexEvolver<'_> {
             info!("rebuilding {} to {purpose}", index.name);
             let drops_mismatched_values = self.history.takes_over_at.is_some()
                 && !has_other_writers
-                && !options.policy.keeps_rows();
+                && !options.policy.keeps_deleted_rows();
             let (client, writer, renamed) = (self.client, writer_meta.writer.clone(), &renamed);
             let (name, requested_name) = (&index.name, definition.name.clone());
             let definition = IndexDefinition { requested_name, ..definition.clone() };
@@ -241,7 +241,7 @@ impl IndexEvolver<'_> {
             let mut known = shape.clone();
             known.columns = plan::with_dropped(&shape.columns, old_columns);
             if previous.as_ref() != Some(&known) {
-                journal.note_shape(&known)?;
+                journal.save_shape_unsynced(&known)?;
             }
         }
         Ok(!rebuild_reasons.is_empty() || !fields.is_empty())

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use anyhow::{Error, Result, bail, ensure};
-use cdc_sink_kit::fold::describe;
-use cdc_sink_kit::options::Options;
+use cdc_sink_kit::compaction::describe_row;
+use cdc_sink_kit::options::SinkOptions;
 use cdc_sink_kit::{RowRejected, TransientError};
 use plugin_sdk::{Row, Shape, TableName, names};
 use reqwest::Method;
@@ -29,7 +29,7 @@ pub struct TargetIndex {
     pub encoders: Vec<FieldEncoder>,
     /// Every field's mapping, by its path.
     pub mappings: Map<String, Json>,
-    pub options: Options,
+    pub options: SinkOptions,
     /// The fast path, for when every field has its column's name: the positions of the only columns
     /// whose values must be inspected.
     inspected_columns: Option<Vec<usize>>,
@@ -52,12 +52,12 @@ impl TargetIndex {
         name: &str,
         definition: IndexDefinition,
         shape: &Shape,
-        options: &Options,
+        options: &SinkOptions,
     ) -> Result<Self> {
         let mappings = mapping::flatten(&definition.mappings);
         let mut fields = Vec::new();
         for column in &shape.columns {
-            let cased = options.spell(&column.name);
+            let cased = options.apply_case(&column.name);
             let is_available = |field: &&str| {
                 *field == cased || *field == column.name || shape.exact(field).is_none()
             };
@@ -76,7 +76,7 @@ impl TargetIndex {
         for (column, field) in shape.columns.iter().zip(&fields) {
             let mapping = mappings.get(field).unwrap_or(&Json::Null);
             let has_type_override =
-                options.type_of(&shape.name, &column.name) == Some(mapping::type_of(mapping));
+                options.type_override(&shape.name, &column.name) == Some(mapping::type_of(mapping));
             encoders.push(FieldEncoder::new(field, mapping, column, has_type_override));
         }
         let inspected_columns =
@@ -138,7 +138,7 @@ impl TargetIndex {
             "{} cannot take {}: {mismatch}. Give the field another mapping with the sink's `types`, \
              or fix the value in a plugin, and run again",
             self.name,
-            describe(&self.shape, row)
+            describe_row(&self.shape, row)
         )))
     }
 

@@ -29,10 +29,12 @@ use async_trait::async_trait;
 use cdc_core::RunContext;
 use cdc_core::config::Secret;
 use cdc_core::event::Watermark;
-use cdc_sink_kit::fold::Compactor;
-use cdc_sink_kit::options::Options;
-use cdc_sink_kit::{BuiltSink, Delivery, Sink, SinkHistory, Target, TargetReader, TransientError};
-use cdc_sink_kit::{SinkConnector, options};
+use cdc_sink_kit::compaction::Compactor;
+use cdc_sink_kit::options::SinkOptions;
+use cdc_sink_kit::{
+    BuiltSink, Delivery, Sink, SinkConnector, SinkHistory, Target, TargetReader, TransientError,
+    options,
+};
 use plugin_sdk::{Shape, TableMap, TableName};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -77,7 +79,7 @@ enum Urls {
 struct IndexOptions {
     /// The template of the indices' names.
     template: String,
-    options: Options,
+    options: SinkOptions,
     allows_pipelines: bool,
 }
 
@@ -95,16 +97,17 @@ struct ElasticsearchSink {
 
 pub const CONNECTOR: SinkConnector = SinkConnector {
     name: "elasticsearch",
-    schema: |schema| options::Keys::schema(schema.with::<ElasticsearchSettings>()),
+    schema: |schema| options::CommonSettings::schema(schema.with::<ElasticsearchSettings>()),
     configure: |mut section| {
-        let (options, settings) = (options::Keys::take_from(&mut section)?, section.read()?);
+        let (options, settings) =
+            (options::CommonSettings::take_from(&mut section)?, section.read()?);
         Ok(options.into_config(|options, run| build(settings, options, run)))
     },
 };
 
 fn build(
     settings: ElasticsearchSettings,
-    (options, ca_certificates): (Options, Option<Vec<u8>>),
+    (options, ca_certificates): (SinkOptions, Option<Vec<u8>>),
     run: &RunContext,
 ) -> Result<BuiltSink> {
     let urls = match settings.url {
@@ -190,19 +193,19 @@ impl Sink for ElasticsearchSink {
         for shape in delivery.shapes()? {
             let name = index::name(&self.settings.template, &shape.name)?;
             let was_written = self.history()?.record.targets.contains(&name)
-                || delivery.group_has_filled(&name)
+                || delivery.group_has_written(&name)
                 || self.index(&shape.name).is_ok();
             self.track_ownership(&name, &shape, delivery)
                 .await
                 .with_context(|| format!("index {name}"))?;
             self.evolve_index(&name, &shape, was_written, EvolveReason::Shape).await?;
-            self.compactor.note(&shape);
+            self.compactor.set_shape(&shape);
         }
         self.check_new_keys(delivery).await?;
         let mut changes = 0;
-        for portion in delivery.portions() {
+        for chunk in delivery.chunks() {
             let attempt = async |lines: &[&str]| {
-                let compacted = self.compactor.fold(delivery.events(lines))?;
+                let compacted = self.compactor.compact(delivery.events(lines))?;
                 for (table, steps) in &compacted.tables {
                     self.journal_if_deleting(steps, delivery.watermark())?;
                     let write = async |sink: &mut Self| {
@@ -213,7 +216,7 @@ impl Sink for ElasticsearchSink {
                 }
                 Ok(compacted.changes)
             };
-            changes += delivery.write_or_dead_letter(&portion?.changes()?, attempt).await?;
+            changes += delivery.write_or_dead_letter(&chunk?.changes()?, attempt).await?;
         }
         // Extra rows are deleted last, so that the index is never empty in between.
         for extra_rows in delivery.extra_rows() {
@@ -230,7 +233,7 @@ impl Sink for ElasticsearchSink {
         }
     }
 
-    async fn view(&self, shape: &Shape) -> Result<Option<Box<dyn TargetReader>>> {
+    async fn reader(&self, shape: &Shape) -> Result<Option<Box<dyn TargetReader>>> {
         let IndexOptions { template, options, .. } = &self.settings;
         let name = index::name(template, &shape.name)?;
         let Some(definition) = IndexDefinition::read(&self.client, &name).await? else {
@@ -240,7 +243,7 @@ impl Sink for ElasticsearchSink {
         Ok(Some(Box::new(IndexReader::new(self.client.clone(), index))))
     }
 
-    async fn repaired(&mut self, table: &TableName) -> Result<()> {
+    async fn mark_repaired(&mut self, table: &TableName) -> Result<()> {
         self.evolve_if_changed(table).await?;
         let (index, writer_meta) =
             (self.index(table)?, WriterMeta::new(&self.client, self.history()?));

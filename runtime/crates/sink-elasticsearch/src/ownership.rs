@@ -43,7 +43,7 @@ impl ElasticsearchSink {
             .map(|definition| writer_meta.other_pipelines(definition))
             .unwrap_or_default();
         let writer = writer_meta.as_writer(&settings.options.policy);
-        writer.check_beside(&others, name)?;
+        writer.check_no_overlap(&others, name)?;
         if let Some(definition) = &definition {
             self.check_name_not_reused(definition, shape).await?;
             if history.takes_over_at.is_none() {
@@ -88,9 +88,9 @@ impl ElasticsearchSink {
                 shape.name,
                 definition.name
             );
-            journal.note_renamed(&shape.name, None)?;
+            journal.save_renamed(&shape.name, None)?;
         }
-        old.map_or(Ok(()), |old| journal.note_renamed(&old, Some(&shape.name)))
+        old.map_or(Ok(()), |old| journal.save_renamed(&old, Some(&shape.name)))
     }
 
     /// Runs before each write to the table, because another pipeline may have started writing to
@@ -108,7 +108,9 @@ impl ElasticsearchSink {
         }
         let others = WriterMeta::new(&self.client, self.history()?)
             .other_pipelines(&self.index(table)?.definition);
-        if !others.is_empty() && delivery.ownership().note_others(table, &others, delivery.batch)? {
+        if !others.is_empty()
+            && delivery.ownership().update_other_writers(table, &others, delivery.batch)?
+        {
             self.check_new_keys(delivery).await?;
         }
         Ok(())
@@ -144,7 +146,7 @@ pub async fn truncate(
     delivery: &Delivery<'_>,
 ) -> Result<()> {
     let (ownership, shape) = (delivery.ownership(), &index.shape);
-    let Some(pages) = ownership.keys_in(delivery.batch, &shape.name, scope)? else {
+    let Some(pages) = ownership.keys_to_truncate(delivery.batch, &shape.name, scope)? else {
         return delete_by_query(client, index, term_filters(index, scope)?).await;
     };
     let is_scope_within_key =

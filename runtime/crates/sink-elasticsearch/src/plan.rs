@@ -75,8 +75,10 @@ impl MappingPlanner<'_> {
                     (old_column, existing) = (previous_column(old), Some(old_mapping));
                 }
             }
-            let (is_key, type_override) =
-                (shape.key.contains(&column.name), options.type_of(&shape.name, &column.name));
+            let (is_key, type_override) = (
+                shape.key.contains(&column.name),
+                options.type_override(&shape.name, &column.name),
+            );
             let planned =
                 PlannedField { path, column, old_column, is_key, is_member: false, type_override };
             let required = self.required_mapping(planned, existing, &mut plan);
@@ -92,7 +94,8 @@ impl MappingPlanner<'_> {
                     && !old_column.inferred
                     && old_column.kind != column.kind
             });
-            let has_only_current_rows = !self.has_other_writers && !options.policy.keeps_rows();
+            let has_only_current_rows =
+                !self.has_other_writers && !options.policy.keeps_deleted_rows();
             let has_other_type = existing
                 .is_some_and(|existing| mapping::type_of(existing) != mapping::type_of(&required));
             if reuses_dropped_name
@@ -283,7 +286,7 @@ impl MappingPlanner<'_> {
         shape.columns.iter().zip(fields).filter(|(column, _)| column.kind == Type::Text).all(
             |(column, path)| {
                 let default_mapping =
-                    mapping::field(column, false, options.type_of(&shape.name, &column.name));
+                    mapping::field(column, false, options.type_override(&shape.name, &column.name));
                 mappings.get(path).is_none_or(|existing| *existing == default_mapping)
             },
         )

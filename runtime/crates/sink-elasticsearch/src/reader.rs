@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::Result;
 use async_trait::async_trait;
 use cdc_sink_kit::ownership::TargetWriter;
-use cdc_sink_kit::view::{ComparableRow, TargetReader, canonical_json};
+use cdc_sink_kit::reader::{ComparableRow, TargetReader, canonical_json};
 use plugin_sdk::{Column, Kind, Moment, Row, Type, Value};
 use serde_json::{Value as Json, json};
 
@@ -111,7 +111,7 @@ impl IndexReader {
         }
         let moment = value.get::<Moment>().ok().filter(Moment::is_real_day)?;
         let is_zoneless = column.kind == Type::Datetime;
-        Some(millis(if is_zoneless { self.index.options.instant(moment).ok()? } else { moment }))
+        Some(millis(if is_zoneless { self.index.options.to_utc(moment).ok()? } else { moment }))
     }
 }
 
@@ -121,7 +121,7 @@ fn millis(moment: Moment) -> String {
 
 #[async_trait(?Send)]
 impl TargetReader for IndexReader {
-    fn image(&self, row: &Row) -> ComparableRow {
+    fn comparable_row(&self, row: &Row) -> ComparableRow {
         let TargetIndex { shape, encoders, options, .. } = &self.index;
         let value = |position: usize| row.exact(&shape.columns[position].name);
         let stored = |position: usize| {

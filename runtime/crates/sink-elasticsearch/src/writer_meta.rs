@@ -225,7 +225,7 @@ impl<'c> WriterMeta<'c> {
 }
 
 fn has_shard(index: &TargetIndex) -> bool {
-    index.options.policy.scope.as_ref().is_some_and(|scope| !scope.is_empty())
+    index.options.policy.owned_scope.as_ref().is_some_and(|scope| !scope.is_empty())
 }
 
 /// The columns that the writer's ids were made from. Each `shard` has a separate entry, because a

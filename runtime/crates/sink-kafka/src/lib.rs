@@ -21,8 +21,10 @@ use cdc_core::{RESYNC, RunContext};
 use cdc_kafka_client::{
     Cluster, ConnectionConfig, ConnectionSettings, ShapeCatalog, TopicConfig, Unavailable,
 };
-use cdc_sink_kit::{BuiltSink, Delivery, Sink, SinkHistory, Target, TargetReader, TransientError};
-use cdc_sink_kit::{SinkConfig, SinkConnector};
+use cdc_sink_kit::{
+    BuiltSink, Delivery, Sink, SinkConfig, SinkConnector, SinkHistory, Target, TargetReader,
+    TransientError,
+};
 use plugin_sdk::{Head, Op, Shape, TableMap, TableName};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -195,7 +197,7 @@ impl Sink for KafkaSink {
         outcome.map_err(mark_transient)
     }
 
-    async fn view(&self, shape: &Shape) -> Result<Option<Box<dyn TargetReader>>> {
+    async fn reader(&self, shape: &Shape) -> Result<Option<Box<dyn TargetReader>>> {
         let (topic, (topics, mut catalog)) =
             (topic_name(&self.template, &shape.name), self.fetch_topics().map_err(mark_transient)?);
         let Some(partitions) = topics.get(&topic) else { return Ok(None) };
@@ -214,7 +216,7 @@ impl Sink for KafkaSink {
         Ok(Some(Box::new(TopicView { cluster, topic, entry, shape: shape.clone() })))
     }
 
-    async fn repaired(&mut self, table: &TableName) -> Result<()> {
+    async fn mark_repaired(&mut self, table: &TableName) -> Result<()> {
         let session = self.session.as_mut().context("the sink was not opened")?;
         session.update_entry(&self.cluster, table, |entry| {
             if entry.fault.take().is_some() {
@@ -252,8 +254,8 @@ impl KafkaSink {
             let (name, images) = extra_rows?;
             images.iter().try_for_each(|image| session.delete(name, &image.row, ""))?;
         }
-        for portion in delivery.portions() {
-            for line in portion?.changes()? {
+        for chunk in delivery.chunks() {
+            for line in chunk?.changes()? {
                 match Head::parse(line)? {
                     Head { op: Op::Truncate, schema, table, .. } => {
                         session.truncate(&self.cluster, &TableName::new(&schema, &table), line)?

@@ -5,7 +5,7 @@ use cdc_kafka_client::ShapeEntry;
 use cdc_kafka_client::message::{
     ABSENT_HEADER, PIPELINE_HEADER, REWRITTEN_HEADER, VERSION_HEADER, write_other_members,
 };
-use cdc_sink_kit::fold::describe;
+use cdc_sink_kit::compaction::describe_row;
 use murmur2::{KAFKA_SEED, murmur2};
 use plugin_sdk::{Event, Kind, Op, Row, Shape, Type, Value};
 use rdkafka::message::{Header, OwnedHeaders};
@@ -83,7 +83,7 @@ impl TopicWriter {
                 {
                     bail!(
                         "{} has a new key, and its update does not carry {}. Drop that column with the rename plugin",
-                        describe(shape, row),
+                        describe_row(shape, row),
                         column.name
                     );
                 }
@@ -183,7 +183,7 @@ fn fill_absent<'s>(shape: &'s Shape, row: &mut Row) -> Result<Vec<&'s str>> {
             Type::Bytes => UNAVAILABLE[1],
             _ => bail!(
                 "the update of {} does not carry {}, and a topic needs whole rows. Have the source log all columns",
-                describe(shape, row),
+                describe_row(shape, row),
                 column.name
             ),
         };

@@ -6,7 +6,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use cdc_kafka_client::{Cluster, ShapeEntry};
 use cdc_sink_kit::ownership::TargetWriter;
-use cdc_sink_kit::view::canonical_json;
+use cdc_sink_kit::reader::canonical_json;
 use cdc_sink_kit::{ComparableRow, TargetReader};
 use plugin_sdk::{Row, Shape, Value};
 
@@ -34,7 +34,7 @@ impl TopicView {
 
 #[async_trait(?Send)]
 impl TargetReader for TopicView {
-    fn image(&self, row: &Row) -> ComparableRow {
+    fn comparable_row(&self, row: &Row) -> ComparableRow {
         self.image_of(row)
             .unwrap_or_else(|_| ComparableRow { key: String::new(), row: row.to_json() })
     }

@@ -42,7 +42,7 @@ impl SinkConfig {
 
 /// Builds the sinks of the `[[sink]]` sections. A `dry_run` only checks the sections' keys, and
 /// returns one `print` sink instead.
-pub fn read_all(
+pub fn build_sinks(
     sections: Vec<Section>,
     connectors: &[SinkConnector],
     dry_run: Option<Format>,
@@ -80,7 +80,7 @@ pub fn read_all(
         sinks.push((route, sink));
     }
     if let Some(format) = dry_run {
-        let route = Route { prints: true, ..Route::of_all("print", file) };
+        let route = Route { prints: true, ..Route::for_all_tables("print", file) };
         sinks.push((route, Box::new(Print { format })));
     }
     Ok(sinks)

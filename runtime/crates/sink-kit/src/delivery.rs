@@ -32,7 +32,7 @@ pub struct SinkContext {
 /// One batch, as [`Sink::write`](crate::Sink::write) receives it.
 ///
 /// A sink that stores rows first applies the [`shapes`](Self::shapes). It then passes the changes
-/// of each of the [`portions`](Self::portions) to
+/// of each of the [`chunks`](Self::portions) to
 /// [`write_or_dead_letter`](Self::write_or_dead_letter), and parses them with
 /// [`events`](Self::events).
 pub struct Delivery<'b> {
@@ -45,7 +45,7 @@ pub struct Delivery<'b> {
 }
 
 /// Consecutive events of a batch, few enough to fit in memory.
-pub struct Portion<'b> {
+pub struct EventChunk<'b> {
     pieces: Vec<Cow<'b, str>>,
     tables: &'b TableSelector,
 }
@@ -90,7 +90,7 @@ impl<'b> Delivery<'b> {
     }
 
     /// How many of the batch's events have become dead letters.
-    pub fn dead_letters(&self) -> u64 {
+    pub fn dead_letter_count(&self) -> u64 {
         self.dead_lettered.borrow().len() as u64
     }
 
@@ -104,7 +104,7 @@ impl<'b> Delivery<'b> {
     }
 
     /// Whether any worker of the group has written to this target.
-    pub fn group_has_filled(&self, target: &str) -> bool {
+    pub fn group_has_written(&self, target: &str) -> bool {
         self.assignment().is_some_and(|assignment| {
             assignment.filled.contains(&target_digest(&self.context.name, target))
         })
@@ -115,7 +115,7 @@ impl<'b> Delivery<'b> {
     pub fn shapes(&self) -> Result<Vec<Shape>> {
         let shapes =
             self.batch.events.shapes().iter().filter(|shape| self.context.tables.has(&shape.name));
-        shapes.map(|shape| self.context.policy.shape(shape)).collect()
+        shapes.map(|shape| self.context.policy.target_shape(shape)).collect()
     }
 
     /// The rows that a repair must delete from the target, in chunks that fit in memory.
@@ -132,21 +132,21 @@ impl<'b> Delivery<'b> {
     }
 
     /// Splits the batch, which may be larger than memory.
-    pub fn portions(&self) -> impl Iterator<Item = Result<Portion<'b>>> {
+    pub fn chunks(&self) -> impl Iterator<Item = Result<EventChunk<'b>>> {
         let (mut pieces, tables) = (self.batch.events.pieces(), &self.context.tables);
         std::iter::from_fn(move || {
-            let (mut portion, mut bytes) = (Portion { pieces: Vec::new(), tables }, 0);
+            let (mut chunk, mut bytes) = (EventChunk { pieces: Vec::new(), tables }, 0);
             while bytes < PORTION_BYTES {
                 match pieces.next() {
                     Some(Err(error)) => return Some(Err(error)),
                     Some(Ok(piece)) => {
                         bytes += piece.len();
-                        portion.pieces.push(piece);
+                        chunk.pieces.push(piece);
                     }
                     None => break,
                 }
             }
-            (bytes > 0).then_some(Ok(portion))
+            (bytes > 0).then_some(Ok(chunk))
         })
     }
 
@@ -159,7 +159,7 @@ impl<'b> Delivery<'b> {
     }
 
     /// Whether a rejected row becomes a dead letter instead of stopping the pipeline.
-    pub fn sets_aside(&self) -> bool {
+    pub fn allows_dead_letters(&self) -> bool {
         self.context.policy.on_error == OnError::DeadLetter
     }
 
@@ -177,7 +177,7 @@ impl<'b> Delivery<'b> {
         while let Some(part) = pending.pop() {
             match (write(part).await, part) {
                 (Ok(count), _) => changes += count,
-                (Err(error), _) if !self.sets_aside() || !error.is::<RowRejected>() => {
+                (Err(error), _) if !self.allows_dead_letters() || !error.is::<RowRejected>() => {
                     return Err(error);
                 }
                 (Err(error), [line]) if Head::parse(line)?.op != Op::Truncate => {
@@ -204,7 +204,7 @@ impl<'b> Delivery<'b> {
     }
 }
 
-impl Portion<'_> {
+impl EventChunk<'_> {
     /// The events of the sink's tables, including shapes.
     pub fn lines(&self) -> impl Iterator<Item = Result<(Op, &str)>> {
         let (lines, mut is_selected_by_table) =

@@ -24,8 +24,8 @@ struct Discard {}
 impl Sink for Discard {
     async fn write(&mut self, delivery: &Delivery) -> Result<u64> {
         let mut changes = 0;
-        for portion in delivery.portions() {
-            for line in portion?.lines() {
+        for chunk in delivery.chunks() {
+            for line in chunk?.lines() {
                 changes += u64::from(line?.0 != Op::Shape);
             }
             // Lets a shutdown interrupt a large batch.

@@ -4,17 +4,17 @@
 //! A new sink implements [`Sink`] and exports a [`SinkConnector`] for the program's registry.
 //! [`discard`] is the smallest example.
 
+pub mod compaction;
 mod connector;
 mod delivery;
 pub mod discard;
 mod error;
-pub mod fold;
 pub mod options;
 pub mod ownership;
 pub mod policy;
 pub mod print;
+pub mod reader;
 mod route;
-pub mod view;
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -22,13 +22,12 @@ use cdc_core::event::Watermark;
 use cdc_store::{SinkJournal, SinkRecord};
 use plugin_sdk::{Shape, TableName};
 
-pub use self::connector::{BuiltSink, SinkConfig, SinkConnector, read_all};
+pub use self::connector::{BuiltSink, SinkConfig, SinkConnector, build_sinks};
 pub use self::delivery::{Delivery, SinkContext};
 pub use self::error::{RowRejected, TransientError, retry_transient};
-pub use self::fold::describe as describe_row;
 pub use self::policy::Policy;
+pub use self::reader::{ComparableRow, TargetReader};
 pub use self::route::{Route, Target, TargetOf};
-pub use self::view::{ComparableRow, TargetReader};
 
 /// Writes a pipeline's changes to one destination. Only [`write`](Self::write) is required.
 ///
@@ -63,7 +62,7 @@ pub trait Sink: Send {
 
     /// Identifies the server, if a source could capture that kind of server. The engine uses this
     /// to notice a pipeline that would read its own writes.
-    async fn server(&mut self) -> Result<Option<String>> {
+    async fn server_id(&mut self) -> Result<Option<String>> {
         Ok(None)
     }
 
@@ -84,24 +83,24 @@ pub trait Sink: Send {
 
     /// Opens the table's target for `verify` and `resync` to read, without changing it. Returns
     /// `None` if the target does not exist or the sink stores no rows.
-    async fn view(&self, _shape: &Shape) -> Result<Option<Box<dyn TargetReader>>> {
+    async fn reader(&self, _shape: &Shape) -> Result<Option<Box<dyn TargetReader>>> {
         Ok(None)
     }
 
     /// Called in a resync once the table's target has exactly the right rows.
-    async fn repaired(&mut self, _table: &TableName) -> Result<()> {
+    async fn mark_repaired(&mut self, _table: &TableName) -> Result<()> {
         Ok(())
     }
 
     /// Called in a resync with the number of rows in a keyless table's target that belong to this
     /// pipeline.
-    async fn set_own_rows(&mut self, _table: &TableName, _count: u64) -> Result<()> {
+    async fn set_owned_row_count(&mut self, _table: &TableName, _count: u64) -> Result<()> {
         Ok(())
     }
 
     /// The sequence number of the last watermark that is stored in the target itself, or 0 if none
     /// is. The checkpoint saves it, and `open` gets it back in [`SinkHistory::record`].
-    fn stored(&self) -> u64 {
+    fn stored_sequence(&self) -> u64 {
         0
     }
 }

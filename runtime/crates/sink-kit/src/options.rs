@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use cdc_core::RunContext;
-use cdc_core::config::SectionSchema;
-use cdc_core::config::{ConfigLocation, Section};
+use cdc_core::config::{ConfigLocation, Section, SectionSchema};
 use jiff::SignedDuration;
 use jiff::civil::DateTime;
 use jiff::tz::{Offset, TimeZone};
@@ -30,7 +29,7 @@ enum LetterCase {
 
 /// The common settings as written in the pipeline file.
 #[derive(JsonSchema)]
-pub struct Keys {
+pub struct CommonSettings {
     /// The letter case of the names that the sink creates.
     case: Option<LetterCase>,
     /// Overrides the type that the sink creates, by `column` or `table.column`.
@@ -48,7 +47,7 @@ pub struct Keys {
 
 /// The common settings after validation.
 #[derive(Clone)]
-pub struct Options {
+pub struct SinkOptions {
     case: LetterCase,
     /// The user's type overrides, by `column` or `table.column`.
     types: BTreeMap<String, String>,
@@ -59,7 +58,7 @@ pub struct Options {
     pub policy: Policy,
 }
 
-impl Keys {
+impl CommonSettings {
     pub fn take_from(section: &mut Section) -> Result<Self> {
         Ok(Self {
             case: section.take("case")?,
@@ -79,7 +78,7 @@ impl Keys {
     /// `build` receives the validated options and the certificates of `ca_file`.
     pub fn into_config(
         self,
-        build: impl FnOnce((Options, Option<Vec<u8>>), &RunContext) -> Result<BuiltSink> + 'static,
+        build: impl FnOnce((SinkOptions, Option<Vec<u8>>), &RunContext) -> Result<BuiltSink> + 'static,
     ) -> SinkConfig {
         let typed_columns = self.types.iter().flat_map(BTreeMap::keys).cloned().collect();
         let policy = self.policy.clone();
@@ -88,7 +87,7 @@ impl Keys {
         config
     }
 
-    fn validate(self) -> Result<(Options, Option<Vec<u8>>)> {
+    fn validate(self) -> Result<(SinkOptions, Option<Vec<u8>>)> {
         let ca_certificates =
             self.ca_file.map(|path| self.location.read_authorities(&path)).transpose()?;
         ensure!(
@@ -102,15 +101,21 @@ impl Keys {
         });
         let (case, types) = (self.case.unwrap_or_default(), self.types.unwrap_or_default());
         Ok((
-            Options { case, types, timezone: timezone.transpose()?, timeout, policy: self.policy },
+            SinkOptions {
+                case,
+                types,
+                timezone: timezone.transpose()?,
+                timeout,
+                policy: self.policy,
+            },
             ca_certificates,
         ))
     }
 }
 
-impl Options {
+impl SinkOptions {
     /// Applies the `case` setting to the name of a table or column that the sink creates.
-    pub fn spell(&self, name: &str) -> String {
+    pub fn apply_case(&self, name: &str) -> String {
         match self.case {
             LetterCase::Keep => name.to_owned(),
             LetterCase::Lower => name.to_lowercase(),
@@ -119,7 +124,7 @@ impl Options {
     }
 
     /// The column's entry in the `types` setting.
-    pub fn type_of(&self, table: &TableName, column: &str) -> Option<&str> {
+    pub fn type_override(&self, table: &TableName, column: &str) -> Option<&str> {
         let find =
             |wanted: &str| self.types.iter().find(|(name, _)| same_but_for_case(name, wanted));
         find(&format!("{}.{column}", table.table))
@@ -137,7 +142,7 @@ impl Options {
 
     /// Converts a time with no zone to UTC, by the `timezone` setting. A time that occurs twice
     /// becomes the earlier instant.
-    pub fn instant(&self, moment: Moment) -> Result<Moment> {
+    pub fn to_utc(&self, moment: Moment) -> Result<Moment> {
         let Moment { year, month, day, hour, minute, second, nanosecond, zone } = moment;
         let civil = DateTime::new(year, month, day, hour, minute, second, nanosecond);
         let (Some(timezone), Zone::None, Ok(civil)) = (&self.timezone, zone, civil) else {

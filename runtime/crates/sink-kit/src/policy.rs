@@ -19,11 +19,11 @@ pub struct Policy {
     on_truncate: OnTruncate,
     ignores_deletes: bool,
     /// The values that a soft delete sets. Empty unless `on_delete` is `set`.
-    pub marks: Row<'static>,
+    pub soft_delete_values: Row<'static>,
     /// The pipeline owns every row that has these values. They are those of `shard`, or empty under
     /// `exclusive`, which matches all rows. With `None` it owns only the rows that the sink has
     /// written.
-    pub scope: Option<Row<'static>>,
+    pub owned_scope: Option<Row<'static>>,
 }
 
 #[derive(JsonSchema)]
@@ -110,14 +110,14 @@ impl Policy {
             on_error: settings.on_error.unwrap_or_default(),
             on_truncate: settings.on_truncate.unwrap_or_default(),
             ignores_deletes: matches!(on_delete, OnDelete::Ignore),
-            marks,
-            scope,
+            soft_delete_values: marks,
+            owned_scope: scope,
         })
     }
 
     /// Whether rows that the source has deleted may stay in the target.
-    pub fn keeps_rows(&self) -> bool {
-        self.keeps_unmarked_rows() || !self.marks.is_empty()
+    pub fn keeps_deleted_rows(&self) -> bool {
+        self.keeps_unflagged_rows() || !self.soft_delete_values.is_empty()
     }
 
     pub fn stops_truncates(&self) -> bool {
@@ -130,19 +130,19 @@ impl Policy {
     }
 
     /// Whether the target may keep deleted rows with no soft-delete column to identify them.
-    pub fn keeps_unmarked_rows(&self) -> bool {
+    pub fn keeps_unflagged_rows(&self) -> bool {
         self.ignores_deletes || self.on_truncate == OnTruncate::Ignore
     }
 
     /// Whether the row is that of a soft delete, which may be for a row that the target lacks.
-    pub fn has_marked(&self, row: &Row) -> bool {
-        !self.marks.is_empty()
-            && self.marks.iter().all(|(name, mark)| row.value(name) == Some(mark))
+    pub fn is_soft_deleted(&self, row: &Row) -> bool {
+        !self.soft_delete_values.is_empty()
+            && self.soft_delete_values.iter().all(|(name, mark)| row.value(name) == Some(mark))
     }
 
     /// Fails unless `schema_changes` allows altering the target. `change` is shown to the user as
     /// the thing to do by hand.
-    pub fn allow(&self, change: &str) -> Result<()> {
+    pub fn check_schema_change(&self, change: &str) -> Result<()> {
         ensure!(
             self.schema_changes == SchemaChanges::Evolve,
             "the table has changed, and schema_changes is \"stop\". Set that to \"evolve\", or do this \
@@ -152,9 +152,9 @@ impl Policy {
     }
 
     /// The table's shape in the target, which adds the shard and soft-delete columns.
-    pub fn shape(&self, shape: &Shape) -> Result<Shape> {
+    pub fn target_shape(&self, shape: &Shape) -> Result<Shape> {
         ensure!(
-            !shape.key.is_empty() || !self.keeps_rows(),
+            !shape.key.is_empty() || !self.keeps_deleted_rows(),
             "{} has no key, so the rows that `on_delete` or `on_truncate` keeps could not be told \
              from later ones; give it one with the extract-id plugin",
             shape.name
@@ -174,7 +174,7 @@ impl Policy {
                 shape.key.insert(index, name.into());
             }
         }
-        for (name, mark) in self.marks.iter() {
+        for (name, mark) in self.soft_delete_values.iter() {
             match shape.find(name)? {
                 Some(column) => ensure!(
                     !shape.key.contains(&column.name),
@@ -192,9 +192,9 @@ impl Policy {
 
     /// Adds the shard columns to a row, and the soft-delete columns with their "not deleted"
     /// values.
-    pub fn complete(&self, row: &mut Row) {
+    pub fn add_policy_columns(&self, row: &mut Row) {
         self.add_shard(row);
-        for (name, mark) in self.marks.iter() {
+        for (name, mark) in self.soft_delete_values.iter() {
             let not_deleted = match mark.json() {
                 _ if row.value(name).is_some() => continue,
                 "true" | "false" => Value::from(mark.json() == "false"),
@@ -217,18 +217,20 @@ impl Policy {
             }
             Op::Truncate => return Ok(self.applies_truncate(&event)?.then_some(event)),
             Op::Delete if self.ignores_deletes => return Ok(None),
-            Op::Delete if !self.marks.is_empty() => {
+            Op::Delete if !self.soft_delete_values.is_empty() => {
                 let mut row = event.before.take().context("a delete has no row")?;
-                self.marks.iter().for_each(|(name, mark)| row.set(name, mark.clone().into_owned()));
+                self.soft_delete_values
+                    .iter()
+                    .for_each(|(name, mark)| row.set(name, mark.clone().into_owned()));
                 (event.op, event.after) = (Op::Update, Some(row));
             }
-            _ => event.after.iter_mut().for_each(|row| self.complete(row)),
+            _ => event.after.iter_mut().for_each(|row| self.add_policy_columns(row)),
         }
         Ok(Some(event))
     }
 
     fn shard(&self) -> impl Iterator<Item = (&str, &Value<'static>)> {
-        self.scope.iter().flat_map(Row::iter)
+        self.owned_scope.iter().flat_map(Row::iter)
     }
 
     fn add_shard(&self, row: &mut Row) {
@@ -243,7 +245,7 @@ impl Policy {
             event.source()?.exact("snapshot").is_some_and(|value| value.text() == "true");
         match self.on_truncate {
             OnTruncate::Ignore => Ok(false),
-            _ if precedes_snapshot && !self.marks.is_empty() => bail!(
+            _ if precedes_snapshot && !self.soft_delete_values.is_empty() => bail!(
                 "the source copies {table} again, and cannot say which rows `on_delete` is to mark; {RESYNC}"
             ),
             _ if precedes_snapshot => Ok(!self.ignores_deletes),

@@ -53,9 +53,9 @@ pub struct Print {
 impl Sink for Print {
     async fn write(&mut self, delivery: &Delivery) -> Result<u64> {
         let mut changes = 0;
-        for portion in delivery.portions() {
+        for chunk in delivery.chunks() {
             let mut text = String::new();
-            for line in portion?.lines() {
+            for line in chunk?.lines() {
                 let (op, line) = line?;
                 changes += u64::from(op != Op::Shape);
                 self.format.write(line, &mut text)?;

@@ -34,7 +34,7 @@ pub struct Route {
 
 impl Route {
     /// The route of a sink that receives every table and has no targets.
-    pub fn of_all(name: &str, location: &ConfigLocation) -> Self {
+    pub fn for_all_tables(name: &str, location: &ConfigLocation) -> Self {
         let (tables, (typed_columns, target_of, policy, prints, is_changelog)) =
             (TableSelector::all(location), Default::default());
         Self {
@@ -55,12 +55,12 @@ impl Route {
     }
 
     /// Whether the sink has a target for the table.
-    pub fn keeps(&self, table: &TableName) -> bool {
-        self.has_targets() && self.takes(table)
+    pub fn stores(&self, table: &TableName) -> bool {
+        self.has_targets() && self.receives(table)
     }
 
     /// Whether the sink receives the table's events.
-    pub fn takes(&self, table: &TableName) -> bool {
+    pub fn receives(&self, table: &TableName) -> bool {
         self.tables.takes(&table.schema, &table.table)
     }
 }

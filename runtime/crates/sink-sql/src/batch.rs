@@ -1,7 +1,7 @@
 //! Writes one batch: first its DDL, then its rows and its position in one transaction.
 
 use anyhow::{Context, Result};
-use cdc_sink_kit::fold::Compacted;
+use cdc_sink_kit::compaction::Compacted;
 use cdc_sink_kit::{Delivery, RowRejected};
 use futures_util::future::join;
 use plugin_sdk::{Op, Row, TableName, Value};
@@ -66,8 +66,8 @@ impl<D: Dialect> SqlSink<D> {
                 rows.iter().map(|extra| format!(r#"{head},"before":{}}}"#, extra.row)).collect();
             write(&deletes.iter().map(String::as_str).collect::<Vec<_>>()).await?;
         }
-        for portion in delivery.portions() {
-            write(&portion?.changes()?).await?;
+        for chunk in delivery.chunks() {
+            write(&chunk?.changes()?).await?;
         }
         if in_transaction {
             self.run.crash_points.reach(D::CRASH_POINTS.before_commit);
@@ -109,7 +109,7 @@ impl<D: Dialect> SqlSink<D> {
                 None => prepare(connection).await?,
             };
             self.tables.insert(&shape.name, table);
-            self.compactor.note(&shape);
+            self.compactor.set_shape(&shape);
             self.run.crash_points.reach(D::CRASH_POINTS.table_prepared);
         }
         Ok(())
@@ -118,7 +118,7 @@ impl<D: Dialect> SqlSink<D> {
     /// Another pipeline may have begun to write to a table since this one prepared it.
     async fn find_new_writers(&self, connection: &mut D, delivery: &Delivery<'_>) -> Result<()> {
         let history = self.history()?;
-        if history.is_shared || self.settings.options.policy.scope.is_some() {
+        if history.is_shared || self.settings.options.policy.owned_scope.is_some() {
             return Ok(());
         }
         let registry =
@@ -127,7 +127,11 @@ impl<D: Dialect> SqlSink<D> {
         for table in self.tables.values().filter(|table| !table.has_other_writers.get()) {
             let others = registry.other_writers(&table.name, history);
             if !others.is_empty() {
-                delivery.ownership().note_others(&table.shape.name, &others, delivery.batch)?;
+                delivery.ownership().update_other_writers(
+                    &table.shape.name,
+                    &others,
+                    delivery.batch,
+                )?;
                 table.has_other_writers.set(true);
             }
         }
@@ -135,8 +139,8 @@ impl<D: Dialect> SqlSink<D> {
     }
 
     async fn truncate_in_chunks(&self, connection: &mut D, delivery: &Delivery<'_>) -> Result<()> {
-        for portion in delivery.portions() {
-            for event in delivery.events(&portion?.changes()?) {
+        for chunk in delivery.chunks() {
+            for event in delivery.events(&chunk?.changes()?) {
                 let event = event?;
                 if event.op == Op::Truncate {
                     let table = self.table(&event.table_name())?;
@@ -155,18 +159,18 @@ impl<D: Dialect> SqlSink<D> {
         delivery: &Delivery<'_>,
         lines: &[&str],
     ) -> Result<u64> {
-        let compact = |lines| self.compactor.fold(delivery.events(lines));
+        let compact = |lines| self.compactor.compact(delivery.events(lines));
         // Rows that swap unique values must be compacted together.
         let may_split = lines.len() > 2 * LEADING_CHANGES
             && !self.tables.values().any(|table| table.has_other_unique_index);
-        if may_split && !delivery.sets_aside() {
+        if may_split && !delivery.allows_dead_letters() {
             let (leading, rest) = lines.split_at(LEADING_CHANGES);
             let write_leading = self.apply(connection, delivery, compact(leading)?);
             let (changes, rest) = join(write_leading, async { compact(rest) }).await;
             return Ok(changes? + self.apply(connection, delivery, rest?).await?);
         }
         let compacted = compact(lines)?;
-        if !delivery.sets_aside() {
+        if !delivery.allows_dead_letters() {
             return self.apply(connection, delivery, compacted).await;
         }
         connection.query("SAVEPOINT attempt", &[]).await?;

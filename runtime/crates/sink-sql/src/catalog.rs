@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use anyhow::{Context, Result, bail, ensure};
-use cdc_sink_kit::options::Options;
+use cdc_sink_kit::options::SinkOptions;
 use plugin_sdk::names::{self, same_but_for_case};
 use plugin_sdk::{Column, Shape};
 use tracing::info;
@@ -121,9 +121,9 @@ pub(crate) async fn create_table<D: Dialect>(
 pub(crate) fn table_definition<D: Dialect>(
     connection: &D,
     shape: &Shape,
-    options: &Options,
+    options: &SinkOptions,
 ) -> Result<String> {
-    let quote = |name: &String| D::quote(&options.spell(name));
+    let quote = |name: &String| D::quote(&options.apply_case(name));
     let mut parts: Vec<String> = column_definitions(connection, shape, options)?
         .into_iter()
         .map(|(column, definition)| format!("{} {definition}", quote(&column.name)))
@@ -138,7 +138,7 @@ pub(crate) fn table_definition<D: Dialect>(
 pub(crate) fn column_definitions<'s, D: Dialect>(
     connection: &D,
     shape: &'s Shape,
-    options: &Options,
+    options: &SinkOptions,
 ) -> Result<Vec<(&'s Column, String)>> {
     let typed: Vec<&Column> = shape.columns.iter().filter(|column| !column.untyped).collect();
     for (index, column) in typed.iter().enumerate() {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Error, Result};
-use cdc_sink_kit::options::Options;
+use cdc_sink_kit::options::SinkOptions;
 use plugin_sdk::{Column, Shape, Value};
 
 use crate::catalog::{TargetColumn, TargetName, TargetSchema};
@@ -110,7 +110,12 @@ pub trait Dialect: Sized + Send + 'static {
 
     /// The type and attributes that a new table gives each of `columns`, with the user's `types`
     /// applied. Key columns are NOT NULL and compare exactly, and all others are nullable.
-    fn define_columns(&self, shape: &Shape, columns: &[&Column], options: &Options) -> Vec<String>;
+    fn define_columns(
+        &self,
+        shape: &Shape,
+        columns: &[&Column],
+        options: &SinkOptions,
+    ) -> Vec<String>;
 
     /// Adds the clauses of `ALTER TABLE` that make a change, or none if the table fits already. It
     /// may read the catalog, but changes nothing.
@@ -282,7 +287,7 @@ pub struct ColumnPair<'p> {
     pub is_key: bool,
     /// Whether `encode` may accept a value that loses precision or padding.
     pub may_round: bool,
-    pub options: &'p Options,
+    pub options: &'p SinkOptions,
 }
 
 /// The expressions that compare and read one column.
@@ -317,7 +322,7 @@ pub enum SchemaChange<'c> {
     ChangeKey {
         old_index: Option<&'c str>,
         new_key: Option<&'c [String]>,
-        options: &'c Options,
+        options: &'c SinkOptions,
     },
 }
 

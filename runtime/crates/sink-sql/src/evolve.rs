@@ -4,7 +4,7 @@
 
 use anyhow::{Result, ensure};
 use cdc_core::RESYNC;
-use cdc_sink_kit::options::Options;
+use cdc_sink_kit::options::SinkOptions;
 use plugin_sdk::names::same_but_for_case;
 use plugin_sdk::{Column, Shape};
 use tracing::info;
@@ -20,7 +20,7 @@ pub struct SchemaEvolution<'e> {
     pub shape: &'e Shape,
     /// It includes the columns that the source dropped earlier.
     pub previous: Option<&'e Shape>,
-    pub options: &'e Options,
+    pub options: &'e SinkOptions,
     /// Other pipelines may still write rows of the previous shape.
     pub has_other_writers: bool,
     /// Several workers of this pipeline write to the table.
@@ -42,13 +42,13 @@ impl AlterPlan {
         &self,
         connection: &mut D,
         name: &TargetName,
-        options: &Options,
+        options: &SinkOptions,
     ) -> Result<bool> {
         if self.clauses.is_empty() {
             return Ok(false);
         }
         let statement = |clause| format!("ALTER TABLE {} {clause}", name.quoted::<D>());
-        options.policy.allow(&sql::join(&self.clauses, "; ", statement))?;
+        options.policy.check_schema_change(&sql::join(&self.clauses, "; ", statement))?;
         connection.alter_table(name, &self.clauses).await.map(|()| true)
     }
 }
@@ -83,10 +83,10 @@ pub async fn rename_table<D: Dialect>(
     connection: &mut D,
     old: &TargetName,
     new: &TargetName,
-    options: &Options,
+    options: &SinkOptions,
 ) -> Result<()> {
     let statement = D::sql(Sql::RenameTable { old, new });
-    options.policy.allow(&statement)?;
+    options.policy.check_schema_change(&statement)?;
     catalog::run_ddl(connection, &statement).await?;
     info!("renamed {old} to {new}");
     Ok(())
@@ -136,7 +136,7 @@ impl SchemaEvolution<'_> {
         definition: &str,
         plan: &mut AlterPlan,
     ) -> Result<()> {
-        let (schema, quoted) = (self.schema, D::quote(&self.options.spell(&column.name)));
+        let (schema, quoted) = (self.schema, D::quote(&self.options.apply_case(&column.name)));
         let old_name = column
             .renamed_from
             .as_deref()
@@ -200,7 +200,7 @@ impl SchemaEvolution<'_> {
         plan: &mut AlterPlan,
     ) -> Result<()> {
         let (table, shape) = (&self.schema.name, self.shape);
-        let name = &D::quote(&self.options.spell(&column.name));
+        let name = &D::quote(&self.options.apply_case(&column.name));
         ensure!(
             plan.changes_key || !shape.key.contains(&column.name),
             "{table} has no column {}, which is in the key of {}. Give it that key, or drop it; then {RESYNC}",
@@ -232,7 +232,7 @@ impl SchemaEvolution<'_> {
             |column: &Column| (column.kind, column.length, column.precision, column.scale);
         let has_new_type = !previous.untyped
             && (source.retyped || type_of(previous) != type_of(source))
-            && self.options.type_of(&self.shape.name, &source.name).is_none();
+            && self.options.type_override(&self.shape.name, &source.name).is_none();
         let mut retype = None;
         if has_new_type {
             // Workers pass DDL at the same time only if it has emptied the table.

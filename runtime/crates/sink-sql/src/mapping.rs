@@ -111,7 +111,7 @@ impl<D: Dialect> TableMapping<D> {
 
     /// The entry that counts the pipeline's rows, if neither a key nor a scope identifies them.
     pub fn row_counter(&self) -> Option<&RegistryEntry> {
-        let is_counted = self.shape.key.is_empty() && self.policy.scope.is_none();
+        let is_counted = self.shape.key.is_empty() && self.policy.owned_scope.is_none();
         self.registry_entry.as_ref().filter(|_| is_counted)
     }
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use cdc_core::RESYNC;
-use cdc_sink_kit::ownership::check_none_unknown;
+use cdc_sink_kit::ownership::check_no_unknown_rows;
 use plugin_sdk::Row;
 
 use crate::catalog::count_rows;
@@ -46,7 +46,7 @@ impl<D: Dialect> TableWriter<'_, D> {
         let others = table.columns.iter().filter(|column| column.quoted != new);
         let kept: String = others.map(|column| format!(", {0} = {0}", column.quoted)).collect();
         let update = format!("UPDATE {} SET {new} = {old}, {old} = NULL{kept}", table.quoted);
-        let scope = table.policy.scope.clone().unwrap_or_default();
+        let scope = table.policy.owned_scope.clone().unwrap_or_default();
         let has_value = |condition| format!("{condition} AND {old} IS NOT NULL");
         self.execute_on_own_rows(&update, &scope, has_value).await.map(drop)
     }
@@ -74,7 +74,9 @@ impl<D: Dialect> TableWriter<'_, D> {
         let (table, key) = (self.table, self.table.key());
         let (in_scope, values) = self.scope_condition(scope)?;
         let ownership = self.delivery.ownership();
-        let Some(pages) = ownership.keys_in(self.delivery.batch, &table.shape.name, scope)? else {
+        let Some(pages) =
+            ownership.keys_to_truncate(self.delivery.batch, &table.shape.name, scope)?
+        else {
             self.check_row_count().await?;
             return self.execute(format!("{action} WHERE {}", narrow(in_scope)), values, &[]).await;
         };
@@ -93,7 +95,7 @@ impl<D: Dialect> TableWriter<'_, D> {
 
     /// Whether the pipeline knows its rows by the keys that it has written.
     fn is_owned_by_key(&self) -> bool {
-        self.table.policy.scope.is_none() && !self.table.shape.key.is_empty()
+        self.table.policy.owned_scope.is_none() && !self.table.shape.key.is_empty()
     }
 
     /// A keyless table's rows are all the pipeline's if there are no more than it has written.
@@ -110,7 +112,11 @@ impl<D: Dialect> TableWriter<'_, D> {
             table.shape.name,
             table.name
         );
-        check_none_unknown(&table.shape.name, &table.name.to_string(), all.saturating_sub(written))
+        check_no_unknown_rows(
+            &table.shape.name,
+            &table.name.to_string(),
+            all.saturating_sub(written),
+        )
     }
 
     pub async fn save_row_count(&mut self) -> Result<()> {

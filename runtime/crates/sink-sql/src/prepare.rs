@@ -53,10 +53,10 @@ impl TablePreparer<'_> {
             renamed_from = Some(old);
         }
         if let Some(old) = old_source.as_ref().filter(|_| renamed_from.is_some()) {
-            history.journal.note_renamed(old, Some(&shape.name))?;
+            history.journal.save_renamed(old, Some(&shape.name))?;
         }
         if history.journal.renamed_to(&shape.name)?.is_some() {
-            history.journal.note_renamed(&shape.name, None)?;
+            history.journal.save_renamed(&shape.name, None)?;
         }
         let is_new = !exists && old_name.is_none();
         let schema = connection.read_schema(&name).await?;
@@ -66,7 +66,7 @@ impl TablePreparer<'_> {
         // If the table was missing, its registered writers wrote to one that has been dropped.
         let others = if exists { registry.other_writers(&name, history) } else { Vec::new() };
         let writer = TargetWriter::new(&history.pipeline, &settings.options.policy);
-        writer.check_beside(&others, &name.to_string())?;
+        writer.check_no_overlap(&others, &name.to_string())?;
         if exists && history.takes_over_at.is_none() {
             let registered = registry.of(&name).map(|registration| &registration.writer);
             writer.check_same_shard(registered, &name.to_string())?;
@@ -122,7 +122,7 @@ impl TablePreparer<'_> {
         if is_altered {
             history.journal.save_shape(&remembered)?;
         } else if previous.as_ref() != Some(&remembered) {
-            history.journal.note_shape(&remembered)?;
+            history.journal.save_shape_unsynced(&remembered)?;
         }
         Ok(table)
     }
@@ -133,7 +133,7 @@ impl TablePreparer<'_> {
         let had_rows = self.is_batch_stored
             || self.was_prepared
             || self.history.record.targets.contains(&target)
-            || self.delivery.group_has_filled(&target);
+            || self.delivery.group_has_written(&target);
         ensure!(
             !had_rows || self.history.journal.renamed_to(&shape.name)?.is_some(),
             "{wanted} is gone, and with it the rows written so far. Put it back, or {RESYNC}"
@@ -217,7 +217,7 @@ pub async fn check<D: Dialect>(
             }
             let Some(history) = history else { return Ok(()) };
             let writer = TargetWriter::new(&history.pipeline, &settings.options.policy);
-            writer.check_beside(&registry.other_writers(&name, history), &name.to_string())?;
+            writer.check_no_overlap(&registry.other_writers(&name, history), &name.to_string())?;
             // A table that has had rows may be about to follow some DDL.
             if history.journal.shape(&shape.name)?.is_some() {
                 return Ok(());

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use cdc_sink_kit::ComparableRow;
-use cdc_sink_kit::fold::describe;
+use cdc_sink_kit::compaction::describe_row;
 use plugin_sdk::Row;
 
 use crate::comparable;
@@ -36,7 +36,7 @@ impl<D: Dialect> TableWriter<'_, D> {
             bail!(
                 "it stores {} {difference}, so a trigger or a column's definition alters rows. Remove that, \
                  and run again; or if it is meant, set allow_triggers = true on the sink",
-                describe(&table.shape, row)
+                describe_row(&table.shape, row)
             );
         }
         table.needs_read_back.set(false);

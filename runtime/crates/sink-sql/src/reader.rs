@@ -53,14 +53,14 @@ impl<D: Dialect> TableReader<D> {
 
 #[async_trait(?Send)]
 impl<D: Dialect> TargetReader for TableReader<D> {
-    fn image(&self, row: &Row) -> ComparableRow {
+    fn comparable_row(&self, row: &Row) -> ComparableRow {
         comparable::from_source(&self.table, row)
     }
 
     fn needs_delete_before_write(&self) -> bool {
         self.table.has_other_unique_index
             && !self.has_target_only_columns
-            && !self.table.policy.keeps_rows()
+            && !self.table.policy.keeps_deleted_rows()
     }
 
     fn writers(&self) -> Vec<TargetWriter> {

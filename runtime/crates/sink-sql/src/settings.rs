@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cdc_sink_kit::options::Options;
+use cdc_sink_kit::options::SinkOptions;
 use plugin_sdk::TableName;
 
 use crate::catalog::TargetName;
@@ -21,7 +21,7 @@ pub struct SinkSettings {
     pub table_template: String,
     pub allow_rounding: bool,
     pub allow_triggers: bool,
-    pub options: Options,
+    pub options: SinkOptions,
 }
 
 impl SinkSettings {
@@ -30,8 +30,10 @@ impl SinkSettings {
     }
 
     pub(crate) fn target_name(&self, source: &TableName) -> TargetName {
-        let cased =
-            TableName::new(&self.options.spell(&source.schema), &self.options.spell(&source.table));
+        let cased = TableName::new(
+            &self.options.apply_case(&source.schema),
+            &self.options.apply_case(&source.table),
+        );
         TargetName {
             schema: cased.fill(&self.schema_template),
             table: cased.fill(&self.table_template),

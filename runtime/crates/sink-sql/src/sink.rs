@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use cdc_core::RunContext;
 use cdc_core::event::Watermark;
 use cdc_core::retry::{FIRST_DELAY, backoff};
-use cdc_sink_kit::fold::Compactor;
+use cdc_sink_kit::compaction::Compactor;
 use cdc_sink_kit::{BuiltSink, Delivery, Sink, SinkHistory, Target, TargetReader, TransientError};
 use plugin_sdk::{Shape, TableMap, TableName};
 use tracing::warn;
@@ -55,7 +55,7 @@ pub fn build<D: Dialect>(server: D::Server, settings: SinkSettings, run: &RunCon
         settings: settings.clone(),
     };
     let target_of = move |shape: &Shape| {
-        let name = settings.target_name(&settings.options.policy.shape(shape)?.name);
+        let name = settings.target_name(&settings.options.policy.target_shape(shape)?.name);
         let reserved = name.table.eq_ignore_ascii_case(D::POSITION_TABLE);
         ensure!(!reserved, "{} would land in {name}, which holds the position", shape.name);
         Ok(Target { server: settings.address.clone(), name: name.to_string() })
@@ -76,7 +76,7 @@ impl<D: Dialect> Sink for SqlSink<D> {
         check.await.map_err(to_sink_error::<D>)
     }
 
-    async fn server(&mut self) -> Result<Option<String>> {
+    async fn server_id(&mut self) -> Result<Option<String>> {
         let mut connection = D::connect(&self.server).await.map_err(to_sink_error::<D>)?;
         Ok(Some(connection.server_identity().await?))
     }
@@ -127,7 +127,7 @@ impl<D: Dialect> Sink for SqlSink<D> {
         Ok(changes)
     }
 
-    async fn view(&self, shape: &Shape) -> Result<Option<Box<dyn TargetReader>>> {
+    async fn reader(&self, shape: &Shape) -> Result<Option<Box<dyn TargetReader>>> {
         let open = async {
             let mut connection = D::connect(&self.server).await?;
             let wanted = self.settings.target_name(&shape.name);
@@ -141,7 +141,7 @@ impl<D: Dialect> Sink for SqlSink<D> {
         open.await.map_err(to_sink_error::<D>)
     }
 
-    async fn set_own_rows(&mut self, table: &TableName, count: u64) -> Result<()> {
+    async fn set_owned_row_count(&mut self, table: &TableName, count: u64) -> Result<()> {
         let Some(entry) = self.table(table)?.row_counter().cloned() else { return Ok(()) };
         let mut connection = self.take_connection().await?;
         entry.set_row_count(&mut connection, count).await.map_err(to_sink_error::<D>)?;
@@ -149,7 +149,7 @@ impl<D: Dialect> Sink for SqlSink<D> {
         Ok(())
     }
 
-    fn stored(&self) -> u64 {
+    fn stored_sequence(&self) -> u64 {
         self.position.sequence()
     }
 }

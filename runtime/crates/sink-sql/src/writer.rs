@@ -3,7 +3,9 @@
 use anyhow::{Context, Error, Result, bail, ensure};
 use cdc_core::RESYNC;
 use cdc_core::config::OnError;
-use cdc_sink_kit::fold::{Action, Step, describe, first_missing_column, missing_row};
+use cdc_sink_kit::compaction::{
+    Action, Step, describe_row, first_missing_column, missing_row_error,
+};
 use cdc_sink_kit::{Delivery, RowRejected};
 use futures_util::future::join;
 use indexmap::map::Values;
@@ -43,7 +45,7 @@ impl<'w, D: Dialect> TableWriter<'w, D> {
                     self.delete_and_insert(actions.values()).await?
                 }
                 Step::Keyed(actions) => self.upsert(actions.values()).await?,
-                Step::Move { before, after } => self.change_key(before, after).await?,
+                Step::ChangeKey { before, after } => self.change_key(before, after).await?,
                 Step::Truncate(scope) => self.truncate(scope).await?,
                 Step::Append(rows) => self.insert(&rows.iter().collect::<Vec<_>>(), "").await?,
                 Step::Replace { before, after } => {
@@ -58,7 +60,7 @@ impl<'w, D: Dialect> TableWriter<'w, D> {
         let (mut puts, mut deletes) = (Vec::new(), Vec::new());
         for action in actions {
             match action {
-                Action::Put(row) => puts.push(row),
+                Action::Upsert(row) => puts.push(row),
                 Action::Delete(row) => deletes.push(row),
                 Action::Patch(row) => self.patch(row, row).await?,
             }
@@ -93,8 +95,8 @@ impl<'w, D: Dialect> TableWriter<'w, D> {
                 stored = self.connection.execute(&query, self.encode(&key, row)?).await?.rows.pop();
             }
             match stored {
-                None if is_patch && table.policy.has_marked(row) => {}
-                None if is_patch => bail!(missing_row(&table.shape, row)),
+                None if is_patch && table.policy.is_soft_deleted(row) => {}
+                None if is_patch => bail!(missing_row_error(&table.shape, row)),
                 None => whole_rows.push(row),
                 Some(stored) => {
                     let mut values = self.encode(&present, row)?;
@@ -112,7 +114,7 @@ impl<'w, D: Dialect> TableWriter<'w, D> {
             self.execute(statement, values, &[row]).await?;
         }
         self.insert(&whole_rows, "").await?;
-        let puts = actions.filter(|action| matches!(action, Action::Put(_)));
+        let puts = actions.filter(|action| matches!(action, Action::Upsert(_)));
         self.check_stored(&puts.map(Action::row).collect::<Vec<_>>()).await
     }
 
@@ -132,8 +134,8 @@ impl<'w, D: Dialect> TableWriter<'w, D> {
         let key = self.table.key();
         let found = self.update_one(after, &key_equals(&key), self.encode(&key, before)?).await?;
         ensure!(
-            found || self.table.policy.has_marked(after),
-            missing_row(&self.table.shape, after)
+            found || self.table.policy.is_soft_deleted(after),
+            missing_row_error(&self.table.shape, after)
         );
         Ok(())
     }
@@ -151,7 +153,7 @@ impl<'w, D: Dialect> TableWriter<'w, D> {
                 matches.len() < 2,
                 "{} has no key, its change does not carry {}, and several rows are alike in all else. \
                  Give the table a key, or drop that column with the rename plugin; then {RESYNC}",
-                describe(shape, before),
+                describe_row(shape, before),
                 absent.name
             );
         }
@@ -163,7 +165,7 @@ impl<'w, D: Dialect> TableWriter<'w, D> {
             return Ok(());
         };
         if !self.update_one(after, &condition, values).await? {
-            ensure!(shape.first_absent(after).is_none(), missing_row(shape, after));
+            ensure!(shape.first_absent(after).is_none(), missing_row_error(shape, after));
             self.insert(&[after], "").await?;
         }
         Ok(())
@@ -265,14 +267,14 @@ impl<'w, D: Dialect> TableWriter<'w, D> {
         let (limit, setting) = self.connection.statement_limit();
         // The server would only disconnect, and the batch would be retried for ever.
         if let Some(row) = rows.first().filter(|_| bytes > limit) {
-            let row = describe(shape, row);
+            let row = describe_row(shape, row);
             bail!(RowRejected(format!(
                 "{row} has {bytes} bytes, and the server's {setting} is {limit}; raise that"
             )));
         }
         let output = self.connection.execute(&statement, values).await;
         output.map(|output| output.affected_rows).map_err(|error| match rows {
-            [row] => D::explain_write_error(error, &describe(shape, row)),
+            [row] => D::explain_write_error(error, &describe_row(shape, row)),
             _ => D::explain_write_error(error, &format!("a row of {}", shape.name)),
         })
     }
@@ -307,7 +309,7 @@ fn encode_into<D: Dialect>(
     columns
         .iter()
         .try_for_each(encode)
-        .with_context(|| describe(&table.shape, row))
+        .with_context(|| describe_row(&table.shape, row))
         .map_err(RowRejected::wrap)
 }
 

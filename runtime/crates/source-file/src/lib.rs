@@ -11,9 +11,10 @@ use cdc_core::config::{Section, TableSelector};
 use cdc_core::event::{Position, TableShapes, unite};
 use cdc_core::{RESYNC, Shutdown};
 use cdc_debezium::{ConfiguredKeys, Decoded, Decoder, DecoderSettings, InvalidKeys, TablePreview};
-use cdc_source_kit::lines::Reader;
-use cdc_source_kit::{BadInput, Batcher, OpenSource, Source, SourceOptions};
-use cdc_source_kit::{SourceConnector, SourceSetup};
+use cdc_source_kit::lines::LineReader;
+use cdc_source_kit::{
+    BadInput, Batcher, OpenSource, Source, SourceConnector, SourceOptions, SourceSetup,
+};
 use plugin_sdk::{Event, Shape, TableName};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -23,8 +24,6 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 const PREVIEW_BYTES: usize = 8 << 20;
 /// Reading ahead ends when a pipe has been silent for this long.
 const PREVIEW_SILENCE_MILLIS: i32 = 200;
-/// How often a wait for a silent pipe checks for a shutdown.
-const POLL_MILLIS: i32 = 100;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -56,12 +55,11 @@ struct FilePosition {
 
 struct FileSource {
     name: String,
-    reader: Reader,
+    reader: LineReader,
     /// The lines that were read ahead, with their line numbers.
     read_ahead: VecDeque<(u64, Vec<u8>)>,
     tables: (Vec<Shape>, bool),
     processor: LineProcessor,
-    shutdown: Shutdown,
 }
 
 struct LineProcessor {
@@ -102,40 +100,25 @@ fn configure(
     };
     let path = path.filter(|path| path != Path::new("-")).map(|path| folder.join(path));
     Ok(Box::new(move |context, _| {
+        let shutdown = &context.run.shutdown;
         let (name, reader) = match path {
-            Some(path) => (path.display().to_string(), Reader::open(&path)),
-            None => ("stdin".into(), standard_input()),
+            Some(path) => (path.display().to_string(), LineReader::open(&path, shutdown)),
+            None => ("stdin".into(), standard_input(shutdown)),
         };
         let reader = reader.with_context(|| location.of("path"))?;
-        Ok(Box::new(FileSource::open(name, reader, settings, context.run.shutdown)?))
+        Ok(Box::new(FileSource::open(name, reader, settings)?))
     }))
 }
 
-fn standard_input() -> Result<Reader> {
+fn standard_input(shutdown: &Shutdown) -> Result<LineReader> {
     ensure!(!io::stdin().is_terminal(), "give the source a `path`, or pipe the events in");
-    Reader::new(io::stdin().as_fd().try_clone_to_owned()?.into())
-}
-
-/// Moves to the next line, and returns whether there is one. A shutdown ends the wait for it.
-fn next_line(reader: &mut Reader, shutdown: &Shutdown) -> Result<bool> {
-    loop {
-        shutdown.check()?;
-        if !reader.is_silent(POLL_MILLIS) {
-            return reader.advance();
-        }
-    }
+    LineReader::new(io::stdin().as_fd().try_clone_to_owned()?.into(), shutdown)
 }
 
 impl FileSource {
-    fn open(
-        name: String,
-        mut reader: Reader,
-        mut settings: DecoderSettings,
-        shutdown: Shutdown,
-    ) -> Result<Self> {
+    fn open(name: String, mut reader: LineReader, mut settings: DecoderSettings) -> Result<Self> {
         let (mut read_ahead, mut preview) = (VecDeque::new(), TablePreview::default());
-        let previewed =
-            preview_tables(&mut reader, &settings, &mut read_ahead, &mut preview, &shutdown);
+        let previewed = preview_tables(&mut reader, &settings, &mut read_ahead, &mut preview);
         let complete = match previewed.with_context(|| format!("{name}:{}", reader.number)) {
             Ok(complete) => complete,
             Err(error) if error.is::<InvalidKeys>() => return Err(error),
@@ -155,7 +138,7 @@ impl FileSource {
         let decoder = Decoder::new(settings, preview);
         let processor =
             LineProcessor { decoder, position: FilePosition::default(), last_batch_end: None };
-        Ok(Self { name, reader, read_ahead, tables, processor, shutdown })
+        Ok(Self { name, reader, read_ahead, tables, processor })
     }
 
     /// Processes one line, and returns whether there was one. Without a batcher, its events are
@@ -163,7 +146,7 @@ impl FileSource {
     fn process_next_line(&mut self, batcher: Option<&mut Batcher>) -> Result<bool> {
         let (processed, number) = match self.read_ahead.pop_front() {
             Some((number, line)) => (self.processor.process(&line, batcher), number),
-            None => match next_line(&mut self.reader, &self.shutdown) {
+            None => match self.reader.advance() {
                 Ok(false) => return Ok(false),
                 Ok(true) => {
                     (self.processor.process(self.reader.line(), batcher), self.reader.number)
@@ -197,18 +180,17 @@ impl FileSource {
 /// Reads ahead to discover the tables, and returns whether it reached the end of the input. A line
 /// that cannot be decoded is a `BadInput`.
 fn preview_tables(
-    reader: &mut Reader,
+    reader: &mut LineReader,
     settings: &DecoderSettings,
     read_ahead: &mut VecDeque<(u64, Vec<u8>)>,
     preview: &mut TablePreview,
-    shutdown: &Shutdown,
 ) -> Result<bool> {
     let (mut decoder, mut bytes) = (Decoder::new(settings.clone(), TablePreview::default()), 0);
     let mut latest = BTreeMap::new();
     while bytes < PREVIEW_BYTES
         && (read_ahead.is_empty() || !reader.is_silent(PREVIEW_SILENCE_MILLIS))
     {
-        if !next_line(reader, shutdown)? {
+        if !reader.advance()? {
             return Ok(true);
         }
         bytes += reader.line().len() + size_of::<(u64, Vec<u8>)>();
@@ -280,13 +262,13 @@ impl LineProcessor {
             batcher.split = continues_transaction;
             match shape {
                 Some((shape, _)) if is_key_unknown => return Err(unknown_key_error(&shape.name)),
-                Some((shape, true)) => batcher.new_table(&shape)?,
+                Some((shape, true)) => batcher.push_new_table(&shape)?,
                 Some((shape, false)) => {
-                    batcher.altered_table(&shape, serde_json::to_value(*position)?)?
+                    batcher.push_altered_table(&shape, serde_json::to_value(*position)?)?
                 }
                 None => {}
             }
-            change.map(|change| batcher.change(change)).transpose()?;
+            change.map(|change| batcher.push_change(change)).transpose()?;
         }
         let digest = xxh3_64_with_seed(&xxh3_64(line).to_le_bytes(), position.digest);
         *position = FilePosition { lines: position.lines + 1, digest };

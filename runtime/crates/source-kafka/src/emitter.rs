@@ -63,7 +63,7 @@ impl<'o> Emitter<'o> {
         if self.batcher.has_events() {
             self.end_batch(None)?;
         }
-        self.batcher.altered_table(shape, self.position()?)
+        self.batcher.push_altered_table(shape, self.position()?)
     }
 
     pub fn end_batch(&mut self, resent_keys: Option<ResentKeys>) -> Result<()> {

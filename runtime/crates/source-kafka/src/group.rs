@@ -74,27 +74,29 @@ impl GroupState {
         let commit_state = self.commit_state();
         commit_state.pending.is_empty() && !commit_state.has_uncommitted
     }
+}
 
+/// Ends the worker's membership of its group. Dropping it joins the member's thread.
+pub struct Membership(pub Arc<GroupState>);
+
+impl Membership {
     /// Commits what the sinks have, and lets the other workers take over at once. The process may
     /// exit next, so this waits for the member's thread, but no longer than `timeout`.
     pub fn leave(&self, timeout: Duration) {
-        // Held throughout, so that `join_if_leaving` cannot take the thread and cut this wait short.
-        let (mut member, began) = (self.thread.lock(), Instant::now());
-        self.is_leaving.store(true, SeqCst);
-        while member.is_some() && began.elapsed() < timeout {
-            match member.take_if(|member| member.is_finished()) {
-                Some(finished) => drop(finished.join()),
-                None => thread::sleep(POLL_INTERVAL / 10),
-            }
+        self.0.is_leaving.store(true, SeqCst);
+        let began = Instant::now();
+        let is_running =
+            || self.0.thread.lock().as_ref().is_some_and(|member| !member.is_finished());
+        while is_running() && began.elapsed() < timeout {
+            thread::sleep(POLL_INTERVAL / 10);
         }
     }
+}
 
-    /// Joins a member's thread that `leave` has not. Before that call the member must run on, as it
-    /// has yet to commit the last batches.
-    pub fn join_if_leaving(&self) {
-        if self.is_leaving() {
-            let member = self.thread.lock().take();
-            drop(member.map(JoinHandle::join));
-        }
+impl Drop for Membership {
+    fn drop(&mut self) {
+        self.0.is_leaving.store(true, SeqCst);
+        let member = self.0.thread.lock().take();
+        drop(member.map(JoinHandle::join));
     }
 }

@@ -39,7 +39,7 @@ use serde::Deserialize;
 use tracing::warn;
 
 use self::emitter::Emitter;
-use self::group::GroupState;
+use self::group::{GroupState, Membership};
 use self::member::Subscription;
 use self::position::{GroupHistory, KafkaPosition};
 use self::progress::PartitionProgress;
@@ -139,7 +139,7 @@ impl Source for KafkaSource {
     fn set_worker_plan(&mut self, plan: WorkerPlan) -> Result<()> {
         let topics = self.topics.discovered.topics.iter();
         for (name, topic) in
-            topics.filter(|(_, topic)| plan.stored.contains(&topic.table.shape.name))
+            topics.filter(|(_, topic)| plan.stateful_tables.contains(&topic.table.shape.name))
         {
             match &topic.config.cleanup_policy {
                 _ if topic.config.keeps_every_key() => {}
@@ -155,7 +155,7 @@ impl Source for KafkaSource {
         }
         for (name, topic) in &self.topics.discovered.topics {
             if let Some((sink, _)) =
-                plan.guarded.get(&topic.table.shape.name).zip(topic.table.entry())
+                plan.truncate_guarded.get(&topic.table.shape.name).zip(topic.table.entry())
             {
                 bail!(
                     "{sink}: `on_truncate` cannot keep any rows, as {name} has a truncate as a delete \
@@ -183,8 +183,9 @@ impl Source for KafkaSource {
         Ok(unread.map(|(_, topic)| topic.table.shape.name.clone()).collect())
     }
 
-    fn shutdown_hook(&mut self) -> Box<dyn FnOnce()> {
-        let (group, timeout) = (self.group.clone(), self.topics.cluster.connection.timeout);
+    fn shutdown_hook(&mut self) -> Box<dyn FnMut()> {
+        let (group, timeout) =
+            (Membership(self.group.clone()), self.topics.cluster.connection.timeout);
         Box::new(move || group.leave(timeout))
     }
 
@@ -208,7 +209,7 @@ impl Source for KafkaSource {
             .discovered
             .topics
             .iter()
-            .filter(|(_, topic)| plan.whole.contains(&topic.table.shape.name));
+            .filter(|(_, topic)| plan.broadcast_tables.contains(&topic.table.shape.name));
         let subscription = Subscription {
             group: topics.selector.group.clone(),
             topics: topics.discovered.topics.keys().cloned().collect(),
@@ -233,12 +234,7 @@ impl Source for KafkaSource {
         };
         let outcome = match reader.plan.joins_group {
             _ if subscription.topics.is_empty() => reader.await_topics(),
-            true => {
-                let claims = member::join(&group, &cluster, subscription)?;
-                let outcome = reader.run_in_group(&group, &claims);
-                group.join_if_leaving();
-                outcome
-            }
+            true => reader.run_in_group(&group, &member::join(&group, &cluster, subscription)?),
             false => reader.run_alone(resumed),
         };
         // The events before a bad message are valid, so they are delivered.

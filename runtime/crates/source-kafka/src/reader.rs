@@ -164,7 +164,7 @@ impl KafkaReader<'_> {
             .discovered
             .topics
             .iter()
-            .filter(|(_, topic)| plan.whole.contains(&topic.table.shape.name))
+            .filter(|(_, topic)| plan.broadcast_tables.contains(&topic.table.shape.name))
         {
             let first = (name.clone(), 0);
             // The table's rows are in the plugins' state, but this worker has not sent them to the
@@ -196,7 +196,7 @@ impl KafkaReader<'_> {
                 (&topic.table.shape.name, (lows[&partition], highs[&partition]));
             let (targets, is_stored) = (
                 plan.targets.get(table).map_or(&[][..], Vec::as_slice),
-                plan.stored.contains(table),
+                plan.stateful_tables.contains(table),
             );
             let TopicTracker { start, ignores_expired, ignores_new_partitions, .. } = *topics;
             let context = CursorContext {
@@ -220,7 +220,7 @@ impl KafkaReader<'_> {
         self.topics.discovered.topics.values_mut().try_for_each(
             |SourceTopic { table, .. }| {
                 table.is_altered = false;
-                self.emitter.batcher.new_table(&table.shape_with_renames())
+                self.emitter.batcher.push_new_table(&table.shape_with_renames())
             },
         )?;
         self.emitter.end_batch(None)
@@ -233,7 +233,7 @@ impl KafkaReader<'_> {
                 .emitter
                 .cursors
                 .get_mut(name)
-                .filter(|_| self.plan.stored.contains(&topic.table.shape.name));
+                .filter(|_| self.plan.stateful_tables.contains(&topic.table.shape.name));
             cursors.into_iter().flat_map(BTreeMap::values_mut).for_each(PartitionCursor::rewind);
         }
         self.emitter.resets_state = true;
@@ -245,7 +245,11 @@ impl KafkaReader<'_> {
         let rank = |name: &String| {
             let table =
                 self.topics.discovered.topics.get(name).map(|topic| &topic.table.shape.name);
-            self.plan.whole.iter().position(|whole| Some(whole) == table).unwrap_or(usize::MAX)
+            self.plan
+                .broadcast_tables
+                .iter()
+                .position(|whole| Some(whole) == table)
+                .unwrap_or(usize::MAX)
         };
         names.sort_by_key(rank);
         names.iter().try_for_each(|name| self.send_snapshot(name))?;
@@ -262,7 +266,7 @@ impl KafkaReader<'_> {
         }
         let join_needs_snapshot = |(name, topic): (&String, &SourceTopic)| {
             let mut cursors = self.emitter.cursors.get(name).into_iter().flat_map(BTreeMap::values);
-            self.plan.stored.contains(&topic.table.shape.name)
+            self.plan.stateful_tables.contains(&topic.table.shape.name)
                 && cursors.any(|cursor| cursor.needs_snapshot)
         };
         if matches!(stop, StopReason::NeedsSnapshot)

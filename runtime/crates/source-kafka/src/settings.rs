@@ -149,7 +149,7 @@ fn discover_topics(
             "the schema change in {name} applies once every worker has reached it"
         ));
     }
-    findings.note(discovered.check_faults());
+    findings.fault_if_error(discovered.check_faults());
     let is_complete = unmatched.is_empty() && discovered.empty_topics.is_empty();
     selector.tables.clone().bind(&discovered.tables.iter().collect::<Vec<_>>(), is_complete)?;
     Ok((discovered, is_complete))

@@ -96,7 +96,7 @@ impl KafkaReader<'_> {
             let key = shape.key.iter().map(|name| Ok(row.require(name)?.clone().into_owned()));
             keys.push(key.collect::<Result<Vec<Value>>>()?);
             if after.is_some() {
-                emitter.batcher.change(line)?;
+                emitter.batcher.push_change(line)?;
                 count += 1;
             }
             if emitter.batcher.is_full(true) || keys.len() >= MAX_BATCH_KEYS {
@@ -132,7 +132,7 @@ impl KafkaReader<'_> {
         let (mut rows, mut next) = (SpillMap::new(&self.folder), starts.clone());
         let (mut is_outdated, mut has_gaps) = (false, false);
         let topic = discovered.topics.get_mut(name).context("the topic is unknown")?;
-        let is_stored = self.plan.stored.contains(&topic.table.shape.name);
+        let is_stored = self.plan.stateful_tables.contains(&topic.table.shape.name);
         let from =
             lows.iter().map(|((_, number), low)| (*number, starts[number].0.max(*low))).collect();
         let barrier_ahead = topic.table.barrier_ahead.clone();

@@ -210,7 +210,7 @@ fn process_message(
         emitter.send_altered_shape(&topic.table.shape)?;
     }
     if matches!(content, MessageContent::Change(_)) {
-        emitter.batcher.change(topic.table.line())?;
+        emitter.batcher.push_change(topic.table.line())?;
     }
     let cursor = emitter.cursor(name, number)?;
     (cursor.progress.offset, cursor.has_moved, cursor.has_sent) = (offset + 1, true, true);

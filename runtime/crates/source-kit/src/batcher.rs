@@ -83,7 +83,7 @@ impl Batcher {
         read(&mut |line| match Head::parse(line)? {
             head if tables.get(&head.schema, &head.table).is_none() => Ok(()),
             Head { op: Op::Shape, .. } => self.events.push_shape(&Event::parse(line)?),
-            _ => self.push_change(line),
+            _ => self.append_change(line),
         })?;
         (self.sequence, self.silent, self.split) = (end.sequence - 1, silent, split);
         self.end_batch(end.position)?;
@@ -96,7 +96,7 @@ impl Batcher {
     }
 
     /// Stores a note atomically with the next batch.
-    pub fn note(&mut self, key: String, value: String) {
+    pub fn set_note(&mut self, key: String, value: String) {
         self.notes.insert(key, value);
     }
 
@@ -113,7 +113,7 @@ impl Batcher {
     }
 
     /// Adds one change event, given as a line of JSON.
-    pub fn change(&mut self, line: &str) -> Result<()> {
+    pub fn push_change(&mut self, line: &str) -> Result<()> {
         if !self.reset_tables.is_empty()
             && let Head { op: Op::Truncate, schema, table, .. } = Head::parse(line)?
             && self.reset_tables.remove(&TableName::new(&schema, &table))
@@ -121,10 +121,10 @@ impl Batcher {
             return Ok(());
         }
         self.send_initial_shapes()?;
-        self.push_change(line)
+        self.append_change(line)
     }
 
-    fn push_change(&mut self, line: &str) -> Result<()> {
+    fn append_change(&mut self, line: &str) -> Result<()> {
         if self.changes.0 == 0 {
             let last_member =
                 line.rsplit_once(r#","ts_ms":"#).map(|(_, millis)| millis.trim_end_matches('}'));
@@ -135,7 +135,7 @@ impl Batcher {
     }
 
     /// Adds the shape of a table that has had none in this run.
-    pub fn new_table(&mut self, shape: &Shape) -> Result<()> {
+    pub fn push_new_table(&mut self, shape: &Shape) -> Result<()> {
         self.send_initial_shapes()?;
         self.events.push_shape(&Event::of_shape(shape)?)
     }
@@ -146,14 +146,14 @@ impl Batcher {
         let (mut event, mut line) = (Event::parse(truncate)?, String::new());
         event.move_to(former);
         event.write_line(&mut line);
-        self.new_table(former)?;
-        self.change(line.trim_end())
+        self.push_new_table(former)?;
+        self.push_change(line.trim_end())
     }
 
     /// Sends a table's next shape; `before` is the position just before it.
     ///
     /// A target's DDL cannot be undone, so all that had the older shape is checkpointed first.
-    pub fn altered_table(&mut self, shape: &Shape, before: Position) -> Result<()> {
+    pub fn push_altered_table(&mut self, shape: &Shape, before: Position) -> Result<()> {
         if self.events.bytes() > 0 && self.boundaries.is_empty() {
             self.end_batch(before)?;
         }
@@ -164,7 +164,7 @@ impl Batcher {
                 && initial.name.table == *shape.renamed_from.as_ref().unwrap_or(&shape.name.table)
         };
         self.initial_shapes.retain(|initial| !is_older(initial));
-        self.new_table(shape)
+        self.push_new_table(shape)
     }
 
     /// The sequence of the latest batch.

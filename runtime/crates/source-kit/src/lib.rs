@@ -2,8 +2,8 @@
 
 mod batcher;
 mod connector;
-pub mod keys;
 pub mod lines;
+pub mod settings;
 pub mod snapshot;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -72,8 +72,9 @@ pub trait Source: Send {
         Ok(BTreeSet::new())
     }
 
-    /// Returns what to run after the last checkpoint, however the run has ended.
-    fn shutdown_hook(&mut self) -> Box<dyn FnOnce()> {
+    /// Returns what to call once after the last checkpoint, however the run has ended. It is dropped
+    /// after `run` has returned, so it can own a thread that must outlive that.
+    fn shutdown_hook(&mut self) -> Box<dyn FnMut()> {
         Box::new(|| ())
     }
 
@@ -86,14 +87,14 @@ pub trait Source: Send {
 #[derive(Clone, Default)]
 pub struct WorkerPlan {
     /// The tables of which the plugins store rows.
-    pub stored: BTreeSet<TableName>,
+    pub stateful_tables: BTreeSet<TableName>,
     /// The stored tables that every worker needs in full, in the best order to read them.
-    pub whole: Vec<TableName>,
+    pub broadcast_tables: Vec<TableName>,
     /// The digests of the targets that each table's rows go to.
     pub targets: BTreeMap<TableName, Vec<String>>,
     /// The tables whose targets follow deletes but not truncates, each with the location of such a
     /// sink in the pipeline file.
-    pub guarded: BTreeMap<TableName, String>,
+    pub truncate_guarded: BTreeMap<TableName, String>,
     /// If false, the source reads every partition and stores no offsets in the group.
     pub joins_group: bool,
     /// The source sends every row again, whatever the group has done so far.

@@ -6,15 +6,19 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use cdc_core::Shutdown;
 use cdc_core::event::MAX_EVENT_BYTES;
 use memchr::memchr;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{Mode, OFlags, open};
 
 pub const MAX_LINE_BYTES: usize = MAX_EVENT_BYTES + (1 << 20);
+/// How often a wait for a silent pipe checks for a shutdown.
+const POLL_MILLIS: i32 = 100;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// Gives the lines that are not blank.
-pub struct Reader {
+pub struct LineReader {
     input: BufReader<File>,
     buffer: Vec<u8>,
     /// The number of the latest line, from 1.
@@ -23,22 +27,33 @@ pub struct Reader {
     pub is_file: bool,
     /// The latest line is to be given again.
     repeat: bool,
+    shutdown: Shutdown,
 }
 
-impl Reader {
-    pub fn open(path: &Path) -> Result<Self> {
-        let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+impl LineReader {
+    pub fn open(path: &Path, shutdown: &Shutdown) -> Result<Self> {
+        // Else opening a named pipe would wait for its writer, even through a shutdown.
+        let file = open(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
+        let file =
+            file.map(File::from).with_context(|| format!("cannot read {}", path.display()))?;
         ensure!(!file.metadata()?.is_dir(), "{} is a folder, not a file", path.display());
-        Self::new(file)
+        Self::new(file, shutdown)
     }
 
-    pub fn new(file: File) -> Result<Self> {
+    pub fn new(file: File, shutdown: &Shutdown) -> Result<Self> {
         let is_file = file.metadata()?.is_file();
         let input = BufReader::with_capacity(256 << 10, file);
-        Ok(Self { input, buffer: Vec::new(), number: 0, is_file, repeat: false })
+        Ok(Self {
+            input,
+            buffer: Vec::new(),
+            number: 0,
+            is_file,
+            repeat: false,
+            shutdown: shutdown.clone(),
+        })
     }
 
-    /// Moves to the next line, and says whether there is one.
+    /// Moves to the next line, and says whether there is one. A shutdown ends the wait for it.
     pub fn advance(&mut self) -> Result<bool> {
         while !std::mem::take(&mut self.repeat) {
             if !self.read_line()? {
@@ -60,8 +75,18 @@ impl Reader {
         self.buffer.clear();
         // `read_until` searches a word at a time.
         while self.buffer.len() <= MAX_LINE_BYTES && self.buffer.last() != Some(&b'\n') {
+            if self.input.buffer().is_empty() {
+                self.shutdown.check()?;
+                if !self.is_file && !self.has_input_within(POLL_MILLIS) {
+                    continue;
+                }
+            }
             let arrived = match self.input.fill_buf() {
-                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) =>
+                {
+                    continue;
+                }
                 Ok([]) => break,
                 arrived => arrived?,
             };
@@ -87,8 +112,12 @@ impl Reader {
 
     /// Whether the next line has yet to arrive, and the pipe stays silent for this long.
     pub fn is_silent(&self, millis: i32) -> bool {
+        self.may_wait() && !self.has_input_within(millis)
+    }
+
+    fn has_input_within(&self, millis: i32) -> bool {
         let timeout = Timespec::try_from(Duration::from_millis(millis.unsigned_abs().into())).ok();
         let mut pipe = [PollFd::new(self.input.get_ref(), PollFlags::IN)];
-        self.may_wait() && poll(&mut pipe, timeout.as_ref()).unwrap_or(0) == 0
+        poll(&mut pipe, timeout.as_ref()).is_ok_and(|ready| ready > 0)
     }
 }

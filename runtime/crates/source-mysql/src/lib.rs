@@ -23,8 +23,9 @@ use cdc_core::RESYNC;
 use cdc_core::config::Section;
 use cdc_core::event::{Position, unite};
 use cdc_core::findings::Findings;
-use cdc_source_kit::{Batcher, CapturedTables, OpenSource, Source, SourceOptions};
-use cdc_source_kit::{SourceConnector, SourceSetup};
+use cdc_source_kit::{
+    Batcher, CapturedTables, OpenSource, Source, SourceConnector, SourceOptions, SourceSetup,
+};
 use plugin_sdk::{Shape, TableName};
 use serde::Deserialize;
 
@@ -163,7 +164,7 @@ impl MysqlSource {
             // At an earlier start the table may have had other columns, which its first rows will
             // show.
             if is_preloaded || matches!(start, StartMode::Snapshot | StartMode::Latest) {
-                batcher.new_table(&definition.shape(name))?;
+                batcher.push_new_table(&definition.shape(name))?;
                 self.table_states.edit(name)?.definition = Some(definition.clone());
             }
         }

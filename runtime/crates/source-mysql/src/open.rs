@@ -84,7 +84,7 @@ impl MysqlSource {
 fn look_up_when_unlocked(session: &mut Session, name: &TableName) -> Result<Option<CatalogTable>> {
     loop {
         match catalog::look_up(session, name) {
-            Err(error) if mysql_client::code(&error) == Some(LOCK_WAIT_TIMEOUT) => {
+            Err(error) if mysql_client::error_code(&error) == Some(LOCK_WAIT_TIMEOUT) => {
                 warn!("{name} is locked in the source; waiting for it");
             }
             outcome => return outcome,
@@ -103,9 +103,9 @@ fn describe(
             Err(error) if checks::is_denied(&error) => {
                 checks::report_table_denied(name, session, findings).map(|()| None)?
             }
-            outcome => {
-                findings.note(outcome.with_context(|| format!("cannot read {name}"))).flatten()
-            }
+            outcome => findings
+                .fault_if_error(outcome.with_context(|| format!("cannot read {name}")))
+                .flatten(),
         };
         if let Some(description) = &description {
             checks::check_table((name, description), (server, settings), findings);

@@ -7,8 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 use cdc_core::config::{ConfigLocation, Secret, Section, TableSelector};
 use cdc_mysql_client as mysql_client;
 use cdc_mysql_client::POSITION_TABLE;
-use cdc_source_kit::keys::{read_timeout, require_tables};
-use cdc_source_kit::snapshot::Limits;
+use cdc_source_kit::settings::{read_timeout, require_tables};
+use cdc_source_kit::snapshot::SnapshotLimits;
 use jiff::SignedDuration;
 use mysql_async::Opts;
 use plugin_sdk::TableName;
@@ -79,7 +79,7 @@ pub struct MysqlSettings {
     pub login: ConnectionSettings,
     pub tables: TableSelector,
     pub start: StartMode,
-    pub snapshot_limits: Limits,
+    pub snapshot_limits: SnapshotLimits,
     pub allow_cascades: TableAllowlist,
     pub allow_statements: TableAllowlist,
     pub allow_time_zones: TableAllowlist,
@@ -98,8 +98,9 @@ impl MysqlSettings {
         require_tables(&tables, &location)?;
         let authorities = keys.ca_file.map(|path| location.read_authorities(&path)).transpose();
         let credentials = (keys.user.as_deref(), keys.password.as_ref());
-        let options = authorities
-            .and_then(|authorities| mysql_client::login(&keys.url, credentials, authorities));
+        let options = authorities.and_then(|authorities| {
+            mysql_client::connect_options(&keys.url, credentials, authorities)
+        });
         let options = options.map_err(|error| location.locate(error))?;
         let start = keys.start.map_or(Ok(StartMode::Snapshot), read_start);
         Ok(Self {
@@ -109,7 +110,11 @@ impl MysqlSettings {
             },
             tables,
             start: start.with_context(|| format!("{}: {START_SYNTAX}", location.of("start")))?,
-            snapshot_limits: Limits::new(keys.chunk_rows, keys.copy_connections, &location)?,
+            snapshot_limits: SnapshotLimits::new(
+                keys.chunk_rows,
+                keys.copy_connections,
+                &location,
+            )?,
             allow_cascades: TableAllowlist::new(&keys.allow_cascades, &location)?,
             allow_statements: TableAllowlist::new(&keys.allow_statements, &location)?,
             allow_time_zones: TableAllowlist::new(&keys.allow_time_zones, &location)?,

@@ -57,11 +57,11 @@ impl RedoDecoder {
     ) -> Result<()> {
         match defined {
             DefinitionChange::Nothing => Ok(()),
-            DefinitionChange::New(shape) => batcher.new_table(&shape),
-            DefinitionChange::Altered(shape) => batcher.altered_table(&shape, before),
+            DefinitionChange::New(shape) => batcher.push_new_table(&shape),
+            DefinitionChange::Altered(shape) => batcher.push_altered_table(&shape, before),
             DefinitionChange::Recreated(table) => {
-                batcher.altered_table(&table.shape, before)?;
-                batcher.change(self.writer.snapshot_truncate(&table)?)
+                batcher.push_altered_table(&table.shape, before)?;
+                batcher.push_change(self.writer.snapshot_truncate(&table)?)
             }
         }
     }

@@ -42,8 +42,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use cdc_core::config::Section;
-use cdc_source_kit::OpenSource;
-use cdc_source_kit::{SourceConnector, SourceSetup};
+use cdc_source_kit::{OpenSource, SourceConnector, SourceSetup};
 
 use self::live::LiveSource;
 pub use self::live::{Recording, describe, record};

@@ -6,10 +6,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use cdc_core::RESYNC;
 use cdc_core::config::TableSelector;
 use cdc_core::event::{Position, unite};
-use cdc_core::{RESYNC, Shutdown};
-use cdc_source_kit::lines::Reader;
+use cdc_source_kit::lines::LineReader;
 use cdc_source_kit::{BadInput, Batcher, Source, SourceContext, SourceOptions};
 use plugin_sdk::{Row, Shape, TableName};
 use serde::{Deserialize, Serialize};
@@ -23,9 +23,6 @@ use crate::delivery::ChangeConsumer;
 use crate::recorded_reads::RecordedReads;
 use crate::reread::{RereadRequest, RereadResult, Rereader};
 use crate::table::CapturedTable;
-
-/// How often a wait on a silent pipe checks for a shutdown.
-const SHUTDOWN_POLL_MILLIS: i32 = 100;
 
 /// The stored form of a position.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -44,12 +41,11 @@ struct ReplayPosition {
 
 pub struct ReplaySource {
     file: String,
-    reader: Reader,
+    reader: LineReader,
     /// The lines that were read from a pipe to learn its tables, with their numbers.
     read_ahead: VecDeque<(u64, Vec<u8>)>,
     summary: CaptureSummary,
     playback: Playback,
-    shutdown: Shutdown,
 }
 
 /// What the header and the TABLE lines say, read before the run.
@@ -99,19 +95,20 @@ impl ReplaySource {
         mut tables: TableSelector,
         SourceContext { folder, run, .. }: SourceContext,
     ) -> Result<Self> {
-        let (file, mut reader) = (path.display().to_string(), Reader::open(path)?);
+        let (file, mut reader) =
+            (path.display().to_string(), LineReader::open(path, &run.shutdown)?);
         let (mut summary, mut read_ahead) = (CaptureSummary::default(), VecDeque::new());
-        let outcome = summary.read(&mut reader, &mut read_ahead, &run.shutdown);
+        let outcome = summary.read(&mut reader, &mut read_ahead);
         outcome.with_context(|| format!("{file}:{}", reader.number)).map_err(BadInput::wrap)?;
         if reader.is_file {
-            reader = Reader::open(path)?;
+            reader = LineReader::open(path, &run.shutdown)?;
         }
         tables.bind(&summary.shapes.keys().collect::<Vec<_>>(), reader.is_file)?;
         summary.shapes.retain(|name, _| tables.takes(&name.schema, &name.table));
         let playback = Playback::new(pipeline, tables, &summary.header, folder)
             .with_context(|| file.clone())
             .map_err(BadInput)?;
-        Ok(Self { file, reader, read_ahead, summary, playback, shutdown: run.shutdown })
+        Ok(Self { file, reader, read_ahead, summary, playback })
     }
 
     /// Plays one line, and says whether there was one. With no batcher, its events are dropped.
@@ -119,7 +116,7 @@ impl ReplaySource {
         let (number, played) = match self.read_ahead.pop_front() {
             Some((number, line)) => (number, self.playback.play(&line, batcher).map(|()| true)),
             None => {
-                let played = match next_line(&mut self.reader, &self.shutdown) {
+                let played = match self.reader.advance() {
                     Ok(true) => self.playback.play(self.reader.line(), batcher).map(|()| true),
                     ended => ended,
                 };
@@ -189,16 +186,6 @@ impl Source for ReplaySource {
     }
 }
 
-/// Moves to the next line, and says whether there is one. A shutdown ends the wait for it.
-fn next_line(reader: &mut Reader, shutdown: &Shutdown) -> Result<bool> {
-    loop {
-        shutdown.check()?;
-        if !reader.is_silent(SHUTDOWN_POLL_MILLIS) {
-            return reader.advance();
-        }
-    }
-}
-
 fn different_capture_error(file: &str) -> anyhow::Error {
     anyhow!(
         "{file} does not begin with the lines that this pipeline has already replayed. Give it \
@@ -208,14 +195,9 @@ fn different_capture_error(file: &str) -> anyhow::Error {
 
 impl CaptureSummary {
     /// Reads all of a file, and of a pipe the lines before its first row, which go to `kept`.
-    fn read(
-        &mut self,
-        reader: &mut Reader,
-        kept: &mut VecDeque<(u64, Vec<u8>)>,
-        shutdown: &Shutdown,
-    ) -> Result<()> {
+    fn read(&mut self, reader: &mut LineReader, kept: &mut VecDeque<(u64, Vec<u8>)>) -> Result<()> {
         for count in 0.. {
-            if !next_line(reader, shutdown)? {
+            if !reader.advance()? {
                 break;
             }
             let describes = matches!(capture::tag(reader.line()), Some("CAPTURE" | "TABLE"));
@@ -314,7 +296,7 @@ impl Playback {
         self.cuts.insert(table.shape.name.clone(), cut.scn.unwrap_or(u64::MAX));
         self.redefined.remove(&table.shape.name);
         let emptied = batcher.filter(|_| cut.empties);
-        emptied.map_or(Ok(()), |batcher| batcher.change(writer.snapshot_truncate(table)?))
+        emptied.map_or(Ok(()), |batcher| batcher.push_change(writer.snapshot_truncate(table)?))
     }
 
     fn snapshot_row(&mut self, row: &SnapshotRow, batcher: Option<&mut Batcher>) -> Result<()> {
@@ -329,11 +311,11 @@ impl Playback {
         let Some(batcher) = batcher else { return Ok(()) };
         let values = Row::parse(row.values.get()).context("VALUES must be a JSON object")?;
         if restarts {
-            batcher.change(writer.snapshot_truncate(table)?)?;
+            batcher.push_change(writer.snapshot_truncate(table)?)?;
         }
         let time = row.timestamp.as_deref().unwrap_or_default();
         let event = writer.snapshot_row(table, &values, row.scn, time);
-        batcher.change(event.with_context(|| table.shape.name.clone())?)
+        batcher.push_change(event.with_context(|| table.shape.name.clone())?)
     }
 }
 
@@ -379,7 +361,7 @@ impl ChangeConsumer for ReplayConsumer<'_> {
     }
 
     fn send(&mut self, _: &CapturedTable, event: Option<&str>) -> Result<()> {
-        event.map(|event| self.batcher.change(event)).transpose()?;
+        event.map(|event| self.batcher.push_change(event)).transpose()?;
         self.progress.position.in_pieces = self.in_pieces;
         match &mut self.progress.position.within {
             Some((events, _)) => *events = self.count,

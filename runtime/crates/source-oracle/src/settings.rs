@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use cdc_core::config::{Secret, Section, TableSelector};
-use cdc_source_kit::keys::{read_timeout, require_tables};
-use cdc_source_kit::snapshot::Limits;
+use cdc_source_kit::settings::{read_timeout, require_tables};
+use cdc_source_kit::snapshot::SnapshotLimits;
 use jiff::SignedDuration;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -42,7 +42,7 @@ pub struct OracleSettings {
     pub login: Login,
     pub tables: TableSelector,
     pub start: StartMode,
-    pub copy: Limits,
+    pub copy: SnapshotLimits,
 }
 
 #[derive(Clone)]
@@ -78,7 +78,7 @@ impl OracleSettings {
             location.of("connect")
         );
         let timeout = read_timeout(keys.timeout, TIMEOUT, &location)?;
-        let copy = Limits::new(keys.chunk_rows, keys.copy_connections, &location)?;
+        let copy = SnapshotLimits::new(keys.chunk_rows, keys.copy_connections, &location)?;
         let login = Login {
             connect,
             pdb: given(keys.pdb).map(|name| name.to_uppercase()),

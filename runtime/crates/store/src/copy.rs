@@ -52,7 +52,7 @@ impl Store {
     }
 
     /// Drops these transforms' state, and replaces these of the source's notes.
-    pub fn forget(&self, transforms: &[&str], notes: &SourceNotes) -> Result<()> {
+    pub fn reset_transforms(&self, transforms: &[&str], notes: &SourceNotes) -> Result<()> {
         self.write(|transaction| {
             for name in transforms.iter().map(|transform| format!("{STATE_PREFIX}{transform}")) {
                 transaction.delete_table(TableDefinition::<&[u8], &[u8]>::new(&name))?;

@@ -42,12 +42,12 @@ impl SinkJournal {
     }
 
     /// Records the shape, which becomes durable with the next checkpoint.
-    pub fn note_shape(&self, shape: &Shape) -> Result<()> {
+    pub fn save_shape_unsynced(&self, shape: &Shape) -> Result<()> {
         self.store
-            .write_lazily(|transaction| put(transaction, &self.shape_key(&shape.name)?, shape))
+            .write_unsynced(|transaction| put(transaction, &self.shape_key(&shape.name)?, shape))
     }
 
-    /// Like `note_shape`, but durable at once.
+    /// Like `save_shape_unsynced`, but durable at once.
     pub fn save_shape(&self, shape: &Shape) -> Result<()> {
         self.store.put(&self.shape_key(&shape.name)?, shape)
     }
@@ -58,7 +58,7 @@ impl SinkJournal {
     }
 
     /// `to` is `None` once the table has a target of its own again.
-    pub fn note_renamed(&self, table: &TableName, to: Option<&TableName>) -> Result<()> {
+    pub fn save_renamed(&self, table: &TableName, to: Option<&TableName>) -> Result<()> {
         self.store.put(&format!("{}/renamed", self.shape_key(table)?), &to)
     }
 

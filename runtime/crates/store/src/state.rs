@@ -53,7 +53,7 @@ impl PluginState {
     }
 
     /// State that the host keeps for itself.
-    pub fn of_host(store: Store, name: &str) -> Self {
+    pub fn for_host(store: Store, name: &str) -> Self {
         Self::new(store, &format!("{HOST_STATE_PREFIX}{name}"))
     }
 
@@ -177,7 +177,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(folder.path()).unwrap();
         let states =
-            || [PluginState::of_host(store.clone(), "t"), PluginState::new(store.clone(), "t")];
+            || [PluginState::for_host(store.clone(), "t"), PluginState::new(store.clone(), "t")];
         let deltas = states().map(|mut state| {
             state.write(vec![(vec![1], Some(vec![2]))]);
             state.accept();

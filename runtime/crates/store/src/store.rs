@@ -100,7 +100,7 @@ impl Store {
     }
 
     /// Whether an error says that the state cannot be read, so that a resync must replace it.
-    pub fn is_damaged(error: &Error) -> bool {
+    pub fn is_unreadable(error: &Error) -> bool {
         error.is::<Unreadable>()
     }
 
@@ -182,7 +182,7 @@ impl Store {
     }
 
     /// Writes without a sync. A crash undoes the write, unless a durable one has followed.
-    pub fn write_lazily(&self, fill: impl FnOnce(&WriteTransaction) -> Result<()>) -> Result<()> {
+    pub fn write_unsynced(&self, fill: impl FnOnce(&WriteTransaction) -> Result<()>) -> Result<()> {
         self.write_with(false, fill)
     }
 
@@ -245,6 +245,6 @@ mod tests {
         assert!(
             error.to_string().contains("format 1, which no release reads; run `cdc-run resync`")
         );
-        assert!(Store::is_damaged(&error));
+        assert!(Store::is_unreadable(&error));
     }
 }

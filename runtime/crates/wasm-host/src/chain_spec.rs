@@ -3,12 +3,12 @@
 
 use std::collections::BTreeMap;
 
-use crate::StockPlugins;
 use anyhow::{Result, ensure};
 use cdc_core::config::{ConfigLocation, OnError, TableSelector};
 use cdc_store::{ChainSpec, PluginArchive};
 use serde::{Deserialize, Serialize};
 
+use crate::StockPlugins;
 use crate::config::{PluginFile, TransformConfig};
 use crate::limits::Limits;
 
@@ -33,7 +33,7 @@ enum PluginRef {
 }
 
 /// Equal for two lists of transforms only if they would behave the same.
-pub fn pin(configs: &[TransformConfig]) -> Result<ChainSpec> {
+pub fn to_spec(configs: &[TransformConfig]) -> Result<ChainSpec> {
     let spec = |config: &TransformConfig| TransformSpec {
         name: config.name.clone(),
         plugin: config
@@ -70,7 +70,7 @@ fn files(configs: &[TransformConfig]) -> impl Iterator<Item = &PluginFile> {
 }
 
 /// The reverse of [`pin`]. Messages point at `location`.
-pub fn unpin(
+pub fn from_spec(
     pinned: &ChainSpec,
     archive: &PluginArchive,
     location: &ConfigLocation,

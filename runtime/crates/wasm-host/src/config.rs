@@ -6,9 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
-use cdc_core::config::OnError;
 use cdc_core::config::{
-    ConfigLocation, Section, SectionSchema, TableSelector, WatchedFiles, read_at_most,
+    ConfigLocation, OnError, Section, SectionSchema, TableSelector, WatchedFiles, read_at_most,
 };
 use plugin_sdk::names::suggest;
 use schemars::JsonSchema;

@@ -63,7 +63,7 @@ impl Chain {
 
 impl TableDependencies {
     /// Adds to `sources` all that share an output or a state with one of them.
-    pub fn close(&self, sources: &mut Sources) {
+    pub fn add_related(&self, sources: &mut Sources) {
         let groups = || self.outputs.values().chain(self.states.values());
         while let Some(group) =
             groups().find(|group| !group.is_disjoint(sources) && !group.is_subset(sources))

@@ -7,6 +7,7 @@ mod config;
 mod dependencies;
 mod epoch;
 mod instance;
+mod key_netting;
 mod leaks;
 mod limits;
 mod log;
@@ -17,7 +18,6 @@ mod reload;
 mod row_template;
 mod runner;
 mod sandbox;
-mod settle;
 mod stage;
 mod wasi;
 
@@ -139,7 +139,7 @@ impl Chain {
     }
 
     /// Empties the plugins' state, as a part of the next batch.
-    pub fn forget(&mut self) -> Result<()> {
+    pub fn clear_state(&mut self) -> Result<()> {
         self.stages.iter_mut().try_for_each(Stage::clear_state)
     }
 

@@ -18,7 +18,7 @@ pub struct Partitioning {
     /// The source tables whose rows a transform stores.
     pub stored: BTreeSet<TableName>,
     /// The stored tables that every worker needs in full, in the order of the transforms.
-    pub whole: Vec<TableName>,
+    pub broadcast: Vec<TableName>,
 }
 
 impl Chain {
@@ -62,8 +62,8 @@ impl Partitioning {
             if is_in(&by_key) || is_in(&broadcast) {
                 self.stored.insert(origin.clone());
             }
-            if is_in(&broadcast) && !self.whole.contains(origin) {
-                self.whole.push(origin.clone());
+            if is_in(&broadcast) && !self.broadcast.contains(origin) {
+                self.broadcast.push(origin.clone());
             }
         }
         Ok(())

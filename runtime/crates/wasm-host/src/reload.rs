@@ -11,7 +11,7 @@ use crate::stage::Stage;
 
 impl Chain {
     /// Refuses a change that the running chain's state or tables would not survive.
-    pub fn check_follows(&self, running: &Self) -> Result<()> {
+    pub fn check_can_replace(&self, running: &Self) -> Result<()> {
         for new in self.stateful() {
             let name = new.name();
             let Some(old) = running.stateful().find(|old| old.name() == name) else {

@@ -5,7 +5,7 @@
 //! validate an ending because it nearly halves the work: 1,290 instructions for a usual event,
 //! against 2,360 where each ending is read.
 
-use plugin_sdk::compact::{self, after, is_sound_ending, value_end};
+use plugin_sdk::compact::{self, after, is_valid_ending, value_end};
 use plugin_sdk::{Op, Shape, Value};
 
 /// Storing a pattern costs as much as validating a few endings.
@@ -76,7 +76,7 @@ impl EndingCache {
         {
             return true;
         }
-        let is_valid = is_sound_ending(text);
+        let is_valid = is_valid_ending(text);
         if is_valid && self.misses.is_multiple_of(MISSES_PER_UPDATE) && !text.contains('\\') {
             self.store_pattern(text.as_bytes());
         }

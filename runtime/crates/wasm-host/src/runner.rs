@@ -87,7 +87,7 @@ impl Runner {
                 Err(fault) => return Err(self.find_failing_event(earlier, input, index, &fault)),
             }
         }
-        input.shapes().iter().for_each(|shape| self.shapes.note(shape));
+        input.shapes().iter().for_each(|shape| self.shapes.insert(shape));
         Ok(self.output().take())
     }
 
@@ -134,7 +134,7 @@ impl Runner {
             output.append(&self.output().take())?;
             for line in lines.split_terminator('\n').filter(|_| has_shapes) {
                 if Head::parse(line)?.op == Op::Shape {
-                    self.shapes.note(&Event::parse(line)?.shape()?);
+                    self.shapes.insert(&Event::parse(line)?.shape()?);
                 }
             }
             return Ok(None);

@@ -14,11 +14,11 @@ use plugin_sdk::{Event, Shape, StatePartitioning, TableName};
 use sha2::{Digest, Sha256};
 use tracing::warn;
 
+use crate::key_netting::KeyNetter;
 use crate::leaks::StageInput;
 use crate::log::PluginLog;
 use crate::runner::{InstanceSpec, Runner};
 use crate::sandbox::Setup;
-use crate::settle::Settler;
 use crate::{Compiler, KnownTables, TransformConfig};
 
 pub struct Stage {
@@ -30,7 +30,7 @@ pub struct Stage {
     pub partitioning: StatePartitioning,
     runner: Runner,
     on_error: OnError,
-    settler: Settler,
+    key_netter: KeyNetter,
     record: TransformRecord,
 }
 
@@ -98,7 +98,7 @@ impl Stage {
             !upstream_changed && unchanged.is_some_and(|record| record.fingerprint.is_some());
         let try_shapes = |shapes: &[Shape]| {
             let with = |state| output_shapes(&spec, shapes, &record.inferred, state, None);
-            match with(PluginState::of_host(store.clone(), "trial")) {
+            match with(PluginState::for_host(store.clone(), "trial")) {
                 Err(_) if may_depend_on_state => with(PluginState::new(store.clone(), name)),
                 outputs => outputs,
             }
@@ -138,7 +138,10 @@ impl Stage {
             partitioning: runner.instance.sandbox().output.partitioning.clone(),
             runner,
             on_error: if traits.stateful { OnError::Stop } else { config.on_error },
-            settler: Settler::new(PluginState::of_host(store.clone(), &format!("keys {index}"))),
+            key_netter: KeyNetter::new(PluginState::for_host(
+                store.clone(),
+                &format!("keys {index}"),
+            )),
             record,
         })
     }
@@ -159,14 +162,14 @@ impl Stage {
 
     /// Like [`Self::check_shapes`], with empty state and no log.
     pub fn try_shapes(&self, shapes: &[Shape], store: &Store) -> Result<Vec<Shape>> {
-        let state = PluginState::of_host(store.clone(), "trial");
+        let state = PluginState::for_host(store.clone(), "trial");
         output_shapes(&self.runner.spec, shapes, &self.record.inferred, state, None)
     }
 
     /// Like [`Self::try_shapes`] for one table. Outputs that get another key are marked `rekeyed`.
     pub fn try_table(&self, shape: &Shape, store: &Store) -> Result<Vec<Shape>> {
         let (shapes, state) =
-            (std::slice::from_ref(shape), PluginState::of_host(store.clone(), "trial"));
+            (std::slice::from_ref(shape), PluginState::for_host(store.clone(), "trial"));
         let (mut runner, mut outputs) =
             trial_run(&self.runner.spec, shapes, &self.record.inferred, state, None)?;
         let rekeyed = &runner.instance.sandbox_mut().output.metadata.rekeyed;
@@ -221,7 +224,7 @@ impl Stage {
                 )
             }),
         };
-        let output = output.and_then(|output| self.settle(output));
+        let output = output.and_then(|output| self.net_keys(output));
         output.with_context(|| format!("transform {}", self.record.name))
     }
 
@@ -248,7 +251,7 @@ impl Stage {
                     false => held.absorb(output)?,
                 }
             }
-            self.settle(held).map(|settled| settled.into_parts().into_iter().for_each(send))
+            self.net_keys(held).map(|netted| netted.into_parts().into_iter().for_each(send))
         };
         process().with_context(|| format!("transform {}", self.record.name))
     }
@@ -262,13 +265,18 @@ impl Stage {
     }
 
     pub fn states(&mut self) -> impl Iterator<Item = &mut PluginState> {
-        self.runner.instance.sandbox_mut().state.iter_mut().chain([&mut self.settler.taken])
+        self.runner
+            .instance
+            .sandbox_mut()
+            .state
+            .iter_mut()
+            .chain([&mut self.key_netter.key_holders])
     }
 
-    fn settle(&mut self, mut output: Spool) -> Result<Spool> {
+    fn net_keys(&mut self, mut output: Spool) -> Result<Spool> {
         let rekeyed = &self.runner.instance.sandbox().output.metadata.rekeyed;
         if !rekeyed.is_empty() {
-            self.settler.settle(&mut output, rekeyed)?;
+            self.key_netter.net_keys(&mut output, rekeyed)?;
         }
         Ok(output)
     }

@@ -135,7 +135,7 @@ extern "C" fn OCIServerAttach(
         let address = address
             .text(length)
             .split_once('/')
-            .and_then(|(own, _)| own.parse::<SocketAddr>().ok());
+            .and_then(|(address, _)| address.parse::<SocketAddr>().ok());
         let address = address.filter(|address| address.ip().is_loopback());
         let address = address
             .ok_or(error(12154, "TNS:could not resolve the connect identifier specified"))?;

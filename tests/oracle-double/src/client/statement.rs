@@ -113,7 +113,7 @@ extern "C" fn OCIStmtPrepare2(
     let sql = text.text(length);
     let tokens = tokens(&sql);
     let mut placeholders: Vec<String> =
-        tokens.iter().filter_map(|own| own.strip_prefix(':')).map(str::to_owned).collect();
+        tokens.iter().filter_map(|token| token.strip_prefix(':')).map(str::to_owned).collect();
     placeholders.sort();
     placeholders.dedup();
     let kind = match &*tokens[0] {

@@ -17,7 +17,7 @@ impl TableShapes {
         shape
     }
 
-    pub fn note(&mut self, shape: &Shape) {
+    pub fn insert(&mut self, shape: &Shape) {
         if let Some(old) = &shape.renamed_from {
             self.0.shift_remove(&TableName::new(&shape.name.schema, old));
         }
@@ -36,7 +36,7 @@ impl TableShapes {
 impl<'s> FromIterator<&'s Shape> for TableShapes {
     fn from_iter<I: IntoIterator<Item = &'s Shape>>(shapes: I) -> Self {
         let mut all = Self::default();
-        shapes.into_iter().for_each(|shape| all.note(shape));
+        shapes.into_iter().for_each(|shape| all.insert(shape));
         all
     }
 }

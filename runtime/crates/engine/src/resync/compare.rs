@@ -61,9 +61,9 @@ pub struct Comparison<'s> {
 impl Comparison<'_> {
     pub fn image(&self, json: &str) -> Result<ComparableRow> {
         let mut row = Row::parse(json)?;
-        self.policy.complete(&mut row);
+        self.policy.add_policy_columns(&mut row);
         Ok(match &self.view {
-            Some(view) => view.image(&row),
+            Some(view) => view.comparable_row(&row),
             None => {
                 let key = &self.table.shape.key;
                 let parts = row
@@ -88,9 +88,10 @@ impl Comparison<'_> {
     pub fn compare(&mut self, scratch: &Path, executor: &Executor) -> Result<Differences> {
         let folder = tempfile::tempdir_in(scratch)?;
         let (store, (mut count, mut rows, mut others)) = (Store::open(folder.path())?, (0, 0, 0));
-        let marks = self.as_stored(&self.policy.marks)?;
-        let scope = self.policy.scope.as_ref().map(|scope| self.as_stored(scope)).transpose()?;
-        store.write_lazily(|transaction| {
+        let marks = self.as_stored(&self.policy.soft_delete_values)?;
+        let scope =
+            self.policy.owned_scope.as_ref().map(|scope| self.as_stored(scope)).transpose()?;
+        store.write_unsynced(|transaction| {
             let (mut unmatched, mut found) =
                 (transaction.open_table(EXPECTED)?, transaction.open_table(FOUND)?);
             self.expected.each(self.table, |name, json| {
@@ -112,7 +113,7 @@ impl Comparison<'_> {
                     found.insert((key, count), &*serde_json::to_string(&difference)?).map(drop)?,
                 )
             };
-            let keeps_rows = self.policy.keeps_unmarked_rows();
+            let keeps_deleted_rows = self.policy.keeps_unflagged_rows();
             let mut match_row = |actual: ComparableRow| {
                 let key = &*sort_key(&actual.key);
                 let Some((name, row)) = first_unmatched(&unmatched, key)? else {
@@ -122,7 +123,9 @@ impl Comparison<'_> {
                         others += 1;
                         return Ok(());
                     }
-                    return match keeps_rows || (!marks.is_empty() && has_values(&actual, &marks)) {
+                    return match keeps_deleted_rows
+                        || (!marks.is_empty() && has_values(&actual, &marks))
+                    {
                         true => Ok(()),
                         false if is_own => record(key, Difference::Extra(actual)),
                         false => record(key, Difference::Foreign(actual)),
@@ -149,11 +152,11 @@ impl Comparison<'_> {
     /// Some columns' values as the target holds them.
     fn as_stored(&self, values: &Row) -> Result<Row<'static>> {
         let Some(view) = &self.view else { return Ok(Row::new()) };
-        let (shape, mut row) = (self.policy.shape(&self.table.shape)?, Row::new());
+        let (shape, mut row) = (self.policy.target_shape(&self.table.shape)?, Row::new());
         for (name, value) in values.iter() {
             row.set_exact(&shape.column(name)?.name, value.borrowed());
         }
-        let mut actual = Row::parse(&view.image(&row).row)?.into_owned();
+        let mut actual = Row::parse(&view.comparable_row(&row).row)?.into_owned();
         actual.retain(|name| row.exact(name).is_some());
         Ok(actual)
     }
@@ -172,7 +175,7 @@ impl Differences {
         list: impl FnOnce(&mut dyn FnMut(&str) -> Result<()>) -> Result<()>,
     ) -> Result<()> {
         let mut count = 0;
-        self.store.write_lazily(|transaction| {
+        self.store.write_unsynced(|transaction| {
             let (mut found, mut picked) =
                 (transaction.open_table(FOUND)?, transaction.open_table(PICKED)?);
             list(&mut |key| {

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use cdc_core::event::TableShapes;
-use cdc_sink_kit::fold::{Action, Compactor, Step};
+use cdc_sink_kit::compaction::{Action, Compactor, Step};
 use cdc_store::Store;
 use plugin_sdk::{Event, Head, Op, Row, Shape, TableName, Value};
 use redb::{ReadableTable, TableDefinition, WriteTransaction};
@@ -133,7 +133,7 @@ impl ExpectedRows {
 
     pub fn request_key(&mut self, event: &str) -> Result<()> {
         self.serial += 1;
-        self.store.write_lazily(|transaction| {
+        self.store.write_unsynced(|transaction| {
             Ok(transaction.open_table(ASKED)?.insert(self.serial, event).map(drop)?)
         })
     }
@@ -141,15 +141,15 @@ impl ExpectedRows {
     /// For changes that the targets are known to have.
     pub fn drop_tail(&mut self) -> Result<()> {
         self.tables.values_mut().for_each(|table| table.has_plain_tail = true);
-        self.store.write_lazily(|transaction| Ok(transaction.delete_table(TAIL).map(drop)?))
+        self.store.write_unsynced(|transaction| Ok(transaction.delete_table(TAIL).map(drop)?))
     }
 
     /// Takes a batch's shapes, and then its changes.
     pub fn apply_batch(&mut self, shapes: &[Shape], lines: &[&str]) -> Result<()> {
-        self.store.clone().write_lazily(|transaction| {
+        self.store.clone().write_unsynced(|transaction| {
             shapes.iter().try_for_each(|shape| self.reshape(transaction, shape))?;
             for (name, steps) in
-                self.compactor.fold(lines.iter().map(|line| Event::parse(line)))?.tables
+                self.compactor.compact(lines.iter().map(|line| Event::parse(line)))?.tables
             {
                 self.apply(transaction, &name, steps)?;
             }
@@ -177,7 +177,7 @@ impl ExpectedRows {
         let is_plain = steps.iter().all(|step| match step {
             Step::Keyed(actions) => actions.values().all(is_whole),
             Step::Append(_) | Step::Replace { .. } => table.extent != Extent::Tail,
-            Step::Move { .. } | Step::Truncate(_) => false,
+            Step::ChangeKey { .. } | Step::Truncate(_) => false,
         });
         if table.extent == Extent::Tail {
             let is_guarded = self.scope.as_ref().is_some_and(|scope| scope.guarded.contains(name));
@@ -205,7 +205,7 @@ impl ExpectedRows {
         let is_known = self.scope.as_ref().is_some_and(|scope| scope.others.contains(name));
         ensure!(is_whole || (is_known && is_unchanged), NeedsFullRead(name.clone()));
 
-        self.compactor.note(new);
+        self.compactor.set_shape(new);
         let (extent, rows) =
             (if is_whole { Extent::Whole } else { Extent::Tail }, uuid::Uuid::new_v4().to_string());
         let mut table = ExpectedTable { shape, extent, has_plain_tail: !self.is_complete, rows };

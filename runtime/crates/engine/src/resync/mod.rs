@@ -223,7 +223,7 @@ impl Resync {
             Err(error) if is_retry => {
                 return Err(error.context("the pipeline cannot catch up").into());
             }
-            Err(error) if routes.iter().any(|route| route.policy.keeps_rows()) => {
+            Err(error) if routes.iter().any(|route| route.policy.keeps_deleted_rows()) => {
                 warn!(
                     "the pipeline cannot catch up, so rows that came and went since its checkpoint are not kept: {error:#}"
                 );
@@ -239,15 +239,16 @@ impl Resync {
         let owner = self.owner(live.store.as_ref().ok());
         for (route, sink) in routes.iter().zip(&mut sinks) {
             let expected = shadow.expected();
-            let kept = expected.tables.values().filter(|table| route.keeps(&table.shape.name));
-            let shapes =
-                kept.map(|table| route.policy.shape(&table.shape)).collect::<Result<Vec<_>>>()?;
+            let kept = expected.tables.values().filter(|table| route.stores(&table.shape.name));
+            let shapes = kept
+                .map(|table| route.policy.target_shape(&table.shape))
+                .collect::<Result<Vec<_>>>()?;
             self.executor
                 .retry(&route.name, || self.executor.block_on(sink.check(None, &shapes)))?;
         }
         for (route, sink) in routes.iter().zip(&sinks) {
             for table in
-                shadow.expected().tables.values().filter(|table| route.keeps(&table.shape.name))
+                shadow.expected().tables.values().filter(|table| route.stores(&table.shape.name))
             {
                 let view =
                     self.executor.retry(&route.name, || self.view(route, &**sink, &table.shape))?;
@@ -299,7 +300,7 @@ impl Resync {
     fn components(&self, start: Start) -> Result<Components> {
         let run = RunContext { shutdown: Default::default(), ..self.executor.run.clone() };
         let components = self.definition.configure(&self.options, start, run)?;
-        let spec = chain_spec::pin(&components.transforms)?;
+        let spec = chain_spec::to_spec(&components.transforms)?;
         anyhow::ensure!(
             *self.spec.get_or_init(|| spec.clone()) == spec,
             "a plugin has changed meanwhile; run again"
@@ -318,7 +319,7 @@ impl Resync {
         sink: &dyn Sink,
         shape: &Shape,
     ) -> Result<Option<Box<dyn TargetReader>>> {
-        self.executor.block_on(sink.view(&route.policy.shape(shape)?))
+        self.executor.block_on(sink.reader(&route.policy.target_shape(shape)?))
     }
 
     /// `store` has the keys that the pipeline has written.

@@ -43,14 +43,14 @@ impl Owner<'_> {
         executor: &Executor,
     ) -> Result<Comparison<'s>> {
         let (policy, shape) = (&route.policy, &table.shape);
-        let view = executor.block_on(sink.view(&policy.shape(shape)?))?;
+        let view = executor.block_on(sink.reader(&policy.target_shape(shape)?))?;
         let others = view.iter().flat_map(|view| self.other_writers(&**view));
         let others: Vec<String> = others.map(|writer| writer.pipeline).collect();
         check_topic_is_unshared(route, shape, &others)?;
         let is_sole_owner = others.is_empty() && (self.take_over.is_some() || !self.keeps_keys);
         let owns_all = |view: &dyn TargetReader| {
             is_sole_owner
-                || policy.scope.is_some()
+                || policy.owned_scope.is_some()
                 || route.is_changelog
                 || view.has_only_rows_of(self.pipeline)
         };
@@ -69,7 +69,7 @@ impl Owner<'_> {
         view: &dyn TargetReader,
     ) -> Result<()> {
         let (others, target) = (self.other_writers(view), target_name(route, shape)?);
-        let is_shareable = self.take_over.is_none() || route.policy.scope.is_some();
+        let is_shareable = self.take_over.is_none() || route.policy.owned_scope.is_some();
         let names: Vec<String> = others.iter().map(|writer| writer.pipeline.clone()).collect();
         check_topic_is_unshared(route, shape, &names)?;
         if route.is_changelog && self.take_over.is_none() {
@@ -88,7 +88,7 @@ impl Owner<'_> {
             "the pipeline {names} writes to {target} too, and --take-over would remove its rows. If \
              it is no longer used, say so with --take-over={names}"
         );
-        TargetWriter::new(self.pipeline, policy).check_beside(&others, &target)
+        TargetWriter::new(self.pipeline, policy).check_no_overlap(&others, &target)
     }
 
     fn other_writers(&self, view: &dyn TargetReader) -> Vec<TargetWriter> {
@@ -116,7 +116,7 @@ impl Owner<'_> {
             keys.record.former.iter().chain([current]).map(|list| (list, list.shape.clone()));
         for (list, mut key_shape) in as_written.chain(reordered) {
             key_shape.name = shape.name.clone();
-            match executor.block_on(sink.view(&key_shape)) {
+            match executor.block_on(sink.reader(&key_shape)) {
                 Ok(view) => lists.extend(view.map(|view| (keys.clone(), list.clone(), view))),
                 // The target no longer has that key, so no row can be found by it.
                 Err(error) if list.shape.key != shape.key && !error.is::<TransientError>() => {}
@@ -133,7 +133,7 @@ impl Owned {
         let Self::Written(lists) = self else { return Ok(()) };
         for (keys, list, view) in lists {
             for page in keys.pages(list) {
-                page?.iter().try_for_each(|key| take(&view.image(key).key))?;
+                page?.iter().try_for_each(|key| take(&view.comparable_row(key).key))?;
             }
         }
         Ok(())

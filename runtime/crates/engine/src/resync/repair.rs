@@ -145,13 +145,13 @@ pub fn finish(
             watermark: &mut watermark,
             executor,
         };
-        let tables = || expected.tables.values().filter(|table| route.keeps(&table.shape.name));
+        let tables = || expected.tables.values().filter(|table| route.stores(&table.shape.name));
         repairer.send_tail(tables())?;
         for table in tables().filter(|table| table.extent != Extent::Tail) {
             repairer.repair(table, &mut unrepaired)?;
         }
         let targets = router.delivered.targets.get(&route.name).cloned().unwrap_or_default();
-        records.push((route.name.clone(), SinkRecord { stored: sink.stored(), targets }));
+        records.push((route.name.clone(), SinkRecord { stored: sink.stored_sequence(), targets }));
     }
     checkpoint.stale.retain(|name| {
         expected.tables.get(name).is_some_and(|table| table.extent != Extent::Whole)
@@ -184,9 +184,10 @@ impl Repairer<'_> {
     fn send_tail<'t>(&mut self, tables: impl Iterator<Item = &'t ExpectedTable>) -> Result<()> {
         let mut events =
             Spool::of_shapes(tables.map(|table| &table.shape), &self.expected.folder().into())?;
-        let keeps_rows = self.route.policy.keeps_rows();
+        let keeps_deleted_rows = self.route.policy.keeps_deleted_rows();
         self.expected.events(TAIL, |table, line| {
-            let is_needed = table.extent == Extent::Tail || (keeps_rows && table.has_plain_tail);
+            let is_needed =
+                table.extent == Extent::Tail || (keeps_deleted_rows && table.has_plain_tail);
             if is_needed { events.push_line(line) } else { Ok(()) }
         })?;
         self.write(events, None).map(drop)
@@ -292,9 +293,10 @@ impl Repairer<'_> {
             .ownership
             .adopt(&table.shape, |take| expected.each(table, |_, json| take(&Row::parse(json)?)))?;
         if table.shape.key.is_empty() {
-            executor.retry(&sink, || executor.block_on(self.sink.set_own_rows(name, rows)))?;
+            executor
+                .retry(&sink, || executor.block_on(self.sink.set_owned_row_count(name, rows)))?;
         }
-        executor.retry(&sink, || executor.block_on(self.sink.repaired(name)))
+        executor.retry(&sink, || executor.block_on(self.sink.mark_repaired(name)))
     }
 
     /// Returns the number of events that were set aside.
@@ -317,7 +319,7 @@ impl Repairer<'_> {
         self.executor
             .retry(&self.route.name, || self.executor.block_on(self.sink.write(&delivery)))?;
         self.executor.run.crash_points.reach("resync-written");
-        let set_aside = delivery.dead_letters();
+        let set_aside = delivery.dead_letter_count();
         delivery.finish();
         self.context.ownership.store_written_keys().map(|()| set_aside)
     }

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use anyhow::{Result, bail};
-use cdc_sink_kit::fold::{Action, Step, describe, first_missing_column};
+use cdc_sink_kit::compaction::{Action, Step, describe_row, first_missing_column};
 use plugin_sdk::{Row, Shape, Value};
 use redb::ReadableTable;
 use xxhash_rust::xxh3::xxh3_128;
@@ -21,12 +21,12 @@ impl RowWriter<'_> {
         match step {
             Step::Keyed(actions) => {
                 actions.into_iter().try_for_each(|(key, action)| match action {
-                    Action::Put(row) => self.put(&row),
+                    Action::Upsert(row) => self.put(&row),
                     Action::Patch(row) => self.change(&row, row.clone()),
                     Action::Delete(_) => Ok(self.rows.remove(&*key).map(drop)?),
                 })
             }
-            Step::Move { before, after } | Step::Replace { before, after: Some(after) } => {
+            Step::ChangeKey { before, after } | Step::Replace { before, after: Some(after) } => {
                 self.change(&before, after)
             }
             Step::Replace { before, after: None } => self.remove(&before).map(drop),
@@ -59,7 +59,7 @@ impl RowWriter<'_> {
             old.retain(|name| shape.exact(name).is_some_and(|column| !column.inferred));
             after.fill_from(&old);
         } else if let Some(absent) = shape.first_absent(&after) {
-            bail!("the source has not given {} of {}", absent.name, describe(shape, &after));
+            bail!("the source has not given {} of {}", absent.name, describe_row(shape, &after));
         }
         self.put(&after)
     }

@@ -104,7 +104,7 @@ impl ShadowRun {
 
 /// Runs a pipeline with `sink` in place of its own.
 pub fn run_into(mut assembly: Assembly, sink: impl Sink + 'static) -> Result<()> {
-    let routes = vec![Route::of_all("scratch", &assembly.location)];
+    let routes = vec![Route::for_all_tables("scratch", &assembly.location)];
     assembly.router = Router::new(routes, &assembly.outputs, &Checkpoint::default())?;
     assembly.sinks = vec![Box::new(sink)];
     assembly.run()
@@ -129,7 +129,7 @@ fn narrow(
     else {
         return Ok(None);
     };
-    dependencies.close(&mut sources);
+    dependencies.add_related(&mut sources);
     let is_all = inputs.shapes.iter().all(|shape| sources.contains(&shape.name));
     if is_all || checkpoint.watermark.is_none() || checkpoint.pending_repair.is_some() {
         return Ok(None);
@@ -143,7 +143,7 @@ fn narrow(
     let guarded = dependencies
         .outputs
         .keys()
-        .filter(|name| guards().any(|route| route.takes(name)))
+        .filter(|name| guards().any(|route| route.receives(name)))
         .cloned()
         .collect();
     let scope = Scope { outputs: Outputs { whole, others, guarded }, sources };
@@ -155,7 +155,7 @@ fn narrow(
     let renewed =
         dependencies.states.iter().filter(|(_, inputs)| !inputs.is_disjoint(&scope.sources));
     let renewed: Vec<&str> = renewed.map(|(name, _)| name.as_str()).collect();
-    store.forget(&renewed, &cdc_source_kit::notes_to_copy_again(&scope.sources)?)?;
+    store.reset_transforms(&renewed, &cdc_source_kit::notes_to_copy_again(&scope.sources)?)?;
     let is_renewed =
         |record: &TransformRecord| record.fingerprint.is_some() && renewed.contains(&&*record.name);
     for record in chain.records().into_iter().filter(is_renewed) {
@@ -240,9 +240,9 @@ impl Sink for ExpectedRowsSink {
         if !shapes.is_empty() {
             expected.apply_batch(&shapes, &[])?;
         }
-        for portion in delivery.portions() {
-            let portion = portion?;
-            let mut lines = portion.changes()?;
+        for chunk in delivery.chunks() {
+            let chunk = chunk?;
+            let mut lines = chunk.changes()?;
             lines.retain(|line| {
                 Head::parse(line).is_ok_and(|head| is_kept(&head.schema, &head.table))
             });

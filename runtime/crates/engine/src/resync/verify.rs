@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use cdc_core::event::{Spool, TableShapes};
 use cdc_core::stdout;
-use cdc_sink_kit::fold::first_missing_column;
+use cdc_sink_kit::compaction::first_missing_column;
 use cdc_sink_kit::{Delivery, Route, Sink};
 use cdc_store::Store;
 use parking_lot::Mutex;
@@ -51,7 +51,7 @@ pub fn report(resync: &Resync, shadow: &ShadowRun) -> Result<Summary, Failure> {
     let written = live.as_ref().ok().cloned().flatten();
     let owner = resync.owner(written.as_ref());
     for (route, sink) in assembly.router.routes().iter().zip(&assembly.sinks) {
-        for table in expected.tables.values().filter(|table| route.keeps(&table.shape.name)) {
+        for table in expected.tables.values().filter(|table| route.stores(&table.shape.name)) {
             let compare = || {
                 let mut comparison =
                     owner.comparison((&expected, table), (route, &**sink), &resync.executor)?;
@@ -133,7 +133,9 @@ fn exclude_in_flight(
                 let lacks_columns =
                     |row| shape.key.is_empty() && first_missing_column(shape, row).is_some();
                 match event.op {
-                    Op::Truncate if event.scope()?.is_none() && !comparison.policy.keeps_rows() => {
+                    Op::Truncate
+                        if event.scope()?.is_none() && !comparison.policy.keeps_deleted_rows() =>
+                    {
                         is_emptied = true
                     }
                     Op::Truncate => is_undecidable = true,
@@ -220,8 +222,8 @@ struct EventRecorder(Arc<Mutex<Spool>>);
 impl Sink for EventRecorder {
     async fn write(&mut self, delivery: &Delivery) -> Result<u64> {
         let (mut all, mut changes) = (self.0.lock(), 0);
-        for portion in delivery.portions() {
-            for line in portion?.lines() {
+        for chunk in delivery.chunks() {
+            for line in chunk?.lines() {
                 let (op, line) = line?;
                 changes += u64::from(op != Op::Shape);
                 all.push_line(line)?;

@@ -22,7 +22,8 @@ use plugin_sdk::{Event, Head, Op, Row, Shape, TableMap, TableName, compact};
 pub use self::writers::TargetWriter;
 use self::written_keys::{KEYS_PER_PAGE, matches_scope};
 pub use self::written_keys::{KeyList, WrittenKeys};
-use crate::{Policy, describe_row};
+use crate::Policy;
+use crate::compaction::describe_row;
 
 /// Tracks the row ownership of all targets of one sink.
 pub struct Ownership {
@@ -90,7 +91,7 @@ impl Ownership {
             found = WrittenKeys::find(store, sink, old_name)?;
             found.iter_mut().try_for_each(|keys| keys.move_to(sink, name))?;
         }
-        if self.policy.scope.is_some() || shape.key.is_empty() {
+        if self.policy.owned_scope.is_some() || shape.key.is_empty() {
             return found.map_or(Ok(()), WrittenKeys::delete);
         }
         let is_new = found.is_none();
@@ -115,7 +116,7 @@ impl Ownership {
     /// A sink calls this before it writes `batch`, if other pipelines have started writing to the
     /// table's target since `track`. Returns true if the target had no other writers before, in
     /// which case the sink must call `check_new_keys` again.
-    pub fn note_others(
+    pub fn update_other_writers(
         &self,
         table: &TableName,
         others: &[TargetWriter],
@@ -191,7 +192,7 @@ impl Ownership {
 
     /// The keys of the rows that a truncate in `batch` may delete, in pages. Only the key columns
     /// of `scope` are compared. Returns `None` if the table's keys are not tracked.
-    pub fn keys_in(
+    pub fn keys_to_truncate(
         &self,
         batch: &Batch,
         table: &TableName,
@@ -228,7 +229,7 @@ impl Ownership {
              the rows in {name} are its own or those of {}, so it leaves them; {RESYNC}",
             others.join(", ")
         );
-        check_none_unknown(table, &name, count)
+        check_no_unknown_rows(table, &name, count)
     }
 
     /// Whether the table's target may hold rows of this pipeline whose keys are not stored.
@@ -255,7 +256,7 @@ impl Ownership {
     ) -> Result<()> {
         match self.up_to_date_targets()?.get_mut(&shape.name.schema, &shape.name.table) {
             Some(Some(tracked)) => {
-                tracked.keys.replace((shape, self.policy.keeps_rows()), for_each_row)
+                tracked.keys.replace((shape, self.policy.keeps_deleted_rows()), for_each_row)
             }
             _ => Ok(()),
         }
@@ -368,7 +369,7 @@ impl Ownership {
 }
 
 /// Fails a truncate if the target has `count` rows whose writer is unknown.
-pub fn check_none_unknown(table: &TableName, target: &str, count: u64) -> Result<()> {
+pub fn check_no_unknown_rows(table: &TableName, target: &str, count: u64) -> Result<()> {
     ensure!(
         count == 0,
         "{table} was truncated or is copied again, and this pipeline has no record of writing {count} \

@@ -21,7 +21,7 @@ pub struct TargetWriter {
 
 impl TargetWriter {
     pub fn new(pipeline: &str, policy: &Policy) -> Self {
-        let scope = match &policy.scope {
+        let scope = match &policy.owned_scope {
             None => String::new(),
             Some(values) if values.is_empty() => WHOLE_TARGET.into(),
             Some(values) => format!("{:032x}", xxh3_128(values.to_json().as_bytes())),
@@ -52,7 +52,7 @@ impl TargetWriter {
     }
 
     /// Fails if this pipeline and one of the `others` would own the same rows.
-    pub fn check_beside(&self, others: &[Self], target: &str) -> Result<()> {
+    pub fn check_no_overlap(&self, others: &[Self], target: &str) -> Result<()> {
         for Self { pipeline, scope } in others {
             let remedy = format!(
                 "If {pipeline} is no longer used, run `cdc-run resync --take-over={pipeline}` on this \

@@ -135,7 +135,7 @@ impl WrittenKeys {
         if changes.is_empty() {
             return Ok(());
         }
-        self.store.write_lazily(|transaction| {
+        self.store.write_unsynced(|transaction| {
             let mut table = transaction.open_table(self.record.current.table())?;
             for (key, is_written) in changes {
                 match is_written {
@@ -150,7 +150,7 @@ impl WrittenKeys {
     /// Removes the keys that a truncate with this scope is sure to have removed.
     pub fn truncate(&self, scope: &Row) -> Result<()> {
         let KeyList { shape, .. } = &self.record.current;
-        self.store.write_lazily(|transaction| {
+        self.store.write_unsynced(|transaction| {
             if scope.is_empty() {
                 transaction.delete_table(self.record.current.table())?;
             } else if scope.iter().all(|(name, _)| shape.exact(name).is_some()) {
@@ -176,7 +176,7 @@ impl WrittenKeys {
             obsolete = std::mem::take(&mut self.record.former);
             obsolete.push(std::mem::replace(&mut self.record.current, KeyList::new(shape)));
         }
-        self.store.write_lazily(|transaction| {
+        self.store.write_unsynced(|transaction| {
             let (mut table, mut key) =
                 (transaction.open_table(self.record.current.table())?, String::new());
             for_each_row(&mut |row| {
@@ -215,7 +215,7 @@ impl WrittenKeys {
     }
 
     fn delete_lists(&self, lists: &[KeyList]) -> Result<()> {
-        self.store.write_lazily(|transaction| {
+        self.store.write_unsynced(|transaction| {
             lists
                 .iter()
                 .try_for_each(|list| Ok(transaction.delete_table(list.table()).map(drop)?))

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use cdc_core::RESYNC;
-use cdc_mysql_client::{self as mysql_client, quote};
+use cdc_mysql_client::{self as mysql_client, quote_identifier};
 use cdc_sink_kit::TransientError;
 use tracing::info;
 
@@ -32,21 +32,30 @@ pub async fn plan_change(
         SchemaChange::AddColumn { name, definition } => {
             (format!("ADD COLUMN {name}"), Some(with_charset(table, definition)))
         }
-        SchemaChange::DropColumn(column) => (format!("DROP COLUMN {}", quote(&column.name)), None),
+        SchemaChange::DropColumn(column) => {
+            (format!("DROP COLUMN {}", quote_identifier(&column.name)), None)
+        }
         SchemaChange::DropNotNull(column) => {
             let attributes = column_attributes(&mut connection.driver, &table.name, column).await?;
             let attributes = without_not_null(&attributes);
-            (format!("MODIFY {} {}{attributes}", quote(&column.name), column.sql_type), None)
+            (
+                format!(
+                    "MODIFY {} {}{attributes}",
+                    quote_identifier(&column.name),
+                    column.sql_type
+                ),
+                None,
+            )
         }
         SchemaChange::RemoveFromKey(column) => {
-            (format!("MODIFY {} {} NULL", quote(&column.name), column.sql_type), None)
+            (format!("MODIFY {} {} NULL", quote_identifier(&column.name), column.sql_type), None)
         }
         SchemaChange::AlterColumn { column, new_name, redefinition } => {
             let definition = match redefinition {
                 Some(redefinition) => redefine(connection, table, column, redefinition).await?,
                 None => None,
             };
-            let name = quote(&column.name);
+            let name = quote_identifier(&column.name);
             match (new_name, &definition) {
                 (None, None) => return Ok(()),
                 (None, Some(_)) => (format!("MODIFY {name}"), definition),
@@ -63,12 +72,13 @@ pub async fn plan_change(
         }
         // All clauses become one, as a server may require a primary key after every statement.
         SchemaChange::ChangeKey { old_index, new_key, .. } => {
-            let drop_key = old_index.map(|index| format!("DROP INDEX {}", quote(index)));
+            let drop_key = old_index.map(|index| format!("DROP INDEX {}", quote_identifier(index)));
             let keeps_primary =
                 table.primary_key.as_deref().is_some_and(|name| Some(name) != old_index);
             let kind = if keeps_primary { "UNIQUE" } else { "PRIMARY" };
-            let add_key = new_key
-                .map(|key| format!("ADD {kind} KEY ({})", join(key, ", ", |name| quote(name))));
+            let add_key = new_key.map(|key| {
+                format!("ADD {kind} KEY ({})", join(key, ", ", |name| quote_identifier(name)))
+            });
             let others = clauses.drain(..).map(|clause| clause.to_string());
             (drop_key.into_iter().chain(others).chain(add_key).collect::<Vec<_>>().join(", "), None)
         }
@@ -164,12 +174,12 @@ pub async fn alter_table(
                 info!("altered {name}: {combined}");
                 return Ok(());
             }
-            Err(error) if mysql_client::passes(&error) => return Err(error),
+            Err(error) if mysql_client::is_transient(&error) => return Err(error),
             Err(_) => {}
         }
     }
     for mut clause in clauses.iter().cloned() {
-        let code = |result: &Result<()>| result.as_ref().err().and_then(mysql_client::code);
+        let code = |result: &Result<()>| result.as_ref().err().and_then(mysql_client::error_code);
         let result = loop {
             let result = run_ddl(connection, &format!("ALTER TABLE {table} {clause}")).await;
             match code(&result).and_then(|code| fallback(clause.definition.as_deref()?, code)) {
@@ -189,7 +199,7 @@ pub async fn alter_table(
             ),
         };
         match result {
-            Err(error) if !mysql_client::passes(&error) => {
+            Err(error) if !mysql_client::is_transient(&error) => {
                 let cause = to_sink_error::<MysqlConnection>(error);
                 bail!("{name} cannot follow its source: {cause}. {remedy}, and {RESYNC}")
             }

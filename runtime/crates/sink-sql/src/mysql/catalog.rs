@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use cdc_mysql_client::quote;
+use cdc_mysql_client::quote_identifier;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Row};
 
@@ -70,7 +70,7 @@ pub async fn column_attributes(
     let query = format!("SHOW CREATE TABLE {}", quote_table(name));
     let (_, ddl): (Vec<u8>, Vec<u8>) = driver.query_first(query).await?.unwrap_or_default();
     let ddl = String::from_utf8_lossy(&ddl);
-    let start = format!("\n  {} {}", quote(&column.name), column.sql_type);
+    let start = format!("\n  {} {}", quote_identifier(&column.name), column.sql_type);
     let line = ddl.split_once(&start).and_then(|(_, rest)| rest.lines().next());
     let line = line.with_context(|| {
         format!("cannot tell how {name} defines {}; alter it yourself", column.name)

@@ -6,9 +6,9 @@ use std::borrow::Cow;
 
 use anyhow::{Context, Result, bail, ensure};
 use cdc_core::RESYNC;
-use cdc_mysql_client::quote;
-use cdc_sink_kit::options::Options;
-use cdc_sink_kit::view::canonical_json;
+use cdc_mysql_client::quote_identifier;
+use cdc_sink_kit::options::SinkOptions;
+use cdc_sink_kit::reader::canonical_json;
 use jiff::civil::DateTime;
 use jiff::{SignedDuration, Unit};
 use mysql_async::Value as DriverValue;
@@ -31,7 +31,7 @@ pub struct ColumnCodec {
     ignores_trailing_blanks: bool,
     may_round: bool,
     json_has_decimals: bool,
-    options: Options,
+    options: SinkOptions,
 }
 
 #[derive(Clone, PartialEq)]
@@ -51,7 +51,7 @@ impl ColumnCodec {
     /// Refuses a key column whose collation would merge different keys.
     pub fn new(pair: &ColumnPair<'_>, connection: &MysqlConnection) -> Result<Self> {
         let ColumnPair { table, source, target, is_key, may_round, options } = *pair;
-        let quoted = quote(&target.name);
+        let quoted = quote_identifier(&target.name);
         let collation = target.collation.as_deref().filter(|collation| *collation != "binary");
         // Keys that are unique under the source's collation stay unique in a target that has it too.
         let foreign_collation = collation
@@ -226,7 +226,7 @@ impl ColumnCodec {
                 self.fit_fraction(self.format_datetime(value.get()?)?, fraction)?
             }
             TypeClass::Timestamp { fraction } => self.fit_fraction(
-                self.format_datetime(self.options.instant(value.get()?)?)?,
+                self.format_datetime(self.options.to_utc(value.get()?)?)?,
                 fraction,
             )?,
             TypeClass::Time { fraction } => {

@@ -1,7 +1,7 @@
 //! Chooses the MySQL types of the columns that the sink creates.
 
 use anyhow::{Result, ensure};
-use cdc_sink_kit::options::Options;
+use cdc_sink_kit::options::SinkOptions;
 use plugin_sdk::{Column, Shape, Type};
 
 /// InnoDB's limit for an index's key.
@@ -33,13 +33,13 @@ pub fn check_type(text: &str) -> Result<()> {
 pub fn define_columns(
     shape: &Shape,
     columns: &[&Column],
-    options: &Options,
+    options: &SinkOptions,
     exact_collation: Option<&str>,
 ) -> Vec<String> {
     let is_key = |column: &Column| shape.key.contains(&column.name);
     let lengths = fit_lengths(columns, is_key);
     let define = |(column, length): (&Column, Option<u32>)| {
-        let user_type = options.type_of(&shape.name, &column.name);
+        let user_type = options.type_override(&shape.name, &column.name);
         let mut definition =
             user_type.map_or_else(|| sql_type(column, length, is_key(column)), str::to_uppercase);
         if is_key(column) {

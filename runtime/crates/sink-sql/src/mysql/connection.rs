@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result};
-use cdc_mysql_client::{self as mysql_client, within};
-use cdc_sink_kit::options::Options;
+use cdc_mysql_client::{self as mysql_client, with_timeout};
+use cdc_sink_kit::options::SinkOptions;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Opts, OptsBuilder, Row, Value as DriverValue};
 use plugin_sdk::{Column, Shape, Value};
@@ -76,9 +76,11 @@ impl Dialect for MysqlConnection {
         let mut driver = mysql_client::connect(options, "sink").await?;
         let query = driver.query_first("SELECT @@max_allowed_packet, CONNECTION_ID(), VERSION()");
         let (max_allowed_packet, session_id, version): (_, _, String) =
-            within(DEFAULT_TIMEOUT, query).await?.context("the server does not describe itself")?;
+            with_timeout(DEFAULT_TIMEOUT, query)
+                .await?
+                .context("the server does not describe itself")?;
         let query = driver.query("SELECT COLLATION_NAME FROM information_schema.COLLATIONS");
-        let collations: Vec<String> = within(DEFAULT_TIMEOUT, query).await?;
+        let collations: Vec<String> = with_timeout(DEFAULT_TIMEOUT, query).await?;
         let is_available = |exact: &&str| collations.iter().any(|collation| collation == exact);
         Ok(Self {
             driver,
@@ -92,7 +94,7 @@ impl Dialect for MysqlConnection {
     }
 
     async fn server_identity(&mut self) -> Result<String> {
-        Ok(mysql_client::identity(&mut self.driver).await?)
+        Ok(mysql_client::server_identity(&mut self.driver).await?)
     }
 
     fn session_id(&self) -> u64 {
@@ -108,8 +110,9 @@ impl Dialect for MysqlConnection {
         let read_state = async {
             let options = OptsBuilder::from_opts(server.clone());
             let mut driver = mysql_client::connect(options, "sink").await?;
-            let state = within(period, driver.query_first::<Option<String>, _>(&query)).await?;
-            drop(within(period, driver.disconnect()).await);
+            let state =
+                with_timeout(period, driver.query_first::<Option<String>, _>(&query)).await?;
+            drop(with_timeout(period, driver.disconnect()).await);
             anyhow::Ok(state)
         };
         match read_state.await {
@@ -118,7 +121,7 @@ impl Dialect for MysqlConnection {
             )),
             Ok(Some(None)) => SessionState::Active,
             // A server that refuses a second connection has answered.
-            Err(error) if mysql_client::code(&error).is_some() => SessionState::Active,
+            Err(error) if mysql_client::error_code(&error).is_some() => SessionState::Active,
             Ok(None) | Err(_) => SessionState::Lost,
         }
     }
@@ -133,11 +136,11 @@ impl Dialect for MysqlConnection {
             }
             driver.query_drop(format!("DO GET_LOCK({lock}, 5)")).await
         };
-        drop(within(DEFAULT_TIMEOUT, take_over).await);
+        drop(with_timeout(DEFAULT_TIMEOUT, take_over).await);
     }
 
     fn quote(identifier: &str) -> String {
-        mysql_client::quote(identifier)
+        mysql_client::quote_identifier(identifier)
     }
 
     fn sql(part: Sql<'_>) -> String {
@@ -185,8 +188,8 @@ impl Dialect for MysqlConnection {
         mut on_row: impl FnMut(MysqlRow) -> Result<()>,
     ) -> Result<()> {
         let timeout = DEFAULT_TIMEOUT * 10;
-        let mut rows = within(timeout, self.driver.exec_iter(sql, ())).await?;
-        while let Some(row) = within(timeout, rows.next()).await? {
+        let mut rows = with_timeout(timeout, self.driver.exec_iter(sql, ())).await?;
+        while let Some(row) = with_timeout(timeout, rows.next()).await? {
             on_row(row.into())?;
         }
         Ok(())
@@ -238,7 +241,12 @@ impl Dialect for MysqlConnection {
         catalog::triggers(&mut self.driver, table).await
     }
 
-    fn define_columns(&self, shape: &Shape, columns: &[&Column], options: &Options) -> Vec<String> {
+    fn define_columns(
+        &self,
+        shape: &Shape,
+        columns: &[&Column],
+        options: &SinkOptions,
+    ) -> Vec<String> {
         column_types::define_columns(shape, columns, options, self.exact_collation)
     }
 

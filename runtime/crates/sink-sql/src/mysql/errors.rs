@@ -7,9 +7,9 @@ use cdc_sink_kit::RowRejected;
 use crate::dialect::ErrorClass;
 
 pub fn classify(error: &Error) -> Option<ErrorClass> {
-    error.is::<mysql_async::Error>().then(|| match mysql_client::code(error) {
+    error.is::<mysql_async::Error>().then(|| match mysql_client::error_code(error) {
         _ if mysql_client::is_conflict(error) => ErrorClass::Conflict,
-        _ if mysql_client::passes(error) => ErrorClass::Transient,
+        _ if mysql_client::is_transient(error) => ErrorClass::Transient,
         // TiDB's limits on a transaction and on a query's memory, a full binlog cache, and group
         // replication's limit.
         Some(8004 | 8001 | 8175 | 1197 | 3100) => ErrorClass::TransactionTooLarge,

@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use cdc_core::RunContext;
 use cdc_core::config::Secret;
 use cdc_mysql_client as mysql_client;
-use cdc_sink_kit::options::{self, Options};
+use cdc_sink_kit::options::{self, SinkOptions};
 use cdc_sink_kit::{BuiltSink, SinkConnector};
 use plugin_sdk::TableName;
 use schemars::JsonSchema;
@@ -46,21 +46,22 @@ struct MysqlSinkConfig {
 
 pub const CONNECTOR: SinkConnector = SinkConnector {
     name: "mysql",
-    schema: |schema| options::Keys::schema(schema.with::<MysqlSinkConfig>()),
+    schema: |schema| options::CommonSettings::schema(schema.with::<MysqlSinkConfig>()),
     configure: |mut section| {
-        let (options, config) = (options::Keys::take_from(&mut section)?, section.read()?);
+        let (options, config) =
+            (options::CommonSettings::take_from(&mut section)?, section.read()?);
         Ok(options.into_config(|options, run| build(config, options, run)))
     },
 };
 
 fn build(
     config: MysqlSinkConfig,
-    (options, ca_pem): (Options, Option<Vec<u8>>),
+    (options, ca_pem): (SinkOptions, Option<Vec<u8>>),
     run: &RunContext,
 ) -> Result<BuiltSink> {
     let MysqlSinkConfig { url, user, password, database, table, allow_rounding, allow_triggers } =
         config;
-    let server = mysql_client::login(&url, (user.as_deref(), password.as_ref()), ca_pem)?;
+    let server = mysql_client::connect_options(&url, (user.as_deref(), password.as_ref()), ca_pem)?;
     let url_database = server.db_name().filter(|name| !name.is_empty());
     let single_database = url_database.or(database.as_deref().filter(|name| !name.contains('{')));
     let settings = SinkSettings {

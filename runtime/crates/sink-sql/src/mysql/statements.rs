@@ -1,6 +1,6 @@
 //! Writes MySQL's form of the statements that standard SQL lacks.
 
-use cdc_mysql_client::quote;
+use cdc_mysql_client::quote_identifier;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::connection::MysqlConnection;
@@ -14,7 +14,7 @@ const POSITION_COLUMNS: &str =
 pub fn render(part: Sql<'_>) -> String {
     match part {
         Sql::ListSchemas => "SHOW DATABASES".into(),
-        Sql::ListTables { schema } => format!("SHOW TABLES FROM {}", quote(schema)),
+        Sql::ListTables { schema } => format!("SHOW TABLES FROM {}", quote_identifier(schema)),
         Sql::CreateSchema { schema } => format!("CREATE DATABASE IF NOT EXISTS {schema}"),
         Sql::CreateTable { table, definition } => {
             format!(
@@ -25,7 +25,7 @@ pub fn render(part: Sql<'_>) -> String {
             format!("RENAME TABLE {} TO {}", quote_table(old), quote_table(new))
         }
         Sql::DropTrigger { table, trigger } => {
-            format!("DROP TRIGGER {}.{trigger}", quote(&table.schema))
+            format!("DROP TRIGGER {}.{trigger}", quote_identifier(&table.schema))
         }
         Sql::UpsertClause { columns, .. } => {
             let assignments = join(columns, ", ", |column| format!("{column} = VALUES({column})"));

@@ -10,7 +10,7 @@ use plugin_sdk::TableName;
 use tracing::info;
 
 use super::readers::{ChunkMessage, ChunkReader, read_in_parallel};
-use super::{Emitter, Limits, LogPosition, TableState};
+use super::{Emitter, LogPosition, SnapshotLimits, TableState};
 
 /// A database with a change log, whose tables can be read in chunks with no lock.
 ///
@@ -117,7 +117,7 @@ pub enum RoundOutcome {
 }
 
 /// Runs the source until it is finished, fails, or is shut down.
-pub fn run<'b, S: SnapshotSource<'b>>(source: &mut S, limits: Limits) -> Result<()> {
+pub fn run<'b, S: SnapshotSource<'b>>(source: &mut S, limits: SnapshotLimits) -> Result<()> {
     let outcome = Driver { source, limits, connections: Vec::new(), rounds: 0 }.run();
     // What came before an error is valid, and is delivered.
     outcome.and(source.emitter().flush())
@@ -134,7 +134,7 @@ pub fn truncate_if_pending<'b>(
 
 struct Driver<'s, 'b, S: SnapshotSource<'b>> {
     source: &'s mut S,
-    limits: Limits,
+    limits: SnapshotLimits,
     connections: Vec<Connection<'b, S>>,
     /// Counts rounds, so that the tables which are read alone take turns.
     rounds: usize,

@@ -24,12 +24,12 @@ const DEFAULT_CONNECTIONS: u8 = 4;
 
 /// The size of a snapshot round.
 #[derive(Clone, Copy)]
-pub struct Limits {
+pub struct SnapshotLimits {
     pub chunk_rows: u32,
     pub connections: usize,
 }
 
-impl Limits {
+impl SnapshotLimits {
     /// Validates the settings `chunk_rows` and `copy_connections`.
     pub fn new(
         chunk_rows: Option<u32>,

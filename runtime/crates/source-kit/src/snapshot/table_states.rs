@@ -208,9 +208,10 @@ impl<S: TableState> TableStates<S> {
         for name in std::mem::take(&mut self.dirty) {
             let key = serde_json::to_string(&name)?;
             if let Some(shape) = self.former_shapes.get(&name) {
-                batcher.note(format!("{FORMER_SHAPE_PREFIX}{key}"), serde_json::to_string(shape)?);
+                batcher
+                    .set_note(format!("{FORMER_SHAPE_PREFIX}{key}"), serde_json::to_string(shape)?);
             }
-            batcher.note(key, serde_json::to_string(&self.get(&name))?);
+            batcher.set_note(key, serde_json::to_string(&self.get(&name))?);
         }
         Ok(())
     }

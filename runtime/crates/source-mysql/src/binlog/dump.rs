@@ -7,7 +7,7 @@ use std::{fmt, io};
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use cdc_core::RESYNC;
 use cdc_mysql_client as mysql_client;
-use cdc_mysql_client::within;
+use cdc_mysql_client::with_timeout;
 use futures_util::{FutureExt, StreamExt};
 use mysql_async::binlog::events::{Event, TransactionPayloadEvent};
 use mysql_async::binlog::{BinlogChecksumAlg, EventType};
@@ -120,7 +120,9 @@ impl BinlogDump {
             .map(Option::transpose)
             .transpose()?;
         if ready.is_none() && waits {
-            ready = Some(runtime.block_on(within(*timeout, stream.next().map(Option::transpose)))?);
+            ready = Some(
+                runtime.block_on(with_timeout(*timeout, stream.next().map(Option::transpose)))?,
+            );
         }
         let ended = || mysql_async::Error::from(io::Error::other("the server ended the binlog"));
         Ok(ready.map(|event| event.ok_or_else(ended)).transpose()?)
@@ -181,7 +183,7 @@ fn advance(offset: u64, end: u32) -> u64 {
 }
 
 fn with_remedy(error: Error) -> Error {
-    if mysql_client::code(&error) != Some(CANNOT_SEND) {
+    if mysql_client::error_code(&error) != Some(CANNOT_SEND) {
         return error;
     }
     let cause = error.root_cause().to_string();

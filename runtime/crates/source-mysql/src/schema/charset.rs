@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use cdc_mysql_client::quote;
+use cdc_mysql_client::quote_identifier;
 use encoding_rs::{Encoding, GB18030, UTF_8, UTF_16BE, UTF_16LE};
 
 use crate::server::{Server, Session};
@@ -77,7 +77,8 @@ impl CharsetLoader<'_> {
                  AND d.n BETWEEN 48 AND 57",
             );
         }
-        let converted = format!("CONVERT(CHAR(code USING {}) USING utf8mb4)", quote(name));
+        let converted =
+            format!("CONVERT(CHAR(code USING {}) USING utf8mb4)", quote_identifier(name));
         let session = self.session.as_mut().context("there is no server to ask")?;
         let rows: Vec<(u32, Option<String>)> = session.rows(&format!(
             "{BYTE_VALUES_CTE} SELECT code, {converted} FROM ({}) codes",

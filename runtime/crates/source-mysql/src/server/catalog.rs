@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail};
 use cdc_mysql_client as mysql_client;
-use cdc_mysql_client::{quote, text_literal};
+use cdc_mysql_client::{quote_identifier, text_literal};
 use mysql_async::Row;
 use plugin_sdk::TableName;
 use plugin_sdk::names::same_but_for_case;
@@ -33,7 +33,7 @@ pub struct CatalogTable {
 }
 
 pub fn quote_table(name: &TableName) -> String {
-    format!("{}.{}", quote(&name.schema), quote(&name.table))
+    format!("{}.{}", quote_identifier(&name.schema), quote_identifier(&name.table))
 }
 
 /// The tables that the user can see.
@@ -66,7 +66,7 @@ pub fn describe(session: &mut Session, name: &TableName) -> Result<Option<Catalo
          SHOW FULL COLUMNS FROM {table}; SHOW INDEX FROM {table}"
     )) {
         Err(error)
-            if matches!(mysql_client::code(&error), Some(NO_SUCH_SCHEMA | NO_SUCH_TABLE)) =>
+            if matches!(mysql_client::error_code(&error), Some(NO_SUCH_SCHEMA | NO_SUCH_TABLE)) =>
         {
             return Ok(None);
         }

@@ -3,7 +3,7 @@
 use anyhow::{Error, Result};
 use cdc_core::findings::Findings;
 use cdc_mysql_client as mysql_client;
-use cdc_mysql_client::quote;
+use cdc_mysql_client::quote_identifier;
 use mysql_async::Row;
 use plugin_sdk::TableName;
 
@@ -155,7 +155,7 @@ pub fn check_coverage(
 }
 
 pub fn is_denied(error: &Error) -> bool {
-    matches!(mysql_client::code(error), Some(1044 | 1045 | 1142 | 1143 | 1227))
+    matches!(mysql_client::error_code(error), Some(1044 | 1045 | 1142 | 1143 | 1227))
 }
 
 pub fn report_binlog_denied(session: &mut Session, findings: &mut Findings) -> Result<()> {
@@ -215,7 +215,7 @@ pub fn check_table(
             ),
             &format!(
                 "ALTER TABLE {table} DROP FOREIGN KEY {};\nALTER TABLE {table} ADD {clause};",
-                quote(key)
+                quote_identifier(key)
             ),
         );
     }
@@ -224,5 +224,9 @@ pub fn check_table(
 fn grant_statement(session: &mut Session, privileges: &str, object: &str) -> Result<String> {
     let account: String = session.row("SELECT CURRENT_USER()")?;
     let (user, host) = account.rsplit_once('@').unwrap_or((&account, "%"));
-    Ok(format!("GRANT {privileges} ON {object} TO {}@{};", quote(user), quote(host)))
+    Ok(format!(
+        "GRANT {privileges} ON {object} TO {}@{};",
+        quote_identifier(user),
+        quote_identifier(host)
+    ))
 }

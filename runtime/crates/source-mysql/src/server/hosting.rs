@@ -53,7 +53,7 @@ impl Server {
             return Ok(seconds.map_or(Retention::Forever, Retention::Seconds));
         }
         let settings = match session.rows::<Row>(&format!("CALL {SHOW_RETENTION}")) {
-            Err(error) if mysql_client::code(&error) == Some(PROCEDURE_DENIED) => {
+            Err(error) if mysql_client::error_code(&error) == Some(PROCEDURE_DENIED) => {
                 return Ok(Retention::Unknown);
             }
             settings => settings?,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result};
 use cdc_core::Shutdown;
 use cdc_mysql_client as mysql_client;
-use cdc_mysql_client::within;
+use cdc_mysql_client::with_timeout;
 use mysql_async::prelude::{FromRow, Queryable};
 use mysql_async::{BinlogStream, BinlogStreamRequest, Conn, OptsBuilder, Row};
 use tokio::runtime::{Builder, Runtime};
@@ -62,8 +62,8 @@ impl Session {
             .stmt_cache_size(2)
             .setup(SETUP.into());
         let mut connection = runtime.block_on(mysql_client::connect(options, "source"))?;
-        let identity = mysql_client::identity(&mut connection);
-        let identity = runtime.block_on(within(login.timeout, identity))?;
+        let identity = mysql_client::server_identity(&mut connection);
+        let identity = runtime.block_on(with_timeout(login.timeout, identity))?;
         Ok(Self { connection, runtime, timeout: login.timeout, identity })
     }
 
@@ -90,15 +90,15 @@ impl Session {
             }
             Ok(results)
         };
-        self.runtime.block_on(within(self.timeout, read))
+        self.runtime.block_on(with_timeout(self.timeout, read))
     }
 
     /// Uses the binary protocol, where floats keep all their digits.
     pub fn each_row(&mut self, sql: &str, mut take: impl FnMut(Row) -> Result<()>) -> Result<()> {
         let timeout = self.timeout.max(ROW_TIMEOUT);
         self.runtime.block_on(async {
-            let mut rows = within(timeout, self.connection.exec_iter(sql, ())).await?;
-            while let Some(row) = within(timeout, rows.next()).await? {
+            let mut rows = with_timeout(timeout, self.connection.exec_iter(sql, ())).await?;
+            while let Some(row) = with_timeout(timeout, rows.next()).await? {
                 take(row)?;
             }
             anyhow::Ok(())
@@ -119,7 +119,7 @@ impl Session {
         self,
         request: BinlogStreamRequest,
     ) -> Result<(BinlogStream, InterruptibleRuntime)> {
-        let stream = within(self.timeout, self.connection.get_binlog_stream(request));
+        let stream = with_timeout(self.timeout, self.connection.get_binlog_stream(request));
         Ok((self.runtime.block_on(stream)?, self.runtime))
     }
 }

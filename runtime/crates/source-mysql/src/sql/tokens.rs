@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use cdc_mysql_client::quote;
+use cdc_mysql_client::quote_identifier;
 
 const ANSI_QUOTES: u64 = 1 << 2;
 const NO_BACKSLASH_ESCAPES: u64 = 1 << 20;
@@ -30,7 +30,7 @@ impl fmt::Display for Token {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Word(word) => f.write_str(word),
-            Self::Name(name) => f.write_str(&quote(name)),
+            Self::Name(name) => f.write_str(&quote_identifier(name)),
             Self::Text(text) => write!(f, "'{}'", text.replace('\'', "''")),
             Self::Symbol(symbol) => write!(f, "{symbol}"),
         }

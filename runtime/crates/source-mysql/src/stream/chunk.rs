@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, Result, bail};
-use cdc_mysql_client::quote;
+use cdc_mysql_client::quote_identifier;
 use cdc_source_kit::snapshot::{ChunkReader, RowSender, after_key_condition};
 use mysql_async::Value as Sql;
 use plugin_sdk::{TableName, Value};
@@ -62,13 +62,13 @@ impl Chunk {
     /// by.
     fn query(&self, key: &[usize]) -> String {
         let columns = &self.table.definition.columns;
-        let name = |index: &usize| quote(&columns[*index].name);
+        let name = |index: &usize| quote_identifier(&columns[*index].name);
         let shown = columns.iter().map(|column| match column.kind {
             ColumnType::Uuid | ColumnType::Inet6 => {
-                format!("CAST({} AS BINARY(16))", quote(&column.name))
+                format!("CAST({} AS BINARY(16))", quote_identifier(&column.name))
             }
-            ColumnType::Inet4 => format!("CAST({} AS BINARY(4))", quote(&column.name)),
-            _ => quote(&column.name),
+            ColumnType::Inet4 => format!("CAST({} AS BINARY(4))", quote_identifier(&column.name)),
+            _ => quote_identifier(&column.name),
         });
         let number = |index: &usize| format!("CAST({} AS UNSIGNED)", name(index));
         let numbers = key.iter().map(|index| match columns[*index].kind {

@@ -198,5 +198,5 @@ fn commit_time(transaction: &Transaction) -> Option<Timestamp> {
 }
 
 fn is_transient(error: &Error) -> bool {
-    mysql_client::passes(error) || mysql_client::code(error) == Some(TABLE_WAS_REBUILT)
+    mysql_client::is_transient(error) || mysql_client::error_code(error) == Some(TABLE_WAS_REBUILT)
 }

@@ -130,7 +130,7 @@ impl MysqlStream<'_> {
         shape.moved_from = self.emitter.tables.edit(name)?.moved_from.clone();
         if shape != old.shape(name) {
             self.emitter.drain()?;
-            self.emitter.batcher.altered_table(&shape, self.emitter.position.to_json()?)?;
+            self.emitter.batcher.push_altered_table(&shape, self.emitter.position.to_json()?)?;
         }
         self.layouts.clear();
         let state = self.emitter.tables.edit(name)?;
@@ -156,7 +156,7 @@ impl MysqlStream<'_> {
         let diff = diff_without_old_schema(&new, &std::mem::take(&mut state.alterations));
         let mut shape = diff.shape(name, &new);
         shape.moved_from = state.moved_from.take();
-        self.emitter.batcher.new_table(&shape)?;
+        self.emitter.batcher.push_new_table(&shape)?;
         state.definition = Some(new);
         if std::mem::take(&mut state.owes_truncate) {
             let is_copied_again = state.snapshot.is_some();
@@ -235,7 +235,7 @@ impl MysqlStream<'_> {
             state.owes_truncate = state.is_unread;
             return Ok(state.is_unread);
         };
-        self.emitter.batcher.change(
+        self.emitter.batcher.push_change(
             self.writer.truncate(&TableNameJson::new(name, &definition.key)?, is_copied_again)?,
         )?;
         Ok(true)

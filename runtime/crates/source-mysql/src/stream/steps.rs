@@ -103,7 +103,7 @@ impl<'b> SnapshotSource<'b> for MysqlStream<'b> {
     fn send_rows(&mut self, Chunk { table, .. }: &Chunk, rows: &[String]) -> Result<()> {
         record_bad_dates(&mut self.emitter.tables, table)?;
         rows.iter().try_for_each(|row| {
-            self.emitter.batcher.change(self.writer.snapshot_row(&table.names, row)?)
+            self.emitter.batcher.push_change(self.writer.snapshot_row(&table.names, row)?)
         })
     }
 

@@ -151,7 +151,7 @@ impl MysqlStream<'_> {
                 continue;
             }
             if !awaits_snapshot {
-                self.emitter.batcher.change(line)?;
+                self.emitter.batcher.push_change(line)?;
             }
             *delivery.partial(&mut self.emitter.position.partial).count(&table.name) += 1;
             self.emitter.flush_if_full(false)?;

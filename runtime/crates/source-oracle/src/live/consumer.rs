@@ -122,7 +122,7 @@ impl ChangeConsumer for LiveConsumer<'_, '_> {
     }
 
     fn send(&mut self, table: &CapturedTable, event: Option<&str>) -> Result<()> {
-        event.map(|event| self.emitter.batcher.change(event)).transpose()?;
+        event.map(|event| self.emitter.batcher.push_change(event)).transpose()?;
         *self.counts.entry(id(table)).or_default() += 1;
         self.recorder.count_row();
         Ok(())

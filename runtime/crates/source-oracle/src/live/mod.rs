@@ -157,7 +157,7 @@ impl LiveSource {
             .tables()
             .filter(|table| new_tables.contains(&table.shape.name))
         {
-            batcher.new_table(&table.shape)?;
+            batcher.push_new_table(&table.shape)?;
         }
         if recorder.is_enabled() {
             for (name, state) in table_states.captured() {

@@ -260,7 +260,7 @@ fn probe_miner(miner: &mut Miner, server: &Server, findings: &mut Findings) {
         }
         is_known
     });
-    if findings.note(tried).is_some() && findings.faults().count() == faults {
+    if findings.fault_if_error(tried).is_some() && findings.faults().count() == faults {
         findings.passed("LogMiner runs");
     }
 }

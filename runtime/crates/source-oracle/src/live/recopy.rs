@@ -72,7 +72,9 @@ impl RedoStream<'_> {
             return Ok(());
         }
         info!("{name} will be copied again, as {cause}");
-        self.emitter.batcher.change(self.components.decoder.writer.snapshot_truncate(table)?)?;
+        self.emitter
+            .batcher
+            .push_change(self.components.decoder.writer.snapshot_truncate(table)?)?;
         self.recorder.cut(name, None, true)
     }
 

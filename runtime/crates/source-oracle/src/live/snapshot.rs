@@ -107,14 +107,14 @@ impl<'o> SnapshotSource<'o> for RedoStream<'o> {
         let decoder = &mut self.components.decoder;
         let table = decoder.assembler.catalog.get(&name.schema, &name.table);
         let table = table.with_context(|| format!("{name} is not captured"))?;
-        self.emitter.batcher.change(decoder.writer.snapshot_truncate(table)?)
+        self.emitter.batcher.push_change(decoder.writer.snapshot_truncate(table)?)
     }
 
     fn send_rows(&mut self, Chunk { table, scn, time, .. }: &Chunk, rows: &[String]) -> Result<()> {
         let (name, writer) = (&table.shape.name, &mut self.components.decoder.writer);
         let millis = writer.millis(time)?;
         for row in rows {
-            self.emitter.batcher.change(writer.copied_row(table, row, *scn, &millis)?)?;
+            self.emitter.batcher.push_change(writer.copied_row(table, row, *scn, &millis)?)?;
             self.recorder.row(name, *scn, time, row)?;
         }
         if !table.key.is_empty() {

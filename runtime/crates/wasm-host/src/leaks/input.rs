@@ -21,7 +21,7 @@ pub struct StageInput {
 impl StageInput {
     pub fn add_shapes(&mut self, shapes: &[Shape]) {
         if !self.hiding.is_empty() {
-            shapes.iter().for_each(|shape| self.tables.note(shape));
+            shapes.iter().for_each(|shape| self.tables.insert(shape));
         }
         self.unchecked.extend_from_slice(shapes);
     }

@@ -19,7 +19,7 @@ const MAX_DEPTH: usize = 100;
 pub trait TargetReader {
     /// The row as [`scan`](Self::scan) would return it after the sink had written it. If the target
     /// would reject the row, the result must equal no stored row.
-    fn image(&self, row: &Row) -> ComparableRow;
+    fn comparable_row(&self, row: &Row) -> ComparableRow;
 
     /// Whether a repair should delete differing rows before it writes them again. That is for
     /// targets where they could collide in a unique index, and lose nothing by being deleted.

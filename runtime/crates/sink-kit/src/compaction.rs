@@ -13,7 +13,7 @@ use crate::RowRejected;
 #[derive(Debug)]
 pub enum Action<'a> {
     /// Insert or replace the row. Columns that it lacks become NULL.
-    Put(Row<'a>),
+    Upsert(Row<'a>),
     /// Update only the columns that are present. The row must exist.
     Patch(Row<'a>),
     Delete(Row<'a>),
@@ -28,7 +28,7 @@ pub enum Step<'a> {
     /// Actions on distinct keys, which may be applied in any order.
     Keyed(Actions<'a>),
     /// Change a row's key, and keep the stored values of the columns that `after` lacks.
-    Move { before: Row<'a>, after: Row<'a> },
+    ChangeKey { before: Row<'a>, after: Row<'a> },
     /// Delete the rows that have these values, or all rows if there are no values.
     Truncate(Row<'static>),
     /// Insert rows into a keyless table.
@@ -52,18 +52,18 @@ pub struct Compactor {
 impl Action<'_> {
     pub fn row(&self) -> &Row<'_> {
         match self {
-            Self::Put(row) | Self::Patch(row) | Self::Delete(row) => row,
+            Self::Upsert(row) | Self::Patch(row) | Self::Delete(row) => row,
         }
     }
 }
 
 impl Compactor {
     /// Registers a table's shape, which must happen before its rows are compacted.
-    pub fn note(&mut self, shape: &Shape) {
+    pub fn set_shape(&mut self, shape: &Shape) {
         self.shapes.insert(&shape.name, shape.clone());
     }
 
-    pub fn fold<'a>(
+    pub fn compact<'a>(
         &self,
         events: impl Iterator<Item = Result<Event<'a>>>,
     ) -> Result<Compacted<'a>> {
@@ -124,22 +124,22 @@ fn compact_keyed<'a>(
     match (removed, written) {
         (removed, Some((key, mut row))) if !is_complete => {
             let earlier = actions.get(removed.as_ref().map_or(&key, |(old, _)| old));
-            if let Some(Action::Put(earlier) | Action::Patch(earlier)) = earlier {
+            if let Some(Action::Upsert(earlier) | Action::Patch(earlier)) = earlier {
                 row.fill_from(earlier);
             }
             match (earlier, removed) {
-                (Some(Action::Delete(_)), _) => bail!(missing_row(shape, &row)),
-                (Some(Action::Put(_)), removed) => {
+                (Some(Action::Delete(_)), _) => bail!(missing_row_error(shape, &row)),
+                (Some(Action::Upsert(_)), removed) => {
                     actions.extend(removed.map(|(old, before)| (old, Action::Delete(before))));
-                    actions.insert(key, Action::Put(row));
+                    actions.insert(key, Action::Upsert(row));
                 }
-                (_, Some((_, before))) => moved = Some(Step::Move { before, after: row }),
+                (_, Some((_, before))) => moved = Some(Step::ChangeKey { before, after: row }),
                 (_, None) => drop(actions.insert(key, Action::Patch(row))),
             }
         }
         (removed, written) => {
             actions.extend(removed.map(|(key, row)| (key, Action::Delete(row))));
-            actions.extend(written.map(|(key, row)| (key, Action::Put(row))));
+            actions.extend(written.map(|(key, row)| (key, Action::Upsert(row))));
         }
     }
     steps.extend((!actions.is_empty()).then_some(Step::Keyed(actions)).into_iter().chain(moved));
@@ -170,7 +170,7 @@ pub fn first_missing_column<'s>(shape: &'s Shape, row: &Row) -> Option<&'s Colum
 }
 
 /// Names a row for a message, as in `SHOP.ORDERS (ORDER_ID=7)`.
-pub fn describe(shape: &Shape, row: &Row) -> String {
+pub fn describe_row(shape: &Shape, row: &Row) -> String {
     let parts = row
         .iter()
         .filter(|(name, _)| shape.key.is_empty() || shape.key.iter().any(|key| key == name));
@@ -179,10 +179,10 @@ pub fn describe(shape: &Shape, row: &Row) -> String {
 }
 
 /// The error for a partial update of a row that is not in the target.
-pub fn missing_row(shape: &Shape, row: &Row) -> RowRejected {
+pub fn missing_row_error(shape: &Shape, row: &Row) -> RowRejected {
     RowRejected(format!(
         "{} is not in the target, and its update does not carry {}. Put the row there, or {RESYNC}",
-        describe(shape, row),
+        describe_row(shape, row),
         shape.first_absent(row).map_or("every column", |column| &column.name)
     ))
 }
@@ -198,7 +198,7 @@ mod tests {
         let columns = ["K", "V", "LOB"].map(|name| Column::new(name, Type::Integer));
         let mut compactor = Compactor::default();
         let name = TableName::new("S", "T");
-        compactor.note(&Shape::new(name, vec!["K".into()], columns.into()));
+        compactor.set_shape(&Shape::new(name, vec!["K".into()], columns.into()));
         let image = |values: &str| {
             let members = ["K", "V", "LOB"]
                 .iter()
@@ -222,18 +222,18 @@ mod tests {
             format!(r#"{{"op":"{op}","schema":"S","table":"T","before":{before},"after":{after}}}"#)
         };
         let lines: Vec<String> = changes.iter().map(line).collect();
-        let compacted = compactor.fold(lines.iter().map(|line| Event::parse(line)))?;
+        let compacted = compactor.compact(lines.iter().map(|line| Event::parse(line)))?;
         let values =
             |row: &Row| row.iter().map(|(_, value)| value.json()).collect::<Vec<_>>().join(" ");
         let show = |step: &Step| match step {
             Step::Keyed(actions) => (actions.values())
                 .map(|action| match action {
-                    Action::Put(row) => format!("put {}", values(row)),
+                    Action::Upsert(row) => format!("put {}", values(row)),
                     Action::Patch(row) => format!("patch {}", values(row)),
                     Action::Delete(row) => format!("delete {}", row.exact("K").unwrap()),
                 })
                 .collect(),
-            Step::Move { after, .. } => vec![format!("move {}", values(after))],
+            Step::ChangeKey { after, .. } => vec![format!("move {}", values(after))],
             other => vec![format!("{other:?}")],
         };
         Ok(compacted.tables[0].iter().flat_map(show).collect())

@@ -13,15 +13,15 @@ use plugin_sdk::{Event, Head, Op, RESYNC, Row, Shape, TableMap, TableName, compa
 
 /// A longer transaction is netted in parts.
 const PART_BYTES: usize = 32 << 20;
-/// The entry of `taken` that holds its transaction's id. No row's key is empty.
+/// The entry of `key_holders` that holds its transaction's id. No row's key is empty.
 const TRANSACTION_ENTRY: &[u8] = b"";
-/// What `taken` holds for a key that its only holder has given up.
+/// What `key_holders` holds for a key that its only holder has given up.
 const VACANT: &[u8] = b"";
 
-pub struct Settler {
+pub struct KeyNetter {
     /// The rows that took a key in the latest transaction's earlier parts, by table and key. A key
     /// with no entry has at most one holder.
-    pub taken: PluginState,
+    pub key_holders: PluginState,
     shapes: TableMap<Shape>,
     part: Option<TransactionPart>,
 }
@@ -48,12 +48,12 @@ struct NetRow<'a> {
     displaced: bool,
 }
 
-impl Settler {
-    pub fn new(taken: PluginState) -> Self {
-        Self { taken, shapes: TableMap::default(), part: None }
+impl KeyNetter {
+    pub fn new(key_holders: PluginState) -> Self {
+        Self { key_holders, shapes: TableMap::default(), part: None }
     }
 
-    pub fn settle(&mut self, events: &mut Spool, rekeyed: &TableMap<()>) -> Result<()> {
+    pub fn net_keys(&mut self, events: &mut Spool, rekeyed: &TableMap<()>) -> Result<()> {
         let input = events.take();
         for piece in input.pieces() {
             for line in compact::lines(&piece?) {
@@ -103,10 +103,11 @@ impl Settler {
             return Ok(());
         };
         let continues =
-            self.taken.get(TRANSACTION_ENTRY)?.is_some_and(|id| id == transaction.as_bytes());
+            self.key_holders.get(TRANSACTION_ENTRY)?.is_some_and(|id| id == transaction.as_bytes());
         if may_continue && !continues {
-            self.taken.clear(Vec::new(), None);
-            self.taken.write(vec![(TRANSACTION_ENTRY.into(), Some(transaction.into_bytes()))]);
+            self.key_holders.clear(Vec::new(), None);
+            self.key_holders
+                .write(vec![(TRANSACTION_ENTRY.into(), Some(transaction.into_bytes()))]);
         }
         for (name, indexes) in &lines_by_table {
             let shape = self.shapes.get(&name.schema, &name.table).context("unknown table")?;
@@ -118,17 +119,17 @@ impl Settler {
             let changes = (0..events.len()).map(|index| rules.change(index));
             let NetChanges { mut rows, mut has_conflict } = net_changes(&rules, changes)?;
             let vacated = if may_continue {
-                vacated_entries(shape, &rows, &mut self.taken)?
+                vacated_entries(shape, &rows, &mut self.key_holders)?
             } else {
                 Vec::new()
             };
             if continues {
-                has_conflict |= mark_displaced(shape, &mut rows, &events, &mut self.taken)?;
+                has_conflict |= mark_displaced(shape, &mut rows, &events, &mut self.key_holders)?;
             }
             if may_continue {
-                self.taken
+                self.key_holders
                     .write(vacated.into_iter().map(|entry| (entry, Some(VACANT.into()))).collect());
-                record_new_holders(shape, &rows, &mut self.taken)?;
+                record_new_holders(shape, &rows, &mut self.key_holders)?;
             }
             if has_conflict {
                 let rewritten = rewrite_events(shape, rows, &events)?;
@@ -240,16 +241,16 @@ fn may_be_same_row(shape: &Shape, one: &Row, other: &Row) -> bool {
     })
 }
 
-/// The entries in `taken` for the keys that their only holder gives up.
+/// The entries in `key_holders` for the keys that their only holder gives up.
 fn vacated_entries(
     shape: &Shape,
     rows: &[NetRow],
-    taken: &mut PluginState,
+    key_holders: &mut PluginState,
 ) -> Result<Vec<Vec<u8>>> {
     let mut entries = Vec::new();
     for key in rows.iter().filter(|row| row.changes_key()).filter_map(NetRow::old_key) {
         let entry = entry_key(shape, key);
-        if taken.get(&entry)?.is_none() {
+        if key_holders.get(&entry)?.is_none() {
             entries.push(entry);
         }
     }
@@ -258,11 +259,11 @@ fn vacated_entries(
 
 /// Records the rows that took a key. One that takes a vacant key overwrites no other row, so it
 /// needs no entry and may give the key up again.
-fn record_new_holders(shape: &Shape, rows: &[NetRow], taken: &mut PluginState) -> Result<()> {
+fn record_new_holders(shape: &Shape, rows: &[NetRow], key_holders: &mut PluginState) -> Result<()> {
     for (key, row) in rows.iter().filter(|row| row.changes_key()).flat_map(|row| &row.after) {
         let entry = entry_key(shape, key);
-        let is_vacant = taken.get(&entry)?.is_some_and(|holder| holder == VACANT);
-        taken.write(vec![(entry, (!is_vacant).then(|| row.to_json().into()))]);
+        let is_vacant = key_holders.get(&entry)?.is_some_and(|holder| holder == VACANT);
+        key_holders.write(vec![(entry, (!is_vacant).then(|| row.to_json().into()))]);
     }
     Ok(())
 }
@@ -272,14 +273,16 @@ fn mark_displaced(
     shape: &Shape,
     rows: &mut [NetRow],
     events: &[Event],
-    taken: &mut PluginState,
+    key_holders: &mut PluginState,
 ) -> Result<bool> {
     let retaken: HashSet<String> =
         rows.iter().filter(|row| row.changes_key()).filter_map(NetRow::new_key).cloned().collect();
     for row in rows.iter_mut() {
         let Some((key, before)) = &row.before else { continue };
         let entry = entry_key(shape, key);
-        let Some(holder) = taken.get(&entry)?.filter(|holder| holder != VACANT) else { continue };
+        let Some(holder) = key_holders.get(&entry)?.filter(|holder| holder != VACANT) else {
+            continue;
+        };
         row.displaced = !may_be_same_row(shape, &Row::parse(str::from_utf8(&holder)?)?, before);
         if !row.displaced {
             // The row that it may have overwritten has had no event, so it cannot be put back.
@@ -291,7 +294,7 @@ fn mark_displaced(
                 events[row.last_event].describe()
             );
             let kept_row = row.after.as_ref().filter(|_| !row.changes_key());
-            taken.write(vec![(entry, kept_row.map(|(_, after)| after.to_json().into()))]);
+            key_holders.write(vec![(entry, kept_row.map(|(_, after)| after.to_json().into()))]);
         }
     }
     Ok(rows.iter().any(|row| row.displaced))

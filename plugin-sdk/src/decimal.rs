@@ -95,7 +95,7 @@ impl FromValue for Decimal {
 
 impl From<Decimal> for Value<'_> {
     fn from(number: Decimal) -> Self {
-        Self::checked(number.to_string())
+        Self::from_valid_json(number.to_string())
     }
 }
 

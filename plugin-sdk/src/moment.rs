@@ -208,7 +208,7 @@ impl FromValue for Moment {
 
 impl From<Moment> for Value<'_> {
     fn from(moment: Moment) -> Self {
-        Self::checked(format!("\"{moment}\""))
+        Self::from_valid_json(format!("\"{moment}\""))
     }
 }
 

@@ -82,7 +82,7 @@ impl<'a> Row<'a> {
         let start = scanner.position();
         let mut fields = Vec::with_capacity(USUAL_COLUMNS);
         scanner.object(|scanner, name| {
-            fields.push((name, Value::checked(scanner.value()?)));
+            fields.push((name, Value::from_valid_json(scanner.value()?)));
             Ok(())
         })?;
         Ok(Self { fields, json: scanner.since(start), is_unchanged: true })
@@ -96,7 +96,7 @@ impl<'a> Row<'a> {
         let end = items_end(bytes, after(bytes, at, "{")?, "}", |start| {
             add_short_members(text, start, &mut fields).or_else(|| {
                 let member = member(text, start)?;
-                fields.push((member.name.into(), Value::checked(member.json)));
+                fields.push((member.name.into(), Value::from_valid_json(member.json)));
                 Some(member.end)
             })
         })?;
@@ -122,7 +122,8 @@ impl<'a> Row<'a> {
             names.iter().try_fold(first, |at, name| {
                 let start = if at == first { at } else { after(bytes, at, ",")? };
                 let end = value_end(values, start)?;
-                fields.push((name.as_ref().into(), Value::checked(values.get(start..end)?)));
+                fields
+                    .push((name.as_ref().into(), Value::from_valid_json(values.get(start..end)?)));
                 Some(end)
             })
         });
@@ -376,7 +377,7 @@ fn add_short_members<'a>(text: &'a str, at: usize, fields: &mut Vec<Field<'a>>) 
     let (mut next, mut count) = (at, 0);
     for slot in fields.spare_capacity_mut() {
         let Some(member) = scalar_member::<true>(text, next) else { break };
-        slot.write((member.name.into(), Value::checked(member.json)));
+        slot.write((member.name.into(), Value::from_valid_json(member.json)));
         (next, count) = (member.end + 1, count + 1);
         if text.as_bytes().get(member.end) != Some(&b',') {
             break;

@@ -15,8 +15,8 @@ const PIECE_BYTES: usize = 256 << 10;
 /// A plugin that sees whole events.
 ///
 /// What it may assume:
-/// - Events come in commit order, one at a time, and a table's shape comes before its rows, on
-///   every start and whenever it changes.
+/// - Events come in commit order, one at a time, and a table's shape (its columns and key) comes
+///   before its rows, on every start and whenever it changes.
 /// - Around a snapshot a change may repeat: `r`, `c` and `u` are upserts, `d` may name an unknown
 ///   row, and a row in [`State`] is to be trusted over `before`.
 ///
@@ -73,12 +73,12 @@ pub trait Transform: Sized + 'static {
         Traits::default()
     }
 
-    /// Handles one event. An error stops the pipeline, or makes the event a dead letter; what the
-    /// call has emitted or stored does not count.
+    /// Handles one event. An error stops the pipeline, or makes the event a dead letter; what was
+    /// emitted or stored for it does not count.
     fn event(&mut self, event: Event, out: &mut Output, state: &mut State) -> Result<()>;
 
-    /// Called after the last event of each call from the host, which may lie within a transaction.
-    /// An error undoes the whole call.
+    /// The host hands over many events in one call. This follows the last of them, which may lie
+    /// within a transaction. An error undoes all of those events.
     fn end_of_call(&mut self, _out: &mut Output, _state: &mut State) -> Result<()> {
         Ok(())
     }
@@ -153,7 +153,7 @@ impl Output<'_> {
     }
 
     /// Replaces the plugin's [note](Setup::note), which is checkpointed with the events. It is for
-    /// what a plugin with no state must remember of DDL, so set it only on account of a shape.
+    /// what a plugin with no state must remember of DDL, so set it only while handling a shape event.
     pub fn set_note(&mut self, note: &str) {
         self.piece.extend([NOTE_LINE, Value::from(note).json(), "}\n"]);
     }

@@ -50,7 +50,7 @@ impl<'a> Value<'a> {
     /// Checks `json`, which must be one value on one line.
     pub fn parse(json: &'a str) -> Result<Self> {
         let mut scanner = Scanner::new(json);
-        let value = Self::checked(scanner.value()?);
+        let value = Self::from_valid_json(scanner.value()?);
         scanner.end()?;
         Ok(value)
     }
@@ -61,7 +61,7 @@ impl<'a> Value<'a> {
     }
 
     #[inline]
-    pub(crate) fn checked(json: impl Into<Cow<'a, str>>) -> Self {
+    pub(crate) fn from_valid_json(json: impl Into<Cow<'a, str>>) -> Self {
         Self(json.into())
     }
 
@@ -111,10 +111,11 @@ impl<'a> Value<'a> {
 
     /// Like [`text`](Self::text), but equal numbers are spelt the same. Use it for keys.
     pub fn canonical(&self) -> Cow<'_, str> {
-        let unusual =
+        // In a number, only an exponent's letter is above the digits.
+        let may_need_normalizing =
             || self.0.bytes().any(|byte| byte == b'.' || byte > b'9') || same(&*self.0, "-0");
         if self.kind() == Kind::Number
-            && unusual()
+            && may_need_normalizing()
             && let Ok(number) = self.0.parse::<Decimal>()
         {
             return Cow::Owned(number.to_string());
@@ -208,7 +209,7 @@ impl From<&str> for Value<'_> {
     fn from(text: &str) -> Self {
         let mut json = String::with_capacity(text.len() + 2);
         write_string(text, &mut json);
-        Self::checked(json)
+        Self::from_valid_json(json)
     }
 }
 
@@ -220,7 +221,7 @@ impl From<String> for Value<'_> {
 
 impl From<bool> for Value<'_> {
     fn from(value: bool) -> Self {
-        Self::checked(if value { "true" } else { "false" })
+        Self::from_valid_json(if value { "true" } else { "false" })
     }
 }
 
@@ -243,7 +244,7 @@ macro_rules! integers {
 
         impl From<$integer> for Value<'_> {
             fn from(number: $integer) -> Self {
-                Self::checked(itoa::Buffer::new().format(number).to_owned())
+                Self::from_valid_json(itoa::Buffer::new().format(number).to_owned())
             }
         }
     )*};
@@ -270,9 +271,9 @@ macro_rules! floats {
                     <$float>::NEG_INFINITY => "-Infinity".into(),
                     _ if number.is_nan() => "NaN".into(),
                     _ if number == 0.0 || (1e-7..1e21).contains(&number.abs()) => {
-                        Self::checked(number.to_string())
+                        Self::from_valid_json(number.to_string())
                     }
-                    _ => Self::checked(format!("{number:e}")),
+                    _ => Self::from_valid_json(format!("{number:e}")),
                 }
             }
         }

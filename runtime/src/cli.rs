@@ -201,9 +201,14 @@ fn dispatch(
 
 fn perform(command: Command) -> Result<(), Failure> {
     let read = |path: &Path| Definition::read(REGISTRY, path);
+    // For the commands that must refuse what a run would.
+    let read_whole = |path: &Path| {
+        let definition = read(path)?;
+        run::read_http(&definition).map(|_| definition)
+    };
     match command {
         Command::Check(PipelineArguments { pipeline, replay }) => {
-            cdc_engine::check(&read(&pipeline)?, &Options { replay, ..Options::default() })
+            cdc_engine::check(&read_whole(&pipeline)?, &Options { replay, ..Options::default() })
         }
         Command::Record { pipeline, recording } => record(&read(&pipeline)?, &recording),
         Command::Plugin(command) => command.run(),
@@ -211,18 +216,19 @@ fn perform(command: Command) -> Result<(), Failure> {
             arguments: PipelineArguments { pipeline, replay },
             repair,
             take_over,
-        } => cdc_engine::verify(read(&pipeline)?, replay, repair, take_over.into()),
+        } => cdc_engine::verify(read_whole(&pipeline)?, replay, repair, take_over.into()),
         Command::Resync {
             arguments: PipelineArguments { pipeline, replay },
             tables,
             take_over,
-        } => cdc_engine::resync(read(&pipeline)?, replay, &tables, take_over.into()),
+        } => cdc_engine::resync(read_whole(&pipeline)?, replay, &tables, take_over.into()),
         Command::DeadLetters { arguments: PipelineArguments { pipeline, replay }, action } => {
-            let definition = read(&pipeline)?;
             match action {
-                LetterAction::List => cdc_engine::list_dead_letters(&definition),
-                LetterAction::Retry => cdc_engine::retry_dead_letters(definition, replay),
-                LetterAction::Drop => cdc_engine::drop_dead_letters(&definition),
+                LetterAction::List => cdc_engine::list_dead_letters(&read(&pipeline)?),
+                LetterAction::Retry => {
+                    cdc_engine::retry_dead_letters(read_whole(&pipeline)?, replay)
+                }
+                LetterAction::Drop => cdc_engine::drop_dead_letters(&read(&pipeline)?),
             }
         }
         Command::Status { pipeline, json } => status::status(read(&pipeline)?, json),

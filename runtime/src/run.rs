@@ -23,6 +23,8 @@ struct Current {
     /// None while the pipeline is being opened.
     pipeline: Option<(Handle, Monitor)>,
     is_stopping: bool,
+    /// SIGHUP has come while there was no pipeline.
+    wants_reload: bool,
 }
 
 /// With a `terminal`, it may draw a progress bar.
@@ -31,7 +33,7 @@ pub fn run(path: &Path, options: &Options, terminal: Option<Terminal>) -> Result
     handle_signals(current.clone())?;
     loop {
         let (mut pipeline, monitor) = start(path, options, terminal.clone())?;
-        current.lock().pipeline = Some((pipeline.handle(), monitor));
+        current.lock().attach(pipeline.handle(), monitor);
         let outcome = pipeline.wait();
         let mut current = current.lock();
         current.pipeline = None;
@@ -50,8 +52,7 @@ fn start(
     terminal: Option<Terminal>,
 ) -> Result<(Pipeline, Monitor), Failure> {
     let definition = Definition::read(REGISTRY, path)?;
-    let http = definition.file()?.http.filter(|_| options.print.is_none());
-    let http = http.map(Http::read).transpose().map_err(Failure::Config)?;
+    let http = if options.print.is_none() { read_http(&definition)? } else { None };
     let mut monitor = Monitor::new(|position| REGISTRY.describe_position(position));
     let (observer, crash_points) = (monitor.observer(), CrashPoints::from_env());
     let run = RunContext { observer, crash_points, ..RunContext::default() };
@@ -60,6 +61,10 @@ fn start(
     // Printed rows would run into the bar.
     monitor.report_progress(terminal.filter(|_| !(open.prints() && io::stdout().is_terminal())))?;
     Ok((open.start()?, monitor))
+}
+
+pub fn read_http(definition: &Definition) -> Result<Option<Http>, Failure> {
+    definition.file()?.http.map(Http::read).transpose().map_err(Failure::Config)
 }
 
 /// From the first moment on: SIGHUP would end the process until then, and a container's first
@@ -72,9 +77,17 @@ fn handle_signals(current: Arc<Mutex<Current>>) -> Result<()> {
 }
 
 impl Current {
+    fn attach(&mut self, handle: Handle, monitor: Monitor) {
+        if mem::take(&mut self.wants_reload) {
+            handle.reload();
+        }
+        self.pipeline = Some((handle, monitor));
+    }
+
     fn handle(&mut self, signal: i32) {
         let handle = self.pipeline.as_ref().map(|(handle, _)| handle);
         if signal == SIGHUP {
+            self.wants_reload = handle.is_none();
             return handle.into_iter().for_each(Handle::reload);
         }
         let Some(handle) = handle.filter(|handle| handle.has_started()) else {

@@ -46,7 +46,7 @@ fn of_folder(folder: &Path) -> Result<Status> {
             let position =
                 checkpoint.position().map(|position| REGISTRY.describe_position(position));
             status.set_checkpoint(position, &checkpoint.stale);
-            if checkpoint.watermark.is_some() {
+            if checkpoint.batch_end.is_some() {
                 let versions = checkpoint.transforms.iter().map(TransformRecord::version);
                 status.set_transforms(&versions.collect::<Vec<_>>());
             }

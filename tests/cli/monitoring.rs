@@ -229,6 +229,7 @@ fn a_port_that_cannot_be_had_is_named() {
     job.run(&sample()).stops(&["job.toml:7", "cannot listen on", &address]);
     job.edit(&address, "9400");
     job.run(&sample()).refuses(&["job.toml:7", "an address and a port"]);
+    job.call_on("check", &sample()).refuses(&["job.toml:7", "an address and a port"]);
 }
 
 #[test]

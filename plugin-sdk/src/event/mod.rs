@@ -181,7 +181,7 @@ impl<'a> Event<'a> {
 
     /// Limits a truncate to the rows with these values.
     pub fn set_scope(&mut self, scope: &Row) {
-        self.set_member("scope", Some(Value::checked(scope.to_json())));
+        self.set_member("scope", Some(Value::from_valid_json(scope.to_json())));
     }
 
     /// Whether a plugin has [presumed](crate::RowContext::presume) that the targets hold `before`.
@@ -304,7 +304,9 @@ impl<'a> Event<'a> {
     }
 
     fn member(&self, name: &str) -> Option<Value<'_>> {
-        self.members().find(|(member, _)| member == name).map(|(_, json)| Value::checked(json))
+        self.members()
+            .find(|(member, _)| member == name)
+            .map(|(_, json)| Value::from_valid_json(json))
     }
 
     /// Replaces or adds a member of the envelope, or removes it if `value` is `None`.
@@ -349,7 +351,7 @@ pub(crate) fn key_json(names: &[String]) -> Value<'static> {
         write_string(name, &mut json);
     }
     json.push(']');
-    Value::checked(json)
+    Value::from_valid_json(json)
 }
 
 #[cfg(test)]

@@ -122,7 +122,7 @@ impl<'a> Event<'a> {
         let (key, routing) = (line.get(start..end)?, line.get(ROUTING..end)?);
         let start = after(bytes, end, r#","before":"#)?;
         let (before, after, end) = compact::images(line, start, op, |at| Row::compact(line, at))?;
-        let (key, rest) = (Value::checked(key), line.get(end..)?.strip_suffix('}')?.into());
+        let (key, rest) = (Value::from_valid_json(key), line.get(end..)?.strip_suffix('}')?.into());
         Some(Self { op, schema, table, before, after, key, routing, rest })
     }
 
@@ -155,7 +155,7 @@ impl<'a> Event<'a> {
         let Head { op, schema, table } = Head::of(op, schema, table)?;
         let fits = op.fits(before.is_some(), after.is_some());
         ensure!(fits, "the event's before and after do not fit its op {:?}", op.letter());
-        let (key, rest) = (Value::checked(key), rest.into());
+        let (key, rest) = (Value::from_valid_json(key), rest.into());
         Ok(Self { op, schema, table, before, after, key, routing: "", rest })
     }
 }

@@ -21,16 +21,17 @@ impl TableRouter {
         for (rule, sql) in config.rules.iter().zip(conditions) {
             let condition =
                 sql.condition(&router.input).with_context(|| format!("`{}`", rule.r#where))?;
-            let destination = router.destination(&rule.table, config.copy)?;
+            let destination = router.find_or_add_destination(&rule.table, config.copy)?;
             router.rules.push((condition, destination));
         }
-        // A row that meets no rule is never dropped: it stays in its table.
+        // A row that meets no rule is never dropped: with no `default`, it stays in its table.
         let default = config.default.as_deref().or((!config.copy).then_some("{table}"));
-        router.default = default.map(|table| router.destination(table, config.copy)).transpose()?;
+        router.default =
+            default.map(|table| router.find_or_add_destination(table, config.copy)).transpose()?;
         Ok(router)
     }
 
-    fn destination(&mut self, template: &str, copy: bool) -> Result<usize> {
+    fn find_or_add_destination(&mut self, template: &str, copy: bool) -> Result<usize> {
         let (name, mut shape) = (&self.input.name, self.input.clone());
         let table = name.fill(template);
         if same_but_for_case(&table, &name.table) {
@@ -72,12 +73,13 @@ impl TableRouter {
         let choose = |image: &Option<Row>| image.as_ref().map_or(Ok(None), |row| self.choose(row));
         let to = choose(&event.after)?;
         let from = match choose(&event.before) {
-            // A LOB's old value is never logged, and the change that repairs a bad row must get through.
+            // Where the condition fails on the old row, that row's destination counts as unknown: a
+            // LOB's old value is never logged, and an update that repairs a bad value must pass.
             Err(_) if !self.input.key.is_empty() => {
-                return self.route_without_old_row(event, to, out);
+                return self.route_from_unknown_destination(event, to, out);
             }
             Ok(_) if event.op == Op::Update && event.before.is_none() => {
-                return self.route_without_old_row(event, to, out);
+                return self.route_from_unknown_destination(event, to, out);
             }
             from => from?,
         };
@@ -102,7 +104,7 @@ impl TableRouter {
     }
 
     /// The row's old destination is not known, so it is deleted from all but its new one.
-    fn route_without_old_row(
+    fn route_from_unknown_destination(
         &self,
         mut event: Event,
         to: Option<usize>,

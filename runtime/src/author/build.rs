@@ -45,7 +45,7 @@ pub fn run(Arguments { folder }: &Arguments) -> Result<(), Failure> {
 
 fn package_name(folder: &Path) -> Result<String> {
     let path = folder.join("Cargo.toml");
-    let manifest = config::read_plain_text(&path).map_err(|error| {
+    let manifest = config::read_small_text(&path).map_err(|error| {
         anyhow!("{error:#}; name a plugin's folder, or make one with `cdc-run plugin new`")
     })?;
     let manifest: Manifest =

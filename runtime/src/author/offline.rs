@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use cdc_core::event::{Position, Spool, Watermark};
+use cdc_core::event::{BatchEnd, Position, Spool};
 use cdc_core::observer::NoObserver;
 use cdc_core::spill::scratch_folder;
 use cdc_store::{Checkpoint, DeadLetters, Store};
@@ -43,7 +43,7 @@ impl Offline {
         self.chain.accept();
         let layers = self.chain.seal(sequence);
         self.letters.commit()?;
-        self.checkpoint.watermark = Some(Watermark { sequence, position: Position::Null });
+        self.checkpoint.batch_end = Some(BatchEnd { sequence, position: Position::Null });
         if !layers.is_empty() {
             self.store.save(&self.checkpoint, &layers)?;
         }

@@ -12,12 +12,22 @@ use anyhow::{Context, Result, ensure};
 use cdc_core::config::TableSelector;
 use cdc_core::event::{TableShapes, check_size};
 use plugin_sdk::{Event, Op, Row, Shape, TableMap, TableName, Value};
+use schemars::JsonSchema;
+use serde::Deserialize;
 
 use self::encoding::ConnectSchema;
 use self::envelope::{Envelope, object_member};
 use self::history::ColumnHistory;
 pub use self::keys::{ConfiguredKeys, InvalidKeys};
 use self::table::{TableState, TypeSource, infer_column};
+
+/// Whether PostgreSQL logs only a changed row's key, or all of its old values.
+#[derive(PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ReplicaIdentity {
+    Default,
+    Full,
+}
 
 #[derive(Clone)]
 pub struct DecoderSettings {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use cdc_core::config::ConfigLocation;
 use cdc_core::findings::Findings;
-use cdc_sink_kit::{Route, Sink, SinkHistory};
+use cdc_sink_kit::{Route, Sink, SinkStartState};
 use cdc_source_kit::{CapturedTables, Source};
 use cdc_store::{Checkpoint, Store};
 use cdc_wasm_host::{Chain, Compiler, KnownTables, TransformConfig};
@@ -97,7 +97,7 @@ impl Assembly {
     /// A service that has run before waits for a sink. In any other run, the URL may be wrong.
     pub fn waits_for_sinks(&self) -> bool {
         let Options { once, replay, .. } = &self.options;
-        self.stored.checkpoint.watermark.is_some() && !once && replay.is_none()
+        self.stored.checkpoint.batch_end.is_some() && !once && replay.is_none()
     }
 
     fn forbid_captured_targets(&mut self) -> Result<(), Failure> {
@@ -162,14 +162,14 @@ pub fn sinks_on(
     Ok(names)
 }
 
-pub fn sink_history(
+pub fn sink_start_state(
     pipeline: &str,
     mode: &'static str,
     route: &Route,
     checkpoint: &Checkpoint,
     store: &Store,
-) -> SinkHistory {
-    SinkHistory {
+) -> SinkStartState {
+    SinkStartState {
         pipeline: pipeline.into(),
         mode,
         sink: route.name.clone(),
@@ -178,6 +178,6 @@ pub fn sink_history(
         journal: store.journal(&route.name),
         takes_over_at: None,
         replaces: Vec::new(),
-        is_shared: false,
+        has_other_workers: false,
     }
 }

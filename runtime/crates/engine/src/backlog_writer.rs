@@ -20,7 +20,7 @@ pub struct BacklogWriter {
 
 impl BacklogWriter {
     pub fn run(&self, inputs: &Receiver<Input>) -> Result<()> {
-        // Behind the batches, so that those before a fault are delivered.
+        // The error takes the same queue as the batches, so that those before it are delivered first.
         if let Err(error) = self.store_all(inputs) {
             drop(self.chain.send(Input::End(Err(error))));
         }
@@ -32,7 +32,7 @@ impl BacklogWriter {
             let mut batches = Vec::new();
             for input in [first].into_iter().chain(inputs.try_iter()) {
                 match input {
-                    Input::Batch(batch) if batch.watermark.sequence > self.stored_until => {
+                    Input::Batch(batch) if batch.batch_end.sequence > self.stored_until => {
                         batches.push(batch)
                     }
                     other => self.store(&mut batches).and_then(|()| self.forward(other))?,

@@ -9,7 +9,7 @@ use cdc_store::Store;
 use cdc_wasm_host::{Chain, Compiler, KnownTables};
 use tracing::subscriber::{self, NoSubscriber};
 
-use crate::assembly::{sink_history, sinks_on};
+use crate::assembly::{sink_start_state, sinks_on};
 use crate::definition::{Components, Start};
 use crate::executor::Executor;
 use crate::options::Role;
@@ -112,12 +112,12 @@ fn examine(
         router.forbid(beside, &captured, &tables).map_err(Failure::Config)?;
     }
     for (route, sink) in router.routes().iter().zip(&mut sinks) {
-        let history = (!is_in_use && !is_shared && checkpoint.pending_repair.is_none())
-            .then(|| sink_history(&definition.name, mode, route, checkpoint, &store));
+        let start_state = (!is_in_use && !is_shared && checkpoint.pending_repair.is_none())
+            .then(|| sink_start_state(&definition.name, mode, route, checkpoint, &store));
         let kept = tables.shapes.iter().filter(|shape| route.stores(&shape.name));
         let shapes: Result<Vec<_>> = kept.map(|shape| route.policy.target_shape(shape)).collect();
         let checked =
-            shapes.and_then(|shapes| executor.block_on(sink.check(history.as_ref(), &shapes)));
+            shapes.and_then(|shapes| executor.block_on(sink.check(start_state.as_ref(), &shapes)));
         if findings
             .fault_if_error(checked.with_context(|| format!("sink {}", route.name)))
             .is_some()

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result};
 use cdc_core::RunContext;
-use cdc_core::event::{Permit, Watermark};
+use cdc_core::event::{BatchEnd, Permit};
 use cdc_store::{ChainSpec, Checkpoint, SinkRecord, StateDelta, Store, TransformRecord};
 use plugin_sdk::TableName;
 use tracing::info;
@@ -49,7 +49,7 @@ pub struct Swap {
 }
 
 pub struct Processed {
-    pub watermark: Watermark,
+    pub batch_end: BatchEnd,
     pub split: bool,
     /// A checkpoint can be made only at a batch that has one.
     pub seal: Option<Seal>,
@@ -193,8 +193,8 @@ impl Checkpointer {
         let mut layers = Vec::new();
         for batch in &mut batches {
             layers.extend(batch.seal.iter().flat_map(|seal| seal.layers.clone()));
-            (self.checkpoint.watermark, self.checkpoint.split) =
-                (Some(batch.watermark.clone()), batch.split);
+            (self.checkpoint.batch_end, self.checkpoint.split) =
+                (Some(batch.batch_end.clone()), batch.split);
             if let Some(layout) = batch.layout.take() {
                 let PipelineLayout { source_tables, transforms, outputs } = *layout;
                 let record = |(name, targets)| (name, SinkRecord { stored: 0, targets });

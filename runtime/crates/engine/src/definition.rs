@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use cdc_core::RunContext;
-use cdc_core::config::{ConfigLocation, PipelineFile, PipelineText, WatchedFiles};
+use cdc_core::config::{ConfigLocation, PipelineSections, PipelineText, WatchedFiles};
 use cdc_sink_kit::{Route, Sink};
 use cdc_source_kit::{OpenSource, SourceSetup};
 use cdc_wasm_host::TransformConfig;
@@ -46,14 +46,14 @@ impl Definition {
         let (text, notes) =
             (registry.read_pipeline)(files.add(path.into())).map_err(Failure::Config)?;
         notes.iter().for_each(|note| info!("{note}"));
-        let PipelineFile { name, state_dir, .. } =
-            PipelineFile::parse(&text).map_err(Failure::Config)?;
+        let PipelineSections { name, state_dir, .. } =
+            PipelineSections::parse(&text).map_err(Failure::Config)?;
         Ok(Self { name, state_dir, registry, text, files })
     }
 
     /// Its sections, yet to be read.
-    pub fn file(&self) -> Result<PipelineFile<'_>> {
-        PipelineFile::parse(&self.text)
+    pub fn file(&self) -> Result<PipelineSections<'_>> {
+        PipelineSections::parse(&self.text)
     }
 
     pub(crate) fn state_folder(&self, options: &Options) -> PathBuf {
@@ -66,7 +66,8 @@ impl Definition {
         start: Start,
         run: RunContext,
     ) -> Result<Components> {
-        let PipelineFile { folder, mut source, transforms, sinks, location, .. } = self.file()?;
+        let PipelineSections { folder, mut source, transforms, sinks, location, .. } =
+            self.file()?;
         let (mut definition, registry) = (self.clone(), self.registry);
         let files = &mut definition.files;
         let transforms =

@@ -2,11 +2,12 @@
 
 use std::mem;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, Receiver};
 
 use anyhow::{Context, Result};
 use cdc_core::config::TableSelector;
-use cdc_core::event::{Spool, Watermark};
+use cdc_core::event::{BatchEnd, Spool};
 use cdc_source_kit::{Batcher, Source, SourceOptions};
 use cdc_store::{Backlog, BacklogEntry, ChainSpec, PluginArchive};
 use cdc_wasm_host::{Chain, chain_spec};
@@ -14,7 +15,7 @@ use parking_lot::Mutex;
 use plugin_sdk::TableMap;
 use tracing::{info, warn};
 
-use crate::assembly::{Assembly, reach_sink, sink_history};
+use crate::assembly::{Assembly, reach_sink, sink_start_state};
 use crate::checkpointer::{Checkpointer, Report};
 use crate::options::Role;
 use crate::reload::Reloader;
@@ -57,7 +58,7 @@ impl Assembly {
         self.check_against_checkpoint()?;
         let (source_options, records) = (self.source_options(), self.chain.records());
         let mut boundaries = self.open_sinks()?;
-        let sequences = boundaries.iter().map(|watermark| watermark.sequence);
+        let sequences = boundaries.iter().map(|batch_end| batch_end.sequence);
         let replay_until = sequences.fold(self.stored.last_sequence(), u64::max);
         let has_backlog = !self.source.is_replayable() && self.options.print.is_none();
         if has_backlog {
@@ -107,6 +108,8 @@ impl Assembly {
             Batcher::new(run.clone(), spool, sequence, boundaries, inputs.initial_shapes, send);
         batcher.reset_tables = self.reset_tables;
         let (hook, checkpointed) = (source.shutdown_hook(), source_options.checkpointed.clone());
+        checkpointed.store(sequence, Ordering::SeqCst);
+        batcher.checkpointed = Some(checkpointed.clone());
         let backlog = has_backlog.then(|| Backlog(store.clone()));
         threads.start_source(move || {
             backlog.map(|backlog| replay_backlog(&backlog, &*source, &mut batcher)).transpose()?;
@@ -139,7 +142,7 @@ impl Assembly {
     fn source_options(&self) -> SourceOptions {
         let mut options = SourceOptions { once: self.options.once, ..SourceOptions::default() };
         // After the first run, a new stateful transform is refused.
-        if self.stored.checkpoint.watermark.is_none() {
+        if self.stored.checkpoint.batch_end.is_none() {
             options.preloaded = self.chain.preloaded.clone();
         }
         options.full_rows.extend(self.chain.selectors());
@@ -151,20 +154,20 @@ impl Assembly {
     }
 
     /// Returns where sinks stand beyond the checkpoint, in order.
-    fn open_sinks(&mut self) -> Result<Vec<Watermark>> {
-        let (waits, mut watermarks) = (self.waits_for_sinks(), Vec::new());
+    fn open_sinks(&mut self) -> Result<Vec<BatchEnd>> {
+        let (waits, mut batch_ends) = (self.waits_for_sinks(), Vec::new());
         let (checkpoint, executor) = (&self.stored.checkpoint, &self.executor);
         for (route, sink) in self.router.routes().iter().zip(&mut self.sinks) {
             let (pipeline, mode) = (&self.definition.name, self.options.mode());
-            let mut history = sink_history(pipeline, mode, route, checkpoint, &self.store);
-            history.is_shared = self.worker_filter.is_some();
-            let open = || executor.block_on(sink.open(history.clone()));
+            let mut start_state = sink_start_state(pipeline, mode, route, checkpoint, &self.store);
+            start_state.has_other_workers = self.worker_filter.is_some();
+            let open = || executor.block_on(sink.open(start_state.clone()));
             let reached = reach_sink(executor, &route.name, waits, open)?;
-            watermarks.extend(reached.filter(|reached| reached.sequence > checkpoint.sequence()));
+            batch_ends.extend(reached.filter(|reached| reached.sequence > checkpoint.sequence()));
         }
-        watermarks.sort_by_key(|watermark| watermark.sequence);
-        watermarks.dedup();
-        Ok(watermarks)
+        batch_ends.sort_by_key(|batch_end| batch_end.sequence);
+        batch_ends.dedup();
+        Ok(batch_ends)
     }
 
     /// What an earlier run began with other transforms is finished with those. They then take the
@@ -205,7 +208,7 @@ impl Assembly {
 
     fn report_start(&self, logs: bool) {
         let (checkpoint, is_shared) = (&self.stored.checkpoint, self.worker_filter.is_some());
-        let from = match checkpoint.watermark {
+        let from = match checkpoint.batch_end {
             _ if is_shared && self.options.joins_group(self.role) => "its group's offsets",
             Some(_) => "its checkpoint",
             None => "the beginning",
@@ -228,9 +231,9 @@ fn replay_backlog(backlog: &Backlog, source: &dyn Source, batcher: &mut Batcher)
     {
         tables.insert(&shape.name, ());
     }
-    for BacklogEntry { watermark, silent, split, .. } in backlog.batches()? {
-        let sequence = watermark.sequence;
-        batcher.resend((watermark, silent, split), &tables, |send| backlog.read(sequence, send))?;
+    for BacklogEntry { batch_end, silent, split, .. } in backlog.batches()? {
+        let sequence = batch_end.sequence;
+        batcher.resend((batch_end, silent, split), &tables, |send| backlog.read(sequence, send))?;
     }
     Ok(())
 }

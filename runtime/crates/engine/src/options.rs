@@ -23,7 +23,7 @@ pub struct Options {
 pub enum Role {
     Deliver,
     /// It runs beside the pipeline for a verify or a resync, with a state of its own.
-    Shadow,
+    Reference,
     /// It is a worker that sends every row again.
     Resend,
 }
@@ -35,6 +35,6 @@ impl Options {
 
     /// Where workers share the source, whether this run is one of them.
     pub(crate) fn joins_group(&self, role: Role) -> bool {
-        self.print.is_none() && role != Role::Shadow
+        self.print.is_none() && role != Role::Reference
     }
 }

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Sender};
 
 use anyhow::{Context, Result};
 use cdc_core::RunContext;
-use cdc_core::config::{PipelineFile, WatchedFiles};
+use cdc_core::config::{PipelineSections, WatchedFiles};
 use cdc_core::event::TableShapes;
 use cdc_source_kit::FullRowTables;
 use cdc_store::{PluginArchive, Store, TransformRecord};
@@ -68,7 +68,7 @@ impl Reloader {
         // A pipe can be read only once.
         if files.add(path.clone()).is_file() {
             let (new, _) = (registry.read_pipeline)(&path)?;
-            PipelineFile::parse(&new)?;
+            PipelineSections::parse(&new)?;
             // Half of an edit could be wrong, and half of a file looks like this too.
             match text.same_but_for_transforms(&new)? {
                 true => *text = new,
@@ -79,7 +79,7 @@ impl Reloader {
                 ),
             }
         }
-        let file = PipelineFile::parse(text)?;
+        let file = PipelineSections::parse(text)?;
         TransformConfig::read_all(file.transforms, &file.folder, files, registry.stock_plugins)
     }
 

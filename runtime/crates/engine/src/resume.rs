@@ -1,7 +1,7 @@
 //! Checks that the pipeline file can resume from the checkpoint, and moves the source there.
 
 use anyhow::{Result, ensure};
-use cdc_core::event::Watermark;
+use cdc_core::event::BatchEnd;
 use cdc_core::{RESYNC, RunContext};
 use cdc_source_kit::{Source, SourceContext};
 use cdc_store::{Backlog, BacklogEntry, Checkpoint, Store, TransformRecord};
@@ -40,8 +40,8 @@ impl StoredState {
         role: Role,
     ) -> Result<Vec<Shape>> {
         let (checkpoint, identity) = (&mut self.checkpoint, source.identity());
-        let latest = self.backlog.last().map(|stored| &stored.watermark);
-        let Some(watermark) = latest.or(checkpoint.watermark.as_ref()) else {
+        let latest = self.backlog.last().map(|stored| &stored.batch_end);
+        let Some(batch_end) = latest.or(checkpoint.batch_end.as_ref()) else {
             checkpoint.source = identity;
             return Ok(Vec::new());
         };
@@ -60,10 +60,10 @@ impl StoredState {
             return if role == Role::Resend {
                 Ok(Vec::new())
             } else {
-                source.seek(&watermark.position)
+                source.seek(&batch_end.position)
             };
         }
-        let mut initial_shapes = source.seek(&watermark.position)?;
+        let mut initial_shapes = source.seek(&batch_end.position)?;
         initial_shapes
             .retain(|shape| !self.backlog.iter().any(|batch| batch.shaped.contains(&shape.name)));
         for Shape { name, .. } in initial_shapes.iter().filter(|_| source.is_replayable()) {
@@ -78,13 +78,13 @@ impl StoredState {
 
     /// The last batch that an earlier run may have given to a sink, as far as the backlog knows.
     pub fn last_sequence(&self) -> u64 {
-        self.backlog.last().map_or(self.checkpoint.sequence(), |stored| stored.watermark.sequence)
+        self.backlog.last().map_or(self.checkpoint.sequence(), |stored| stored.batch_end.sequence)
     }
 
-    /// Refuses a sink's watermark that the backlog will not bring again.
-    pub fn check_backlog_has(&self, watermark: &Watermark) -> Result<()> {
+    /// Refuses a sink's batch end that the backlog will not bring again.
+    pub fn check_backlog_has(&self, batch_end: &BatchEnd) -> Result<()> {
         ensure!(
-            self.backlog.iter().any(|stored| stored.watermark == *watermark),
+            self.backlog.iter().any(|stored| stored.batch_end == *batch_end),
             "a target has rows that the state folder knows nothing of, so that folder is an old \
              copy. Bring back the newest, or {RESYNC}"
         );
@@ -98,7 +98,7 @@ pub fn check_transforms(
     records: &[TransformRecord],
     rebuilds: bool,
 ) -> Result<bool> {
-    if checkpoint.watermark.is_none() {
+    if checkpoint.batch_end.is_none() {
         return Ok(false);
     }
     let earlier = &checkpoint.transforms;

@@ -12,30 +12,32 @@ use crate::checkpointer::Report;
 use crate::executor::Executor;
 
 pub struct SinkWriter {
-    pub index: usize,
+    pub sink_index: usize,
     pub context: SinkContext,
     pub sink: Box<dyn Sink>,
     pub executor: Executor,
-    /// Passes its reports on in order, each once the written keys are stored.
-    pub acknowledger: Sender<Report>,
+    /// Leads to a thread that stores the keys of the rows which the sink has written, and then
+    /// forwards each report to the checkpointer.
+    pub reports: Sender<Report>,
 }
 
 impl SinkWriter {
     pub fn run(mut self, batches: &Receiver<Arc<Batch>>) -> Result<()> {
-        // Behind the acknowledgements, so that the batches before a fault are checkpointed.
+        // The error takes the same queue as the acknowledgements, so that the batches before it
+        // are checkpointed first.
         if let Err(error) = batches.iter().try_for_each(|batch| self.write(&batch)) {
-            drop(self.acknowledger.send(Report::Failed(error)));
+            drop(self.reports.send(Report::Failed(error)));
         }
         Ok(())
     }
 
     fn write(&mut self, batch: &Arc<Batch>) -> Result<()> {
-        let Self { index, context, sink, executor, acknowledger } = self;
+        let Self { sink_index, context, sink, executor, reports } = self;
         executor.run.shutdown.check()?;
         let (delivery, name) = (Delivery::new(batch, context, None), &context.name);
         let lease = delivery.assignment().map(|assignment| &assignment.lease);
         let changes = executor.retry(name, || {
-            // The partitions' next owner sends these rows again.
+            // This Kafka worker has lost its partitions, whose next owner sends the rows again.
             if lease.is_some_and(|lease| lease.is_lost()) {
                 return Ok(0);
             }
@@ -48,10 +50,10 @@ impl SinkWriter {
                 (outcome, _) => outcome,
             }
         })?;
-        executor.run.observer.batch_delivered(*index, batch.watermark.sequence, changes);
+        executor.run.observer.batch_delivered(*sink_index, batch.batch_end.sequence, changes);
         delivery.finish();
-        drop(acknowledger.send(Report::Acknowledged {
-            sink: *index,
+        drop(reports.send(Report::Acknowledged {
+            sink: *sink_index,
             stored: sink.stored_sequence(),
             changes,
         }));

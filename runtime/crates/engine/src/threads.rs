@@ -44,8 +44,7 @@ impl Threads {
             Self { threads: Vec::new(), executor, reporter, chain_input, source_output };
         let mut sink_inputs = Vec::new();
         for (index, (route, sink)) in transformer.router.routes().iter().zip(sinks).enumerate() {
-            let ((sink_input, batches), (acknowledger, written)) =
-                (mpsc::channel(), mpsc::channel());
+            let ((sink_input, batches), (reports, written)) = (mpsc::channel(), mpsc::channel());
             sink_inputs.push(sink_input);
             let context = SinkContext::new(route, transformer.letters.clone(), store);
             let (ownership, reporter) = (context.ownership.clone(), threads.reporter.clone());
@@ -56,7 +55,7 @@ impl Threads {
                 })
             })?;
             let executor = threads.executor.clone();
-            let writer = SinkWriter { index, context, sink, executor, acknowledger };
+            let writer = SinkWriter { sink_index: index, context, sink, executor, reports };
             threads.spawn(&format!("sink {}", route.name), move || writer.run(&batches))?;
         }
         let reporter = threads.reporter.clone();

@@ -183,7 +183,7 @@ impl Transformer {
     }
 
     fn process(&mut self, batch: Batch) -> Result<Batch> {
-        let Batch { watermark, mut events, silent, split, notes, mut worker_scope, permit } = batch;
+        let Batch { batch_end, mut events, silent, split, notes, mut worker_scope, permit } = batch;
         let is_new = std::mem::take(&mut self.is_new);
         // A run's first batch has the shapes from the source.
         if is_new && !self.source_tables.is_empty() {
@@ -199,7 +199,7 @@ impl Transformer {
         }
         let shared = self.letters.clone();
         let mut letters = shared.lock();
-        let mut events = self.chain.process(watermark.sequence, events, &mut letters)?;
+        let mut events = self.chain.process(batch_end.sequence, events, &mut letters)?;
         if silent {
             events.drop_changes()?;
         }
@@ -213,7 +213,7 @@ impl Transformer {
         letters.commit()?;
         drop(letters);
         (self.sequence, self.split, self.dirty_bytes) =
-            (watermark.sequence, split, self.chain.accept());
+            (batch_end.sequence, split, self.chain.accept());
         self.dirty_since = self.dirty_since.or((self.dirty_bytes > 0).then(Instant::now));
 
         let layout = (is_new || has_source_shapes || !events.shapes().is_empty()).then(|| {
@@ -223,10 +223,10 @@ impl Transformer {
         });
         let seal = self.dirty_since.is_none().then(Seal::default);
         let processed =
-            Processed { watermark: watermark.clone(), split, seal, layout, hold: permit.hold() };
+            Processed { batch_end: batch_end.clone(), split, seal, layout, hold: permit.hold() };
         drop(self.reporter.send(Report::Processed(processed)));
         Ok(Batch {
-            watermark,
+            batch_end,
             permit: permit.and(self.budget.take(events.bytes())),
             events,
             silent,

@@ -1,8 +1,8 @@
 //! Waits until a pipeline's files have changed and are whole, or until a reload is requested.
 //!
-//! Looking at the files decides, which also works where the system tells of no change: on a network
-//! file system, behind a link that was turned, in a folder that was made anew. Its notices make
-//! that prompt, and tell a file that is still being written.
+//! It polls the files' metadata, which also works where the system reports no change: on a network
+//! file system, behind a changed symlink, or in a re-created folder. File notifications only make
+//! that prompt, and show which file is still being written.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -68,7 +68,7 @@ impl WorkerFilter {
         Ok(Some(Self { partitioning, inputs, outputs: TableShapes::default() }))
     }
 
-    /// Refuses to begin a topic anew in a target that this pipeline has written: the broker has
+    /// Refuses to read a topic from its beginning into a target that this pipeline has written: the broker has
     /// forgotten the group's offsets, and the topic may since have lost deletes. `writers_of` asks
     /// the sink at an index about a table's target.
     pub fn check_offsets_are_kept(

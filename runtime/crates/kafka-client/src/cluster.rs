@@ -28,7 +28,7 @@ const MAX_ERRORS_PER_DRAIN: usize = 20;
 /// Kafka's own defaults.
 const DEFAULT_TOMBSTONE_RETENTION: Duration = Duration::from_secs(86_400);
 const DEFAULT_MAX_MESSAGE_BYTES: usize = 1_048_588;
-/// The `delete.config.ms` of the topics that cdc-run creates: a week.
+/// The `delete.retention.ms` of the topics that cdc-run creates: a week.
 const CREATED_TOMBSTONE_RETENTION_MILLIS: &str = "604800000";
 
 pub type Offsets = BTreeMap<Partition, i64>;
@@ -50,7 +50,7 @@ pub struct Unavailable(pub String);
 pub struct TopicConfig {
     /// None if the broker does not report it.
     pub cleanup_policy: Option<String>,
-    /// `delete.config.ms`
+    /// `delete.retention.ms`
     pub tombstone_retention: Duration,
     /// How old a message is before compaction touches it.
     pub min_compaction_lag: Duration,

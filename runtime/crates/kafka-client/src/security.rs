@@ -88,8 +88,7 @@ fn answers_with_tls(broker: &str, timeout: Duration, shutdown: &Shutdown) -> io:
     let broker = if has_port { broker.into() } else { format!("{broker}:{DEFAULT_PORT}") };
     let mut stream = Err(io::ErrorKind::NotFound.into());
     for address in broker.to_socket_addrs()? {
-        let connect = |wait| TcpStream::connect_timeout(&address, wait);
-        stream = stream.or_else(|_| in_short_waits(timeout, shutdown, connect));
+        stream = stream.or_else(|_| TcpStream::connect_timeout(&address, timeout));
     }
     let (mut stream, mut length, mut id) = (stream?, [0; 4], [0; 4]);
     stream.write_all(API_VERSIONS)?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
 use cdc_core::RESYNC;
-use cdc_core::event::Watermark;
+use cdc_core::event::BatchEnd;
 use cdc_sink_kit::compaction::{Action, Actions, Step, describe_row, missing_row_error};
 use cdc_sink_kit::{ComparableRow, Delivery, RowRejected};
 use plugin_sdk::{Row, TableName};
@@ -66,12 +66,12 @@ impl ElasticsearchSink {
         Ok(())
     }
 
-    /// Journals the batch's watermark before it deletes a document that a replayed partial update
+    /// Journals the batch's end before it deletes a document that a replayed partial update
     /// could need.
     pub(super) fn journal_if_deleting(
         &mut self,
         steps: &[Step],
-        watermark: &Watermark,
+        batch_end: &BatchEnd,
     ) -> Result<()> {
         let has_action = |wanted: fn(&Action) -> bool| {
             steps
@@ -83,13 +83,13 @@ impl ElasticsearchSink {
             has_action(|action| matches!(action, Action::Delete(_)))
                 || steps.iter().any(|step| matches!(step, Step::Truncate(_)))
         };
-        if let Some(history) = &self.history
+        if let Some(start_state) = &self.start_state
             && self.partial_updates.seen
-            && watermark.sequence > self.partial_updates.journaled_sequence
+            && batch_end.sequence > self.partial_updates.journaled_sequence
             && removes()
         {
-            history.journal.write(watermark)?;
-            self.partial_updates.journaled_sequence = watermark.sequence;
+            start_state.journal.write(batch_end)?;
+            self.partial_updates.journaled_sequence = batch_end.sequence;
         }
         Ok(())
     }

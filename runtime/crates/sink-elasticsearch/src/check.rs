@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use cdc_core::RESYNC;
-use cdc_sink_kit::SinkHistory;
+use cdc_sink_kit::SinkStartState;
 use plugin_sdk::Shape;
 use reqwest::Method;
 use serde_json::{Map, Value as Json, json};
@@ -19,12 +19,13 @@ use crate::{IndexOptions, client, definition};
 
 pub async fn check(
     client: &Client,
-    settings: &IndexOptions,
-    history: Option<&SinkHistory>,
+    index_options: &IndexOptions,
+    start_state: Option<&SinkStartState>,
     (name, shape): (&str, &Shape),
 ) -> Result<()> {
-    let writer_meta = history.map(|history| WriterMeta::new(client, history));
-    let was_written = history.is_some_and(|history| history.record.targets.contains(name));
+    let writer_meta = start_state.map(|start_state| WriterMeta::new(client, start_state));
+    let was_written =
+        start_state.is_some_and(|start_state| start_state.record.targets.contains(name));
     let found = IndexDefinition::read(client, name).await?;
     let exists = found.is_some();
     let definition = match found {
@@ -37,14 +38,14 @@ pub async fn check(
             from_templates(client, name).await?
         }
     };
-    let index = TargetIndex::new(name, definition, shape, &settings.options)?;
-    settings.check_stores_documents_unchanged(&index)?;
+    let index = TargetIndex::new(name, definition, shape, &index_options.common)?;
+    index_options.check_stores_documents_unchanged(&index)?;
     if exists {
         let shard_history = index.definition.shard_history(client).await?;
         index.count(client).await?;
         check_may_write(client, &index).await?;
         if let Some(writer_meta) = &writer_meta {
-            let writer = writer_meta.as_writer(&settings.options.policy);
+            let writer = writer_meta.as_writer(&index_options.common.policy);
             writer.check_no_overlap(&writer_meta.other_pipelines(&index.definition), name)?;
             if was_written {
                 writer_meta.check_is_listed(&index).await?;
@@ -52,7 +53,8 @@ pub async fn check(
             writer_meta.check(&index, &shard_history, was_written).await?;
         }
     }
-    let previous = history.map(|history| previous_shape(history, shape)).transpose()?.flatten();
+    let previous =
+        start_state.map(|start_state| previous_shape(start_state, shape)).transpose()?.flatten();
     let definition = &index.definition;
     let planner = MappingPlanner {
         index: &index,
@@ -70,7 +72,7 @@ pub async fn check(
     };
     let purpose = planner.plan()?.rebuild_reasons.join(", and ");
     if !purpose.is_empty() {
-        settings.options.policy.check_schema_change(&format!("reindex {name} to {purpose}"))?;
+        index_options.common.policy.check_schema_change(&format!("reindex {name} to {purpose}"))?;
         warn!("the next run will rebuild {name} to {purpose}");
     }
     Ok(())

@@ -141,9 +141,9 @@ impl IndexDefinition {
             let copies = stats["indices"][&self.name]["shards"][shard.to_string()].as_array();
             let primary =
                 copies.into_iter().flatten().find(|copy| copy["routing"]["primary"] == true);
-            let history =
+            let start_state =
                 primary.and_then(|copy| copy["commit"]["user_data"]["history_uuid"].as_str());
-            text += history.ok_or_else(|| unavailable(&self.name))?;
+            text += start_state.ok_or_else(|| unavailable(&self.name))?;
         }
         Ok(format!("{:016x}", xxh3_64(text.as_bytes())))
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use cdc_core::RESYNC;
 use cdc_core::event::TableShapes;
-use cdc_sink_kit::{SinkHistory, TransientError};
+use cdc_sink_kit::{SinkStartState, TransientError};
 use jiff::SignedDuration;
 use plugin_sdk::{Column, Shape, TableName};
 use serde_json::json;
@@ -30,8 +30,8 @@ const MAX_CHANGES: usize = 10;
 
 pub struct IndexEvolver<'f> {
     pub client: &'f Client,
-    pub settings: &'f IndexOptions,
-    pub history: &'f SinkHistory,
+    pub index_options: &'f IndexOptions,
+    pub start_state: &'f SinkStartState,
     /// The index as this run last saw it.
     pub known: Option<&'f IndexDefinition>,
 }
@@ -56,9 +56,9 @@ impl IndexEvolver<'_> {
         was_written: bool,
         mut reason: EvolveReason<'_>,
     ) -> Result<TargetIndex> {
-        let (client, writer_meta) = (self.client, WriterMeta::new(self.client, self.history));
+        let (client, writer_meta) = (self.client, WriterMeta::new(self.client, self.start_state));
         let (shape_without_ddl, options) =
-            (TableShapes::without_ddl_marks(shape), &self.settings.options);
+            (TableShapes::without_ddl_marks(shape), &self.index_options.common);
         for _ in 0..MAX_CHANGES {
             let Some(definition) = IndexDefinition::read(client, name).await? else {
                 ensure!(
@@ -75,10 +75,10 @@ impl IndexEvolver<'_> {
             let shape =
                 if matches!(reason, EvolveReason::Shape) { shape } else { &shape_without_ddl };
             let index = TargetIndex::new(name, definition, shape, options)?;
-            self.settings.check_stores_documents_unchanged(&index)?;
+            self.index_options.check_stores_documents_unchanged(&index)?;
             let shard_history = index.definition.shard_history(client).await?;
             // In a resync the index is up to date only after its repair.
-            let is_up_to_date = self.history.takes_over_at.is_none();
+            let is_up_to_date = self.start_state.takes_over_at.is_none();
             match self.known.map(|known| known.is_same_index(&index.definition)) {
                 // A concurrent update of `_meta` may have dropped this pipeline's entry. It is
                 // written again below.
@@ -115,8 +115,8 @@ impl IndexEvolver<'_> {
                 info!("created the index {name}");
                 return Ok(());
             };
-            let old = index::name(&self.settings.template, &old)?;
-            let policy = &self.settings.options.policy;
+            let old = index::name(&self.index_options.name_template, &old)?;
+            let policy = &self.index_options.common.policy;
             policy.check_schema_change(&format!("give the index {old} the alias {name}"))?;
             let definition = IndexDefinition::read(self.client, &old).await?;
             let definition = definition.with_context(|| {
@@ -144,7 +144,8 @@ impl IndexEvolver<'_> {
         writer_meta: &WriterMeta<'_>,
         definition: &IndexDefinition,
     ) -> Result<()> {
-        let is_this_writer = marker.writer == writer_meta.writer && !self.history.is_shared;
+        let is_this_writer =
+            marker.writer == writer_meta.writer && !self.start_state.has_other_workers;
         ensure!(
             is_this_writer || marker.is_abandoned(),
             TransientError(format!("the pipeline {} is rebuilding it", marker.writer))
@@ -162,8 +163,8 @@ impl IndexEvolver<'_> {
         reason: EvolveReason<'_>,
     ) -> Result<bool> {
         let (TargetIndex { shape, definition, options, .. }, journal) =
-            (index, &self.history.journal);
-        let previous = previous_shape(self.history, shape)?;
+            (index, &self.start_state.journal);
+        let previous = previous_shape(self.start_state, shape)?;
         let has_other_writers = writer_meta.has_other_writers(definition);
         let planner = MappingPlanner {
             index,
@@ -184,7 +185,8 @@ impl IndexEvolver<'_> {
             mapping::set(&mut mappings, path, wider.clone());
             rebuild_reasons.push(format!("map {path} as {wider}, since {mismatch}"));
         }
-        let has_new_key = writer_meta.has_other_key(index) && self.history.takes_over_at.is_none();
+        let has_new_key =
+            writer_meta.has_other_key(index) && self.start_state.takes_over_at.is_none();
         let is_empty = (has_new_key || !fields.is_empty() || !renamed.is_empty())
             && index.is_empty(self.client).await?;
         if is_empty {
@@ -214,7 +216,7 @@ impl IndexEvolver<'_> {
         if !rebuild_reasons.is_empty() {
             let purpose = rebuild_reasons.join(", and ");
             info!("rebuilding {} to {purpose}", index.name);
-            let drops_mismatched_values = self.history.takes_over_at.is_some()
+            let drops_mismatched_values = self.start_state.takes_over_at.is_some()
                 && !has_other_writers
                 && !options.policy.keeps_deleted_rows();
             let (client, writer, renamed) = (self.client, writer_meta.writer.clone(), &renamed);
@@ -293,9 +295,9 @@ impl IndexEvolver<'_> {
 }
 
 /// The shape that the index was last evolved to, under the table's current or previous name.
-pub fn previous_shape(history: &SinkHistory, shape: &Shape) -> Result<Option<Shape>> {
-    match (history.journal.shape(&shape.name)?, previous_name(shape)) {
-        (None, Some(old)) => history.journal.shape(&old),
+pub fn previous_shape(start_state: &SinkStartState, shape: &Shape) -> Result<Option<Shape>> {
+    match (start_state.journal.shape(&shape.name)?, previous_name(shape)) {
+        (None, Some(old)) => start_state.journal.shape(&old),
         (previous, _) => Ok(previous),
     }
 }

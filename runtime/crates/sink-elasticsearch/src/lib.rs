@@ -28,11 +28,11 @@ use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use cdc_core::RunContext;
 use cdc_core::config::Secret;
-use cdc_core::event::Watermark;
+use cdc_core::event::BatchEnd;
 use cdc_sink_kit::compaction::Compactor;
 use cdc_sink_kit::options::SinkOptions;
 use cdc_sink_kit::{
-    BuiltSink, Delivery, Sink, SinkConnector, SinkHistory, Target, TargetReader, TransientError,
+    BuiltSink, Delivery, Sink, SinkConnector, SinkStartState, Target, TargetReader, TransientError,
     options,
 };
 use plugin_sdk::{Shape, TableMap, TableName};
@@ -77,16 +77,15 @@ enum Urls {
 }
 
 struct IndexOptions {
-    /// The template of the indices' names.
-    template: String,
-    options: SinkOptions,
-    allows_pipelines: bool,
+    name_template: String,
+    common: SinkOptions,
+    allows_ingest_pipelines: bool,
 }
 
 struct ElasticsearchSink {
     client: Client,
-    settings: IndexOptions,
-    history: Option<SinkHistory>,
+    index_options: IndexOptions,
+    start_state: Option<SinkStartState>,
     indices: TableMap<TargetIndex>,
     compactor: Compactor,
     bulk: BulkWriter,
@@ -136,13 +135,17 @@ fn build(
         );
         Ok(Target { server: server.clone(), name: index::name(&name_template, &shape.name)? })
     };
-    let (history, indices, compactor, bulk, partial_updates, last_sequence_by_table) =
+    let (start_state, indices, compactor, bulk, partial_updates, last_sequence_by_table) =
         Default::default();
-    let settings = IndexOptions { template, options, allows_pipelines: settings.allow_pipelines };
+    let index_options = IndexOptions {
+        name_template: template,
+        common: options,
+        allows_ingest_pipelines: settings.allow_pipelines,
+    };
     let sink = ElasticsearchSink {
         client,
-        settings,
-        history,
+        index_options,
+        start_state,
         indices,
         compactor,
         bulk,
@@ -154,7 +157,7 @@ fn build(
 
 impl IndexOptions {
     fn check_stores_documents_unchanged(&self, index: &TargetIndex) -> Result<()> {
-        if self.allows_pipelines {
+        if self.allows_ingest_pipelines {
             Ok(())
         } else {
             index.definition.check_stores_documents_unchanged(&index.fields)
@@ -164,38 +167,46 @@ impl IndexOptions {
 
 #[async_trait(?Send)]
 impl Sink for ElasticsearchSink {
-    async fn check(&mut self, history: Option<&SinkHistory>, shapes: &[Shape]) -> Result<()> {
+    async fn check(
+        &mut self,
+        start_state: Option<&SinkStartState>,
+        shapes: &[Shape],
+    ) -> Result<()> {
         self.client.ping().await?;
         for shape in shapes {
-            let name = index::name(&self.settings.template, &shape.name)?;
-            let checked = check::check(&self.client, &self.settings, history, (&name, shape)).await;
+            let name = index::name(&self.index_options.name_template, &shape.name)?;
+            let checked =
+                check::check(&self.client, &self.index_options, start_state, (&name, shape)).await;
             checked.with_context(|| format!("index {name}"))?;
         }
         Ok(())
     }
 
-    async fn open(&mut self, history: SinkHistory) -> Result<Option<Watermark>> {
+    async fn open(&mut self, start_state: SinkStartState) -> Result<Option<BatchEnd>> {
         self.client.ping().await?;
-        if history.is_shared {
-            self.history = Some(history);
+        if start_state.has_other_workers {
+            self.start_state = Some(start_state);
             return Ok(None);
         }
-        history.takes_over_at.iter().try_for_each(|watermark| history.journal.write(watermark))?;
-        let reached = history.journal.read()?;
+        start_state
+            .takes_over_at
+            .iter()
+            .try_for_each(|batch_end| start_state.journal.write(batch_end))?;
+        let reached = start_state.journal.read()?;
         self.partial_updates.journaled_sequence =
-            reached.as_ref().map_or(0, |watermark| watermark.sequence);
-        self.history = Some(history);
+            reached.as_ref().map_or(0, |batch_end| batch_end.sequence);
+        self.start_state = Some(start_state);
         Ok(reached)
     }
 
     async fn write(&mut self, delivery: &Delivery) -> Result<u64> {
         self.bulk.assignment = delivery.assignment().cloned();
         for shape in delivery.shapes()? {
-            let name = index::name(&self.settings.template, &shape.name)?;
-            let was_written = self.history()?.record.targets.contains(&name)
+            let name = index::name(&self.index_options.name_template, &shape.name)?;
+            let was_written = self.start_state()?.record.targets.contains(&name)
                 || delivery.group_has_written(&name)
                 || self.index(&shape.name).is_ok();
-            self.track_ownership(&name, &shape, delivery)
+            self.check_and_track_ownership(&name, &shape, delivery)
                 .await
                 .with_context(|| format!("index {name}"))?;
             self.evolve_index(&name, &shape, was_written, EvolveReason::Shape).await?;
@@ -207,7 +218,7 @@ impl Sink for ElasticsearchSink {
             let attempt = async |lines: &[&str]| {
                 let compacted = self.compactor.compact(delivery.events(lines))?;
                 for (table, steps) in &compacted.tables {
-                    self.journal_if_deleting(steps, delivery.watermark())?;
+                    self.journal_if_deleting(steps, delivery.batch_end())?;
                     let write = async |sink: &mut Self| {
                         sink.check_new_writers(table, delivery).await?;
                         sink.apply(table, steps, delivery).await
@@ -218,14 +229,16 @@ impl Sink for ElasticsearchSink {
             };
             changes += delivery.write_or_dead_letter(&chunk?.changes()?, attempt).await?;
         }
-        // Extra rows are deleted last, so that the index is never empty in between.
+        // The rows that a repair found only in the index are deleted last, so that the index is never empty in between.
         for extra_rows in delivery.extra_rows() {
             let (table, rows) = extra_rows?;
             self.write_to(table, async |sink| sink.delete_extra_rows(table, &rows).await).await?;
         }
+        // A partial update that found no document is an error, except in a replay of the batches
+        // before a journaled delete.
         match self.partial_updates.missing.values().next() {
             Some((_, error))
-                if delivery.watermark().sequence >= self.partial_updates.journaled_sequence =>
+                if delivery.batch_end().sequence >= self.partial_updates.journaled_sequence =>
             {
                 bail!("{error}")
             }
@@ -234,7 +247,7 @@ impl Sink for ElasticsearchSink {
     }
 
     async fn reader(&self, shape: &Shape) -> Result<Option<Box<dyn TargetReader>>> {
-        let IndexOptions { template, options, .. } = &self.settings;
+        let IndexOptions { name_template: template, common: options, .. } = &self.index_options;
         let name = index::name(template, &shape.name)?;
         let Some(definition) = IndexDefinition::read(&self.client, &name).await? else {
             return Ok(None);
@@ -246,15 +259,15 @@ impl Sink for ElasticsearchSink {
     async fn mark_repaired(&mut self, table: &TableName) -> Result<()> {
         self.evolve_if_changed(table).await?;
         let (index, writer_meta) =
-            (self.index(table)?, WriterMeta::new(&self.client, self.history()?));
+            (self.index(table)?, WriterMeta::new(&self.client, self.start_state()?));
         let shard_history = index.definition.shard_history(&self.client).await?;
         writer_meta.register(index, &shard_history, true).await.map(drop)
     }
 }
 
 impl ElasticsearchSink {
-    fn history(&self) -> Result<&SinkHistory> {
-        self.history.as_ref().context("the sink was not opened")
+    fn start_state(&self) -> Result<&SinkStartState> {
+        self.start_state.as_ref().context("the sink was not opened")
     }
 
     fn index(&self, table: &TableName) -> Result<&TargetIndex> {
@@ -272,8 +285,8 @@ impl ElasticsearchSink {
         let known = self.index(&shape.name).ok().map(|index| &index.definition);
         let evolver = IndexEvolver {
             client: &self.client,
-            settings: &self.settings,
-            history: self.history()?,
+            index_options: &self.index_options,
+            start_state: self.start_state()?,
             known,
         };
         let index = evolver.prepare(name, shape, was_written, reason).await;
@@ -287,6 +300,7 @@ impl ElasticsearchSink {
         self.evolve_index(&name, &shape, true, reason).await
     }
 
+    /// Evolves the index again if its definition has changed on the server.
     /// Fails if the index has been deleted, because a write would silently create a new one.
     async fn evolve_if_changed(&mut self, table: &TableName) -> Result<()> {
         let index = self.index(table)?;
@@ -298,7 +312,7 @@ impl ElasticsearchSink {
         self.evolve_existing(table, EvolveReason::IndexChanged).await
     }
 
-    /// Calls `write` once the table's index is up to date. It is called again after a field was
+    /// Calls `write` once the table's index is up to date. `write` is repeated after a field was
     /// widened for one of its values, if another writer's rebuild may have missed its documents, or
     /// if another writer has overwritten this pipeline's entry in `_meta`.
     async fn write_to(
@@ -313,7 +327,7 @@ impl ElasticsearchSink {
                 outcome => outcome,
             };
             let (index, writer_meta) =
-                (self.index(table)?, WriterMeta::new(&self.client, self.history()?));
+                (self.index(table)?, WriterMeta::new(&self.client, self.start_state()?));
             let is_unchanged = |current: IndexDefinition| {
                 current.is_same_index(&index.definition)
                     && RebuildMarker::of(&current).is_none()

@@ -23,34 +23,35 @@ const DELETE_BY_QUERY_TIMEOUT: Duration = Duration::from_secs(3600);
 impl ElasticsearchSink {
     /// Must run before the index is evolved, because that registers the pipeline as one of its
     /// writers.
-    pub(super) async fn track_ownership(
+    pub(super) async fn check_and_track_ownership(
         &self,
         name: &str,
         shape: &Shape,
         delivery: &Delivery<'_>,
     ) -> Result<()> {
-        let Self { client, settings, .. } = self;
-        let history = self.history()?;
-        let old_name = previous_name(shape).map(|old| index::name(&settings.template, &old));
+        let Self { client, index_options, .. } = self;
+        let start_state = self.start_state()?;
+        let old_name =
+            previous_name(shape).map(|old| index::name(&index_options.name_template, &old));
         let old_name = old_name.transpose()?;
         let mut definition = IndexDefinition::read(client, name).await?;
         if let (None, Some(old_name)) = (&definition, &old_name) {
             definition = IndexDefinition::read(client, old_name).await?;
         }
-        let writer_meta = WriterMeta::new(client, history);
+        let writer_meta = WriterMeta::new(client, start_state);
         let others = definition
             .as_ref()
             .map(|definition| writer_meta.other_pipelines(definition))
             .unwrap_or_default();
-        let writer = writer_meta.as_writer(&settings.options.policy);
+        let writer = writer_meta.as_writer(&index_options.common.policy);
         writer.check_no_overlap(&others, name)?;
         if let Some(definition) = &definition {
             self.check_name_not_reused(definition, shape).await?;
-            if history.takes_over_at.is_none() {
+            if start_state.takes_over_at.is_none() {
                 writer.check_same_shard(&definition.pipelines(), name)?;
             }
         }
-        if history.is_shared {
+        if start_state.has_other_workers {
             return Ok(());
         }
         let is_listed =
@@ -63,7 +64,7 @@ impl ElasticsearchSink {
                 &definition.requested_name.clone(),
                 definition,
                 shape,
-                &settings.options,
+                &index_options.common,
             )?;
             Ok(!index.is_empty(client).await?)
         };
@@ -76,14 +77,16 @@ impl ElasticsearchSink {
         definition: &IndexDefinition,
         shape: &Shape,
     ) -> Result<()> {
-        let journal = &self.history()?.journal;
+        let journal = &self.start_state()?.journal;
         let old = previous_name(shape);
         if let Some(renamed) = journal.renamed_to(&shape.name)? {
-            let other = index::name(&self.settings.template, &renamed)?;
-            let is_shared = |found: IndexDefinition| found.is_same_index(definition);
+            let other = index::name(&self.index_options.name_template, &renamed)?;
+            let has_other_workers = |found: IndexDefinition| found.is_same_index(definition);
             ensure!(
                 old.as_ref() == Some(&renamed)
-                    || !IndexDefinition::read(&self.client, &other).await?.is_some_and(is_shared),
+                    || !IndexDefinition::read(&self.client, &other)
+                        .await?
+                        .is_some_and(has_other_workers),
                 "it has the documents of {renamed}, which was called {} before. Delete the index {}, and {RESYNC}",
                 shape.name,
                 definition.name
@@ -102,11 +105,11 @@ impl ElasticsearchSink {
     ) -> Result<()> {
         // Only before the batch's first write: later, its own documents would look like the other
         // pipeline's.
-        let sequence = delivery.watermark().sequence;
+        let sequence = delivery.batch_end().sequence;
         if self.last_sequence_by_table.insert(table, sequence) == Some(sequence) {
             return Ok(());
         }
-        let others = WriterMeta::new(&self.client, self.history()?)
+        let others = WriterMeta::new(&self.client, self.start_state()?)
             .other_pipelines(&self.index(table)?.definition);
         if !others.is_empty()
             && delivery.ownership().update_other_writers(table, &others, delivery.batch)?

@@ -307,9 +307,9 @@ impl Rebuild<'_> {
         let (old, new) =
             (original.shard_history(self.client).await?, copy.shard_history(self.client).await?);
         let histories = meta.get_mut("histories").and_then(Json::as_object_mut);
-        for history in histories.into_iter().flat_map(|histories| histories.values_mut()) {
-            if *history == old {
-                *history = new.clone().into();
+        for start_state in histories.into_iter().flat_map(|histories| histories.values_mut()) {
+            if *start_state == old {
+                *start_state = new.clone().into();
             }
         }
         if lacks_values {

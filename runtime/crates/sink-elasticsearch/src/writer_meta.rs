@@ -14,7 +14,7 @@
 use anyhow::{Result, ensure};
 use cdc_core::RESYNC;
 use cdc_sink_kit::ownership::TargetWriter;
-use cdc_sink_kit::{Policy, SinkHistory};
+use cdc_sink_kit::{Policy, SinkStartState};
 use plugin_sdk::Column;
 use plugin_sdk::names::same_but_for_case;
 use serde::Deserialize;
@@ -36,17 +36,17 @@ pub const REPLACED: &str = "replaced";
 /// Reads and writes one pipeline's entries in `_meta`.
 pub struct WriterMeta<'c> {
     client: &'c Client,
-    history: &'c SinkHistory,
+    start_state: &'c SinkStartState,
     /// The pipeline's name in `_meta`.
     pub writer: String,
     lineage: &'c str,
 }
 
 impl<'c> WriterMeta<'c> {
-    pub fn new(client: &'c Client, history: &'c SinkHistory) -> Self {
-        let SinkHistory { mode, pipeline, lineage, is_shared, .. } = history;
-        let lineage = if *is_shared { WORKERS } else { lineage };
-        Self { client, history, writer: format!("{mode}/{pipeline}"), lineage }
+    pub fn new(client: &'c Client, start_state: &'c SinkStartState) -> Self {
+        let SinkStartState { mode, pipeline, lineage, has_other_workers, .. } = start_state;
+        let lineage = if *has_other_workers { WORKERS } else { lineage };
+        Self { client, start_state, writer: format!("{mode}/{pipeline}"), lineage }
     }
 
     pub fn has_written(&self, definition: &IndexDefinition) -> bool {
@@ -54,7 +54,7 @@ impl<'c> WriterMeta<'c> {
     }
 
     pub fn has_other_writers(&self, definition: &IndexDefinition) -> bool {
-        self.history.is_shared || self.other_writers(definition).next().is_some()
+        self.start_state.has_other_workers || self.other_writers(definition).next().is_some()
     }
 
     fn other_writers<'d>(
@@ -89,8 +89,9 @@ impl<'c> WriterMeta<'c> {
             }
         }
         let TargetIndex { definition, shape, fields, .. } = index;
-        let is_shared = has_shard(index) || self.has_other_writers(definition);
-        if !is_shared || self.history.is_shared || !self.has_written(definition) {
+        let has_other_workers = has_shard(index) || self.has_other_writers(definition);
+        if !has_other_workers || self.start_state.has_other_workers || !self.has_written(definition)
+        {
             return Ok(false);
         }
         let (mut meta, mut types) = (definition.meta().clone(), Map::new());
@@ -100,13 +101,13 @@ impl<'c> WriterMeta<'c> {
     }
 
     pub fn as_writer(&self, policy: &Policy) -> TargetWriter {
-        TargetWriter::new(&self.history.pipeline, policy)
+        TargetWriter::new(&self.start_state.pipeline, policy)
     }
 
     /// The other pipelines that write to the index. A replay and a live run of one pipeline count
     /// as the same writer here.
     pub fn other_pipelines(&self, definition: &IndexDefinition) -> Vec<TargetWriter> {
-        let SinkHistory { pipeline, replaces, .. } = self.history;
+        let SinkStartState { pipeline, replaces, .. } = self.start_state;
         let mut others = definition.pipelines();
         others.retain(|other| other.is_other_than(pipeline, replaces));
         others
@@ -115,7 +116,7 @@ impl<'c> WriterMeta<'c> {
     fn replaces(&self, writer: &str) -> bool {
         writer
             .split_once('/')
-            .is_some_and(|(_, name)| self.history.replaces.iter().any(|old| old == name))
+            .is_some_and(|(_, name)| self.start_state.replaces.iter().any(|old| old == name))
     }
 
     /// Fails if another state folder wrote the index, or if it `was_written` and now lacks some of
@@ -126,14 +127,14 @@ impl<'c> WriterMeta<'c> {
         shard_history: &str,
         was_written: bool,
     ) -> Result<()> {
-        if self.history.takes_over_at.is_some() {
+        if self.start_state.takes_over_at.is_some() {
             return Ok(());
         }
         let (meta, is_empty) = (index.definition.meta(), || index.is_empty(self.client));
         let has_lineage =
             meta["lineages"][&self.writer].as_str().map(|stored| stored == self.lineage);
         ensure!(
-            has_lineage != Some(false) || self.history.is_shared || is_empty().await?,
+            has_lineage != Some(false) || self.start_state.has_other_workers || is_empty().await?,
             "it was written with another state folder, and would keep rows that the source has \
              since deleted. Put that folder back, or {RESYNC}"
         );
@@ -163,7 +164,7 @@ impl<'c> WriterMeta<'c> {
         // The pipeline may have had another name.
         let has_lineage = |writer: &String| definition.meta()["lineages"][writer] == self.lineage;
         ensure!(
-            self.history.takes_over_at.is_some()
+            self.start_state.takes_over_at.is_some()
                 || self.has_written(definition)
                 || definition.writers().any(has_lineage)
                 || !(definition.has_writers() || index.is_empty(self.client).await?),

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use cdc_core::RESYNC;
 use cdc_core::event::TableShapes;
 use cdc_kafka_client::ShapeEntry;
-use cdc_sink_kit::SinkHistory;
+use cdc_sink_kit::SinkStartState;
 use jiff::Timestamp;
 use plugin_sdk::{Column, Shape};
 
@@ -32,7 +32,7 @@ pub fn require_entry<E>(entry: Option<E>) -> Result<E> {
 
 pub fn check_pipeline(
     entry: &ShapeEntry,
-    SinkHistory { pipeline, .. }: &SinkHistory,
+    SinkStartState { pipeline, .. }: &SinkStartState,
 ) -> Result<()> {
     ensure!(
         entry.pipeline == *pipeline,
@@ -44,10 +44,10 @@ pub fn check_pipeline(
 }
 
 /// Refuses a topic that another pipeline or another state folder wrote.
-pub fn check_owner(entry: &ShapeEntry, history: &SinkHistory) -> Result<()> {
-    check_pipeline(entry, history)?;
+pub fn check_owner(entry: &ShapeEntry, start_state: &SinkStartState) -> Result<()> {
+    check_pipeline(entry, start_state)?;
     ensure!(
-        history.takes_over_at.is_some() || entry.lineage == history.lineage,
+        start_state.takes_over_at.is_some() || entry.lineage == start_state.lineage,
         "it was written with another state folder. If that is another pipeline's, such as another \
          shard's, set another `topic`. If it was this one's, the topic would keep rows that the \
          source has since deleted: put that folder back, or {RESYNC}"
@@ -143,7 +143,7 @@ pub fn inherit(
 /// Builds the entry for an empty topic.
 pub fn initial_entry(
     shape: &Shape,
-    history: &SinkHistory,
+    start_state: &SinkStartState,
     (version, partitions): (i64, i32),
     key_schema: Option<String>,
 ) -> ShapeEntry {
@@ -154,8 +154,8 @@ pub fn initial_entry(
     ShapeEntry {
         format: 1,
         version,
-        pipeline: history.pipeline.clone(),
-        lineage: history.lineage.clone(),
+        pipeline: start_state.pipeline.clone(),
+        lineage: start_state.lineage.clone(),
         partitions,
         key_schema,
         shape: plain,

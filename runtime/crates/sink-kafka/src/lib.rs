@@ -16,13 +16,13 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use async_trait::async_trait;
-use cdc_core::event::Watermark;
+use cdc_core::event::BatchEnd;
 use cdc_core::{RESYNC, RunContext};
 use cdc_kafka_client::{
     Cluster, ConnectionConfig, ConnectionSettings, ShapeCatalog, TopicConfig, Unavailable,
 };
 use cdc_sink_kit::{
-    BuiltSink, Delivery, Sink, SinkConfig, SinkConnector, SinkHistory, Target, TargetReader,
+    BuiltSink, Delivery, Sink, SinkConfig, SinkConnector, SinkStartState, Target, TargetReader,
     TransientError,
 };
 use plugin_sdk::{Head, Op, Shape, TableMap, TableName};
@@ -49,7 +49,7 @@ pub struct KafkaSinkSettings {
     /// Puts Kafka Connect's schema wrapper round keys and values.
     #[serde(default)]
     schemas: bool,
-    /// Accepts a topic whose `cleanup.cleanup_policy` lets the last message of a row expire.
+    /// Accepts a topic whose `cleanup.policy` lets the last message of a row expire.
     #[serde(default)]
     allow_expiry: bool,
 }
@@ -140,7 +140,11 @@ fn mark_transient(error: Error) -> Error {
 
 #[async_trait(?Send)]
 impl Sink for KafkaSink {
-    async fn check(&mut self, history: Option<&SinkHistory>, shapes: &[Shape]) -> Result<()> {
+    async fn check(
+        &mut self,
+        start_state: Option<&SinkStartState>,
+        shapes: &[Shape],
+    ) -> Result<()> {
         let (topics, catalog) = self.fetch_topics()?;
         let names = shapes.iter().map(|shape| topic_name(&self.template, &shape.name));
         let names: Vec<String> = names.filter(|name| topics.contains_key(name)).collect();
@@ -148,25 +152,25 @@ impl Sink for KafkaSink {
             self.cluster.topic_configs(&names.iter().map(String::as_str).collect::<Vec<_>>())?;
         for (name, config) in names.iter().zip(topic_configs) {
             let check = || {
-                if let Some((entry, history)) = catalog.entries.get(name).zip(history) {
-                    evolution::check_pipeline(entry, history)?;
+                if let Some((entry, start_state)) = catalog.entries.get(name).zip(start_state) {
+                    evolution::check_pipeline(entry, start_state)?;
                     evolution::check_fault(entry)?;
                 }
                 self.check_retention(&config)
             };
             check().with_context(|| format!("topic {name}"))?;
         }
-        let Some(history) = history else { return Ok(()) };
-        for name in &history.record.targets {
+        let Some(start_state) = start_state else { return Ok(()) };
+        for name in &start_state.record.targets {
             ensure!(topics.contains_key(name), "the topic {name} is gone; {RESYNC}");
             evolution::require_entry(catalog.entries.get(name))
-                .and_then(|entry| evolution::check_owner(entry, history))
+                .and_then(|entry| evolution::check_owner(entry, start_state))
                 .with_context(|| format!("topic {name}"))?;
         }
         Ok(())
     }
 
-    async fn open(&mut self, history: SinkHistory) -> Result<Option<Watermark>> {
+    async fn open(&mut self, start_state: SinkStartState) -> Result<Option<BatchEnd>> {
         let (cluster, shapes) = (&self.cluster, &*self.cluster.connection.shapes_topic);
         let open = || {
             let (topics, catalog) = self.fetch_topics()?;
@@ -183,10 +187,12 @@ impl Sink for KafkaSink {
             );
             Ok(catalog)
         };
-        let (catalog, producer) =
-            (open().map_err(mark_transient)?, Producer::new(cluster, &history.sink, &self.run)?);
+        let (catalog, producer) = (
+            open().map_err(mark_transient)?,
+            Producer::new(cluster, &start_state.sink, &self.run)?,
+        );
         self.session =
-            Some(SinkSession { history, producer, catalog, topics: TableMap::default() });
+            Some(SinkSession { start_state, producer, catalog, topics: TableMap::default() });
         Ok(None)
     }
 

@@ -26,14 +26,14 @@ impl KafkaSink {
             }
             let is_known = session.topics.get(&shape.name.schema, &shape.name.table).is_some();
             ensure!(
-                !is_known && !session.history.record.targets.contains(name),
+                !is_known && !session.start_state.record.targets.contains(name),
                 "topic {name}: it is gone, and with it the rows written so far; {RESYNC}"
             );
             topics.insert(name.clone(), self.cluster.create_topic(name, self.partitions)?);
             // The entry of a deleted topic has no owner.
             if let Some(orphan) = session.catalog.entries.get_mut(name) {
                 (orphan.pipeline, orphan.lineage) =
-                    (session.history.pipeline.clone(), String::new());
+                    (session.start_state.pipeline.clone(), String::new());
             }
         }
         let topic_configs =
@@ -67,12 +67,12 @@ impl KafkaSink {
         (name, partitions): (&str, i32),
         shape: &Shape,
     ) -> Result<ShapeEntry> {
-        let (history, earlier) = (&session.history, session.catalog.entries.get(name));
+        let (start_state, earlier) = (&session.start_state, session.catalog.entries.get(name));
         let ends = topic_end_offsets(&self.cluster, name, partitions)?;
         let key_schema = self.has_schemas.then(|| connect_schema::for_key(name, shape, &shape.key));
         let mut entry = evolution::initial_entry(
             shape,
-            history,
+            start_state,
             (evolution::next_version(earlier), partitions),
             key_schema,
         );
@@ -81,18 +81,18 @@ impl KafkaSink {
         let is_recreated = earlier.is_some_and(|earlier| evolution::is_recreated(earlier, &ends));
         if !entry.nonempty_partitions.is_empty() {
             let earlier = evolution::require_entry(earlier)?;
-            evolution::check_owner(earlier, history)?;
+            evolution::check_owner(earlier, start_state)?;
             evolution::inherit(earlier, (name, shape), &ends, &mut entry)?;
         } else if let Some(earlier) = earlier {
             // Its pipeline may be running, with a table that has no rows yet.
-            if history.takes_over_at.is_none() {
-                evolution::check_pipeline(earlier, history)?;
+            if start_state.takes_over_at.is_none() {
+                evolution::check_pipeline(earlier, start_state)?;
             }
-            entry.fault = earlier.fault.clone().filter(|_| earlier.lineage == history.lineage);
+            entry.fault = earlier.fault.clone().filter(|_| earlier.lineage == start_state.lineage);
         }
         if is_recreated {
             (entry.barriers, entry.emptied_at) = Default::default();
-            if earlier.is_some_and(|earlier| earlier.lineage == history.lineage) {
+            if earlier.is_some_and(|earlier| earlier.lineage == start_state.lineage) {
                 entry.fault = Some(evolution::RECREATED_FAULT.into());
             }
         }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use cdc_kafka_client::{Cluster, ShapeCatalog, ShapeEntry, message};
-use cdc_sink_kit::SinkHistory;
+use cdc_sink_kit::SinkStartState;
 use plugin_sdk::{Head, Row, TableMap, TableName};
 
 use crate::evolution::RECREATED_FAULT;
@@ -11,7 +11,7 @@ use crate::topic_writer::TopicWriter;
 use crate::{READER_GROUP, evolution, rows, topic_end_offsets};
 
 pub struct SinkSession {
-    pub history: SinkHistory,
+    pub start_state: SinkStartState,
     pub producer: Producer,
     pub catalog: ShapeCatalog,
     pub topics: TableMap<TopicWriter>,
@@ -47,7 +47,7 @@ impl SinkSession {
         let has_expired =
             starts.iter().any(|((_, number), start)| *start > entry.first_row_offset(*number));
         message::write_other_members(&Row::parse(event)?, &mut members);
-        let scratch = self.history.journal.folder().to_owned();
+        let scratch = self.start_state.journal.folder().to_owned();
         rows::for_each(cluster, (&name, &entry), &scratch, |row| {
             self.delete(table, row, &members)
         })?;
@@ -90,7 +90,7 @@ impl SinkSession {
     fn check_owner(&self, name: &str) -> Result<()> {
         let mut entry = self.catalog.entries.get(name).into_iter();
         entry
-            .try_for_each(|entry| evolution::check_owner(entry, &self.history))
+            .try_for_each(|entry| evolution::check_owner(entry, &self.start_state))
             .with_context(|| format!("topic {name}"))
     }
 
@@ -119,7 +119,7 @@ impl SinkSession {
         max_message_bytes: usize,
     ) -> Result<()> {
         let (entry, is_resync) =
-            (self.publish(cluster, &name, entry)?, self.history.takes_over_at.is_some());
+            (self.publish(cluster, &name, entry)?, self.start_state.takes_over_at.is_some());
         if !is_resync {
             evolution::check_fault(&entry).with_context(|| format!("topic {name}"))?;
         }

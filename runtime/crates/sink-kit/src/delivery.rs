@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use cdc_core::config::{OnError, TableSelector};
-use cdc_core::event::{Assignment, Batch, Spool, Watermark, target_digest};
+use cdc_core::event::{Assignment, Batch, BatchEnd, Spool, target_digest};
 use cdc_store::{RejectedBy, SharedDeadLetters, Store};
 use plugin_sdk::{Event, Head, Op, Shape, TableMap, TableName, compact};
 
@@ -32,7 +32,7 @@ pub struct SinkContext {
 /// One batch, as [`Sink::write`](crate::Sink::write) receives it.
 ///
 /// A sink that stores rows first applies the [`shapes`](Self::shapes). It then passes the changes
-/// of each of the [`chunks`](Self::portions) to
+/// of each of the [`chunks`](Self::chunks) to
 /// [`write_or_dead_letter`](Self::write_or_dead_letter), and parses them with
 /// [`events`](Self::events).
 pub struct Delivery<'b> {
@@ -94,8 +94,8 @@ impl<'b> Delivery<'b> {
         self.dead_lettered.borrow().len() as u64
     }
 
-    pub fn watermark(&self) -> &Watermark {
-        &self.batch.watermark
+    pub fn batch_end(&self) -> &BatchEnd {
+        &self.batch.batch_end
     }
 
     /// The worker's partitions and epoch, if several workers share the source.
@@ -192,7 +192,7 @@ impl<'b> Delivery<'b> {
             let mut dead_letters = self.context.dead_letters.lock();
             for (line, cause) in rejected {
                 dead_letters.add(
-                    self.watermark().sequence,
+                    self.batch_end().sequence,
                     RejectedBy::Sink(self.context.name.clone()),
                     line,
                     &cause,

@@ -18,7 +18,7 @@ mod route;
 
 use anyhow::Result;
 use async_trait::async_trait;
-use cdc_core::event::Watermark;
+use cdc_core::event::BatchEnd;
 use cdc_store::{SinkJournal, SinkRecord};
 use plugin_sdk::{Shape, TableName};
 
@@ -54,9 +54,9 @@ pub use self::route::{Route, Target, TargetOf};
 #[async_trait(?Send)]
 pub trait Sink: Send {
     /// Runs the checks of `open` for `cdc-run check`, and checks that each existing target can hold
-    /// the rows of its table in `shapes`. It must change nothing. `history` is `None` while the
+    /// the rows of its table in `shapes`. It must change nothing. `start_state` is `None` while the
     /// pipeline is running.
-    async fn check(&mut self, _history: Option<&SinkHistory>, _shapes: &[Shape]) -> Result<()> {
+    async fn check(&mut self, _history: Option<&SinkStartState>, _shapes: &[Shape]) -> Result<()> {
         Ok(())
     }
 
@@ -66,11 +66,11 @@ pub trait Sink: Send {
         Ok(None)
     }
 
-    /// Connects, and fails if the targets do not match `history`.
+    /// Connects, and fails if the targets do not match `start_state`.
     ///
-    /// Returns a watermark that the sink may have reached in an earlier run. If that is past the
+    /// Returns a batch end that the sink may have reached in an earlier run. If that is past the
     /// checkpoint, the replay ends a batch exactly there, with the same sequence number.
-    async fn open(&mut self, _history: SinkHistory) -> Result<Option<Watermark>> {
+    async fn open(&mut self, _history: SinkStartState) -> Result<Option<BatchEnd>> {
         Ok(None)
     }
 
@@ -98,8 +98,8 @@ pub trait Sink: Send {
         Ok(())
     }
 
-    /// The sequence number of the last watermark that is stored in the target itself, or 0 if none
-    /// is. The checkpoint saves it, and `open` gets it back in [`SinkHistory::record`].
+    /// The sequence number of the last batch end that is stored in the target itself, or 0 if none
+    /// is. The checkpoint saves it, and `open` gets it back in [`SinkStartState::record`].
     fn stored_sequence(&self) -> u64 {
         0
     }
@@ -107,7 +107,7 @@ pub trait Sink: Send {
 
 /// What the state folder records about a sink's earlier runs.
 #[derive(Clone)]
-pub struct SinkHistory {
+pub struct SinkStartState {
     pub pipeline: String,
     /// `live` or `replay`.
     pub mode: &'static str,
@@ -119,12 +119,12 @@ pub struct SinkHistory {
     pub record: SinkRecord,
     /// Durable storage that the sink may write between checkpoints.
     pub journal: SinkJournal,
-    /// Set in a resync: the sink takes over its targets at this watermark, whatever was written to
+    /// Set in a resync: the sink takes over its targets at this batch end, whatever was written to
     /// them before.
-    pub takes_over_at: Option<Watermark>,
+    pub takes_over_at: Option<BatchEnd>,
     /// Set in a resync: the pipelines that, by `--take-over`, no longer write to the targets.
     pub replaces: Vec<String>,
-    /// Whether other workers write to the same targets. If so, a lineage or watermark stored there
+    /// Whether other workers write to the same targets. If so, a lineage or batch end stored there
     /// means nothing.
-    pub is_shared: bool,
+    pub has_other_workers: bool,
 }

@@ -55,6 +55,22 @@ pub struct ComparableRow {
     pub row: String,
 }
 
+impl ComparableRow {
+    /// The names of the columns in which `other` has another value, as a list for a message.
+    pub fn differing_columns(&self, other: &Self) -> Result<String> {
+        let (ours, theirs) = (Row::parse(&self.row)?, Row::parse(&other.row)?);
+        let differing = ours.iter().filter(|(name, value)| theirs.exact(name) != Some(value));
+        Ok(differing.map(|(name, _)| name).collect::<Vec<_>>().join(", "))
+    }
+}
+
+/// A row's key, as in `id=7`. In a keyless table, all columns make up the key.
+pub fn key_text(key: &[String], row: &Row) -> String {
+    let parts =
+        row.iter().filter(|(name, _)| key.is_empty() || key.iter().any(|part| part == name));
+    parts.map(|(name, value)| format!("{name}={}", value.json())).collect::<Vec<_>>().join(", ")
+}
+
 /// Normalizes JSON so that equal values have equal text. Invalid JSON is returned as it is.
 pub fn canonical_json(json: &str) -> String {
     canonical_to_depth(json.trim(), MAX_DEPTH)

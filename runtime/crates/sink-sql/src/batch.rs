@@ -22,7 +22,7 @@ impl<D: Dialect> SqlSink<D> {
         connection: &mut D,
         delivery: &Delivery<'_>,
     ) -> Result<u64> {
-        let (watermark, sink) = (delivery.watermark(), &self.history()?.sink);
+        let (batch_end, sink) = (delivery.batch_end(), &self.start_state()?.sink);
         let fence = delivery
             .assignment()
             .map(|assignment| Fence::new(self.position.table.clone(), sink, assignment));
@@ -31,7 +31,7 @@ impl<D: Dialect> SqlSink<D> {
         }
         // DDL may commit by itself, so all of it comes before the transaction.
         self.prepare_tables(connection, delivery, fence.as_ref()).await?;
-        if !self.position.covers(watermark) {
+        if !self.position.covers(batch_end) {
             self.find_new_writers(connection, delivery).await?;
             let first_taken_key = async |name: &TableName, keys: &[Row<'static>]| {
                 let mut writer = TableWriter::new(connection, self.table(name)?, delivery);
@@ -44,10 +44,10 @@ impl<D: Dialect> SqlSink<D> {
         }
         let (mut changes, mut in_transaction) = (0, false);
         let mut write = async |lines: &[&str]| {
-            if !lines.is_empty() && !in_transaction && !self.position.covers(watermark) {
+            if !lines.is_empty() && !in_transaction && !self.position.covers(batch_end) {
                 in_transaction = match &fence {
                     Some(fence) => fence.begin(connection).await.map(|()| true)?,
-                    None => self.position.begin(connection, watermark).await?,
+                    None => self.position.begin(connection, batch_end).await?,
                 };
             }
             if in_transaction {
@@ -76,7 +76,7 @@ impl<D: Dialect> SqlSink<D> {
         }
         match &fence {
             Some(fence) => fence.unlock_partitions(connection).await,
-            None if in_transaction => self.position.mark_committed(watermark),
+            None if in_transaction => self.position.mark_committed(batch_end),
             None => {}
         }
         Ok(changes)
@@ -96,11 +96,11 @@ impl<D: Dialect> SqlSink<D> {
         for shape in shapes {
             let preparer = TablePreparer {
                 settings: &self.settings,
-                history: self.history()?,
+                start_state: self.start_state()?,
                 position_table: &self.position.table,
                 registry: &registry,
                 delivery,
-                is_batch_stored: self.position.covers(delivery.watermark()),
+                is_batch_stored: self.position.covers(delivery.batch_end()),
                 was_prepared: self.tables.get(&shape.name.schema, &shape.name.table).is_some(),
             };
             let prepare = async |connection: &mut D| preparer.prepare(connection, &shape).await;
@@ -117,15 +117,15 @@ impl<D: Dialect> SqlSink<D> {
 
     /// Another pipeline may have begun to write to a table since this one prepared it.
     async fn find_new_writers(&self, connection: &mut D, delivery: &Delivery<'_>) -> Result<()> {
-        let history = self.history()?;
-        if history.is_shared || self.settings.options.policy.owned_scope.is_some() {
+        let start_state = self.start_state()?;
+        if start_state.has_other_workers || self.settings.options.policy.owned_scope.is_some() {
             return Ok(());
         }
         let registry =
-            WriterRegistry::read_others(connection, &self.position.table, &history.pipeline)
+            WriterRegistry::read_others(connection, &self.position.table, &start_state.pipeline)
                 .await?;
         for table in self.tables.values().filter(|table| !table.has_other_writers.get()) {
-            let others = registry.other_writers(&table.name, history);
+            let others = registry.other_writers(&table.name, start_state);
             if !others.is_empty() {
                 delivery.ownership().update_other_writers(
                     &table.shape.name,

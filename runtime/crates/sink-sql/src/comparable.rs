@@ -1,6 +1,7 @@
 //! Converts the pipeline's rows and the stored rows to one form, in which they can be compared.
 
 use cdc_sink_kit::ComparableRow;
+use cdc_sink_kit::reader::key_text;
 use plugin_sdk::{Row, Value};
 
 use crate::dialect::Dialect;
@@ -47,11 +48,4 @@ pub fn from_stored<D: Dialect>(table: &TableMapping<D>, row: D::Row) -> Comparab
         stored.set_exact(&column.source.name, D::decode(&column.codec, value));
     }
     ComparableRow { key: key_text(&table.shape.key, &stored), row: stored.to_json() }
-}
-
-/// In a keyless table, all columns make up the key.
-fn key_text(key: &[String], row: &Row) -> String {
-    let parts =
-        row.iter().filter(|(name, _)| key.is_empty() || key.iter().any(|part| part == name));
-    sql::join(parts, ", ", |(name, value)| format!("{name}={}", value.json()))
 }

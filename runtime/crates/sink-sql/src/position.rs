@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use cdc_core::RESYNC;
-use cdc_core::event::Watermark;
-use cdc_sink_kit::SinkHistory;
+use cdc_core::event::BatchEnd;
+use cdc_sink_kit::SinkStartState;
 
 use crate::catalog::{self, TargetName};
 use crate::dialect::Scalar::{self, Text, Unsigned};
@@ -30,40 +30,41 @@ impl StoredPosition {
         self.sequence
     }
 
-    /// Whether the target already holds the batch that ends at `watermark`.
-    pub fn covers(&self, watermark: &Watermark) -> bool {
-        self.sequence >= watermark.sequence
+    /// Whether the target already holds the batch that ends at `batch_end`.
+    pub fn covers(&self, batch_end: &BatchEnd) -> bool {
+        self.sequence >= batch_end.sequence
     }
 
-    /// Returns the stored watermark, after checking that it belongs to the state folder's history.
+    /// Returns the stored batch end, after checking that it belongs to the state folder's history.
     pub async fn verify(
         &mut self,
         connection: &mut impl Dialect,
-        history: &SinkHistory,
-    ) -> Result<Option<Watermark>> {
+        start_state: &SinkStartState,
+    ) -> Result<Option<BatchEnd>> {
         let exists;
         (self.table, exists) = catalog::locate(connection, &self.table).await?;
-        self.key = [history.pipeline.clone(), history.mode.into(), history.sink.clone()];
-        self.lineage.clone_from(&history.lineage);
+        self.key =
+            [start_state.pipeline.clone(), start_state.mode.into(), start_state.sink.clone()];
+        self.lineage.clone_from(&start_state.lineage);
         let stored = if exists { self.read(connection).await? } else { None };
         let stored = stored
-            .filter(|(_, watermark)| watermark.sequence > 0 && history.takes_over_at.is_none());
+            .filter(|(_, batch_end)| batch_end.sequence > 0 && start_state.takes_over_at.is_none());
         let table = &self.table;
         ensure!(
             stored.as_ref().is_none_or(|(lineage, _)| *lineage == self.lineage),
             "{table} says that {} was last run from another state folder, so the target has rows \
              that this one knows nothing of. Bring that folder back, give this pipeline another \
              `name`, or {RESYNC}",
-            history.pipeline
+            start_state.pipeline
         );
-        let watermark = stored.map(|(_, watermark)| watermark);
-        self.sequence = watermark.as_ref().map_or(0, |watermark| watermark.sequence);
+        let batch_end = stored.map(|(_, batch_end)| batch_end);
+        self.sequence = batch_end.as_ref().map_or(0, |batch_end| batch_end.sequence);
         ensure!(
-            self.sequence >= history.record.stored,
+            self.sequence >= start_state.record.stored,
             "{table} is behind the checkpoint, so the target has lost rows: it was emptied, restored \
              from a backup, or is another server. Go back to the right target, or {RESYNC}"
         );
-        Ok(watermark)
+        Ok(batch_end)
     }
 
     pub async fn create_table<D: Dialect>(&mut self, connection: &mut D) -> Result<()> {
@@ -82,19 +83,19 @@ impl StoredPosition {
     pub async fn open<D: Dialect>(
         &mut self,
         connection: &mut D,
-        history: &SinkHistory,
-    ) -> Result<Option<Watermark>> {
-        if let Some(watermark) = self.verify(connection, history).await? {
-            return Ok(Some(watermark));
+        start_state: &SinkStartState,
+    ) -> Result<Option<BatchEnd>> {
+        if let Some(batch_end) = self.verify(connection, start_state).await? {
+            return Ok(Some(batch_end));
         }
         self.create_table(connection).await?;
         let table = &self.table.quoted::<D>();
         let mut values = [&self.key()[..], &[Text(&self.lineage)]].concat();
-        if let Some(watermark) = &history.takes_over_at {
-            let position = watermark.position.to_string();
-            values.extend([Unsigned(watermark.sequence), Text(&position)]);
+        if let Some(batch_end) = &start_state.takes_over_at {
+            let position = batch_end.position.to_string();
+            values.extend([Unsigned(batch_end.sequence), Text(&position)]);
             connection.query(&D::sql(Sql::ReplacePosition { table }), &values).await?;
-            self.mark_committed(watermark);
+            self.mark_committed(batch_end);
         } else {
             connection.query(&D::sql(Sql::InitializePosition { table }), &values).await?;
         }
@@ -106,14 +107,14 @@ impl StoredPosition {
     pub async fn begin<D: Dialect>(
         &mut self,
         connection: &mut D,
-        watermark: &Watermark,
+        batch_end: &BatchEnd,
     ) -> Result<bool> {
         connection.query("BEGIN", &[]).await?;
         let template = format!(
             "UPDATE {{table}} SET `sequence` = ?, `position` = ? WHERE `lineage` = ? AND `sequence` = ? AND {KEY_CONDITION}"
         );
-        let position = watermark.position.to_string();
-        let new = [Unsigned(watermark.sequence), Text(&position)];
+        let position = batch_end.position.to_string();
+        let new = [Unsigned(batch_end.sequence), Text(&position)];
         let values =
             [&new[..], &[Text(&self.lineage), Unsigned(self.sequence)], &self.key()].concat();
         let statement = on_position_table::<D>(&self.table, &template);
@@ -122,8 +123,8 @@ impl StoredPosition {
         }
         connection.query("ROLLBACK", &[]).await?;
         match self.read(connection).await? {
-            Some((lineage, stored)) if lineage == self.lineage && stored == *watermark => {
-                self.mark_committed(watermark)
+            Some((lineage, stored)) if lineage == self.lineage && stored == *batch_end => {
+                self.mark_committed(batch_end)
             }
             _ => bail!(
                 "the position in {} has changed under this run: another process runs the same \
@@ -134,13 +135,13 @@ impl StoredPosition {
         Ok(false)
     }
 
-    pub fn mark_committed(&mut self, watermark: &Watermark) {
-        self.sequence = watermark.sequence;
+    pub fn mark_committed(&mut self, batch_end: &BatchEnd) {
+        self.sequence = batch_end.sequence;
     }
 
-    /// Returns the row's lineage and watermark. FOR UPDATE makes it wait for a COMMIT that a lost
+    /// Returns the row's lineage and batch end. FOR UPDATE makes it wait for a COMMIT that a lost
     /// connection left in progress.
-    async fn read<D: Dialect>(&self, connection: &mut D) -> Result<Option<(String, Watermark)>> {
+    async fn read<D: Dialect>(&self, connection: &mut D) -> Result<Option<(String, BatchEnd)>> {
         let table = &self.table;
         let template = format!(
             "SELECT `format`, `lineage`, `sequence`, `position` FROM {{table}} WHERE {KEY_CONDITION} FOR UPDATE"
@@ -158,7 +159,7 @@ impl StoredPosition {
             "{table} has format {format}, from a newer cdc-run; run that release"
         );
         let position = serde_json::from_str(position).with_context(damaged)?;
-        Ok(Some((lineage.clone(), Watermark { sequence, position })))
+        Ok(Some((lineage.clone(), BatchEnd { sequence, position })))
     }
 
     fn key(&self) -> [Scalar<'_>; 3] {

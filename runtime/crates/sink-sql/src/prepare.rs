@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use cdc_core::RESYNC;
 use cdc_sink_kit::ownership::{FoundTarget, TargetWriter};
-use cdc_sink_kit::{Delivery, SinkHistory};
+use cdc_sink_kit::{Delivery, SinkStartState};
 use plugin_sdk::{Shape, TableName};
 
 use crate::catalog::{self, TargetName, locate};
@@ -17,7 +17,7 @@ use crate::writer::TableWriter;
 
 pub struct TablePreparer<'p> {
     pub settings: &'p SinkSettings,
-    pub history: &'p SinkHistory,
+    pub start_state: &'p SinkStartState,
     pub position_table: &'p TargetName,
     pub registry: &'p WriterRegistry,
     pub delivery: &'p Delivery<'p>,
@@ -33,7 +33,7 @@ impl TablePreparer<'_> {
         connection: &mut D,
         shape: &Shape,
     ) -> Result<TableMapping<D>> {
-        let Self { settings, history, delivery, registry, .. } = *self;
+        let Self { settings, start_state, delivery, registry, .. } = *self;
         let old_source =
             shape.renamed_from.as_ref().map(|old| TableName::new(&shape.name.schema, old));
         let wanted = settings.target_name(&shape.name);
@@ -53,10 +53,10 @@ impl TablePreparer<'_> {
             renamed_from = Some(old);
         }
         if let Some(old) = old_source.as_ref().filter(|_| renamed_from.is_some()) {
-            history.journal.save_renamed(old, Some(&shape.name))?;
+            start_state.journal.save_renamed(old, Some(&shape.name))?;
         }
-        if history.journal.renamed_to(&shape.name)?.is_some() {
-            history.journal.save_renamed(&shape.name, None)?;
+        if start_state.journal.renamed_to(&shape.name)?.is_some() {
+            start_state.journal.save_renamed(&shape.name, None)?;
         }
         let is_new = !exists && old_name.is_none();
         let schema = connection.read_schema(&name).await?;
@@ -64,10 +64,10 @@ impl TablePreparer<'_> {
             catalog::check_no_triggers(connection, &name).await?;
         }
         // If the table was missing, its registered writers wrote to one that has been dropped.
-        let others = if exists { registry.other_writers(&name, history) } else { Vec::new() };
-        let writer = TargetWriter::new(&history.pipeline, &settings.options.policy);
+        let others = if exists { registry.other_writers(&name, start_state) } else { Vec::new() };
+        let writer = TargetWriter::new(&start_state.pipeline, &settings.options.policy);
         writer.check_no_overlap(&others, &name.to_string())?;
-        if exists && history.takes_over_at.is_none() {
+        if exists && start_state.takes_over_at.is_none() {
             let registered = registry.of(&name).map(|registration| &registration.writer);
             writer.check_same_shard(registered, &name.to_string())?;
         }
@@ -75,14 +75,14 @@ impl TablePreparer<'_> {
             evolve::check_not_stale(connection, &schema, shape).await?;
         }
 
-        let previous = history.journal.shape(old_source.as_ref().unwrap_or(&shape.name))?;
+        let previous = start_state.journal.shape(old_source.as_ref().unwrap_or(&shape.name))?;
         let evolution = SchemaEvolution {
             schema: &schema,
             shape,
             previous: previous.as_ref().filter(|_| !is_new),
             options: &settings.options,
             has_other_writers: !others.is_empty(),
-            has_workers: history.is_shared,
+            has_workers: start_state.has_other_workers,
         };
         let plan = evolution.plan(connection).await?;
         let is_altered = plan.apply(connection, &name, &settings.options).await?;
@@ -94,7 +94,7 @@ impl TablePreparer<'_> {
         table.has_other_writers.set(!others.is_empty());
         table.needs_read_back.set(!is_new && !settings.allow_triggers);
 
-        if !history.is_shared {
+        if !start_state.has_other_workers {
             let old_target = old_name.as_ref().map(TargetName::to_string);
             let is_listed = (registry.of(&name))
                 .any(|registration| registration.writer.pipeline == writer.pipeline);
@@ -120,9 +120,9 @@ impl TablePreparer<'_> {
             .columns
             .extend(evolve::dropped_columns(shape, previous.as_ref()).into_iter().cloned());
         if is_altered {
-            history.journal.save_shape(&remembered)?;
+            start_state.journal.save_shape(&remembered)?;
         } else if previous.as_ref() != Some(&remembered) {
-            history.journal.save_shape_unsynced(&remembered)?;
+            start_state.journal.save_shape_unsynced(&remembered)?;
         }
         Ok(table)
     }
@@ -132,10 +132,10 @@ impl TablePreparer<'_> {
         let target = wanted.to_string();
         let had_rows = self.is_batch_stored
             || self.was_prepared
-            || self.history.record.targets.contains(&target)
+            || self.start_state.record.targets.contains(&target)
             || self.delivery.group_has_written(&target);
         ensure!(
-            !had_rows || self.history.journal.renamed_to(&shape.name)?.is_some(),
+            !had_rows || self.start_state.journal.renamed_to(&shape.name)?.is_some(),
             "{wanted} is gone, and with it the rows written so far. Put it back, or {RESYNC}"
         );
         Ok(())
@@ -160,7 +160,7 @@ impl TablePreparer<'_> {
             exists,
             "{old} is gone, and the source has renamed its table. Put it back, or {RESYNC}"
         );
-        if let Some(other) = self.registry.other_writers(&old, self.history).first() {
+        if let Some(other) = self.registry.other_writers(&old, self.start_state).first() {
             bail!(
                 "the source has renamed the table of {old}, to which the pipeline {} writes too. Give \
                  the table its old name with the rename plugin; then {RESYNC}",
@@ -189,7 +189,7 @@ impl TablePreparer<'_> {
             entry.write(connection, &writer.scope, row_count).await?;
         }
         for found in self.registry.of(name).chain(under_old_name) {
-            if !is_ours(&found) && self.history.replaces.contains(&found.writer.pipeline) {
+            if !is_ours(&found) && self.start_state.replaces.contains(&found.writer.pipeline) {
                 found.entry.delete(connection).await?;
             } else if found.entry != entry && (is_ours(&found) || !existed) {
                 ignore_inaccessible::<D>(found.entry.delete(connection).await)?;
@@ -203,7 +203,7 @@ impl TablePreparer<'_> {
 pub async fn check<D: Dialect>(
     connection: &mut D,
     settings: &SinkSettings,
-    history: Option<&SinkHistory>,
+    start_state: Option<&SinkStartState>,
     shapes: &[Shape],
 ) -> Result<()> {
     let (registry, mut problems) = (WriterRegistry::read(connection).await?, Vec::new());
@@ -215,11 +215,12 @@ pub async fn check<D: Dialect>(
             if !settings.allow_triggers {
                 catalog::check_no_triggers(connection, &name).await?;
             }
-            let Some(history) = history else { return Ok(()) };
-            let writer = TargetWriter::new(&history.pipeline, &settings.options.policy);
-            writer.check_no_overlap(&registry.other_writers(&name, history), &name.to_string())?;
+            let Some(start_state) = start_state else { return Ok(()) };
+            let writer = TargetWriter::new(&start_state.pipeline, &settings.options.policy);
+            writer
+                .check_no_overlap(&registry.other_writers(&name, start_state), &name.to_string())?;
             // A table that has had rows may be about to follow some DDL.
-            if history.journal.shape(&shape.name)?.is_some() {
+            if start_state.journal.shape(&shape.name)?.is_some() {
                 return Ok(());
             }
             let table = TableMapping::new(connection, shape, &schema, settings)?;

@@ -25,11 +25,7 @@ impl<D: Dialect> TableWriter<'_, D> {
             let difference = match stored_rows.iter().find(|stored| stored.key == written.key) {
                 Some(stored) if stored.row == written.row => continue,
                 Some(stored) => {
-                    let (written, stored) = (Row::parse(&written.row)?, Row::parse(&stored.row)?);
-                    let altered =
-                        written.iter().filter(|(name, value)| stored.exact(name) != Some(value));
-                    let names: Vec<&str> = altered.map(|(name, _)| name).collect();
-                    format!("with another value in {}", names.join(", "))
+                    format!("with another value in {}", written.differing_columns(stored)?)
                 }
                 None => "under another key".into(),
             };

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Result, bail};
-use cdc_sink_kit::SinkHistory;
+use cdc_sink_kit::SinkStartState;
 use cdc_sink_kit::ownership::TargetWriter;
 
 use crate::catalog::TargetName;
@@ -65,9 +65,14 @@ impl WriterRegistry {
         self.0.get(&target.to_string()).into_iter().flatten()
     }
 
-    pub fn other_writers(&self, target: &TargetName, history: &SinkHistory) -> Vec<TargetWriter> {
-        let is_other =
-            |writer: &&TargetWriter| writer.is_other_than(&history.pipeline, &history.replaces);
+    pub fn other_writers(
+        &self,
+        target: &TargetName,
+        start_state: &SinkStartState,
+    ) -> Vec<TargetWriter> {
+        let is_other = |writer: &&TargetWriter| {
+            writer.is_other_than(&start_state.pipeline, &start_state.replaces)
+        };
         self.of(target).map(|registration| &registration.writer).filter(is_other).cloned().collect()
     }
 

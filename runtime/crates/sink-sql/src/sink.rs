@@ -5,10 +5,12 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, bail, ensure};
 use async_trait::async_trait;
 use cdc_core::RunContext;
-use cdc_core::event::Watermark;
+use cdc_core::event::BatchEnd;
 use cdc_core::retry::{FIRST_DELAY, backoff};
 use cdc_sink_kit::compaction::Compactor;
-use cdc_sink_kit::{BuiltSink, Delivery, Sink, SinkHistory, Target, TargetReader, TransientError};
+use cdc_sink_kit::{
+    BuiltSink, Delivery, Sink, SinkStartState, Target, TargetReader, TransientError,
+};
 use plugin_sdk::{Shape, TableMap, TableName};
 use tracing::warn;
 
@@ -31,7 +33,7 @@ pub struct SqlSink<D: Dialect> {
     /// None while it is in use and after an error, so that a failed transaction is rolled back.
     connection: Option<D>,
     pub position: StoredPosition,
-    history: Option<SinkHistory>,
+    start_state: Option<SinkStartState>,
     /// Doubles each time that it expires, as behind a proxy a busy session looks like a lost one.
     write_timeout: Duration,
     pub tables: TableMap<TableMapping<D>>,
@@ -47,7 +49,7 @@ pub fn build<D: Dialect>(server: D::Server, settings: SinkSettings, run: &RunCon
         server,
         connection: None,
         position: StoredPosition::new(&settings.position_schema, D::POSITION_TABLE),
-        history: None,
+        start_state: None,
         write_timeout: settings.timeout(),
         tables: TableMap::default(),
         compactor: Compactor::default(),
@@ -65,13 +67,17 @@ pub fn build<D: Dialect>(server: D::Server, settings: SinkSettings, run: &RunCon
 
 #[async_trait(?Send)]
 impl<D: Dialect> Sink for SqlSink<D> {
-    async fn check(&mut self, history: Option<&SinkHistory>, shapes: &[Shape]) -> Result<()> {
+    async fn check(
+        &mut self,
+        start_state: Option<&SinkStartState>,
+        shapes: &[Shape],
+    ) -> Result<()> {
         let check = async {
             let mut connection = D::connect(&self.server).await?;
-            if let Some(history) = history {
-                self.position.verify(&mut connection, history).await?;
+            if let Some(start_state) = start_state {
+                self.position.verify(&mut connection, start_state).await?;
             }
-            prepare::check(&mut connection, &self.settings, history, shapes).await
+            prepare::check(&mut connection, &self.settings, start_state, shapes).await
         };
         check.await.map_err(to_sink_error::<D>)
     }
@@ -81,14 +87,14 @@ impl<D: Dialect> Sink for SqlSink<D> {
         Ok(Some(connection.server_identity().await?))
     }
 
-    async fn open(&mut self, history: SinkHistory) -> Result<Option<Watermark>> {
-        self.history = Some(history.clone());
+    async fn open(&mut self, start_state: SinkStartState) -> Result<Option<BatchEnd>> {
+        self.start_state = Some(start_state.clone());
         let mut connection = self.connect().await?;
         let mut delays = backoff(FIRST_DELAY, OPEN_MAX_DELAY).take(OPEN_RETRIES);
-        let watermark = loop {
-            let opened = match history.is_shared {
+        let batch_end = loop {
+            let opened = match start_state.has_other_workers {
                 true => self.position.create_table(&mut connection).await.map(|()| None),
-                false => self.position.open(&mut connection, &history).await,
+                false => self.position.open(&mut connection, &start_state).await,
             };
             // Runs that start together can deadlock here, and the engine does not retry on a first run.
             match delays.next().filter(|_| failed_with::<D, _>(&opened, ErrorClass::Conflict)) {
@@ -97,7 +103,7 @@ impl<D: Dialect> Sink for SqlSink<D> {
             }
         };
         self.connection = Some(connection);
-        Ok(watermark)
+        Ok(batch_end)
     }
 
     async fn write(&mut self, delivery: &Delivery) -> Result<u64> {
@@ -155,8 +161,8 @@ impl<D: Dialect> Sink for SqlSink<D> {
 }
 
 impl<D: Dialect> SqlSink<D> {
-    pub fn history(&self) -> Result<&SinkHistory> {
-        self.history.as_ref().context("the sink was not opened")
+    pub fn start_state(&self) -> Result<&SinkStartState> {
+        self.start_state.as_ref().context("the sink was not opened")
     }
 
     pub fn table(&self, name: &TableName) -> Result<&TableMapping<D>> {
@@ -174,7 +180,7 @@ impl<D: Dialect> SqlSink<D> {
     /// Also ends this sink's previous session, which keeps its locks for hours if the server has not
     /// seen it close.
     async fn connect(&self) -> Result<D> {
-        let SinkHistory { lineage, sink, .. } = self.history()?;
+        let SinkStartState { lineage, sink, .. } = self.start_state()?;
         let mut connection = D::connect(&self.server).await.map_err(to_sink_error::<D>)?;
         connection.take_over_lock(&format!("{lineage} {sink}")).await;
         Ok(connection)

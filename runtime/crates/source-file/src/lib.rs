@@ -10,7 +10,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 use cdc_core::config::{Section, TableSelector};
 use cdc_core::event::{Position, TableShapes, unite};
 use cdc_core::{RESYNC, Shutdown};
-use cdc_debezium::{ConfiguredKeys, Decoded, Decoder, DecoderSettings, InvalidKeys, TablePreview};
+use cdc_debezium::{
+    ConfiguredKeys, Decoded, Decoder, DecoderSettings, InvalidKeys, ReplicaIdentity, TablePreview,
+};
 use cdc_source_kit::lines::LineReader;
 use cdc_source_kit::{
     BadInput, Batcher, OpenSource, Source, SourceConnector, SourceOptions, SourceSetup,
@@ -35,13 +37,6 @@ pub struct FileSettings {
     #[serde(default)]
     keys: BTreeMap<String, Vec<String>>,
     replica_identity: Option<ReplicaIdentity>,
-}
-
-#[derive(PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum ReplicaIdentity {
-    Default,
-    Full,
 }
 
 /// The stored form of a position.

@@ -27,7 +27,7 @@ pub struct GroupState {
     commit_state: Mutex<CommitState>,
     pub is_rebalancing: AtomicBool,
     is_leaving: AtomicBool,
-    shutdown: Shutdown,
+    pub shutdown: Shutdown,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 

@@ -307,7 +307,15 @@ impl GroupMember {
             thread::sleep(POLL_INTERVAL / 10);
             self.collect_checkpointed();
         }
-        let outcome = if self.collect_checkpointed() { self.commit(client) } else { Ok(()) };
+        let mut outcome = if self.collect_checkpointed() { self.commit(client) } else { Ok(()) };
+        // The client may be about to connect again. Each try waits a moment for that.
+        while outcome.is_err()
+            && self.may_be_disconnected.load(SeqCst)
+            && began.elapsed() < self.timeout
+            && !self.group.shutdown.is_requested()
+        {
+            outcome = self.commit(client);
+        }
         outcome.context("the last offsets were not committed, so some messages will be read again")
     }
 }

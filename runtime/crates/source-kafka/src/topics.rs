@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use cdc_core::RunContext;
 use cdc_core::event::Partition;
 use cdc_core::observer::SOURCE;
-use cdc_core::retry::Retry;
+use cdc_core::retry::{FIRST_DELAY, Retry};
 use cdc_kafka_client::{Cluster, Unavailable};
 use cdc_source_kit::TablesChanged;
 use tracing::info;
@@ -31,7 +31,9 @@ pub fn retry_unavailable<T>(
     waits_for_cluster: bool,
     attempt: impl FnMut() -> Result<T>,
 ) -> Result<T> {
-    Retry::new(run, SOURCE).run(|error| waits_for_cluster && error.is::<Unavailable>(), attempt)
+    // Each try has already waited for `timeout`.
+    let retry = Retry::new(run, SOURCE).with_delays(FIRST_DELAY, FIRST_DELAY);
+    retry.run(|error| waits_for_cluster && error.is::<Unavailable>(), attempt)
 }
 
 impl TopicTracker {

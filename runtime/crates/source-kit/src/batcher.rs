@@ -1,10 +1,12 @@
 //! Gathers a source's events into batches, and holds the source back while the sinks are behind.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::Result;
-use cdc_core::RunContext;
-use cdc_core::event::{Batch, MemoryBudget, Position, SourceNotes, Spool, Watermark, WorkerScope};
+use anyhow::{Result, ensure};
+use cdc_core::event::{Batch, BatchEnd, MemoryBudget, Position, SourceNotes, Spool, WorkerScope};
+use cdc_core::{RunContext, Stopped};
 use plugin_sdk::{Event, Head, Op, Shape, TableMap, TableName};
 
 /// A batch of this size ends at the next commit.
@@ -26,7 +28,7 @@ pub struct Batcher {
     /// How many of the events are changes, and the first change's time.
     changes: (u64, Option<i64>),
     sequence: u64,
-    boundaries: VecDeque<Watermark>,
+    boundaries: VecDeque<BatchEnd>,
     /// The shapes at this run's start position. They are sent before the first other event.
     initial_shapes: Vec<Shape>,
     /// The notes that are stored with the next batch.
@@ -40,6 +42,8 @@ pub struct Batcher {
     pub split: bool,
     /// The worker scope of the next batch.
     pub worker_scope: WorkerScope,
+    /// The sequence of the latest checkpoint, in a run that makes checkpoints.
+    pub checkpointed: Option<Arc<AtomicU64>>,
 }
 
 impl Batcher {
@@ -48,7 +52,7 @@ impl Batcher {
         run: RunContext,
         events: Spool,
         sequence: u64,
-        boundaries: Vec<Watermark>,
+        boundaries: Vec<BatchEnd>,
         initial_shapes: Vec<Shape>,
         send: impl FnMut(Batch) -> Result<()> + Send + 'static,
     ) -> Self {
@@ -68,6 +72,7 @@ impl Batcher {
             silent: false,
             split: false,
             worker_scope: WorkerScope::default(),
+            checkpointed: None,
         }
     }
 
@@ -75,7 +80,7 @@ impl Batcher {
     /// only those of `tables` go out.
     pub fn resend(
         &mut self,
-        (end, silent, split): (Watermark, bool, bool),
+        (end, silent, split): (BatchEnd, bool, bool),
         tables: &TableMap<()>,
         read: impl FnOnce(&mut dyn FnMut(&str) -> Result<()>) -> Result<()>,
     ) -> Result<()> {
@@ -103,13 +108,15 @@ impl Batcher {
     /// Waits until all batches so far are checkpointed.
     pub fn drain(&self) -> Result<()> {
         self.budget.wait_until_unused();
-        // A run that ends drops its batches too.
+        // A run that is ending drops its batches too, with no checkpoint.
+        let is_behind = |stored: &AtomicU64| stored.load(Ordering::SeqCst) < self.sequence;
+        ensure!(!self.checkpointed.as_deref().is_some_and(is_behind), Stopped);
         Ok(self.run.shutdown.check()?)
     }
 
     /// Where the batch must end, so that a sink which is ahead has either all of it or none.
     pub fn next_boundary(&self) -> Option<&Position> {
-        self.boundaries.front().map(|watermark| &watermark.position)
+        self.boundaries.front().map(|batch_end| &batch_end.position)
     }
 
     /// Adds one change event, given as a line of JSON.
@@ -197,21 +204,37 @@ impl Batcher {
         self.run.shutdown.check()?;
         self.send_initial_shapes()?;
         self.sequence =
-            self.boundaries.pop_front().map_or(self.sequence + 1, |watermark| watermark.sequence);
+            self.boundaries.pop_front().map_or(self.sequence + 1, |batch_end| batch_end.sequence);
         let (changes, first_millis) = std::mem::take(&mut self.changes);
         self.run.observer.batch_read(self.sequence, changes, first_millis);
         let permit = self.budget.take(self.events.bytes());
-        let watermark = Watermark { sequence: self.sequence, position };
+        let batch_end = BatchEnd { sequence: self.sequence, position };
         let Self { silent, split, .. } = *self;
         let (events, notes) = (self.events.take(), std::mem::take(&mut self.notes));
         self.run.crash_points.reach("read");
         let worker_scope = std::mem::take(&mut self.worker_scope);
-        (self.send)(Batch { watermark, events, silent, split, notes, worker_scope, permit })
+        (self.send)(Batch { batch_end, events, silent, split, notes, worker_scope, permit })
     }
 
     fn send_initial_shapes(&mut self) -> Result<()> {
         self.initial_shapes
             .drain(..)
             .try_for_each(|shape| self.events.push_shape(&Event::of_shape(&shape)?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_batch_that_was_dropped_with_no_checkpoint_does_not_count_as_drained() {
+        let (run, events) = (RunContext::default(), Spool::new(std::env::temp_dir().into()));
+        let mut batcher = Batcher::new(run, events, 0, Vec::new(), Vec::new(), |_| Ok(()));
+        let checkpointed = batcher.checkpointed.insert(Arc::default()).clone();
+        batcher.end_batch(Position::Null).unwrap();
+        assert!(batcher.drain().unwrap_err().is::<Stopped>());
+        checkpointed.store(1, Ordering::SeqCst);
+        batcher.drain().unwrap();
     }
 }

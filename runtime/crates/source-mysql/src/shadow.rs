@@ -13,31 +13,36 @@ pub enum ShadowRole {
     /// The copy that is filled, and then takes the table's name.
     New,
     /// The tool's changelog or checkpoint table.
-    Changelog,
+    Bookkeeping,
     /// The original table, after the cut-over.
     Old,
 }
 
 impl ShadowTable {
+    /// LHM has prefixes. gh-ost has the suffixes `gho`, `ghc`, `ghk` and `del`, and the other tools
+    /// `new`, `old` and `chkpnt`.
     pub fn of(name: &TableName) -> Option<Self> {
-        let is_time = |c: char| c.is_ascii_digit() || c == '_';
+        let is_timestamp_char = |c: char| c.is_ascii_digit() || c == '_';
         let (base, role) = if let Some(base) = name.table.strip_prefix("lhmn_") {
             (base, ShadowRole::New)
         } else if let Some(rest) = name.table.strip_prefix("lhma_") {
-            (rest.trim_start_matches(is_time), ShadowRole::Old)
+            (rest.trim_start_matches(is_timestamp_char), ShadowRole::Old)
         } else {
-            let (base, suffix) =
-                name.table.strip_prefix('_')?.trim_end_matches(is_time).rsplit_once('_')?;
-            let untimed = base
+            let (base, suffix) = name
+                .table
+                .strip_prefix('_')?
+                .trim_end_matches(is_timestamp_char)
+                .rsplit_once('_')?;
+            let base_and_timestamp = base
                 .rsplit_once('_')
-                .filter(|(_, time)| time.len() == 14 && time.chars().all(is_time));
+                .filter(|(_, time)| time.len() == 14 && time.chars().all(is_timestamp_char));
             let role = match suffix {
                 "new" | "gho" => ShadowRole::New,
-                "ghc" | "ghk" | "chkpnt" => ShadowRole::Changelog,
+                "ghc" | "ghk" | "chkpnt" => ShadowRole::Bookkeeping,
                 "old" | "del" => ShadowRole::Old,
                 _ => return None,
             };
-            (untimed.map_or(base, |(base, _)| base).trim_start_matches('_'), role)
+            (base_and_timestamp.map_or(base, |(base, _)| base).trim_start_matches('_'), role)
         };
         Some(Self { base: TableName::new(&name.schema, base), role })
     }
@@ -57,7 +62,7 @@ mod tests {
             ("_log_2_gho", ShadowRole::New),
             ("__log_2_new", ShadowRole::New),
             ("lhmn_log_2", ShadowRole::New),
-            ("_log_2_ghc", ShadowRole::Changelog),
+            ("_log_2_ghc", ShadowRole::Bookkeeping),
             ("_log_2_20260102150405_del", ShadowRole::Old),
             ("_log_2_old_20260102_150405", ShadowRole::Old),
             ("lhma_2026_01_02_15_04_05_123_log_2", ShadowRole::Old),

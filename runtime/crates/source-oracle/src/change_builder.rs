@@ -16,7 +16,7 @@ use crate::redo::lob::{Call, Locator};
 use crate::redo::{Literal, Pairs, dml, lob as plsql};
 use crate::reorder::same_row;
 use crate::table::CapturedTable;
-use crate::undeliverable::undeliverable;
+use crate::unreadable_change::unreadable_change;
 
 const RAW_LOB: &str = "a LOB cannot be read without the dictionary of its time";
 const NO_BEGINNING: &str = "an XML document or a long string has no beginning";
@@ -38,11 +38,11 @@ pub fn decode<'t>(
     for entry in entries {
         builder
             .add(entry, storage)
-            .map_err(|error| undeliverable(&entry.table, entry.scn, &error))?;
+            .map_err(|error| unreadable_change(&entry.table, entry.scn, &error))?;
     }
     if let Some(last) = entries.last() {
         let ended = builder.locate_as_earlier(storage).and_then(|()| builder.end_writes(storage));
-        ended.map_err(|error| undeliverable(&last.table, last.scn, &error))?;
+        ended.map_err(|error| unreadable_change(&last.table, last.scn, &error))?;
     }
     for (index, column) in builder.lobs.keys() {
         let RowChange { table, reread_need, .. } = &mut builder.changes[*index];

@@ -20,7 +20,7 @@ use crate::reread::{ChangeCompleter, Rereader};
 use crate::sent_rows::SentRows;
 use crate::spilled_netting::SpilledNetting;
 use crate::table::CapturedTable;
-use crate::undeliverable::undeliverable;
+use crate::unreadable_change::unreadable_change;
 
 /// Counted by declared widths and not by the redo text, which DDL can change between two readings.
 /// A restart relies on getting the same pieces.
@@ -37,6 +37,11 @@ pub trait ChangeConsumer: Rereader {
     /// False if a stored position counts this transaction's changes as decoded in one piece.
     fn accepts_pieces(&self) -> bool {
         true
+    }
+
+    /// Called before each piece, so that a large transaction does not hold up a shutdown.
+    fn check_shutdown(&self) -> Result<()> {
+        Ok(())
     }
 
     /// Called before each change. Says whether an earlier run has sent that change.
@@ -101,7 +106,7 @@ impl<R: ChangeConsumer> Delivery<'_, R> {
                 .required_cause()
                 .filter(|_| after.is_some() && !self.consumer.can_reread(table))
             {
-                return Err(undeliverable(table, *scn, &anyhow!("{cause}")));
+                return Err(unreadable_change(table, *scn, &anyhow!("{cause}")));
             }
         }
         changes.into_iter().try_for_each(|change| self.send(change, values))
@@ -185,7 +190,7 @@ impl<R: ChangeConsumer> Delivery<'_, R> {
             .complete(change)?
             .map(|change| self.writer.change(&change, values))
             .transpose()
-            .map_err(|error| undeliverable(&table, scn, &error))?;
+            .map_err(|error| unreadable_change(&table, scn, &error))?;
         // Otherwise the values that were read again would pile up.
         values.truncate(length);
         self.consumer.send(&table, event)
@@ -199,6 +204,7 @@ impl<'t> PieceReader<'t> {
     }
 
     fn next(&mut self, consumer: &impl ChangeConsumer) -> Result<Piece<'t>> {
+        consumer.check_shutdown()?;
         let mut piece =
             Piece { entries: Cow::default(), locator: self.locator.clone(), is_last: false };
         let mut bytes = 0;

@@ -10,7 +10,7 @@ use crate::delivery::ChangeConsumer;
 use crate::entries::EntryFault;
 use crate::image::{RereadNeed, RowChange, ValueBuffer};
 use crate::transaction::Transaction;
-use crate::undeliverable::undeliverable;
+use crate::unreadable_change::unreadable_change;
 
 const UNMATCHED: &str = "a change was rolled back, and the redo does not show which";
 
@@ -31,7 +31,7 @@ impl UntrustedTables {
                 // turn.
                 Some(EntryFault::LobUndone) => continue,
                 Some(fault) => {
-                    return Err(undeliverable(&undo.table, undo.scn, &anyhow!(fault.cause())));
+                    return Err(unreadable_change(&undo.table, undo.scn, &anyhow!(fault.cause())));
                 }
             };
             tables.insert(undo.table.shape.name.clone(), cause);

@@ -35,7 +35,7 @@ mod spilled_netting;
 mod table;
 mod timing;
 mod transaction;
-mod undeliverable;
+mod unreadable_change;
 mod value;
 
 use std::path::Path;

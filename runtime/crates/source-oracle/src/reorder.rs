@@ -9,7 +9,7 @@ use cdc_core::netting::{NetChanges, NettingRules, net_changes};
 use plugin_sdk::TableName;
 
 use crate::image::{RereadNeed, RowChange, RowImage, ValueBuffer};
-use crate::undeliverable::undeliverable;
+use crate::unreadable_change::unreadable_change;
 
 pub const SWAPPED: &str = "rows swapped keys, and the redo does not carry all their columns";
 
@@ -88,7 +88,7 @@ pub fn same_row(earlier: &RowChange, next: &RowChange, values: &ValueBuffer) -> 
         Some((one, other)) if one.same_segment(other) => Ok(false),
         // A row that moves to another partition gets a new ROWID. Of two equal rows, either will
         // do.
-        Some(_) if !differ && pairs().any(|(_, found)| found.is_none()) => Err(undeliverable(
+        Some(_) if !differ && pairs().any(|(_, found)| found.is_none()) => Err(unreadable_change(
             &next.table,
             next.scn,
             &anyhow!("the redo does not say which of two rows with one key changed"),

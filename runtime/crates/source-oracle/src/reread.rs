@@ -6,7 +6,7 @@ use plugin_sdk::Value;
 use crate::image::{RereadNeed, RowChange, RowImage, ValueBuffer};
 use crate::sent_rows::SentRows;
 use crate::table::{CapturedTable, Field};
-use crate::undeliverable::undeliverable;
+use crate::unreadable_change::unreadable_change;
 
 #[derive(Clone)]
 pub enum RereadResult {
@@ -152,7 +152,7 @@ impl<R: Rereader> ChangeCompleter<'_, R> {
                 let column = table.column_name(*index);
                 let cause =
                     anyhow!("the redo does not say whether {column} was NULL or its default");
-                Err(undeliverable(&table, scn, &cause))
+                Err(unreadable_change(&table, scn, &cause))
             }
         }
     }
@@ -230,7 +230,7 @@ impl<R: Rereader> ChangeCompleter<'_, R> {
                     continue;
                 }
             };
-            return Err(undeliverable(table, *scn, &cause));
+            return Err(unreadable_change(table, *scn, &cause));
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use cdc_core::config::read_plain_text;
+use cdc_core::config::read_small_text;
 use cdc_core::stdout;
 use clap::Args;
 use tracing::info;
@@ -23,7 +23,7 @@ pub struct Import {
 
 pub fn import(Import { job, output }: &Import) -> Result<()> {
     let Translation { pipeline, notes, variables } =
-        translate(job, &read_plain_text(job)?, PasswordStyle::AsVariables)?;
+        translate(job, &read_small_text(job)?, PasswordStyle::AsVariables)?;
     notes.iter().for_each(|note| info!("{note}"));
     let name = job.file_name().unwrap_or_default().to_string_lossy();
     let stem = builder::toml_literal(&job.file_stem().unwrap_or_default().to_string_lossy());

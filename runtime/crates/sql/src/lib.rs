@@ -28,7 +28,7 @@ use std::fmt::Display;
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
-use cdc_core::config::{PipelineText, read_plain_text};
+use cdc_core::config::{PipelineText, read_small_text};
 
 use self::builder::{PasswordStyle, source_line_of};
 pub use self::command::{Import, import};
@@ -61,11 +61,11 @@ pub fn is_job(path: &Path) -> bool {
 /// Translates a job to run it. Returns the pipeline, and notes for the user on what differs.
 pub fn read_job(path: &Path) -> Result<(PipelineText, Vec<String>)> {
     let Translation { pipeline, notes, .. } =
-        translate(path, &read_plain_text(path)?, PasswordStyle::Inline)?;
+        translate(path, &read_small_text(path)?, PasswordStyle::Inline)?;
     let starts = [0].into_iter().chain(pipeline.match_indices('\n').map(|(offset, _)| offset + 1));
     let lines = starts.filter_map(|start| Some((start, source_line_of(&pipeline[start..])?)));
-    let source_lines = Some(lines.collect());
-    Ok((PipelineText { path: path.into(), toml: pipeline, source_lines }, notes))
+    let original_lines = Some(lines.collect());
+    Ok((PipelineText { path: path.into(), toml: pipeline, original_lines }, notes))
 }
 
 fn translate(path: &Path, text: &str, password_style: PasswordStyle) -> Result<Translation> {

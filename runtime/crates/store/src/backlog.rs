@@ -4,7 +4,7 @@
 //! crash the batches are sent again unchanged, so a sink that is ahead has each whole or not at all.
 
 use anyhow::{Context, Result};
-use cdc_core::event::{Batch, SourceNotes, Watermark};
+use cdc_core::event::{Batch, BatchEnd, SourceNotes};
 use lz4_flex::block::{compress_prepend_size, decompress_size_prepended};
 use plugin_sdk::TableName;
 use redb::{ReadableTable, TableDefinition, WriteTransaction};
@@ -21,7 +21,7 @@ pub(super) const NOTES: TableDefinition<&str, &str> = TableDefinition::new("sour
 #[derive(Serialize, Deserialize)]
 pub struct BacklogEntry {
     #[serde(rename = "mark")]
-    pub watermark: Watermark,
+    pub batch_end: BatchEnd,
     pub silent: bool,
     pub split: bool,
     /// The tables whose shapes are in the batch.
@@ -35,25 +35,25 @@ impl Backlog {
     pub fn append(&self, batches: &[Batch]) -> Result<()> {
         // Compress before the transaction begins, because checkpoints wait for it.
         let mut blocks = Vec::new();
-        for Batch { watermark, events, .. } in batches {
+        for Batch { batch_end, events, .. } in batches {
             for (number, piece) in (0..).zip(events.pieces()) {
                 blocks
-                    .push(((watermark.sequence, number), compress_prepend_size(piece?.as_bytes())));
+                    .push(((batch_end.sequence, number), compress_prepend_size(piece?.as_bytes())));
             }
         }
         self.0.write(|transaction| {
             let mut pieces = transaction.open_table(PIECES)?;
             blocks.iter().try_for_each(|(key, block)| pieces.insert(key, &**block).map(drop))?;
-            for Batch { watermark, events, silent, split, notes, .. } in batches {
+            for Batch { batch_end, events, silent, split, notes, .. } in batches {
                 let shaped = events.shapes().iter().map(|shape| shape.name.clone()).collect();
                 let stored = BacklogEntry {
-                    watermark: watermark.clone(),
+                    batch_end: batch_end.clone(),
                     silent: *silent,
                     split: *split,
                     shaped,
                 };
                 let stored = serde_json::to_string(&stored)?;
-                transaction.open_table(BATCHES)?.insert(watermark.sequence, &*stored)?;
+                transaction.open_table(BATCHES)?.insert(batch_end.sequence, &*stored)?;
                 let mut table = transaction.open_table(NOTES)?;
                 for (key, value) in notes {
                     table.insert(&**key, &**value)?;

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cdc_core::event::{Position, Watermark};
+use cdc_core::event::{BatchEnd, Position};
 use cdc_core::observer::TransformVersion;
 use plugin_sdk::{Shape, TableName};
 use serde::{Deserialize, Serialize};
@@ -21,15 +21,15 @@ pub struct Checkpoint {
     pub source: String,
     /// The last batch that every sink has acknowledged.
     #[serde(rename = "mark")]
-    pub watermark: Option<Watermark>,
+    pub batch_end: Option<BatchEnd>,
     pub source_tables: BTreeSet<TableName>,
     pub transforms: Vec<TransformRecord>,
     /// The tables that came out of the last transform.
     pub output_tables: BTreeSet<TableName>,
     pub sinks: BTreeMap<String, SinkRecord>,
-    /// The watermark lies within a source transaction.
+    /// The batch end lies within a source transaction.
     pub split: bool,
-    /// The transforms whose output a sink may have had since the watermark. `None` after a run
+    /// The transforms whose output a sink may have had since the batch end. `None` after a run
     /// that ended with no such output, or on an error that other transforms may fix.
     pub pinned: Option<ChainSpec>,
     /// The output tables that have rows from transforms which have changed since.
@@ -59,7 +59,7 @@ pub struct TransformRecord {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct SinkRecord {
-    /// The sequence of the last watermark that the target itself stored; 0 for none.
+    /// The sequence of the last batch end that the target itself stored; 0 for none.
     pub stored: u64,
     /// The tables or indices that hold all rows so far.
     pub targets: BTreeSet<String>,
@@ -70,11 +70,11 @@ impl Default for Checkpoint {
     fn default() -> Self {
         let (source, source_tables, transforms, output_tables, sinks) = Default::default();
         let lineage = uuid::Uuid::new_v4().to_string();
-        let (watermark, split, pinned, stale, pending_repair) = Default::default();
+        let (batch_end, split, pinned, stale, pending_repair) = Default::default();
         Self {
             lineage,
             source,
-            watermark,
+            batch_end,
             source_tables,
             transforms,
             output_tables,
@@ -89,11 +89,11 @@ impl Default for Checkpoint {
 
 impl Checkpoint {
     pub fn position(&self) -> Option<&Position> {
-        self.watermark.as_ref().map(|watermark| &watermark.position)
+        self.batch_end.as_ref().map(|batch_end| &batch_end.position)
     }
 
     pub fn sequence(&self) -> u64 {
-        self.watermark.as_ref().map_or(0, |watermark| watermark.sequence)
+        self.batch_end.as_ref().map_or(0, |batch_end| batch_end.sequence)
     }
 }
 

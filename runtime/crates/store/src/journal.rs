@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use cdc_core::event::Watermark;
+use cdc_core::event::BatchEnd;
 use plugin_sdk::{Shape, TableName};
 
 use crate::Store;
@@ -27,13 +27,13 @@ impl SinkJournal {
         self.store.folder()
     }
 
-    /// How far the sink may have written, where its target cannot store a watermark.
-    pub fn read(&self) -> Result<Option<Watermark>> {
+    /// How far the sink may have written, where its target cannot store a batch end.
+    pub fn read(&self) -> Result<Option<BatchEnd>> {
         self.store.get(&format!("journal/{}", self.sink))
     }
 
-    pub fn write(&self, watermark: &Watermark) -> Result<()> {
-        self.store.put(&format!("journal/{}", self.sink), watermark)
+    pub fn write(&self, batch_end: &BatchEnd) -> Result<()> {
+        self.store.put(&format!("journal/{}", self.sink), batch_end)
     }
 
     /// The shape that the table's target was last made to fit.

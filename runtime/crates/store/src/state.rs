@@ -167,7 +167,7 @@ impl PluginState {
 mod tests {
     use std::collections::BTreeMap;
 
-    use cdc_core::event::Watermark;
+    use cdc_core::event::BatchEnd;
 
     use super::*;
     use crate::{Checkpoint, TransformRecord};
@@ -233,7 +233,7 @@ mod tests {
             unsaved.extend(state.seal(sequence));
             match random.u8(..10) {
                 0..3 => {
-                    checkpoint.watermark = Some(Watermark { sequence, position: 0.into() });
+                    checkpoint.batch_end = Some(BatchEnd { sequence, position: 0.into() });
                     store.save(&checkpoint, &std::mem::take(&mut unsaved)).unwrap();
                     saved = model.clone();
                 }

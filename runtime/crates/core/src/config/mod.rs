@@ -29,8 +29,8 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 pub struct PipelineText {
     pub path: PathBuf,
     pub toml: String,
-    /// For a translation: offsets in `toml`, each with the user's line from there on.
-    pub source_lines: Option<Vec<(usize, usize)>>,
+    /// If `toml` was generated from a Flink job: byte offsets in it, each with its line in the job.
+    pub original_lines: Option<Vec<(usize, usize)>>,
 }
 
 /// What a transform or a sink does with an event that it cannot take.
@@ -42,7 +42,8 @@ pub enum OnError {
     DeadLetter,
 }
 
-pub struct PipelineFile<'t> {
+/// A pipeline's name and folders, and its sections, which their own components read.
+pub struct PipelineSections<'t> {
     pub name: String,
     /// The folder that the file's paths are relative to.
     pub folder: PathBuf,
@@ -72,7 +73,8 @@ pub fn read_at_most(path: &Path, limit: u64) -> Result<Option<Vec<u8>>> {
     Ok((bytes.len() as u64 <= limit).then_some(bytes))
 }
 
-pub fn read_plain_text(path: &Path) -> Result<String> {
+/// Reads UTF-8 of at most 1 MiB.
+pub fn read_small_text(path: &Path) -> Result<String> {
     let bytes = read_at_most(path, MAX_FILE_BYTES)?
         .with_context(|| format!("{} is larger than 1 MiB", path.display()))?;
     String::from_utf8(bytes)
@@ -81,7 +83,7 @@ pub fn read_plain_text(path: &Path) -> Result<String> {
 
 impl PipelineText {
     pub fn read(path: &Path) -> Result<Self> {
-        Ok(Self { path: path.into(), toml: read_plain_text(path)?, source_lines: None })
+        Ok(Self { path: path.into(), toml: read_small_text(path)?, original_lines: None })
     }
 
     /// Whether two pipeline files, both well formed, say the same outside `[[transform]]`.
@@ -95,7 +97,7 @@ impl PipelineText {
     }
 }
 
-impl<'t> PipelineFile<'t> {
+impl<'t> PipelineSections<'t> {
     pub fn parse(text: &'t PipelineText) -> Result<Self> {
         let (mut top, path) = (Section::parse(text)?, &text.path);
         let (source, http) = (top.take_table("source")?, top.take_table("http")?);

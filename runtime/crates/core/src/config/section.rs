@@ -96,10 +96,10 @@ impl fmt::Display for ConfigLocation {
 
 impl<'t> Section<'t> {
     pub fn parse(
-        PipelineText { path, toml: text, source_lines }: &'t PipelineText,
+        PipelineText { path, toml: text, original_lines }: &'t PipelineText,
     ) -> Result<Self> {
         let starts = [0].into_iter().chain(text.match_indices('\n').map(|(offset, _)| offset + 1));
-        let lines = source_lines.clone().unwrap_or_else(|| starts.zip(1..).collect());
+        let lines = original_lines.clone().unwrap_or_else(|| starts.zip(1..).collect());
         Self::parse_from(
             SourceFile {
                 name: path.display().to_string(),

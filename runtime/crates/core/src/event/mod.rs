@@ -26,15 +26,15 @@ pub type SourceNotes = BTreeMap<String, String>;
 
 /// The end of a batch: all that the source had before this position is in it, or in earlier ones.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Watermark {
-    /// Counts batches from 1 within a lineage, which orders watermarks where positions cannot be.
+pub struct BatchEnd {
+    /// Counts batches from 1 within a lineage, which orders batch ends where positions cannot be.
     pub sequence: u64,
     pub position: Position,
 }
 
 /// Events that the sinks acknowledge, and that are checkpointed, as one.
 pub struct Batch {
-    pub watermark: Watermark,
+    pub batch_end: BatchEnd,
     pub events: Spool,
     /// Its rows only fill the plugins' state, and reach no sink.
     pub silent: bool,

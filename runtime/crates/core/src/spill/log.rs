@@ -1,5 +1,6 @@
 //! Records of any bytes, read back in the order in which they were added.
 
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -9,8 +10,8 @@ use super::{Block, SpillFile};
 pub struct SpillLog {
     file: SpillFile,
     memory_bytes: usize,
-    /// Runs of whole records, each with the log's size before it.
-    spilled: Vec<(u64, Block)>,
+    /// Runs of whole records, each with its range in the log. A truncation shortens only the range.
+    spilled: Vec<(Range<u64>, Block)>,
     /// The latest records, each behind its length in four bytes.
     tail: Vec<u8>,
     tail_offset: u64,
@@ -29,9 +30,11 @@ impl SpillLog {
         self.tail.extend(length.to_le_bytes());
         parts.iter().for_each(|part| self.tail.extend_from_slice(part));
         if self.tail.len() >= self.memory_bytes {
-            self.spilled.push((self.tail_offset, self.file.store(&self.tail)?));
-            self.tail_offset = self.size();
-            self.tail.clear();
+            let range = self.tail_offset..self.size();
+            let block = self.file.store(&self.tail)?;
+            // One large record must not keep its memory.
+            (self.tail_offset, self.tail) = (range.end, Vec::new());
+            self.spilled.push((range, block));
         }
         Ok(())
     }
@@ -44,9 +47,9 @@ impl SpillLog {
     /// Goes back to an earlier [`size`](Self::size).
     pub fn truncate(&mut self, size: u64) -> Result<()> {
         if size < self.tail_offset {
-            self.spilled.truncate(self.spilled.partition_point(|(offset, _)| *offset <= size));
-            let (offset, block) = self.spilled.pop().context("spilled records are missing")?;
-            (self.tail_offset, self.tail) = (offset, block.read()?);
+            self.spilled.truncate(self.spilled.partition_point(|(range, _)| range.start < size));
+            self.spilled.last_mut().into_iter().for_each(|(range, _)| range.end = size);
+            self.tail_offset = size;
         }
         self.tail.truncate(usize::try_from(size - self.tail_offset)?);
         Ok(())
@@ -62,7 +65,11 @@ impl SpillLog {
             }
             Ok(())
         };
-        self.spilled.iter().try_for_each(|(_, block)| visit_run(&block.read()?))?;
+        for (range, block) in &self.spilled {
+            let mut records = block.read()?;
+            records.truncate(usize::try_from(range.end - range.start)?);
+            visit_run(&records)?;
+        }
         visit_run(&self.tail)
     }
 }

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
+use cdc_sink_kit::reader::key_text;
 use cdc_sink_kit::{ComparableRow, Policy, TargetReader};
 use cdc_store::Store;
 use plugin_sdk::{Event, Row};
@@ -52,26 +53,20 @@ pub struct Comparison<'s> {
     pub table: &'s ExpectedTable,
     pub policy: &'s Policy,
     /// None where the target is missing.
-    pub view: Option<Box<dyn TargetReader>>,
+    pub reader: Option<Box<dyn TargetReader>>,
     pub owned: Owned,
     /// The other pipelines that write to the target.
     pub others: Vec<String>,
 }
 
 impl Comparison<'_> {
-    pub fn image(&self, json: &str) -> Result<ComparableRow> {
+    pub fn comparable_row(&self, json: &str) -> Result<ComparableRow> {
         let mut row = Row::parse(json)?;
         self.policy.add_policy_columns(&mut row);
-        Ok(match &self.view {
-            Some(view) => view.comparable_row(&row),
+        Ok(match &self.reader {
+            Some(reader) => reader.comparable_row(&row),
             None => {
-                let key = &self.table.shape.key;
-                let parts = row
-                    .iter()
-                    .filter(|(name, _)| key.is_empty() || key.iter().any(|part| part == name));
-                let parts: Vec<_> =
-                    parts.map(|(name, value)| format!("{name}={}", value.json())).collect();
-                ComparableRow { key: parts.join(", "), row: String::new() }
+                ComparableRow { key: key_text(&self.table.shape.key, &row), row: String::new() }
             }
         })
     }
@@ -81,7 +76,7 @@ impl Comparison<'_> {
         [&event.before, &event.after]
             .into_iter()
             .flatten()
-            .try_for_each(|row| visit(&self.image(&row.to_json())?.key))
+            .try_for_each(|row| visit(&self.comparable_row(&row.to_json())?.key))
     }
 
     /// `scratch` takes the files.
@@ -95,7 +90,7 @@ impl Comparison<'_> {
             let (mut unmatched, mut found) =
                 (transaction.open_table(EXPECTED)?, transaction.open_table(FOUND)?);
             self.expected.each(self.table, |name, json| {
-                let ComparableRow { key, row } = self.image(json)?;
+                let ComparableRow { key, row } = self.comparable_row(json)?;
                 rows += 1;
                 Ok(unmatched.insert((&*sort_key(&key), name), digest(&row)).map(drop)?)
             })?;
@@ -138,8 +133,8 @@ impl Comparison<'_> {
                     record(key, Difference::Different(name, actual))
                 }
             };
-            if let Some(view) = &mut self.view {
-                executor.block_on(view.scan(folder.path(), &mut match_row))?;
+            if let Some(reader) = &mut self.reader {
+                executor.block_on(reader.scan(folder.path(), &mut match_row))?;
             }
             unmatched.iter()?.try_for_each(|entry| {
                 let (stored, _) = entry?;
@@ -151,12 +146,12 @@ impl Comparison<'_> {
 
     /// Some columns' values as the target holds them.
     fn as_stored(&self, values: &Row) -> Result<Row<'static>> {
-        let Some(view) = &self.view else { return Ok(Row::new()) };
+        let Some(reader) = &self.reader else { return Ok(Row::new()) };
         let (shape, mut row) = (self.policy.target_shape(&self.table.shape)?, Row::new());
         for (name, value) in values.iter() {
             row.set_exact(&shape.column(name)?.name, value.borrowed());
         }
-        let mut actual = Row::parse(&view.comparable_row(&row).row)?.into_owned();
+        let mut actual = Row::parse(&reader.comparable_row(&row).row)?.into_owned();
         actual.retain(|name| row.exact(name).is_some());
         Ok(actual)
     }

@@ -1,22 +1,23 @@
 //! `verify`, `resync` and the retry of dead letters, which are one mechanism.
 //!
 //! ```text
-//! source ─► a shadow run ─► expected rows ─► compare ─┬─► verify: report
-//!           (fresh state, beside the live run)        └─► repair: switch the state, write
+//! source ─► a reference run ─► expected rows ─► compare ─┬─► verify: report
+//!           (fresh state, beside the live run)           └─► repair: switch the state, write
 //! ```
 
 mod compare;
 mod expected;
 mod owned;
+mod reference;
 mod repair;
 mod retry;
 mod rows;
-mod shadow;
 mod verify;
 mod workers;
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
@@ -34,10 +35,10 @@ use tracing::{info, warn};
 use self::expected::{Extent, NeedsFullRead};
 use self::owned::Owner;
 pub use self::owned::TakeOver;
+use self::reference::{ReferenceRun, Selection};
 pub use self::repair::finish;
-use self::shadow::{Selection, ShadowRun};
 use self::verify::Summary;
-use crate::assembly::{Assembly, sink_history};
+use crate::assembly::{Assembly, sink_start_state};
 use crate::definition::{Components, Start};
 use crate::executor::Executor;
 use crate::options::Role;
@@ -91,15 +92,15 @@ pub fn verify(
     if !sinks.iter().any(|(route, _)| route.has_targets()) {
         return Err(Failure::Config(anyhow!("no sink of this pipeline keeps rows to verify")));
     }
-    let shadow = ShadowRun::build(&resync, &Selection::All, &BTreeSet::new())?;
-    let Summary { differing, foreign, is_partial } = verify::report(&resync, &shadow)?;
+    let reference = ReferenceRun::build(&resync, &Selection::All, &BTreeSet::new())?;
+    let Summary { differing, foreign, is_partial } = verify::report(&resync, &reference)?;
     let fault = match differing {
         _ if resync.take_over.is_some() && !resync.is_shared => {
-            return resync.repair(shadow, false);
+            return resync.repair(reference, false);
         }
         0 if !is_partial => return Ok(()),
         _ if repairs && resync.is_shared => return resync.repair_shared(),
-        _ if repairs => return resync.repair(shadow, false),
+        _ if repairs => return resync.repair(reference, false),
         0 => {
             return Err(anyhow!(
                 "not every table was judged. Verify again once the pipeline has caught up"
@@ -194,11 +195,11 @@ impl Resync {
         let mut needed = BTreeSet::new();
         loop {
             let is_retry = matches!(selection, Selection::Exactly(_));
-            match ShadowRun::build(self, selection, &needed)
-                .and_then(|shadow| self.repair(shadow, is_retry))
+            match ReferenceRun::build(self, selection, &needed)
+                .and_then(|reference| self.repair(reference, is_retry))
             {
                 Err(failure)
-                    if let Some(table) = shadow::needed_by(&failure)
+                    if let Some(table) = reference::needed_by(&failure)
                         && needed.insert(table.clone()) =>
                 {
                     info!("{table} has changed so that it must be read too; starting again");
@@ -208,18 +209,21 @@ impl Resync {
         }
     }
 
-    fn repair(&self, shadow: ShadowRun, is_retry: bool) -> Result<(), Failure> {
+    fn repair(&self, reference: ReferenceRun, is_retry: bool) -> Result<(), Failure> {
         // So that the live run waits for little.
-        shadow.catch_up(self)?;
+        reference.catch_up(self)?;
         let Assembly { router, mut sinks, .. } =
-            self.assemble(shadow.store.clone(), Start::WithSnapshot)?;
+            self.assemble(reference.store.clone(), Start::WithSnapshot)?;
         let exclusive = control::take_from_run(&self.folder)?;
         // A comparison knows nothing of renamings, or of what became of the rows that a sink keeps.
-        let (live, delivered) =
-            exclusive.lend(&self.folder, |store| self.deliver_since_checkpoint(store));
+        let (live, delivered) = exclusive.lend(&self.folder, |store| {
+            // redb panics at some damage, and a resync is the remedy for that.
+            let delivered = catch_unwind(AssertUnwindSafe(|| self.deliver_since_checkpoint(store)));
+            delivered.unwrap_or_else(|_| Err(anyhow!("its state cannot be read")))
+        });
         let routes = router.routes();
         match delivered {
-            Ok(()) => shadow.expected().drop_tail()?,
+            Ok(()) => reference.expected().drop_tail()?,
             Err(error) if is_retry => {
                 return Err(error.context("the pipeline cannot catch up").into());
             }
@@ -234,11 +238,11 @@ impl Resync {
             Err(_) => info!("the pipeline cannot catch up, so the targets are only compared"),
         }
         // No target may be ahead of the position that it is given.
-        shadow.catch_up(self)?;
+        reference.catch_up(self)?;
         // After the switch, a refusal would hold up every run.
         let owner = self.owner(live.store.as_ref().ok());
         for (route, sink) in routes.iter().zip(&mut sinks) {
-            let expected = shadow.expected();
+            let expected = reference.expected();
             let kept = expected.tables.values().filter(|table| route.stores(&table.shape.name));
             let shapes = kept
                 .map(|table| route.policy.target_shape(&table.shape))
@@ -248,22 +252,24 @@ impl Resync {
         }
         for (route, sink) in routes.iter().zip(&sinks) {
             for table in
-                shadow.expected().tables.values().filter(|table| route.stores(&table.shape.name))
+                reference.expected().tables.values().filter(|table| route.stores(&table.shape.name))
             {
-                let view =
-                    self.executor.retry(&route.name, || self.view(route, &**sink, &table.shape))?;
-                view.iter()
-                    .try_for_each(|view| owner.check_writers(route, &table.shape, &**view))?;
-                if view.is_none() && table.extent == Extent::Tail {
+                let reader = self
+                    .executor
+                    .retry(&route.name, || self.reader(route, &**sink, &table.shape))?;
+                reader
+                    .iter()
+                    .try_for_each(|reader| owner.check_writers(route, &table.shape, &**reader))?;
+                if reader.is_none() && table.extent == Extent::Tail {
                     return Err(Failure::Run(NeedsFullRead(table.shape.name.clone()).into()));
                 }
             }
         }
         if is_retry {
-            retry::narrow(&shadow, &self.folder)?;
+            retry::narrow(&reference, &self.folder)?;
         }
         let store = repair::switch(
-            shadow,
+            reference,
             &live,
             &self.folder,
             self.take_over.as_ref(),
@@ -279,7 +285,7 @@ impl Resync {
         let has_run = |store: &Store| {
             store
                 .checkpoint()
-                .is_ok_and(|saved| saved.is_some_and(|saved| saved.watermark.is_some()))
+                .is_ok_and(|saved| saved.is_some_and(|saved| saved.batch_end.is_some()))
         };
         let store = store.ok().filter(has_run).context("it has no checkpoint")?;
         info!("delivering the changes since the checkpoint");
@@ -310,10 +316,10 @@ impl Resync {
 
     fn assemble(&self, store: Store, start: Start) -> Result<Assembly, Failure> {
         let components = self.components(start).map_err(Failure::Config)?;
-        Assembly::new(components, store, (self.options.clone(), Role::Shadow), &self.executor)
+        Assembly::new(components, store, (self.options.clone(), Role::Reference), &self.executor)
     }
 
-    fn view(
+    fn reader(
         &self,
         route: &Route,
         sink: &dyn Sink,
@@ -337,10 +343,15 @@ impl Resync {
         store: &Store,
     ) -> Result<()> {
         routes.iter().zip(sinks).try_for_each(|(route, sink)| {
-            let history =
-                sink_history(&self.definition.name, self.options.mode(), route, checkpoint, store);
+            let start_state = sink_start_state(
+                &self.definition.name,
+                self.options.mode(),
+                route,
+                checkpoint,
+                store,
+            );
             self.executor
-                .block_on(sink.check(Some(&history), &[]))
+                .block_on(sink.check(Some(&start_state), &[]))
                 .with_context(|| format!("sink {}", route.name))
         })
     }

@@ -43,22 +43,22 @@ impl Owner<'_> {
         executor: &Executor,
     ) -> Result<Comparison<'s>> {
         let (policy, shape) = (&route.policy, &table.shape);
-        let view = executor.block_on(sink.reader(&policy.target_shape(shape)?))?;
-        let others = view.iter().flat_map(|view| self.other_writers(&**view));
+        let reader = executor.block_on(sink.reader(&policy.target_shape(shape)?))?;
+        let others = reader.iter().flat_map(|reader| self.other_writers(&**reader));
         let others: Vec<String> = others.map(|writer| writer.pipeline).collect();
         check_topic_is_unshared(route, shape, &others)?;
         let is_sole_owner = others.is_empty() && (self.take_over.is_some() || !self.keeps_keys);
-        let owns_all = |view: &dyn TargetReader| {
+        let owns_all = |reader: &dyn TargetReader| {
             is_sole_owner
                 || policy.owned_scope.is_some()
                 || route.is_changelog
-                || view.has_only_rows_of(self.pipeline)
+                || reader.has_only_rows_of(self.pipeline)
         };
-        let owned = match view.as_deref().is_none_or(owns_all) {
+        let owned = match reader.as_deref().is_none_or(owns_all) {
             true => Owned::All,
             false => self.written(route, sink, shape, executor)?,
         };
-        Ok(Comparison { expected, table, policy, view, owned, others })
+        Ok(Comparison { expected, table, policy, reader, owned, others })
     }
 
     /// Refuses a target in which repair would remove the rows of a pipeline that is still used.
@@ -66,9 +66,9 @@ impl Owner<'_> {
         &self,
         route: &Route,
         shape: &Shape,
-        view: &dyn TargetReader,
+        reader: &dyn TargetReader,
     ) -> Result<()> {
-        let (others, target) = (self.other_writers(view), target_name(route, shape)?);
+        let (others, target) = (self.other_writers(reader), target_name(route, shape)?);
         let is_shareable = self.take_over.is_none() || route.policy.owned_scope.is_some();
         let names: Vec<String> = others.iter().map(|writer| writer.pipeline.clone()).collect();
         check_topic_is_unshared(route, shape, &names)?;
@@ -91,9 +91,9 @@ impl Owner<'_> {
         TargetWriter::new(self.pipeline, policy).check_no_overlap(&others, &target)
     }
 
-    fn other_writers(&self, view: &dyn TargetReader) -> Vec<TargetWriter> {
+    fn other_writers(&self, reader: &dyn TargetReader) -> Vec<TargetWriter> {
         let replaced = self.take_over.map_or(&[][..], |flag| &flag.pipelines);
-        let mut others = view.writers();
+        let mut others = reader.writers();
         others.retain(|other| other.is_other_than(self.pipeline, replaced));
         others
     }
@@ -109,7 +109,7 @@ impl Owner<'_> {
         let found = self.store.map(|store| WrittenKeys::find(store, &route.name, &target));
         let Some(keys) = found.transpose()?.flatten() else { return Ok(Owned::Written(lists)) };
         let (current, mut reordered) = (&keys.record.current, keys.record.current.shape.clone());
-        // An index's ids follow the order of the key's columns, and may have been made anew.
+        // An index's ids follow the order of the key's columns, and may have been rebuilt.
         reordered.key.sort_by_key(|name| shape.key.iter().position(|part| part == name));
         let reordered = (reordered != current.shape).then_some((current, reordered));
         let as_written =
@@ -117,7 +117,9 @@ impl Owner<'_> {
         for (list, mut key_shape) in as_written.chain(reordered) {
             key_shape.name = shape.name.clone();
             match executor.block_on(sink.reader(&key_shape)) {
-                Ok(view) => lists.extend(view.map(|view| (keys.clone(), list.clone(), view))),
+                Ok(reader) => {
+                    lists.extend(reader.map(|reader| (keys.clone(), list.clone(), reader)))
+                }
                 // The target no longer has that key, so no row can be found by it.
                 Err(error) if list.shape.key != shape.key && !error.is::<TransientError>() => {}
                 Err(error) => return Err(error),
@@ -129,11 +131,11 @@ impl Owner<'_> {
 
 impl Owned {
     /// Gives each written key as the target's images have it.
-    pub fn each_key(&self, mut take: impl FnMut(&str) -> Result<()>) -> Result<()> {
+    pub fn each_key(&self, mut visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
         let Self::Written(lists) = self else { return Ok(()) };
-        for (keys, list, view) in lists {
+        for (keys, list, reader) in lists {
             for page in keys.pages(list) {
-                page?.iter().try_for_each(|key| take(&view.comparable_row(key).key))?;
+                page?.iter().try_for_each(|key| visit(&reader.comparable_row(key).key))?;
             }
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! Puts a shadow's state in the live one's place, and then brings the targets to its expected rows.
+//! Puts a reference run's state in the live one's place, and then brings the targets to its expected rows.
 //!
 //! The new checkpoint names the expected rows until that is done, so after a crash the next run goes on.
 
@@ -10,9 +10,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use cdc_core::RESYNC;
 use cdc_core::crash::CrashPoints;
-use cdc_core::event::{Batch, Permit, Spool, Watermark};
+use cdc_core::event::{Batch, BatchEnd, Permit, Spool};
 use cdc_core::observer::STATUS_FILE;
-use cdc_sink_kit::{Delivery, Route, Sink, SinkContext, SinkHistory};
+use cdc_sink_kit::{Delivery, Route, Sink, SinkContext, SinkStartState};
 use cdc_store::{Checkpoint, DeadLetters, SharedDeadLetters, SinkRecord, Store};
 use cdc_wasm_host::KnownTables;
 use plugin_sdk::{Event, Op, Row, TableName};
@@ -21,9 +21,9 @@ use tracing::info;
 use super::compare::{Difference, Differences};
 use super::expected::{ASKED, ExpectedRows, ExpectedTable, Extent, TAIL};
 use super::owned::Owner;
-use super::shadow::ShadowRun;
+use super::reference::ReferenceRun;
 use super::{TakeOver, expected};
-use crate::assembly::sink_history;
+use crate::assembly::sink_start_state;
 use crate::control::ExclusiveFolder;
 use crate::definition::{Components, Start};
 use crate::executor::Executor;
@@ -50,38 +50,38 @@ impl Unrepaired {
 
 /// Gives the store that is now the live one.
 pub fn switch(
-    shadow: ShadowRun,
+    reference: ReferenceRun,
     live: &ExclusiveFolder,
     folder: &Path,
     take_over: Option<&TakeOver>,
     crash_points: &CrashPoints,
 ) -> Result<Store> {
-    let mut checkpoint = shadow.store.checkpoint()?.unwrap_or_default();
-    let watermark = checkpoint.watermark.as_mut().context("the source has given nothing")?;
+    let mut checkpoint = reference.store.checkpoint()?.unwrap_or_default();
+    let batch_end = checkpoint.batch_end.as_mut().context("the source has given nothing")?;
     if let Ok(old) = &live.store
         && let Ok(stored) = StoredState::read(old)
     {
         // So that no copy of the old state can be taken for a later one.
-        watermark.sequence = watermark.sequence.max(stored.last_sequence()) + 1;
-        shadow.store.inherit_targets(old)?;
+        batch_end.sequence = batch_end.sequence.max(stored.last_sequence()) + 1;
+        reference.store.inherit_targets(old)?;
         // The repair must know which targets may have the pipeline's rows.
         checkpoint.sinks = stored.checkpoint.sinks;
     }
     let rows = format!("{ROWS}{}", uuid::Uuid::new_v4());
-    shadow.expected().seal(take_over)?;
-    fs::rename(shadow.expected().folder(), folder.join(&rows))?;
+    reference.expected().seal(take_over)?;
+    fs::rename(reference.expected().folder(), folder.join(&rows))?;
     checkpoint.pending_repair = Some(rows);
-    shadow.store.save(&checkpoint, &[])?;
+    reference.store.save(&checkpoint, &[])?;
 
     // The old letters go only once what replaces them is sure to be written.
-    let old_count = DeadLetters::rewrite(folder, Some(shadow.store.folder()), |_, _| true)?;
+    let old_count = DeadLetters::rewrite(folder, Some(reference.store.folder()), |_, _| true)?;
     crash_points.reach("resync-ready");
-    let store = shadow.store.clone().move_to(folder)?;
+    let store = reference.store.clone().move_to(folder)?;
     drop(fs::remove_file(folder.join(STATUS_FILE)));
     crash_points.reach("resync-switched");
     let mut seen = HashSet::new();
     DeadLetters::rewrite(folder, None, |index, letter| {
-        (index >= old_count || !shadow.redoes(letter)) && seen.insert(letter.digest())
+        (index >= old_count || !reference.redoes(letter)) && seen.insert(letter.digest())
     })?;
     Ok(store)
 }
@@ -95,8 +95,8 @@ pub fn finish(
 ) -> Result<Unrepaired> {
     let mut unrepaired = Unrepaired::default();
     let Some(mut checkpoint) = store.checkpoint()? else { return Ok(unrepaired) };
-    let Some((rows, watermark)) =
-        checkpoint.pending_repair.take().zip(checkpoint.watermark.clone())
+    let Some((rows, batch_end)) =
+        checkpoint.pending_repair.take().zip(checkpoint.batch_end.clone())
     else {
         return Ok(unrepaired);
     };
@@ -117,8 +117,8 @@ pub fn finish(
     router.admit(&tables.shapes)?;
 
     let letters =
-        SharedDeadLetters::open(store.folder(), watermark.sequence, executor.run.observer.clone())?;
-    let (mut watermark, mut records, take_over) = (watermark, Vec::new(), expected.take_over()?);
+        SharedDeadLetters::open(store.folder(), batch_end.sequence, executor.run.observer.clone())?;
+    let (mut batch_end, mut records, take_over) = (batch_end, Vec::new(), expected.take_over()?);
     let owner = Owner {
         pipeline: name,
         store: Some(store),
@@ -128,13 +128,13 @@ pub fn finish(
     for (route, mut sink) in
         router.routes().iter().zip(sinks).filter(|(route, _)| route.has_targets())
     {
-        let history = SinkHistory {
+        let start_state = SinkStartState {
             record: SinkRecord::default(),
-            takes_over_at: Some(watermark.clone()),
+            takes_over_at: Some(batch_end.clone()),
             replaces: take_over.iter().flat_map(|flag| flag.pipelines.clone()).collect(),
-            ..sink_history(name, options.mode(), route, &checkpoint, store)
+            ..sink_start_state(name, options.mode(), route, &checkpoint, store)
         };
-        executor.retry(&route.name, || executor.block_on(sink.open(history.clone())))?;
+        executor.retry(&route.name, || executor.block_on(sink.open(start_state.clone())))?;
         let (context, sink) = (SinkContext::new(route, letters.clone(), store), &mut *sink);
         let mut repairer = Repairer {
             expected: &expected,
@@ -142,7 +142,7 @@ pub fn finish(
             route,
             sink,
             context,
-            watermark: &mut watermark,
+            batch_end: &mut batch_end,
             executor,
         };
         let tables = || expected.tables.values().filter(|table| route.stores(&table.shape.name));
@@ -156,7 +156,7 @@ pub fn finish(
     checkpoint.stale.retain(|name| {
         expected.tables.get(name).is_some_and(|table| table.extent != Extent::Whole)
     });
-    (checkpoint.watermark, checkpoint.sinks) = (Some(watermark), records.into_iter().collect());
+    (checkpoint.batch_end, checkpoint.sinks) = (Some(batch_end), records.into_iter().collect());
     executor.run.crash_points.reach("resync-mended");
     store.save(&checkpoint, &[])?;
     for entry in fs::read_dir(store.folder())?.flatten() {
@@ -174,7 +174,7 @@ struct Repairer<'m> {
     sink: &'m mut dyn Sink,
     context: SinkContext,
     /// Of the latest batch.
-    watermark: &'m mut Watermark,
+    batch_end: &'m mut BatchEnd,
     executor: &'m Executor,
 }
 
@@ -236,16 +236,19 @@ impl Repairer<'_> {
                 self.owner.comparison((expected, table), (route, &*self.sink), executor)?;
             let mut differences = comparison.compare(expected.folder(), executor)?;
             if table.extent == Extent::Asked {
-                differences.pick(true, |take| {
+                differences.pick(true, |visit| {
                     [ASKED, TAIL].into_iter().try_for_each(|list| {
                         expected.events(list, |of, line| match of.shape.name == table.shape.name {
-                            true => comparison.keys(&Event::parse(line)?, take),
+                            true => comparison.keys(&Event::parse(line)?, visit),
                             false => Ok(()),
                         })
                     })
                 })?;
             }
-            Ok((differences, comparison.view.is_some_and(|view| view.needs_delete_before_write())))
+            Ok((
+                differences,
+                comparison.reader.is_some_and(|reader| reader.needs_delete_before_write()),
+            ))
         })
     }
 
@@ -264,8 +267,8 @@ impl Repairer<'_> {
             has_deleted_first |= deletes_first && matches!(difference, Difference::Different(..));
             match difference {
                 Difference::Different(..) if !deletes_first => Ok(()),
-                Difference::Extra(held) | Difference::Different(_, held) => {
-                    extra_rows.push_line(&serde_json::to_string(&held)?)
+                Difference::Extra(actual) | Difference::Different(_, actual) => {
+                    extra_rows.push_line(&serde_json::to_string(&actual)?)
                 }
                 Difference::Missing(_) | Difference::Foreign(_) => Ok(()),
             }
@@ -289,9 +292,9 @@ impl Repairer<'_> {
     fn adopt(&mut self, table: &ExpectedTable, rows: u64) -> Result<()> {
         let (Self { expected, route, executor, .. }, name) = (&*self, &table.shape.name);
         let (sink, executor) = (route.name.clone(), *executor);
-        self.context
-            .ownership
-            .adopt(&table.shape, |take| expected.each(table, |_, json| take(&Row::parse(json)?)))?;
+        self.context.ownership.adopt(&table.shape, |visit| {
+            expected.each(table, |_, json| visit(&Row::parse(json)?))
+        })?;
         if table.shape.key.is_empty() {
             executor
                 .retry(&sink, || executor.block_on(self.sink.set_owned_row_count(name, rows)))?;
@@ -301,10 +304,10 @@ impl Repairer<'_> {
 
     /// Returns the number of events that were set aside.
     fn write(&mut self, events: Spool, extra_rows: Option<(&TableName, Spool)>) -> Result<u64> {
-        self.watermark.sequence += 1;
+        self.batch_end.sequence += 1;
         let batch = Arc::new(Batch {
             notes: Default::default(),
-            watermark: self.watermark.clone(),
+            batch_end: self.batch_end.clone(),
             events,
             silent: false,
             split: false,

@@ -10,18 +10,18 @@ use tracing::warn;
 
 use super::expected;
 use super::expected::Extent;
-use super::shadow::ShadowRun;
+use super::reference::ReferenceRun;
 
 /// `folder` has the letters.
-pub fn narrow(shadow: &ShadowRun, folder: &Path) -> Result<()> {
-    let transforms = shadow.store.checkpoint()?.unwrap_or_default().transforms;
+pub fn narrow(reference: &ReferenceRun, folder: &Path) -> Result<()> {
+    let transforms = reference.store.checkpoint()?.unwrap_or_default().transforms;
     let joins = transforms.iter().any(|transform| transform.fingerprint.is_some());
-    let mut expected = shadow.expected();
+    let mut expected = reference.expected();
     let whole = expected.tables.values().filter(|table| table.extent == Extent::Whole);
     let shapes: Vec<Shape> = whole.map(|table| table.shape.clone()).collect();
     let mut unknown_keys = BTreeSet::new();
     DeadLetters::read(folder, |_, letter| {
-        if !shadow.redoes(letter) {
+        if !reference.redoes(letter) {
             return Ok(());
         }
         let event = letter.event()?;

@@ -1,4 +1,4 @@
-//! Reports where the targets differ from a shadow's expected rows, and changes nothing.
+//! Reports where the targets differ from a reference run's expected rows, and changes nothing.
 //!
 //! A target stands somewhere between the live checkpoint and the present. So a copy of the live
 //! state is run from the one to the other, and a row that this changes is in flight.
@@ -14,12 +14,12 @@ use cdc_sink_kit::compaction::first_missing_column;
 use cdc_sink_kit::{Delivery, Route, Sink};
 use cdc_store::Store;
 use parking_lot::Mutex;
-use plugin_sdk::{Event, Op, Row};
+use plugin_sdk::{Event, Op};
 use tracing::{info, warn};
 
 use super::compare::{Comparison, Difference, Differences};
-use super::shadow::ShadowRun;
-use super::{Resync, shadow};
+use super::reference::ReferenceRun;
+use super::{Resync, reference};
 use crate::definition::Start;
 use crate::{Failure, control};
 
@@ -35,19 +35,19 @@ pub struct Summary {
     pub is_partial: bool,
 }
 
-pub fn report(resync: &Resync, shadow: &ShadowRun) -> Result<Summary, Failure> {
+pub fn report(resync: &Resync, reference: &ReferenceRun) -> Result<Summary, Failure> {
     // One worker's state says nothing of where the others stand.
     let live = (!resync.is_shared).then(|| control::copy_store(&resync.folder)).transpose();
     let is_running = matches!(live, Ok(Some((_, true))));
     let live = live.and_then(|live| match live {
         Some((store, _)) => {
-            Ok(store.checkpoint()?.and_then(|checkpoint| checkpoint.watermark).map(|_| store))
+            Ok(store.checkpoint()?.and_then(|checkpoint| checkpoint.batch_end).map(|_| store))
         }
         None => Ok(None),
     });
-    shadow.catch_up(resync)?;
-    let assembly = resync.assemble(shadow.store.clone(), Start::WithSnapshot)?;
-    let (expected, mut compared) = (shadow.expected(), Vec::new());
+    reference.catch_up(resync)?;
+    let assembly = resync.assemble(reference.store.clone(), Start::WithSnapshot)?;
+    let (expected, mut compared) = (reference.expected(), Vec::new());
     let written = live.as_ref().ok().cloned().flatten();
     let owner = resync.owner(written.as_ref());
     for (route, sink) in assembly.router.routes().iter().zip(&assembly.sinks) {
@@ -110,7 +110,7 @@ fn record_in_flight(
 ) -> Result<(), Failure> {
     let Some(live) = live? else { return Ok(()) };
     info!("looking for the rows that are in flight");
-    Ok(shadow::run_into(
+    Ok(reference::run_into(
         resync.assemble(live, Start::AsConfigured)?,
         EventRecorder(in_flight_events.clone()),
     )?)
@@ -167,7 +167,7 @@ fn summarize(
 ) -> Result<u64> {
     let (mut counts, mut foreign, mut lines) = ([0_u64; 3], 0, String::new());
     let expected_row =
-        |name: &str| comparison.image(&comparison.expected.row(comparison.table, name)?);
+        |name: &str| comparison.comparable_row(&comparison.expected.row(comparison.table, name)?);
     let mut list = |difference| {
         foreign += u64::from(matches!(difference, Difference::Foreign(_)));
         counts[match difference {
@@ -178,16 +178,13 @@ fn summarize(
         let (kind, key, columns) = match difference {
             _ if counts.iter().sum::<u64>() > SHOWN => return Ok(()),
             Difference::Missing(name) => ("missing", expected_row(&name)?.key, String::new()),
-            Difference::Extra(held) => ("extra", held.key, String::new()),
-            Difference::Foreign(held) => {
-                ("extra", held.key, ", not written by this pipeline".into())
+            Difference::Extra(actual) => ("extra", actual.key, String::new()),
+            Difference::Foreign(actual) => {
+                ("extra", actual.key, ", not written by this pipeline".into())
             }
-            Difference::Different(name, held) => {
-                let right = expected_row(&name)?.row;
-                let (right, row) = (Row::parse(&right)?, Row::parse(&held.row)?);
-                let other = right.iter().filter(|(name, value)| row.exact(name) != Some(value));
-                let other: Vec<_> = other.map(|(name, _)| name).collect();
-                ("different", held.key, format!(" in {}", other.join(", ")))
+            Difference::Different(name, actual) => {
+                let columns = expected_row(&name)?.differing_columns(&actual)?;
+                ("different", actual.key, format!(" in {columns}"))
             }
         };
         let line = format!("{key:.200}{columns}").replace(char::is_control, " ");
@@ -198,7 +195,7 @@ fn summarize(
     }
     let ([missing, extra, different], name) = (counts, &comparison.table.shape.name);
     write!(text, "sink {}: {name} should have {} rows; ", route.name, differences.rows)?;
-    match (differences.count, &comparison.view) {
+    match (differences.count, &comparison.reader) {
         (0, _) => write!(text, "none differs")?,
         (_, None) => write!(text, "its target is missing")?,
         _ => write!(text, "{missing} missing, {extra} extra, {different} different")?,

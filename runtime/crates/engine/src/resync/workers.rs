@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow};
 use cdc_store::{DeadLetters, Store};
 use tracing::info;
 
-use super::shadow::{Selection, ShadowRun};
+use super::reference::{ReferenceRun, Selection};
 use super::{Resync, verify};
 use crate::assembly::Assembly;
 use crate::definition::Start;
@@ -16,7 +16,7 @@ use crate::{Failure, Options};
 impl Resync {
     pub(super) fn repair_shared(&self) -> Result<(), Failure> {
         self.resend_all()?;
-        match verify::report(self, &ShadowRun::build(self, &Selection::All, &BTreeSet::new())?)?
+        match verify::report(self, &ReferenceRun::build(self, &Selection::All, &BTreeSet::new())?)?
             .differing
         {
             0 => Ok(()),

@@ -103,7 +103,7 @@ impl Ownership {
             keys.record.is_complete = joins_others || !has_rows().await?;
         }
         let backlog = if is_new { Vec::new() } else { Backlog(store.clone()).batches()? };
-        let first_unwritten = backlog.last().map_or(0, |batch| batch.watermark.sequence + 1);
+        let first_unwritten = backlog.last().map_or(0, |batch| batch.batch_end.sequence + 1);
         let mut tracked =
             TrackedTarget { name: name.into(), keys, others: Vec::new(), first_unwritten };
         if self.set_other_writers(&mut tracked, others, 0) || has_changed || is_new {
@@ -124,7 +124,7 @@ impl Ownership {
     ) -> Result<bool> {
         let mut targets = self.up_to_date_targets()?;
         if let Some(Some(tracked)) = targets.get_mut(&table.schema, &table.table)
-            && self.set_other_writers(tracked, others, batch.watermark.sequence)
+            && self.set_other_writers(tracked, others, batch.batch_end.sequence)
         {
             return tracked.keys.save().map(|()| true);
         }
@@ -159,7 +159,7 @@ impl Ownership {
         let is_guarded = |tracked: &&TrackedTarget| {
             let record = &tracked.keys.record;
             record.is_complete
-                && record.guarded_from.is_some_and(|first| batch.watermark.sequence >= first)
+                && record.guarded_from.is_some_and(|first| batch.batch_end.sequence >= first)
         };
         if !self.has_shared_target.load(Ordering::Relaxed) {
             return Ok(());

@@ -96,8 +96,7 @@ impl<'b, P: LogPosition, S: TableState> Emitter<'b, P, S> {
     }
 
     fn report_frozen_tables(&self) {
-        let removed = self.tables.removed().iter();
-        let frozen = removed.filter(|name| self.selector.has(name) && self.tables.is_frozen(name));
+        let frozen = self.tables.frozen().filter(|name| self.selector.has(name));
         self.batcher.run().observer.frozen_tables(&frozen.collect::<Vec<_>>());
     }
 }

@@ -130,10 +130,11 @@ impl<S: TableState> TableStates<S> {
         self.dirty.insert(to.clone());
     }
 
-    /// Whether targets under this name still have the last rows of a table that is not captured.
-    pub fn is_frozen(&self, name: &TableName) -> bool {
-        let has_moved = || self.captured.values().any(|state| state.former_names().contains(name));
-        self.removed.contains(name) && !has_moved()
+    /// The names under which targets still have the last rows of a table that is not captured.
+    pub fn frozen(&self) -> impl Iterator<Item = &TableName> {
+        let moved: BTreeSet<_> =
+            self.captured.values().flat_map(|state| state.former_names()).collect();
+        self.removed.iter().filter(move |name| !moved.contains(name))
     }
 
     pub fn former_shape(&self, name: &TableName) -> Option<&Shape> {

@@ -1,10 +1,10 @@
 //! Models tables and their columns, follows changes to them, and writes their values as JSON.
 
 pub mod charset;
-mod column;
+mod definition;
 mod encoder;
 pub mod evolve;
 pub mod value;
 
-pub use self::column::{ColumnDefinition, ColumnType, StringStorage, TableDefinition};
+pub use self::definition::{ColumnDefinition, ColumnType, StringStorage, TableDefinition};
 pub use self::encoder::{ColumnEncoder, RowEncoder, TableNameJson};

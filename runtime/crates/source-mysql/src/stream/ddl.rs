@@ -115,7 +115,7 @@ impl MysqlStream<'_> {
         if let Some((online_change, role)) = self.online_change_of(table)? {
             match role {
                 ShadowRole::New => online_change.shadow = Some((table.table.clone(), Vec::new())),
-                ShadowRole::Changelog => online_change.has_tool = true,
+                ShadowRole::Bookkeeping => online_change.has_tool = true,
                 ShadowRole::Old => {}
             }
         } else if let Some(state) = self.emitter.tables.get(table) {

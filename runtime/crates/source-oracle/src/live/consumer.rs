@@ -20,7 +20,7 @@ use super::table_state::{OracleTableState, is_after_cut};
 use crate::delivery::ChangeConsumer;
 use crate::reread::{ReadTime, RereadRequest, RereadResult, Rereader};
 use crate::table::CapturedTable;
-use crate::undeliverable::undeliverable;
+use crate::unreadable_change::unreadable_change;
 
 /// The errors of a flashback query whose undo is gone, or whose table was altered since.
 const NO_FLASHBACK: [u32; 8] = [1555, 1466, 1410, 8103, 8180, 8181, 22924, 30052];
@@ -104,6 +104,10 @@ fn id(table: &CapturedTable) -> u64 {
 }
 
 impl ChangeConsumer for LiveConsumer<'_, '_> {
+    fn check_shutdown(&self) -> Result<()> {
+        Ok(self.emitter.batcher.run().shutdown.check()?)
+    }
+
     fn wants(&self, table: &CapturedTable) -> bool {
         is_after_cut(&self.emitter.tables, &table.shape.name, self.commit.scn)
     }
@@ -152,7 +156,7 @@ impl Rereader for LiveConsumer<'_, '_> {
                     {
                         return Ok(None);
                     }
-                    Err(undeliverable(
+                    Err(unreadable_change(
                         table,
                         request.scn,
                         &anyhow!("cannot read a row again: {}", short_message(&error)),

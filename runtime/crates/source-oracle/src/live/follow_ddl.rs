@@ -15,7 +15,7 @@ use crate::catalog::DefinitionChange;
 use crate::redo::ddl;
 use crate::redo::ddl::{Alteration, Ddl, EnforcedConstraint};
 use crate::table::{CapturedTable, TableDefinition};
-use crate::undeliverable::undeliverable;
+use crate::unreadable_change::unreadable_change;
 
 /// DDL that may change a captured table's definition.
 pub struct DdlStatement {
@@ -103,7 +103,7 @@ impl RedoStream<'_> {
             Some(unlogged) if unlogged.contains(name) => {
                 let cause = "it was made NOLOGGING, so a direct load leaves no redo. Make it LOGGING \
                     again, or run ALTER DATABASE FORCE LOGGING";
-                Err(undeliverable(table, scn, &anyhow!(cause)))
+                Err(unreadable_change(table, scn, &anyhow!(cause)))
             }
             Some(_) => self.copy_again_after(name, scn, "it was NOLOGGING for a time"),
         }
@@ -153,7 +153,7 @@ impl RedoStream<'_> {
             return Ok(false);
         }
         let Components { session, dictionary, .. } = &mut self.components;
-        Ok(self.emitter.tables.is_frozen(new)
+        Ok(self.emitter.tables.frozen().any(|name| name == new)
             || session.with_retries(|connection| dictionary.object_id(connection, old))?.is_some())
     }
 

@@ -30,7 +30,7 @@ use crate::assembler::CommittedTransaction;
 use crate::mined_row::{Operation, Xid};
 use crate::table::CapturedTable;
 use crate::transaction::Transaction;
-use crate::undeliverable::Undeliverable;
+use crate::unreadable_change::UnreadableChange;
 
 /// The pause between passes while changes come, and while none do.
 const BUSY_PAUSE: Duration = Duration::from_millis(20);
@@ -283,7 +283,7 @@ impl<'o> RedoStream<'o> {
             commit.map_or(Ok(()), |commit| self.deliver(row, &commit, !statements.is_empty()));
         match outcome {
             // The capture goes on, since a bug report needs exactly this change.
-            Err(error) if self.recorder.is_enabled() && error.is::<Undeliverable>() => {
+            Err(error) if self.recorder.is_enabled() && error.is::<UnreadableChange>() => {
                 self.emitter.batcher.run().shutdown.check()?;
                 warn!("a replay will stop here: {error:#}");
             }
@@ -325,7 +325,7 @@ impl<'o> RedoStream<'o> {
             is_after_cut(&self.emitter.tables, name, row.scn)
                 && state.is_some_and(|state| layout::has_unknown_position(&state.definition))
         };
-        let table = error.downcast_ref::<Undeliverable>().map(|fault| &fault.table);
+        let table = error.downcast_ref::<UnreadableChange>().map(|fault| &fault.table);
         let Some(name) = table.filter(lacks_layout) else { return Err(error) };
         self.copy_again_after(
             name,
@@ -343,7 +343,9 @@ impl<'o> RedoStream<'o> {
 /// Replaces the remedy of a full resync, since a live source can copy one table again.
 fn with_narrower_remedy(error: Error) -> Error {
     match error.downcast_ref() {
-        Some(Undeliverable { table, cause }) => anyhow!("{cause}. {}", resync_table_remedy(table)),
+        Some(UnreadableChange { table, cause }) => {
+            anyhow!("{cause}. {}", resync_table_remedy(table))
+        }
         None => error,
     }
 }

@@ -4,10 +4,10 @@
 use plugin_sdk::{Shape, TableName, Type};
 use serde::{Deserialize, Serialize};
 
-/// The most characters in a label.
+/// The most characters in one value of an ENUM or a SET.
 const MAX_LABEL_LENGTH: u32 = 255;
 
-/// Part of a table's stored state.
+/// A table's columns and key. It is stored, so its serialized names must not change.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct TableDefinition {
     pub columns: Vec<ColumnDefinition>,
@@ -49,6 +49,7 @@ pub enum ColumnType {
     },
     Year,
     Date,
+    /// `fraction` is the number of digits after the seconds, here and below.
     Time {
         fraction: u8,
     },
@@ -58,7 +59,7 @@ pub enum ColumnType {
     Timestamp {
         fraction: u8,
     },
-    /// The length is in characters, and for a large one in bytes.
+    /// `length` is in characters for CHAR and VARCHAR, and in bytes for the TEXT types.
     Text {
         charset: String,
         form: StringStorage,
@@ -142,7 +143,7 @@ impl TableDefinition {
 
 impl ColumnDefinition {
     fn to_shape_column(&self, key: &[String]) -> plugin_sdk::Column {
-        let digits = |max: u64| Some(max.checked_ilog10().unwrap_or(0) + 1);
+        let digits = |number: u64| Some(number.checked_ilog10().unwrap_or(0) + 1);
         let max = |bits: u8| u64::MAX.unbounded_shr(64_u32.saturating_sub(bits.into()));
         let (kind, precision, length) = match self.kind {
             ColumnType::Integer { bytes: 8, unsigned: false } => (Type::Integer, None, None),

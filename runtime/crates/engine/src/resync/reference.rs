@@ -20,7 +20,7 @@ use crate::definition::Start;
 use crate::router::Router;
 use crate::{Failure, control};
 
-pub struct ShadowRun {
+pub struct ReferenceRun {
     pub store: Store,
     expected: Arc<Mutex<ExpectedRows>>,
     /// None where every table is read again.
@@ -41,7 +41,7 @@ pub enum Selection {
     Exactly(BTreeSet<TableName>),
 }
 
-impl ShadowRun {
+impl ReferenceRun {
     /// Runs until it has all that was committed when its tables were read.
     pub fn build(
         resync: &Resync,
@@ -67,11 +67,13 @@ impl ShadowRun {
             &folder.join("rows"),
             scope.as_ref().map(|scope| scope.outputs.clone()),
         )?;
-        let shadow = Self { store, expected: Arc::new(Mutex::new(expected)), scope };
-        shadow
-            .run(resync, shadow.scope.iter().flat_map(|scope| scope.sources.clone()).collect())?;
-        shadow.expected().is_complete = true;
-        Ok(shadow)
+        let reference = Self { store, expected: Arc::new(Mutex::new(expected)), scope };
+        reference.run(
+            resync,
+            reference.scope.iter().flat_map(|scope| scope.sources.clone()).collect(),
+        )?;
+        reference.expected().is_complete = true;
+        Ok(reference)
     }
 
     /// Goes on to all that is committed now.
@@ -131,7 +133,7 @@ fn narrow(
     };
     dependencies.add_related(&mut sources);
     let is_all = inputs.shapes.iter().all(|shape| sources.contains(&shape.name));
-    if is_all || checkpoint.watermark.is_none() || checkpoint.pending_repair.is_some() {
+    if is_all || checkpoint.batch_end.is_none() || checkpoint.pending_repair.is_some() {
         return Ok(None);
     }
     let (whole, others) = dependencies

@@ -114,8 +114,9 @@ fn a_snapshot_shows_how_far_it_is_on_a_terminal_and_in_the_log() {
     assert!(copy["rows"].as_u64() < copy["estimate"].as_u64() && copy["rows"] != 0, "{held}");
     target.run("ROLLBACK");
     run.until_printed("took 5000 changes");
+    // It has the state folder until it exits.
+    run.exit();
 
-    drop(run);
     source.run("INSERT t VALUES (0, 'v')");
     let mut run = job.spawn(&["--log-format", "json"]);
     run.until_logged("; 1 changes, ");

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread;
 
 use anyhow::anyhow;
-use cdc_core::stdout;
+use cdc_core::{RunContext, stdout};
 use cdc_engine::{Definition, Failure, Options, TakeOver};
 use cdc_monitor::Terminal;
 use cdc_sink_kit::print::Format;
@@ -64,6 +64,14 @@ enum Command {
         repair: bool,
         #[command(flatten)]
         take_over: TakeOverFlag,
+    },
+    /// Show what an edit would change in the targets, and write nothing
+    Plan {
+        #[command(flatten)]
+        arguments: PipelineArguments,
+        /// The pipeline that the file is an edited copy of, and whose state it is compared with
+        #[arg(long, value_name = "PIPELINE.toml")]
+        from: Option<PathBuf>,
     },
     /// Read the source again, and bring the targets and the plugins' state into line with it
     Resync {
@@ -188,7 +196,7 @@ fn dispatch(
     terminal: Option<Terminal>,
 ) -> Result<(), Failure> {
     match (command, run) {
-        (Some(command), None) => perform(command),
+        (Some(command), None) => perform(command, terminal),
         (None, Some(Run { pipeline, replay, print, once })) => {
             run::run(&pipeline, &Options { replay, print, once }, terminal)
         }
@@ -199,7 +207,7 @@ fn dispatch(
     }
 }
 
-fn perform(command: Command) -> Result<(), Failure> {
+fn perform(command: Command, terminal: Option<Terminal>) -> Result<(), Failure> {
     let read = |path: &Path| Definition::read(REGISTRY, path);
     // For the commands that must refuse what a run would.
     let read_whole = |path: &Path| {
@@ -216,18 +224,30 @@ fn perform(command: Command) -> Result<(), Failure> {
             arguments: PipelineArguments { pipeline, replay },
             repair,
             take_over,
-        } => cdc_engine::verify(read_whole(&pipeline)?, replay, repair, take_over.into()),
+        } => run::with_progress(terminal, |run| {
+            cdc_engine::verify(&read_whole(&pipeline)?, replay, repair, take_over.into(), run)
+        }),
+        Command::Plan { arguments: PipelineArguments { pipeline, replay }, from } => {
+            let edited = read_whole(&pipeline)?;
+            let edited = match from {
+                Some(from) => edited.in_place_of(&read(&from)?),
+                None => edited,
+            };
+            cdc_engine::plan(&edited, replay, RunContext::default())
+        }
         Command::Resync {
             arguments: PipelineArguments { pipeline, replay },
             tables,
             take_over,
-        } => cdc_engine::resync(read_whole(&pipeline)?, replay, &tables, take_over.into()),
+        } => run::with_progress(terminal, |run| {
+            cdc_engine::resync(&read_whole(&pipeline)?, replay, &tables, take_over.into(), run)
+        }),
         Command::DeadLetters { arguments: PipelineArguments { pipeline, replay }, action } => {
             match action {
                 LetterAction::List => cdc_engine::list_dead_letters(&read(&pipeline)?),
-                LetterAction::Retry => {
-                    cdc_engine::retry_dead_letters(read_whole(&pipeline)?, replay)
-                }
+                LetterAction::Retry => run::with_progress(terminal, |run| {
+                    cdc_engine::retry_dead_letters(&read_whole(&pipeline)?, replay, run)
+                }),
                 LetterAction::Drop => cdc_engine::drop_dead_letters(&read(&pipeline)?),
             }
         }

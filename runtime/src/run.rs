@@ -53,14 +53,28 @@ fn start(
 ) -> Result<(Pipeline, Monitor), Failure> {
     let definition = Definition::read(REGISTRY, path)?;
     let http = if options.print.is_none() { read_http(&definition)? } else { None };
-    let mut monitor = Monitor::new(|position| REGISTRY.describe_position(position));
-    let (observer, crash_points) = (monitor.observer(), CrashPoints::from_env());
-    let run = RunContext { observer, crash_points, ..RunContext::default() };
+    let (mut monitor, run) = monitored_run();
     let open = OpenPipeline::open(definition, options.clone(), run)?;
     http.iter().try_for_each(|http| monitor.serve(http))?;
     // Printed rows would run into the bar.
     monitor.report_progress(terminal.filter(|_| !(open.prints() && io::stdout().is_terminal())))?;
     Ok((open.start()?, monitor))
+}
+
+/// For a command that may come to run the pipeline itself.
+pub fn with_progress(
+    terminal: Option<Terminal>,
+    command: impl FnOnce(RunContext) -> Result<(), Failure>,
+) -> Result<(), Failure> {
+    let (mut monitor, run) = monitored_run();
+    monitor.report_progress(terminal)?;
+    command(run)
+}
+
+fn monitored_run() -> (Monitor, RunContext) {
+    let monitor = Monitor::new(|position| REGISTRY.describe_position(position));
+    let (observer, crash_points) = (monitor.observer(), CrashPoints::from_env());
+    (monitor, RunContext { observer, crash_points, ..RunContext::default() })
 }
 
 pub fn read_http(definition: &Definition) -> Result<Option<Http>, Failure> {

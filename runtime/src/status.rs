@@ -45,7 +45,7 @@ fn of_folder(folder: &Path) -> Result<Status> {
         FolderState::Stopped(Some(checkpoint)) => {
             let position =
                 checkpoint.position().map(|position| REGISTRY.describe_position(position));
-            status.set_checkpoint(position, &checkpoint.stale);
+            status.set_checkpoint(position, &checkpoint.stale_tables());
             if checkpoint.batch_end.is_some() {
                 let versions = checkpoint.transforms.iter().map(TransformRecord::version);
                 status.set_transforms(&versions.collect::<Vec<_>>());
@@ -53,8 +53,13 @@ fn of_folder(folder: &Path) -> Result<Status> {
             Phase::Stopped
         }
     };
-    (status.waits_for, status.progress, status.changes_per_second, status.dead_letters) =
-        Default::default();
+    (
+        status.waits_for,
+        status.progress,
+        status.backfill,
+        status.changes_per_second,
+        status.dead_letters,
+    ) = Default::default();
     DeadLetters::read(folder, |_, _| {
         status.dead_letters += 1;
         Ok(())

@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use plugin_sdk::TableName;
+use serde::{Deserialize, Serialize};
 
 use crate::event::Position;
 
 /// The source, as a peer that a run can wait for.
 pub const SOURCE: &str = "the source";
 
-/// Where an observer may keep a run's last figures in the state folder. A resync removes it.
+/// Where an observer may keep a run's last figures in the state folder.
 pub const STATUS_FILE: &str = "status.json";
 
 /// A transform's name, and which plugin it runs.
@@ -30,6 +31,25 @@ pub struct OpenTransaction {
     pub seen_at: Timestamp,
 }
 
+/// How far a backfill has got.
+#[derive(Clone)]
+pub struct BackfillProgress {
+    pub stage: BackfillStage,
+    /// The source's tables while it reads, and then the tables that it repairs.
+    pub tables: Vec<String>,
+    /// The part of this stage that is done, from 0 to 1, if that is known.
+    pub done: Option<f64>,
+    /// The rows that this stage has read or written.
+    pub rows: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BackfillStage {
+    Reading,
+    Repairing,
+}
+
 /// Any thread of the run may call it. It must return at once, and nothing that the run delivers
 /// may depend on it. It is told of no row and no secret.
 #[expect(unused_variables, reason = "the names document what the empty defaults ignore")]
@@ -44,7 +64,8 @@ pub trait Observer: Send + Sync {
         None
     }
 
-    /// The run has its state folder, and begins to check its source and its sinks.
+    /// The run has its state folder, and begins to check its source and its sinks. It is called
+    /// again when an edit may have changed the sinks.
     fn starting(&self, pipeline: &str, sinks: &[&str], state_folder: &Path) {}
 
     /// The run's threads start. Only a live source's changes have a lag.
@@ -60,7 +81,13 @@ pub trait Observer: Send + Sync {
 
     fn transforms_swapped(&self, transforms: &[TransformVersion]) {}
 
+    /// An edit that needed a new run has been taken up.
+    fn pipeline_edited(&self) {}
+
     fn swap_refused(&self) {}
+
+    /// None once no backfill is under way.
+    fn backfilling(&self, progress: Option<BackfillProgress>) {}
 
     /// The sink with this index has written a batch.
     fn batch_delivered(&self, sink: usize, sequence: u64, changes: u64) {}

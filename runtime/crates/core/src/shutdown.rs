@@ -1,7 +1,7 @@
 //! Tells a run's threads to return, so that they can be joined.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
@@ -16,6 +16,8 @@ struct Shared {
     token: CancellationToken,
     hooks: Mutex<Hooks>,
     requested: Condvar,
+    /// Passes a parent's request on.
+    _parent: Option<ShutdownHook>,
 }
 
 #[derive(Default)]
@@ -37,6 +39,21 @@ pub struct ShutdownHook {
 pub struct Stopped;
 
 impl Shutdown {
+    /// One that is requested with this one, and can also be requested alone.
+    pub fn child(&self) -> Self {
+        let child = Self(Arc::new_cyclic(|child: &Weak<Shared>| {
+            let child = child.clone();
+            let pass_on =
+                move || child.upgrade().into_iter().for_each(|child| Self(child).request());
+            Shared { _parent: Some(self.on_request(pass_on)), ..Shared::default() }
+        }));
+        // The hook may have run before the child existed.
+        if self.is_requested() {
+            child.request();
+        }
+        child
+    }
+
     pub fn request(&self) {
         self.0.token.cancel();
         let hooks = std::mem::take(&mut self.0.hooks.lock().by_id);

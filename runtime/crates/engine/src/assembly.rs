@@ -1,17 +1,18 @@
 //! Opens the source and the plugins, and checks every name in the pipeline against them.
 
-use std::collections::BTreeSet;
-
 use anyhow::{Context, Result};
-use cdc_core::config::ConfigLocation;
+use cdc_core::config::{ConfigLocation, TableSelector};
+use cdc_core::event::Position;
 use cdc_core::findings::Findings;
 use cdc_sink_kit::{Route, Sink, SinkStartState};
 use cdc_source_kit::{CapturedTables, Source};
 use cdc_store::{Checkpoint, Store};
-use cdc_wasm_host::{Chain, Compiler, KnownTables, TransformConfig};
-use plugin_sdk::{Shape, TableName};
+use cdc_wasm_host::{Chain, KnownTables, TransformConfig};
+use plugin_sdk::Shape;
 
+use crate::backfill::{SharedRows, Work};
 use crate::definition::Components;
+use crate::edit::Impact;
 use crate::executor::Executor;
 use crate::options::Role;
 use crate::resume::StoredState;
@@ -32,7 +33,7 @@ pub struct Assembly {
     /// The source's tables.
     pub inputs: KnownTables,
     pub transforms: Vec<TransformConfig>,
-    pub compiler: Compiler,
+
     pub chain: Chain,
     /// The tables that come out of the chain.
     pub outputs: KnownTables,
@@ -40,9 +41,22 @@ pub struct Assembly {
     pub sinks: Vec<Box<dyn Sink>>,
     /// Where workers share the source.
     pub worker_filter: Option<WorkerFilter>,
-    /// For the batcher's field of that name.
-    pub reset_tables: BTreeSet<TableName>,
+    pub edit: EditEffect,
+    /// A backfill's rows, which the run keeps up to date.
+    pub expected: Option<SharedRows>,
+    /// For [`SourceOptions::until`](cdc_source_kit::SourceOptions::until).
+    pub until: Option<Position>,
     pub executor: Executor,
+}
+
+/// What becomes of the edits since the last run, if there are any.
+pub enum EditEffect {
+    /// The run has the edited transforms.
+    Applied(Impact),
+    /// It has the old ones, until a backfill is ready to take over.
+    Deferred(Impact),
+    /// It must not be launched, as only a backfill can go on.
+    Halted(Impact),
 }
 
 impl Assembly {
@@ -62,12 +76,17 @@ impl Assembly {
         source.check(&mut findings).and_then(|()| findings.enforce())?;
 
         let (shapes, complete) = source.tables();
-        let (inputs, mut compiler) =
-            (KnownTables { shapes, initial_shapes, complete }, Compiler::default());
+        let inputs = KnownTables { shapes, initial_shapes, complete };
         let (earlier, folder) = (&stored.checkpoint.transforms, definition.state_folder(&options));
-        let (chain, outputs) =
-            Chain::start(&mut compiler, &transforms, inputs.clone(), earlier, &store, &folder)
-                .map_err(Failure::Config)?;
+        let (chain, outputs) = Chain::start(
+            &mut definition.compiler.lock(),
+            &transforms,
+            inputs.clone(),
+            earlier,
+            &store,
+            &folder,
+        )
+        .map_err(Failure::Config)?;
         let (routes, sinks) = sinks.into_iter().unzip();
         let router = Router::new(routes, &outputs, &stored.checkpoint).map_err(Failure::Config)?;
         let mut assembly = Self {
@@ -80,16 +99,24 @@ impl Assembly {
             source,
             inputs,
             transforms,
-            compiler,
             chain,
             outputs,
             router,
             sinks,
             worker_filter: None,
-            reset_tables: BTreeSet::new(),
+            edit: EditEffect::Applied(Impact::default()),
+            expected: None,
+            until: None,
             executor: executor.for_run(run),
         };
-        assembly.forbid_captured_targets()?;
+        // On the edited transforms' tables, which the old ones may be about to stand in for.
+        let captured = assembly.forbid_captured_targets()?;
+        if role == Role::Deliver {
+            assembly.review_edit()?;
+        }
+        if let Some((sinks, tables)) = captured {
+            assembly.router.forbid(sinks, &tables, &assembly.outputs).map_err(Failure::Config)?;
+        }
         assembly.plan_workers()?;
         Ok(assembly)
     }
@@ -100,14 +127,43 @@ impl Assembly {
         self.stored.checkpoint.batch_end.is_some() && !once && replay.is_none()
     }
 
-    fn forbid_captured_targets(&mut self) -> Result<(), Failure> {
-        let Some(CapturedTables { server, tables }) = self.source.captured() else { return Ok(()) };
+    /// The backfill that this run is to have beside it, or in its place.
+    pub fn pending_work(&self) -> Result<Option<Work>> {
+        if self.source.is_shared() || !self.source.can_reopen() || self.options.print.is_some() {
+            return Ok(None);
+        }
+        let mut checkpoint = self.stored.checkpoint.clone();
+        match &self.edit {
+            EditEffect::Applied(impact) => {
+                impact.clone().record(&mut checkpoint);
+                Work::pending(&checkpoint, &self.definition, None)
+            }
+            EditEffect::Deferred(impact) | EditEffect::Halted(impact) => {
+                Work::pending(&checkpoint, &self.definition, Some(impact))
+            }
+        }
+    }
+
+    /// The name and the `tables` of each sink that stores rows.
+    pub fn storing_sinks(&self) -> Vec<(String, TableSelector)> {
+        let routes = self.router.routes().iter().filter(|route| route.has_targets());
+        routes.map(|route| (route.name.clone(), route.tables.clone())).collect()
+    }
+
+    /// Returns the sinks on the source's server, and the tables that they must not write to.
+    fn forbid_captured_targets(&mut self) -> Result<Option<(Vec<String>, TableSelector)>, Failure> {
+        let Some(CapturedTables { server, tables }) =
+            self.source.captured().filter(|_| self.role != Role::Reference)
+        else {
+            return Ok(None);
+        };
         let (waits, executor) = (self.waits_for_sinks(), &self.executor);
         let ask = |name: &str, sink: &mut dyn Sink| {
             reach_sink(executor, name, waits, || executor.block_on(sink.server_id()))
         };
         let sinks = sinks_on(&server, &self.router, &mut self.sinks, ask)?;
-        self.router.forbid(sinks, &tables, &self.outputs).map_err(Failure::Config)
+        self.router.forbid(sinks.clone(), &tables, &self.outputs).map_err(Failure::Config)?;
+        Ok(Some((sinks, tables)))
     }
 
     fn plan_workers(&mut self) -> Result<(), Failure> {
@@ -177,7 +233,12 @@ pub fn sink_start_state(
         record: checkpoint.sinks.get(&route.name).cloned().unwrap_or_default(),
         journal: store.journal(&route.name),
         takes_over_at: None,
-        replaces: Vec::new(),
+        unrepaired: checkpoint.backfill.unrepaired.clone(),
+        take_over: checkpoint
+            .backfill
+            .request
+            .as_ref()
+            .and_then(|request| request.take_over.clone()),
         has_other_workers: false,
     }
 }

@@ -1,6 +1,6 @@
 //! Stores a batch's position and plugin state once every sink has acknowledged it.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, Sender};
@@ -10,9 +10,10 @@ use anyhow::{Context, Error, Result};
 use cdc_core::RunContext;
 use cdc_core::event::{BatchEnd, Permit};
 use cdc_store::{ChainSpec, Checkpoint, SinkRecord, StateDelta, Store, TransformRecord};
+use parking_lot::Mutex;
 use plugin_sdk::TableName;
-use tracing::info;
 
+use crate::edit::Impact;
 use crate::router::DeliveredOutputs;
 
 /// Between two checkpoints that nothing waits for. Each costs the disk a sync, which a source's
@@ -43,7 +44,7 @@ pub enum Report {
 
 pub struct Swap {
     pub pinned: ChainSpec,
-    pub stale: BTreeSet<TableName>,
+    pub impact: Impact,
     /// Once it is stored, gets the time by which the earlier batches were checkpointed.
     pub reply: Sender<Instant>,
 }
@@ -73,7 +74,14 @@ pub struct PipelineLayout {
     pub outputs: DeliveredOutputs,
 }
 
+/// By sink, the changes that it has taken.
+pub type ChangeCounts = Arc<Mutex<BTreeMap<String, u64>>>;
+
 pub struct Checkpointer {
+    /// A backfill's expected rows, which no checkpoint may be ahead of. They take batches as one
+    /// more sink, after those that have names.
+    pub expected_rows: Option<Store>,
+    pub changes: ChangeCounts,
     store: Store,
     checkpoint: Checkpoint,
     waiting: VecDeque<Processed>,
@@ -85,26 +93,24 @@ pub struct Checkpointer {
 }
 
 struct SinkProgress {
-    name: String,
+    name: Option<String>,
     /// For each waiting batch that the sink has acknowledged, what its target then stored.
     acknowledged: VecDeque<u64>,
-    changes: u64,
 }
 
 impl Checkpointer {
     pub fn new(
         store: Store,
         checkpoint: Checkpoint,
-        sinks: Vec<String>,
+        sinks: Vec<Option<String>>,
         checkpointed: Arc<AtomicU64>,
         run: RunContext,
     ) -> Self {
-        let sinks = sinks.into_iter().map(|name| SinkProgress {
-            name,
-            acknowledged: VecDeque::new(),
-            changes: 0,
-        });
+        let sinks =
+            sinks.into_iter().map(|name| SinkProgress { name, acknowledged: VecDeque::new() });
         Self {
+            expected_rows: None,
+            changes: ChangeCounts::default(),
             store,
             checkpoint,
             waiting: VecDeque::new(),
@@ -131,7 +137,9 @@ impl Checkpointer {
                     }
                     Report::Acknowledged { sink, stored, changes } => {
                         self.sinks[sink].acknowledged.push_back(stored);
-                        self.sinks[sink].changes += changes;
+                        if let Some(name) = &self.sinks[sink].name {
+                            *self.changes.lock().entry(name.clone()).or_default() += changes;
+                        }
                     }
                     Report::Ended(end) => outcome = outcome.or(Some(end)),
                     Report::ChainFailed(error) => {
@@ -149,18 +157,20 @@ impl Checkpointer {
             if outcome.is_some() || swap.is_some() || self.is_due() {
                 self.save()?;
             }
-            if let Some(Swap { pinned, stale, reply }) = swap.take_if(|_| self.waiting.is_empty()) {
+            if let Some(Swap { pinned, impact, reply }) = swap.take_if(|_| self.waiting.is_empty())
+            {
                 let drained = Instant::now();
-                self.checkpoint.pinned = Some(pinned);
-                self.checkpoint.stale.extend(stale);
+                (self.checkpoint.pinned, self.checkpoint.applied) =
+                    (Some(pinned.clone()), Some(pinned));
+                impact.record(&mut self.checkpoint);
                 self.store.save(&self.checkpoint, &[])?;
-                self.run.observer.checkpointed(self.checkpoint.position(), &self.checkpoint.stale);
+                self.run
+                    .observer
+                    .checkpointed(self.checkpoint.position(), &self.checkpoint.stale_tables());
                 _ = reply.send(drained);
             }
         }
-        for SinkProgress { name, changes, .. } in &self.sinks {
-            info!("sink {name} took {changes} changes");
-        }
+
         let has_work_left = self.checkpoint.split && !chain_failed;
         outcome.unwrap_or(Ok(())).and(if has_work_left { Ok(()) } else { self.unpin() })
     }
@@ -206,14 +216,17 @@ impl Checkpointer {
         }
         for sink in &mut self.sinks {
             let stored = sink.acknowledged.drain(..count).next_back().unwrap_or(0);
-            self.checkpoint.sinks.entry(sink.name.clone()).or_default().stored = stored;
+            if let Some(name) = &sink.name {
+                self.checkpoint.sinks.entry(name.clone()).or_default().stored = stored;
+            }
         }
         self.saved_at = Some(Instant::now());
         self.run.crash_points.reach("acknowledged");
+        self.expected_rows.iter().try_for_each(Store::sync)?;
         self.store.save(&self.checkpoint, &layers)?;
         self.run.crash_points.reach("checkpointed");
         self.checkpointed.store(self.checkpoint.sequence(), Ordering::SeqCst);
-        self.run.observer.checkpointed(self.checkpoint.position(), &self.checkpoint.stale);
+        self.run.observer.checkpointed(self.checkpoint.position(), &self.checkpoint.stale_tables());
         Ok(())
     }
 }

@@ -1,23 +1,26 @@
 //! Lets other commands inspect, copy or take a state folder that a run may have open.
 //!
-//! A run answers on a socket there. Asked to pause, it stops as for SIGTERM. It is then opened
+//! A run answers on a socket there, and takes requests for a resync. Asked to pause, it stops as for SIGTERM. It is then opened
 //! again, and waits for the folder's lock, which the other command holds.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::Sender;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{net, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use cdc_core::{RunContext, Shutdown};
-use cdc_store::{Checkpoint, Store, create_folder};
+use cdc_store::{Checkpoint, ResyncRequest, Store, create_folder};
+use parking_lot::Mutex;
 use tracing::{info, warn};
 
-use crate::transformer::Input;
+use crate::supervisor::{Command, Commands, ResyncOutcome};
+use crate::task::Task;
 
 const SOCKET: &str = "control.sock";
 const COMMAND_LOCK: &str = "gate.lock";
@@ -31,6 +34,8 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 const STATUS: &str = "status";
 const COPY: &str = "copy";
 const PAUSE: &str = "make way";
+/// Followed by the request as JSON. The answer comes once the resync is done.
+const RESYNC: &str = "resync ";
 const DONE: &str = "ok";
 
 /// Ends a run that has been asked to pause.
@@ -42,15 +47,7 @@ pub struct PauseRequested;
 pub struct ExclusiveFolder {
     /// An error if it is damaged.
     pub store: Result<Store>,
-    lock: File,
-}
-
-impl ExclusiveFolder {
-    /// Lends the store to `work`, and opens it again, as a failed write leaves it unusable.
-    pub fn lend<T>(self, folder: &Path, work: impl FnOnce(Result<Store>) -> T) -> (Self, T) {
-        let outcome = work(self.store);
-        (Self { store: Store::open(folder), lock: self.lock }, outcome)
-    }
+    pub lock: File,
 }
 
 /// Waits while another command has the folder.
@@ -72,43 +69,120 @@ pub fn open_for_run(folder: &Path, shutdown: &Shutdown) -> Result<Store> {
     }
 }
 
-/// Answers requests until the run's shutdown. A replay cannot pause, and has no `input`.
-pub fn serve(store: &Store, input: Option<&Sender<Input>>, run: &RunContext) -> Result<()> {
-    drop(fs::remove_file(store.folder().join(SOCKET)));
-    let listener = match at_socket(store.folder(), UnixListener::bind) {
-        Ok(listener) => listener,
-        Err(error) => {
+/// Answers requests until it is dropped.
+pub struct ControlSocket {
+    shutdown: Shutdown,
+    _task: Task<Result<()>>,
+}
+
+impl ControlSocket {
+    pub fn serve(store: Arc<Mutex<Store>>, commands: Commands, run: &RunContext) -> Result<Self> {
+        let run = RunContext { shutdown: run.shutdown.child(), ..run.clone() };
+        let (shutdown, waker, folder) =
+            (run.shutdown.clone(), commands.waker.clone(), store.lock().folder().to_owned());
+        drop(fs::remove_file(folder.join(SOCKET)));
+        let listener = at_socket(&folder, UnixListener::bind).inspect_err(|error| {
             warn!("verify and resync must wait for this run to end, as it has no socket: {error}");
-            return Ok(());
-        }
-    };
+        });
+        let serve = move || {
+            listener.map_or(Ok(()), |listener| accept_all(&listener, &store, &commands, &run))
+        };
+        Ok(Self { shutdown, _task: Task::spawn("the socket", waker, serve)? })
+    }
+}
+
+impl Drop for ControlSocket {
+    fn drop(&mut self) {
+        self.shutdown.request();
+    }
+}
+
+fn accept_all(
+    listener: &UnixListener,
+    store: &Mutex<Store>,
+    commands: &Commands,
+    run: &RunContext,
+) -> Result<()> {
     // Shutting a listening socket down fails its `accept`, and std offers that only on a stream.
     let socket = UnixStream::from(OwnedFd::from(listener.try_clone()?));
     let _hook = run.shutdown.on_request(move || drop(socket.shutdown(net::Shutdown::Both)));
     for mut peer in listener.incoming().take_while(|_| !run.shutdown.is_requested()).flatten() {
-        let answer = answer(&peer, store, input, run);
-        drop(writeln!(peer, "{}", answer.unwrap_or_else(|error| format!("{error:#}"))));
+        let answer =
+            answer(&peer, store, commands, run).unwrap_or_else(|error| Some(format!("{error:#}")));
+        answer.into_iter().for_each(|answer| drop(writeln!(peer, "{answer}")));
     }
     Ok(())
 }
 
+/// None where the answer comes later.
 fn answer(
     peer: &UnixStream,
-    store: &Store,
-    input: Option<&Sender<Input>>,
+    store: &Mutex<Store>,
+    commands: &Commands,
     run: &RunContext,
-) -> Result<String> {
+) -> Result<Option<String>> {
     peer.set_read_timeout(Some(TIMEOUT))?;
-    match &*read_line(peer)? {
-        STATUS => return run.observer.status_json().context("it keeps no status"),
-        COPY => copy(store)?,
-        PAUSE => {
-            let input = input.context("a replay cannot pause")?;
-            input.send(Input::End(Err(PauseRequested.into()))).ok().context("it is ending")?;
+    let request = read_line(peer)?;
+    match (&*request, request.strip_prefix(RESYNC)) {
+        (STATUS, _) => return run.observer.status_json().context("it keeps no status").map(Some),
+        (COPY, _) => {
+            let store = store.lock().clone();
+            copy(&store)?
+        }
+        (PAUSE, _) | (_, Some(_)) if !commands.can_relaunch() => {
+            bail!("its source cannot be read again")
+        }
+        (PAUSE, _) => commands.send(Command::Pause),
+        (_, Some(request)) => {
+            let mut peer = peer.try_clone()?;
+            let reply = move |outcome| {
+                drop(serde_json::to_string(&outcome).map(|json| writeln!(peer, "{json}")))
+            };
+            commands.send(Command::Resync(serde_json::from_str(request)?, Box::new(reply)));
+            return Ok(None);
         }
         _ => bail!("it does not know that request, and may be of an older release"),
     }
-    Ok(DONE.into())
+    Ok(Some(DONE.into()))
+}
+
+/// Who is to do a resync.
+pub enum ResyncTaker {
+    /// The running pipeline has done it.
+    Run(ResyncOutcome),
+    /// No pipeline is running, so the caller must.
+    Caller(ExclusiveFolder),
+}
+
+/// If a run ends before it is done, the next run or the caller goes on with the same request.
+pub fn request_resync(folder: &Path, request: &ResyncRequest) -> Result<ResyncTaker> {
+    let (line, mut has_told) = (format!("{RESYNC}{}", serde_json::to_string(request)?), false);
+    loop {
+        let lock = lock_file(folder, COMMAND_LOCK)?;
+        lock.lock()?;
+        match Store::open(folder) {
+            Err(error) if Store::is_in_use(&error) => drop(lock),
+            Err(error) if !Store::is_unreadable(&error) => return Err(error),
+            store => return Ok(ResyncTaker::Caller(ExclusiveFolder { store, lock })),
+        }
+        if !std::mem::replace(&mut has_told, true) {
+            info!(
+                "the running pipeline does it, beside its changes; `cdc-run status` shows how far it is"
+            );
+        }
+        match ask(folder, &line, None) {
+            Ok(json) if json.starts_with('{') => {
+                return Ok(ResyncTaker::Run(serde_json::from_str(&json)?));
+            }
+            Ok(answer) if answer == DONE => {
+                bail!("the running pipeline is of an older release; restart it")
+            }
+            Ok(answer) => ensure!(answer.is_empty(), "the running pipeline says: {answer}"),
+            // It is starting or ending.
+            Err(_) => {}
+        }
+        thread::sleep(POLL);
+    }
 }
 
 /// Takes the folder, and has a run that is using it pause.
@@ -204,7 +278,9 @@ pub fn try_lock(file: &File) -> Result<bool> {
 fn copy(store: &Store) -> Result<()> {
     let folder = store.folder().join(COPY_FOLDER);
     drop(fs::remove_dir_all(&folder));
-    store.copy_to(&Store::open(&folder)?)
+    let copy = Store::open(&folder)?;
+    store.copy_to(&copy, &BTreeSet::new())?;
+    store.copy_targets_to(&copy)
 }
 
 fn ask(folder: &Path, request: &str, timeout: Option<Duration>) -> io::Result<String> {

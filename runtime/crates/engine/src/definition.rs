@@ -1,13 +1,15 @@
 //! A pipeline file, and the source, transforms and sinks that it asks for.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use cdc_core::RunContext;
 use cdc_core::config::{ConfigLocation, PipelineSections, PipelineText, WatchedFiles};
 use cdc_sink_kit::{Route, Sink};
 use cdc_source_kit::{OpenSource, SourceSetup};
-use cdc_wasm_host::TransformConfig;
+use cdc_wasm_host::{Compiler, TransformConfig};
+use parking_lot::Mutex;
 use tracing::info;
 
 use crate::{Failure, Options, Registry};
@@ -17,10 +19,15 @@ use crate::{Failure, Options, Registry};
 pub struct Definition {
     pub name: String,
     pub state_dir: PathBuf,
+    /// Whether an edit is applied to the rows that the targets already have.
+    pub(crate) backfills: bool,
     pub(crate) registry: Registry,
     pub(crate) text: PipelineText,
-    /// The file, and in [`Components`] also those that its transforms name.
+    /// The file, and those that `transforms` were read from.
     pub(crate) files: WatchedFiles,
+    transforms: Option<Arc<[TransformConfig]>>,
+    /// Keeps the plugins' code for the next run.
+    pub(crate) compiler: Arc<Mutex<Compiler>>,
 }
 
 /// The configured parts of one run. None has reached a server yet.
@@ -46,9 +53,49 @@ impl Definition {
         let (text, notes) =
             (registry.read_pipeline)(files.add(path.into())).map_err(Failure::Config)?;
         notes.iter().for_each(|note| info!("{note}"));
-        let PipelineSections { name, state_dir, .. } =
-            PipelineSections::parse(&text).map_err(Failure::Config)?;
-        Ok(Self { name, state_dir, registry, text, files })
+        Self::of_text(registry, text, files).map_err(Failure::Config)
+    }
+
+    fn of_text(registry: Registry, text: PipelineText, files: WatchedFiles) -> Result<Self> {
+        let PipelineSections { name, state_dir, backfills, .. } = PipelineSections::parse(&text)?;
+        let (transforms, compiler) = Default::default();
+        Ok(Self { name, state_dir, backfills, registry, text, files, transforms, compiler })
+    }
+
+    /// Reads the file and its plugins as they are now. `files` gets them even where that fails.
+    pub(crate) fn read_again(&self, files: &mut WatchedFiles) -> Result<Self> {
+        // A pipe can be read only once.
+        let text = match files.add(self.text.path.clone()).is_file() {
+            true => (self.registry.read_pipeline)(&self.text.path)?.0,
+            false => self.text.clone(),
+        };
+        let mut new = Self::of_text(self.registry, text, WatchedFiles::default())?;
+        new.transforms = Some(new.read_transforms(files)?.into());
+        Ok(Self { files: files.clone(), compiler: self.compiler.clone(), ..new })
+    }
+
+    /// The same definition, with its plugins' files read once and for all.
+    pub(crate) fn with_transforms(&self) -> Result<Self> {
+        let mut read = self.clone();
+        if read.transforms.is_none() {
+            read.transforms = Some(self.read_transforms(&mut read.files)?.into());
+        }
+        Ok(read)
+    }
+
+    pub(crate) fn transforms(&self) -> Result<Vec<TransformConfig>> {
+        let read = || self.read_transforms(&mut WatchedFiles::default());
+        self.transforms.as_deref().map_or_else(read, |transforms| Ok(transforms.to_vec()))
+    }
+
+    fn read_transforms(&self, files: &mut WatchedFiles) -> Result<Vec<TransformConfig>> {
+        let PipelineSections { folder, transforms, .. } = self.file()?;
+        TransformConfig::read_all(transforms, &folder, files, self.registry.stock_plugins)
+    }
+
+    /// The same file, as an edit of `pipeline`: with that one's name and state.
+    pub fn in_place_of(self, pipeline: &Self) -> Self {
+        Self { name: pipeline.name.clone(), state_dir: pipeline.state_dir.clone(), ..self }
     }
 
     /// Its sections, yet to be read.
@@ -66,12 +113,8 @@ impl Definition {
         start: Start,
         run: RunContext,
     ) -> Result<Components> {
-        let PipelineSections { folder, mut source, transforms, sinks, location, .. } =
-            self.file()?;
-        let (mut definition, registry) = (self.clone(), self.registry);
-        let files = &mut definition.files;
-        let transforms =
-            TransformConfig::read_all(transforms, &folder, files, registry.stock_plugins)?;
+        let PipelineSections { folder, mut source, sinks, location, .. } = self.file()?;
+        let (definition, registry, transforms) = (self.clone(), self.registry, self.transforms()?);
         let sinks =
             cdc_sink_kit::build_sinks(sinks, registry.sinks, options.print, &location, &run)?;
         ensure!(

@@ -1,6 +1,7 @@
 //! Stops or reloads a pipeline from any thread.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::Sender;
 
 use anyhow::anyhow;
@@ -16,6 +17,7 @@ pub struct Handle {
     shutdown: Shutdown,
     reload: ReloadTrigger,
     phase: Arc<Mutex<Phase>>,
+    is_stopping: Arc<AtomicBool>,
 }
 
 #[derive(Default)]
@@ -32,10 +34,11 @@ pub(crate) type Queues = (Sender<Input>, Sender<Report>);
 
 impl Handle {
     pub(crate) fn new(shutdown: Shutdown, reload: ReloadTrigger) -> Self {
-        Self { shutdown, reload, phase: Arc::default() }
+        Self { shutdown, reload, phase: Arc::default(), is_stopping: Arc::default() }
     }
 
-    /// False while it checks its source, plugins and sinks. It has read nothing then.
+    /// False while it checks its source, plugins and sinks, and while only a backfill runs. Nothing
+    /// is on its way to the sinks then.
     pub fn has_started(&self) -> bool {
         matches!(*self.phase.lock(), Phase::Started(_))
     }
@@ -60,8 +63,21 @@ impl Handle {
     pub(crate) fn connect(&self, queues: Queues) -> anyhow::Result<()> {
         let mut phase = self.phase.lock();
         self.shutdown.check()?;
+        anyhow::ensure!(!self.is_stopping(), cdc_core::Stopped);
         *phase = Phase::Started(queues);
         Ok(())
+    }
+
+    /// For when the run that was connected has ended.
+    pub(crate) fn disconnect(&self) {
+        let mut phase = self.phase.lock();
+        if matches!(*phase, Phase::Started(_)) {
+            *phase = Phase::Starting;
+        }
+    }
+
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.is_stopping.load(Ordering::SeqCst)
     }
 
     pub(crate) fn is_cancelled(&self) -> bool {
@@ -69,6 +85,7 @@ impl Handle {
     }
 
     fn send_or_cancel(&self, send: impl FnOnce(&Queues)) {
+        self.is_stopping.store(true, Ordering::SeqCst);
         match &mut *self.phase.lock() {
             Phase::Started(queues) => send(queues),
             phase => {

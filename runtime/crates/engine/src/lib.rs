@@ -1,20 +1,21 @@
-//! Runs, checks, verifies and resyncs a pipeline. It knows sources, sinks and observers only by
+//! Runs, checks, verifies and backfills a pipeline. It knows sources, sinks and observers only by
 //! their traits; the program hands it the connectors in a [`Registry`].
 //!
 //! ```text
 //! source ─► backlog ─► chain of plugins ─► each sink      a thread each
 //!    ▲                                        │ acknowledged
-//!    └───────────── checkpointer ◄────────────┘           the pipeline's own thread
+//!    └───────────── checkpointer ◄────────────┘
 //! ```
 
+mod assembler;
 mod assembly;
+mod backfill;
 mod backlog_writer;
-mod check;
 mod checkpointer;
-mod compatibility;
+mod commands;
 mod control;
-mod dead_letters;
 mod definition;
+mod edit;
 mod executor;
 mod failure;
 mod handle;
@@ -24,21 +25,23 @@ mod pipeline;
 mod registry;
 mod reload;
 mod resume;
-mod resync;
 mod router;
 mod sink_writer;
+mod supervisor;
+mod task;
 mod threads;
 mod transformer;
 mod watch;
 mod worker_filter;
 
-pub use self::check::check;
+pub use self::commands::{
+    TakeOver, check, drop_dead_letters, list_dead_letters, plan, resync, retry_dead_letters, verify,
+};
 pub use self::control::{FolderState, inspect};
-pub use self::dead_letters::{drop_dead_letters, list_dead_letters};
+
 pub use self::definition::Definition;
 pub use self::failure::Failure;
 pub use self::handle::Handle;
 pub use self::options::{LIVE, Options, REPLAY};
 pub use self::pipeline::{Ending, OpenPipeline, Pipeline};
 pub use self::registry::Registry;
-pub use self::resync::{TakeOver, resync, retry_dead_letters, verify};

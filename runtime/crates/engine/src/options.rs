@@ -22,7 +22,7 @@ pub struct Options {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
     Deliver,
-    /// It runs beside the pipeline for a verify or a resync, with a state of its own.
+    /// It runs beside the pipeline for a verify or a backfill, with a state of its own.
     Reference,
     /// It is a worker that sends every row again.
     Resend,

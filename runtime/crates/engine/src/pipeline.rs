@@ -11,22 +11,22 @@ use cdc_source_kit::TablesChanged;
 use cdc_store::Store;
 use cdc_wasm_host::THREAD_STACK_BYTES;
 use tempfile::TempDir;
-use tracing::{info, warn};
+use tracing::info;
 
-use crate::assembly::Assembly;
+use crate::assembler::Assembler;
 use crate::control::{self, PauseRequested};
-use crate::definition::{Components, Start};
-use crate::executor::Executor;
-use crate::launch::{Controls, Running};
-use crate::options::Role;
+use crate::definition::Start;
+use crate::reload::EditWatch;
+use crate::supervisor::Supervisor;
 use crate::watch::Watch;
-use crate::{Definition, Failure, Handle, Options, resync};
+use crate::{Definition, Failure, Handle, Options};
 
 /// A pipeline that has its state folder, and has reached no server yet.
 pub struct OpenPipeline {
     definition: Definition,
     options: Options,
-    components: Components,
+    run: RunContext,
+    prints: bool,
     store: Store,
     /// A dry run's state folder.
     scratch: Option<TempDir>,
@@ -58,30 +58,37 @@ impl OpenPipeline {
         run: RunContext,
     ) -> Result<Self, Failure> {
         let mut watch = Watch::new();
-        let components = definition.configure(&options, Start::AsConfigured, run);
-        let components = components.map_err(Failure::Config)?;
-        watch.follow(&components.definition.files);
+        let definition = definition.with_transforms().map_err(Failure::Config)?;
+        let components = definition.configure(&options, Start::AsConfigured, run.clone());
+        let prints =
+            components.map_err(Failure::Config)?.sinks.iter().any(|(route, _)| route.prints);
+        watch.follow(&definition.files);
         let scratch = options.print.map(|_| scratch_folder()).transpose()?;
         let folder = scratch.as_ref().map(|scratch| scratch.path().into());
         let folder = folder.unwrap_or_else(|| definition.state_folder(&options));
-        let store = control::open_for_run(&folder, &components.run.shutdown)?;
-        Ok(Self { definition, options, components, store, scratch, watch })
+        let store = control::open_for_run(&folder, &run.shutdown)?;
+        Ok(Self { definition, options, run, prints, store, scratch, watch })
     }
 
     /// Whether a sink writes to stdout.
     pub fn prints(&self) -> bool {
-        self.components.sinks.iter().any(|(route, _)| route.prints)
+        self.prints
     }
 
     /// Returns at once. Faults of the source, the plugins and the sinks come from [`Pipeline::wait`].
-    pub fn start(mut self) -> Result<Pipeline, Failure> {
-        let handle = Handle::new(self.components.run.shutdown.clone(), self.watch.trigger());
+    pub fn start(self) -> Result<Pipeline, Failure> {
+        let Self { definition, options, run, store, scratch, watch, .. } = self;
+        let (handle, is_dry_run) =
+            (Handle::new(run.shutdown.clone(), watch.trigger()), options.print.is_some());
+        let (edits, assembler) = (
+            EditWatch { watch, files: definition.files.clone() },
+            Assembler::new(&definition, options, run)?,
+        );
         let ((sender, outcome), thread_handle) = (mpsc::channel(), handle.clone());
         let run = move || {
-            let (scratch, is_dry_run) = (self.scratch.take(), self.options.print.is_some());
-            let mut running = None;
-            let started = self.launch(thread_handle.clone());
-            let outcome = started.and_then(|run| Ok(running.insert(run).checkpoint_until_end()?));
+            let mut supervisor =
+                Supervisor::new(assembler, store, thread_handle.clone(), Some(edits));
+            let outcome = supervisor.run();
             let was_cancelled = thread_handle.is_cancelled();
             drop(scratch);
             // Before the threads are joined, so that a process which ends need not wait for them.
@@ -94,18 +101,6 @@ impl OpenPipeline {
         let builder = thread::Builder::new().name("pipeline".into()).stack_size(THREAD_STACK_BYTES);
         let thread = Some(builder.spawn(run).map_err(Error::from)?);
         Ok(Pipeline { handle, outcome, thread })
-    }
-
-    fn launch(self, handle: Handle) -> Result<Running, Failure> {
-        let Self { definition, options, components, store, watch, .. } = self;
-        let executor = Executor::new(components.run.clone())?;
-        if let Err(error) = resync::finish(&store, &definition, &options, &executor)?.check() {
-            warn!("{error:#}");
-        }
-        let sinks: Vec<&str> = components.sinks.iter().map(|(route, _)| &*route.name).collect();
-        executor.run.observer.starting(&definition.name, &sinks, store.folder());
-        let assembly = Assembly::new(components, store, (options, Role::Deliver), &executor)?;
-        Ok(assembly.launch(Some(Controls { watch, handle }))?)
     }
 }
 

@@ -1,138 +1,276 @@
-//! Prepares changed transforms beside the running ones, and offers them to the chain's thread.
+//! Prepares an edited pipeline beside the running one. It swaps changed transforms into the running
+//! chain where that is enough, and otherwise has the supervisor start a new run.
 
-use std::path::PathBuf;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 
-use anyhow::{Context, Result};
-use cdc_core::RunContext;
-use cdc_core::config::{PipelineSections, WatchedFiles};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use cdc_core::RESYNC;
+use cdc_core::config::{TableSelector, WatchedFiles};
 use cdc_core::event::TableShapes;
 use cdc_source_kit::FullRowTables;
 use cdc_store::{PluginArchive, Store, TransformRecord};
-use cdc_wasm_host::{Chain, Compiler, KnownTables, TransformConfig, chain_spec};
+use cdc_wasm_host::{Chain, KnownTables, TransformConfig, chain_spec};
 use parking_lot::Mutex;
 use plugin_sdk::Shape;
+use tracing::subscriber::{self, NoSubscriber};
 use tracing::{info, warn};
 
-use crate::Definition;
+use crate::assembler::Assembler;
+use crate::assembly::{EditEffect, sink_start_state};
+use crate::definition::Start;
+use crate::edit::{Impact, Version};
+use crate::options::Role;
+use crate::supervisor::{Command, Commands};
 use crate::transformer::{Input, PendingChain, SwapReply, SwapRequest};
 use crate::watch::{Cause, Watch};
+use crate::{Definition, Failure};
+
+/// They say which pipeline this is, and how the process serves it.
+const RESTART_KEYS: [&str; 3] = ["name", "state_dir", "http"];
+
+/// Outlives each run's reloader.
+pub struct EditWatch {
+    pub watch: Watch,
+    /// As they were at the last edit that was taken or refused.
+    pub files: WatchedFiles,
+}
 
 pub struct Reloader {
-    /// Its text is the latest that changed only transforms.
-    pub definition: Definition,
-    /// The running ones.
-    pub transforms: Vec<TransformConfig>,
-    pub records: Vec<TransformRecord>,
-    pub compiler: Compiler,
-    /// The pipeline's.
-    pub folder: PathBuf,
+    /// It has the running definition, and this run's shutdown.
+    pub assembler: Assembler,
     pub store: Store,
+    /// Whether another run can follow this one in the same process.
+    pub can_relaunch: bool,
+    /// None where every edit needs a new run, as while a backfill repairs the targets.
+    pub chain: Option<RunningChain>,
+    pub commands: Commands,
+}
+
+pub struct RunningChain {
+    pub records: Vec<TransformRecord>,
     /// As the source gave them at start.
     pub tables: Vec<Shape>,
     /// The source's tables as they have come to the chain.
     pub shapes: Arc<Mutex<TableShapes>>,
+    pub storing_sinks: Vec<(String, TableSelector)>,
     pub full_rows: FullRowTables,
     pub input: Sender<Input>,
-    pub run: RunContext,
+}
+
+enum Swap {
+    Done,
+    /// With the reason.
+    NeedsNewRun(anyhow::Error),
 }
 
 impl Reloader {
-    pub fn run(mut self, mut watch: Watch) -> Result<()> {
+    pub fn run(mut self, edits: &Mutex<EditWatch>) -> Result<()> {
+        let (EditWatch { watch, files: seen }, run) =
+            (&mut *edits.lock(), self.assembler.executor.run.clone());
         loop {
-            let cause = watch.wait(&self.definition.files, &self.run.shutdown)?;
+            let cause = watch.wait(seen, &run.shutdown)?;
             let mut files = WatchedFiles::default();
-            let transforms = self.read(&mut files);
+            let edited = self.assembler.definition.read_again(&mut files);
             if files != files.now() && cause == Cause::Files {
                 continue;
             }
             watch.follow(&files);
-            self.definition.files = files;
-            match transforms.and_then(|transforms| self.swap(transforms)) {
-                Ok(false) if cause == Cause::Request => info!("the transforms are unchanged"),
-                Ok(_) => {}
+            let is_last = match edited.and_then(|edited| self.take_up(edited, &cause)) {
+                Ok(is_last) => is_last,
                 Err(error) => {
-                    self.run.shutdown.check()?;
-                    self.run.observer.swap_refused();
-                    warn!("the change is refused, and the old transforms run on: {error:#}")
+                    run.shutdown.check()?;
+                    run.observer.swap_refused();
+                    warn!("the change is refused, and the pipeline runs on as it was: {error:#}");
+                    false
                 }
+            };
+            *seen = files;
+            if is_last {
+                return Ok(());
             }
-            self.compiler.retain(&self.transforms);
+            let definition = &self.assembler.definition;
+            definition.compiler.lock().retain(&definition.transforms()?);
         }
     }
 
-    fn read(&mut self, files: &mut WatchedFiles) -> Result<Vec<TransformConfig>> {
-        let Definition { text, registry, .. } = &mut self.definition;
-        let path = text.path.clone();
-        // A pipe can be read only once.
-        if files.add(path.clone()).is_file() {
-            let (new, _) = (registry.read_pipeline)(&path)?;
-            PipelineSections::parse(&new)?;
-            // Half of an edit could be wrong, and half of a file looks like this too.
-            match text.same_but_for_transforms(&new)? {
-                true => *text = new,
-                false => warn!(
-                    "{} has changed outside its [[transform]] entries, so none of its edits takes \
-                     effect before a restart",
-                    path.display()
-                ),
-            }
+    /// Says whether a new run is to follow.
+    fn take_up(&mut self, edited: Definition, cause: &Cause) -> Result<bool> {
+        let running = &self.assembler.definition;
+        let mut keys = running.text.differing_keys(&edited.text)?;
+        keys.remove("transform");
+        // Half of an edit could be wrong, and half of a file looks like this too.
+        if let Some(key) =
+            keys.iter().find(|key| !self.can_relaunch || RESTART_KEYS.contains(&key.as_str()))
+        {
+            bail!(
+                "`{key}` has changed in {}, so none of its edits takes effect before a restart",
+                edited.text.path.display()
+            );
         }
-        let file = PipelineSections::parse(text)?;
-        TransformConfig::read_all(file.transforms, &file.folder, files, registry.stock_plugins)
-    }
-
-    /// Says whether anything has changed.
-    fn swap(&mut self, transforms: Vec<TransformConfig>) -> Result<bool> {
-        let spec = chain_spec::to_spec(&transforms)?;
-        if spec == chain_spec::to_spec(&self.transforms)? {
+        let spec = |definition: &Definition| chain_spec::to_spec(&definition.transforms()?);
+        if keys.is_empty() && spec(running)? == spec(&edited)? {
+            if *cause == Cause::Request {
+                info!("the transforms are unchanged");
+            }
             return Ok(false);
         }
-        let archive = PluginArchive::new(self.store.folder());
+        if let Some(mut chain) = self.chain.take_if(|_| keys.is_empty()) {
+            let swap = self.swap(&mut chain, &edited);
+            self.chain = Some(chain);
+            match swap? {
+                Swap::Done => {
+                    self.assembler.definition = edited.clone();
+                    self.commands.send(Command::Swapped(edited));
+                    return Ok(false);
+                }
+                Swap::NeedsNewRun(cause) if !self.can_relaunch => {
+                    bail!("{cause:#}. To make that change, {RESYNC}")
+                }
+                Swap::NeedsNewRun(_) => {}
+            }
+        }
+        self.check_new_run(&edited).map_err(Failure::into_error)?;
+        self.commands.send(Command::Edited(edited));
+        Ok(true)
+    }
+
+    fn swap(&self, running: &mut RunningChain, edited: &Definition) -> Result<Swap> {
+        let (transforms, archive) = (edited.transforms()?, PluginArchive::new(self.store.folder()));
+        let spec = chain_spec::to_spec(&transforms)?;
         loop {
-            let shapes = self.shapes.lock().clone();
-            let (chain, outputs) = self.prepare(&transforms, &shapes)?;
+            let shapes = running.shapes.lock().clone();
+            let (chain, outputs) = self.start_chain(running, &transforms, &shapes)?;
+            let quiet = subscriber::set_default(NoSubscriber::new());
+            let old = self.start_chain(running, &self.assembler.definition.transforms()?, &shapes);
+            drop(quiet);
+            // DDL may have made the running ones unable to start again.
+            let old = old.as_ref().ok().map(|(chain, outputs)| Version { chain, outputs });
+            old.iter().try_for_each(|old| chain.check_loses_no_table(old.chain))?;
+            let checkpoint = self.store.checkpoint()?.unwrap_or_default();
+            let mut had_rows: BTreeSet<_> =
+                outputs.initial_shapes.iter().map(|shape| shape.name.clone()).collect();
+            had_rows.extend(checkpoint.output_tables.into_iter().filter(|name| {
+                old.is_none_or(|old| old.outputs.shapes.iter().all(|shape| shape.name != *name))
+            }));
+            let impact = Impact::between(
+                old,
+                Version { chain: &chain, outputs: &outputs },
+                &had_rows,
+                &running.storing_sinks,
+            );
+            let fits = || {
+                let records = chain.records();
+                let lacking = records.iter().find(|record| !record.has_state_in(&running.records));
+                old.iter().try_for_each(|old| chain.check_state_fits(old.chain))?;
+                lacking.map_or(Ok(()), |record| {
+                    Err(anyhow!("the transform {} has no stored state", record.name))
+                })?;
+                chain.check_shapes(shapes.iter().cloned().collect(), &self.store)?;
+                impact.misfit.clone().map_or(Ok(()), |misfit| Err(anyhow!(misfit)))
+            };
+            if let Err(cause) = fits() {
+                return Ok(Swap::NeedsNewRun(cause));
+            }
+            if edited.backfills && self.assembler.options.print.is_none() {
+                impact.check_can_backfill(
+                    self.can_relaunch,
+                    &checkpoint.backfill.left_out.unwrap_or_default(),
+                )?;
+            }
             chain_spec::archive(&transforms, &archive)?;
-            self.full_rows.extend(chain.selectors());
+            running.full_rows.extend(chain.selectors());
             let ((reply, answers), records) = (mpsc::channel(), chain.records());
-            let (spec, request) = (spec.clone(), Some(SwapRequest { shapes, outputs, reply }));
-            drop(self.input.send(Input::Swap(Box::new(PendingChain { chain, spec, request }))));
+            let request = Some(SwapRequest { shapes, outputs, impact: impact.clone(), reply });
+            drop(running.input.send(Input::Swap(Box::new(PendingChain {
+                chain,
+                spec: spec.clone(),
+                request,
+            }))));
             info!("the changed transforms are ready, and are offered at the end of a transaction");
             match answers.recv().context("the run is ending")? {
                 SwapReply::Outdated => {}
-                SwapReply::Refused(error) => return Err(error),
+                SwapReply::Refused(cause) => return Ok(Swap::NeedsNewRun(cause)),
                 SwapReply::Taken(old) => {
                     drop(old);
-                    (self.transforms, self.records) = (transforms, records);
+                    running.records = records;
+                    if self.assembler.options.print.is_none() {
+                        impact.log(edited.backfills);
+                    }
                     // A file that stays only takes room.
-                    drop(chain_spec::prune(&self.transforms, &archive));
-                    return Ok(true);
+                    drop(chain_spec::prune(&[&spec], &archive));
+                    return Ok(Swap::Done);
                 }
             }
         }
     }
 
-    fn prepare(
-        &mut self,
+    fn start_chain(
+        &self,
+        running: &RunningChain,
         transforms: &[TransformConfig],
         shapes: &TableShapes,
     ) -> Result<(Chain, KnownTables)> {
-        let yet_to_come = self.tables.iter().filter(|shape| shapes.get(&shape.name).is_none());
+        let yet_to_come = running.tables.iter().filter(|shape| shapes.get(&shape.name).is_none());
         let initial_shapes: Vec<Shape> = shapes.iter().cloned().collect();
-        let all = initial_shapes.iter().chain(yet_to_come).cloned().collect();
+        let shapes = initial_shapes.iter().chain(yet_to_come).cloned().collect();
         // A slip in a name must be refused now, and not stop the run at the next row.
-        let tables =
-            KnownTables { shapes: all, initial_shapes: initial_shapes.clone(), complete: true };
-        let (chain, outputs) = Chain::start(
-            &mut self.compiler,
-            transforms,
-            tables,
-            &self.records,
-            &self.store,
-            &self.folder,
-        )?;
-        chain.check_shapes(initial_shapes, &self.store)?;
-        Ok((chain, outputs))
+        let tables = KnownTables { shapes, initial_shapes, complete: true };
+        let Assembler { definition, options, .. } = &self.assembler;
+        let (compiler, folder) =
+            (&mut definition.compiler.lock(), definition.state_folder(options));
+        Chain::start(compiler, transforms, tables, &running.records, &self.store, &folder)
+    }
+
+    /// Tests all that the new run would at its start, so that a slip does not stop the pipeline.
+    fn check_new_run(&self, edited: &Definition) -> Result<(), Failure> {
+        let mut assembler = Assembler {
+            definition: edited.clone(),
+            has_reached_source: false,
+            ..self.assembler.unobserved()
+        };
+        // So that it waits for no sink.
+        assembler.options.once = true;
+        let mut assembly =
+            assembler.assemble(self.store.clone(), Start::AsConfigured, Role::Deliver)?;
+        let (EditEffect::Applied(impact)
+        | EditEffect::Deferred(impact)
+        | EditEffect::Halted(impact)) = &assembly.edit;
+        let refuse = || {
+            let is_rekeyed_at_once =
+                matches!(assembly.edit, EditEffect::Applied(_)) && !impact.rekeyed.is_empty();
+            let misfit = impact.misfit.as_ref().filter(|_| is_rekeyed_at_once);
+            ensure!(
+                misfit.is_none(),
+                "{}, and backfills are off. To make that change, {RESYNC}",
+                misfit.map_or("", |text| text)
+            );
+            Ok(())
+        };
+        refuse()?;
+        let (checkpoint, stale) = (&assembly.stored.checkpoint, impact.stale.clone());
+        for (route, sink) in assembly.router.routes().iter().zip(&mut assembly.sinks) {
+            let mut start_state = sink_start_state(
+                &edited.name,
+                assembler.options.mode(),
+                route,
+                checkpoint,
+                &self.store,
+            );
+            start_state.unrepaired.extend(stale.iter().cloned());
+            let changed = assembly
+                .outputs
+                .shapes
+                .iter()
+                .filter(|shape| route.stores(&shape.name) && stale.contains(&shape.name));
+            let shapes = changed
+                .map(|shape| route.policy.target_shape(shape))
+                .collect::<Result<Vec<_>>>()?;
+            let start_state = Some(&start_state).filter(|_| !assembly.source.is_shared());
+            let checked = assembly.executor.block_on(sink.check(start_state, &shapes));
+            checked.with_context(|| format!("sink {}", route.name))?;
+        }
+        Ok(())
     }
 }

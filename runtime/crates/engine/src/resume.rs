@@ -6,7 +6,6 @@ use cdc_core::{RESYNC, RunContext};
 use cdc_source_kit::{Source, SourceContext};
 use cdc_store::{Backlog, BacklogEntry, Checkpoint, Store, TransformRecord};
 use plugin_sdk::Shape;
-use tracing::warn;
 
 use crate::Options;
 use crate::options::Role;
@@ -66,14 +65,11 @@ impl StoredState {
         let mut initial_shapes = source.seek(&batch_end.position)?;
         initial_shapes
             .retain(|shape| !self.backlog.iter().any(|batch| batch.shaped.contains(&shape.name)));
-        for Shape { name, .. } in initial_shapes.iter().filter(|_| source.is_replayable()) {
-            ensure!(
-                checkpoint.source_tables.contains(name),
-                "{name} is new in the source's `tables`, and its earlier rows have gone by. Take it \
-                 out and give it a pipeline of its own, or {RESYNC}"
-            );
-        }
         Ok(initial_shapes)
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
     }
 
     /// The last batch that an earlier run may have given to a sink, as far as the backlog knows.
@@ -92,47 +88,14 @@ impl StoredState {
     }
 }
 
-/// Says whether they have changed since rows were written. A worker `rebuilds` their state.
-pub fn check_transforms(
-    checkpoint: &Checkpoint,
-    records: &[TransformRecord],
-    rebuilds: bool,
-) -> Result<bool> {
-    if checkpoint.batch_end.is_none() {
-        return Ok(false);
-    }
-    let earlier = &checkpoint.transforms;
-    for record in records.iter().filter(|record| record.fingerprint.is_some() && !rebuilds) {
-        let has_state = |old: &TransformRecord| {
-            old.name == record.name && old.fingerprint == record.fingerprint
-        };
+/// Refuses a transform whose state the checkpoint lacks.
+pub fn check_has_state(checkpoint: &Checkpoint, records: &[TransformRecord]) -> Result<()> {
+    for record in records.iter().filter(|_| checkpoint.batch_end.is_some()) {
         ensure!(
-            earlier.iter().any(has_state),
-            "the transform {} keeps state, and is new or has changed so that its stored state does \
-             not fit. Change it back, or {RESYNC}",
+            record.has_state_in(&checkpoint.transforms),
+            "the transform {} keeps state, and is new or has changed so that its stored state does not fit",
             record.name
         );
     }
-    Ok(earlier.len() != records.len()
-        || !earlier.iter().zip(records).all(|(old, new)| old.same_as(new)))
-}
-
-pub fn warn_of_stale_rows(outputs: &[&Shape]) {
-    let names: Vec<String> = outputs.iter().map(|shape| shape.name.to_string()).collect();
-    if !names.is_empty() {
-        warn!(
-            "the transforms have changed, which affects later changes only. Rows already written \
-             for {} stay as they are, and may be stale: a later change misses one that would now be \
-             dropped or go elsewhere, and a join goes on using those that it has stored. To redo \
-             them, {RESYNC}",
-            names.join(", ")
-        );
-    }
-    for shape in outputs.iter().filter(|shape| shape.key.is_empty()) {
-        warn!(
-            "{} has no key: if its rows now come out differently, later updates and deletes will \
-             miss the rows already written",
-            shape.name
-        );
-    }
+    Ok(())
 }

@@ -14,7 +14,7 @@ use plugin_sdk::names::{same_but_for_case, suggest};
 use plugin_sdk::{Shape, TableName};
 use tracing::{info, warn};
 
-use crate::compatibility::check_compatible;
+use crate::edit::check_fits_without_ddl;
 
 pub struct Router {
     routes: Vec<Route>,
@@ -23,8 +23,11 @@ pub struct Router {
     /// What the checkpoint that this run began from says.
     earlier_tables: BTreeSet<TableName>,
     earlier_sinks: BTreeMap<String, SinkRecord>,
+    /// The tables whose earlier rows a target may lack, as that is known already.
+    pub stale: BTreeSet<TableName>,
     /// By sink: the tables on its server that the source captures.
     captured: BTreeMap<String, TableSelector>,
+    pub logs_unrouted: bool,
     pub delivered: DeliveredOutputs,
     /// As the sinks last got them, or would at start.
     shapes: TableShapes,
@@ -56,7 +59,9 @@ impl Router {
             owners: BTreeMap::new(),
             earlier_tables,
             earlier_sinks,
+            stale: checkpoint.stale_tables(),
             captured: BTreeMap::new(),
+            logs_unrouted: true,
             delivered: DeliveredOutputs::default(),
             shapes: tables.initial_shapes.iter().collect(),
         };
@@ -68,6 +73,22 @@ impl Router {
 
     pub fn routes(&self) -> &[Route] {
         &self.routes
+    }
+
+    pub fn routes_mut(&mut self) -> &mut [Route] {
+        &mut self.routes
+    }
+
+    pub fn take_routes(&mut self) -> Vec<Route> {
+        std::mem::take(&mut self.routes)
+    }
+
+    /// Whether the route's target for the table has had all its rows so far, or there is none.
+    pub fn is_filled(&self, route: &Route, shape: &Shape) -> Result<bool> {
+        let earlier = self.earlier_sinks.get(&route.name).map(|sink| &sink.targets);
+        let filled = || earlier.into_iter().chain(self.delivered.targets.get(&route.name));
+        let targets = targets(std::slice::from_ref(route), shape)?;
+        Ok(targets.iter().all(|(_, target)| filled().any(|names| names.contains(&target.name))))
     }
 
     /// The table's targets, each with the name of its sink.
@@ -92,12 +113,10 @@ impl Router {
         &self,
         shapes: impl IntoIterator<Item = &'s Shape>,
     ) -> Result<()> {
-        for shape in shapes {
+        for shape in shapes.into_iter().filter(|shape| !self.stale.contains(&shape.name)) {
             for (route, target) in targets(&self.routes, shape)? {
-                let earlier = self.earlier_sinks.get(&route.name).map(|sink| &sink.targets);
-                let mut filled = earlier.into_iter().chain(self.delivered.targets.get(&route.name));
                 ensure!(
-                    filled.any(|targets| targets.contains(&target.name)),
+                    self.is_filled(route, shape)?,
                     "sink {}: {} is a new target for {}, whose earlier rows have gone by. To fill it, {RESYNC}",
                     route.name,
                     target.name,
@@ -119,7 +138,10 @@ impl Router {
                 self.delivered.targets.entry(route.name.clone()).or_default().insert(target.name);
             }
             let is_new = self.delivered.tables.insert(shape.name.clone());
-            if is_new && !self.routes.iter().any(|route| route.receives(&shape.name)) {
+            if is_new
+                && self.logs_unrouted
+                && !self.routes.iter().any(|route| route.receives(&shape.name))
+            {
                 info!("{} reaches no sink", shape.name);
             }
         }
@@ -136,7 +158,7 @@ impl Router {
         }
         self.check_targets_are_filled(&tables.initial_shapes)?;
         for new in tables.initial_shapes.iter().filter(|shape| self.is_kept(shape)) {
-            self.shapes.get(&new.name).map(|old| check_compatible(old, new)).transpose()?;
+            self.shapes.get(&new.name).map(|old| check_fits_without_ddl(old, new)).transpose()?;
         }
         let owners = self.owners.clone();
         let claimed = tables.shapes.iter().try_for_each(|shape| self.claim_targets(shape));

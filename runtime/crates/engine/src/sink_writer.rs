@@ -1,20 +1,96 @@
 //! A sink's thread: it writes each batch, and acknowledges it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
+use std::time::Instant;
 
-use anyhow::Result;
-use cdc_core::event::{Batch, Fenced};
+use anyhow::{Context, Result};
+use cdc_core::event::{Batch, BatchEnd, Fenced, Spool};
 use cdc_sink_kit::{Delivery, Sink, SinkContext};
+use parking_lot::Mutex;
+use plugin_sdk::{Event, Head, Shape, TableName, compact};
 use tracing::warn;
 
 use crate::checkpointer::Report;
 use crate::executor::Executor;
 
+/// A sink that a backfill's repair can write through between two batches.
+pub type SharedSink = Arc<Mutex<SinkSlot>>;
+
+pub struct SinkSlot {
+    pub sink: Box<dyn Sink>,
+    /// Of the latest batch in this run.
+    pub batch_end: Option<BatchEnd>,
+    /// When it last wrote a change.
+    pub written_at: Option<Instant>,
+    shaped: BTreeSet<TableName>,
+    watched: Option<WatchedTable>,
+}
+
+/// One table's events in the batches after a given one.
+struct WatchedTable {
+    name: TableName,
+    after: u64,
+    events: Spool,
+}
+
+impl SinkSlot {
+    pub fn shared(sink: Box<dyn Sink>) -> SharedSink {
+        let (batch_end, written_at, shaped, watched) = Default::default();
+        Arc::new(Mutex::new(Self { sink, batch_end, written_at, shaped, watched }))
+    }
+
+    pub fn sequence(&self) -> u64 {
+        self.batch_end.as_ref().map_or(0, |batch_end| batch_end.sequence)
+    }
+
+    pub fn has_had_shape(&self, table: &TableName) -> bool {
+        self.shaped.contains(table)
+    }
+
+    /// Keeps the table's events of the batches after `sequence`, in `events`.
+    pub fn watch(&mut self, table: &TableName, sequence: u64, events: Spool) {
+        self.watched = Some(WatchedTable { name: table.clone(), after: sequence, events });
+    }
+
+    pub fn stop_watching(&mut self) {
+        self.watched = None;
+    }
+
+    /// The watched table's events since the last call.
+    pub fn take_watched(&mut self) -> Result<Spool> {
+        Ok(self.watched.as_mut().context("no table is watched")?.events.take())
+    }
+
+    fn record(&mut self, batch: &Batch, changes: u64) -> Result<()> {
+        self.batch_end = Some(batch.batch_end.clone());
+        self.written_at = (changes > 0).then(Instant::now).or(self.written_at);
+        self.shaped.extend(batch.events.shapes().iter().map(|shape| shape.name.clone()));
+        let is_later = |watched: &&mut WatchedTable| batch.batch_end.sequence > watched.after;
+        let Some(WatchedTable { name, events, .. }) = self.watched.as_mut().filter(is_later) else {
+            return Ok(());
+        };
+        let is_renamed = |shape: &&Shape| shape.renamed_from.as_ref() == Some(&name.table);
+        for shape in batch.events.shapes().iter().filter(is_renamed) {
+            events.push_shape(&Event::of_shape(shape)?)?;
+        }
+        for piece in batch.events.pieces() {
+            for line in compact::lines(&piece?) {
+                let head = Head::parse(line)?;
+                if head.schema == name.schema && head.table == name.table {
+                    events.push_line(line)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
 pub struct SinkWriter {
     pub sink_index: usize,
     pub context: SinkContext,
-    pub sink: Box<dyn Sink>,
+    pub sink: SharedSink,
     pub executor: Executor,
     /// Leads to a thread that stores the keys of the rows which the sink has written, and then
     /// forwards each report to the checkpointer.
@@ -36,12 +112,13 @@ impl SinkWriter {
         executor.run.shutdown.check()?;
         let (delivery, name) = (Delivery::new(batch, context, None), &context.name);
         let lease = delivery.assignment().map(|assignment| &assignment.lease);
+        let mut slot = sink.lock();
         let changes = executor.retry(name, || {
             // This Kafka worker has lost its partitions, whose next owner sends the rows again.
             if lease.is_some_and(|lease| lease.is_lost()) {
                 return Ok(0);
             }
-            match (executor.block_on(sink.write(&delivery)), lease) {
+            match (executor.block_on(slot.sink.write(&delivery)), lease) {
                 (Err(error), Some(lease)) if error.is::<Fenced>() => {
                     warn!("sink {name}: {Fenced}, so it drops what it has read");
                     lease.lose();
@@ -52,9 +129,10 @@ impl SinkWriter {
         })?;
         executor.run.observer.batch_delivered(*sink_index, batch.batch_end.sequence, changes);
         delivery.finish();
+        slot.record(batch, changes)?;
         drop(reports.send(Report::Acknowledged {
             sink: *sink_index,
-            stored: sink.stored_sequence(),
+            stored: slot.sink.stored_sequence(),
             changes,
         }));
         Ok(())

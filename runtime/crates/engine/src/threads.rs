@@ -8,15 +8,15 @@ use std::thread::{self, JoinHandle};
 use anyhow::{Result, anyhow};
 use cdc_core::Stopped;
 use cdc_core::event::Batch;
-use cdc_sink_kit::{Sink, SinkContext};
-use cdc_store::{Backlog, Store};
+use cdc_sink_kit::SinkContext;
+use cdc_store::Backlog;
 use cdc_wasm_host::THREAD_STACK_BYTES;
 
 use crate::backlog_writer::BacklogWriter;
 use crate::checkpointer::Report;
 use crate::executor::Executor;
 use crate::handle::Queues;
-use crate::sink_writer::SinkWriter;
+use crate::sink_writer::{SharedSink, SinkWriter};
 use crate::transformer::{Input, Transformer};
 
 /// Dropping it requests the run's shutdown, and joins every thread. Work that is under way is cut
@@ -36,27 +36,27 @@ impl Threads {
         executor: Executor,
         reporter: Sender<Report>,
         transformer: Transformer,
-        (sinks, store): (Vec<Box<dyn Sink>>, &Store),
+        sinks: Vec<(SinkContext, SharedSink)>,
     ) -> Result<Self> {
         let (chain_input, inputs) = mpsc::channel();
         let source_output = chain_input.clone();
         let mut threads =
             Self { threads: Vec::new(), executor, reporter, chain_input, source_output };
         let mut sink_inputs = Vec::new();
-        for (index, (route, sink)) in transformer.router.routes().iter().zip(sinks).enumerate() {
+        for (index, (context, sink)) in sinks.into_iter().enumerate() {
             let ((sink_input, batches), (reports, written)) = (mpsc::channel(), mpsc::channel());
             sink_inputs.push(sink_input);
-            let context = SinkContext::new(route, transformer.letters.clone(), store);
+            let name = context.name.clone();
             let (ownership, reporter) = (context.ownership.clone(), threads.reporter.clone());
             // A checkpoint must hold the keys of all the batches that it covers.
-            threads.spawn(&format!("keys of {}", route.name), move || {
+            threads.spawn(&format!("keys of {name}"), move || {
                 written.into_iter().try_for_each(|report| {
                     ownership.store_written_keys().map(|()| drop(reporter.send(report)))
                 })
             })?;
             let executor = threads.executor.clone();
             let writer = SinkWriter { sink_index: index, context, sink, executor, reports };
-            threads.spawn(&format!("sink {}", route.name), move || writer.run(&batches))?;
+            threads.spawn(&format!("sink {name}"), move || writer.run(&batches))?;
         }
         let reporter = threads.reporter.clone();
         threads.spawn("chain", move || {
@@ -119,6 +119,8 @@ impl Threads {
 
 impl Drop for Threads {
     fn drop(&mut self) {
+        // First, so that the checkpointer takes no stage's end for a fault.
+        drop(self.reporter.send(Report::Aborted(Stopped.into())));
         self.executor.run.shutdown.request();
         // Each stage that returns drops its batches, which frees those that wait for queue room.
         for queue in [&self.source_output, &self.chain_input] {

@@ -6,17 +6,17 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result};
-use cdc_core::RunContext;
 use cdc_core::event::{Batch, MemoryBudget, Spool, TableShapes};
 use cdc_core::observer::TransformVersion;
+use cdc_core::{RunContext, Stopped};
 use cdc_store::{ChainSpec, SharedDeadLetters, Store, TransformRecord};
 use cdc_wasm_host::{Chain, KnownTables};
 use parking_lot::{Mutex, MutexGuard};
-use plugin_sdk::{Head, Op, Shape, TableName};
+use plugin_sdk::{Head, Op, Shape, TableMap, TableName};
 use tracing::info;
 
 use crate::checkpointer::{PipelineLayout, Processed, Report, Seal, Swap};
-use crate::resume::warn_of_stale_rows;
+use crate::edit::Impact;
 use crate::router::Router;
 use crate::worker_filter::WorkerFilter;
 
@@ -47,6 +47,7 @@ pub struct SwapRequest {
     /// The source's tables that it was configured for.
     pub shapes: TableShapes,
     pub outputs: KnownTables,
+    pub impact: Impact,
     pub reply: Sender<SwapReply>,
 }
 
@@ -57,6 +58,11 @@ pub enum SwapReply {
     /// The source's tables have changed meanwhile.
     Outdated,
 }
+
+/// Marks a fault that the edited transforms may not have.
+#[derive(Debug, thiserror::Error)]
+#[error("the transforms from before the edit have failed")]
+pub struct OldChainFailed;
 
 /// Where a run begins, and with which transforms.
 pub struct StartState {
@@ -77,10 +83,12 @@ pub struct Transformer {
     replay_until: u64,
     /// The chain has had no batch yet.
     is_new: bool,
-    pub router: Router,
+    router: Router,
     pub worker_filter: Option<WorkerFilter>,
+    /// Present while the transforms from before an edit run: the source's tables that they know.
+    pub old_chain_tables: Option<TableMap<()>>,
     store: Store,
-    pub letters: SharedDeadLetters,
+    letters: SharedDeadLetters,
     shapes: Arc<Mutex<TableShapes>>,
     source_tables: BTreeSet<TableName>,
     budget: MemoryBudget,
@@ -98,13 +106,13 @@ impl Transformer {
     pub fn new(
         start: StartState,
         router: Router,
-        store: Store,
+        (store, letters): (Store, SharedDeadLetters),
         shapes: Arc<Mutex<TableShapes>>,
         reporter: Sender<Report>,
         run: &RunContext,
-    ) -> Result<Self> {
+    ) -> Self {
         let StartState { chain, pending, sequence, split, replay_until } = start;
-        Ok(Self {
+        Self {
             chain,
             pending: pending.into_iter().collect(),
             sequence,
@@ -113,7 +121,8 @@ impl Transformer {
             is_new: true,
             router,
             worker_filter: None,
-            letters: SharedDeadLetters::open(store.folder(), sequence, run.observer.clone())?,
+            old_chain_tables: None,
+            letters,
             store,
             shapes,
             source_tables: BTreeSet::new(),
@@ -123,7 +132,7 @@ impl Transformer {
             dirty_bytes: 0,
             reporter,
             run: run.clone(),
-        })
+        }
     }
 
     /// Unless it fails itself, returns how the source has ended.
@@ -184,6 +193,9 @@ impl Transformer {
 
     fn process(&mut self, batch: Batch) -> Result<Batch> {
         let Batch { batch_end, mut events, silent, split, notes, mut worker_scope, permit } = batch;
+        if let Some(known) = &self.old_chain_tables {
+            events.retain_tables(|schema, table| known.get(schema, table).is_some())?;
+        }
         let is_new = std::mem::take(&mut self.is_new);
         // A run's first batch has the shapes from the source.
         if is_new && !self.source_tables.is_empty() {
@@ -238,6 +250,9 @@ impl Transformer {
 
     fn explain(&mut self, error: Error) -> Error {
         self.letters.lock().abandon();
+        if self.old_chain_tables.is_some() && !error.is::<Stopped>() {
+            return error.context(OldChainFailed);
+        }
         if self.pending.is_empty() {
             return error;
         }
@@ -265,8 +280,8 @@ impl Transformer {
     }
 
     fn try_swap(&mut self, PendingChain { chain, spec, request }: PendingChain) -> Result<()> {
-        let Some(SwapRequest { shapes, outputs, reply }) = request else {
-            self.swap_in(chain, spec, BTreeSet::new())?;
+        let Some(SwapRequest { shapes, outputs, impact, reply }) = request else {
+            self.swap_in(chain, spec, Impact::default())?;
             return Ok(());
         };
         let answer = if shapes != *self.shapes() {
@@ -274,20 +289,13 @@ impl Transformer {
         } else if let Err(error) = self.check_swap(&chain, &outputs) {
             SwapReply::Refused(error)
         } else {
-            let stale = chain.stale_after(&self.chain);
-            let is_stale = |shape: &&Shape| stale.contains(&shape.name);
-            let stale: Vec<&Shape> = outputs.initial_shapes.iter().filter(is_stale).collect();
-            let names = stale.iter().map(|shape| shape.name.clone()).collect();
-            let old = self.swap_in(chain, spec, names)?;
-            warn_of_stale_rows(&stale);
-            SwapReply::Taken(old)
+            SwapReply::Taken(self.swap_in(chain, spec, impact)?)
         };
         drop(reply.send(answer));
         Ok(())
     }
 
     fn check_swap(&mut self, chain: &Chain, outputs: &KnownTables) -> Result<()> {
-        chain.check_can_replace(&self.chain)?;
         self.worker_filter
             .iter()
             .try_for_each(|worker_filter| worker_filter.check_swap(chain, &self.store))?;
@@ -295,15 +303,10 @@ impl Transformer {
     }
 
     /// Returns the old chain.
-    fn swap_in(
-        &mut self,
-        mut chain: Chain,
-        spec: ChainSpec,
-        stale: BTreeSet<TableName>,
-    ) -> Result<Chain> {
+    fn swap_in(&mut self, mut chain: Chain, spec: ChainSpec, impact: Impact) -> Result<Chain> {
         let ((reply, stored), began) = (mpsc::channel(), Instant::now());
         self.seal();
-        drop(self.reporter.send(Report::Swap(Swap { pinned: spec, stale, reply })));
+        drop(self.reporter.send(Report::Swap(Swap { pinned: spec, impact, reply })));
         let drained = stored.recv().context("the run has ended")?;
         chain.inherit(&self.chain)?;
         let old = std::mem::replace(&mut self.chain, chain);

@@ -1,6 +1,6 @@
 //! Renders the status as Prometheus metrics.
 
-use cdc_core::observer::SOURCE;
+use cdc_core::observer::{BackfillStage, SOURCE};
 use prometheus::{Counter, Gauge, Opts, Registry, Result, TextEncoder};
 
 use crate::status::{Phase, Status};
@@ -18,6 +18,17 @@ pub fn render(status: &Status) -> Result<String> {
         let (name, is_current) = (phase.words().replace(' ', "_"), phase == status.phase);
         let help = "1 for the phase that the run is in.";
         metrics.add("phase", help, &[("phase", &name)], is_current.into())?;
+    }
+    for (stage, name) in
+        [(BackfillStage::Reading, "reading"), (BackfillStage::Repairing, "repairing")]
+    {
+        let is_current = status.backfill.as_ref().is_some_and(|backfill| backfill.stage == stage);
+        metrics.add(
+            "backfill",
+            "1 for the stage that a backfill is in.",
+            &[("stage", name)],
+            is_current.into(),
+        )?;
     }
     for (name, help, value) in pipeline_metrics(status) {
         value.map(|value| metrics.add(name, help, &[], value)).transpose()?;
@@ -52,7 +63,7 @@ pub fn render(status: &Status) -> Result<String> {
 }
 
 /// The metrics that have no label but the pipeline's name: each one's name, help and value.
-fn pipeline_metrics(status: &Status) -> [(&'static str, &'static str, Option<f64>); 14] {
+fn pipeline_metrics(status: &Status) -> [(&'static str, &'static str, Option<f64>); 16] {
     let count = |value: u64| Some(value as f64);
     let size = |length: usize| Some(length as f64);
     let open = status.oldest_transaction.as_ref().zip(status.updated_at);
@@ -61,6 +72,7 @@ fn pipeline_metrics(status: &Status) -> [(&'static str, &'static str, Option<f64
     let partitions = status.partitions.as_ref().map(|names| names.len() as f64);
     let is_source_up = f64::from(!status.waits_for.contains(SOURCE));
     let progress = status.progress.map(|progress| progress.done);
+    let backfill = status.backfill.as_ref().and_then(|backfill| backfill.progress);
     let unread = status.unread_messages.and_then(count);
     let (frozen, unreadable) = (status.frozen_tables.len(), status.unreadable_tables.len());
     [
@@ -76,16 +88,30 @@ fn pipeline_metrics(status: &Status) -> [(&'static str, &'static str, Option<f64
             Some(age as f64),
         ),
         ("progress_ratio", "How far a snapshot or a catch-up has got.", progress),
+        (
+            "backfill_progress_ratio",
+            "How far a backfill's stage has got.",
+            backfill.map(|progress| progress.done),
+        ),
+        (
+            "backfill_seconds_left",
+            "An estimate for a backfill's stage.",
+            backfill.and_then(|progress| progress.seconds_left),
+        ),
         ("source_changes_total", "Changes and snapshot rows read.", count(status.changes_read)),
         ("source_up", "0 while the source is waited for.", Some(is_source_up)),
         ("source_partitions", "The partitions that a worker has.", partitions),
         ("source_unread_messages", "The messages that a worker has yet to read.", unread),
-        ("swaps_total", "Changes of the transforms that were applied.", count(status.swaps)),
-        ("refused_swaps_total", "Changes of the transforms refused.", count(status.refused_swaps)),
+        ("swaps_total", "Edits of the pipeline that were taken up.", count(status.swaps)),
+        (
+            "refused_swaps_total",
+            "Edits of the pipeline that were refused.",
+            count(status.refused_swaps),
+        ),
         ("dead_letters", "Events that are set aside.", count(status.dead_letters)),
         (
             "stale_tables",
-            "Tables with rows from earlier transforms.",
+            "Tables whose earlier rows an edit has outdated.",
             size(status.stale_tables.len()),
         ),
         (

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use cdc_core::event::Position;
-use cdc_core::observer::{Observer, OpenTransaction, TransformVersion};
+use cdc_core::observer::{BackfillProgress, Observer, OpenTransaction, TransformVersion};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use plugin_sdk::TableName;
@@ -63,7 +63,10 @@ impl Observer for StatusObserver {
 
     fn starting(&self, pipeline: &str, sinks: &[&str], state_folder: &Path) {
         let sinks = sinks.iter().map(|name| name.to_string()).collect();
-        *self.tracker.lock() = Some(Tracker::new(pipeline, sinks, state_folder));
+        match &mut *self.tracker.lock() {
+            Some(tracker) => tracker.set_sinks(sinks),
+            none => *none = Some(Tracker::new(pipeline, sinks, state_folder)),
+        }
     }
 
     fn checkpointed(&self, position: Option<&Position>, stale_tables: &BTreeSet<TableName>) {
@@ -82,6 +85,8 @@ impl Observer for StatusObserver {
         fn transformed(usage: &[(u64, Duration)]);
         fn transforms_swapped(transforms: &[TransformVersion]);
         fn swap_refused();
+        fn pipeline_edited();
+        fn backfilling(progress: Option<BackfillProgress>);
         fn batch_delivered(sink: usize, sequence: u64, changes: u64);
         fn waiting_for(peer: &str, is_waiting: bool);
         fn dead_letters_found(count: u64);

@@ -62,7 +62,9 @@ pub fn reporter(
                 observer.save_status();
             }
             if tick % BUSY_TICKS == 0 {
-                let is_busy = status.changes_read != reported || status.progress.is_some();
+                let is_busy = status.changes_read != reported
+                    || status.progress.is_some()
+                    || status.backfill.is_some();
                 if bar.is_none() && (is_busy || tick % IDLE_TICKS == 0) {
                     info!("{}", status.summary());
                 }
@@ -74,7 +76,9 @@ pub fn reporter(
 }
 
 fn draw(bar: &ProgressBar, [plain, measured]: &[ProgressStyle; 2], status: &Status) {
-    bar.set_style(if status.progress.is_some() { measured } else { plain }.clone());
-    bar.set_position(status.progress.map_or(0, |progress| (progress.done * STEPS as f64) as u64));
+    let progress =
+        status.progress.or(status.backfill.as_ref().and_then(|backfill| backfill.progress));
+    bar.set_style(if progress.is_some() { measured } else { plain }.clone());
+    bar.set_position(progress.map_or(0, |progress| (progress.done * STEPS as f64) as u64));
     bar.set_message(status.summary());
 }

@@ -6,7 +6,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
-use cdc_core::observer::{STATUS_FILE, TransformVersion};
+use cdc_core::observer::{BackfillStage, STATUS_FILE, TransformVersion};
 use jiff::Timestamp;
 use plugin_sdk::TableName;
 use serde::{Deserialize, Serialize};
@@ -40,6 +40,7 @@ pub struct Status {
     pub copies: BTreeMap<String, TableSnapshot>,
     /// Of a snapshot or a catch-up.
     pub progress: Option<Progress>,
+    pub backfill: Option<BackfillStatus>,
     pub transforms: Vec<TransformStatus>,
     pub sinks: Vec<SinkStatus>,
     pub dead_letters: u64,
@@ -64,7 +65,7 @@ pub enum Phase {
     CatchingUp,
     Streaming,
     NotAnswering,
-    /// A resync or the like has the state folder.
+    /// A command such as `resync` has the state folder.
     Held,
     Stopped,
 }
@@ -90,6 +91,16 @@ pub struct Progress {
     /// From 0 to 1.
     pub done: f64,
     pub seconds_left: Option<f64>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct BackfillStatus {
+    pub stage: BackfillStage,
+    pub tables: Vec<String>,
+    /// The rows that this stage has read or written.
+    pub rows: u64,
+    /// Of this stage.
+    pub progress: Option<Progress>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -2,9 +2,10 @@
 
 use std::fmt;
 
+use cdc_core::observer::BackfillStage;
 use jiff::{SignedDuration, Timestamp};
 
-use crate::status::{OpenTransaction, Phase, Progress, Status, TransformStatus};
+use crate::status::{BackfillStatus, OpenTransaction, Phase, Progress, Status, TransformStatus};
 
 const MINUTE: i64 = 60;
 const HOUR: i64 = 60 * MINUTE;
@@ -21,6 +22,7 @@ impl Status {
             self.lag_seconds
                 .filter(|_| self.phase != Phase::Snapshot)
                 .map(|lag| format!("lag {}", format_duration(lag))),
+            self.backfill.as_ref().map(|backfill| format!("backfill {}", backfill.in_words())),
             (self.dead_letters > 0).then(|| format!("{} dead letters", self.dead_letters)),
         ];
         parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
@@ -28,18 +30,33 @@ impl Status {
 
     fn phase_in_words(&self) -> String {
         let mut words = self.phase.words().to_owned();
-        if let Some(Progress { done, seconds_left }) = self.progress {
-            words += &format!(", {:.0}%", (done * 100.0).floor());
-            words.extend(
-                seconds_left.map(|seconds| format!(", about {} left", format_duration(seconds))),
-            );
-        }
+        words.extend(self.progress.map(Progress::in_words));
         words.extend(
             self.not_ready_reason()
                 .filter(|_| !self.waits_for.is_empty())
                 .map(|cause| format!(", {cause}")),
         );
         words
+    }
+}
+
+impl Progress {
+    /// It begins with a comma.
+    fn in_words(self) -> String {
+        let left =
+            self.seconds_left.map(|seconds| format!(", about {} left", format_duration(seconds)));
+        format!(", {:.0}%{}", (self.done * 100.0).floor(), left.unwrap_or_default())
+    }
+}
+
+impl BackfillStatus {
+    fn in_words(&self) -> String {
+        let (stage, rows) = match self.stage {
+            BackfillStage::Reading => ("reading", "read"),
+            BackfillStage::Repairing => ("repairing", "written"),
+        };
+        let progress = self.progress.map(Progress::in_words).unwrap_or_default();
+        format!("{stage}{progress}, {} rows {rows}", self.rows)
     }
 }
 
@@ -81,6 +98,12 @@ impl fmt::Display for Status {
                 copy.estimate.map(|rows| format!(" of about {rows}")).unwrap_or_default();
             row("copying", Some(format!("{name}: {}{estimate} rows", copy.rows)))?;
         }
+        let backfill = self.backfill.as_ref().filter(|_| is_running);
+        row(
+            "backfill",
+            backfill
+                .map(|backfill| format!("{}: {}", backfill.in_words(), backfill.tables.join(", "))),
+        )?;
         for TransformStatus { name, version, events, seconds } in &self.transforms {
             let cost =
                 (*events > 0).then(|| format!(", {:.1} µs each", seconds * 1e6 / *events as f64));
@@ -102,10 +125,7 @@ impl fmt::Display for Status {
         for table in &self.unreadable_tables {
             row("left out", Some(format!("{table}, which the user may not read")))?;
         }
-        row(
-            "stale until resync",
-            Some(self.stale_tables.join(", ")).filter(|names| !names.is_empty()),
-        )
+        row("stale", Some(self.stale_tables.join(", ")).filter(|names| !names.is_empty()))
     }
 }
 

@@ -4,12 +4,14 @@ use std::collections::{BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use cdc_core::observer::{self, TransformVersion};
+use cdc_core::observer::{self, BackfillProgress, TransformVersion};
 use jiff::{SignedDuration, Timestamp};
 use plugin_sdk::TableName;
 use serde::Serialize;
 
-use crate::status::{Incident, OpenTransaction, Phase, Progress, SinkStatus, Status};
+use crate::status::{
+    BackfillStatus, Incident, OpenTransaction, Phase, Progress, SinkStatus, Status,
+};
 
 /// A source with no changes says so at least this often.
 const SILENCE: SignedDuration = SignedDuration::from_secs(3);
@@ -36,6 +38,8 @@ pub struct Tracker {
     estimated: BTreeSet<TableName>,
     /// The greatest lag since the run last kept up.
     worst_lag: f64,
+    /// When the backfill's stage was first seen to have a known part done, and that part.
+    backfill_start: Option<(Timestamp, f64)>,
     pub(super) samples: VecDeque<Sample>,
 }
 
@@ -114,9 +118,47 @@ impl Tracker {
         self.add_incident(false, "the transforms were swapped".into());
     }
 
+    pub fn pipeline_edited(&mut self) {
+        self.status.swaps += 1;
+        self.add_incident(false, "the edited pipeline took over".into());
+    }
+
+    /// A sink that stays keeps its count.
+    pub fn set_sinks(&mut self, names: Vec<String>) {
+        let earlier = std::mem::take(&mut self.status.sinks);
+        let changes = |name: &String| {
+            earlier.iter().find(|sink| sink.name == *name).map_or(0, |sink| sink.changes)
+        };
+        self.acknowledged = vec![0; names.len()];
+        self.status.waits_for.clear();
+        self.status.sinks =
+            names.into_iter().map(|name| SinkStatus { changes: changes(&name), name }).collect();
+    }
+
+    pub fn backfilling(&mut self, report: Option<BackfillProgress>) {
+        let (earlier, now) =
+            (self.status.backfill.take().map(|backfill| backfill.stage), Timestamp::now());
+        match (earlier, &report) {
+            (None, Some(_)) => self.add_incident(false, "a backfill began".into()),
+            (Some(_), None) => self.add_incident(false, "the backfill ended".into()),
+            _ => {}
+        }
+        let Some(BackfillProgress { stage, tables, done, rows }) = report else { return };
+        self.backfill_start
+            .take_if(|(_, first)| earlier != Some(stage) || done.is_none_or(|done| done < *first));
+        let progress = done.map(|done| {
+            let (since, first) = *self.backfill_start.get_or_insert((now, done));
+            let seconds = now.duration_since(since).as_secs_f64();
+            let seconds_left =
+                (done > first && seconds >= 1.0).then(|| (1.0 - done) * seconds / (done - first));
+            Progress { done, seconds_left }
+        });
+        self.status.backfill = Some(BackfillStatus { stage, tables, rows, progress });
+    }
+
     pub fn swap_refused(&mut self) {
         self.status.refused_swaps += 1;
-        self.add_incident(true, "a change of the transforms was refused".into());
+        self.add_incident(true, "an edit of the pipeline was refused".into());
     }
 }
 
@@ -222,6 +264,7 @@ impl Tracker {
             retention,
             estimated,
             worst_lag,
+            backfill_start: None,
             samples,
         }
     }

@@ -24,8 +24,9 @@ pub async fn check(
     (name, shape): (&str, &Shape),
 ) -> Result<()> {
     let writer_meta = start_state.map(|start_state| WriterMeta::new(client, start_state));
-    let was_written =
-        start_state.is_some_and(|start_state| start_state.record.targets.contains(name));
+    let was_written = start_state.is_some_and(|start_state| {
+        start_state.record.targets.contains(name) && !start_state.is_unrepaired(&shape.name)
+    });
     let found = IndexDefinition::read(client, name).await?;
     let exists = found.is_some();
     let definition = match found {

@@ -77,8 +77,7 @@ impl IndexEvolver<'_> {
             let index = TargetIndex::new(name, definition, shape, options)?;
             self.index_options.check_stores_documents_unchanged(&index)?;
             let shard_history = index.definition.shard_history(client).await?;
-            // In a resync the index is up to date only after its repair.
-            let is_up_to_date = self.start_state.takes_over_at.is_none();
+            let is_up_to_date = !self.start_state.is_unrepaired(&shape.name);
             match self.known.map(|known| known.is_same_index(&index.definition)) {
                 // A concurrent update of `_meta` may have dropped this pipeline's entry. It is
                 // written again below.
@@ -186,7 +185,7 @@ impl IndexEvolver<'_> {
             rebuild_reasons.push(format!("map {path} as {wider}, since {mismatch}"));
         }
         let has_new_key =
-            writer_meta.has_other_key(index) && self.start_state.takes_over_at.is_none();
+            writer_meta.has_other_key(index) && !self.start_state.is_unrepaired(&shape.name);
         let is_empty = (has_new_key || !fields.is_empty() || !renamed.is_empty())
             && index.is_empty(self.client).await?;
         if is_empty {
@@ -216,7 +215,7 @@ impl IndexEvolver<'_> {
         if !rebuild_reasons.is_empty() {
             let purpose = rebuild_reasons.join(", and ");
             info!("rebuilding {} to {purpose}", index.name);
-            let drops_mismatched_values = self.start_state.takes_over_at.is_some()
+            let drops_mismatched_values = self.start_state.is_unrepaired(&shape.name)
                 && !has_other_writers
                 && !options.policy.keeps_deleted_rows();
             let (client, writer, renamed) = (self.client, writer_meta.writer.clone(), &renamed);

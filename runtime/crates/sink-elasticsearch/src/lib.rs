@@ -203,7 +203,9 @@ impl Sink for ElasticsearchSink {
         self.bulk.assignment = delivery.assignment().cloned();
         for shape in delivery.shapes()? {
             let name = index::name(&self.index_options.name_template, &shape.name)?;
-            let was_written = self.start_state()?.record.targets.contains(&name)
+            let start_state = self.start_state()?;
+            let was_written = (start_state.record.targets.contains(&name)
+                && !start_state.is_unrepaired(&shape.name))
                 || delivery.group_has_written(&name)
                 || self.index(&shape.name).is_ok();
             self.check_and_track_ownership(&name, &shape, delivery)

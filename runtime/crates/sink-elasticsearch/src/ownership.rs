@@ -47,7 +47,7 @@ impl ElasticsearchSink {
         writer.check_no_overlap(&others, name)?;
         if let Some(definition) = &definition {
             self.check_name_not_reused(definition, shape).await?;
-            if start_state.takes_over_at.is_none() {
+            if !start_state.is_unrepaired(&shape.name) {
                 writer.check_same_shard(&definition.pipelines(), name)?;
             }
         }

@@ -107,7 +107,7 @@ impl<'c> WriterMeta<'c> {
     /// The other pipelines that write to the index. A replay and a live run of one pipeline count
     /// as the same writer here.
     pub fn other_pipelines(&self, definition: &IndexDefinition) -> Vec<TargetWriter> {
-        let SinkStartState { pipeline, replaces, .. } = self.start_state;
+        let (pipeline, replaces) = (&self.start_state.pipeline, self.start_state.replaces());
         let mut others = definition.pipelines();
         others.retain(|other| other.is_other_than(pipeline, replaces));
         others
@@ -116,7 +116,7 @@ impl<'c> WriterMeta<'c> {
     fn replaces(&self, writer: &str) -> bool {
         writer
             .split_once('/')
-            .is_some_and(|(_, name)| self.start_state.replaces.iter().any(|old| old == name))
+            .is_some_and(|(_, name)| self.start_state.replaces().iter().any(|old| old == name))
     }
 
     /// Fails if another state folder wrote the index, or if it `was_written` and now lacks some of
@@ -127,7 +127,7 @@ impl<'c> WriterMeta<'c> {
         shard_history: &str,
         was_written: bool,
     ) -> Result<()> {
-        if self.start_state.takes_over_at.is_some() {
+        if self.start_state.is_unrepaired(&index.shape.name) {
             return Ok(());
         }
         let (meta, is_empty) = (index.definition.meta(), || index.is_empty(self.client));
@@ -164,7 +164,7 @@ impl<'c> WriterMeta<'c> {
         // The pipeline may have had another name.
         let has_lineage = |writer: &String| definition.meta()["lineages"][writer] == self.lineage;
         ensure!(
-            self.start_state.takes_over_at.is_some()
+            self.start_state.is_unrepaired(&index.shape.name)
                 || self.has_written(definition)
                 || definition.writers().any(has_lineage)
                 || !(definition.has_writers() || index.is_empty(self.client).await?),

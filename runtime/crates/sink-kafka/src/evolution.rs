@@ -47,7 +47,7 @@ pub fn check_pipeline(
 pub fn check_owner(entry: &ShapeEntry, start_state: &SinkStartState) -> Result<()> {
     check_pipeline(entry, start_state)?;
     ensure!(
-        start_state.takes_over_at.is_some() || entry.lineage == start_state.lineage,
+        start_state.is_unrepaired(&entry.shape.name) || entry.lineage == start_state.lineage,
         "it was written with another state folder. If that is another pipeline's, such as another \
          shard's, set another `topic`. If it was this one's, the topic would keep rows that the \
          source has since deleted: put that folder back, or {RESYNC}"

@@ -154,7 +154,9 @@ impl Sink for KafkaSink {
             let check = || {
                 if let Some((entry, start_state)) = catalog.entries.get(name).zip(start_state) {
                     evolution::check_pipeline(entry, start_state)?;
-                    evolution::check_fault(entry)?;
+                    if !start_state.is_unrepaired(&entry.shape.name) {
+                        evolution::check_fault(entry)?;
+                    }
                 }
                 self.check_retention(&config)
             };

@@ -26,7 +26,9 @@ impl KafkaSink {
             }
             let is_known = session.topics.get(&shape.name.schema, &shape.name.table).is_some();
             ensure!(
-                !is_known && !session.start_state.record.targets.contains(name),
+                !is_known
+                    && (!session.start_state.record.targets.contains(name)
+                        || session.start_state.is_unrepaired(&shape.name)),
                 "topic {name}: it is gone, and with it the rows written so far; {RESYNC}"
             );
             topics.insert(name.clone(), self.cluster.create_topic(name, self.partitions)?);
@@ -85,7 +87,7 @@ impl KafkaSink {
             evolution::inherit(earlier, (name, shape), &ends, &mut entry)?;
         } else if let Some(earlier) = earlier {
             // Its pipeline may be running, with a table that has no rows yet.
-            if start_state.takes_over_at.is_none() {
+            if start_state.take_over.is_none() {
                 evolution::check_pipeline(earlier, start_state)?;
             }
             entry.fault = earlier.fault.clone().filter(|_| earlier.lineage == start_state.lineage);

@@ -118,13 +118,13 @@ impl SinkSession {
         entry: ShapeEntry,
         max_message_bytes: usize,
     ) -> Result<()> {
-        let (entry, is_resync) =
-            (self.publish(cluster, &name, entry)?, self.start_state.takes_over_at.is_some());
-        if !is_resync {
+        let entry = self.publish(cluster, &name, entry)?;
+        let is_unrepaired = self.start_state.is_unrepaired(&entry.shape.name);
+        if !is_unrepaired {
             evolution::check_fault(&entry).with_context(|| format!("topic {name}"))?;
         }
         let table = entry.shape.name.clone();
-        self.topics.insert(&table, TopicWriter::new(name, entry, is_resync, max_message_bytes));
+        self.topics.insert(&table, TopicWriter::new(name, entry, is_unrepaired, max_message_bytes));
         Ok(())
     }
 

@@ -23,8 +23,8 @@ pub struct TopicWriter {
     pub name: String,
     pub entry: ShapeEntry,
     pub max_message_bytes: usize,
-    /// True during a resync.
-    is_resync: bool,
+    /// A backfill is repairing the topic, so a message's `before` may not be the last `after`.
+    is_unrepaired: bool,
     version: String,
     /// The members of `source` that the values' schema was made for, and that schema.
     schema: Option<(Vec<(String, Kind)>, String)>,
@@ -55,13 +55,18 @@ fn partition_of(key: &str, partitions: i32) -> i32 {
 }
 
 impl TopicWriter {
-    pub fn new(name: String, entry: ShapeEntry, is_resync: bool, max_message_bytes: usize) -> Self {
+    pub fn new(
+        name: String,
+        entry: ShapeEntry,
+        is_unrepaired: bool,
+        max_message_bytes: usize,
+    ) -> Self {
         let version = entry.version.to_string();
         Self {
             name,
             entry,
             max_message_bytes,
-            is_resync,
+            is_unrepaired,
             version,
             schema: None,
             value: String::new(),
@@ -127,7 +132,7 @@ impl TopicWriter {
         if cut.is_some() {
             self.write_value(op, [&before, &after], members)?;
         }
-        if self.is_resync || cut.is_some() {
+        if self.is_unrepaired || cut.is_some() {
             headers = headers.insert(Header { key: REWRITTEN_HEADER.to_str()?, value: Some("") });
         }
         let record =

@@ -23,8 +23,8 @@ const PORTION_BYTES: usize = 4 << 20;
 #[derive(Clone)]
 pub struct SinkContext {
     pub name: String,
-    tables: TableSelector,
-    policy: Policy,
+    pub tables: TableSelector,
+    pub policy: Policy,
     dead_letters: SharedDeadLetters,
     pub ownership: Arc<Ownership>,
 }
@@ -38,7 +38,8 @@ pub struct SinkContext {
 pub struct Delivery<'b> {
     pub batch: &'b Arc<Batch>,
     context: &'b SinkContext,
-    /// Rows that a repair must delete from the target, as [`ComparableRow`]s in JSON Lines.
+    /// Present in a repair: the rows that it must delete from the target, as [`ComparableRow`]s in
+    /// JSON Lines.
     extra_rows: Option<(&'b TableName, &'b Spool)>,
     /// The events that have become dead letters, so that a retry does not record them twice.
     dead_lettered: RefCell<HashSet<String>>,
@@ -62,6 +63,11 @@ impl SinkContext {
             ownership,
         }
     }
+
+    /// Whether a rejected row becomes a dead letter instead of stopping the pipeline.
+    pub fn allows_dead_letters(&self) -> bool {
+        self.policy.on_error == OnError::DeadLetter
+    }
 }
 
 impl<'b> Delivery<'b> {
@@ -71,6 +77,11 @@ impl<'b> Delivery<'b> {
         extra_rows: Option<(&'b TableName, &'b Spool)>,
     ) -> Self {
         Self { batch, context, extra_rows, dead_lettered: RefCell::default() }
+    }
+
+    /// Whether a backfill has made the batch, from rows in which the target differs.
+    pub fn is_repair(&self) -> bool {
+        self.extra_rows.is_some()
     }
 
     pub fn sink(&self) -> &str {
@@ -158,9 +169,8 @@ impl<'b> Delivery<'b> {
         lines.iter().filter_map(move |line| apply(line).transpose())
     }
 
-    /// Whether a rejected row becomes a dead letter instead of stopping the pipeline.
     pub fn allows_dead_letters(&self) -> bool {
-        self.context.policy.on_error == OnError::DeadLetter
+        self.context.allows_dead_letters()
     }
 
     /// Passes the lines to `write`, and returns the number of changes written.
@@ -191,8 +201,10 @@ impl<'b> Delivery<'b> {
         if !rejected.is_empty() {
             let mut dead_letters = self.context.dead_letters.lock();
             for (line, cause) in rejected {
+                // A repair is repeated after any crash, and must then find its earlier letters.
+                let sequence = if self.is_repair() { u64::MAX } else { self.batch_end().sequence };
                 dead_letters.add(
-                    self.batch_end().sequence,
+                    sequence,
                     RejectedBy::Sink(self.context.name.clone()),
                     line,
                     &cause,

@@ -16,6 +16,8 @@ pub mod print;
 pub mod reader;
 mod route;
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use async_trait::async_trait;
 use cdc_core::event::BatchEnd;
@@ -79,20 +81,24 @@ pub trait Sink: Send {
     ///
     /// After a [`TransientError`] it is called again with the same batch, of which a part may
     /// already be written.
+    ///
+    /// A [repair](Delivery::is_repair) comes between batches, and has the end of the one before it.
+    /// It must be written even so, must leave the sink's position as it is, and must not take
+    /// effect after a later call has.
     async fn write(&mut self, delivery: &Delivery) -> Result<u64>;
 
-    /// Opens the table's target for `verify` and `resync` to read, without changing it. Returns
+    /// Opens the table's target for `verify` and backfills to read, without changing it. Returns
     /// `None` if the target does not exist or the sink stores no rows.
     async fn reader(&self, _shape: &Shape) -> Result<Option<Box<dyn TargetReader>>> {
         Ok(None)
     }
 
-    /// Called in a resync once the table's target has exactly the right rows.
+    /// Called in a backfill once the table's target has exactly the right rows.
     async fn mark_repaired(&mut self, _table: &TableName) -> Result<()> {
         Ok(())
     }
 
-    /// Called in a resync with the number of rows in a keyless table's target that belong to this
+    /// Called in a backfill with the number of rows in a keyless table's target that belong to this
     /// pipeline.
     async fn set_owned_row_count(&mut self, _table: &TableName, _count: u64) -> Result<()> {
         Ok(())
@@ -119,12 +125,27 @@ pub struct SinkStartState {
     pub record: SinkRecord,
     /// Durable storage that the sink may write between checkpoints.
     pub journal: SinkJournal,
-    /// Set in a resync: the sink takes over its targets at this batch end, whatever was written to
-    /// them before.
+    /// Set once after a resync of a pipeline that could not go on: the sink takes this batch end
+    /// for its position, whatever it had before.
     pub takes_over_at: Option<BatchEnd>,
-    /// Set in a resync: the pipelines that, by `--take-over`, no longer write to the targets.
-    pub replaces: Vec<String>,
+    /// The tables that a backfill is to repair. Their targets may be missing, may have been
+    /// restored or written with another state folder, and may have another key.
+    pub unrepaired: BTreeSet<TableName>,
+    /// With `--take-over`, every row of those targets is the pipeline's, and these pipelines no
+    /// longer write to them.
+    pub take_over: Option<Vec<String>>,
     /// Whether other workers write to the same targets. If so, a lineage or batch end stored there
     /// means nothing.
     pub has_other_workers: bool,
+}
+
+impl SinkStartState {
+    pub fn is_unrepaired(&self, table: &TableName) -> bool {
+        self.unrepaired.contains(table)
+    }
+
+    /// The pipelines that no longer write to the targets.
+    pub fn replaces(&self) -> &[String] {
+        self.take_over.as_deref().unwrap_or_default()
+    }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 use cdc_core::RESYNC;
 use cdc_core::config::{OnError, Section};
-use plugin_sdk::{Column, Event, Kind, Op, Row, Shape, Type, Value};
+use plugin_sdk::{Column, Event, Kind, Op, Row, Shape, TableName, Type, Value};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -24,6 +24,8 @@ pub struct Policy {
     /// `exclusive`, which matches all rows. With `None` it owns only the rows that the sink has
     /// written.
     pub owned_scope: Option<Row<'static>>,
+    /// The columns that an edit has removed from a table, while a backfill sets them to NULL.
+    pub cleared_columns: Vec<(TableName, Column)>,
 }
 
 #[derive(JsonSchema)]
@@ -112,6 +114,7 @@ impl Policy {
             ignores_deletes: matches!(on_delete, OnDelete::Ignore),
             soft_delete_values: marks,
             owned_scope: scope,
+            cleared_columns: Vec::new(),
         })
     }
 
@@ -185,6 +188,14 @@ impl Policy {
                     shape.columns.push(Column::new(name, Type::Integer))
                 }
                 None => shape.columns.push(Column::new(name, Type::of(mark).unwrap_or(Type::Text))),
+            }
+        }
+        for (table, column) in &self.cleared_columns {
+            if *table == shape.name && shape.find(&column.name)?.is_none() {
+                // A row that lacks an undeclared column has NULL there.
+                let mut column = column.copy_as(&column.name);
+                (column.inferred, column.nullable, column.volatile) = (true, true, false);
+                shape.columns.push(column);
             }
         }
         Ok(shape)

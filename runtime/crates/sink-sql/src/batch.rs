@@ -1,6 +1,7 @@
 //! Writes one batch: first its DDL, then its rows and its position in one transaction.
 
 use anyhow::{Context, Result};
+use cdc_core::event::Spool;
 use cdc_sink_kit::compaction::Compacted;
 use cdc_sink_kit::{Delivery, RowRejected};
 use futures_util::future::join;
@@ -31,7 +32,8 @@ impl<D: Dialect> SqlSink<D> {
         }
         // DDL may commit by itself, so all of it comes before the transaction.
         self.prepare_tables(connection, delivery, fence.as_ref()).await?;
-        if !self.position.covers(batch_end) {
+        let is_repair = delivery.is_repair();
+        if is_repair || !self.position.covers(batch_end) {
             self.find_new_writers(connection, delivery).await?;
             let first_taken_key = async |name: &TableName, keys: &[Row<'static>]| {
                 let mut writer = TableWriter::new(connection, self.table(name)?, delivery);
@@ -42,7 +44,11 @@ impl<D: Dialect> SqlSink<D> {
                 self.truncate_in_chunks(connection, delivery).await?;
             }
         }
-        let (mut changes, mut in_transaction) = (0, false);
+        let (mut changes, mut in_transaction) = (0, is_repair);
+        if is_repair {
+            self.position.begin_repair(connection).await?;
+        }
+        let extra_rows = self.find_extra_rows(connection, delivery).await?;
         let mut write = async |lines: &[&str]| {
             if !lines.is_empty() && !in_transaction && !self.position.covers(batch_end) {
                 in_transaction = match &fence {
@@ -58,13 +64,8 @@ impl<D: Dialect> SqlSink<D> {
             anyhow::Ok(())
         };
         // Extra rows are deleted first, as they may hold unique values that other rows need.
-        for extra_rows in delivery.extra_rows() {
-            let (name, rows) = extra_rows?;
-            let (schema, table) = (Value::from(&*name.schema), Value::from(&*name.table));
-            let head = format!(r#"{{"op":"d","schema":{},"table":{}"#, schema.json(), table.json());
-            let deletes: Vec<_> =
-                rows.iter().map(|extra| format!(r#"{head},"before":{}}}"#, extra.row)).collect();
-            write(&deletes.iter().map(String::as_str).collect::<Vec<_>>()).await?;
+        for piece in extra_rows.pieces() {
+            write(&piece?.lines().collect::<Vec<_>>()).await?;
         }
         for chunk in delivery.chunks() {
             write(&chunk?.changes()?).await?;
@@ -76,10 +77,28 @@ impl<D: Dialect> SqlSink<D> {
         }
         match &fence {
             Some(fence) => fence.unlock_partitions(connection).await,
-            None if in_transaction => self.position.mark_committed(batch_end),
+            None if in_transaction && !is_repair => self.position.mark_committed(batch_end),
             None => {}
         }
         Ok(changes)
+    }
+
+    /// A delete for each extra row that the table still has. Under some collations, a row that
+    /// was written since has taken over one whose key is spelt differently.
+    async fn find_extra_rows(&self, connection: &mut D, delivery: &Delivery<'_>) -> Result<Spool> {
+        let mut deletes = delivery.batch.events.another();
+        for extra_rows in delivery.extra_rows() {
+            let (name, mut rows) = extra_rows?;
+            TableWriter::new(connection, self.table(name)?, delivery)
+                .retain_stored(&mut rows)
+                .await?;
+            let (schema, table) = (Value::from(&*name.schema), Value::from(&*name.table));
+            let head = format!(r#"{{"op":"d","schema":{},"table":{}"#, schema.json(), table.json());
+            for extra in rows {
+                deletes.push_line(&format!(r#"{head},"before":{}}}"#, extra.row))?;
+            }
+        }
+        Ok(deletes)
     }
 
     async fn prepare_tables(
@@ -100,7 +119,8 @@ impl<D: Dialect> SqlSink<D> {
                 position_table: &self.position.table,
                 registry: &registry,
                 delivery,
-                is_batch_stored: self.position.covers(delivery.batch_end()),
+                is_batch_stored: self.position.covers(delivery.batch_end())
+                    && !delivery.is_repair(),
                 was_prepared: self.tables.get(&shape.name.schema, &shape.name.table).is_some(),
             };
             let prepare = async |connection: &mut D| preparer.prepare(connection, &shape).await;
@@ -125,7 +145,8 @@ impl<D: Dialect> SqlSink<D> {
             WriterRegistry::read_others(connection, &self.position.table, &start_state.pipeline)
                 .await?;
         for table in self.tables.values().filter(|table| !table.has_other_writers.get()) {
-            let others = registry.other_writers(&table.name, start_state);
+            let others =
+                registry.other_writers(table.replaces.as_ref().unwrap_or(&table.name), start_state);
             if !others.is_empty() {
                 delivery.ownership().update_other_writers(
                     &table.shape.name,

@@ -165,6 +165,19 @@ pub enum Sql<'s> {
         old: &'s TargetName,
         new: &'s TargetName,
     },
+    /// Makes an empty table with the columns and indexes of `like`.
+    CreateTableLike {
+        table: &'s str,
+        like: &'s str,
+    },
+    /// Atomically renames `target` to `retired`, and `staging` to `target`.
+    ReplaceTable {
+        target: &'s TargetName,
+        staging: &'s TargetName,
+        retired: &'s TargetName,
+    },
+    /// Yields the foreign keys from or to a table. Its parameters are the schema and the table, twice.
+    ListForeignKeys,
     DropTrigger {
         table: &'s TargetName,
         trigger: &'s str,

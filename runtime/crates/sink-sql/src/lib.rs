@@ -21,6 +21,7 @@ mod registry;
 mod settings;
 mod sink;
 mod sql;
+mod staging;
 mod watchdog;
 mod writer;
 

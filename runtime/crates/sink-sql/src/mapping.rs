@@ -30,6 +30,8 @@ pub struct TableMapping<D: Dialect> {
     pub policy: Policy,
     /// Set once the table is prepared for writing.
     pub registry_entry: Option<RegistryEntry>,
+    /// Where this is a staging table: the target whose place it is to take.
+    pub replaces: Option<TargetName>,
     pub has_other_writers: Cell<bool>,
     /// Whether the next rows that are written must be read back.
     pub needs_read_back: Cell<bool>,
@@ -100,6 +102,7 @@ impl<D: Dialect> TableMapping<D> {
             has_other_unique_index: schema.has_unique_index_without(&shape.key),
             policy: options.policy.clone(),
             registry_entry: None,
+            replaces: None,
             has_other_writers: Cell::new(false),
             needs_read_back: Cell::new(false),
         })

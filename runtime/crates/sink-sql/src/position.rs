@@ -126,13 +126,30 @@ impl StoredPosition {
             Some((lineage, stored)) if lineage == self.lineage && stored == *batch_end => {
                 self.mark_committed(batch_end)
             }
-            _ => bail!(
-                "the position in {} has changed under this run: another process runs the same \
-                 pipeline, or the server has lost commits. Stop the other one and run again, or {RESYNC}",
-                self.table
-            ),
+            _ => bail!(self.changed_error()),
         }
         Ok(false)
+    }
+
+    /// Begins a repair's transaction, which locks the position and leaves it as it is.
+    pub async fn begin_repair<D: Dialect>(&self, connection: &mut D) -> Result<()> {
+        connection.query("BEGIN", &[]).await?;
+        let stored = self.read(connection).await?;
+        ensure!(
+            stored.is_some_and(
+                |(lineage, end)| lineage == self.lineage && end.sequence == self.sequence
+            ),
+            self.changed_error()
+        );
+        Ok(())
+    }
+
+    fn changed_error(&self) -> String {
+        format!(
+            "the position in {} has changed under this run: another process runs the same pipeline, \
+             or the server has lost commits. Stop the other one and run again, or {RESYNC}",
+            self.table
+        )
     }
 
     pub fn mark_committed(&mut self, batch_end: &BatchEnd) {

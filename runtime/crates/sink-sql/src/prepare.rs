@@ -67,15 +67,22 @@ impl TablePreparer<'_> {
         let others = if exists { registry.other_writers(&name, start_state) } else { Vec::new() };
         let writer = TargetWriter::new(&start_state.pipeline, &settings.options.policy);
         writer.check_no_overlap(&others, &name.to_string())?;
-        if exists && start_state.takes_over_at.is_none() {
+        if exists && !start_state.is_unrepaired(&shape.name) {
             let registered = registry.of(&name).map(|registration| &registration.writer);
             writer.check_same_shard(registered, &name.to_string())?;
         }
+        let previous = start_state.journal.shape(old_source.as_ref().unwrap_or(&shape.name))?;
+        let mut staging = None;
+        if exists && others.is_empty() && start_state.is_unrepaired(&shape.name) {
+            staging = self.stage(connection, (&wanted, &schema), shape, previous.as_ref()).await?;
+        }
+        let schema = match &staging {
+            Some(staging) => connection.read_schema(staging).await?,
+            None => schema,
+        };
         if !self.is_batch_stored {
             evolve::check_not_stale(connection, &schema, shape).await?;
         }
-
-        let previous = start_state.journal.shape(old_source.as_ref().unwrap_or(&shape.name))?;
         let evolution = SchemaEvolution {
             schema: &schema,
             shape,
@@ -85,13 +92,14 @@ impl TablePreparer<'_> {
             has_workers: start_state.has_other_workers,
         };
         let plan = evolution.plan(connection).await?;
-        let is_altered = plan.apply(connection, &name, &settings.options).await?;
+        let is_altered = plan.apply(connection, &schema.name, &settings.options).await?;
         connection.invalidate_statements();
-        let schema = if is_altered { connection.read_schema(&name).await? } else { schema };
+        let schema = if is_altered { connection.read_schema(&schema.name).await? } else { schema };
         let mut table = TableMapping::new(connection, shape, &schema, settings)?;
         let missing = &table.missing_columns;
         ensure!(missing.is_empty(), "{name} has no column {}", missing.join(", "));
         table.has_other_writers.set(!others.is_empty());
+        table.replaces = staging.map(|_| name.clone());
         table.needs_read_back.set(!is_new && !settings.allow_triggers);
 
         if !start_state.has_other_workers {
@@ -130,10 +138,11 @@ impl TablePreparer<'_> {
     /// Refuses to create a table again that has had rows. `wanted` is its name from the settings.
     fn check_not_dropped(&self, wanted: &TargetName, shape: &Shape) -> Result<()> {
         let target = wanted.to_string();
-        let had_rows = self.is_batch_stored
-            || self.was_prepared
+        let had_rows_earlier = self.is_batch_stored
             || self.start_state.record.targets.contains(&target)
             || self.delivery.group_has_written(&target);
+        let had_rows =
+            self.was_prepared || (had_rows_earlier && !self.start_state.is_unrepaired(&shape.name));
         ensure!(
             !had_rows || self.start_state.journal.renamed_to(&shape.name)?.is_some(),
             "{wanted} is gone, and with it the rows written so far. Put it back, or {RESYNC}"
@@ -189,7 +198,7 @@ impl TablePreparer<'_> {
             entry.write(connection, &writer.scope, row_count).await?;
         }
         for found in self.registry.of(name).chain(under_old_name) {
-            if !is_ours(&found) && self.start_state.replaces.contains(&found.writer.pipeline) {
+            if !is_ours(&found) && self.start_state.replaces().contains(&found.writer.pipeline) {
                 found.entry.delete(connection).await?;
             } else if found.entry != entry && (is_ours(&found) || !existed) {
                 ignore_inaccessible::<D>(found.entry.delete(connection).await)?;

@@ -1,9 +1,11 @@
 //! Reads rows by their keys, to check what was stored and whose rows they are.
 
+use std::collections::HashSet;
+
 use anyhow::{Result, bail};
 use cdc_sink_kit::ComparableRow;
 use cdc_sink_kit::compaction::describe_row;
-use plugin_sdk::Row;
+use plugin_sdk::{Row, Type};
 
 use crate::comparable;
 use crate::dialect::Dialect;
@@ -53,6 +55,21 @@ impl<D: Dialect> TableWriter<'_, D> {
             }
         }
         Ok(None)
+    }
+
+    /// Drops the rows that the table does not have under exactly their keys.
+    pub async fn retain_stored(&mut self, rows: &mut Vec<ComparableRow>) -> Result<()> {
+        if !self.table.key().iter().any(|column| column.source.kind == Type::Text) {
+            return Ok(());
+        }
+        let mut stored = HashSet::new();
+        for page in rows.chunks(MAX_KEYS) {
+            let page = page.iter().map(|row| Row::parse(&row.row)).collect::<Result<Vec<_>>>()?;
+            let found = self.read_by_key(&page.iter().collect::<Vec<_>>()).await?;
+            stored.extend(found.into_iter().map(|row| row.key));
+        }
+        rows.retain(|row| stored.contains(&row.key));
+        Ok(())
     }
 
     async fn read_by_key(&mut self, rows: &[&Row<'_>]) -> Result<Vec<ComparableRow>> {

@@ -1,4 +1,4 @@
-//! Reads a whole target table, for `verify` and `resync` to compare with the pipeline's rows.
+//! Reads a whole target table, for `verify` and backfills to compare with the pipeline's rows.
 
 use std::path::Path;
 
@@ -9,12 +9,12 @@ use cdc_sink_kit::{ComparableRow, TargetReader};
 use plugin_sdk::{Row, Shape};
 
 use crate::catalog::{TargetName, count_rows};
-use crate::comparable;
 use crate::dialect::Dialect;
 use crate::error::to_sink_error;
 use crate::mapping::TableMapping;
 use crate::registry::WriterRegistry;
 use crate::settings::SinkSettings;
+use crate::{comparable, staging};
 
 pub struct TableReader<D: Dialect> {
     connection: D,
@@ -32,7 +32,10 @@ impl<D: Dialect> TableReader<D> {
         shape: &Shape,
         settings: &SinkSettings,
     ) -> Result<Self> {
-        let (schema, mut shape) = (connection.read_schema(name).await?, shape.clone());
+        let (mut schema, mut shape) = (connection.read_schema(name).await?, shape.clone());
+        if let Some(staging) = staging::find(&mut connection, &schema, &shape).await? {
+            schema = connection.read_schema(&staging).await?;
+        }
         let has_target_only_columns = schema
             .columns
             .iter()
@@ -41,8 +44,10 @@ impl<D: Dialect> TableReader<D> {
         let registry = WriterRegistry::read(&mut connection).await?;
         let mut sole_writer = None;
         if shape.key.is_empty() {
-            let rows = count_rows(&mut connection, name, "TRUE", Vec::new()).await?;
+            let rows = count_rows(&mut connection, &schema.name, "TRUE", Vec::new()).await?;
             let sole = registry.of(name).find(|registration| registration.row_count >= rows);
+            // Nobody else knows of a staging table.
+            let sole = sole.or(registry.of(name).next().filter(|_| schema.name != *name));
             sole_writer = sole.map(|registration| registration.writer.pipeline.clone());
         }
         let writers = registry.of(name).map(|registration| registration.writer.clone()).collect();

@@ -71,7 +71,7 @@ impl WriterRegistry {
         start_state: &SinkStartState,
     ) -> Vec<TargetWriter> {
         let is_other = |writer: &&TargetWriter| {
-            writer.is_other_than(&start_state.pipeline, &start_state.replaces)
+            writer.is_other_than(&start_state.pipeline, start_state.replaces())
         };
         self.of(target).map(|registration| &registration.writer).filter(is_other).cloned().collect()
     }

@@ -20,7 +20,7 @@ use crate::mapping::TableMapping;
 use crate::position::StoredPosition;
 use crate::reader::TableReader;
 use crate::settings::SinkSettings;
-use crate::{catalog, prepare, watchdog};
+use crate::{catalog, prepare, staging, watchdog};
 
 /// How often `open` tries again after a deadlock over the position table.
 const OPEN_RETRIES: usize = 5;
@@ -151,6 +151,18 @@ impl<D: Dialect> Sink for SqlSink<D> {
         let Some(entry) = self.table(table)?.row_counter().cloned() else { return Ok(()) };
         let mut connection = self.take_connection().await?;
         entry.set_row_count(&mut connection, count).await.map_err(to_sink_error::<D>)?;
+        self.connection = Some(connection);
+        Ok(())
+    }
+
+    async fn mark_repaired(&mut self, table: &TableName) -> Result<()> {
+        let Some(target) = self.table(table)?.replaces.clone() else { return Ok(()) };
+        let mut connection = self.take_connection().await?;
+        // After a lost reply it is not known which table has the name, until the next run looks.
+        staging::swap_in(&mut connection, &target).await?;
+        if let Some(table) = self.tables.get_mut(&table.schema, &table.table) {
+            (table.quoted, table.name, table.replaces) = (target.quoted::<D>(), target, None);
+        }
         self.connection = Some(connection);
         Ok(())
     }

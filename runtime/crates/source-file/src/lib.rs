@@ -22,6 +22,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+const STDIN: &str = "stdin";
 /// How much is read before the run, to discover the tables.
 const PREVIEW_BYTES: usize = 8 << 20;
 /// Reading ahead ends when a pipe has been silent for this long.
@@ -98,7 +99,7 @@ fn configure(
         let shutdown = &context.run.shutdown;
         let (name, reader) = match path {
             Some(path) => (path.display().to_string(), LineReader::open(&path, shutdown)),
-            None => ("stdin".into(), standard_input(shutdown)),
+            None => (STDIN.into(), standard_input(shutdown)),
         };
         let reader = reader.with_context(|| location.of("path"))?;
         Ok(Box::new(FileSource::open(name, reader, settings)?))
@@ -225,6 +226,10 @@ impl Source for FileSource {
 
     fn is_replayable(&self) -> bool {
         true
+    }
+
+    fn can_reopen(&self) -> bool {
+        self.reader.is_file && self.name != STDIN
     }
 
     fn seek(&mut self, stored: &Position) -> Result<Vec<Shape>> {

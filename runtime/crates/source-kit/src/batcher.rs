@@ -9,6 +9,8 @@ use cdc_core::event::{Batch, BatchEnd, MemoryBudget, Position, SourceNotes, Spoo
 use cdc_core::{RunContext, Stopped};
 use plugin_sdk::{Event, Head, Op, Shape, TableMap, TableName};
 
+use crate::reset;
+
 /// A batch of this size ends at the next commit.
 const BATCH_BYTES: usize = 1 << 20;
 /// While the sinks are busy, a batch grows to this size.
@@ -33,8 +35,8 @@ pub struct Batcher {
     initial_shapes: Vec<Shape>,
     /// The notes that are stored with the next batch.
     notes: SourceNotes,
-    /// The tables that are copied again into plugins which have forgotten them. Their backlog and
-    /// the truncate before their copy are left out.
+    /// The tables that are copied again into plugins which have forgotten them. The truncate before
+    /// their copy is left out.
     pub reset_tables: BTreeSet<TableName>,
     /// Whether the next batch only fills the plugins' state.
     pub silent: bool,
@@ -125,6 +127,7 @@ impl Batcher {
             && let Head { op: Op::Truncate, schema, table, .. } = Head::parse(line)?
             && self.reset_tables.remove(&TableName::new(&schema, &table))
         {
+            self.set_note(reset::note_key(&TableName::new(&schema, &table))?, "false".into());
             return Ok(());
         }
         self.send_initial_shapes()?;

@@ -3,6 +3,7 @@
 mod batcher;
 mod connector;
 pub mod lines;
+mod reset;
 pub mod settings;
 pub mod snapshot;
 
@@ -20,7 +21,7 @@ use parking_lot::{RwLock, RwLockReadGuard};
 use plugin_sdk::{Shape, TableName};
 
 pub use self::connector::{ONLY_FOR_CAPTURES, SourceConnector, SourceSetup};
-pub use self::snapshot::notes_to_copy_again;
+pub use self::reset::{notes_to_copy_again, reset_tables};
 pub use crate::batcher::Batcher;
 
 /// Gives committed changes in commit order. Around a snapshot, those of a table with a key may
@@ -40,6 +41,16 @@ pub trait Source: Send {
     /// exactly at each [`Batcher::next_boundary`] and nowhere before the last. If not, the engine
     /// stores its batches, and never asks it for anything twice.
     fn is_replayable(&self) -> bool;
+
+    /// Whether it can be opened again, and by a second run at the same time. A pipe cannot.
+    fn can_reopen(&self) -> bool {
+        true
+    }
+
+    /// Whether its settings make a first run leave out the rows that the tables already have.
+    fn skips_snapshot(&self) -> bool {
+        false
+    }
 
     /// Moves to just after `position`, and returns the shapes that hold there. Not called on a
     /// first run.
@@ -117,6 +128,11 @@ pub struct CapturedTables {
 pub struct SourceOptions {
     /// The source ends once everything that was committed at its start is sent.
     pub once: bool,
+    /// Only with `once`: a position at which another run has ended with `once`, having opened its
+    /// source after this one's stored position was reached. A source that is not replayable ends
+    /// exactly there, and gives that very position to its last batch. If it cannot, as while it
+    /// copies a table or follows DDL, it ends as `once` says.
+    pub until: Option<Position>,
     pub full_rows: FullRowTables,
     /// The tables that a first run with no snapshot still reads, in silent batches.
     pub preloaded: BTreeSet<TableName>,

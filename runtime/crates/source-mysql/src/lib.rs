@@ -100,6 +100,10 @@ impl Source for MysqlSource {
         false
     }
 
+    fn skips_snapshot(&self) -> bool {
+        !matches!(self.client.settings.start, StartMode::Snapshot)
+    }
+
     fn seek(&mut self, position: &Position) -> Result<Vec<Shape>> {
         let parsed = BinlogPosition::deserialize(position);
         self.position = parsed.with_context(|| format!("the position is damaged; {RESYNC}"))?;
@@ -135,7 +139,8 @@ impl Source for MysqlSource {
             self.prepare_first_run(batcher, source_options)?;
         }
         self.table_states.check_were_read(&source_options.preloaded)?;
-        MysqlStream::new(*self, batcher, source_options.once).run()
+        let until = source_options.until.as_ref().map(BinlogPosition::deserialize).transpose()?;
+        MysqlStream::new(*self, batcher, source_options.once, until).run()
     }
 }
 

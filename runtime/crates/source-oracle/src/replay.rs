@@ -158,6 +158,10 @@ impl Source for ReplaySource {
         true
     }
 
+    fn can_reopen(&self) -> bool {
+        self.reader.is_file
+    }
+
     fn seek(&mut self, stored: &Position) -> Result<Vec<Shape>> {
         let ReplayPosition { lines, digest, within, in_pieces } =
             ReplayPosition::deserialize(stored)?;

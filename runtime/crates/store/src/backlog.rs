@@ -3,10 +3,12 @@
 //! Each batch is stored before it is sent, together with the source's notes as of its end. After a
 //! crash the batches are sent again unchanged, so a sink that is ahead has each whole or not at all.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result};
 use cdc_core::event::{Batch, BatchEnd, SourceNotes};
 use lz4_flex::block::{compress_prepend_size, decompress_size_prepended};
-use plugin_sdk::TableName;
+use plugin_sdk::{Head, TableName};
 use redb::{ReadableTable, TableDefinition, WriteTransaction};
 use serde::{Deserialize, Serialize};
 
@@ -92,4 +94,32 @@ impl Backlog {
 pub(super) fn trim(transaction: &WriteTransaction, sequence: u64) -> Result<()> {
     transaction.open_table(BATCHES)?.retain_in(..=sequence, |_, _| false)?;
     Ok(transaction.open_table(PIECES)?.retain_in(..=(sequence, u32::MAX), |_, _| false)?)
+}
+
+/// Takes these tables' events out of every batch.
+pub(super) fn remove_tables(
+    transaction: &WriteTransaction,
+    tables: &BTreeSet<TableName>,
+) -> Result<()> {
+    let mut pieces = transaction.open_table(PIECES)?;
+    let keys = pieces.iter()?.map(|entry| Ok(entry?.0.value())).collect::<Result<Vec<_>>>()?;
+    for key in keys {
+        let block = pieces.get(key)?.context("a piece of the backlog is gone")?;
+        let (piece, mut kept) = (decompress_size_prepended(block.value())?, String::new());
+        drop(block);
+        for line in str::from_utf8(&piece)?.split_terminator('\n') {
+            let Head { schema, table, .. } = Head::parse(line)?;
+            if !tables.contains(&TableName::new(&schema, &table)) {
+                kept.extend([line, "\n"]);
+            }
+        }
+        pieces.insert(key, &*compress_prepend_size(kept.as_bytes()))?;
+    }
+    let mut batches = transaction.open_table(BATCHES)?;
+    let entries = batches.iter()?.map(|entry| Ok(serde_json::from_str(entry?.1.value())?));
+    for mut entry in entries.collect::<Result<Vec<BacklogEntry>>>()? {
+        entry.shaped.retain(|name| !tables.contains(name));
+        batches.insert(entry.batch_end.sequence, &*serde_json::to_string(&entry)?)?;
+    }
+    Ok(())
 }

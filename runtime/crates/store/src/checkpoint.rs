@@ -8,6 +8,8 @@ use cdc_core::observer::TransformVersion;
 use plugin_sdk::{Shape, TableName};
 use serde::{Deserialize, Serialize};
 
+use crate::BackfillRecord;
+
 /// A chain of transforms, serialized by the plugin host. It is opaque to everything else.
 pub type ChainSpec = serde_json::Value;
 
@@ -32,11 +34,16 @@ pub struct Checkpoint {
     /// The transforms whose output a sink may have had since the batch end. `None` after a run
     /// that ended with no such output, or on an error that other transforms may fix.
     pub pinned: Option<ChainSpec>,
-    /// The output tables that have rows from transforms which have changed since.
+    /// The transforms that the next edit is compared with. None in a folder of format 2.
+    #[serde(default)]
+    pub applied: Option<ChainSpec>,
+    /// The output tables whose rows may differ from what the pipeline now gives.
     pub stale: BTreeSet<TableName>,
-    /// The folder with the rows that a resync has yet to write to the targets.
-    #[serde(rename = "unmended")]
-    pub pending_repair: Option<String>,
+    #[serde(default)]
+    pub backfill: BackfillRecord,
+    /// In format 2, the folder with the rows of a resync that was cut off.
+    #[serde(rename = "unmended", default, skip_serializing_if = "Option::is_none")]
+    pub unfinished_resync: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -70,7 +77,8 @@ impl Default for Checkpoint {
     fn default() -> Self {
         let (source, source_tables, transforms, output_tables, sinks) = Default::default();
         let lineage = uuid::Uuid::new_v4().to_string();
-        let (batch_end, split, pinned, stale, pending_repair) = Default::default();
+        let (batch_end, split, pinned, applied, stale, backfill, unfinished_resync) =
+            Default::default();
         Self {
             lineage,
             source,
@@ -81,8 +89,10 @@ impl Default for Checkpoint {
             sinks,
             split,
             pinned,
+            applied,
             stale,
-            pending_repair,
+            backfill,
+            unfinished_resync,
         }
     }
 }
@@ -90,6 +100,11 @@ impl Default for Checkpoint {
 impl Checkpoint {
     pub fn position(&self) -> Option<&Position> {
         self.batch_end.as_ref().map(|batch_end| &batch_end.position)
+    }
+
+    /// The tables that `status` lists as stale.
+    pub fn stale_tables(&self) -> BTreeSet<TableName> {
+        &self.stale | &self.backfill.unrepaired
     }
 
     pub fn sequence(&self) -> u64 {
@@ -102,6 +117,12 @@ impl TransformRecord {
         let stock = self.stock.as_ref().map(|name| format!("stock {name}"));
         let version = stock.unwrap_or_else(|| self.module_sha256.clone());
         TransformVersion { name: self.name.clone(), version }
+    }
+
+    /// Whether it needs no state, or the checkpoint with the `earlier` records has its state.
+    pub fn has_state_in(&self, earlier: &[Self]) -> bool {
+        let is_its = |old: &Self| old.name == self.name && old.fingerprint == self.fingerprint;
+        self.fingerprint.is_none() || earlier.iter().any(is_its)
     }
 
     /// This same transform, if it is among `earlier`.

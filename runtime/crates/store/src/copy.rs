@@ -1,33 +1,50 @@
 //! Copies a store or parts of it, and replaces one store with another.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::path::Path;
 
 use anyhow::{Context, Result};
 use cdc_core::event::SourceNotes;
+use plugin_sdk::TableName;
 use redb::{
     Key, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition, TableError,
     TableHandle, Value,
 };
 
-use crate::Store;
-use crate::backlog::{BATCHES, NOTES, PIECES};
-use crate::store::{FILE, META, SHAPE_PREFIX, STATE_PREFIX, WRITTEN_PREFIX};
+use crate::backlog::{self, BATCHES, NOTES, PIECES};
+use crate::store::{FILE, META, STATE_PREFIX};
+use crate::{Checkpoint, Store};
+
+/// What a backfill makes a store forget, so that some tables are read again.
+pub struct Reset<'r> {
+    /// They lose their state.
+    pub transforms: &'r BTreeSet<String>,
+    /// Their events leave the backlog.
+    pub tables: &'r BTreeSet<TableName>,
+    /// They replace the source's notes of the same keys.
+    pub notes: SourceNotes,
+}
 
 impl Store {
-    /// Fills an empty store with this one's contents as of one moment.
-    pub fn copy_to(&self, copy: &Self) -> Result<()> {
+    /// Fills an empty store with this one's contents as of one moment, less the state of the
+    /// transforms in `except` and what the sinks have recorded.
+    pub fn copy_to(&self, copy: &Self, except: &BTreeSet<String>) -> Result<()> {
         let all = self.database.begin_read()?;
         copy.copy_table(&all, META)?;
         copy.copy_table(&all, BATCHES)?;
         copy.copy_table(&all, PIECES)?;
         copy.copy_table(&all, NOTES)?;
-        copy.copy_tables(&all, STATE_PREFIX)?;
-        copy.copy_tables(&all, WRITTEN_PREFIX)
+        copy.copy_tables(&all, |name| {
+            name.strip_prefix(STATE_PREFIX).is_some_and(|transform| !except.contains(transform))
+        })
     }
 
-    fn copy_tables(&self, from: &ReadTransaction, prefix: &str) -> Result<()> {
-        let mut tables = from.list_tables()?.filter(|table| table.name().starts_with(prefix));
+    pub(super) fn copy_tables(
+        &self,
+        from: &ReadTransaction,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<()> {
+        let mut tables = from.list_tables()?.filter(|table| is_wanted(table.name()));
         tables.try_for_each(|table| {
             self.copy_table(from, TableDefinition::<&[u8], &[u8]>::new(table.name()))
         })
@@ -51,49 +68,27 @@ impl Store {
         })
     }
 
-    /// Drops these transforms' state, and replaces these of the source's notes.
-    pub fn reset_transforms(&self, transforms: &[&str], notes: &SourceNotes) -> Result<()> {
+    /// Applies the reset and stores the checkpoint, in one transaction.
+    pub fn reset(&self, reset: &Reset, checkpoint: &Checkpoint) -> Result<()> {
         self.write(|transaction| {
-            for name in transforms.iter().map(|transform| format!("{STATE_PREFIX}{transform}")) {
+            for name in reset.transforms.iter().map(|name| format!("{STATE_PREFIX}{name}")) {
                 transaction.delete_table(TableDefinition::<&[u8], &[u8]>::new(&name))?;
             }
-            let mut table = transaction.open_table(NOTES)?;
-            notes
-                .iter()
-                .try_for_each(|(key, value)| Ok(table.insert(&**key, &**value).map(drop)?))
+            backlog::remove_tables(transaction, reset.tables)?;
+            let mut notes = transaction.open_table(NOTES)?;
+            for (key, value) in &reset.notes {
+                notes.insert(&**key, &**value)?;
+            }
+            Self::put_in(transaction, "checkpoint", checkpoint)
         })
     }
 
-    /// Takes over what `other` knows of the targets: the shapes that they were made to fit, and
-    /// the keys that were written to them.
-    pub fn inherit_targets(&self, other: &Self) -> Result<()> {
-        let from = other.database.begin_read()?;
-        let is_about_targets =
-            |key: &str| key.starts_with(SHAPE_PREFIX) || key.starts_with(WRITTEN_PREFIX);
-        self.write(|transaction| {
-            for table in transaction.list_tables()?.collect::<Vec<_>>() {
-                if table.name().starts_with(WRITTEN_PREFIX) {
-                    transaction.delete_table(table)?;
-                }
-            }
-            let mut table = transaction.open_table(META)?;
-            for entry in from.open_table(META)?.iter()? {
-                let (key, value) = entry?;
-                if is_about_targets(key.value()) {
-                    table.insert(key.value(), value.value())?;
-                }
-            }
-            Ok(())
-        })?;
-        self.copy_tables(&from, WRITTEN_PREFIX)
-    }
-
-    /// Atomically replaces the store in `folder` with this one.
-    pub fn move_to(self, folder: &Path) -> Result<Self> {
-        let path = folder.join(FILE);
+    /// Atomically puts this store in the place of `old`, and keeps what the sinks have recorded there.
+    pub fn replace(self, old: &Self) -> Result<Self> {
+        let path = old.folder.join(FILE);
         fs::rename(self.folder.join(FILE), &path)
-            .and_then(|()| File::open(folder)?.sync_all())
+            .and_then(|()| File::open(&old.folder)?.sync_all())
             .with_context(|| format!("cannot replace {}", path.display()))?;
-        Ok(Self { folder: folder.into(), ..self })
+        Ok(Self { folder: old.folder.clone(), targets: old.targets.clone(), ..self })
     }
 }

@@ -7,7 +7,7 @@ use cdc_core::event::BatchEnd;
 use plugin_sdk::{Shape, TableName};
 
 use crate::Store;
-use crate::store::{SHAPE_PREFIX, put};
+use crate::targets::{JOURNAL_PREFIX, SHAPE_PREFIX};
 
 #[derive(Clone)]
 pub struct SinkJournal {
@@ -29,37 +29,38 @@ impl SinkJournal {
 
     /// How far the sink may have written, where its target cannot store a batch end.
     pub fn read(&self) -> Result<Option<BatchEnd>> {
-        self.store.get(&format!("journal/{}", self.sink))
+        self.store.targets()?.get(&format!("{JOURNAL_PREFIX}{}", self.sink))
     }
 
     pub fn write(&self, batch_end: &BatchEnd) -> Result<()> {
-        self.store.put(&format!("journal/{}", self.sink), batch_end)
+        self.store.targets()?.put(&format!("{JOURNAL_PREFIX}{}", self.sink), batch_end)
     }
 
     /// The shape that the table's target was last made to fit.
     pub fn shape(&self, table: &TableName) -> Result<Option<Shape>> {
-        self.store.get(&self.shape_key(table)?)
+        self.store.targets()?.get(&self.shape_key(table)?)
     }
 
     /// Records the shape, which becomes durable with the next checkpoint.
     pub fn save_shape_unsynced(&self, shape: &Shape) -> Result<()> {
-        self.store
-            .write_unsynced(|transaction| put(transaction, &self.shape_key(&shape.name)?, shape))
+        self.store.targets()?.write_unsynced(|transaction| {
+            Store::put_in(transaction, &self.shape_key(&shape.name)?, shape)
+        })
     }
 
     /// Like `save_shape_unsynced`, but durable at once.
     pub fn save_shape(&self, shape: &Shape) -> Result<()> {
-        self.store.put(&self.shape_key(&shape.name)?, shape)
+        self.store.targets()?.put(&self.shape_key(&shape.name)?, shape)
     }
 
     /// The name that the table's target has taken, where the source has renamed the table.
     pub fn renamed_to(&self, table: &TableName) -> Result<Option<TableName>> {
-        Ok(self.store.get(&format!("{}/renamed", self.shape_key(table)?))?.flatten())
+        Ok(self.store.targets()?.get(&format!("{}/renamed", self.shape_key(table)?))?.flatten())
     }
 
     /// `to` is `None` once the table has a target of its own again.
     pub fn save_renamed(&self, table: &TableName, to: Option<&TableName>) -> Result<()> {
-        self.store.put(&format!("{}/renamed", self.shape_key(table)?), &to)
+        self.store.targets()?.put(&format!("{}/renamed", self.shape_key(table)?), &to)
     }
 
     fn shape_key(&self, table: &TableName) -> Result<String> {

@@ -2,6 +2,7 @@
 //! letters.
 
 mod archive;
+mod backfill;
 mod backlog;
 mod checkpoint;
 mod copy;
@@ -11,13 +12,17 @@ mod integrity;
 mod journal;
 mod state;
 mod store;
+mod targets;
 
 pub use self::archive::PluginArchive;
+pub use self::backfill::{BackfillRecord, ClearedColumn, RepairRecord, ResyncRequest};
 pub use self::backlog::{Backlog, BacklogEntry};
 pub use self::checkpoint::{ChainSpec, Checkpoint, SinkRecord, TransformRecord};
+pub use self::copy::Reset;
 pub use self::dead_letters::{DeadLetter, DeadLetters, RejectedBy, SharedDeadLetters};
 pub use self::delta::StateDelta;
 pub use self::integrity::INTEGRITY_THREAD;
 pub use self::journal::SinkJournal;
 pub use self::state::PluginState;
-pub use self::store::{Store, WRITTEN_PREFIX, create_folder};
+pub use self::store::{Store, create_folder};
+pub use self::targets::WRITTEN_PREFIX;

@@ -1,13 +1,15 @@
 //! Opens the redb file that holds the checkpoint and the plugins' state, and writes to it in
 //! transactions.
 
-use std::fs::DirBuilder;
+use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, Error, Result, bail, ensure};
+use anyhow::{Context, Error, Result, bail};
 use cdc_core::RESYNC;
+use parking_lot::Mutex;
 use redb::{
     CommitError, Database, DatabaseError, Durability, Key, ReadOnlyTable, ReadableDatabase,
     ReadableTable, StorageError, TableDefinition, TableError, TableHandle, TransactionError, Value,
@@ -17,17 +19,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::integrity::open_checked;
-use crate::{Checkpoint, StateDelta, backlog};
+use crate::{Checkpoint, StateDelta, backlog, targets};
 
-/// The first format that was released.
-const FORMAT: u32 = 2;
+const FORMAT: u32 = 3;
+/// The first format that was released. It has no separate store for the targets.
+const FIRST_FORMAT: u32 = 2;
 pub(super) const FILE: &str = "state.redb";
 const DISK_REMEDY: &str = "see that its disk has room and can be written to, and run again";
-pub(super) const SHAPE_PREFIX: &str = "shape/";
-/// Begins the names of the entries and tables that hold the keys which sinks have written.
-pub const WRITTEN_PREFIX: &str = "written/";
-/// `format`, `checkpoint`, its `sequence`, `journal/<sink>`, `shape/<sink and table>` and
-/// `written/<sink and target>`, each as JSON.
+/// Values as JSON: `format`, `checkpoint` and its `sequence`; in the targets' store, the sinks' entries.
 pub(super) const META: TableDefinition<&str, &str> = TableDefinition::new("meta");
 /// Each stateful transform has a table, named by this and its own name.
 pub(super) const STATE_PREFIX: &str = "state/";
@@ -40,6 +39,11 @@ pub(super) type StateTable = ReadOnlyTable<&'static [u8], &'static [u8]>;
 pub struct Store {
     pub(super) database: Arc<Database>,
     pub(super) folder: PathBuf,
+    /// It has writes that a crash would undo.
+    pub(super) is_unsynced: Arc<AtomicBool>,
+    pub(super) syncing: Arc<Mutex<()>>,
+    /// Opened on first use.
+    pub(super) targets: Arc<Mutex<Option<Store>>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -64,9 +68,30 @@ pub fn create_folder(folder: &Path) -> Result<()> {
 impl Store {
     /// Opens or creates the store, and keeps every other process out of it.
     pub fn open(folder: &Path) -> Result<Self> {
+        let store = Self::open_file(folder, FILE)?;
+        match store.get::<u32>("format")? {
+            Some(FORMAT) => return Ok(store),
+            None => Self::remove_targets(folder)?,
+            Some(FIRST_FORMAT) => store.move_out_targets()?,
+            Some(format @ ..FIRST_FORMAT) => {
+                bail!(Unreadable::OldFormat { folder: folder.into(), format })
+            }
+            Some(format) => bail!(
+                "the state in {} has format {format}, from a newer cdc-run; run that release",
+                folder.display()
+            ),
+        }
+        store.write(|transaction| {
+            targets::delete_from(transaction)?;
+            Self::put_in(transaction, "format", &FORMAT)
+        })?;
+        Ok(store)
+    }
+
+    pub(super) fn open_file(folder: &Path, file: &str) -> Result<Self> {
         let shown = folder.display();
         create_folder(folder)?;
-        let database = match open_checked(&folder.join(FILE)) {
+        let database = match open_checked(&folder.join(file)) {
             Err(DatabaseError::DatabaseAlreadyOpen) => return Err(InUse(folder.into()).into()),
             Err(DatabaseError::Storage(StorageError::Io(error)))
                 if error.raw_os_error().is_some() =>
@@ -76,18 +101,25 @@ impl Store {
             }
             opened => opened.context(Unreadable::Damaged(folder.into()))?,
         };
-        let store = Self { database: Arc::new(database), folder: folder.to_owned() };
-        match store.get::<u32>("format")? {
-            None => store.put("format", &FORMAT)?,
-            Some(format @ ..FORMAT) => {
-                bail!(Unreadable::OldFormat { folder: folder.into(), format })
-            }
-            Some(format) => ensure!(
-                format == FORMAT,
-                "the state in {shown} has format {format}, from a newer cdc-run; run that release"
-            ),
-        }
-        Ok(store)
+        let (is_unsynced, syncing, targets) = Default::default();
+        Ok(Self {
+            database: Arc::new(database),
+            folder: folder.to_owned(),
+            is_unsynced,
+            syncing,
+            targets,
+        })
+    }
+
+    /// Reads all that a start would, but for the plugins' state.
+    pub fn check_is_readable(&self) -> Result<()> {
+        self.checkpoint().and(self.targets()).map(drop)
+    }
+
+    /// Deletes a store that cannot be read.
+    pub fn remove(folder: &Path) -> Result<()> {
+        let path = folder.join(FILE);
+        fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))
     }
 
     pub fn open_existing(folder: &Path) -> Result<Option<Self>> {
@@ -115,6 +147,9 @@ impl Store {
     /// Stores the checkpoint and the state writes up to it in one transaction. Deletes the state of
     /// transforms that the checkpoint does not list.
     pub fn save(&self, checkpoint: &Checkpoint, deltas: &[Arc<StateDelta>]) -> Result<()> {
+        // A checkpoint must have the keys of all the batches that it covers.
+        let targets = self.targets.lock().clone();
+        targets.iter().try_for_each(Self::sync)?;
         self.write(|transaction| {
             for delta in deltas {
                 let name = format!("{STATE_PREFIX}{}", delta.transform);
@@ -132,8 +167,8 @@ impl Store {
                 }
             }
             backlog::trim(transaction, checkpoint.sequence())?;
-            put(transaction, "sequence", &checkpoint.sequence())?;
-            put(transaction, "checkpoint", checkpoint)
+            Self::put_in(transaction, "sequence", &checkpoint.sequence())?;
+            Self::put_in(transaction, "checkpoint", checkpoint)
         })
     }
 
@@ -174,7 +209,20 @@ impl Store {
     }
 
     pub fn put(&self, key: &str, value: &impl Serialize) -> Result<()> {
-        self.write(|transaction| put(transaction, key, value))
+        self.write(|transaction| Self::put_in(transaction, key, value))
+    }
+
+    /// Like `put`, as a part of a larger write.
+    pub fn put_in(transaction: &WriteTransaction, key: &str, value: &impl Serialize) -> Result<()> {
+        transaction.open_table(META)?.insert(key, serde_json::to_string(value)?.as_str())?;
+        Ok(())
+    }
+
+    /// Makes the unsynced writes durable.
+    pub fn sync(&self) -> Result<()> {
+        // Under the lock, so that a second caller cannot return before the first one's sync.
+        let _syncing = self.syncing.lock();
+        if self.is_unsynced.swap(false, Ordering::SeqCst) { self.write(|_| Ok(())) } else { Ok(()) }
     }
 
     pub(super) fn write(&self, fill: impl FnOnce(&WriteTransaction) -> Result<()>) -> Result<()> {
@@ -199,6 +247,8 @@ impl Store {
                 false => transaction.set_durability(Durability::None)?,
             }
             fill(&transaction)?;
+            // Only `sync` clears it, and does so first, so no write can be missed.
+            self.is_unsynced.fetch_or(!is_durable, Ordering::SeqCst);
             Ok(transaction.commit()?)
         };
         write().map_err(|error| {
@@ -217,11 +267,6 @@ impl Store {
     }
 }
 
-pub(super) fn put(transaction: &WriteTransaction, key: &str, value: &impl Serialize) -> Result<()> {
-    transaction.open_table(META)?.insert(key, serde_json::to_string(value)?.as_str())?;
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -232,9 +277,9 @@ mod tests {
         let refusal = || Store::open(folder.path()).err().unwrap().to_string();
         let store = Store::open(folder.path()).unwrap();
         assert!(refusal().contains("already running"));
-        store.put("format", &3).unwrap();
+        store.put("format", &4).unwrap();
         drop(store);
-        assert!(refusal().contains("format 3, from a newer cdc-run"));
+        assert!(refusal().contains("format 4, from a newer cdc-run"));
     }
 
     #[test]

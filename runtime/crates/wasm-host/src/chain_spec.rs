@@ -1,7 +1,7 @@
 //! Stores the transforms in the state folder, so that a run can continue with the same ones after a
 //! crash, even if their files have changed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 use cdc_core::config::{ConfigLocation, OnError, TableSelector};
@@ -53,14 +53,30 @@ pub fn to_spec(configs: &[TransformConfig]) -> Result<ChainSpec> {
     Ok(serde_json::to_value(configs.iter().map(spec).collect::<Vec<_>>())?)
 }
 
-/// Stores the files that [`pin`] names.
+/// Stores the files that [`to_spec`] names.
 pub fn archive(configs: &[TransformConfig], archive: &PluginArchive) -> Result<()> {
     files(configs).try_for_each(|file| archive.put(&file.sha256, &file.bytes))
 }
 
-/// Removes the archived files that `configs` does not use.
-pub fn prune(configs: &[TransformConfig], archive: &PluginArchive) -> Result<()> {
-    archive.retain(|name| files(configs).any(|file| file.sha256 == name))
+/// Removes the archived files that none of these chains uses.
+pub fn prune(specs: &[&ChainSpec], archive: &PluginArchive) -> Result<()> {
+    let mut used = BTreeSet::new();
+    for spec in specs {
+        for TransformSpec { plugin, files, .. } in Vec::deserialize(*spec)? {
+            used.extend(files.into_values());
+            if let PluginRef::Sha256(sha256) = plugin {
+                used.insert(sha256);
+            }
+        }
+    }
+    archive.retain(|name| used.contains(name))
+}
+
+/// The same for two lists of transforms that give the same output, whatever their limits are.
+pub fn behavior_of(configs: &[TransformConfig]) -> Result<ChainSpec> {
+    let without_limits =
+        |config: &TransformConfig| TransformConfig { limits: Limits::default(), ..config.clone() };
+    to_spec(&configs.iter().map(without_limits).collect::<Vec<_>>())
 }
 
 fn files(configs: &[TransformConfig]) -> impl Iterator<Item = &PluginFile> {
@@ -69,7 +85,7 @@ fn files(configs: &[TransformConfig]) -> impl Iterator<Item = &PluginFile> {
     })
 }
 
-/// The reverse of [`pin`]. Messages point at `location`.
+/// The reverse of [`to_spec`]. Messages point at `location`.
 pub fn from_spec(
     pinned: &ChainSpec,
     archive: &PluginArchive,

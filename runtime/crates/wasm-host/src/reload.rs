@@ -3,46 +3,60 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail, ensure};
-use cdc_core::RESYNC;
+
 use plugin_sdk::TableName;
 
 use crate::Chain;
 use crate::stage::Stage;
 
 impl Chain {
-    /// Refuses a change that the running chain's state or tables would not survive.
-    pub fn check_can_replace(&self, running: &Self) -> Result<()> {
+    /// Refuses a stateful transform for which the `earlier` chain's state would be wrong or incomplete.
+    pub fn check_state_fits(&self, earlier: &Self) -> Result<()> {
         for new in self.stateful() {
             let name = new.name();
-            let Some(old) = running.stateful().find(|old| old.name() == name) else {
-                bail!(
-                    "the transform {name} is new, and its state would lack all earlier rows. To add it, {RESYNC}"
-                );
+            let Some(old) = earlier.stateful().find(|old| old.name() == name) else {
+                bail!("the transform {name} is new, and its state would lack all earlier rows");
             };
             ensure!(
                 old.fingerprint() == new.fingerprint()
                     && new.needs_full.iter().all(|table| old.needs_full.contains(table)),
-                "the stored state of the transform {name} would be wrong for its new version. To \
-                 make that change, {RESYNC}"
+                "the stored state of the transform {name} would be wrong for its new version"
             );
         }
-        for name in running.stateful().map(Stage::name) {
-            // A typo must not delete state that only a new snapshot can rebuild.
+        Ok(())
+    }
+
+    /// Refuses a changed transform that makes a table disappear, as one does that waits for a
+    /// misspelt column which an earlier plugin might add.
+    pub fn check_loses_no_table(&self, running: &Self) -> Result<()> {
+        let lost = running.outputs.difference(&self.outputs);
+        for table in lost.filter(|_| self.outputs.is_subset(&running.outputs)) {
             ensure!(
-                self.stateful().any(|new| new.name() == name),
-                "the state of the transform {name} would be lost for good. If that is meant, \
-                 restart the pipeline"
-            );
-        }
-        // A table also disappears when a transform waits for a column that an earlier plugin might add.
-        if let Some(table) = running.outputs.difference(&self.outputs).next() {
-            ensure!(
-                !self.outputs.is_subset(&running.outputs),
+                !self.changed_from(running).any(|stage| stage.input_tables.contains(table)),
                 "{table} would no longer come out; a warning above may say why. If that is meant, \
                  restart the pipeline"
             );
         }
         Ok(())
+    }
+
+    /// Whether a changed plugin of the user's own makes keys, and so may now give them other values.
+    pub fn may_change_keys(&self, earlier: &Self) -> bool {
+        let mut changed = self.changed_from(earlier).chain(earlier.changed_from(self));
+        changed.any(|stage| stage.rekeys && !stage.is_stock())
+    }
+
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.stages.len() == other.stages.len()
+            && self.stages.iter().zip(&other.stages).all(|(ours, theirs)| ours.same_as(theirs))
+    }
+
+    pub fn keeps_state(&self) -> bool {
+        self.stateful().next().is_some()
+    }
+
+    fn changed_from<'c>(&'c self, other: &'c Self) -> impl Iterator<Item = &'c Stage> {
+        self.stages.iter().filter(|stage| !other.stages.iter().any(|old| old.same_as(stage)))
     }
 
     /// The output tables whose rows so far this chain might have written differently.

@@ -28,6 +28,8 @@ pub struct Stage {
     pub output_tables: BTreeSet<TableName>,
     pub input: StageInput,
     pub partitioning: StatePartitioning,
+    /// It gives some table other keys.
+    pub rekeys: bool,
     runner: Runner,
     on_error: OnError,
     key_netter: KeyNetter,
@@ -97,15 +99,18 @@ impl Stage {
         let may_depend_on_state =
             !upstream_changed && unchanged.is_some_and(|record| record.fingerprint.is_some());
         let try_shapes = |shapes: &[Shape]| {
-            let with = |state| output_shapes(&spec, shapes, &record.inferred, state, None);
+            let with = |state| trial_run(&spec, shapes, &record.inferred, state, None);
             match with(PluginState::for_host(store.clone(), "trial")) {
                 Err(_) if may_depend_on_state => with(PluginState::new(store.clone(), name)),
                 outputs => outputs,
             }
         };
-        tables.shapes = try_shapes(&tables.shapes).map_err(locate)?;
+        let (trial, shapes) = try_shapes(&tables.shapes).map_err(locate)?;
+        let rekeys = !trial.instance.sandbox().output.metadata.rekeyed.is_empty();
+        drop(trial);
+        tables.shapes = shapes;
         if !tables.initial_shapes.is_empty() {
-            tables.initial_shapes = try_shapes(&tables.initial_shapes).map_err(locate)?;
+            tables.initial_shapes = try_shapes(&tables.initial_shapes).map_err(locate)?.1;
         }
         tables.complete &= config.stock.is_some();
 
@@ -134,6 +139,7 @@ impl Stage {
             needs_full: needs_full.map(|(schema, table)| TableName::new(schema, table)).collect(),
             output_tables: &tables.names() - &passing,
             input_tables: takes,
+            rekeys,
             input,
             partitioning: runner.instance.sandbox().output.partitioning.clone(),
             runner,
@@ -295,7 +301,13 @@ impl Stage {
 
     /// Whether the two would give the same output.
     pub fn same_as(&self, other: &Self) -> bool {
-        self.record.same_as(&other.record)
+        let has_same_state = self.record.fingerprint == other.record.fingerprint
+            && (self.fingerprint().is_none() || self.name() == other.name());
+        has_same_state && self.record.same_as(&other.record)
+    }
+
+    pub fn is_stock(&self) -> bool {
+        self.record.stock.is_some()
     }
 
     pub fn record(&self) -> TransformRecord {

@@ -7,6 +7,7 @@ mod selector;
 mod variables;
 mod watched_files;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -48,6 +49,7 @@ pub struct PipelineSections<'t> {
     /// The folder that the file's paths are relative to.
     pub folder: PathBuf,
     pub state_dir: PathBuf,
+    pub backfills: bool,
     pub source: Section<'t>,
     pub transforms: Vec<Section<'t>>,
     pub sinks: Vec<Section<'t>>,
@@ -62,6 +64,8 @@ struct TopLevelKeys {
     name: Option<String>,
     /// Holds the checkpoint; by default `.cdc/<name>`.
     state_dir: Option<PathBuf>,
+    /// With `false`, an edit of the pipeline applies to later changes only.
+    backfill: Option<bool>,
 }
 
 /// `None` for a file larger than `limit`, of which no more is read.
@@ -86,14 +90,12 @@ impl PipelineText {
         Ok(Self { path: path.into(), toml: read_small_text(path)?, original_lines: None })
     }
 
-    /// Whether two pipeline files, both well formed, say the same outside `[[transform]]`.
-    pub fn same_but_for_transforms(&self, other: &Self) -> Result<bool> {
-        let rest = |text| {
-            let mut file = Section::parse(text)?;
-            file.take_tables("transform")?;
-            file.read::<toml::Table>()
-        };
-        Ok(rest(self)? == rest(other)?)
+    /// The top-level keys and sections in which two well-formed pipeline files differ.
+    pub fn differing_keys(&self, other: &Self) -> Result<BTreeSet<String>> {
+        let read = |text| Section::parse(text)?.read::<toml::Table>();
+        let (ours, theirs) = (read(self)?, read(other)?);
+        let keys = ours.keys().chain(theirs.keys());
+        Ok(keys.filter(|key| ours.get(*key) != theirs.get(*key)).cloned().collect())
     }
 }
 
@@ -104,7 +106,7 @@ impl<'t> PipelineSections<'t> {
         let (transforms, sinks) = (top.take_tables("transform")?, top.take_tables("sink")?);
         top.expand_variables(|_| true)?;
         let location = top.location().clone();
-        let TopLevelKeys { name, state_dir } = top.read()?;
+        let TopLevelKeys { name, state_dir, backfill } = top.read()?;
         let source = source.with_context(|| format!("{location}: there is no [source]"))?;
 
         let name =
@@ -117,6 +119,7 @@ impl<'t> PipelineSections<'t> {
         );
         let folder = path.parent().unwrap_or(path).to_owned();
         let state_dir = folder.join(state_dir.unwrap_or_else(|| Path::new(".cdc").join(&name)));
-        Ok(Self { name, folder, state_dir, source, transforms, sinks, http, location })
+        let backfills = backfill.unwrap_or(true);
+        Ok(Self { name, folder, state_dir, backfills, source, transforms, sinks, http, location })
     }
 }

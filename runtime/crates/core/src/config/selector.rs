@@ -1,8 +1,8 @@
 //! Matches tables against the patterns of a `tables` list.
 
 use anyhow::{Result, bail, ensure};
-use plugin_sdk::TableName;
 use plugin_sdk::names::TablePattern;
+use plugin_sdk::{TableMap, TableName};
 use tracing::warn;
 
 use super::{ConfigLocation, Section};
@@ -12,6 +12,8 @@ use super::{ConfigLocation, Section};
 pub struct TableSelector {
     included: Vec<TablePattern>,
     excluded: Vec<TablePattern>,
+    /// Where present, it takes no other table, whatever the patterns say.
+    only: Option<TableMap<()>>,
     /// The list as it was typed.
     pub text: String,
     location: ConfigLocation,
@@ -46,18 +48,28 @@ impl TableSelector {
         Self {
             included: Vec::new(),
             excluded: Vec::new(),
+            only: None,
             text: String::new(),
             location: location.clone(),
         }
     }
 
     pub fn takes_all(&self) -> bool {
-        self.included.is_empty() && self.excluded.is_empty()
+        self.included.is_empty() && self.excluded.is_empty() && self.only.is_none()
+    }
+
+    /// Leaves out every table but these.
+    pub fn restrict_to<'n>(&mut self, tables: impl IntoIterator<Item = &'n TableName>) {
+        let mut only = TableMap::default();
+        tables.into_iter().for_each(|name| _ = only.insert(name, ()));
+        self.only = Some(only);
     }
 
     pub fn takes(&self, schema: &str, table: &str) -> bool {
         let any = |patterns: &[TablePattern]| patterns.iter().any(|p| p.matches(schema, table));
-        (self.included.is_empty() || any(&self.included)) && !any(&self.excluded)
+        (self.included.is_empty() || any(&self.included))
+            && !any(&self.excluded)
+            && self.only.as_ref().is_none_or(|only| only.get(schema, table).is_some())
     }
 
     pub fn has(&self, name: &TableName) -> bool {

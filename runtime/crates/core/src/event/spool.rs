@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use plugin_sdk::{Event, Shape, compact};
+use plugin_sdk::{Event, Head, Op, Shape, compact};
 
 use crate::spill::{Block, SpillFile};
 
@@ -90,6 +90,21 @@ impl Spool {
     /// Leaves only the shape events.
     pub fn drop_changes(&mut self) -> Result<()> {
         *self = Self::of_shapes(&self.shapes, &self.folder)?;
+        Ok(())
+    }
+
+    /// Leaves only the events of the tables that `keeps` accepts, given a schema and a name.
+    pub fn retain_tables(&mut self, keeps: impl Fn(&str, &str) -> bool) -> Result<()> {
+        let all = self.take();
+        for piece in all.pieces() {
+            for line in compact::lines(&piece?) {
+                match Head::parse(line)? {
+                    head if !keeps(&head.schema, &head.table) => {}
+                    Head { op: Op::Shape, .. } => self.push_shape(&Event::parse(line)?)?,
+                    _ => self.push_line(line)?,
+                }
+            }
+        }
         Ok(())
     }
 

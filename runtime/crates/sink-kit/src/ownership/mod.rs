@@ -247,19 +247,27 @@ impl Ownership {
         self.up_to_date_targets().map(drop)
     }
 
-    /// After a resync, records the rows that `for_each_row` yields as the pipeline's. If the policy
-    /// keeps deleted rows, the keys stored so far stay too.
-    pub fn adopt(
-        &self,
-        shape: &Shape,
-        for_each_row: impl FnOnce(&mut dyn FnMut(&Row) -> Result<()>) -> Result<()>,
-    ) -> Result<()> {
-        match self.up_to_date_targets()?.get_mut(&shape.name.schema, &shape.name.table) {
-            Some(Some(tracked)) => {
-                tracked.keys.replace((shape, self.policy.keeps_deleted_rows()), for_each_row)
+    /// The keys that the sink has written to the table's target, unless it keeps none.
+    pub fn written_keys(&self, table: &TableName) -> Result<Option<WrittenKeys>> {
+        Ok(self.tracked(table)?.map(|tracked| tracked.keys))
+    }
+
+    /// After a repair, makes these the keys of all the pipeline's rows in the table's target. With
+    /// None, the keys stored so far are.
+    pub fn complete_keys(&self, table: &TableName, keys: Option<&WrittenKeys>) -> Result<()> {
+        match (self.up_to_date_targets()?.get_mut(&table.schema, &table.table), keys) {
+            (Some(Some(tracked)), Some(keys)) => tracked.keys.replace_with(keys),
+            (Some(Some(tracked)), None) => {
+                tracked.keys.record.is_complete = true;
+                tracked.keys.save()
             }
             _ => Ok(()),
         }
+    }
+
+    /// How many rows the sink has a record of writing to this target.
+    pub fn count_written(&self, target: &str) -> Result<u64> {
+        WrittenKeys::find(&self.store, &self.sink, target)?.map_or(Ok(0), |keys| keys.count())
     }
 
     /// Whether the sink has written the row's key to the table's target.

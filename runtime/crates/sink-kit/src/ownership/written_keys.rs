@@ -29,7 +29,7 @@ pub struct WrittenKeys {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct WrittenKeysRecord {
     pub current: KeyList,
-    /// The lists from before the table's key changed. They stay until a resync has removed their
+    /// The lists from before the table's key changed. They stay until a backfill has removed their
     /// rows.
     pub former: Vec<KeyList>,
     /// Whether every row that is not listed is known to belong to another writer.
@@ -53,7 +53,7 @@ pub struct KeyLookup(Option<ReadOnlyTable<&'static [u8], &'static [u8]>>);
 
 impl WrittenKeys {
     pub fn find(store: &Store, sink: &str, target: &str) -> Result<Option<Self>> {
-        let entry = entry_name(sink, target)?;
+        let (store, entry) = (store.targets()?, entry_name(sink, target)?);
         Ok(store.get(&entry)?.flatten().map(|record| Self { store: store.clone(), entry, record }))
     }
 
@@ -65,7 +65,7 @@ impl WrittenKeys {
             is_complete: true,
             guarded_from: None,
         };
-        Ok(Self { store: store.clone(), entry: entry_name(sink, target)?, record })
+        Ok(Self { store: store.targets()?, entry: entry_name(sink, target)?, record })
     }
 
     /// Makes the record and all keys durable.
@@ -164,30 +164,37 @@ impl WrittenKeys {
         })
     }
 
-    /// Replaces all keys with those that `for_each_row` yields, or adds them if `keeps_others` is
-    /// set.
-    pub fn replace(
-        &mut self,
-        (shape, keeps_others): (&Shape, bool),
-        for_each_row: impl FnOnce(&mut dyn FnMut(&Row) -> Result<()>) -> Result<()>,
-    ) -> Result<()> {
-        let mut obsolete = Vec::new();
-        if !keeps_others {
-            obsolete = std::mem::take(&mut self.record.former);
-            obsolete.push(std::mem::replace(&mut self.record.current, KeyList::new(shape)));
-        }
+    /// An empty list beside the current one, which can [take its place](Self::replace_with). Its
+    /// name is fixed, so one that a crash has left is reused.
+    pub fn successor(&self, shape: &Shape) -> Result<Self> {
+        let list = KeyList { name: format!("{}/next", self.entry), shape: key_shape(shape) };
+        self.delete_lists(std::slice::from_ref(&list))?;
+        let mut successor = self.clone();
+        successor.record.current = list;
+        Ok(successor)
+    }
+
+    pub fn replace_with(&mut self, successor: &Self) -> Result<()> {
+        let (next, mut record) = (&successor.record.current, self.record.clone());
+        let mut obsolete = std::mem::take(&mut record.former);
+        obsolete.push(std::mem::replace(&mut record.current, KeyList::new(&next.shape)));
+        record.is_complete = true;
         self.store.write_unsynced(|transaction| {
-            let (mut table, mut key) =
-                (transaction.open_table(self.record.current.table())?, String::new());
-            for_each_row(&mut |row| {
-                key.clear();
-                self.encode(row, &mut key)?;
-                Ok(table.insert(key.as_bytes(), &[][..]).map(drop)?)
-            })
+            transaction
+                .rename_table(transaction.open_table(next.table())?, record.current.table())?;
+            Store::put_in(transaction, &self.entry, &record)
         })?;
-        self.record.is_complete = true;
-        self.save()?;
-        self.delete_lists(&obsolete)
+        self.record = record;
+        self.delete_lists(&obsolete)?;
+        self.store.sync()
+    }
+
+    /// How many keys all its lists have.
+    pub fn count(&self) -> Result<u64> {
+        let lists = self.record.former.iter().chain([&self.record.current]);
+        lists
+            .map(|list| Ok(self.store.table(list.table())?.map_or(Ok(0), |keys| keys.len())?))
+            .sum()
     }
 
     /// Reads the keys of the current list or a former one, in pages.

@@ -24,6 +24,17 @@ pub fn render(part: Sql<'_>) -> String {
         Sql::RenameTable { old, new } => {
             format!("RENAME TABLE {} TO {}", quote_table(old), quote_table(new))
         }
+        Sql::CreateTableLike { table, like } => format!("CREATE TABLE {table} LIKE {like}"),
+        Sql::ReplaceTable { target, staging, retired } => {
+            let [target, staging, retired] = [target, staging, retired].map(quote_table);
+            format!("RENAME TABLE {target} TO {retired}, {staging} TO {target}")
+        }
+        Sql::ListForeignKeys => {
+            "SELECT CONSTRAINT_NAME FROM information_schema.REFERENTIAL_CONSTRAINTS \
+             WHERE (CONSTRAINT_SCHEMA = ? AND TABLE_NAME = ?) \
+             OR (UNIQUE_CONSTRAINT_SCHEMA = ? AND REFERENCED_TABLE_NAME = ?)"
+                .into()
+        }
         Sql::DropTrigger { table, trigger } => {
             format!("DROP TRIGGER {}.{trigger}", quote_identifier(&table.schema))
         }

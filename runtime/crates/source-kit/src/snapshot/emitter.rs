@@ -65,6 +65,12 @@ impl<'b, P: LogPosition, S: TableState> Emitter<'b, P, S> {
         Ok(())
     }
 
+    /// Ends a batch, even one that has only a new position.
+    pub fn flush_position(&mut self) -> Result<()> {
+        self.sent = None;
+        self.flush()
+    }
+
     pub fn flush_if_full(&mut self, at_commit: bool) -> Result<()> {
         if self.batcher.is_full(at_commit) { self.flush() } else { Ok(()) }
     }

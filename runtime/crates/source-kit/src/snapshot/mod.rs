@@ -16,7 +16,8 @@ use plugin_sdk::TableName;
 pub use self::driver::{Readiness, RoundOutcome, SnapshotSource, run, truncate_if_pending};
 pub use self::emitter::{Emitter, LogPosition};
 pub use self::readers::{ChunkReader, RowSender};
-pub use self::table_states::{SnapshotProgress, TableState, TableStates, notes_to_copy_again};
+pub(crate) use self::table_states::FORMER_SHAPE_PREFIX;
+pub use self::table_states::{SnapshotProgress, TableState, TableStates};
 
 /// This takes seconds to read, so a chunk is done long before the server drops its undo.
 const DEFAULT_CHUNK_ROWS: u32 = 100_000;

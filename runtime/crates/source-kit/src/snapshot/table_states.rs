@@ -11,9 +11,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Batcher;
+use crate::reset::RESET_PREFIX;
 
 /// Begins the key of the note with a table's former shape.
-const FORMER_SHAPE_PREFIX: &str = "former/";
+pub(crate) const FORMER_SHAPE_PREFIX: &str = "former/";
 
 /// How far a table's snapshot has got. The default has yet to begin.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -64,7 +65,7 @@ impl<S: TableState> TableStates<S> {
         let (captured, removed, former_shapes, dirty) = Default::default();
         let mut tables = Self { captured, removed, former_shapes, dirty };
         let damaged = || format!("the state folder is damaged, or is another source's; {RESYNC}");
-        for (key, value) in notes {
+        for (key, value) in notes.iter().filter(|(key, _)| !key.starts_with(RESET_PREFIX)) {
             if key.starts_with(FORMER_SHAPE_PREFIX) {
                 let shape: Option<Shape> = serde_json::from_str(value).with_context(damaged)?;
                 tables.former_shapes.extend(shape.map(|shape| (shape.name.clone(), Some(shape))));
@@ -216,9 +217,4 @@ impl<S: TableState> TableStates<S> {
         }
         Ok(())
     }
-}
-
-/// The notes that make a source read these tables as if they were new, behind a truncate.
-pub fn notes_to_copy_again(tables: &BTreeSet<TableName>) -> Result<SourceNotes> {
-    tables.iter().map(|name| Ok((serde_json::to_string(name)?, "null".into()))).collect()
 }

@@ -61,6 +61,8 @@ pub struct MysqlStream<'b> {
     round_changes: Option<RoundChanges>,
     /// Where a run with `--once` ends.
     stop_at: Option<FileOffset>,
+    /// As [`SourceOptions::until`](cdc_source_kit::SourceOptions::until), while it lies ahead.
+    until: Option<BinlogPosition>,
     started_at: Timestamp,
     is_finished: bool,
     tables_wait_until: Instant,
@@ -71,7 +73,12 @@ pub struct MysqlStream<'b> {
 }
 
 impl<'b> MysqlStream<'b> {
-    pub(super) fn new(source: MysqlSource, batcher: &'b mut Batcher, once: bool) -> Self {
+    pub(super) fn new(
+        source: MysqlSource,
+        batcher: &'b mut Batcher,
+        once: bool,
+        until: Option<BinlogPosition>,
+    ) -> Self {
         let MysqlSource {
             client, writer, table_states, catalog_tables, opened_at, position, ..
         } = source;
@@ -84,6 +91,7 @@ impl<'b> MysqlStream<'b> {
             reader,
             layouts,
             stop_at: once.then(|| opened_at.clone()),
+            until,
             catalog_reads: PendingCatalogReads::new(catalog_tables, opened_at),
             unexplained_changes,
             denied: BTreeSet::new(),
@@ -133,6 +141,29 @@ impl<'b> MysqlStream<'b> {
     fn has_reached(&self, target: &FileOffset) -> bool {
         let location = self.emitter.position.location.as_ref().filter(|_| self.reader.is_some());
         location.is_some_and(|location| location.has_reached(target))
+    }
+
+    /// Ends the run if it stands exactly at `until`, with no table half copied or half altered.
+    fn finish_at_until(&mut self) {
+        let Emitter { position, tables, .. } = &mut self.emitter;
+        let Some(here) = position.location.as_ref().filter(|_| position.partial.is_none()) else {
+            return;
+        };
+        let is_reached =
+            |until: &mut BinlogPosition| until.location.iter().all(|goal| here.has_reached(goal));
+        let Some(until) = self.until.take_if(is_reached) else { return };
+        let is_settled = |state: &MysqlTableState| {
+            state.snapshot.is_none()
+                && state.alterations.is_empty()
+                && state.moved_from.is_none()
+                && !state.owes_truncate
+        };
+        if until.server == position.server
+            && until.location.as_ref().is_some_and(|goal| goal.has_reached(here))
+            && tables.captured().values().all(is_settled)
+        {
+            (*position, self.is_finished) = (until, true);
+        }
     }
 
     fn stream_to(&mut self, target: &FileOffset) -> Result<()> {

@@ -35,6 +35,10 @@ impl<'b> SnapshotSource<'b> for MysqlStream<'b> {
     }
 
     fn prepare_round(&mut self) -> Result<bool> {
+        self.finish_at_until();
+        if self.is_finished {
+            return Ok(false);
+        }
         if Instant::now() >= self.retention_due {
             self.retention_due = Instant::now() + RETENTION_INTERVAL;
             let session = &mut self.client.session;
@@ -113,7 +117,7 @@ impl<'b> SnapshotSource<'b> for MysqlStream<'b> {
 
     fn read_log(&mut self, round: RoundOutcome) -> Result<()> {
         // The next round reads the binlog itself.
-        if round != RoundOutcome::Idle {
+        if round != RoundOutcome::Idle || self.is_finished {
             return self.emitter.flush();
         }
         if self.can_read_tables {

@@ -100,6 +100,10 @@ impl Source for LiveSource {
         false
     }
 
+    fn skips_snapshot(&self) -> bool {
+        !matches!(self.components.settings.start, StartMode::Snapshot)
+    }
+
     fn seek(&mut self, stored: &Position) -> Result<Vec<Shape>> {
         let position = RedoPosition::deserialize(stored)
             .with_context(|| format!("the position is damaged; {RESYNC}"))?;
@@ -178,6 +182,7 @@ impl LiveSource {
             source_options.full_rows.clone(),
             end,
         );
+        stream.until = source_options.until.as_ref().map(RedoPosition::deserialize).transpose()?;
         stream.poll_catalog()?;
         stream.run()
     }

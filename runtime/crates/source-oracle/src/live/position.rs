@@ -64,9 +64,23 @@ struct PassProgress {
 
 /// Describes a position for people. Returns `None` for another source's position.
 pub fn describe(position: &Position) -> Option<String> {
-    let RedoPosition { start, delivered_cursors, .. } = RedoPosition::deserialize(position).ok()?;
-    let reached = delivered_cursors.iter().map(|cursor| cursor.scn).fold(start, u64::max);
-    Some(format!("SCN {reached}, with redo needed from {start}"))
+    let position = RedoPosition::deserialize(position).ok()?;
+    Some(format!("SCN {}, with redo needed from {}", position.highest_scn(), position.start))
+}
+
+impl RedoPosition {
+    pub fn highest_scn(&self) -> u64 {
+        self.delivered_cursors.iter().map(|cursor| cursor.scn).fold(self.start, u64::max)
+    }
+
+    pub fn has_delivered(&self, commit: &FetchedRow) -> bool {
+        let covers = |cursor: &RedoCursor| cursor.covers(commit.scn, commit.thread, commit.rs_id);
+        self.delivered_cursors.iter().any(covers)
+            || self
+                .delivered_commits
+                .iter()
+                .any(|(scn, xid)| *scn == commit.scn && xid == commit.xid)
+    }
 }
 
 impl LogPosition for PositionTracker {
@@ -89,14 +103,6 @@ impl LogPosition for PositionTracker {
 impl PositionTracker {
     pub fn new(stored: RedoPosition) -> Self {
         Self { stored, pass: None }
-    }
-
-    pub fn has_delivered(&self, commit: &FetchedRow) -> bool {
-        let RedoPosition { delivered_cursors, delivered_commits, .. } = &self.stored;
-        delivered_cursors
-            .iter()
-            .any(|cursor| cursor.covers(commit.scn, commit.thread, commit.rs_id))
-            || delivered_commits.iter().any(|(scn, xid)| *scn == commit.scn && xid == commit.xid)
     }
 
     pub fn begin_pass(&mut self, cursor: RedoCursor, lowest_commits: Vec<(u64, u64)>) {

@@ -21,7 +21,7 @@ use super::cursor::RedoCursor;
 use super::fetched_row::FetchedRow;
 use super::miner::{MinedPass, PassRequest};
 use super::orphans::Orphans;
-use super::position::PositionTracker;
+use super::position::{PositionTracker, RedoPosition};
 use super::recorder::Recorder;
 use super::snapshot::SnapshotState;
 use super::table_state::{OracleTableState, is_after_cut};
@@ -66,6 +66,8 @@ pub struct RedoStream<'o> {
     /// The XIDs that any table's state lists as `unmined`.
     pub(super) unmined: HashSet<String>,
     end: StreamEnd,
+    /// As [`SourceOptions::until`](cdc_source_kit::SourceOptions::until), while it can still be met.
+    pub(super) until: Option<RedoPosition>,
     pub(super) has_reached_end: bool,
     pause: Duration,
     next_pass: Instant,
@@ -91,6 +93,7 @@ impl<'o> RedoStream<'o> {
             emitter,
             recorder,
             end,
+            until: None,
             has_reached_end: false,
             next_pass: Instant::now(),
             snapshots,
@@ -120,12 +123,16 @@ impl<'o> RedoStream<'o> {
         shutdown.sleep(self.next_pass.saturating_duration_since(Instant::now()))?;
         let (began, limit) =
             (Instant::now(), if let StreamEnd::At(scn) = self.end { scn } else { u64::MAX });
+        let limit = self.until.as_ref().map_or(limit, RedoPosition::highest_scn);
         let is_behind = self.pass(limit)?;
         let pause = self.pause.max((began.elapsed() / 2).min(LONGEST_PAUSE));
         self.next_pass = Instant::now() + if is_behind { Duration::ZERO } else { pause };
         self.check_catalog(began)?;
         self.emitter.flush()?;
         self.report_status((!is_behind).then_some(began));
+        if self.until.is_some() {
+            return self.finish_at_until(limit);
+        }
         let goal = match self.end {
             StreamEnd::Never => return Ok(()),
             StreamEnd::CaughtUp(scn) => scn.max(self.snapshots.latest_scn),
@@ -135,6 +142,17 @@ impl<'o> RedoStream<'o> {
             || self.emitter.position.stored.start > limit;
         self.has_reached_end = is_at_goal && !self.emitter.tables.is_snapshotting();
         Ok(())
+    }
+
+    /// Ends the run once it has mined up to `scn`, unless it has had to copy a table.
+    fn finish_at_until(&mut self, scn: u64) -> Result<()> {
+        self.until
+            .take_if(|_| self.snapshots.latest_scn > 0 || self.emitter.tables.is_snapshotting());
+        let is_reached = self.reached.is_some_and(|reached| reached >= scn)
+            || self.emitter.position.stored.start > scn;
+        let Some(until) = self.until.take_if(|_| is_reached) else { return Ok(()) };
+        (self.emitter.position, self.has_reached_end) = (PositionTracker::new(until), true);
+        self.emitter.flush_position()
     }
 
     /// `caught_up` is when the last pass began, if it read to the end of the redo.
@@ -262,7 +280,7 @@ impl<'o> RedoStream<'o> {
     fn commit(&mut self, number: u64, row: &FetchedRow) -> Result<()> {
         let xid = Xid::parse(row.xid)?;
         let pending_ddl = self.pending_ddl.remove(&xid).unwrap_or_default();
-        if self.emitter.position.has_delivered(row) {
+        if self.emitter.position.stored.has_delivered(row) {
             self.components.decoder.assembler.feed(row.without_sql())?;
             self.emitter.position.commit_done(number, row);
             return Ok(());
@@ -273,6 +291,8 @@ impl<'o> RedoStream<'o> {
             xid.to_hex(),
             row.scn
         );
+        // Its redo was written too late for the other run.
+        self.until.take_if(|until| !until.has_delivered(row));
         self.follow_unmined(row)?;
         let mut statements = Vec::new();
         for ddl in &pending_ddl {

@@ -38,7 +38,7 @@ impl RowWriter<'_> {
     }
 
     pub fn put(&mut self, row: &Row) -> Result<()> {
-        let mut name = self.name_of(row)?;
+        let mut name = name_of(self.shape, row)?;
         if self.shape.key.is_empty() {
             *self.serial += 1;
             write!(name, "{}", self.serial)?;
@@ -65,7 +65,7 @@ impl RowWriter<'_> {
     }
 
     fn remove(&mut self, row: &Row) -> Result<Option<String>> {
-        let (shape, mut name) = (self.shape, self.name_of(row)?);
+        let (shape, mut name) = (self.shape, name_of(self.shape, row)?);
         if shape.key.is_empty() {
             // One that lacks a column has another name, and must be sought among all.
             let prefix = if first_missing_column(shape, row).is_some() { "" } else { &name };
@@ -84,20 +84,18 @@ impl RowWriter<'_> {
         }
         Ok(self.rows.remove(&*name)?.map(|json| json.value().into()))
     }
+}
 
-    /// For a keyless table, what the names of all equal rows begin with.
-    fn name_of(&self, row: &Row) -> Result<String> {
-        let shape = self.shape;
-        if !shape.key.is_empty() {
-            return shape.key_of(row);
-        }
-        let identifying = shape.columns.iter().filter(|column| !column.volatile);
-        let values = identifying
-            .filter_map(|column| row.exact(&column.name))
-            .filter(|value| !value.is_null());
-        let text = values.map(|value| value.canonical()).collect::<Vec<_>>().join("\n");
-        Ok(format!("{:032x}", xxh3_128(text.as_bytes())))
+/// The row's name in the store. For a keyless table, what the names of all equal rows begin with.
+pub fn name_of(shape: &Shape, row: &Row) -> Result<String> {
+    if !shape.key.is_empty() {
+        return shape.key_of(row);
     }
+    let identifying = shape.columns.iter().filter(|column| !column.volatile);
+    let values =
+        identifying.filter_map(|column| row.exact(&column.name)).filter(|value| !value.is_null());
+    let text = values.map(|value| value.canonical()).collect::<Vec<_>>().join("\n");
+    Ok(format!("{:032x}", xxh3_128(text.as_bytes())))
 }
 
 fn has_all(row: &Row, values: &Row, shape: &Shape) -> bool {

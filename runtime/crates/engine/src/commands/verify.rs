@@ -1,27 +1,29 @@
-//! Reports where the targets differ from a reference run's expected rows, and changes nothing.
+//! `cdc-run verify`: reports where the targets differ from the expected rows, and changes nothing.
 //!
 //! A target stands somewhere between the live checkpoint and the present. So a copy of the live
 //! state is run from the one to the other, and a row that this changes is in flight.
 
 use std::fmt::Write;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
 use cdc_core::event::{Spool, TableShapes};
-use cdc_core::stdout;
+use cdc_core::{RunContext, stdout};
 use cdc_sink_kit::compaction::first_missing_column;
 use cdc_sink_kit::{Delivery, Route, Sink};
-use cdc_store::Store;
+use cdc_store::{ResyncRequest, Store};
 use parking_lot::Mutex;
 use plugin_sdk::{Event, Op};
 use tracing::{info, warn};
 
-use super::compare::{Comparison, Difference, Differences};
-use super::reference::ReferenceRun;
-use super::{Resync, reference};
+use super::session::{Session, TakeOver};
+use crate::backfill::compare::{Comparison, Difference, Differences};
+use crate::backfill::{Scope, run_into};
 use crate::definition::Start;
-use crate::{Failure, control};
+use crate::options::Role;
+use crate::{Definition, Failure, control};
 
 /// For each table of each sink.
 const SHOWN: u64 = 20;
@@ -35,9 +37,59 @@ pub struct Summary {
     pub is_partial: bool,
 }
 
-pub fn report(resync: &Resync, reference: &ReferenceRun) -> Result<Summary, Failure> {
+pub fn verify(
+    definition: &Definition,
+    replay: Option<PathBuf>,
+    repairs: bool,
+    take_over: Option<TakeOver>,
+    run: RunContext,
+) -> Result<(), Failure> {
+    if take_over.is_some() && !repairs {
+        return Err(Failure::Config(anyhow!("--take-over goes with --repair")));
+    }
+    let session = Session::start(definition, replay, take_over, run)?;
+    if !session.assembler.sinks()?.iter().any(|(route, _)| route.has_targets()) {
+        return Err(Failure::Config(anyhow!("no sink of this pipeline keeps rows to verify")));
+    }
+    let Summary { differing, foreign, is_partial } = report(&session)?;
+    let repair = || {
+        session.clear_scratch();
+        session.resync(ResyncRequest { is_for_all_tables: true, ..ResyncRequest::default() })
+    };
+    let fault = match differing {
+        _ if session.take_over.is_some() && !session.is_shared => return repair(),
+        0 if !is_partial => return Ok(()),
+        _ if repairs && session.is_shared => return session.repair_shared(),
+        _ if repairs => return repair(),
+        0 => {
+            return Err(anyhow!(
+                "not every table was judged. Verify again once the pipeline has caught up"
+            )
+            .into());
+        }
+        1 => "1 row differs".into(),
+        _ => format!("{differing} rows differ"),
+    };
+    let hint = match session.tables_with_dead_letters()?.is_empty() {
+        false => "; dead letters may be the cause",
+        true if session.is_shared => ", counting those that the workers are yet to write",
+        true => "",
+    };
+    let flag = match foreign {
+        0 => String::new(),
+        _ => format!(
+            ". This pipeline has no record of writing {foreign} of the extra rows; to remove those too, \
+             add --take-over"
+        ),
+    };
+    Err(anyhow!("{fault}{hint}. To repair that, run this with --repair{flag}").into())
+}
+
+pub fn report(session: &Session) -> Result<Summary, Failure> {
+    let (generation, executor) =
+        (session.read_source(Scope::everything(), None)?, &session.assembler.executor);
     // One worker's state says nothing of where the others stand.
-    let live = (!resync.is_shared).then(|| control::copy_store(&resync.folder)).transpose();
+    let live = (!session.is_shared).then(|| control::copy_store(&session.folder)).transpose();
     let is_running = matches!(live, Ok(Some((_, true))));
     let live = live.and_then(|live| match live {
         Some((store, _)) => {
@@ -45,17 +97,16 @@ pub fn report(resync: &Resync, reference: &ReferenceRun) -> Result<Summary, Fail
         }
         None => Ok(None),
     });
-    reference.catch_up(resync)?;
-    let assembly = resync.assemble(reference.store.clone(), Start::WithSnapshot)?;
-    let (expected, mut compared) = (reference.expected(), Vec::new());
+    generation.catch_up(generation.assemble(&session.assembler)?)?;
+    let (assembly, mut compared) = (generation.assemble(&session.assembler)?, Vec::new());
+    let tables = generation.expected.lock().snapshots()?;
     let written = live.as_ref().ok().cloned().flatten();
-    let owner = resync.owner(written.as_ref());
+    let owner = session.owner(written.as_ref());
     for (route, sink) in assembly.router.routes().iter().zip(&assembly.sinks) {
-        for table in expected.tables.values().filter(|table| route.stores(&table.shape.name)) {
+        for table in tables.iter().filter(|table| route.stores(&table.shape.name)) {
             let compare = || {
-                let mut comparison =
-                    owner.comparison((&expected, table), (route, &**sink), &resync.executor)?;
-                let differences = comparison.compare(&resync.scratch, &resync.executor)?;
+                let mut comparison = owner.comparison(table, (route, &**sink), executor)?;
+                let differences = comparison.compare(executor, &|| ())?;
                 let mut text = String::new();
                 summarize(&mut text, route, &comparison, &differences, 0)?;
                 anyhow::Ok((
@@ -67,10 +118,10 @@ pub fn report(resync: &Resync, reference: &ReferenceRun) -> Result<Summary, Fail
         }
     }
 
-    let in_flight_events = Arc::new(Mutex::new(Spool::new(resync.scratch.as_path().into())));
+    let in_flight_events = Arc::new(Mutex::new(Spool::new(session.scratch.as_path().into())));
     if compared.iter().any(|(_, differing)| differing.is_some())
         && let Err(Failure::Run(error) | Failure::Config(error)) =
-            record_in_flight(resync, live, &in_flight_events)
+            record_in_flight(session, live, &in_flight_events)
     {
         warn!(
             "the pipeline cannot go on from its checkpoint, so rows that wait for that count too: {error:#}"
@@ -104,15 +155,15 @@ pub fn report(resync: &Resync, reference: &ReferenceRun) -> Result<Summary, Fail
 }
 
 fn record_in_flight(
-    resync: &Resync,
+    session: &Session,
     live: Result<Option<Store>>,
     in_flight_events: &Arc<Mutex<Spool>>,
 ) -> Result<(), Failure> {
     let Some(live) = live? else { return Ok(()) };
     info!("looking for the rows that are in flight");
-    Ok(reference::run_into(
-        resync.assemble(live, Start::AsConfigured)?,
-        EventRecorder(in_flight_events.clone()),
+    Ok(run_into(
+        session.assembler.assemble(live, Start::AsConfigured, Role::Reference)?,
+        Box::new(EventRecorder(in_flight_events.clone())),
     )?)
 }
 
@@ -123,7 +174,7 @@ fn exclude_in_flight(
     in_flight_events: &Spool,
 ) -> Result<bool> {
     let (shape, mut is_emptied, mut is_undecidable) = (&comparison.table.shape, false, false);
-    differences.pick(false, |exclude_in_flight| {
+    differences.exclude(|exclude_in_flight| {
         for piece in in_flight_events.pieces() {
             for event in piece?.split_terminator('\n').map(Event::parse) {
                 let event = event?;
@@ -166,9 +217,8 @@ fn summarize(
     in_flight: u64,
 ) -> Result<u64> {
     let (mut counts, mut foreign, mut lines) = ([0_u64; 3], 0, String::new());
-    let expected_row =
-        |name: &str| comparison.comparable_row(&comparison.expected.row(comparison.table, name)?);
-    let mut list = |difference| {
+    let expected_row = |name: &str| comparison.comparable_row(&comparison.table.row(name)?);
+    let mut list = |_, difference| {
         foreign += u64::from(matches!(difference, Difference::Foreign(_)));
         counts[match difference {
             Difference::Missing(_) => 0,

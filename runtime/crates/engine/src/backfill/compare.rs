@@ -1,17 +1,15 @@
 //! Finds where a target differs from the expected rows. All that grows with the table is on disk.
 
-use std::path::Path;
-
 use anyhow::Result;
 use cdc_sink_kit::reader::key_text;
 use cdc_sink_kit::{ComparableRow, Policy, TargetReader};
 use cdc_store::Store;
 use plugin_sdk::{Event, Row};
-use redb::{ReadableTable, TableDefinition};
+use redb::{ReadableTable, ReadableTableMetadata, TableDefinition};
 use tempfile::TempDir;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::expected::{ExpectedRows, ExpectedTable};
+use super::expected::TableSnapshot;
 use super::owned::Owned;
 use crate::executor::Executor;
 
@@ -20,9 +18,7 @@ const EXPECTED: TableDefinition<(&[u8], &str), u128> = TableDefinition::new("awa
 /// The sort keys of the keys that the pipeline has written, and no longer gives.
 const WRITTEN: TableDefinition<&[u8], ()> = TableDefinition::new("written");
 /// By its sort key and a number, each `Difference` as JSON.
-type List = TableDefinition<'static, (&'static [u8], u64), &'static str>;
-const FOUND: List = TableDefinition::new("found");
-const PICKED: List = TableDefinition::new("picked");
+const FOUND: TableDefinition<(&[u8], u64), &str> = TableDefinition::new("found");
 /// How much of a key orders it. That of a keyless table is its whole row.
 const ORDERED_BYTES: usize = 64;
 
@@ -38,8 +34,9 @@ pub enum Difference {
 
 pub struct Differences {
     store: Store,
-    list: List,
     pub count: u64,
+    /// How many of them are [`Difference::Extra`].
+    pub extra: u64,
     /// How many rows the target should have.
     pub rows: u64,
     /// How many it has beside them that are taken for other pipelines', and so are no difference.
@@ -49,8 +46,7 @@ pub struct Differences {
 
 /// One table of one sink.
 pub struct Comparison<'s> {
-    pub expected: &'s ExpectedRows,
-    pub table: &'s ExpectedTable,
+    pub table: &'s TableSnapshot,
     pub policy: &'s Policy,
     /// None where the target is missing.
     pub reader: Option<Box<dyn TargetReader>>,
@@ -79,23 +75,27 @@ impl Comparison<'_> {
             .try_for_each(|row| visit(&self.comparable_row(&row.to_json())?.key))
     }
 
-    /// `scratch` takes the files.
-    pub fn compare(&mut self, scratch: &Path, executor: &Executor) -> Result<Differences> {
-        let folder = tempfile::tempdir_in(scratch)?;
-        let (store, (mut count, mut rows, mut others)) = (Store::open(folder.path())?, (0, 0, 0));
+    /// `on_row` is called for each expected row, and then for each of the target's.
+    pub fn compare(&mut self, executor: &Executor, on_row: &dyn Fn()) -> Result<Differences> {
+        let folder = tempfile::tempdir_in(&self.table.folder)?;
+        let next_row = || executor.run.shutdown.check().map(|()| on_row());
+        let (store, (mut count, mut extra, mut rows, mut others)) =
+            (Store::open(folder.path())?, (0, 0, 0, 0));
         let marks = self.as_stored(&self.policy.soft_delete_values)?;
         let scope =
             self.policy.owned_scope.as_ref().map(|scope| self.as_stored(scope)).transpose()?;
         store.write_unsynced(|transaction| {
             let (mut unmatched, mut found) =
                 (transaction.open_table(EXPECTED)?, transaction.open_table(FOUND)?);
-            self.expected.each(self.table, |name, json| {
+            self.table.each(|name, json| {
+                next_row()?;
                 let ComparableRow { key, row } = self.comparable_row(json)?;
                 rows += 1;
                 Ok(unmatched.insert((&*sort_key(&key), name), digest(&row)).map(drop)?)
             })?;
             let mut written = transaction.open_table(WRITTEN)?;
             self.owned.each_key(|key| {
+                executor.run.shutdown.check()?;
                 let key = &*sort_key(key);
                 if first_unmatched(&unmatched, key)?.is_none() {
                     written.insert(key, ())?;
@@ -104,12 +104,14 @@ impl Comparison<'_> {
             })?;
             let mut record = |key: &[u8], difference: Difference| {
                 count += 1;
+                extra += u64::from(matches!(difference, Difference::Extra(_)));
                 anyhow::Ok(
                     found.insert((key, count), &*serde_json::to_string(&difference)?).map(drop)?,
                 )
             };
             let keeps_deleted_rows = self.policy.keeps_unflagged_rows();
             let mut match_row = |actual: ComparableRow| {
+                next_row()?;
                 let key = &*sort_key(&actual.key);
                 let Some((name, row)) = first_unmatched(&unmatched, key)? else {
                     let is_in_scope = scope.as_ref().is_none_or(|scope| has_values(&actual, scope));
@@ -141,7 +143,7 @@ impl Comparison<'_> {
                 record(stored.value().0, Difference::Missing(stored.value().1.into()))
             })
         })?;
-        Ok(Differences { store, list: FOUND, count, rows, others, _folder: folder })
+        Ok(Differences { store, count, extra, rows, others, _folder: folder })
     }
 
     /// Some columns' values as the target holds them.
@@ -158,35 +160,30 @@ impl Comparison<'_> {
 }
 
 impl Differences {
-    pub fn each(&self, mut visit: impl FnMut(Difference) -> Result<()>) -> Result<()> {
-        let Some(found) = self.store.table(self.list)? else { return Ok(()) };
-        found.iter()?.try_for_each(|entry| visit(serde_json::from_str(entry?.1.value())?))
+    /// Gives each with the [`digest`] of its key, in about the order of the keys.
+    pub fn each(&self, mut visit: impl FnMut(u128, Difference) -> Result<()>) -> Result<()> {
+        let Some(found) = self.store.table(FOUND)? else { return Ok(()) };
+        found.iter()?.try_for_each(|entry| {
+            let (key, difference) = entry?;
+            let digest = key.value().0.last_chunk().map_or(0, |bytes| u128::from_be_bytes(*bytes));
+            visit(digest, serde_json::from_str(difference.value())?)
+        })
     }
 
-    /// Takes out those under the keys that `list` gives. With `keeps_those`, it drops the others.
-    pub fn pick(
+    /// Takes out those under the keys that `list` gives.
+    pub fn exclude(
         &mut self,
-        keeps_those: bool,
         list: impl FnOnce(&mut dyn FnMut(&str) -> Result<()>) -> Result<()>,
     ) -> Result<()> {
-        let mut count = 0;
         self.store.write_unsynced(|transaction| {
-            let (mut found, mut picked) =
-                (transaction.open_table(FOUND)?, transaction.open_table(PICKED)?);
+            let mut found = transaction.open_table(FOUND)?;
             list(&mut |key| {
                 let key = &*sort_key(key);
-                let range = (key, 0)..=(key, u64::MAX);
-                for entry in found.range(range.clone())? {
-                    let (key, difference) = entry?;
-                    picked.insert(key.value(), difference.value())?;
-                    count += 1;
-                }
-                Ok(found.retain_in(range, |_, _| false)?)
-            })
-        })?;
-        (self.list, self.count) =
-            if keeps_those { (PICKED, count) } else { (FOUND, self.count - count) };
-        Ok(())
+                Ok(found.retain_in((key, 0)..=(key, u64::MAX), |_, _| false)?)
+            })?;
+            self.count = found.len()?;
+            Ok(())
+        })
     }
 }
 
@@ -211,6 +208,6 @@ fn sort_key(key: &str) -> Vec<u8> {
     [&key.as_bytes()[..key.len().min(ORDERED_BYTES)], &digest(key).to_be_bytes()].concat()
 }
 
-fn digest(text: &str) -> u128 {
+pub fn digest(text: &str) -> u128 {
     xxh3_128(text.as_bytes())
 }

@@ -1,19 +1,24 @@
 //! `cdc-run check`: all that a run tests at its start, with nothing written anywhere.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, anyhow};
 use cdc_core::RunContext;
 use cdc_core::findings::Findings;
 use cdc_core::spill::scratch_folder;
+use cdc_sink_kit::SinkStartState;
 use cdc_source_kit::{BadInput, CapturedTables};
 use cdc_store::Store;
-use cdc_wasm_host::{Chain, Compiler, KnownTables};
+use cdc_wasm_host::{Chain, KnownTables};
+use plugin_sdk::TableName;
 use tracing::subscriber::{self, NoSubscriber};
 
-use crate::assembly::{sink_start_state, sinks_on};
+use crate::assembler::Assembler;
+use crate::assembly::{EditEffect, sink_start_state, sinks_on};
 use crate::definition::{Components, Start};
 use crate::executor::Executor;
 use crate::options::Role;
-use crate::resume::{self, StoredState};
+use crate::resume::StoredState;
 use crate::router::Router;
 use crate::worker_filter::WorkerFilter;
 use crate::{Definition, Failure, Options};
@@ -73,17 +78,19 @@ fn examine(
     }
 
     let checkpoint = &stored.checkpoint;
-    let compiler = &mut Compiler::default();
-    let started =
-        Chain::start(compiler, &transforms, tables, &checkpoint.transforms, &store, &folder);
+    let started = Chain::start(
+        &mut definition.compiler.lock(),
+        &transforms,
+        tables,
+        &checkpoint.transforms,
+        &store,
+        &folder,
+    );
     let (chain, tables) = started.map_err(Failure::Config)?;
-    let records = chain.records();
-    records.iter().for_each(|record| findings.passed(format!("transform {} loads", record.name)));
-    if findings.fault_if_error(resume::check_transforms(checkpoint, &records, is_shared))
-        == Some(true)
-    {
-        resume::warn_of_stale_rows(&tables.initial_shapes.iter().collect::<Vec<_>>());
-    }
+    chain
+        .records()
+        .iter()
+        .for_each(|record| findings.passed(format!("transform {} loads", record.name)));
     let (routes, mut sinks): (_, Vec<_>) = sinks.into_iter().unzip();
     let mut router = Router::new(routes, &tables, checkpoint).map_err(Failure::Config)?;
     if let Some(source) = &mut opened {
@@ -96,13 +103,14 @@ fn examine(
         )
         .map_err(Failure::Config)?;
     }
-    match checkpoint.pending_repair {
-        Some(_) => findings.warning("a resync was cut off; the next run finishes it", ""),
-        None => {
-            _ = findings.fault_if_error(router.check_targets_are_filled(&tables.initial_shapes))
-        }
+    let mut backfilled = checkpoint.backfill.unrepaired.clone();
+    // An input that can be read only once is not opened again.
+    let can_review =
+        opened.is_some_and(|source| source.can_reopen()) && findings.faults().next().is_none();
+    if can_review && checkpoint.batch_end.is_some() {
+        let reviewed = review_edit(&definition, options, &store, findings);
+        backfilled.extend(findings.fault_if_error(reviewed).into_iter().flatten());
     }
-
     let executor = Executor::new(run)?;
     // A sink that cannot be reached is a finding below.
     if let Some(CapturedTables { server, tables: captured }) = captured
@@ -112,8 +120,13 @@ fn examine(
         router.forbid(beside, &captured, &tables).map_err(Failure::Config)?;
     }
     for (route, sink) in router.routes().iter().zip(&mut sinks) {
-        let start_state = (!is_in_use && !is_shared && checkpoint.pending_repair.is_none())
-            .then(|| sink_start_state(&definition.name, mode, route, checkpoint, &store));
+        let is_taking_over = checkpoint.backfill.takes_over_position
+            || checkpoint.unfinished_resync.is_some()
+            || checkpoint.backfill.request.is_some();
+        let start_state = (!is_in_use && !is_shared && !is_taking_over).then(|| SinkStartState {
+            unrepaired: backfilled.clone(),
+            ..sink_start_state(&definition.name, mode, route, checkpoint, &store)
+        });
         let kept = tables.shapes.iter().filter(|shape| route.stores(&shape.name));
         let shapes: Result<Vec<_>> = kept.map(|shape| route.policy.target_shape(shape)).collect();
         let checked =
@@ -126,4 +139,30 @@ fn examine(
         }
     }
     Ok(())
+}
+
+/// Refuses an edit as a run would. Returns the tables that a backfill is to redo.
+fn review_edit(
+    definition: &Definition,
+    options: &Options,
+    store: &Store,
+    findings: &mut Findings,
+) -> Result<BTreeSet<TableName>> {
+    let options = Options { once: true, ..options.clone() };
+    let assemble = || {
+        let assembler = Assembler {
+            has_reached_source: true,
+            ..Assembler::new(definition, options, RunContext::default())?
+        };
+        assembler.assemble(store.clone(), Start::AsConfigured, Role::Deliver)
+    };
+    let assembly = assemble().map_err(Failure::into_error)?;
+    let Some(work) = assembly.pending_work()? else {
+        if let EditEffect::Applied(impact) = &assembly.edit {
+            impact.log(definition.backfills);
+        }
+        return Ok(BTreeSet::new());
+    };
+    findings.passed("the next run begins a backfill, or goes on with one; `cdc-run plan` shows what an edit changes");
+    Ok(work.tables)
 }

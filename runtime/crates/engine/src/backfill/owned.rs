@@ -5,25 +5,18 @@ use cdc_sink_kit::ownership::{KeyList, TargetWriter, WrittenKeys};
 use cdc_sink_kit::{Route, Sink, TargetReader, TransientError};
 use cdc_store::Store;
 use plugin_sdk::Shape;
-use serde::{Deserialize, Serialize};
 
 use super::compare::Comparison;
-use super::expected::{ExpectedRows, ExpectedTable};
+use super::expected::TableSnapshot;
 use crate::executor::Executor;
-
-/// The user's word that every row in the targets is the pipeline's. Part of a resync's stored rows.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct TakeOver {
-    /// Those that have written to the targets, and are no longer used.
-    pub pipelines: Vec<String>,
-}
 
 /// The pipeline that a target is compared for.
 pub struct Owner<'o> {
     pub pipeline: &'o str,
     /// Has the keys that it has written. None where the state folder is lost.
     pub store: Option<&'o Store>,
-    pub take_over: Option<&'o TakeOver>,
+    /// With `--take-over`, the pipelines that are no longer used.
+    pub take_over: Option<&'o [String]>,
     /// Workers keep none, and remove only the keys that their topics name.
     pub keeps_keys: bool,
 }
@@ -38,7 +31,7 @@ pub enum Owned {
 impl Owner<'_> {
     pub fn comparison<'s>(
         &self,
-        (expected, table): (&'s ExpectedRows, &'s ExpectedTable),
+        table: &'s TableSnapshot,
         (route, sink): (&'s Route, &dyn Sink),
         executor: &Executor,
     ) -> Result<Comparison<'s>> {
@@ -58,7 +51,7 @@ impl Owner<'_> {
             true => Owned::All,
             false => self.written(route, sink, shape, executor)?,
         };
-        Ok(Comparison { expected, table, policy, reader, owned, others })
+        Ok(Comparison { table, policy, reader, owned, others })
     }
 
     /// Refuses a target in which repair would remove the rows of a pipeline that is still used.
@@ -92,7 +85,7 @@ impl Owner<'_> {
     }
 
     fn other_writers(&self, reader: &dyn TargetReader) -> Vec<TargetWriter> {
-        let replaced = self.take_over.map_or(&[][..], |flag| &flag.pipelines);
+        let replaced = self.take_over.unwrap_or_default();
         let mut others = reader.writers();
         others.retain(|other| other.is_other_than(self.pipeline, replaced));
         others
@@ -154,6 +147,6 @@ fn check_topic_is_unshared(route: &Route, shape: &Shape, others: &[String]) -> R
     Ok(())
 }
 
-fn target_name(route: &Route, shape: &Shape) -> Result<String> {
+pub fn target_name(route: &Route, shape: &Shape) -> Result<String> {
     Ok(route.target_of.as_ref().context("the sink has no targets")?(shape)?.name)
 }

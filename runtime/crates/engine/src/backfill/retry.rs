@@ -1,4 +1,4 @@
-//! Narrows a resync to the keys of the dead letters, where those are known.
+//! Narrows a backfill to the keys of the dead letters, where those are known.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -8,20 +8,19 @@ use cdc_store::DeadLetters;
 use plugin_sdk::{Event, Op, Row, Shape};
 use tracing::warn;
 
+use super::Generation;
 use super::expected;
 use super::expected::Extent;
-use super::reference::ReferenceRun;
 
 /// `folder` has the letters.
-pub fn narrow(reference: &ReferenceRun, folder: &Path) -> Result<()> {
-    let transforms = reference.store.checkpoint()?.unwrap_or_default().transforms;
+pub fn narrow(generation: &Generation, folder: &Path) -> Result<()> {
+    let transforms = generation.store.checkpoint()?.unwrap_or_default().transforms;
     let joins = transforms.iter().any(|transform| transform.fingerprint.is_some());
-    let mut expected = reference.expected();
-    let whole = expected.tables.values().filter(|table| table.extent == Extent::Whole);
-    let shapes: Vec<Shape> = whole.map(|table| table.shape.clone()).collect();
+    let mut expected = generation.expected.lock();
+    let shapes: Vec<Shape> = expected.tables.values().map(|table| table.shape.clone()).collect();
     let mut unknown_keys = BTreeSet::new();
     DeadLetters::read(folder, |_, letter| {
-        if !reference.redoes(letter) {
+        if !generation.expected.scope.redoes(letter) {
             return Ok(());
         }
         let event = letter.event()?;
@@ -46,17 +45,15 @@ pub fn narrow(reference: &ReferenceRun, folder: &Path) -> Result<()> {
         }
         Ok(())
     })?;
-    for (name, table) in
-        expected.tables.iter_mut().filter(|(_, table)| table.extent == Extent::Whole)
-    {
-        match unknown_keys.contains(name) || !table.has_plain_tail {
+    for (name, table) in &mut expected.tables {
+        match unknown_keys.contains(name) {
             true => warn!(
                 "it is not known which rows of {name} the dead letters are about, so all are repaired"
             ),
             false => table.extent = Extent::Asked,
         }
     }
-    Ok(())
+    expected.save()
 }
 
 /// The row's key in a table behind further transforms, if that has kept it.

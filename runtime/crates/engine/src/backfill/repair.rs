@@ -1,0 +1,455 @@
+//! Brings one sink's targets to the expected rows, beside the live run.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use cdc_core::event::Spool;
+use cdc_core::spill::SpillMap;
+use cdc_sink_kit::{Route, RowRejected, Sink, SinkContext};
+use cdc_store::{ResyncRequest, Store};
+use plugin_sdk::{Shape, TableName};
+use serde::{Deserialize, Serialize};
+use tracing::info;
+
+use super::SharedRows;
+use super::adoption::KeyRecorder;
+use super::compare::{Comparison, Difference, Differences, digest};
+use super::expected::{Extent, TableSnapshot};
+use super::owned::{Owner, target_name};
+pub use super::progress::RepairProgress;
+use super::touched::{Outdated, TouchedRows};
+use super::writer::{RepairWriter, WriteCounts, write_repair};
+use crate::executor::Executor;
+use crate::sink_writer::SharedSink;
+
+const POLL: Duration = Duration::from_millis(2);
+/// Each extra row of a keyless table costs a scan. With more, writing all rows again is quicker.
+const MAX_KEYLESS_REMOVALS: u64 = 128;
+
+pub struct SinkRepair {
+    pub pipeline: String,
+    pub request: Option<ResyncRequest>,
+    pub route: Route,
+    /// The sink that the live run writes through, and another that only reads.
+    pub sink: SharedSink,
+    pub reader: Box<dyn Sink>,
+    pub context: SinkContext,
+    pub expected: SharedRows,
+    pub store: Store,
+    /// The sink may hold this batch already, so the repair begins after it.
+    pub replay_until: u64,
+    pub progress: Arc<RepairProgress>,
+    pub executor: Executor,
+}
+
+/// What became of one target. It is stored with the expected rows, so that a restart passes it over.
+#[derive(Default, Serialize, Deserialize)]
+pub struct TargetOutcome {
+    pub table: TableName,
+    pub summary: String,
+    /// What is still wrong, a sentence each.
+    pub faults: Vec<String>,
+    pub stays_stale: bool,
+}
+
+/// How the differences are written.
+#[derive(Clone, Copy, PartialEq)]
+enum Pass {
+    InSlices,
+    /// For rows that may have traded the values of a unique index.
+    AtOnce,
+}
+
+/// The differences that are a repair's to write.
+#[derive(Default)]
+struct Counts {
+    wrong: u64,
+    extra: u64,
+    foreign: u64,
+}
+
+impl SinkRepair {
+    pub fn run(&self) -> Result<Vec<TargetOutcome>> {
+        self.wait_until(|| self.sink.lock().sequence() > self.replay_until)?;
+        let (mut outcomes, mut done) = (Vec::new(), BTreeSet::new());
+        // DDL may add or rename tables meanwhile.
+        while let Some(shape) = self.next_table(&done) {
+            let entry = format!(
+                "repaired/{}",
+                serde_json::to_string(&(&self.route.name, target_name(&self.route, &shape)?))?
+            );
+            let outcome = match self.expected.store.get(&entry)? {
+                Some(outcome) => outcome,
+                None => self.repair(&shape.name)?,
+            };
+            self.expected.store.put(&entry, &outcome)?;
+            outcomes.push(outcome);
+            done.insert(shape.name);
+        }
+        Ok(outcomes)
+    }
+
+    fn next_table(&self, done: &BTreeSet<TableName>) -> Option<Shape> {
+        let is_next =
+            |shape: &&Shape| self.route.stores(&shape.name) && !done.contains(&shape.name);
+        self.expected.lock().tables.values().map(|table| &table.shape).find(is_next).cloned()
+    }
+
+    fn repair(&self, name: &TableName) -> Result<TargetOutcome> {
+        let (mut outcome, mut pass) =
+            (TargetOutcome { table: name.clone(), ..TargetOutcome::default() }, Pass::InSlices);
+        let (mut total, steps) = (WriteCounts::default(), Cell::new(0));
+        let rows = self.expected.lock().snapshot(name)?.map_or(Ok(0), |table| table.count())?;
+        let all_steps = rows * RepairProgress::STEPS_PER_ROW;
+        let advance = |count: u64, written: u64| {
+            let count = count.min(all_steps - steps.get());
+            steps.set(steps.get() + count);
+            self.progress.advance(count, written);
+        };
+        self.repeat_while_outdated(name, |table| {
+            outcome.faults.clear();
+            self.write_differences(table, (&mut pass, &mut total), &mut outcome, &advance)
+        })?;
+        advance(all_steps, 0);
+        let (sink, WriteCounts { written, removed, .. }) = (&self.route.name, total);
+        outcome.summary =
+            format!("sink {sink}: in {name}, rows written: {written}; removed: {removed}");
+        info!("{}", outcome.summary);
+        // A target can take a row and store another. Only a command waits for that to be known.
+        if self.request.is_some() && written + removed > 0 {
+            self.repeat_while_outdated(name, |table| {
+                let wrong = self.count_wrong(table)?;
+                outcome.faults.extend((wrong > total.set_aside).then(|| format!(
+                    "sink {sink} read {name} back, and {wrong} of its rows still differ. The target alters \
+                     what it is given, or something else writes to it; `cdc-run verify` lists the rows"
+                )));
+                Ok(())
+            })?;
+        }
+        Ok(outcome)
+    }
+
+    fn repeat_while_outdated(
+        &self,
+        name: &TableName,
+        mut pass: impl FnMut(&TableSnapshot) -> Result<()>,
+    ) -> Result<()> {
+        loop {
+            let outcome = self
+                .executor
+                .retry(&self.route.name, || self.watch(name)?.map_or(Ok(()), |table| pass(&table)));
+            self.sink.lock().stop_watching();
+            match outcome {
+                Err(error) if error.is::<Outdated>() => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Reads the table's expected rows, and has the sink keep the table's later events. The target
+    /// has all earlier ones when this returns.
+    fn watch(&self, name: &TableName) -> Result<Option<TableSnapshot>> {
+        let mut slot = self.sink.lock();
+        self.wait_until(|| self.expected.lock().sequence() >= slot.sequence())?;
+        let Some(table) = self.expected.lock().snapshot(name)? else { return Ok(None) };
+        slot.watch(name, table.sequence, Spool::new(table.folder.as_path().into()));
+        drop(slot);
+        self.wait_until(|| self.sink.lock().sequence() >= table.sequence)?;
+        // This also waits for an earlier repair whose reply was lost.
+        let mut slot = self.sink.lock();
+        let shapes = (!slot.has_had_shape(name)).then_some(&table.shape);
+        let events = Spool::of_shapes(shapes, &table.folder.as_path().into())?;
+        let no_rows = events.another();
+        write_repair(&mut slot, (events, (name, &no_rows)), &self.context, &self.executor)?;
+        Ok(Some(table))
+    }
+
+    fn compare<'c>(
+        &'c self,
+        table: &'c TableSnapshot,
+        on_row: &dyn Fn(),
+    ) -> Result<(Comparison<'c>, Differences)> {
+        let take_over = self.request.as_ref().and_then(|request| request.take_over.as_deref());
+        let owner = Owner {
+            pipeline: &self.pipeline,
+            store: Some(&self.store),
+            take_over,
+            keeps_keys: true,
+        };
+        let compared = owner
+            .comparison(table, (&self.route, &*self.reader), &self.executor)
+            .and_then(|mut comparison| {
+                let differences = comparison.compare(&self.executor, on_row)?;
+                Ok((comparison, differences))
+            });
+        // DDL may have altered or renamed the target under the reader.
+        compared.or_else(|error| match self.expected.lock().tables.get(&table.shape.name) {
+            Some(now) if now.shape == table.shape => Err(error),
+            _ => bail!(Outdated),
+        })
+    }
+
+    fn writer<'w>(&'w self, comparison: &'w Comparison<'w>) -> Result<RepairWriter<'w>> {
+        let (mut touched, mut uncertain) = (TouchedRows::new(comparison.table), BTreeSet::new());
+        let (events, is_keyless) =
+            (self.sink.lock().take_watched()?, comparison.table.shape.key.is_empty());
+        touched
+            .add(&events, comparison, |digest| uncertain.extend(is_keyless.then_some(digest)))?;
+        let (sink, context, executor) = (&self.sink, &self.context, &self.executor);
+        let (slice, counts) = Default::default();
+        Ok(RepairWriter { comparison, sink, context, executor, touched, uncertain, slice, counts })
+    }
+
+    fn write_differences(
+        &self,
+        table: &TableSnapshot,
+        (pass, total): (&mut Pass, &mut WriteCounts),
+        outcome: &mut TargetOutcome,
+        advance: &dyn Fn(u64, u64),
+    ) -> Result<()> {
+        let (name, sink) = (&table.shape.name, &self.route.name);
+        if table.extent == Extent::Existing && table.shape.key.is_empty() {
+            outcome.stays_stale = true;
+            outcome.faults.push(format!(
+                "sink {sink} has left {name} as it was: with no key, its rows cannot be told from those that \
+                 `start` has left out. `cdc-run resync` brings all of them"
+            ));
+            return Ok(());
+        }
+        let (comparison, differences) = self.compare(table, &|| advance(1, 0))?;
+        let (mut writer, selection) = (self.writer(&comparison)?, Selection::new(&comparison)?);
+        let counts = selection.count(&differences, &writer.touched)?;
+        let may_clash =
+            comparison.reader.as_ref().is_some_and(|reader| reader.needs_delete_before_write());
+        if may_clash && self.context.allows_dead_letters() {
+            *pass = Pass::AtOnce;
+        }
+        let lacked_keys = self.context.ownership.may_lack_keys(name)?;
+        self.record_missing_keys(&selection, &differences)?;
+        let written = match *pass {
+            _ if writer.is_keyless() => {
+                write_keyless(&mut writer, &selection, &differences, &counts)
+            }
+            Pass::AtOnce => write_at_once(&mut writer, &selection, &differences),
+            Pass::InSlices => write_in_slices(&mut writer, &selection, &differences, advance),
+        };
+        if !written.as_ref().is_err_and(|error| error.is::<RowRejected>())
+            || *pass == Pass::InSlices
+        {
+            (total.written, total.removed) =
+                (total.written + writer.counts.written, total.removed + writer.counts.removed);
+            total.set_aside = writer.counts.set_aside;
+        }
+        match written {
+            Err(error) if error.is::<RowRejected>() && may_clash && *pass == Pass::InSlices => {
+                *pass = Pass::AtOnce;
+                bail!(Outdated)
+            }
+            Ok(()) if writer.counts.needs_another_pass => bail!(Outdated),
+            written => written?,
+        }
+        // Without a command, a row that someone else has added is no news.
+        if counts.foreign > 0 && (self.request.is_some() || lacked_keys) {
+            outcome.stays_stale = self.request.is_none();
+            outcome.faults.push(format!(
+                "sink {sink} has left extra rows of {name} that this pipeline has no record of writing: {}. \
+                 If nothing else needs them, run `cdc-run resync --take-over` on the pipeline file",
+                counts.foreign
+            ));
+        }
+        self.finish(&mut writer, table.extent == Extent::Whole && !outcome.stays_stale)
+    }
+
+    /// Before the rows are written, as a crash must not leave rows that seem to be another writer's.
+    fn record_missing_keys(&self, selection: &Selection, differences: &Differences) -> Result<()> {
+        let Some(keys) = self.context.ownership.written_keys(&selection.table.shape.name)? else {
+            return Ok(());
+        };
+        let mut recorder = KeyRecorder::new(keys, &self.route.policy, &self.executor.run.shutdown);
+        selection.each(differences, |_, difference| match difference {
+            Difference::Missing(name) => recorder.record(&selection.table.row(&name)?, true),
+            _ => Ok(()),
+        })?;
+        recorder.flush()?;
+        self.store.targets()?.sync()
+    }
+
+    /// With `adopts`, every row that the pipeline gives is its own from now on, whoever first wrote it.
+    fn finish(&self, writer: &mut RepairWriter, adopts: bool) -> Result<()> {
+        let (table, ownership) = (writer.comparison.table, &self.context.ownership);
+        let (name, policy) = (&table.shape.name, &self.route.policy);
+        let mut recorder = None;
+        if let Some(keys) = ownership.written_keys(name)?.filter(|_| adopts) {
+            // The rows that a policy keeps stay the pipeline's.
+            let keys = if policy.keeps_deleted_rows() {
+                keys
+            } else {
+                keys.successor(&policy.target_shape(&table.shape)?)?
+            };
+            let recorder =
+                recorder.insert(KeyRecorder::new(keys, policy, &self.executor.run.shutdown));
+            table.each(|_, row| recorder.record(row, true))?;
+            recorder.flush()?;
+        }
+        let mut record_touched = |writer: &mut RepairWriter| match &mut recorder {
+            Some(recorder) if !policy.keeps_deleted_rows() => {
+                writer.touched.drain(table, |row| recorder.record(&row.json, row.exists))?;
+                recorder.flush()
+            }
+            _ => Ok(()),
+        };
+        // The greater part is done without the lock.
+        drop(writer.lock()?);
+        record_touched(writer)?;
+        let mut slot = writer.lock()?;
+        record_touched(writer)?;
+        if let Some(KeyRecorder { keys, .. }) = &recorder {
+            ownership.complete_keys(name, Some(keys).filter(|_| !policy.keeps_deleted_rows()))?;
+        }
+        if writer.is_keyless() && adopts {
+            let rows = table.count()?.saturating_add_signed(writer.touched.added);
+            self.executor.block_on(slot.sink.set_owned_row_count(name, rows))?;
+        }
+        self.executor.block_on(slot.sink.mark_repaired(name))
+    }
+
+    fn count_wrong(&self, table: &TableSnapshot) -> Result<u64> {
+        let (comparison, differences) = self.compare(table, &|| ())?;
+        let writer = self.writer(&comparison)?;
+        Ok(Selection::new(&comparison)?.count(&differences, &writer.touched)?.wrong)
+    }
+
+    fn wait_until(&self, is_ready: impl Fn() -> bool) -> Result<()> {
+        while !is_ready() {
+            self.executor.run.shutdown.sleep(POLL)?;
+        }
+        Ok(())
+    }
+}
+
+/// Picks the differences that lie within a table's extent.
+struct Selection<'s> {
+    table: &'s TableSnapshot,
+    /// The digests of the keys that were asked for.
+    asked: SpillMap,
+}
+
+impl<'s> Selection<'s> {
+    fn new(comparison: &Comparison<'s>) -> Result<Self> {
+        let (table, mut asked) = (comparison.table, SpillMap::new(&comparison.table.folder));
+        if table.extent != Extent::Whole {
+            table.each_asked(|event| {
+                comparison.keys(event, &mut |key| asked.put(format!("{:x}", digest(key)), []))
+            })?;
+        }
+        Ok(Self { table, asked })
+    }
+
+    fn each(
+        &self,
+        differences: &Differences,
+        mut visit: impl FnMut(u128, Difference) -> Result<()>,
+    ) -> Result<()> {
+        differences.each(|digest, difference| {
+            let is_selected = match (self.table.extent, &difference) {
+                (Extent::Asked, _) | (Extent::Existing, Difference::Missing(_)) => {
+                    self.asked.get(&format!("{digest:x}"))?.is_some()
+                }
+                _ => true,
+            };
+            if is_selected { visit(digest, difference) } else { Ok(()) }
+        })
+    }
+
+    /// Leaves out the rows that have changed during the comparison.
+    fn count(&self, differences: &Differences, touched: &TouchedRows) -> Result<Counts> {
+        let mut counts = Counts::default();
+        self.each(differences, |digest, difference| {
+            if touched.get(digest)?.is_none() {
+                counts.extra += u64::from(matches!(difference, Difference::Extra(_)));
+                *(if matches!(difference, Difference::Foreign(_)) {
+                    &mut counts.foreign
+                } else {
+                    &mut counts.wrong
+                }) += 1;
+            }
+            Ok(())
+        })?;
+        Ok(counts)
+    }
+}
+
+/// The extra rows go last, so that the target is never empty in between.
+fn write_in_slices(
+    writer: &mut RepairWriter,
+    selection: &Selection,
+    differences: &Differences,
+    advance: &dyn Fn(u64, u64),
+) -> Result<()> {
+    for removes in [false, true].into_iter().take(1 + usize::from(differences.extra > 0)) {
+        selection.each(differences, |digest, difference| match difference {
+            Difference::Foreign(_) => Ok(()),
+            _ if matches!(difference, Difference::Extra(_)) != removes => Ok(()),
+            _ => {
+                let earlier = writer.counts.written + writer.counts.removed;
+                writer.push([writer.fix(digest, difference, false)?])?;
+                let count = writer.counts.written + writer.counts.removed - earlier;
+                advance(count, count);
+                Ok(())
+            }
+        })?;
+        writer.flush()?;
+    }
+    Ok(())
+}
+
+fn write_at_once(
+    writer: &mut RepairWriter,
+    selection: &Selection,
+    differences: &Differences,
+) -> Result<()> {
+    let (mut slot, mut writes) = (writer.lock()?, writer.new_writes());
+    selection.each(differences, |digest, difference| match difference {
+        Difference::Foreign(_) => Ok(()),
+        _ => writer.add(&writer.fix(digest, difference, true)?, &mut writes),
+    })?;
+    writer.write(&mut slot, writes)
+}
+
+/// Each extra row goes together with a missing one, so that no reader sees too few or too many.
+fn write_keyless(
+    writer: &mut RepairWriter,
+    selection: &Selection,
+    differences: &Differences,
+    counts: &Counts,
+) -> Result<()> {
+    let has_many = counts.extra > MAX_KEYLESS_REMOVALS
+        || writer.uncertain.len() as u64 > MAX_KEYLESS_REMOVALS * 8;
+    if has_many
+        && selection.table.extent == Extent::Whole
+        && matches!(writer.comparison.owned, super::owned::Owned::All)
+    {
+        (writer.counts.written, writer.counts.removed) =
+            (counts.wrong - counts.extra, counts.extra);
+        return writer.rewrite_all(differences.rows + differences.extra);
+    }
+    let mut removals = Vec::new();
+    selection.each(differences, |digest, difference| {
+        if matches!(difference, Difference::Extra(_)) {
+            removals.push(writer.fix(digest, difference, false)?);
+        }
+        Ok(())
+    })?;
+    selection.each(differences, |digest, difference| match difference {
+        Difference::Missing(_) | Difference::Different(..) => {
+            writer.push(removals.pop().into_iter().chain([writer.fix(digest, difference, true)?]))
+        }
+        _ => Ok(()),
+    })?;
+    removals.into_iter().try_for_each(|removal| writer.push([removal]))?;
+    writer.flush()?;
+    writer.settle_uncertain().context("cannot repair the rows that changed meanwhile")
+}

@@ -1,0 +1,234 @@
+//! Writes one table's differences through a running sink, in slices between its batches.
+//!
+//! A slice is written under the sink's lock, without the rows that the live run has written since
+//! the expected rows were read. So it never overwrites a newer row.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use cdc_core::event::{Batch, Permit, Spool};
+use cdc_sink_kit::{ComparableRow, Delivery, SinkContext};
+use parking_lot::MutexGuard;
+use plugin_sdk::{Op, Row};
+
+use super::compare::{Comparison, Difference};
+use super::expected;
+use super::touched::TouchedRows;
+use crate::executor::Executor;
+use crate::sink_writer::{SharedSink, SinkSlot};
+
+/// How long a slice should take while changes come, and while none have for a while.
+const BUSY_SLICE_TIME: Duration = Duration::from_millis(5);
+const IDLE_SLICE_TIME: Duration = Duration::from_millis(100);
+const IDLE_AFTER: Duration = Duration::from_secs(1);
+/// Below this a slice costs little but its commit. Removing a keyless row costs a scan.
+const MIN_SLICE_ROWS: usize = 256;
+const MIN_KEYLESS_SLICE_ROWS: usize = 2;
+const MAX_SLICE_BYTES: usize = 4 << 20;
+
+pub struct RepairWriter<'w> {
+    pub comparison: &'w Comparison<'w>,
+    pub sink: &'w SharedSink,
+    pub context: &'w SinkContext,
+    pub executor: &'w Executor,
+    pub touched: TouchedRows,
+    /// The values of a keyless table whose number in the target is not known, as they have changed
+    /// during the comparison.
+    pub uncertain: BTreeSet<u128>,
+    pub slice: Slice,
+    pub counts: WriteCounts,
+}
+
+#[derive(Default)]
+pub struct Slice {
+    fixes: Vec<Fix>,
+    bytes: usize,
+    limit: usize,
+}
+
+#[derive(Default, Clone, Copy)]
+pub struct WriteCounts {
+    pub written: u64,
+    pub removed: u64,
+    pub set_aside: u64,
+    /// Some row that differs has had a change of only some columns, which cannot have made it right.
+    pub needs_another_pass: bool,
+}
+
+/// What makes one row right.
+pub struct Fix {
+    digest: u128,
+    /// The event that writes the row.
+    write: Option<String>,
+    /// The row to remove, as a `ComparableRow` in JSON.
+    remove: Option<String>,
+}
+
+/// The events and the extra rows of one repair.
+pub struct Writes {
+    events: Spool,
+    extra_rows: Spool,
+}
+
+impl<'w> RepairWriter<'w> {
+    /// With `removes_first`, a row that differs is removed before it is written.
+    pub fn fix(&self, digest: u128, difference: Difference, removes_first: bool) -> Result<Fix> {
+        let (name, actual): (_, Option<ComparableRow>) = match difference {
+            Difference::Missing(name) => (Some(name), None),
+            Difference::Different(name, actual) => (Some(name), removes_first.then_some(actual)),
+            Difference::Extra(actual) | Difference::Foreign(actual) => (None, Some(actual)),
+        };
+        let table = self.comparison.table;
+        let row = name.map(|name| table.row(&name)).transpose()?;
+        let write = row.map(|row| expected::event(Op::Create, &table.shape.name, &row));
+        Ok(Fix { digest, write, remove: actual.as_ref().map(serde_json::to_string).transpose()? })
+    }
+
+    /// Adds fixes that belong in one slice, and writes the slice once it is full.
+    pub fn push(&mut self, fixes: impl IntoIterator<Item = Fix>) -> Result<()> {
+        for fix in fixes {
+            self.slice.bytes += fix.write.iter().chain(&fix.remove).map(String::len).sum::<usize>();
+            self.slice.fixes.push(fix);
+        }
+        let is_full = self.slice.fixes.len() >= self.slice.limit.max(self.min_rows());
+        if is_full || self.slice.bytes >= MAX_SLICE_BYTES { self.flush() } else { Ok(()) }
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        let (fixes, executor) = (std::mem::take(&mut self.slice.fixes), self.executor);
+        self.slice.bytes = 0;
+        if fixes.is_empty() {
+            return Ok(());
+        }
+        let (is_keyless, name) = (self.is_keyless(), &self.context.name);
+        let mut attempt = || {
+            let mut slot = self.lock()?;
+            let (began, mut writes) = (Instant::now(), self.new_writes());
+            let counts = self.counts;
+            fixes.iter().try_for_each(|fix| self.add(fix, &mut writes))?;
+            self.write(&mut slot, writes).inspect_err(|_| self.counts = counts)?;
+            let is_idle = slot.written_at.is_none_or(|at| at.elapsed() > IDLE_AFTER);
+            MutexGuard::unlock_fair(slot);
+            let goal = if is_idle { IDLE_SLICE_TIME } else { BUSY_SLICE_TIME };
+            let factor = goal.div_duration_f64(began.elapsed()).min(2.0);
+            self.slice.limit = (fixes.len() as f64 * factor) as usize;
+            Ok(())
+        };
+        // After a lost reply, only a new comparison can tell whether keyless rows were written.
+        if is_keyless { attempt() } else { executor.retry(name, attempt) }
+    }
+
+    /// Takes the sink from the live run, and notes all that this has written.
+    pub fn lock(&mut self) -> Result<MutexGuard<'w, SinkSlot>> {
+        // The greater part is done without the lock.
+        let events = self.sink.lock().take_watched()?;
+        self.touched.add(&events, self.comparison, drop)?;
+        let mut slot = self.sink.lock();
+        self.executor.run.shutdown.check()?;
+        self.touched.add(&slot.take_watched()?, self.comparison, drop)?;
+        Ok(slot)
+    }
+
+    pub fn new_writes(&self) -> Writes {
+        let events = Spool::new(self.comparison.table.folder.as_path().into());
+        Writes { extra_rows: events.another(), events }
+    }
+
+    /// Adds the fix, unless the live run has written its row. The sink must be locked.
+    pub fn add(&mut self, fix: &Fix, writes: &mut Writes) -> Result<()> {
+        if let Some(mut touched) = self.touched.get(fix.digest)? {
+            self.counts.needs_another_pass |= touched.is_partial;
+            if self.is_keyless() {
+                touched.extra += u64::from(fix.remove.is_some());
+                self.uncertain.insert(fix.digest);
+                self.touched.put(fix.digest, &touched)?;
+            }
+            return Ok(());
+        }
+        self.counts.written += u64::from(fix.write.is_some());
+        self.counts.removed += u64::from(fix.write.is_none());
+        fix.write.iter().try_for_each(|event| writes.events.push_line(event))?;
+        fix.remove.iter().try_for_each(|row| writes.extra_rows.push_line(row))
+    }
+
+    /// Gives a keyless table the right number of each uncertain value: it removes as many as there
+    /// can be, and adds as many as there should be.
+    pub fn settle_uncertain(&mut self) -> Result<()> {
+        let table = self.comparison.table;
+        for digest in std::mem::take(&mut self.uncertain) {
+            let (mut slot, mut writes) = (self.lock()?, self.new_writes());
+            let row = self.touched.get(digest)?.context("a changed row is not known")?;
+            let earlier = table.count_equal(&Row::parse(&row.json)?)?;
+            let counts = [
+                (Op::Delete, earlier + row.written + row.extra),
+                (Op::Create, (earlier + row.written).saturating_sub(row.removed)),
+            ];
+            for (op, count) in counts {
+                let event = expected::event(op, &table.shape.name, &row.json);
+                (0..count).try_for_each(|_| writes.events.push_line(&event))?;
+            }
+            self.write(&mut slot, writes)?;
+            MutexGuard::unlock_fair(slot);
+        }
+        Ok(())
+    }
+
+    /// Replaces all rows of a keyless table in one write, for which the live run waits.
+    pub fn rewrite_all(&mut self, rows_in_target: u64) -> Result<()> {
+        let (table, mut writes) = (self.comparison.table, self.new_writes());
+        writes.events.push_line(&expected::truncate_event(&table.shape.name))?;
+        table.each(|_, row| {
+            writes.events.push_line(&expected::event(Op::Create, &table.shape.name, row))
+        })?;
+        let mut slot = self.lock()?;
+        writes.events.append(&self.touched.changes)?;
+        // A truncate refuses more rows than the sink has counted, and these are all the pipeline's.
+        let most = rows_in_target + self.touched.changes.bytes() as u64;
+        self.executor.block_on(slot.sink.set_owned_row_count(&table.shape.name, most))?;
+        self.uncertain.clear();
+        self.write(&mut slot, writes)
+    }
+
+    pub fn write(
+        &mut self,
+        slot: &mut SinkSlot,
+        Writes { events, extra_rows }: Writes,
+    ) -> Result<()> {
+        let name = &self.comparison.table.shape.name;
+        self.counts.set_aside +=
+            write_repair(slot, (events, (name, &extra_rows)), self.context, self.executor)?;
+        self.executor.run.crash_points.reach("backfill-written");
+        Ok(())
+    }
+
+    pub fn is_keyless(&self) -> bool {
+        self.comparison.table.shape.key.is_empty()
+    }
+
+    fn min_rows(&self) -> usize {
+        if self.is_keyless() { MIN_KEYLESS_SLICE_ROWS } else { MIN_SLICE_ROWS }
+    }
+}
+
+/// Returns the number of events that were set aside.
+pub fn write_repair(
+    slot: &mut SinkSlot,
+    (events, extra_rows): (Spool, (&plugin_sdk::TableName, &Spool)),
+    context: &SinkContext,
+    executor: &Executor,
+) -> Result<u64> {
+    let batch = Arc::new(Batch {
+        batch_end: slot.batch_end.clone().context("the sink has had no batch")?,
+        events,
+        silent: false,
+        split: false,
+        notes: Default::default(),
+        worker_scope: Default::default(),
+        permit: Permit::default(),
+    });
+    let delivery = Delivery::new(&batch, context, Some(extra_rows));
+    executor.block_on(slot.sink.write(&delivery))?;
+    Ok(delivery.dead_letter_count())
+}

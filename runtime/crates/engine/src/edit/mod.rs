@@ -1,0 +1,7 @@
+//! Takes up an edit of the pipeline: works out what it makes stale, and whether the edited
+//! transforms can run at once or must wait for their backfill.
+
+mod impact;
+mod review;
+
+pub use self::impact::{Impact, Version, check_fits_without_ddl};

@@ -1,0 +1,252 @@
+//! Compares the pipeline, at the start of a run, with what has filled its targets and its state.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Error, Result, anyhow, bail};
+use cdc_core::RESYNC;
+use cdc_store::{ChainSpec, PluginArchive};
+use cdc_wasm_host::{Chain, KnownTables, TransformConfig, chain_spec};
+use plugin_sdk::{Shape, TableName};
+use tracing::subscriber::{self, NoSubscriber};
+
+use super::{Impact, Version};
+use crate::assembly::{Assembly, EditEffect};
+use crate::backfill::pipeline_digest;
+use crate::resume::check_has_state;
+use crate::router::Router;
+
+/// Transforms that an earlier run has used, from the copies in the state folder.
+pub struct Restored {
+    pub transforms: Vec<TransformConfig>,
+    pub chain: Chain,
+    pub outputs: KnownTables,
+}
+
+impl Assembly {
+    /// Sets [`Self::edit`]. It changes the checkpoint only in memory.
+    pub fn review_edit(&mut self) -> Result<()> {
+        self.note_left_out_tables();
+        let checkpoint = &self.stored.checkpoint;
+        let has_run = self.stored.last_sequence() > 0 || checkpoint.pinned.is_some();
+        let (applied, spec) = (
+            checkpoint.applied.clone().or(checkpoint.pinned.clone()),
+            chain_spec::to_spec(&self.transforms)?,
+        );
+        let (records, earlier) = (self.chain.records(), &checkpoint.transforms);
+        let has_changed = has_run
+            && applied.as_ref().map_or_else(
+                || {
+                    earlier.len() != records.len()
+                        || !earlier.iter().zip(&records).all(|(old, new)| old.same_as(new))
+                },
+                |applied| *applied != spec,
+            );
+        let old = applied.filter(|_| has_changed).and_then(|applied| self.restore(&applied).ok());
+        let mut impact =
+            if has_changed { self.impact_since(old.as_ref()) } else { Impact::default() };
+        if self.source.is_shared() {
+            // The source sends the rows again by itself, unless backfills are off.
+            self.edit = EditEffect::Applied(if self.definition.backfills {
+                Impact::default()
+            } else {
+                impact
+            });
+            return Ok(());
+        }
+        let unfilled = self.unfilled_tables()?;
+        impact.stale.extend(unfilled.iter().cloned());
+        let (checkpoint, has_backlog) = (&self.stored.checkpoint, self.stored.has_backlog());
+        let (record, backfills) = (&checkpoint.backfill, self.definition.backfills);
+        let can_read_again = self.source.can_reopen() && self.options.print.is_none();
+        let will_backfill = (backfills && can_read_again) || record.request.is_some();
+        let state_misfit = self.check_state_fits(old.as_ref(), has_changed).err();
+        if let Some(misfit) = state_misfit.as_ref().filter(|_| !will_backfill) {
+            bail!("{misfit:#}. Change it back, or {RESYNC}");
+        }
+        if backfills && record.request.is_none() {
+            impact
+                .check_can_backfill(can_read_again, &record.left_out.clone().unwrap_or_default())?;
+        }
+        // What the old transforms must finish after a crash is not for a new target.
+        let is_unfinished =
+            has_changed && checkpoint.pinned.is_some() && (checkpoint.split || has_backlog);
+        let must_wait = state_misfit.is_some()
+            || impact.misfit.is_some()
+            || (is_unfinished && !unfilled.is_empty());
+        let is_deferred = must_wait && will_backfill;
+        let digest =
+            record.repair.is_some().then(|| pipeline_digest(&self.definition)).transpose()?;
+        let is_affected = is_deferred || !impact.stale.is_empty();
+        let record = &mut self.stored.checkpoint.backfill;
+        record
+            .repair
+            .take_if(|repair| is_affected || Some(&repair.pipeline_digest) != digest.as_ref());
+        let is_halted = (record.is_state_incomplete && record.repair.is_none())
+            || (record.request.is_some() && self.stored.checkpoint.batch_end.is_none());
+        self.edit = match old.filter(|_| is_deferred && !is_halted) {
+            Some(old) if check_has_state(&self.stored.checkpoint, &old.chain.records()).is_ok() => {
+                self.run_old_chain(old)?;
+                EditEffect::Deferred(impact)
+            }
+            _ if is_deferred || is_halted => EditEffect::Halted(impact),
+            _ => {
+                self.router.stale.extend(impact.stale.iter().cloned());
+                EditEffect::Applied(impact)
+            }
+        };
+        Ok(())
+    }
+
+    /// Starts the transforms of `spec` on the stored state.
+    pub fn restore(&self, spec: &ChainSpec) -> Result<Restored> {
+        // The source may have lost tables that they name.
+        let _quiet = subscriber::set_default(NoSubscriber::new());
+        let (checkpoint, folder) =
+            (&self.stored.checkpoint, self.definition.state_folder(&self.options));
+        let (archive, stock_plugins) =
+            (PluginArchive::new(&folder), self.definition.registry.stock_plugins);
+        let transforms = chain_spec::from_spec(spec, &archive, &self.location, stock_plugins)?;
+        let start = |inputs: KnownTables| {
+            let compiler = &mut self.definition.compiler.lock();
+            Chain::start(
+                compiler,
+                &transforms,
+                inputs,
+                &checkpoint.transforms,
+                &self.store,
+                &folder,
+            )
+        };
+        let (chain, outputs) = start(self.inputs.clone()).or_else(|_| {
+            let mut inputs = KnownTables { complete: false, ..self.inputs.clone() };
+            for shapes in [&mut inputs.shapes, &mut inputs.initial_shapes] {
+                shapes.retain(|shape| checkpoint.source_tables.contains(&shape.name));
+            }
+            start(inputs)
+        })?;
+        Ok(Restored { transforms, chain, outputs })
+    }
+
+    fn note_left_out_tables(&mut self) {
+        let checkpoint = &mut self.stored.checkpoint;
+        let tables = match checkpoint.batch_end {
+            _ if !self.source.skips_snapshot() => BTreeSet::new(),
+            Some(_) => checkpoint.source_tables.clone(),
+            None => self.inputs.shapes.iter().map(|shape| shape.name.clone()).collect(),
+        };
+        checkpoint.backfill.left_out.get_or_insert(tables);
+    }
+
+    fn impact_since(&self, old: Option<&Restored>) -> Impact {
+        let (checkpoint, outputs) = (&self.stored.checkpoint, &self.outputs);
+        // A sink may be ahead of the checkpoint, with tables that this does not know.
+        let may_be_ahead =
+            self.stored.has_backlog() || checkpoint.batch_end.is_none() || self.source.is_shared();
+        let shapes = if may_be_ahead { &outputs.shapes } else { &outputs.initial_shapes };
+        let mut had_rows: BTreeSet<TableName> =
+            shapes.iter().map(|shape| shape.name.clone()).collect();
+        let is_still_given = |name: &&TableName| {
+            old.is_none_or(|old| !has_table(&old.outputs.shapes, name))
+                || has_table(&outputs.shapes, name)
+        };
+        had_rows.extend(checkpoint.output_tables.iter().filter(is_still_given).cloned());
+        let old = old.map(|old| Version { chain: &old.chain, outputs: &old.outputs });
+        let mut impact = Impact::between(
+            old,
+            Version { chain: &self.chain, outputs },
+            &had_rows,
+            &self.storing_sinks(),
+        );
+        impact.cleared_columns.retain(|cleared| checkpoint.sinks.contains_key(&cleared.sink));
+        impact
+    }
+
+    /// The output tables that have earlier rows which some target or transform has not had.
+    fn unfilled_tables(&self) -> Result<BTreeSet<TableName>> {
+        let (checkpoint, outputs, mut unfilled) =
+            (&self.stored.checkpoint, &self.outputs, BTreeSet::new());
+        let had_rows = |shape: &&Shape| {
+            checkpoint.output_tables.contains(&shape.name)
+                || has_table(&outputs.initial_shapes, &shape.name)
+        };
+        for route in self.router.routes() {
+            for shape in outputs.shapes.iter().filter(had_rows) {
+                unfilled
+                    .extend((!self.router.is_filled(route, shape)?).then(|| shape.name.clone()));
+            }
+            let is_undeclared =
+                |name: &&TableName| !outputs.complete && !has_table(&outputs.shapes, name);
+            let undeclared = checkpoint.output_tables.iter().filter(is_undeclared);
+            let is_new = !checkpoint.sinks.contains_key(&route.name);
+            unfilled.extend(undeclared.filter(|name| is_new && route.stores(name)).cloned());
+        }
+        let names = self.inputs.initial_shapes.iter().map(|shape| &shape.name);
+        let unseen: BTreeSet<TableName> =
+            names.filter(|name| !checkpoint.source_tables.contains(name)).cloned().collect();
+        if !unseen.is_empty() && checkpoint.batch_end.is_some() {
+            let dependencies = self.chain.dependencies(self.inputs.shapes.clone(), &self.store)?;
+            let fed =
+                dependencies.outputs.into_iter().filter(|(_, inputs)| !inputs.is_disjoint(&unseen));
+            let is_kept = |name: &TableName| {
+                self.chain.keeps_state()
+                    || self.router.routes().iter().any(|route| route.stores(name))
+            };
+            unfilled.extend(fed.map(|(name, _)| name).filter(is_kept));
+        }
+        // Those get all their targets filled anyway.
+        Ok(&unfilled - &checkpoint.backfill.unrepaired)
+    }
+
+    fn check_state_fits(&self, old: Option<&Restored>, has_changed: bool) -> Result<(), Error> {
+        let checkpoint = &self.stored.checkpoint;
+        check_has_state(checkpoint, &self.chain.records())?;
+        if let Some(old) =
+            old.filter(|_| checkpoint.batch_end.is_some() || checkpoint.pinned.is_some())
+        {
+            self.chain.check_state_fits(&old.chain)?;
+        }
+        if has_changed && self.chain.keeps_state() {
+            let _quiet = subscriber::set_default(NoSubscriber::new());
+            // The plugin's own remedy is a resync, which this may be about to do.
+            let checked = self.chain.check_shapes(self.inputs.initial_shapes.clone(), &self.store);
+            checked.map_err(|error| {
+                anyhow!(
+                    "{}",
+                    format!("{error:#}").split("; run `cdc-run resync`").next().unwrap_or_default()
+                )
+            })?;
+        }
+        Ok(())
+    }
+
+    /// The old transforms go on with the tables and the targets that they have had, and no others:
+    /// the edit may have added a mask together with a sink.
+    fn run_old_chain(&mut self, old: Restored) -> Result<()> {
+        let _quiet = subscriber::set_default(NoSubscriber::new());
+        let (checkpoint, mut allowed) = (&self.stored.checkpoint, Vec::new());
+        for route in self.router.routes() {
+            let mut tables = checkpoint.output_tables.clone();
+            tables.retain(|_| checkpoint.sinks.contains_key(&route.name));
+            for shape in &old.outputs.shapes {
+                if !self.router.is_filled(route, shape).unwrap_or(false) {
+                    tables.remove(&shape.name);
+                }
+            }
+            allowed.push(tables);
+        }
+        let mut routes = self.router.take_routes();
+        routes
+            .iter_mut()
+            .zip(&allowed)
+            .for_each(|(route, tables)| route.tables.restrict_to(tables));
+        let outputs = KnownTables { complete: false, ..old.outputs };
+        self.router = Router::new(routes, &outputs, checkpoint)?;
+        self.router.logs_unrouted = false;
+        (self.transforms, self.chain, self.outputs) = (old.transforms, old.chain, outputs);
+        Ok(())
+    }
+}
+
+fn has_table(shapes: &[Shape], name: &TableName) -> bool {
+    shapes.iter().any(|shape| shape.name == *name)
+}

@@ -39,6 +39,8 @@ pub struct MysqlKeys {
     timeout: Option<SignedDuration>,
     chunk_rows: Option<u32>,
     copy_connections: Option<u8>,
+    /// The most rows that snapshots read in a second, on all connections together.
+    copy_rows_per_second: Option<u32>,
     #[serde(default)]
     allow_cascades: Vec<String>,
     #[serde(default)]
@@ -113,6 +115,7 @@ impl MysqlSettings {
             snapshot_limits: SnapshotLimits::new(
                 keys.chunk_rows,
                 keys.copy_connections,
+                keys.copy_rows_per_second,
                 &location,
             )?,
             allow_cascades: TableAllowlist::new(&keys.allow_cascades, &location)?,

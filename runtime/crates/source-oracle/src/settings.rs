@@ -28,6 +28,8 @@ pub struct RawSettings {
     timeout: Option<SignedDuration>,
     chunk_rows: Option<u32>,
     copy_connections: Option<u8>,
+    /// The most rows that snapshots read in a second, on all connections together.
+    copy_rows_per_second: Option<u32>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
@@ -78,7 +80,12 @@ impl OracleSettings {
             location.of("connect")
         );
         let timeout = read_timeout(keys.timeout, TIMEOUT, &location)?;
-        let copy = SnapshotLimits::new(keys.chunk_rows, keys.copy_connections, &location)?;
+        let copy = SnapshotLimits::new(
+            keys.chunk_rows,
+            keys.copy_connections,
+            keys.copy_rows_per_second,
+            &location,
+        )?;
         let login = Login {
             connect,
             pdb: given(keys.pdb).map(|name| name.to_uppercase()),

@@ -1,7 +1,7 @@
 //! The loop that alternates snapshot rounds with the change log, and what it needs of a source.
 
 use std::ops::ControlFlow;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result};
 use cdc_core::observer::SOURCE;
@@ -9,6 +9,7 @@ use cdc_core::retry::{FIRST_DELAY, MAX_DELAY, Retry};
 use plugin_sdk::TableName;
 use tracing::info;
 
+use super::rate_limit::RateLimit;
 use super::readers::{ChunkMessage, ChunkReader, read_in_parallel};
 use super::{Emitter, LogPosition, SnapshotLimits, TableState};
 
@@ -19,6 +20,7 @@ use super::{Emitter, LogPosition, SnapshotLimits, TableState};
 /// It chooses each round's tables, reads their chunks in parallel, sends a pending truncate before
 /// a table's rows, stores the progress and reports it. Tables that are only preloaded into the
 /// plugins come first, in silent batches, and the log is not read until they are done.
+/// Under a rate limit it has the log read between rounds, until the next one is due.
 ///
 /// The source reconciles chunks with its log: **no row of a chunk may be older than a change that
 /// was already sent for it, and every change that a chunk lacks must still be to come.**
@@ -114,11 +116,15 @@ pub enum RoundOutcome {
     /// Tables were ready, but the source opened no chunk.
     NoChunks,
     ChunksRead,
+    /// The rate limit holds the next round back for this long. A snapshot is still in progress, and
+    /// the source should wait for its log, though not for more than a second beyond that.
+    Delayed(Duration),
 }
 
 /// Runs the source until it is finished, fails, or is shut down.
 pub fn run<'b, S: SnapshotSource<'b>>(source: &mut S, limits: SnapshotLimits) -> Result<()> {
-    let outcome = Driver { source, limits, connections: Vec::new(), rounds: 0 }.run();
+    let rate_limit = RateLimit::new(limits.rows_per_second, Instant::now());
+    let outcome = Driver { source, limits, rate_limit, connections: Vec::new(), rounds: 0 }.run();
     // What came before an error is valid, and is delivered.
     outcome.and(source.emitter().flush())
 }
@@ -135,6 +141,7 @@ pub fn truncate_if_pending<'b>(
 struct Driver<'s, 'b, S: SnapshotSource<'b>> {
     source: &'s mut S,
     limits: SnapshotLimits,
+    rate_limit: RateLimit,
     connections: Vec<Connection<'b, S>>,
     /// Counts rounds, so that the tables which are read alone take turns.
     rounds: usize,
@@ -163,13 +170,22 @@ impl<'b, S: SnapshotSource<'b>> Driver<'_, 'b, S> {
             return self.source.read_log(RoundOutcome::Idle);
         }
         let round = self.round()?;
-        match self.source.emitter().tables.is_preloading() {
-            true => Ok(()),
-            false => self.source.read_log(round),
+        let emitter = self.source.emitter();
+        match (emitter.tables.is_preloading(), round) {
+            (true, RoundOutcome::Delayed(delay)) => {
+                Ok(emitter.batcher.run().shutdown.sleep(delay)?)
+            }
+            (true, _) => Ok(()),
+            (false, _) => self.source.read_log(round),
         }
     }
 
     fn round(&mut self) -> Result<RoundOutcome> {
+        if let Some(delay) = self.rate_limit.delay(Instant::now())
+            && self.source.emitter().tables.is_snapshotting()
+        {
+            return Ok(RoundOutcome::Delayed(delay));
+        }
         self.report_pending_tables();
         let is_preload = self.source.emitter().tables.is_preloading();
         if self.choose_tables(is_preload).is_empty() {
@@ -225,10 +241,20 @@ impl<'b, S: SnapshotSource<'b>> Driver<'_, 'b, S> {
             return Ok(RoundOutcome::NoChunks);
         }
         readers.iter().try_for_each(|(chunk, _)| truncate_if_pending(source, chunk.table()))?;
-        let mut failures = Vec::new();
-        read_in_parallel(&mut readers, self.limits.chunk_rows, |index, chunk, message| {
+        let (mut failures, shutdown) =
+            (Vec::new(), source.emitter().batcher.run().shutdown.clone());
+        read_in_parallel(&mut readers, self.limits, |index, chunk, message| {
             match message {
-                ChunkMessage::Rows { rows, last_key } => send_rows(source, chunk, &rows, last_key)?,
+                ChunkMessage::Rows { rows, last_key } => {
+                    // A keyless table is one query, which only a slow reader can hold back.
+                    if last_key.is_empty()
+                        && let Some(delay) = self.rate_limit.delay(Instant::now())
+                    {
+                        shutdown.sleep(delay)?;
+                    }
+                    self.rate_limit.count(rows.len(), Instant::now());
+                    send_rows(source, chunk, &rows, last_key)?;
+                }
                 ChunkMessage::End { is_last } => finish_chunk(source, chunk, is_last)?,
                 ChunkMessage::Failed(error) => failures.push((index, error)),
             }

@@ -6,8 +6,11 @@
 
 mod driver;
 mod emitter;
+mod rate_limit;
 mod readers;
 mod table_states;
+
+use std::num::NonZeroU32;
 
 use anyhow::{Result, ensure};
 use cdc_core::config::ConfigLocation;
@@ -22,18 +25,21 @@ pub use self::table_states::{SnapshotProgress, TableState, TableStates, notes_to
 const DEFAULT_CHUNK_ROWS: u32 = 100_000;
 const DEFAULT_CONNECTIONS: u8 = 4;
 
-/// The size of a snapshot round.
+/// The size of a snapshot round, and how fast rounds may follow each other.
 #[derive(Clone, Copy)]
 pub struct SnapshotLimits {
     pub chunk_rows: u32,
     pub connections: usize,
+    /// For all connections together.
+    pub rows_per_second: Option<NonZeroU32>,
 }
 
 impl SnapshotLimits {
-    /// Validates the settings `chunk_rows` and `copy_connections`.
+    /// Validates the settings `chunk_rows`, `copy_connections` and `copy_rows_per_second`.
     pub fn new(
         chunk_rows: Option<u32>,
         connections: Option<u8>,
+        rows_per_second: Option<u32>,
         location: &ConfigLocation,
     ) -> Result<Self> {
         let chunk_rows = chunk_rows.unwrap_or(DEFAULT_CHUNK_ROWS);
@@ -44,7 +50,20 @@ impl SnapshotLimits {
             "{}: `copy_connections` must be from 1 to 32",
             location.of("copy_connections")
         );
-        Ok(Self { chunk_rows, connections: connections.into() })
+        ensure!(
+            rows_per_second != Some(0),
+            "{}: `copy_rows_per_second` must be 1 or more; for no limit, leave it out",
+            location.of("copy_rows_per_second")
+        );
+        // A round is read at full speed, so that no read view stays open for a wait. It therefore
+        // holds at most a second's rows.
+        let round_rows = rows_per_second.unwrap_or(u32::MAX);
+        let connections = round_rows.min(connections.into());
+        Ok(Self {
+            chunk_rows: chunk_rows.min(round_rows / connections),
+            connections: connections as usize,
+            rows_per_second: rows_per_second.and_then(NonZeroU32::new),
+        })
     }
 }
 

@@ -8,6 +8,8 @@ use anyhow::{Error, Result};
 use cdc_core::Stopped;
 use plugin_sdk::TableName;
 
+use super::SnapshotLimits;
+
 /// A reader hands its rows over in messages of this size.
 const MESSAGE_BYTES: usize = 256 << 10;
 
@@ -43,6 +45,8 @@ pub struct RowSender {
     last_key: Vec<String>,
     bytes: usize,
     count: u64,
+    /// Under a rate limit, a keyless table is slowed between messages, so those must be short.
+    message_rows: usize,
 }
 
 impl RowSender {
@@ -51,7 +55,8 @@ impl RowSender {
         self.bytes += row.as_ref().map_or(1, String::len);
         self.rows.extend(row);
         (self.last_key, self.count) = (key, self.count + 1);
-        if self.bytes >= MESSAGE_BYTES { self.flush() } else { Ok(()) }
+        let is_full = self.bytes >= MESSAGE_BYTES || self.rows.len() >= self.message_rows;
+        if is_full { self.flush() } else { Ok(()) }
     }
 
     fn flush(&mut self) -> Result<()> {
@@ -70,15 +75,24 @@ impl RowSender {
 /// `on_message` runs on the calling thread, and gets each message with its chunk and index.
 pub(super) fn read_in_parallel<C: ChunkReader>(
     readers: &mut [(&C, &mut C::Connection)],
-    chunk_rows: u32,
+    SnapshotLimits { chunk_rows, rows_per_second, .. }: SnapshotLimits,
     mut on_message: impl FnMut(usize, &C, ChunkMessage) -> Result<ControlFlow<()>>,
 ) -> Result<()> {
     let chunks: Vec<&C> = readers.iter().map(|(chunk, _)| *chunk).collect();
+    let message_rows = rows_per_second.map_or(usize::MAX, |_| chunk_rows as usize);
     thread::scope(|scope| {
         let (channel, messages) = mpsc::sync_channel(chunks.len());
         for (chunk_index, (chunk, connection)) in readers.iter_mut().enumerate() {
             let (channel, (rows, last_key)) = (channel.clone(), Default::default());
-            let mut sender = RowSender { chunk_index, channel, rows, last_key, bytes: 0, count: 0 };
+            let mut sender = RowSender {
+                chunk_index,
+                channel,
+                rows,
+                last_key,
+                bytes: 0,
+                count: 0,
+                message_rows,
+            };
             thread::Builder::new().spawn_scoped(scope, move || {
                 // The rows before an error go out too, so that the next try begins after them.
                 let outcome = chunk.read(connection, &mut sender).and(sender.flush());

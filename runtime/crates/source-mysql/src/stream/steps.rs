@@ -112,6 +112,10 @@ impl<'b> SnapshotSource<'b> for MysqlStream<'b> {
     }
 
     fn read_log(&mut self, round: RoundOutcome) -> Result<()> {
+        // An idle server's heartbeat ends this wait within a second.
+        if let RoundOutcome::Delayed(_) = round {
+            return self.read_next_item();
+        }
         // The next round reads the binlog itself.
         if round != RoundOutcome::Idle {
             return self.emitter.flush();

@@ -117,7 +117,11 @@ impl<'o> RedoStream<'o> {
         }
         self.emitter.flush()?;
         let shutdown = &self.emitter.batcher.run().shutdown;
-        shutdown.sleep(self.next_pass.saturating_duration_since(Instant::now()))?;
+        let until_pass = self.next_pass.saturating_duration_since(Instant::now());
+        match round {
+            RoundOutcome::Delayed(delay) if delay < until_pass => return Ok(shutdown.sleep(delay)?),
+            _ => shutdown.sleep(until_pass)?,
+        }
         let (began, limit) =
             (Instant::now(), if let StreamEnd::At(scn) = self.end { scn } else { u64::MAX });
         let is_behind = self.pass(limit)?;

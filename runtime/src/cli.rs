@@ -9,8 +9,6 @@ use cdc_core::stdout;
 use cdc_engine::{Definition, Failure, Options, TakeOver};
 use cdc_monitor::Terminal;
 use cdc_sink_kit::print::Format;
-use cdc_source_kit::ONLY_FOR_CAPTURES;
-use cdc_source_oracle::Recording;
 use cdc_wasm_host::THREAD_STACK_BYTES;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
@@ -18,7 +16,7 @@ use signal_hook::consts::SIGXFSZ;
 
 use crate::registry::{self, REGISTRY};
 use crate::run::{self, exit};
-use crate::{author, init, log, status};
+use crate::{author, init, log, record, status};
 
 /// Captures database changes, passes them through WASM plugins, and writes them to MySQL,
 /// Elasticsearch or Kafka.
@@ -75,14 +73,8 @@ enum Command {
         #[command(flatten)]
         take_over: TakeOverFlag,
     },
-    /// Write what Oracle returns to a capture, for --replay; with no limit, until Ctrl-C
-    Record {
-        /// The pipeline file
-        #[arg(value_name = "PIPELINE.toml")]
-        pipeline: PathBuf,
-        #[command(flatten)]
-        recording: Recording,
-    },
+    /// Write what the source gives to a capture, for --replay; with no limit, until Ctrl-C
+    Record(record::Arguments),
     /// Make, build, test and compare plugins
     #[command(subcommand)]
     Plugin(author::Command),
@@ -120,7 +112,7 @@ struct PipelineArguments {
     /// The pipeline file
     #[arg(value_name = "PIPELINE.toml")]
     pipeline: PathBuf,
-    /// Read a capture in place of the Oracle connection
+    /// Read a capture in place of the source
     #[arg(long, value_name = "FILE")]
     replay: Option<PathBuf>,
 }
@@ -144,7 +136,7 @@ struct Run {
     /// The pipeline file, or a Flink SQL job
     #[arg(value_name = "PIPELINE.toml")]
     pipeline: PathBuf,
-    /// Read a capture in place of the Oracle connection, and exit at its end
+    /// Read a capture in place of the source, and exit at its end
     #[arg(long, value_name = "FILE")]
     replay: Option<PathBuf>,
     /// A dry run: write the events to stdout in place of the sinks, and keep no state
@@ -210,7 +202,7 @@ fn perform(command: Command) -> Result<(), Failure> {
         Command::Check(PipelineArguments { pipeline, replay }) => {
             cdc_engine::check(&read_whole(&pipeline)?, &Options { replay, ..Options::default() })
         }
-        Command::Record { pipeline, recording } => record(&read(&pipeline)?, &recording),
+        Command::Record(arguments) => record::run(&arguments),
         Command::Plugin(command) => command.run(),
         Command::Verify {
             arguments: PipelineArguments { pipeline, replay },
@@ -237,17 +229,6 @@ fn perform(command: Command) -> Result<(), Failure> {
         Command::Schema => Ok(stdout::write(&registry::pipeline_schema()?)?),
         Command::Completions { shell } => Ok(stdout::write(&completions(shell))?),
     }
-}
-
-/// Writes a capture of the pipeline's source. The rest of the pipeline plays no part.
-fn record(definition: &Definition, recording: &Recording) -> Result<(), Failure> {
-    let mut source = definition.file()?.source;
-    let connector = REGISTRY.source_of(&mut source).map_err(Failure::Config)?;
-    if connector.name != cdc_source_oracle::CONNECTOR.name {
-        let location = source.location().of("type");
-        return Err(Failure::Config(anyhow!("{location}: `record` {ONLY_FOR_CAPTURES}")));
-    }
-    cdc_source_oracle::record(source, &definition.name, recording).map_err(Failure::of_opening)
 }
 
 fn completions(shell: Shell) -> String {

@@ -6,6 +6,8 @@ pub mod cli;
 pub mod fuzz;
 mod init;
 mod log;
+mod record;
 pub mod registry;
 mod run;
+mod stateless;
 mod status;

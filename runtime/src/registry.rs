@@ -74,7 +74,7 @@ mod without_kafka {
         configure: |section, _| bail!("{}: {CAUSE}", section.location().of("type")),
         describe_position: |_| None,
         is_shared: true,
-        replays_captures: false,
+        has_capture_format: false,
     };
 
     pub const SINK: SinkConnector = SinkConnector {

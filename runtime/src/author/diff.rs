@@ -3,26 +3,23 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc;
-use std::thread;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use cdc_core::config::{TableSelector, WatchedFiles};
-use cdc_core::event::{Batch, Spool};
-use cdc_core::findings::Findings;
-use cdc_core::spill::scratch_folder;
-use cdc_core::{RunContext, stdout};
+use cdc_core::stdout;
 use cdc_engine::{Definition, Failure};
 use cdc_sink_kit::compaction::describe_row;
-use cdc_source_kit::{Batcher, OpenSource, SourceContext, SourceOptions, SourceSetup};
+use cdc_source_kit::{OpenSource, SourceSetup};
 use cdc_wasm_host::{PluginFile, TransformConfig, is_module_path};
 use clap::Args;
 use plugin_sdk::names::suggest;
 use plugin_sdk::{Row, Shape, TableName};
+use tracing::warn;
 
 use super::offline::Offline;
 use super::targets::{TargetTable, Targets, changed_columns, differences};
 use crate::registry::REGISTRY;
+use crate::stateless::StatelessSource;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -31,9 +28,9 @@ pub struct Arguments {
     pipeline: PathBuf,
     /// The new plugin's .wasm, or a pipeline file with the new transforms
     new: PathBuf,
-    /// The capture to run through both
+    /// Read a capture in place of the source's present rows
     #[arg(long, value_name = "FILE")]
-    replay: PathBuf,
+    replay: Option<PathBuf>,
     /// Which transform the .wasm is for, where there is a choice
     #[arg(long, value_name = "NAME")]
     transform: Option<String>,
@@ -43,7 +40,9 @@ pub struct Arguments {
 }
 
 struct PipelineVersion {
-    source: OpenSource,
+    /// Names it in an error.
+    label: &'static str,
+    definition: Definition,
     transforms: Vec<TransformConfig>,
     /// Each sink's `tables`.
     sinks: Vec<TableSelector>,
@@ -51,7 +50,18 @@ struct PipelineVersion {
 
 pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     let (old, new) = arguments.versions().map_err(Failure::Config)?;
-    let (old, new) = (old.play("the old version")?, new.play("the new version")?);
+    let replay = arguments.replay.as_deref();
+    let [old, new] = if old.has_same_source(&new).map_err(Failure::Config)? {
+        play([&old, &new], replay)?
+    } else if replay.is_some_and(Path::is_file) {
+        // Each takes its own `tables` from the capture.
+        let ([old], [new]) = (play([&old], replay)?, play([&new], replay)?);
+        [old, new]
+    } else {
+        let (old_path, new_path) = (arguments.pipeline.display(), arguments.new.display());
+        warn!("{new_path} has another [source]; both versions get the events of {old_path}'s");
+        play([&old, &new], replay)?
+    };
     let mut text = String::new();
     let names: BTreeSet<&TableName> = old.0.keys().chain(new.0.keys()).collect();
     let mut differing = 0;
@@ -68,17 +78,15 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
 
 impl Arguments {
     fn versions(&self) -> Result<(PipelineVersion, PipelineVersion)> {
-        let old = PipelineVersion::read(&self.pipeline, &self.replay)?;
-        ensure!(
-            self.replay.is_file(),
-            "{} is no file; the capture is read twice",
-            self.replay.display()
-        );
-        if !is_module_path(&self.new.to_string_lossy()) {
+        let read = |path| Definition::read(REGISTRY, path).map_err(Failure::into_error);
+        let old = PipelineVersion::new("the old version", read(&self.pipeline)?)?;
+        let is_module = is_module_path(&self.new.to_string_lossy());
+        let definition = if is_module { old.definition.clone() } else { read(&self.new)? };
+        let mut new = PipelineVersion::new("the new version", definition)?;
+        if !is_module {
             ensure!(self.transform.is_none(), "--transform goes with a .wasm");
-            return Ok((old, PipelineVersion::read(&self.new, &self.replay)?));
+            return Ok((old, new));
         }
-        let mut new = PipelineVersion::read(&self.pipeline, &self.replay)?;
         let is_meant = |transform: &&mut TransformConfig| {
             self.transform
                 .as_ref()
@@ -101,8 +109,7 @@ impl Arguments {
 }
 
 impl PipelineVersion {
-    fn read(path: &Path, capture: &Path) -> Result<Self> {
-        let definition = Definition::read(REGISTRY, path).map_err(Failure::into_error)?;
+    fn new(label: &'static str, definition: Definition) -> Result<Self> {
         let file = definition.file()?;
         let transforms = TransformConfig::read_all(
             file.transforms,
@@ -115,56 +122,53 @@ impl PipelineVersion {
             section.expand_variables(|key| key == "tables")?;
             sinks.push(TableSelector::take_from(&mut section)?);
         }
-        Ok(Self {
-            source: REGISTRY.configure_source(
-                file.source,
-                &SourceSetup { pipeline: &file.name, folder: &file.folder, replay: Some(capture) },
-            )?,
-            transforms,
-            sinks,
-        })
+        Ok(Self { label, definition, transforms, sinks })
     }
 
-    /// Returns the tables that reach a sink; with no sink, all.
-    fn play(self, label: &'static str) -> Result<Targets, Failure> {
-        let Self { source, transforms, sinks } = self;
-        let scratch = scratch_folder().map_err(Failure::Run)?;
-        let context = SourceContext {
-            folder: scratch.path().into(),
-            notes: BTreeMap::new(),
-            run: RunContext::default(),
-        };
-        let source = source(context, &mut Findings::default()).map_err(Failure::of_opening)?;
-        let started = Offline::start(&transforms, source.tables()).context(label);
-        let mut offline = started.map_err(Failure::Config)?;
+    fn has_same_source(&self, other: &Self) -> Result<bool> {
+        let keys = |version: &Self| version.definition.file()?.source.read::<toml::Table>();
+        Ok(keys(self)? == keys(other)?)
+    }
 
-        let (sender, batches) = mpsc::channel::<Batch>();
-        let send = move |batch| sender.send(batch).ok().context("the run has ended");
-        let mut batcher = Batcher::new(
-            RunContext::default(),
-            Spool::new(scratch.path().into()),
-            0,
-            Vec::new(),
-            Vec::new(),
-            send,
-        );
-        let mut targets = Targets::default();
-        thread::scope(|scope| {
-            let reading = scope.spawn(move || source.run(&mut batcher, &SourceOptions::default()));
-            for batch in batches {
-                let output = offline.process(batch.events);
-                output.and_then(|output| targets.apply(&output)).context(label)?;
+    fn configure_source(&self, replay: Option<&Path>) -> Result<OpenSource> {
+        let mut file = self.definition.file()?;
+        // It begins with a snapshot, whatever a first run would do.
+        file.source.take::<toml::Value>("start")?;
+        let setup = SourceSetup { pipeline: &file.name, folder: &file.folder, replay };
+        REGISTRY.configure_source(file.source, &setup)
+    }
+}
+
+/// Reads the first version's source once, and gives its batches to all. Returns for each the tables
+/// that reach a sink; with no sink, all.
+fn play<const N: usize>(
+    versions: [&PipelineVersion; N],
+    replay: Option<&Path>,
+) -> Result<[Targets; N], Failure> {
+    let open = versions[0].configure_source(replay).map_err(Failure::Config)?;
+    let (mut source, mut chains) = (StatelessSource::open(open, true)?, Vec::new());
+    for PipelineVersion { label, transforms, .. } in versions {
+        let started = Offline::start(transforms, source.source.tables())
+            .and_then(|offline| source.serve(&offline).map(|()| offline));
+        chains.push((*label, started.context(*label).map_err(Failure::Config)?));
+    }
+    let mut all_targets = versions.map(|_| Targets::default());
+    source.read(|batch| {
+        for ((label, offline), targets) in chains.iter_mut().zip(&mut all_targets) {
+            let mut events = batch.events.another();
+            events.append(&batch.events)?;
+            let mut output = offline.process(events).context(*label)?;
+            if batch.silent {
+                output.drop_changes()?;
             }
-            reading
-                .join()
-                .unwrap_or_else(|_| bail!("the source crashed, which is a bug in cdc-run"))
-        })?;
-        let is_taken = |name: &TableName| {
-            sinks.iter().any(|selector| selector.takes(&name.schema, &name.table))
-        };
-        targets.0.retain(|name, _| sinks.is_empty() || is_taken(name));
-        Ok(targets)
+            targets.apply(&output).context(*label)?;
+        }
+        Ok(true)
+    })?;
+    for (PipelineVersion { sinks, .. }, targets) in versions.into_iter().zip(&mut all_targets) {
+        targets.0.retain(|name, _| sinks.is_empty() || sinks.iter().any(|sink| sink.has(name)));
     }
+    Ok(all_targets)
 }
 
 /// Says whether the table differs.

@@ -1,4 +1,4 @@
-//! `cdc-run plugin`: what a plugin's author runs. None of it reaches a server or a state folder.
+//! `cdc-run plugin`: what a plugin's author runs. None of it reaches a target or a state folder.
 
 mod build;
 mod diff;
@@ -10,6 +10,8 @@ mod test;
 use cdc_engine::Failure;
 use clap::Subcommand;
 
+pub use self::offline::Offline;
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Make a crate for a plugin, with an example and its test
@@ -18,7 +20,7 @@ pub enum Command {
     Build(build::Arguments),
     /// Run a plugin over sample events, and print or compare what it gives
     Test(test::Arguments),
-    /// Show which target rows a new plugin would change, over a capture; exits 1 if any
+    /// Show which target rows a new plugin would change; exits 1 if any
     Diff(diff::Arguments),
 }
 

@@ -1,5 +1,6 @@
 //! A chain with state of its own, which is thrown away.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -7,8 +8,8 @@ use cdc_core::event::{BatchEnd, Position, Spool};
 use cdc_core::observer::NoObserver;
 use cdc_core::spill::scratch_folder;
 use cdc_store::{Checkpoint, DeadLetters, Store};
-use cdc_wasm_host::{Chain, Compiler, KnownTables, TransformConfig};
-use plugin_sdk::Shape;
+use cdc_wasm_host::{Chain, Compiler, KnownTables, Partitioning, TransformConfig};
+use plugin_sdk::{Shape, TableName};
 use tempfile::TempDir;
 
 pub struct Offline {
@@ -35,6 +36,16 @@ impl Offline {
             Chain::start(&mut Compiler::default(), transforms, inputs, &[], &store, folder.path())?;
         let checkpoint = Checkpoint { transforms: chain.records(), ..Checkpoint::default() };
         Ok(Self { chain, checkpoint, letters, store, _folder: folder })
+    }
+
+    /// The source tables of which some transform must have seen every row.
+    pub fn preloaded(&self) -> &BTreeSet<TableName> {
+        &self.chain.preloaded
+    }
+
+    /// What workers would need of the source's tables.
+    pub fn partitioning(&self, shapes: &[Shape]) -> Result<Partitioning> {
+        self.chain.partitioning(shapes, &self.store)
     }
 
     pub fn process(&mut self, events: Spool) -> Result<Spool> {

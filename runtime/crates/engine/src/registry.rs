@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use cdc_core::config::{PipelineText, Section};
 use cdc_core::event::Position;
 use cdc_sink_kit::SinkConnector;
-use cdc_source_kit::{ONLY_FOR_CAPTURES, OpenSource, SourceConnector, SourceSetup};
+use cdc_source_kit::{OpenSource, SourceConnector, SourceSetup, capture};
 use cdc_wasm_host::StockPlugins;
 
 /// Reads a pipeline file, or translates a job into one, with notes for the user.
@@ -32,17 +32,17 @@ impl Registry {
         setup: &SourceSetup,
     ) -> Result<OpenSource> {
         let connector = self.source_of(&mut section)?;
-        ensure!(
-            setup.replay.is_none() || connector.replays_captures,
-            "{}: --replay {ONLY_FOR_CAPTURES}",
-            section.location().of("type")
-        );
-        (connector.configure)(section, setup)
+        match setup.replay {
+            Some(path) if !connector.has_capture_format => capture::configure(section, path),
+            _ => (connector.configure)(section, setup),
+        }
     }
 
     /// Any source's position, for people.
     pub fn describe_position(&self, position: &Position) -> String {
-        let described = self.sources.iter().find_map(|source| (source.describe_position)(position));
+        let described = capture::describe_position(position).or_else(|| {
+            self.sources.iter().find_map(|source| (source.describe_position)(position))
+        });
         described.unwrap_or_else(|| position.to_string())
     }
 }

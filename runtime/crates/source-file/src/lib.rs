@@ -70,7 +70,7 @@ pub const CONNECTOR: SourceConnector = SourceConnector {
     configure,
     describe_position: |position| Some(format!("line {}", position.get("lines")?)),
     is_shared: false,
-    replays_captures: false,
+    has_capture_format: false,
 };
 
 fn configure(

@@ -69,7 +69,7 @@ pub const CONNECTOR: SourceConnector = SourceConnector {
     configure: settings::configure,
     describe_position: position::describe,
     is_shared: true,
-    replays_captures: false,
+    has_capture_format: false,
 };
 
 impl Source for KafkaSource {

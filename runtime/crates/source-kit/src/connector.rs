@@ -8,10 +8,6 @@ use cdc_core::event::Position;
 
 use crate::OpenSource;
 
-/// Ends the refusal of an option that needs a capture, for a source that has none.
-pub const ONLY_FOR_CAPTURES: &str = "is only for captures of an Oracle source; to try this \
-    pipeline and write nothing, run it with --print";
-
 /// One `type` of `[source]`. Each source's crate has one, and the program lists them.
 pub struct SourceConnector {
     pub name: &'static str,
@@ -23,8 +19,9 @@ pub struct SourceConnector {
     pub describe_position: fn(&Position) -> Option<String>,
     /// What [`Source::is_shared`](crate::Source::is_shared) will say.
     pub is_shared: bool,
-    /// Whether the source accepts [`SourceSetup::replay`].
-    pub replays_captures: bool,
+    /// Whether the source reads [`SourceSetup::replay`] itself. If not, a
+    /// [capture of events](crate::capture) takes its place.
+    pub has_capture_format: bool,
 }
 
 pub struct SourceSetup<'s> {

@@ -1,6 +1,7 @@
-//! The [`Source`] trait, and what sources share: batching, the snapshot driver and a line reader.
+//! The [`Source`] trait, and what sources share: batching, snapshots, captures and a line reader.
 
 mod batcher;
+pub mod capture;
 mod connector;
 pub mod lines;
 pub mod settings;
@@ -19,7 +20,7 @@ use cdc_core::{RunContext, Stopped};
 use parking_lot::{RwLock, RwLockReadGuard};
 use plugin_sdk::{Shape, TableName};
 
-pub use self::connector::{ONLY_FOR_CAPTURES, SourceConnector, SourceSetup};
+pub use self::connector::{SourceConnector, SourceSetup};
 pub use self::snapshot::notes_to_copy_again;
 pub use crate::batcher::Batcher;
 

@@ -44,7 +44,7 @@ pub const CONNECTOR: SourceConnector = SourceConnector {
     configure,
     describe_position,
     is_shared: false,
-    replays_captures: false,
+    has_capture_format: false,
 };
 
 fn configure(section: Section, &SourceSetup { pipeline, .. }: &SourceSetup) -> Result<OpenSource> {

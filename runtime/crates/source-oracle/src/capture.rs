@@ -96,6 +96,10 @@ pub fn parse(line: &[u8]) -> Result<CaptureLine<'_>> {
         .context("the line is not UTF-8; a capture is uncompressed JSON Lines in UTF-8")?;
     ensure!(text.starts_with('{'), "the line is not a JSON object");
     if tag(line).is_none() {
+        ensure!(
+            !cdc_source_kit::capture::has_header(line),
+            "this is a capture of another kind of source, which an Oracle source cannot replay"
+        );
         return serde_json::from_str(text).map(CaptureLine::Mined).map_err(|error| explain(&error));
     }
     Ok(match serde_json::from_str(text).map_err(|error| explain(&error))? {

@@ -45,7 +45,7 @@ use cdc_core::config::Section;
 use cdc_source_kit::{OpenSource, SourceConnector, SourceSetup};
 
 use self::live::LiveSource;
-pub use self::live::{Recording, describe, record};
+pub use self::live::{ScnRange, describe, record};
 use self::replay::ReplaySource;
 use self::settings::{OracleSettings, RawSettings};
 pub use self::timing::time_decoding;
@@ -56,7 +56,7 @@ pub const CONNECTOR: SourceConnector = SourceConnector {
     configure,
     describe_position: describe,
     is_shared: false,
-    replays_captures: true,
+    has_capture_format: true,
 };
 
 fn configure(

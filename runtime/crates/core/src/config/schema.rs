@@ -43,6 +43,10 @@ impl SectionSchema {
         self.key("tables", json!({"description": description, "type": "array", "items": {"type": "string"}, "minItems": 1}))
     }
 
+    pub fn has_key(&self, name: &str) -> bool {
+        self.properties.contains_key(name)
+    }
+
     fn into_json(self) -> Value {
         json!({"type": "object", "properties": self.properties, "required": self.required, "additionalProperties": false})
     }

@@ -152,6 +152,17 @@ impl<'t> Section<'t> {
         Ok(())
     }
 
+    pub fn has_key(&self, key: &str) -> bool {
+        self.table.contains_key(key)
+    }
+
+    /// Gives a key this text in place of what the file has.
+    pub fn set(&mut self, key: &'static str, text: &'static str) {
+        let span = self.location.offset..self.location.offset;
+        let value = Spanned::new(span.clone(), DeValue::String(text.into()));
+        self.table.insert(Spanned::new(span, key.into()), value);
+    }
+
     /// Reads one key apart from the rest.
     pub fn take<T: DeserializeOwned>(&mut self, key: &'static str) -> Result<Option<T>> {
         let Some(value) = self.remove(key) else { return Ok(None) };

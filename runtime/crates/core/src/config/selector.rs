@@ -51,6 +51,10 @@ impl TableSelector {
         }
     }
 
+    pub fn location(&self) -> &ConfigLocation {
+        &self.location
+    }
+
     pub fn takes_all(&self) -> bool {
         self.included.is_empty() && self.excluded.is_empty()
     }

@@ -47,7 +47,7 @@ use self::dictionary::Dictionary;
 use self::miner::Miner;
 pub use self::position::describe;
 use self::position::{PositionTracker, RedoPosition};
-pub use self::record::{Recording, record};
+pub use self::record::{ScnRange, record};
 use self::recorder::Recorder;
 use self::server::Server;
 use self::stream::{RedoStream, StreamEnd};

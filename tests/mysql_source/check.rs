@@ -138,7 +138,7 @@ fn a_slip_in_the_pipeline_is_named() {
         .job(&format!("start = \"0-1-5\"\n{PRINT}"))
         .once()
         .stops(&["not for this kind of server"]);
-    source.job(PRINT).spawn(&["--replay", "job.toml"]).wait().refuses(&["--replay"]);
+    source.job(PRINT).spawn(&["--replay", "job.toml"]).wait().stops(&["no capture", "--replay"]);
 
     let job = source.job(PRINT);
     job.edit("shop.*", "shop.ordres");

@@ -5,5 +5,7 @@ mod ddl;
 mod events;
 mod histories;
 mod positions;
+mod rate_limit;
+mod record;
 mod snapshot;
 mod types;

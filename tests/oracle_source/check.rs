@@ -193,6 +193,7 @@ fn settings_that_do_not_fit_are_refused_by_name() {
         ("connect = \"", "connect = \"cdc/hunter2@", &["job.toml:3", "keys of their own"]),
         ("tables", "timeout = \"-1s\"\ntables", &["`timeout`"]),
         ("tables", "chunk_rows = 0\ntables", &["`chunk_rows`"]),
+        ("tables", "copy_rows_per_second = 0\ntables", &["`copy_rows_per_second`", "leave it out"]),
     ] {
         assert!(!edited(old, new).once().refuses(words).stderr.contains("hunter2"));
     }

@@ -8,6 +8,7 @@ mod faults;
 mod histories;
 mod large_transactions;
 mod new_tables;
+mod rate_limit;
 mod record;
 mod redo;
 mod rereads;

@@ -2,7 +2,7 @@
 
 use oracle_double::Flavor;
 
-use crate::support::{Job, Oracle, Outcome, PRINT};
+use crate::support::{Job, Oracle, Outcome, PRINT, transform};
 
 fn record(job: &Job, options: &str) -> Outcome {
     job.command(&Vec::from_iter(
@@ -77,4 +77,15 @@ fn a_change_that_stops_a_run_is_recorded_so_that_it_can_be_reported() {
     let outcome = record(&job, &format!("--from-scn {scn} --once")).succeeds();
     assert!(outcome.stderr.contains("a replay will stop here"), "{}", outcome.stderr);
     replay(&job).stops(&["SHOP.T at SCN"]);
+}
+
+#[test]
+fn a_diff_with_no_capture_reads_the_database() {
+    let oracle = Oracle::any();
+    oracle.create("T", "ID NUMBER(9) PRIMARY KEY");
+    oracle.run("INSERT INTO T VALUES (1); INSERT INTO T VALUES (2)");
+    let job = oracle.job(&["t"], "start = 'latest'\n");
+    job.write("new.toml", job.pipeline() + &transform("filter", "where = 'ID > 1'"));
+    let shown = job.command(&["plugin", "diff", "job.toml", "new.toml"]).wait().stops(&[]).stdout;
+    assert!(shown.contains("T: 0 changed, 0 added, 1 removed, 1 the same"), "{shown}");
 }

@@ -173,6 +173,24 @@ fn diff_counts_a_keyless_tables_rows_and_asks_which_transform_is_meant() {
 }
 
 #[test]
+fn diff_reads_a_pipe_once_for_both_versions() {
+    let job = Job::from_file("[source]\ntype = 'file'\n");
+    job.write("new.toml", job.pipeline() + &transform("compute", "columns = { N = 'N * 2' }"));
+    let diff = |arguments: &[&str], input: &str| {
+        let mut run =
+            job.command(&[&["plugin", "diff", "job.toml", "new.toml"], arguments].concat());
+        run.feed(input);
+        let shown = run.wait().stops(&["1 of 1 tables"]).stdout;
+        assert!(shown.contains("~ T (ID=1)  N: 2.5 -> 5"), "{shown}");
+    };
+    diff(&[], EVENTS);
+    let mut recording = job.command(&["record", "job.toml", "-o", "/dev/stdout"]);
+    recording.feed(EVENTS);
+    diff(&["--replay", "/dev/stdin"], &recording.wait().succeeds().stdout);
+    assert!(!job.path(".cdc").exists());
+}
+
+#[test]
 fn the_python_example_runs() {
     let module = build_python("plugin-sdk/examples/python/app.py");
     let (job, ..) = job_with_plugin(&module, "tables = [\"t\"]\nconfig.column = \"NAME\"");

@@ -1,6 +1,7 @@
-//! The [`Source`] trait, and what sources share: batching, the snapshot driver and a line reader.
+//! The [`Source`] trait, and what sources share: batching, snapshots, captures and a line reader.
 
 mod batcher;
+pub mod capture;
 mod connector;
 pub mod lines;
 mod reset;
@@ -20,7 +21,7 @@ use cdc_core::{RunContext, Stopped};
 use parking_lot::{RwLock, RwLockReadGuard};
 use plugin_sdk::{Shape, TableName};
 
-pub use self::connector::{ONLY_FOR_CAPTURES, SourceConnector, SourceSetup};
+pub use self::connector::{SourceConnector, SourceSetup};
 pub use self::reset::{notes_to_copy_again, reset_tables};
 pub use crate::batcher::Batcher;
 

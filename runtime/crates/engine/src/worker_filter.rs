@@ -61,6 +61,8 @@ impl WorkerFilter {
             stateful_tables: partitioning.stored.clone(),
             broadcast_tables: partitioning.broadcast.clone(),
             targets,
+            transforms: chain.transform_digests(&inputs, store)?,
+            backfills: true,
             truncate_guarded: guarded,
             joins_group: options.joins_group(role),
             resends_all: role == Role::Resend,

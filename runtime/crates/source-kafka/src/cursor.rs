@@ -4,13 +4,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use cdc_core::event::Partition;
-use cdc_source_kit::TablesChanged;
+use cdc_source_kit::{TablesChanged, WorkerPlan};
 use jiff::Timestamp;
 
 use crate::barrier::has_reached;
 use crate::discovery::SourceTopic;
 use crate::progress::PartitionProgress;
 use crate::settings::StartMode;
+use crate::topics::TopicTracker;
 
 /// A gap in the offsets this soon after reaching a partition's end is a transaction marker.
 const MIN_COMPACTION_DELAY: Duration = Duration::from_secs(5);
@@ -26,6 +27,8 @@ pub struct PartitionCursor {
     pub needs_snapshot: bool,
     /// This run has sent some of the partition's rows.
     pub has_sent: bool,
+    /// A backfill that is yet to begin. The partition is streamed until then.
+    pub backfill: Option<PendingBackfill>,
     /// The offset of the first message that can belong to a current row.
     first: i64,
     /// The offset before which the targets have every message, and the `caught_up_at` of that moment.
@@ -36,17 +39,73 @@ pub struct PartitionCursor {
     at_end: Option<Instant>,
 }
 
-/// The topic, the settings and the targets that decide where a partition's cursor starts.
-pub struct CursorContext<'p> {
-    pub topic: &'p SourceTopic,
-    pub start: StartMode,
-    pub targets: &'p [String],
-    pub is_stored: bool,
-    pub ignores_expired: bool,
-    pub ignores_new_partitions: bool,
+/// Where a backfill starts, and what the partition's progress says once it is done.
+pub struct PendingBackfill {
+    start: i64,
+    transforms: String,
+    targets: Vec<String>,
 }
 
-impl CursorContext<'_> {
+/// The topic, the settings and the targets that decide where a partition's cursor starts.
+pub struct CursorContext<'p> {
+    topic: &'p SourceTopic,
+    start: StartMode,
+    transforms: &'p str,
+    targets: &'p [String],
+    backfills: bool,
+    pub is_stored: bool,
+    ignores_expired: bool,
+    ignores_new_partitions: bool,
+}
+
+impl<'p> CursorContext<'p> {
+    pub fn new(topic: &'p SourceTopic, topics: &TopicTracker, plan: &'p WorkerPlan) -> Self {
+        let TopicTracker { start, ignores_expired, ignores_new_partitions, .. } = *topics;
+        let table = &topic.table.shape.name;
+        Self {
+            topic,
+            start,
+            transforms: plan.transforms.get(table).map_or("", String::as_str),
+            targets: plan.targets.get(table).map_or(&[], Vec::as_slice),
+            backfills: plan.backfills,
+            is_stored: plan.stateful_tables.contains(table),
+            ignores_expired,
+            ignores_new_partitions,
+        }
+    }
+
+    /// Refuses an edit of the pipeline if the partition cannot give its rows again. `low` is its
+    /// start offset.
+    pub fn check_can_backfill(
+        &self,
+        (name, number): &Partition,
+        stored: &PartitionProgress,
+        low: i64,
+    ) -> Result<()> {
+        // A join's tables and those of a resync are sent whole, under checks of their own.
+        let is_sent_whole = self.is_stored || stored.needs_resend;
+        let is_due = self.backfills && stored.needs_backfill(self.transforms, self.targets);
+        if !is_due || is_sent_whole || stored.is_new {
+            return Ok(());
+        }
+        let table = &self.topic.table;
+        let fault = format!("{} has other transforms or a new target", table.shape.name);
+        let remedy = "Change the pipeline back, or set backfill = false to change later rows only";
+        ensure!(
+            low <= stored.began_at.max(table.first_offset(*number)) || self.ignores_expired,
+            "{fault}, and {name}/{number} has lost its first {low} messages, whose rows cannot be \
+             sent again. {remedy}. Or have the table copied into the topic again, and set \
+             on_expired = \"ignore\""
+        );
+        ensure!(
+            !self.ignores_new_partitions || table.entry().is_some(),
+            "{fault}, and with on_new_partitions = \"ignore\" a row's older messages in {name} could \
+             overwrite its later ones. {remedy}. Or have the table copied into a new topic, and take \
+             that setting out"
+        );
+        Ok(())
+    }
+
     /// Compaction never moves a partition's start, so only the user can confirm that a compacted
     /// topic has a later message for each one that it has lost.
     fn needs_first_messages(&self) -> bool {
@@ -62,7 +121,7 @@ impl PartitionCursor {
         (low, high): (i64, i64),
         context: &CursorContext,
     ) -> Result<Self> {
-        let CursorContext { topic, start, targets, is_stored, .. } = *context;
+        let CursorContext { topic, start, transforms, targets, is_stored, .. } = *context;
         let barriers = topic.table.entry().map_or(&[][..], |entry| &entry.barriers);
         let barrier = topic.table.entry().map_or(0, |entry| entry.last_barrier());
         // Compare with the version, not the last barrier: a recreated topic's entry has no
@@ -71,6 +130,7 @@ impl PartitionCursor {
         if stored.is_claimed() && (is_outdated || !has_reached(&stored, *number, barriers)) {
             bail!(TablesChanged);
         }
+        context.check_can_backfill(partition, &stored, low)?;
         let first = topic.table.first_offset(*number);
         let (low, has_all) = (low.max(first), low <= first);
         stored.offset = stored.offset.max(first);
@@ -84,6 +144,7 @@ impl PartitionCursor {
         );
         let repaired_version = topic.table.entry().map_or(0, |entry| entry.repaired_version);
         let (mut progress, mut needs_snapshot, mut delivered) = (stored.clone(), false, None);
+        let mut is_sent_whole = is_stored || stored.needs_resend;
         if stored.needs_resend {
             ensure!(has_all || context.ignores_expired, cannot_resync_error(partition, low));
             (progress.offset, progress.caught_up_at, needs_snapshot) = (low, None, true);
@@ -94,6 +155,7 @@ impl PartitionCursor {
                  or set start = \"earliest\" to take what there is"
             );
             progress.offset = if start == StartMode::Latest { high } else { low };
+            progress.began_at = progress.offset;
         } else {
             check_can_resume(name, *number, &stored, (low, high), context)?;
             delivered = Some((stored.offset, stored.caught_up_at));
@@ -102,7 +164,7 @@ impl PartitionCursor {
             // A resync has repaired the topic, and some rows changed without a message.
             if stored.targets.is_some() && stored.repaired_version < repaired_version {
                 ensure!(has_all || context.ignores_expired, cannot_resync_error(partition, low));
-                (progress.offset, needs_snapshot) = (low, true);
+                (progress.offset, needs_snapshot, is_sent_whole) = (low, true, true);
             }
         }
         // The messages before a barrier are sent as one snapshot, not streamed.
@@ -111,6 +173,23 @@ impl PartitionCursor {
         (progress.partitions, progress.repaired_version) =
             (Some(topic.partitions), repaired_version);
         progress.targets = Some(targets.into());
+        let mut backfill = None;
+        if is_sent_whole {
+            (progress.transforms, progress.began_at) = (Some(transforms.into()), 0);
+        } else if stored.needs_backfill(transforms, targets) {
+            // A new target counts as filled only once the backfill is done.
+            if let Some((targets, filled)) = progress.targets.as_mut().zip(stored.targets) {
+                targets.retain(|target| filled.contains(target));
+            }
+            // Other workers pass a barrier once this offset is there, and then alter the targets.
+            // So the backfill waits for the restart that follows.
+            let can_begin = context.backfills && topic.table.barrier_ahead.is_none();
+            backfill = can_begin.then(|| PendingBackfill {
+                start: progress.began_at.max(low),
+                transforms: transforms.into(),
+                targets: targets.into(),
+            });
+        }
         progress.caught_up_at.get_or_insert(Timestamp::now().as_millisecond());
         let (has_sent, target_end, at_end) = Default::default();
         Ok(Self {
@@ -118,6 +197,7 @@ impl PartitionCursor {
             has_moved: true,
             needs_snapshot,
             has_sent,
+            backfill,
             first,
             delivered,
             target_end,
@@ -128,6 +208,18 @@ impl PartitionCursor {
     /// Makes the partition be read again from its start, to rebuild the plugins' state.
     pub fn rewind(&mut self) {
         (self.progress.offset, self.needs_snapshot, self.target_end) = (self.first, true, None);
+    }
+
+    /// Turns the pending backfill into a snapshot. No progress is committed until that is sent.
+    pub fn begin_backfill(&mut self) {
+        let Some(PendingBackfill { start, transforms, targets }) = self.backfill.take() else {
+            return;
+        };
+        let progress = &mut self.progress;
+        self.delivered = Some((progress.offset, progress.caught_up_at));
+        (progress.transforms, progress.targets) = (Some(transforms), Some(targets));
+        (progress.offset, progress.is_after_delete) = (start.min(progress.offset), false);
+        (self.needs_snapshot, self.target_end) = (true, None);
     }
 
     /// Whether compaction may have removed the messages from `next` up to `offset`. A later
@@ -200,11 +292,9 @@ fn check_can_resume(
         low - 1
     );
     ensure!(
-        stored
-            .targets
-            .as_ref()
-            .is_none_or(|filled| targets.iter().all(|target| filled.contains(target))),
-        "{} has a new sink or target, whose earlier rows have gone by. To fill it, {RESYNC_WORKERS}",
+        context.backfills || !stored.lacks_target(targets),
+        "{} has a new sink or target, whose earlier rows have gone by. To fill it, take out \
+         backfill = false; or {RESYNC_WORKERS}",
         topic.table.shape.name
     );
     Ok(())

@@ -5,7 +5,11 @@
 //!   ▲                         └─► snapshot: each key's last message ──┘      │
 //!   └───────────────── offsets, once their batch is checkpointed ────────────┘
 //! ```
+//!
+//! After an edit of the pipeline, `backfill` sends a snapshot of one partition at a time, and streams
+//! the others meanwhile.
 
+mod backfill;
 mod barrier;
 mod cursor;
 mod decoder;
@@ -24,6 +28,7 @@ mod topics;
 
 use std::collections::BTreeSet;
 use std::path::Path;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -171,6 +176,9 @@ impl Source for KafkaSource {
                 ensure!(low <= first, cursor::cannot_resync_error(&partition, low));
             }
         }
+        if plan.joins_group && plan.backfills && !plan.resends_all {
+            backfill::check_topics(&self.topics, &plan)?;
+        }
         self.plan = plan;
         Ok(())
     }
@@ -210,16 +218,21 @@ impl Source for KafkaSource {
             .topics
             .iter()
             .filter(|(_, topic)| plan.broadcast_tables.contains(&topic.table.shape.name));
+        let transforms = topics.discovered.topics.iter().filter_map(|(name, topic)| {
+            Some((name.clone(), plan.transforms.get(&topic.table.shape.name)?.clone()))
+        });
         let subscription = Subscription {
             group: topics.selector.group.clone(),
             topics: topics.discovered.topics.keys().cloned().collect(),
             whole: whole.map(|(name, topic)| (name.clone(), topic.partitions)).collect(),
             barriers: barriers.collect(),
+            transforms: transforms.collect(),
             resends_all: plan.resends_all,
             checkpointed: source_options.checkpointed.clone(),
         };
         let mut reader = KafkaReader {
-            fetcher: Fetcher::new(&cluster, &topics.selector.group)?,
+            fetcher: Rc::new(Fetcher::new(&cluster, &topics.selector.group)?),
+            backfill_fetcher: None,
             ends: ends_by_itself
                 .then(|| topics.cluster.end_offsets(topics.partitions()))
                 .transpose()?
@@ -228,6 +241,7 @@ impl Source for KafkaSource {
             waits_for_cluster: !source_options.once,
             lists_resent_keys: plan.joins_group || resumed.is_some(),
             ticks: 0,
+            ticked_at: Instant::now(),
             topics,
             plan,
             folder,

@@ -45,6 +45,8 @@ pub struct Subscription {
     pub whole: BTreeMap<String, i32>,
     /// By topic, the last barrier that this worker has passed.
     pub barriers: BTreeMap<String, i64>,
+    /// By topic, the digest of the transforms that its rows go through.
+    pub transforms: BTreeMap<String, String>,
     /// The claim marks each partition with `needs_resend`.
     pub resends_all: bool,
     pub checkpointed: Arc<AtomicU64>,
@@ -258,6 +260,9 @@ impl GroupMember {
                     self.subscription.barriers.get(&partition.0).copied().unwrap_or(0);
             }
             progress.needs_resend |= self.subscription.resends_all;
+            if let Some(transforms) = self.subscription.transforms.get(&partition.0) {
+                progress.claim_for(transforms);
+            }
             Ok((partition.clone(), progress))
         };
         partitions.iter().map(progress_of).collect()

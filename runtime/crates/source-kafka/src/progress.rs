@@ -4,6 +4,8 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 const FORMAT: u32 = 1;
+/// Takes the place of a digest where the rows come from more than one version of the transforms.
+const MIXED: &str = "mixed";
 
 /// A committed offset, and its metadata as JSON. A later release may only add fields.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -35,10 +37,17 @@ pub struct PartitionProgress {
     /// The version of the topic's last barrier that its owner has passed.
     #[serde(skip_serializing_if = "is_zero")]
     pub barrier: i64,
+    /// The digest of the transforms that gave the targets' rows. None if an earlier release or
+    /// another tool set the offset.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transforms: Option<String>,
+    /// The offset at which the group began. A backfill leaves out the messages before it.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub began_at: i64,
 }
 
-fn is_zero(version: &i64) -> bool {
-    *version == 0
+fn is_zero(number: &i64) -> bool {
+    *number == 0
 }
 
 impl PartitionProgress {
@@ -53,6 +62,27 @@ impl PartitionProgress {
     /// Whether a worker committed it, rather than another tool or nobody.
     pub fn is_claimed(&self) -> bool {
         self.epoch > 0
+    }
+
+    /// Records that rows are about to be written with these transforms. It is committed before any
+    /// is, so that a return to the earlier transforms also leads to a backfill.
+    pub fn claim_for(&mut self, transforms: &str) {
+        let digest = if self.has_other_transforms(transforms) { MIXED } else { transforms };
+        self.transforms = Some(digest.into());
+    }
+
+    /// Whether these targets lack some of the rows that these transforms give.
+    pub fn needs_backfill(&self, transforms: &str, targets: &[String]) -> bool {
+        self.lacks_target(targets) || (!targets.is_empty() && self.has_other_transforms(transforms))
+    }
+
+    pub fn lacks_target(&self, targets: &[String]) -> bool {
+        let lacks = |filled: &Vec<String>| targets.iter().any(|target| !filled.contains(target));
+        self.targets.as_ref().is_some_and(lacks)
+    }
+
+    fn has_other_transforms(&self, transforms: &str) -> bool {
+        self.transforms.as_ref().is_some_and(|stored| stored != transforms)
     }
 
     pub fn parse(offset: i64, metadata: &str) -> Result<Self> {
@@ -85,5 +115,15 @@ mod tests {
         let newer = PartitionProgress::parse(5, r#"{"format":2}"#).err().unwrap();
         assert!(newer.to_string().contains("from a newer cdc-run"));
         assert!(PartitionProgress::parse(5, "set by hand").unwrap() == PartitionProgress::at(5));
+    }
+
+    #[test]
+    fn metadata_with_no_digest_takes_that_of_its_first_claim() {
+        let stored = r#"{"format":1,"epoch":7,"targets":["t"]}"#;
+        let (mut progress, targets) = (PartitionProgress::parse(5, stored).unwrap(), ["t".into()]);
+        assert!(!progress.needs_backfill("a", &targets));
+        progress.claim_for("a");
+        assert!(!progress.needs_backfill("a", &targets));
+        assert!(progress.needs_backfill("b", &targets));
     }
 }

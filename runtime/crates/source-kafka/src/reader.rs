@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Instant;
@@ -24,7 +25,9 @@ use crate::topics::{TopicTracker, retry_unavailable};
 pub struct KafkaReader<'o> {
     pub topics: TopicTracker,
     pub plan: WorkerPlan,
-    pub fetcher: Fetcher,
+    pub fetcher: Rc<Fetcher>,
+    /// Reads the partition that is being backfilled, while `fetcher` streams the others.
+    pub backfill_fetcher: Option<Rc<Fetcher>>,
     pub emitter: Emitter<'o>,
     /// Where data that does not fit in memory is spilled.
     pub folder: Arc<Path>,
@@ -37,6 +40,7 @@ pub struct KafkaReader<'o> {
     /// fetched.
     pub ends: Option<(Offsets, (Timestamp, Instant))>,
     pub ticks: u32,
+    pub ticked_at: Instant,
 }
 
 /// Why the reader has stopped streaming.
@@ -192,23 +196,10 @@ impl KafkaReader<'_> {
                 .topics
                 .get(&partition.0)
                 .context("the group has given a topic that was not asked for")?;
-            let (table, offset_range) =
-                (&topic.table.shape.name, (lows[&partition], highs[&partition]));
-            let (targets, is_stored) = (
-                plan.targets.get(table).map_or(&[][..], Vec::as_slice),
-                plan.stateful_tables.contains(table),
-            );
-            let TopicTracker { start, ignores_expired, ignores_new_partitions, .. } = *topics;
-            let context = CursorContext {
-                topic,
-                start,
-                targets,
-                is_stored,
-                ignores_expired,
-                ignores_new_partitions,
-            };
+            let offset_range = (lows[&partition], highs[&partition]);
+            let context = CursorContext::new(topic, topics, plan);
             let mut cursor = PartitionCursor::new(&partition, stored, offset_range, &context)?;
-            if is_stored && assignment.is_some() {
+            if context.is_stored && assignment.is_some() {
                 cursor.rewind();
             }
             emitter.cursors.entry(partition.0).or_default().insert(partition.1, cursor);
@@ -239,7 +230,8 @@ impl KafkaReader<'_> {
         self.emitter.resets_state = true;
     }
 
-    /// Sends a snapshot of the partitions that need one, and then streams until it must stop.
+    /// Sends a snapshot of the partitions that need one. Then it backfills one partition, or else
+    /// streams until it must stop.
     fn read_partitions(&mut self, claims: Option<&Receiver<Result<Claim>>>) -> Result<StopReason> {
         let mut names: Vec<String> = self.emitter.cursors.keys().cloned().collect();
         let rank = |name: &String| {
@@ -256,10 +248,11 @@ impl KafkaReader<'_> {
         if self.topics.discovered.has_barrier_ahead() {
             info!("this worker has reached a schema change, which applies once all others have");
         }
-        let stop = match self.ends.clone() {
+        let stop = match (self.next_backfill(), self.ends.clone()) {
             _ if self.emitter.is_lease_lost() => StopReason::LeaseLost,
-            Some(ends) => self.stream_to_ends(&names, &ends)?,
-            None => self.stream(claims)?,
+            (Some(partition), _) => self.backfill(&partition, claims)?,
+            (None, Some(ends)) => self.stream_to_ends(&names, &ends)?,
+            (None, None) => self.stream(claims)?,
         };
         if self.emitter.has_unsent_progress() {
             self.emitter.end_batch(None)?;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use cdc_kafka_client::{Offsets, POLL_INTERVAL, ShapeCatalog, message};
 use jiff::Timestamp;
-use plugin_sdk::Op;
+use plugin_sdk::{Event, Op};
 use rdkafka::Message;
 use rdkafka::message::BorrowedMessage;
 
@@ -26,6 +26,8 @@ pub const TICK: Duration = Duration::from_secs(1);
 const TICKS_PER_DISCOVERY: u32 = 5;
 /// The ticks between two batches that only record that an idle worker has caught up.
 const TICKS_PER_HEARTBEAT: u32 = 60;
+/// The longest that a backfill gives way to changes at a time, so that it ends under any load.
+const STREAM_TURN: Duration = Duration::from_millis(200);
 
 impl KafkaReader<'_> {
     /// Reads one topic at a time, because librdkafka does not say which topic a partition's end
@@ -66,13 +68,39 @@ impl KafkaReader<'_> {
         Ok(StopReason::End)
     }
 
-    pub fn stream(&mut self, claims: Option<&Receiver<Result<Claim>>>) -> Result<StopReason> {
+    /// Starts to fetch the partitions that can be streamed.
+    pub fn assign_streamed(&mut self) -> Result<()> {
         let (mut offsets, topics) = (self.emitter.offsets(), &self.topics.discovered.topics);
-        offsets.retain(|(name, _), _| {
+        offsets.retain(|(name, number), _| {
             topics.get(name).is_some_and(|topic| topic.table.barrier_ahead.is_none())
+                && self.emitter.cursor(name, *number).is_ok_and(|cursor| !cursor.needs_snapshot)
         });
-        self.fetcher.assign(offsets)?;
-        let (mut ticked_at, mut has_waited) = (Instant::now(), false);
+        self.fetcher.assign(offsets)
+    }
+
+    /// Sends the changes that have been fetched, as a batch of their own. A partition that turns
+    /// out to need a snapshot is passed over until it has had one.
+    pub fn stream_fetched(&mut self) -> Result<()> {
+        if self.ticked_at.elapsed() >= TICK {
+            self.tick()?;
+        }
+        let Self { topics, fetcher, emitter, waits_for_cluster, .. } = self;
+        let began = Instant::now();
+        while began.elapsed() < STREAM_TURN
+            && !emitter.is_lease_lost()
+            && let Some(message) = fetcher.next(Duration::ZERO)?
+        {
+            if !emitter.cursor(message.topic(), message.partition())?.needs_snapshot {
+                process_message(topics, emitter, &message, *waits_for_cluster)?;
+            }
+        }
+        if emitter.has_unsent_progress() { emitter.end_batch(None) } else { Ok(()) }
+    }
+
+    pub fn stream(&mut self, claims: Option<&Receiver<Result<Claim>>>) -> Result<StopReason> {
+        self.assign_streamed()?;
+        self.ticked_at = Instant::now();
+        let mut has_waited = false;
         loop {
             if let Some(claim) = claims.and_then(|claims| claims.try_recv().ok()) {
                 return claim.map(StopReason::Claim);
@@ -80,9 +108,8 @@ impl KafkaReader<'_> {
             if self.emitter.is_lease_lost() {
                 return Ok(StopReason::LeaseLost);
             }
-            if ticked_at.elapsed() >= TICK {
+            if self.ticked_at.elapsed() >= TICK {
                 self.tick()?;
-                ticked_at = Instant::now();
             }
             let Self { topics, fetcher, emitter, waits_for_cluster, .. } = self;
             let has_unsent_progress = emitter.has_unsent_progress();
@@ -152,6 +179,11 @@ impl KafkaReader<'_> {
             let (end, position) =
                 (ends[&partition], positions.get(&partition).copied().unwrap_or(0));
             let cursor = emitter.cursor(&partition.0, partition.1)?;
+            // What has been fetched of it is dropped, so the position says nothing.
+            if cursor.needs_snapshot {
+                unread += u64::try_from(end - offset).unwrap_or(0);
+                continue;
+            }
             cursor.observe_end(end, time, position);
             cursor.has_moved |= ticks.is_multiple_of(TICKS_PER_HEARTBEAT);
             unread += u64::try_from(end - offset.max(position)).unwrap_or(0);
@@ -172,8 +204,15 @@ impl KafkaReader<'_> {
                 emitter.send_altered_shape(&table.shape)?;
             }
         }
+        self.ticked_at = Instant::now();
         Ok(())
     }
+}
+
+/// Whether the topic's latest change has only some columns of its row.
+fn lacks_column(SourceTopic { table, .. }: &SourceTopic) -> Result<bool> {
+    let event = Event::parse_checked(table.line())?;
+    Ok(event.after.is_some_and(|row| table.shape.first_absent(&row).is_some()))
 }
 
 fn process_message(
@@ -198,6 +237,12 @@ fn process_message(
             MessageContent::Tombstone(_) if !cursor.progress.is_after_delete => None,
             // Debezium copies a table again where it has missed changes, and gives no `before`.
             MessageContent::Change(Op::Read) if topic.table.entry().is_none() => None,
+            // Before its backfill, a target may not have the row whose other columns are to stay.
+            MessageContent::Change(Op::Update)
+                if cursor.backfill.is_some() && lacks_column(topic)? =>
+            {
+                None
+            }
             MessageContent::Truncate if !ignores_truncates => bail!(TRUNCATE_ERROR),
             content => Some(content),
         })

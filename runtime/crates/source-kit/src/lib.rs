@@ -92,6 +92,11 @@ pub struct WorkerPlan {
     pub broadcast_tables: Vec<TableName>,
     /// The digests of the targets that each table's rows go to.
     pub targets: BTreeMap<TableName, Vec<String>>,
+    /// For each table, a digest of the transforms that its rows go through.
+    pub transforms: BTreeMap<TableName, String>,
+    /// The source sends a table's rows again when it has other transforms or a new target. If
+    /// false, earlier rows stay as they are, and a new target is refused.
+    pub backfills: bool,
     /// The tables whose targets follow deletes but not truncates, each with the location of such a
     /// sink in the pipeline file.
     pub truncate_guarded: BTreeMap<TableName, String>,

@@ -7,6 +7,7 @@ use cdc_core::BEFORE_KAFKA;
 use cdc_store::Store;
 use plugin_sdk::names::TablePattern;
 use plugin_sdk::{Shape, TableName};
+use sha2::{Digest, Sha256};
 
 use crate::Chain;
 use crate::stage::Stage;
@@ -37,6 +38,47 @@ impl Chain {
             tables.into_iter().map(|(shape, origin)| (shape.name, origin)).collect();
         Ok(partitioning)
     }
+
+    /// For each of the source's tables, a digest of the transforms that can change its rows. It is
+    /// stored with a group's offsets, so it must be the same in every release.
+    ///
+    /// A joined table's digest leaves out what happens to its partner, as workers send both again
+    /// whenever they start.
+    pub fn transform_digests(
+        &self,
+        shapes: &[Shape],
+        store: &Store,
+    ) -> Result<BTreeMap<TableName, String>> {
+        let mut tables: Vec<_> =
+            shapes.iter().map(|shape| (shape.clone(), shape.name.clone())).collect();
+        let mut hashers: BTreeMap<_, _> =
+            shapes.iter().map(|shape| (shape.name.clone(), Sha256::new())).collect();
+        for stage in &self.stages {
+            let (record, changed) = (stage.record(), changed_origins(stage, &tables)?);
+            // As in `TransformRecord::same_as`.
+            let plugin = record.stock.as_ref().unwrap_or(&record.module_sha256);
+            for (_, hasher) in hashers.iter_mut().filter(|(name, _)| changed.contains(name)) {
+                for part in [plugin, &record.config, &record.inputs_sha256] {
+                    hasher.update(Sha256::digest(part));
+                }
+            }
+            tables = output_tables(stage, tables, store)?;
+        }
+        let finish = |(name, hasher): (_, Sha256)| (name, hex::encode(&hasher.finalize()[..8]));
+        Ok(hashers.into_iter().map(finish).collect())
+    }
+}
+
+/// The source tables whose rows the stage can change.
+fn changed_origins(stage: &Stage, tables: &[(Shape, TableName)]) -> Result<BTreeSet<TableName>> {
+    // A stock join passes on the tables that it does not store. A custom plugin may do anything.
+    if stage.fingerprint().is_some() && stage.record().stock.is_some() {
+        let mut join = Partitioning::default();
+        join.add_stored(stage, tables)?;
+        return Ok(join.stored);
+    }
+    let taken = tables.iter().filter(|(shape, _)| stage.input_tables.contains(&shape.name));
+    Ok(taken.map(|(_, origin)| origin.clone()).collect())
 }
 
 impl Partitioning {

@@ -1,5 +1,6 @@
 //! Tests workers that read the topics of a capturing pipeline.
 
+mod backfill;
 mod ddl;
 
 use serde_json::{Value, json};
@@ -130,7 +131,7 @@ fn rows_that_a_resync_rewrites_leave_the_filter_of_a_running_worker() {
 }
 
 #[test]
-fn a_new_sink_and_a_dropped_target_are_refused_by_every_worker_until_a_resync() {
+fn a_new_sink_of_a_join_is_filled_and_a_dropped_target_is_refused_until_a_resync() {
     let (kafka, mysql, search) = (Kafka::new(), Mysql::new(), OpenSearch::new());
     let rows = [
         ("products", json!({"id": 1, "name": "kettle"})),
@@ -142,8 +143,7 @@ fn a_new_sink_and_a_dropped_target_are_refused_by_every_worker_until_a_resync() 
     let sections = format!("{ORDER_JOIN}{}", mysql.sink(""));
     kafka.worker(&sections).once().succeeds();
     let worker = || kafka.worker(&(sections.clone() + &search.sink("")));
-    worker().once().stops(&["has a new sink or target", "resync"]);
-    worker().call("resync", &[]).succeeds();
+    worker().once().succeeds();
     assert_eq!(search.sources("orders"), [r#"{"id":1,"product":1,"name":"kettle"}"#]);
 
     let job = worker();

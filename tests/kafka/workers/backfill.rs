@@ -257,3 +257,23 @@ fn a_backfill_follows_a_barrier_that_came_with_the_edit() {
     job.once().succeeds();
     assert_eq!(mysql.rows("SELECT m, tag FROM t ORDER BY id"), ["1|two", "2|two", "3|two"]);
 }
+
+#[test]
+fn with_backfills_off_earlier_rows_stay_until_they_are_turned_on() {
+    let (kafka, mysql) = (Kafka::new(), Mysql::new());
+    let source = forty_rows(&kafka, &["t"]);
+    let job = kafka.worker(&(tag("one") + &mysql.sink("")));
+    job.once().succeeds();
+    let off = |sections: String| {
+        let job = kafka.worker(&sections);
+        job.edit("[source]", "backfill = false\n[source]");
+        job
+    };
+    append(&source, &[row("t", 41)]);
+    source.once().succeeds();
+    off(tag("two") + &mysql.sink("")).once().succeeds();
+    assert_eq!((tagged(&mysql, "one"), tagged(&mysql, "two")), (40, 1));
+    off(tag("two") + &mysql.sink("table = 'copy'")).once().stops(&["has a new sink or target"]);
+    job.once().succeeds();
+    assert_eq!(tagged(&mysql, "one"), 41);
+}

@@ -168,8 +168,13 @@ impl Assembly {
 
     fn plan_workers(&mut self) -> Result<(), Failure> {
         let Self { options, role, store, source, chain, outputs, router, .. } = self;
-        let planned =
-            WorkerFilter::plan(&mut **source, (chain, outputs), router, (options, *role), store);
+        let planned = WorkerFilter::plan(
+            &mut **source,
+            (chain, outputs),
+            router,
+            (options, *role, self.definition.backfills),
+            store,
+        );
         let Some(filter) = planned.map_err(Failure::Config)? else { return Ok(()) };
         if self.options.joins_group(self.role) && self.role != Role::Resend {
             let Self { definition, source, outputs, router, sinks, executor, .. } = &*self;

@@ -9,7 +9,7 @@ use cdc_source_kit::{Source, WorkerPlan};
 use cdc_store::Store;
 use cdc_wasm_host::{Chain, KnownTables, Partitioning};
 use foldhash::HashSet;
-use plugin_sdk::{Event, Head, Op, Row, Shape, TableMap, Value, compact};
+use plugin_sdk::{Event, Row, Shape, TableMap, Value, compact};
 
 use crate::Options;
 use crate::options::Role;
@@ -31,7 +31,7 @@ impl WorkerFilter {
         source: &mut dyn Source,
         (chain, outputs): (&Chain, &KnownTables),
         router: &Router,
-        (options, role): (&Options, Role),
+        (options, role, backfills): (&Options, Role, bool),
         store: &Store,
     ) -> Result<Option<Self>> {
         if !source.is_shared() {
@@ -62,7 +62,7 @@ impl WorkerFilter {
             broadcast_tables: partitioning.broadcast.clone(),
             targets,
             transforms: chain.transform_digests(&inputs, store)?,
-            backfills: true,
+            backfills,
             truncate_guarded: guarded,
             joins_group: options.joins_group(role),
             resends_all: role == Role::Resend,
@@ -129,7 +129,8 @@ impl WorkerFilter {
             is_foreign.insert(name, ());
         }
         if !is_foreign.is_empty() {
-            events = without(&events, &is_foreign)?;
+            // Their shapes go too, as their targets are another worker's.
+            events.retain_tables(|schema, table| is_foreign.get(schema, table).is_none())?;
         }
         match &scope.resent_keys {
             Some(resent_keys) if !scope.foreign.contains(&resent_keys.table) => {
@@ -196,19 +197,4 @@ impl WorkerFilter {
 
 fn key_of<'v>(values: impl IntoIterator<Item = &'v Value<'v>>) -> KeyValues {
     values.into_iter().map(|value| value.canonical().into()).collect()
-}
-
-/// Leaves out the tables' shapes too, as their targets are another worker's.
-fn without(events: &Spool, tables: &TableMap<()>) -> Result<Spool> {
-    let mut kept = events.another();
-    for piece in events.pieces() {
-        for line in compact::lines(&piece?) {
-            match Head::parse(line)? {
-                head if tables.get(&head.schema, &head.table).is_some() => {}
-                Head { op: Op::Shape, .. } => kept.push_shape(&Event::parse(line)?)?,
-                _ => kept.push_line(line)?,
-            }
-        }
-    }
-    Ok(kept)
 }

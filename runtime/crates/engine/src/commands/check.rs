@@ -98,7 +98,7 @@ fn examine(
             &mut **source,
             (&chain, &tables),
             &router,
-            (options, Role::Deliver),
+            (options, Role::Deliver, definition.backfills),
             &store,
         )
         .map_err(Failure::Config)?;

@@ -44,7 +44,8 @@ impl Session {
         run: RunContext,
     ) -> Result<Self, Failure> {
         let mut source = definition.file()?.source;
-        let is_shared = replay.is_none() && definition.registry.source_of(&mut source).is_ok_and(|kind| kind.is_shared);
+        let is_shared = replay.is_none()
+            && definition.registry.source_of(&mut source).is_ok_and(|kind| kind.is_shared);
         let options = Options { replay, once: true, print: None };
         let folder = definition.state_folder(&options);
         let (lock, scratch) = (control::lock_file(&folder, LOCK)?, folder.join(SCRATCH));

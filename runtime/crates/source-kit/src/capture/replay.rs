@@ -159,9 +159,9 @@ impl Source for CaptureSource {
         true
     }
 
-fn can_reopen(&self) -> bool {
- self.reader.is_file
-}
+    fn can_reopen(&self) -> bool {
+        self.reader.is_file
+    }
 
     fn seek(&mut self, stored: &Position) -> Result<Vec<Shape>> {
         let position = CapturePosition::deserialize(stored)?;

@@ -63,7 +63,7 @@ impl RedoStream<'_> {
         Ok(tracker.stored.partial_until.is_some_and(|until| row.scn <= until)
             && row.without_sql().operation == Operation::Commit
             && is_real()
-            && !tracker.has_delivered(row)
+            && !tracker.stored.has_delivered(row)
             && table_states.captured().keys().any(|name| is_after_cut(table_states, name, row.scn))
             && !self.components.decoder.assembler.transaction(&row.without_sql())?.started)
     }

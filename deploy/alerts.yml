@@ -48,8 +48,14 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Some tables of {{ $labels.pipeline }} are gone or unreadable. `cdc-run status` names them."
+      - alert: CdcRunStaleTables
+        expr: cdc_run_stale_tables > 0 unless ignoring (stage) cdc_run_backfill == 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Some tables of {{ $labels.pipeline }} have rows from before an edit. `cdc-run status` names them."
       - alert: CdcRunSwapRefused
         expr: increase(cdc_run_refused_swaps_total[15m]) > 0
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.pipeline }} has refused changed transforms, and runs the old ones."
+          summary: "{{ $labels.pipeline }} has refused an edit, and runs on as it was."

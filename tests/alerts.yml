@@ -13,6 +13,10 @@ tests:
       - { series: 'cdc_run_frozen_tables{pipeline="sound"}', values: "0x20" }
       - { series: 'cdc_run_unreadable_tables{pipeline="sound"}', values: "0x20" }
       - { series: 'cdc_run_refused_swaps_total{pipeline="sound"}', values: "1x20" }
+      - { series: 'cdc_run_stale_tables{pipeline="sound"}', values: "1x20" }
+      - { series: 'cdc_run_backfill{pipeline="sound", stage="reading"}', values: "1x20" }
+      - { series: 'cdc_run_stale_tables{pipeline="unwell"}', values: "1x20" }
+      - { series: 'cdc_run_backfill{pipeline="unwell", stage="reading"}', values: "0x20" }
       - { series: 'up{job="cdc-run", pipeline="unwell"}', values: "0x20" }
       - { series: 'cdc_run_log_headroom_seconds{pipeline="unwell"}', values: "3600x20" }
       - { series: 'cdc_run_lag_seconds{pipeline="unwell"}', values: "900x20" }
@@ -26,4 +30,4 @@ tests:
     promql_expr_test:
       - expr: count by (pipeline) (ALERTS{alertstate="firing"})
         eval_time: 20m
-        exp_samples: [{ labels: '{pipeline="unwell"}', value: 9 }]
+        exp_samples: [{ labels: '{pipeline="unwell"}', value: 10 }]

@@ -35,9 +35,13 @@ enum Fault {
     ThrottleBulk,
     ThrottleItems,
     FillDisk,
+    /// The transforms are edited, while the pipeline runs if it does.
+    Edit,
+    /// They are edited between two runs, and the backfill crashes.
+    EditAndCrashAt(&'static str),
 }
 
-const FAULTS: [Fault; 23] = {
+const FAULTS: [Fault; 30] = {
     use Fault::*;
     [
         CrashAt("read"),
@@ -63,6 +67,13 @@ const FAULTS: [Fault; 23] = {
         ThrottleBulk,
         ThrottleItems,
         FillDisk,
+        Edit,
+        Edit,
+        Edit,
+        EditAndCrashAt("backfill-ready"),
+        EditAndCrashAt("backfill-switched"),
+        EditAndCrashAt("backfill-repaired"),
+        EditAndCrashAt("backfill-written"),
     ]
 };
 
@@ -115,6 +126,19 @@ fn inject(
     run: Option<Running>,
     (pending_fault, rng): (&PendingFault, &mut Rng),
 ) -> Option<Running> {
+    if let Fault::EditAndCrashAt(point) = fault {
+        drop(run);
+        shop.change_to(shop.version.next(rng));
+        // Not every edit leaves a row to write.
+        let outcome = shop.job.crash_at(point, &["job.toml", "--once"]).exit();
+        assert!(matches!(outcome.status, None | Some(0)), "{}", outcome.stderr);
+        return None;
+    }
+    if fault == Fault::Edit {
+        shop.change_to(shop.version.next(rng));
+        thread::sleep(Duration::from_millis(rng.u64(..1500)));
+        return run;
+    }
     if let Fault::CrashAt(point) = fault {
         drop(run);
         let count = rng.u8(1..=if point == "mysql-prepared" { 3 } else { 8 });

@@ -1,5 +1,6 @@
 //! Tests what the engine promises with any connector: resuming, swaps, repairs and convergence.
 
+mod backfill;
 mod convergence;
 mod dead_letters;
 mod fault_suite;

@@ -60,13 +60,18 @@ fn another_capture_is_noticed() {
 }
 
 #[test]
-fn a_change_that_would_leave_rows_out_is_refused() {
+fn a_replay_backfills_what_an_edit_would_leave_out() {
     let (_, _, capture) = shop();
-    for (old, new, cause) in [
-        ("[[sink]]", &*format!("{JOIN}[[sink]]"), "keeps state"),
-        ("#", "table = \"new_{table}\" #", "new target"),
-        ("[[sink]]", &(transform("rename", r#"table = "x_{table}""#) + "[[sink]]"), "new target"),
-        ("\"!s.orders\"", "\"s.orders\"", "new in the source's `tables`"),
+    for (old, new, query, row) in [
+        ("[[sink]]", &*format!("{JOIN}[[sink]]"), "SELECT * FROM ORDERS", "1|7|pot"),
+        ("#", "table = \"new_{table}\" #", "SELECT * FROM new_ORDERS", "1|7"),
+        (
+            "[[sink]]",
+            &(transform("rename", r#"table = "x_{table}""#) + "[[sink]]"),
+            "SELECT * FROM x_ITEMS",
+            "7|pot",
+        ),
+        ("\"!s.orders\"", "\"s.orders\"", "SELECT * FROM ORDERS", "1|7"),
     ] {
         let mysql = Mysql::new();
         let job = Job::new(&mysql.sink("#"));
@@ -75,18 +80,20 @@ fn a_change_that_would_leave_rows_out_is_refused() {
         }
         job.run(&capture).succeeds();
         job.edit(old, new);
-        job.run(&capture).stops(&[cause, "cdc-run resync"]);
+        job.run(&capture).succeeds();
+        assert_eq!(mysql.rows(query), [row]);
+        assert!(!job.run(&capture).succeeds().stderr.contains("backfill"));
     }
 }
 
 #[test]
-fn a_changed_filter_applies_to_later_changes_with_a_warning() {
+fn a_changed_filter_prints_later_changes_only() {
     let (orders, _, mut capture) = shop();
     let job = Job::new(&(transform("filter", r#"where = "ID < 9""#) + PRINT));
     job.run(&capture).succeeds();
     job.edit("ID < 9", "ID > 9");
     let outcome = job.run(capture.commit([orders.insert("2|7"), orders.insert("10|7")]));
-    assert!(outcome.stderr.contains("affects later changes only"));
+    assert!(!outcome.stderr.contains("backfill"));
     outcome.prints(&["+I ORDERS  ID=10  ITEM=7"]);
 }
 

@@ -42,10 +42,10 @@ fn only_what_feeds_the_named_tables_is_read_and_the_rest_misses_nothing() {
     shop.assert_is_right();
     assert_eq!(shop.mysql.rows("SELECT * FROM notes"), ["3|9", "4|2"]);
 
-    // The join's state outlives a resync of other tables, and a keyless table that changes is read too.
+    // The join's state outlives a resync of other tables, and a keyless table gets each change once.
     shop.source.run("INSERT visits VALUES (0, 0); UPDATE products SET name = 'y' WHERE id = 0");
     let log = shop.job.call("resync", &["notes"]).succeeds().stderr;
-    assert!(log.contains("reading shop.notes, shop.visits\n"), "{log}");
+    assert!(log.contains("reading shop.notes\n"), "{log}");
     shop.source.run("UPDATE products SET name = 'z' WHERE id = 1");
     shop.job.once().succeeds();
     shop.assert_is_right();
@@ -74,13 +74,12 @@ fn it_works_while_the_pipeline_runs_under_load() {
     let (mut run, writers) =
         (shop.job.spawn(&[]), Writers::start(&shop.source, 2, sizes, &mut rng));
     run.until_logged("visits is copied");
-    for (round, tables) in [&[][..], &["visits"], &["products"]].into_iter().enumerate() {
+    for tables in [&[][..], &["visits"], &["products"]] {
         shop.job.call("resync", tables).succeeds();
         let goal = shop.sequence() + 5;
-        run.until("it goes on", |run| {
-            run.log().matches("starts from").count() == round + 2 && shop.sequence() > goal
-        });
+        run.until("it goes on", |_| shop.sequence() > goal);
     }
+    assert!(!run.log().contains("pausing"));
     drop(writers);
     run.stop().succeeds();
     shop.job.once().succeeds();
@@ -130,17 +129,17 @@ fn it_backfills_a_new_sink_and_a_new_join_and_no_target_is_ever_empty() {
 }
 
 #[test]
-fn a_resync_that_is_killed_leaves_the_old_state_or_is_finished_by_the_next_run() {
+fn a_resync_that_is_killed_is_finished_by_the_next_run() {
     let shop = ShopPipeline::small();
-    for (point, is_switched) in [
-        ("checkpointed:2", false),
-        ("resync-ready", false),
-        ("resync-switched", true),
-        ("resync-written:3", true),
-        ("mysql-written", true),
-        ("mysql-committed", true),
-        ("bulk-sent", true),
-        ("resync-mended", true),
+    for point in [
+        "checkpointed:2",
+        "backfill-ready",
+        "backfill-switched",
+        "backfill-written:2",
+        "mysql-written:2",
+        "mysql-committed:2",
+        "bulk-sent",
+        "backfill-repaired",
     ] {
         shop.source.run(
             "SET sql_log_bin = 0; UPDATE products SET name = CONCAT(name, 'x'); UPDATE visits SET n = n + 1 LIMIT 3",
@@ -151,18 +150,12 @@ fn a_resync_that_is_killed_leaves_the_old_state_or_is_finished_by_the_next_run()
             "{point}"
         );
         shop.job.check().succeeds();
-        assert_eq!(
-            shop.job.once().succeeds().stderr.contains("bringing the targets into line"),
-            is_switched,
-            "{point}"
-        );
-        if is_switched {
-            shop.assert_is_right();
-        }
+        assert!(shop.job.once().succeeds().stderr.contains("the backfill is done"), "{point}");
+        shop.assert_is_right();
     }
     let left = fs::read_dir(shop.job.path(".cdc/job/live")).unwrap().flatten();
     assert!(
-        !left.into_iter().any(|entry| entry.file_name().to_string_lossy().starts_with("rows-"))
+        !left.into_iter().any(|entry| entry.file_name().to_string_lossy().starts_with("backfill-"))
     );
 }
 
@@ -240,7 +233,7 @@ fn a_resync_of_one_table_follows_a_new_one_and_empties_no_guarded_one() {
     source.run("CREATE TABLE new LIKE t; INSERT new VALUES (2)");
     job.call("resync", &["u"]).succeeds();
     source.run("TRUNCATE t");
-    job.call("resync", &["u"]).stops(&["shop.t was truncated", "name it too"]);
+    job.call("resync", &["u"]).stops(&["shop.t was truncated", "cdc-run resync"]);
     assert_eq!(target.rows("SELECT * FROM t, new"), ["1|2"]);
 }
 

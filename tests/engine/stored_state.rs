@@ -192,11 +192,11 @@ fn a_newer_format_is_left_alone_even_by_a_resync() {
     transaction
         .open_table(redb::TableDefinition::<&str, &str>::new("meta"))
         .unwrap()
-        .insert("format", "3")
+        .insert("format", "4")
         .unwrap();
     transaction.commit().unwrap();
     drop(database);
     for outcome in [shop.job.once(), shop.job.call("resync", &[])] {
-        outcome.stops(&["format 3, from a newer cdc-run; run that release"]);
+        outcome.stops(&["format 4, from a newer cdc-run; run that release"]);
     }
 }

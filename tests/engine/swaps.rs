@@ -1,4 +1,5 @@
-//! Tests swapping the transforms while the pipeline runs.
+//! Tests swapping the transforms while the pipeline runs. Most turn backfills off, to see which
+//! version has written each row.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -38,10 +39,7 @@ impl PipedRun {
     /// Makes a change, and returns the log from there up to and past `text`.
     #[track_caller]
     fn after(&mut self, change: impl FnOnce(), text: &str) -> String {
-        let earlier = self.running.log().len();
-        change();
-        self.running.until(text, |run| run.log()[earlier..].contains(text));
-        self.running.log().split_off(earlier)
+        self.running.until_logged_after(change, text)
     }
 }
 
@@ -78,7 +76,9 @@ fn padded(sink: &str) -> (Job, Capture, impl Fn(u32) -> Redo + use<>) {
     let (job, ..) =
         job_with_plugin(&stamp(b'A'), &(transform("rename", "drop = [\"PAD\"]") + sink));
     let table = OracleTable::new("S.T", "ID", "ID NUMBER(9); PAD VARCHAR2(4000)");
-    (job, Capture::of(&[&table]), move |id| table.insert(&format!("{id}|{}", "x".repeat(4000))))
+    (job.without_backfills(), Capture::of(&[&table]), move |id| {
+        table.insert(&format!("{id}|{}", "x".repeat(4000)))
+    })
 }
 
 fn until_rows(mysql: &Mysql, count: u64) {
@@ -89,6 +89,7 @@ fn until_rows(mysql: &Mysql, count: u64) {
 fn a_hundred_swaps_under_load_lose_double_reorder_and_split_nothing() {
     let mysql = Mysql::new();
     let (job, ..) = job_with_plugin(&stamp(b'A'), &format!("{COUNTING}{PRINT}{}", mysql.sink("")));
+    let job = job.without_backfills();
     // With no key, MySQL would keep a row that came twice.
     let table = OracleTable::new("S.T", "", "ID NUMBER(9); TX NUMBER(9)");
     let (mut run, mut random) =
@@ -169,6 +170,7 @@ fn the_new_version_waits_for_every_sink_and_a_crash_goes_on_with_the_old() {
     let (quick, slow, gate) = (Mysql::new(), Mysql::new(), CommitGate::default());
     let (job, table, capture) =
         job_with_plugin(&stamp(b'A'), &format!("{COUNTING}{}{}", quick.sink(""), gate.sink(&slow)));
+    let job = job.without_backfills();
     let mut run = PipedRun::start(&job, capture);
     gate.shut(true);
     run.commit([table.insert("1|a")]);
@@ -192,7 +194,9 @@ fn a_live_source_replays_its_backlog_with_the_version_of_the_last_swap() {
         (Oracle::any(), Mysql::new(), Mysql::new(), CommitGate::default());
     oracle.create("T", "ID NUMBER(9) PRIMARY KEY");
     oracle.run("INSERT INTO T VALUES (1)");
-    let job = oracle.job(&["t"], &(transform("p.wasm", "") + &quick.sink("") + &gate.sink(&slow)));
+    let job = oracle
+        .job(&["t"], &(transform("p.wasm", "") + &quick.sink("") + &gate.sink(&slow)))
+        .without_backfills();
     job.write("p.wasm", stamp(b'A'));
     let mut running = job.spawn(&[]);
     until_rows(&slow, 1);
@@ -219,7 +223,9 @@ fn kills_among_swaps_leave_two_targets_alike_and_no_transaction_split() {
         (Oracle::any(), [Mysql::new(), Mysql::new()], fastrand::Rng::with_seed(2));
     oracle.create("T", "ID NUMBER(9), TX NUMBER(9)");
     let sinks = targets[0].sink("") + &targets[1].sink("");
-    let job = oracle.job(&["t"], &(transform("p.wasm", "fingerprint = \"1\"") + &sinks));
+    let job = oracle
+        .job(&["t"], &(transform("p.wasm", "fingerprint = \"1\"") + &sinks))
+        .without_backfills();
     job.write("p.wasm", stamp(b'A'));
     job.once().succeeds();
     let mut transactions = 0..;
@@ -273,8 +279,7 @@ fn a_bad_file_is_refused_and_the_old_version_runs_on() {
     run.after(|| job.write("p.wasm", &new), "not the file that `sha256` pins");
     run.commit([table.insert("2|a")]);
     run.running.until_printed("ID=2");
-    let log = run.after(|| job.edit("sha256 = \"00\"", ""), "may be stale");
-    assert!(log.contains(SWAPPED) && log.contains("written for S.T stay"), "{log}");
+    run.after(|| job.edit("sha256 = \"00\"", ""), SWAPPED);
     run.running.signal("HUP");
     run.running.until_logged("the transforms are unchanged");
     let mistyped = transform("filter", "where = \"DOO > 1\"") + "[[sink]]";
@@ -291,7 +296,7 @@ fn a_bad_file_is_refused_and_the_old_version_runs_on() {
 }
 
 #[test]
-fn an_edit_that_state_or_targets_would_not_survive_is_refused() {
+fn on_a_pipe_an_edit_that_state_or_targets_would_not_survive_is_refused() {
     let (mysql, orders) =
         (Mysql::new(), OracleTable::new("S.T", "ID", "ID NUMBER(9); A NUMBER(9); B NUMBER(9)"));
     let items = OracleTable::new("S.ITEMS", "ID", "ID NUMBER(9); NAME VARCHAR2(9)");
@@ -301,7 +306,7 @@ fn an_edit_that_state_or_targets_would_not_survive_is_refused() {
         r#"table = "t", with = "items", on = { A = "ID" }, columns = { L = "NAME" }"#,
     );
     let sink = mysql.sink("");
-    let job = Job::new(&format!("{join}{sink}"));
+    let job = Job::new(&format!("{join}{sink}")).without_backfills();
     let (pipeline, mut run) =
         (job.pipeline(), PipedRun::start(&job, Capture::of(&[&orders, &items, &other])));
     run.commit([items.insert("7|pot"), orders.insert("1|7|8")]);
@@ -317,17 +322,16 @@ fn an_edit_that_state_or_targets_would_not_survive_is_refused() {
             ["stored state of the transform enrich would be wrong", "cdc-run resync"],
         ),
         (join.clone() + &second, ["second is new", "cdc-run resync"]),
-        (String::new(), ["enrich would be lost", "restart"]),
         (rekey.clone() + &join, ["the join's stored rows no longer fit", "cdc-run resync"]),
         (join.clone() + &rekey, ["the key of S.T would change from (ID) to (B)", "cdc-run resync"]),
         (join.clone() + &on("t", "rename", "table = \"U\""), ["is a new target", "cdc-run resync"]),
         (
             join.clone() + &on("t", "mask", "hash = [\"B\"], key = \"k\""),
-            ["B of S.T would change from integer(9) to text(64)", "Stop"],
+            ["B of S.T would change from integer(9) to text(64)", "cdc-run resync"],
         ),
         (
             join.clone() + &on("items", "mask", "hash = [\"NAME\"], key = \"k\""),
-            ["from text(9) to text(64)", "Stop"],
+            ["from text(9) to text(64)", "cdc-run resync"],
         ),
         (
             join.clone() + &on("t", "compute", "columns.ID = \"ID + 1\""),
@@ -357,12 +361,13 @@ fn an_edit_that_state_or_targets_would_not_survive_is_refused() {
 }
 
 #[test]
-fn another_key_for_a_hashed_join_column_is_refused_between_runs_too() {
+fn with_no_backfill_another_key_for_a_hashed_join_column_is_refused_between_runs_too() {
     let ((_, table, mut capture), codes) =
         (job_with_plugin(&[], ""), OracleTable::new("S.C", "DO", "DO VARCHAR2(9)"));
     let join =
         transform("enrich", r#"table = "t", with = "c", on = { DO = "DO" }, join = "inner""#);
-    let job = Job::new(&(transform("mask", r#"hash = ["DO"], key = "one""#) + &join + PRINT));
+    let job = Job::new(&(transform("mask", r#"hash = ["DO"], key = "one""#) + &join + PRINT))
+        .without_backfills();
     job.run(capture.define(&codes).commit([codes.insert("a")])).succeeds();
     job.edit("one", "two");
     job.run(capture.commit([table.insert("1|a")]))
@@ -391,8 +396,7 @@ fn a_lookup_file_swaps_once_its_writer_has_closed_it() {
     run.after(begin, "is written and closed");
     run.commit([table.insert("2|a")]);
     run.running.until_printed("ID=2");
-    let log = run.after(|| file.recv().unwrap().write_all(b"w\n").unwrap(), "may be stale");
-    assert!(log.contains("written for S.T stay"), "{log}");
+    run.after(|| file.recv().unwrap().write_all(b"w\n").unwrap(), SWAPPED);
     run.commit([table.insert("3|a")]);
     run.running.wait().prints(&[
         r#"+I T  ID=1  DO="a"  L="old""#,

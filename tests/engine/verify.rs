@@ -104,7 +104,7 @@ fn it_works_beside_a_running_pipeline_under_load() {
             .contains("missing    id=5000")
     );
     shop.job.call("verify", &["--repair"]).succeeds();
-    run.until("it has started anew", |run| run.log().matches("starts from").count() == 2);
+    assert_eq!(run.log().matches("starts from").count(), 1);
     drop(writers);
     run.stop().succeeds();
     shop.job.once().succeeds();

@@ -190,7 +190,50 @@ fn commit_all(database: &mut Database) {
     (0..SESSIONS).for_each(|session| database.run(session, "COMMIT").unwrap());
 }
 
-fn play(seed: u64) {
+/// The pipeline's transforms.
+#[derive(Clone, Copy, Default)]
+struct Version {
+    /// The column of `PAIRS` that is joined to `DOCS`, if any is.
+    join_column: Option<&'static str>,
+    /// Is added to `V` in the keyless `VISITS`.
+    offset: u8,
+    /// The value of `V` that `ITEMS` leaves out, if any.
+    excluded: Option<u8>,
+}
+
+impl Version {
+    fn random(random: &mut Rng) -> Self {
+        let join_column = random.choice([None, Some("V"), Some("ID")]).unwrap();
+        Self {
+            join_column,
+            offset: random.u8(..2),
+            excluded: random.bool().then(|| random.u8(..3)),
+        }
+    }
+
+    fn transforms(self) -> String {
+        let on = |tables: &str, plugin, config: String| {
+            format!("{}tables = [{tables}]\n", transform(plugin, &config))
+        };
+        let sections = [
+            self.join_column
+                .map(|column| transform("enrich", &JOIN.replace("V =", &format!("{column} =")))),
+            (self.offset > 0).then(|| {
+                on(
+                    "\"visits\"",
+                    "compute",
+                    format!("columns.V = \"CAST(V + {} AS INT)\"", self.offset),
+                )
+            }),
+            self.excluded
+                .map(|value| on("\"items\"", "filter", format!("where = \"V <> {value}\""))),
+        ];
+        format!("# transforms\n{}[[sink]]", sections.into_iter().flatten().collect::<String>())
+    }
+}
+
+/// With `edits`, the transforms are edited in each run, and between some.
+fn play(seed: u64, edits: bool) {
     let mut random = Rng::with_seed(seed);
     let flavor = [Flavor::NonCdb, Flavor::Root, Flavor::Pdb, Flavor::Release11][seed as usize % 4];
     let threads = random.usize(1..=2);
@@ -209,20 +252,34 @@ fn play(seed: u64) {
         .for_each(|(table, columns)| history.create(&mut oracle.database(), table, columns));
     (0..STEPS / 6).for_each(|_| history.step(&mut oracle.database()));
 
-    let join = if seed.is_multiple_of(3) { transform("enrich", JOIN) } else { String::new() };
+    let mut version =
+        Version { join_column: seed.is_multiple_of(3).then_some("V"), ..Version::default() };
     let keys = format!(
         "timeout = \"2s\"
 chunk_rows = {}
-{join}{}",
+{}",
         random.u8(1..6),
-        mysql.sink("")
+        mysql.sink("").replace("[[sink]]", &version.transforms())
     );
     let (job, history) = (oracle.job(&["*", "!other"], &keys), Arc::new(Mutex::new(history)));
     let hooked = history.clone();
     oracle.on_call(move |database, call| hooked.lock().unwrap().on_call(database, call));
     for kill in 0..=KILLS {
         let calls = if random.bool() { random.usize(60..250) } else { random.usize(250..700) };
+        let mut edit = |random: &mut Rng| {
+            let earlier = std::mem::replace(&mut version, Version::random(random));
+            job.edit(&earlier.transforms(), &version.transforms());
+        };
+        if edits && random.bool() {
+            edit(&mut random);
+        }
         let mut run = job.spawn(&[]);
+        if edits {
+            let calls = random.usize(60..calls + 1);
+            run.until("an edit is due", |_| history.lock().unwrap().calls >= calls);
+            edit(&mut random);
+        }
+        let calls = if edits { calls * 2 } else { calls };
         run.until(&format!("the history {seed} has gone on"), |_| {
             let history = history.lock().unwrap();
             history.calls >= calls && (kill < KILLS || history.steps >= STEPS)
@@ -243,15 +300,23 @@ chunk_rows = {}
     assert_eq!(outcome.status, Some(0), "history {seed}: {}", outcome.stderr);
     for table in history.tables.iter().filter(|table| *table != "OTHER") {
         let columns = oracle.database().columns(table);
-        let mut rows = mysql.rows(&format!("SELECT {} FROM {table}", columns.join(", ")));
+        let offset = if table == "VISITS" { version.offset } else { 0 };
+        let value =
+            |name: &String| if name == "V" { format!("V - {offset}") } else { name.clone() };
+        let values: Vec<String> = columns.iter().map(value).collect();
+        let mut rows = mysql.rows(&format!("SELECT {} FROM {table}", values.join(", ")));
         rows.sort();
-        let expected =
+        let mut expected =
             oracle.database().rows(table, &Vec::from_iter(columns.iter().map(String::as_str)));
+        if let Some(excluded) = version.excluded.filter(|_| table == "ITEMS") {
+            expected.retain(|row| row.split('|').nth(1) != Some(&excluded.to_string()));
+        }
         assert_eq!(rows, expected, "history {seed}: {table} has other rows");
     }
-    if !join.is_empty() {
-        let expected =
-            "SELECT P.*, D.BODY FROM PAIRS P LEFT JOIN DOCS D ON D.ID = P.V ORDER BY REGION, P.ID";
+    if let Some(column) = version.join_column {
+        let expected = &format!(
+            "SELECT P.*, D.BODY FROM PAIRS P LEFT JOIN DOCS D ON D.ID = P.{column} ORDER BY REGION, P.ID"
+        );
         let joined = mysql.rows("SELECT * FROM JOINED ORDER BY REGION, ID");
         assert_eq!(joined, mysql.rows(expected), "history {seed}: the join has other rows");
     }
@@ -259,15 +324,24 @@ chunk_rows = {}
 
 #[test]
 fn after_faults_and_kills_the_targets_hold_the_sources_rows() {
+    play_all(16, false);
+}
+
+#[test]
+fn after_edits_too_the_targets_hold_what_the_pipeline_gives() {
+    play_all(8, true);
+}
+
+fn play_all(count: u64, edits: bool) {
     let setting = |name: &str, default: u64| {
         std::env::var(name).map_or(default, |text| text.parse().unwrap())
     };
     let first = setting("CDC_TEST_SEED", 0);
-    let seeds = Mutex::new(first..first + setting("CDC_TEST_HISTORIES", 16));
+    let seeds = Mutex::new(first..first + setting("CDC_TEST_HISTORIES", count));
     let failed = Mutex::new(Vec::new());
     let work = || {
         for seed in std::iter::from_fn(|| seeds.lock().unwrap().next()) {
-            let outcome = std::panic::catch_unwind(|| play(seed));
+            let outcome = std::panic::catch_unwind(|| play(seed, edits));
             failed.lock().unwrap().extend(outcome.is_err().then_some(seed));
         }
     };

@@ -4,10 +4,11 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
+use std::time::Instant;
 
 use tempfile::{NamedTempFile, TempDir};
 
-use super::{Capture, wait_until};
+use super::{Capture, POLL, is_overdue, wait_until};
 
 const SOURCE: &str = "[source]\ntype = \"oracle\"\ntables = [\"*.*\"]\n";
 
@@ -49,6 +50,12 @@ impl Job {
     /// Gives the pipeline a name other than that of its file.
     pub fn set_name(&self, name: &str) {
         self.edit("[source]", &format!("name = \"{name}\"\n[source]"));
+    }
+
+    /// Makes edits apply to later changes only.
+    pub fn without_backfills(self) -> Self {
+        self.edit("[source]", "backfill = false\n[source]");
+        self
     }
 
     /// The text of the pipeline file.
@@ -167,12 +174,19 @@ impl Running {
         fs::read_to_string(&self.stdout).unwrap()
     }
 
+    #[track_caller]
+    pub fn assert_is_running(&mut self) {
+        assert!(self.child.try_wait().unwrap().is_none(), "it has exited: {}", self.log());
+    }
+
     /// Waits until `done`, and fails at once if the process exits first.
     #[track_caller]
     pub fn until(&mut self, what: &str, mut done: impl FnMut(&Self) -> bool) {
+        let began = Instant::now();
         wait_until(what, || {
             let exited = self.child.try_wait().unwrap().is_some();
             let is_done = done(self);
+            assert!(is_done || !is_overdue(began), "gave up waiting until {what}: {}", self.log());
             assert!(is_done || !exited, "it exited before {what}: {}", self.log());
             is_done
         });
@@ -186,6 +200,21 @@ impl Running {
     #[track_caller]
     pub fn until_logged(&mut self, text: &str) {
         self.until(&format!("it logs {text}"), |run| run.log().contains(text));
+    }
+
+    /// Makes an edit, and waits until its backfill is done. Returns the log from the edit on.
+    #[track_caller]
+    pub fn until_backfilled(&mut self, edit: impl FnOnce()) -> String {
+        self.until_logged_after(edit, "the backfill is done")
+    }
+
+    /// Does something, and returns the log from there up to and past `text`.
+    #[track_caller]
+    pub fn until_logged_after(&mut self, action: impl FnOnce(), text: &str) -> String {
+        let earlier = self.log().len();
+        action();
+        self.until(text, |run| run.log()[earlier..].contains(text));
+        self.log().split_off(earlier)
     }
 
     /// Sends SIGTERM, and waits for the exit.
@@ -206,7 +235,11 @@ impl Running {
     }
 
     pub fn exit(mut self) -> Outcome {
-        wait_until("cdc-run exits", || self.child.try_wait().unwrap().is_some());
+        let began = Instant::now();
+        while self.child.try_wait().unwrap().is_none() {
+            assert!(!is_overdue(began), "gave up waiting until cdc-run exits: {}", self.log());
+            std::thread::sleep(POLL);
+        }
         let status = self.child.wait().unwrap().code();
         let outcome = Outcome { status, stdout: self.printed(), stderr: self.log() };
         assert!(!outcome.stderr.contains("\nnote: run with `RUST_BACKTRACE"), "{}", outcome.stderr);

@@ -32,7 +32,7 @@ pub use self::mysql::Mysql;
 pub use self::oracle::Oracle;
 pub use self::search::{OpenSearch, request};
 pub use self::server::{MysqlServer, Release};
-pub use self::shop::ShopPipeline;
+pub use self::shop::{ShopPipeline, ShopVersion};
 pub(crate) use self::source::on_releases;
 pub use self::source::{MysqlSource, USER, assert_same_rows};
 pub use self::writers::Writers;
@@ -49,14 +49,22 @@ pub fn transform(plugin: &str, config: &str) -> String {
     format!("[[transform]]\nplugin = \"{plugin}\"\nconfig = {{ {config} }}\n")
 }
 
-/// Polls until `done`. The time limit only keeps a broken test from hanging.
+const POLL: Duration = Duration::from_millis(10);
+
+/// Polls until `done`.
 #[track_caller]
 pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
-    let start = Instant::now();
+    let began = Instant::now();
     while !done() {
-        assert!(start.elapsed() < Duration::from_secs(300), "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(10));
+        assert!(!is_overdue(began), "gave up waiting until {what}");
+        std::thread::sleep(POLL);
     }
+}
+
+/// The limit, `CDC_TEST_WAIT` seconds, only keeps a broken test from hanging.
+fn is_overdue(began: Instant) -> bool {
+    let seconds = std::env::var("CDC_TEST_WAIT").map_or(300, |seconds| seconds.parse().unwrap());
+    began.elapsed() > Duration::from_secs(seconds)
 }
 
 /// Runs a program that must succeed, and returns what it printed.

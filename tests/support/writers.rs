@@ -56,14 +56,14 @@ fn change((orders, products): (u32, u32), rng: &mut Rng) -> String {
     let (order, product) = (rng.u32(..orders), rng.u32(..products));
     let (price, other) = (f64::from(rng.u16(..5000)) / 100.0, rng.u32(..products));
     match rng.u8(..12) {
-        0 => format!("REPLACE orders VALUES ({order}, {product}, {price})"),
+        0 => format!("REPLACE orders (id, product, price) VALUES ({order}, {product}, {price})"),
         1 => format!("DELETE FROM orders WHERE id BETWEEN {order} AND {order} + 2"),
         2 => format!("UPDATE orders SET price = {price} WHERE id BETWEEN {order} AND {order} + 20"),
         3 => format!("UPDATE orders SET product = {product} WHERE id = {order}"),
         4 => format!("UPDATE IGNORE orders SET id = {} WHERE id = {order}", rng.u32(..orders)),
         5 => format!("UPDATE products SET name = 'n{order}' WHERE id = {product}"),
         6 => format!("UPDATE IGNORE products SET id = {other} WHERE id = {product}"),
-        7 => format!("REPLACE products VALUES ({product}, 'r{order}', {other})"),
+        7 => format!("REPLACE products (id, name, sku) VALUES ({product}, 'r{order}', {other})"),
         8 => format!("DELETE FROM products WHERE id = {product}"),
         9 => format!("INSERT visits VALUES ({product}, 0), ({product}, 0)"),
         10 => format!("UPDATE visits SET n = n + 1 WHERE product = {product} LIMIT 1"),

@@ -1,0 +1,131 @@
+//! Tests edits that give the rows other keys, and those of a table that has none.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+
+use super::{People, add, on};
+use crate::support::{Mysql, MysqlSource, OpenSearch, Release};
+
+const BY_NAME: &str = r#"columns = ["name"]"#;
+const KEY: &str = "SELECT COLUMN_NAME FROM information_schema.KEY_COLUMN_USAGE \
+    WHERE TABLE_SCHEMA = DATABASE() AND TABLE_NAME = 'people'";
+
+/// Asserts all the while that a reader sees a number of rows within `allowed`.
+fn watching_count(
+    target: &Mysql,
+    table: &str,
+    allowed: std::ops::RangeInclusive<u64>,
+    work: impl FnOnce(),
+) {
+    let (is_over, url) = (AtomicBool::new(false), &target.url);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let reader = Mysql::connect(url).unwrap();
+            while !is_over.load(Relaxed) {
+                let count = reader.number(&format!("SELECT COUNT(*) FROM {table}")).unwrap();
+                assert!(allowed.contains(&count), "{count}");
+            }
+        });
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+        is_over.store(true, Relaxed);
+        outcome.unwrap();
+    });
+}
+
+#[test]
+fn a_table_and_an_index_take_a_new_key_and_are_never_empty() {
+    let search = OpenSearch::new();
+    let People { source, target, job, mut run } = People::start(&search.sink(""));
+    target.run("CREATE INDEX by_age ON people (age)");
+    let rekey = on("people", "extract-id", BY_NAME);
+    watching_count(&target, "people", 3..=3, || drop(run.until_backfilled(|| add(&job, &rekey))));
+    assert_eq!(target.rows(KEY), ["name"]);
+    assert!(target.rows("SHOW INDEX FROM people").concat().contains("by_age"));
+    assert_eq!(target.rows("SHOW TABLES").len(), 3);
+    source.run("UPDATE people SET id = 7 WHERE id = 1; DELETE FROM people WHERE id = 2");
+    run.until("changes flow", |_| search.documents("people").into_keys().eq(["ann", "cyd"]));
+
+    run.until_backfilled(|| job.edit(&rekey, ""));
+    assert_eq!(
+        (target.rows(KEY), target.rows("SELECT id FROM people ORDER BY id").join(" ")),
+        (vec!["id".into()], "3 7".into())
+    );
+    assert!(search.documents("people").into_keys().eq(["3", "7"]));
+    job.call("verify", &[]).succeeds();
+}
+
+#[test]
+fn a_return_to_the_old_key_half_way_ends_right() {
+    let People { source, target, job, run } = People::start("");
+    drop(run);
+    let rekey = on("people", "extract-id", BY_NAME);
+    add(&job, &rekey);
+    assert_eq!(job.crash_at("backfill-written", &["job.toml", "--once"]).wait().status, None);
+    assert_eq!(target.rows("SHOW TABLES").len(), 4);
+    source.run("DELETE FROM people WHERE id = 2");
+    job.edit(&rekey, "");
+    job.once().succeeds();
+    source.assert_equals(&target, &["people"]);
+    assert_eq!((target.rows(KEY), target.rows("SHOW TABLES").len()), (vec!["id".into()], 3));
+}
+
+#[test]
+fn a_table_with_a_row_of_someone_elses_is_not_replaced() {
+    let People { target, job, run, .. } = People::start("");
+    drop(run);
+    target.run("INSERT people VALUES (9, 'by hand', 1, 1)");
+    add(&job, &on("people", "extract-id", BY_NAME));
+    job.once().stops(&["no record of writing 1 of its rows", "--take-over"]);
+    assert_eq!(target.rows("SELECT id FROM people").len(), 4);
+    job.call("resync", &["--take-over"]).succeeds();
+    assert_eq!(target.rows("SELECT name FROM people ORDER BY id"), ["ann", "bob", "cyd"]);
+}
+
+#[test]
+fn keys_that_the_target_takes_for_the_same_lose_no_row() {
+    let (source, target) = (MysqlSource::new(Release::Mysql84), Mysql::new());
+    let table = "CREATE TABLE t (code VARCHAR(9) COLLATE utf8mb4_general_ci PRIMARY KEY)";
+    source.run(&format!("{table}; INSERT t VALUES ('a'), ('b')"));
+    target.run(table);
+    let job = source.job(&target.sink(""));
+    job.once().succeeds();
+    add(&job, &on("t", "compute", r#"columns.code = "UPPER(code)""#));
+    job.once().succeeds();
+    assert_eq!(target.rows("SELECT * FROM t"), ["A", "B"]);
+}
+
+#[test]
+fn a_keyless_table_under_change_ends_with_each_row_as_often_as_it_should() {
+    // Few rows are repaired one by one, and many at one stroke.
+    for count in [40, 600] {
+        let (source, target) = (MysqlSource::new(Release::Mysql84), Mysql::new());
+        source.run(&format!(
+            "CREATE TABLE t (a INT, n INT); INSERT t WITH RECURSIVE n (i) AS \
+             (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {count}) SELECT i % 4, i % 3 FROM n"
+        ));
+        let job = source
+            .job(&(on("t", "compute", r#"columns.n = "CAST(n + 0 AS INT)""#) + &target.sink("")));
+        job.once().succeeds();
+        let (mut run, mut rng) = (job.spawn(&[]), fastrand::Rng::with_seed(count));
+        run.until_logged("starts from");
+        job.edit("n + 0", "n + 1");
+        run.until("the backfill is done", |run| {
+            source.run(&format!(
+                "UPDATE t SET n = {} WHERE a = {} LIMIT 1",
+                rng.u8(..3),
+                rng.u8(..4)
+            ));
+            run.log().contains("the backfill is done")
+        });
+        run.stop().succeeds();
+        job.once().succeeds();
+        assert_eq!(
+            target.rows("SELECT * FROM t ORDER BY 1, 2"),
+            source.rows("SELECT a, n + 1 FROM t ORDER BY 1, 2")
+        );
+        // The count of its own rows lets a truncate through.
+        source.run("TRUNCATE t");
+        job.once().succeeds();
+        assert_eq!(target.number("SELECT COUNT(*) FROM t"), Some(0));
+    }
+}

@@ -25,7 +25,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 /// A name, the default size, the size for a trial, and the function to run.
 type Benchmark = (&'static str, u64, u64, fn(u64, &mut Report) -> Result<()>);
 
-const BENCHMARKS: [Benchmark; 18] = [
+const BENCHMARKS: [Benchmark; 19] = [
     ("flink", 1_000_000, 20_000, speed::flink::rate),
     ("start", 1000, 100, speed::flink::start),
     ("plugin", 200_000, 2000, speed::plugin::run),
@@ -35,6 +35,7 @@ const BENCHMARKS: [Benchmark; 18] = [
     ("mixed", 50_000, 2000, speed::mysql_sink::mixed),
     ("documents", 300_000, 2000, speed::search_sink::run),
     ("latency", 15_000, 200, speed::latency::run),
+    ("backfill", 3_000_000, 5000, |size, _| speed::backfill::run(size)),
     ("workers", 15_000, 500, speed::workers::run),
     ("growth", 2_000_000, 20_000, |size, _| speed::growth::run(size)),
     ("idle", 20, 1, |size, _| speed::idle::run(size)),

@@ -64,14 +64,12 @@ pub fn measure_with(
     command: &mut Command,
     on_start: impl FnOnce(&mut Child) -> Result<()>,
 ) -> Result<ResourceUsage> {
-    let (mut errors, mut kilobytes) = (tempfile::tempfile()?, None);
+    let (mut errors, mut megabytes) = (tempfile::tempfile()?, None);
     let (cpu_before, began) = (childrens_cpu_seconds()?, Instant::now());
     let mut child = Background(command.stderr(errors.try_clone()?).spawn()?);
     on_start(&mut child.0)?;
     let status = loop {
-        let status = fs::read_to_string(format!("/proc/{}/status", child.0.id()))?;
-        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
-        kilobytes = peak.and_then(|peak| peak.trim().parse::<f64>().ok()).or(kilobytes);
+        megabytes = peak_megabytes(&child.0).or(megabytes);
         match child.0.try_wait()? {
             Some(status) => break status,
             None => thread::sleep(Duration::from_millis(5)),
@@ -80,13 +78,20 @@ pub fn measure_with(
     let (seconds, mut log) = (began.elapsed().as_secs_f64(), String::new());
     errors.rewind().and_then(|()| errors.read_to_string(&mut log))?;
     ensure!(status.success(), "{:?}: {log}", command.get_program());
-    let megabytes = kilobytes.context("it ended at once")? * 1024.0 / 1e6;
+    let megabytes = megabytes.context("it ended at once")?;
     Ok(ResourceUsage {
         seconds,
         cpu_seconds: childrens_cpu_seconds()? - cpu_before,
         megabytes,
         log,
     })
+}
+
+/// The child's peak resident memory so far. None once it has exited.
+pub fn peak_megabytes(child: &Child) -> Option<f64> {
+    let status = fs::read_to_string(format!("/proc/{}/status", child.id())).ok()?;
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"))?;
+    Some(peak.trim().parse::<f64>().ok()? * 1024.0 / 1e6)
 }
 
 /// The processor time of the children that have exited. The kernel counts it in hundredths of a

@@ -84,8 +84,11 @@ swap_note() {
     local expression=${2//\\/\\\\} text
     text=$(<"$1")
     printf '%s\n' "${text%%note = *}note = \"${expression//\"/\\\"}\" } }" "" "[[sink]]${text#*\[\[sink\]\]}" >"$1"
-    say "A swap affects later changes only: see the new orders"
-    sleep 1
+    say "A backfill rewrites the earlier rows, while new orders go on arriving"
+    for _ in {1..50}; do
+        sleep 0.2
+        if grep -qE 'backfill is done|refused' <(tail -n "+$((LOGGED + 1))" "$SERVERS/cdc-run.log"); then break; fi
+    done
 }
 
 # With what cdc-run has logged since the last time.

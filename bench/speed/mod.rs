@@ -1,5 +1,6 @@
 //! Measures throughput and latency. Each run's result is compared with one that is computed here.
 
+pub mod backfill;
 pub mod binlog;
 pub mod flink;
 pub mod growth;
@@ -9,4 +10,5 @@ pub mod logminer;
 pub mod mysql_sink;
 pub mod plugin;
 pub mod search_sink;
+mod steady_load;
 pub mod workers;

@@ -32,7 +32,7 @@ pub use self::mysql::Mysql;
 pub use self::oracle::Oracle;
 pub use self::search::{OpenSearch, request};
 pub use self::server::{MysqlServer, Release};
-pub use self::shop::{ShopPipeline, ShopVersion};
+pub use self::shop::ShopPipeline;
 pub(crate) use self::source::on_releases;
 pub use self::source::{MysqlSource, USER, assert_same_rows};
 pub use self::writers::Writers;

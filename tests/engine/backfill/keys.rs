@@ -70,8 +70,24 @@ fn a_return_to_the_old_key_half_way_ends_right() {
 }
 
 #[test]
+fn a_sink_that_comes_back_after_a_change_of_key_takes_the_new_key() {
+    let second = Mysql::new();
+    let sink = second.sink("name = \"second\"");
+    let People { source, target, job, mut run } = People::start(&sink);
+    run.until_backfilled(|| {
+        job.write("job.toml", job.pipeline().replace(&sink, &on("people", "extract-id", BY_NAME)))
+    });
+    source.run("DELETE FROM people WHERE id = 2");
+    run.until_backfilled(|| add(&job, &sink));
+    assert_eq!(second.rows(KEY), ["name"]);
+    for target in [target, second] {
+        assert_eq!(target.rows("SELECT name FROM people ORDER BY id"), ["ann", "cyd"]);
+    }
+}
+
+#[test]
 fn a_table_with_a_row_of_someone_elses_is_not_replaced() {
-    let People { target, job, run, .. } = People::start("");
+    let People { source: _source, target, job, run } = People::start("");
     drop(run);
     target.run("INSERT people VALUES (9, 'by hand', 1, 1)");
     add(&job, &on("people", "extract-id", BY_NAME));
@@ -89,8 +105,8 @@ fn keys_that_the_target_takes_for_the_same_lose_no_row() {
     target.run(table);
     let job = source.job(&target.sink(""));
     job.once().succeeds();
-    add(&job, &on("t", "compute", r#"columns.code = "UPPER(code)""#));
-    job.once().succeeds();
+    source.run("SET sql_log_bin = 0; UPDATE t SET code = UPPER(code)");
+    job.call("resync", &[]).succeeds();
     assert_eq!(target.rows("SELECT * FROM t"), ["A", "B"]);
 }
 

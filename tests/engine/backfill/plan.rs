@@ -5,7 +5,7 @@ use crate::support::{Mysql, transform};
 
 #[test]
 fn it_shows_what_an_edited_copy_would_do_beside_the_running_pipeline_and_writes_nothing() {
-    let People { target, job, mut run, .. } =
+    let People { source: _source, target, job, mut run } =
         People::start(&on("people", "filter", r#"where = "age < 40""#));
     let (second, position) = (Mysql::new(), "SELECT * FROM people, towns");
     let (pipeline, before) = (job.pipeline(), target.rows(position));

@@ -57,11 +57,11 @@ impl Impact {
             let [Some(earlier), Some(shape)] = [old, new].map(|version| version.shape(name)) else {
                 continue;
             };
-            let misfit = check_same_key(earlier, shape).err();
-            if misfit.is_some() || new.chain.may_change_keys(old.chain) {
+            impact.compare_keys(earlier, shape);
+            if new.chain.may_change_keys(old.chain) {
                 impact.rekeyed.insert(name.clone());
             }
-            let misfit = misfit.or_else(|| check_holds_old_values(earlier, shape).err());
+            let misfit = check_holds_old_values(earlier, shape).err();
             impact.misfit = impact.misfit.or(misfit.map(|error| error.to_string()));
             let is_removed =
                 |column: &&Column| !column.untyped && matches!(shape.find(&column.name), Ok(None));
@@ -74,6 +74,14 @@ impl Impact {
             }
         }
         impact
+    }
+
+    /// Notes it if a target with the rows of `old` cannot take those of `new` by their keys.
+    pub fn compare_keys(&mut self, old: &Shape, new: &Shape) {
+        if let Err(misfit) = check_same_key(old, new) {
+            self.rekeyed.insert(new.name.clone());
+            self.misfit.get_or_insert(misfit.to_string());
+        }
     }
 
     /// For an edit that takes effect now.

@@ -41,7 +41,8 @@ impl Assembly {
                 },
                 |applied| *applied != spec,
             );
-        let old = applied.filter(|_| has_changed).and_then(|applied| self.restore(&applied).ok());
+        let restore = |assembly: &Self| assembly.restore(applied.as_ref()?).ok();
+        let mut old = has_changed.then(|| restore(self)).flatten();
         let mut impact =
             if has_changed { self.impact_since(old.as_ref()) } else { Impact::default() };
         if self.source.is_shared() {
@@ -55,6 +56,10 @@ impl Assembly {
         }
         let unfilled = self.unfilled_tables()?;
         impact.stale.extend(unfilled.iter().cloned());
+        self.note_outdated_keys(&unfilled, &mut impact)?;
+        if impact.misfit.is_some() && !has_changed {
+            old = restore(self);
+        }
         let (checkpoint, has_backlog) = (&self.stored.checkpoint, self.stored.has_backlog());
         let (record, backfills) = (&checkpoint.backfill, self.definition.backfills);
         let can_read_again = self.source.can_reopen() && self.options.print.is_none();
@@ -195,6 +200,24 @@ impl Assembly {
         }
         // Those get all their targets filled anyway.
         Ok(&unfilled - &checkpoint.backfill.unrepaired)
+    }
+
+    /// A target that comes back into the pipeline may have missed a change of key.
+    fn note_outdated_keys(
+        &self,
+        unfilled: &BTreeSet<TableName>,
+        impact: &mut Impact,
+    ) -> Result<()> {
+        for shape in self.outputs.shapes.iter().filter(|shape| unfilled.contains(&shape.name)) {
+            for route in self.router.routes().iter().filter(|route| route.stores(&shape.name)) {
+                if let Some(earlier) = self.store.journal(&route.name).shape(&shape.name)?
+                    && !self.router.is_filled(route, shape)?
+                {
+                    impact.compare_keys(&earlier, &route.policy.target_shape(shape)?);
+                }
+            }
+        }
+        Ok(())
     }
 
     fn check_state_fits(&self, old: Option<&Restored>, has_changed: bool) -> Result<(), Error> {

@@ -280,16 +280,16 @@ fn a_resync_retypes_a_field_whose_stored_values_are_wrong() {
 }
 
 #[test]
-fn values_that_a_resync_of_another_table_has_left_out_stop_the_next_run() {
+fn a_resync_of_another_table_leaves_out_no_value() {
     let (source, search) = (MysqlSource::new(Release::Mysql84), OpenSearch::new());
     source.run("CREATE TABLE t (id INT PRIMARY KEY, v TEXT); INSERT t VALUES (1, 'ten'); CREATE TABLE u (id INT PRIMARY KEY)");
     let job = source.job(&search.sink("#"));
     job.once().succeeds();
     job.edit("#", "types = { v = \"long\" }");
     source.run("INSERT u VALUES (1)");
-    job.call("resync", &["u"]).succeeds();
+    job.call("resync", &["u"]).stops(&["would not fit", "cdc-run resync"]);
+    assert_eq!(term(&search, "v", "ten"), "1");
     source.run("UPDATE t SET v = '10'");
-    job.once().stops(&["lacks values", "cdc-run resync"]);
     job.call("resync", &[]).succeeds();
     job.once().succeeds();
     assert_eq!(term(&search, "v", 10), "1");

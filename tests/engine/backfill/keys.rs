@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
 use super::{People, add, on};
+use crate::support::status::status;
 use crate::support::{Mysql, MysqlSource, OpenSearch, Release};
 
 const BY_NAME: &str = r#"columns = ["name"]"#;
@@ -11,7 +12,7 @@ const KEY: &str = "SELECT COLUMN_NAME FROM information_schema.KEY_COLUMN_USAGE \
     WHERE TABLE_SCHEMA = DATABASE() AND TABLE_NAME = 'people'";
 
 /// Asserts all the while that a reader sees a number of rows within `allowed`.
-fn watching_count(
+pub fn watching_count(
     target: &Mysql,
     table: &str,
     allowed: std::ops::RangeInclusive<u64>,
@@ -95,6 +96,67 @@ fn a_table_with_a_row_of_someone_elses_is_not_replaced() {
     assert_eq!(target.rows("SELECT id FROM people").len(), 4);
     job.call("resync", &["--take-over"]).succeeds();
     assert_eq!(target.rows("SELECT name FROM people ORDER BY id"), ["ann", "bob", "cyd"]);
+}
+
+#[test]
+fn a_new_key_that_would_lose_the_targets_own_values_is_refused_and_the_pipeline_runs_on() {
+    let People { source, target, job, mut run } = People::start("");
+    target.run(
+        "ALTER TABLE people ADD remark TEXT; UPDATE people SET remark = 'called' WHERE id = 1",
+    );
+    let log =
+        run.until_logged_after(|| add(&job, &on("people", "extract-id", BY_NAME)), "is refused");
+    assert!(log.contains("its own column remark"), "{log}");
+    source.run("DELETE FROM people WHERE id > 1");
+    run.until("changes flow", |_| target.rows("SELECT id, remark FROM people") == ["1|called"]);
+}
+
+#[test]
+fn a_row_that_someone_adds_while_the_new_table_is_filled_is_kept() {
+    let People { source: _source, target, job, run } = People::start("");
+    drop(run);
+    add(&job, &on("people", "extract-id", BY_NAME));
+    assert_eq!(job.crash_at("backfill-written", &["job.toml", "--once"]).wait().status, None);
+    target.run("INSERT people VALUES (9, 'by hand', 1, 1)");
+    let log = job.once().succeeds().stderr;
+    let kept = target.rows("SHOW TABLES LIKE '%kept%'").concat();
+    assert!(log.contains(&kept), "{log}");
+    assert_eq!(target.rows(&format!("SELECT name FROM {kept} WHERE id = 9")), ["by hand"]);
+    assert_eq!(target.rows(KEY), ["name"]);
+}
+
+#[test]
+fn a_keyless_table_that_gets_inserts_is_still_the_pipelines_own() {
+    let (source, target) = (MysqlSource::new(Release::Mysql84), Mysql::new());
+    source.run("CREATE TABLE t (n INT); INSERT t VALUES (0)");
+    let job =
+        source.job(&(on("t", "compute", r#"columns.n = "CAST(n + 0 AS INT)""#) + &target.sink("")));
+    let (mut run, is_over) = (job.spawn(&[]), AtomicBool::new(false));
+    run.until("it has copied", |_| target.number("SELECT COUNT(*) FROM t") == Some(1));
+    thread::scope(|scope| {
+        let (url, is_over) = (&source.url, &is_over);
+        scope.spawn(move || {
+            let writer = Mysql::connect(url).unwrap();
+            for _ in (0..20_000).take_while(|_| !is_over.load(Relaxed)) {
+                writer.run("INSERT shop.t VALUES (0)");
+            }
+        });
+        for n in 0..3 {
+            run.until_backfilled(|| job.edit(&format!("n + {n}"), &format!("n + {}", n + 1)));
+        }
+        is_over.store(true, Relaxed);
+    });
+    run.stop().succeeds();
+    job.once().succeeds();
+    let counts = "SELECT n, COUNT(*) FROM t GROUP BY n";
+    assert_eq!(target.rows(counts), source.rows("SELECT 3, COUNT(*) FROM t"));
+
+    target.run("INSERT t VALUES (9)");
+    let before = target.rows(counts);
+    job.edit("n + 3", "n + 4");
+    assert!(job.once().succeeds().stderr.contains("resync --take-over"));
+    assert_eq!(target.rows(counts), before);
+    assert_eq!(status(&job)["stale_tables"].to_string(), r#"["shop.t"]"#);
 }
 
 #[test]

@@ -17,6 +17,7 @@ fn with_backfills_off_the_tables_are_listed_as_stale_until_they_are_turned_on() 
     status_when(&job, &mut run, |status| {
         status["stale_tables"].to_string() == r#"["shop.people"]"#
     });
+    assert!(job.call("status", &[]).succeeds().stdout.contains(" shop.people\n"));
     let (pipeline, join) = (job.pipeline(), transform("enrich", JOIN));
     let log = run.until_logged_after(|| add(&job, &join), "the change is refused");
     assert!(log.contains("keeps state") && log.contains("cdc-run resync"), "{log}");

@@ -1,7 +1,9 @@
 //! Tests that the targets follow an edit of the pipeline by themselves, while changes go on flowing.
 
+mod ddl;
 mod edits;
 mod keys;
+mod leaks;
 mod limits;
 mod model;
 mod plan;

@@ -56,6 +56,10 @@ pub struct Processed {
     pub seal: Option<Seal>,
     /// Present on a run's first batch, and where the batch has shapes.
     pub layout: Option<Box<PipelineLayout>>,
+    /// The tables that were renamed, in the source or after the transforms, each with its new name.
+    pub renames: Vec<(TableName, TableName)>,
+    /// The source's tables that a backfill must read again.
+    pub outdated: Vec<TableName>,
     /// A source that needs this stored waits for it.
     pub hold: Permit,
 }
@@ -82,6 +86,8 @@ pub struct Checkpointer {
     /// more sink, after those that have names.
     pub expected_rows: Option<Store>,
     pub changes: ChangeCounts,
+    /// Is called once a checkpoint has more work for a backfill.
+    pub on_backfill_due: Box<dyn Fn() + Send>,
     store: Store,
     checkpoint: Checkpoint,
     waiting: VecDeque<Processed>,
@@ -111,6 +117,7 @@ impl Checkpointer {
         Self {
             expected_rows: None,
             changes: ChangeCounts::default(),
+            on_backfill_due: Box::new(|| ()),
             store,
             checkpoint,
             waiting: VecDeque::new(),
@@ -200,8 +207,11 @@ impl Checkpointer {
             return Ok(());
         }
         let mut batches: Vec<Processed> = self.waiting.drain(..count).collect();
-        let mut layers = Vec::new();
+        let (mut layers, mut is_backfill_due) = (Vec::new(), false);
         for batch in &mut batches {
+            is_backfill_due |= !batch.outdated.is_empty();
+            self.checkpoint.backfill.outdated.extend(batch.outdated.drain(..));
+            batch.renames.iter().for_each(|(old, new)| self.checkpoint.follow_rename(old, new));
             layers.extend(batch.seal.iter().flat_map(|seal| seal.layers.clone()));
             (self.checkpoint.batch_end, self.checkpoint.split) =
                 (Some(batch.batch_end.clone()), batch.split);
@@ -227,6 +237,9 @@ impl Checkpointer {
         self.run.crash_points.reach("checkpointed");
         self.checkpointed.store(self.checkpoint.sequence(), Ordering::SeqCst);
         self.run.observer.checkpointed(self.checkpoint.position(), &self.checkpoint.stale_tables());
+        if is_backfill_due {
+            (self.on_backfill_due)();
+        }
         Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! Opens the sinks, settles which transforms go first, and starts the threads.
 
+use std::collections::BTreeSet;
 use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -63,6 +64,7 @@ impl Assembly {
             boundaries.drain(..).try_for_each(|end| self.stored.check_backlog_has(&end))?;
         }
         let pending = self.choose_first_chain(replay_until)?;
+        let can_backfill = self.can_backfill_outdated_tables();
         self.report_start();
         on_ready()?;
 
@@ -96,7 +98,13 @@ impl Assembly {
             .collect();
         let rows_sink = rows_sink
             .map(|sink| connect(&Route::for_all_tables("of the backfill", &self.location), sink));
-        let names = router.routes().iter().map(|route| Some(route.name.clone()));
+        // A new sink that the old transforms pass over must still be new to the next run.
+        let is_deferred = matches!(self.edit, EditEffect::Deferred(_));
+        let is_recorded = |route: &Route| {
+            !is_deferred || route.has_targets() || checkpoint.sinks.contains_key(&route.name)
+        };
+        let names =
+            router.routes().iter().map(|route| is_recorded(route).then(|| route.name.clone()));
         let names = names.chain(rows_sink.as_ref().map(|_| None)).collect();
 
         let start = StartState { chain: self.chain, pending, sequence, split, replay_until };
@@ -111,7 +119,7 @@ impl Assembly {
             &run,
         );
         transformer.worker_filter = self.worker_filter;
-        if matches!(self.edit, EditEffect::Deferred(_)) {
+        if is_deferred {
             let known = transformer.old_chain_tables.insert(TableMap::default());
             checkpoint.source_tables.iter().for_each(|name| _ = known.insert(name, ()));
         }
@@ -124,6 +132,7 @@ impl Assembly {
         let (spool, send) = (Spool::new(store.folder().into()), threads.batch_sender());
         let mut batcher =
             Batcher::new(run.clone(), spool, sequence, boundaries, inputs.initial_shapes, send);
+        batcher.can_backfill = can_backfill;
         if let Some(rows) = expected.as_ref().filter(|rows| !rows.scope.is_everything) {
             batcher.reset_tables =
                 cdc_source_kit::reset_tables(&Backlog(store.clone()).notes()?, &rows.scope.sources);
@@ -188,6 +197,14 @@ impl Assembly {
             options.full_rows.extend(vec![TableSelector::all(&self.location)]);
         }
         options
+    }
+
+    /// A backfill sends nothing to a sink that stores no rows, and none that `start` has left out.
+    fn can_backfill_outdated_tables(&self) -> bool {
+        self.role == Role::Deliver
+            && self.definition.backfills
+            && self.router.routes().iter().all(Route::has_targets)
+            && self.stored.checkpoint.backfill.left_out.as_ref().is_some_and(BTreeSet::is_empty)
     }
 
     /// Returns where sinks stand beyond the checkpoint, in order.

@@ -18,8 +18,14 @@ pub struct StoredState {
 
 impl StoredState {
     pub fn read(store: &Store) -> Result<Self> {
-        let checkpoint = store.checkpoint()?.unwrap_or_default();
-        Ok(Self { checkpoint, backlog: Backlog(store.clone()).batches()? })
+        let (mut checkpoint, backlog) =
+            (store.checkpoint()?.unwrap_or_default(), Backlog(store.clone()).batches()?);
+        // A backfill's copy begins after the backlog, so it need not wait for these batches.
+        checkpoint
+            .backfill
+            .outdated
+            .extend(backlog.iter().flat_map(|entry| entry.outdated.clone()));
+        Ok(Self { checkpoint, backlog })
     }
 
     pub fn source_context(store: &Store, run: &RunContext) -> Result<SourceContext> {

@@ -132,6 +132,9 @@ impl Router {
         let had_rows = |shape: &&Shape| self.earlier_tables.contains(&shape.name);
         self.check_targets_are_filled(shapes.iter().filter(had_rows))?;
         for shape in shapes {
+            if let Some((old, new)) = rename_in(shape) {
+                self.routes.iter().for_each(|route| route.tables.follow_rename(&old, &new));
+            }
             self.claim_targets(shape)?;
             self.remember(shape);
             for (route, target) in targets(&self.routes, shape)? {
@@ -214,6 +217,11 @@ impl Router {
         }
         Ok(())
     }
+}
+
+/// The old name and the new one, where the shape says that its table was renamed.
+pub fn rename_in(shape: &Shape) -> Option<(TableName, TableName)> {
+    Some((TableName::new(&shape.name.schema, shape.renamed_from.as_ref()?), shape.name.clone()))
 }
 
 fn check_typed_columns(route: &Route, tables: &KnownTables) -> Result<()> {

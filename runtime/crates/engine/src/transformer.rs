@@ -17,7 +17,7 @@ use tracing::info;
 
 use crate::checkpointer::{PipelineLayout, Processed, Report, Seal, Swap};
 use crate::edit::Impact;
-use crate::router::Router;
+use crate::router::{Router, rename_in};
 use crate::worker_filter::WorkerFilter;
 
 /// How far the chain may run ahead of the slowest sink.
@@ -192,8 +192,23 @@ impl Transformer {
     }
 
     fn process(&mut self, batch: Batch) -> Result<Batch> {
-        let Batch { batch_end, mut events, silent, split, notes, mut worker_scope, permit } = batch;
-        if let Some(known) = &self.old_chain_tables {
+        let Batch {
+            batch_end,
+            mut events,
+            silent,
+            split,
+            notes,
+            outdated,
+            mut worker_scope,
+            permit,
+        } = batch;
+        let mut renames: Vec<_> = events.shapes().iter().filter_map(rename_in).collect();
+        if let Some(known) = &mut self.old_chain_tables {
+            for (old, new) in &renames {
+                if known.get(&old.schema, &old.table).is_some() {
+                    known.insert(new, ());
+                }
+            }
             events.retain_tables(|schema, table| known.get(schema, table).is_some())?;
         }
         let is_new = std::mem::take(&mut self.is_new);
@@ -234,8 +249,17 @@ impl Transformer {
             Box::new(PipelineLayout { source_tables, transforms: self.chain.records(), outputs })
         });
         let seal = self.dirty_since.is_none().then(Seal::default);
-        let processed =
-            Processed { batch_end: batch_end.clone(), split, seal, layout, hold: permit.hold() };
+        renames.extend(events.shapes().iter().filter_map(rename_in));
+        let hold = permit.hold();
+        let processed = Processed {
+            batch_end: batch_end.clone(),
+            split,
+            seal,
+            layout,
+            renames,
+            outdated,
+            hold,
+        };
         drop(self.reporter.send(Report::Processed(processed)));
         Ok(Batch {
             batch_end,
@@ -244,6 +268,7 @@ impl Transformer {
             silent,
             split,
             notes,
+            outdated: Vec::new(),
             worker_scope,
         })
     }

@@ -13,6 +13,7 @@ use crate::evolve::{self, SchemaEvolution};
 use crate::mapping::TableMapping;
 use crate::registry::{Registration, RegistryEntry, WriterRegistry, ignore_inaccessible};
 use crate::settings::SinkSettings;
+use crate::staging::KeyChange;
 use crate::writer::TableWriter;
 
 pub struct TablePreparer<'p> {
@@ -74,7 +75,10 @@ impl TablePreparer<'_> {
         let previous = start_state.journal.shape(old_source.as_ref().unwrap_or(&shape.name))?;
         let mut staging = None;
         if exists && others.is_empty() && start_state.is_unrepaired(&shape.name) {
-            staging = self.stage(connection, (&wanted, &schema), shape, previous.as_ref()).await?;
+            let (target, previous) = (&schema, previous.as_ref());
+            staging = KeyChange { settings, start_state, target, shape, previous }
+                .stage(connection)
+                .await?;
         }
         let schema = match &staging {
             Some(staging) => connection.read_schema(staging).await?,
@@ -226,10 +230,16 @@ pub async fn check<D: Dialect>(
             }
             let Some(start_state) = start_state else { return Ok(()) };
             let writer = TargetWriter::new(&start_state.pipeline, &settings.options.policy);
-            writer
-                .check_no_overlap(&registry.other_writers(&name, start_state), &name.to_string())?;
+            let others = registry.other_writers(&name, start_state);
+            writer.check_no_overlap(&others, &name.to_string())?;
             // A table that has had rows may be about to follow some DDL.
-            if start_state.journal.shape(&shape.name)?.is_some() {
+            if let Some(previous) = start_state.journal.shape(&shape.name)? {
+                if others.is_empty() && start_state.is_unrepaired(&shape.name) {
+                    let (target, previous) = (&schema, Some(&previous));
+                    KeyChange { settings, start_state, target, shape, previous }
+                        .check(connection)
+                        .await?;
+                }
                 return Ok(());
             }
             let table = TableMapping::new(connection, shape, &schema, settings)?;

@@ -41,6 +41,9 @@ impl<D: Dialect> TableReader<D> {
             .iter()
             .any(|column| !column.generated && !matches!(shape.find(&column.name), Ok(Some(_))));
         shape.columns.retain(|column| !column.volatile);
+        // The count in the registry and that of the rows must be of one moment.
+        connection.query("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ", &[]).await?;
+        connection.query("BEGIN", &[]).await?;
         let registry = WriterRegistry::read(&mut connection).await?;
         let mut sole_writer = None;
         if shape.key.is_empty() {
@@ -50,6 +53,7 @@ impl<D: Dialect> TableReader<D> {
             let sole = sole.or(registry.of(name).next().filter(|_| schema.name != *name));
             sole_writer = sole.map(|registration| registration.writer.pipeline.clone());
         }
+        connection.query("COMMIT", &[]).await?;
         let writers = registry.of(name).map(|registration| registration.writer.clone()).collect();
         let table = TableMapping::new(&connection, &shape, &schema, settings)?;
         Ok(Self { connection, table, has_target_only_columns, writers, sole_writer })

@@ -157,9 +157,10 @@ impl<D: Dialect> Sink for SqlSink<D> {
 
     async fn mark_repaired(&mut self, table: &TableName) -> Result<()> {
         let Some(target) = self.table(table)?.replaces.clone() else { return Ok(()) };
+        let earlier_rows = self.start_state()?.journal.rows_before_staging(table)?;
         let mut connection = self.take_connection().await?;
         // After a lost reply it is not known which table has the name, until the next run looks.
-        staging::swap_in(&mut connection, &target).await?;
+        staging::swap_in(&mut connection, &target, earlier_rows).await?;
         if let Some(table) = self.tables.get_mut(&table.schema, &table.table) {
             (table.quoted, table.name, table.replaces) = (target.quoted::<D>(), target, None);
         }

@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use cdc_core::event::{Batch, BatchEnd, MemoryBudget, Position, SourceNotes, Spool, WorkerScope};
 use cdc_core::{RunContext, Stopped};
 use plugin_sdk::{Event, Head, Op, Shape, TableMap, TableName};
+use tracing::info;
 
 use crate::reset;
 
@@ -35,6 +36,10 @@ pub struct Batcher {
     initial_shapes: Vec<Shape>,
     /// The notes that are stored with the next batch.
     notes: SourceNotes,
+    /// The tables that the next batch reports as outdated.
+    outdated: Vec<TableName>,
+    /// Whether the pipeline takes [`Self::request_backfill`].
+    pub can_backfill: bool,
     /// The tables that are copied again into plugins which have forgotten them. The truncate before
     /// their copy is left out.
     pub reset_tables: BTreeSet<TableName>,
@@ -70,6 +75,8 @@ impl Batcher {
             boundaries,
             initial_shapes,
             notes,
+            outdated: Vec::new(),
+            can_backfill: false,
             reset_tables: BTreeSet::new(),
             silent: false,
             split: false,
@@ -105,6 +112,19 @@ impl Batcher {
     /// Stores a note atomically with the next batch.
     pub fn set_note(&mut self, key: String, value: String) {
         self.notes.insert(key, value);
+    }
+
+    /// For a table whose rows have changed with no events, and whose key and types have not. If it
+    /// returns true, the source only goes on with the table's changes. Otherwise it must truncate
+    /// the table and copy it again.
+    pub fn request_backfill(&mut self, table: &TableName) -> bool {
+        if self.can_backfill {
+            info!(
+                "the rows of {table} have changed with no events, so a backfill will read it again"
+            );
+            self.outdated.push(table.clone());
+        }
+        self.can_backfill
     }
 
     /// Waits until all batches so far are checkpointed.
@@ -183,7 +203,7 @@ impl Batcher {
     }
 
     pub fn has_events(&self) -> bool {
-        self.events.bytes() > 0
+        self.events.bytes() > 0 || !self.outdated.is_empty()
     }
 
     /// Whether the batch should end now.
@@ -215,8 +235,18 @@ impl Batcher {
         let Self { silent, split, .. } = *self;
         let (events, notes) = (self.events.take(), std::mem::take(&mut self.notes));
         self.run.crash_points.reach("read");
-        let worker_scope = std::mem::take(&mut self.worker_scope);
-        (self.send)(Batch { batch_end, events, silent, split, notes, worker_scope, permit })
+        let (outdated, worker_scope) =
+            (std::mem::take(&mut self.outdated), std::mem::take(&mut self.worker_scope));
+        (self.send)(Batch {
+            batch_end,
+            events,
+            silent,
+            split,
+            notes,
+            outdated,
+            worker_scope,
+            permit,
+        })
     }
 
     fn send_initial_shapes(&mut self) -> Result<()> {

@@ -13,6 +13,8 @@ pub struct BackfillRecord {
     pub request: Option<ResyncRequest>,
     /// The tables that a backfill has taken over, and whose targets it has yet to repair.
     pub unrepaired: BTreeSet<TableName>,
+    /// The source's tables whose rows have changed with no events, as when a partition is dropped.
+    pub outdated: BTreeSet<TableName>,
     /// The stale tables for which the last backfill could do no more.
     pub given_up: BTreeSet<TableName>,
     pub cleared_columns: Vec<ClearedColumn>,
@@ -40,7 +42,7 @@ pub struct ResyncRequest {
 }
 
 /// A column that an edit has removed, and whose values a sink's target still has.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct ClearedColumn {
     pub sink: String,
     pub table: TableName,
@@ -54,6 +56,16 @@ pub struct RepairRecord {
     pub folder: String,
     /// Identifies the transforms and the selection of tables that the rows are for.
     pub pipeline_digest: String,
+}
+
+impl BackfillRecord {
+    pub fn add_cleared_columns(&mut self, columns: impl IntoIterator<Item = ClearedColumn>) {
+        for column in columns {
+            if !self.cleared_columns.contains(&column) {
+                self.cleared_columns.push(column);
+            }
+        }
+    }
 }
 
 impl ClearedColumn {

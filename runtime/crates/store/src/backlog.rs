@@ -28,6 +28,8 @@ pub struct BacklogEntry {
     pub split: bool,
     /// The tables whose shapes are in the batch.
     pub shaped: Vec<TableName>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub outdated: Vec<TableName>,
 }
 
 pub struct Backlog(pub Store);
@@ -46,13 +48,14 @@ impl Backlog {
         self.0.write(|transaction| {
             let mut pieces = transaction.open_table(PIECES)?;
             blocks.iter().try_for_each(|(key, block)| pieces.insert(key, &**block).map(drop))?;
-            for Batch { batch_end, events, silent, split, notes, .. } in batches {
+            for Batch { batch_end, events, silent, split, notes, outdated, .. } in batches {
                 let shaped = events.shapes().iter().map(|shape| shape.name.clone()).collect();
                 let stored = BacklogEntry {
                     batch_end: batch_end.clone(),
                     silent: *silent,
                     split: *split,
                     shaped,
+                    outdated: outdated.clone(),
                 };
                 let stored = serde_json::to_string(&stored)?;
                 transaction.open_table(BATCHES)?.insert(batch_end.sequence, &*stored)?;
@@ -119,6 +122,7 @@ pub(super) fn remove_tables(
     let entries = batches.iter()?.map(|entry| Ok(serde_json::from_str(entry?.1.value())?));
     for mut entry in entries.collect::<Result<Vec<BacklogEntry>>>()? {
         entry.shaped.retain(|name| !tables.contains(name));
+        entry.outdated.retain(|name| !tables.contains(name));
         batches.insert(entry.batch_end.sequence, &*serde_json::to_string(&entry)?)?;
     }
     Ok(())

@@ -104,7 +104,25 @@ impl Checkpoint {
 
     /// The tables that `status` lists as stale.
     pub fn stale_tables(&self) -> BTreeSet<TableName> {
-        &self.stale | &self.backfill.unrepaired
+        &(&self.stale | &self.backfill.unrepaired) | &self.backfill.outdated
+    }
+
+    /// What a backfill owes a table, it owes it under its new name too.
+    pub fn follow_rename(&mut self, old: &TableName, new: &TableName) {
+        let record = &mut self.backfill;
+        // The repair may have passed the table already, or clear columns under its old name.
+        if self.stale.contains(old) || record.unrepaired.contains(old) {
+            self.stale.insert(new.clone());
+        }
+        for tables in
+            [&mut record.given_up, &mut record.outdated].into_iter().chain(&mut record.left_out)
+        {
+            if tables.remove(old) {
+                tables.insert(new.clone());
+            }
+        }
+        let cleared = record.cleared_columns.iter_mut().filter(|cleared| cleared.table == *old);
+        cleared.for_each(|cleared| cleared.table = new.clone());
     }
 
     pub fn sequence(&self) -> u64 {

@@ -27,6 +27,10 @@ impl SinkJournal {
         self.store.folder()
     }
 
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
     /// How far the sink may have written, where its target cannot store a batch end.
     pub fn read(&self) -> Result<Option<BatchEnd>> {
         self.store.targets()?.get(&format!("{JOURNAL_PREFIX}{}", self.sink))
@@ -61,6 +65,15 @@ impl SinkJournal {
     /// `to` is `None` once the table has a target of its own again.
     pub fn save_renamed(&self, table: &TableName, to: Option<&TableName>) -> Result<()> {
         self.store.targets()?.put(&format!("{}/renamed", self.shape_key(table)?), &to)
+    }
+
+    /// How many rows the table's target had when a staging table began to take its writes.
+    pub fn rows_before_staging(&self, table: &TableName) -> Result<Option<u64>> {
+        self.store.targets()?.get(&format!("{}/staged", self.shape_key(table)?))
+    }
+
+    pub fn save_rows_before_staging(&self, table: &TableName, count: u64) -> Result<()> {
+        self.store.targets()?.put(&format!("{}/staged", self.shape_key(table)?), &count)
     }
 
     fn shape_key(&self, table: &TableName) -> Result<String> {

@@ -81,10 +81,13 @@ impl Chain {
         let (mut stages, mut preloaded, mut established) =
             (Vec::<Stage>::new(), BTreeSet::new(), Vec::new());
         let sources = tables.names();
+        // A backfill makes the store forget its tables' shapes, though they are not new.
+        let checkpoint = store.checkpoint()?.unwrap_or_default();
+        let had_rows = &checkpoint.source_tables | &checkpoint.output_tables;
         for (index, config) in configs.iter().enumerate() {
             let (TransformConfig { location, name, .. }, inputs) = (config, tables.names());
-            established
-                .push(tables.initial_shapes.iter().map(|shape| shape.name.clone()).collect());
+            let initial = tables.initial_shapes.iter().map(|shape| shape.name.clone());
+            established.push(initial.chain(&inputs & &had_rows).collect());
             let stored = StoredTransforms::new(name, &stages, earlier);
             let stage = Stage::start(compiler, index, config, &mut tables, stored, store)?;
             let has_same_name =

@@ -1,6 +1,9 @@
 //! Matches tables against the patterns of a `tables` list.
 
+use std::sync::Arc;
+
 use anyhow::{Result, bail, ensure};
+use parking_lot::RwLock;
 use plugin_sdk::names::TablePattern;
 use plugin_sdk::{TableMap, TableName};
 use tracing::warn;
@@ -12,8 +15,8 @@ use super::{ConfigLocation, Section};
 pub struct TableSelector {
     included: Vec<TablePattern>,
     excluded: Vec<TablePattern>,
-    /// Where present, it takes no other table, whatever the patterns say.
-    only: Option<TableMap<()>>,
+    /// Where present, it takes no other table, whatever the patterns say. Clones share it.
+    only: Option<Arc<RwLock<TableMap<()>>>>,
     /// The list as it was typed.
     pub text: String,
     location: ConfigLocation,
@@ -66,14 +69,23 @@ impl TableSelector {
     pub fn restrict_to<'n>(&mut self, tables: impl IntoIterator<Item = &'n TableName>) {
         let mut only = TableMap::default();
         tables.into_iter().for_each(|name| _ = only.insert(name, ()));
-        self.only = Some(only);
+        self.only = Some(Arc::new(RwLock::new(only)));
+    }
+
+    /// Lets a table that [`Self::restrict_to`] has named through under its new name too.
+    pub fn follow_rename(&self, old: &TableName, new: &TableName) {
+        if let Some(mut only) = self.only.as_ref().map(|only| only.write())
+            && only.get(&old.schema, &old.table).is_some()
+        {
+            only.insert(new, ());
+        }
     }
 
     pub fn takes(&self, schema: &str, table: &str) -> bool {
         let any = |patterns: &[TablePattern]| patterns.iter().any(|p| p.matches(schema, table));
         (self.included.is_empty() || any(&self.included))
             && !any(&self.excluded)
-            && self.only.as_ref().is_none_or(|only| only.get(schema, table).is_some())
+            && self.only.as_ref().is_none_or(|only| only.read().get(schema, table).is_some())
     }
 
     pub fn has(&self, name: &TableName) -> bool {

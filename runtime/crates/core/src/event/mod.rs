@@ -42,6 +42,8 @@ pub struct Batch {
     pub split: bool,
     /// The source's notes that have changed with this batch.
     pub notes: SourceNotes,
+    /// The tables whose rows have changed with no events, which a backfill is to read again.
+    pub outdated: Vec<plugin_sdk::TableName>,
     pub worker_scope: WorkerScope,
     /// The batch's part of a queue's memory.
     pub permit: Permit,

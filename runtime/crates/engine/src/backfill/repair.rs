@@ -222,6 +222,15 @@ impl SinkRepair {
         let (comparison, differences) = self.compare(table, &|| advance(1, 0))?;
         let (mut writer, selection) = (self.writer(&comparison)?, Selection::new(&comparison)?);
         let counts = selection.count(&differences, &writer.touched)?;
+        if writer.is_keyless() && counts.foreign > 0 && self.request.is_none() {
+            // Its old rows would stay beside the new ones.
+            outcome.stays_stale = true;
+            outcome.faults.push(format!(
+                "sink {sink} has left {name} as it was: it has no key, and more rows than this pipeline has \
+                 written. If nothing else needs them, run `cdc-run resync --take-over` on the pipeline file"
+            ));
+            return Ok(());
+        }
         let may_clash =
             comparison.reader.as_ref().is_some_and(|reader| reader.needs_delete_before_write());
         if may_clash && self.context.allows_dead_letters() {

@@ -138,11 +138,18 @@ fn take_up(
             scope.is_everything || scope.outputs.contains(name) || work.tables.contains(name)
         };
         checkpoint.stale.retain(|name| !is_redone(name));
+        checkpoint
+            .backfill
+            .outdated
+            .retain(|name| !is_redone(name) && !scope.sources.contains(name));
     }
     let record = &mut checkpoint.backfill;
     record.given_up = &record.given_up & &checkpoint.stale;
-    (record.cleared_columns, record.left_out) =
-        (work.cleared_columns.clone(), Some(scope.left_out.clone()));
+    record.add_cleared_columns(work.cleared_columns.iter().cloned());
+    // It may have a table that was renamed since the scope was made.
+    let renamed = &record.left_out.take().unwrap_or_default() - &work.left_out;
+    record.left_out =
+        Some(if scope.left_out.is_empty() { BTreeSet::new() } else { &scope.left_out | &renamed });
     record.repair = Some(RepairRecord {
         folder: work.folder.clone(),
         pipeline_digest: pipeline_digest(definition)?,

@@ -40,7 +40,7 @@ impl Work {
         deferred: Option<&Impact>,
     ) -> Result<Option<Self>> {
         let (record, impact) = (&checkpoint.backfill, deferred.cloned().unwrap_or_default());
-        let mut tables = &record.unrepaired | &impact.stale;
+        let mut tables = &(&record.unrepaired | &record.outdated) | &impact.stale;
         if definition.backfills {
             tables.extend(checkpoint.stale.difference(&record.given_up).cloned());
         }

@@ -88,7 +88,7 @@ impl Impact {
     pub fn record(self, checkpoint: &mut Checkpoint) {
         let record = &mut checkpoint.backfill;
         record.given_up = &record.given_up - &self.stale;
-        record.cleared_columns.extend(self.cleared_columns);
+        record.add_cleared_columns(self.cleared_columns);
         checkpoint.stale.extend(self.stale);
     }
 

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 
 use anyhow::{Error, Result, anyhow, bail};
 use cdc_core::RESYNC;
-use cdc_store::{ChainSpec, PluginArchive};
+use cdc_core::config::TableSelector;
+use cdc_store::{ChainSpec, Checkpoint, ClearedColumn, PluginArchive};
 use cdc_wasm_host::{Chain, KnownTables, TransformConfig, chain_spec};
-use plugin_sdk::{Shape, TableName};
+use plugin_sdk::{Column, Shape, TableName};
 use tracing::subscriber::{self, NoSubscriber};
 
 use super::{Impact, Version};
@@ -55,9 +56,22 @@ impl Assembly {
             return Ok(());
         }
         let unfilled = self.unfilled_tables()?;
-        impact.stale.extend(unfilled.iter().cloned());
-        self.note_outdated_keys(&unfilled, &mut impact)?;
-        if impact.misfit.is_some() && !has_changed {
+        // The others get all their targets filled anyway.
+        let newly_unfilled = &unfilled - &self.stored.checkpoint.backfill.unrepaired;
+        impact.stale.extend(newly_unfilled.iter().cloned());
+        impact.stale.extend(self.tables_that_lose_a_source()?);
+        let is_old_known =
+            if has_changed { old.is_some() } else { self.stored.checkpoint.applied.is_some() };
+        self.compare_with_targets(is_old_known, &mut impact)?;
+        let has_new_readers = match has_changed {
+            true => !unfilled.is_empty() || self.has_new_sink(),
+            false => !newly_unfilled.is_empty() || self.has_new_sink(),
+        };
+        // A join's stored rows may have in clear what an edit masks, which no new target must get.
+        let has_old_state = self.chain.keeps_state() && (has_changed || self.awaits_backfill());
+        let must_withhold =
+            self.stored.checkpoint.batch_end.is_some() && has_new_readers && has_old_state;
+        if (impact.misfit.is_some() || must_withhold) && !has_changed {
             old = restore(self);
         }
         let (checkpoint, has_backlog) = (&self.stored.checkpoint, self.stored.has_backlog());
@@ -77,7 +91,8 @@ impl Assembly {
             has_changed && checkpoint.pinned.is_some() && (checkpoint.split || has_backlog);
         let must_wait = state_misfit.is_some()
             || impact.misfit.is_some()
-            || (is_unfinished && !unfilled.is_empty());
+            || must_withhold
+            || (is_unfinished && has_new_readers);
         let is_deferred = must_wait && will_backfill;
         let digest =
             record.repair.is_some().then(|| pipeline_digest(&self.definition)).transpose()?;
@@ -198,23 +213,68 @@ impl Assembly {
             };
             unfilled.extend(fed.map(|(name, _)| name).filter(is_kept));
         }
-        // Those get all their targets filled anyway.
-        Ok(&unfilled - &checkpoint.backfill.unrepaired)
+        Ok(unfilled)
     }
 
-    /// A target that comes back into the pipeline may have missed a change of key.
-    fn note_outdated_keys(
-        &self,
-        unfilled: &BTreeSet<TableName>,
-        impact: &mut Impact,
-    ) -> Result<()> {
-        for shape in self.outputs.shapes.iter().filter(|shape| unfilled.contains(&shape.name)) {
+    fn has_new_sink(&self) -> bool {
+        self.router
+            .routes()
+            .iter()
+            .any(|route| !self.stored.checkpoint.sinks.contains_key(&route.name))
+    }
+
+    /// Whether an earlier edit's backfill has yet to take over.
+    fn awaits_backfill(&self) -> bool {
+        let Checkpoint { stale, backfill, .. } = &self.stored.checkpoint;
+        backfill.repair.is_none() && !stale.is_subset(&backfill.given_up)
+    }
+
+    /// The output tables that may have rows of a table which has left the source's `tables`.
+    fn tables_that_lose_a_source(&self) -> Result<BTreeSet<TableName>> {
+        let (checkpoint, mut section) = (&self.stored.checkpoint, self.definition.file()?.source);
+        section.expand_variables(|key| key == "tables")?;
+        let selector = TableSelector::take_from(&mut section)?;
+        let is_removed =
+            |name: &&TableName| !selector.has(name) && !has_table(&self.inputs.shapes, name);
+        let (kept, gone): (Vec<_>, Vec<_>) = checkpoint
+            .output_tables
+            .iter()
+            .cloned()
+            .partition(|name| has_table(&self.outputs.shapes, name));
+        // A table that had an output of its own has taken that with it.
+        let was_merged = checkpoint.source_tables.iter().filter(is_removed).count() > gone.len();
+        Ok(kept.into_iter().filter(|_| was_merged).collect())
+    }
+
+    /// Adds what only a target's last shape can tell: of one that comes back into the pipeline, and
+    /// of all where the transforms from before the edit are not known.
+    fn compare_with_targets(&self, is_old_known: bool, impact: &mut Impact) -> Result<()> {
+        let stale = &impact.stale | &self.stored.checkpoint.stale;
+        for shape in self.outputs.shapes.iter().filter(|shape| stale.contains(&shape.name)) {
+            let input = self.inputs.shapes.iter().find(|input| input.name == shape.name);
             for route in self.router.routes().iter().filter(|route| route.stores(&shape.name)) {
-                if let Some(earlier) = self.store.journal(&route.name).shape(&shape.name)?
-                    && !self.router.is_filled(route, shape)?
-                {
-                    impact.compare_keys(&earlier, &route.policy.target_shape(shape)?);
+                let is_filled = self.router.is_filled(route, shape)?;
+                let earlier = self.store.journal(&route.name).shape(&shape.name)?;
+                let Some(earlier) = earlier.filter(|_| !is_filled || !is_old_known) else {
+                    continue;
+                };
+                let shape = route.policy.target_shape(shape)?;
+                if !is_filled && !self.stored.checkpoint.backfill.unrepaired.contains(&shape.name) {
+                    impact.compare_keys(&earlier, &shape);
                 }
+                // One that the source has dropped keeps its values.
+                let is_removed = |column: &Column| {
+                    input.is_some_and(|input| input.exact(&column.name).is_some())
+                        && matches!(shape.find(&column.name), Ok(None))
+                };
+                let cleared = |column| ClearedColumn {
+                    sink: route.name.clone(),
+                    table: shape.name.clone(),
+                    column,
+                };
+                impact
+                    .cleared_columns
+                    .extend(earlier.columns.into_iter().filter(is_removed).map(cleared));
             }
         }
         Ok(())
@@ -249,7 +309,10 @@ impl Assembly {
         let (checkpoint, mut allowed) = (&self.stored.checkpoint, Vec::new());
         for route in self.router.routes() {
             let mut tables = checkpoint.output_tables.clone();
-            tables.retain(|_| checkpoint.sinks.contains_key(&route.name));
+            let record = checkpoint.sinks.get(&route.name);
+            tables.retain(|_| {
+                record.is_some_and(|record| !route.has_targets() || !record.targets.is_empty())
+            });
             for shape in &old.outputs.shapes {
                 if !self.router.is_filled(route, shape).unwrap_or(false) {
                     tables.remove(&shape.name);

@@ -19,6 +19,8 @@ pub enum Command {
     /// This definition has passed the checks of a start, and needs a new run.
     Edited(Definition),
     Resync(ResyncRequest, Reply),
+    /// The checkpoint has more work for a backfill.
+    BackfillDue,
     /// Another command needs the state folder.
     Pause,
 }

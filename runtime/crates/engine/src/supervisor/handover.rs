@@ -12,6 +12,7 @@ use crate::Failure;
 use crate::backfill::repair::TargetOutcome;
 use crate::backfill::switch::{self, LiveRun};
 use crate::backfill::{Builder, CaughtUp, Generation, Scope, Work};
+use crate::resume::StoredState;
 use crate::task::Task;
 
 /// The live run waits this long for the generation's last round, beside twice the one before.
@@ -120,7 +121,7 @@ impl Supervisor {
     pub(super) fn halt(&mut self, cause: Option<Error>) -> Result<Option<Next>, Failure> {
         (self.live, self.delivery) = (None, Delivery::Halted);
         let store = self.store();
-        let checkpoint = store.checkpoint()?.unwrap_or_default();
+        let checkpoint = StoredState::read(&store)?.checkpoint;
         match cause {
             Some(cause) => warn!(
                 "the pipeline cannot go on from its checkpoint, so a backfill takes its place: {cause:#}"
@@ -131,6 +132,8 @@ impl Supervisor {
             None => {}
         }
         let work = self.backfill.take().map(|backfill| backfill.work);
+        let work =
+            work.map(|work| Work { tables: &work.tables | &checkpoint.backfill.outdated, ..work });
         let work = work.map_or_else(
             || Work::pending(&checkpoint, &self.assembler.definition, None),
             |work| Ok(Some(work)),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use parking_lot::Mutex;
 
-use super::Commands;
+use super::{Command, Commands};
 use crate::assembler::Assembler;
 use crate::assembly::{Assembly, EditEffect};
 use crate::backfill::SharedRows;
@@ -68,6 +68,8 @@ impl LiveRun {
         let (mut checkpointer, reports) =
             running.checkpointer.take().context("the run has ended")?;
         checkpointer.changes = controls.changes.clone();
+        let commands = controls.commands.clone();
+        checkpointer.on_backfill_due = Box::new(move || commands.send(Command::BackfillDue));
         let waker = controls.commands.waker.clone();
         let checkpointer =
             Some(Task::spawn("checkpoints", waker.clone(), move || checkpointer.run(&reports))?);

@@ -14,6 +14,7 @@ use anyhow::{Error, Result};
 use cdc_core::config::WatchedFiles;
 use cdc_core::event::Position;
 use cdc_core::{ShutdownHook, Stopped};
+use cdc_sink_kit::RowRejected;
 use cdc_store::{ResyncRequest, Store};
 use parking_lot::Mutex;
 use tracing::{info, warn};
@@ -28,6 +29,7 @@ use crate::control::{ControlSocket, PauseRequested};
 use crate::definition::Start;
 use crate::options::Role;
 use crate::reload::EditWatch;
+use crate::resume::StoredState;
 use crate::task::{Task, Waker};
 use crate::transformer::OldChainFailed;
 use crate::{Definition, Failure, Handle};
@@ -292,11 +294,13 @@ impl Supervisor {
             Command::Swapped(definition) => {
                 (self.assembler.definition, self.backfill) = (definition, None);
                 if self.controls.commands.can_relaunch() && self.assembler.options.print.is_none() {
-                    let checkpoint = self.store().checkpoint()?.unwrap_or_default();
-                    self.set_work(Work::pending(&checkpoint, &self.assembler.definition, None)?);
+                    self.take_up_pending_work()?;
                 }
                 return Ok(false);
             }
+            // One that is under way meets the new work at its next launch.
+            Command::BackfillDue if self.backfill.is_some() => return Ok(false),
+            Command::BackfillDue => return Ok(self.take_up_pending_work().map(|()| false)?),
             Command::Edited(definition) => {
                 self.end_live_run(false)?;
                 info!("the edited pipeline takes over");
@@ -354,6 +358,12 @@ impl Supervisor {
             (definition, false, None);
     }
 
+    fn take_up_pending_work(&mut self) -> Result<()> {
+        let checkpoint = self.store().checkpoint()?.unwrap_or_default();
+        self.set_work(Work::pending(&checkpoint, &self.assembler.definition, None)?);
+        Ok(())
+    }
+
     /// Keeps a backfill that is under way for the same work.
     fn set_work(&mut self, work: Option<Work>) {
         if self.backfill.as_ref().map(|backfill| &backfill.work.folder)
@@ -388,11 +398,19 @@ impl Supervisor {
         if error.is::<Stopped>() || self.controls.handle.is_stopping() {
             return Ok(false);
         }
-        let Ok(Some(checkpoint)) = self.store().checkpoint() else { return Ok(false) };
+        let Ok(StoredState { checkpoint, .. }) = StoredState::read(&self.store()) else {
+            return Ok(false);
+        };
         let record = checkpoint.backfill;
         let is_requested =
             record.request.is_some_and(|request| !request.is_only_for_dead_letters());
-        Ok(record.repair.is_none() && (is_requested || error.is::<OldChainFailed>()))
+        // The transforms whose backfill has failed run on, until the edit that undoes them takes over.
+        let is_undone = !record.unrepaired.is_empty()
+            && self.backfill.as_ref().is_some_and(|backfill| backfill.work.is_deferred);
+        // A sink may refuse a row for one that the source has dropped with no event.
+        let has_wrong_rows = !record.outdated.is_empty() && error.is::<RowRejected>();
+        Ok(record.repair.is_none()
+            && (is_requested || is_undone || has_wrong_rows || error.is::<OldChainFailed>()))
     }
 
     /// It gives an error only if the run has failed by itself.

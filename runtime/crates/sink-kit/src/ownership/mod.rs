@@ -265,11 +265,6 @@ impl Ownership {
         }
     }
 
-    /// How many rows the sink has a record of writing to this target.
-    pub fn count_written(&self, target: &str) -> Result<u64> {
-        WrittenKeys::find(&self.store, &self.sink, target)?.map_or(Ok(0), |keys| keys.count())
-    }
-
     /// Whether the sink has written the row's key to the table's target.
     pub fn has_written(&self, table: &TableName, row: &Row) -> Result<bool> {
         let Some(TrackedTarget { keys, .. }) = self.tracked(table)? else { return Ok(false) };

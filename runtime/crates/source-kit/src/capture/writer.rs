@@ -187,8 +187,9 @@ mod tests {
             let mut events = Spool::new(folder.path().into());
             events.push_line(line).unwrap();
             let batch_end = BatchEnd { sequence: 1, position: Position::Null };
-            let (silent, notes, worker_scope, permit) = Default::default();
-            let batch = Batch { batch_end, events, silent, split, notes, worker_scope, permit };
+            let (silent, notes, outdated, worker_scope, permit) = Default::default();
+            let batch =
+                Batch { batch_end, events, silent, split, notes, outdated, worker_scope, permit };
             writer.write(&batch).unwrap();
         }
         writer.close().unwrap();

@@ -65,9 +65,10 @@ impl MysqlStream<'_> {
                     && self.client.server.hides_cascades()
                     && !self.client.settings.allow_cascades.contains(&table.schema, &table.table);
                 self.apply_alter(&table, alteration, is_unsafe_online)?;
-                exchanged_with
-                    .iter()
-                    .try_for_each(|exchanged_with| self.copy_under_name(exchanged_with))?;
+                exchanged_with.iter().try_for_each(|other| match self.is_captured(other) {
+                    true => self.reread_rows(other),
+                    false => self.copy_under_name(other),
+                })?;
                 new_name
                     .into_iter()
                     .try_for_each(|new| self.apply_rename(&[(table.clone(), new)]))?;
@@ -85,7 +86,7 @@ impl MysqlStream<'_> {
                 }
             }
             Statement::MayTruncate(table) if self.is_captured(&table) => {
-                self.replace_rows(&table)?
+                self.reread_rows(&table)?
             }
             Statement::OnlineChangeTrigger(_)
             | Statement::Truncate(_)
@@ -169,7 +170,7 @@ impl MysqlStream<'_> {
         }
         // The new snapshot checks every row's dates.
         self.emitter.tables.edit(table)?.has_bad_dates = Some(false);
-        self.replace_rows(table)
+        self.reread_rows(table)
     }
 
     /// Copies the table again, or for the first time, as its name now stands for other rows.
@@ -202,19 +203,20 @@ impl MysqlStream<'_> {
                 Some(holder) if self.is_captured(name) => {
                     let state = self.emitter.tables.edit(name)?;
                     let online_change = std::mem::take(&mut state.online_change);
-                    match online_change
-                        .shadow
-                        .filter(|_| online_change.has_tool && holder.schema == name.schema)
-                    {
-                        Some((shadow, done))
-                            if shadow == holder.table
+                    let is_holder = |(shadow, _): &(String, _)| {
+                        *shadow == holder.table && holder.schema == name.schema
+                    };
+                    match online_change.shadow.filter(is_holder) {
+                        Some((_, done))
+                            if online_change.has_tool
                                 && !done
                                     .iter()
                                     .any(|alteration| state.may_merge_rows(alteration)) =>
                         {
                             self.alter_captured(name, done)?
                         }
-                        _ => self.replace_rows(name)?,
+                        Some(_) => self.reread_rows(name)?,
+                        None => self.replace_rows(name)?,
                     }
                 }
                 Some(_) => self.copy_under_name(name)?,
@@ -286,7 +288,7 @@ impl MysqlStream<'_> {
                 "binlog {at}: a change to {schema}.{target} was logged as a statement, so its rows \
                  are not known. Set binlog_format to ROW in the client that made it. To get past \
                  it, set allow_statements = [\"{schema}.{target}\"]: a captured table among those \
-                 is then emptied and copied again, and what a trigger or a view did to others is missed"
+                 is then read again, and what a trigger or a view did to others is missed"
             );
         }
         Ok(captured

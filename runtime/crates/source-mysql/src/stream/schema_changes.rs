@@ -206,7 +206,18 @@ impl MysqlStream<'_> {
         Ok(())
     }
 
-    /// Copies a table again whose rows have come, gone or changed with no events.
+    /// Has a table read again whose rows have come, gone or changed with no events.
+    pub(super) fn reread_rows(&mut self, name: &TableName) -> Result<()> {
+        let state = self.emitter.tables.edit(name)?;
+        let has_key =
+            state.definition.as_ref().is_some_and(|definition| !definition.key.is_empty());
+        match has_key && state.snapshot.is_none() && self.emitter.batcher.request_backfill(name) {
+            true => self.record_alteration(name, Alteration::default()),
+            false => self.replace_rows(name),
+        }
+    }
+
+    /// Truncates a table whose name may now stand for another, and copies it again.
     pub(super) fn replace_rows(&mut self, name: &TableName) -> Result<()> {
         self.record_alteration(name, Alteration::default())?;
         self.truncate_and_copy_again(name)

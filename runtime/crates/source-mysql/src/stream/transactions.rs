@@ -101,7 +101,7 @@ impl MysqlStream<'_> {
                 Ok(())
             }
         })?;
-        delivery.rewritten.iter().try_for_each(|name| self.replace_rows(name))
+        delivery.rewritten.iter().try_for_each(|name| self.reread_rows(name))
     }
 
     fn process_statement(

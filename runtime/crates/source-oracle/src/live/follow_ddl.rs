@@ -59,7 +59,7 @@ impl RedoStream<'_> {
         }
         if ddl::classify(&sql) == Ddl::MovesRows {
             let cause = "partition DDL added or removed rows";
-            return self.copy_again_after(&table.shape.name, scn, cause).map(|()| None);
+            return self.reread_after(&table.shape.name, scn, cause).map(|()| None);
         }
         if ddl::mentions_nologging(&sql) {
             self.follow_nologging(&table, scn)?;

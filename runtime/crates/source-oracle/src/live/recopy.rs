@@ -107,6 +107,22 @@ impl RedoStream<'_> {
         table.map_or(Ok(()), |table| self.copy_again(&table, cause))
     }
 
+    /// Like `copy_again_after`, for DDL that has only added or removed rows. A backfill can follow
+    /// that, and empties no target.
+    pub(super) fn reread_after(&mut self, name: &TableName, scn: u64, cause: &str) -> Result<()> {
+        let has_key = self.captured_table(name).is_some_and(|table| !table.shape.key.is_empty());
+        let is_copied = self.emitter.tables.get(name).is_some_and(|state| state.copy.is_none());
+        if has_key
+            && is_copied
+            && is_after_cut(&self.emitter.tables, name, scn)
+            && self.emitter.batcher.request_backfill(name)
+        {
+            self.poller.recheck_soon(name);
+            return Ok(());
+        }
+        self.copy_again_after(name, scn, cause)
+    }
+
     /// Handles DDL on any table, which may remove rows from other tables than the one that it
     /// names.
     pub(super) fn follow_side_effects(
@@ -117,7 +133,7 @@ impl RedoStream<'_> {
     ) -> Result<()> {
         if let Some((schema, table)) = ddl::exchanged_table(sql) {
             let name = TableName::new(schema.as_deref().unwrap_or(row.seg_owner), &table);
-            self.copy_again_after(&name, scn, "it was exchanged with a partition")?;
+            self.reread_after(&name, scn, "it was exchanged with a partition")?;
         }
         let truncates = ddl::truncates_others(sql);
         if !truncates && ddl::classify(sql) != Ddl::MovesRows {
@@ -146,7 +162,7 @@ impl RedoStream<'_> {
                 }
         });
         for name in changed.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
-            self.copy_again_after(&name, scn, "DDL on a parent table may have removed its rows")?;
+            self.reread_after(&name, scn, "DDL on a parent table may have removed its rows")?;
         }
         Ok(())
     }

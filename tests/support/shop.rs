@@ -17,7 +17,8 @@ pub struct ShopVersion {
     /// The filter comes before the join, and so also applies to `orders`.
     filters_first: bool,
     is_inner: bool,
-    joins_on_sku: bool,
+    /// An order joins the product that has its own id.
+    joins_by_id: bool,
     /// The products' names are changed before the join.
     has_upper_names: bool,
     /// The joined rows have the key (id, product).
@@ -37,7 +38,7 @@ impl ShopVersion {
                 0 => next.price_offset = rng.i8(-10..25),
                 1 => next.filters_first ^= true,
                 2 => next.is_inner ^= true,
-                3 => next.joins_on_sku ^= true,
+                3 => next.joins_by_id ^= true,
                 4 => next.has_upper_names ^= true,
                 5 => next.has_longer_key ^= true,
                 6 => next.hides_price ^= true,
@@ -52,7 +53,7 @@ impl ShopVersion {
             format!("{}tables = [{tables}]\n", transform(plugin, config))
         };
         let join = format!(
-            r#"table = "orders", with = "products", on = {{ product = "{}" }}, columns = {{ name = "name" }}, into = "joined"{}"#,
+            r#"table = "orders", with = "products", on = {{ {} = "id" }}, columns = {{ name = "name" }}, into = "joined"{}"#,
             self.join_column(),
             if self.is_inner { r#", join = "inner""# } else { "" }
         );
@@ -75,7 +76,7 @@ impl ShopVersion {
     }
 
     fn join_column(self) -> &'static str {
-        if self.joins_on_sku { "sku" } else { "id" }
+        if self.joins_by_id { "id" } else { "product" }
     }
 
     fn name(self) -> &'static str {
@@ -85,7 +86,7 @@ impl ShopVersion {
     /// The joined rows, as the source computes them.
     fn join_query(self) -> String {
         format!(
-            "SELECT o.id, o.product, {}, {} FROM orders o {} JOIN products p ON p.{} = o.product WHERE {}",
+            "SELECT o.id, o.product, {}, {} FROM orders o {} JOIN products p ON p.id = o.{} WHERE {}",
             if self.hides_price { "NULL" } else { "price" },
             self.name(),
             if self.is_inner { "INNER" } else { "LEFT" },

@@ -20,7 +20,7 @@ fn a_sink_that_comes_with_a_mask_gets_no_value_from_a_joins_old_state() {
         assert!(!printed.contains("oslo"), "{printed}");
     }
     source.run("UPDATE people SET age = 20 WHERE id = 1");
-    assert!(job.once().succeeds().stdout.contains(r#""age":20"#));
+    assert!(job.once().succeeds().stdout.contains("age=20"));
     assert_eq!(target.rows("SELECT DISTINCT LENGTH(label) FROM people"), ["64"]);
 }
 

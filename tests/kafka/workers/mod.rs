@@ -97,7 +97,7 @@ fn workers_that_start_first_follow_new_tables_new_columns_and_a_swap() {
 
     for (job, run) in jobs.iter().zip(&mut runs) {
         job.edit("'one'", "'two'");
-        run.until_logged("swapped");
+        run.until_logged("the edited pipeline takes over");
     }
     source.run("ALTER TABLE t ADD w INT, DROP old, MODIFY v VARCHAR(20); UPDATE t SET w = id, v = 'much longer' WHERE id > 10");
     capture.once().succeeds();

@@ -147,7 +147,6 @@ impl Reloader {
             drop(quiet);
             // DDL may have made the running ones unable to start again.
             let old = old.as_ref().ok().map(|(chain, outputs)| Version { chain, outputs });
-            old.iter().try_for_each(|old| chain.check_loses_no_table(old.chain))?;
             let checkpoint = self.store.checkpoint()?.unwrap_or_default();
             let mut had_rows: BTreeSet<_> =
                 outputs.initial_shapes.iter().map(|shape| shape.name.clone()).collect();
@@ -170,7 +169,10 @@ impl Reloader {
                 chain.check_shapes(shapes.iter().cloned().collect(), &self.store)?;
                 impact.misfit.clone().map_or(Ok(()), |misfit| Err(anyhow!(misfit)))
             };
-            if let Err(cause) = fits() {
+            // First, as it logs the plugins' warnings.
+            let fit = fits();
+            old.iter().try_for_each(|old| chain.check_loses_no_table(old.chain))?;
+            if let Err(cause) = fit {
                 return Ok(Swap::NeedsNewRun(cause));
             }
             if edited.backfills && self.assembler.options.print.is_none() {
@@ -232,7 +234,7 @@ impl Reloader {
         };
         // So that it waits for no sink.
         assembler.options.once = true;
-        let mut assembly =
+        let assembly =
             assembler.assemble(self.store.clone(), Start::AsConfigured, Role::Deliver)?;
         let (EditEffect::Applied(impact)
         | EditEffect::Deferred(impact)
@@ -250,7 +252,12 @@ impl Reloader {
         };
         refuse()?;
         let (checkpoint, stale) = (&assembly.stored.checkpoint, impact.stale.clone());
-        for (route, sink) in assembly.router.routes().iter().zip(&mut assembly.sinks) {
+        let outputs = match assembly.edit {
+            // Its chain is the one from before the edit.
+            EditEffect::Deferred(_) => &assembler.reference(self.store.clone())?.outputs,
+            _ => &assembly.outputs,
+        };
+        for (route, sink) in &mut assembler.sinks()? {
             let mut start_state = sink_start_state(
                 &edited.name,
                 assembler.options.mode(),
@@ -259,8 +266,7 @@ impl Reloader {
                 &self.store,
             );
             start_state.unrepaired.extend(stale.iter().cloned());
-            let changed = assembly
-                .outputs
+            let changed = outputs
                 .shapes
                 .iter()
                 .filter(|shape| route.stores(&shape.name) && stale.contains(&shape.name));

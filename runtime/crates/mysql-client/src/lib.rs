@@ -97,8 +97,8 @@ pub fn is_conflict(error: &Error) -> bool {
 /// Whether a new connection and some waiting may cure the error.
 pub fn is_transient(error: &Error) -> bool {
     match error_code(error) {
-        // Lock wait timeout.
-        Some(1205) => true,
+        // Lock wait timeout; the catalog cannot show a table during someone's DDL on it.
+        Some(1205 | 1684) => true,
         // Too many connections; shutting down; killed; closed as idle.
         Some(1040 | 1053 | 1317 | 1927 | 3169 | 4031) => true,
         // Read-only, or a Galera node that is not ready, as in a failover; a full disk.

@@ -25,12 +25,13 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 /// A name, the default size, the size for a trial, and the function to run.
 type Benchmark = (&'static str, u64, u64, fn(u64, &mut Report) -> Result<()>);
 
-const BENCHMARKS: [Benchmark; 19] = [
+const BENCHMARKS: [Benchmark; 20] = [
     ("flink", 1_000_000, 20_000, speed::flink::rate),
     ("start", 1000, 100, speed::flink::start),
     ("plugin", 200_000, 2000, speed::plugin::run),
     ("logminer", 300_000, 2000, speed::logminer::run),
     ("binlog", 500_000, 2000, speed::binlog::run),
+    ("cascades", 1_000_000, 2000, |size, report| speed::cascades::run(size, report.repeats())),
     ("inserts", 500_000, 2000, speed::mysql_sink::inserts),
     ("mixed", 50_000, 2000, speed::mysql_sink::mixed),
     ("documents", 300_000, 2000, speed::search_sink::run),

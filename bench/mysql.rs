@@ -40,7 +40,7 @@ impl Mysql {
         server.arg("--pdeathsig=KILL").arg(installed.join("server"));
         server.args([format!("--datadir={path}/data"), format!("--socket={path}/socket")]);
         server.args([format!("--port={port}"), format!("--server-id={port}")]);
-        server.args(["--bind-address=127.0.0.1", "--binlog-row-metadata=FULL", "--gtid-mode=ON"]);
+        server.args(["--bind-address=127.0.0.1", "--gtid-mode=ON"]);
         server.args(["--enforce-gtid-consistency=ON", "--innodb-redo-log-capacity=100M"]);
         let child = server.stderr(File::create(folder.path().join("log"))?).spawn()?;
         let server = Self { port, _process: Some((Background(child), folder)) };

@@ -42,7 +42,7 @@ mutants() {
 mysql_mutants() {
     local FOLDER=runtime/crates WRONG='it lacks' SUITE=mysql_source::histories
     mutant "chunks that keep the rows which have just changed" \
-        source-mysql/src/stream/chunk.rs '!self.changed_keys.contains(&key_text)' 'true'
+        source-mysql/src/stream/chunk.rs 'has_changes && self.changed_keys' 'false && self.changed_keys'
     SUITE=fault_suite mutant "a sink that forgets its position" \
         sink-sql/src/position.rs 'self.sequence >= watermark.sequence' 'self.sequence == watermark.sequence + 999'
 }

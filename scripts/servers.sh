@@ -72,7 +72,7 @@ start_mysql() {
         port=$((20000 + RANDOM % 12000))
         launch mysql "${mysqld[@]}" --bind-address=127.0.0.1 --port=$port --mysqlx=OFF \
             --socket="$SERVERS/mysql.sock" --innodb-buffer-pool-size=512M \
-            --binlog-row-metadata=FULL --gtid-mode=ON --enforce-gtid-consistency=ON
+            --gtid-mode=ON --enforce-gtid-consistency=ON
         if await mysql sql --execute "DO 1"; then
             export SOURCE_URL=mysql://root@127.0.0.1:$port MYSQL_URL=mysql://root@127.0.0.1:$port/shop
             return

@@ -48,7 +48,7 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
 }
 
 /// A hundred changes in three statements.
-fn transaction(round: &[Change]) -> Result<String> {
+pub fn transaction(round: &[Change]) -> Result<String> {
     let orders: Vec<_> =
         round.iter().map(Change::order).collect::<Option<_>>().context("no row")?;
     let rows = |range: std::ops::Range<usize>| {

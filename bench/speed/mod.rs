@@ -2,6 +2,7 @@
 
 pub mod backfill;
 pub mod binlog;
+pub mod cascades;
 pub mod flink;
 pub mod growth;
 pub mod idle;

@@ -12,8 +12,8 @@ use fastrand::Rng;
 
 use crate::support::proxy::{self, PacketAction};
 use crate::support::{
-    Mysql, MysqlServer, MysqlSource, Release, Running, ShopPipeline, USER, Writers, seed,
-    wait_until,
+    Mysql, MysqlServer, MysqlSource, Release, Running, ShopPipeline, USER, Writers, on_releases,
+    seed, wait_until,
 };
 
 const SIZES: (u32, u32) = (1_500, 60);
@@ -183,13 +183,21 @@ fn inject(
 
 #[test]
 fn no_row_is_lost_doubled_or_stale() {
-    let count =
-        std::env::var("CDC_TEST_FAULTS").map_or(FAULTS.len(), |count| count.parse().unwrap());
-    let target = Mysql::of(MysqlServer::start(Release::Mysql84, &[]));
-    let (mut shop, mut rng) = (
-        ShopPipeline::new(MysqlSource::new(Release::Mysql84), target, SIZES),
-        Rng::with_seed(seed(1)),
+    play(
+        Release::Mysql84,
+        std::env::var("CDC_TEST_FAULTS").map_or(FAULTS.len(), |count| count.parse().unwrap()),
     );
+}
+
+fn none_is_on_a_server_as_it_is_installed(release: Release) {
+    play(release, FAULTS.len());
+}
+on_releases!(none_is_on_a_server_as_it_is_installed: Default57, Default84);
+
+fn play(release: Release, count: usize) {
+    let target = Mysql::of(MysqlServer::start(Release::Mysql84, &[]));
+    let (mut shop, mut rng) =
+        (ShopPipeline::new(MysqlSource::new(release), target, SIZES), Rng::with_seed(seed(1)));
     let pending_fault = put_proxies_before_the_sinks(&shop);
     let mut faults: Vec<_> = FAULTS.into_iter().cycle().take(count).collect();
     rng.shuffle(&mut faults);

@@ -27,93 +27,84 @@ fn assert_has(text: &str, parts: &[&str]) {
 }
 
 fn the_printed_fixes_make_a_server_fit(release: Release) {
-    let unfit = [
-        "--binlog-format=MIXED",
-        "--binlog-row-image=MINIMAL",
-        "--binlog-row-metadata=MINIMAL",
-        "--sync-binlog=0",
-        "--binlog-expire-logs-seconds=3600",
-    ];
+    let retention =
+        if release.is_57() { "--expire-logs-days=1" } else { "--binlog-expire-logs-seconds=86400" };
+    let unfit =
+        ["--binlog-format=MIXED", "--binlog-row-image=MINIMAL", "--sync-binlog=0", retention];
     let source = MysqlSource::with(release, &unfit);
     source.run(
-        "CREATE TABLE p (id INT PRIMARY KEY, secret INT) ENGINE = InnoDB; CREATE TABLE m (id INT) ENGINE = MyISAM; \
-         CREATE TABLE `c c` (p INT, CONSTRAINT `f``k` FOREIGN KEY (p) REFERENCES p (id) ON DELETE CASCADE); \
-         CREATE USER weak; GRANT SELECT (id) ON p TO weak; GRANT SELECT ON `c c` TO weak; GRANT SELECT ON m TO weak",
+        "CREATE TABLE p (id INT PRIMARY KEY, secret INT); CREATE TABLE q LIKE p; \
+         CREATE TABLE m (id INT) ENGINE = MEMORY; CREATE TABLE n LIKE m; \
+         CREATE DATABASE other; CREATE TABLE other.`p p` (id INT PRIMARY KEY); INSERT other.`p p` VALUES (1); \
+         CREATE TABLE `c c` (p INT, FOREIGN KEY (p) REFERENCES other.`p p` (id) ON DELETE CASCADE); \
+         CREATE USER weak; GRANT SELECT (id) ON p TO weak; GRANT SELECT (id) ON q TO weak; \
+         GRANT SELECT ON `c c` TO weak; GRANT SELECT ON m TO weak; GRANT SELECT ON n TO weak",
     );
     let job = source.job(PRINT);
     job.once().stops(&["binlog_row_image is MINIMAL"]);
     job.edit(USER, "weak");
+    let mut faults = vec![
+        "FAULT    binlog_format is MIXED",
+        "FAULT    binlog_row_image is MINIMAL",
+        "FAULT    the user may not read the binlog",
+        "FAULT    the user may not read all of shop.p, shop.q.",
+        "so shop.m (MEMORY), shop.n (MEMORY) cannot be followed",
+    ];
+    faults.extend(
+        (release != Release::Mysql9)
+            .then_some("FAULT    changes to other.p p cascade to captured tables"),
+    );
+    let first = job.check().stdout;
+    assert_has(&first, &faults);
+    assert_eq!(first.matches("FAULT").count(), faults.len(), "{first}");
     let printed = apply_fixes(&source, &job);
     assert_has(
         &printed,
         &[
-            "FAULT    binlog_format is MIXED",
-            "FAULT    binlog_row_metadata is MINIMAL",
-            "FAULT    the user may not read the binlog",
-            "FAULT    the user may not read all of shop.p",
-            "FAULT    shop.m is a MyISAM table",
             "warning  sync_binlog is not 1",
-            "warning  the binlog is kept for 1.0 hours",
+            "warning  the binlog is kept for 24.0 hours",
             "ok       the binlog can be read",
         ],
     );
+    job.edit("tables", "accept_warnings = ['gtid_mode']\ntables");
     assert!(!job.check().stdout.contains("warning"));
     job.once().succeeds();
-    let session = source.another_session();
-    session.run("INSERT p VALUES (1, 2); INSERT `c c` VALUES (1)");
-    assert!(session.try_run("INSERT `c c` VALUES (2)").is_err(), "the foreign key has stayed");
-    job.once().prints(&["+I p  id=1  secret=2", "+I c c  p=1"]);
+    source
+        .another_session()
+        .run("INSERT p VALUES (1, 2); INSERT `c c` VALUES (1); DELETE FROM other.`p p`");
+    job.once().prints(&["+I p  id=1  secret=2", "+I c c  p=1", "-D c c  p=1"]);
 }
 on_releases!(the_printed_fixes_make_a_server_fit);
 
-const FAMILY: &str = "CREATE TABLE p (id INT PRIMARY KEY); CREATE TABLE c (id INT PRIMARY KEY, p INT); \
-    INSERT p VALUES (1), (2); INSERT c VALUES (1, 1), (2, 2)";
-const CASCADE: &str =
-    "ALTER TABLE c ADD CONSTRAINT fk FOREIGN KEY (p) REFERENCES p (id) ON DELETE CASCADE";
-
-fn a_cascade_that_is_not_logged_stops_the_run(release: Release) {
-    let source = MysqlSource::new(release);
-    source.run(FAMILY);
-    let (job, target) = source.mirror("");
-    let mut run = job.spawn(&[]);
-    source.run("INSERT p VALUES (3)");
-    run.until("it runs", |_| target.number("SELECT COUNT(*) FROM p") == Some(3));
-    source.run(&format!("{CASCADE}; DELETE FROM p WHERE id = 1"));
-    let remedy = ["the foreign key fk cascades", "allow_cascades = [\"shop.c\"]"];
-    run.exit().stops(&remedy);
-    job.once().stops(&remedy);
-    source.job(PRINT).once().stops(&remedy);
-
-    let allowed = source.job(&format!("{}\n{PRINT}", remedy[1]));
-    assert_has(&allowed.once().succeeds().stderr, &["the targets will miss it"]);
-    apply_fixes(&source, &job);
-    job.once().succeeds();
-    source.assert_equals(&target, &["p", "c"]);
-}
-on_releases!(a_cascade_that_is_not_logged_stops_the_run: Mysql80, Mysql84, Mariadb);
-
 #[test]
-fn a_cascade_that_is_logged_is_followed() {
-    let source = MysqlSource::new(Release::Mysql9);
-    source.run(&format!("{FAMILY}; {CASCADE}"));
-    let (job, target) = source.mirror("");
-    source.run("DELETE FROM p WHERE id = 1");
-    job.once().succeeds();
-    assert_eq!(target.rows("SELECT * FROM c"), ["2|2"]);
+fn a_warning_that_is_accepted_is_not_given_again() {
+    let source = MysqlSource::with(Release::Default84, &["--sync-binlog=0"]);
+    source.run("CREATE TABLE t (id INT PRIMARY KEY)");
+    let job = source.job(&format!("#\n{PRINT}"));
+    assert_has(
+        &job.once().succeeds().stderr,
+        &["Add \"gtid_mode\" to `accept_warnings`", "sync_binlog is not 1"],
+    );
+    job.edit("#", "accept_warnings = ['gtid_mode']");
+    for printed in [job.once().succeeds().stderr, job.check().succeeds().stdout] {
+        assert!(!printed.contains("gtid_mode") && printed.contains("sync_binlog"), "{printed}");
+    }
+    job.edit("'gtid_mode'", "'gtids'");
+    job.once().refuses(&["gtids", "gtid_mode"]);
 }
 
 #[test]
 fn a_binlog_that_is_off_or_leaves_changes_out_is_refused() {
-    let mut source = MysqlSource::with(Release::Mariadb, &["--binlog-ignore-db=other"]);
+    let mut source = MysqlSource::with(Release::Mariadb, &["--binlog-ignore-db=shop"]);
     source.run(
         "CREATE TABLE v (n INT) WITH SYSTEM VERSIONING; CREATE TABLE z (t TEXT COMPRESSED); \
          CHANGE MASTER TO MASTER_HOST = '127.0.0.1'",
     );
     let job = source.job(PRINT);
     let faults = [
-        "binlog-ignore-db = other",
+        "Take out: binlog-ignore-db = shop",
         "does not log what it applies",
-        "shop.v is system-versioned",
+        r#"logs its history as rows; add "!shop.v""#,
         "compressed columns",
     ];
     assert_has(&job.check().stdout, &faults);
@@ -186,7 +177,7 @@ fn on_rds_the_binlog_is_kept_by_a_setting_of_its_own_and_the_fixes_are_those_tha
     std::fs::create_dir_all(&base).unwrap();
     let source = MysqlSource::with(Release::Mysql84, &[&format!("--basedir={}", base.display())]);
     source.run(
-        "CREATE TABLE t (id INT PRIMARY KEY); SET GLOBAL binlog_row_metadata = MINIMAL; \
+        "CREATE TABLE t (id INT PRIMARY KEY); SET GLOBAL binlog_row_image = MINIMAL; \
          CREATE TABLE mysql.rds_configuration SELECT 'binlog retention hours' name, CAST(NULL AS CHAR(9)) value; \
          CREATE PROCEDURE mysql.rds_show_configuration() SELECT name, value, '' description FROM mysql.rds_configuration; \
          CREATE PROCEDURE mysql.rds_set_configuration(setting TEXT, hours INT) \
@@ -194,9 +185,9 @@ fn on_rds_the_binlog_is_kept_by_a_setting_of_its_own_and_the_fixes_are_those_tha
     );
     let job = source.job(PRINT);
     let printed = job.check().stdout;
-    assert_has(&printed, &["parameter group:\n           binlog_row_metadata = FULL"]);
+    assert_has(&printed, &["parameter group:\n           binlog_row_image = FULL"]);
     assert!(!printed.contains("SET PERSIST"));
-    source.run("SET GLOBAL binlog_row_metadata = FULL");
+    source.run("SET GLOBAL binlog_row_image = FULL");
     for warning in ["cannot tell how long the binlog is kept", "may be purged at any moment"] {
         let printed = job.check().succeeds().stdout;
         let fix = printed.lines().skip_while(|line| !line.contains(warning)).nth(1);
@@ -237,7 +228,7 @@ fn a_virtual_column_that_depends_on_the_time_zone_is_refused(release: Release) {
     let job = source.job(&format!("#\n{PRINT}"));
     job.once().prints(&[]);
     source.run("ALTER TABLE t ADD day DATE AS (DATE(at))");
-    job.once().stops(&["shop.t.day depends on the session's time zone", "allow_time_zones"]);
+    job.once().stops(&["depends on the session's time zone", "shop.t.day", "allow_time_zones"]);
     job.edit("#", "allow_time_zones = ['shop.t']");
     job.once().succeeds();
 }

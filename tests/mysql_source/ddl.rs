@@ -30,7 +30,7 @@ fn each_row_has_the_columns_and_labels_of_its_own_time(release: Release) {
     source.run("DELETE FROM t WHERE id = 2");
     alter_online(&source, "ADD note TEXT AFTER id");
     source.run(
-        "INSERT t VALUES (4, 'n', 'm', 4); ALTER TABLE t DROP price, RENAME COLUMN note TO text, \
+        "INSERT t VALUES (4, 'n', 'm', 4); ALTER TABLE t DROP price, CHANGE note text TEXT, \
          MODIFY size ENUM('s','m','l','xl') FIRST; INSERT t VALUES ('xl', 5, 'o'); DROP TABLE t",
     );
     job.once().prints(&[
@@ -100,6 +100,9 @@ const CHANGES: [(&str, bool); 23] = [
 fn a_target_follows_each_kind_of_change(release: Release) {
     let source = MysqlSource::new(release);
     for (change, is_copied) in CHANGES {
+        if release.is_57() && change.contains("RENAME COLUMN") {
+            continue;
+        }
         source.run("DROP DATABASE IF EXISTS other; CREATE DATABASE other; DROP TABLE IF EXISTS t");
         source.run(TABLE);
         let (job, target) = source.mirror("");
@@ -110,7 +113,7 @@ fn a_target_follows_each_kind_of_change(release: Release) {
         assert_eq!(log.contains("shop.t is copied"), is_copied, "{log}");
     }
 }
-on_releases!(a_target_follows_each_kind_of_change: Mysql84, Mariadb);
+on_releases!(a_target_follows_each_kind_of_change: Mysql84, Mariadb, Default57, Default84, DefaultMariadb);
 
 #[test]
 fn ddl_between_a_start_in_the_past_and_a_tables_first_row_is_followed() {
@@ -132,19 +135,18 @@ fn ddl_between_a_start_in_the_past_and_a_tables_first_row_is_followed() {
     }
 }
 
-#[test]
-fn a_running_pipeline_follows_ddl_with_no_row_behind_it() {
-    let (source, job, target) = mirrored(Release::Mysql84);
+fn a_running_pipeline_follows_ddl_with_no_row_behind_it(release: Release) {
+    let (source, job, target) = mirrored(release);
     let mut run = job.spawn(&[]);
     source.run("ALTER TABLE t ADD a INT NOT NULL DEFAULT 7; CREATE TABLE u (id INT PRIMARY KEY)");
     run.until("the column is filled", |_| target.number("SELECT SUM(a) FROM t") == Some(21));
     run.until("the table is there", |_| target.number("SELECT COUNT(*) FROM u") == Some(0));
     run.stop().succeeds();
 }
+on_releases!(a_running_pipeline_follows_ddl_with_no_row_behind_it: Mysql84, Default57);
 
-#[test]
-fn a_tools_swap_is_trusted_unless_rows_may_have_gone() {
-    let (source, job, target) = mirrored(Release::Mysql84);
+fn a_tools_swap_is_trusted_unless_rows_may_have_gone(release: Release) {
+    let (source, job, target) = mirrored(release);
     job.edit("tables = ", "trust_online_changes = ['shop.t']\ntables = ");
     alter_online(&source, "ADD a INT AFTER id");
     assert!(!job.once().succeeds().stderr.contains("copied"));
@@ -169,6 +171,7 @@ fn a_tools_swap_is_trusted_unless_rows_may_have_gone() {
     assert!(target.rows("SELECT id FROM t").is_empty());
     assert_eq!(target.rows("SHOW TABLES"), ["_cdc_run_position", "t"]);
 }
+on_releases!(a_tools_swap_is_trusted_unless_rows_may_have_gone: Mysql84, Default57, Default84);
 
 #[test]
 fn a_tools_swap_that_may_have_lost_or_filled_values_is_copied_again() {
@@ -228,9 +231,8 @@ fn tables_come_and_go(release: Release) {
 }
 on_releases!(tables_come_and_go);
 
-#[test]
-fn a_join_follows_ddl_on_either_side() {
-    let (source, target) = (MysqlSource::new(Release::Mysql84), Mysql::new());
+fn a_join_follows_ddl_on_either_side(release: Release) {
+    let (source, target) = (MysqlSource::new(release), Mysql::new());
     source.run(TABLE);
     source
         .run("CREATE TABLE o (id INT PRIMARY KEY, t INT); INSERT o VALUES (1, 1), (2, 2), (3, 9)");
@@ -249,15 +251,16 @@ fn a_join_follows_ddl_on_either_side() {
     }
     assert_eq!(target.number("SELECT SUM(n) FROM o"), Some(15));
 }
+on_releases!(a_join_follows_ddl_on_either_side: Mysql84, Default84);
 
-#[test]
-fn ddl_that_was_kept_out_of_the_binlog_is_noticed_by_its_rows() {
-    let (source, job, target) = mirrored(Release::Mysql84);
+fn ddl_that_was_kept_out_of_the_binlog_is_noticed_by_its_rows(release: Release) {
+    let (source, job, target) = mirrored(release);
     source.run("SET sql_log_bin = 0; ALTER TABLE t ADD a INT DEFAULT 7; SET sql_log_bin = 1");
     source.run("DELETE FROM t WHERE id = 1");
     job.once().succeeds();
     source.assert_equals(&target, &["t"]);
 }
+on_releases!(ddl_that_was_kept_out_of_the_binlog_is_noticed_by_its_rows: Mysql84, Default57, Default84);
 
 #[test]
 fn names_are_read_as_their_session_wrote_them() {

@@ -30,6 +30,10 @@ fn replica_of(primary: &MysqlSource) -> (MysqlServer, Mysql) {
             "CHANGE MASTER TO MASTER_HOST = '127.0.0.1', MASTER_PORT = {port}, MASTER_USER = 'root', \
              MASTER_USE_GTID = slave_pos; START SLAVE"
         ),
+        false if primary.server.release.is_57() => format!(
+            "CHANGE MASTER TO MASTER_HOST = '127.0.0.1', MASTER_PORT = {port}, MASTER_USER = 'root', \
+             MASTER_AUTO_POSITION = 1; START SLAVE"
+        ),
         false => format!(
             "CHANGE REPLICATION SOURCE TO SOURCE_HOST = '127.0.0.1', SOURCE_PORT = {port}, \
              SOURCE_USER = 'root', SOURCE_AUTO_POSITION = 1; START REPLICA"
@@ -72,7 +76,7 @@ fn a_run_starts_where_it_is_told_to(release: Release) {
         assert_eq!(outcome.stops(&[cause]).stdout, "");
     }
 }
-on_releases!(a_run_starts_where_it_is_told_to);
+on_releases!(a_run_starts_where_it_is_told_to: Mysql57, Mysql80, Mysql84, Mysql9, Mariadb);
 
 fn a_purged_binlog_stops_the_run(release: Release, options: &[&str]) {
     let source = with_table(release, options);
@@ -100,7 +104,7 @@ fn a_purged_binlog_stops_the_run(release: Release, options: &[&str]) {
 fn purged_gtids_stop_the_run(release: Release) {
     a_purged_binlog_stops_the_run(release, &[]);
 }
-on_releases!(purged_gtids_stop_the_run);
+on_releases!(purged_gtids_stop_the_run: Mysql57, Mysql80, Mysql84, Mysql9, Mariadb);
 
 #[test]
 fn a_purged_file_stops_the_run() {
@@ -150,7 +154,7 @@ fn a_failover_loses_and_repeats_nothing(release: Release) {
         assert_prints_ids(job, &[]);
     }
 }
-on_releases!(a_failover_loses_and_repeats_nothing);
+on_releases!(a_failover_loses_and_repeats_nothing: Mysql57, Mysql80, Mysql84, Mysql9, Mariadb);
 
 #[test]
 fn another_server_or_a_reset_binlog_is_refused() {
@@ -212,7 +216,7 @@ fn a_run_outlasts_its_servers_restarts_and_silences(release: Release) {
     run.until_printed("id=4");
     run.stop().prints(&["+I t  id=1", "+I t  id=2", "+I t  id=3", "+I t  id=4"]);
 }
-on_releases!(a_run_outlasts_its_servers_restarts_and_silences: Mysql84, Mariadb);
+on_releases!(a_run_outlasts_its_servers_restarts_and_silences: Mysql84, Mariadb, Default57, Default84);
 
 #[test]
 fn gtids_can_be_turned_on_and_off_between_runs() {

@@ -32,7 +32,7 @@ fn hold_packet(
 fn only_the_server_orders_keys(release: Release) {
     let source = MysqlSource::new(release);
     source.run(
-        "CREATE TABLE t (k VARCHAR(9) COLLATE utf8mb4_general_ci PRIMARY KEY); \
+        "CREATE TABLE t (k VARCHAR(9) CHARSET utf8mb4 COLLATE utf8mb4_general_ci PRIMARY KEY); \
          INSERT t VALUES ('zebra'), ('Mango'), ('apple'), ('Éclair'), ('it''s')",
     );
     let job = source.job(&format!("chunk_rows = 1\n{PRINT}"));
@@ -40,11 +40,10 @@ fn only_the_server_orders_keys(release: Release) {
         ["apple", "Éclair", "it's", "Mango", "zebra"].map(|key| format!("+I t  k=\"{key}\""));
     job.once().prints(&rows.each_ref().map(String::as_str));
 }
-on_releases!(only_the_server_orders_keys: Mysql84, Mariadb);
+on_releases!(only_the_server_orders_keys: Mysql84, Mariadb, Default57, Default84);
 
-#[test]
-fn a_unique_index_stands_in_for_a_primary_key() {
-    let source = MysqlSource::new(Release::Mysql84);
+fn a_unique_index_stands_in_for_a_primary_key(release: Release) {
+    let source = MysqlSource::new(release);
     source.run(
         "CREATE TABLE nulls (a INT UNIQUE, b INT); CREATE TABLE whole (a INT, b INT NOT NULL, UNIQUE (a), UNIQUE (b)); \
          CREATE TABLE prefix (a VARCHAR(99), b INT, PRIMARY KEY (a(2), b DESC)); \
@@ -59,6 +58,7 @@ fn a_unique_index_stands_in_for_a_primary_key() {
     assert!(!job.once().succeeds().stderr.contains("copied"));
     source.assert_equals(&target, &["nulls", "whole", "prefix", "made"]);
 }
+on_releases!(a_unique_index_stands_in_for_a_primary_key: Mysql84, Default84);
 
 fn a_snapshot_goes_on_behind_its_last_chunk_and_holds_up_no_writer(release: Release) {
     let (source, target) = (MysqlSource::new(release), Mysql::new());
@@ -79,7 +79,7 @@ fn a_snapshot_goes_on_behind_its_last_chunk_and_holds_up_no_writer(release: Rele
         "{printed}"
     );
 }
-on_releases!(a_snapshot_goes_on_behind_its_last_chunk_and_holds_up_no_writer: Mysql84, Mariadb);
+on_releases!(a_snapshot_goes_on_behind_its_last_chunk_and_holds_up_no_writer: Mysql84, Mariadb, Default57, Default84);
 
 #[test]
 fn a_unique_value_that_moves_during_the_snapshot_never_clashes() {
@@ -158,7 +158,7 @@ fn ddl_during_a_snapshot_is_followed(release: Release) {
         source.assert_equals(&target, &["t"]);
     }
 }
-on_releases!(ddl_during_a_snapshot_is_followed: Mysql84, Mariadb);
+on_releases!(ddl_during_a_snapshot_is_followed: Mysql84, Mariadb, Default57, Default84);
 
 fn a_join_from_the_latest_change_finds_existing_rows(release: Release) {
     let source = MysqlSource::new(release);
@@ -173,7 +173,7 @@ fn a_join_from_the_latest_change_finds_existing_rows(release: Release) {
     source.run("INSERT o VALUES (2, 3)");
     job.once().prints(&[r#"+I o  id=2  p=3  name="jug""#]);
 }
-on_releases!(a_join_from_the_latest_change_finds_existing_rows: Mysql84, Mariadb);
+on_releases!(a_join_from_the_latest_change_finds_existing_rows: Mysql84, Mariadb, Default57, Default84);
 
 #[test]
 fn a_table_that_is_added_to_the_pipeline_is_copied() {

@@ -9,27 +9,44 @@ use tempfile::TempDir;
 
 use super::{Mysql, required_env, wait_until};
 
-const OPTIONS: [&str; 9] = [
+const OPTIONS: [&str; 6] = [
     "--bind-address=127.0.0.1",
     "--log-bin=binlog",
-    "--sync-binlog=1",
     "--relay-log=relay",
     "--binlog-format=ROW",
-    "--loose-binlog-row-metadata=FULL",
-    "--character-set-server=utf8mb4",
     "--performance-schema=OFF",
     // Tests kill the process and not the machine, so what it has written is safe.
     "--innodb-flush-log-at-trx-commit=2",
 ];
+const TUNED_OPTIONS: [&str; 3] =
+    ["--sync-binlog=1", "--loose-binlog-row-metadata=FULL", "--character-set-server=utf8mb4"];
 
+/// The first five have GTIDs and, where there is such a setting, full metadata. The others have a
+/// row binlog, and are otherwise as they are installed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Release {
-    /// Supported only as a target.
     Mysql57,
     Mysql80,
     Mysql84,
     Mysql9,
     Mariadb,
+    Default57,
+    Default84,
+    DefaultMariadb,
+}
+
+impl Release {
+    pub fn is_mariadb(self) -> bool {
+        matches!(self, Self::Mariadb | Self::DefaultMariadb)
+    }
+
+    pub fn is_57(self) -> bool {
+        matches!(self, Self::Mysql57 | Self::Default57)
+    }
+
+    pub fn is_default(self) -> bool {
+        matches!(self, Self::Default57 | Self::Default84 | Self::DefaultMariadb)
+    }
 }
 
 pub struct MysqlServer {
@@ -41,7 +58,6 @@ pub struct MysqlServer {
 }
 
 impl MysqlServer {
-    /// Starts a server with GTIDs, unless `options` say otherwise.
     pub fn start(release: Release, options: &[&str]) -> Self {
         // Not under TMPDIR, which may be too long for a socket's path.
         let folder = TempDir::with_prefix_in("cdc-run.", "/tmp").unwrap();
@@ -49,7 +65,10 @@ impl MysqlServer {
         copy.arg("-R").arg(installed(release).join("data")).arg(folder.path());
         assert!(copy.status().unwrap().success());
         let mut all = vec![format!("--server-id={}", fastrand::u32(1..1 << 30))];
-        if release != Release::Mariadb {
+        if !release.is_default() {
+            all.extend(TUNED_OPTIONS.map(String::from));
+        }
+        if !release.is_default() && !release.is_mariadb() {
             all.extend(["--gtid-mode=ON".into(), "--enforce-gtid-consistency=ON".into()]);
         }
         all.extend(OPTIONS.iter().chain(options).map(ToString::to_string));
@@ -125,11 +144,11 @@ impl Drop for MysqlServer {
 
 fn installed(release: Release) -> PathBuf {
     Path::new(&required_env("CDC_TEST_SOURCES")).join(match release {
-        Release::Mysql57 => "mysql-5.7",
+        Release::Mysql57 | Release::Default57 => "mysql-5.7",
         Release::Mysql80 => "mysql-8.0",
-        Release::Mysql84 => "mysql-8.4",
+        Release::Mysql84 | Release::Default84 => "mysql-8.4",
         Release::Mysql9 => "mysql-9",
-        Release::Mariadb => "mariadb",
+        Release::Mariadb | Release::DefaultMariadb => "mariadb",
     })
 }
 

@@ -16,7 +16,7 @@ pub struct MysqlSource {
 /// Turns a function of a [`Release`] into one test for each named release, or for all.
 macro_rules! on_releases {
     ($test:ident) => {
-        crate::support::on_releases!($test: Mysql80, Mysql84, Mysql9, Mariadb);
+        crate::support::on_releases!($test: Mysql80, Mysql84, Mysql9, Mariadb, Default57, Default84);
     };
     ($test:ident: $($release:ident),+) => {
         #[expect(non_snake_case, reason = "a test has its release's name")]
@@ -45,14 +45,14 @@ impl MysqlSource {
              GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO cdc@'127.0.0.1'; \
              GRANT SELECT ON shop.* TO cdc@'127.0.0.1'; CREATE DATABASE shop; USE shop",
         );
-        if release == Release::Mariadb {
+        if release.is_mariadb() {
             session.run("GRANT SLAVE MONITOR ON *.* TO cdc@'127.0.0.1'");
         }
         Self { session, server }
     }
 
     pub fn is_mariadb(&self) -> bool {
-        self.server.release == Release::Mariadb
+        self.server.release.is_mariadb()
     }
 
     pub fn another_session(&self) -> Mysql {

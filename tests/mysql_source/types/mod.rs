@@ -69,7 +69,9 @@ fn every_type_is_the_same_either_way(release: Release) {
     let columns =
         samples.iter().enumerate().map(|(n, sample)| format!("c{n} {} NULL", sample.declared));
     let columns = columns.collect::<Vec<_>>().join(", ");
-    source.run(&format!("{LENIENT_DATES}; CREATE TABLE t (id INT PRIMARY KEY, {columns})"));
+    source.run(&format!(
+        "{LENIENT_DATES}; CREATE TABLE t (id INT PRIMARY KEY, {columns}) CHARSET utf8mb4"
+    ));
     let (watcher, (follower, followed)) = (watch(&source), source.mirror(""));
     for id in 0..RANDOM_ROWS {
         let values = samples.iter().map(|sample| match sample.edges.get(id) {
@@ -104,7 +106,7 @@ fn every_type_is_the_same_either_way(release: Release) {
     assert_same(&copied, &before);
     assert_same(&after, &images(&printed, "d").into_iter().map(|pair| pair.0).collect::<Vec<_>>());
 }
-on_releases!(every_type_is_the_same_either_way);
+on_releases!(every_type_is_the_same_either_way: Mysql80, Mysql84, Mysql9, Mariadb, Default57, Default84, DefaultMariadb);
 
 fn a_key_of_any_type_is_copied_once_and_deleted(release: Release) {
     let (source, mut rng) = (MysqlSource::new(release), Rng::with_seed(seed(2)));
@@ -142,7 +144,7 @@ fn a_key_of_any_type_is_copied_once_and_deleted(release: Release) {
         assert_eq!(count(number), Some(0), "{}", sample.declared);
     }
 }
-on_releases!(a_key_of_any_type_is_copied_once_and_deleted: Mysql84, Mariadb);
+on_releases!(a_key_of_any_type_is_copied_once_and_deleted: Mysql84, Mariadb, Default57);
 
 fn every_character_of_every_set_is_read_as_the_server_reads_it(release: Release) {
     let source = MysqlSource::new(release);
@@ -172,7 +174,7 @@ fn every_character_of_every_set_is_read_as_the_server_reads_it(release: Release)
         assert!(found.eq(right), "{set}");
     }
 }
-on_releases!(every_character_of_every_set_is_read_as_the_server_reads_it: Mysql84, Mariadb);
+on_releases!(every_character_of_every_set_is_read_as_the_server_reads_it: Mysql84, Mariadb, Default57);
 
 #[test]
 fn bytes_that_are_no_character_stop_the_run() {
@@ -207,7 +209,7 @@ fn json_keeps_the_sql_values_in_it(release: Release) {
     assert_same(&snapshot(&source), &logged);
     assert_eq!(logged[0]["v"], r#""{\"due\": 12.50}""#);
 }
-on_releases!(json_keeps_the_sql_values_in_it: Mysql80, Mysql84, Mysql9);
+on_releases!(json_keeps_the_sql_values_in_it: Mysql80, Mysql84, Mysql9, Default57);
 
 #[test]
 fn a_target_gets_every_digit_of_the_numbers_in_json() {
@@ -233,7 +235,7 @@ fn a_target_gets_every_digit_of_the_numbers_in_json() {
 fn columns_that_a_query_does_not_show_or_store_are_the_same_either_way(release: Release) {
     let source = MysqlSource::new(release);
     let hidden = match release {
-        Release::Mariadb => "UNIQUE (body)",
+        Release::Mariadb | Release::DefaultMariadb => "UNIQUE (body)",
         _ => "INDEX ((a + 1)), INDEX ((CAST(tags AS UNSIGNED ARRAY)))",
     };
     source.run(&format!(
@@ -253,4 +255,4 @@ fn columns_that_a_query_does_not_show_or_store_are_the_same_either_way(release: 
     assert_same(&copied, &before);
     assert_same(&snapshot(&source), &after);
 }
-on_releases!(columns_that_a_query_does_not_show_or_store_are_the_same_either_way);
+on_releases!(columns_that_a_query_does_not_show_or_store_are_the_same_either_way: Mysql80, Mysql84, Mysql9, Mariadb, Default84, DefaultMariadb);

@@ -234,7 +234,7 @@ fn of_release(release: Release) -> Vec<TypeSample> {
             format!("STRING_TO_VECTOR('[{}, 2]')", rng.f32())
         }));
     }
-    if release == Release::Mariadb {
+    if release.is_mariadb() {
         let uuids =
             ["123e4567-e89b-12d3-a456-426655440000", "00000000-0000-0000-0000-000000000000"];
         all.extend([

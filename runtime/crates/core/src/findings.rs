@@ -6,7 +6,11 @@ use anyhow::{Error, Result, ensure};
 use tracing::warn;
 
 #[derive(Default)]
-pub struct Findings(Vec<Finding>);
+pub struct Findings {
+    all: Vec<Finding>,
+    /// Whether anyone will read what has passed. If not, a check need not work out figures.
+    pub is_shown: bool,
+}
 
 pub struct Finding {
     severity: Severity,
@@ -36,7 +40,7 @@ impl Findings {
     }
 
     pub fn append(&mut self, mut later: Self) {
-        self.0.append(&mut later.0);
+        self.all.append(&mut later.all);
     }
 
     /// Turns an error into a fault.
@@ -45,22 +49,22 @@ impl Findings {
     }
 
     pub fn faults(&self) -> impl Iterator<Item = &Finding> {
-        self.0.iter().filter(|finding| finding.severity == Severity::Fault)
+        self.all.iter().filter(|finding| finding.severity == Severity::Fault)
     }
 
     /// Logs the warnings, and makes one error of the faults.
     pub fn enforce(&mut self) -> Result<()> {
-        for warning in self.0.iter().filter(|finding| finding.severity == Severity::Warning) {
+        for warning in self.all.iter().filter(|finding| finding.severity == Severity::Warning) {
             warn!("{warning}");
         }
         let faults: Vec<String> = self.faults().map(Finding::to_string).collect();
-        self.0.clear();
+        self.all.clear();
         ensure!(faults.is_empty(), "{}", faults.join("\n"));
         Ok(())
     }
 
     fn add(&mut self, severity: Severity, text: String, fix: &str) {
-        self.0.push(Finding { severity, text, fix: fix.into() });
+        self.all.push(Finding { severity, text, fix: fix.into() });
     }
 }
 
@@ -73,7 +77,7 @@ impl fmt::Display for Finding {
 
 impl fmt::Display for Findings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for finding in &self.0 {
+        for finding in &self.all {
             let severity = match finding.severity {
                 Severity::Passed => "ok",
                 Severity::Warning => "warning",

@@ -2,6 +2,7 @@
 
 pub mod config;
 pub mod crash;
+pub mod delta;
 pub mod event;
 pub mod findings;
 pub mod netting;

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result};
 use cdc_core::RunContext;
+use cdc_core::delta::StateDelta;
 use cdc_core::event::{BatchEnd, Permit};
-use cdc_store::{ChainSpec, Checkpoint, SinkRecord, StateDelta, Store, TransformRecord};
+use cdc_store::{ChainSpec, Checkpoint, SinkRecord, Store, TransformRecord};
 use parking_lot::Mutex;
 use plugin_sdk::TableName;
 

@@ -11,7 +11,7 @@ use cdc_core::config::TableSelector;
 use cdc_core::event::{BatchEnd, Spool, TableShapes};
 use cdc_sink_kit::{Route, SinkContext};
 use cdc_source_kit::{Batcher, FullRowTables, Source, SourceOptions};
-use cdc_store::{Backlog, BacklogEntry, PluginArchive, SharedDeadLetters, SinkRecord};
+use cdc_store::{Backlog, BacklogEntry, PluginArchive, RowCache, SharedDeadLetters, SinkRecord};
 use cdc_wasm_host::chain_spec;
 use parking_lot::Mutex;
 use plugin_sdk::TableMap;
@@ -133,6 +133,9 @@ impl Assembly {
         let mut batcher =
             Batcher::new(run.clone(), spool, sequence, boundaries, inputs.initial_shapes, send);
         batcher.can_backfill = can_backfill;
+        if has_backlog {
+            batcher.row_cache = RowCache::open(store.clone())?;
+        }
         if let Some(rows) = expected.as_ref().filter(|rows| !rows.scope.is_everything) {
             batcher.reset_tables =
                 cdc_source_kit::reset_tables(&Backlog(store.clone()).notes()?, &rows.scope.sources);

@@ -79,6 +79,8 @@ impl Reloader {
             watch.follow(&files);
             let is_last = match edited.and_then(|edited| self.take_up(edited, &cause)) {
                 Ok(is_last) => is_last,
+                // The next run takes the edit up.
+                Err(error) if error.is::<mpsc::RecvError>() => return Ok(()),
                 Err(error) => {
                     run.shutdown.check()?;
                     run.observer.swap_refused();
@@ -191,7 +193,7 @@ impl Reloader {
                 request,
             }))));
             info!("the changed transforms are ready, and are offered at the end of a transaction");
-            match answers.recv().context("the run is ending")? {
+            match answers.recv()? {
                 SwapReply::Outdated => {}
                 SwapReply::Refused(cause) => return Ok(Swap::NeedsNewRun(cause)),
                 SwapReply::Taken(old) => {

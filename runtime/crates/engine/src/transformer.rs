@@ -198,6 +198,7 @@ impl Transformer {
             silent,
             split,
             notes,
+            cache_writes: _,
             outdated,
             mut worker_scope,
             permit,
@@ -268,6 +269,7 @@ impl Transformer {
             silent,
             split,
             notes,
+            cache_writes: None,
             outdated: Vec::new(),
             worker_scope,
         })

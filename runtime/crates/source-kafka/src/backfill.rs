@@ -76,6 +76,7 @@ impl KafkaReader<'_> {
         cursor.begin_backfill();
         let starts = NextOffsets::from([(*number, (cursor.progress.offset, false))]);
         self.assign_streamed()?;
+        self.stream_waiting()?;
         while self.emitter.cursor(name, *number)?.needs_snapshot {
             if self.emitter.is_lease_lost() {
                 return Ok(StopReason::LeaseLost);

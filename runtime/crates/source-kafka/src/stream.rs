@@ -70,12 +70,37 @@ impl KafkaReader<'_> {
 
     /// Starts to fetch the partitions that can be streamed.
     pub fn assign_streamed(&mut self) -> Result<()> {
+        let offsets = self.streamed_offsets();
+        self.fetcher.assign(offsets)
+    }
+
+    /// Sends the changes that are waiting. A new assignment takes a while to fetch anything, which
+    /// may be longer than a small partition's backfill.
+    pub fn stream_waiting(&mut self) -> Result<()> {
+        let (run, partitions) = (self.emitter.batcher.run().clone(), self.streamed_offsets());
+        let ends = retry_unavailable(&run, self.waits_for_cluster, || {
+            self.topics.cluster.end_offsets(partitions.keys().cloned())
+        })?;
+        let began = Instant::now();
+        while began.elapsed() < TICK
+            && self
+                .streamed_offsets()
+                .iter()
+                .any(|(partition, offset)| ends.get(partition).is_some_and(|end| offset < end))
+        {
+            run.shutdown.sleep(Duration::from_millis(5))?;
+            self.stream_fetched()?;
+        }
+        Ok(())
+    }
+
+    fn streamed_offsets(&mut self) -> Offsets {
         let (mut offsets, topics) = (self.emitter.offsets(), &self.topics.discovered.topics);
         offsets.retain(|(name, number), _| {
             topics.get(name).is_some_and(|topic| topic.table.barrier_ahead.is_none())
                 && self.emitter.cursor(name, *number).is_ok_and(|cursor| !cursor.needs_snapshot)
         });
-        self.fetcher.assign(offsets)
+        offsets
     }
 
     /// Sends the changes that have been fetched, as a batch of their own. A partition that turns

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anyhow::{Result, ensure};
 use cdc_core::event::{Batch, BatchEnd, MemoryBudget, Position, SourceNotes, Spool, WorkerScope};
 use cdc_core::{RunContext, Stopped};
+use cdc_store::RowCache;
 use plugin_sdk::{Event, Head, Op, Shape, TableMap, TableName};
 use tracing::info;
 
@@ -36,6 +37,7 @@ pub struct Batcher {
     initial_shapes: Vec<Shape>,
     /// The notes that are stored with the next batch.
     notes: SourceNotes,
+    pub row_cache: RowCache,
     /// The tables that the next batch reports as outdated.
     outdated: Vec<TableName>,
     /// Whether the pipeline takes [`Self::request_backfill`].
@@ -75,6 +77,7 @@ impl Batcher {
             boundaries,
             initial_shapes,
             notes,
+            row_cache: RowCache::default(),
             outdated: Vec::new(),
             can_backfill: false,
             reset_tables: BTreeSet::new(),
@@ -203,12 +206,16 @@ impl Batcher {
     }
 
     pub fn has_events(&self) -> bool {
-        self.events.bytes() > 0 || !self.outdated.is_empty()
+        self.bytes() > 0 || !self.outdated.is_empty() || !self.notes.is_empty()
+    }
+
+    fn bytes(&self) -> usize {
+        self.events.bytes() + self.row_cache.batch_bytes()
     }
 
     /// Whether the batch should end now.
     pub fn is_full(&self, at_commit: bool) -> bool {
-        match self.events.bytes() {
+        match self.bytes() {
             SPLIT_BYTES.. => true,
             BUSY_BATCH_BYTES.. => at_commit,
             BATCH_BYTES.. => at_commit && self.budget.batches() < BUSY_BATCHES,
@@ -230,7 +237,8 @@ impl Batcher {
             self.boundaries.pop_front().map_or(self.sequence + 1, |batch_end| batch_end.sequence);
         let (changes, first_millis) = std::mem::take(&mut self.changes);
         self.run.observer.batch_read(self.sequence, changes, first_millis);
-        let permit = self.budget.take(self.events.bytes());
+        let permit = self.budget.take(self.bytes());
+        let cache_writes = self.row_cache.end_batch()?;
         let batch_end = BatchEnd { sequence: self.sequence, position };
         let Self { silent, split, .. } = *self;
         let (events, notes) = (self.events.take(), std::mem::take(&mut self.notes));
@@ -243,6 +251,7 @@ impl Batcher {
             silent,
             split,
             notes,
+            cache_writes,
             outdated,
             worker_scope,
             permit,

@@ -21,6 +21,8 @@ use cdc_core::{RunContext, Stopped};
 use parking_lot::{RwLock, RwLockReadGuard};
 use plugin_sdk::{Shape, TableName};
 
+pub use cdc_store::RowCache;
+
 pub use self::connector::{SourceConnector, SourceSetup};
 pub use self::reset::{notes_to_copy_again, reset_tables};
 pub use crate::batcher::Batcher;

@@ -1,19 +1,29 @@
 //! Holds the source's main connection, and opens further sessions and binlog readers to the same
 //! server.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::Result;
 use cdc_core::Shutdown;
 use cdc_core::findings::Findings;
+use plugin_sdk::TableName;
 
-use crate::binlog::{BinlogReader, DumpRequest};
+use crate::binlog::{BinlogItem, BinlogReader, DumpRequest, EventRole, QueryEvent, TableFilter};
+use crate::history::LoggedStatement;
 use crate::position::{BinlogPosition, FileOffset};
 use crate::schema::charset::{CharsetCache, CharsetLoader};
-use crate::server::{Server, Session, checks, resume};
+use crate::server::catalog::{self, CatalogTable};
+use crate::server::table_checks::TableFaults;
+use crate::server::{BinlogFilter, Server, Session, checks, resume};
 use crate::settings::{MysqlSettings, can_be_captured};
+use crate::sql::{Statement, StatementContext, table_name};
+
+pub type SharedTables = Rc<RefCell<BTreeSet<TableName>>>;
 
 pub struct SourceClient {
     pub settings: MysqlSettings,
@@ -21,7 +31,8 @@ pub struct SourceClient {
     /// For short queries.
     pub session: Session,
     charsets: CharsetCache,
-    folder: Arc<Path>,
+    pub filter: BinlogFilter,
+    pub folder: Arc<Path>,
     pub shutdown: Shutdown,
 }
 
@@ -30,7 +41,15 @@ impl SourceClient {
     pub fn open(settings: MysqlSettings, folder: Arc<Path>, shutdown: Shutdown) -> Result<Self> {
         let mut session = Session::open(&settings.login, &shutdown)?;
         let server = Server::read(&mut session)?;
-        Ok(Self { settings, server, session, charsets: CharsetCache::default(), folder, shutdown })
+        Ok(Self {
+            settings,
+            server,
+            session,
+            charsets: CharsetCache::default(),
+            filter: BinlogFilter::default(),
+            folder,
+            shutdown,
+        })
     }
 
     /// Connects again, perhaps to another server, and refuses one that fails the checks.
@@ -43,8 +62,11 @@ impl SourceClient {
 
     /// Says whether there is a binlog that the user may ask about.
     pub fn check(&mut self, findings: &mut Findings) -> Result<bool> {
-        Ok(checks::check_settings(&self.server, findings)
-            && checks::check_coverage(&self.server, &mut self.session, findings)?)
+        if !checks::check_settings(&self.server, findings) {
+            return Ok(false);
+        }
+        let filter = checks::check_coverage(&self.server, &mut self.session, findings)?;
+        Ok(filter.map(|filter| self.filter = filter).is_some())
     }
 
     pub fn new_session(&self) -> Result<Session> {
@@ -63,7 +85,7 @@ impl SourceClient {
         let (DumpRequest::At(location), Some(set)) = (&request, set) else { return Ok(request) };
         // MariaDB alone can tell which of a file's transactions a set has. So the location only
         // shows that the file is still the same, and that `start` is between transactions.
-        let mut reader = self.reader(&request)?;
+        let mut reader = self.statement_reader(&request)?;
         reader.next(true)?;
         let is_start = location.created == 0 && *location != self.end_of_log()?;
         if is_start {
@@ -72,15 +94,102 @@ impl SourceClient {
         Ok(DumpRequest::After(set.clone()))
     }
 
-    pub fn reader(&self, request: &DumpRequest) -> Result<BinlogReader> {
-        let tables = self.settings.tables.clone();
-        let wanted = Box::new(move |name: &_| can_be_captured(name) && tables.has(name));
+    /// It keeps the rows of the tables that `tables` takes, and of those that are in `parents` when
+    /// they come.
+    pub fn reader(&self, request: &DumpRequest, parents: &SharedTables) -> Result<BinlogReader> {
+        let (tables, parents) = (self.settings.tables.clone(), parents.clone());
+        let ignores_case = self.server.ignores_name_case();
+        self.open_reader(
+            request,
+            Box::new(move |name| {
+                (can_be_captured(name) && tables.has(name))
+                    || parents.borrow().contains(&table_name(
+                        &name.schema,
+                        &name.table,
+                        ignores_case,
+                    ))
+            }),
+        )
+    }
+
+    /// It keeps no rows.
+    pub fn statement_reader(&self, request: &DumpRequest) -> Result<BinlogReader> {
+        self.open_reader(request, Box::new(|_| false))
+    }
+
+    fn open_reader(&self, request: &DumpRequest, wanted: TableFilter) -> Result<BinlogReader> {
         BinlogReader::open(
             (self.new_session()?, &self.server),
             request,
             wanted,
             self.folder.clone(),
         )
+    }
+
+    /// The DDL from `request` up to `end`, each statement with the end of its transaction.
+    pub fn ddl_until(
+        &mut self,
+        request: &DumpRequest,
+        end: &FileOffset,
+    ) -> Result<Vec<(FileOffset, LoggedStatement)>> {
+        let mut all = Vec::new();
+        if matches!(request, DumpRequest::At(start) if start.has_reached(end)) {
+            return Ok(all);
+        }
+        let mut reader = self.statement_reader(request)?;
+        while !reader.location().has_reached(end) {
+            let Some(BinlogItem::Transaction(transaction)) = reader.next(true)? else { continue };
+            transaction.events.for_each(|role, kind, data| {
+                let logged = self.parse_statement(role, &QueryEvent::parse(kind, data)?)?;
+                if !matches!(logged.statement, Statement::NoTableChange | Statement::Write { .. }) {
+                    all.push((reader.location().clone(), logged));
+                }
+                Ok(())
+            })?;
+        }
+        Ok(all)
+    }
+
+    pub fn parse_statement(
+        &mut self,
+        role: EventRole,
+        query: &QueryEvent,
+    ) -> Result<LoggedStatement> {
+        let mut charsets = self.charsets();
+        let charset = match query.collation.filter(|_| !query.text.is_ascii()) {
+            Some(collation) => charsets.server.charset(collation)?,
+            None => "utf8mb4",
+        };
+        let text = charsets.get(charset)?.decode_statement(&query.text);
+        let &QueryEvent { schema, sql_mode, server_collation, .. } = query;
+        let context =
+            StatementContext { schema, sql_mode, ignores_case: self.server.ignores_name_case() };
+        let is_thread_specific = matches!(role, EventRole::ThreadSpecificQuery);
+        let statement = match Statement::parse(&text, context) {
+            Statement::Truncate(table) if is_thread_specific => Statement::MayTruncate(table),
+            statement => statement,
+        };
+        Ok(LoggedStatement {
+            statement,
+            default_schema: schema.into(),
+            sql_mode,
+            server_collation,
+            is_thread_specific,
+        })
+    }
+
+    pub fn look_up(&mut self, name: &TableName) -> Result<Option<CatalogTable>> {
+        catalog::look_up(&self.server, &mut self.session, name)
+    }
+
+    pub fn report(&mut self, faults: TableFaults, findings: &mut Findings) -> Result<()> {
+        faults.report((&self.server, &self.filter), &mut self.session, findings)
+    }
+
+    /// Makes an error of the faults, if there are any.
+    pub fn enforce(&mut self, faults: TableFaults) -> Result<()> {
+        let mut findings = Findings::default();
+        self.report(faults, &mut findings).and_then(|()| findings.enforce())
     }
 
     pub fn end_of_log(&mut self) -> Result<FileOffset> {

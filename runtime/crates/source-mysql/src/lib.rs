@@ -1,11 +1,13 @@
 //! Captures a MySQL or MariaDB server through its binlog. It takes no lock, and writes nothing.
 
 mod binlog;
+mod cascade;
 mod client;
 mod events;
 #[doc(hidden)]
 pub mod fuzz;
 mod gtid;
+mod history;
 mod open;
 mod position;
 mod schema;
@@ -13,12 +15,13 @@ mod server;
 mod settings;
 mod shadow;
 mod sql;
+mod start;
 mod stream;
 mod table_state;
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use cdc_core::RESYNC;
 use cdc_core::config::Section;
 use cdc_core::event::{Position, unite};
@@ -29,10 +32,12 @@ use cdc_source_kit::{
 use plugin_sdk::{Shape, TableName};
 use serde::Deserialize;
 
+use self::cascade::Cascades;
 use self::client::SourceClient;
 use self::events::EventWriter;
+use self::history::SchemaHistory;
+use self::open::CatalogTables;
 use self::position::{BinlogPosition, FileOffset};
-use self::server::catalog::CatalogTable;
 use self::server::checks;
 use self::settings::{MysqlKeys, MysqlSettings, StartMode};
 use self::stream::MysqlStream;
@@ -68,14 +73,24 @@ struct MysqlSource {
     client: SourceClient,
     writer: EventWriter,
     table_states: TableStates,
-    /// Each captured table as the catalog had it when the source was opened. None for a missing
-    /// one.
-    catalog_tables: BTreeMap<TableName, Option<CatalogTable>>,
+    history: SchemaHistory,
+    cascades: Cascades,
+    /// Each captured table, and each whose changes cascade to one, as the catalog had it when the
+    /// source was opened. None for a missing one.
+    catalog_tables: CatalogTables,
+    /// The databases' default collations at that time.
+    databases: BTreeMap<String, String>,
+    /// Where the binlog ended before the catalog was read.
+    opening_at: FileOffset,
     /// Where the binlog ended after the catalog was read.
     opened_at: FileOffset,
     /// Where a first run begins, until `seek` says otherwise.
     position: BinlogPosition,
+    can_read_binlog: bool,
     is_first_run: bool,
+    has_start_schemas: bool,
+    /// The tables whose foreign keys may have been others at `start`.
+    unsure_of_cascades: Vec<TableName>,
 }
 
 impl Source for MysqlSource {
@@ -86,9 +101,11 @@ impl Source for MysqlSource {
 
     /// The rest of the pipeline file may already name what DDL is yet to bring.
     fn tables(&self) -> (Vec<Shape>, bool) {
-        let catalog_tables = self.catalog_tables.iter();
-        let catalog_tables = catalog_tables
-            .filter_map(|(name, description)| Some(description.as_ref()?.definition.shape(name)));
+        let catalog_tables =
+            self.catalog_tables.iter().filter(|(name, _)| self.table_states.contains(name));
+        let catalog_tables = catalog_tables.filter_map(|(name, description)| {
+            Some(description.as_ref()?.schema.definition.shape(name))
+        });
         let mut shapes = BTreeMap::new();
         table_state::shapes(&self.table_states)
             .chain(catalog_tables)
@@ -112,16 +129,19 @@ impl Source for MysqlSource {
     }
 
     fn check(&mut self, findings: &mut Findings) -> Result<()> {
+        if !self.can_read_binlog {
+            return Ok(());
+        }
         let request = self.client.request(&self.position);
-        match request.and_then(|request| self.client.reader(&request)?.next(true).map(|_| request))
+        match request
+            .and_then(|request| self.client.statement_reader(&request)?.next(true).map(|_| request))
         {
             Err(error) if checks::is_denied(&error) => {
-                checks::report_binlog_denied(&mut self.client.session, findings)
+                return checks::report_binlog_denied(&mut self.client.session, findings);
             }
-            outcome => {
-                outcome.map(|request| findings.passed(format!("the binlog can be read {request}")))
-            }
+            request => findings.passed(format!("the binlog can be read {}", request?)),
         }
+        if self.is_first_run { self.find_start_schemas(findings) } else { Ok(()) }
     }
 
     fn captured(&self) -> Option<CapturedTables> {
@@ -141,38 +161,5 @@ impl Source for MysqlSource {
         self.table_states.check_were_read(&source_options.preloaded)?;
         let until = source_options.until.as_ref().map(BinlogPosition::deserialize).transpose()?;
         MysqlStream::new(*self, batcher, source_options.once, until).run()
-    }
-}
-
-impl MysqlSource {
-    /// Sends the tables' first shapes, and skips their snapshots if `start` says so.
-    fn prepare_first_run(
-        &mut self,
-        batcher: &mut Batcher,
-        source_options: &SourceOptions,
-    ) -> Result<()> {
-        let start = &self.client.settings.start;
-        for (name, catalog_table) in &self.catalog_tables {
-            let is_preloaded = source_options.preloaded.contains(name);
-            let Some(CatalogTable { definition, .. }) = catalog_table else {
-                bail!("{name} was dropped a moment ago; run again")
-            };
-            if !matches!(start, StartMode::Snapshot) {
-                ensure!(
-                    !is_preloaded || !definition.key.is_empty(),
-                    "a transform needs all of {name}, which has no key, and so cannot be loaded as \
-                     of `start`. Give it a key, or set start = \"snapshot\""
-                );
-                let state = self.table_states.skip_snapshot(name, is_preloaded)?;
-                state.has_bad_dates = is_preloaded.then_some(false);
-            }
-            // At an earlier start the table may have had other columns, which its first rows will
-            // show.
-            if is_preloaded || matches!(start, StartMode::Snapshot | StartMode::Latest) {
-                batcher.push_new_table(&definition.shape(name))?;
-                self.table_states.edit(name)?.definition = Some(definition.clone());
-            }
-        }
-        Ok(())
     }
 }

@@ -41,8 +41,12 @@ pub struct MysqlKeys {
     copy_connections: Option<u8>,
     /// The most rows that snapshots read in a second, on all connections together.
     copy_rows_per_second: Option<u32>,
+    /// The warnings that are not to be given again.
     #[serde(default)]
-    allow_cascades: Vec<String>,
+    accept_warnings: Vec<Risk>,
+    /// It has no effect, as cascades are always followed.
+    #[serde(default, rename = "allow_cascades")]
+    _allow_cascades: Vec<String>,
     #[serde(default)]
     allow_statements: Vec<String>,
     /// Tables whose virtual columns may depend on the time zone.
@@ -51,6 +55,25 @@ pub struct MysqlKeys {
     /// Tables that pt-online-schema-change and LHM copy whole, so that they need no new snapshot.
     #[serde(default)]
     trust_online_changes: Vec<String>,
+}
+
+/// A setting of the server that a run can do with, and warns of.
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Risk {
+    GtidMode,
+    SyncBinlog,
+    Retention,
+}
+
+impl Risk {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::GtidMode => "gtid_mode",
+            Self::SyncBinlog => "sync_binlog",
+            Self::Retention => "retention",
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -82,7 +105,7 @@ pub struct MysqlSettings {
     pub tables: TableSelector,
     pub start: StartMode,
     pub snapshot_limits: SnapshotLimits,
-    pub allow_cascades: TableAllowlist,
+    pub accepted_risks: Vec<Risk>,
     pub allow_statements: TableAllowlist,
     pub allow_time_zones: TableAllowlist,
     pub trust_online_changes: TableAllowlist,
@@ -118,7 +141,7 @@ impl MysqlSettings {
                 keys.copy_rows_per_second,
                 &location,
             )?,
-            allow_cascades: TableAllowlist::new(&keys.allow_cascades, &location)?,
+            accepted_risks: keys.accept_warnings,
             allow_statements: TableAllowlist::new(&keys.allow_statements, &location)?,
             allow_time_zones: TableAllowlist::new(&keys.allow_time_zones, &location)?,
             trust_online_changes: TableAllowlist::new(&keys.trust_online_changes, &location)?,

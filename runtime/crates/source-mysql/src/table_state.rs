@@ -44,6 +44,38 @@ pub struct MysqlTableState {
     /// Whether a row has had a date such as February 30. None where not every row was looked at.
     #[serde(default)]
     pub has_bad_dates: Option<bool>,
+    /// No target has any of its rows, so changes can be left to its snapshot.
+    #[serde(default)]
+    pub is_unsent: bool,
+    /// Some changes could not be worked out, so the table is read again once later ones can.
+    #[serde(default)]
+    pub has_missed_changes: bool,
+    /// Only where the server filters its binlog.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub probe: Option<Probe>,
+}
+
+/// What was last seen of a table, to notice DDL on it that was not logged.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Probe {
+    pub ddl_count: DdlCount,
+    /// The catalog's CREATE_TIME. None after logged DDL, which may have changed it.
+    pub created_at: Option<String>,
+    /// It had only just been made, so another table may get the same time.
+    pub is_young: bool,
+    /// A digest of the first row's key. None for an empty table.
+    pub first_row: Option<u64>,
+    /// That row has been inserted since, or any row into the empty table.
+    pub has_insert: bool,
+}
+
+/// How many statements that can remove rows the server has run since it started.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct DdlCount {
+    pub changes: u64,
+    /// Those that drop or create tables.
+    pub drops: u64,
+    pub start_minute: u64,
 }
 
 /// What the log has shown of an online schema change.
@@ -58,7 +90,7 @@ pub struct OnlineSchemaChange {
 impl MysqlTableState {
     /// The state of a table that is not defined yet, and whose rows will all be read.
     pub fn new() -> Self {
-        Self { has_bad_dates: Some(false), ..Self::default() }
+        Self { has_bad_dates: Some(false), is_unsent: true, ..Self::default() }
     }
 
     /// A statement that rebuilds the table outside strict mode makes invalid dates zero, in every

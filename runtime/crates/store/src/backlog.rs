@@ -12,7 +12,7 @@ use plugin_sdk::{Head, TableName};
 use redb::{ReadableTable, TableDefinition, WriteTransaction};
 use serde::{Deserialize, Serialize};
 
-use crate::Store;
+use crate::{Store, row_cache};
 
 /// By sequence, a `BacklogEntry` as JSON.
 pub(super) const BATCHES: TableDefinition<u64, &str> = TableDefinition::new("backlog");
@@ -48,6 +48,8 @@ impl Backlog {
         self.0.write(|transaction| {
             let mut pieces = transaction.open_table(PIECES)?;
             blocks.iter().try_for_each(|(key, block)| pieces.insert(key, &**block).map(drop))?;
+            let mut cache_writes = batches.iter().flat_map(|batch| &batch.cache_writes);
+            cache_writes.try_for_each(|delta| row_cache::store_in(transaction, delta))?;
             for Batch { batch_end, events, silent, split, notes, outdated, .. } in batches {
                 let shaped = events.shapes().iter().map(|shape| shape.name.clone()).collect();
                 let stored = BacklogEntry {

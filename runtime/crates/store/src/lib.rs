@@ -1,5 +1,5 @@
-//! Keeps the state folder: the pipeline's checkpoint, its plugins' state, the backlog and the dead
-//! letters.
+//! Keeps the state folder: the pipeline's checkpoint, its plugins' state, the backlog, the
+//! source's row cache and the dead letters.
 
 mod archive;
 mod backfill;
@@ -7,9 +7,9 @@ mod backlog;
 mod checkpoint;
 mod copy;
 mod dead_letters;
-mod delta;
 mod integrity;
 mod journal;
+mod row_cache;
 mod state;
 mod store;
 mod targets;
@@ -20,9 +20,9 @@ pub use self::backlog::{Backlog, BacklogEntry};
 pub use self::checkpoint::{ChainSpec, Checkpoint, SinkRecord, TransformRecord};
 pub use self::copy::Reset;
 pub use self::dead_letters::{DeadLetter, DeadLetters, RejectedBy, SharedDeadLetters};
-pub use self::delta::StateDelta;
 pub use self::integrity::INTEGRITY_THREAD;
 pub use self::journal::SinkJournal;
+pub use self::row_cache::RowCache;
 pub use self::state::PluginState;
 pub use self::store::{Store, create_folder};
 pub use self::targets::WRITTEN_PREFIX;

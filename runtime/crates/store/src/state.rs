@@ -7,11 +7,11 @@ use std::iter::Peekable;
 use std::sync::Arc;
 
 use anyhow::Result;
+use cdc_core::delta::{KeyRange, SortKey, StateDelta, Write, bounds, is_within};
 use redb::ReadableTable;
 
 use crate::Store;
-use crate::delta::{KeyRange, SortKey, StateDelta, Write, bounds, is_within};
-use crate::store::{HOST_STATE_PREFIX, StateTable};
+use crate::store::{CHECKPOINT_SEQUENCE, HOST_STATE_PREFIX, StateTable};
 
 /// A scan stops at this size, however many entries were asked for.
 const PAGE_BYTES: usize = 1 << 20;
@@ -20,11 +20,13 @@ const CLEAR_BYTES: usize = 1 << 20;
 /// Finding where a gap ends costs more than a miss.
 const MISSES_PER_GAP: u32 = 16;
 
-type Entry = (Vec<u8>, Vec<u8>);
+pub type Entry = (Vec<u8>, Vec<u8>);
 
 pub struct PluginState {
     transform: String,
     store: Store,
+    /// Where the store has the sequence of the latest delta that it holds.
+    pub(super) sequence_key: &'static str,
     table: Option<StateTable>,
     /// A range that `table` is known to have no keys in. New rows' keys tend to be adjacent.
     gap: Option<KeyRange>,
@@ -43,6 +45,7 @@ impl PluginState {
         Self {
             transform: transform.to_owned(),
             store,
+            sequence_key: CHECKPOINT_SEQUENCE,
             table,
             gap,
             misses,
@@ -68,7 +71,7 @@ impl PluginState {
 
     /// Starts a batch, on top of the latest checkpoint.
     pub fn begin(&mut self) -> Result<()> {
-        let (stored, table) = self.store.state(&self.transform)?;
+        let (stored, table) = self.store.state(&self.transform, self.sequence_key)?;
         (self.table, self.gap) = (table, None);
         self.sealed.retain(|delta| delta.sequence > stored);
         Ok(())
@@ -77,7 +80,10 @@ impl PluginState {
     /// Ends a batch, and keeps its writes.
     pub fn accept(&mut self) {
         self.table = None;
-        self.accepted.merge(std::mem::take(&mut self.current));
+        match std::mem::take(&mut self.current) {
+            current if self.accepted.bytes == 0 => self.accepted = current,
+            current => self.accepted.merge(current),
+        }
     }
 
     /// What the accepted, unsealed writes cost in memory and in slower reads.
@@ -88,7 +94,7 @@ impl PluginState {
     /// Returns the accepted batches' writes for the checkpoint; `sequence` is the last one's.
     pub fn seal(&mut self, sequence: u64) -> Option<Arc<StateDelta>> {
         let mut delta = Some(std::mem::take(&mut self.accepted)).filter(|delta| delta.bytes > 0)?;
-        (delta.transform, delta.sequence) = (self.transform.clone(), sequence);
+        (delta.owner, delta.sequence) = (self.transform.clone(), sequence);
         self.sealed.push_back(Arc::new(delta));
         self.sealed.back().cloned()
     }

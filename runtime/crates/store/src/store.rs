@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Error, Result, bail};
 use cdc_core::RESYNC;
+use cdc_core::delta::StateDelta;
 use parking_lot::Mutex;
 use redb::{
     CommitError, Database, DatabaseError, Durability, Key, ReadOnlyTable, ReadableDatabase,
@@ -19,7 +20,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::integrity::open_checked;
-use crate::{Checkpoint, StateDelta, backlog, targets};
+use crate::{Checkpoint, backlog, targets};
 
 const FORMAT: u32 = 3;
 /// The first format that was released. It has no separate store for the targets.
@@ -28,6 +29,7 @@ pub(super) const FILE: &str = "state.redb";
 const DISK_REMEDY: &str = "see that its disk has room and can be written to, and run again";
 /// Values as JSON: `format`, `checkpoint` and its `sequence`; in the targets' store, the sinks' entries.
 pub(super) const META: TableDefinition<&str, &str> = TableDefinition::new("meta");
+pub(super) const CHECKPOINT_SEQUENCE: &str = "sequence";
 /// Each stateful transform has a table, named by this and its own name.
 pub(super) const STATE_PREFIX: &str = "state/";
 /// Follows `STATE_PREFIX` in the names of the plugin host's own state. No transform's name can hold it.
@@ -151,10 +153,7 @@ impl Store {
         let targets = self.targets.lock().clone();
         targets.iter().try_for_each(Self::sync)?;
         self.write(|transaction| {
-            for delta in deltas {
-                let name = format!("{STATE_PREFIX}{}", delta.transform);
-                delta.apply(&mut transaction.open_table(TableDefinition::new(&name))?)?;
-            }
+            deltas.iter().try_for_each(|delta| Self::apply_in(transaction, delta))?;
             let stateful =
                 checkpoint.transforms.iter().filter(|record| record.fingerprint.is_some());
             let unused = |name: &str| {
@@ -167,16 +166,25 @@ impl Store {
                 }
             }
             backlog::trim(transaction, checkpoint.sequence())?;
-            Self::put_in(transaction, "sequence", &checkpoint.sequence())?;
+            Self::put_in(transaction, CHECKPOINT_SEQUENCE, &checkpoint.sequence())?;
             Self::put_in(transaction, "checkpoint", checkpoint)
         })
     }
 
-    /// A transform's state, with the sequence of the checkpoint that it belongs to.
-    pub(super) fn state(&self, transform: &str) -> Result<(u64, Option<StateTable>)> {
+    pub(super) fn apply_in(transaction: &WriteTransaction, delta: &StateDelta) -> Result<()> {
+        let name = format!("{STATE_PREFIX}{}", delta.owner);
+        delta.apply(&mut transaction.open_table(TableDefinition::new(&name))?)
+    }
+
+    /// A transform's state, with the sequence of its latest delta, which is under `sequence_key`.
+    pub(super) fn state(
+        &self,
+        transform: &str,
+        sequence_key: &str,
+    ) -> Result<(u64, Option<StateTable>)> {
         let transaction = self.database.begin_read()?;
         let sequence =
-            transaction.open_table(META)?.get("sequence")?.map(|text| text.value().parse());
+            transaction.open_table(META)?.get(sequence_key)?.map(|text| text.value().parse());
         let table = match transaction
             .open_table(TableDefinition::new(&format!("{STATE_PREFIX}{transform}")))
         {

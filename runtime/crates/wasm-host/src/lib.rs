@@ -28,8 +28,9 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use cdc_core::config::TableSelector;
+use cdc_core::delta::StateDelta;
 use cdc_core::event::Spool;
-use cdc_store::{DeadLetters, PluginState, StateDelta, Store, TransformRecord};
+use cdc_store::{DeadLetters, PluginState, Store, TransformRecord};
 use plugin_sdk::names::same_but_for_case;
 use plugin_sdk::{Shape, TableName};
 

@@ -7,6 +7,7 @@ mod spool;
 mod workers;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +18,7 @@ pub use self::spool::Spool;
 pub use self::workers::{
     Assignment, Fenced, Lease, Partition, ResentKeys, WorkerScope, target_digest,
 };
+use crate::delta::StateDelta;
 
 /// A source's offset in its log, in a form that only that source reads.
 pub type Position = serde_json::Value;
@@ -42,6 +44,8 @@ pub struct Batch {
     pub split: bool,
     /// The source's notes that have changed with this batch.
     pub notes: SourceNotes,
+    /// Its writes to its row cache, which are stored together with the notes.
+    pub cache_writes: Option<Arc<StateDelta>>,
     /// The tables whose rows have changed with no events, which a backfill is to read again.
     pub outdated: Vec<plugin_sdk::TableName>,
     pub worker_scope: WorkerScope,

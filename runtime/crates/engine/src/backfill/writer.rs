@@ -225,6 +225,7 @@ pub fn write_repair(
         silent: false,
         split: false,
         notes: Default::default(),
+        cache_writes: None,
         outdated: Vec::new(),
         worker_scope: Default::default(),
         permit: Permit::default(),

@@ -27,6 +27,7 @@ pub fn check(definition: &Definition, options: &Options) -> Result<(), Failure> 
     let components = definition.configure(options, Start::AsConfigured, RunContext::default());
     let components = components.map_err(Failure::Config)?;
     let mut findings = Findings::default();
+    findings.is_shown = true;
     findings.passed(format!("{} is well formed", definition.text.path.display()));
     let outcome = examine(components, options, &mut findings);
     print!("{findings}");

@@ -188,8 +188,17 @@ mod tests {
             events.push_line(line).unwrap();
             let batch_end = BatchEnd { sequence: 1, position: Position::Null };
             let (silent, notes, outdated, worker_scope, permit) = Default::default();
-            let batch =
-                Batch { batch_end, events, silent, split, notes, outdated, worker_scope, permit };
+            let batch = Batch {
+                batch_end,
+                events,
+                silent,
+                split,
+                notes,
+                cache_writes: None,
+                outdated,
+                worker_scope,
+                permit,
+            };
             writer.write(&batch).unwrap();
         }
         writer.close().unwrap();

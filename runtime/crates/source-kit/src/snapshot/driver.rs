@@ -46,6 +46,18 @@ pub trait SnapshotSource<'b> {
         Ok(true)
     }
 
+    /// Whether the next round is to fill the source's row cache. Such rounds come after a preload,
+    /// and before any other snapshot.
+    fn has_rows_to_cache(&self) -> bool {
+        false
+    }
+
+    /// Is such a round. `throttle` is told of the rows as they are read, and waits as the rate
+    /// limit asks.
+    fn cache_rows(&mut self, _throttle: &mut dyn FnMut(usize) -> Result<()>) -> Result<()> {
+        Ok(())
+    }
+
     /// The server's estimate of the table's rows. It is only shown to the user.
     fn estimate_rows(&mut self, table: &TableName) -> Option<u64>;
 
@@ -182,12 +194,17 @@ impl<'b, S: SnapshotSource<'b>> Driver<'_, 'b, S> {
 
     fn round(&mut self) -> Result<RoundOutcome> {
         if let Some(delay) = self.rate_limit.delay(Instant::now())
-            && self.source.emitter().tables.is_snapshotting()
+            && (self.source.emitter().tables.is_snapshotting() || self.source.has_rows_to_cache())
         {
             return Ok(RoundOutcome::Delayed(delay));
         }
         self.report_pending_tables();
         let is_preload = self.source.emitter().tables.is_preloading();
+        if !is_preload && self.source.has_rows_to_cache() {
+            let shutdown = self.source.emitter().batcher.run().shutdown.clone();
+            self.source.cache_rows(&mut |rows| self.rate_limit.throttle(rows, &shutdown))?;
+            return Ok(RoundOutcome::ChunksRead);
+        }
         if self.choose_tables(is_preload).is_empty() {
             self.connections.clear();
             return Ok(RoundOutcome::Idle);
@@ -247,12 +264,10 @@ impl<'b, S: SnapshotSource<'b>> Driver<'_, 'b, S> {
             match message {
                 ChunkMessage::Rows { rows, last_key } => {
                     // A keyless table is one query, which only a slow reader can hold back.
-                    if last_key.is_empty()
-                        && let Some(delay) = self.rate_limit.delay(Instant::now())
-                    {
-                        shutdown.sleep(delay)?;
+                    match last_key.is_empty() {
+                        true => self.rate_limit.throttle(rows.len(), &shutdown)?,
+                        false => self.rate_limit.count(rows.len(), Instant::now()),
                     }
-                    self.rate_limit.count(rows.len(), Instant::now());
                     send_rows(source, chunk, &rows, last_key)?;
                 }
                 ChunkMessage::End { is_last } => finish_chunk(source, chunk, is_last)?,

@@ -11,16 +11,19 @@ mod readers;
 mod table_states;
 
 use std::num::NonZeroU32;
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use cdc_core::Shutdown;
 use cdc_core::config::ConfigLocation;
 use plugin_sdk::TableName;
 
 pub use self::driver::{Readiness, RoundOutcome, SnapshotSource, run, truncate_if_pending};
 pub use self::emitter::{Emitter, LogPosition};
+use self::rate_limit::RateLimit;
 pub use self::readers::{ChunkReader, RowSender};
 pub(crate) use self::table_states::FORMER_SHAPE_PREFIX;
-pub use self::table_states::{SnapshotProgress, TableState, TableStates};
+pub use self::table_states::{OWN_NOTE_PREFIX, SnapshotProgress, TableState, TableStates};
 
 /// This takes seconds to read, so a chunk is done long before the server drops its undo.
 const DEFAULT_CHUNK_ROWS: u32 = 100_000;
@@ -65,6 +68,12 @@ impl SnapshotLimits {
             connections: connections as usize,
             rows_per_second: rows_per_second.and_then(NonZeroU32::new),
         })
+    }
+
+    /// For rows that are read before [`run`]. It is told of each page, and waits as the limit asks.
+    pub fn throttle(&self, shutdown: Shutdown) -> impl FnMut(usize) -> Result<()> + use<> {
+        let mut limit = RateLimit::new(self.rows_per_second, Instant::now());
+        move |rows| limit.throttle(rows, &shutdown)
     }
 }
 

@@ -3,6 +3,9 @@
 use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
+use cdc_core::Shutdown;
+
 /// Unused time counts for this long, as a source may wait about as long for its idle log.
 const MAX_CREDIT: Duration = Duration::from_secs(1);
 
@@ -22,6 +25,13 @@ impl RateLimit {
         let earliest = now.checked_sub(MAX_CREDIT).unwrap_or(now);
         self.next_read =
             self.next_read.max(earliest) + Duration::from_secs(rows as u64) / rate.get();
+    }
+
+    /// Waits for the rows' turn, and counts them.
+    pub fn throttle(&mut self, rows: usize, shutdown: &Shutdown) -> Result<()> {
+        self.delay(Instant::now()).map(|delay| shutdown.sleep(delay)).transpose()?;
+        self.count(rows, Instant::now());
+        Ok(())
     }
 
     /// How long the next read must wait, if at all.

@@ -16,6 +16,9 @@ use crate::reset::RESET_PREFIX;
 /// Begins the key of the note with a table's former shape.
 pub(crate) const FORMER_SHAPE_PREFIX: &str = "former/";
 
+/// Begins the keys of the notes that a source keeps beside its tables' states.
+pub const OWN_NOTE_PREFIX: &str = "own/";
+
 /// How far a table's snapshot has got. The default has yet to begin.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct SnapshotProgress {
@@ -65,7 +68,9 @@ impl<S: TableState> TableStates<S> {
         let (captured, removed, former_shapes, dirty) = Default::default();
         let mut tables = Self { captured, removed, former_shapes, dirty };
         let damaged = || format!("the state folder is damaged, or is another source's; {RESYNC}");
-        for (key, value) in notes.iter().filter(|(key, _)| !key.starts_with(RESET_PREFIX)) {
+        let is_other =
+            |key: &str| key.starts_with(RESET_PREFIX) || key.starts_with(OWN_NOTE_PREFIX);
+        for (key, value) in notes.iter().filter(|(key, _)| !is_other(key)) {
             if key.starts_with(FORMER_SHAPE_PREFIX) {
                 let shape: Option<Shape> = serde_json::from_str(value).with_context(damaged)?;
                 tables.former_shapes.extend(shape.map(|shape| (shape.name.clone(), Some(shape))));

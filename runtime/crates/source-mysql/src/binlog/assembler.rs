@@ -47,7 +47,7 @@ const HAS_XID: u8 = 64 | 128;
 const STARTS_OR_UNDOES_ALTER: u8 = 2 | 8;
 
 /// Says which tables' rows to keep.
-type TableFilter = Box<dyn Fn(&TableName) -> bool>;
+pub type TableFilter = Box<dyn Fn(&TableName) -> bool>;
 
 pub enum BinlogItem {
     Transaction(Transaction),

@@ -15,9 +15,9 @@ mod table_map;
 mod transaction;
 mod value;
 
-pub use self::assembler::{BinlogItem, BinlogReader};
+pub use self::assembler::{BinlogItem, BinlogReader, TableFilter};
 pub use self::dump::DumpRequest;
 pub use self::query::QueryEvent;
 pub use self::rows::{RowLayout, RowsEvent};
-pub use self::table_map::TableMap;
+pub use self::table_map::{MappedTable, TableMap};
 pub use self::transaction::{EventRole, Transaction, TransactionEnd, TransactionEvents};

@@ -16,6 +16,8 @@ pub struct QueryEvent<'q> {
     pub sql_mode: u64,
     /// The collation of `text`.
     pub collation: Option<u64>,
+    /// The session's default for new databases.
+    pub server_collation: Option<u64>,
     pub text: Cow<'q, [u8]>,
 }
 
@@ -30,7 +32,7 @@ impl<'q> QueryEvent<'q> {
         data.byte()?;
         let text = if kind == COMPRESSED_QUERY { data.inflate()?.into() } else { data.0.into() };
 
-        let mut query = Self { schema, sql_mode: 0, collation: None, text };
+        let mut query = Self { schema, sql_mode: 0, collation: None, server_collation: None, text };
         // Both kinds of server write these first.
         loop {
             match settings.byte().ok() {
@@ -38,7 +40,13 @@ impl<'q> QueryEvent<'q> {
                 Some(1) => query.sql_mode = settings.little_endian(8)?,
                 Some(6) => _ = settings.prefixed_bytes(1)?,
                 Some(4) => {
-                    return Ok(Self { collation: Some(settings.little_endian(2)?), ..query });
+                    let (collation, _of_connection) =
+                        (Some(settings.little_endian(2)?), settings.take(2)?);
+                    return Ok(Self {
+                        collation,
+                        server_collation: Some(settings.little_endian(2)?),
+                        ..query
+                    });
                 }
                 _ => return Ok(query),
             }

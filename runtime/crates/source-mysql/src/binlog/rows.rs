@@ -9,11 +9,14 @@ use super::{json_diff, value};
 use crate::schema::{ColumnType, RowEncoder};
 
 const PARTIAL_UPDATE: u8 = 39;
+const NO_FOREIGN_KEY_CHECKS: u64 = 2;
 
 /// A table's columns as one table map describes them.
 pub struct RowLayout {
     pub table: RowEncoder,
     pub sizes: Vec<usize>,
+    /// If not, the table map has no names, and the columns are those of the schema history.
+    pub is_logged: bool,
 }
 
 pub struct RowsEvent<'r> {
@@ -36,13 +39,22 @@ impl<'r> RowsEvent<'r> {
         ByteReader(data).little_endian(6)
     }
 
-    pub fn parse(kind: u8, data: &'r [u8], layout: &'r RowLayout) -> Result<Self> {
-        let op = match kind {
+    /// Whether foreign keys may have passed the event's changes on to other rows.
+    pub fn may_cascade(kind: u8, data: &[u8]) -> Result<bool> {
+        let flags = ByteReader(data).little_endian(8)? >> 48;
+        Ok(Self::op(kind) != "c" && flags & NO_FOREIGN_KEY_CHECKS == 0)
+    }
+
+    fn op(kind: u8) -> &'static str {
+        match kind {
             23 | 30 | 166 | 169 => "c",
             25 | 32 | 168 | 171 => "d",
             _ => "u",
-        };
-        let mut data = ByteReader(data);
+        }
+    }
+
+    pub fn parse(kind: u8, data: &'r [u8], layout: &'r RowLayout) -> Result<Self> {
+        let (op, mut data) = (Self::op(kind), ByteReader(data));
         data.take(8)?;
         if !matches!(kind, 23..=25 | 166..=168) {
             let extra = data.little_endian(2)?.saturating_sub(2);
@@ -68,12 +80,9 @@ impl<'r> RowsEvent<'r> {
         self.offset >= self.data.len()
     }
 
-    /// Appends the next row's `,"before":…,"after":…`. `keys` gets the key of each image.
-    pub fn write_next(
-        &mut self,
-        out: &mut String,
-        mut keys: Option<&mut Vec<String>>,
-    ) -> Result<()> {
+    /// Appends the next row's `,"before":…,"after":…`. `values` gets the values of the two images,
+    /// and is left empty for one that the row lacks.
+    pub fn write_next(&mut self, out: &mut String, values: Option<&mut [String; 2]>) -> Result<()> {
         let mut images = RowImages {
             layout: self.layout,
             data: ByteReader(&self.data[self.offset..]),
@@ -81,7 +90,10 @@ impl<'r> RowsEvent<'r> {
             diffs: &[],
         };
         let mut hidden = self.hidden.into_iter();
+        let mut values = values.into_iter().flatten();
         for (member, op_without_image) in [(",\"before\":", "c"), (",\"after\":", "d")] {
+            let mut values = values.next();
+            values.iter_mut().for_each(|values| values.clear());
             out.push_str(member);
             if self.op == op_without_image {
                 out.push_str("null");
@@ -90,8 +102,7 @@ impl<'r> RowsEvent<'r> {
             if op_without_image == "d" {
                 images.read_options()?;
             }
-            let key = keys.as_mut().map(|keys| keys.push_mut(String::new()));
-            images.write(hidden.next().unwrap_or(0), out, key)?;
+            images.write(hidden.next().unwrap_or(0), out, values)?;
         }
         self.offset = self.data.len() - images.data.0.len();
         Ok(())
@@ -116,11 +127,16 @@ impl RowImages<'_> {
         Ok(())
     }
 
-    fn write(&mut self, hidden: usize, out: &mut String, key: Option<&mut String>) -> Result<()> {
-        let Self { layout: RowLayout { table, sizes }, data, documents, diffs } = self;
+    fn write(
+        &mut self,
+        hidden: usize,
+        out: &mut String,
+        values: Option<&mut String>,
+    ) -> Result<()> {
+        let Self { layout: RowLayout { table, sizes, .. }, data, documents, diffs } = self;
         let (visible, mut json_columns) = (table.fields.len(), 0..);
         let nulls = data.take((visible + hidden).div_ceil(8))?;
-        table.write_row(out, key, |index, field, out| {
+        table.write_row(out, values, |index, field, out| {
             let is_null = has_bit(nulls, index);
             if let Some(documents) = documents.as_mut().filter(|_| field.kind == ColumnType::Json) {
                 let (mut ahead, number) = (*data, json_columns.next().unwrap_or(0));

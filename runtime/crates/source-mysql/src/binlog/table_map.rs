@@ -5,7 +5,8 @@ use plugin_sdk::TableName;
 
 use super::bytes::{ByteReader, has_bit};
 use crate::schema::charset::CharsetLoader;
-use crate::schema::{ColumnDefinition, ColumnType, StringStorage, TableDefinition};
+use crate::schema::{ColumnDefinition, ColumnType, StringStorage, TableDefinition, TableSchema};
+use crate::server::charset_of;
 
 const SIGNEDNESS: u8 = 1;
 const DEFAULT_COLLATION: u8 = 2;
@@ -21,9 +22,16 @@ const HIDDEN_COLUMN_PREFIX: &str = "DB_ROW_HASH_";
 pub struct TableMap<'m> {
     pub id: u64,
     pub name: TableName,
-    /// The event's bytes after the id, which can change while the table does not.
-    pub contents: &'m [u8],
     columns: ByteReader<'m>,
+}
+
+/// A table's columns as of one table map.
+pub struct MappedTable {
+    pub definition: TableDefinition,
+    /// For each column, hidden ones too: the size of its value, or of its length prefix.
+    pub sizes: Vec<usize>,
+    /// The map has full metadata, and so has told all of it.
+    pub is_logged: bool,
 }
 
 /// What a table map says of its columns beside their types, each list read as far as needed.
@@ -33,7 +41,9 @@ struct ColumnMetadata<'m, 'c, 's> {
     numeric_columns: usize,
     text_collations: CollationList<'m>,
     /// The collation of the latest column that had one.
-    collation: u64,
+    collation: Option<String>,
+    /// The schema history's column at the present index, which gives what the map lacks.
+    tracked: Option<&'c ColumnDefinition>,
     label_collations: CollationList<'m>,
     enum_labels: ByteReader<'m>,
     set_labels: ByteReader<'m>,
@@ -50,19 +60,19 @@ struct CollationList<'m> {
 impl<'m> TableMap<'m> {
     pub fn parse(data: &'m [u8]) -> Result<Self> {
         let mut data = ByteReader(data);
-        let (id, _flags, contents) = (data.little_endian(6)?, data.take(2)?, data.0);
+        let (id, _flags) = (data.little_endian(6)?, data.take(2)?);
         let mut name =
             || -> Result<&str> { Ok(str::from_utf8((data.packed_bytes()?, data.byte()?).0)?) };
         let name = TableName::new(name()?, name()?);
-        Ok(Self { id, name, contents, columns: data })
+        Ok(Self { id, name, columns: data })
     }
 
-    /// Also gives a size for each column, hidden ones too: that of its value, or of its length
-    /// prefix.
-    pub fn to_definition(
+    /// With no full metadata, it holds the map against `tracked`, and gives None unless they agree.
+    pub fn describe(
         &self,
+        tracked: Option<&TableSchema>,
         charsets: &mut CharsetLoader,
-    ) -> Result<(TableDefinition, Vec<usize>)> {
+    ) -> Result<Option<MappedTable>> {
         let mut data = self.columns;
         let (types, sizes) = (data.packed_bytes()?, ByteReader(data.packed_bytes()?));
         let nullable = data.take(types.len().div_ceil(8))?;
@@ -72,35 +82,35 @@ impl<'m> TableMap<'m> {
         }
         let list = |field: u8| optional[usize::from(field)];
         let mut names = list(NAMES);
-        ensure!(
-            !names.0.is_empty(),
-            "a change was logged with no column names; set binlog_row_metadata to FULL"
-        );
         let collations = |default: u8| CollationList::new(list(default), list(default + 1));
         let mut metadata = ColumnMetadata {
             sizes,
             signs: list(SIGNEDNESS).0,
             numeric_columns: 0,
-            collation: 0,
+            collation: None,
+            tracked: None,
             text_collations: collations(DEFAULT_COLLATION)?,
             label_collations: collations(DEFAULT_LABEL_COLLATION)?,
             enum_labels: list(ENUM_LABELS),
             set_labels: list(SET_LABELS),
             charsets,
         };
+        if names.0.is_empty() {
+            return tracked.map_or(Ok(None), |tracked| metadata.compare(types, nullable, tracked));
+        }
         let (mut columns, mut sizes) = (Vec::new(), Vec::new());
         for (index, code) in types.iter().enumerate() {
             let name = str::from_utf8(names.packed_bytes()?)?.to_owned();
             let (kind, size) = metadata.kind(*code).with_context(|| format!("column {name}"))?;
             let labels = metadata.labels(&kind).with_context(|| format!("column {name}"))?;
-            let collation = metadata.charsets.server.collation(metadata.collation).ok();
             let collation =
-                collation.filter(|_| matches!(kind, ColumnType::Text { .. })).map(Into::into);
+                metadata.collation.take().filter(|_| matches!(kind, ColumnType::Text { .. }));
             columns.push(ColumnDefinition {
                 name,
                 kind,
                 nullable: has_bit(nullable, index),
                 labels,
+                doubtful_labels: Vec::new(),
                 collation,
             });
             sizes.push(size);
@@ -121,15 +131,57 @@ impl<'m> TableMap<'m> {
             );
             has_prefixes.then(|| parts.packed_integer()).transpose()?;
         }
-        Ok((TableDefinition { columns, key, auto_increment: None }, sizes))
+        let definition = TableDefinition { columns, key, auto_increment: None };
+        Ok(Some(MappedTable { definition, sizes, is_logged: true }))
     }
 }
 
-impl ColumnMetadata<'_, '_, '_> {
+impl<'c> ColumnMetadata<'_, 'c, '_> {
+    fn compare(
+        mut self,
+        types: &[u8],
+        nullable: &[u8],
+        tracked: &'c TableSchema,
+    ) -> Result<Option<MappedTable>> {
+        let (definition, mut sizes) = (tracked.definition.clone(), Vec::new());
+        let may_have_hashes = self.charsets.server.is_mariadb && tracked.may_have_unique_index;
+        for (index, code) in types.iter().enumerate() {
+            self.tracked = tracked.definition.columns.get(index);
+            let (kind, size) = self.kind(*code).with_context(|| format!("column {}", index + 1))?;
+            sizes.push(size);
+            let agrees = match self.tracked {
+                None => may_have_hashes && matches!(kind, ColumnType::Integer { bytes: 8, .. }),
+                Some(column) => {
+                    kind == column.kind.as_logged() && column.nullable == has_bit(nullable, index)
+                }
+            };
+            if !agrees {
+                return Ok(None);
+            }
+        }
+        Ok((sizes.len() >= definition.columns.len()).then_some(MappedTable {
+            definition,
+            sizes,
+            is_logged: false,
+        }))
+    }
+
+    /// The character set of the next text column.
+    fn text_charset(&mut self) -> Result<String> {
+        self.collation = match self.text_collations.next()? {
+            Some(id) => Some(self.charsets.server.collation(id)?.into()),
+            None => self.tracked.and_then(|column| column.collation.clone()),
+        };
+        Ok(self.collation.as_deref().map_or("binary", charset_of).into())
+    }
+
     fn kind(&mut self, code: u8) -> Result<(ColumnType, usize)> {
         let is_number = matches!(code, 1..=5 | 8 | 9 | 13 | 246);
-        // In this list the first bit is a byte's highest.
-        let unsigned = has_bit(self.signs, self.numeric_columns ^ 7);
+        // In the list of signs the first bit is a byte's highest.
+        let unsigned = match self.tracked.filter(|_| self.signs.is_empty()) {
+            Some(column) => matches!(column.kind, ColumnType::Integer { unsigned: true, .. }),
+            None => has_bit(self.signs, self.numeric_columns ^ 7),
+        };
         self.numeric_columns += usize::from(is_number);
         let integer = |bytes: u8| (ColumnType::Integer { bytes, unsigned }, bytes.into());
         Ok(match code {
@@ -162,9 +214,10 @@ impl ColumnMetadata<'_, '_, '_> {
             252 => {
                 let size = self.sizes.byte()?;
                 let length = !u32::MAX.unbounded_shl(u32::from(size) * 8);
-                self.collation = self.text_collations.next()?;
-                let charset = self.charsets.server.charset(self.collation)?;
-                (ColumnType::string(charset, StringStorage::Large, length), size.into())
+                (
+                    ColumnType::string(&self.text_charset()?, StringStorage::Large, length),
+                    size.into(),
+                )
             }
             // A vector, or geometry.
             242 | 255 => {
@@ -190,7 +243,11 @@ impl ColumnMetadata<'_, '_, '_> {
                 u32::from(!code & 0x30) << 4 | u32::from(size),
             );
         }
-        let charset = self.charsets.server.charset(self.label_collations.next()?)?.into();
+        let charset = match self.label_collations.next()? {
+            Some(id) => self.charsets.server.charset(id)?,
+            None => self.tracked.and_then(|column| column.kind.charset()).unwrap_or("binary"),
+        };
+        let charset = charset.into();
         Ok((
             if code == 247 { ColumnType::Enum { charset } } else { ColumnType::Set { charset } },
             size.into(),
@@ -202,8 +259,7 @@ impl ColumnMetadata<'_, '_, '_> {
         form: StringStorage,
         bytes: u32,
     ) -> Result<(ColumnType, usize)> {
-        self.collation = self.text_collations.next()?;
-        let charset = self.charsets.server.charset(self.collation)?;
+        let charset = &self.text_charset()?;
         let length = bytes / self.charsets.server.char_bytes(charset)?;
         Ok((ColumnType::string(charset, form, length), if bytes > 255 { 2 } else { 1 }))
     }
@@ -230,16 +286,18 @@ impl<'m> CollationList<'m> {
         })
     }
 
-    fn next(&mut self) -> Result<u64> {
+    /// Gives None if the map has no such list.
+    fn next(&mut self) -> Result<Option<u64>> {
         let (mut exception, index) = (self.rest, self.index);
         self.index += 1;
         match self.default {
             Some(default) if exception.packed_integer().ok() != Some(index) => {
-                return Ok(default as u64);
+                return Ok(Some(default as u64));
             }
             Some(_) => self.rest = exception,
+            None if self.rest.0.is_empty() => return Ok(None),
             None => {}
         }
-        Ok(self.rest.packed_integer()? as u64)
+        Ok(Some(self.rest.packed_integer()? as u64))
     }
 }

@@ -14,8 +14,6 @@ use crate::schema::value::{
 };
 use crate::schema::{ColumnEncoder, ColumnType, StringStorage};
 
-const NO_LABEL: &str = "it has no such label";
-
 /// `size` is that of the value, or of its length prefix.
 pub fn write(
     field: &ColumnEncoder,
@@ -70,7 +68,7 @@ pub fn write(
         ColumnType::Inet4 => write_uuid_or_address(kind, &padded(data, size, 4)?, out)?,
         ColumnType::Enum { .. } => match usize::try_from(data.little_endian(size)?)?.checked_sub(1)
         {
-            Some(index) => Value::write_text(field.labels.get(index).context(NO_LABEL)?, out),
+            Some(index) => Value::write_text(label(field, index)?, out),
             // A session outside strict mode stores this for an unknown label.
             None => Value::write_text("", out),
         },
@@ -79,13 +77,17 @@ pub fn write(
             for index in (0..u64::BITS).filter(|index| members >> index & 1 == 1) {
                 // As in the server, no comma follows a first label that is empty.
                 text.extend((!text.is_empty()).then_some(','));
-                text.push_str(field.labels.get(index as usize).context(NO_LABEL)?);
+                text.push_str(label(field, index as usize)?);
             }
             Value::write_text(&text, out);
         }
         ColumnType::Json => JsonNode::parse(data.prefixed_bytes(size)?).write_as_string(out)?,
     }
     Ok(())
+}
+
+fn label(field: &ColumnEncoder, index: usize) -> Result<&str> {
+    field.labels.get(index).and_then(Option::as_deref).context("its label is not known")
 }
 
 /// The log leaves out the zeros that end a BINARY value.

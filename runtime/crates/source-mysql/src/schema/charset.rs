@@ -13,9 +13,6 @@ use encoding_rs::{Encoding, GB18030, UTF_8, UTF_16BE, UTF_16LE};
 
 use crate::server::{Server, Session};
 
-/// A table with each value of a byte.
-const BYTE_VALUES_CTE: &str = "WITH RECURSIVE bytes (n) AS \
-    (SELECT 0 UNION ALL SELECT n + 1 FROM bytes WHERE n < 255)";
 /// GB18030's codes from here on are the planes above the first, in order.
 const FIRST_ASTRAL_LEAD: u8 = 0x90;
 
@@ -62,26 +59,38 @@ impl CharsetLoader<'_> {
     }
 
     fn load(&mut self, name: &str) -> Result<CharsetMapping> {
-        let mut codes = vec!["SELECT a.n AS code FROM bytes a"];
+        // MySQL 5.7 has no WITH.
+        let digits =
+            (0..16).map(|digit| format!("SELECT {digit} n")).collect::<Vec<_>>().join(" UNION ");
+        let bytes = |range: &str| {
+            format!(
+                "(SELECT DISTINCT h.n << 4 | l.n n FROM ({digits}) h, ({digits}) l WHERE h.n << 4 | l.n {range})"
+            )
+        };
+        let (any, high, decimal) = (bytes(">= 0"), bytes("> 127"), bytes("BETWEEN 48 AND 57"));
+        let mut codes = vec![format!("SELECT a.n AS code FROM {any} a")];
         let width = self.server.char_bytes(name)?;
         if width >= 2 {
-            codes.push("SELECT a.n << 8 | b.n FROM bytes a, bytes b WHERE a.n > 127");
+            codes.push(format!("SELECT a.n << 8 | b.n FROM {high} a, {any} b"));
         }
         if width == 3 {
-            codes.push("SELECT 143 << 16 | a.n << 8 | b.n FROM bytes a, bytes b WHERE a.n > 160");
+            codes.push(format!(
+                "SELECT 143 << 16 | a.n << 8 | b.n FROM {} a, {any} b",
+                bytes("> 160")
+            ));
         }
         if width == 4 {
-            codes.push(
-                "SELECT a.n << 24 | b.n << 16 | c.n << 8 | d.n FROM bytes a, bytes b, bytes c, \
-                 bytes d WHERE a.n BETWEEN 129 AND 132 AND b.n BETWEEN 48 AND 57 AND c.n > 128 \
-                 AND d.n BETWEEN 48 AND 57",
-            );
+            codes.push(format!(
+                "SELECT a.n << 24 | b.n << 16 | c.n << 8 | d.n FROM {} a, {decimal} b, {} c, {decimal} d",
+                bytes("BETWEEN 129 AND 132"),
+                bytes("> 128")
+            ));
         }
         let converted =
             format!("CONVERT(CHAR(code USING {}) USING utf8mb4)", quote_identifier(name));
         let session = self.session.as_mut().context("there is no server to ask")?;
         let rows: Vec<(u32, Option<String>)> = session.rows(&format!(
-            "{BYTE_VALUES_CTE} SELECT code, {converted} FROM ({}) codes",
+            "SELECT code, {converted} FROM ({}) codes",
             codes.join(" UNION ALL ")
         ))?;
         let (mut short, mut long) = (vec![None; 1 << 16], HashMap::new());

@@ -1,6 +1,7 @@
 //! Defines a table's columns and key, as far as both the catalog and the binlog's table maps give
 //! them.
 
+use plugin_sdk::names::same_but_for_case;
 use plugin_sdk::{Shape, TableName, Type};
 use serde::{Deserialize, Serialize};
 
@@ -22,10 +23,12 @@ pub struct ColumnDefinition {
     pub name: String,
     pub kind: ColumnType,
     pub nullable: bool,
-    /// The labels of an ENUM or a SET. The catalog has `?` for some characters, so only the labels
-    /// of a table map are used for decoding.
+    /// The labels of an ENUM or a SET.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub labels: Vec<String>,
+    /// The indexes of the labels in which the catalog may have put `?` for another character.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub doubtful_labels: Vec<usize>,
     /// Only text columns have one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub collation: Option<String>,
@@ -101,6 +104,13 @@ impl ColumnType {
         }
     }
 
+    /// The smallest of the TEXT and BLOB types that holds this many bytes.
+    pub fn large_string(charset: &str, bytes: u64) -> Self {
+        let mut lengths = [0xff, 0xffff, 0xff_ffff].into_iter();
+        let length = lengths.find(|length| u64::from(*length) >= bytes).unwrap_or(u32::MAX);
+        Self::string(charset, StringStorage::Large, length)
+    }
+
     pub fn charset(&self) -> Option<&str> {
         match self {
             Self::Text { charset, .. } | Self::Enum { charset } | Self::Set { charset } => {
@@ -130,6 +140,23 @@ impl TableDefinition {
         self.columns.iter().find(|column| column.name == name)
     }
 
+    /// Finds a column as SQL does, in any letter case.
+    pub fn position(&self, name: &str) -> Option<usize> {
+        self.columns.iter().position(|column| same_but_for_case(&column.name, name))
+    }
+
+    /// Whether rows that are decoded with this one come out as with `catalog`, which is the catalog's.
+    pub fn decodes_like(&self, catalog: &Self) -> bool {
+        let alike = |(own, listed): (&ColumnDefinition, &ColumnDefinition)| {
+            (&own.name, &own.kind, own.collation_name())
+                == (&listed.name, &listed.kind, listed.collation_name())
+                && own.has_labels_of(listed)
+        };
+        self.key == catalog.key
+            && self.columns.len() == catalog.columns.len()
+            && self.columns.iter().zip(&catalog.columns).all(alike)
+    }
+
     /// Compares only what the catalog and a table map must agree on.
     pub fn matches_structure(&self, other: &Self) -> bool {
         let alike = |(a, b): (&ColumnDefinition, &ColumnDefinition)| {
@@ -142,6 +169,23 @@ impl TableDefinition {
 }
 
 impl ColumnDefinition {
+    /// The same on servers that spell it `utf8` and `utf8mb3`.
+    pub fn collation_name(&self) -> Option<String> {
+        self.collation.as_ref().map(|name| name.replace("utf8mb3_", "utf8_"))
+    }
+
+    /// The catalog has a `?` for each character beyond the first plane, or for each of its bytes.
+    fn has_labels_of(&self, listed: &Self) -> bool {
+        let is_kept = |character: &char| *character != '?' && character.len_utf8() < 4;
+        let alike = |(index, (own, shown)): (usize, (&String, &String))| {
+            own == shown
+                || (listed.doubtful_labels.contains(&index)
+                    && own.chars().filter(is_kept).eq(shown.chars().filter(is_kept)))
+        };
+        self.labels.len() == listed.labels.len()
+            && self.labels.iter().zip(&listed.labels).enumerate().all(alike)
+    }
+
     fn to_shape_column(&self, key: &[String]) -> plugin_sdk::Column {
         let digits = |number: u64| Some(number.checked_ilog10().unwrap_or(0) + 1);
         let max = |bits: u8| u64::MAX.unbounded_shr(64_u32.saturating_sub(bits.into()));

@@ -4,7 +4,9 @@ pub mod charset;
 mod definition;
 mod encoder;
 pub mod evolve;
+mod table;
 pub mod value;
 
 pub use self::definition::{ColumnDefinition, ColumnType, StringStorage, TableDefinition};
-pub use self::encoder::{ColumnEncoder, RowEncoder, TableNameJson};
+pub use self::encoder::{ColumnEncoder, RowEncoder, TableNameJson, split_values};
+pub use self::table::{ForeignKey, ReferentialAction, TableSchema};

@@ -1,6 +1,6 @@
 //! Reads the tables' present definitions from the server's catalog.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail};
 use cdc_mysql_client as mysql_client;
@@ -10,26 +10,27 @@ use plugin_sdk::TableName;
 use plugin_sdk::names::same_but_for_case;
 
 use super::{Server, Session, charset_of, field};
-use crate::schema::{ColumnDefinition, ColumnType, StringStorage, TableDefinition};
+use crate::schema::{ColumnDefinition, ColumnType, TableDefinition, TableSchema};
 use crate::settings::can_be_captured;
-use crate::sql::{Token, Tokens, tokenize};
+use crate::sql::column::{column_type, names_in};
+use crate::sql::constraint::{self, Constraint};
+use crate::sql::{Token, Tokens, options, tokenize};
 
 const NO_SUCH_SCHEMA: u16 = 1049;
 const NO_SUCH_TABLE: u16 = 1146;
+/// The character sets that have characters which the catalog lacks.
+const WIDE_CHARSETS: [&str; 6] = ["utf8mb4", "utf16", "utf16le", "utf32", "gb18030", "binary"];
 
 pub struct CatalogTable {
-    pub definition: TableDefinition,
+    pub schema: TableSchema,
     /// Changes whenever the order of the keys may.
     pub key_order: String,
     pub engine: String,
     pub is_versioned: bool,
-    pub has_generated: bool,
     /// The virtual columns whose values depend on the session's time zone.
     pub time_zone_columns: Vec<String>,
     /// The columns in unique indexes, unless one is on an expression.
     pub unique_columns: Option<Vec<String>>,
-    /// Each foreign key that changes this table's rows: its name, and its clause less the actions.
-    pub cascades: Vec<(String, String)>,
 }
 
 pub fn quote_table(name: &TableName) -> String {
@@ -46,24 +47,56 @@ pub fn list(server: &Server, session: &mut Session) -> Result<BTreeSet<TableName
     Ok(names.filter(can_be_captured).collect())
 }
 
-pub fn estimate_rows(
+/// The default collation of each database that the user can see.
+pub fn database_collations(
+    server: &Server,
+    session: &mut Session,
+) -> Result<BTreeMap<String, String>> {
+    let rows: Vec<(String, String)> = session
+        .rows("SELECT SCHEMA_NAME, DEFAULT_COLLATION_NAME FROM information_schema.SCHEMATA")?;
+    Ok(rows
+        .into_iter()
+        .map(|(name, collation)| (server.table(&name, "").schema, collation))
+        .collect())
+}
+
+pub fn estimate_rows(session: &mut Session, name: &TableName) -> Result<u64> {
+    Ok(table_statistic(session, name, "TABLE_ROWS")?.context("the table is gone")?.parse()?)
+}
+
+/// A column of the table's row in `information_schema.TABLES`.
+pub fn table_statistic(
     session: &mut Session,
     TableName { schema, table }: &TableName,
-) -> Result<u64> {
+    column: &str,
+) -> Result<Option<String>> {
     let [schema, table] = [schema, table].map(|name| text_literal(name));
-    session.row(&format!(
-        "SELECT TABLE_ROWS FROM information_schema.TABLES WHERE TABLE_SCHEMA = {schema} AND TABLE_NAME = {table}"
-    ))
+    let rows: Vec<Option<String>> = session.rows(&format!(
+        "SELECT {column} FROM information_schema.TABLES WHERE TABLE_SCHEMA = {schema} AND TABLE_NAME = {table}"
+    ))?;
+    Ok(rows.into_iter().next().flatten())
 }
 
 /// Gives None if there is no such table. Within a transaction, no DDL can change the table until
 /// that ends.
-pub fn describe(session: &mut Session, name: &TableName) -> Result<Option<CatalogTable>> {
-    let table = quote_table(name);
+pub fn describe(
+    server: &Server,
+    session: &mut Session,
+    name: &TableName,
+) -> Result<Option<CatalogTable>> {
     // The SELECT waits for DDL under way, and fails unless every column can be read.
+    describe_after(&format!("SELECT * FROM {} LIMIT 0", quote_table(name)), server, session, name)
+}
+
+/// As [`describe`], but it does not wait for LOCK TABLES, and DDL may come between its queries.
+pub fn describe_unlocked(server: &Server, session: &mut Session, name: &TableName) -> Result<Option<CatalogTable>> {
+    describe_after("SELECT 1", server, session, name)
+}
+
+fn describe_after(query: &str, server: &Server, session: &mut Session, name: &TableName) -> Result<Option<CatalogTable>> {
+    let table = quote_table(name);
     let results = match session.results(&format!(
-        "SELECT * FROM {table} LIMIT 0; SHOW CREATE TABLE {table}; \
-         SHOW FULL COLUMNS FROM {table}; SHOW INDEX FROM {table}"
+        "{query}; SHOW CREATE TABLE {table}; SHOW FULL COLUMNS FROM {table}; SHOW INDEX FROM {table}"
     )) {
         Err(error)
             if matches!(mysql_client::error_code(&error), Some(NO_SUCH_SCHEMA | NO_SUCH_TABLE)) =>
@@ -85,40 +118,53 @@ pub fn describe(session: &mut Session, name: &TableName) -> Result<Option<Catalo
     if options.has_any(&["SEQUENCE = 1"]) {
         return Ok(None);
     }
-    let (definition, key_order) = read_definition(columns, indexes)?;
+    let (definition, key_order) = read_definition(columns, indexes, server)?;
     let unique =
         indexes.iter().filter(|part| field::<u8>(part, "Non_unique").is_ok_and(|flag| flag == 0));
+    let is_primary =
+        |part: &Row| field::<String>(part, "Key_name").is_ok_and(|name| name == "PRIMARY");
+    let foreign_key =
+        |clause: Tokens| match constraint::parse(clause, name, server.ignores_name_case()) {
+            Some(Constraint::ForeignKey(key)) => Ok(key),
+            _ => bail!("one of its foreign keys is not understood"),
+        };
+    let generated = |mut clause: Tokens| {
+        let name = clause.name()?.into();
+        Some((name, names_in(clause.after("GENERATED ALWAYS AS")?.bracketed()?)))
+    };
+    let options = options.before("PARTITION BY");
+    let engine = options::value(options, &["ENGINE"]).unwrap_or("");
     Ok(Some(CatalogTable {
-        unique_columns: unique.map(|part| field(part, "Column_name").ok()).collect(),
-        has_generated: clauses.has_any(&["GENERATED ALWAYS"]),
+        unique_columns: unique.clone().map(|part| field(part, "Column_name").ok()).collect(),
         time_zone_columns: clauses
             .items()
             .filter_map(|clause| time_zone_column(clause, &definition))
             .collect(),
-        definition,
+        schema: TableSchema {
+            definition,
+            collation: options::collation(options, Some("binary"), server)
+                .context("its collation is not known")?,
+            is_innodb: engine == "InnoDB",
+            has_primary_key: indexes.iter().any(is_primary),
+            may_have_unique_index: unique.clone().any(|part| !is_primary(part)),
+            foreign_keys: (clauses.items().filter(|clause| clause.has_any(&["FOREIGN KEY"])))
+                .map(foreign_key)
+                .collect::<Result<_>>()?,
+            generated: clauses.items().filter_map(generated).collect(),
+        },
         key_order,
-        engine: options.after("ENGINE =").and_then(|mut value| value.name()).unwrap_or("").into(),
+        engine: engine.into(),
         is_versioned: options.has_any(&["WITH SYSTEM VERSIONING"]),
-        cascades: clauses
-            .items()
-            .filter(|clause| clause.cascades())
-            .filter_map(foreign_key)
-            .collect(),
     }))
 }
 
 /// As [`describe`], in a transaction of its own.
-pub fn look_up(session: &mut Session, name: &TableName) -> Result<Option<CatalogTable>> {
-    session.run("START TRANSACTION READ ONLY")?;
-    let description = describe(session, name);
-    session.run("COMMIT").and(description)
-}
-
-impl Server {
-    /// Whether a foreign key's changes to its own table are missing from the binlog.
-    pub fn hides_cascades(&self) -> bool {
-        self.variable("innodb_native_foreign_keys") != "OFF"
-    }
+pub fn look_up(
+    server: &Server,
+    session: &mut Session,
+    name: &TableName,
+) -> Result<Option<CatalogTable>> {
+    session.in_transaction(|session| describe(server, session, name))
 }
 
 /// The column's name, if the clause is of a virtual column that turns an instant into a local time
@@ -140,21 +186,18 @@ fn time_zone_column(mut clause: Tokens, definition: &TableDefinition) -> Option<
     (is_instant(name) || expression.iter().enumerate().any(uses_zone)).then(|| name.into())
 }
 
-fn foreign_key(mut clause: Tokens) -> Option<(String, String)> {
-    let plain = clause.0.iter().take_while(|token| !token.is("ON"));
-    let text = plain.map(Token::to_string).collect::<Vec<_>>().join(" ");
-    clause.consume("CONSTRAINT");
-    Some((clause.name()?.into(), text))
-}
-
 /// Also gives the key's order. With no primary key, the server takes the first unique one that
 /// has no NULL for it.
-fn read_definition(rows: &[Row], indexes: &[Row]) -> Result<(TableDefinition, String)> {
+fn read_definition(
+    rows: &[Row],
+    indexes: &[Row],
+    server: &Server,
+) -> Result<(TableDefinition, String)> {
     let (mut columns, mut primary, mut auto_increment) = (Vec::new(), Vec::new(), None);
     for row in rows {
         let (name, declared): (String, String) = (field(row, "Field")?, field(row, "Type")?);
         let collation = field::<Option<String>>(row, "Collation")?.unwrap_or("binary".into());
-        let (kind, labels) = parse_type(&declared, charset_of(&collation))
+        let (kind, labels) = parse_type(&declared, charset_of(&collation), server)
             .with_context(|| format!("its column {name} is {declared}"))?;
         if field::<String>(row, "Key")? == "PRI" {
             primary.push((name.clone(), format!("{declared} {collation}")));
@@ -162,7 +205,11 @@ fn read_definition(rows: &[Row], indexes: &[Row]) -> Result<(TableDefinition, St
         if field::<String>(row, "Extra")?.contains("auto_increment") {
             auto_increment = Some(name.clone());
         }
+        let is_wide = WIDE_CHARSETS.contains(&charset_of(&collation));
+        let doubtful_labels =
+            (0..labels.len()).filter(|index| is_wide && labels[*index].contains('?')).collect();
         columns.push(ColumnDefinition {
+            doubtful_labels,
             name,
             collation: matches!(kind, ColumnType::Text { .. }).then_some(collation),
             kind,
@@ -181,63 +228,18 @@ fn read_definition(rows: &[Row], indexes: &[Row]) -> Result<(TableDefinition, St
 }
 
 /// Also gives the labels of an ENUM or a SET.
-fn parse_type(declared: &str, charset: &str) -> Result<(ColumnType, Vec<String>)> {
+fn parse_type(declared: &str, charset: &str, server: &Server) -> Result<(ColumnType, Vec<String>)> {
     let tokens = tokenize(declared, 0);
     let mut tokens = Tokens(&tokens);
     let name = tokens.name().unwrap_or_default();
-    let (mut sizes, mut labels) = (Vec::<u32>::new(), Vec::new());
-    for token in tokens.bracketed().map_or(&[][..], |inside| inside.0) {
-        match token {
-            Token::Word(size) => sizes.extend(size.parse::<u32>()),
-            Token::Text(label) => labels.push(label.clone()),
-            Token::Name(_) | Token::Symbol(_) => {}
-        }
+    let arguments = tokens.bracketed().into_iter().flat_map(|inside| inside.0);
+    let arguments: Vec<&Token> = arguments.filter(|token| !token.is(",")).collect();
+    if tokens.has_any(&["COMPRESSED"]) {
+        bail!("compressed columns cannot be read; MODIFY it, and leave COMPRESSED out");
     }
-    let length = sizes.first().copied().unwrap_or(0);
-    let small = |index: usize| u8::try_from(sizes.get(index).copied().unwrap_or(0));
-    let integer = |bytes| ColumnType::Integer { bytes, unsigned: tokens.has_any(&["unsigned"]) };
-    let large =
-        |bits: u32| ColumnType::string(charset, StringStorage::Large, u32::MAX >> (32 - bits));
-    let kind = match name {
-        _ if tokens.has_any(&["COMPRESSED"]) => {
-            bail!("compressed columns cannot be read; MODIFY it, and leave COMPRESSED out")
-        }
-        _ if labels.is_empty() && declared.contains("/*") => {
-            bail!(
-                "that format is from before MySQL 5.6; rebuild the table with ALTER TABLE … FORCE"
-            )
-        }
-        "tinyint" => integer(1),
-        "smallint" => integer(2),
-        "mediumint" => integer(3),
-        "int" => integer(4),
-        "bigint" => integer(8),
-        "decimal" => ColumnType::Decimal { precision: small(0)?, scale: small(1)? },
-        "float" => ColumnType::Float,
-        "double" => ColumnType::Double,
-        "bit" => ColumnType::Bit { bits: small(0)? },
-        "year" if length != 2 => ColumnType::Year,
-        "date" => ColumnType::Date,
-        "time" => ColumnType::Time { fraction: small(0)? },
-        "datetime" => ColumnType::Datetime { fraction: small(0)? },
-        "timestamp" => ColumnType::Timestamp { fraction: small(0)? },
-        "char" | "binary" => ColumnType::string(charset, StringStorage::Fixed, length),
-        "varchar" | "varbinary" => ColumnType::string(charset, StringStorage::Varying, length),
-        "tinytext" | "tinyblob" => large(8),
-        "text" | "blob" => large(16),
-        "mediumtext" | "mediumblob" => large(24),
-        "longtext" | "longblob" => large(32),
-        "geometry" | "point" | "linestring" | "polygon" | "multipoint" | "multilinestring"
-        | "multipolygon" | "geomcollection" | "geometrycollection" | "vector" => {
-            ColumnType::Bytes { form: StringStorage::Large, length: u32::MAX }
-        }
-        "enum" => ColumnType::Enum { charset: charset.into() },
-        "set" => ColumnType::Set { charset: charset.into() },
-        "json" => ColumnType::Json,
-        "uuid" => ColumnType::Uuid,
-        "inet4" => ColumnType::Inet4,
-        "inet6" => ColumnType::Inet6,
-        _ => bail!("that type is not known; give it another, or leave the table out"),
-    };
-    Ok((kind, labels))
+    if !matches!(name, "enum" | "set") && declared.contains("/*") {
+        bail!("that format is from before MySQL 5.6; rebuild the table with ALTER TABLE … FORCE");
+    }
+    column_type(name, &arguments, (tokens.has_any(&["unsigned"]), charset), server)
+        .context("that type is not known; give it another, or leave the table out")
 }

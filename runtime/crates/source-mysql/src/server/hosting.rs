@@ -49,7 +49,9 @@ impl Server {
         if !self.is_rds() {
             let purges = self.variable("binlog_expire_logs_auto_purge") != "OFF";
             let seconds = self.variable("binlog_expire_logs_seconds").parse().ok();
-            let seconds = seconds.filter(|seconds| *seconds > 0 && purges);
+            let days =
+                self.variable("expire_logs_days").parse().ok().map(|days: i64| days * 86_400);
+            let seconds = seconds.into_iter().chain(days).find(|seconds| *seconds > 0 && purges);
             return Ok(seconds.map_or(Retention::Forever, Retention::Seconds));
         }
         let settings = match session.rows::<Row>(&format!("CALL {SHOW_RETENTION}")) {
@@ -72,13 +74,16 @@ impl Server {
     pub fn extend_retention_statement(&self) -> String {
         match self.is_rds() {
             true => format!("CALL mysql.rds_set_configuration('{RETENTION}', 168);"),
+            false if self.variable("binlog_expire_logs_seconds").is_empty() => {
+                self.set_variable_statement("expire_logs_days", "7")
+            }
             false => self.set_variable_statement("binlog_expire_logs_seconds", "604800"),
         }
     }
 
     /// The statement with which an administrator sets a variable permanently.
     pub fn set_variable_statement(&self, name: &str, value: &str) -> String {
-        match (self.is_rds(), self.is_mariadb) {
+        match (self.is_rds(), self.is_mariadb || self.release < (8, 0)) {
             (true, _) => self.config_snippet(&format!("{name} = {value}")),
             (_, true) => format!("SET GLOBAL {name} = {value}; -- and in my.cnf"),
             _ => format!("SET PERSIST {name} = {value};"),

@@ -3,10 +3,14 @@
 
 pub mod catalog;
 pub mod checks;
+mod filter;
 mod hosting;
+pub mod labels;
 pub mod read_view;
 pub mod resume;
 mod session;
+pub mod table_checks;
+pub mod table_query;
 
 use std::collections::HashMap;
 
@@ -14,6 +18,7 @@ use anyhow::{Context, Result};
 use mysql_async::Row;
 use plugin_sdk::TableName;
 
+pub use self::filter::BinlogFilter;
 pub use self::session::{InterruptibleRuntime, Session, field};
 use crate::position::FileOffset;
 use crate::sql::table_name;
@@ -23,7 +28,8 @@ const VARIABLES: &str = "'version', 'server_id', 'log_bin', 'binlog_format', 'bi
     'binlog_row_metadata', 'binlog_order_commits', 'gtid_mode', 'sync_binlog', \
     'binlog_expire_logs_seconds', 'binlog_expire_logs_auto_purge', 'log_slave_updates', \
     'log_replica_updates', 'lower_case_table_names', 'innodb_native_foreign_keys', 'basedir', \
-    'aurora_version', 'aurora_enhanced_binlog'";
+    'aurora_version', 'aurora_enhanced_binlog', 'expire_logs_days', 'default_storage_engine', \
+    'explicit_defaults_for_timestamp'";
 
 pub struct Server {
     pub identity: String,
@@ -33,8 +39,8 @@ pub struct Server {
     variables: HashMap<String, String>,
     /// The collations' names, by id.
     collations: HashMap<u64, String>,
-    /// The most bytes of a character, by character set.
-    widths: HashMap<String, u32>,
+    /// The most bytes of a character and the default collation, by character set.
+    charsets: HashMap<String, (u32, String)>,
 }
 
 impl Server {
@@ -52,15 +58,18 @@ impl Server {
             true => "SELECT ID, FULL_COLLATION_NAME FROM information_schema.COLLATION_CHARACTER_SET_APPLICABILITY",
             false => "SELECT ID, COLLATION_NAME FROM information_schema.COLLATIONS",
         })?;
-        let widths: Vec<(String, u32)> = session
-            .rows("SELECT CHARACTER_SET_NAME, MAXLEN FROM information_schema.CHARACTER_SETS")?;
+        let charsets: Vec<(String, u32, String)> = session
+            .rows("SELECT CHARACTER_SET_NAME, MAXLEN, DEFAULT_COLLATE_NAME FROM information_schema.CHARACTER_SETS")?;
         Ok(Self {
             identity: session.identity.clone(),
             is_mariadb,
             release,
             variables,
             collations: collations.into_iter().collect(),
-            widths: widths.iter().map(|(name, width)| (charset_of(name).into(), *width)).collect(),
+            charsets: charsets
+                .into_iter()
+                .map(|(name, width, default)| (charset_of(&name).into(), (width, default)))
+                .collect(),
         })
     }
 
@@ -68,9 +77,9 @@ impl Server {
     pub fn stub(is_mariadb: bool) -> Self {
         let sets = [(255, "utf8mb4", 4), (63, "binary", 1), (54, "utf16", 4), (60, "utf32", 4)];
         let collations = sets.map(|(id, name, _)| (id, name.into())).into();
-        let widths = sets.map(|(_, name, width)| (name.into(), width)).into();
+        let charsets = sets.map(|(_, name, width)| (name.into(), (width, name.into()))).into();
         let (identity, release, variables) = Default::default();
-        Self { identity, is_mariadb, release, variables, collations, widths }
+        Self { identity, is_mariadb, release, variables, collations, charsets }
     }
 
     /// Empty where the server has no such variable.
@@ -105,8 +114,38 @@ impl Server {
         self.collation(collation).map(charset_of)
     }
 
+    /// The server's own name for the collation that a statement chooses with these words.
+    pub fn resolve_collation(
+        &self,
+        charset: Option<&str>,
+        collation: Option<&str>,
+    ) -> Option<String> {
+        let charset = charset.map(str::to_lowercase);
+        let charset = charset.as_deref().map(charset_of);
+        let Some(collation) = collation.map(str::to_lowercase) else {
+            return Some(self.charsets.get(charset?)?.1.clone());
+        };
+        // MariaDB's newer collations need no character set in their name.
+        let wanted = match collation.starts_with("uca") {
+            true => format!("{}_{collation}", charset?),
+            false => collation,
+        };
+        let parts = |name| (charset_of(name), str::split_once(name, '_').map(|(_, rest)| rest));
+        self.collations.values().find(|name| parts(name) == parts(&wanted)).cloned()
+    }
+
+    /// Whether the server's table maps now have the columns' names, and all else that decoding needs.
+    pub fn logs_full_metadata(&self) -> bool {
+        self.variable("binlog_row_metadata") == "FULL"
+    }
+
+    /// Whether a foreign key's changes to its own table are missing from the binlog.
+    pub fn hides_cascades(&self) -> bool {
+        self.variable("innodb_native_foreign_keys") != "OFF"
+    }
+
     pub fn char_bytes(&self, charset: &str) -> Result<u32> {
-        let width = self.widths.get(charset).copied().filter(|width| *width > 0);
+        let width = self.charsets.get(charset).map(|(width, _)| *width).filter(|width| *width > 0);
         width.with_context(|| format!("the server does not know the character set {charset}"))
     }
 
@@ -138,7 +177,7 @@ fn location_in(status: &[Row]) -> Result<FileOffset> {
 }
 
 /// Takes the name of a collation or of a character set.
-fn charset_of(name: &str) -> &str {
+pub fn charset_of(name: &str) -> &str {
     match name.split('_').next().unwrap_or(name) {
         "utf8" => "utf8mb3",
         other => other,

@@ -24,9 +24,9 @@ const SETUP: [&str; 3] = [
      completion_type = 0, sql_select_limit = 18446744073709551615, sql_big_selects = 1, \
      sql_quote_show_create = 1, max_sort_length = 16384, lock_wait_timeout = 2, \
      net_write_timeout = 86400, wait_timeout = 86400 \
-     /*!80000 , max_execution_time = 0, cte_max_recursion_depth = 1000 */ \
+     /*!50708 , max_execution_time = 0 */ \
      /*!80030 , show_gipk_in_create_table_and_information_schema = 1 */ \
-     /*M!100500 , max_statement_time = 0, max_recursive_iterations = 1000 */",
+     /*M!100500 , max_statement_time = 0 */",
 ];
 
 /// Runs one connection's futures on the calling thread.
@@ -79,6 +79,13 @@ impl Session {
 
     pub fn row<T: FromRow>(&mut self, sql: &str) -> Result<T> {
         self.rows(sql)?.into_iter().next().with_context(|| format!("{sql} gives no row"))
+    }
+
+    /// No DDL can change a table that `read` has read until it returns.
+    pub fn in_transaction<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.run("START TRANSACTION READ ONLY")?;
+        let outcome = read(self);
+        self.run("COMMIT; SET NAMES utf8mb4").and(outcome)
     }
 
     /// The rows of each of several statements, which go to the server as one.

@@ -1,25 +1,11 @@
-//! Parses the clauses of ALTER TABLE.
+//! Finds what an ALTER TABLE does to the rows. It needs no schema, and passes over what it does not know.
 
 use plugin_sdk::TableName;
 
+use super::constraint::NON_COLUMN_KEYWORDS;
 use super::{Statement, StatementContext, Token, Tokens};
 use crate::schema::evolve::{AddedColumn, Alteration, ColumnChange};
 
-/// After ADD or DROP, these begin something other than a column.
-const NON_COLUMN_KEYWORDS: [&str; 12] = [
-    "INDEX",
-    "KEY",
-    "PRIMARY",
-    "UNIQUE",
-    "FULLTEXT",
-    "SPATIAL",
-    "VECTOR INDEX",
-    "CONSTRAINT",
-    "FOREIGN",
-    "CHECK",
-    "PARTITION",
-    "PERIOD FOR",
-];
 const ROW_MOVING_CLAUSES: [&str; 11] = [
     "DROP PARTITION",
     "TRUNCATE PARTITION",
@@ -100,12 +86,11 @@ pub fn parse(
         alteration.sets_default = true;
         alteration.added.iter_mut().for_each(|added| added.has_values = true);
     }
-    let cascades = all.cascades();
     Some(Statement::Alter {
         table,
         alteration,
         is_unsafe_online,
-        cascades,
+        clauses: all.0.into(),
         new_name,
         exchanged_with,
     })

@@ -1,6 +1,9 @@
-//! Parses as much of a statement as is needed to tell which tables and columns it changes.
+//! Parses logged statements: which tables and columns they change, and the definitions in them.
 
 mod alter;
+pub mod column;
+pub mod constraint;
+pub mod options;
 mod statement;
 mod tokens;
 

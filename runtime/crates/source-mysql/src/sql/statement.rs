@@ -2,13 +2,13 @@
 
 use plugin_sdk::TableName;
 
-use super::{Tokens, alter, tokenize};
+use super::{Token, Tokens, alter, tokenize};
 use crate::schema::evolve::Alteration;
 
 const STRICT_MODES: u64 = 0b11 << 21;
 /// Unless it was recognized before, a statement that begins so is about an account, a routine, a
 /// view or the like.
-const NO_TABLE_CHANGE_PREFIXES: [&str; 15] = [
+const NO_TABLE_CHANGE_PREFIXES: [&str; 14] = [
     "CREATE",
     "ALTER",
     "DROP",
@@ -19,7 +19,6 @@ const NO_TABLE_CHANGE_PREFIXES: [&str; 15] = [
     "SET DEFAULT ROLE",
     "ANALYZE",
     "OPTIMIZE",
-    "REPAIR",
     "FLUSH",
     "INSTALL",
     "UNINSTALL",
@@ -35,7 +34,7 @@ pub struct StatementContext<'c> {
     pub ignores_case: bool,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Statement {
     NoTableChange,
     Create {
@@ -44,13 +43,15 @@ pub enum Statement {
         logs_all_rows: bool,
         /// IF NOT EXISTS, which is logged even where it did nothing.
         may_exist: bool,
+        /// What follows the name.
+        body: Vec<Token>,
     },
     Alter {
         table: TableName,
         alteration: Alteration,
         /// An online schema change tool may lose rows or values through this statement.
         is_unsafe_online: bool,
-        cascades: bool,
+        clauses: Vec<Token>,
         new_name: Option<TableName>,
         /// The table that it exchanges rows with.
         exchanged_with: Option<TableName>,
@@ -62,7 +63,15 @@ pub enum Statement {
     Truncate(TableName),
     /// A truncate that may have been of a temporary table of this name.
     MayTruncate(TableName),
+    /// It drops the rows that a table which is not transactional has lost.
+    Repair(Vec<TableName>),
     Drop(Vec<TableName>),
+    /// Creates or alters a database.
+    DefineSchema {
+        schema: String,
+        is_new: bool,
+        options: Vec<Token>,
+    },
     DropSchema(String),
     /// Changes to rows, logged as the statement that made them; or anything unknown.
     Write {
@@ -76,13 +85,31 @@ pub enum Statement {
 impl Statement {
     pub fn parse(sql: &str, context: StatementContext) -> Self {
         let tokens = tokenize(sql, context.sql_mode);
-        let mut tokens =
-            Tokens(tokens.strip_suffix(&[super::Token::Symbol(';')]).unwrap_or(&tokens));
+        let mut tokens = Tokens(tokens.strip_suffix(&[Token::Symbol(';')]).unwrap_or(&tokens));
         // MariaDB.
         if tokens.consume("SET STATEMENT") {
             tokens = tokens.after("FOR").unwrap_or(tokens);
         }
         context.parse_ddl(tokens).unwrap_or_else(|| context.parse_write(tokens))
+    }
+
+    /// The tables that it names.
+    pub fn tables(&self) -> Vec<&TableName> {
+        match self {
+            Self::Create { table, .. } | Self::Truncate(table) | Self::MayTruncate(table) => {
+                vec![table]
+            }
+            Self::Alter { table, new_name, exchanged_with, .. } => {
+                [table].into_iter().chain(new_name).chain(exchanged_with).collect()
+            }
+            Self::Rename(pairs) => pairs.iter().flat_map(|(old, new)| [old, new]).collect(),
+            Self::Repair(tables) | Self::Drop(tables) => tables.iter().collect(),
+            Self::Write { table, .. } => table.iter().collect(),
+            Self::NoTableChange
+            | Self::OnlineChangeTrigger(_)
+            | Self::DefineSchema { .. }
+            | Self::DropSchema(_) => Vec::new(),
+        }
     }
 }
 
@@ -103,7 +130,7 @@ impl StatementContext<'_> {
         self.sql_mode & STRICT_MODES != 0
     }
 
-    pub(super) fn table(self, tokens: &mut Tokens) -> Option<TableName> {
+    pub fn table(self, tokens: &mut Tokens) -> Option<TableName> {
         tokens.consume(".");
         let first = tokens.name()?;
         let (schema, table) =
@@ -135,6 +162,40 @@ impl StatementContext<'_> {
             let tables = tokens.items().map(|mut item| self.table(&mut item));
             return tables.collect::<Option<_>>().map(Statement::Drop);
         }
+        if tokens.consume("REPAIR") {
+            let tables = tokens
+                .after("TABLE")
+                .or(tokens.after("TABLES"))
+                .into_iter()
+                .flat_map(Tokens::items);
+            return tables
+                .map(|mut item| self.table(&mut item))
+                .collect::<Option<_>>()
+                .map(Statement::Repair);
+        }
+        let is_new = tokens.consume_any(&["CREATE DATABASE", "CREATE SCHEMA"]);
+        if is_new || tokens.consume_any(&["ALTER DATABASE", "ALTER SCHEMA"]) {
+            tokens.consume("IF NOT EXISTS");
+            let options = [
+                "DEFAULT",
+                "CHARACTER SET",
+                "CHAR SET",
+                "CHARSET",
+                "COLLATE",
+                "ENCRYPTION",
+                "READ ONLY",
+            ];
+            let name = if !is_new && tokens.starts_with_any(&options) {
+                self.schema
+            } else {
+                tokens.name()?
+            };
+            return Some(Statement::DefineSchema {
+                schema: self.schema_name(name),
+                is_new,
+                options: tokens.0.into(),
+            });
+        }
         let replaces = ["CREATE OR REPLACE DATABASE", "CREATE OR REPLACE SCHEMA"];
         if tokens.consume_any(&["DROP DATABASE", "DROP SCHEMA"]) || tokens.consume_any(&replaces) {
             tokens.consume("IF EXISTS");
@@ -144,8 +205,13 @@ impl StatementContext<'_> {
             let may_exist = tokens.consume("IF NOT EXISTS");
             let table = self.table(&mut tokens)?;
             let selects = tokens.0.iter().any(|token| token.is("SELECT"));
-            let logs_all_rows = !may_exist && !selects && !tokens.cascades();
-            return Some(Statement::Create { table, logs_all_rows, may_exist });
+            let logs_all_rows = !may_exist && !selects;
+            return Some(Statement::Create {
+                table,
+                logs_all_rows,
+                may_exist,
+                body: tokens.0.into(),
+            });
         }
         if tokens.consume("ALTER") {
             let (_, ignores) = (tokens.consume("ONLINE"), tokens.consume("IGNORE"));
@@ -165,17 +231,17 @@ impl StatementContext<'_> {
         // A unique index can be the table's key.
         let unique = ["CREATE UNIQUE INDEX", "CREATE OR REPLACE UNIQUE INDEX", "DROP INDEX"];
         if tokens.consume_any(&unique) {
-            let table = self.table(&mut tokens.after("ON")?)?;
-            let (is_unsafe_online, alteration) =
-                (whole.has_any(&["UNIQUE"]), Alteration::default());
-            let (cascades, new_name, exchanged_with) = Default::default();
+            let mut rest = tokens.after("ON")?;
+            let (table, is_unique) = (self.table(&mut rest)?, whole.has_any(&["UNIQUE"]));
+            let keywords = tokenize(if is_unique { "ADD UNIQUE" } else { "DROP INDEX" }, 0);
+            let parts = if is_unique { rest.0 } else { &[] };
             return Some(Statement::Alter {
                 table,
-                alteration,
-                is_unsafe_online,
-                cascades,
-                new_name,
-                exchanged_with,
+                alteration: Alteration::default(),
+                is_unsafe_online: is_unique,
+                clauses: [&keywords, tokens.before("ON").0, parts].concat(),
+                new_name: None,
+                exchanged_with: None,
             });
         }
         (whole.0.is_empty() || whole.starts_with_any(&NO_TABLE_CHANGE_PREFIXES))

@@ -1,9 +1,5 @@
 //! Splits SQL into tokens. The server has accepted the text, so nothing is validated.
 
-use std::fmt;
-
-use cdc_mysql_client::quote_identifier;
-
 const ANSI_QUOTES: u64 = 1 << 2;
 const NO_BACKSLASH_ESCAPES: u64 = 1 << 20;
 
@@ -22,17 +18,6 @@ impl Token {
             Self::Word(word) => word.eq_ignore_ascii_case(keyword),
             Self::Symbol(symbol) => keyword.chars().eq([*symbol]),
             Self::Name(_) | Self::Text(_) => false,
-        }
-    }
-}
-
-impl fmt::Display for Token {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Word(word) => f.write_str(word),
-            Self::Name(name) => f.write_str(&quote_identifier(name)),
-            Self::Text(text) => write!(f, "'{}'", text.replace('\'', "''")),
-            Self::Symbol(symbol) => write!(f, "{symbol}"),
         }
     }
 }
@@ -76,10 +61,15 @@ fn unquote(rest: &mut &str, has_escapes: bool) -> String {
         text.extend(match character {
             _ if is_mark && characters.clone().next() == mark => characters.next(),
             _ if is_mark => break,
+            // These two keep their backslash, for LIKE.
+            '\\' if characters.as_str().starts_with(['%', '_']) => Some(character),
             '\\' if has_escapes => characters.next().map(|escaped| match escaped {
                 '0' => '\0',
+                'b' => '\x08',
                 'n' => '\n',
                 'r' => '\r',
+                't' => '\t',
+                'Z' => '\x1a',
                 other => other,
             }),
             _ => Some(character),
@@ -112,9 +102,7 @@ impl<'t> Tokens<'t> {
     /// What follows `phrase`, which is sought outside brackets.
     pub fn after(mut self, phrase: &str) -> Option<Self> {
         while !self.consume(phrase) {
-            if self.bracketed().is_none() {
-                self.0.split_off_first()?;
-            }
+            self.skip()?;
         }
         Some(self)
     }
@@ -127,6 +115,24 @@ impl<'t> Tokens<'t> {
         let (Token::Word(name) | Token::Name(name)) = self.0.first()? else { return None };
         self.0 = &self.0[1..];
         Some(name)
+    }
+
+    /// A name, which may also be in quotes.
+    pub fn name_or_text(&mut self) -> Option<&'t str> {
+        let Token::Text(text) = self.0.first()? else { return self.name() };
+        self.0 = &self.0[1..];
+        Some(text)
+    }
+
+    /// What comes before `phrase`, which is sought outside brackets; or else all.
+    pub fn before(self, phrase: &str) -> Self {
+        let cut = self.after(phrase).map_or(0, |rest| rest.0.len() + phrase.split(' ').count());
+        Self(&self.0[..self.0.len() - cut])
+    }
+
+    /// Consumes a token, or brackets with all that is between them.
+    pub fn skip(&mut self) -> Option<()> {
+        self.bracketed().map(drop).or_else(|| self.0.split_off_first().map(drop))
     }
 
     /// What is between the brackets that come next.
@@ -150,15 +156,6 @@ impl<'t> Tokens<'t> {
             let all = rest?;
             rest = all.after(",");
             Some(Self(&all.0[..all.0.len() - rest.map_or(0, |rest| rest.0.len() + 1)]))
-        })
-    }
-
-    /// Whether the tokens declare a foreign key that changes the rows of its own table.
-    pub fn cascades(self) -> bool {
-        (0..self.0.len()).any(|start| {
-            let mut rest = Self(&self.0[start..]);
-            rest.consume_any(&["ON DELETE", "ON UPDATE"])
-                && rest.consume_any(&["CASCADE", "SET NULL"])
         })
     }
 }

@@ -1,167 +1,83 @@
-//! Builds and runs the query for one snapshot chunk, and writes its rows as JSON.
+//! Reads one snapshot chunk, less the rows that the binlog has just sent.
 
 use std::collections::HashSet;
+use std::path::Path;
 
-use anyhow::{Context, Result, bail};
-use cdc_mysql_client::quote_identifier;
-use cdc_source_kit::snapshot::{ChunkReader, RowSender, after_key_condition};
-use mysql_async::Value as Sql;
-use plugin_sdk::{TableName, Value};
+use anyhow::{Result, ensure};
+use cdc_source_kit::snapshot::{ChunkReader, RowSender};
+use plugin_sdk::TableName;
 
-use crate::schema::value::{
-    DateParts, TimeParts, write_bytes, write_decimal, write_float, write_integer, write_temporal,
-    write_uuid_or_address,
-};
-use crate::schema::{ColumnEncoder, ColumnType, RowEncoder};
+use crate::schema::split_values;
 use crate::server::Session;
-use crate::server::catalog::quote_table;
+use crate::server::table_checks::{MAX_KEYLESS_LOCKED_ROWS, too_large_to_lock};
+use crate::server::table_query::{BufferedRows, TableQuery};
+
+/// A query of a table that is not transactional holds back its writers, so it is kept short.
+const LOCKED_ROWS: u32 = 2_000;
 
 pub struct Chunk {
-    pub table: RowEncoder,
-    /// The last key that was sent, as SQL.
-    pub last_key: Option<Vec<String>>,
-    pub key_order: String,
+    pub query: TableQuery,
     /// The keys of the rows that the binlog has sent.
     pub changed_keys: HashSet<String>,
     pub rows: u32,
+    /// The rows of a table that has no read views. They were read before the binlog was.
+    pub buffered: Option<BufferedRows>,
 }
 
 impl ChunkReader for Chunk {
     type Connection = Session;
 
     fn table(&self) -> &TableName {
-        &self.table.name
+        &self.query.table.name
     }
 
     fn read(&self, session: &mut Session, rows: &mut RowSender) -> Result<()> {
-        let (RowEncoder { definition, fields, .. }, mut key_text) = (&self.table, String::new());
-        let index_of =
-            |name: &String| definition.columns.iter().position(|column| column.name == *name);
-        let key: Vec<usize> = definition.key.iter().filter_map(index_of).collect();
-        // Text then comes as it is stored, and is decoded as the binlog's is.
-        session.run("SET character_set_results = NULL")?;
-        session.each_row(&self.query(&key), |row| {
-            let value = |index: usize| row.as_ref(index).context("a column is missing");
-            let mut json = String::new();
-            key_text.clear();
-            self.table.write_row(&mut json, Some(&mut key_text), |index, field, out| {
-                write_value(field, value(index)?, out)
-            })?;
-            let mut last = Vec::from_iter(key.first().map(|_| self.key_order.clone()));
-            for (index, extra) in key.iter().zip(fields.len()..) {
-                last.push(key_literal(&fields[*index], value(*index)?, value(extra)?)?);
-            }
-            rows.push((!self.changed_keys.contains(&key_text)).then_some(json), last)
+        let (table, has_changes) = (&self.query.table, !self.changed_keys.is_empty());
+        let is_sent = |values: &str| {
+            has_changes && self.changed_keys.contains(&table.identity(split_values(values)))
+        };
+        if let Some(buffered) = &self.buffered {
+            session.end_view()?;
+            return buffered.for_each(|values, last_key| {
+                let mut json = String::new();
+                table.write_values(&split_values(values).collect::<Vec<_>>(), &mut json)?;
+                rows.push(
+                    (!is_sent(values)).then_some(json),
+                    split_values(last_key).map(Into::into).collect(),
+                )
+            });
+        }
+        let limit = (!table.definition.key.is_empty()).then_some(self.rows);
+        self.query.run(session, (limit, has_changes), |row| {
+            rows.push((!is_sent(row.values)).then_some(row.json), row.last_key)
         })?;
         session.end_view()
     }
 }
 
-impl Chunk {
-    /// After the columns, the query has one more for each key column: the number that labels sort
-    /// by.
-    fn query(&self, key: &[usize]) -> String {
-        let columns = &self.table.definition.columns;
-        let name = |index: &usize| quote_identifier(&columns[*index].name);
-        let shown = columns.iter().map(|column| match column.kind {
-            ColumnType::Uuid | ColumnType::Inet6 => {
-                format!("CAST({} AS BINARY(16))", quote_identifier(&column.name))
-            }
-            ColumnType::Inet4 => format!("CAST({} AS BINARY(4))", quote_identifier(&column.name)),
-            _ => quote_identifier(&column.name),
-        });
-        let number = |index: &usize| format!("CAST({} AS UNSIGNED)", name(index));
-        let numbers = key.iter().map(|index| match columns[*index].kind {
-            ColumnType::Enum { .. } | ColumnType::Set { .. } => number(index),
-            _ => "NULL".into(),
-        });
-        let list = shown.chain(numbers).collect::<Vec<_>>().join(", ");
-        let mut query = format!("SELECT {list} FROM {}", quote_table(&self.table.name));
-        if let Some(last_key) = &self.last_key {
-            // Without a cast, a SET is compared as a signed number, and sorted as an unsigned one.
-            let compared = |index: &usize| match columns[*index].kind {
-                ColumnType::Set { .. } => number(index),
-                _ => name(index),
-            };
-            let pairs: Vec<_> = key.iter().map(compared).zip(last_key.iter().cloned()).collect();
-            query.extend([" WHERE ", &after_key_condition(&pairs)]);
-        }
-        if !key.is_empty() {
-            let order = key.iter().map(name).collect::<Vec<_>>().join(", ");
-            query += &format!(" ORDER BY {order} LIMIT {}", self.rows);
+/// Reads a chunk of a table that is not transactional.
+pub fn read_at_once(
+    query: &mut TableQuery,
+    rows: u32,
+    session: &mut Session,
+    folder: &Path,
+) -> Result<BufferedRows> {
+    let mut buffered = BufferedRows::new(folder);
+    if query.table.definition.key.is_empty() {
+        query.run(session, (Some(MAX_KEYLESS_LOCKED_ROWS + 1), true), |row| buffered.push(row))?;
+        ensure!(
+            buffered.count <= MAX_KEYLESS_LOCKED_ROWS.into(),
+            too_large_to_lock(&query.table.name.to_string())
+        );
+        return Ok(buffered);
+    }
+    for first in (0..rows).step_by(LOCKED_ROWS as usize) {
+        if buffered.count < first.into() {
+            break;
         }
         query
+            .run(session, (Some(LOCKED_ROWS.min(rows - first)), true), |row| buffered.push(row))?;
+        query.go_on_after(buffered.last_key.as_ref());
     }
-}
-
-fn write_value(field: &ColumnEncoder, value: &Sql, out: &mut String) -> Result<()> {
-    let kind = &field.kind;
-    match (kind, value) {
-        (_, Sql::NULL) => out.push_str("null"),
-        (_, Sql::Int(number)) => write_integer(*number, out),
-        (_, Sql::UInt(number)) => write_integer(*number, out),
-        (_, Sql::Float(number)) => write_float(*number, out),
-        (_, Sql::Double(number)) => write_float(*number, out),
-        (_, &Sql::Date(year, month, day, hours, minutes, seconds, micros)) => {
-            let [month, day, hours, minutes, seconds] =
-                [month, day, hours, minutes, seconds].map(u32::from);
-            let clock = TimeParts { is_negative: false, hours, minutes, seconds, micros };
-            let day = DateParts { year: year.into(), month, day };
-            field.track_bad_date(day);
-            write_temporal(kind, day, clock, out);
-        }
-        (_, &Sql::Time(is_negative, days, hours, minutes, seconds, micros)) => {
-            let hours = days.saturating_mul(24).saturating_add(hours.into());
-            let (minutes, seconds) = (minutes.into(), seconds.into());
-            write_temporal(
-                kind,
-                DateParts::default(),
-                TimeParts { is_negative, hours, minutes, seconds, micros },
-                out,
-            );
-        }
-        (ColumnType::Decimal { .. }, Sql::Bytes(text)) => {
-            let text = str::from_utf8(text)?;
-            write_decimal(text.starts_with('-'), text.trim_start_matches('-'), out);
-        }
-        (ColumnType::Bit { .. }, Sql::Bytes(bytes)) => {
-            write_integer(bytes.iter().fold(0_u64, |all, byte| all << 8 | u64::from(*byte)), out);
-        }
-        (ColumnType::Bytes { .. }, Sql::Bytes(bytes)) => write_bytes(bytes, out),
-        (ColumnType::Uuid | ColumnType::Inet4 | ColumnType::Inet6, Sql::Bytes(bytes)) => {
-            write_uuid_or_address(kind, bytes, out)?
-        }
-        (
-            ColumnType::Text { .. }
-            | ColumnType::Enum { .. }
-            | ColumnType::Set { .. }
-            | ColumnType::Json,
-            Sql::Bytes(bytes),
-        ) => {
-            Value::write_text(&field.charset.decode(bytes)?, out);
-        }
-        (_, Sql::Bytes(_)) => bail!("the server gives text for {kind:?}"),
-    }
-    Ok(())
-}
-
-/// SQL for a key's value. Text goes as hexadecimal, so that it needs no quoting.
-fn key_literal(field: &ColumnEncoder, value: &Sql, number: &Sql) -> Result<String> {
-    let mut json = String::new();
-    match (&field.kind, value) {
-        (ColumnType::Text { charset, .. }, Sql::Bytes(bytes)) => {
-            return Ok(format!("_{charset} x'{}'", hex::encode(bytes)));
-        }
-        (ColumnType::Bytes { .. }, Sql::Bytes(bytes)) => {
-            return Ok(format!("x'{}'", hex::encode(bytes)));
-        }
-        // A comparison widens the column, so the shortest digits would not equal it.
-        (_, Sql::Float(number)) => return Ok(format!("{:e}", f64::from(*number))),
-        (_, Sql::Double(number)) => return Ok(format!("{number:e}")),
-        (ColumnType::Enum { .. } | ColumnType::Set { .. }, _) => {
-            write_value(field, number, &mut json)?
-        }
-        _ => write_value(field, value, &mut json)?,
-    }
-    Ok(json.replace('"', "'").replace('T', " ").replace('Z', ""))
+    Ok(buffered)
 }

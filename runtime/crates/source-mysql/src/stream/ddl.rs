@@ -7,27 +7,14 @@ use plugin_sdk::TableName;
 use tracing::warn;
 
 use super::MysqlStream;
-use crate::binlog::QueryEvent;
 use crate::position::FileOffset;
 use crate::schema::evolve::Alteration;
 use crate::settings::can_be_captured;
 use crate::shadow::{ShadowRole, ShadowTable};
-use crate::sql::{Statement, StatementContext};
+use crate::sql::Statement;
 use crate::table_state::{OnlineSchemaChange, as_shadow};
 
 impl MysqlStream<'_> {
-    pub(super) fn parse_statement(&mut self, query: &QueryEvent) -> Result<Statement> {
-        let mut charsets = self.client.charsets();
-        let charset = match query.collation.filter(|_| !query.text.is_ascii()) {
-            Some(collation) => charsets.server.charset(collation)?,
-            None => "utf8mb4",
-        };
-        let text = charsets.get(charset)?.decode_statement(&query.text);
-        let (&QueryEvent { schema, sql_mode, .. }, ignores_case) =
-            (query, self.client.server.ignores_name_case());
-        Ok(Statement::parse(&text, StatementContext { schema, sql_mode, ignores_case }))
-    }
-
     /// Whether a table of this name is to be captured.
     pub(super) fn should_capture(&self, name: &TableName) -> bool {
         can_be_captured(name)
@@ -44,26 +31,22 @@ impl MysqlStream<'_> {
     /// all.
     pub(super) fn apply_statement(&mut self, statement: Statement) -> Result<()> {
         match statement {
-            Statement::NoTableChange | Statement::Write { .. } => {}
-            Statement::Create { table, logs_all_rows, may_exist } => {
+            Statement::NoTableChange | Statement::DefineSchema { .. } | Statement::Write { .. } => {
+            }
+            Statement::Create { table, logs_all_rows, may_exist, .. } => {
                 self.apply_create(&table, logs_all_rows, may_exist)?;
             }
             Statement::Alter {
                 table,
-                mut alteration,
+                alteration,
                 is_unsafe_online,
-                cascades,
                 new_name,
                 exchanged_with,
+                ..
             } => {
                 if new_name.is_some() && self.is_captured(&table) {
                     self.emitter.drain()?;
                 }
-                // The new foreign key may change rows before the catalog shows it and the run
-                // stops.
-                alteration.replaces_rows |= cascades
-                    && self.client.server.hides_cascades()
-                    && !self.client.settings.allow_cascades.contains(&table.schema, &table.table);
                 self.apply_alter(&table, alteration, is_unsafe_online)?;
                 exchanged_with.iter().try_for_each(|other| match self.is_captured(other) {
                     true => self.reread_rows(other),
@@ -82,7 +65,8 @@ impl MysqlStream<'_> {
             Statement::Truncate(table) if self.is_captured(&table) => {
                 self.record_alteration(&table, Alteration::default())?;
                 if self.truncate_targets(&table, false)? {
-                    self.emitter.tables.edit(&table)?.snapshot = None;
+                    let state = self.emitter.tables.edit(&table)?;
+                    (state.snapshot, state.has_missed_changes) = (None, false);
                 }
             }
             Statement::MayTruncate(table) if self.is_captured(&table) => {
@@ -96,6 +80,15 @@ impl MysqlStream<'_> {
                     self.emitter.drain()?;
                 }
                 self.apply_rename(&pairs)?;
+            }
+            Statement::Repair(tables) => {
+                for table in &tables {
+                    if self.is_captured(table)
+                        && self.history.get(table).is_none_or(|schema| !schema.is_innodb)
+                    {
+                        self.reread_rows(table)?;
+                    }
+                }
             }
             Statement::Drop(tables) => self.drop_tables(&tables)?,
             Statement::DropSchema(schema) => {
@@ -170,6 +163,7 @@ impl MysqlStream<'_> {
         }
         // The new snapshot checks every row's dates.
         self.emitter.tables.edit(table)?.has_bad_dates = Some(false);
+        self.drop_cached_rows(table)?;
         self.reread_rows(table)
     }
 
@@ -262,7 +256,7 @@ impl MysqlStream<'_> {
         Ok(Some((&mut self.emitter.tables.edit(&base)?.online_change, role)))
     }
 
-    /// The captured tables that a statement in place of row events has changed. It stops the run
+    /// The followed tables that a statement in place of row events has changed. It stops the run
     /// unless it is allowed, as through a trigger or a view it may have changed any table.
     pub(super) fn tables_written_by(
         &self,
@@ -291,7 +285,9 @@ impl MysqlStream<'_> {
                  is then read again, and what a trigger or a view did to others is missed"
             );
         }
+        let parents = self.parents.borrow();
         Ok(captured
+            .chain(parents.iter().filter(|name| schemas.contains(&name.schema)))
             .filter(|name| table.as_ref().is_none_or(|table| table == *name))
             .cloned()
             .collect())

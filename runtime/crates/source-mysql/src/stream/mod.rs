@@ -1,14 +1,19 @@
 //! Streams the binlog. One thread sends all events, and the binlog waits while a chunk is copied,
 //! so no row in a target is ever older than the position.
 
+mod cache_load;
+mod cascades;
 mod catalog_reads;
 mod chunk;
 mod ddl;
+mod layouts;
+mod missed_changes;
 mod round_changes;
 mod schema_changes;
 mod snapshot;
 mod steps;
 mod transactions;
+mod unlogged_ddl;
 mod xa;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -24,14 +29,21 @@ use jiff::Timestamp;
 use plugin_sdk::TableName;
 use tracing::info;
 
+use self::cache_load::CacheLoad;
 use self::catalog_reads::PendingCatalogReads;
+use self::layouts::{Lookahead, TableRows};
 use self::round_changes::RoundChanges;
 use self::snapshot::SnapshotState;
+use self::unlogged_ddl::ProbeSchedule;
 use crate::MysqlSource;
-use crate::binlog::{BinlogItem, BinlogReader, RowLayout, Transaction};
-use crate::client::SourceClient;
+use crate::binlog::{BinlogItem, BinlogReader, Transaction};
+use crate::cascade::Cascades;
+use crate::client::{SharedTables, SourceClient};
 use crate::events::EventWriter;
+use crate::history::SchemaHistory;
 use crate::position::{BinlogPosition, FileOffset};
+use crate::schema::RowEncoder;
+use crate::settings::StartMode;
 use crate::table_state::MysqlTableState;
 
 /// After an error, the binlog is read for this long before any table is, as DDL may be locking one.
@@ -43,12 +55,24 @@ pub struct MysqlStream<'b> {
     writer: EventWriter,
     emitter: Emitter<'b, BinlogPosition, MysqlTableState>,
     reader: Option<BinlogReader>,
-    /// Layouts by their table map's contents, once those have been compared with the table's state.
-    /// None for a table that is left out.
-    layouts: HashMap<Vec<u8>, Option<Rc<RowLayout>>>,
+    /// The tables whose rows the reader keeps for their cascades.
+    parents: SharedTables,
+    history: SchemaHistory,
+    lookahead: Lookahead,
+    cascades: Cascades,
+    /// Present while a round of the row cache opens its read view.
+    cache_load: Option<CacheLoad>,
+    /// By the table map's bytes, once it has been held against the table's state.
+    layouts: HashMap<Vec<u8>, TableRows>,
+    /// For the rows that cascades change, which have no table map.
+    encoders: HashMap<TableName, Rc<RowEncoder>>,
     catalog_reads: PendingCatalogReads,
-    /// How often each table's definition has changed with no DDL to say why.
-    unexplained_changes: BTreeMap<TableName, u32>,
+    probes: ProbeSchedule,
+    /// How often each table's definition has lately changed with no DDL to say why, and when last.
+    unexplained_changes: BTreeMap<TableName, (u32, Instant)>,
+    /// A first run at `latest` begins once its row cache is loaded, and sends no change until then.
+    is_before_start: bool,
+    unsure_of_cascades: Vec<TableName>,
     /// The tables that match a pattern, and that the user could not see when the run began.
     denied: BTreeSet<TableName>,
     /// XA transactions that await their outcome, by id.
@@ -80,19 +104,40 @@ impl<'b> MysqlStream<'b> {
         until: Option<BinlogPosition>,
     ) -> Self {
         let MysqlSource {
-            client, writer, table_states, catalog_tables, opened_at, position, ..
+            client,
+            writer,
+            table_states,
+            history,
+            cascades,
+            catalog_tables,
+            databases,
+            opened_at,
+            position,
+            is_first_run,
+            unsure_of_cascades,
+            ..
         } = source;
         let (reader, layouts, unexplained_changes, prepared, snapshot_state, round_changes) =
             Default::default();
+        let (parents, lookahead, cache_load, encoders, probes) = Default::default();
         Self {
             emitter: Emitter::new(batcher, position, table_states, client.settings.tables.clone()),
+            is_before_start: is_first_run && matches!(client.settings.start, StartMode::Latest),
+            unsure_of_cascades,
             client,
             writer,
             reader,
+            parents,
+            history,
+            lookahead,
+            cascades,
+            cache_load,
+            encoders,
+            probes,
             layouts,
             stop_at: once.then(|| opened_at.clone()),
             until,
-            catalog_reads: PendingCatalogReads::new(catalog_tables, opened_at),
+            catalog_reads: PendingCatalogReads::new(catalog_tables, databases, opened_at),
             unexplained_changes,
             denied: BTreeSet::new(),
             prepared,
@@ -109,6 +154,11 @@ impl<'b> MysqlStream<'b> {
 
     pub fn run(mut self) -> Result<()> {
         self.drop_offset_after_failover();
+        self.follow_schemas(None)?;
+        for name in std::mem::take(&mut self.unsure_of_cascades) {
+            self.miss_cascades_to(&name)?;
+        }
+        self.load_cache_at_start()?;
         self.emitter.flush()?;
         let limits = self.client.settings.snapshot_limits;
         cdc_source_kit::snapshot::run(&mut self, limits)
@@ -119,6 +169,9 @@ impl<'b> MysqlStream<'b> {
         self.emitter.batcher.run().observer.waiting_for(SOURCE, false);
         self.tables_wait_until = Instant::now() + TABLE_READ_DELAY;
         self.catalog_reads.repeat_all();
+        self.lookahead = Lookahead::default();
+        // Another server may log its cascades, or not.
+        self.follow_schemas(None)?;
         if self.stop_at.is_some() {
             self.stop_at = Some(self.client.end_of_log()?);
         }
@@ -157,6 +210,7 @@ impl<'b> MysqlStream<'b> {
                 && state.alterations.is_empty()
                 && state.moved_from.is_none()
                 && !state.owes_truncate
+                && !state.has_missed_changes
         };
         if until.server == position.server
             && until.location.as_ref().is_some_and(|goal| goal.has_reached(here))
@@ -220,7 +274,7 @@ impl<'b> MysqlStream<'b> {
 
     fn open_reader(&mut self) -> Result<BinlogReader> {
         let request = self.client.request(&self.emitter.position)?;
-        self.client.reader(&request)
+        self.client.reader(&request, &self.parents)
     }
 }
 

@@ -31,6 +31,8 @@ pub struct TableChanges {
     bytes: usize,
     /// How many transactions a view must surely have, to have all that changed the table.
     required_transactions: usize,
+    /// How many it must surely have even where the table has a key.
+    always_required: usize,
 }
 
 impl RoundChanges {
@@ -55,16 +57,24 @@ impl RoundChanges {
         Some(changes)
     }
 
+    /// Notes that the latest transaction changes rows whose keys are not known.
+    pub fn require_latest(&mut self, name: &TableName) -> Option<&mut TableChanges> {
+        let changes = self.record_change(name)?;
+        changes.always_required = changes.required_transactions;
+        Some(changes)
+    }
+
     /// A keyless table's rows cannot be told apart, so its view must have every change to it.
     pub fn can_use_view(&self, name: &TableName, is_keyless: bool, view: &ViewBounds) -> bool {
         let Some(changes) = self.tables.get(name) else { return false };
         let logged = self.ends.partition_point(|end| view.low.has_reached(end));
-        let required_transactions = if is_keyless { changes.required_transactions } else { 0 };
+        let required_transactions =
+            if is_keyless { changes.required_transactions } else { changes.always_required };
         view.low.has_reached(&self.start)
             && logged
                 .checked_sub(view.in_flight)
                 .is_some_and(|visible| visible >= required_transactions)
-            && changes.bytes <= MAX_KEY_BYTES
+            && (is_keyless || changes.bytes <= MAX_KEY_BYTES)
             && self.ends.len() < MAX_TRANSACTIONS
     }
 
@@ -74,8 +84,12 @@ impl RoundChanges {
 }
 
 impl TableChanges {
-    pub fn add_keys(&mut self, keys: Vec<String>) {
-        for key in keys.into_iter().filter(|key| !key.is_empty()) {
+    pub fn clear_keys(&mut self) {
+        (self.keys, self.bytes) = Default::default();
+    }
+
+    pub fn add_keys(&mut self, keys: impl Iterator<Item = String>) {
+        for key in keys {
             if self.bytes <= MAX_KEY_BYTES && !self.keys.contains(&key) {
                 self.bytes += key.len() + size_of::<String>();
                 self.keys.insert(key);

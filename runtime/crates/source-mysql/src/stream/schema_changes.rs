@@ -1,104 +1,24 @@
 //! Keeps each table's shape, and its targets' rows, in step with its definition.
 
-use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use cdc_source_kit::snapshot::{LogPosition, SnapshotProgress};
 use plugin_sdk::TableName;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::MysqlStream;
-use super::catalog_reads::look_up;
-use super::transactions::with_resync_remedy;
-use crate::binlog::{RowLayout, TableMap};
-use crate::position::FileOffset;
 use crate::schema::evolve::{
     Alteration, RowEffect, changes_text_form, diff_schemas, diff_without_old_schema,
 };
-use crate::schema::{ColumnType, RowEncoder, TableDefinition, TableNameJson};
+use crate::schema::{TableDefinition, TableNameJson};
 use crate::table_state::MysqlTableState;
 
-/// The first column of a MariaDB sequence, which logs rows as a table does.
-const SEQUENCE_COLUMN: &str = "next_not_cached_value";
+/// More than this, each soon after the last, mean that the catalog and the binlog never agree.
 const MAX_UNEXPLAINED_CHANGES: u32 = 3;
+const SOON: Duration = Duration::from_secs(60);
 
 impl MysqlStream<'_> {
-    /// Gives None for a table that is left out.
-    pub(super) fn layout(
-        &mut self,
-        map: &TableMap,
-        at: &FileOffset,
-    ) -> Result<Option<Rc<RowLayout>>> {
-        if let Some(layout) = self.layouts.get(map.contents) {
-            return Ok(layout.clone());
-        }
-        let layout = self.new_layout(map, at)?.map(Rc::new);
-        self.layouts.insert(map.contents.into(), layout.clone());
-        Ok(layout)
-    }
-
-    fn new_layout(&mut self, map: &TableMap, at: &FileOffset) -> Result<Option<RowLayout>> {
-        let name = self.client.server.table(&map.name.schema, &map.name.table);
-        if !self.should_capture(&name) {
-            return Ok(None);
-        }
-        let state = self.emitter.tables.get(&name);
-        if self.emitter.tables.awaits_truncate(&name) {
-            return Ok(None);
-        }
-        if state.is_none_or(|state| state.definition.is_none())
-            && self.look_up_new(&name)?.is_none()
-        {
-            return Ok(None);
-        }
-        let defined = map.to_definition(&mut self.client.charsets());
-        let (mut definition, sizes) =
-            defined.map_err(|error| with_resync_remedy(error, &name, at))?;
-        if self.client.server.is_mariadb && definition.column(SEQUENCE_COLUMN).is_some() {
-            return Ok(None);
-        }
-        if !self.emitter.tables.contains(&name) {
-            self.add_table(&name);
-        }
-        self.complete_definition(&name, &mut definition)?;
-        let table = RowEncoder::new(name.clone(), definition.clone(), &mut self.client.charsets())?;
-        self.apply_definition(&name, definition)?;
-        Ok(Some(RowLayout { table, sizes }))
-    }
-
-    /// Adds what a table map does not tell.
-    fn complete_definition(
-        &mut self,
-        name: &TableName,
-        logged: &mut TableDefinition,
-    ) -> Result<()> {
-        let Some(state) = self.emitter.tables.get(name) else { return Ok(()) };
-        let changes = || state.alterations.iter().flat_map(|alteration| &alteration.changed);
-        let is_kept = |column: &String| {
-            changes().all(|change| change.is_auto_increment || change.from != *column)
-        };
-        let known = state.definition.as_ref().and_then(|known| known.auto_increment.clone());
-        logged.auto_increment = known.filter(is_kept);
-
-        let binary = [ColumnType::Uuid.as_logged(), ColumnType::Inet4.as_logged()];
-        let may_be_uuid_or_address =
-            logged.columns.iter().any(|column| binary.contains(&column.kind));
-        if !self.client.server.is_mariadb || !may_be_uuid_or_address {
-            return Ok(());
-        }
-        let is_known = state.definition.is_some() && state.alterations.is_empty();
-        let present = if is_known { None } else { look_up(&mut self.client, name)? };
-        let hints =
-            present.iter().map(|description| &description.definition).chain(&state.definition);
-        for column in &mut logged.columns {
-            let mut namesakes = hints.clone().filter_map(|hint| hint.column(&column.name));
-            if let Some(namesake) = namesakes.find(|hint| hint.kind.as_logged() == column.kind) {
-                column.kind = namesake.kind.clone();
-            }
-        }
-        Ok(())
-    }
-
     /// Takes the definition that the table has at the position.
     pub(super) fn apply_definition(
         &mut self,
@@ -132,7 +52,7 @@ impl MysqlStream<'_> {
             self.emitter.drain()?;
             self.emitter.batcher.push_altered_table(&shape, self.emitter.position.to_json()?)?;
         }
-        self.layouts.clear();
+        self.forget_layouts();
         let state = self.emitter.tables.edit(name)?;
         state.removed_columns.extend(old.columns.iter().map(|column| column.name.to_lowercase()));
         new.columns
@@ -177,9 +97,12 @@ impl MysqlStream<'_> {
         Ok(())
     }
 
-    fn count_unexplained_change(&mut self, name: &TableName) -> Result<()> {
-        let count = self.unexplained_changes.entry(name.clone()).or_default();
-        *count += 1;
+    pub(super) fn count_unexplained_change(&mut self, name: &TableName) -> Result<()> {
+        let (count, last) =
+            self.unexplained_changes.entry(name.clone()).or_insert((0, Instant::now()));
+        // A server that filters its binlog leaves DDL out in the ordinary course.
+        let is_repeat = last.elapsed() < SOON && !self.client.filter.is_set();
+        (*count, *last) = (if is_repeat { *count + 1 } else { 1 }, Instant::now());
         ensure!(
             *count <= MAX_UNEXPLAINED_CHANGES,
             "the columns of {name} keep changing with no DDL in the binlog. If that is done under \
@@ -199,6 +122,7 @@ impl MysqlStream<'_> {
         let state = self.emitter.tables.edit(name)?;
         state.has_generated |= alteration.added.iter().any(|added| added.has_values);
         (state.unique_columns, state.online_change.has_tool) = (None, false);
+        state.probe.iter_mut().for_each(|probe| probe.created_at = None);
         state
             .alterations
             .extend((state.definition.is_some() || state.is_unread).then_some(alteration));
@@ -225,12 +149,14 @@ impl MysqlStream<'_> {
 
     fn truncate_and_copy_again(&mut self, name: &TableName) -> Result<()> {
         let was_truncated = self.truncate_targets(name, true)?;
-        let progress = self.emitter.tables.edit(name)?.snapshot.get_or_insert_default();
+        let state = self.emitter.tables.edit(name)?;
+        let progress = state.snapshot.get_or_insert_default();
         if was_truncated {
             info!(
                 "the rows of {name} have changed with no events; it is emptied, and copied again"
             );
             *progress = SnapshotProgress::default();
+            (state.is_unsent, state.has_missed_changes) = (true, false);
         }
         Ok(())
     }
@@ -260,7 +186,11 @@ impl MysqlStream<'_> {
 
     /// The backlog must not outlive the table's shape, so its rows must be checkpointed already.
     pub(super) fn remove_table(&mut self, name: &TableName) {
-        let definition = self.emitter.tables.remove(name).and_then(|state| state.definition);
+        let state = self.emitter.tables.remove(name);
+        if state.as_ref().is_some_and(|state| state.has_missed_changes) {
+            warn!("the last changes to {name} could not be decoded, and its targets lack them");
+        }
+        let definition = state.and_then(|state| state.definition);
         definition
             .into_iter()
             .for_each(|last| self.emitter.tables.set_former_shape(last.shape(name)));
@@ -269,6 +199,6 @@ impl MysqlStream<'_> {
 
     fn invalidate_schema(&mut self, name: &TableName) {
         self.catalog_reads.request(name);
-        self.layouts.clear();
+        self.forget_layouts();
     }
 }

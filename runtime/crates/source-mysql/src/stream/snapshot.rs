@@ -10,25 +10,27 @@ use plugin_sdk::TableName;
 use tracing::warn;
 
 use super::MysqlStream;
-use super::chunk::Chunk;
+use super::chunk::{Chunk, read_at_once};
 use super::round_changes::RoundChanges;
 use crate::binlog::BinlogItem;
+use crate::cascade::CachedTable;
 use crate::events::EventOrigin;
 use crate::schema::RowEncoder;
 use crate::server::catalog::CatalogTable;
 use crate::server::read_view::ViewBounds;
-use crate::server::{Session, catalog, read_view};
-use crate::table_state::MysqlTableState;
+use crate::server::table_query::{BufferedRows, TableQuery};
+use crate::server::{Server, Session, catalog, read_view};
+use crate::table_state::{MysqlTableState, record_bad_dates};
 
 /// How often a round opens its views. A keyless table tries the square of this for an exact view.
-const VIEW_TRIES: usize = 10;
-const RETRY_DELAY: Duration = Duration::from_millis(10);
+pub const VIEW_TRIES: usize = 10;
+pub const RETRY_DELAY: Duration = Duration::from_millis(10);
 const WARN_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct SnapshotState {
     /// Since when no view has been usable.
-    waits_since: Option<Instant>,
+    pub waits_since: Option<Instant>,
     is_start_visible: bool,
 }
 
@@ -37,6 +39,8 @@ struct ReadView {
     is_keyless: bool,
     bounds: ViewBounds,
     description: Option<CatalogTable>,
+    /// The chunk of a table that is not transactional, and so has no view.
+    buffered: Option<BufferedRows>,
 }
 
 impl MysqlStream<'_> {
@@ -48,6 +52,7 @@ impl MysqlStream<'_> {
         self.set_snapshot_origin()?;
         // A chunk leaves out the rows that the binlog sends from here on.
         tables.iter().try_for_each(|table| truncate_if_pending(self, table))?;
+        tables.iter().try_for_each(|table| self.begin_refresh(table))?;
         let start = self.emitter.position.location.clone().unwrap_or_default();
         self.round_changes = Some(RoundChanges::new(start, tables.iter()));
         let views = self.open_usable_views(tables, sessions)?;
@@ -94,7 +99,7 @@ impl MysqlStream<'_> {
         for _ in 0..VIEW_TRIES {
             let views = self.open_views(&tables, sessions)?;
             let target = match &views[..] {
-                [ReadView { is_keyless: true, bounds, .. }] => bounds.high.clone(),
+                [ReadView { is_keyless: true, bounds, buffered: None, .. }] => bounds.high.clone(),
                 // A table may have been swapped for another between its view and its description.
                 _ => self.client.end_of_log()?,
             };
@@ -135,18 +140,62 @@ impl MysqlStream<'_> {
             if !is_keyless {
                 session.shorten_timeouts()?;
             }
-            let mut bounds = read_view::open(&self.client.server, session)?;
-            for _ in 0..VIEW_TRIES * VIEW_TRIES {
-                if !is_keyless || bounds.is_exact() {
-                    break;
-                }
-                bounds = read_view::open(&self.client.server, session)?;
-            }
-            let description = catalog::describe(session, name);
-            let description = description.with_context(|| format!("cannot copy {name}"))?;
-            Ok(ReadView { name: name.clone(), is_keyless: *is_keyless, bounds, description })
+            let bounds = open_view(&self.client.server, session, *is_keyless)?;
+            let mut read = || -> Result<_> {
+                let description = catalog::describe(&self.client.server, session, name)?;
+                let locking = description.as_ref().filter(|table| !table.schema.is_innodb);
+                Ok((
+                    locking
+                        .map(|table| self.read_locking_table(name, table, session))
+                        .transpose()?,
+                    description,
+                ))
+            };
+            let (buffered, description) = read().with_context(|| format!("cannot copy {name}"))?;
+            Ok(ReadView {
+                name: name.clone(),
+                is_keyless: *is_keyless,
+                bounds,
+                description,
+                buffered,
+            })
         };
         tables.iter().zip(sessions).map(open).collect()
+    }
+
+    fn read_locking_table(
+        &mut self,
+        name: &TableName,
+        description: &CatalogTable,
+        session: &mut Session,
+    ) -> Result<BufferedRows> {
+        let table = RowEncoder::new(
+            name.clone(),
+            description.schema.definition.clone(),
+            &mut self.client.charsets(),
+        )?;
+        let last_key = self
+            .emitter
+            .tables
+            .get(name)
+            .and_then(|state| state.snapshot.as_ref()?.last_key.as_ref());
+        let mut query = TableQuery::new(table, description.key_order.clone(), last_key);
+        let rows = read_at_once(
+            &mut query,
+            self.client.settings.snapshot_limits.chunk_rows,
+            session,
+            &self.client.folder,
+        )?;
+        record_bad_dates(&mut self.emitter.tables, &query.table).map(|()| rows)
+    }
+
+    /// A snapshot from the first row on rewrites the table's cached rows.
+    fn begin_refresh(&mut self, name: &TableName) -> Result<()> {
+        let progress = self.emitter.tables.get(name).and_then(|state| state.snapshot.as_ref());
+        match progress.is_some_and(|progress| progress.last_key.is_none() && !progress.silent) {
+            true => self.cascades.edit(name, self.emitter.batcher, CachedTable::begin_refresh),
+            false => Ok(()),
+        }
     }
 
     /// Whether all that a view may lack is yet to come in the stream.
@@ -161,34 +210,34 @@ impl MysqlStream<'_> {
     /// Gives None where DDL has come between the view and the stream.
     fn build_chunk(
         &mut self,
-        ReadView { name, description, .. }: ReadView,
+        ReadView { name, is_keyless, description, buffered, .. }: ReadView,
     ) -> Result<Option<Chunk>> {
+        // Its view has the changes of this round, which must not count twice.
+        if is_keyless {
+            self.begin_refresh(&name)?;
+        }
         let Some(MysqlTableState {
             definition: Some(definition), snapshot: Some(progress), ..
         }) = self.emitter.tables.get(&name)
         else {
             return Ok(None);
         };
-        if !progress.silent && self.catalog_reads.contains(&name) {
+        if !progress.silent && (self.catalog_reads.contains(&name) || !self.is_known(&name)) {
             return Ok(None);
         }
         let Some(CatalogTable { key_order, .. }) =
-            description.filter(|current| current.definition.matches_structure(definition))
+            description.filter(|current| current.schema.definition.matches_structure(definition))
         else {
             self.catalog_reads.request(&name);
             return Ok(None);
         };
-        let after = progress.last_key.as_ref().and_then(|after| after.split_first());
+        let table = RowEncoder::new(name.clone(), definition.clone(), &mut self.client.charsets())?;
+        let changes = self.round_changes.as_mut().filter(|_| !is_keyless);
         Ok(Some(Chunk {
-            last_key: after.filter(|(order, _)| **order == key_order).map(|(_, key)| key.into()),
-            key_order,
-            changed_keys: self
-                .round_changes
-                .as_mut()
-                .map(|changes| changes.take_keys(&name))
-                .unwrap_or_default(),
-            table: RowEncoder::new(name, definition.clone(), &mut self.client.charsets())?,
+            query: TableQuery::new(table, key_order, progress.last_key.as_ref()),
+            changed_keys: changes.map(|changes| changes.take_keys(&name)).unwrap_or_default(),
             rows: self.client.settings.snapshot_limits.chunk_rows,
+            buffered,
         }))
     }
 
@@ -199,4 +248,16 @@ impl MysqlStream<'_> {
             &location,
         )
     }
+}
+
+/// With `wants_exact`, it tries for a view that no commit is under way in.
+pub fn open_view(server: &Server, session: &mut Session, wants_exact: bool) -> Result<ViewBounds> {
+    let mut bounds = read_view::open(server, session)?;
+    for _ in 0..VIEW_TRIES * VIEW_TRIES {
+        if !wants_exact || bounds.is_exact() {
+            break;
+        }
+        bounds = read_view::open(server, session)?;
+    }
+    Ok(bounds)
 }

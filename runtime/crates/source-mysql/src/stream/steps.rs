@@ -10,6 +10,7 @@ use plugin_sdk::TableName;
 use super::chunk::Chunk;
 use super::snapshot::SnapshotState;
 use super::{MysqlStream, is_transient};
+use crate::cascade::CachedTable;
 use crate::position::BinlogPosition;
 use crate::server::{Server, Session, catalog};
 use crate::table_state::{MysqlTableState, record_bad_dates};
@@ -51,10 +52,24 @@ impl<'b> SnapshotSource<'b> for MysqlStream<'b> {
         self.can_read_tables =
             self.emitter.position.partial.is_none() && Instant::now() >= self.tables_wait_until;
         if self.can_read_tables {
+            self.probe_tables()?;
             self.may_have_snapshot |= !self.catalog_reads.is_empty();
             self.read_catalog()?;
         }
+        if self.can_read_tables && self.may_have_snapshot {
+            self.prune_cached_rows()?;
+            self.make_up_for_missed_changes()?;
+        }
         Ok(self.can_read_tables && self.may_have_snapshot)
+    }
+
+    fn has_rows_to_cache(&self) -> bool {
+        self.tables_to_cache().is_some()
+    }
+
+    fn cache_rows(&mut self, throttle: &mut dyn FnMut(usize) -> Result<()>) -> Result<()> {
+        let Some((tables, is_whole)) = self.tables_to_cache() else { return Ok(()) };
+        self.load_cache(&tables, is_whole, throttle).map(drop)
     }
 
     fn estimate_rows(&mut self, table: &TableName) -> Option<u64> {
@@ -64,7 +79,11 @@ impl<'b> SnapshotSource<'b> for MysqlStream<'b> {
     fn readiness(&self, table: &TableName, is_preload: bool) -> Readiness {
         match self.emitter.tables.get(table).and_then(|state| state.definition.as_ref()) {
             None => Readiness::NotReady,
-            Some(_) if !is_preload && self.catalog_reads.contains(table) => Readiness::NotReady,
+            Some(_)
+                if !is_preload && (self.catalog_reads.contains(table) || !self.is_known(table)) =>
+            {
+                Readiness::NotReady
+            }
             // The stream must stand exactly at a keyless table's read view.
             Some(definition) if definition.key.is_empty() => Readiness::ReadyAlone,
             Some(_) => Readiness::Ready,
@@ -100,19 +119,29 @@ impl<'b> SnapshotSource<'b> for MysqlStream<'b> {
     }
 
     fn send_truncate(&mut self, table: &TableName) -> Result<()> {
-        self.layouts.clear();
+        self.forget_layouts();
         self.truncate_targets(table, true).map(drop)
     }
 
-    fn send_rows(&mut self, Chunk { table, .. }: &Chunk, rows: &[String]) -> Result<()> {
+    fn send_rows(&mut self, chunk: &Chunk, rows: &[String]) -> Result<()> {
+        let table = &chunk.query.table;
         record_bad_dates(&mut self.emitter.tables, table)?;
+        self.refresh_cached_rows(&table.name, rows)?;
+        self.note_rows_sent(&table.name)?;
         rows.iter().try_for_each(|row| {
             self.emitter.batcher.push_change(self.writer.snapshot_row(&table.names, row)?)
         })
     }
 
+    fn chunk_finished(&mut self, chunk: &Chunk, is_last: bool) -> Result<()> {
+        if !is_last {
+            return Ok(());
+        }
+        self.cascades.edit(&chunk.query.table.name, self.emitter.batcher, CachedTable::end_refresh)
+    }
+
     fn chunk_failed(&mut self, chunk: &Chunk, _: &mut Session, error: Error) -> Result<()> {
-        Err(error.context(format!("cannot copy {}", chunk.table.name)))
+        Err(error.context(format!("cannot copy {}", chunk.query.table.name)))
     }
 
     fn read_log(&mut self, round: RoundOutcome) -> Result<()> {
@@ -138,7 +167,8 @@ impl<'b> SnapshotSource<'b> for MysqlStream<'b> {
     }
 
     fn recover(&mut self, mut error: Error, retry: &mut Retry) -> Result<()> {
-        (self.reader, self.round_changes, self.snapshot_state) = Default::default();
+        (self.reader, self.round_changes, self.cache_load, self.snapshot_state) =
+            Default::default();
         while is_transient(&error) {
             self.emitter.flush()?;
             retry.wait(format_args!("{error:#}"))?;

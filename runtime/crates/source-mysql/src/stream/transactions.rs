@@ -1,29 +1,31 @@
 //! Sends a committed transaction's rows. At every point the position says how many have been sent.
 
 use std::collections::{BTreeSet, HashMap};
-use std::rc::Rc;
 
 use anyhow::{Error, Result, anyhow, ensure};
 use cdc_core::{RESYNC, Stopped};
 use cdc_source_kit::snapshot::resync_table_remedy;
 use plugin_sdk::TableName;
 
+use super::cascades::RowChange;
+use super::layouts::TableRows;
 use super::{MysqlStream, is_transient};
-use crate::binlog::{
-    EventRole, QueryEvent, RowLayout, RowsEvent, TableMap, Transaction, TransactionEnd,
-};
+use crate::binlog::{EventRole, QueryEvent, RowLayout, RowsEvent, Transaction, TransactionEnd};
+use crate::cascade::Effect;
 use crate::events::EventOrigin;
+use crate::history::LoggedStatement;
 use crate::position::{FileOffset, PartialTransaction};
+use crate::schema::split_values;
 use crate::sql::Statement;
 use crate::table_state::record_bad_dates;
 
-struct DeliveryState<'d> {
+pub struct DeliveryState<'d> {
     name: String,
     start: &'d FileOffset,
     /// What an earlier try has sent, less the rows that have been skipped since.
     sent: Option<PartialTransaction>,
     /// By table id.
-    layouts: HashMap<u64, Option<Rc<RowLayout>>>,
+    layouts: HashMap<u64, TableRows>,
     /// The tables that statements have written to.
     rewritten: BTreeSet<TableName>,
 }
@@ -84,32 +86,32 @@ impl MysqlStream<'_> {
         let mut delivery = DeliveryState { name, start, sent, layouts, rewritten };
         events.for_each(|role, kind, data| match role {
             EventRole::Query | EventRole::ThreadSpecificQuery => {
-                let statement = match (role, self.parse_statement(&QueryEvent::parse(kind, data)?)?)
-                {
-                    (EventRole::ThreadSpecificQuery, Statement::Truncate(table)) => {
-                        Statement::MayTruncate(table)
-                    }
-                    (_, statement) => statement,
-                };
-                self.process_statement(statement, &mut delivery)
+                let logged = self.client.parse_statement(role, &QueryEvent::parse(kind, data)?)?;
+                self.process_statement(&logged, &mut delivery)
             }
-            EventRole::Rows => self.send_changes(kind, data, &mut delivery),
+            EventRole::Rows => self.process_rows(kind, data, &mut delivery),
             EventRole::TableMap => {
-                let map = TableMap::parse(data)?;
-                let layout = self.layout(&map, delivery.start)?;
-                delivery.layouts.insert(map.id, layout);
+                let (id, rows) = self.layout(data, delivery.start)?;
+                delivery.layouts.insert(id, rows);
                 Ok(())
             }
         })?;
-        delivery.rewritten.iter().try_for_each(|name| self.reread_rows(name))
+        for name in &delivery.rewritten {
+            self.drop_cached_rows(name)?;
+            self.miss_cascades_from(name, Effect::Any)?;
+            if self.emitter.tables.contains(name) {
+                self.reread_rows(name)?;
+            }
+        }
+        Ok(())
     }
 
     fn process_statement(
         &mut self,
-        statement: Statement,
+        logged: &LoggedStatement,
         delivery: &mut DeliveryState,
     ) -> Result<()> {
-        match statement {
+        match logged.statement.clone() {
             Statement::Write { table, schemas } => {
                 delivery.rewritten.extend(self.tables_written_by(
                     table,
@@ -121,47 +123,116 @@ impl MysqlStream<'_> {
             _ if delivery.sent.is_some() => {}
             statement => {
                 self.apply_statement(statement)?;
+                self.follow_statement(logged)?;
                 delivery.partial(&mut self.emitter.position.partial);
             }
         }
         Ok(())
     }
 
-    fn send_changes(&mut self, kind: u8, data: &[u8], delivery: &mut DeliveryState) -> Result<()> {
-        let Some(Some(layout)) = delivery.layouts.get(&RowsEvent::table_id(data)?).cloned() else {
-            return Ok(());
+    fn process_rows(&mut self, kind: u8, data: &[u8], delivery: &mut DeliveryState) -> Result<()> {
+        let id = RowsEvent::table_id(data)?;
+        let name = match delivery.layouts.get(&id).cloned() {
+            None | Some(TableRows::LeftOut) => return Ok(()),
+            Some(TableRows::Unknown(name)) => name,
+            Some(TableRows::Known(layout)) => {
+                if self.send_changes(kind, data, &layout, delivery)? {
+                    return Ok(());
+                }
+                let name = layout.table.name.clone();
+                self.forget_schema(&name)?;
+                delivery.layouts.insert(id, TableRows::Unknown(name.clone()));
+                name
+            }
         };
+        self.miss_rows(&name, RowsEvent::may_cascade(kind, data)?)
+    }
+
+    /// Returns false at a row that the schema history cannot decode. So it does at any bad row of a
+    /// table that is read only for its cascades, as no resync would get past that.
+    fn send_changes(
+        &mut self,
+        kind: u8,
+        data: &[u8],
+        layout: &RowLayout,
+        delivery: &mut DeliveryState,
+    ) -> Result<bool> {
         let (table, start) = (&layout.table, delivery.start);
-        let locate = |error| with_resync_remedy(error, &table.name, start);
-        let mut round_changes =
-            self.round_changes.as_mut().and_then(|changes| changes.record_change(&table.name));
-        // Until a keyless table is copied, its changes have no rows to apply to.
-        let awaits_snapshot = table.definition.key.is_empty()
-            && self.emitter.tables.get(&table.name).is_some_and(|state| state.snapshot.is_some());
-        let mut rows = RowsEvent::parse(kind, data, &layout).map_err(locate)?;
+        let (name, locate) = (&table.name, |error| with_resync_remedy(error, &table.name, start));
+        let is_in_round =
+            self.round_changes.as_mut().and_then(|changes| changes.record_change(name)).is_some();
+        let is_sent = self.emitter.tables.contains(name) && !self.emitter.tables.awaits_truncate(name);
+        let mut rows = match RowsEvent::parse(kind, data, layout) {
+            Err(_) if !is_sent => return Ok(false),
+            rows => rows.map_err(locate)?,
+        };
+        let (op, may_cascade) = (rows.op, RowsEvent::may_cascade(kind, data)?);
+        let (has_cascades, is_probed) =
+            (self.has_cascades(name, may_cascade), op == "c" && self.client.filter.is_set());
+        let (mut values, mut own_line) = (<[String; 2]>::default(), String::new());
+        let mut is_held_back = self.is_held_back(name);
+        if !is_held_back {
+            self.note_rows_sent(name)?;
+        }
         while !rows.is_done() {
-            let mut keys = round_changes.is_some().then(Vec::new);
-            let (op, images) = (rows.op, |line: &mut String| rows.write_next(line, keys.as_mut()));
-            let line = self.writer.change(op, &table.names, images).map_err(locate)?;
-            round_changes
-                .iter_mut()
-                .for_each(|changes| changes.add_keys(keys.take().unwrap_or_default()));
-            if let Some(left @ 1..) = delivery.sent.as_mut().map(|sent| sent.count(&table.name)) {
+            let (wanted, mut is_decoded) =
+                ((is_in_round || has_cascades || is_probed).then_some(&mut values), false);
+            let mut line = match self.writer.change(op, &table.names, |line| {
+                rows.write_next(line, wanted).map(|()| is_decoded = true)
+            }) {
+                Err(_) if !is_decoded && !(layout.is_logged && is_sent) => return Ok(false),
+                line => line.map_err(locate)?,
+            };
+            if let Some(left @ 1..) = delivery.sent.as_mut().map(|sent| sent.count(name)) {
                 *left -= 1;
                 continue;
             }
-            if !awaits_snapshot {
+            if has_cascades {
+                line.clone_into(&mut own_line);
+                line = &own_line;
+                let [before, after] = values
+                    .each_ref()
+                    .map(|image| (!image.is_empty()).then(|| Vec::from_iter(split_values(image))));
+                let change = RowChange {
+                    table: name,
+                    definition: &table.definition,
+                    before: before.as_deref(),
+                    after: after.as_deref(),
+                };
+                self.follow_change(change, may_cascade, delivery)?;
+                is_held_back = self.is_held_back(name);
+            }
+            if !is_held_back {
                 self.emitter.batcher.push_change(line)?;
             }
-            *delivery.partial(&mut self.emitter.position.partial).count(&table.name) += 1;
+            *delivery.partial(&mut self.emitter.position.partial).count(name) += 1;
+            if let Some(changes) = self
+                .round_changes
+                .as_mut()
+                .filter(|_| is_in_round)
+                .and_then(|changes| changes.record_change(name))
+            {
+                let images = values.iter().filter(|image| !image.is_empty());
+                changes.add_keys(images.map(|image| table.identity(split_values(image))));
+            }
+            if is_probed {
+                self.note_insert(table, &values[1])?;
+            }
             self.emitter.flush_if_full(false)?;
         }
-        record_bad_dates(&mut self.emitter.tables, table)
+        record_bad_dates(&mut self.emitter.tables, table).map(|()| true)
+    }
+
+    pub(super) fn note_rows_sent(&mut self, name: &TableName) -> Result<()> {
+        if self.emitter.tables.get(name).is_some_and(|state| state.is_unsent) {
+            self.emitter.tables.edit(name)?.is_unsent = false;
+        }
+        Ok(())
     }
 }
 
 impl DeliveryState<'_> {
-    fn partial<'w>(
+    pub fn partial<'w>(
         &self,
         partial: &'w mut Option<PartialTransaction>,
     ) -> &'w mut PartialTransaction {
@@ -172,11 +243,15 @@ impl DeliveryState<'_> {
     }
 }
 
+pub fn is_decoding_error(error: &Error) -> bool {
+    !is_transient(error) && !error.is::<Stopped>()
+}
+
 /// Adds the table, the offset and the remedy to the error of a change that cannot be decoded.
 pub fn with_resync_remedy(error: Error, table: &TableName, at: &FileOffset) -> Error {
-    if is_transient(&error) || error.is::<Stopped>() {
-        error
-    } else {
+    if is_decoding_error(&error) {
         anyhow!("{table}, binlog {at}: {error:#}. {}", resync_table_remedy(table))
+    } else {
+        error
     }
 }

@@ -28,7 +28,8 @@ impl MysqlStream<'_> {
                 continue;
             }
             let end = if end.file == commit.file { commit } else { end };
-            let (mut reader, mut latest) = (self.client.reader(&DumpRequest::At(start))?, None);
+            let (mut reader, mut latest) =
+                (self.client.reader(&DumpRequest::At(start), &self.parents)?, None);
             while !reader.location().has_reached(end) {
                 if let Some(BinlogItem::Transaction(transaction)) = reader.next(true)?
                     && transaction.ending == wanted

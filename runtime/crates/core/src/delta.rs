@@ -1,4 +1,5 @@
-//! Buffers writes to a transform's state in memory, and applies them to its table.
+//! Buffers writes to a transform's state or a source's row cache in memory, and applies them to
+//! its table.
 
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
@@ -16,15 +17,16 @@ const KEYS_PER_WORD: usize = 8;
 /// A key's new value, or its removal.
 pub type Write = (Vec<u8>, Option<Vec<u8>>);
 /// An inclusive start, and an exclusive end if there is one.
-pub(super) type KeyRange = (Vec<u8>, Option<Vec<u8>>);
+pub type KeyRange = (Vec<u8>, Option<Vec<u8>>);
 type Bounds<'k> = (Bound<&'k [u8]>, Bound<&'k [u8]>);
 type StateTableMut<'t> = Table<'t, &'static [u8], &'static [u8]>;
 
 #[derive(Default)]
 pub struct StateDelta {
-    pub(super) transform: String,
+    /// The name of its table.
+    pub owner: String,
     /// The sequence of its last batch.
-    pub(super) sequence: u64,
+    pub sequence: u64,
     /// Ranges that were cleared before any of `writes`.
     cleared: Vec<KeyRange>,
     writes: BTreeMap<SortKey, Option<Box<[u8]>>>,
@@ -35,7 +37,7 @@ pub struct StateDelta {
 
 /// A key that sorts as its bytes do. Its first bytes are inline, so most comparisons follow no pointer.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct SortKey {
+pub struct SortKey {
     /// The first bytes, filled up with zeros, and then how many they are.
     head: [u64; 2],
     tail: Option<Box<[u8]>>,
@@ -75,16 +77,16 @@ fn length(bytes: &Option<Box<[u8]>>) -> usize {
 }
 
 /// An end before the start gives an empty range, where the maps would panic.
-pub(super) fn bounds<'k>(start: &'k [u8], end: Option<&'k [u8]>) -> Bounds<'k> {
+pub fn bounds<'k>(start: &'k [u8], end: Option<&'k [u8]>) -> Bounds<'k> {
     (Bound::Included(start), end.map_or(Bound::Unbounded, |end| Bound::Excluded(end.max(start))))
 }
 
-pub(super) fn is_within(key: &[u8], (start, end): &KeyRange) -> bool {
+pub fn is_within(key: &[u8], (start, end): &KeyRange) -> bool {
     **start <= *key && end.as_deref().is_none_or(|end| key < end)
 }
 
 impl StateDelta {
-    pub(super) fn write(&mut self, (key, value): Write) {
+    pub fn write(&mut self, (key, value): Write) {
         self.put(SortKey::of(&key), value.map(Vec::into_boxed_slice));
     }
 
@@ -103,7 +105,7 @@ impl StateDelta {
         self.bytes -= self.writes.insert(key, value).map_or(0, |old| memory_bytes + length(&old));
     }
 
-    pub(super) fn clear(&mut self, start: Vec<u8>, end: Option<Vec<u8>>) {
+    pub fn clear(&mut self, start: Vec<u8>, end: Option<Vec<u8>>) {
         let (from, to) = bounds(&start, end.as_deref());
         let removed =
             self.writes.extract_if((from.map(SortKey::of), to.map(SortKey::of)), |_, _| true);
@@ -113,35 +115,35 @@ impl StateDelta {
         self.cleared.push((start, end));
     }
 
-    pub(super) fn merge(&mut self, later: Self) {
+    pub fn merge(&mut self, later: Self) {
         later.cleared.into_iter().for_each(|(start, end)| self.clear(start, end));
         later.writes.into_iter().for_each(|(key, value)| self.put(key, value));
     }
 
     /// `None` if the delta does not touch the key, and `Some(None)` if it removes it. `bytes` is
     /// the same key.
-    pub(super) fn get(&self, key: &SortKey, bytes: &[u8]) -> Option<Option<&[u8]>> {
+    pub fn get(&self, key: &SortKey, bytes: &[u8]) -> Option<Option<&[u8]>> {
         let (word, bits) = key.in_filter(self.filter.len());
         let may_have = self.filter.get(word).is_some_and(|word| word & bits == bits);
         let written = may_have.then(|| self.writes.get(key)).flatten();
         written.map(Option::as_deref).or_else(|| self.is_cleared(bytes).then_some(None))
     }
 
-    pub(super) fn range(&self, (from, to): Bounds) -> impl Iterator<Item = Write> + use<'_> {
+    pub fn range(&self, (from, to): Bounds) -> impl Iterator<Item = Write> + use<'_> {
         let writes = self.writes.range((from.map(SortKey::of), to.map(SortKey::of)));
         writes.map(|(key, value)| (key.to_vec(), value.as_deref().map(<[u8]>::to_vec)))
     }
 
     /// How many ranges are cleared. Every read checks each of them.
-    pub(super) fn cleared_ranges(&self) -> usize {
+    pub fn cleared_ranges(&self) -> usize {
         self.cleared.len()
     }
 
-    pub(super) fn is_cleared(&self, key: &[u8]) -> bool {
+    pub fn is_cleared(&self, key: &[u8]) -> bool {
         self.cleared.iter().any(|range| is_within(key, range))
     }
 
-    pub(super) fn apply(&self, table: &mut StateTableMut) -> Result<()> {
+    pub fn apply(&self, table: &mut StateTableMut) -> Result<()> {
         for (start, end) in &self.cleared {
             table.retain_in(bounds(start, end.as_deref()), |_, _| false)?;
         }

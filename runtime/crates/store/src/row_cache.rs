@@ -1,0 +1,103 @@
+//! Holds rows that a source needs to make sense of its log, as of the source's position.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use cdc_core::delta::StateDelta;
+use cdc_core::spill::scratch_folder;
+use redb::WriteTransaction;
+use tempfile::TempDir;
+
+use crate::state::Entry;
+use crate::{PluginState, Store};
+
+const NAME: &str = "row-cache";
+const SEQUENCE_KEY: &str = "row-cache-sequence";
+
+/// A sorted map. The writes of a batch are stored with that batch, in the backlog's transaction, so
+/// a restart finds the map exactly as it was at the position.
+///
+/// The default is for a run with no backlog. It lives in a temporary folder from its first use.
+#[derive(Default)]
+pub struct RowCache(Option<OpenCache>);
+
+struct OpenCache {
+    state: PluginState,
+    store: Store,
+    sequence: u64,
+    /// Whether the present batch has used it. A view that stayed open would make the file grow.
+    has_begun: bool,
+    scratch: Option<TempDir>,
+}
+
+impl RowCache {
+    pub fn open(store: Store) -> Result<Self> {
+        OpenCache::new(store, None).map(Some).map(Self)
+    }
+
+    pub fn get(&mut self, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        self.state()?.get(key)
+    }
+
+    /// With no value, it removes the key.
+    pub fn set(&mut self, key: Vec<u8>, value: Option<Vec<u8>>) -> Result<()> {
+        self.state().map(|state| state.write(vec![(key, value)]))
+    }
+
+    /// Removes the keys from `start` up to `end`, which stays.
+    pub fn clear(&mut self, start: Vec<u8>, end: Vec<u8>) -> Result<()> {
+        self.state().map(|state| state.clear(start, Some(end)))
+    }
+
+    /// The first entries from `start` up to `end`. Only an empty result says that there are no more.
+    pub fn scan(&mut self, start: &[u8], end: &[u8], limit: usize) -> Result<Vec<Entry>> {
+        self.state()?.scan(start, Some(end), limit)
+    }
+
+    /// The memory that the present batch's writes take.
+    pub fn batch_bytes(&self) -> usize {
+        self.0.as_ref().map_or(0, |cache| cache.state.batch_bytes())
+    }
+
+    /// Gives the writes that the backlog must store with the batch.
+    pub fn end_batch(&mut self) -> Result<Option<Arc<StateDelta>>> {
+        let Some(cache) = self.0.as_mut().filter(|cache| cache.has_begun) else { return Ok(None) };
+        (cache.has_begun, cache.sequence) = (false, cache.sequence + 1);
+        cache.state.accept();
+        match cache.state.seal(cache.sequence) {
+            Some(delta) if cache.scratch.is_some() => {
+                cache.store.write(|transaction| store_in(transaction, &delta)).map(|()| None)
+            }
+            delta => Ok(delta),
+        }
+    }
+
+    fn state(&mut self) -> Result<&mut PluginState> {
+        let cache = match &mut self.0 {
+            Some(cache) => cache,
+            none => {
+                let scratch = scratch_folder()?;
+                none.insert(OpenCache::new(Store::open(scratch.path())?, Some(scratch))?)
+            }
+        };
+        if !cache.has_begun {
+            cache.state.begin()?;
+            cache.has_begun = true;
+        }
+        Ok(&mut cache.state)
+    }
+}
+
+impl OpenCache {
+    fn new(store: Store, scratch: Option<TempDir>) -> Result<Self> {
+        let mut state = PluginState::for_host(store.clone(), NAME);
+        state.sequence_key = SEQUENCE_KEY;
+        let sequence = store.get(SEQUENCE_KEY)?.unwrap_or(0);
+        Ok(Self { state, store, sequence, has_begun: false, scratch })
+    }
+}
+
+pub(super) fn store_in(transaction: &WriteTransaction, delta: &StateDelta) -> Result<()> {
+    Store::apply_in(transaction, delta)?;
+    Store::put_in(transaction, SEQUENCE_KEY, &delta.sequence)
+}

@@ -91,7 +91,8 @@ fn a_purged_binlog_stops_the_run(release: Release, options: &[&str]) {
     source.run("DELETE FROM t WHERE id = 1");
     source.purge();
     source.run("INSERT t VALUES (3)");
-    let remedy = ["purged", "binlog_expire_logs_seconds", "cdc-run resync"];
+    let setting = if release.is_57() { "expire_logs_days" } else { "binlog_expire_logs_seconds" };
+    let remedy = ["purged", setting, "cdc-run resync"];
     job.once().stops(&remedy);
     assert!(remedy.iter().all(|words| job.check().stdout.contains(words)));
     assert_eq!(target.rows("SELECT * FROM t"), ["1", "2"]);
@@ -147,7 +148,8 @@ fn a_failover_loses_and_repeats_nothing(release: Release) {
     jobs.iter().for_each(|job| assert_prints_ids(job, &[1]));
     primary.run("INSERT t VALUES (2)");
     catch_up(&replica, &primary);
-    replica.run("STOP REPLICA; INSERT shop.t VALUES (3)");
+    replica.run(if release.is_57() { "STOP SLAVE" } else { "STOP REPLICA" });
+    replica.run("INSERT shop.t VALUES (3)");
     for job in &jobs {
         job.edit(&primary.server.url(USER), &server.url(USER));
         assert_prints_ids(job, &[2, 3]);

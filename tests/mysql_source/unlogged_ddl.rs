@@ -72,7 +72,9 @@ fn a_temporary_table_copies_nothing_and_a_parents_new_key_is_noticed() {
     let job = source.job(&target.sink(""));
     job.edit("shop.*", "shop.c");
     job.once().succeeds();
-    source.run("CREATE TEMPORARY TABLE scratch (n INT); DROP TABLE scratch; DELETE FROM c WHERE id = 1");
+    source.run(
+        "CREATE TEMPORARY TABLE scratch (n INT); DROP TABLE scratch; DELETE FROM c WHERE id = 1",
+    );
     let log = job.once().succeeds().stderr;
     assert!(!log.contains("backfill"), "{log}");
     let mut run = job.spawn(&[]);

@@ -130,8 +130,9 @@ fn ddl_on_a_child_that_keeps_its_values_keeps_its_cached_rows() {
         "ALTER TABLE c DROP text; ALTER TABLE c RENAME COLUMN p TO parent; DELETE FROM p WHERE id = 2",
         &["-D c  n=null  id=2  parent=2", "-D p  id=2"],
     );
+    gives("CREATE TABLE d (c INT, FOREIGN KEY (c) REFERENCES c (id) ON DELETE CASCADE)", &[]);
     gives(
-        "CREATE TABLE d (c INT, FOREIGN KEY (c) REFERENCES c (id) ON DELETE CASCADE); INSERT d VALUES (3); DELETE FROM p",
+        "INSERT d VALUES (3); DELETE FROM p",
         &["+I d  c=3", "-D d  c=3", "-D c  n=null  id=3  parent=3", "-D p  id=3"],
     );
 }
@@ -207,7 +208,8 @@ fn a_row_that_a_cascade_moves_to_where_the_load_has_been_is_cached() {
          FROM n WHERE i < 300) SELECT i FROM n; CREATE TABLE c (p INT, line INT, PRIMARY KEY (p, line), \
          FOREIGN KEY (p) REFERENCES p (id) ON DELETE CASCADE ON UPDATE CASCADE); INSERT c SELECT id, 1 FROM p",
     );
-    let job = source.job(&format!("chunk_rows = 10\ncopy_rows_per_second = 100\n{}", target.sink("")));
+    let job =
+        source.job(&format!("chunk_rows = 10\ncopy_rows_per_second = 100\n{}", target.sink("")));
     job.edit("shop.*", "shop.c");
     let mut run = job.spawn(&[]);
     run.until_logged("starts from");
@@ -230,7 +232,8 @@ fn a_parents_minimal_row_image_does_not_stop_the_run_for_good() {
     let source = MysqlSource::new(Release::Mysql84);
     source.run(&format!("{FAMILY}; {CASCADE}; ALTER TABLE p ADD n INT"));
     let (job, target) = source.mirror("");
-    let minimal = |id| source.run(&format!("SET binlog_row_image = MINIMAL; DELETE FROM p WHERE id = {id}"));
+    let minimal =
+        |id| source.run(&format!("SET binlog_row_image = MINIMAL; DELETE FROM p WHERE id = {id}"));
     minimal(1);
     job.once().stops(&["shop.p", "resync"]);
     job.call("resync", &["shop.p"]).succeeds();
@@ -259,7 +262,9 @@ fn a_delete_is_sent_while_a_table_that_was_never_copied_is_cached_again() {
 #[test]
 fn a_cascade_through_a_table_of_unknown_columns_is_made_up_for() {
     let source = MysqlSource::new(Release::Default84);
-    for ending in ["ALTER TABLE c DROP FOREIGN KEY c_ibfk_1", "SET foreign_key_checks = 0; DROP TABLE p"] {
+    for ending in
+        ["ALTER TABLE c DROP FOREIGN KEY c_ibfk_1", "SET foreign_key_checks = 0; DROP TABLE p"]
+    {
         source.run(&format!(
             "SET foreign_key_checks = 1; DROP TABLE IF EXISTS c, p, g; {FAMILY}; {CASCADE}; CREATE TABLE g LIKE p; \
              INSERT g TABLE p; ALTER TABLE p ADD FOREIGN KEY (id) REFERENCES g (id) ON DELETE CASCADE"
@@ -268,7 +273,8 @@ fn a_cascade_through_a_table_of_unknown_columns_is_made_up_for() {
         let job = source.job(&target.sink(""));
         job.edit("shop.*", "shop.c");
         job.once().succeeds();
-        source.run(&format!("ALTER TABLE p ADD e ENUM(x'41'); DELETE FROM g WHERE id = 1; {ending}"));
+        source
+            .run(&format!("ALTER TABLE p ADD e ENUM(x'41'); DELETE FROM g WHERE id = 1; {ending}"));
         job.once().succeeds();
         source.assert_equals(&target, &["c"]);
     }

@@ -118,7 +118,7 @@ fn a_key_of_any_type_is_copied_once_and_deleted(release: Release) {
         let values = edges.chain((0..8).map(|_| (sample.random)(&mut rng)));
         let rows = values.map(|key| format!("({key}, 1), ({key}, 2), ({key}, 3)"));
         source.run(&format!(
-            "CREATE TABLE t{number} (k {} NOT NULL, n INT, PRIMARY KEY (k, n)); REPLACE t{number} VALUES {}",
+            "CREATE TABLE t{number} (k {} NOT NULL, n INT, PRIMARY KEY (k, n)) CHARSET utf8mb4; REPLACE t{number} VALUES {}",
             sample.declared,
             rows.collect::<Vec<_>>().join(", ")
         ));

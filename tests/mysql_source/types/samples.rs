@@ -256,9 +256,12 @@ fn of_release(release: Release) -> Vec<TypeSample> {
     } else {
         let edges = [
             ("'null'", r#""null""#),
-            (r#"'{"bb":[1,2.0],"c":"é"}'"#, r#""{\"c\": \"é\", \"bb\": [1, 2.0]}""#),
+            (r#"'{"bb":[1,2.5],"c":"é"}'"#, r#""{\"c\": \"é\", \"bb\": [1, 2.5]}""#),
+            ("'2.0'", if release.is_57() { r#""2""# } else { r#""2.0""# }),
         ];
-        all.push(sample(("JSON", TEXT), &edges, |rng| document(rng, 3)));
+        // MySQL 5.7 leaves one control character unescaped.
+        let compared = r"HEX(REPLACE(CONVERT({} USING utf8mb4), x'1F', '\\u001f'))";
+        all.push(sample(("JSON", compared), &edges, |rng| document(rng, 3)));
     }
     all
 }

@@ -25,8 +25,12 @@ fn try_rows(data: &[u8]) -> Result<()> {
     let MappedTable { definition, sizes, is_logged } =
         map.describe(None, charsets)?.context("it has no names")?;
     drop(definition.shape(&map.name));
-    let layout =
-        RowLayout { table: RowEncoder::new(map.name, definition, charsets)?, sizes, is_logged };
+    let layout = RowLayout {
+        table: RowEncoder::new(map.name, definition, charsets)?,
+        sizes,
+        is_logged,
+        json_style: crate::binlog::JsonStyle::Mysql8,
+    };
     let mut rows = RowsEvent::parse(*kind, event, &layout)?;
     while !rows.is_done() {
         let mut json = String::from(r#"{"op":0"#);

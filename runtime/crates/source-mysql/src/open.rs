@@ -42,9 +42,12 @@ impl MysqlSource {
             .map_err(BadInput::wrap)?;
         // Without that there is a fault already, and the tables are only checked.
         let can_read_binlog = client.check(findings).map_err(BadInput::wrap)?;
+        let SourceClient { settings, server, session, .. } = &mut client;
+        checks::warn_of_risks(server, session, &settings.accepted_risks, findings)
+            .map_err(BadInput::wrap)?;
         // This comes before the catalog is read, so that all later DDL is in the stream.
         let (opening_at, position) = match can_read_binlog {
-            true => find_start(&mut client, findings).map_err(BadInput::wrap)?,
+            true => find_start(&mut client).map_err(BadInput::wrap)?,
             false => Default::default(),
         };
         let SourceClient { settings, server, session, .. } = &mut client;
@@ -102,13 +105,9 @@ impl MysqlSource {
     }
 }
 
-fn find_start(
-    client: &mut SourceClient,
-    findings: &mut Findings,
-) -> Result<(FileOffset, BinlogPosition)> {
+fn find_start(client: &mut SourceClient) -> Result<(FileOffset, BinlogPosition)> {
     let end = client.end_of_log()?;
     let SourceClient { settings, server, session, .. } = client;
-    checks::warn_of_risks(server, session, &settings.accepted_risks, findings)?;
     Ok((end, resume::initial_position(&settings.start, server, session)?))
 }
 

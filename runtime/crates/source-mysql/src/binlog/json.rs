@@ -16,6 +16,13 @@ const MAX_DEPTH: usize = 200;
 /// The bytes in a line of the server's base64.
 const BASE64_LINE_BYTES: usize = 57;
 
+/// MySQL 5.7 writes a whole double with no `.0`, and a string of bytes in base64.
+#[derive(Clone, Copy, PartialEq)]
+pub enum JsonStyle {
+    Mysql57,
+    Mysql8,
+}
+
 pub enum JsonNode<'n> {
     /// A type and its bytes, which may run on beyond its end.
     Stored(u8, &'n [u8]),
@@ -58,27 +65,27 @@ impl<'n> JsonNode<'n> {
         Ok(())
     }
 
-    pub fn write_as_string(self, out: &mut String) -> Result<()> {
+    pub fn write_as_string(self, style: JsonStyle, out: &mut String) -> Result<()> {
         let mut text = String::new();
-        self.write(0, &mut text)?;
+        self.write(0, style, &mut text)?;
         Value::write_text(&text, out);
         Ok(())
     }
 
-    fn write(mut self, depth: usize, out: &mut String) -> Result<()> {
+    fn write(mut self, depth: usize, style: JsonStyle, out: &mut String) -> Result<()> {
         ensure!(depth < MAX_DEPTH, "its JSON is nested too deep");
         ensure!(out.len() <= MAX_ROW_BYTES, "its JSON is larger than 32 MiB");
         self.expand()?;
         let separator = |index| if index == 0 { "" } else { ", " };
         match self {
-            Self::Stored(kind, data) => write_scalar(kind, ByteReader(data), out)?,
+            Self::Stored(kind, data) => write_scalar(kind, ByteReader(data), style, out)?,
             Self::Object(members) => {
                 out.push('{');
                 for (index, (key, value)) in members.into_iter().enumerate() {
                     out.push_str(separator(index));
                     Value::write_text(&key, out);
                     out.push_str(": ");
-                    value.write(depth + 1, out)?;
+                    value.write(depth + 1, style, out)?;
                 }
                 out.push('}');
             }
@@ -86,7 +93,7 @@ impl<'n> JsonNode<'n> {
                 out.push('[');
                 for (index, item) in items.into_iter().enumerate() {
                     out.push_str(separator(index));
-                    item.write(depth + 1, out)?;
+                    item.write(depth + 1, style, out)?;
                 }
                 out.push(']');
             }
@@ -95,15 +102,15 @@ impl<'n> JsonNode<'n> {
     }
 }
 
-fn write_scalar(kind: u8, mut data: ByteReader, out: &mut String) -> Result<()> {
+fn write_scalar(kind: u8, mut data: ByteReader, style: JsonStyle, out: &mut String) -> Result<()> {
     match kind {
         4 => out
             .push_str(["null", "true", "false"].get(usize::from(data.byte()?)).context(TRUNCATED)?),
         5 | 7 | 9 => write_integer(data.signed(2 << ((kind - 5) / 2))?, out),
         6 | 8 | 10 => write_integer(data.little_endian(2 << ((kind - 6) / 2))?, out),
-        11 => write_double(f64::from_bits(data.little_endian(8)?), out)?,
+        11 => write_double(f64::from_bits(data.little_endian(8)?), style, out)?,
         12 => Value::write_text(str::from_utf8(varint_prefixed(data)?)?, out),
-        15 => write_opaque(data.byte()?, ByteReader(varint_prefixed(data)?), out)?,
+        15 => write_opaque(data.byte()?, ByteReader(varint_prefixed(data)?), style, out)?,
         _ => bail!("its JSON has a value of type {kind}, which is not known"),
     }
     Ok(())
@@ -123,7 +130,7 @@ fn varint_prefixed<'b>(mut data: ByteReader<'b>) -> Result<&'b [u8]> {
 }
 
 /// Writes an opaque value, which has an SQL type.
-fn write_opaque(code: u8, mut data: ByteReader, out: &mut String) -> Result<()> {
+fn write_opaque(code: u8, mut data: ByteReader, style: JsonStyle, out: &mut String) -> Result<()> {
     const DATE: u8 = 10;
     const TIME: u8 = 11;
     match code {
@@ -142,7 +149,7 @@ fn write_opaque(code: u8, mut data: ByteReader, out: &mut String) -> Result<()> 
             }
             out.push('"');
         }
-        253 => Value::write_text(str::from_utf8(data.0)?, out),
+        253 if style == JsonStyle::Mysql8 => Value::write_text(str::from_utf8(data.0)?, out),
         _ => {
             let lines = data.0.chunks(BASE64_LINE_BYTES).map(|line| BASE64_STANDARD.encode(line));
             let text = format!("base64:type{code}:{}", lines.collect::<Vec<_>>().join("\n"));
@@ -153,14 +160,15 @@ fn write_opaque(code: u8, mut data: ByteReader, out: &mut String) -> Result<()> 
 }
 
 /// The shortest digits, with an exponent only where 15 zeros or more would be needed.
-fn write_double(number: f64, out: &mut String) -> Result<()> {
+fn write_double(number: f64, style: JsonStyle, out: &mut String) -> Result<()> {
     let scientific = format!("{number:e}");
     let (digits, exponent) = scientific.split_once('e').context("its JSON has no finite number")?;
     let exponent: i32 = exponent.parse()?;
     let decimals = digits.split_once('.').map_or(0, |(_, decimals)| decimals.len());
     if (-15..15).contains(&exponent) || (0..decimals as i32).contains(&exponent) {
         let plain = number.to_string();
-        out.extend([&*plain, if plain.contains('.') { "" } else { ".0" }]);
+        let needs_fraction = style == JsonStyle::Mysql8 && !plain.contains('.');
+        out.extend([&*plain, if needs_fraction { ".0" } else { "" }]);
     } else {
         out.push_str(&scientific);
     }

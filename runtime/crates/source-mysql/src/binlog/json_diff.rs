@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 
 use super::bytes::ByteReader;
-use super::json::JsonNode;
+use super::json::{JsonNode, JsonStyle};
 
 const REPLACE: u8 = 0;
 const INSERT: u8 = 1;
@@ -26,7 +26,7 @@ pub fn write(before: &[u8], diffs: &[u8], out: &mut String) -> Result<()> {
             parse_path(path).and_then(|steps| apply(&mut document, operation, &steps, value));
         applied.with_context(|| format!("a partial update of its JSON at {path} does not fit"))?;
     }
-    document.write_as_string(out)
+    document.write_as_string(JsonStyle::Mysql8, out)
 }
 
 fn apply<'n>(

@@ -17,6 +17,7 @@ mod value;
 
 pub use self::assembler::{BinlogItem, BinlogReader, TableFilter};
 pub use self::dump::DumpRequest;
+pub use self::json::JsonStyle;
 pub use self::query::QueryEvent;
 pub use self::rows::{RowLayout, RowsEvent};
 pub use self::table_map::{MappedTable, TableMap};

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use anyhow::{Result, ensure};
 
 use super::bytes::{ByteReader, has_bit};
+use super::json::JsonStyle;
 use super::{json_diff, value};
 use crate::schema::{ColumnType, RowEncoder};
 
@@ -17,6 +18,7 @@ pub struct RowLayout {
     pub sizes: Vec<usize>,
     /// If not, the table map has no names, and the columns are those of the schema history.
     pub is_logged: bool,
+    pub json_style: JsonStyle,
 }
 
 pub struct RowsEvent<'r> {
@@ -133,7 +135,8 @@ impl RowImages<'_> {
         out: &mut String,
         values: Option<&mut String>,
     ) -> Result<()> {
-        let Self { layout: RowLayout { table, sizes, .. }, data, documents, diffs } = self;
+        let Self { layout: RowLayout { table, sizes, json_style, .. }, data, documents, diffs } =
+            self;
         let (visible, mut json_columns) = (table.fields.len(), 0..);
         let nulls = data.take((visible + hidden).div_ceil(8))?;
         table.write_row(out, values, |index, field, out| {
@@ -151,7 +154,7 @@ impl RowImages<'_> {
                 out.push_str("null");
                 return Ok(());
             }
-            value::write(field, sizes[index], data, out)
+            value::write(field, sizes[index], *json_style, data, out)
         })?;
         let hashes = (visible..visible + hidden).filter(|index| !has_bit(nulls, *index)).count();
         data.take(hashes * 8).map(drop)

@@ -7,7 +7,7 @@ use plugin_sdk::Value;
 
 use super::bytes::ByteReader;
 use super::decimal;
-use super::json::JsonNode;
+use super::json::{JsonNode, JsonStyle};
 use crate::schema::value::{
     DateParts, TimeParts, write_bytes, write_float, write_integer, write_temporal,
     write_uuid_or_address,
@@ -18,6 +18,7 @@ use crate::schema::{ColumnEncoder, ColumnType, StringStorage};
 pub fn write(
     field: &ColumnEncoder,
     size: usize,
+    json_style: JsonStyle,
     data: &mut ByteReader,
     out: &mut String,
 ) -> Result<()> {
@@ -81,7 +82,9 @@ pub fn write(
             }
             Value::write_text(&text, out);
         }
-        ColumnType::Json => JsonNode::parse(data.prefixed_bytes(size)?).write_as_string(out)?,
+        ColumnType::Json => {
+            JsonNode::parse(data.prefixed_bytes(size)?).write_as_string(json_style, out)?
+        }
     }
     Ok(())
 }

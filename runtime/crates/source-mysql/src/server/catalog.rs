@@ -89,11 +89,20 @@ pub fn describe(
 }
 
 /// As [`describe`], but it does not wait for LOCK TABLES, and DDL may come between its queries.
-pub fn describe_unlocked(server: &Server, session: &mut Session, name: &TableName) -> Result<Option<CatalogTable>> {
+pub fn describe_unlocked(
+    server: &Server,
+    session: &mut Session,
+    name: &TableName,
+) -> Result<Option<CatalogTable>> {
     describe_after("SELECT 1", server, session, name)
 }
 
-fn describe_after(query: &str, server: &Server, session: &mut Session, name: &TableName) -> Result<Option<CatalogTable>> {
+fn describe_after(
+    query: &str,
+    server: &Server,
+    session: &mut Session,
+    name: &TableName,
+) -> Result<Option<CatalogTable>> {
     let table = quote_table(name);
     let results = match session.results(&format!(
         "{query}; SHOW CREATE TABLE {table}; SHOW FULL COLUMNS FROM {table}; SHOW INDEX FROM {table}"

@@ -92,6 +92,10 @@ impl Server {
         if self.is_mariadb { self.variable("server_id").into() } else { self.identity.clone() }
     }
 
+    pub fn is_57(&self) -> bool {
+        self.release == (5, 7)
+    }
+
     pub fn has_gtids(&self) -> bool {
         self.is_mariadb || self.variable("gtid_mode") == "ON"
     }

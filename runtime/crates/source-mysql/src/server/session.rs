@@ -95,7 +95,8 @@ impl Session {
             while !answer.is_empty() {
                 results.push(answer.collect().await?);
             }
-            Ok(results)
+            // A later statement's error would be left for the next query.
+            answer.drop_result().await.map(|()| results)
         };
         self.runtime.block_on(with_timeout(self.timeout, read))
     }

@@ -118,8 +118,15 @@ impl TableFaults {
                     String::new(),
                 ),
                 TableFault::ParentVersioned => (
-                    format!("changes to {list} cascade to captured tables, and a system-versioned table logs a delete as an update. Leave out its children, or run:"),
-                    each(&|table| format!("ALTER TABLE {} DROP SYSTEM VERSIONING;", quote_table(table)), "\n"),
+                    format!(
+                        "changes to {list} cascade to captured tables, and a system-versioned table logs a delete as an update. Leave out its children, or run:"
+                    ),
+                    each(
+                        &|table| {
+                            format!("ALTER TABLE {} DROP SYSTEM VERSIONING;", quote_table(table))
+                        },
+                        "\n",
+                    ),
                 ),
                 TableFault::TimeZone => (
                     format!(

@@ -179,6 +179,13 @@ fn write_value(field: &ColumnEncoder, value: &Sql, out: &mut String) -> Result<(
         (ColumnType::Uuid | ColumnType::Inet4 | ColumnType::Inet6, Sql::Bytes(bytes)) => {
             write_uuid_or_address(kind, bytes, out)?
         }
+        // MySQL 5.7 leaves these two unescaped, which is not JSON.
+        (ColumnType::Json, Sql::Bytes(bytes))
+            if bytes.contains(&b'\n') || bytes.contains(&0x1f) =>
+        {
+            let text = field.charset.decode(bytes)?;
+            Value::write_text(&text.replace('\n', r"\n").replace('\x1f', r"\u001f"), out);
+        }
         (
             ColumnType::Text { .. }
             | ColumnType::Enum { .. }

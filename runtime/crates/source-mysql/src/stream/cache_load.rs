@@ -48,8 +48,13 @@ impl MysqlStream<'_> {
         if tables.iter().copied().any(is_unconfirmed) || plan.parents().any(is_unknown) {
             return None;
         }
-        let never_ends = |name: &TableName| self.cascades.table(name).is_some_and(|table| table.abandoned_loads >= MAX_ABANDONED_LOADS);
-        let is_whole = is_cycle || tables.iter().any(|name| is_keyless(plan.table(name)) || never_ends(name));
+        let never_ends = |name: &TableName| {
+            self.cascades
+                .table(name)
+                .is_some_and(|table| table.abandoned_loads >= MAX_ABANDONED_LOADS)
+        };
+        let is_whole =
+            is_cycle || tables.iter().any(|name| is_keyless(plan.table(name)) || never_ends(name));
         Some((tables.into_iter().cloned().collect(), is_whole))
     }
 

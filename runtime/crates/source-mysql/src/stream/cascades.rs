@@ -12,7 +12,8 @@ use plugin_sdk::TableName;
 use super::MysqlStream;
 use super::transactions::DeliveryState;
 use crate::cascade::{
-    CachedRows, Effect, KnownUpdates, overlap, LoadStage, Matcher, Reference, TablePlan, can_match, cascaded_value,
+    CachedRows, Effect, KnownUpdates, LoadStage, Matcher, Reference, TablePlan, can_match,
+    cascaded_value, overlap,
 };
 use crate::schema::{
     ColumnDefinition, ReferentialAction, RowEncoder, TableDefinition, split_values,
@@ -137,7 +138,8 @@ impl MysqlStream<'_> {
                 };
                 self.miss_cascades_from(child, effect)?;
                 // Rows that are yet to be read may move to where the load has been.
-                if matches!(effect, Effect::Update(columns) if overlap(columns, &table.definition.key)) {
+                if matches!(effect, Effect::Update(columns) if overlap(columns, &table.definition.key))
+                {
                     self.drop_cached_rows(child)?;
                 }
             }
@@ -214,7 +216,8 @@ impl MysqlStream<'_> {
             self.miss_changes(name)?;
             self.cascades.edit(name, self.emitter.batcher, |table| table.is_fresh = false)?;
         }
-        let may_send = is_whole && self.cascades.is_complete(name)
+        let may_send = is_whole
+            && self.cascades.is_complete(name)
             && self.emitter.tables.contains(name)
             && !self.emitter.tables.awaits_truncate(name);
         let encoder = may_send.then(|| self.encoder(name, &table.definition)).transpose()?;

@@ -114,7 +114,9 @@ impl MysqlStream<'_> {
         }
         let mut faults = TableFaults::default();
         for (name, description) in &self.catalog_reads.results {
-            let Some(description) = description.as_ref().filter(|_| self.is_followed(name)) else { continue };
+            let Some(description) = description.as_ref().filter(|_| self.is_followed(name)) else {
+                continue;
+            };
             match self.emitter.tables.contains(name) {
                 true => faults.check_captured(name, description, &self.client.settings),
                 false => faults.check_parent(name, description),

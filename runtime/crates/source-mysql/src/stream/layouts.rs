@@ -9,7 +9,7 @@ use plugin_sdk::TableName;
 
 use super::MysqlStream;
 use super::transactions::{is_decoding_error, with_resync_remedy};
-use crate::binlog::{DumpRequest, MappedTable, RowLayout, TableMap};
+use crate::binlog::{DumpRequest, JsonStyle, MappedTable, RowLayout, TableMap};
 use crate::history::LoggedStatement;
 use crate::position::FileOffset;
 use crate::schema::{ColumnDefinition, ColumnType, RowEncoder, TableDefinition, TableSchema};
@@ -107,7 +107,9 @@ impl MysqlStream<'_> {
         if is_sent {
             self.apply_definition(&name, definition)?;
         }
-        Ok(TableRows::Known(Rc::new(RowLayout { table, sizes, is_logged })))
+        let json_style =
+            if self.client.server.is_57() { JsonStyle::Mysql57 } else { JsonStyle::Mysql8 };
+        Ok(TableRows::Known(Rc::new(RowLayout { table, sizes, is_logged, json_style })))
     }
 
     /// DDL that is not logged can rename or reorder columns and leave the table map as it was. So
@@ -118,7 +120,8 @@ impl MysqlStream<'_> {
         }
         let server = &self.client.server;
         let session = &mut self.client.session;
-        let read = catalog::describe_unlocked(server, session, name).or_else(|_| catalog::look_up(server, session, name));
+        let read = catalog::describe_unlocked(server, session, name)
+            .or_else(|_| catalog::look_up(server, session, name));
         let (description, end) = (self.explain_denial(name, read)?, self.client.end_of_log()?);
         let agrees = |own: Option<&TableSchema>| {
             own.zip(description.as_ref())

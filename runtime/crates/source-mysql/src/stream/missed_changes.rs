@@ -31,7 +31,8 @@ impl MysqlStream<'_> {
         let Some(state) = self.emitter.tables.get(name) else { return true };
         let is_keyless = state.definition.as_ref().is_some_and(|table| table.key.is_empty());
         // A row that was missed may hold a unique value in a target, until the backfill is asked for.
-        let may_clash = state.has_missed_changes && self.history.get(name).is_some_and(|table| table.may_have_unique_index);
+        let may_clash = state.has_missed_changes
+            && self.history.get(name).is_some_and(|table| table.may_have_unique_index);
         // Until a keyless table is copied, its changes have no rows to apply to.
         self.is_before_start
             || (may_clash && state.snapshot.is_none())
@@ -95,8 +96,11 @@ impl MysqlStream<'_> {
         let children = wanted.iter().flat_map(|name| self.cascades.plan.references_to(name));
         let children: Vec<_> = children.map(|reference| reference.child.clone()).collect();
         let old = names.first().and_then(|name| self.history.get(name)).cloned();
-        let is_unread = |name: &&TableName| self.history.get(name).is_none() && self.catalog_reads.contains(name);
-        let unread_parents: Vec<_> = self.cascades.plan.parents().filter(is_unread).cloned().collect();
+        let is_unread = |name: &&TableName| {
+            self.history.get(name).is_none() && self.catalog_reads.contains(name)
+        };
+        let unread_parents: Vec<_> =
+            self.cascades.plan.parents().filter(is_unread).cloned().collect();
         self.history.apply(logged, &self.client.server, |name| wanted.contains(name));
         wanted.iter().chain(&children).for_each(|name| self.catalog_reads.request(name));
 

@@ -161,7 +161,8 @@ impl MysqlStream<'_> {
         let (name, locate) = (&table.name, |error| with_resync_remedy(error, &table.name, start));
         let is_in_round =
             self.round_changes.as_mut().and_then(|changes| changes.record_change(name)).is_some();
-        let is_sent = self.emitter.tables.contains(name) && !self.emitter.tables.awaits_truncate(name);
+        let is_sent =
+            self.emitter.tables.contains(name) && !self.emitter.tables.awaits_truncate(name);
         let mut rows = match RowsEvent::parse(kind, data, layout) {
             Err(_) if !is_sent => return Ok(false),
             rows => rows.map_err(locate)?,

@@ -49,6 +49,7 @@ impl MysqlStream<'_> {
         }
         // Logged DDL must not be taken for other.
         self.catch_up()?;
+        self.read_catalog()?;
         let (began, mut probes) = (Instant::now(), Vec::new());
         for name in self.emitter.tables.captured().keys().cloned().collect::<Vec<_>>() {
             let probe = self.probe(&name, ddl_count);
@@ -73,9 +74,7 @@ impl MysqlStream<'_> {
             }
         }
         for name in self.emitter.tables.captured().keys().chain(self.cascades.plan.parents()) {
-            if !self.catalog_reads.contains(name) {
-                self.catalog_reads.request(name);
-            }
+            self.catalog_reads.request(name);
         }
         let pause = began.elapsed() * IDLE_FACTOR;
         self.probes.next_count = Some(Instant::now() + pause.max(COUNT_INTERVAL));
@@ -102,7 +101,8 @@ impl MysqlStream<'_> {
     fn ddl_count(&mut self) -> Result<DdlCount> {
         let session = &mut self.client.session;
         let mut sum = |names: &str| -> Result<u64> {
-            let counters: Vec<(String, u64)> = session.rows(&format!("SHOW GLOBAL STATUS WHERE Variable_name IN ({names})"))?;
+            let counters: Vec<(String, u64)> =
+                session.rows(&format!("SHOW GLOBAL STATUS WHERE Variable_name IN ({names})"))?;
             Ok(counters.into_iter().map(|(_, count)| count).sum())
         };
         Ok(DdlCount {
@@ -122,7 +122,11 @@ impl MysqlStream<'_> {
         )?;
         let (query, mut first_row) = (TableQuery::new(table, description.key_order, None), None);
         let created_at = catalog::table_statistic(&mut self.client.session, name, "CREATE_TIME")?;
-        let is_young = catalog::table_statistic(&mut self.client.session, name, "TIMESTAMPDIFF(SECOND, CREATE_TIME, NOW()) BETWEEN -1 AND 1")?;
+        let is_young = catalog::table_statistic(
+            &mut self.client.session,
+            name,
+            "TIMESTAMPDIFF(SECOND, CREATE_TIME, NOW()) BETWEEN -1 AND 1",
+        )?;
         let is_young = is_young.as_deref() == Some("1");
         self.client.session.in_transaction(|session| {
             query.run(session, (Some(1), true), |row| {

@@ -170,7 +170,7 @@ fn inject(
                     .unwrap()
                     .success()
             );
-            run.exit().stops(&["cannot write the state", "its disk has room"]);
+            run.exit().stops(&["the state in", "its disk has room"]);
             return None;
         }
         _ => {

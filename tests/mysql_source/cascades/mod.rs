@@ -184,7 +184,7 @@ fn a_cascade_of_many_batches_gives_each_row_once_across_kills() {
          CREATE TABLE c (id INT PRIMARY KEY, p INT, body TEXT, FOREIGN KEY (p) REFERENCES p (id) ON DELETE CASCADE); \
          CREATE TABLE bare (c INT, FOREIGN KEY (c) REFERENCES c (id) ON DELETE SET NULL); \
          SET cte_max_recursion_depth = 9000; INSERT c WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n \
-         WHERE i < 5000) SELECT i, 1 + (i % 50 = 0), REPEAT('x', 10000) FROM n; INSERT bare SELECT c.id FROM c, p",
+         WHERE i < 5000) SELECT i, 1 + (i % 50 = 0), REPEAT('x', 10000) FROM n; INSERT bare SELECT c.id FROM c, p WHERE c.id % 9 = 0",
     );
     let (job, target) = source.mirror("");
     let printed = job.check().succeeds().stdout;

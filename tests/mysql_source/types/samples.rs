@@ -97,7 +97,7 @@ fn numbers() -> Vec<TypeSample> {
             format!("{:e}", f64::from(f32::from_bits(rng.u32(..0x7f80_0000))))
         }),
         sample(("DOUBLE", "{} + 0e0"), &doubles, double),
-        sample(("FLOAT(7,2)", "CAST({} AS DOUBLE)"), &[("1.005e2", "100.5")], |rng| {
+        sample(("FLOAT(7,2)", "FLOOR({} * 1e9)"), &[("1.005e2", "100.5")], |rng| {
             format!("{:.2}", rng.f32() * 999.0)
         }),
     ]);

@@ -25,6 +25,7 @@ const SETUP: [&str; 3] = [
      sql_quote_show_create = 1, max_sort_length = 16384, lock_wait_timeout = 2, \
      net_write_timeout = 86400, wait_timeout = 86400 \
      /*!50708 , max_execution_time = 0 */ \
+     /*!80003 , information_schema_stats_expiry = 0 */ \
      /*!80030 , show_gipk_in_create_table_and_information_schema = 1 */ \
      /*M!100500 , max_statement_time = 0 */",
 ];

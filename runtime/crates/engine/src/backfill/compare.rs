@@ -1,11 +1,13 @@
 //! Finds where a target differs from the expected rows. All that grows with the table is on disk.
 
-use anyhow::Result;
+use std::collections::VecDeque;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use cdc_core::spill::{SpillLog, SpillMap, SpillSorter};
 use cdc_sink_kit::reader::key_text;
 use cdc_sink_kit::{ComparableRow, Policy, TargetReader};
-use cdc_store::Store;
 use plugin_sdk::{Event, Row};
-use redb::{ReadableTable, ReadableTableMetadata, TableDefinition};
 use tempfile::TempDir;
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -13,12 +15,16 @@ use super::expected::TableSnapshot;
 use super::owned::Owned;
 use crate::executor::Executor;
 
-/// By its sort key and its name in the expected rows, the digest of each row that is yet to be found in the target.
-const EXPECTED: TableDefinition<(&[u8], &str), u128> = TableDefinition::new("awaited");
-/// The sort keys of the keys that the pipeline has written, and no longer gives.
-const WRITTEN: TableDefinition<&[u8], ()> = TableDefinition::new("written");
-/// By its sort key and a number, each `Difference` as JSON.
-const FOUND: TableDefinition<(&[u8], u64), &str> = TableDefinition::new("found");
+// The three kinds of records are sorted together, and under one sort key they come in this order.
+/// The digest of an expected row, and its name in the expected rows.
+const EXPECTED: u8 = 0;
+/// A key that the pipeline has written.
+const WRITTEN: u8 = 1;
+/// The length of a target row's key in eight bytes, that key, and the row.
+const ACTUAL: u8 = 2;
+const SORT_BYTES: usize = 16 << 20;
+const FOUND_BYTES: usize = 1 << 20;
+const DAMAGED: &str = "a temporary file is damaged";
 /// How much of a key orders it. That of a keyless table is its whole row.
 const ORDERED_BYTES: usize = 64;
 
@@ -33,15 +39,29 @@ pub enum Difference {
 }
 
 pub struct Differences {
-    store: Store,
+    /// The digest of each one's key, and the `Difference` as JSON.
+    found: SpillLog,
+    /// Digests.
+    excluded: Option<SpillMap>,
     pub count: u64,
-    /// How many of them are [`Difference::Extra`].
+    /// How many of them are [`Difference::Missing`], and how many [`Difference::Extra`].
+    pub missing: u64,
     pub extra: u64,
     /// How many rows the target should have.
     pub rows: u64,
     /// How many it has beside them that are taken for other pipelines', and so are no difference.
     pub others: u64,
-    _folder: TempDir,
+    folder: TempDir,
+}
+
+/// What has come so far under one sort key.
+#[derive(Default)]
+struct KeyGroup {
+    key: Vec<u8>,
+    /// The names and digests of the expected rows that are yet to be found in the target.
+    unmatched: VecDeque<(String, u128)>,
+    /// The pipeline has written the key, and no longer gives it.
+    is_given_up: bool,
 }
 
 /// One table of one sink.
@@ -78,72 +98,95 @@ impl Comparison<'_> {
     /// `on_row` is called for each expected row, and then for each of the target's.
     pub fn compare(&mut self, executor: &Executor, on_row: &dyn Fn()) -> Result<Differences> {
         let folder = tempfile::tempdir_in(&self.table.folder)?;
-        let next_row = || executor.run.shutdown.check().map(|()| on_row());
-        let (store, (mut count, mut extra, mut rows, mut others)) =
-            (Store::open(folder.path())?, (0, 0, 0, 0));
+        let found = SpillLog::new(folder.path(), FOUND_BYTES);
+        let (excluded, count, missing, extra, others) = Default::default();
+        let rows = self.table.count()?;
+        let mut differences =
+            Differences { found, excluded, count, missing, extra, rows, others, folder };
+        let sorter = self.sort_rows(differences.folder.path(), executor, on_row)?;
+
         let marks = self.as_stored(&self.policy.soft_delete_values)?;
         let scope =
             self.policy.owned_scope.as_ref().map(|scope| self.as_stored(scope)).transpose()?;
-        store.write_unsynced(|transaction| {
-            let (mut unmatched, mut found) =
-                (transaction.open_table(EXPECTED)?, transaction.open_table(FOUND)?);
-            self.table.each(|name, json| {
-                next_row()?;
-                let ComparableRow { key, row } = self.comparable_row(json)?;
-                rows += 1;
-                Ok(unmatched.insert((&*sort_key(&key), name), digest(&row)).map(drop)?)
-            })?;
-            let mut written = transaction.open_table(WRITTEN)?;
-            self.owned.each_key(|key| {
-                executor.run.shutdown.check()?;
-                let key = &*sort_key(key);
-                if first_unmatched(&unmatched, key)?.is_none() {
-                    written.insert(key, ())?;
-                }
-                Ok(())
-            })?;
-            let mut record = |key: &[u8], difference: Difference| {
-                count += 1;
-                extra += u64::from(matches!(difference, Difference::Extra(_)));
-                anyhow::Ok(
-                    found.insert((key, count), &*serde_json::to_string(&difference)?).map(drop)?,
-                )
-            };
-            let keeps_deleted_rows = self.policy.keeps_unflagged_rows();
-            let mut match_row = |actual: ComparableRow| {
-                next_row()?;
-                let key = &*sort_key(&actual.key);
-                let Some((name, row)) = first_unmatched(&unmatched, key)? else {
-                    let is_in_scope = scope.as_ref().is_none_or(|scope| has_values(&actual, scope));
-                    let is_own = matches!(self.owned, Owned::All) || written.get(key)?.is_some();
-                    if !is_in_scope || (!is_own && !self.others.is_empty()) {
-                        others += 1;
-                        return Ok(());
-                    }
-                    return match keeps_deleted_rows
-                        || (!marks.is_empty() && has_values(&actual, &marks))
-                    {
-                        true => Ok(()),
-                        false if is_own => record(key, Difference::Extra(actual)),
-                        false => record(key, Difference::Foreign(actual)),
-                    };
-                };
-                unmatched.remove((key, &*name))?;
-                if row == digest(&actual.row) {
-                    Ok(())
-                } else {
-                    record(key, Difference::Different(name, actual))
-                }
-            };
-            if let Some(reader) = &mut self.reader {
-                executor.block_on(reader.scan(folder.path(), &mut match_row))?;
+        let (keeps_deleted_rows, mut group) =
+            (self.policy.keeps_unflagged_rows(), KeyGroup::default());
+        sorter.for_each(|key, record| {
+            executor.run.shutdown.check()?;
+            if key != group.key {
+                differences.record_missing(&mut group)?;
+                key.clone_into(&mut group.key);
+                group.is_given_up = false;
             }
-            unmatched.iter()?.try_for_each(|entry| {
-                let (stored, _) = entry?;
-                record(stored.value().0, Difference::Missing(stored.value().1.into()))
-            })
+            let (actual_key, row) = match record.split_first() {
+                Some((&EXPECTED, rest)) => {
+                    let (row, name) = rest.split_first_chunk().context(DAMAGED)?;
+                    group
+                        .unmatched
+                        .push_back((str::from_utf8(name)?.into(), u128::from_be_bytes(*row)));
+                    return Ok(());
+                }
+                Some((&WRITTEN, _)) => {
+                    group.is_given_up = group.unmatched.is_empty();
+                    return Ok(());
+                }
+                _ => {
+                    let (length, rest) =
+                        record.get(1..).and_then(<[u8]>::split_first_chunk).context(DAMAGED)?;
+                    let length = usize::try_from(u64::from_be_bytes(*length))?;
+                    str::from_utf8(rest)?.split_at_checked(length).context(DAMAGED)?
+                }
+            };
+            let actual = || ComparableRow { key: actual_key.into(), row: row.into() };
+            match group.unmatched.pop_front() {
+                Some((_, expected)) if expected == digest(row) => return Ok(()),
+                Some((name, _)) => {
+                    return differences.record(key, &Difference::Different(name, actual()));
+                }
+                None => {}
+            }
+            let actual = actual();
+            let is_in_scope = scope.as_ref().is_none_or(|scope| has_values(&actual, scope));
+            let is_own = matches!(self.owned, Owned::All) || group.is_given_up;
+            if !is_in_scope || (!is_own && !self.others.is_empty()) {
+                differences.others += 1;
+                return Ok(());
+            }
+            match keeps_deleted_rows || (!marks.is_empty() && has_values(&actual, &marks)) {
+                true => Ok(()),
+                false if is_own => differences.record(key, &Difference::Extra(actual)),
+                false => differences.record(key, &Difference::Foreign(actual)),
+            }
         })?;
-        Ok(Differences { store, count, extra, rows, others, _folder: folder })
+        differences.record_missing(&mut group).map(|()| differences)
+    }
+
+    fn sort_rows(
+        &mut self,
+        folder: &Path,
+        executor: &Executor,
+        on_row: &dyn Fn(),
+    ) -> Result<SpillSorter> {
+        let next_row = || executor.run.shutdown.check().map(|()| on_row());
+        let mut sorter = SpillSorter::new(folder, SORT_BYTES);
+        self.table.each(|name, json| {
+            next_row()?;
+            let ComparableRow { key, row } = self.comparable_row(json)?;
+            sorter
+                .push(&sort_key(&key), &[&[EXPECTED], &digest(&row).to_be_bytes(), name.as_bytes()])
+        })?;
+        self.owned.each_key(|key| {
+            executor.run.shutdown.check()?;
+            sorter.push(&sort_key(key), &[&[WRITTEN]])
+        })?;
+        let mut add_row = |ComparableRow { key, row }| {
+            next_row()?;
+            let length = (key.len() as u64).to_be_bytes();
+            sorter.push(&sort_key(&key), &[&[ACTUAL], &length, key.as_bytes(), row.as_bytes()])
+        };
+        if let Some(reader) = &mut self.reader {
+            executor.block_on(reader.scan(folder, &mut add_row))?;
+        }
+        Ok(sorter)
     }
 
     /// Some columns' values as the target holds them.
@@ -162,12 +205,7 @@ impl Comparison<'_> {
 impl Differences {
     /// Gives each with the [`digest`] of its key, in about the order of the keys.
     pub fn each(&self, mut visit: impl FnMut(u128, Difference) -> Result<()>) -> Result<()> {
-        let Some(found) = self.store.table(FOUND)? else { return Ok(()) };
-        found.iter()?.try_for_each(|entry| {
-            let (key, difference) = entry?;
-            let digest = key.value().0.last_chunk().map_or(0, |bytes| u128::from_be_bytes(*bytes));
-            visit(digest, serde_json::from_str(difference.value())?)
-        })
+        self.each_json(|digest, json| visit(digest, serde_json::from_slice(json)?))
     }
 
     /// Takes out those under the keys that `list` gives.
@@ -175,26 +213,37 @@ impl Differences {
         &mut self,
         list: impl FnOnce(&mut dyn FnMut(&str) -> Result<()>) -> Result<()>,
     ) -> Result<()> {
-        self.store.write_unsynced(|transaction| {
-            let mut found = transaction.open_table(FOUND)?;
-            list(&mut |key| {
-                let key = &*sort_key(key);
-                Ok(found.retain_in((key, 0)..=(key, u64::MAX), |_, _| false)?)
-            })?;
-            self.count = found.len()?;
+        let excluded = self.excluded.get_or_insert_with(|| SpillMap::new(self.folder.path()));
+        list(&mut |key| excluded.put(format!("{:x}", digest(key)), []))?;
+        let mut count = 0;
+        self.each_json(|_, _| {
+            count += 1;
             Ok(())
+        })?;
+        self.count = count;
+        Ok(())
+    }
+
+    fn each_json(&self, mut visit: impl FnMut(u128, &[u8]) -> Result<()>) -> Result<()> {
+        self.found.for_each(|record| {
+            let (digest, json) = record.split_first_chunk().context(DAMAGED)?;
+            let digest = u128::from_be_bytes(*digest);
+            let exclusion = self.excluded.as_ref().map(|all| all.get(&format!("{digest:x}")));
+            if exclusion.transpose()?.flatten().is_none() { visit(digest, json) } else { Ok(()) }
         })
     }
-}
 
-/// The name in the expected rows, and the digest, of a row that is yet to be found in the target under this key.
-fn first_unmatched(
-    unmatched: &redb::Table<(&'static [u8], &'static str), u128>,
-    key: &[u8],
-) -> Result<Option<(String, u128)>> {
-    let first = unmatched.range((key, "")..)?.next().transpose()?;
-    let first = first.filter(|(slot_and_name, _)| slot_and_name.value().0 == key);
-    Ok(first.map(|(slot_and_name, row)| (slot_and_name.value().1.to_owned(), row.value())))
+    fn record(&mut self, sort_key: &[u8], difference: &Difference) -> Result<()> {
+        self.count += 1;
+        self.missing += u64::from(matches!(difference, Difference::Missing(_)));
+        self.extra += u64::from(matches!(difference, Difference::Extra(_)));
+        let digest: &[u8; 16] = sort_key.last_chunk().context(DAMAGED)?;
+        self.found.push(&[digest, &serde_json::to_vec(difference)?])
+    }
+
+    fn record_missing(&mut self, KeyGroup { key, unmatched, .. }: &mut KeyGroup) -> Result<()> {
+        unmatched.drain(..).try_for_each(|(name, _)| self.record(key, &Difference::Missing(name)))
+    }
 }
 
 fn has_values(actual: &ComparableRow, values: &Row) -> bool {

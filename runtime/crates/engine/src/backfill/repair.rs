@@ -237,7 +237,9 @@ impl SinkRepair {
             *pass = Pass::AtOnce;
         }
         let lacked_keys = self.context.ownership.may_lack_keys(name)?;
-        self.record_missing_keys(&selection, &differences)?;
+        if differences.missing > 0 {
+            self.record_missing_keys(&selection, &differences)?;
+        }
         let written = match *pass {
             _ if writer.is_keyless() => {
                 write_keyless(&mut writer, &selection, &differences, &counts)

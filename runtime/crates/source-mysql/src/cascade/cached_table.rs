@@ -21,9 +21,9 @@ const PREFIX_BYTES: usize = ID_BYTES + 1;
 /// A longer identity is stored as its digest.
 const MAX_IDENTITY_BYTES: usize = 40;
 const PAGE_ENTRIES: usize = 256;
-/// What the store adds to each entry, and the share of its pages that is in use.
+/// What the store adds to each entry, and the share of its file that is in use.
 const ENTRY_BYTES: usize = 8;
-const PAGE_FILL: f64 = 0.6;
+const PAGE_FILL: f64 = 0.45;
 
 /// It is stored, so a later release may only add fields that have a default.
 #[derive(Serialize, Deserialize)]

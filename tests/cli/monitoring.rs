@@ -166,7 +166,8 @@ fn the_routes_show_a_sink_that_is_away_and_no_row_or_secret() {
         "µs an event",
         "made dead letters: 1",
         "sink mysql is back",
-        "<polyline points=\"4",
+        // A chart's line ends at its right edge.
+        " 492,",
     ] {
         assert!(page.contains(shown), "no {shown} in {page}");
     }

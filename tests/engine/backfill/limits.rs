@@ -15,7 +15,7 @@ fn with_backfills_off_the_tables_are_listed_as_stale_until_they_are_turned_on() 
     source.run("INSERT people VALUES (4, 'dee', 1, 1), (5, 'eve', 60, 1)");
     run.until("it delivers", |_| target.rows("SELECT id FROM people") == ["1", "2", "3", "5"]);
     status_when(&job, &mut run, |status| {
-        status["stale_tables"].to_string() == r#"["shop.people"]"#
+        status["stale_tables"] == serde_json::json!(["shop.people"])
     });
     assert!(job.call("status", &[]).succeeds().stdout.contains(" shop.people\n"));
     let (pipeline, join) = (job.pipeline(), transform("enrich", JOIN));

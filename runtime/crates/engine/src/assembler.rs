@@ -21,6 +21,8 @@ use crate::{Definition, Failure, Options};
 /// How long a source that this process has reached before is tried, when it is opened again.
 const REOPEN_TIME: Duration = Duration::from_secs(120);
 
+type RoutedSink = (Route, Box<dyn Sink>);
+
 #[derive(Clone)]
 pub struct Assembler {
     pub definition: Definition,
@@ -29,6 +31,8 @@ pub struct Assembler {
     pub executor: Executor,
     /// The source has been reached before, so its warnings are known, and a failure may pass.
     pub has_reached_source: bool,
+    /// Some definition has run, so an outage of the source is waited out.
+    pub has_run: bool,
 }
 
 impl Assembler {
@@ -39,7 +43,13 @@ impl Assembler {
         run: RunContext,
     ) -> Result<Self, Failure> {
         let definition = definition.with_transforms().map_err(Failure::Config)?;
-        Ok(Self { definition, options, executor: Executor::new(run)?, has_reached_source: false })
+        Ok(Self {
+            definition,
+            options,
+            executor: Executor::new(run)?,
+            has_reached_source: false,
+            has_run: false,
+        })
     }
 
     /// One whose runs can be shut down apart from this one's, and report to `observer`.
@@ -73,7 +83,7 @@ impl Assembler {
             match assembly {
                 Err(Failure::Run(error))
                     if error.is::<BadInput>()
-                        && self.has_reached_source
+                        && (self.has_run || self.has_reached_source)
                         && !self.options.once
                         && self.options.replay.is_none()
                         && began.elapsed() < REOPEN_TIME =>
@@ -89,7 +99,7 @@ impl Assembler {
     }
 
     /// Sinks that have not been opened.
-    pub fn sinks(&self) -> Result<Vec<(Route, Box<dyn Sink>)>, Failure> {
+    pub fn sinks(&self) -> Result<Vec<RoutedSink>, Failure> {
         Ok(self.components(Start::WithSnapshot)?.sinks)
     }
 

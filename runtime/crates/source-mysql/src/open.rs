@@ -146,6 +146,7 @@ fn describe(
                     );
                     None
                 }
+                Err(error) if mysql_client::is_transient(&error) => return Err(error),
                 outcome => findings
                     .fault_if_error(outcome.with_context(|| format!("cannot read {name}")))
                     .flatten(),

@@ -204,6 +204,7 @@ impl Supervisor {
         let assembled = self.assembler.assemble(self.store(), Start::AsConfigured, Role::Deliver);
         let mut assembly = assembled.inspect_err(|_| self.backfill = None)?;
         let is_news = !std::mem::replace(&mut self.assembler.has_reached_source, true);
+        self.assembler.has_run = true;
         self.controls.commands.set_can_relaunch(assembly.source.can_reopen());
         self.is_replayable = assembly.source.is_replayable();
         let record = &mut assembly.stored.checkpoint.backfill;
@@ -237,9 +238,10 @@ impl Supervisor {
         };
         let logs = !self.has_launched && self.controls.edits.is_some();
         let log_start = || {
-            Ok(logs
-                .then(|| info!("{} starts from {from}", self.assembler.definition.name))
-                .unwrap_or(()))
+            if logs {
+                info!("{} starts from {from}", self.assembler.definition.name);
+            }
+            Ok(())
         };
         self.live = Some(LiveRun::start(assembly, &self.assembler, &self.controls, log_start)?);
         self.delivery = Delivery::Running;

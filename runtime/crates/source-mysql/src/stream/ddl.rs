@@ -152,19 +152,20 @@ impl MysqlStream<'_> {
 
     fn alter_captured(&mut self, table: &TableName, alterations: Vec<Alteration>) -> Result<()> {
         let state = self.emitter.tables.get(table);
-        let replaces_rows = alterations.iter().any(|alteration| {
-            alteration.replaces_rows || state.is_some_and(|state| state.may_zero_dates(alteration))
-        });
+        let replaces_rows = alterations.iter().any(|alteration| alteration.replaces_rows);
+        let changes_values = alterations
+            .iter()
+            .any(|alteration| state.is_some_and(|state| state.may_zero_dates(alteration)));
         alterations
             .into_iter()
             .try_for_each(|alteration| self.record_alteration(table, alteration))?;
-        if !replaces_rows {
+        if !replaces_rows && !changes_values {
             return self.record_alteration(table, Alteration::default());
         }
         // The new snapshot checks every row's dates.
         self.emitter.tables.edit(table)?.has_bad_dates = Some(false);
         self.drop_cached_rows(table)?;
-        self.reread_rows(table)
+        if changes_values { self.replace_rows(table) } else { self.reread_rows(table) }
     }
 
     /// Copies the table again, or for the first time, as its name now stands for other rows.

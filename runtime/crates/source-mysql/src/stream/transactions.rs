@@ -171,7 +171,8 @@ impl MysqlStream<'_> {
         let (has_cascades, is_probed) =
             (self.has_cascades(name, may_cascade), op == "c" && self.client.filter.is_set());
         let (mut values, mut own_line) = (<[String; 2]>::default(), String::new());
-        let mut is_held_back = self.is_held_back(name);
+        let (mut is_held_back, may_pass_over) =
+            (self.is_held_back(name), !layout.is_logged || !is_sent);
         if !is_held_back {
             self.note_rows_sent(name)?;
         }
@@ -181,7 +182,7 @@ impl MysqlStream<'_> {
             let mut line = match self.writer.change(op, &table.names, |line| {
                 rows.write_next(line, wanted).map(|()| is_decoded = true)
             }) {
-                Err(_) if !is_decoded && !(layout.is_logged && is_sent) => return Ok(false),
+                Err(_) if !is_decoded && may_pass_over => return Ok(false),
                 line => line.map_err(locate)?,
             };
             if let Some(left @ 1..) = delivery.sent.as_mut().map(|sent| sent.count(name)) {

@@ -27,7 +27,8 @@ use cdc_core::config::Section;
 use cdc_core::event::{Position, unite};
 use cdc_core::findings::Findings;
 use cdc_source_kit::{
-    Batcher, CapturedTables, OpenSource, Source, SourceConnector, SourceOptions, SourceSetup,
+    BadInput, Batcher, CapturedTables, OpenSource, Source, SourceConnector, SourceOptions,
+    SourceSetup,
 };
 use plugin_sdk::{Shape, TableName};
 use serde::Deserialize;
@@ -93,6 +94,24 @@ struct MysqlSource {
     unsure_of_cascades: Vec<TableName>,
 }
 
+impl MysqlSource {
+    fn check_binlog(&mut self, findings: &mut Findings) -> Result<()> {
+        if !self.can_read_binlog {
+            return Ok(());
+        }
+        let request = self.client.request(&self.position);
+        match request
+            .and_then(|request| self.client.statement_reader(&request)?.next(true).map(|_| request))
+        {
+            Err(error) if checks::is_denied(&error) => {
+                return checks::report_binlog_denied(&mut self.client.session, findings);
+            }
+            request => findings.passed(format!("the binlog can be read {}", request?)),
+        }
+        if self.is_first_run { self.find_start_schemas(findings) } else { Ok(()) }
+    }
+}
+
 impl Source for MysqlSource {
     /// A failover brings another server, so each position says for itself where it holds.
     fn identity(&self) -> String {
@@ -129,19 +148,11 @@ impl Source for MysqlSource {
     }
 
     fn check(&mut self, findings: &mut Findings) -> Result<()> {
-        if !self.can_read_binlog {
-            return Ok(());
-        }
-        let request = self.client.request(&self.position);
-        match request
-            .and_then(|request| self.client.statement_reader(&request)?.next(true).map(|_| request))
-        {
-            Err(error) if checks::is_denied(&error) => {
-                return checks::report_binlog_denied(&mut self.client.session, findings);
-            }
-            request => findings.passed(format!("the binlog can be read {}", request?)),
-        }
-        if self.is_first_run { self.find_start_schemas(findings) } else { Ok(()) }
+        // The engine may wait out an outage.
+        self.check_binlog(findings).map_err(|error| match cdc_mysql_client::is_transient(&error) {
+            true => BadInput::wrap(error),
+            false => error,
+        })
     }
 
     fn captured(&self) -> Option<CapturedTables> {

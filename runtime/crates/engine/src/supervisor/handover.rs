@@ -123,9 +123,18 @@ impl Supervisor {
         let store = self.store();
         let checkpoint = StoredState::read(&store)?.checkpoint;
         match cause {
-            Some(cause) => warn!(
-                "the pipeline cannot go on from its checkpoint, so a backfill takes its place: {cause:#}"
-            ),
+            Some(cause) => {
+                warn!(
+                    "the pipeline cannot go on from its checkpoint, so a backfill takes its place: {cause:#}"
+                );
+                let sinks = self.assembler.sinks()?;
+                if sinks.iter().any(|(route, _)| route.policy.keeps_deleted_rows()) {
+                    warn!("rows that came and went since the checkpoint may not be kept");
+                }
+                if !sinks.iter().all(|(route, _)| route.has_targets()) {
+                    warn!("a sink with no target misses the changes that the backfill passes over");
+                }
+            }
             None if checkpoint.batch_end.is_some() => {
                 info!("the tables of the backfill get no changes until it has read them")
             }

@@ -228,7 +228,8 @@ fn a_retry_mends_the_old_key_and_the_new_of_a_transforms_letter() {
         "CREATE TABLE t (id INT PRIMARY KEY, n INT); INSERT t VALUES (1, 1); CREATE TABLE u LIKE t",
     );
     let divide = transform("compute", "columns = { part = \"CAST(6 / n AS INT)\" }");
-    let job = source.job(&format!("{divide}on_error = \"dead-letter\"\n{}", mysql.sink("")));
+    let job = source
+        .job(&format!("{divide}tables = [\"t\"]\non_error = \"dead-letter\"\n{}", mysql.sink("")));
     job.once().succeeds();
     source.run("UPDATE t SET id = 2, n = 0");
     job.once().succeeds();

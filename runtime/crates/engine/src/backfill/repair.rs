@@ -121,7 +121,8 @@ impl SinkRepair {
         // A target can take a row and store another. Only a command waits for that to be known.
         if self.request.is_some() && written + removed > 0 {
             self.repeat_while_outdated(name, |table| {
-                let wrong = self.count_wrong(table)?;
+                let Counts { wrong, foreign, .. } = self.count_differences(table)?;
+                outcome.faults.extend((foreign > 0 && self.is_resync()).then(|| self.describe_foreign(name, foreign)));
                 outcome.faults.extend((wrong > total.set_aside).then(|| format!(
                     "sink {sink} read {name} back, and {wrong} of its rows still differ. The target alters \
                      what it is given, or something else writes to it; `cdc-run verify` lists the rows"
@@ -262,14 +263,14 @@ impl SinkRepair {
             Ok(()) if writer.counts.needs_another_pass => bail!(Outdated),
             written => written?,
         }
-        // Without a command, a row that someone else has added is no news.
-        if counts.foreign > 0 && (self.request.is_some() || lacked_keys) {
-            outcome.stays_stale = self.request.is_none();
-            outcome.faults.push(format!(
-                "sink {sink} has left extra rows of {name} that this pipeline has no record of writing: {}. \
-                 If nothing else needs them, run `cdc-run resync --take-over` on the pipeline file",
-                counts.foreign
-            ));
+        // Without a resync, a row that someone else has added is no news.
+        if counts.foreign > 0 && (self.is_resync() || lacked_keys) {
+            outcome.stays_stale = !self.is_resync();
+            // A write may have replaced such a row, as under a key that ignores case.
+            let is_read_back = self.is_resync() && total.written + total.removed > 0;
+            outcome
+                .faults
+                .extend((!is_read_back).then(|| self.describe_foreign(name, counts.foreign)));
         }
         self.finish(&mut writer, table.extent == Extent::Whole && !outcome.stays_stale)
     }
@@ -327,10 +328,22 @@ impl SinkRepair {
         self.executor.block_on(slot.sink.mark_repaired(name))
     }
 
-    fn count_wrong(&self, table: &TableSnapshot) -> Result<u64> {
+    fn count_differences(&self, table: &TableSnapshot) -> Result<Counts> {
         let (comparison, differences) = self.compare(table, &|| ())?;
         let writer = self.writer(&comparison)?;
-        Ok(Selection::new(&comparison)?.count(&differences, &writer.touched)?.wrong)
+        Selection::new(&comparison)?.count(&differences, &writer.touched)
+    }
+
+    fn is_resync(&self) -> bool {
+        self.request.as_ref().is_some_and(|request| !request.is_only_for_dead_letters())
+    }
+
+    fn describe_foreign(&self, name: &TableName, count: u64) -> String {
+        format!(
+            "sink {} has left extra rows of {name} that this pipeline has no record of writing: {count}. \
+             If nothing else needs them, run `cdc-run resync --take-over` on the pipeline file",
+            self.route.name
+        )
     }
 
     fn wait_until(&self, is_ready: impl Fn() -> bool) -> Result<()> {

@@ -92,13 +92,10 @@ fn a_copy_that_is_made_while_the_pipeline_is_stopped_is_refused_under_any_name()
 #[test]
 fn a_masked_column_under_a_new_name_stops_a_resync_too() {
     let source = shop();
-    for (ddl, undo, words) in [
-        ("RENAME COLUMN email TO mail", "RENAME COLUMN mail TO email", "has lost `email`"),
-        (
-            "RENAME COLUMN email TO mail, ADD email TEXT",
-            "DROP email, RENAME COLUMN mail TO email",
-            "renamed email of shop.users to mail",
-        ),
+    let words = "renamed email of shop.users to mail";
+    for (ddl, undo) in [
+        ("RENAME COLUMN email TO mail", "RENAME COLUMN mail TO email"),
+        ("RENAME COLUMN email TO mail, ADD email TEXT", "DROP email, RENAME COLUMN mail TO email"),
     ] {
         let target = Mysql::new();
         let job = source.job(&(mask(r#""*""#) + &target.sink("")));
@@ -320,6 +317,10 @@ fn rows_from_before_a_rename_do_not_get_past_a_mask_that_has_only_the_new_name()
     job.once().stops(&["`email` in place of `mail`", "Name both"]);
     assert_keeps_secret(&target);
     job.edit(r#"["mail"]"#, r#"["email", "mail"]"#);
+    // The row is delivered. The edit's backfill then knows no `email`.
+    job.once().refuses(&["no table has a column `email`"]);
+    assert_eq!(target.rows("SELECT mail FROM users"), ["***", "***"]);
+    job.edit(r#"["email", "mail"]"#, r#"["mail"]"#);
     job.once().succeeds();
     assert_eq!(target.rows("SELECT mail FROM users"), ["***", "***"]);
 }

@@ -17,7 +17,7 @@ const TICKS_PER_SWAP: u64 = 200;
 
 fn pipeline(version: u64) -> String {
     format!(
-        "{REPLAYED_SOURCE}[[transform]]\nplugin = 'enrich'\n\
+        "backfill = false\n{REPLAYED_SOURCE}[[transform]]\nplugin = 'enrich'\n\
          config = {{ table = 'orders', with = 'products', on = {{ PRODUCT_ID = 'ID' }}, columns = {{ P = 'NAME' }} }}\n\
          [[transform]]\nplugin = 'compute'\nconfig.columns.V = '{version}'\n\
          [[sink]]\ntype = 'print'\nformat = 'table'\n"

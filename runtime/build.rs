@@ -53,8 +53,9 @@ fn list_sdk(out: &Path) -> Result<(), Box<dyn Error>> {
             match path.extension().and_then(|extension| extension.to_str()) {
                 _ if path.is_dir() => folders.push(path),
                 Some("rs" | "wit") => {
-                    entries
-                        .push(format!("({:?}, include_str!({path:?})),", path.strip_prefix(&sdk)?));
+                    // The text itself, since checkouts may share a target folder.
+                    let text = fs::read_to_string(&path)?;
+                    entries.push(format!("({:?}, {text:?}),", path.strip_prefix(&sdk)?));
                 }
                 _ => {}
             }

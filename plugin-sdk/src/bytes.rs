@@ -265,6 +265,17 @@ pub fn append(out: &mut String, text: &str) {
     append_all(out, [Part::Text(text)]);
 }
 
+/// A faster `extend_from_slice`.
+#[inline(always)]
+pub fn append_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
+    out.reserve(bytes.len());
+    // SAFETY: there is room for the bytes, which lie elsewhere.
+    unsafe {
+        copy(bytes.as_ptr(), out.as_mut_ptr().add(out.len()), bytes.len());
+        out.set_len(out.len() + bytes.len());
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Part<'t> {
     /// Its length is known to the compiler.

@@ -11,9 +11,11 @@
 //! This is for the SDK and its host, and may change in any release.
 #![allow(missing_docs)]
 
+use std::ops::Range;
+
 use crate::Op;
 use crate::bytes::line_end;
-pub use crate::bytes::{after, append, find_ascii, same};
+pub use crate::bytes::{after, append, append_bytes, find_ascii, same};
 use crate::scan::Scanner;
 use crate::token::{scalar_end, text_end};
 
@@ -118,6 +120,16 @@ pub fn op(line: &str) -> Option<(Op, usize)> {
     Some((Op::of_byte(*line.as_bytes().get(letter)?)?, letter + 1))
 }
 
+/// Where an event's `key` lies, given the offset of the quote after its table's name.
+#[inline(always)]
+pub(crate) fn key(line: &str, table_end: usize) -> Option<Range<usize>> {
+    let bytes = line.as_bytes();
+    let start = after(bytes, table_end, r#"","key":"#)?;
+    let first = after(bytes, start, "[")?;
+    let name_end = |at| Some(closing_quote(bytes, after(bytes, at, "\"")?)? + 1);
+    Some(start..items_end(bytes, first, "]", name_end).or_else(|| after(bytes, first, "]"))?)
+}
+
 /// An event's `before` and `after`, and the offset of its ending, if they fit its op. The value of
 /// `before` begins at `at`. `row` reads the row at an offset, and gives its end too.
 #[inline(always)]
@@ -125,11 +137,11 @@ pub fn images<R>(
     line: &str,
     at: usize,
     op: Op,
-    row: impl Fn(usize) -> Option<(R, usize)>,
+    mut row: impl FnMut(usize) -> Option<(R, usize)>,
 ) -> Option<(Option<R>, Option<R>, usize)> {
     let bytes = line.as_bytes();
-    let (old, end) = image(bytes, at, &row)?;
-    let (new, end) = image(bytes, after(bytes, end, r#","after":"#)?, &row)?;
+    let (old, end) = image(bytes, at, &mut row)?;
+    let (new, end) = image(bytes, after(bytes, end, r#","after":"#)?, &mut row)?;
     if !op.fits(old.is_some(), new.is_some()) {
         return None;
     }
@@ -140,7 +152,7 @@ pub fn images<R>(
 fn image<R>(
     bytes: &[u8],
     at: usize,
-    row: &impl Fn(usize) -> Option<(R, usize)>,
+    row: &mut impl FnMut(usize) -> Option<(R, usize)>,
 ) -> Option<(Option<R>, usize)> {
     match after(bytes, at, "null") {
         Some(end) => Some((None, end)),

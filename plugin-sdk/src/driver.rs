@@ -4,8 +4,9 @@ use std::cell::Cell;
 
 use anyhow::{Result, anyhow, bail};
 
-use crate::compact::lines;
+use crate::edits::EditWriter;
 use crate::host::Host;
+use crate::index::lines;
 use crate::names::same_but_for_case;
 use crate::setup::no_such_column;
 use crate::{Event, Hiding, Op, Output, Setup, Shape, State, Traits, Transform};
@@ -22,7 +23,7 @@ pub(crate) trait Driver {
 
 struct TransformDriver<T> {
     transform: T,
-    piece: String,
+    writer: EditWriter,
     unmatched: UnmatchedColumns,
 }
 
@@ -61,7 +62,7 @@ pub(crate) fn configure<T: Transform>(
     let mut unmatched =
         UnmatchedColumns { names: hiding.named().cloned().collect(), tables: Vec::new() };
     setup.tables.into_iter().for_each(|shape| unmatched.add_table(shape));
-    let driver = Box::new(TransformDriver { transform, piece: String::new(), unmatched });
+    let driver = Box::new(TransformDriver { transform, writer: EditWriter::default(), unmatched });
     Ok(Configured { driver, traits, hiding })
 }
 
@@ -92,24 +93,28 @@ impl UnmatchedColumns {
 
 impl<T: Transform> Driver for TransformDriver<T> {
     fn process(&mut self, events: &str, host: &dyn Host) -> Result<()> {
-        self.piece.clear();
-        let mut out = Output { host, piece: &mut self.piece };
+        self.writer.discard();
+        let (index, mut out) = (host.event_index(), Output { host, writer: &mut self.writer });
         let mut state = State::new(host);
-        for (index, line) in (0..).zip(lines(events)) {
-            LINE.set(Some(index));
-            if line.is_empty() {
+        for (number, line) in (0..).zip(lines(events, &index)) {
+            LINE.set(Some(number));
+            if line.text.is_empty() {
                 // A bookmark: the host puts other tables' events here.
-                out.piece.push('\n');
-            } else {
-                let event = Event::parse_checked(line)?;
-                self.unmatched.check(&event)?;
-                self.transform.event(event, &mut out, &mut state)?;
+                out.writer.text.push('\n');
+                continue;
             }
+            #[allow(unsafe_code)]
+            // SAFETY: the index is the host's own for these events.
+            let event = unsafe { Event::of_line(line) }?;
+            out.writer.set_input(number, line, &event);
+            self.unmatched.check(&event)?;
+            self.transform.event(event, &mut out, &mut state)?;
         }
         LINE.set(None);
+        out.writer.clear_input();
         self.transform.end_of_call(&mut out, &mut state)?;
         state.flush();
-        out.flush();
+        self.writer.flush(host);
         Ok(())
     }
 }

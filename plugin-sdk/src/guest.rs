@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 
 use self::cdc_run::plugin::host as imports;
 use crate::driver::{self, Configured, Driver, LINE};
-use crate::host::{Entry, Host, Write};
+use crate::host::{Entry, Host};
 use crate::{Level, Transform};
 
 wit_bindgen::generate!({
@@ -32,10 +32,12 @@ impl<T: Transform> Guest for Plugin<T> {
         )
         .map_err(|error| format!("{error:#}"))?;
         if !hiding.is_empty() {
-            Imports.emit(&hiding.to_line().map_err(|error| error.to_string())?);
+            imports::emit(hiding.to_line().map_err(|error| error.to_string())?.as_bytes());
         }
         if !traits.partitioning.is_empty() {
-            Imports.emit(&traits.partitioning.to_line().map_err(|error| error.to_string())?);
+            imports::emit(
+                traits.partitioning.to_line().map_err(|error| error.to_string())?.as_bytes(),
+            );
         }
         DRIVER.set(Some(driver));
         Ok(Traits {
@@ -64,16 +66,24 @@ impl<T: Transform> Guest for Plugin<T> {
 struct Imports;
 
 impl Host for Imports {
-    fn emit(&self, events: &str) {
-        imports::emit(events.as_bytes());
+    fn event_index(&self) -> Vec<u32> {
+        imports::event_index()
     }
 
-    fn get(&self, keys: &[Vec<u8>]) -> Vec<Option<Vec<u8>>> {
+    fn emit(&self, text: &str, edits: &[u32]) {
+        imports::emit_edits(text.as_bytes(), edits);
+    }
+
+    fn get(&self, key: &[u8]) -> Option<Vec<u8>> {
+        imports::state_get_one(key)
+    }
+
+    fn get_many(&self, keys: &[Vec<u8>]) -> Vec<Option<Vec<u8>>> {
         imports::state_get(keys)
     }
 
-    fn write(&self, writes: &[Write]) {
-        imports::state_write(writes);
+    fn write(&self, packed: &[u8]) {
+        imports::state_write_packed(packed);
     }
 
     fn scan(&self, start: &[u8], end: Option<&[u8]>, limit: u32) -> Vec<Entry> {

@@ -40,16 +40,23 @@ mod bytes;
 pub mod compact;
 mod decimal;
 mod driver;
+#[doc(hidden)]
+pub mod edits;
 mod event;
 #[cfg(target_arch = "wasm32")]
 #[doc(hidden)]
 pub mod guest;
 mod hiding;
 mod host;
+#[doc(hidden)]
+pub mod index;
+mod memory_host;
 mod moment;
 pub mod names;
 #[doc(hidden)]
 pub mod note;
+#[doc(hidden)]
+pub mod packed_writes;
 mod partitioning;
 mod row;
 mod rows;

@@ -10,7 +10,8 @@ use serde::de::DeserializeOwned;
 
 use crate::bytes::Part::{Fixed, Text};
 use crate::bytes::{after, append, append_all, is_plain, same};
-use crate::compact::{items_end, member, scalar_member, value_end};
+use crate::compact::{closing_quote, items_end, member, scalar_member, value_end};
+use crate::index::{Image, unpack};
 use crate::names::same_but_for_case;
 use crate::scan::{Scanner, write_string};
 use crate::{FromValue, Value};
@@ -78,6 +79,43 @@ impl<'a> Row<'a> {
         Ok(row)
     }
 
+    /// Like [`parse`](Self::parse). Those of the named members that are compact objects come as rows
+    /// too, from the same scan.
+    #[doc(hidden)]
+    #[inline]
+    pub fn parse_nested<const N: usize>(
+        json: &'a str,
+        names: [&str; N],
+    ) -> Result<(Self, [Option<Self>; N])> {
+        let (bytes, mut fields) = (json.as_bytes(), Vec::<Field>::with_capacity(USUAL_COLUMNS));
+        let mut nested = [const { None }; N];
+        let member_end = |at| {
+            let name_end = closing_quote(bytes, after(bytes, at, "\"")?)?;
+            let (name, start) = (json.get(at + 1..name_end)?, after(bytes, name_end, "\":")?);
+            let is_first = |_: &usize| fields.iter().all(|(earlier, _)| !same(&**earlier, name));
+            let place = after(bytes, start, "{")
+                .and_then(|_| names.iter().position(|wanted| same(wanted, name)));
+            let end = match place
+                .filter(is_first)
+                .and_then(|place| Some((place, Self::compact(json, start)?)))
+            {
+                Some((place, (row, end))) => {
+                    nested[place] = Some(row);
+                    end
+                }
+                None => value_end(json, start)?,
+            };
+            fields.push((name.into(), Value::from_valid_json(json.get(start..end)?)));
+            Some(end)
+        };
+        match after(bytes, 0, "{").and_then(|first| items_end(bytes, first, "}", member_end)) {
+            Some(end) if end == json.len() => {
+                Ok((Self { fields, json, is_unchanged: true }, nested))
+            }
+            _ => Ok((Self::parse(json)?, [const { None }; N])),
+        }
+    }
+
     pub(crate) fn scan(scanner: &mut Scanner<'a>) -> Result<Self> {
         let start = scanner.position();
         let mut fields = Vec::with_capacity(USUAL_COLUMNS);
@@ -101,6 +139,30 @@ impl<'a> Row<'a> {
             })
         })?;
         Some((Self { fields, json: text.get(at..end)?, is_unchanged: true }, end))
+    }
+
+    /// # Safety
+    ///
+    /// `image` must be from the record of `line`, and have values.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub(crate) unsafe fn of_image(line: &'a str, Image { range, values }: Image) -> Self {
+        // SAFETY: a record's offsets lie in its line, and a name lies between `,"` or `{"` and `":`.
+        let part = |range: Range<usize>| unsafe { line.get_unchecked(range) };
+        let (mut fields, mut previous_end) =
+            (Vec::with_capacity(USUAL_COLUMNS.max(values.len())), range.start);
+        fields.extend(values.iter().map(|word| {
+            let (start, end) = unpack(*word);
+            let name = part(std::mem::replace(&mut previous_end, end) + 2..start - 2);
+            (name.into(), Value::from_valid_json(part(start..end)))
+        }));
+        Self { fields, json: part(range), is_unchanged: true }
+    }
+
+    /// The object that it was read from, unless it has been changed since.
+    #[inline(always)]
+    pub(crate) fn unchanged_json(&self) -> Option<&'a str> {
+        self.is_unchanged.then_some(self.json)
     }
 
     /// The row that [`write_values`](Self::write_values) wrote, given its columns' names.
@@ -168,7 +230,7 @@ impl<'a> Row<'a> {
     }
 
     /// Like [`value`](Self::value), for a name spelt exactly as in the table's shape.
-    #[inline]
+    #[inline(always)]
     pub fn exact(&self, name: &str) -> Option<&Value<'a>> {
         self.exact_position(name).map(|index| &self.fields[index].1)
     }
@@ -358,7 +420,7 @@ impl<'a> Row<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn exact_position(&self, name: &str) -> Option<usize> {
         self.fields.iter().position(|(column, _)| same(&**column, name))
     }

@@ -1,11 +1,8 @@
 //! Gives a transform its ordered key-value state, and batches its writes to the host.
 
-use std::hash::BuildHasher;
-
-use foldhash::fast::FixedState;
-
 use crate::bytes::same;
-use crate::host::{Host, Write};
+use crate::host::Host;
+use crate::packed_writes;
 
 /// How many entries cross to or from the host in one call.
 const PAGE: u32 = 256;
@@ -18,10 +15,11 @@ const PAGE: u32 = 256;
 pub struct State<'h> {
     host: &'h dyn Host,
     /// The writes that the host has yet to get, oldest first.
-    unsent: Vec<Write>,
-    /// A bit for the hash of each key in `unsent`, so that few reads need search that.
+    unsent: Vec<u8>,
+    /// The hash of each one's key, and its offset.
+    unsent_keys: Vec<(u64, usize)>,
+    /// A bit for each of those hashes, so that few reads need search them.
     unsent_hashes: [u64; 64],
-    unsent_bytes: usize,
 }
 
 /// A cursor over the keys with one prefix; see [`State::next_page`].
@@ -66,33 +64,37 @@ impl Scan {
 
 impl<'h> State<'h> {
     pub(crate) fn new(host: &'h dyn Host) -> Self {
-        Self { host, unsent: Vec::new(), unsent_hashes: [0; 64], unsent_bytes: 0 }
+        Self { host, unsent: Vec::new(), unsent_keys: Vec::new(), unsent_hashes: [0; 64] }
     }
 
     /// The value under `key`.
     pub fn get(&mut self, key: &[u8]) -> Option<Vec<u8>> {
-        let (word, bit) = hash_bit(key);
-        let unsent = if self.unsent_hashes[word] & bit == 0 { &[][..] } else { &self.unsent };
-        match unsent.iter().rfind(|(written, _)| same(written, key)) {
-            Some((_, value)) => value.clone(),
-            None => self.host.get(&[key.to_vec()]).pop().flatten(),
+        let hash = hash_of(key);
+        let (word, bit) = hash_bit(hash);
+        let unsent = if self.unsent_hashes[word] & bit == 0 { &[][..] } else { &self.unsent_keys };
+        let candidates = unsent.iter().rev().filter(|(other, _)| *other == hash);
+        let mut writes =
+            candidates.filter_map(|(_, at)| packed_writes::take(&mut &self.unsent[*at..]));
+        match writes.find(|(written, _)| same(written, key)) {
+            Some((_, value)) => value.map(Vec::from),
+            None => self.host.get(key),
         }
     }
 
     /// The value under each key, in one call to the host.
     pub fn get_many(&mut self, keys: &[Vec<u8>]) -> Vec<Option<Vec<u8>>> {
         self.flush();
-        self.host.get(keys)
+        self.host.get_many(keys)
     }
 
     /// Stores `value` under `key`.
     pub fn put(&mut self, key: impl Into<Vec<u8>>, value: impl Into<Vec<u8>>) {
-        self.write(key.into(), Some(value.into()));
+        self.write(&key.into(), Some(&value.into()));
     }
 
     /// Removes `key`, if it is there.
     pub fn delete(&mut self, key: impl Into<Vec<u8>>) {
-        self.write(key.into(), None);
+        self.write(&key.into(), None);
     }
 
     /// Removes every key that starts with `prefix`.
@@ -111,12 +113,15 @@ impl<'h> State<'h> {
         Some(page)
     }
 
-    fn write(&mut self, key: Vec<u8>, value: Option<Vec<u8>>) {
-        self.unsent_bytes += key.len() + value.as_ref().map_or(0, Vec::len);
-        let (word, bit) = hash_bit(&key);
+    /// Stores `value` under `key`, or with none removes the key. It is [`put`](Self::put) and
+    /// [`delete`](Self::delete) for bytes that the plugin goes on using.
+    pub fn write(&mut self, key: &[u8], value: Option<&[u8]>) {
+        let hash = hash_of(key);
+        let (word, bit) = hash_bit(hash);
         self.unsent_hashes[word] |= bit;
-        self.unsent.push((key, value));
-        if self.unsent.len() >= PAGE as usize || self.unsent_bytes >= 1 << 20 {
+        self.unsent_keys.push((hash, self.unsent.len()));
+        packed_writes::push(&mut self.unsent, key, value);
+        if self.unsent_keys.len() >= PAGE as usize || self.unsent.len() >= 1 << 20 {
             self.flush();
         }
     }
@@ -125,12 +130,30 @@ impl<'h> State<'h> {
         if !self.unsent.is_empty() {
             self.host.write(&self.unsent);
             self.unsent.clear();
-            (self.unsent_hashes, self.unsent_bytes) = ([0; 64], 0);
+            self.unsent_keys.clear();
+            self.unsent_hashes = [0; 64];
         }
     }
 }
 
-fn hash_bit(key: &[u8]) -> (usize, u64) {
-    let hash = FixedState::with_seed(0).hash_one(key);
-    ((hash >> 6) as usize % 64, 1 << (hash % 64))
+/// WebAssembly has no wide multiplication, which the usual fast hashes are built on.
+#[inline]
+fn hash_of(key: &[u8]) -> u64 {
+    let mix =
+        |hash: u64, word: u64| (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    match key.last_chunk() {
+        Some(last) => key
+            .as_chunks()
+            .0
+            .iter()
+            .chain([last])
+            .map(|word| u64::from_le_bytes(*word))
+            .fold(0, mix),
+        None => mix(0, key.iter().fold(0, |word, byte| word << 8 | u64::from(*byte))),
+    }
+}
+
+#[inline]
+fn hash_bit(hash: u64) -> (usize, u64) {
+    ((hash >> 58) as usize, 1 << (hash >> 52 & 63))
 }

@@ -1,12 +1,11 @@
 //! Runs a plugin natively, for plain `cargo test`.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 
 use crate::driver::{self, Configured, Driver};
-use crate::host::{Entry, Host, Write};
+use crate::memory_host::MemoryHost;
 use crate::note::{NOTE_FILE, note_in};
 use crate::{Column, Event, Op, Shape, TableName, Traits, Transform, Type};
 
@@ -76,9 +75,8 @@ impl Harness {
         let mut lines = events.split_terminator('\n').filter(|line| !line.is_empty());
         lines.try_for_each(|line| Event::parse(line).map(drop))?;
         let earlier = self.host.state.borrow().clone();
-        let outcome = self.driver.process(events, &self.host);
-        let output = self.host.output.take();
-        outcome.inspect_err(|_| *self.host.state.get_mut() = earlier)?;
+        let output = self.host.call(&mut *self.driver, events);
+        let output = output.inspect_err(|_| *self.host.state.get_mut() = earlier)?;
         ensure!(
             self.traits.fingerprint.is_some() || self.host.state.borrow().is_empty(),
             "the plugin used state, but its traits say that it keeps none"
@@ -200,44 +198,4 @@ fn short_form(line: &str) -> Result<String> {
         image.write(&mut short);
     }
     Ok(short)
-}
-
-#[derive(Default)]
-struct MemoryHost {
-    output: RefCell<String>,
-    state: RefCell<BTreeMap<Vec<u8>, Vec<u8>>>,
-}
-
-impl Host for MemoryHost {
-    fn emit(&self, events: &str) {
-        self.output.borrow_mut().push_str(events);
-    }
-
-    fn get(&self, keys: &[Vec<u8>]) -> Vec<Option<Vec<u8>>> {
-        keys.iter().map(|key| self.state.borrow().get(key).cloned()).collect()
-    }
-
-    fn write(&self, writes: &[Write]) {
-        let mut state = self.state.borrow_mut();
-        for (key, value) in writes {
-            match value {
-                Some(value) => state.insert(key.clone(), value.clone()),
-                None => state.remove(key),
-            };
-        }
-    }
-
-    fn scan(&self, start: &[u8], end: Option<&[u8]>, limit: u32) -> Vec<Entry> {
-        let state = self.state.borrow();
-        let entries = state.range(start.to_vec()..).take_while(|(key, _)| is_before(key, end));
-        entries.take(limit as usize).map(|(key, value)| (key.clone(), value.clone())).collect()
-    }
-
-    fn clear(&self, start: &[u8], end: Option<&[u8]>) {
-        self.state.borrow_mut().retain(|key, _| key.as_slice() < start || !is_before(key, end));
-    }
-}
-
-fn is_before(key: &[u8], end: Option<&[u8]>) -> bool {
-    end.is_none_or(|end| key < end)
 }

@@ -4,13 +4,11 @@ use anyhow::Result;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use crate::edits::EditWriter;
 use crate::host::Host;
 use crate::names::TablePattern;
 use crate::note::NOTE_LINE;
 use crate::{Event, Setup, State, StatePartitioning, TableName, Value};
-
-/// Output is handed over in pieces of about this size, so that any amount fits in memory.
-const PIECE_BYTES: usize = 256 << 10;
 
 /// A plugin that sees whole events.
 ///
@@ -140,28 +138,21 @@ impl Traits {
 /// Where a plugin's events go. One input may give any number of them.
 pub struct Output<'h> {
     pub(crate) host: &'h dyn Host,
-    pub(crate) piece: &'h mut String,
+    pub(crate) writer: &'h mut EditWriter,
 }
 
 impl Output<'_> {
     /// Sends `event` on.
     pub fn emit(&mut self, event: &Event) {
-        event.write_line(self.piece);
-        if self.piece.len() >= PIECE_BYTES {
-            self.flush();
+        self.writer.push(event);
+        if self.writer.is_full() {
+            self.writer.flush(self.host);
         }
     }
 
     /// Replaces the plugin's [note](Setup::note), which is checkpointed with the events. It is for
     /// what a plugin with no state must remember of DDL, so set it only while handling a shape event.
     pub fn set_note(&mut self, note: &str) {
-        self.piece.extend([NOTE_LINE, Value::from(note).json(), "}\n"]);
-    }
-
-    pub(crate) fn flush(&mut self) {
-        if !self.piece.is_empty() {
-            self.host.emit(self.piece);
-            self.piece.clear();
-        }
+        self.writer.text.extend([NOTE_LINE, Value::from(note).json(), "}\n"]);
     }
 }

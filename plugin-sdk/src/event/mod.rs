@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use anyhow::{Context, Result};
 
 use crate::bytes::Part::{Fixed, Text};
-use crate::bytes::{append, append_all, is_plain};
+use crate::bytes::{after, append, append_all, is_plain};
 use crate::scan::{Scanner, write_string};
 use crate::{Row, Shape, TableName, Value};
 
@@ -117,7 +117,8 @@ impl<'a> Event<'a> {
     ) -> Option<Event<'b>> {
         let op = self.op_between(before.is_some(), after.is_some())?;
         let (schema, table) = (shape.name.schema.as_str().into(), shape.name.table.as_str().into());
-        let (key, rest) = (key_json(&shape.key), Cow::Borrowed(&*self.rest));
+        let key = if self.has_key(&shape.key) { self.key.borrowed() } else { key_json(&shape.key) };
+        let rest = Cow::Borrowed(&*self.rest);
         let mut event = Event { op, schema, table, before, after, key, routing: "", rest };
         if matches!(self.op, Op::Truncate | Op::Shape) {
             NON_ROW_MEMBERS.iter().for_each(|name| event.set_member(name, None));
@@ -149,6 +150,17 @@ impl<'a> Event<'a> {
         });
         debug_assert!(scanned.is_ok(), "the key was checked when it was set");
         names
+    }
+
+    /// True only if its key is these names, as compact JSON with no escapes.
+    #[inline]
+    fn has_key(&self, names: &[String]) -> bool {
+        let json = self.key.json();
+        let end = names.iter().try_fold(0, |at, name| {
+            let start = after(json.as_bytes(), at + 1, "\"").filter(|_| is_plain(name))?;
+            after(json.as_bytes(), after(json.as_bytes(), start, name)?, "\"")
+        });
+        end.is_some_and(|end| end + 1 == json.len())
     }
 
     /// Gives the event the table name and key of `shape`.
@@ -279,6 +291,23 @@ impl<'a> Event<'a> {
         push_member("schema", Value::from(&*self.schema).json(), out);
         push_member("table", Value::from(&*self.table).json(), out);
         out.extend([",\"key\":", self.key.json(), ",\"before\":"]);
+    }
+
+    #[inline(always)]
+    pub(crate) fn key_json(&self) -> &str {
+        self.key.json()
+    }
+
+    /// The members that follow the images.
+    #[inline(always)]
+    pub(crate) fn rest(&self) -> &str {
+        &self.rest
+    }
+
+    /// Whether schema, table and key are still those of the line at this address.
+    #[inline]
+    pub(crate) fn has_routing_of_line(&self, address: usize) -> bool {
+        self.routing.as_ptr().addr() == address + read::ROUTING && self.is_routing_unchanged()
     }
 
     /// Whether schema, table and key still point into `routing`.

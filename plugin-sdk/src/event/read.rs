@@ -1,16 +1,18 @@
 //! Parses a line into an event: by the fast path if it is compact JSON, and otherwise by the scanner.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{Event, Head, Op};
-use crate::compact::{self, after, closing_quote, is_valid_ending, items_end};
+use crate::compact::{self, after, closing_quote, is_valid_ending};
+use crate::index::{Image, Line, Parts};
 use crate::scan::Scanner;
 use crate::{Row, Value};
 
 /// Where `,"schema":` begins.
-const ROUTING: usize = r#"{"op":"c""#.len();
+pub(super) const ROUTING: usize = r#"{"op":"c""#.len();
 
 impl Op {
     /// The op that a letter stands for.
@@ -58,7 +60,7 @@ impl<'a> Head<'a> {
 
     /// Also gives the offset of the quote after the table's name.
     #[inline(always)]
-    fn compact(line: &'a str) -> Option<(Self, usize)> {
+    pub(crate) fn compact(line: &'a str) -> Option<(Self, usize)> {
         let bytes = line.as_bytes();
         let (op, end) = compact::op(line)?;
         let start = after(bytes, end, r#"","schema":""#)?;
@@ -112,13 +114,46 @@ impl<'a> Event<'a> {
         Self::compact(line).map_or_else(|| Self::scan(line), Ok)
     }
 
+    /// Like [`parse_checked`](Self::parse_checked), and with no scan if the line has a record.
+    ///
+    /// # Safety
+    ///
+    /// The record must be the one that the host has made for this line.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub(crate) unsafe fn of_line(line: Line<'a>) -> Result<Self> {
+        let (Some(Parts { schema, table, key, before, after, rest }), Some(op)) =
+            (line.parts(), line.op())
+        else {
+            return Self::parse_unindexed(line.text);
+        };
+        // SAFETY: a record's offsets lie in its line, beside JSON's punctuation.
+        unsafe {
+            let part = |range: Range<usize>| line.text.get_unchecked(range);
+            let row =
+                |image: Image| (!image.values.is_empty()).then(|| Row::of_image(line.text, image));
+            Ok(Self {
+                op,
+                schema: part(schema).into(),
+                table: part(table).into(),
+                before: row(before),
+                after: row(after),
+                routing: part(ROUTING..key.end),
+                key: Value::from_valid_json(part(key)),
+                rest: part(rest).into(),
+            })
+        }
+    }
+
+    #[inline(never)]
+    fn parse_unindexed(line: &'a str) -> Result<Self> {
+        Self::parse_checked(line)
+    }
+
     #[inline(always)]
     fn compact(line: &'a str) -> Option<Self> {
         let ((Head { op, schema, table }, end), bytes) = (Head::compact(line)?, line.as_bytes());
-        let start = after(bytes, end, r#"","key":"#)?;
-        let first = after(bytes, start, "[")?;
-        let name_end = |at| Some(closing_quote(bytes, after(bytes, at, "\"")?)? + 1);
-        let end = items_end(bytes, first, "]", name_end).or_else(|| after(bytes, first, "]"))?;
+        let Range { start, end } = compact::key(line, end)?;
         let (key, routing) = (line.get(start..end)?, line.get(ROUTING..end)?);
         let start = after(bytes, end, r#","before":"#)?;
         let (before, after, end) = compact::images(line, start, op, |at| Row::compact(line, at))?;

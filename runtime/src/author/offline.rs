@@ -52,7 +52,7 @@ impl Offline {
         let sequence = self.checkpoint.sequence() + 1;
         let output = self.chain.process(sequence, events, &mut self.letters)?;
         self.chain.accept();
-        let layers = self.chain.seal(sequence);
+        let layers = self.chain.seal(sequence)?;
         self.letters.commit()?;
         self.checkpoint.batch_end = Some(BatchEnd { sequence, position: Position::Null });
         if !layers.is_empty() {

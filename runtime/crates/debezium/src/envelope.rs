@@ -5,6 +5,8 @@ use std::borrow::Cow;
 use anyhow::{Context, Result, ensure};
 use plugin_sdk::{Kind, Op, Row, TableName, Value};
 
+/// The objects that are read in the same scan as their message.
+pub const NESTED_MEMBERS: [&str; 3] = ["before", "after", "source"];
 /// The members of an event that are written separately.
 const SEPARATE_MEMBERS: [&str; 6] = ["op", "schema", "table", "key", "before", "after"];
 /// Each pair of members marks a message without a change: DDL, a transaction boundary, or snapshot
@@ -25,8 +27,12 @@ pub struct Envelope<'m> {
 }
 
 impl<'m> Envelope<'m> {
-    /// None for a message that has no change.
-    pub fn parse(members: &'m Row<'m>, schema: Option<&'m str>) -> Result<Option<Self>> {
+    /// None for a message that has no change. `source` is given if the scan of the message has read it.
+    pub fn parse(
+        members: &'m Row<'m>,
+        source: Option<Row<'m>>,
+        schema: Option<&'m str>,
+    ) -> Result<Option<Self>> {
         let Some(op) = members.exact("op") else {
             let is_heartbeat = members.iter().all(|(name, _)| name.starts_with("ts_"));
             ensure!(
@@ -43,7 +49,7 @@ impl<'m> Envelope<'m> {
             "m" => return Ok(None),
             letter => Op::of_letter(letter).with_context(|| format!("{op} is not a known op"))?,
         };
-        let source = object_member(members, "source")?.unwrap_or_default();
+        let source = or_member(source, members, "source")?.unwrap_or_default();
         Ok(Some(Self { op, members, source, schema }))
     }
 
@@ -73,9 +79,10 @@ impl<'m> Envelope<'m> {
         self.members.exact("key").filter(|key| key.json().starts_with('[') && key.json() != "[]")
     }
 
-    pub fn images(&self) -> Result<[Option<Row<'m>>; 2]> {
+    /// It is given those that the scan of the message has read.
+    pub fn images(&self, [before, after]: [Option<Row<'m>>; 2]) -> Result<[Option<Row<'m>>; 2]> {
         let images =
-            [object_member(self.members, "before")?, object_member(self.members, "after")?];
+            [or_member(before, self.members, "before")?, or_member(after, self.members, "after")?];
         let fits = self.op.fits(images[0].is_some(), images[1].is_some());
         ensure!(fits, "the event's before and after do not fit its op {:?}", self.op.letter());
         Ok(images)
@@ -137,6 +144,14 @@ impl<'m> Envelope<'m> {
             }
         }
     }
+}
+
+fn or_member<'m>(
+    scanned: Option<Row<'m>>,
+    members: &'m Row,
+    name: &str,
+) -> Result<Option<Row<'m>>> {
+    scanned.map_or_else(|| object_member(members, name), |row| Ok(Some(row)))
 }
 
 pub fn object_member<'m>(members: &'m Row, name: &str) -> Result<Option<Row<'m>>> {

@@ -11,12 +11,13 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use cdc_core::config::TableSelector;
 use cdc_core::event::{TableShapes, check_size};
+use plugin_sdk::compact::append;
 use plugin_sdk::{Event, Op, Row, Shape, TableMap, TableName, Value};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use self::encoding::ConnectSchema;
-use self::envelope::{Envelope, object_member};
+use self::envelope::{Envelope, NESTED_MEMBERS, object_member};
 use self::history::ColumnHistory;
 pub use self::keys::{ConfiguredKeys, InvalidKeys};
 use self::table::{TableState, TypeSource, infer_column};
@@ -91,25 +92,40 @@ impl Decoder {
         if text.eq_ignore_ascii_case("null") {
             return Ok(Decoded::default());
         }
-        let outer = Row::parse(text)
+        let (outer, nested) = Row::parse_nested(text, NESTED_MEMBERS)
             .context("each line must be one JSON object: a message's value, without its key")?;
         let is_wrapped = outer.exact("op").is_none() && outer.exact("payload").is_some();
-        let payload = is_wrapped.then(|| object_member(&outer, "payload")).transpose();
-        let payload = payload.context("each line must be a message's value, and nothing else")?;
+        let payload = outer.exact("payload").filter(|value| is_wrapped && !value.is_null());
+        let payload =
+            payload.map(|value| Row::parse_nested(value.json(), NESTED_MEMBERS)).transpose().ok();
+        let payload = payload
+            .context("`payload` is not a JSON object")
+            .context("each line must be a message's value, and nothing else")?;
         let schema = outer.exact("schema").filter(|value| is_wrapped && !value.is_null());
-        let members = payload.as_ref().map_or(Some(&outer), Option::as_ref);
-        let envelope =
-            members.map(|members| Envelope::parse(members, schema.map(|schema| schema.json())));
-        match envelope.transpose()?.flatten() {
+        let (payload, nested_in_payload) = payload.unzip();
+        let members = if is_wrapped {
+            payload.as_ref().zip(nested_in_payload)
+        } else {
+            Some((&outer, nested))
+        };
+        let Some((members, [before, after, source])) = members else {
+            return Ok(Decoded::default());
+        };
+        match Envelope::parse(members, source, schema.map(|schema| schema.json()))? {
             Some(envelope) => Ok(Decoded {
                 is_truncate: envelope.op == Op::Truncate,
-                ..self.decode_envelope(&envelope, text)?
+                ..self.decode_envelope(&envelope, [before, after], text)?
             }),
             None => Ok(Decoded::default()),
         }
     }
 
-    fn decode_envelope(&mut self, envelope: &Envelope, text: &str) -> Result<Decoded<'_>> {
+    fn decode_envelope(
+        &mut self,
+        envelope: &Envelope,
+        images: [Option<Row>; 2],
+        text: &str,
+    ) -> Result<Decoded<'_>> {
         let Self { settings, tables, histories, preview, transaction, line } = self;
         let (schema, table) = envelope.name(settings.default_table.as_ref())?;
         let name = || TableName::new(&schema, &table);
@@ -117,7 +133,8 @@ impl Decoder {
         if known.is_none() && !settings.tables.takes(&schema, &table) {
             return Ok(Decoded::default());
         }
-        let (mut images, is_new, mut is_altered) = (envelope.images()?, known.is_none(), false);
+        let (mut images, is_new, mut is_altered) =
+            (envelope.images(images)?, known.is_none(), false);
         let mut is_key_unknown = false;
         if let Some((mut shape, type_source)) =
             new_definition(known, name, (envelope, text, &images), preview).with_context(name)?
@@ -254,7 +271,7 @@ fn write_change(
     line.clear();
     line.push_str("{\"op\":\"");
     line.extend([envelope.op.letter(), '"']);
-    line.push_str(&table.routing_json);
+    append(line, &table.routing_json);
     for (member, image) in [",\"before\":", ",\"after\":"].into_iter().zip(images) {
         line.push_str(member);
         match image {

@@ -1,12 +1,13 @@
 //! Tracks a table's shape as its messages reveal it, and decodes its rows.
 
 use anyhow::{Context, Result, bail, ensure};
+use plugin_sdk::compact::same;
 use plugin_sdk::{Column, Event, Kind, Row, Shape, Type, Value};
 
 use crate::encoding::Encoding;
 
 /// What Debezium writes for a value that the log lacks: as text, as bytes in base64 and in hex, and
-/// for PostgreSQL's arrays and hstore.
+/// for PostgreSQL's arrays and hstore. The first is the shortest.
 const UNAVAILABLE: [&str; 9] = [
     r#""__debezium_unavailable_value""#,
     r#""X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ==""#,
@@ -56,9 +57,10 @@ impl TableState {
         for (position, (name, value)) in row.iter().enumerate() {
             let columns = &mut self.shape.columns;
             let index = Some(position)
-                .filter(|index| columns.get(*index).is_some_and(|column| column.name == name))
+                .filter(|index| columns.get(*index).is_some_and(|column| same(&column.name, name)))
                 .or_else(|| columns.iter().position(|column| column.name == name));
-            let is_unavailable = UNAVAILABLE.contains(&value.json());
+            let is_unavailable =
+                value.json().len() >= UNAVAILABLE[0].len() && UNAVAILABLE.contains(&value.json());
             if is_unavailable {
                 replaced.push((name.to_owned(), None));
             }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, anyhow};
 use cdc_core::event::{Batch, MemoryBudget, Spool, TableShapes};
 use cdc_core::observer::TransformVersion;
 use cdc_core::{RunContext, Stopped};
@@ -22,7 +22,7 @@ use crate::worker_filter::WorkerFilter;
 
 /// How far the chain may run ahead of the slowest sink.
 const OUTPUT_BYTES: usize = 32 << 20;
-/// A page of state costs the same to store however much of it has changed, so writes accumulate:
+/// Few large runs of state cost less to merge and to read than many small ones, so writes accumulate:
 /// up to this size, for this long, or until the source has been idle for that long.
 const MAX_DIRTY_BYTES: usize = 24 << 20;
 const MAX_DIRTY_TIME: Duration = Duration::from_secs(2);
@@ -142,8 +142,8 @@ impl Transformer {
         sinks: &[Sender<Arc<Batch>>],
     ) -> Result<Result<()>> {
         let outcome = self.process_all(inputs, sinks);
-        self.seal();
-        outcome
+        let sealed = self.seal();
+        outcome.and_then(|outcome| sealed.map(|()| outcome))
     }
 
     fn process_all(
@@ -151,7 +151,7 @@ impl Transformer {
         inputs: &Receiver<Input>,
         sinks: &[Sender<Arc<Batch>>],
     ) -> Result<Result<()>> {
-        while let Some(input) = self.next(inputs) {
+        while let Some(input) = self.next(inputs)? {
             self.run.shutdown.check()?;
             match input {
                 Input::Batch(batch) => {
@@ -170,25 +170,29 @@ impl Transformer {
         Ok(Ok(()))
     }
 
-    fn next(&mut self, inputs: &Receiver<Input>) -> Option<Input> {
+    fn next(&mut self, inputs: &Receiver<Input>) -> Result<Option<Input>> {
         let may_stay_dirty = self.dirty_since.is_some_and(|since| since.elapsed() < MAX_DIRTY_TIME);
         if may_stay_dirty
             && self.dirty_bytes < MAX_DIRTY_BYTES
             && let Ok(input) = inputs.recv_timeout(IDLE_TIME)
         {
-            return Some(input);
+            return Ok(Some(input));
         }
-        self.seal();
-        inputs.recv().ok()
+        self.seal()?;
+        Ok(inputs.recv().ok())
     }
 
     /// Lets a checkpoint be made at the latest batch.
-    fn seal(&mut self) {
+    fn seal(&mut self) -> Result<()> {
         if self.dirty_since.take().is_some() {
-            let layers = self.chain.seal(self.sequence);
-            let permit = self.state_budget.take(layers.iter().map(|layer| layer.bytes).sum());
+            // The checkpointer would wait for this batch's seal.
+            let layers = self.chain.seal(self.sequence).inspect_err(|error| {
+                drop(self.reporter.send(Report::Failed(anyhow!("{error:#}"))));
+            })?;
+            let permit = self.state_budget.take(layers.iter().map(|layer| layer.run.len()).sum());
             drop(self.reporter.send(Report::Sealed(Seal { layers, _permit: permit })));
         }
+        Ok(())
     }
 
     fn process(&mut self, batch: Batch) -> Result<Batch> {
@@ -332,7 +336,7 @@ impl Transformer {
     /// Returns the old chain.
     fn swap_in(&mut self, mut chain: Chain, spec: ChainSpec, impact: Impact) -> Result<Chain> {
         let ((reply, stored), began) = (mpsc::channel(), Instant::now());
-        self.seal();
+        self.seal()?;
         drop(self.reporter.send(Report::Swap(Swap { pinned: spec, impact, reply })));
         let drained = stored.recv().context("the run has ended")?;
         chain.inherit(&self.chain)?;

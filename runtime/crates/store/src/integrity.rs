@@ -3,12 +3,14 @@
 use std::path::Path;
 use std::thread;
 
-use redb::{Database, DatabaseError, StorageError};
+use redb::{CompactionMode, Database, DatabaseError, StorageError};
 
 /// The name of the thread that opens the file. redb panics on some damage, and the program should not
 /// print this thread's panics, which would bury the remedy.
 pub const INTEGRITY_THREAD: &str = "integrity check";
-const CACHE_BYTES: usize = 48 << 20;
+const CACHE_BYTES: usize = 16 << 20;
+/// A larger file is compacted if it is mostly free pages, as after a migration.
+const COMPACTED_BYTES: u64 = 8 << 20;
 /// A larger file is not read whole at each start.
 const CHECKED_BYTES: u64 = 256 << 20;
 
@@ -20,6 +22,10 @@ pub fn open_checked(path: &Path) -> Result<Database, DatabaseError> {
         if (1..=CHECKED_BYTES).contains(&size) {
             database.check_integrity()?;
         }
+        if size > COMPACTED_BYTES {
+            // It only saves room, and may fail for the lack of that.
+            drop(compact_if_sparse(&mut database, size));
+        }
         Ok(database)
     };
     thread::scope(|scope| {
@@ -27,4 +33,12 @@ pub fn open_checked(path: &Path) -> Result<Database, DatabaseError> {
         let opened = checker.spawn_scoped(scope, open).map_err(StorageError::Io)?.join();
         opened.map_err(|_| StorageError::Corrupted("it cannot be read".into()))?
     })
+}
+
+fn compact_if_sparse(database: &mut Database, size: u64) -> anyhow::Result<()> {
+    let statistics = database.begin_write()?.stats()?;
+    if statistics.stored_bytes() < size / 4 {
+        database.compact(CompactionMode::Balanced)?;
+    }
+    Ok(())
 }

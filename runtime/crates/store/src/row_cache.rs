@@ -5,11 +5,10 @@ use std::sync::Arc;
 use anyhow::Result;
 use cdc_core::delta::StateDelta;
 use cdc_core::spill::scratch_folder;
-use redb::WriteTransaction;
 use tempfile::TempDir;
 
 use crate::state::Entry;
-use crate::{PluginState, Store};
+use crate::{PluginState, Store, Transaction};
 
 const NAME: &str = "row-cache";
 const SEQUENCE_KEY: &str = "row-cache-sequence";
@@ -25,7 +24,7 @@ struct OpenCache {
     state: PluginState,
     store: Store,
     sequence: u64,
-    /// Whether the present batch has used it. A view that stayed open would make the file grow.
+    /// Whether the present batch has used it. A view that stayed open would keep merged runs on disk.
     has_begun: bool,
     scratch: Option<TempDir>,
 }
@@ -41,12 +40,12 @@ impl RowCache {
 
     /// With no value, it removes the key.
     pub fn set(&mut self, key: Vec<u8>, value: Option<Vec<u8>>) -> Result<()> {
-        self.state().map(|state| state.write(vec![(key, value)]))
+        self.state().map(|state| state.set(&key, value.as_deref()))
     }
 
     /// Removes the keys from `start` up to `end`, which stays.
     pub fn clear(&mut self, start: Vec<u8>, end: Vec<u8>) -> Result<()> {
-        self.state().map(|state| state.clear(start, Some(end)))
+        self.state().map(|state| state.clear(&start, Some(&end)))
     }
 
     /// The first entries from `start` up to `end`. Only an empty result says that there are no more.
@@ -64,7 +63,7 @@ impl RowCache {
         let Some(cache) = self.0.as_mut().filter(|cache| cache.has_begun) else { return Ok(None) };
         (cache.has_begun, cache.sequence) = (false, cache.sequence + 1);
         cache.state.accept();
-        match cache.state.seal(cache.sequence) {
+        match cache.state.seal(cache.sequence)? {
             Some(delta) if cache.scratch.is_some() => {
                 cache.store.write(|transaction| store_in(transaction, &delta)).map(|()| None)
             }
@@ -97,7 +96,7 @@ impl OpenCache {
     }
 }
 
-pub(super) fn store_in(transaction: &WriteTransaction, delta: &StateDelta) -> Result<()> {
+pub(super) fn store_in(transaction: &Transaction, delta: &StateDelta) -> Result<()> {
     Store::apply_in(transaction, delta)?;
     Store::put_in(transaction, SEQUENCE_KEY, &delta.sequence)
 }

@@ -1,24 +1,19 @@
-//! Presents a transform's state as the plugin sees it: the checkpointed table, overlaid with deltas
-//! of the writes since. A delta covers many batches, and reaches the disk only once the sinks have
-//! them all.
+//! Presents a transform's state as the plugin sees it: the checkpointed map, under the writes since.
+//! Those cover many batches, and reach the disk only once the sinks have them all.
 
 use std::collections::VecDeque;
-use std::iter::Peekable;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use anyhow::Result;
-use cdc_core::delta::{KeyRange, SortKey, StateDelta, Write, bounds, is_within};
-use redb::ReadableTable;
+use cdc_core::delta::StateDelta;
 
-use crate::Store;
-use crate::store::{CHECKPOINT_SEQUENCE, HOST_STATE_PREFIX, StateTable};
+use crate::map::{HashedKey, Memtable, Run};
+use crate::store::{CHECKPOINT_SEQUENCE, HOST_STATE_PREFIX};
+use crate::{MapView, Store};
 
 /// A scan stops at this size, however many entries were asked for.
 const PAGE_BYTES: usize = 1 << 20;
-/// The dirty bytes that a cleared range counts for, so that a delta holds no more than a few dozen.
-const CLEAR_BYTES: usize = 1 << 20;
-/// Finding where a gap ends costs more than a miss.
-const MISSES_PER_GAP: u32 = 16;
 
 pub type Entry = (Vec<u8>, Vec<u8>);
 
@@ -27,32 +22,21 @@ pub struct PluginState {
     store: Store,
     /// Where the store has the sequence of the latest delta that it holds.
     pub(super) sequence_key: &'static str,
-    table: Option<StateTable>,
-    /// A range that `table` is known to have no keys in. New rows' keys tend to be adjacent.
-    gap: Option<KeyRange>,
-    misses: u32,
-    /// The deltas that wait for a checkpoint, oldest first.
-    sealed: VecDeque<Arc<StateDelta>>,
+    /// During a batch, the checkpointed map with the sealed runs on top.
+    earlier: MapView,
+    /// The runs that wait for a checkpoint, oldest first, each with the sequence of its last batch.
+    sealed: VecDeque<(u64, Arc<Run>)>,
     /// The writes of the batches accepted since the last seal.
-    accepted: StateDelta,
+    accepted: Memtable,
     /// The writes of the current batch.
-    current: StateDelta,
+    current: Memtable,
 }
 
 impl PluginState {
     pub fn new(store: Store, transform: &str) -> Self {
-        let (table, gap, misses, sealed, accepted, current) = Default::default();
-        Self {
-            transform: transform.to_owned(),
-            store,
-            sequence_key: CHECKPOINT_SEQUENCE,
-            table,
-            gap,
-            misses,
-            sealed,
-            accepted,
-            current,
-        }
+        let (transform, sequence_key) = (transform.to_owned(), CHECKPOINT_SEQUENCE);
+        let (earlier, sealed, accepted, current) = Default::default();
+        Self { transform, store, sequence_key, earlier, sealed, accepted, current }
     }
 
     /// State that the host keeps for itself.
@@ -62,110 +46,74 @@ impl PluginState {
 
     /// The memory that this batch's writes take.
     pub fn batch_bytes(&self) -> usize {
-        self.current.bytes
+        self.current.bytes()
     }
 
     pub fn undo_batch(&mut self) {
-        self.current = StateDelta::default();
+        self.current = Memtable::default();
     }
 
     /// Starts a batch, on top of the latest checkpoint.
     pub fn begin(&mut self) -> Result<()> {
-        let (stored, table) = self.store.state(&self.transform, self.sequence_key)?;
-        (self.table, self.gap) = (table, None);
-        self.sealed.retain(|delta| delta.sequence > stored);
+        let (stored, mut map) = self.store.state(&self.transform, self.sequence_key)?;
+        self.sealed.retain(|(sequence, _)| *sequence > stored);
+        map.runs.extend(self.sealed.iter().map(|(_, run)| run.clone()));
+        self.earlier = map;
         Ok(())
     }
 
     /// Ends a batch, and keeps its writes.
     pub fn accept(&mut self) {
-        self.table = None;
-        match std::mem::take(&mut self.current) {
-            current if self.accepted.bytes == 0 => self.accepted = current,
-            current => self.accepted.merge(current),
-        }
+        self.earlier = MapView::default();
+        self.accepted.absorb(&mut self.current);
     }
 
-    /// What the accepted, unsealed writes cost in memory and in slower reads.
+    /// The memory that the accepted, unsealed writes take.
     pub fn dirty_bytes(&self) -> usize {
-        self.accepted.bytes + self.accepted.cleared_ranges() * CLEAR_BYTES
+        self.accepted.bytes()
     }
 
     /// Returns the accepted batches' writes for the checkpoint; `sequence` is the last one's.
-    pub fn seal(&mut self, sequence: u64) -> Option<Arc<StateDelta>> {
-        let mut delta = Some(std::mem::take(&mut self.accepted)).filter(|delta| delta.bytes > 0)?;
-        (delta.owner, delta.sequence) = (self.transform.clone(), sequence);
-        self.sealed.push_back(Arc::new(delta));
-        self.sealed.back().cloned()
-    }
-
-    pub fn get(&mut self, key: &[u8]) -> Result<Option<Vec<u8>>> {
-        let sort_key = SortKey::of(key);
-        if let Some(value) = self.newest_first().find_map(|delta| delta.get(&sort_key, key)) {
-            return Ok(value.map(<[u8]>::to_vec));
-        }
-        let Some(table) = &self.table else { return Ok(None) };
-        if self.gap.as_ref().is_some_and(|gap| is_within(key, gap)) {
+    pub fn seal(&mut self, sequence: u64) -> Result<Option<Arc<StateDelta>>> {
+        if self.accepted.bytes() == 0 {
             return Ok(None);
         }
-        if let Some(value) = table.get(key)? {
-            return Ok(Some(value.value().to_vec()));
-        }
-        if self.misses.is_multiple_of(MISSES_PER_GAP) {
-            let next = table.range(bounds(key, None))?.next().transpose()?;
-            self.gap = Some((key.into(), next.map(|(key, _)| key.value().into())));
-        }
-        self.misses = self.misses.wrapping_add(1);
-        Ok(None)
+        let run = self.accepted.to_run()?;
+        self.sealed
+            .push_back((sequence, Arc::new(self.store.file.catalog.in_memory(run.clone())?)));
+        self.accepted.reset();
+        Ok(Some(Arc::new(StateDelta { owner: self.transform.clone(), sequence, run })))
     }
 
-    pub fn write(&mut self, writes: Vec<Write>) {
-        writes.into_iter().for_each(|write| self.current.write(write));
+    pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        let key = HashedKey::new(key);
+        match self.current.get(key).or_else(|| self.accepted.get(key)) {
+            Some(value) => Ok(value.map(Vec::from)),
+            None => Ok(self.earlier.get_hashed(key)?.map(|value| value.to_vec())),
+        }
     }
 
-    pub fn clear(&mut self, start: Vec<u8>, end: Option<Vec<u8>>) {
+    /// With no value, it removes the key.
+    pub fn set(&mut self, key: &[u8], value: Option<&[u8]>) {
+        self.current.put(HashedKey::new(key), value);
+    }
+
+    pub fn clear(&mut self, start: &[u8], end: Option<&[u8]>) {
         self.current.clear(start, end);
     }
 
-    pub fn scan(&self, start: &[u8], end: Option<&[u8]>, limit: usize) -> Result<Vec<Entry>> {
-        let range = bounds(start, end);
-        let deltas: Vec<&StateDelta> = self.newest_first().collect();
-        let mut levels: Vec<Peekable<Box<dyn Iterator<Item = Result<Write>>>>> = Vec::new();
-        for delta in &deltas {
-            let writes = delta.range(range).map(Ok);
-            levels.push((Box::new(writes) as Box<dyn Iterator<Item = _>>).peekable());
-        }
-        if let Some(table) = &self.table {
-            let entries = table.range(range)?.map(|entry| {
-                let (key, value) = entry?;
-                Ok((key.value().to_vec(), Some(value.value().to_vec())))
-            });
-            levels.push((Box::new(entries) as Box<dyn Iterator<Item = _>>).peekable());
-        }
-        let (mut page, mut bytes, mut previous) = (Vec::new(), 0, None);
-        while page.len() < limit && bytes < PAGE_BYTES {
-            // The least key, from the newest level that has it. An error sorts before any key.
-            let heads = levels.iter_mut().enumerate().filter_map(|(depth, level)| {
-                Some((level.peek()?.as_ref().ok().map(|(key, _)| key), depth))
-            });
-            let Some((_, depth)) = heads.min() else { break };
-            let Some((key, value)) = levels[depth].next().transpose()? else { break };
-            if previous.as_ref() == Some(&key) {
-                continue;
-            }
-            if let Some(value) =
-                value.filter(|_| !deltas[..depth].iter().any(|delta| delta.is_cleared(&key)))
-            {
+    pub fn scan(&mut self, start: &[u8], end: Option<&[u8]>, limit: usize) -> Result<Vec<Entry>> {
+        let (mut page, mut bytes) = (Vec::new(), 0);
+        if limit > 0 {
+            let memtables = &mut [&mut self.current, &mut self.accepted];
+            self.earlier.scan_under(memtables, (start, end), |key, value| {
+                page.push((key.to_vec(), value.to_vec()));
                 bytes += key.len() + value.len();
-                page.push((key.clone(), value));
-            }
-            previous = Some(key);
+                let is_full = page.len() == limit || bytes >= PAGE_BYTES;
+                Ok(if is_full { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+            })?;
         }
         Ok(page)
-    }
-
-    fn newest_first(&self) -> impl Iterator<Item = &StateDelta> {
-        [&self.current, &self.accepted].into_iter().chain(self.sealed.iter().rev().map(Arc::as_ref))
     }
 }
 
@@ -185,9 +133,9 @@ mod tests {
         let states =
             || [PluginState::for_host(store.clone(), "t"), PluginState::new(store.clone(), "t")];
         let deltas = states().map(|mut state| {
-            state.write(vec![(vec![1], Some(vec![2]))]);
+            state.set(&[1], Some(&[2]));
             state.accept();
-            state.seal(1).unwrap()
+            state.seal(1).unwrap().unwrap()
         });
         store.save(&Checkpoint::default(), &deltas).unwrap();
         let kept = states().map(|mut state| state.begin().and_then(|()| state.get(&[1])).unwrap());
@@ -211,15 +159,15 @@ mod tests {
                 match random.u8(..40) {
                     0 => {
                         model.retain(|stored, _| !(&key..&other).contains(&stored));
-                        state.clear(key.clone(), Some(other.clone()));
+                        state.clear(&key, Some(&other));
                     }
                     1..10 => {
                         model.remove(&key);
-                        state.write(vec![(key.clone(), None)]);
+                        state.set(&key, None);
                     }
                     _ => {
                         model.insert(key.clone(), other.clone());
-                        state.write(vec![(key.clone(), Some(other.clone()))]);
+                        state.set(&key, Some(&other));
                     }
                 }
                 assert_eq!(state.get(&other).unwrap().as_ref(), model.get(&other));
@@ -236,7 +184,7 @@ mod tests {
             if random.bool() {
                 continue;
             }
-            unsaved.extend(state.seal(sequence));
+            unsaved.extend(state.seal(sequence).unwrap());
             match random.u8(..10) {
                 0..3 => {
                     checkpoint.batch_end = Some(BatchEnd { sequence, position: 0.into() });

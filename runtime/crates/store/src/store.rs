@@ -1,64 +1,45 @@
-//! Opens the redb file that holds the checkpoint and the plugins' state, and writes to it in
-//! transactions.
+//! Opens the store of a state folder, which holds the checkpoint and the plugins' state.
 
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use anyhow::{Context, Error, Result, bail};
-use cdc_core::RESYNC;
 use cdc_core::delta::StateDelta;
 use parking_lot::Mutex;
 use redb::{
-    CommitError, Database, DatabaseError, Durability, Key, ReadOnlyTable, ReadableDatabase,
-    ReadableTable, StorageError, TableDefinition, TableError, TableHandle, TransactionError, Value,
-    WriteTransaction,
+    Key, ReadOnlyTable, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition, Value,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::integrity::open_checked;
-use crate::{Checkpoint, backlog, targets};
+use crate::database::{Durability, StoreFile, open_table};
+use crate::error::{InUse, Unreadable};
+use crate::map::Merger;
+use crate::{Checkpoint, MapView, Transaction, backlog};
 
-const FORMAT: u32 = 3;
-/// The first format that was released. It has no separate store for the targets.
+pub(super) const FORMAT: u32 = 3;
+/// The first format that was released.
 const FIRST_FORMAT: u32 = 2;
 pub(super) const FILE: &str = "state.redb";
-const DISK_REMEDY: &str = "see that its disk has room and can be written to, and run again";
 /// Values as JSON: `format`, `checkpoint` and its `sequence`; in the targets' store, the sinks' entries.
 pub(super) const META: TableDefinition<&str, &str> = TableDefinition::new("meta");
 pub(super) const CHECKPOINT_SEQUENCE: &str = "sequence";
-/// Each stateful transform has a table, named by this and its own name.
+/// Each stateful transform has a map, named by this and its own name.
 pub(super) const STATE_PREFIX: &str = "state/";
 /// Follows `STATE_PREFIX` in the names of the plugin host's own state. No transform's name can hold it.
 pub(super) const HOST_STATE_PREFIX: char = '\0';
-
-pub(super) type StateTable = ReadOnlyTable<&'static [u8], &'static [u8]>;
+const MERGE_POLL: Duration = Duration::from_millis(5);
 
 #[derive(Clone)]
 pub struct Store {
-    pub(super) database: Arc<Database>,
+    pub(super) file: Arc<StoreFile>,
+    pub(super) merger: Arc<Merger>,
     pub(super) folder: PathBuf,
-    /// It has writes that a crash would undo.
-    pub(super) is_unsynced: Arc<AtomicBool>,
-    pub(super) syncing: Arc<Mutex<()>>,
     /// Opened on first use.
     pub(super) targets: Arc<Mutex<Option<Store>>>,
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("this pipeline is already running: another process holds {}", .0.display())]
-struct InUse(PathBuf);
-
-/// The state cannot be read, and a resync replaces it.
-#[derive(Debug, thiserror::Error)]
-pub(super) enum Unreadable {
-    #[error("the state in {} is damaged; {RESYNC}", .0.display())]
-    Damaged(PathBuf),
-    #[error("the state in {} has format {format}, which no release reads; {RESYNC}", .folder.display())]
-    OldFormat { folder: PathBuf, format: u32 },
 }
 
 /// Creates a folder that only its owner can read, as it holds rows and configs.
@@ -71,10 +52,9 @@ impl Store {
     /// Opens or creates the store, and keeps every other process out of it.
     pub fn open(folder: &Path) -> Result<Self> {
         let store = Self::open_file(folder, FILE)?;
-        match store.get::<u32>("format")? {
-            Some(FORMAT) => return Ok(store),
-            None => Self::remove_targets(folder)?,
-            Some(FIRST_FORMAT) => store.move_out_targets()?,
+        let format = store.get::<u32>("format")?;
+        match format {
+            None | Some(FIRST_FORMAT | FORMAT) => store.load_maps()?,
             Some(format @ ..FIRST_FORMAT) => {
                 bail!(Unreadable::OldFormat { folder: folder.into(), format })
             }
@@ -83,37 +63,31 @@ impl Store {
                 folder.display()
             ),
         }
-        store.write(|transaction| {
-            targets::delete_from(transaction)?;
-            Self::put_in(transaction, "format", &FORMAT)
-        })?;
+        match format {
+            None => Self::remove_targets(folder).and_then(|()| store.put("format", &FORMAT))?,
+            Some(FIRST_FORMAT) => {
+                store.migrate_from_format_2()?;
+                // Opening gives back the room of the old tables.
+                drop(store);
+                return Self::open(folder);
+            }
+            Some(_) => {}
+        }
         Ok(store)
     }
 
-    pub(super) fn open_file(folder: &Path, file: &str) -> Result<Self> {
-        let shown = folder.display();
+    /// The maps are not loaded yet.
+    pub(super) fn open_file(folder: &Path, name: &str) -> Result<Self> {
         create_folder(folder)?;
-        let database = match open_checked(&folder.join(file)) {
-            Err(DatabaseError::DatabaseAlreadyOpen) => return Err(InUse(folder.into()).into()),
-            Err(DatabaseError::Storage(StorageError::Io(error)))
-                if error.raw_os_error().is_some() =>
-            {
-                return Err(error)
-                    .with_context(|| format!("cannot open the state in {shown}; {DISK_REMEDY}"));
-            }
-            opened => opened.context(Unreadable::Damaged(folder.into()))?,
-        };
-        let (is_unsynced, syncing, targets) = Default::default();
-        Ok(Self {
-            database: Arc::new(database),
-            folder: folder.to_owned(),
-            is_unsynced,
-            syncing,
-            targets,
-        })
+        let (file, (merger, targets)) = (StoreFile::open(folder, name)?, Default::default());
+        Ok(Self { file: Arc::new(file), merger, folder: folder.to_owned(), targets })
     }
 
-    /// Reads all that a start would, but for the plugins' state.
+    pub(super) fn load_maps(&self) -> Result<()> {
+        self.file.load_maps().and_then(|()| self.file.catalog.check())
+    }
+
+    /// Reads all that a start would.
     pub fn check_is_readable(&self) -> Result<()> {
         self.checkpoint().and(self.targets()).map(drop)
     }
@@ -160,9 +134,9 @@ impl Store {
                 !name.starts_with(HOST_STATE_PREFIX)
                     && !stateful.clone().any(|record| record.name == name)
             };
-            for table in transaction.list_tables()?.collect::<Vec<_>>() {
-                if table.name().strip_prefix(STATE_PREFIX).is_some_and(unused) {
-                    transaction.delete_table(table)?;
+            for name in transaction.map_names()? {
+                if name.strip_prefix(STATE_PREFIX).is_some_and(unused) {
+                    transaction.delete_map(&name)?;
                 }
             }
             backlog::trim(transaction, checkpoint.sequence())?;
@@ -171,45 +145,49 @@ impl Store {
         })
     }
 
-    pub(super) fn apply_in(transaction: &WriteTransaction, delta: &StateDelta) -> Result<()> {
-        let name = format!("{STATE_PREFIX}{}", delta.owner);
-        delta.apply(&mut transaction.open_table(TableDefinition::new(&name))?)
+    pub(super) fn apply_in(transaction: &Transaction, delta: &StateDelta) -> Result<()> {
+        transaction.append_run(&format!("{STATE_PREFIX}{}", delta.owner), delta.run.clone())
     }
 
     /// A transform's state, with the sequence of its latest delta, which is under `sequence_key`.
-    pub(super) fn state(
-        &self,
-        transform: &str,
-        sequence_key: &str,
-    ) -> Result<(u64, Option<StateTable>)> {
-        let transaction = self.database.begin_read()?;
-        let sequence =
-            transaction.open_table(META)?.get(sequence_key)?.map(|text| text.value().parse());
-        let table = match transaction
-            .open_table(TableDefinition::new(&format!("{STATE_PREFIX}{transform}")))
-        {
-            Err(TableError::TableDoesNotExist(_)) => None,
-            table => Some(table?),
-        };
-        Ok((sequence.transpose()?.unwrap_or(0), table))
+    pub(super) fn state(&self, transform: &str, sequence_key: &str) -> Result<(u64, MapView)> {
+        let read = self.file.catalog.read(&self.file.database, |transaction, runs_of| {
+            let sequence = self.get_in(transaction, sequence_key)?.unwrap_or(0);
+            Ok((sequence, runs_of(&format!("{STATE_PREFIX}{transform}"))?.into()))
+        });
+        read.map_err(|error| self.file.explain("read", error))
     }
 
-    pub fn table<K: Key + 'static, V: Value + 'static>(
+    /// A map that has never been written is empty.
+    pub fn map(&self, name: &str) -> Result<MapView> {
+        let read = self.file.catalog.read(&self.file.database, |_, runs_of| runs_of(name));
+        read.map(MapView::from).map_err(|error| self.file.explain("read", error))
+    }
+
+    pub(super) fn table<K: Key + 'static, V: Value + 'static>(
         &self,
         definition: TableDefinition<K, V>,
     ) -> Result<Option<ReadOnlyTable<K, V>>> {
-        match self.database.begin_read()?.open_table(definition) {
-            Err(TableError::TableDoesNotExist(_)) => Ok(None),
-            table => Ok(Some(table?)),
-        }
+        self.read(|transaction| open_table(transaction, definition))
     }
 
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        let read = || -> Result<_> {
-            let Some(table) = self.table(META)? else { return Ok(None) };
-            Ok(table.get(key)?.map(|json| serde_json::from_str(json.value())).transpose()?)
-        };
-        read().with_context(|| self.damaged())
+        self.read(|transaction| self.get_in(transaction, key))
+    }
+
+    fn get_in<T: DeserializeOwned>(
+        &self,
+        transaction: &ReadTransaction,
+        key: &str,
+    ) -> Result<Option<T>> {
+        let Some(table) = open_table(transaction, META)? else { return Ok(None) };
+        let value = ReadableTable::get(&table, key)?.map(|json| serde_json::from_str(json.value()));
+        value.transpose().with_context(|| self.damaged())
+    }
+
+    fn read<T>(&self, read: impl FnOnce(&ReadTransaction) -> Result<T>) -> Result<T> {
+        let transaction = self.file.database.begin_read().map_err(Error::from);
+        transaction.and_then(|all| read(&all)).map_err(|error| self.file.explain("read", error))
     }
 
     pub(super) fn damaged(&self) -> Unreadable {
@@ -221,57 +199,46 @@ impl Store {
     }
 
     /// Like `put`, as a part of a larger write.
-    pub fn put_in(transaction: &WriteTransaction, key: &str, value: &impl Serialize) -> Result<()> {
+    pub fn put_in(transaction: &Transaction, key: &str, value: &impl Serialize) -> Result<()> {
         transaction.open_table(META)?.insert(key, serde_json::to_string(value)?.as_str())?;
         Ok(())
     }
 
     /// Makes the unsynced writes durable.
     pub fn sync(&self) -> Result<()> {
-        // Under the lock, so that a second caller cannot return before the first one's sync.
-        let _syncing = self.syncing.lock();
-        if self.is_unsynced.swap(false, Ordering::SeqCst) { self.write(|_| Ok(())) } else { Ok(()) }
+        self.file.sync()
     }
 
-    pub(super) fn write(&self, fill: impl FnOnce(&WriteTransaction) -> Result<()>) -> Result<()> {
-        self.write_with(true, fill)
+    pub(super) fn write(&self, fill: impl FnOnce(&Transaction) -> Result<()>) -> Result<()> {
+        self.write_with(Durability::Synced, fill)
     }
 
     /// Writes without a sync. A crash undoes the write, unless a durable one has followed.
-    pub fn write_unsynced(&self, fill: impl FnOnce(&WriteTransaction) -> Result<()>) -> Result<()> {
-        self.write_with(false, fill)
+    pub fn write_unsynced(&self, fill: impl FnOnce(&Transaction) -> Result<()>) -> Result<()> {
+        self.write_with(Durability::Unsynced, fill)
     }
 
     fn write_with(
         &self,
-        is_durable: bool,
-        fill: impl FnOnce(&WriteTransaction) -> Result<()>,
+        durability: Durability,
+        fill: impl FnOnce(&Transaction) -> Result<()>,
     ) -> Result<()> {
-        let write = || -> Result<()> {
-            let mut transaction = self.database.begin_write()?;
-            match is_durable {
-                // Otherwise the first start after a crash reads the whole file.
-                true => transaction.set_quick_repair(true),
-                false => transaction.set_durability(Durability::None)?,
+        self.merger.check()?;
+        let merges = self.file.write(durability, fill)?;
+        merges.into_iter().try_for_each(|merge| self.merger.start(&self.file, merge))
+    }
+
+    /// Waits for the merges under way. Closing the store abandons them, so a
+    /// pipeline that only ever has short runs would never complete one.
+    pub fn finish_merges(&self, is_stopping: impl Fn() -> bool) -> Result<()> {
+        let targets = self.targets.lock().clone();
+        for Self { merger, .. } in targets.iter().chain([self]) {
+            while !merger.is_idle() && !is_stopping() {
+                std::thread::sleep(MERGE_POLL);
             }
-            fill(&transaction)?;
-            // Only `sync` clears it, and does so first, so no write can be missed.
-            self.is_unsynced.fetch_or(!is_durable, Ordering::SeqCst);
-            Ok(transaction.commit()?)
-        };
-        write().map_err(|error| {
-            let is_storage_error = error.is::<StorageError>()
-                || error.is::<CommitError>()
-                || error.is::<TransactionError>()
-                || error.is::<TableError>();
-            match is_storage_error {
-                true => error.context(format!(
-                    "cannot write the state in {}; {DISK_REMEDY}",
-                    self.folder.display()
-                )),
-                false => error,
-            }
-        })
+            merger.check()?;
+        }
+        Ok(())
     }
 }
 

@@ -15,13 +15,16 @@ use wit_component::ComponentEncoder;
 
 use crate::config::{PluginFile, TransformConfig};
 use crate::epoch::EpochTicker;
+use crate::former_columns::FormerColumns;
 use crate::limits::Limits;
 use crate::log::printable;
 use crate::sandbox::{Sandbox, Transform, TransformPre};
 use crate::wasi;
 
 const WASM_MAGIC: &[u8] = b"\0asm";
-const HOST: &str = "cdc-run:plugin/host@1.0.0";
+const HOST: &str = "cdc-run:plugin/host@1.1.0";
+/// The linker serves it from the later version.
+const EARLIER_HOST: &str = "cdc-run:plugin/host@1.0.0";
 const NOT_A_PLUGIN: &str = "the file is not a plugin that this release can load. If it is whole, build \
     a cdylib that calls plugin_sdk::export! or export_rows!, for wasm32-unknown-unknown";
 
@@ -31,6 +34,8 @@ pub struct Compiler {
     engines: HashMap<u64, Arc<EpochTicker>>,
     /// By stack size and SHA-256.
     compiled: HashMap<(u64, String), TransformPre<Sandbox>>,
+    /// It is kept here because it lives as long as the code does.
+    pub(super) former_columns: FormerColumns,
 }
 
 pub struct CompiledPlugin {
@@ -91,6 +96,7 @@ impl Compiler {
 
     /// Frees the code of every plugin that `configs` does not use.
     pub fn retain(&mut self, configs: &[TransformConfig]) {
+        self.former_columns.retain(configs);
         self.compiled
             .retain(|(_, sha256), _| configs.iter().any(|config| config.module.sha256 == *sha256));
     }
@@ -145,7 +151,7 @@ fn link(component: &Component) -> Result<TransformPre<Sandbox>> {
     for (name, import) in component.component_type().imports(component.engine()) {
         match import.ty {
             ComponentItem::Type(_) => {}
-            _ if name == HOST => {}
+            _ if [HOST, EARLIER_HOST].contains(&name) => {}
             ComponentItem::ComponentInstance(interface) if name.starts_with("wasi:") => {
                 wasi::define(&mut linker, name, &interface)?;
             }

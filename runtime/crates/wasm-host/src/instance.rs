@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result};
-use memchr::memchr_iter;
+use plugin_sdk::index::IndexedText;
 use wasmtime::{Store, Trap};
 
 use crate::compiler::CompiledPlugin;
@@ -65,16 +65,20 @@ impl Instance {
     }
 
     /// After an error the instance must be thrown away, with its output and its state writes.
-    pub fn process(&mut self, events: &str) -> Result<(), CallError> {
-        let sandbox = self.sandbox_mut();
-        sandbox.call = CallState::begin();
+    /// `count` is that of the events, less the bookmarks. An error comes with the input's text.
+    pub fn process(
+        &mut self,
+        input: IndexedText,
+        count: u64,
+    ) -> Result<(), (CallError, Arc<String>)> {
+        let (sandbox, events) = (self.sandbox_mut(), Arc::new(input.text));
+        sandbox.call = CallState::begin(events.clone(), input.index);
         sandbox.wasi.recent_output.clear();
-        let (lines, bookmarks) =
-            (memchr_iter(b'\n', events.as_bytes()), sandbox.output.bypassed.len());
-        let (count, began) = (lines.count().saturating_sub(bookmarks) as u64, Instant::now());
+        let began = Instant::now();
         let outcome = self.exports.call_process(&mut self.store, events.as_bytes());
         self.usage = (self.usage.0 + count, self.usage.1 + began.elapsed());
         let sandbox = self.sandbox_mut();
+        sandbox.call.end();
         let Failure { message, line } = match outcome {
             Ok(Ok(())) if sandbox.output.bypassed.is_empty() => return Ok(()),
             Ok(Ok(())) => Failure {
@@ -84,7 +88,10 @@ impl Instance {
             Ok(Err(failure)) => failure,
             Err(trap) => describe_trap(sandbox, &trap),
         };
-        Err(CallError { cause: printable(&message), line, is_host_error: sandbox.call.host_failed })
+        Err((
+            CallError { cause: printable(&message), line, is_host_error: sandbox.call.host_failed },
+            events,
+        ))
     }
 }
 

@@ -105,9 +105,8 @@ impl KeyNetter {
         let continues =
             self.key_holders.get(TRANSACTION_ENTRY)?.is_some_and(|id| id == transaction.as_bytes());
         if may_continue && !continues {
-            self.key_holders.clear(Vec::new(), None);
-            self.key_holders
-                .write(vec![(TRANSACTION_ENTRY.into(), Some(transaction.into_bytes()))]);
+            self.key_holders.clear(&[], None);
+            self.key_holders.set(TRANSACTION_ENTRY, Some(transaction.as_bytes()));
         }
         for (name, indexes) in &lines_by_table {
             let shape = self.shapes.get(&name.schema, &name.table).context("unknown table")?;
@@ -119,7 +118,7 @@ impl KeyNetter {
             let changes = (0..events.len()).map(|index| rules.change(index));
             let NetChanges { mut rows, mut has_conflict } = net_changes(&rules, changes)?;
             let vacated = if may_continue {
-                vacated_entries(shape, &rows, &mut self.key_holders)?
+                vacated_entries(shape, &rows, &self.key_holders)?
             } else {
                 Vec::new()
             };
@@ -127,8 +126,7 @@ impl KeyNetter {
                 has_conflict |= mark_displaced(shape, &mut rows, &events, &mut self.key_holders)?;
             }
             if may_continue {
-                self.key_holders
-                    .write(vacated.into_iter().map(|entry| (entry, Some(VACANT.into()))).collect());
+                vacated.iter().for_each(|entry| self.key_holders.set(entry, Some(VACANT)));
                 record_new_holders(shape, &rows, &mut self.key_holders)?;
             }
             if has_conflict {
@@ -245,7 +243,7 @@ fn may_be_same_row(shape: &Shape, one: &Row, other: &Row) -> bool {
 fn vacated_entries(
     shape: &Shape,
     rows: &[NetRow],
-    key_holders: &mut PluginState,
+    key_holders: &PluginState,
 ) -> Result<Vec<Vec<u8>>> {
     let mut entries = Vec::new();
     for key in rows.iter().filter(|row| row.changes_key()).filter_map(NetRow::old_key) {
@@ -263,7 +261,7 @@ fn record_new_holders(shape: &Shape, rows: &[NetRow], key_holders: &mut PluginSt
     for (key, row) in rows.iter().filter(|row| row.changes_key()).flat_map(|row| &row.after) {
         let entry = entry_key(shape, key);
         let is_vacant = key_holders.get(&entry)?.is_some_and(|holder| holder == VACANT);
-        key_holders.write(vec![(entry, (!is_vacant).then(|| row.to_json().into()))]);
+        key_holders.set(&entry, (!is_vacant).then(|| row.to_json().into_bytes()).as_deref());
     }
     Ok(())
 }
@@ -294,7 +292,8 @@ fn mark_displaced(
                 events[row.last_event].describe()
             );
             let kept_row = row.after.as_ref().filter(|_| !row.changes_key());
-            key_holders.write(vec![(entry, kept_row.map(|(_, after)| after.to_json().into()))]);
+            key_holders
+                .set(&entry, kept_row.map(|(_, after)| after.to_json().into_bytes()).as_deref());
         }
     }
     Ok(rows.iter().any(|row| row.displaced))

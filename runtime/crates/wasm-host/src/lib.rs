@@ -6,6 +6,7 @@ mod compiler;
 mod config;
 mod dependencies;
 mod epoch;
+mod former_columns;
 mod instance;
 mod key_netting;
 mod leaks;
@@ -157,11 +158,11 @@ impl Chain {
     }
 
     /// Returns the state writes accepted since the last call, which end with the batch `sequence`.
-    pub fn seal(&mut self, sequence: u64) -> Vec<Arc<StateDelta>> {
+    pub fn seal(&mut self, sequence: u64) -> Result<Vec<Arc<StateDelta>>> {
         self.stages
             .iter_mut()
             .flat_map(Stage::states)
-            .filter_map(|state| state.seal(sequence))
+            .filter_map(|state| state.seal(sequence).transpose())
             .collect()
     }
 

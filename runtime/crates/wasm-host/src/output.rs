@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
-use cdc_core::event::{Spool, check_size, widen};
+use cdc_core::event::{MAX_EVENT_BYTES, Spool, check_size, widen};
+use plugin_sdk::edits::{Edit, EditReader, Layout, LineBuffer};
+use plugin_sdk::index::{IndexedText, Line};
 use plugin_sdk::note::note_in;
 use plugin_sdk::{
     Column, Event, Head, Hiding, Op, Row, Shape, StatePartitioning, TableMap, compact,
@@ -20,7 +22,7 @@ use crate::row_template::{EndingCache, RowTemplate};
 pub struct PluginOutput {
     events: Spool,
     /// The lines that each bookmark still to come stands for.
-    pub bypassed: VecDeque<String>,
+    pub bypassed: VecDeque<IndexedText>,
     /// Copied on write, so that keeping a copy for a rollback is cheap.
     pub metadata: Arc<OutputMetadata>,
     /// What the plugin has declared while it was configured.
@@ -29,6 +31,8 @@ pub struct PluginOutput {
     /// Shapes never go to disk, so they count against the plugin's memory.
     shape_limit: ByteSize,
     shape_bytes: usize,
+    /// How many shapes it has taken.
+    shape_count: u64,
     endings: EndingCache,
 }
 
@@ -48,7 +52,16 @@ pub struct OutputMetadata {
 struct OutputTable {
     shape: Shape,
     /// None for a shape from the checkpoint, which has not been emitted in this run.
-    template: Option<RowTemplate>,
+    template: Option<Arc<RowTemplate>>,
+}
+
+/// An event of one piece whose layout later ones have.
+struct Example<'e> {
+    line: &'e str,
+    /// Its table's template if it has matched that, and the count of shapes at that time.
+    template: Option<(Arc<RowTemplate>, u64)>,
+    /// Read from the line if there is no such template.
+    layout: Option<Layout>,
 }
 
 impl PluginOutput {
@@ -62,6 +75,7 @@ impl PluginOutput {
             partitioning,
             shape_limit,
             shape_bytes: 0,
+            shape_count: 0,
             endings,
         };
         output.restore_inferred(inferred);
@@ -93,49 +107,126 @@ impl PluginOutput {
         shapes.filter(|shape| shape.columns.iter().any(|column| column.inferred)).cloned().collect()
     }
 
-    pub fn push_emitted(&mut self, piece: &[u8]) -> Result<()> {
-        let piece = str::from_utf8(piece).context("it emitted text that is not UTF-8")?;
-        self.events.reserve(piece.len());
-        for line in compact::lines(piece) {
-            if line.is_empty() {
-                let lines =
-                    self.bypassed.pop_front().context("it emitted an empty line of its own")?;
-                self.push_bypassed(&lines)?;
-                continue;
-            }
-            check_size(line).context("what it emitted is too large")?;
-            if self.matches_template(line) {
-                self.events.push_line(line)?;
-            } else if let Some(hiding) = Hiding::parse(line) {
-                self.hiding = hiding.context("it emitted a malformed list of hidden columns")?;
-            } else if let Some(partitioning) = StatePartitioning::parse(line) {
-                self.partitioning =
-                    partitioning.context("it emitted a malformed list of partitioned tables")?;
-            } else if let Some(note) = note_in(line) {
-                self.metadata_mut().note = Some(note.context("it emitted a malformed note")?);
-            } else {
-                self.push_event(Event::parse(line).context("it emitted a malformed event")?)?;
+    /// `count` gets the size of the output as it is made, and may refuse more.
+    pub fn push_emitted(
+        &mut self,
+        mut edits: EditReader,
+        mut count: impl FnMut(usize) -> Result<()>,
+    ) -> Result<()> {
+        let (mut examples, mut buffer) = (Vec::<Example>::new(), LineBuffer::default());
+        while let Some(edit) = edits.next_edit()? {
+            match edit {
+                Edit::Lines(lines) => {
+                    count(lines.len())?;
+                    compact::lines(lines).try_for_each(|line| self.push_line(line).map(drop))?;
+                }
+                Edit::Example(line) => {
+                    count(line.len())?;
+                    examples.push(Example {
+                        line,
+                        template: self.push_example(line)?,
+                        layout: None,
+                    });
+                }
+                Edit::Unchanged(line) => {
+                    count(line.text.len())?;
+                    self.push_valid(
+                        line,
+                        self.template_of(line).is_some_and(|template| template.matches(line)),
+                    )?;
+                }
+                Edit::Change(change) => {
+                    let example = examples
+                        .get_mut(change.example)
+                        .context("it emitted an edit with no example")?;
+                    if let Some((template, _)) =
+                        example.template.as_ref().filter(|(_, count)| *count == self.shape_count)
+                    {
+                        let line = edits.write(
+                            &change,
+                            (&template.layout, MAX_EVENT_BYTES),
+                            &mut buffer,
+                        )?;
+                        count(line.text.len())?;
+                        self.push_valid(line, template.matches_own(line))?;
+                        continue;
+                    }
+                    let layout = example
+                        .layout
+                        .take()
+                        .map_or_else(|| Layout::of_example(example.line), Ok)?;
+                    let line = edits.write(
+                        &change,
+                        (example.layout.insert(layout), MAX_EVENT_BYTES),
+                        &mut buffer,
+                    )?;
+                    count(line.text.len())?;
+                    example.template = self.push_example(line.text)?;
+                }
             }
         }
         Ok(())
     }
 
-    fn matches_template(&mut self, line: &str) -> bool {
-        let ending = Head::parse(line).ok().and_then(|head| {
-            self.metadata.tables.get(&head.schema, &head.table)?.template.as_ref()?.ending(line)
-        });
-        ending.is_some_and(|ending| self.endings.is_valid(ending))
+    /// Makes room for about so many bytes of output.
+    pub fn reserve(&mut self, bytes: usize) {
+        self.events.reserve(bytes);
     }
 
-    pub fn push_bypassed(&mut self, lines: &str) -> Result<()> {
-        for line in compact::lines(lines) {
-            if Head::parse(line)?.op == Op::Shape {
-                let event = Event::parse(line)?;
+    fn push_example(&mut self, line: &str) -> Result<Option<(Arc<RowTemplate>, u64)>> {
+        let has_matched = self.push_line(line)?;
+        let template = self.template_of(line.into()).filter(|_| has_matched);
+        Ok(template.map(|template| (template.clone(), self.shape_count)))
+    }
+
+    /// For a well-formed change of a row.
+    #[inline]
+    fn push_valid(&mut self, line: Line, matches_template: bool) -> Result<()> {
+        match matches_template && line.has_record() {
+            true => self.events.push_indexed(line),
+            false => self.push_line(line.text).map(drop),
+        }
+    }
+
+    /// Takes any line. Returns whether it is an event that has matched its table's template.
+    fn push_line(&mut self, line: &str) -> Result<bool> {
+        if line.is_empty() {
+            let lines = self.bypassed.pop_front().context("it emitted an empty line of its own")?;
+            return self.push_bypassed(&lines).map(|()| false);
+        }
+        check_size(line).context("what it emitted is too large")?;
+        let ending = self.template_of(line.into()).and_then(|template| template.ending(line));
+        if ending.is_some_and(|ending| self.endings.is_valid(ending)) {
+            return self.events.push_line(line).map(|()| true);
+        }
+        if let Some(hiding) = Hiding::parse(line) {
+            self.hiding = hiding.context("it emitted a malformed list of hidden columns")?;
+        } else if let Some(partitioning) = StatePartitioning::parse(line) {
+            self.partitioning =
+                partitioning.context("it emitted a malformed list of partitioned tables")?;
+        } else if let Some(note) = note_in(line) {
+            self.metadata_mut().note = Some(note.context("it emitted a malformed note")?);
+        } else {
+            self.push_event(Event::parse(line).context("it emitted a malformed event")?)?;
+        }
+        Ok(false)
+    }
+
+    #[inline]
+    fn template_of(&self, line: Line) -> Option<&Arc<RowTemplate>> {
+        let Head { schema, table, .. } = line.head().ok()?;
+        self.metadata.tables.get(&schema, &table)?.template.as_ref()
+    }
+
+    pub fn push_bypassed(&mut self, lines: &IndexedText) -> Result<()> {
+        for line in lines.lines() {
+            if line.head()?.op == Op::Shape {
+                let event = Event::parse(line.text)?;
                 self.metadata_mut().bypassing.insert(&event.table_name(), ());
                 self.check_name_is_free(&event)?;
                 self.events.push_shape(&event)?;
             } else {
-                self.events.push_line(line)?;
+                self.events.push_indexed(line)?;
             }
         }
         Ok(())
@@ -181,10 +272,11 @@ impl PluginOutput {
 
     fn push_shape(&mut self, shape: Shape, mut event: Event) -> Result<()> {
         event.set_shape(&shape)?;
+        self.shape_count += 1;
         self.shape_bytes += size_of::<Shape>() + shape.columns.len() * size_of::<Column>();
         self.metadata_mut().tables.insert(
             &event.table_name(),
-            OutputTable { template: Some(RowTemplate::new(&shape)), shape },
+            OutputTable { template: Some(Arc::new(RowTemplate::new(&shape))), shape },
         );
         self.check_name_is_free(&event)?;
         let earlier = self.events.bytes();

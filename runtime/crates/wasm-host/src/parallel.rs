@@ -13,6 +13,8 @@ use crate::stage::Stage;
 
 /// With fewer bytes, the threads would cost more than they gain.
 const MIN_BYTES: usize = 768 << 10;
+/// Enough that the slowest stage never waits for one that the system has yet to schedule.
+const QUEUED_PARTS: usize = 4;
 
 pub fn is_worthwhile(stages: &[Stage], events: &Spool) -> bool {
     // Dead letters are written in the order of the transforms.
@@ -26,7 +28,7 @@ pub fn run(stages: &mut [Stage], events: Spool) -> Result<Spool> {
         let (mut inputs, mut threads): (Box<dyn Iterator<Item = _> + Send>, _) =
             (Box::new(parts.into_iter()), Vec::new());
         for stage in stages {
-            let (sender, outputs) = sync_channel(1);
+            let (sender, outputs) = sync_channel(QUEUED_PARTS);
             let stage_inputs = std::mem::replace(&mut inputs, Box::new(outputs.into_iter()));
             // A stage continues after a later one fails, because its own error would come first.
             let work = move || stage.process_parts(stage_inputs, |part| drop(sender.send(part)));

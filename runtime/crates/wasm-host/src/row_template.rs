@@ -6,18 +6,18 @@
 //! against 2,360 where each ending is read.
 
 use plugin_sdk::compact::{self, after, is_valid_ending, value_end};
-use plugin_sdk::{Op, Shape, Value};
+use plugin_sdk::edits::Layout;
+use plugin_sdk::index::Line;
+use plugin_sdk::{Op, Shape};
 
 /// Storing a pattern costs as much as validating a few endings.
 const MISSES_PER_UPDATE: u32 = 16;
 
 /// The fixed text of a table's events, as the SDK writes them when their rows carry every column.
-#[derive(Clone)]
 pub struct RowTemplate {
-    /// From the quote after the op to the colon after `before`.
-    routing: String,
-    /// What comes before each value, and whether that must be NULL.
-    members: Vec<(String, bool)>,
+    pub layout: Layout,
+    /// The indexes of the columns that have no type yet, and so must be NULL.
+    untyped: Vec<usize>,
 }
 
 /// The pattern of a recent valid ending, which is what follows an event's images: for each byte, the
@@ -31,34 +31,51 @@ pub struct EndingCache {
 
 impl RowTemplate {
     pub fn new(shape: &Shape) -> Self {
-        let json = |text: &String| Value::from(text.as_str()).json().to_owned();
-        let (schema, table) = (json(&shape.name.schema), json(&shape.name.table));
-        let key = shape.key.iter().map(json).collect::<Vec<_>>().join(",");
-        let members = shape.columns.iter().enumerate().map(|(index, column)| {
-            let before = if index == 0 { '{' } else { ',' };
-            (format!("{before}{}:", json(&column.name)), column.untyped)
-        });
-        let routing = format!(r#"","schema":{schema},"table":{table},"key":[{key}],"before":"#);
-        Self { routing, members: members.collect() }
+        let Shape { name, key, columns, .. } = shape;
+        let layout = Layout::new(
+            (&name.schema, &name.table),
+            key.iter().map(String::as_str),
+            shape.column_names(),
+        );
+        Self {
+            layout,
+            untyped: (0..columns.len()).filter(|index| columns[*index].untyped).collect(),
+        }
+    }
+
+    /// For a valid event, which matches only if it has a record.
+    #[inline]
+    pub fn matches(&self, line: Line) -> bool {
+        self.layout.fits(line, &self.untyped)
+    }
+
+    /// Like [`matches`](Self::matches), for an event that was written from this layout.
+    #[inline]
+    pub fn matches_own(&self, line: Line) -> bool {
+        self.untyped.is_empty() || self.matches(line)
     }
 
     /// The event's ending, if all before it matches the template.
     #[inline]
     pub fn ending<'l>(&self, line: &'l str) -> Option<&'l str> {
         let (op, end) = compact::op(line).filter(|(op, _)| *op != Op::Shape)?;
-        let start = after(line.as_bytes(), end, &self.routing)?;
+        let start = after(line.as_bytes(), end, &self.layout.routing)?;
         let (.., end) = compact::images(line, start, op, |at| Some(((), self.row_end(line, at)?)))?;
         line.get(end..)
     }
 
     #[inline]
     fn row_end(&self, line: &str, mut at: usize) -> Option<usize> {
-        let bytes = line.as_bytes();
-        for (member, is_null) in &self.members {
+        let (bytes, members, mut untyped) =
+            (line.as_bytes(), &self.layout.members, self.untyped.iter().peekable());
+        for (index, member) in members.iter().enumerate() {
             at = after(bytes, at, member)?;
-            at = if *is_null { after(bytes, at, "null")? } else { value_end(line, at)? };
+            at = match untyped.next_if_eq(&&index) {
+                Some(_) => after(bytes, at, "null")?,
+                None => value_end(line, at)?,
+            };
         }
-        after(bytes, at, "}").filter(|_| !self.members.is_empty())
+        after(bytes, at, "}").filter(|_| !members.is_empty())
     }
 }
 

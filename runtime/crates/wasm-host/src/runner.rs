@@ -7,8 +7,9 @@ use std::sync::Arc;
 use anyhow::{Error, Result, anyhow};
 use cdc_core::config::TableSelector;
 use cdc_core::event::{Spool, TableShapes};
+use plugin_sdk::index::{self, IndexedText, Line};
 use plugin_sdk::note::NOTE_FILE;
-use plugin_sdk::{Event, Head, Op, Shape, TableMap, compact};
+use plugin_sdk::{Event, Head, Op, Shape, TableMap};
 
 use crate::compiler::CompiledPlugin;
 use crate::instance::{CallError, Instance};
@@ -78,8 +79,9 @@ impl Runner {
 
     /// Like [`Self::run`] for a part of a batch. The plugin has already had the `earlier` parts.
     pub fn run_after(&mut self, earlier: &Spool, input: &Spool) -> Result<Spool> {
-        for (index, piece) in input.pieces().enumerate() {
-            match self.feed(&piece?) {
+        for (index, piece) in input.indexed_pieces().enumerate() {
+            let (lines, records) = piece?;
+            match self.feed_indexed(&lines, records) {
                 Ok(()) => {}
                 Err(fault) if fault.line.is_some() || fault.is_host_error => {
                     return Err(anyhow!(fault.cause));
@@ -206,33 +208,37 @@ impl Runner {
         Error::msg(search().unwrap_or_else(|_| fault.cause.clone()))
     }
 
+    fn feed(&mut self, lines: &str) -> Result<(), CallError> {
+        self.feed_indexed(lines, &[])
+    }
+
     /// Gives the plugin its own tables' events in one call, with a bookmark for each run of others.
     /// The error has a line only if its cause names the event.
-    fn feed(&mut self, lines: &str) -> Result<(), CallError> {
+    fn feed_indexed(&mut self, lines: &str, index: &[u32]) -> Result<(), CallError> {
         let Self { spec, instance, takes, .. } = self;
-        let mut is_taken = |line: &str| {
-            let Head { schema, table, .. } = Head::parse(line)?;
+        let mut is_taken = |line: Line| {
+            let Head { schema, table, .. } = line.head()?;
             anyhow::Ok(*takes.get_or_insert(&schema, &table, || spec.tables.takes(&schema, &table)))
         };
-        if spec.tables.takes_all()
-            || compact::lines(lines).all(|line| matches!(is_taken(line), Ok(true)))
-        {
-            return instance.process(lines).map_err(|fault| with_event_context(fault, lines));
-        }
-        let (mut taken, mut others) = (String::with_capacity(lines.len()), String::new());
-        for line in compact::lines(lines) {
-            if !is_taken(line)? {
-                others.extend([line, "\n"]);
+        let (text, words) = (String::with_capacity(lines.len()), Vec::with_capacity(index.len()));
+        let (mut taken, mut others, mut count) =
+            (IndexedText { text, index: words }, IndexedText::default(), 0);
+        for line in index::lines(lines, index) {
+            if !spec.tables.takes_all() && !is_taken(line)? {
+                others.push(line);
                 continue;
             }
-            if !others.is_empty() {
+            if !others.text.is_empty() {
                 instance.sandbox_mut().output.bypassed.push_back(std::mem::take(&mut others));
-                taken.push('\n');
+                taken.push("".into());
             }
-            taken.extend([line, "\n"]);
+            taken.push(line);
+            count += 1;
         }
-        if !taken.is_empty() {
-            instance.process(&taken).map_err(|fault| with_event_context(fault, &taken))?;
+        if count > 0 {
+            instance
+                .process(taken, count)
+                .map_err(|(fault, lines)| with_event_context(fault, &lines))?;
         }
         Ok(self.output().push_bypassed(&others)?)
     }

@@ -1,9 +1,12 @@
 //! Implements the host calls that a plugin may make, and enforces the limits on each.
 
+use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::Error;
+use anyhow::{Context, Error};
 use cdc_store::PluginState;
+use plugin_sdk::edits::EditReader;
+use plugin_sdk::{index, packed_writes};
 use wasmtime::{ResourceLimiter, Result, UpdateDeadline, ensure, format_err};
 
 use self::cdc_run::plugin::host::Host;
@@ -35,6 +38,9 @@ pub struct Sandbox {
 }
 
 pub struct CallState {
+    /// The events that the plugin was given, and their index.
+    input: Arc<String>,
+    index: Vec<u32>,
     /// When the call began, or last made progress. The deadline counts from here.
     last_progress: Instant,
     emitted: u64,
@@ -46,8 +52,10 @@ pub struct CallState {
 }
 
 impl CallState {
-    pub fn begin() -> Self {
+    pub fn begin(input: Arc<String>, index: Vec<u32>) -> Self {
         Self {
+            input,
+            index,
             last_progress: Instant::now(),
             emitted: 0,
             scanned_to: Vec::new(),
@@ -55,11 +63,15 @@ impl CallState {
             host_failed: false,
         }
     }
+
+    pub fn end(&mut self) {
+        (self.input, self.index) = Default::default();
+    }
 }
 
 impl Sandbox {
     pub fn new(limits: Limits, log: Option<PluginLog>, output: PluginOutput) -> Self {
-        let (wasi, call) = (Wasi::default(), CallState::begin());
+        let (wasi, call) = (Wasi::default(), CallState::begin(Arc::default(), Vec::new()));
         Self { log, limits, output, state: None, wasi, call, memory_used: 0, table_used: 0 }
     }
 
@@ -75,6 +87,28 @@ impl Sandbox {
     fn state(&mut self) -> Result<&mut PluginState> {
         let state = self.state.as_mut();
         state.ok_or_else(|| format_err!("it used state, but its traits say that it keeps none"))
+    }
+
+    /// A state that cannot be read is no fault of the plugin's.
+    fn read_state<T>(
+        &mut self,
+        read: impl FnOnce(&mut PluginState) -> anyhow::Result<T>,
+    ) -> Result<T> {
+        read(self.state()?).map_err(|error| {
+            self.call.host_failed = true;
+            trap(error)
+        })
+    }
+
+    fn write_state(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<()> {
+        let limit = self.limits.state_value;
+        ensure!(
+            (key.len() + value.map_or(0, <[u8]>::len)) as u64 <= limit.as_u64(),
+            "it stored a value of more than {limit}; {}",
+            raise_limit_hint("state_value")
+        );
+        self.state()?.set(key, value);
+        Ok(())
     }
 
     fn check_state_writes(&mut self) -> Result<()> {
@@ -99,19 +133,35 @@ impl Host for Sandbox {
     }
 
     fn emit(&mut self, events: Vec<u8>) -> Result<()> {
-        self.call.emitted += events.len() as u64;
-        let limit = self.limits.output;
-        ensure!(
-            self.call.emitted <= limit.as_u64(),
-            "one call emitted more than {limit}; {}",
-            raise_limit_hint("output")
-        );
-        if let Err(error) = self.output.push_emitted(&events) {
-            self.call.host_failed = error.root_cause().is::<std::io::Error>();
+        self.emit_edits(events, Vec::new())
+    }
+
+    fn event_index(&mut self) -> Result<Vec<u32>> {
+        self.call.index = index::complete(&self.call.input, &self.call.index);
+        Ok(self.call.index.clone())
+    }
+
+    fn emit_edits(&mut self, text: Vec<u8>, edits: Vec<u32>) -> Result<()> {
+        let Self { output, limits: Limits { output: limit, .. }, call, .. } = self;
+        let (earlier, CallState { input, index, emitted, .. }) = (call.emitted, &mut *call);
+        let count = |bytes: usize| {
+            *emitted += bytes as u64;
+            anyhow::ensure!(
+                *emitted <= limit.as_u64(),
+                "one call emitted more than {limit}; {}",
+                raise_limit_hint("output")
+            );
+            Ok(())
+        };
+        output.reserve(if edits.is_empty() { text.len() } else { text.len() + input.len() });
+        let text = str::from_utf8(&text).context("it emitted text that is not UTF-8");
+        let edits = text.map(|text| EditReader::new(text, &edits, index::lines(input, index)));
+        if let Err(error) = edits.and_then(|edits| output.push_emitted(edits, count)) {
+            call.host_failed = error.root_cause().is::<std::io::Error>();
             return Err(trap(error));
         }
-        if !events.is_empty() {
-            (self.call.last_progress, self.call.scanned_to) = (Instant::now(), Vec::new());
+        if call.emitted > earlier {
+            (call.last_progress, call.scanned_to) = (Instant::now(), Vec::new());
         }
         Ok(())
     }
@@ -123,9 +173,9 @@ impl Host for Sandbox {
 
     fn state_get(&mut self, keys: Vec<Vec<u8>>) -> Result<Vec<Option<Vec<u8>>>> {
         let (limit, mut bytes) = (self.limits.memory, 0);
-        let state = self.state()?;
-        let get = |key: &Vec<u8>| {
-            let value = state.get(key).map_err(trap)?;
+        self.state()?;
+        let get = |key: Vec<u8>| {
+            let value = self.state_get_one(key)?;
             bytes += value.as_ref().map_or(0, Vec::len) as u64;
             ensure!(
                 bytes <= limit.as_u64(),
@@ -134,19 +184,24 @@ impl Host for Sandbox {
             );
             Ok(value)
         };
-        keys.iter().map(get).collect()
+        keys.into_iter().map(get).collect()
+    }
+
+    fn state_get_one(&mut self, key: Vec<u8>) -> Result<Option<Vec<u8>>> {
+        self.read_state(|state| state.get(&key))
     }
 
     fn state_write(&mut self, writes: Vec<(Vec<u8>, Option<Vec<u8>>)>) -> Result<()> {
-        let limit = self.limits.state_value;
-        for (key, value) in &writes {
-            ensure!(
-                (key.len() + value.as_ref().map_or(0, Vec::len)) as u64 <= limit.as_u64(),
-                "it stored a value of more than {limit}; {}",
-                raise_limit_hint("state_value")
-            );
+        writes.iter().try_for_each(|(key, value)| self.write_state(key, value.as_deref()))?;
+        self.check_state_writes()
+    }
+
+    fn state_write_packed(&mut self, writes: Vec<u8>) -> Result<()> {
+        let mut rest = &writes[..];
+        while let Some((key, value)) = packed_writes::take(&mut rest) {
+            self.write_state(key, value)?;
         }
-        self.state()?.write(writes);
+        ensure!(rest.is_empty(), "its packed writes to state are cut short");
         self.check_state_writes()
     }
 
@@ -156,7 +211,7 @@ impl Host for Sandbox {
         end: Option<Vec<u8>>,
         limit: u32,
     ) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
-        let page = self.state()?.scan(&start, end.as_deref(), limit as usize).map_err(trap)?;
+        let page = self.read_state(|state| state.scan(&start, end.as_deref(), limit as usize))?;
         // After DDL a join may read any amount of state and emit nothing, so a scan that
         // advances counts as progress. The state is finite, so that cannot go on for ever.
         if let Some((last, _)) = page.last().filter(|(last, _)| *last > self.call.scanned_to) {
@@ -166,7 +221,7 @@ impl Host for Sandbox {
     }
 
     fn state_clear(&mut self, start: Vec<u8>, end: Option<Vec<u8>>) -> Result<()> {
-        self.state()?.clear(start, end);
+        self.state()?.clear(&start, end.as_deref());
         self.check_state_writes()
     }
 }

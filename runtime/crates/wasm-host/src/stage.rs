@@ -80,13 +80,15 @@ impl Stage {
             |error: anyhow::Error| location.locate(error.context(format!("transform {name}")));
         let plugin = compiler.compile(&config.module, limits).map_err(locate)?;
         let folder = Arc::<Path>::from(store.folder());
-        let taken = tables.shapes.iter().filter(|shape| takes.contains(&shape.name));
+        let mut taken: Vec<_> =
+            tables.shapes.iter().filter(|shape| takes.contains(&shape.name)).cloned().collect();
+        compiler.former_columns.restore(&record, &mut taken);
         let files = config.files.iter().map(|(name, file)| (name.clone(), file.bytes.to_vec()));
         let note = record.note.clone().map(|note| (NOTE_FILE.into(), note.into()));
         let setup = Setup {
             config: config.config.clone(),
             files: files.chain(note).collect(),
-            tables: shape_lines(taken, upstream_changed)?,
+            tables: shape_lines(taken.iter(), upstream_changed)?,
             tables_complete: tables.complete,
         };
         let input_shapes: TableShapes = tables.shapes.iter().collect();
@@ -188,7 +190,7 @@ impl Stage {
     /// Empties the plugin's state, and restarts the plugin to drop its caches.
     pub fn clear_state(&mut self) -> Result<()> {
         let Some(state) = &mut self.runner.instance.sandbox_mut().state else { return Ok(()) };
-        state.clear(Vec::new(), None);
+        state.clear(&[], None);
         state.accept();
         state.begin()?;
         let metadata = self.runner.instance.sandbox().output.metadata.clone();

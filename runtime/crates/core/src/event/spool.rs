@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
+use plugin_sdk::index::{IndexedText, Line};
 use plugin_sdk::{Event, Head, Op, Shape, compact};
 
 use crate::spill::{Block, SpillFile};
@@ -15,10 +16,10 @@ const MEMORY_BYTES: usize = 16 << 20;
 
 pub struct Spool {
     folder: Arc<Path>,
-    in_memory: Vec<String>,
+    in_memory: Vec<IndexedText>,
     on_disk: Vec<Block>,
     file: Option<SpillFile>,
-    open_piece: String,
+    open_piece: IndexedText,
     bytes: usize,
     shapes: Vec<Shape>,
 }
@@ -53,13 +54,16 @@ impl Spool {
             return self.append(&other);
         }
         self.shapes.append(&mut other.shapes);
-        for piece in
-            other.in_memory.into_iter().chain([other.open_piece]).filter(|piece| !piece.is_empty())
+        for piece in other
+            .in_memory
+            .into_iter()
+            .chain([other.open_piece])
+            .filter(|piece| !piece.text.is_empty())
         {
-            if !self.open_piece.is_empty() {
+            if !self.open_piece.text.is_empty() {
                 self.close_piece()?;
             }
-            self.bytes += piece.len();
+            self.bytes += piece.text.len();
             self.open_piece = piece;
         }
         Ok(())
@@ -72,8 +76,11 @@ impl Spool {
         }
         let mut pieces = std::mem::take(&mut self.in_memory);
         pieces.push(std::mem::take(&mut self.open_piece));
-        let part =
-            |open_piece: String| Self { bytes: open_piece.len(), open_piece, ..self.another() };
+        let part = |open_piece: IndexedText| Self {
+            bytes: open_piece.text.len(),
+            open_piece,
+            ..self.another()
+        };
         pieces.into_iter().map(part).collect()
     }
 
@@ -110,7 +117,8 @@ impl Spool {
 
     /// Makes room for so many more bytes, as far as they go into the present piece.
     pub fn reserve(&mut self, bytes: usize) {
-        self.open_piece.reserve(bytes.min(PIECE_BYTES.saturating_sub(self.open_piece.len())));
+        let IndexedText { text, .. } = &mut self.open_piece;
+        text.reserve(bytes.min(PIECE_BYTES.saturating_sub(text.len())));
     }
 
     /// Adds a shape event.
@@ -123,37 +131,54 @@ impl Spool {
 
     /// Adds an event with no line feed. A shape needs [`push_shape`](Self::push_shape).
     pub fn push_line(&mut self, line: &str) -> Result<()> {
-        if self.open_piece.len() + line.len() >= PIECE_BYTES && !self.open_piece.is_empty() {
+        self.push_indexed(line.into())
+    }
+
+    /// Like [`push_line`](Self::push_line). The line keeps its record, unless it goes to disk.
+    #[inline]
+    pub fn push_indexed(&mut self, line: Line) -> Result<()> {
+        let IndexedText { text, index } = &self.open_piece;
+        if text.len() + line.text.len() >= PIECE_BYTES && !text.is_empty() {
+            let words = index.len();
             self.close_piece()?;
-            self.open_piece.reserve_exact(PIECE_BYTES);
+            self.open_piece.text.reserve_exact(PIECE_BYTES);
+            self.open_piece.index.reserve(words + words / 8);
         }
-        self.open_piece.push_str(line);
-        self.open_piece.push('\n');
-        self.bytes += line.len() + 1;
+        self.open_piece.push(line);
+        self.bytes += line.text.len() + 1;
         Ok(())
     }
 
     fn close_piece(&mut self) -> Result<()> {
         let mut piece = std::mem::take(&mut self.open_piece);
         if self.bytes <= MEMORY_BYTES {
-            if piece.len() < piece.capacity() / 2 {
-                piece.shrink_to_fit();
+            if piece.text.len() < piece.text.capacity() / 2 {
+                piece.text.shrink_to_fit();
             }
             self.in_memory.push(piece);
             return Ok(());
         }
         let file = self.file.get_or_insert_with(|| SpillFile::new(self.folder.clone()));
-        self.on_disk.push(file.store(piece.as_bytes())?);
+        self.on_disk.push(file.store(piece.text.as_bytes())?);
         Ok(())
     }
 
     /// The events in order, as runs of whole lines. They can be read any number of times.
     pub fn pieces(&self) -> impl Iterator<Item = Result<Cow<'_, str>>> + Send {
-        let stored = self.on_disk.iter().map(|block| Ok(String::from_utf8(block.read()?)?.into()));
-        let held = self.in_memory.iter().map(|piece| Ok(Cow::Borrowed(piece.as_str())));
-        let open =
-            (!self.open_piece.is_empty()).then(|| Ok(Cow::Borrowed(self.open_piece.as_str())));
-        held.chain(stored).chain(open)
+        self.indexed_pieces().map(|piece| Ok(piece?.0))
+    }
+
+    /// Like [`pieces`](Self::pieces), each with the index of some of its lines.
+    pub fn indexed_pieces(&self) -> impl Iterator<Item = Result<(Cow<'_, str>, &[u32])>> + Send {
+        fn held(piece: &IndexedText) -> Result<(Cow<'_, str>, &[u32])> {
+            Ok((Cow::Borrowed(&piece.text), &piece.index))
+        }
+        let stored = self
+            .on_disk
+            .iter()
+            .map(|block| Ok((String::from_utf8(block.read()?)?.into(), &[][..])));
+        let open = Some(&self.open_piece).filter(|piece| !piece.text.is_empty());
+        self.in_memory.iter().map(held).chain(stored).chain(open.map(held))
     }
 
     /// What the shape events say, in order.

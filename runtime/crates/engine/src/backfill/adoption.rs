@@ -9,7 +9,7 @@ use cdc_sink_kit::ownership::WrittenKeys;
 use plugin_sdk::Row;
 
 /// The live run records its own keys between these writes.
-const KEYS_PER_WRITE: usize = 2048;
+const KEYS_PER_WRITE: usize = 16_384;
 
 /// Adds keys to a list, or removes them, a few at a time.
 pub struct KeyRecorder<'k> {

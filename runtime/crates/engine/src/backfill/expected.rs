@@ -1,6 +1,7 @@
 //! Keeps on disk the rows that the targets should have.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -10,12 +11,9 @@ use cdc_core::config::TableSelector;
 use cdc_core::event::{Batch, BatchEnd, TableShapes};
 use cdc_sink_kit::compaction::Compactor;
 use cdc_sink_kit::{Delivery, Route, Sink};
-use cdc_store::Store;
+use cdc_store::{MapView, Store, Transaction};
 use parking_lot::{Mutex, MutexGuard};
 use plugin_sdk::{Event, Head, Op, Row, Shape, TableMap, TableName, Value, compact};
-use redb::{
-    ReadOnlyTable, ReadableTable, ReadableTableMetadata, TableDefinition, WriteTransaction,
-};
 use serde::{Deserialize, Serialize};
 
 use super::Scope;
@@ -23,8 +21,8 @@ use super::rows::{self, RowWriter};
 
 /// In a backfill's folder.
 const FOLDER: &str = "rows";
-/// Events whose rows a target gets even where its table's extent leaves them out.
-const ASKED: TableDefinition<u64, &str> = TableDefinition::new("asked");
+/// By serial number, events whose rows a target gets even where its table's extent leaves them out.
+const ASKED: &str = "asked";
 
 /// Clones refer to the same rows.
 #[derive(Clone)]
@@ -81,8 +79,8 @@ pub struct TableSnapshot {
     pub sequence: u64,
     /// Takes temporary files.
     pub folder: PathBuf,
-    rows: Option<ReadOnlyTable<&'static str, &'static str>>,
-    asked: Option<ReadOnlyTable<u64, &'static str>>,
+    rows: MapView,
+    asked: MapView,
 }
 
 impl SharedRows {
@@ -159,8 +157,8 @@ impl ExpectedRows {
             extent: table.extent,
             sequence: self.sequence(),
             folder: self.store.folder().into(),
-            rows: self.store.table(table.definition())?,
-            asked: self.store.table(ASKED)?,
+            rows: self.store.map(&table.rows)?,
+            asked: self.store.map(ASKED)?,
         }))
     }
 
@@ -171,7 +169,9 @@ impl ExpectedRows {
     pub fn request_key(&mut self, event: &str) -> Result<()> {
         self.progress.serial += 1;
         self.store.write_unsynced(|transaction| {
-            Ok(transaction.open_table(ASKED)?.insert(self.progress.serial, event).map(drop)?)
+            transaction.update_map(ASKED, |asked| {
+                asked.set(&self.progress.serial.to_be_bytes(), Some(event.as_bytes()))
+            })
         })
     }
 
@@ -181,7 +181,7 @@ impl ExpectedRows {
         self.store.sync()
     }
 
-    fn put_records(&self, transaction: &WriteTransaction, with_tables: bool) -> Result<()> {
+    fn put_records(&self, transaction: &Transaction, with_tables: bool) -> Result<()> {
         if with_tables {
             Store::put_in(transaction, "tables", &self.tables.values().collect::<Vec<_>>())?;
         }
@@ -226,7 +226,7 @@ impl ExpectedRows {
 
     fn apply_changes(
         &mut self,
-        transaction: &WriteTransaction,
+        transaction: &Transaction,
         lines: &[&str],
         scope: &Scope,
     ) -> Result<()> {
@@ -234,25 +234,26 @@ impl ExpectedRows {
             (lines.iter().map(|line| Event::parse_checked(line)), &mut self.progress.serial);
         for (name, steps) in self.compactor.compact(events)?.tables {
             let table = self.tables.get(&name).context("a row came before its shape")?;
-            let rows = transaction.open_table(table.definition())?;
-            let mut writer = RowWriter { shape: &table.shape, rows, serial };
-            steps.into_iter().try_for_each(|step| writer.apply(step))?;
+            transaction.update_map(&table.rows, |rows| {
+                let mut writer = RowWriter { shape: &table.shape, rows, serial };
+                steps.into_iter().try_for_each(|step| writer.apply(step))
+            })?;
         }
-        for line in lines.iter().filter(|_| !scope.limited.is_empty()) {
-            if !is_from_snapshot(line)? {
-                *serial += 1;
-                transaction.open_table(ASKED)?.insert(*serial, line)?;
+        if scope.limited.is_empty() {
+            return Ok(());
+        }
+        transaction.update_map(ASKED, |asked| {
+            for line in lines {
+                if !is_from_snapshot(line)? {
+                    *serial += 1;
+                    asked.set(&serial.to_be_bytes(), Some(line.as_bytes()))?;
+                }
             }
-        }
-        Ok(())
+            Ok(())
+        })
     }
 
-    fn reshape(
-        &mut self,
-        transaction: &WriteTransaction,
-        new: &Shape,
-        scope: &Scope,
-    ) -> Result<()> {
+    fn reshape(&mut self, transaction: &Transaction, new: &Shape, scope: &Scope) -> Result<()> {
         let (name, shape) = (&new.name, TableShapes::without_ddl_marks(new));
         let old_name = new.renamed_from.as_ref().map(|old| TableName::new(&name.schema, old));
         if old_name.as_ref().is_some_and(|old| self.others.contains(old)) {
@@ -271,14 +272,14 @@ impl ExpectedRows {
             Some(old) if old.shape == *new => table = old,
             Some(old) => {
                 table.extent = old.extent;
-                let old = transaction.open_table(old.definition())?;
-                let rows = transaction.open_table(table.definition())?;
-                let mut writer =
-                    RowWriter { shape: &table.shape, rows, serial: &mut self.progress.serial };
-                for entry in old.iter()? {
-                    writer.put(&migrated(&Row::parse(entry?.1.value())?, new)?)?;
-                }
-                transaction.delete_table(old)?;
+                let (old_rows, serial) = (transaction.map(&old.rows)?, &mut self.progress.serial);
+                transaction.update_map(&table.rows, |rows| {
+                    let mut writer = RowWriter { shape: &table.shape, rows, serial };
+                    old_rows.for_each(|_, row| {
+                        writer.put(&migrated(&Row::parse(str::from_utf8(row)?)?, new)?)
+                    })
+                })?;
+                transaction.delete_map(&old.rows)?;
             }
             None => {}
         }
@@ -289,39 +290,33 @@ impl ExpectedRows {
 
 impl TableSnapshot {
     pub fn count(&self) -> Result<u64> {
-        Ok(self.rows.as_ref().map_or(Ok(0), ReadOnlyTable::len)?)
+        self.rows.count()
     }
 
     /// Gives each row with its name in the store.
     pub fn each(&self, mut visit: impl FnMut(&str, &str) -> Result<()>) -> Result<()> {
-        let Some(rows) = &self.rows else { return Ok(()) };
-        rows.iter()?
-            .try_for_each(|entry| entry.map(|(name, row)| visit(name.value(), row.value()))?)
+        self.rows.for_each(|name, row| visit(str::from_utf8(name)?, str::from_utf8(row)?))
     }
 
     pub fn row(&self, name: &str) -> Result<String> {
-        let rows = self.rows.as_ref().context("the table is gone")?;
-        Ok(rows.get(name)?.context("the row is gone")?.value().into())
+        Ok(str::from_utf8(&self.rows.get(name.as_bytes())?.context("the row is gone")?)?.into())
     }
 
     /// How many rows of a keyless table are equal to this one.
     pub fn count_equal(&self, row: &Row) -> Result<u64> {
-        let (Some(rows), prefix) = (&self.rows, rows::name_of(&self.shape, row)?) else {
-            return Ok(0);
-        };
-        let is_equal = |name: &str| name.starts_with(&prefix);
-        let equal = rows
-            .range(&*prefix..)?
-            .take_while(|entry| entry.as_ref().is_ok_and(|(name, _)| is_equal(name.value())));
-        Ok(equal.count() as u64)
+        let (prefix, mut count) = (rows::name_of(&self.shape, row)?, 0);
+        self.rows.scan(prefix.as_bytes(), |name, _| {
+            let is_equal = name.starts_with(prefix.as_bytes());
+            count += u64::from(is_equal);
+            Ok(if is_equal { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+        })?;
+        Ok(count)
     }
 
     /// Gives this table's events among those that were asked for.
     pub fn each_asked(&self, mut visit: impl FnMut(&Event) -> Result<()>) -> Result<()> {
-        let Some(asked) = &self.asked else { return Ok(()) };
-        asked.iter()?.try_for_each(|entry| {
-            let (_, line) = entry?;
-            let event = Event::parse(line.value())?;
+        self.asked.for_each(|_, line| {
+            let event = Event::parse(str::from_utf8(line)?)?;
             if event.table_name() == self.shape.name { visit(&event) } else { Ok(()) }
         })
     }
@@ -351,12 +346,6 @@ fn migrated<'r>(old: &'r Row, shape: &Shape) -> Result<Row<'r>> {
         row.set_exact(&column.name, value.map(Value::borrowed));
     }
     Ok(row)
-}
-
-impl ExpectedTable {
-    fn definition(&self) -> TableDefinition<'_, &'static str, &'static str> {
-        TableDefinition::new(&self.rows)
-    }
 }
 
 /// The event that makes a target have a row, or lack it.

@@ -1,21 +1,22 @@
 //! Applies changes to one table of the expected rows.
 
 use std::fmt::Write;
+use std::ops::ControlFlow;
 
 use anyhow::{Result, bail};
 use cdc_sink_kit::compaction::{Action, Step, describe_row, first_missing_column};
+use cdc_store::MapWriter;
 use plugin_sdk::{Row, Shape, Value};
-use redb::ReadableTable;
 use xxhash_rust::xxh3::xxh3_128;
 
-pub struct RowWriter<'w> {
+pub struct RowWriter<'w, 'm> {
     pub shape: &'w Shape,
-    pub rows: redb::Table<'w, &'static str, &'static str>,
+    pub rows: &'w mut MapWriter<'m>,
     /// Tells equal rows of a keyless table apart.
     pub serial: &'w mut u64,
 }
 
-impl RowWriter<'_> {
+impl RowWriter<'_, '_> {
     pub fn apply(&mut self, step: Step) -> Result<()> {
         let shape = self.shape;
         match step {
@@ -23,7 +24,7 @@ impl RowWriter<'_> {
                 actions.into_iter().try_for_each(|(key, action)| match action {
                     Action::Upsert(row) => self.put(&row),
                     Action::Patch(row) => self.change(&row, row.clone()),
-                    Action::Delete(_) => Ok(self.rows.remove(&*key).map(drop)?),
+                    Action::Delete(_) => self.rows.set(key.as_bytes(), None),
                 })
             }
             Step::ChangeKey { before, after } | Step::Replace { before, after: Some(after) } => {
@@ -31,9 +32,7 @@ impl RowWriter<'_> {
             }
             Step::Replace { before, after: None } => self.remove(&before).map(drop),
             Step::Append(rows) => rows.iter().try_for_each(|row| self.put(row)),
-            Step::Truncate(scope) => Ok(self
-                .rows
-                .retain(|_, row| !Row::parse(row).is_ok_and(|row| has_all(&row, &scope, shape)))?),
+            Step::Truncate(scope) => self.rows.retain(|_, row| !has_all(row, &scope, shape)),
         }
     }
 
@@ -43,7 +42,7 @@ impl RowWriter<'_> {
             *self.serial += 1;
             write!(name, "{}", self.serial)?;
         }
-        Ok(self.rows.insert(&*name, &*row.to_json()).map(drop)?)
+        self.rows.set(name.as_bytes(), Some(row.to_json().as_bytes()))
     }
 
     /// A column that `after` does not carry keeps its value.
@@ -65,24 +64,25 @@ impl RowWriter<'_> {
     }
 
     fn remove(&mut self, row: &Row) -> Result<Option<String>> {
-        let (shape, mut name) = (self.shape, name_of(self.shape, row)?);
+        let (shape, mut name) = (self.shape, name_of(self.shape, row)?.into_bytes());
         if shape.key.is_empty() {
             // One that lacks a column has another name, and must be sought among all.
-            let prefix = if first_missing_column(shape, row).is_some() { "" } else { &name };
-            let is_match =
-                |json: &str| Row::parse(json).is_ok_and(|stored| has_all(&stored, row, shape));
+            let prefix = if first_missing_column(shape, row).is_some() { &[] } else { &name[..] };
             let mut found = None;
-            for entry in self.rows.range(prefix..)? {
-                let (stored, json) = entry?;
-                if !stored.value().starts_with(prefix) || is_match(json.value()) {
-                    found = stored.value().starts_with(prefix).then(|| stored.value().to_owned());
-                    break;
+            self.rows.scan(prefix, |stored, json| {
+                let is_candidate = stored.starts_with(prefix);
+                if is_candidate && !has_all(json, row, shape) {
+                    return Ok(ControlFlow::Continue(()));
                 }
-            }
+                found = is_candidate.then(|| stored.to_vec());
+                Ok(ControlFlow::Break(()))
+            })?;
             let Some(found) = found else { return Ok(None) };
             name = found;
         }
-        Ok(self.rows.remove(&*name)?.map(|json| json.value().into()))
+        let Some(old) = self.rows.get(&name)? else { return Ok(None) };
+        self.rows.set(&name, None)?;
+        Ok(Some(String::from_utf8(old)?))
     }
 }
 
@@ -98,7 +98,8 @@ pub fn name_of(shape: &Shape, row: &Row) -> Result<String> {
     Ok(format!("{:032x}", xxh3_128(text.as_bytes())))
 }
 
-fn has_all(row: &Row, values: &Row, shape: &Shape) -> bool {
+fn has_all(json: &[u8], values: &Row, shape: &Shape) -> bool {
+    let Ok(Ok(row)) = str::from_utf8(json).map(Row::parse) else { return false };
     let mut identifying =
         values.iter().filter(|(name, _)| shape.exact(name).is_some_and(|column| !column.volatile));
     identifying.all(|(name, value)| {

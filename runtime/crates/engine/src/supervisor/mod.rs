@@ -160,7 +160,12 @@ impl Supervisor {
             };
             match next {
                 Next::Launch(position) => until = position,
-                Next::Finish => return Ok(()),
+                Next::Finish => {
+                    let handle = &self.controls.handle;
+                    return Ok(self
+                        .store()
+                        .finish_merges(|| handle.is_stopping() || handle.is_cancelled())?);
+                }
             }
         }
     }

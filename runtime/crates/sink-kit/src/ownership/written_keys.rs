@@ -1,20 +1,17 @@
 //! Stores, in the state folder, the keys of the rows that a sink has written to one target.
 
 use std::collections::BTreeMap;
-use std::ops::Bound;
+use std::ops::ControlFlow;
 
 use anyhow::{Context, Result};
 use cdc_core::event::TableShapes;
-use cdc_store::{Store, WRITTEN_PREFIX};
+use cdc_store::{MapView, Store, WRITTEN_PREFIX};
 use plugin_sdk::names::same_but_for_case;
 use plugin_sdk::{Column, Kind, Row, Shape, Value};
-use redb::{ReadOnlyTable, ReadableTable, ReadableTableMetadata, TableDefinition};
 use serde::{Deserialize, Serialize};
 
 /// The maximum number of keys in one statement or request.
 pub const KEYS_PER_PAGE: usize = 512;
-
-type KeyTable<'t> = TableDefinition<'t, &'static [u8], &'static [u8]>;
 
 /// The keys that one sink has written to one target.
 #[derive(Clone)]
@@ -42,14 +39,14 @@ pub struct WrittenKeysRecord {
 /// A stored set of keys that all have the same columns.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct KeyList {
-    /// The name of the redb table, in which each key is a JSON array.
+    /// The name of the map, in which each key is a JSON array.
     name: String,
     /// The table's shape, with only the key columns.
     pub shape: Shape,
 }
 
 /// A read snapshot of the current key list. It does not see later changes.
-pub struct KeyLookup(Option<ReadOnlyTable<&'static [u8], &'static [u8]>>);
+pub struct KeyLookup(MapView);
 
 impl WrittenKeys {
     pub fn find(store: &Store, sink: &str, target: &str) -> Result<Option<Self>> {
@@ -101,9 +98,7 @@ impl WrittenKeys {
             return Ok(std::mem::replace(&mut current.shape, key_shape) != current.shape);
         }
         let old = std::mem::replace(current, KeyList::new(shape));
-        if let Some(table) = self.store.table(old.table())?
-            && !table.is_empty()?
-        {
+        if !self.store.map(&old.name)?.is_empty()? {
             self.record.former.push(old);
             self.record.is_complete = false;
         }
@@ -126,7 +121,7 @@ impl WrittenKeys {
     }
 
     pub fn lookup(&self) -> Result<KeyLookup> {
-        self.store.table(self.record.current.table()).map(KeyLookup)
+        self.store.map(&self.record.current.name).map(KeyLookup)
     }
 
     /// Adds the keys that map to `true`, and removes the others. The next checkpoint makes this
@@ -136,29 +131,24 @@ impl WrittenKeys {
             return Ok(());
         }
         self.store.write_unsynced(|transaction| {
-            let mut table = transaction.open_table(self.record.current.table())?;
-            for (key, is_written) in changes {
-                match is_written {
-                    true => drop(table.insert(key.as_bytes(), &[][..])?),
-                    false => drop(table.remove(key.as_bytes())?),
-                }
-            }
-            Ok(())
+            transaction.update_map(&self.record.current.name, |keys| {
+                changes.iter().try_for_each(|(key, is_written)| {
+                    keys.set(key.as_bytes(), is_written.then_some(&[]))
+                })
+            })
         })
     }
 
     /// Removes the keys that a truncate with this scope is sure to have removed.
     pub fn truncate(&self, scope: &Row) -> Result<()> {
-        let KeyList { shape, .. } = &self.record.current;
+        let KeyList { shape, name } = &self.record.current;
         self.store.write_unsynced(|transaction| {
             if scope.is_empty() {
-                transaction.delete_table(self.record.current.table())?;
+                transaction.delete_map(name)?;
             } else if scope.iter().all(|(name, _)| shape.exact(name).is_some()) {
                 let is_kept =
                     |key: &[u8]| !decode(shape, key).is_ok_and(|key| matches_scope(&key, scope));
-                transaction
-                    .open_table(self.record.current.table())?
-                    .retain(|key, _| is_kept(key))?;
+                transaction.update_map(name, |keys| keys.retain(|key, _| is_kept(key)))?;
             }
             Ok(())
         })
@@ -180,8 +170,7 @@ impl WrittenKeys {
         obsolete.push(std::mem::replace(&mut record.current, KeyList::new(&next.shape)));
         record.is_complete = true;
         self.store.write_unsynced(|transaction| {
-            transaction
-                .rename_table(transaction.open_table(next.table())?, record.current.table())?;
+            transaction.rename_map(&next.name, &record.current.name)?;
             Store::put_in(transaction, &self.entry, &record)
         })?;
         self.record = record;
@@ -192,22 +181,24 @@ impl WrittenKeys {
     /// How many keys all its lists have.
     pub fn count(&self) -> Result<u64> {
         let lists = self.record.former.iter().chain([&self.record.current]);
-        lists
-            .map(|list| Ok(self.store.table(list.table())?.map_or(Ok(0), |keys| keys.len())?))
-            .sum()
+        lists.map(|list| self.store.map(&list.name)?.count()).sum()
     }
 
     /// Reads the keys of the current list or a former one, in pages.
     pub fn pages(&self, list: &KeyList) -> impl Iterator<Item = Result<Vec<Row<'static>>>> + use<> {
-        let (store, list, mut last) = (self.store.clone(), list.clone(), Vec::new());
+        let (store, list, mut start) = (self.store.clone(), list.clone(), Vec::new());
         let mut next_page = move || {
-            let Some(table) = store.table(list.table())? else { return Ok(Vec::new()) };
-            let (start, mut page) = (last.clone(), Vec::new());
-            let range = (Bound::Excluded(&start[..]), Bound::Unbounded);
-            for entry in table.range(range)?.take(KEYS_PER_PAGE) {
-                last = entry?.0.value().to_vec();
-                page.push(decode(&list.shape, &last)?.into_owned());
-            }
+            let mut page = Vec::new();
+            store.map(&list.name)?.scan(&start.clone(), |key, _| {
+                page.push(decode(&list.shape, key)?.into_owned());
+                start.clear();
+                start.extend(key.iter().chain(&[0]));
+                Ok(if page.len() < KEYS_PER_PAGE {
+                    ControlFlow::Continue(())
+                } else {
+                    ControlFlow::Break(())
+                })
+            })?;
             anyhow::Ok(page)
         };
         std::iter::from_fn(move || {
@@ -223,9 +214,7 @@ impl WrittenKeys {
 
     fn delete_lists(&self, lists: &[KeyList]) -> Result<()> {
         self.store.write_unsynced(|transaction| {
-            lists
-                .iter()
-                .try_for_each(|list| Ok(transaction.delete_table(list.table()).map(drop)?))
+            lists.iter().try_for_each(|list| transaction.delete_map(&list.name))
         })
     }
 }
@@ -234,16 +223,11 @@ impl KeyList {
     fn new(shape: &Shape) -> Self {
         Self { name: format!("{WRITTEN_PREFIX}{}", uuid::Uuid::new_v4()), shape: key_shape(shape) }
     }
-
-    fn table(&self) -> KeyTable<'_> {
-        TableDefinition::new(&self.name)
-    }
 }
 
 impl KeyLookup {
     pub fn has(&self, key: &str) -> Result<bool> {
-        let Some(table) = &self.0 else { return Ok(false) };
-        Ok(ReadableTable::get(table, key.as_bytes())?.is_some())
+        Ok(self.0.get(key.as_bytes())?.is_some())
     }
 }
 

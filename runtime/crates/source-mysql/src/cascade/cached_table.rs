@@ -6,7 +6,6 @@
 
 use anyhow::{Context, Result};
 use cdc_core::RESYNC;
-use cdc_core::delta::Write;
 use cdc_source_kit::RowCache;
 use plugin_sdk::names::same_but_for_case;
 use serde::{Deserialize, Serialize};
@@ -15,6 +14,9 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::{Matcher, TablePlan};
 use crate::schema::evolve::Alteration;
 use crate::schema::split_values;
+
+/// A key of the cache with its new value, or with none if it is removed.
+type Write = (Vec<u8>, Option<Vec<u8>>);
 
 const ID_BYTES: usize = 4;
 const PREFIX_BYTES: usize = ID_BYTES + 1;

@@ -25,8 +25,9 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 /// A name, the default size, the size for a trial, and the function to run.
 type Benchmark = (&'static str, u64, u64, fn(u64, &mut Report) -> Result<()>);
 
-const BENCHMARKS: [Benchmark; 20] = [
+const BENCHMARKS: [Benchmark; 22] = [
     ("flink", 1_000_000, 20_000, speed::flink::rate),
+    ("live-join", 1_000_000, 2000, speed::live_join::run),
     ("start", 1000, 100, speed::flink::start),
     ("plugin", 200_000, 2000, speed::plugin::run),
     ("logminer", 300_000, 2000, speed::logminer::run),
@@ -39,6 +40,7 @@ const BENCHMARKS: [Benchmark; 20] = [
     ("backfill", 3_000_000, 5000, |size, _| speed::backfill::run(size)),
     ("workers", 15_000, 500, speed::workers::run),
     ("growth", 2_000_000, 20_000, |size, _| speed::growth::run(size)),
+    ("restart", 1000, 10, |size, report| speed::restart::run(size, report.repeats())),
     ("idle", 20, 1, |size, _| speed::idle::run(size)),
     ("transaction", 5_000_000, 5000, |size, _| memory::transaction::run(size)),
     ("join", 5_000_000, 10_000, |size, _| memory::join::many_orders(size)),

@@ -2,6 +2,7 @@
 //! beside those with full metadata and no foreign key, and the size of the row cache.
 
 use std::fs;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
@@ -58,7 +59,7 @@ pub fn run(count: u64, repeats: usize) -> Result<()> {
         .context("no count")?
         .parse()?;
     let copy = measure(&mut fresh_command(folder, &format!("{source}{DISCARD}"))?)?;
-    let bytes = fs::metadata(folder.join(".cdc/job/live/state.redb"))?.len() as f64;
+    let bytes = bytes_in(&folder.join(".cdc/job/live"))? as f64;
     let checked = String::from_utf8(call(folder, &["check", "job.toml"]).output()?.stdout)?;
     let estimate =
         checked.lines().find_map(|line| line.split_once(" rows in ")).context("no estimate")?.1;
@@ -84,4 +85,11 @@ pub fn run(count: u64, repeats: usize) -> Result<()> {
         deleting / run.seconds
     );
     Ok(())
+}
+
+fn bytes_in(path: &Path) -> Result<u64> {
+    match path.is_dir() {
+        true => fs::read_dir(path)?.map(|entry| bytes_in(&entry?.path())).sum(),
+        false => Ok(path.metadata()?.len()),
+    }
 }

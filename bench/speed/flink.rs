@@ -25,7 +25,7 @@ pub const RENAME_AND_ID: &str = "[[transform]]\nplugin = 'rename'\ntables = ['or
     config = { columns = { CUSTOMER_NAME = 'customer' }, drop = ['ORDER_STATUS'], case = 'lower' }\n\
     [[transform]]\nplugin = 'extract-id'\ntables = ['orders*']\n\
     config = { template = 'order-{order_id}', into = 'id' }\n";
-const PRINT: &str = "[[sink]]\ntype = 'print'\ntables = ['orders']\n";
+pub const PRINT: &str = "[[sink]]\ntype = 'print'\ntables = ['orders']\n";
 
 fn pipeline(sink: &str) -> String {
     [SOURCE, FILTER, JOIN, RENAME_AND_ID, sink].concat()
@@ -51,9 +51,9 @@ pub fn rate(count: u64, report: &mut Report) -> Result<()> {
         .try_fold(RowChecksum::default(), |sum, part| sum.with_events(File::open(part?.path())?));
     result?.require(expected, "Flink's")?;
     let rate = count as f64 / ours.seconds;
-    for (name, kind) in [
-        ("Filter, join, rename, id: rate, beside Flink", ""),
-        ("The same, with durable state in Flink too", "durable-"),
+    for (name, kind, goal) in [
+        ("Filter, join, rename, id: rate, beside Flink", "", 2.5),
+        ("The same, with durable state in Flink too", "durable-", 3.5),
     ] {
         let [one, two] = ["1", "2"].map(|tasks| {
             let start = flink.median(&format!("{kind}empty-{tasks}"))?;
@@ -62,7 +62,7 @@ pub fn rate(count: u64, report: &mut Report) -> Result<()> {
         let (one, two) = (one?, two?);
         let figures =
             format!("{rate:.0}/s, and Flink {one:.0}/s with one task and {two:.0}/s with two");
-        report.add(name, (rate / one.max(two), 4.0), &figures);
+        report.add(name, (rate / one.max(two), goal), &figures);
     }
     let megabytes = flink.median("megabytes")?;
     let figures = format!("{:.0} MB, and Flink {megabytes:.0} MB", ours.megabytes);
@@ -124,7 +124,7 @@ fn write_flink_input(folder: &Path, count: u64) -> Result<()> {
     Ok(())
 }
 
-fn joined(order: Order) -> Option<String> {
+pub fn joined(order: Order) -> Option<String> {
     let [id, date, customer, price, product_id, _] = order.fields().map(|(_, text, _)| text);
     let [name, description] =
         product(order.product).map(|text| Value::from((order.product < PRODUCTS).then_some(text)));

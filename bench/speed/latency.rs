@@ -44,9 +44,10 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
         );
         report.add(
             "Commit to commit, p99, beside a MySQL replica",
-            (their_p99 / p99, 0.5),
+            (their_p99 / p99, 0.67),
             &figures,
         );
+        report.add("The same, p50", (their_p50 / p50, 0.5), &figures);
     }
     Ok(())
 }

@@ -40,7 +40,7 @@ pub fn inserts(count: u64, report: &mut Report) -> Result<()> {
     let [ours, one, two] = times.map(|times| count as f64 / median(times));
     if report.has_peers {
         let figures = format!("{ours:.0}/s, and {one:.0}/s");
-        report.add("Inserts into MySQL, beside a mysql client", (ours / one, 0.9), &figures);
+        report.add("Inserts into MySQL, beside a mysql client", (ours / one, 0.95), &figures);
         report.add(
             "The same, beside two clients at once",
             (ours / two, 0.9),

@@ -48,7 +48,7 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
     }
     let (stock, tree) = (median(stock), median(tree));
     let figures = format!("{stock:.2} µs an event, and with a Value {tree:.2} µs");
-    report.add("A stock plugin, beside one with serde_json::Value", (tree / stock, 10.0), &figures);
+    report.add("A stock plugin, beside one with serde_json::Value", (tree / stock, 20.0), &figures);
     Ok(())
 }
 

@@ -68,6 +68,11 @@ impl<'a> Row<'a> {
         Self::default()
     }
 
+    /// A row with no columns, and room for so many.
+    pub fn with_capacity(columns: usize) -> Self {
+        Self { fields: Vec::with_capacity(columns), ..Self::new() }
+    }
+
     /// Checks and indexes a JSON object on one line.
     pub fn parse(json: &'a str) -> Result<Self> {
         if let Some((row, _)) = Self::compact(json, 0).filter(|(_, end)| *end == json.len()) {
@@ -332,7 +337,9 @@ impl<'a> Row<'a> {
 
     /// The row as a JSON object.
     pub fn to_json(&self) -> String {
-        let mut json = String::new();
+        let lengths =
+            self.iter().map(|(name, value)| name.len() + value.json().len() + r#","":"#.len());
+        let mut json = String::with_capacity(lengths.sum::<usize>() + 2);
         self.write(&mut json);
         json
     }

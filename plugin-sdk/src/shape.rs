@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Kind, Row, TableName, Value, names};
 
+/// Past any database's limit. Finding each column among the others takes the square of their number.
+const MAX_COLUMNS: usize = 10_000;
+
 /// A column's type, which decides how sinks store it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -411,7 +414,20 @@ impl Shape {
             && input.iter().all(|old| key_columns().any(|column| column.input_name() == old))
     }
 
+    /// Refuses to give the table so many columns, if they are too many.
+    #[doc(hidden)]
+    pub fn check_width(&self, columns: usize) -> Result<()> {
+        ensure!(
+            columns <= MAX_COLUMNS,
+            "{} would have {columns} columns, and a table can have {MAX_COLUMNS}; keep values that \
+             vary in one JSON column",
+            self.name
+        );
+        Ok(())
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
+        self.check_width(self.columns.len())?;
         let mut seen = BTreeSet::new();
         for name in self.column_names() {
             ensure!(!name.is_empty(), "{} would have a column with no name", self.name);

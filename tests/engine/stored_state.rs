@@ -3,10 +3,15 @@
 
 use std::fs::{self, File};
 use std::io::Read;
+use std::process::Command;
+use std::thread;
+use std::time::Duration;
 
 use flate2::read::GzDecoder;
 
-use crate::support::{Job, Mysql, MysqlSource, Release, ShopPipeline, USER, in_repository};
+use crate::support::{
+    Job, Mysql, MysqlSource, Release, Running, ShopPipeline, USER, in_repository,
+};
 
 const STATE: &str = ".cdc/job/live/state.redb";
 
@@ -15,10 +20,18 @@ fn restore(fixture: &str, mode: &str, server: &MysqlSource) -> Job {
     let stored = |name: &str| in_repository("tests/stored").join(fixture).join(name);
     let job = Job::from_file(fs::read(stored("job.toml")).unwrap())
         .set("URL", &server.server.url("root"));
-    let (mut state, folder) = (Vec::new(), format!(".cdc/job/{mode}"));
-    GzDecoder::new(File::open(stored("state.redb.gz")).unwrap()).read_to_end(&mut state).unwrap();
-    fs::create_dir_all(job.path(&folder)).unwrap();
-    job.write(&format!("{folder}/state.redb"), state);
+    let folder = format!(".cdc/job/{mode}");
+    fs::create_dir_all(job.path(&format!("{folder}/state.runs"))).unwrap();
+    for name in ["state.redb", "targets.redb"] {
+        let (Ok(file), mut bytes) = (File::open(stored(&format!("{name}.gz"))), Vec::new()) else {
+            continue;
+        };
+        GzDecoder::new(file).read_to_end(&mut bytes).unwrap();
+        job.write(&format!("{folder}/{name}"), bytes);
+    }
+    for run in fs::read_dir(stored("state.runs")).into_iter().flatten().map(Result::unwrap) {
+        fs::copy(run.path(), job.path(&folder).join("state.runs").join(run.file_name())).unwrap();
+    }
     for (name, to) in [("dead-letters.jsonl", &*folder), ("capture.jsonl", ".")] {
         fs::read(stored(name))
             .into_iter()
@@ -59,12 +72,71 @@ fn a_state_of_the_unreleased_format_1_is_refused_and_a_resync_replaces_it() {
 
 /// The row 1 is in the join's state, as an array, and the row 2 only in the compressed backlog.
 #[test]
-fn format_2_goes_on_with_its_packed_backlog_and_rows() {
+fn each_format_goes_on_with_its_packed_backlog_and_rows() {
+    for fixture in ["2-live", "3-live"] {
+        let (source, job) = restore_live(fixture);
+        assert_eq!(source.rows("SELECT * FROM copy.t"), ["1|7|pot"]);
+        source.run("UPDATE shop.p SET name = 'urn'");
+        job.once().succeeds();
+        assert_eq!(source.rows("SELECT * FROM copy.t"), ["1|7|urn", "2|7|urn"]);
+    }
+}
+
+#[test]
+fn the_migration_from_format_2_survives_a_full_disk_and_kills_and_frees_the_old_room() {
+    const ENTRIES: u32 = 200_000;
     let (source, job) = restore_live("2-live");
-    assert_eq!(source.rows("SELECT * FROM copy.t"), ["1|7|pot"]);
+    // Keys that the join never reads, so that there is much to migrate.
+    let database = redb::Database::open(job.path(STATE)).unwrap();
+    let transaction = database.begin_write().unwrap();
+    let mut table =
+        transaction.open_table(redb::TableDefinition::<&[u8], &[u8]>::new("state/enrich")).unwrap();
+    for number in 0..ENTRIES {
+        table
+            .insert(format!("Z{number:06}").as_bytes(), format!("{number:>100}").as_bytes())
+            .unwrap();
+    }
+    drop(table);
+    transaction.commit().unwrap();
+    drop(database);
+    let old_bytes = fs::metadata(job.path(STATE)).unwrap().len();
+
+    let mut limited = Command::new("prlimit");
+    limited.args(["--fsize=1000000", env!("CARGO_BIN_EXE_cdc-run"), "job.toml", "--once"]);
+    limited.current_dir(job.path(".")).env("URL", source.server.url("root"));
+    Running::of(&mut limited).wait().stops(&["the state in", "its disk has room"]);
+    for step in 0..25 {
+        let _killed = job.spawn(&["--once"]);
+        thread::sleep(Duration::from_millis(10 + step * step));
+    }
+
     source.run("UPDATE shop.p SET name = 'urn'");
     job.once().succeeds();
     assert_eq!(source.rows("SELECT * FROM copy.t"), ["1|7|urn", "2|7|urn"]);
+    assert!(fs::metadata(job.path(STATE)).unwrap().len() < old_bytes / 4);
+    let store = cdc_store::Store::open(&job.path(".cdc/job/live")).unwrap();
+    let state = store.map("state/enrich").unwrap();
+    for number in 0..ENTRIES {
+        let value = state.get(format!("Z{number:06}").as_bytes()).unwrap();
+        assert_eq!(value.unwrap(), format!("{number:>100}"));
+    }
+}
+
+#[test]
+fn a_damaged_file_of_a_joins_state_is_refused_and_a_resync_cures_it() {
+    let shop = ShopPipeline::new(MysqlSource::new(Release::Mysql84), Mysql::new(), (6000, 60));
+    shop.job.once().succeeds();
+    let files = fs::read_dir(shop.job.path(".cdc/job/live/state.runs")).unwrap();
+    let path = files.map(|file| file.unwrap().path()).next().unwrap();
+    let mut bytes = fs::read(&path).unwrap();
+    bytes[5000] ^= 1;
+    fs::write(&path, bytes).unwrap();
+    shop.source.run("DELETE FROM orders ORDER BY id DESC LIMIT 1");
+    shop.job.once().stops(&["is damaged", "cdc-run resync"]);
+    shop.job.call("resync", &["--take-over"]).succeeds();
+    shop.job.once().succeeds();
+    shop.assert_is_right();
+    assert!(!path.exists());
 }
 
 #[test]

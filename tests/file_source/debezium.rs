@@ -290,3 +290,16 @@ fn a_fault_deep_in_a_large_batch_is_named_and_the_state_of_the_earlier_ones_is_k
     job.once().succeeds();
     assert_eq!(mysql.rows("SELECT name, COUNT(*) FROM t GROUP BY name"), ["jug|30000"]);
 }
+
+#[test]
+fn a_row_with_more_columns_than_a_table_can_have_is_refused() {
+    let message = |columns: u32| {
+        let row = (1..columns).map(|index| (format!("c{index}"), json!(1)));
+        let row: Value = row.chain([("id".into(), json!(1))]).collect();
+        json!({"op": "c", "source": {"table": "t"}, "after": row})
+    };
+    print(KEYS, &[message(10_000)]).succeeds();
+    for messages in [&[message(100_000)][..], &[message(1), message(100_000)]] {
+        print(KEYS, messages).stops(&["t would have 100000 columns", "can have 10000"]);
+    }
+}

@@ -317,12 +317,28 @@ fn rows_from_before_a_rename_do_not_get_past_a_mask_that_has_only_the_new_name()
     job.once().stops(&["`email` in place of `mail`", "Name both"]);
     assert_keeps_secret(&target);
     job.edit(r#"["mail"]"#, r#"["email", "mail"]"#);
-    // The row is delivered. The edit's backfill then knows no `email`.
-    job.once().refuses(&["no table has a column `email`"]);
+    // The edit's backfill reads a table that has no `email` any more.
+    job.once().succeeds();
     assert_eq!(target.rows("SELECT mail FROM users"), ["***", "***"]);
+    job.once().refuses(&["no table has a column `email`"]);
     job.edit(r#"["email", "mail"]"#, r#"["mail"]"#);
     job.once().succeeds();
     assert_eq!(target.rows("SELECT mail FROM users"), ["***", "***"]);
+}
+
+#[test]
+fn a_running_pipeline_is_resynced_after_the_source_has_dropped_a_masked_column() {
+    let (source, target) = (shop(), Mysql::new());
+    let job = source.job(&(mask(r#""users""#) + &target.sink("")));
+    job.once().succeeds();
+    let mut run = job.spawn(&[]);
+    run.until_logged("starts from");
+    source.run("ALTER TABLE users DROP email; INSERT users VALUES (2, 'Bob')");
+    run.until("the row arrives", |_| target.number("SELECT COUNT(*) FROM users") == Some(2));
+    target.run("DELETE FROM users WHERE id = 1");
+    job.call("resync", &[]).succeeds();
+    source.run("INSERT users VALUES (3, 'Cy')");
+    run.until("the row arrives", |_| target.number("SELECT COUNT(*) FROM users") == Some(3));
 }
 
 #[test]

@@ -53,6 +53,7 @@ impl TableState {
     /// Converts the row's values to the form that events have. Returns whether the table's shape
     /// changed. `preview_shape` may give the types of columns that have been NULL so far.
     pub fn decode_row(&mut self, row: &mut Row, preview_shape: Option<&Shape>) -> Result<bool> {
+        self.shape.check_width(row.len())?;
         let (mut replaced, mut is_altered) = (Vec::new(), false);
         for (position, (name, value)) in row.iter().enumerate() {
             let columns = &mut self.shape.columns;
@@ -94,6 +95,7 @@ impl TableState {
                 None => row.retain(|column| *column != name),
             }
         }
+        self.shape.check_width(self.shape.columns.len())?;
         for name in &self.shape.key {
             let is_given = row.exact(name).is_some_and(|value| !value.is_null());
             ensure!(is_given, "the row has no value for the key column {name}");

@@ -68,7 +68,11 @@ impl ComparableRow {
 pub fn key_text(key: &[String], row: &Row) -> String {
     let parts =
         row.iter().filter(|(name, _)| key.is_empty() || key.iter().any(|part| part == name));
-    parts.map(|(name, value)| format!("{name}={}", value.json())).collect::<Vec<_>>().join(", ")
+    let mut text = String::with_capacity(32);
+    for (name, value) in parts {
+        text.extend([if text.is_empty() { "" } else { ", " }, name, "=", value.json()]);
+    }
+    text
 }
 
 /// Normalizes JSON so that equal values have equal text. Invalid JSON is returned as it is.

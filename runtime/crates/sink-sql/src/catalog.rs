@@ -9,6 +9,7 @@ use plugin_sdk::names::{self, same_but_for_case};
 use plugin_sdk::{Column, Shape};
 use tracing::info;
 
+use crate::dialect::Scalar::Text;
 use crate::dialect::{Dialect, Sql};
 use crate::sql;
 
@@ -84,6 +85,13 @@ pub(crate) async fn locate<D: Dialect>(
     connection: &mut D,
     wanted: &TargetName,
 ) -> Result<(TargetName, bool)> {
+    // Listing every table for each one would take the square of their number.
+    let query = "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.TABLES \
+                 WHERE TABLE_SCHEMA = ? AND TABLE_NAME = ?";
+    let found = connection.query(query, &[Text(&wanted.schema), Text(&wanted.table)]).await?.rows;
+    if found.iter().any(|names| names.iter().eq([&wanted.schema, &wanted.table])) {
+        return Ok((wanted.clone(), true));
+    }
     let Some(schema) = find_name(connection, Sql::ListSchemas, &wanted.schema).await? else {
         return Ok((wanted.clone(), false));
     };

@@ -326,6 +326,7 @@ fn infer(known: Option<&Shape>, event: &Event) -> Result<Shape> {
     let key = || event.key().into_iter().map(Into::into).collect();
     let mut shape =
         known.cloned().unwrap_or_else(|| Shape::new(event.table_name(), key(), Vec::new()));
+    event.before.iter().chain(&event.after).try_for_each(|row| shape.check_width(row.len()))?;
     widen(&mut shape, event, true);
     Ok(shape)
 }

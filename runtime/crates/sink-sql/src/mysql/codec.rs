@@ -157,9 +157,12 @@ impl ColumnCodec {
             return Bytes(bytes).into();
         }
         let text = String::from_utf8_lossy(&bytes);
-        let number = |scale: usize| match text.parse::<Decimal>() {
-            Ok(number) => number.round(scale as i16).into(),
-            Err(_) => Value::from(&*text),
+        let number = |scale: usize| {
+            let rounded =
+                || text.parse::<Decimal>().map(|number| number.round(scale as i16).into());
+            plain_number(&text, scale)
+                .map_or_else(rounded, Ok)
+                .unwrap_or_else(|_| Value::from(&*text))
         };
         match self.class {
             TypeClass::Integer => number(0),
@@ -388,6 +391,14 @@ impl ColumnCodec {
 }
 
 /// Removes the zeros at the end of a fraction.
+/// What rounding gives, with no arithmetic, for digits that need none.
+fn plain_number(text: &str, scale: usize) -> Option<Value<'static>> {
+    let is_plain = text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.' | b'-'));
+    let digits = Some(trim_fraction(text))
+        .filter(|digits| is_plain && *digits != "-0" && text.matches('.').count() < 2)?;
+    Value::parse(digits).ok().filter(|_| fraction_digits(digits) <= scale).map(Value::into_owned)
+}
+
 fn trim_fraction(text: &str) -> &str {
     if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.') } else { text }
 }
@@ -433,5 +444,18 @@ mod tests {
             "2031-12-31 00:00:00.123457"
         );
         assert_eq!(round_time("-699:59:59.5", 0).unwrap(), "-700:00:00.000000");
+    }
+
+    #[test]
+    fn a_plain_number_is_spelt_as_rounding_would_spell_it() {
+        let texts = "0 -0 -0.00 0.00 10 10.0 -1.50 0.05 100.10 007.5 1.005 1e2 .5 5. 1.0.0 - 1-";
+        let mut taken = Vec::new();
+        for (text, value) in
+            texts.split(' ').filter_map(|text| Some((text, plain_number(text, 2)?)))
+        {
+            taken.push(text);
+            assert_eq!(value, text.parse::<Decimal>().unwrap().round(2).into());
+        }
+        assert_eq!(taken, ["0", "0.00", "10", "10.0", "-1.50", "0.05", "100.10", "5."]);
     }
 }

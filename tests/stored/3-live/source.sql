@@ -1,0 +1,11 @@
+SET gtid_next = 'aaaaaaaa-aaaa-aaaa-aaaa-aaaaaaaaaaaa:1';
+CREATE TABLE shop.p (id INT PRIMARY KEY, name TEXT);
+SET gtid_next = 'aaaaaaaa-aaaa-aaaa-aaaa-aaaaaaaaaaaa:2';
+CREATE TABLE shop.t (n INT PRIMARY KEY, p INT);
+SET gtid_next = 'aaaaaaaa-aaaa-aaaa-aaaa-aaaaaaaaaaaa:3';
+INSERT shop.p VALUES (7, 'pot');
+SET gtid_next = 'aaaaaaaa-aaaa-aaaa-aaaa-aaaaaaaaaaaa:4';
+INSERT shop.t VALUES (1, 7);
+SET gtid_next = 'aaaaaaaa-aaaa-aaaa-aaaa-aaaaaaaaaaaa:5';
+INSERT shop.t VALUES (2, 7);
+SET gtid_next = AUTOMATIC;

@@ -12,6 +12,7 @@ use cdc_sink_kit::print::Format;
 use cdc_wasm_host::THREAD_STACK_BYTES;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::SIGXFSZ;
 
 use crate::registry::{self, REGISTRY};
@@ -161,6 +162,9 @@ pub fn main() -> ! {
     log::start(log_format, verbose, terminal.clone());
     // A limit on the size of files then fails a write, as a full disk does, and kills no process.
     drop(signal_hook::flag::register(SIGXFSZ, Arc::default()));
+    // The state keeps a few files open for each large table, and the usual soft limit is only 1,024.
+    let limit = getrlimit(Resource::Nofile);
+    _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
     let terminal = (log_format == log::Format::Text).then_some(terminal);
     let work = thread::Builder::new()
         .stack_size(THREAD_STACK_BYTES)

@@ -327,6 +327,19 @@ fn rows_from_before_a_rename_do_not_get_past_a_mask_that_has_only_the_new_name()
 }
 
 #[test]
+fn a_plan_does_not_show_a_column_that_was_renamed_out_of_a_new_mask() {
+    let (source, target) = (shop(), Mysql::new());
+    let job = source.job(&target.sink(""));
+    job.once().succeeds();
+    source
+        .run("ALTER TABLE users RENAME COLUMN email TO mail; INSERT users VALUES (2, 'Bo', 'x@y')");
+    job.edit("[[sink]]", &(mask(r#""users""#) + "[[sink]]"));
+    let outcome = job.call("plan", &[]);
+    assert!(!outcome.stdout.contains('@'), "{}", outcome.stdout);
+    outcome.refuses(&["no table has a column `email`"]);
+}
+
+#[test]
 fn a_running_pipeline_is_resynced_after_the_source_has_dropped_a_masked_column() {
     let (source, target) = (shop(), Mysql::new());
     let job = source.job(&(mask(r#""users""#) + &target.sink("")));

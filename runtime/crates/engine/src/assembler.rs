@@ -7,7 +7,7 @@ use anyhow::Result;
 use cdc_core::RunContext;
 use cdc_core::observer::{NoObserver, Observer, SOURCE};
 use cdc_core::retry::Retry;
-use cdc_sink_kit::{Route, Sink};
+use cdc_sink_kit::RoutedSink;
 use cdc_source_kit::BadInput;
 use cdc_store::Store;
 use tracing::subscriber::{self, NoSubscriber};
@@ -20,8 +20,6 @@ use crate::{Definition, Failure, Options};
 
 /// How long a source that this process has reached before is tried, when it is opened again.
 const REOPEN_TIME: Duration = Duration::from_secs(120);
-
-type RoutedSink = (Route, Box<dyn Sink>);
 
 #[derive(Clone)]
 pub struct Assembler {

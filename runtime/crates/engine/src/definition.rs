@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use cdc_core::RunContext;
 use cdc_core::config::{ConfigLocation, PipelineSections, PipelineText, WatchedFiles};
-use cdc_sink_kit::{Route, Sink};
+use cdc_sink_kit::RoutedSink;
 use cdc_source_kit::{OpenSource, SourceSetup};
 use cdc_wasm_host::{Compiler, TransformConfig};
 use parking_lot::Mutex;
@@ -36,7 +36,7 @@ pub struct Components {
     pub location: ConfigLocation,
     pub source: OpenSource,
     pub transforms: Vec<TransformConfig>,
-    pub sinks: Vec<(Route, Box<dyn Sink>)>,
+    pub sinks: Vec<RoutedSink>,
     pub run: RunContext,
 }
 

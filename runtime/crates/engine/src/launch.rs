@@ -39,6 +39,8 @@ pub struct Running {
     pub full_rows: FullRowTables,
     /// The last batch that an earlier run may have given to a sink.
     pub replay_until: u64,
+    /// It is disconnected once the chain has had its first batch.
+    pub first_batch: Option<Receiver<()>>,
 }
 
 impl Assembly {
@@ -118,7 +120,8 @@ impl Assembly {
             reporter.clone(),
             &run,
         );
-        transformer.worker_filter = self.worker_filter;
+        let (sender, first_batch) = mpsc::channel();
+        (transformer.worker_filter, transformer.first_batch) = (self.worker_filter, Some(sender));
         if is_deferred {
             let known = transformer.old_chain_tables.insert(TableMap::default());
             checkpoint.source_tables.iter().for_each(|name| _ = known.insert(name, ()));
@@ -162,6 +165,7 @@ impl Assembly {
             shapes,
             full_rows,
             replay_until,
+            first_batch: Some(first_batch),
         })
     }
 

@@ -87,6 +87,8 @@ pub struct Transformer {
     pub worker_filter: Option<WorkerFilter>,
     /// Present while the transforms from before an edit run: the source's tables that they know.
     pub old_chain_tables: Option<TableMap<()>>,
+    /// It is dropped once the chain has had its first batch.
+    pub first_batch: Option<Sender<()>>,
     store: Store,
     letters: SharedDeadLetters,
     shapes: Arc<Mutex<TableShapes>>,
@@ -122,6 +124,7 @@ impl Transformer {
             router,
             worker_filter: None,
             old_chain_tables: None,
+            first_batch: None,
             letters,
             store,
             shapes,
@@ -232,6 +235,7 @@ impl Transformer {
         let shared = self.letters.clone();
         let mut letters = shared.lock();
         let mut events = self.chain.process(batch_end.sequence, events, &mut letters)?;
+        self.first_batch = None;
         if silent {
             events.drop_changes()?;
         }

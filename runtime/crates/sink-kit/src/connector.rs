@@ -20,6 +20,8 @@ pub struct SinkConnector {
 /// A sink and, if it stores rows, the function that names its targets.
 pub type BuiltSink = (Box<dyn Sink>, Option<TargetOf>);
 
+pub type RoutedSink = (Route, Box<dyn Sink>);
+
 type BuildSink = Box<dyn FnOnce(&RunContext) -> Result<BuiltSink>>;
 
 /// A parsed `[[sink]]` section. The public fields are copied to the sink's [`Route`].
@@ -48,8 +50,8 @@ pub fn build_sinks(
     dry_run: Option<Format>,
     file: &ConfigLocation,
     run: &RunContext,
-) -> Result<Vec<(Route, Box<dyn Sink>)>> {
-    let (mut sinks, mut types) = (Vec::<(Route, Box<dyn Sink>)>::new(), Vec::new());
+) -> Result<Vec<RoutedSink>> {
+    let (mut sinks, mut types) = (Vec::<RoutedSink>::new(), Vec::new());
     for mut section in sections {
         section.expand_variables(|_| dry_run.is_none())?;
         let location = section.location().clone();

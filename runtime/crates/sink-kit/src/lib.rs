@@ -24,7 +24,7 @@ use cdc_core::event::BatchEnd;
 use cdc_store::{SinkJournal, SinkRecord};
 use plugin_sdk::{Shape, TableName};
 
-pub use self::connector::{BuiltSink, SinkConfig, SinkConnector, build_sinks};
+pub use self::connector::{BuiltSink, RoutedSink, SinkConfig, SinkConnector, build_sinks};
 pub use self::delivery::{Delivery, SinkContext};
 pub use self::error::{RowRejected, TransientError, retry_transient};
 pub use self::policy::Policy;

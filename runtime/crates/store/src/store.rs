@@ -31,6 +31,8 @@ pub(super) const CHECKPOINT_SEQUENCE: &str = "sequence";
 pub(super) const STATE_PREFIX: &str = "state/";
 /// Follows `STATE_PREFIX` in the names of the plugin host's own state. No transform's name can hold it.
 pub(super) const HOST_STATE_PREFIX: char = '\0';
+/// Larger maps are not read whole at each start. Every later read verifies what it reads.
+const CHECKED_BYTES: u64 = 256 << 20;
 const MERGE_POLL: Duration = Duration::from_millis(5);
 
 #[derive(Clone)]
@@ -84,12 +86,13 @@ impl Store {
     }
 
     pub(super) fn load_maps(&self) -> Result<()> {
-        self.file.load_maps().and_then(|()| self.file.catalog.check())
+        self.file.load_maps().and_then(|()| self.file.catalog.check(CHECKED_BYTES))
     }
 
-    /// Reads all that a start would.
+    /// Reads all of it, however large it is.
     pub fn check_is_readable(&self) -> Result<()> {
-        self.checkpoint().and(self.targets()).map(drop)
+        self.checkpoint()?;
+        [self, &self.targets()?].iter().try_for_each(|store| store.file.catalog.check(u64::MAX))
     }
 
     /// Deletes a store that cannot be read.

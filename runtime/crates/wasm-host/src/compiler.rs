@@ -96,7 +96,6 @@ impl Compiler {
 
     /// Frees the code of every plugin that `configs` does not use.
     pub fn retain(&mut self, configs: &[TransformConfig]) {
-        self.former_columns.retain(configs);
         self.compiled
             .retain(|(_, sha256), _| configs.iter().any(|config| config.module.sha256 == *sha256));
     }

@@ -40,6 +40,7 @@ pub use self::config::{
     PluginFile, StockPlugins, TransformConfig, is_module_path, transform_schema,
 };
 pub use self::dependencies::TableDependencies;
+use self::former_columns::FormerColumns;
 use self::leaks::LeakGuard;
 pub use self::limits::{Limits, THREAD_STACK_BYTES};
 pub use self::partitioning::Partitioning;
@@ -53,6 +54,7 @@ pub struct Chain {
     /// The tables that come out, as far as is known at start.
     outputs: BTreeSet<TableName>,
     guard: Box<LeakGuard>,
+    former_columns: FormerColumns,
 }
 
 /// The tables at some point of the chain, as far as they are known at start.
@@ -110,7 +112,8 @@ impl Chain {
             &stage_inputs,
             &established,
         )?);
-        Ok((Self { stages, preloaded, outputs: tables.names(), guard }, tables))
+        let former_columns = compiler.former_columns.clone();
+        Ok((Self { stages, preloaded, outputs: tables.names(), guard, former_columns }, tables))
     }
 
     /// Tries the source's shapes against the stored state, and changes nothing.
@@ -138,7 +141,11 @@ impl Chain {
         if self.stages.iter().any(|stage| !stage.input.unchecked.is_empty()) {
             let stage_inputs: Vec<_> = self.stages.iter().map(|stage| &stage.input).collect();
             self.guard.check_new_shapes(&stage_inputs)?;
-            self.stages.iter_mut().for_each(|stage| stage.input.unchecked.clear());
+            for stage in &mut self.stages {
+                let mut checked = std::mem::take(&mut stage.input.unchecked);
+                checked.retain(|shape| self.guard.may_write && stage.input.takes(&shape.name));
+                self.former_columns.remember(stage.digest, checked);
+            }
         }
         output
     }

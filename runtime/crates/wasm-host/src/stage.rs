@@ -14,6 +14,7 @@ use plugin_sdk::{Event, Shape, StatePartitioning, TableName};
 use sha2::{Digest, Sha256};
 use tracing::warn;
 
+use crate::former_columns::{ChainDigest, digest_of};
 use crate::key_netting::KeyNetter;
 use crate::leaks::StageInput;
 use crate::log::PluginLog;
@@ -30,6 +31,7 @@ pub struct Stage {
     pub partitioning: StatePartitioning,
     /// It gives some table other keys.
     pub rekeys: bool,
+    pub digest: ChainDigest,
     runner: Runner,
     on_error: OnError,
     key_netter: KeyNetter,
@@ -41,6 +43,7 @@ pub struct StoredTransforms<'p> {
     records: &'p [TransformRecord],
     /// The transforms before this stage have changed since its state was written.
     upstream_changed: bool,
+    upstream_digest: ChainDigest,
 }
 
 impl<'p> StoredTransforms<'p> {
@@ -51,7 +54,8 @@ impl<'p> StoredTransforms<'p> {
             index != upstream.len()
                 || !upstream.iter().zip(records).all(|(stage, record)| stage.record.same_as(record))
         });
-        Self { records, upstream_changed }
+        let upstream_digest = upstream.last().map(|stage| stage.digest).unwrap_or_default();
+        Self { records, upstream_changed, upstream_digest }
     }
 }
 
@@ -62,7 +66,7 @@ impl Stage {
         index: usize,
         config: &TransformConfig,
         tables: &mut KnownTables,
-        StoredTransforms { records, upstream_changed }: StoredTransforms,
+        StoredTransforms { records, upstream_changed, upstream_digest }: StoredTransforms,
         store: &Store,
     ) -> Result<Self> {
         let (inputs, mut selector) = (tables.names(), config.tables.clone());
@@ -80,9 +84,10 @@ impl Stage {
             |error: anyhow::Error| location.locate(error.context(format!("transform {name}")));
         let plugin = compiler.compile(&config.module, limits).map_err(locate)?;
         let folder = Arc::<Path>::from(store.folder());
-        let mut taken: Vec<_> =
-            tables.shapes.iter().filter(|shape| takes.contains(&shape.name)).cloned().collect();
-        compiler.former_columns.restore(&record, &mut taken);
+        let digest = digest_of(&upstream_digest, &record);
+        let taken = tables.shapes.iter().filter(|shape| takes.contains(&shape.name));
+        let taken: Vec<_> =
+            taken.map(|shape| compiler.former_columns.restore(&digest, shape.clone())).collect();
         let files = config.files.iter().map(|(name, file)| (name.clone(), file.bytes.to_vec()));
         let note = record.note.clone().map(|note| (NOTE_FILE.into(), note.into()));
         let setup = Setup {
@@ -142,6 +147,7 @@ impl Stage {
             output_tables: &tables.names() - &passing,
             input_tables: takes,
             rekeys,
+            digest,
             input,
             partitioning: runner.instance.sandbox().output.partitioning.clone(),
             runner,

@@ -1,6 +1,7 @@
 //! The thread that runs a backfill's generation until it has caught up with the source.
 
 use std::sync::Arc;
+use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -19,6 +20,8 @@ use crate::task::{Task, Waker};
 const QUICK_ROUND: Duration = Duration::from_millis(400);
 /// So is one that no longer gets quicker, unless it takes longer than this.
 const LONGEST_ROUND: Duration = Duration::from_secs(60);
+const FIRST_BATCH_TIME: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(2);
 /// The copy yields the processor to the live run.
 const COPY_NICENESS: i32 = 10;
 
@@ -36,9 +39,24 @@ pub struct CaughtUp {
 
 impl Builder {
     /// Makes the work's generation, or goes on with the one that an earlier run has left.
-    pub fn start(work: &Work, assembler: &Assembler, live: &Store, waker: Waker) -> Result<Self> {
+    /// `first_batch` is disconnected once the live run's transforms have had their tables' shapes.
+    pub fn start(
+        work: &Work,
+        assembler: &Assembler,
+        (live, first_batch): (&Store, Option<Receiver<()>>),
+        waker: Waker,
+    ) -> Result<Self> {
         let (work, live) = (work.clone(), live.clone());
         Self::spawn(assembler, waker, move |assembler| {
+            // A config may name a column that only those shapes still have.
+            let began = Instant::now();
+            while first_batch
+                .as_ref()
+                .is_some_and(|channel| channel.try_recv() == Err(TryRecvError::Empty))
+                && began.elapsed() < FIRST_BATCH_TIME
+            {
+                assembler.executor.run.shutdown.sleep(POLL).map_err(anyhow::Error::from)?;
+            }
             let generation = with_low_priority(|| copy_tables(&work, assembler, &live))?;
             let mut previous = Duration::MAX;
             loop {

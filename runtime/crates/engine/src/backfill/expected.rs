@@ -24,6 +24,9 @@ const FOLDER: &str = "rows";
 /// By serial number, events whose rows a target gets even where its table's extent leaves them out.
 const ASKED: &str = "asked";
 
+/// Each write adds a run to the map, which may be a file.
+const PIECES_PER_WRITE: usize = 8;
+
 /// Clones refer to the same rows.
 #[derive(Clone)]
 pub struct SharedRows {
@@ -201,10 +204,11 @@ impl ExpectedRows {
             {
                 self.reshape(transaction, shape, scope)?;
             }
-            let mut is_kept = TableMap::default();
-            for piece in batch.events.pieces() {
-                let (piece, mut lines) = (piece?, Vec::new());
-                for line in compact::lines(&piece) {
+            let (mut is_kept, mut pieces) = (TableMap::default(), batch.events.pieces().peekable());
+            while pieces.peek().is_some() {
+                let chunk = pieces.by_ref().take(PIECES_PER_WRITE).collect::<Result<Vec<_>>>()?;
+                let mut lines = Vec::new();
+                for line in chunk.iter().flat_map(|piece| compact::lines(piece)) {
                     let Head { op, schema, table, .. } = Head::parse(line)?;
                     let name = || TableName::new(&schema, &table);
                     if op == Op::Shape {

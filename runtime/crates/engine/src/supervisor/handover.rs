@@ -28,7 +28,8 @@ impl Supervisor {
             *builder = Some(Builder::catch_up(generation, &self.assembler, waker.clone())?);
         }
         if builder.is_none() && !(self.is_replayable && self.delivery == Delivery::Running) {
-            *builder = Some(Builder::start(work, &self.assembler, &store, waker)?);
+            let first_batch = self.live.as_mut().and_then(|live| live.first_batch());
+            *builder = Some(Builder::start(work, &self.assembler, (&store, first_batch), waker)?);
         }
         match builder.as_ref().and_then(|builder| builder.task.outcome()) {
             None => Ok(None),

@@ -1,9 +1,11 @@
 //! One run that delivers to the sinks, with the threads that steer it and that repair its targets.
 
 use std::sync::Arc;
+use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use cdc_sink_kit::RoutedSink;
 use parking_lot::Mutex;
 
 use super::{Command, Commands};
@@ -129,6 +131,11 @@ impl LiveRun {
         self.outcome_within(Duration::ZERO)
     }
 
+    /// Once: a channel that is disconnected when the chain has had its first batch.
+    pub fn first_batch(&mut self) -> Option<Receiver<()>> {
+        self.running.first_batch.take()
+    }
+
     pub fn is_repairing(&self) -> bool {
         self.repaired.is_some()
     }
@@ -186,7 +193,7 @@ impl Drop for LiveRun {
 
 fn repair_progress(
     expected: &SharedRows,
-    sinks: &[(cdc_sink_kit::Route, Box<dyn cdc_sink_kit::Sink>)],
+    sinks: &[RoutedSink],
     assembler: &Assembler,
 ) -> Result<RepairProgress> {
     let (expected, mut rows) = (expected.lock(), 0);

@@ -23,9 +23,9 @@ const PREFIX_BYTES: usize = ID_BYTES + 1;
 /// A longer identity is stored as its digest.
 const MAX_IDENTITY_BYTES: usize = 40;
 const PAGE_ENTRIES: usize = 256;
-/// What the store adds to each entry, and the share of its file that is in use.
+/// What the store adds to each entry, and the share of its files that is still current.
 const ENTRY_BYTES: usize = 8;
-const PAGE_FILL: f64 = 0.45;
+const LIVE_SHARE: f64 = 0.8;
 
 /// It is stored, so a later release may only add fields that have a default.
 #[derive(Serialize, Deserialize)]
@@ -376,5 +376,5 @@ pub fn estimate_row_bytes(plan: &TablePlan, row: &[&str]) -> f64 {
     };
     let values: usize = row.iter().map(|value| value.len() + 1).sum();
     (entry + "0 1\n".len() + values + plan.indexes.iter().map(index).sum::<usize>()) as f64
-        / PAGE_FILL
+        / LIVE_SHARE
 }

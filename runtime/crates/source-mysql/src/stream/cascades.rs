@@ -216,10 +216,7 @@ impl MysqlStream<'_> {
             self.miss_changes(name)?;
             self.cascades.edit(name, self.emitter.batcher, |table| table.is_fresh = false)?;
         }
-        let may_send = is_whole
-            && self.cascades.is_complete(name)
-            && self.emitter.tables.contains(name)
-            && !self.emitter.tables.awaits_truncate(name);
+        let may_send = is_whole && self.cascades.is_complete(name) && self.sends_changes_of(name);
         let encoder = may_send.then(|| self.encoder(name, &table.definition)).transpose()?;
         self.cached_rows(name).map(|mut rows| rows.change(before, after)).transpose()?;
         if let Some(changes) =

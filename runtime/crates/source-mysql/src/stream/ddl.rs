@@ -27,6 +27,11 @@ impl MysqlStream<'_> {
         self.emitter.tables.contains(name)
     }
 
+    /// A table that is about to be truncated and copied again needs none of its changes.
+    pub(super) fn sends_changes_of(&self, name: &TableName) -> bool {
+        self.is_captured(name) && !self.emitter.tables.awaits_truncate(name)
+    }
+
     /// No batch ends once a table's state has changed, so a statement is applied whole or not at
     /// all.
     pub(super) fn apply_statement(&mut self, statement: Statement) -> Result<()> {

@@ -161,8 +161,7 @@ impl MysqlStream<'_> {
         let (name, locate) = (&table.name, |error| with_resync_remedy(error, &table.name, start));
         let is_in_round =
             self.round_changes.as_mut().and_then(|changes| changes.record_change(name)).is_some();
-        let is_sent =
-            self.emitter.tables.contains(name) && !self.emitter.tables.awaits_truncate(name);
+        let is_sent = self.sends_changes_of(name);
         let mut rows = match RowsEvent::parse(kind, data, layout) {
             Err(_) if !is_sent => return Ok(false),
             rows => rows.map_err(locate)?,

@@ -11,8 +11,9 @@ const MAX_BLOCK_BYTES: usize = 4096;
 
 /// A run's id, and an offset in it.
 type BlockId = (u64, u64);
+type Slot = Mutex<Option<(BlockId, Block)>>;
 
-pub struct BlockCache(Box<[Mutex<Option<(BlockId, Block)>>]>);
+pub struct BlockCache(Box<[Slot]>);
 
 /// Index blocks are read far more often, so data blocks must not evict them.
 #[derive(Default)]

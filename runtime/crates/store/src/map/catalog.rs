@@ -24,8 +24,6 @@ pub const LISTS: TableDefinition<&str, Vec<(u64, u64)>> = TableDefinition::new("
 /// By id, the runs that are too small for a file, which would cost two more syncs.
 pub const SMALL_RUNS: TableDefinition<u64, &[u8]> = TableDefinition::new("runs");
 pub const SMALL_RUN_BYTES: u64 = 128 << 10;
-/// More than this is not read whole at each start. Every later read verifies what it reads.
-const CHECKED_BYTES: u64 = 256 << 20;
 const COPY_BYTES: u64 = 1 << 20;
 
 pub struct Catalog {
@@ -81,14 +79,13 @@ impl Catalog {
         Ok(())
     }
 
-    /// Finds damage before any row moves, where that takes little time.
-    pub fn check(&self) -> Result<()> {
-        let open = self.open.lock();
-        let mut files = open.values().map(|stored| &stored.run).filter(|run| run.is_in_file());
-        match files.clone().map(|run| run.contents.length).sum() {
-            0..=CHECKED_BYTES => files.try_for_each(|run| run.check()),
-            _ => Ok(()),
-        }
+    /// Verifies every run, unless they have more than `most_bytes`.
+    pub fn check(&self, most_bytes: u64) -> Result<()> {
+        let runs: Vec<_> = self.open.lock().values().map(|stored| stored.run.clone()).collect();
+        let bytes: u64 = runs.iter().map(|run| run.contents.length).sum();
+        runs.iter()
+            .filter(|run| run.is_in_file() && bytes <= most_bytes)
+            .try_for_each(|run| run.check())
     }
 
     /// Begins a read, in which `resolve` can find the runs of any map.

@@ -14,6 +14,10 @@ use super::run_writer::RunWriter;
 use super::{HashedKey, MapView};
 use crate::Transaction;
 
+/// With more runs, a transaction does its merges itself. Those that it leaves to a thread begin only
+/// after its commit, and a large one can add any number of runs before that.
+const MAX_RUNS: usize = 32;
+
 /// What is to be done once a transaction has committed.
 #[derive(Default)]
 pub struct MapChanges {
@@ -52,10 +56,16 @@ impl Transaction<'_> {
             self.retire(std::mem::take(&mut list))?;
         }
         let mut cleared_entries = 0;
-        for (start, end) in run.summary.cleared.iter() {
-            for older in list.iter().map(|listed| &listed.stored.run) {
+        for (mut start, end) in run.summary.cleared.iter() {
+            for older in list.iter().rev().map(|listed| &listed.stored.run) {
                 let end = end.map_or(Ok(older.summary.entries), |end| older.rank(end))?;
                 cleared_entries += end.saturating_sub(older.rank(start)?);
+                // What this one has cleared is counted already.
+                let Some(rest) = older.summary.cleared.end_around(start).unwrap_or(Some(start))
+                else {
+                    break;
+                };
+                start = rest;
             }
         }
         list.push(ListedRun { stored: self.catalog.store(self, &run)?, cleared_entries });
@@ -82,7 +92,12 @@ impl Transaction<'_> {
             fill(&mut |key, value| writer.push(HashedKey::new(key), Some(value)))?;
             writer.finish(Default::default()).map(drop)
         })?;
-        self.save_list(name, &[ListedRun { stored, cleared_entries: 0 }])
+        let list = vec![ListedRun { stored, cleared_entries: 0 }];
+        // A small one is not worth an open file.
+        if list.iter().all(|listed| listed.statistics().bytes <= SMALL_RUN_BYTES) {
+            return self.copy_map(name, list.clone()).and_then(|()| self.retire(list));
+        }
+        self.save_list(name, &list)
     }
 
     /// Puts a merge's output in the place of its inputs, unless the map has lost those meanwhile.
@@ -95,17 +110,23 @@ impl Transaction<'_> {
     }
 
     fn save_with_merges(&self, name: &str, mut list: Vec<ListedRun>) -> Result<()> {
+        // They are chosen again, with the runs that have come since.
+        self.changes.borrow_mut().merges.retain(|merge| merge.map != name);
         while let Some(first) =
             first_to_merge(&list.iter().map(ListedRun::statistics).collect::<Vec<_>>())
         {
-            let merge = Merge::new(name, list[first..].to_vec(), first == 0);
-            if merge.input_bytes() > SMALL_RUN_BYTES {
+            let (merge, never) =
+                (Merge::new(name, list[first..].to_vec(), first == 0), &AtomicBool::new(false));
+            let output = if merge.input_bytes() <= SMALL_RUN_BYTES {
+                self.catalog
+                    .store(self, &self.catalog.in_memory(merge.write(Vec::new(), never)?.into())?)?
+            } else if list.len() > MAX_RUNS {
+                self.catalog.store_in_file(|file| merge.write(file, never).map(drop))?
+            } else {
                 self.changes.borrow_mut().merges.push(merge);
                 break;
-            }
-            let run =
-                self.catalog.in_memory(merge.write(Vec::new(), &AtomicBool::new(false))?.into())?;
-            self.replace_inputs(&mut list, &merge, self.catalog.store(self, &run)?)?;
+            };
+            self.replace_inputs(&mut list, &merge, output)?;
         }
         self.save_list(name, &list)
     }

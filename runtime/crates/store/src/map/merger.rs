@@ -1,5 +1,6 @@
-//! Merges runs, each large merge on a thread of its own.
+//! Merges runs, the large merges on threads of their own.
 
+use std::collections::VecDeque;
 use std::io::Write;
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -16,6 +17,9 @@ use super::merge::merge;
 use super::ranges::KeyRanges;
 use super::run_writer::RunWriter;
 use crate::database::{Durability, StoreFile};
+
+/// Enough that the small merges go on beside a few long ones.
+const MAX_THREADS: usize = 4;
 
 /// Neighbouring runs of one map. No other merge takes them while this exists.
 pub struct Merge {
@@ -37,6 +41,14 @@ pub struct Merger {
 struct Shared {
     is_stopped: AtomicBool,
     failure: Mutex<Option<Error>>,
+    queue: Mutex<Queue>,
+}
+
+#[derive(Default)]
+struct Queue {
+    merges: VecDeque<Merge>,
+    /// How many threads take from it. One ends when it finds none.
+    threads: usize,
 }
 
 impl Merge {
@@ -74,11 +86,12 @@ impl Merge {
         writer.finish(cleared)
     }
 
-    /// Returns the merge that is due after this one.
-    fn run(self, file: &StoreFile, is_stopped: &AtomicBool) -> Result<Option<Self>> {
+    /// Returns the merges that are due after this one.
+    fn run(self, file: &StoreFile, is_stopped: &AtomicBool) -> Result<Vec<Self>> {
+        ensure!(!is_stopped.load(Ordering::Relaxed), Stopped);
         let output = file.catalog.store_in_file(|out| self.write(out, is_stopped).map(drop));
         let output = output.map_err(|error| file.explain("write", error))?;
-        Ok(file.write(Durability::Synced, |transaction| transaction.install(self, output))?.pop())
+        file.write(Durability::Synced, |transaction| transaction.install(self, output))
     }
 }
 
@@ -92,22 +105,21 @@ impl Drop for Merge {
 
 impl Merger {
     pub fn start(&self, file: &Arc<StoreFile>, merge: Merge) -> Result<()> {
+        let mut queue = self.shared.queue.lock();
+        queue.merges.push_back(merge);
+        if queue.threads == MAX_THREADS {
+            return Ok(());
+        }
         let (file, shared) = (file.clone(), self.shared.clone());
-        let work = move || {
-            let mut next = Some(merge);
-            while let Some(merge) = next.take() {
-                match merge.run(&file, &shared.is_stopped) {
-                    Ok(merge) => next = merge,
-                    Err(error) if error.is::<Stopped>() => {}
-                    Err(error) => *shared.failure.lock() = Some(error),
-                }
-            }
-        };
+        let thread =
+            thread::Builder::new().name("state merge".into()).spawn(move || shared.work(&file))?;
+        queue.threads += 1;
+        drop(queue);
         let mut threads = self.threads.lock();
         threads
             .extract_if(.., |thread| thread.is_finished())
             .for_each(|thread| drop(thread.join()));
-        threads.push(thread::Builder::new().name("state merge".into()).spawn(work)?);
+        threads.push(thread);
         Ok(())
     }
 
@@ -124,6 +136,24 @@ impl Merger {
     pub fn stop(&self) {
         self.shared.is_stopped.store(true, Ordering::Relaxed);
         self.threads.lock().drain(..).for_each(|thread| drop(thread.join()));
+    }
+}
+
+impl Shared {
+    fn work(&self, file: &StoreFile) {
+        loop {
+            let mut queue = self.queue.lock();
+            let Some(merge) = queue.merges.pop_front() else {
+                queue.threads -= 1;
+                return;
+            };
+            drop(queue);
+            match merge.run(file, &self.is_stopped) {
+                Ok(merges) => self.queue.lock().merges.extend(merges),
+                Err(error) if error.is::<Stopped>() => {}
+                Err(error) => *self.failure.lock() = Some(error),
+            }
+        }
     }
 }
 

@@ -198,3 +198,41 @@ fn ranges_that_overlap_or_touch_become_one() {
     ranges.insert(&[], None);
     assert!(ranges.has_all_keys() && ranges.iter().len() == 1);
 }
+
+#[test]
+fn one_transaction_with_many_writes_leaves_few_runs() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(folder.path()).unwrap();
+    let write = store.write(|transaction| {
+        for key in 0..150_u8 {
+            transaction.update_map("m", |map| map.set(&[key], Some(&[key; 140_000])))?;
+            assert!(transaction.map("m")?.runs.len() <= 32);
+        }
+        Ok(())
+    });
+    write.and_then(|()| store.finish_merges(|| false)).unwrap();
+    assert!(files(folder.path()).len() < 8);
+    assert_eq!(store.map("m").unwrap().count().unwrap(), 150);
+}
+
+#[test]
+fn taking_the_first_key_again_and_again_steps_over_few_removals() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(folder.path()).unwrap();
+    fill(&store, 0..10_000, Some(&[7]));
+    let (map, mut memtable) = (store.map("m").unwrap(), Memtable::default());
+    for expected in 0..5000_u32 {
+        let mut first = Vec::new();
+        let visit = |key: &[u8], _: &[u8]| {
+            first = key.to_vec();
+            Ok(ControlFlow::Break(()))
+        };
+        map.scan_under(&mut [&mut memtable], (&[], None), visit).unwrap();
+        assert_eq!(first, expected.to_be_bytes());
+        memtable.put(HashedKey::new(&first), None);
+    }
+    let run = store.file.catalog.in_memory(memtable.to_run().unwrap()).unwrap();
+    assert!(run.summary.removals <= 64 && run.summary.cleared.iter().len() == 1);
+    append(&store, &memtable);
+    assert_eq!(store.map("m").unwrap().count().unwrap(), 5000);
+}

@@ -9,6 +9,18 @@ use bytes::Bytes;
 use super::merge::merge;
 use super::{HashedKey, Memtable, Run};
 
+/// A scan that steps over so many removals in a row clears their range, which later scans skip at
+/// once. Otherwise taking the first key again and again would take the square of their number.
+const REMOVALS_TO_CLEAR: usize = 64;
+
+/// A range in which a scan has found only removals.
+#[derive(Default)]
+struct Gap {
+    start: Vec<u8>,
+    end: Vec<u8>,
+    removals: usize,
+}
+
 /// Later writes to the map do not change it. The default is an empty map.
 #[derive(Clone, Default)]
 pub struct MapView {
@@ -72,8 +84,31 @@ impl MapView {
         memtables.iter_mut().for_each(|memtable| memtable.order());
         let in_memory = memtables.iter().map(|memtable| Ok(memtable.layer(start)));
         let layers = in_memory.chain(self.runs.iter().rev().map(|run| run.layer(start, end)));
+        let (mut gap, mut gaps) = (Gap { start: start.into(), ..Gap::default() }, Vec::new());
         merge(layers.collect::<Result<_>>()?, end, |(key, value)| {
-            value.map_or(Ok(ControlFlow::Continue(())), |value| visit(key, value))
-        })
+            let Some(value) = value else {
+                gap.removals += 1;
+                set_successor(&mut gap.end, key);
+                return Ok(ControlFlow::Continue(()));
+            };
+            if gap.removals >= REMOVALS_TO_CLEAR && !memtables.is_empty() {
+                gaps.push(std::mem::take(&mut gap));
+            }
+            gap.removals = 0;
+            set_successor(&mut gap.start, key);
+            visit(key, value)
+        })?;
+        gaps.extend((gap.removals >= REMOVALS_TO_CLEAR).then_some(gap));
+        if let Some(newest) = memtables.first_mut() {
+            gaps.iter().for_each(|gap| newest.clear(&gap.start, Some(&gap.end)));
+        }
+        Ok(())
     }
+}
+
+/// Makes `successor` the least key above this one.
+fn set_successor(successor: &mut Vec<u8>, key: &[u8]) {
+    successor.clear();
+    successor.extend_from_slice(key);
+    successor.push(0);
 }

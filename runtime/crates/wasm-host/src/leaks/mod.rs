@@ -19,7 +19,7 @@ use self::input::has_column;
 pub struct LeakGuard {
     pipeline_folder: PathBuf,
     /// Only the pipeline's own run changes the stored baseline.
-    may_write: bool,
+    pub may_write: bool,
     baseline: Baseline,
     stored: Baseline,
 }

@@ -71,27 +71,29 @@ impl Backlog {
     }
 
     pub fn batches(&self) -> Result<Vec<BacklogEntry>> {
-        let Some(table) = self.0.table(BATCHES)? else { return Ok(Vec::new()) };
-        table.iter()?.map(|entry| Ok(serde_json::from_str(entry?.1.value())?)).collect()
+        self.0.read_table(BATCHES, |table| {
+            table.iter()?.map(|entry| Ok(serde_json::from_str(entry?.1.value())?)).collect()
+        })
     }
 
     pub fn read(&self, sequence: u64, mut visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
-        let keys = (sequence, 0)..=(sequence, u32::MAX);
-        let Some(table) = self.0.table(PIECES)? else { return Ok(()) };
-        table.range(keys)?.try_for_each(|entry| {
-            let piece =
-                decompress_size_prepended(entry?.1.value()).with_context(|| self.0.damaged())?;
-            str::from_utf8(&piece)?.split_terminator('\n').try_for_each(&mut visit)
+        self.0.read_table(PIECES, |table| {
+            table.range((sequence, 0)..=(sequence, u32::MAX))?.try_for_each(|entry| {
+                let piece = decompress_size_prepended(entry?.1.value())
+                    .with_context(|| self.0.damaged())?;
+                str::from_utf8(&piece)?.split_terminator('\n').try_for_each(&mut visit)
+            })
         })
     }
 
     pub fn notes(&self) -> Result<SourceNotes> {
-        let Some(table) = self.0.table(NOTES)? else { return Ok(SourceNotes::new()) };
-        let entries = table.iter()?.map(|entry| {
-            let (key, value) = entry?;
-            Ok((key.value().to_owned(), value.value().to_owned()))
-        });
-        entries.collect()
+        self.0.read_table(NOTES, |table| {
+            let entries = table.iter()?.map(|entry| {
+                let (key, value) = entry?;
+                Ok((key.value().to_owned(), value.value().to_owned()))
+            });
+            entries.collect()
+        })
     }
 }
 

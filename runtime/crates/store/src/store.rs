@@ -167,11 +167,13 @@ impl Store {
         read.map(MapView::from).map_err(|error| self.file.explain("read", error))
     }
 
-    pub(super) fn table<K: Key + 'static, V: Value + 'static>(
+    /// A table that has never been written gives the default.
+    pub(super) fn read_table<K: Key + 'static, V: Value + 'static, T: Default>(
         &self,
         definition: TableDefinition<K, V>,
-    ) -> Result<Option<ReadOnlyTable<K, V>>> {
-        self.read(|transaction| open_table(transaction, definition))
+        read: impl FnOnce(ReadOnlyTable<K, V>) -> Result<T>,
+    ) -> Result<T> {
+        self.read(|all| open_table(all, definition)?.map_or_else(|| Ok(T::default()), read))
     }
 
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {

@@ -106,17 +106,20 @@ fn put_proxies_before_the_sinks(shop: &ShopPipeline) -> PendingFault {
     let url = proxy::bulks(&shop.search.url, move |body, send| match () {
         () if pending.take_if_is(Fault::LoseBulkReply) => (0, send(body).1),
         () if pending.take_if_is(Fault::ThrottleBulk) => (429, String::new()),
-        () if pending.take_if_is(Fault::ThrottleItems) => {
-            let items = vec![
-                r#"{"index":{"status":429,"error":"busy"}}"#;
-                body.matches("external_gte").count()
-            ];
-            (200, format!(r#"{{"items":[{}]}}"#, items.join(",")))
-        }
+        () if pending.take_if_is(Fault::ThrottleItems) => throttled_items(body),
         () => send(body),
     });
     shop.job.edit(&shop.search.url, &url);
     pending_fault
+}
+
+/// A reply that refuses each action of the bulk. That of a sink's check has one delete.
+fn throttled_items(bulk: &str) -> (u16, String) {
+    let items = match bulk.matches("external_gte").count() {
+        0 => vec![r#"{"delete":{"status":429,"error":"busy"}}"#],
+        count => vec![r#"{"index":{"status":429,"error":"busy"}}"#; count],
+    };
+    (200, format!(r#"{{"items":[{}]}}"#, items.join(",")))
 }
 
 /// Causes the fault, and returns the run unless the fault has ended it.
@@ -216,6 +219,21 @@ fn play(release: Release, count: usize) {
     }
     shop.job.call("verify", &[]).succeeds();
     println!("{count} faults in {} batches: {counts:?}", shop.sequence());
+}
+
+#[test]
+fn a_backfill_waits_for_an_index_that_is_too_busy_for_its_check() {
+    let (shop, mut is_busy) = (ShopPipeline::small(), true);
+    let url = proxy::bulks(&shop.search.url, move |body, send| {
+        match body.contains("%check") && std::mem::take(&mut is_busy) {
+            true => throttled_items(body),
+            false => send(body),
+        }
+    });
+    shop.job.edit(&shop.search.url, &url);
+    let outcome = shop.job.call("resync", &[]).succeeds();
+    assert!(outcome.stderr.contains("takes no documents for now"), "{}", outcome.stderr);
+    shop.assert_is_right();
 }
 
 #[test]

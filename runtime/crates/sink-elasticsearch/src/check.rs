@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use cdc_core::RESYNC;
-use cdc_sink_kit::SinkStartState;
+use cdc_sink_kit::{SinkStartState, TransientError};
 use plugin_sdk::Shape;
 use reqwest::Method;
 use serde_json::{Map, Value as Json, json};
@@ -90,6 +90,12 @@ async fn check_may_write(client: &Client, index: &TargetIndex) -> Result<()> {
     ensure!(
         !client::is_access_denied(&reason),
         "it takes no documents: {reason:.500}. {GRANT_PRIVILEGES}"
+    );
+    // A backfill makes this check beside a running pipeline, which a busy server must not stop.
+    let status = outcome["status"].as_u64().and_then(|status| status.try_into().ok());
+    ensure!(
+        !status.is_some_and(|status| client::is_transient(status, &reason)),
+        TransientError(format!("it takes no documents for now: {reason:.500}"))
     );
     ensure!(
         outcome["status"] == 409 || RebuildMarker::of(&index.definition).is_some(),

@@ -390,7 +390,6 @@ impl ColumnCodec {
     }
 }
 
-/// Removes the zeros at the end of a fraction.
 /// What rounding gives, with no arithmetic, for digits that need none.
 fn plain_number(text: &str, scale: usize) -> Option<Value<'static>> {
     let is_plain = text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.' | b'-'));
@@ -399,6 +398,7 @@ fn plain_number(text: &str, scale: usize) -> Option<Value<'static>> {
     Value::parse(digits).ok().filter(|_| fraction_digits(digits) <= scale).map(Value::into_owned)
 }
 
+/// Removes the zeros at the end of a fraction.
 fn trim_fraction(text: &str) -> &str {
     if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.') } else { text }
 }

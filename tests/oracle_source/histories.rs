@@ -24,6 +24,8 @@ const STEPS: usize = 800;
 const KILLS: usize = 3;
 /// A run that cannot make its first connection ends at once, so its first calls get no fault.
 const FAULT_FREE_CALLS: usize = 6;
+/// The source gives up after eight failed passes in a row, and a hidden log fails some too.
+const MAX_ERRORS_IN_A_ROW: usize = 3;
 
 struct History {
     random: Rng,
@@ -34,6 +36,9 @@ struct History {
     calls: usize,
     /// A log that the control file does not show yet: its thread, sequence, and for how many calls.
     hidden: Option<(usize, u64, usize)>,
+    /// The mining errors since a pass last began and ended with nothing in its way.
+    errors_in_a_row: usize,
+    is_pass_disturbed: bool,
 }
 
 impl History {
@@ -55,16 +60,23 @@ impl History {
         };
         (0..burst.min(STEPS.saturating_sub(self.steps))).for_each(|_| self.step(database));
         let is_mining = call.sql.contains("V$LOGMNR_CONTENTS WHERE (");
-        match self.random.u16(..1000) {
+        if begins_pass && !std::mem::take(&mut self.is_pass_disturbed) {
+            self.errors_in_a_row = 0;
+        }
+        let fault = match self.random.u16(..1000) {
             _ if self.calls <= FAULT_FREE_CALLS => None,
             0..6 => Some(Fault::Drop),
+            _ if is_mining && self.errors_in_a_row >= MAX_ERRORS_IN_A_ROW => None,
             6 if self.random.u8(..3) == 0 => Some(Fault::Hang),
             10..60 if is_mining => Some(Fault::Error(self.pick(&[310, 1368, 4036, 1291]))),
             10..60 if call.sql.contains(" C0") && call.sql.contains("AS OF") => {
                 Some(Fault::Error(1555))
             }
             _ => None,
-        }
+        };
+        self.errors_in_a_row += usize::from(is_mining && fault.is_some());
+        self.is_pass_disturbed |= fault.is_some() || self.hidden.is_some();
+        fault
     }
 
     fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
@@ -245,6 +257,8 @@ fn play(seed: u64, edits: bool) {
         steps: 0,
         calls: 0,
         hidden: None,
+        errors_in_a_row: 0,
+        is_pass_disturbed: false,
     };
     oracle.database().mines_in_log_order = random.bool();
     TABLES

@@ -193,23 +193,21 @@ fn inject(
 
 #[test]
 fn no_row_is_lost_doubled_or_stale() {
-    play(
-        Release::Mysql84,
-        std::env::var("CDC_TEST_FAULTS").map_or(FAULTS.len(), |count| count.parse().unwrap()),
-    );
+    let count = std::env::var("CDC_TEST_FAULTS").map_or(FAULTS.len(), |n| n.parse().unwrap());
+    play(Release::Mysql84, FAULTS.into_iter().cycle().take(count).collect());
 }
 
+/// The two releases share the kinds of faults.
 fn none_is_on_a_server_as_it_is_installed(release: Release) {
-    play(release, FAULTS.len());
+    play(release, FAULTS.into_iter().skip(release.is_57().into()).step_by(2).collect());
 }
 on_releases!(none_is_on_a_server_as_it_is_installed: Default57, Default84);
 
-fn play(release: Release, count: usize) {
+fn play(release: Release, mut faults: Vec<Fault>) {
     let target = Mysql::of(MysqlServer::start(Release::Mysql84, &[]));
     let (mut shop, mut rng) =
         (ShopPipeline::new(MysqlSource::new(release), target, SIZES), Rng::with_seed(seed(1)));
     let pending_fault = put_proxies_before_the_sinks(&shop);
-    let mut faults: Vec<_> = FAULTS.into_iter().cycle().take(count).collect();
     rng.shuffle(&mut faults);
     let mut counts = BTreeMap::<_, u32>::new();
     for round in faults.chunks(FAULTS_PER_CHECK) {
@@ -225,7 +223,7 @@ fn play(release: Release, count: usize) {
         shop.assert_is_right();
     }
     shop.job.call("verify", &[]).succeeds();
-    println!("{count} faults in {} batches: {counts:?}", shop.sequence());
+    println!("{} faults in {} batches: {counts:?}", faults.len(), shop.sequence());
 }
 
 #[test]

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use super::{Mysql, required_env, wait_until};
 
-const OPTIONS: [&str; 6] = [
+const OPTIONS: [&str; 9] = [
     "--bind-address=127.0.0.1",
     "--log-bin=binlog",
     "--relay-log=relay",
@@ -17,6 +17,10 @@ const OPTIONS: [&str; 6] = [
     "--performance-schema=OFF",
     // Tests kill the process and not the machine, so what it has written is safe.
     "--innodb-flush-log-at-trx-commit=2",
+    "--innodb-doublewrite=0",
+    // Smaller buffers halve the time that a start takes.
+    "--innodb-buffer-pool-size=32M",
+    "--innodb-log-buffer-size=4M",
 ];
 const TUNED_OPTIONS: [&str; 3] =
     ["--sync-binlog=1", "--loose-binlog-row-metadata=FULL", "--character-set-server=utf8mb4"];

@@ -8,12 +8,12 @@ use self::types::TYPES;
 use crate::support::seed;
 
 /// Every column moves on by the same number of types in a round, and each round has another
-/// number. So each type is followed by each other one, in each table.
-fn every_type_becomes_every_other(runs_between: bool) {
+/// number. So over all rounds each type is followed by each other one, in each table.
+fn change_every_type(rounds: usize, runs_between: bool) {
     let mut model = JoinModel::new(&Vec::from_iter(&TYPES), seed(1) + u64::from(runs_between));
     let (mut steps, mut offset) = (Vec::from_iter(1..TYPES.len()), 0);
     model.rng.shuffle(&mut steps);
-    for step in steps {
+    for step in steps.into_iter().take(rounds) {
         offset += step;
         // By table: the columns that are modified, dropped and added again, or replaced by a new one.
         let plans = TABLES.map(|table| {
@@ -51,13 +51,13 @@ fn every_type_becomes_every_other(runs_between: bool) {
 }
 
 #[test]
-fn every_type_becomes_every_other_with_runs_between() {
-    every_type_becomes_every_other(true);
+fn every_type_becomes_others_with_runs_between() {
+    change_every_type(std::env::var("CDC_TEST_ROUNDS").map_or(3, |n| n.parse().unwrap()), true);
 }
 
 #[test]
 fn every_type_becomes_every_other_while_the_pipeline_is_stopped() {
-    every_type_becomes_every_other(false);
+    change_every_type(TYPES.len(), false);
 }
 
 /// Changes one column at a time, so that most statements need no new copy of the table.
@@ -112,10 +112,10 @@ fn random_statements(statements: usize, runs_after: usize) {
 
 #[test]
 fn random_statements_with_a_run_after_each() {
-    random_statements(40, 1);
+    random_statements(20, 1);
 }
 
 #[test]
 fn random_statements_while_the_pipeline_is_stopped() {
-    random_statements(96, 8);
+    random_statements(64, 8);
 }

@@ -29,6 +29,8 @@ pub struct Transaction {
     /// Where its commit begins.
     pub commit: Lsn,
     pub millis: i64,
+    /// From its commit until the server sent it.
+    pub lag_millis: i64,
     pub xid: u32,
 }
 
@@ -66,8 +68,8 @@ pub enum RowOp {
 pub fn parse(mut data: &[u8]) -> Result<Message<'_>> {
     let parsed = match data.try_get_u8()? {
         b'k' => parse_keepalive(data),
-        // Two offsets and a time come first.
-        b'w' => take(&mut data, 24).and_then(|_| parse_output(data)),
+        // Two offsets come first.
+        b'w' => take(&mut data, 16).and_then(|_| parse_output(data)),
         _ => Ok(Message::Other),
     };
     parsed.context("the server has sent a message that cannot be read")
@@ -80,12 +82,17 @@ fn parse_keepalive(mut data: &[u8]) -> Result<Message<'static>> {
 
 fn parse_output(mut data: &[u8]) -> Result<Message<'_>> {
     let data = &mut data;
+    let sent_micros = data.try_get_i64()?;
     Ok(match data.try_get_u8()? {
-        b'B' => Message::Begin(Transaction {
-            commit: Lsn(data.try_get_u64()?),
-            millis: data.try_get_i64()?.saturating_add(EPOCH_MICROS) / 1000,
-            xid: data.try_get_u32()?,
-        }),
+        b'B' => {
+            let (commit, micros) = (Lsn(data.try_get_u64()?), data.try_get_i64()?);
+            Message::Begin(Transaction {
+                commit,
+                millis: micros.saturating_add(EPOCH_MICROS) / 1000,
+                lag_millis: sent_micros.saturating_sub(micros) / 1000,
+                xid: data.try_get_u32()?,
+            })
+        }
         b'C' => {
             let (_flags, _start) = (data.try_get_u8()?, data.try_get_u64()?);
             Message::Commit { end: Lsn(data.try_get_u64()?) }

@@ -41,6 +41,11 @@ const WAIT: Duration = Duration::from_millis(200);
 /// How often the position is stored while no captured table changes, which lets the slot advance.
 const IDLE_INTERVAL: Duration = Duration::from_secs(3);
 const CONFIRM_INTERVAL: Duration = Duration::from_millis(500);
+/// The server sends each change by itself, and waking a reader for each costs its one decoding process
+/// more than the decoding does. So a stream that is this far behind is read in pauses.
+const BEHIND_MILLIS: i64 = 200;
+const FIRST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(64);
 
 pub struct PostgresStream<'b> {
     settings: PostgresSettings,
@@ -56,6 +61,8 @@ pub struct PostgresStream<'b> {
     reader: Option<ReplicationStream>,
     /// False for a comparison of a pipeline that has no slot. It reads only snapshots.
     has_wal: bool,
+    /// Present while the stream is behind.
+    catch_up_pause: Option<Duration>,
     /// The one that is being received, and how many of its changes have been.
     transaction: Option<(Transaction, u64)>,
     relations: HashMap<u32, Relation>,
@@ -119,6 +126,7 @@ impl<'b> PostgresStream<'b> {
             temporary_publication,
             reader,
             has_wal: true,
+            catch_up_pause: None,
             transaction,
             relations,
             resolved,
@@ -196,6 +204,11 @@ impl<'b> PostgresStream<'b> {
         let is_between = self.is_between_transactions();
         let reader = self.reader.as_mut().context("the WAL cannot be read")?;
         let mut data = reader.next(Duration::ZERO)?;
+        if let Some(pause) = self.catch_up_pause.filter(|_| data.is_none()) {
+            self.shutdown.sleep(pause)?;
+            data = reader.next(Duration::ZERO)?;
+            self.catch_up_pause = data.as_ref().map(|_| LONGEST_PAUSE.min(pause * 2));
+        }
         if data.is_none() && is_between && self.emitter.batcher.has_events() {
             self.emitter.batcher.wait_for_capacity();
             data = reader.next(Duration::ZERO)?;
@@ -217,7 +230,11 @@ impl<'b> PostgresStream<'b> {
                     self.advance_to(end)?;
                 }
             }
-            Message::Begin(transaction) => self.begin(transaction)?,
+            Message::Begin(transaction) => {
+                let pause = self.catch_up_pause.unwrap_or(FIRST_PAUSE);
+                self.catch_up_pause = (transaction.lag_millis > BEHIND_MILLIS).then_some(pause);
+                self.begin(transaction)?
+            }
             Message::Commit { end } => self.commit(end)?,
             Message::Relation(oid, relation) => {
                 self.resolved.remove(&oid);
@@ -241,7 +258,7 @@ impl<'b> PostgresStream<'b> {
     }
 
     fn begin(&mut self, transaction: Transaction) -> Result<()> {
-        let Transaction { commit, millis, xid } = transaction;
+        let Transaction { commit, millis, xid, .. } = transaction;
         let partial = self.emitter.position.partial;
         ensure!(
             partial.is_none_or(|partial| partial.commit == commit),

@@ -4,7 +4,10 @@ pub mod catalog;
 mod tls;
 
 use std::collections::HashMap;
+use std::future::poll_fn;
 use std::io;
+use std::pin::pin;
+use std::task::Poll;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result};
@@ -60,6 +63,12 @@ pub async fn with_timeout<T>(
     limit: Duration,
     work: impl Future<Output = mysql_async::Result<T>>,
 ) -> mysql_async::Result<T> {
+    // Most rows have arrived already, and need no timer.
+    let mut work = pin!(work);
+    if let Poll::Ready(outcome) = poll_fn(|context| Poll::Ready(work.as_mut().poll(context))).await
+    {
+        return outcome;
+    }
     let timed_out = |_| io::Error::new(io::ErrorKind::TimedOut, "it does not answer");
     tokio::time::timeout(limit, work).await.map_err(timed_out)?
 }

@@ -53,16 +53,15 @@ impl ChunkReader for Chunk {
     }
 
     fn read(&self, session: &mut Session, rows: &mut RowSender) -> Result<()> {
-        let (table, query, mut capacity) = (&self.table, self.query(), 0);
+        let (table, query, mut json) = (&self.table, self.query(), String::new());
         let on_row = |values: &[Option<&str>]| {
             let cells = Vec::from_iter(values.iter().copied().map(Cell::from));
             let is_sent =
                 !self.changed_keys.is_empty() && self.changed_keys.contains(&table.key_of(&cells)?);
-            let mut json = String::with_capacity(capacity);
+            json.clear();
             table.write_row(&cells, &mut json)?;
-            capacity = json.len().min(1 << 12) + 16;
-            let key = table.key.iter().map(|index| values[*index].unwrap_or_default().into());
-            rows.push((!is_sent).then_some(json), key.collect())
+            let key = table.key.iter().map(|index| values[*index].unwrap_or_default());
+            rows.push((!is_sent).then_some(&json), key)
         };
         session.with_timeout(Some(ROW_TIMEOUT), |session| {
             session.block_on(async |connection| connection.each_row(&query, on_row).await)

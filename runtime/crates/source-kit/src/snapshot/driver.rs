@@ -89,7 +89,7 @@ pub trait SnapshotSource<'b> {
     fn send_truncate(&mut self, table: &TableName) -> Result<()>;
 
     /// Sends an event for each row. It must not end the batch, as the progress is stored afterwards.
-    fn send_rows(&mut self, chunk: &Self::Chunk, rows: &[String]) -> Result<()>;
+    fn send_rows(&mut self, chunk: &Self::Chunk, rows: &[&str]) -> Result<()>;
 
     /// Follows a chunk's last row. With `is_last`, the table's snapshot is complete.
     fn chunk_finished(&mut self, _chunk: &Self::Chunk, _is_last: bool) -> Result<()> {
@@ -272,6 +272,7 @@ impl<'b, S: SnapshotSource<'b>> Driver<'_, 'b, S> {
         read_in_parallel(&mut readers, self.limits, |index, chunk, message| {
             match message {
                 ChunkMessage::Rows { rows, last_key } => {
+                    let rows = rows.rows();
                     // A keyless table is one query, which only a slow reader can hold back.
                     match last_key.is_empty() {
                         true => self.rate_limit.throttle(rows.len(), &shutdown)?,
@@ -296,7 +297,7 @@ impl<'b, S: SnapshotSource<'b>> Driver<'_, 'b, S> {
 fn send_rows<'b, S: SnapshotSource<'b>>(
     source: &mut S,
     chunk: &S::Chunk,
-    rows: &[String],
+    rows: &[&str],
     last_key: Vec<String>,
 ) -> Result<()> {
     let (table, is_keyless) = (chunk.table(), last_key.is_empty());

@@ -1,6 +1,6 @@
 //! Reads a round's chunks in parallel, and hands their rows to the one thread that sends events.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::sync::mpsc::{self, SyncSender};
 use std::thread;
 
@@ -25,9 +25,8 @@ pub trait ChunkReader: Sync {
 }
 
 pub(super) enum ChunkMessage {
-    /// The rows are JSON objects.
     Rows {
-        rows: Vec<String>,
+        rows: RowBuffer,
         last_key: Vec<String>,
     },
     /// With `is_last`, the table has no more rows.
@@ -37,11 +36,24 @@ pub(super) enum ChunkMessage {
     Failed(Error),
 }
 
+/// JSON objects, one after another.
+#[derive(Default)]
+pub(super) struct RowBuffer {
+    text: String,
+    ranges: Vec<Range<usize>>,
+}
+
+impl RowBuffer {
+    pub fn rows(&self) -> Vec<&str> {
+        self.ranges.iter().map(|range| &self.text[range.clone()]).collect()
+    }
+}
+
 /// Collects one chunk's rows, and passes them on.
 pub struct RowSender {
     chunk_index: usize,
     channel: SyncSender<(usize, ChunkMessage)>,
-    rows: Vec<String>,
+    rows: RowBuffer,
     last_key: Vec<String>,
     bytes: usize,
     count: u64,
@@ -51,11 +63,20 @@ pub struct RowSender {
 
 impl RowSender {
     /// `key` is empty in a keyless table. `row` is none for a row that was read but is left out.
-    pub fn push(&mut self, row: Option<String>, key: Vec<String>) -> Result<()> {
-        self.bytes += row.as_ref().map_or(1, String::len);
-        self.rows.extend(row);
-        (self.last_key, self.count) = (key, self.count + 1);
-        let is_full = self.bytes >= MESSAGE_BYTES || self.rows.len() >= self.message_rows;
+    pub fn push<'k>(
+        &mut self,
+        row: Option<&str>,
+        key: impl ExactSizeIterator<Item = &'k str>,
+    ) -> Result<()> {
+        let RowBuffer { text, ranges } = &mut self.rows;
+        if let Some(row) = row {
+            ranges.push(text.len()..text.len() + row.len());
+            text.push_str(row);
+        }
+        self.last_key.resize_with(key.len(), String::new);
+        key.zip(&mut self.last_key).for_each(|(part, last)| part.clone_into(last));
+        (self.bytes, self.count) = (self.bytes + row.map_or(1, str::len), self.count + 1);
+        let is_full = self.bytes >= MESSAGE_BYTES || ranges.len() >= self.message_rows;
         if is_full { self.flush() } else { Ok(()) }
     }
 

@@ -1,5 +1,6 @@
 //! Reads a table's rows in the order of its key, as JSON.
 
+use std::fmt::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
@@ -27,11 +28,11 @@ pub struct TableQuery {
 }
 
 pub struct QueriedRow<'r> {
-    pub json: String,
+    pub json: &'r str,
     /// As [`split_values`](crate::schema::split_values) reads them. Empty unless they were asked for.
     pub values: &'r str,
     /// What a later query takes to go on after this row. Empty in a table with no key.
-    pub last_key: Vec<String>,
+    pub last_key: &'r [String],
 }
 
 /// Rows that are read before they can be used.
@@ -65,22 +66,27 @@ impl TableQuery {
         let (RowEncoder { definition, fields, .. }, mut values) = (&self.table, String::new());
         let key: Vec<usize> =
             definition.key.iter().filter_map(|name| definition.position(name)).collect();
+        let (mut json, mut last_key) =
+            (String::new(), Vec::from_iter(key.first().map(|_| self.key_order.clone())));
+        last_key.extend(key.iter().map(|_| String::new()));
         // Text then comes as it is stored, and is decoded as the binlog's is.
         session.run("SET character_set_results = NULL")?;
         session.each_row(&self.sql(&key, limit), |row| {
             let value = |index: usize| row.as_ref(index).context("a column is missing");
-            let mut json = String::new();
+            json.clear();
             values.clear();
             self.table.write_row(
                 &mut json,
                 wants_values.then_some(&mut values),
                 |index, field, out| write_value(field, value(index)?, out),
             )?;
-            let mut last_key = Vec::from_iter(key.first().map(|_| self.key_order.clone()));
-            for (index, extra) in key.iter().zip(fields.len()..) {
-                last_key.push(key_literal(&fields[*index], value(*index)?, value(extra)?)?);
+            for ((index, extra), part) in
+                key.iter().zip(fields.len()..).zip(last_key.iter_mut().skip(1))
+            {
+                part.clear();
+                write_key_literal(&fields[*index], value(*index)?, value(extra)?, part)?;
             }
-            take(QueriedRow { json, values: &values, last_key })
+            take(QueriedRow { json: &json, values: &values, last_key: &last_key })
         })
     }
 
@@ -128,7 +134,8 @@ impl BufferedRows {
 
     pub fn push(&mut self, QueriedRow { values, last_key, .. }: QueriedRow) -> Result<()> {
         self.log.push(&[last_key.join("\n").as_bytes(), b"\0", values.as_bytes()])?;
-        (self.count, self.last_key) = (self.count + 1, Some(last_key));
+        last_key.clone_into(self.last_key.get_or_insert_default());
+        self.count += 1;
         Ok(())
     }
 
@@ -201,22 +208,25 @@ fn write_value(field: &ColumnEncoder, value: &Sql, out: &mut String) -> Result<(
 }
 
 /// SQL for a key's value. Text goes as hexadecimal, so that it needs no quoting.
-fn key_literal(field: &ColumnEncoder, value: &Sql, number: &Sql) -> Result<String> {
-    let mut json = String::new();
+fn write_key_literal(
+    field: &ColumnEncoder,
+    value: &Sql,
+    number: &Sql,
+    out: &mut String,
+) -> Result<()> {
     match (&field.kind, value) {
         (ColumnType::Text { charset, .. }, Sql::Bytes(bytes)) => {
-            return Ok(format!("_{charset} x'{}'", hex::encode(bytes)));
+            write!(out, "_{charset} x'{}'", hex::encode(bytes))?
         }
-        (ColumnType::Bytes { .. }, Sql::Bytes(bytes)) => {
-            return Ok(format!("x'{}'", hex::encode(bytes)));
-        }
+        (ColumnType::Bytes { .. }, Sql::Bytes(bytes)) => write!(out, "x'{}'", hex::encode(bytes))?,
         // A comparison widens the column, so the shortest digits would not equal it.
-        (_, Sql::Float(number)) => return Ok(format!("{:e}", f64::from(*number))),
-        (_, Sql::Double(number)) => return Ok(format!("{number:e}")),
-        (ColumnType::Enum { .. } | ColumnType::Set { .. }, _) => {
-            write_value(field, number, &mut json)?
-        }
-        _ => write_value(field, value, &mut json)?,
+        (_, Sql::Float(number)) => write!(out, "{:e}", f64::from(*number))?,
+        (_, Sql::Double(number)) => write!(out, "{number:e}")?,
+        (ColumnType::Enum { .. } | ColumnType::Set { .. }, _) => write_value(field, number, out)?,
+        _ => write_value(field, value, out)?,
     }
-    Ok(json.replace('"', "'").replace('T', " ").replace('Z', ""))
+    if out.starts_with('"') {
+        *out = out.replace('"', "'").replace('T', " ").replace('Z', "");
+    }
+    Ok(())
 }

@@ -304,7 +304,7 @@ impl MysqlStream<'_> {
     }
 
     /// Rewrites the cached rows that a snapshot is sending, which are JSON objects.
-    pub(super) fn refresh_cached_rows(&mut self, name: &TableName, rows: &[String]) -> Result<()> {
+    pub(super) fn refresh_cached_rows(&mut self, name: &TableName, rows: &[&str]) -> Result<()> {
         let plan = self.cascades.plan.clone();
         let is_refreshing = self
             .cascades

@@ -41,15 +41,16 @@ impl ChunkReader for Chunk {
             return buffered.for_each(|values, last_key| {
                 let mut json = String::new();
                 table.write_values(&split_values(values).collect::<Vec<_>>(), &mut json)?;
-                rows.push(
-                    (!is_sent(values)).then_some(json),
-                    split_values(last_key).map(Into::into).collect(),
-                )
+                let last_key = Vec::from_iter(split_values(last_key));
+                rows.push((!is_sent(values)).then_some(&json), last_key.into_iter())
             });
         }
         let limit = (!table.definition.key.is_empty()).then_some(self.rows);
         self.query.run(session, (limit, has_changes), |row| {
-            rows.push((!is_sent(row.values)).then_some(row.json), row.last_key)
+            rows.push(
+                (!is_sent(row.values)).then_some(row.json),
+                row.last_key.iter().map(String::as_str),
+            )
         })?;
         session.end_view()
     }

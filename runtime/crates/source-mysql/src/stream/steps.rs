@@ -129,7 +129,7 @@ impl<'b> SnapshotSource<'b> for MysqlStream<'b> {
         self.truncate_targets(table, true).map(drop)
     }
 
-    fn send_rows(&mut self, chunk: &Chunk, rows: &[String]) -> Result<()> {
+    fn send_rows(&mut self, chunk: &Chunk, rows: &[&str]) -> Result<()> {
         let table = &chunk.query.table;
         record_bad_dates(&mut self.emitter.tables, table)?;
         self.refresh_cached_rows(&table.name, rows)?;

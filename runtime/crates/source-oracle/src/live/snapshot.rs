@@ -114,7 +114,7 @@ impl<'o> SnapshotSource<'o> for RedoStream<'o> {
         self.emitter.batcher.push_change(decoder.writer.snapshot_truncate(table)?)
     }
 
-    fn send_rows(&mut self, Chunk { table, scn, time, .. }: &Chunk, rows: &[String]) -> Result<()> {
+    fn send_rows(&mut self, Chunk { table, scn, time, .. }: &Chunk, rows: &[&str]) -> Result<()> {
         let (name, writer) = (&table.shape.name, &mut self.components.decoder.writer);
         let millis = writer.millis(time)?;
         for row in rows {
@@ -208,7 +208,8 @@ impl ChunkReader for Chunk {
         selection.read(session.connection()?, &query, |values| {
             let value = |index: &usize| values.iter().find(|(column, _)| column == index);
             let key = self.table.key.iter().filter_map(value).map(|(_, json)| json.clone());
-            rows.push(Some(select::object(&self.table, values)), key.collect())
+            let key: Vec<String> = key.collect();
+            rows.push(Some(&select::object(&self.table, values)), key.iter().map(String::as_str))
         })
     }
 }

@@ -267,7 +267,7 @@ impl PostgresStream<'_> {
     }
 
     /// A row that the cache has was sent before, and so is an update.
-    pub(super) fn send_chunk_rows(&mut self, table: &RowEncoder, rows: &[String]) -> Result<()> {
+    pub(super) fn send_chunk_rows(&mut self, table: &RowEncoder, rows: &[&str]) -> Result<()> {
         let state = self.emitter.tables.edit(&table.name)?;
         state.is_unsent = false;
         let is_silent = state.snapshot.as_ref().is_some_and(|progress| progress.silent);

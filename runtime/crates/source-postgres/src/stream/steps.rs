@@ -127,7 +127,7 @@ impl<'b> SnapshotSource<'b> for PostgresStream<'b> {
         self.truncate_targets(table, true)
     }
 
-    fn send_rows(&mut self, chunk: &Chunk, rows: &[String]) -> Result<()> {
+    fn send_rows(&mut self, chunk: &Chunk, rows: &[&str]) -> Result<()> {
         self.send_chunk_rows(&chunk.table, rows)
     }
 

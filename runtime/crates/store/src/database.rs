@@ -85,11 +85,7 @@ impl StoreFile {
             let mut tables = self.database.begin_write()?;
             let mut removable = Vec::new();
             match durability {
-                Durability::Synced => {
-                    // Otherwise the first start after a crash reads the whole file.
-                    tables.set_quick_repair(true);
-                    removable = mem::take(&mut *self.unsynced_retirements.lock());
-                }
+                Durability::Synced => removable = mem::take(&mut *self.unsynced_retirements.lock()),
                 Durability::Unsynced => tables.set_durability(redb::Durability::None)?,
             }
             let transaction =

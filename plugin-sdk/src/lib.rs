@@ -40,6 +40,7 @@ pub mod allocator;
 #[rustfmt::skip]
 mod bindings;
 mod bytes;
+mod column;
 #[doc(hidden)]
 pub mod compact;
 mod decimal;
@@ -78,6 +79,7 @@ mod transform;
 mod value;
 
 pub use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+pub use column::{Column, Type};
 pub use decimal::Decimal;
 #[doc(hidden)]
 pub use declarations::Declarations;
@@ -89,7 +91,7 @@ pub use moment::{Moment, Zone};
 pub use row::{Absent, Row};
 pub use rows::{RowContext, RowTransform, Rows};
 pub use setup::{LostColumns, Setup};
-pub use shape::{Column, NoSuchColumn, Shape, Type};
+pub use shape::{NoSuchColumn, Shape};
 pub use state::{Scan, State};
 pub use table::{TableMap, TableName};
 pub use transform::{NoConfig, Output, StateOutdated, Traits, Transform};

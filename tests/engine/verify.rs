@@ -78,10 +78,11 @@ fn changes_that_a_stopped_pipeline_has_yet_to_deliver_are_not_blamed() {
     shop.job.once().succeeds();
     shop.source.run("UPDATE products SET name = 'newer' WHERE id = 1");
     shop.mysql.run("DELETE FROM joined WHERE id = 11");
-    let lines = [
-        "joined should have 8 rows; 1 missing, 0 extra, 0 different, but for 3 in flight",
-        "missing    id=11",
-    ];
+    let summary = format!(
+        "sink mysql: {}.joined should have 8 rows; 1 missing, 0 extra, 0 different; 3 in flight and not checked",
+        shop.mysql.database
+    );
+    let lines = [&summary, "missing    id=11"];
     let printed = shop.job.call("verify", &[]).stops(&["1 row differs"]).stdout;
     assert!(lines.iter().all(|line| printed.contains(line)), "{printed}");
 }

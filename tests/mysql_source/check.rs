@@ -86,6 +86,9 @@ fn a_warning_that_is_accepted_is_not_given_again() {
         &job.once().succeeds().stderr,
         &["\"gtid_mode\" to the source's `accept_warnings`", "sync_binlog is not 1"],
     );
+    // It opens the source several times.
+    let log = job.call("resync", &[]).succeeds().stderr;
+    assert_eq!(log.matches("sync_binlog is not 1").count(), 1, "{log}");
     job.edit("#", "accept_warnings = ['gtid_mode']");
     for printed in [job.once().succeeds().stderr, job.check().succeeds().stdout] {
         assert!(!printed.contains("gtid_mode") && printed.contains("sync_binlog"), "{printed}");

@@ -187,10 +187,9 @@ fn verify_reports_what_searches_see_otherwise_than_the_source_has_it() {
     let rows = ["1|29.71|NULL", "2|29|2031-04-05 06:07:08", "3|29|NULL"];
     let capture = inserted(&table("V NUMBER; AT DATE"), &rows);
     let report = search.job().call_on("verify", &capture).stops(&["2 rows differ"]).stdout;
-    assert!(
-        report.contains("1 in V (")
-            && report.contains("V as indexed")
-            && report.contains("AT as indexed"),
-        "{report}"
-    );
+    let lines = [
+        r#"different  1 in V (expected {"refused":"in the integer field V, 29.71 would be rounded for searches"}, found 29.71), V as indexed"#,
+        "different  2 in AT as indexed (expected ",
+    ];
+    assert!(lines.iter().all(|line| report.contains(line)), "{report}");
 }

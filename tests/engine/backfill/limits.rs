@@ -21,8 +21,10 @@ fn with_backfills_off_the_tables_are_listed_as_stale_until_they_are_turned_on() 
     let (pipeline, join) = (job.pipeline(), transform("enrich", JOIN));
     let log = run.until_logged_after(|| add(&job, &join), "the change is refused");
     assert!(log.contains("keeps state") && log.contains("cdc-run resync"), "{log}");
+    assert!(job.call("status", &[]).succeeds().stdout.contains("\nedit refused "));
 
     run.until_backfilled(|| job.write("job.toml", pipeline.replace("backfill = false", "")));
+    assert_eq!(status(&job)["is_edit_refused"], false);
     assert_eq!(target.rows("SELECT id FROM people"), ["2", "3", "5"]);
     assert_eq!(status(&job)["stale_tables"].to_string(), "[]");
 }

@@ -7,6 +7,9 @@ use tracing::warn;
 
 use crate::message;
 
+/// Of the warnings that [`Findings::enforce`] logs.
+pub const LOG_TARGET: &str = module_path!();
+
 #[derive(Default)]
 pub struct Findings {
     all: Vec<Finding>,

@@ -85,7 +85,8 @@ pub trait Observer: Send + Sync {
     /// An edit that needed a new run has been taken up.
     fn pipeline_edited(&self) {}
 
-    fn swap_refused(&self) {}
+    /// The pipeline's files have changed, and what they now say is taken up or refused.
+    fn edit_reviewed(&self, is_refused: bool) {}
 
     /// None once no backfill is under way.
     fn backfilling(&self, progress: Option<BackfillProgress>) {}

@@ -78,12 +78,15 @@ impl Reloader {
             }
             watch.follow(&files);
             let is_last = match edited.and_then(|edited| self.take_up(edited, &cause)) {
-                Ok(is_last) => is_last,
+                Ok(is_last) => {
+                    run.observer.edit_reviewed(false);
+                    is_last
+                }
                 // The next run takes the edit up.
                 Err(error) if error.is::<mpsc::RecvError>() => return Ok(()),
                 Err(error) => {
                     run.shutdown.check()?;
-                    run.observer.swap_refused();
+                    run.observer.edit_reviewed(true);
                     warn!("the change is refused, and the pipeline runs on as it was: {error:#}");
                     false
                 }
@@ -231,15 +234,13 @@ impl Reloader {
     fn check_new_run(&self, edited: &Definition) -> Result<(), Failure> {
         let mut assembler = Assembler {
             definition: edited.clone(),
-            has_reached_source: false,
+            has_reached_source: true,
             ..self.assembler.unobserved()
         };
         // So that it waits for no sink.
         assembler.options.once = true;
-        // The new run logs the same warnings.
-        let assembly = subscriber::with_default(NoSubscriber::new(), || {
-            assembler.assemble(self.store.clone(), Start::AsConfigured, Role::Deliver)
-        })?;
+        let assembly =
+            assembler.assemble(self.store.clone(), Start::AsConfigured, Role::Deliver)?;
         let (EditEffect::Applied(impact)
         | EditEffect::Deferred(impact)
         | EditEffect::Halted(impact)) = &assembly.edit;

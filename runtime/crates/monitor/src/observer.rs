@@ -84,7 +84,7 @@ impl Observer for StatusObserver {
         fn transforms_started(transforms: &[TransformVersion]);
         fn transformed(usage: &[(u64, Duration)]);
         fn transforms_swapped(transforms: &[TransformVersion]);
-        fn swap_refused();
+        fn edit_reviewed(is_refused: bool);
         fn pipeline_edited();
         fn backfilling(progress: Option<BackfillProgress>);
         fn batch_delivered(sink: usize, sequence: u64, changes: u64);

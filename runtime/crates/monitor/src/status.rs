@@ -56,6 +56,8 @@ pub struct Status {
     pub unreadable_tables: BTreeSet<String>,
     pub swaps: u64,
     pub refused_swaps: u64,
+    /// The pipeline's files have an edit that the run has not taken up.
+    pub is_edit_refused: bool,
     /// The latest last.
     pub incidents: VecDeque<Incident>,
 }

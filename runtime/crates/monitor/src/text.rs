@@ -74,6 +74,8 @@ impl fmt::Display for Status {
         }
         let is_running = Phase::RUNNING.contains(&self.phase);
         row("last seen running", self.updated_at.filter(|_| !is_running).map(format_time))?;
+        let refusal = "the pipeline runs as it was before; the log has the cause";
+        row("edit refused", (is_running && self.is_edit_refused).then(|| refusal.into()))?;
         row("position", self.position.clone())?;
         let partitions = self.partitions.as_ref().filter(|_| is_running);
         row(

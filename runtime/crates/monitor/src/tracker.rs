@@ -38,8 +38,8 @@ pub struct Tracker {
     estimated: BTreeSet<TableName>,
     /// The greatest lag since the run last kept up.
     worst_lag: f64,
-    /// When the backfill's stage was first seen to have a known part done, and that part.
-    backfill_start: Option<(Timestamp, f64)>,
+    /// The part done of the backfill's stage, at recent times that lie a second apart.
+    backfill_samples: VecDeque<(Timestamp, f64)>,
     pub(super) samples: VecDeque<Sample>,
 }
 
@@ -144,10 +144,18 @@ impl Tracker {
             _ => {}
         }
         let Some(BackfillProgress { stage, tables, done, rows }) = report else { return };
-        self.backfill_start
-            .take_if(|(_, first)| earlier != Some(stage) || done.is_none_or(|done| done < *first));
+        let samples = &mut self.backfill_samples;
+        let has_begun_again = |(_, latest): &(_, f64)| done.is_none_or(|done| done < *latest);
+        if earlier != Some(stage) || samples.back().is_some_and(has_begun_again) {
+            samples.clear();
+        }
         let progress = done.map(|done| {
-            let (since, first) = *self.backfill_start.get_or_insert((now, done));
+            if samples.back().is_none_or(|(at, _)| now.duration_since(*at).as_secs() >= 1) {
+                samples.push_back((now, done));
+            }
+            // Writing is much slower than comparing, so only the recent pace tells.
+            samples.drain(..samples.len().saturating_sub(RECENT_SAMPLES));
+            let (since, first) = samples.front().copied().unwrap_or((now, done));
             let seconds = now.duration_since(since).as_secs_f64();
             let seconds_left =
                 (done > first && seconds >= 1.0).then(|| (1.0 - done) * seconds / (done - first));
@@ -156,9 +164,12 @@ impl Tracker {
         self.status.backfill = Some(BackfillStatus { stage, tables, rows, progress });
     }
 
-    pub fn swap_refused(&mut self) {
-        self.status.refused_swaps += 1;
-        self.add_incident(true, "an edit of the pipeline was refused".into());
+    pub fn edit_reviewed(&mut self, is_refused: bool) {
+        self.status.is_edit_refused = is_refused;
+        if is_refused {
+            self.status.refused_swaps += 1;
+            self.add_incident(true, "an edit of the pipeline was refused".into());
+        }
     }
 }
 
@@ -268,7 +279,7 @@ impl Tracker {
             retention,
             estimated,
             worst_lag,
-            backfill_start: None,
+            backfill_samples: VecDeque::new(),
             samples,
         }
     }

@@ -23,6 +23,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use async_trait::async_trait;
 use cdc_core::event::BatchEnd;
+use cdc_core::findings::Findings;
 use cdc_core::source_catalog::SourceCatalog;
 use cdc_store::{SinkJournal, SinkRecord};
 use plugin_sdk::{Shape, TableName};
@@ -68,8 +69,11 @@ pub trait Sink: Send {
 
     /// Tests, for `cdc-run check` alone, that the user may create and write the targets. It must change
     /// nothing. It comes before `check`, as a target that the user may not see looks like a missing one.
-    /// The error has each statement that fixes it on a line of its own.
-    async fn check_privileges(&mut self, _shapes: &[Shape]) -> Result<()> {
+    async fn check_privileges(
+        &mut self,
+        _shapes: &[Shape],
+        _findings: &mut Findings,
+    ) -> Result<()> {
         Ok(())
     }
 

@@ -71,6 +71,10 @@ impl fmt::Display for TargetName {
 }
 
 impl TargetSchema {
+    pub fn lacks_key_of(&self, shape: &Shape) -> bool {
+        !shape.key.is_empty() && self.index_on(&shape.key).is_none()
+    }
+
     /// The name of a unique index on exactly these columns. The primary key is preferred.
     pub fn index_on(&self, key: &[String]) -> Option<&str> {
         let is_on_key = |(_, parts): &(&String, &Vec<Option<String>>)| {

@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
+use cdc_core::findings::Findings;
 use cdc_sink_kit::SinkStartState;
 use cdc_sink_kit::ownership::TargetWriter;
 use plugin_sdk::Shape;
 
 use crate::catalog::{self, TargetName, locate};
-use crate::dialect::Dialect;
+use crate::dialect::{Dialect, MissingPrivilege};
 use crate::error::is_transient;
 use crate::mapping::{TableMapping, check_key};
 use crate::prepare::check_not_dropped;
@@ -19,13 +20,16 @@ use crate::staging::KeyChange;
 pub async fn privileges(
     connection: &mut impl Dialect,
     tables: impl Iterator<Item = TargetName>,
+    findings: &mut Findings,
 ) -> Result<()> {
     let mut problems = BTreeSet::new();
     for wanted in tables {
         let (name, exists) = locate(connection, &wanted).await?;
         problems.extend(connection.missing_privileges(&name, exists).await?);
     }
-    ensure!(problems.is_empty(), "{}", Vec::from_iter(problems).join("\n"));
+    problems
+        .into_iter()
+        .for_each(|MissingPrivilege { cause, grant }| findings.fault(cause, &grant));
     Ok(())
 }
 
@@ -62,7 +66,9 @@ pub async fn targets<D: Dialect>(
                 }
                 return Ok(());
             }
-            check_key(&schema, shape, &settings.options.policy, !others.is_empty())?;
+            if !others.is_empty() {
+                check_key(&schema, shape, &settings.options.policy, true)?;
+            }
             let table = TableMapping::new(connection, shape, &schema, settings)?;
             let types = table.columns.iter().try_for_each(|column| D::check_type(&column.codec));
             types.map_err(|error| error.context(name.to_string()))

@@ -169,7 +169,7 @@ pub trait Dialect: Sized + Send + 'static {
         &mut self,
         table: &TargetName,
         exists: bool,
-    ) -> Result<Option<String>>;
+    ) -> Result<Option<MissingPrivilege>>;
 
     /// Adds the clauses of `ALTER TABLE` that make a change, or none if the table fits already. It
     /// may read the catalog, but changes nothing.
@@ -464,4 +464,19 @@ impl fmt::Display for AlterClause {
 pub enum NameKind {
     SchemaOrTable,
     Column,
+}
+
+/// Why the user cannot write to a target.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct MissingPrivilege {
+    pub cause: String,
+    /// The statement that fixes it, if one does.
+    pub grant: String,
+}
+
+impl MissingPrivilege {
+    pub fn read_only() -> Self {
+        let cause = "the server is read-only. Give the sink the URL of the primary".into();
+        Self { cause, grant: String::new() }
+    }
 }

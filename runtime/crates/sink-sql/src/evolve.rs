@@ -105,7 +105,6 @@ impl SchemaEvolution<'_> {
         if self.has_other_writers {
             check_key(schema, shape, &options.policy, true)?;
         }
-        let lacks_key = !shape.key.is_empty() && schema.index_on(&shape.key).is_none();
         let changes_key = self.can_change_key(connection).await?;
         let mut plan = AlterPlan { changes_key, ..AlterPlan::default() };
         for (column, definition) in catalog::column_definitions(connection, shape, options)? {
@@ -124,7 +123,7 @@ impl SchemaEvolution<'_> {
         }
         if changes_key {
             let old_index = previous.and_then(|previous| schema.index_on(&previous.key));
-            let new_key = lacks_key.then_some(&shape.key[..]);
+            let new_key = schema.lacks_key_of(shape).then_some(&shape.key[..]);
             let change = SchemaChange::ChangeKey { old_index, new_key, options };
             connection.plan_change(schema, change, &mut plan.clauses).await?;
         }

@@ -172,7 +172,7 @@ pub fn check_key(
     policy: &Policy,
     has_other_writers: bool,
 ) -> Result<()> {
-    if shape.key.is_empty() || schema.index_on(&shape.key).is_some() {
+    if !schema.lacks_key_of(shape) {
         return Ok(());
     }
     let shard = if policy.owned_scope.is_some() { "the sink's `shard` and " } else { "" };

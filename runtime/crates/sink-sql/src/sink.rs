@@ -6,6 +6,7 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use async_trait::async_trait;
 use cdc_core::RunContext;
 use cdc_core::event::BatchEnd;
+use cdc_core::findings::Findings;
 use cdc_core::retry::{FIRST_DELAY, backoff};
 use cdc_sink_kit::compaction::Compactor;
 use cdc_sink_kit::policy::SchemaChanges;
@@ -95,10 +96,12 @@ impl<D: Dialect> Sink for SqlSink<D> {
         check.await.map_err(to_sink_error::<D>)
     }
 
-    async fn check_privileges(&mut self, shapes: &[Shape]) -> Result<()> {
+    async fn check_privileges(&mut self, shapes: &[Shape], findings: &mut Findings) -> Result<()> {
         let targets = shapes.iter().map(|shape| self.settings.target_name(&shape.name));
         let tables = targets.chain([self.position.table.clone()]);
-        let check = async { check::privileges(&mut D::connect(&self.server).await?, tables).await };
+        let check = async {
+            check::privileges(&mut D::connect(&self.server).await?, tables, findings).await
+        };
         check.await.map_err(to_sink_error::<D>)
     }
 

@@ -40,7 +40,7 @@ pub enum Difference {
 }
 
 pub struct Differences {
-    /// The digest of each one's key, and the `Difference` as JSON.
+    /// The digest of each one's key, and the `Difference` in postcard's format.
     found: SpillLog,
     /// Digests.
     excluded: Option<SpillMap>,
@@ -103,8 +103,7 @@ impl Comparison<'_> {
     pub fn compare(&mut self, executor: &Executor, on_row: &dyn Fn()) -> Result<Differences> {
         let folder = tempfile::tempdir_in(&self.table.folder)?;
         let found = SpillLog::new(folder.path(), FOUND_BYTES);
-        let (excluded, count, missing, extra, others) = Default::default();
-        let rows = self.table.count()?;
+        let (excluded, count, missing, extra, rows, others) = Default::default();
         let misrecorded = Some(Vec::new());
         let mut differences = Differences {
             found,
@@ -134,6 +133,7 @@ impl Comparison<'_> {
                 Some((&EXPECTED, rest)) => {
                     let (row, name) = rest.split_first_chunk().context(DAMAGED)?;
                     group.is_expected = true;
+                    differences.rows += 1;
                     group
                         .unmatched
                         .push_back((str::from_utf8(name)?.into(), u128::from_be_bytes(*row)));
@@ -220,7 +220,7 @@ impl Comparison<'_> {
 impl Differences {
     /// Gives each with the [`digest`] of its key, in about the order of the keys.
     pub fn each(&self, mut visit: impl FnMut(u128, Difference) -> Result<()>) -> Result<()> {
-        self.each_json(|digest, json| visit(digest, serde_json::from_slice(json)?))
+        self.each_encoded(|digest, encoded| visit(digest, postcard::from_bytes(encoded)?))
     }
 
     /// Whether the keys that are recorded as written are the expected ones, but for those that have
@@ -238,7 +238,7 @@ impl Differences {
         let excluded = self.excluded.get_or_insert_with(|| SpillMap::new(self.folder.path()));
         list(&mut |key| excluded.put(format!("{:x}", digest(key)), []))?;
         let mut count = 0;
-        self.each_json(|_, _| {
+        self.each_encoded(|_, _| {
             count += 1;
             Ok(())
         })?;
@@ -246,12 +246,12 @@ impl Differences {
         Ok(())
     }
 
-    fn each_json(&self, mut visit: impl FnMut(u128, &[u8]) -> Result<()>) -> Result<()> {
+    fn each_encoded(&self, mut visit: impl FnMut(u128, &[u8]) -> Result<()>) -> Result<()> {
         self.found.for_each(|record| {
-            let (digest, json) = record.split_first_chunk().context(DAMAGED)?;
+            let (digest, encoded) = record.split_first_chunk().context(DAMAGED)?;
             let digest = u128::from_be_bytes(*digest);
             let exclusion = self.excluded.as_ref().map(|all| all.get(&format!("{digest:x}")));
-            if exclusion.transpose()?.flatten().is_none() { visit(digest, json) } else { Ok(()) }
+            if exclusion.transpose()?.flatten().is_none() { visit(digest, encoded) } else { Ok(()) }
         })
     }
 
@@ -260,7 +260,7 @@ impl Differences {
         self.missing += u64::from(matches!(difference, Difference::Missing(_)));
         self.extra += u64::from(matches!(difference, Difference::Extra(_)));
         let digest: &[u8; 16] = sort_key.last_chunk().context(DAMAGED)?;
-        self.found.push(&[digest, &serde_json::to_vec(difference)?])
+        self.found.push(&[digest, &postcard::to_extend(difference, Vec::with_capacity(256))?])
     }
 
     fn end_group(&mut self, group: &mut KeyGroup) -> Result<()> {

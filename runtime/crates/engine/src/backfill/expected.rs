@@ -297,6 +297,10 @@ impl TableSnapshot {
         self.rows.count()
     }
 
+    pub fn estimate_rows(&self) -> u64 {
+        self.rows.estimate()
+    }
+
     /// Gives each row with its name in the store.
     pub fn each(&self, mut visit: impl FnMut(&str, &str) -> Result<()>) -> Result<()> {
         self.rows.for_each(|name, row| visit(str::from_utf8(name)?, str::from_utf8(row)?))

@@ -20,10 +20,12 @@ pub mod repair;
 mod retry;
 mod rows;
 mod scope;
+mod selection;
 mod shape_guard;
 pub mod switch;
 mod touched;
 mod work;
+mod write_order;
 mod writer;
 
 pub use self::builder::{Builder, CaughtUp};

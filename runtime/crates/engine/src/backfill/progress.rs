@@ -25,8 +25,8 @@ struct TableProgress {
     is_done: bool,
 }
 
-/// Adds up the repairs of all sinks. Each expected row takes three steps: it is listed, compared,
-/// and written if it differs.
+/// Adds up the repairs of all sinks. Each expected row takes three steps: one to list it, one to
+/// compare it, and one that the rows which differ share as they are written.
 pub struct RepairProgress {
     observer: Arc<dyn Observer>,
     tables: Vec<String>,

@@ -5,9 +5,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use cdc_core::event::Spool;
-use cdc_core::spill::SpillMap;
 use cdc_sink_kit::{Route, RowRejected, Sink, SinkContext};
 use cdc_store::{BackfillRecord, ResyncRequest, Store};
 use plugin_sdk::{Shape, TableName};
@@ -16,18 +15,18 @@ use tracing::info;
 
 use super::SharedRows;
 use super::adoption::KeyRecorder;
-use super::compare::{Comparison, Difference, Differences, digest};
+use super::compare::{Comparison, Difference, Differences};
 use super::expected::{ExpectedTable, Extent, TableSnapshot};
 use super::owned::{Owner, target_name};
 pub use super::progress::RepairProgress;
+use super::selection::{Counts, Selection};
 use super::touched::{Outdated, TouchedRows};
+use super::write_order::{write_at_once, write_in_slices, write_keyless};
 use super::writer::{RepairWriter, WriteCounts, write_repair};
 use crate::executor::Executor;
 use crate::sink_writer::SharedSink;
 
 const POLL: Duration = Duration::from_millis(2);
-/// Each extra row of a keyless table costs a scan. With more, writing all rows again is quicker.
-const MAX_KEYLESS_REMOVALS: u64 = 128;
 
 pub struct SinkRepair {
     pub pipeline: String,
@@ -61,14 +60,6 @@ enum Pass {
     InSlices,
     /// For rows that may have traded the values of a unique index.
     AtOnce,
-}
-
-/// The differences that are a repair's to write.
-#[derive(Default)]
-struct Counts {
-    wrong: u64,
-    extra: u64,
-    foreign: u64,
 }
 
 /// Tells a sink, before it gets a batch, which of its tables are yet to be repaired as a whole.
@@ -111,7 +102,7 @@ impl SinkRepair {
             let entry = outcome_entry(&self.route, &shape)?;
             let outcome = match self.expected.store.get(&entry)? {
                 Some(outcome) => outcome,
-                None => self.repair(&shape.name)?,
+                None => self.repair(&shape)?,
             };
             self.expected.store.put(&entry, &outcome)?;
             outcomes.push(outcome);
@@ -126,11 +117,12 @@ impl SinkRepair {
         self.expected.lock().tables.values().map(|table| &table.shape).find(is_next).cloned()
     }
 
-    fn repair(&self, name: &TableName) -> Result<TargetOutcome> {
+    fn repair(&self, shape: &Shape) -> Result<TargetOutcome> {
+        let name = &shape.name;
         let (mut outcome, mut pass) =
             (TargetOutcome { table: name.clone(), ..TargetOutcome::default() }, Pass::InSlices);
         let (mut total, steps) = (WriteCounts::default(), Cell::new(0));
-        let rows = self.expected.lock().snapshot(name)?.map_or(Ok(0), |table| table.count())?;
+        let rows = self.expected.lock().snapshot(name)?.map_or(0, |table| table.estimate_rows());
         let all_steps = rows * RepairProgress::STEPS_PER_ROW;
         let advance = |count: u64, written: u64| {
             let count = count.min(all_steps - steps.get());
@@ -143,8 +135,9 @@ impl SinkRepair {
         })?;
         advance(all_steps, 0);
         let (sink, WriteCounts { written, removed, .. }) = (&self.route.name, total);
+        let target = target_name(&self.route, shape)?;
         outcome.summary =
-            format!("sink {sink}: in {name}, rows written: {written}; removed: {removed}");
+            format!("sink {sink}: in {target}, rows written: {written}; removed: {removed}");
         info!("{}", outcome.summary);
         // A target can take a row and store another. Only a command waits for that to be known.
         if self.request.is_some() && written + removed > 0 {
@@ -284,7 +277,12 @@ impl SinkRepair {
                 write_keyless(&mut writer, &selection, &differences, &counts)
             }
             Pass::AtOnce => write_at_once(&mut writer, &selection, &differences),
-            Pass::InSlices => write_in_slices(&mut writer, &selection, &differences, advance),
+            Pass::InSlices => {
+                let steps = table.estimate_rows() / counts.wrong.max(1);
+                write_in_slices(&mut writer, &selection, &differences, &|count| {
+                    advance(count * steps, count)
+                })
+            }
         };
         if !written.as_ref().is_err_and(|error| error.is::<RowRejected>())
             || *pass == Pass::InSlices
@@ -402,128 +400,4 @@ impl SinkRepair {
         }
         Ok(())
     }
-}
-
-/// Picks the differences that lie within a table's extent.
-struct Selection<'s> {
-    table: &'s TableSnapshot,
-    /// The digests of the keys that were asked for.
-    asked: SpillMap,
-}
-
-impl<'s> Selection<'s> {
-    fn new(comparison: &Comparison<'s>) -> Result<Self> {
-        let (table, mut asked) = (comparison.table, SpillMap::new(&comparison.table.folder));
-        if table.extent != Extent::Whole {
-            table.each_asked(|event| {
-                comparison.keys(event, &mut |key| asked.put(format!("{:x}", digest(key)), []))
-            })?;
-        }
-        Ok(Self { table, asked })
-    }
-
-    fn each(
-        &self,
-        differences: &Differences,
-        mut visit: impl FnMut(u128, Difference) -> Result<()>,
-    ) -> Result<()> {
-        differences.each(|digest, difference| {
-            let is_selected = match (self.table.extent, &difference) {
-                (Extent::Asked, _) | (Extent::Existing, Difference::Missing(_)) => {
-                    self.asked.get(&format!("{digest:x}"))?.is_some()
-                }
-                _ => true,
-            };
-            if is_selected { visit(digest, difference) } else { Ok(()) }
-        })
-    }
-
-    /// Leaves out the rows that have changed during the comparison.
-    fn count(&self, differences: &Differences, touched: &TouchedRows) -> Result<Counts> {
-        let mut counts = Counts::default();
-        self.each(differences, |digest, difference| {
-            if touched.get(digest)?.is_none() {
-                counts.extra += u64::from(matches!(difference, Difference::Extra(_)));
-                *(if matches!(difference, Difference::Foreign(_)) {
-                    &mut counts.foreign
-                } else {
-                    &mut counts.wrong
-                }) += 1;
-            }
-            Ok(())
-        })?;
-        Ok(counts)
-    }
-}
-
-/// The extra rows go last, so that the target is never empty in between.
-fn write_in_slices(
-    writer: &mut RepairWriter,
-    selection: &Selection,
-    differences: &Differences,
-    advance: &dyn Fn(u64, u64),
-) -> Result<()> {
-    for removes in [false, true].into_iter().take(1 + usize::from(differences.extra > 0)) {
-        selection.each(differences, |digest, difference| match difference {
-            Difference::Foreign(_) => Ok(()),
-            _ if matches!(difference, Difference::Extra(_)) != removes => Ok(()),
-            _ => {
-                let earlier = writer.counts.written + writer.counts.removed;
-                writer.push([writer.fix(digest, difference, false)?])?;
-                let count = writer.counts.written + writer.counts.removed - earlier;
-                advance(count, count);
-                Ok(())
-            }
-        })?;
-        writer.flush()?;
-    }
-    Ok(())
-}
-
-fn write_at_once(
-    writer: &mut RepairWriter,
-    selection: &Selection,
-    differences: &Differences,
-) -> Result<()> {
-    let (mut slot, mut writes) = (writer.lock()?, writer.new_writes());
-    selection.each(differences, |digest, difference| match difference {
-        Difference::Foreign(_) => Ok(()),
-        _ => writer.add(&writer.fix(digest, difference, true)?, &mut writes),
-    })?;
-    writer.write(&mut slot, writes)
-}
-
-/// Each extra row goes together with a missing one, so that no reader sees too few or too many.
-fn write_keyless(
-    writer: &mut RepairWriter,
-    selection: &Selection,
-    differences: &Differences,
-    counts: &Counts,
-) -> Result<()> {
-    let has_many = counts.extra > MAX_KEYLESS_REMOVALS
-        || writer.uncertain.len() as u64 > MAX_KEYLESS_REMOVALS * 8;
-    if has_many
-        && selection.table.extent == Extent::Whole
-        && matches!(writer.comparison.owned, super::owned::Owned::All)
-    {
-        (writer.counts.written, writer.counts.removed) =
-            (counts.wrong - counts.extra, counts.extra);
-        return writer.rewrite_all(differences.rows + differences.extra);
-    }
-    let mut removals = Vec::new();
-    selection.each(differences, |digest, difference| {
-        if matches!(difference, Difference::Extra(_)) {
-            removals.push(writer.fix(digest, difference, false)?);
-        }
-        Ok(())
-    })?;
-    selection.each(differences, |digest, difference| match difference {
-        Difference::Missing(_) | Difference::Different(..) => {
-            writer.push(removals.pop().into_iter().chain([writer.fix(digest, difference, true)?]))
-        }
-        _ => Ok(()),
-    })?;
-    removals.into_iter().try_for_each(|removal| writer.push([removal]))?;
-    writer.flush()?;
-    writer.settle_uncertain().context("cannot repair the rows that changed meanwhile")
 }

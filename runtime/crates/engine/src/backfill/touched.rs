@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::compare::{Comparison, digest};
 use super::expected::TableSnapshot;
 
+const FILTER_WORDS: usize = 1 << 16;
+
 /// A change has made a comparison useless, and the table must be compared again.
 #[derive(Debug, thiserror::Error)]
 #[error("the table has changed while it was compared")]
@@ -18,7 +20,8 @@ pub struct Outdated;
 /// By the digest of a row's key in the target. That of a keyless table is its whole row.
 pub struct TouchedRows {
     rows: SpillMap,
-    is_empty: bool,
+    /// A bit for each digest's remainder, which spares most lookups.
+    filter: Vec<u64>,
     /// For a keyless table: its changes, and the rows that they have added less those removed.
     pub changes: Spool,
     pub added: i64,
@@ -41,11 +44,17 @@ pub struct TouchedRow {
 impl TouchedRows {
     pub fn new(table: &TableSnapshot) -> Self {
         let changes = Spool::new(table.folder.as_path().into());
-        Self { rows: SpillMap::new(&table.folder), is_empty: true, changes, added: 0 }
+        Self {
+            rows: SpillMap::new(&table.folder),
+            filter: vec![0; FILTER_WORDS],
+            changes,
+            added: 0,
+        }
     }
 
     pub fn get(&self, digest: u128) -> Result<Option<TouchedRow>> {
-        if self.is_empty {
+        let (word, bit) = filter_bit(digest);
+        if self.filter[word] & bit == 0 {
             return Ok(None);
         }
         let stored = self.rows.get(&format!("{digest:x}"))?;
@@ -53,7 +62,8 @@ impl TouchedRows {
     }
 
     pub fn put(&mut self, digest: u128, row: &TouchedRow) -> Result<()> {
-        self.is_empty = false;
+        let (word, bit) = filter_bit(digest);
+        self.filter[word] |= bit;
         self.rows.put(format!("{digest:x}"), serde_json::to_vec(row)?)
     }
 
@@ -114,4 +124,8 @@ impl TouchedRows {
             visit(serde_json::from_slice(json)?).map(|()| std::ops::ControlFlow::Continue(()))
         })
     }
+}
+
+fn filter_bit(digest: u128) -> (usize, u64) {
+    ((digest >> 64) as usize % FILTER_WORDS, 1 << (digest % 64))
 }

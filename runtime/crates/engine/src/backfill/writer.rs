@@ -4,7 +4,7 @@
 //! the expected rows were read. So it never overwrites a newer row. Where the sink has a second
 //! connection, the slice's rows are only reserved under the lock, and other changes go on.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -140,20 +140,30 @@ impl<'w> RepairWriter<'w> {
         if self.slice.has_failed || fixes.iter().any(|fix| fix.remove.is_some()) {
             return Ok(false);
         }
-        let (shape, began) = (&self.comparison.table.shape, Instant::now());
-        let keys = fixes.iter().flat_map(|fix| &fix.write).map(|(name, _)| name.clone()).collect();
+        let shape = &self.comparison.table.shape;
+        // The rows that change often have changed already, and their next changes need not wait.
+        let mut keys = HashSet::with_capacity(fixes.len());
+        for Fix { digest, write, .. } in fixes {
+            if self.touched.get(*digest)?.is_none() {
+                keys.extend(write.as_ref().map(|(name, _)| name.clone()));
+            }
+        }
         let reservation =
             Arc::new(Reservation { shape: shape.clone(), keys, writing: Mutex::new(()) });
         let _writing = reservation.writing.lock();
-        let mut slot = self.lock()?;
+        // A busy run holds the sink most of the time, so it is taken only once.
+        let mut slot = self.sink.lock();
+        let (began, live_events) = (Instant::now(), slot.take_watched()?);
         let offered = slot.sink.upserter(&shape.name);
-        let Some(mut upserter) = offered.map(|new| self.upserter.take().unwrap_or(new)) else {
-            return Ok(false);
-        };
         slot.reservation = Arc::downgrade(&reservation);
         let batch_end = slot.batch_end.clone();
         MutexGuard::unlock_fair(slot);
 
+        self.executor.run.shutdown.check()?;
+        self.touched.add(&live_events, self.comparison, drop)?;
+        let Some(mut upserter) = offered.map(|new| self.upserter.take().unwrap_or(new)) else {
+            return Ok(false);
+        };
         let (counts, mut writes) = (self.counts, self.new_writes());
         fixes.iter().try_for_each(|fix| self.add(fix, &mut writes))?;
         let batch = repair_batch(batch_end, writes.events)?;
@@ -188,7 +198,8 @@ impl<'w> RepairWriter<'w> {
         Writes { extra_rows: events.another(), events }
     }
 
-    /// Adds the fix, unless the live run has written its row. The sink must be locked.
+    /// Adds the fix, unless the live run has written its row. The sink must be locked, or the row
+    /// reserved.
     pub fn add(&mut self, fix: &Fix, writes: &mut Writes) -> Result<()> {
         if let Some(mut touched) = self.touched.get(fix.digest)? {
             self.counts.needs_another_pass |= touched.is_partial;

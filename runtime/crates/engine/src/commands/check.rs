@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, anyhow};
+use cdc_core::RunContext;
 use cdc_core::activity::Activity;
 use cdc_core::findings::Findings;
 use cdc_core::spill::scratch_folder;
-use cdc_core::{RunContext, message};
 use cdc_sink_kit::SinkStartState;
 use cdc_source_kit::BadInput;
 use cdc_store::Store;
@@ -128,12 +128,13 @@ fn examine(
         });
         let kept = tables.shapes.iter().filter(|shape| route.stores(&shape.name));
         let shapes: Result<Vec<_>> = kept.map(|shape| route.policy.target_shape(shape)).collect();
-        if let Ok(shapes) = &shapes
-            && let Err(error) = executor.block_on(sink.check_privileges(shapes))
-        {
-            let text = format!("sink {}: {}", route.name, message::describe(&error));
-            let (cause, fix) = text.split_once('\n').unwrap_or((&text, ""));
-            findings.fault(cause, fix);
+        let faults = findings.faults().count();
+        findings.about(&format!("sink {}", route.name), |findings| {
+            let check = |shapes| executor.block_on(sink.check_privileges(shapes, findings));
+            let checked = shapes.as_deref().map_or(Ok(()), check);
+            findings.fault_if_error(checked);
+        });
+        if findings.faults().count() > faults {
             continue;
         }
         let checked =

@@ -142,7 +142,12 @@ fn describe(
     if foreign > 0 {
         write!(text, "; {foreign} more stay, as this pipeline has no record of writing them")?;
     }
-    Ok(write!(text, "\n{}", samples.concat())?)
+    write!(text, "\n{}", samples.concat())?;
+    let shown = samples.iter().map(|lines| lines.lines().count() as u64).sum::<u64>();
+    match added + changed + deleted - shown {
+        0 => Ok(()),
+        more => Ok(writeln!(text, "  and {more} more")?),
+    }
 }
 
 /// The columns that differ, each with its new value.

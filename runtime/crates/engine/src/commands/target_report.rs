@@ -72,7 +72,7 @@ impl TargetReport<'_> {
             _ => write!(text, "{missing} missing, {extra} extra, {different} different")?,
         }
         if in_flight > 0 {
-            write!(text, ", but for {in_flight} in flight")?;
+            write!(text, "; {in_flight} in flight and not checked")?;
         }
         match (differences.others, comparison.others.join(", ")) {
             (0, _) => {}

@@ -212,7 +212,7 @@ fn repair_progress(
     let (expected, mut rows) = (expected.lock(), 0);
     for name in expected.tables.keys() {
         let targets = sinks.iter().filter(|(route, _)| route.stores(name)).count() as u64;
-        rows += targets * expected.snapshot(name)?.map_or(Ok(0), |table| table.count())?;
+        rows += targets * expected.snapshot(name)?.map_or(0, |table| table.estimate_rows());
     }
     let tables = expected.tables.keys().map(ToString::to_string).collect();
     Ok(RepairProgress::new(assembler.executor.run.observer.clone(), tables, rows))

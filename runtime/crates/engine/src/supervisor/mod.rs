@@ -4,20 +4,19 @@
 //! supervisor ends the run at a checkpoint and launches the next, which takes a fraction of a second.
 
 mod commands;
+mod faults;
 mod handover;
 mod live;
+mod requests;
 
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
 use anyhow::{Error, Result};
-use cdc_core::config::WatchedFiles;
 use cdc_core::event::Position;
 use cdc_core::{ShutdownHook, Stopped};
-use cdc_sink_kit::{RowRejected, TruncateRefused};
 use cdc_source_kit::BackfillReader;
-use cdc_store::{ResyncRequest, Store};
-use cdc_wasm_host::PossibleLeak;
+use cdc_store::Store;
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
@@ -26,16 +25,12 @@ pub use self::live::Controls;
 use self::live::LiveRun;
 use crate::assembler::Assembler;
 use crate::assembly::EditEffect;
-use crate::backfill::{
-    Builder, Generation, OutdatedTables, RepairOutdated, SharedRows, Work, switch,
-};
+use crate::backfill::{Builder, Generation, RepairOutdated, SharedRows, Work, switch};
 use crate::control::{ControlSocket, PauseRequested};
 use crate::definition::Start;
 use crate::options::Role;
 use crate::reload::EditWatch;
-use crate::resume::StoredState;
 use crate::task::{Task, Waker};
-use crate::transformer::OldChainFailed;
 use crate::{Definition, Failure, Handle};
 
 /// Dropping it ends whatever runs, as a crash would, and joins the threads.
@@ -307,71 +302,6 @@ impl Supervisor {
         }
     }
 
-    /// Says whether it has ended the live run.
-    fn obey(&mut self, command: Command) -> Result<bool, Failure> {
-        match command {
-            Command::Swapped(definition) => {
-                (self.assembler.definition, self.backfill) = (definition, None);
-                if self.controls.commands.can_relaunch() && self.assembler.options.print.is_none() {
-                    self.take_up_pending_work()?;
-                }
-                return Ok(false);
-            }
-            // One that is under way meets the new work at its next launch.
-            Command::BackfillDue if self.backfill.is_some() => return Ok(false),
-            Command::BackfillDue => return Ok(self.take_up_pending_work().map(|()| false)?),
-            Command::Edited(definition) => {
-                self.end_live_run(false)?;
-                info!("the edited pipeline takes over");
-                self.assembler.executor.run.observer.pipeline_edited();
-                self.set_definition(definition);
-            }
-            Command::Resync(request, reply) => return self.begin_resync(request, reply),
-            Command::Pause => {
-                self.end_live_run(true)?;
-                return Err(Failure::Run(PauseRequested.into()));
-            }
-        }
-        Ok(true)
-    }
-
-    /// A command means the pipeline file as it is now, which may have edits that a run refuses.
-    fn begin_resync(&mut self, mut request: ResyncRequest, reply: Reply) -> Result<bool, Failure> {
-        let earlier = self.assembler.definition.clone();
-        let mut files = WatchedFiles::default();
-        let definition = match self
-            .controls
-            .edits
-            .as_ref()
-            .map(|_| earlier.read_again(&mut files))
-            .transpose()
-        {
-            Ok(definition) => definition,
-            Err(error) => {
-                reply(ResyncOutcome::of_failure(&Failure::Config(error)));
-                return Ok(false);
-            }
-        };
-        // A resync is the remedy for whatever has made the run fail.
-        drop(self.end_live_run(false));
-        if let Some((definition, edits)) = definition.zip(self.controls.edits.clone()) {
-            edits.lock().files = files;
-            // The reloader may have got to the same edits first.
-            self.controls.commands.forget_edits();
-            self.set_definition(definition);
-        }
-        let store = self.store();
-        let mut checkpoint = store.checkpoint()?.unwrap_or_default();
-        let record = &mut checkpoint.backfill;
-        if record.request.as_ref().is_none_or(|stored| stored.id != request.id) {
-            record.request.take().into_iter().for_each(|stored| request.include(stored));
-            (record.request, record.repair) = (Some(request), None);
-            store.save(&checkpoint, &[])?;
-        }
-        self.requester = Some(Requester { reply, earlier });
-        Ok(true)
-    }
-
     fn set_definition(&mut self, definition: Definition) {
         (self.assembler.definition, self.assembler.has_reached_source, self.backfill) =
             (definition, false, None);
@@ -410,48 +340,6 @@ impl Supervisor {
             self.expected = Some((folder?.into(), rows));
         }
         self.expected.as_ref().map(|(_, rows)| rows.clone())
-    }
-
-    /// Whether a backfill may take the place of a live run that has failed so.
-    fn can_go_on_after(&self, error: &Error) -> Result<bool> {
-        self.can_backfill_after(error, true)
-    }
-
-    /// A run that could not start has met no row, so outdated rows are not the cause.
-    fn can_go_on_after_launch(&self, error: &Error) -> Result<bool> {
-        self.can_backfill_after(error, false)
-    }
-
-    fn can_backfill_after(&self, error: &Error, has_started: bool) -> Result<bool> {
-        if error.is::<Stopped>() || self.controls.handle.is_stopping() {
-            return Ok(false);
-        }
-        let Ok(StoredState { checkpoint, .. }) = StoredState::read(&self.store()) else {
-            return Ok(false);
-        };
-        let record = checkpoint.backfill;
-        let is_requested =
-            record.request.is_some_and(|request| !request.is_only_for_dead_letters());
-        // The transforms whose backfill has failed run on, until the edit that undoes them takes over.
-        let is_undone = !record.unrepaired.is_empty()
-            && self.backfill.as_ref().is_some_and(|backfill| backfill.work.is_deferred);
-        let has_wrong_rows =
-            has_started && !record.outdated.is_empty() && self.may_be_due_to_wrong_rows(error)?;
-        Ok(has_wrong_rows
-            || error.is::<OutdatedTables>()
-            || (record.repair.is_none()
-                && (is_requested || is_undone || error.is::<OldChainFailed>())))
-    }
-
-    /// A plugin or a sink may fail on rows that the source has changed with no events. A fault with
-    /// another cause comes again once the backfill has begun.
-    fn may_be_due_to_wrong_rows(&self, error: &Error) -> Result<bool> {
-        let sinks = self.assembler.sinks().map_err(Failure::into_error)?;
-        // The backfill would miss the rows that come and go before it has read them.
-        let keeps_rows = sinks.iter().any(|(route, _)| route.policy.keeps_deleted_rows());
-        Ok(error.is::<RowRejected>()
-            || error.is::<RepairOutdated>()
-            || !(keeps_rows || error.is::<TruncateRefused>() || error.is::<PossibleLeak>()))
     }
 
     /// It gives an error only if the run has failed by itself.

@@ -14,8 +14,8 @@ use super::codec::{ColumnCodec, Parameter};
 use super::{alter, catalog, column_types, errors, indexes, json, privileges, statements};
 use crate::catalog::{TargetColumn, TargetName, TargetSchema};
 use crate::dialect::{
-    AlterClause, ColumnPair, ColumnSql, CrashPointNames, Dialect, ErrorClass, Output, Scalar,
-    SchemaChange, SessionState, Sql,
+    AlterClause, ColumnPair, ColumnSql, CrashPointNames, Dialect, ErrorClass, MissingPrivilege,
+    Output, Scalar, SchemaChange, SessionState, Sql,
 };
 use crate::settings::DEFAULT_TIMEOUT;
 use crate::sql::fit_name;
@@ -282,7 +282,7 @@ impl Dialect for MysqlConnection {
         &mut self,
         table: &TargetName,
         exists: bool,
-    ) -> Result<Option<String>> {
+    ) -> Result<Option<MissingPrivilege>> {
         privileges::missing(&mut self.driver, table, exists).await
     }
 

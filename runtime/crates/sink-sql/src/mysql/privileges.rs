@@ -7,13 +7,18 @@ use mysql_async::prelude::Queryable;
 
 use super::statements::quote_table;
 use crate::catalog::TargetName;
+use crate::dialect::MissingPrivilege;
 
 const ACCESS_DENIED: [u16; 2] = [1044, 1142];
 const READ_ONLY: [u16; 3] = [1290, 1792, 1836];
 
 /// The server checks privileges when it prepares a statement, and before it looks for the table or
 /// its columns. `SHOW GRANTS` would leave roles and patterns to be worked out here.
-pub async fn missing(driver: &mut Conn, name: &TargetName, exists: bool) -> Result<Option<String>> {
+pub async fn missing(
+    driver: &mut Conn,
+    name: &TargetName,
+    exists: bool,
+) -> Result<Option<MissingPrivilege>> {
     let (table, mut lacking) = (quote_table(name), Vec::new());
     let statements = [
         ("SELECT", format!("SELECT 1 FROM {table}")),
@@ -38,12 +43,13 @@ pub async fn missing(driver: &mut Conn, name: &TargetName, exists: bool) -> Resu
             driver.query_first("SELECT CURRENT_USER()").await?.unwrap_or_default();
         let (user, host) = account.rsplit_once('@').unwrap_or_default();
         let [database, user, host] = [&*name.schema, user, host].map(quote_identifier);
-        return Ok(Some(format!(
-            "the user lacks {} in {}. Run this on the target:\n\
-             GRANT SELECT, INSERT, UPDATE, DELETE, CREATE, ALTER, DROP ON {database}.* TO {user}@{host};",
-            lacking.join(", "),
-            name.schema
-        )));
+        let lacking = lacking.join(", ");
+        return Ok(Some(MissingPrivilege {
+            cause: format!("the user lacks {lacking} in {}. Run this on the target:", name.schema),
+            grant: format!(
+                "GRANT SELECT, INSERT, UPDATE, DELETE, CREATE, ALTER, DROP ON {database}.* TO {user}@{host};"
+            ),
+        }));
     }
     if name.table != POSITION_TABLE {
         return Ok(None);
@@ -51,5 +57,5 @@ pub async fn missing(driver: &mut Conn, name: &TargetName, exists: bool) -> Resu
     let deleted = driver.query_drop(format!("DELETE FROM {table} WHERE FALSE")).await;
     let code = deleted.err().and_then(|error| mysql_client::error_code(&error.into()));
     let is_read_only = code.is_some_and(|code| READ_ONLY.contains(&code));
-    Ok(is_read_only.then(|| "the server is read-only. Give the sink the URL of the primary".into()))
+    Ok(is_read_only.then(MissingPrivilege::read_only))
 }

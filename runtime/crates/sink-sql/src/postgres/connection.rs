@@ -13,8 +13,8 @@ use super::statements::{self, number_placeholders};
 use super::{alter, catalog, column_types, errors, privileges};
 use crate::catalog::{TargetColumn, TargetName, TargetSchema};
 use crate::dialect::{
-    AlterClause, ColumnPair, ColumnSql, CrashPointNames, Dialect, ErrorClass, NameKind, Output,
-    Scalar, SchemaChange, SessionState, Sql,
+    AlterClause, ColumnPair, ColumnSql, CrashPointNames, Dialect, ErrorClass, MissingPrivilege,
+    NameKind, Output, Scalar, SchemaChange, SessionState, Sql,
 };
 use crate::settings::DEFAULT_TIMEOUT;
 use crate::sql::fit_name;
@@ -275,7 +275,7 @@ impl Dialect for PostgresConnection {
         &mut self,
         table: &TargetName,
         exists: bool,
-    ) -> Result<Option<String>> {
+    ) -> Result<Option<MissingPrivilege>> {
         privileges::missing(self, table, exists).await
     }
 

@@ -6,13 +6,13 @@ use cdc_postgres_client::{quote_identifier, text_literal};
 use super::connection::PostgresConnection;
 use super::statements::quote_table;
 use crate::catalog::TargetName;
-use crate::dialect::Dialect;
+use crate::dialect::{Dialect, MissingPrivilege};
 
 pub async fn missing(
     connection: &mut PostgresConnection,
     name: &TargetName,
     exists: bool,
-) -> Result<Option<String>> {
+) -> Result<Option<MissingPrivilege>> {
     // Each is NULL if what it asks about does not exist.
     let query = format!(
         "SELECT current_setting('transaction_read_only'), current_database(), \
@@ -29,22 +29,27 @@ pub async fn missing(
         row.try_into().unwrap_or_default();
     let [user, schema, database] =
         [&connection.user, &name.schema, &database].map(|name| quote_identifier(name));
-    Ok(Some(if read_only == "on" {
-        "the server is read-only. Give the sink the URL of the primary".into()
+    let (action, grant) = if read_only == "on" {
+        return Ok(Some(MissingPrivilege::read_only()));
     } else if may_use.is_empty() && may_create_schema == "f" {
-        format!(
-            "the user may not create the schema {schema}. Run this in {database}:\nCREATE SCHEMA {schema} AUTHORIZATION {user};"
+        (
+            format!("create the schema {schema}"),
+            format!("CREATE SCHEMA {schema} AUTHORIZATION {user};"),
         )
     } else if may_use == "f" || (may_create == "f" && !exists) {
-        format!(
-            "the user may not create tables in {schema}. Run this in {database}:\nGRANT USAGE, CREATE ON SCHEMA {schema} TO {user};"
+        (
+            format!("create tables in {schema}"),
+            format!("GRANT USAGE, CREATE ON SCHEMA {schema} TO {user};"),
         )
     } else if may_write == "f" {
-        format!(
-            "the user may not write to {name}. Run this in {database}:\nGRANT SELECT, INSERT, UPDATE, DELETE ON {} TO {user};",
-            quote_table(name)
+        let table = quote_table(name);
+        (
+            format!("write to {name}"),
+            format!("GRANT SELECT, INSERT, UPDATE, DELETE ON {table} TO {user};"),
         )
     } else {
         return Ok(None);
-    }))
+    };
+    let cause = format!("the user may not {action}. Run this in {database}:");
+    Ok(Some(MissingPrivilege { cause, grant }))
 }

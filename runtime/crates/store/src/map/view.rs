@@ -65,6 +65,11 @@ impl MapView {
         Ok(count)
     }
 
+    /// No less than [`count`](Self::count), and known without a read.
+    pub fn estimate(&self) -> u64 {
+        self.runs.iter().map(|run| run.summary.entries).sum()
+    }
+
     pub fn is_empty(&self) -> Result<bool> {
         let mut is_empty = true;
         self.scan(&[], |_, _| {

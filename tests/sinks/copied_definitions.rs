@@ -4,7 +4,7 @@
 use oracle_double::Flavor;
 
 use crate::support::{
-    Mysql, MysqlSource, Oracle, Postgres, PostgresServer, Release, on_releases, transform,
+    Mysql, MysqlSource, Oracle, PRINT, Postgres, PostgresServer, Release, on_releases, transform,
 };
 
 fn indexes(mysql: &Mysql, table: &str) -> Vec<String> {
@@ -232,4 +232,21 @@ fn no_value_is_padded_or_folded_by_a_type_that_the_source_has_left() {
     job.once().succeeds();
     assert_eq!(target.rows("SELECT * FROM t, links"), ["1|b|c |A|a|x"]);
     assert_eq!(indexes(&target, "links"), ["_cdc_run_rows|1|BTREE|one,kind"]);
+}
+
+#[test]
+fn a_column_may_go_after_a_kill_that_follows_its_tables_creation() {
+    let source = MysqlSource::new(Release::Mysql84);
+    source.run("CREATE TABLE t (id INT PRIMARY KEY, n INT NOT NULL); INSERT t VALUES (1, 1)");
+    let (job, target) = (source.job(PRINT), Mysql::new());
+    job.once().succeeds();
+    job.write("job.toml", job.pipeline() + &target.sink(""));
+    assert_eq!(job.crash_at("mysql-prepared:1", &["job.toml", "--once"]).wait().status, None);
+    assert_eq!(not_null(&target, "t"), ["id", "n"]);
+    // The new sink waits for this edit's backfill too, and so never gets the first shape again.
+    let query = "query = 'SELECT id, MAX(m) AS m FROM t GROUP BY id', into = 'totals', copy = true";
+    job.edit("[[sink]]", &(transform("sql", query) + "[[sink]]"));
+    source.run("ALTER TABLE t DROP n, ADD m INT; INSERT t VALUES (2, 2)");
+    job.once().succeeds();
+    assert_eq!(target.rows("SELECT id, n, m FROM t ORDER BY id"), ["1|NULL|NULL", "2|NULL|2"]);
 }

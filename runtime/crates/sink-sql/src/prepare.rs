@@ -11,6 +11,7 @@ use tracing::warn;
 use crate::catalog::{self, TargetName, TargetSchema, locate};
 use crate::copied::{CopiedDefinition, SourceDetails};
 use crate::dialect::{Dialect, ErrorClass};
+use crate::error::is_transient;
 use crate::evolve::{self, SchemaEvolution};
 use crate::loosen::clear_indexes_after;
 use crate::mapping::TableMapping;
@@ -236,6 +237,9 @@ impl TablePreparer<'_> {
         {
             copied = CopiedDefinition::new::<D>(details, (shape, &columns), name, self.settings);
         }
+        // After a crash the table may get a later shape first, and must then follow from this one.
+        let journal = &self.start_state.journal;
+        journal.save_shape(shape)?;
         loop {
             self.save_copied(&shape.name, &copied)?;
             let definition = catalog::table_definition::<D>(shape, &columns, &copied, options);
@@ -249,6 +253,10 @@ impl TablePreparer<'_> {
                         error.root_cause()
                     );
                     copied.types.clear();
+                }
+                // The user may now create it by hand.
+                Err(error) if !is_transient::<D>(&error) => {
+                    return journal.forget_shape(&shape.name).and(Err(error));
                 }
                 outcome => return outcome,
             }

@@ -44,7 +44,11 @@ impl SinkJournal {
 
     /// The shape that the table's target was last made to fit.
     pub fn shape(&self, table: &TableName) -> Result<Option<Shape>> {
-        self.store.targets()?.get(&self.shape_key(table)?)
+        Ok(self.store.targets()?.get(&self.shape_key(table)?)?.flatten())
+    }
+
+    pub fn forget_shape(&self, table: &TableName) -> Result<()> {
+        self.store.targets()?.put(&self.shape_key(table)?, &None::<Shape>)
     }
 
     /// Records the shape, which becomes durable with the next checkpoint.

@@ -166,7 +166,7 @@ fn a_table_follows_each_migration_whoever_has_made_it(release: Release) {
         }
     }
 }
-on_releases!(a_table_follows_each_migration_whoever_has_made_it: Mysql57, Mysql84, Mariadb);
+on_releases!(a_table_follows_each_migration_whoever_has_made_it: Mysql84, Mariadb; Mysql57);
 
 #[test]
 fn a_column_with_kept_rows_gets_a_type_that_holds_the_old_values_and_the_new() {

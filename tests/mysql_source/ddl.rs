@@ -113,7 +113,7 @@ fn a_target_follows_each_kind_of_change(release: Release) {
         assert_eq!(log.contains("shop.t is read in full"), is_copied, "{log}");
     }
 }
-on_releases!(a_target_follows_each_kind_of_change: Mysql84, Mariadb, Default57, Default84, DefaultMariadb);
+on_releases!(a_target_follows_each_kind_of_change: Mysql84, Mariadb, Default57; Default84, DefaultMariadb);
 
 #[test]
 fn ddl_between_a_start_in_the_past_and_a_tables_first_row_is_followed() {

@@ -37,7 +37,7 @@ fn play(release: Release, options: &[&str]) {
 fn the_targets_end_equal_to_the_sources_join(release: Release) {
     play(release, &[]);
 }
-on_releases!(the_targets_end_equal_to_the_sources_join);
+on_releases!(the_targets_end_equal_to_the_sources_join: Mariadb, Default57; Mysql80, Mysql84, Mysql9, Default84);
 
 #[test]
 fn they_do_so_with_no_gtids_too() {

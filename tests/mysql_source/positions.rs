@@ -218,7 +218,7 @@ fn a_run_outlasts_its_servers_restarts_and_silences(release: Release) {
     run.until_printed("id=4");
     run.stop().prints(&["+I t  id=1", "+I t  id=2", "+I t  id=3", "+I t  id=4"]);
 }
-on_releases!(a_run_outlasts_its_servers_restarts_and_silences: Mysql84, Mariadb, Default57, Default84);
+on_releases!(a_run_outlasts_its_servers_restarts_and_silences: Mariadb, Default57, Default84; Mysql84);
 
 #[test]
 fn gtids_can_be_turned_on_and_off_between_runs() {

@@ -198,11 +198,11 @@ impl ShopPipeline {
             mysql.rows("SELECT id, name, sku FROM products"),
         );
         let joined = source.rows(&version.join_query());
-        assert_same_rows(
-            "joined",
-            joined.clone(),
-            mysql.rows("SELECT id, product, price, name FROM joined"),
-        );
+        // A price that was hidden from the first run on has never had a column.
+        let has_price = mysql.columns("joined").iter().any(|column| column.starts_with("price "));
+        let price = if version.hides_price && !has_price { "NULL" } else { "price" };
+        let stored = mysql.rows(&format!("SELECT id, product, {price}, name FROM joined"));
+        assert_same_rows("joined", joined.clone(), stored);
         let row = |text: &String| {
             let document: Value = serde_json::from_str(text).unwrap();
             let price =

@@ -13,12 +13,13 @@ pub struct MysqlSource {
     pub server: MysqlServer,
 }
 
-/// Turns a function of a [`Release`] into one test for each named release, or for all.
+/// Turns a function of a [`Release`] into one test for each named release, or for all. Those after a
+/// `;` run only with `--include-ignored`, which keeps CI within its hour.
 macro_rules! on_releases {
     ($test:ident) => {
-        crate::support::on_releases!($test: Mysql80, Mysql84, Mysql9, Mariadb, Default57, Default84);
+        crate::support::on_releases!($test: Mysql9, Mariadb, Default57, Default84; Mysql80, Mysql84);
     };
-    ($test:ident: $($release:ident),+) => {
+    ($test:ident: $($release:ident),+ $(; $($further:ident),+)?) => {
         #[expect(non_snake_case, reason = "a test has its release's name")]
         mod $test {
             $(
@@ -27,6 +28,13 @@ macro_rules! on_releases {
                     super::$test(crate::support::Release::$release);
                 }
             )+
+            $($(
+                #[test]
+                #[ignore = "other releases stand for it"]
+                fn $further() {
+                    super::$test(crate::support::Release::$further);
+                }
+            )+)?
         }
     };
 }

@@ -10,6 +10,7 @@ use crate::support::seed;
 /// Every column moves on by the same number of types in a round, and each round has another
 /// number. So over all rounds each type is followed by each other one, in each table.
 fn change_every_type(rounds: usize, runs_between: bool) {
+    let rounds = std::env::var("CDC_TEST_ROUNDS").map_or(rounds, |count| count.parse().unwrap());
     let mut model = JoinModel::new(&Vec::from_iter(&TYPES), seed(1) + u64::from(runs_between));
     let (mut steps, mut offset) = (Vec::from_iter(1..TYPES.len()), 0);
     model.rng.shuffle(&mut steps);
@@ -52,12 +53,12 @@ fn change_every_type(rounds: usize, runs_between: bool) {
 
 #[test]
 fn every_type_becomes_others_with_runs_between() {
-    change_every_type(std::env::var("CDC_TEST_ROUNDS").map_or(3, |n| n.parse().unwrap()), true);
+    change_every_type(2, true);
 }
 
 #[test]
-fn every_type_becomes_every_other_while_the_pipeline_is_stopped() {
-    change_every_type(TYPES.len(), false);
+fn every_type_becomes_others_while_the_pipeline_is_stopped() {
+    change_every_type(5, false);
 }
 
 /// Changes one column at a time, so that most statements need no new copy of the table.

@@ -173,4 +173,4 @@ fn every_target_equals_its_source(release: Release) {
         assert!(!log.contains("with no events"), "{log}");
     }
 }
-on_releases!(every_target_equals_its_source: Default57, Default84, DefaultMariadb, Mysql84);
+on_releases!(every_target_equals_its_source: Default84, DefaultMariadb; Default57, Mysql84);

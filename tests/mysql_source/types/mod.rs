@@ -144,7 +144,7 @@ fn a_key_of_any_type_is_copied_once_and_deleted(release: Release) {
         assert_eq!(count(number), Some(0), "{}", sample.declared);
     }
 }
-on_releases!(a_key_of_any_type_is_copied_once_and_deleted: Mysql84, Mariadb, Default57);
+on_releases!(a_key_of_any_type_is_copied_once_and_deleted: Mysql84, Mariadb; Default57);
 
 fn every_character_of_every_set_is_read_as_the_server_reads_it(release: Release) {
     let source = MysqlSource::new(release);

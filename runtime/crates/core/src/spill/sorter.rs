@@ -7,11 +7,13 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use lz4_flex::block::{compress_prepend_size, decompress_size_prepended};
 
 use super::{Block, SpillFile};
 
-/// The merge holds one block of each run. With its last record, one mostly fits a page of the file.
-const BLOCK_BYTES: usize = 30 << 10;
+/// The merge holds one block of each run. Blocks are compressed, as the system writes them out in
+/// bursts, for which every commit on the disk waits.
+const BLOCK_BYTES: usize = 64 << 10;
 const HEAD_BYTES: usize = 8;
 
 pub struct SpillSorter {
@@ -93,7 +95,7 @@ impl SpillSorter {
         for (number, (key, end)) in (1..).zip(self.unsorted.drain(..)) {
             block.extend_from_slice(&self.records[key.start - HEAD_BYTES..end]);
             if block.len() >= BLOCK_BYTES || number == last {
-                run.push_back(self.file.store(&block)?);
+                run.push_back(self.file.store(&compress_prepend_size(&block))?);
                 block.clear();
             }
         }
@@ -108,7 +110,7 @@ impl Cursor {
     fn advance(&mut self, blocks: &mut VecDeque<Block>) -> Result<bool> {
         if self.value_end == self.block.len() {
             let Some(block) = blocks.pop_front() else { return Ok(false) };
-            (self.block, self.value_end) = (block.read()?, 0);
+            (self.block, self.value_end) = (decompress_size_prepended(&block.read()?)?, 0);
         }
         let start = self.value_end + HEAD_BYTES;
         let length =

@@ -204,19 +204,19 @@ impl<'b> PostgresStream<'b> {
         let is_between = self.is_between_transactions();
         let reader = self.reader.as_mut().context("the WAL cannot be read")?;
         let mut data = reader.next(Duration::ZERO)?;
+        if data.is_none() && is_between && self.emitter.batcher.has_events() {
+            self.emitter.batcher.wait_for_capacity();
+            data = reader.next(Duration::ZERO)?;
+        }
+        if data.is_none() && is_between {
+            self.emitter.flush_if_due(true)?;
+        }
         if let Some(pause) = self.catch_up_pause.filter(|_| data.is_none()) {
             self.shutdown.sleep(pause)?;
             data = reader.next(Duration::ZERO)?;
             self.catch_up_pause = data.as_ref().map(|_| LONGEST_PAUSE.min(pause * 2));
         }
-        if data.is_none() && is_between && self.emitter.batcher.has_events() {
-            self.emitter.batcher.wait_for_capacity();
-            data = reader.next(Duration::ZERO)?;
-        }
         if data.is_none() {
-            if is_between {
-                self.emitter.flush_if_due(true)?;
-            }
             data = reader.next(wait)?;
         }
         let Some(data) = data else { return Ok(false) };

@@ -93,3 +93,13 @@ fn an_edit_does_not_get_round_a_guard_against_truncates() {
     job.once().stops(&["shop.people was truncated"]);
     assert_eq!(target.number("SELECT COUNT(*) FROM people"), Some(3));
 }
+
+#[test]
+fn an_edit_no_longer_shows_as_refused_once_a_resync_has_taken_it_up() {
+    let People { source: _source, target: _target, job, mut run } = People::start("");
+    run.until_logged_after(|| job.edit("[source]", "backfill = false\n[source]"), "takes over");
+    run.until_logged_after(|| add(&job, &transform("enrich", JOIN)), "the change is refused");
+    assert_eq!(status(&job)["is_edit_refused"], true);
+    job.call("resync", &[]).succeeds();
+    assert_eq!(status(&job)["is_edit_refused"], false);
+}

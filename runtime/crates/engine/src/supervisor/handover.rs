@@ -272,7 +272,11 @@ impl Supervisor {
         switch::end_repair(&outcomes, &store)?;
         let expected = self.expected.take();
         match self.requester.take() {
-            Some(Requester { reply, .. }) => reply(ResyncOutcome::of_repair(&outcomes)),
+            Some(Requester { reply, .. }) => {
+                // A resync takes up the file as it is, with any edit that was refused.
+                self.assembler.executor.run.observer.edit_reviewed(false);
+                reply(ResyncOutcome::of_repair(&outcomes))
+            }
             None => outcomes
                 .iter()
                 .flat_map(|outcome| &outcome.faults)

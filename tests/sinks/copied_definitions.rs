@@ -244,8 +244,7 @@ fn a_column_may_go_after_a_kill_that_follows_its_tables_creation() {
     assert_eq!(job.crash_at("mysql-prepared:1", &["job.toml", "--once"]).wait().status, None);
     assert_eq!(not_null(&target, "t"), ["id", "n"]);
     // The new sink waits for this edit's backfill too, and so never gets the first shape again.
-    let query =
-        "query = 'SELECT id, COUNT(*) AS total FROM t GROUP BY id', into = 'totals', copy = true";
+    let query = "query = 'SELECT id, MAX(m) AS m FROM t GROUP BY id', into = 'totals', copy = true";
     job.edit("[[sink]]", &(transform("sql", query) + "[[sink]]"));
     source.run("ALTER TABLE t DROP n, ADD m INT; INSERT t VALUES (2, 2)");
     job.once().succeeds();

@@ -6,6 +6,7 @@ mod edits;
 mod keys;
 mod leaks;
 mod limits;
+mod migrations;
 mod model;
 mod plan;
 

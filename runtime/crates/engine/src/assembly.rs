@@ -13,7 +13,7 @@ use plugin_sdk::Shape;
 use crate::assembler::Assembler;
 use crate::backfill::{SharedRows, Work};
 use crate::definition::Components;
-use crate::edit::Impact;
+use crate::edit::{Impact, after_ddl};
 use crate::executor::Executor;
 use crate::options::Role;
 use crate::resume::StoredState;
@@ -33,8 +33,9 @@ pub struct Assembly {
     pub source: Box<dyn Source>,
     /// The source's tables.
     pub inputs: KnownTables,
+    /// Those tables as they are where the source goes on reading, which is after the backlog.
+    pub resumed_shapes: Vec<Shape>,
     pub transforms: Vec<TransformConfig>,
-
     pub chain: Chain,
     /// The tables that come out of the chain.
     pub outputs: KnownTables,
@@ -83,7 +84,8 @@ impl Assembly {
         let opened = source(SourceContext { access, other_readers, ..context }, &mut findings);
         findings.enforce()?;
         let mut source = opened.map_err(Failure::of_opening)?;
-        let initial_shapes = stored.seek(&mut *source, &options, role)?;
+        let resumed_shapes = stored.seek(&mut *source, &options, role)?;
+        let initial_shapes = stored.initial_shapes(&resumed_shapes);
         source.check(&mut findings).and_then(|()| findings.enforce())?;
 
         let (shapes, complete) = source.tables();
@@ -110,6 +112,7 @@ impl Assembly {
             stored,
             source,
             inputs,
+            resumed_shapes,
             transforms,
             chain,
             outputs,
@@ -209,13 +212,17 @@ impl Assembly {
 }
 
 /// Tries again for as long as the source finds more tables, of which a transform may need one.
+/// Transforms that need DDL which is yet to be read are started too, and the edit's review defers them.
 pub fn start_chain<T>(
     mut source: Option<&mut Box<dyn Source>>,
     inputs: &mut KnownTables,
     start: impl Fn(KnownTables) -> Result<T>,
 ) -> Result<T, Failure> {
     loop {
-        let error = match start(inputs.clone()) {
+        let can_defer = source.as_ref().is_some_and(|source| !source.is_shared());
+        let started = start(inputs.clone())
+            .or_else(|error| after_ddl(inputs).filter(|_| can_defer).map_or(Err(error), &start));
+        let error = match started {
             Ok(started) => return Ok(started),
             Err(error) => Failure::Config(error),
         };

@@ -37,8 +37,7 @@ impl StoredState {
         })
     }
 
-    /// Moves the source past all that is stored. Returns the tables that exist at the checkpoint,
-    /// less those whose shapes come with the backlog.
+    /// Moves the source past all that is stored. Returns the tables that exist there.
     pub fn seek(
         &mut self,
         source: &mut dyn Source,
@@ -69,10 +68,15 @@ impl StoredState {
                 source.seek(&batch_end.position)
             };
         }
-        let mut initial_shapes = source.seek(&batch_end.position)?;
-        initial_shapes
-            .retain(|shape| !self.backlog.iter().any(|batch| batch.shaped.contains(&shape.name)));
-        Ok(initial_shapes)
+        source.seek(&batch_end.position)
+    }
+
+    /// The tables at the checkpoint: those that [`Self::seek`] has given, less the ones whose shapes come
+    /// with the backlog.
+    pub fn initial_shapes(&self, resumed: &[Shape]) -> Vec<Shape> {
+        let is_in_backlog =
+            |shape: &Shape| self.backlog.iter().any(|batch| batch.shaped.contains(&shape.name));
+        resumed.iter().filter(|shape| !is_in_backlog(shape)).cloned().collect()
     }
 
     pub fn has_backlog(&self) -> bool {

@@ -29,7 +29,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use cdc_core::config::TableSelector;
 use cdc_core::delta::StateDelta;
 use cdc_core::event::Spool;
@@ -138,6 +138,19 @@ impl Chain {
             .iter()
             .try_fold(shapes, |shapes, stage| stage.check_shapes(&shapes, store))
             .map(drop)
+    }
+
+    /// Like [`Self::check_shapes`], with empty state and no log.
+    pub fn try_shapes(&self, shapes: Vec<Shape>, store: &Store) -> Result<()> {
+        let through = |shapes: Vec<Shape>, stage: &Stage| {
+            stage.try_shapes(&shapes, store).with_context(|| format!("transform {}", stage.name()))
+        };
+        self.stages.iter().try_fold(shapes, through).map(drop)
+    }
+
+    /// Whether some transform masks a column of this name.
+    pub fn masks(&self, column: &str) -> bool {
+        self.stages.iter().any(|stage| stage.input.hiding.masks(column))
     }
 
     /// Runs one batch through every transform. After an error, the chain may only be used to

@@ -72,10 +72,10 @@ fn examine(
     let is_shared = opened.as_ref().is_some_and(|source| source.is_shared());
     if let Some(source) = &mut opened {
         (tables.shapes, tables.complete) = source.tables();
-        if let Some(initial_shapes) =
+        if let Some(resumed) =
             findings.fault_if_error(stored.seek(&mut **source, options, Role::Deliver))
         {
-            tables.initial_shapes = initial_shapes;
+            tables.initial_shapes = stored.initial_shapes(&resumed);
             let checked = if is_in_use { Ok(()) } else { source.check(findings) };
             findings.fault_if_error(checked);
         }

@@ -2,6 +2,10 @@
 //! transforms can run at once or must wait for their backfill.
 
 mod impact;
+mod old_chain;
 mod review;
+mod stale_tables;
+mod unread_ddl;
 
 pub use self::impact::{Impact, Version, check_fits_without_ddl};
+pub use self::unread_ddl::after_ddl;

@@ -138,30 +138,35 @@ impl Supervisor {
         let checkpoint = StoredState::read(&store)?.checkpoint;
         let BackfillRecord { outdated, request, .. } = &checkpoint.backfill;
         let follows_log = !outdated.is_empty() && request.is_none();
-        match cause {
+        let skips_log = match cause {
             Some(cause) if follows_log => {
                 debug!("the run has stopped: {cause:#}");
                 info!(
                     "the earlier rows no longer fit, so the tables of the backfill get no changes \
                      until it has read them"
-                )
+                );
+                false
             }
             Some(cause) => {
                 warn!(
                     "the pipeline cannot go on from its checkpoint, so a backfill takes its place: {cause:#}"
                 );
-                let sinks = self.assembler.sinks()?;
-                if sinks.iter().any(|(route, _)| route.policy.keeps_deleted_rows()) {
-                    warn!("rows that came and went since the checkpoint may not be kept");
-                }
-                if !sinks.iter().all(|(route, _)| route.has_targets()) {
-                    warn!("a sink with no target misses the changes that the backfill passes over");
-                }
+                true
             }
             None if checkpoint.batch_end.is_some() => {
-                info!("the tables of the backfill get no changes until it has read them")
+                info!("the tables of the backfill get no changes until it has read them");
+                true
             }
-            None => {}
+            None => false,
+        };
+        if skips_log {
+            let sinks = self.assembler.sinks()?;
+            if sinks.iter().any(|(route, _)| route.policy.keeps_deleted_rows()) {
+                warn!("rows that came and went since the checkpoint may not be kept");
+            }
+            if !sinks.iter().all(|(route, _)| route.has_targets()) {
+                warn!("a sink with no target misses the changes that the backfill passes over");
+            }
         }
         let work = self.backfill.take().map(|backfill| backfill.work);
         let work = work.map_or_else(

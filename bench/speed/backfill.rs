@@ -1,5 +1,5 @@
 //! Measures two backfills of one MySQL table into another under a steady load: their time beside a
-//! first snapshot's, and the delay of the load's changes beside that with no backfill.
+//! first snapshot's with and without that load, and the delay of the load's changes beside that with no backfill.
 
 use std::fs::{self, File};
 use std::ops::Range;
@@ -41,14 +41,19 @@ pub fn run(rows: u64) -> Result<()> {
             target.url()
         )
     };
-    let snapshot = measure(&mut fresh_command(folder.path(), &pipeline("PRICE"))?)?;
+    let take_snapshot = || measure(&mut fresh_command(folder.path(), &pipeline("PRICE"))?);
+    let loaded_snapshot = under_load(&source, take_snapshot)?;
+    source.query(&format!(
+        "DELETE FROM {DATABASE}.orders WHERE ORDER_ID < {FIRST_FREE_ID}; RESET BINARY LOGS AND GTIDS"
+    ))?;
+    target.query(&format!("DROP DATABASE {DATABASE}"))?;
+    let snapshot = take_snapshot()?;
     target.query("RESET BINARY LOGS AND GTIDS")?;
     let log = File::create(folder.path().join("log"))?;
     let mut running = Background(command(folder.path(), &[]).stderr(log).spawn()?);
     wait_for_log(folder.path(), &mut running, "starts from", 1)?;
 
-    let is_over = AtomicBool::new(false);
-    let mut edit = || -> Result<Vec<Period>> {
+    let periods = under_load(&source, || -> Result<Vec<Period>> {
         thread::sleep(Duration::from_secs(1));
         let mut began = now()?;
         thread::sleep(Duration::from_secs_f64(0.5 + rows as f64 / ROWS_PER_IDLE_SECOND));
@@ -60,12 +65,6 @@ pub fn run(rows: u64) -> Result<()> {
             periods.push(began..now()?);
         }
         Ok(periods)
-    };
-    let periods = thread::scope(|scope| {
-        let writer = scope.spawn(|| load(DATABASE, &source, |_| !is_over.load(Relaxed)));
-        let periods = edit();
-        is_over.store(true, Relaxed);
-        writer.join().ok().context("the load has panicked")?.and(periods)
     })?;
     let digest = |price| {
         format!(
@@ -74,9 +73,11 @@ pub fn run(rows: u64) -> Result<()> {
     };
     target.wait_for(&digest("PRICE"), &source.query(&digest("PRICE + 1"))?)?;
     println!(
-        "A first snapshot of {rows} rows: {:.1} s and {:.0} MB. The run with the backfills: {:.0} MB",
+        "A first snapshot of {rows} rows: {:.1} s and {:.0} MB, and {:.1} s under the load. \
+         The run with the backfills: {:.0} MB",
         snapshot.seconds,
         snapshot.megabytes,
+        loaded_snapshot.seconds,
         peak_megabytes(&running.0).context("the run has ended")?
     );
 
@@ -93,13 +94,24 @@ pub fn run(rows: u64) -> Result<()> {
     for ((changed, _), period) in EDITS.iter().zip(&periods[1..]) {
         let ([p50, p99, longest], seconds) = (delays(period)?, (period.end - period.start) / 1e3);
         println!(
-            "A backfill that changes {changed}: {seconds:.1} s, {:.2} times the snapshot's; p50 {p50:.1} ms, \
-             p99 {p99:.1} ms, {:.1} times the idle one; longest {longest:.0} ms",
+            "A backfill that changes {changed}: {seconds:.1} s, {:.2} times the snapshot's, and {:.2} times that \
+             under the load; p50 {p50:.1} ms, p99 {p99:.1} ms, {:.1} times the idle one; longest {longest:.0} ms",
             seconds / snapshot.seconds,
+            seconds / loaded_snapshot.seconds,
             p99 / idle_p99
         );
     }
     Ok(())
+}
+
+fn under_load<T>(source: &Mysql, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let is_over = AtomicBool::new(false);
+    thread::scope(|scope| {
+        let writer = scope.spawn(|| load(DATABASE, source, |_| !is_over.load(Relaxed)));
+        let outcome = work();
+        is_over.store(true, Relaxed);
+        writer.join().ok().context("the load has panicked")?.and(outcome)
+    })
 }
 
 fn fill(source: &Mysql, rows: u64) -> Result<()> {

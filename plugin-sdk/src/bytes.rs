@@ -2,6 +2,8 @@
 //! call a function for each, which in WebAssembly goes byte by byte, or out to the host.
 #![allow(unsafe_code)]
 
+use std::cmp::Ordering;
+
 const WIDTH: usize = 16;
 /// A longer run is worth a call.
 const SHORT_BYTES: usize = 256;
@@ -252,6 +254,31 @@ fn same_words(one: &[u8], other: &[u8]) -> bool {
         && word(one.last_chunk()) == word(other.last_chunk())
 }
 
+/// A faster `cmp`.
+#[inline]
+pub fn compare(mut one: &[u8], mut other: &[u8]) -> Ordering {
+    while let (Some((ours, our_rest)), Some((theirs, their_rest))) =
+        (one.split_first_chunk::<8>(), other.split_first_chunk())
+    {
+        if word(Some(ours)) != word(Some(theirs)) {
+            return u64::from_be_bytes(*ours).cmp(&u64::from_be_bytes(*theirs));
+        }
+        (one, other) = (our_rest, their_rest);
+    }
+    let common = one.len().min(other.len());
+    // The two halves overlap, as do the three bytes.
+    let number = |bytes: &[u8]| match &bytes[..common] {
+        [] => 0,
+        bytes @ ([_] | [_, _] | [_, _, _]) => {
+            u64::from(bytes[0]) << 16
+                | u64::from(bytes[common / 2]) << 8
+                | u64::from(bytes[common - 1])
+        }
+        bytes => (half(bytes.first_chunk()) | half(bytes.last_chunk()) << 32).swap_bytes(),
+    };
+    (number(one), one.len()).cmp(&(number(other), other.len()))
+}
+
 /// The offset after `wanted`, if the bytes at `at` begin with it.
 #[inline(always)]
 pub fn after(bytes: &[u8], at: usize, wanted: &str) -> Option<usize> {
@@ -379,6 +406,17 @@ mod tests {
             let digits =
                 [lanes::within(&chunk, b'0', b'9'), plain_lanes::within(&chunk, b'0', b'9')];
             assert_eq!(digits, [bit(byte.is_ascii_digit()); 2]);
+        }
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn bytes_compare_as_slices_do(
+            shared in 0..20_usize,
+            ends in [(); 2].map(|()| proptest::collection::vec(0..3_u8, 0..10)),
+        ) {
+            let [one, other] = ends.map(|end| [vec![1; shared], end].concat());
+            assert_eq!(compare(&one, &other), one.cmp(&other));
         }
     }
 

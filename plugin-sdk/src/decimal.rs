@@ -10,6 +10,7 @@ use bigdecimal::{BigDecimal, RoundingMode, Zero};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use serde_json::value::RawValue;
 
+use crate::short_decimal::ShortDecimal;
 use crate::{FromValue, Kind, Value};
 
 /// Past any database's range, and small enough that no number takes long to write out.
@@ -30,8 +31,17 @@ const QUOTIENT_DIGITS: NonZeroU64 = NonZeroU64::MIN.saturating_add(37);
 pub struct Decimal(BigDecimal);
 
 impl Decimal {
+    /// `units` divided by ten to the power of `scale`, as for an amount in cents.
+    pub fn of_units(units: i128, scale: u32) -> Self {
+        Self(BigDecimal::new(units.into(), scale.into()))
+    }
+
     /// The quotient to 38 significant digits, or `None` for a division by zero.
     pub fn checked_div(&self, divisor: &Self) -> Option<Self> {
+        let short = ShortDecimal::of(&self.0).zip(ShortDecimal::of(&divisor.0));
+        if let Some(quotient) = short.and_then(|(dividend, divisor)| dividend.divide(divisor)) {
+            return Some(Self(quotient.into()));
+        }
         let quotient = (!divisor.0.is_zero()).then(|| &self.0 / &divisor.0)?;
         Some(Self(quotient.with_precision_round(QUOTIENT_DIGITS, RoundingMode::HalfUp)))
     }
@@ -43,7 +53,10 @@ impl Decimal {
 
     /// Rounded to `places` after the point, halves away from zero.
     pub fn round(&self, places: i16) -> Self {
-        Self(self.0.with_scale_round(places.into(), RoundingMode::HalfUp))
+        match ShortDecimal::of(&self.0).and_then(|short| short.round(places.into())) {
+            Some(rounded) => Self(rounded.into()),
+            None => Self(self.0.with_scale_round(places.into(), RoundingMode::HalfUp)),
+        }
     }
 
     /// The greatest whole number that is not above this one.
@@ -61,6 +74,9 @@ impl FromStr for Decimal {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        if let Some(short) = ShortDecimal::parse(text) {
+            return Ok(Self(short.into()));
+        }
         ensure!(text.len() <= MAX_DIGITS, "a number has more than {MAX_DIGITS} digits");
         // The parser would pass over underscores.
         let number = text.parse::<BigDecimal>().ok().filter(|_| !text.contains('_'));
@@ -74,7 +90,10 @@ impl FromStr for Decimal {
 /// Plain digits, with no exponent and no trailing zeros.
 impl fmt::Display for Decimal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.normalized().write_plain_string(f)
+        match ShortDecimal::of(&self.0).filter(ShortDecimal::is_short_in_writing) {
+            Some(short) => short.write(f),
+            None => self.0.normalized().write_plain_string(f),
+        }
     }
 }
 

@@ -71,6 +71,7 @@ mod rows;
 mod scan;
 mod setup;
 mod shape;
+mod short_decimal;
 mod state;
 mod table;
 pub mod testing;

@@ -1,9 +1,12 @@
 //! Keeps a plugin's pending work until the end of the transaction: in memory, and in its state
 //! where there is much of it, or a checkpoint comes first.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry::{Occupied, Vacant};
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
+use crate::bytes::{compare, same};
 use crate::host::Entry;
 use crate::{Scan, State};
 
@@ -19,9 +22,26 @@ const OVERHEAD_BYTES: usize = 64;
 #[derive(Default)]
 pub(crate) struct Pending {
     /// They are newer than those in the state.
-    entries: BTreeMap<Vec<u8>, Vec<u8>>,
+    entries: BTreeMap<Key, Vec<u8>>,
     bytes: usize,
     is_spilled: bool,
+}
+
+/// Sorts as its bytes do, in less time.
+#[derive(PartialEq, Eq)]
+struct Key(Vec<u8>);
+
+impl Ord for Key {
+    #[inline]
+    fn cmp(&self, other: &Self) -> Ordering {
+        compare(&self.0, &other.0)
+    }
+}
+
+impl PartialOrd for Key {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
 }
 
 impl State<'_> {
@@ -31,7 +51,7 @@ impl State<'_> {
     /// [follows transactions](crate::Traits::follows_transactions). It is as safe from a crash as the
     /// state is, costs much less, and is emptied at the end of each transaction.
     pub fn get_pending(&mut self, key: &[u8]) -> Option<Vec<u8>> {
-        match self.pending.entries.get(key) {
+        match self.pending.entries.get(&Key(key.into())) {
             None if self.pending.is_spilled => self.get(&[&ENTRIES, key].concat()),
             value => value.cloned(),
         }
@@ -42,12 +62,33 @@ impl State<'_> {
         let (key, value, pending) = (key.into(), value.into(), &mut *self.pending);
         let key_bytes = key.len() + OVERHEAD_BYTES;
         pending.bytes += key_bytes + value.len();
-        if let Some(old) = pending.entries.insert(key, value) {
+        if let Some(old) = pending.entries.insert(Key(key), value) {
             pending.bytes -= key_bytes + old.len();
         }
-        if pending.bytes > MAX_BYTES {
-            self.spill(&[]);
-        }
+        self.spill_if_full();
+    }
+
+    /// Changes the pending value under `key` in place, which is quicker than getting and putting it.
+    /// One that is not there yet begins empty.
+    pub fn update_pending<T>(&mut self, key: Vec<u8>, update: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+        let key = Key(key);
+        let may_be_spilled = self.pending.is_spilled && !self.pending.entries.contains_key(&key);
+        let spilled = may_be_spilled.then(|| self.get(&[&ENTRIES, &*key.0].concat())).flatten();
+        let Pending { entries, bytes, .. } = &mut *self.pending;
+        let value = match entries.entry(key) {
+            Occupied(entry) => {
+                *bytes -= entry.get().len();
+                entry.into_mut()
+            }
+            Vacant(entry) => {
+                *bytes += entry.key().0.len() + OVERHEAD_BYTES;
+                entry.insert(spilled.unwrap_or_default())
+            }
+        };
+        let outcome = update(value);
+        *bytes += value.len();
+        self.spill_if_full();
+        outcome
     }
 
     /// Removes and returns the next pending keys that start with `prefix`, in order, with their
@@ -63,6 +104,13 @@ impl State<'_> {
         self.host.clear(&start, Some(&scan.start));
         page.iter_mut().for_each(|(key, _)| drop(key.drain(..ENTRIES.len())));
         Some(page)
+    }
+
+    #[inline]
+    fn spill_if_full(&mut self) {
+        if self.pending.bytes > MAX_BYTES {
+            self.spill(&[]);
+        }
     }
 
     fn spill(&mut self, prefix: &[u8]) {
@@ -96,13 +144,21 @@ impl State<'_> {
 
 impl Pending {
     fn take(&mut self, prefix: &[u8]) -> Vec<Entry> {
-        let first = self.entries.range::<[u8], _>((Included(prefix), Unbounded)).next();
-        if first.is_none_or(|(key, _)| !key.starts_with(prefix)) {
+        let has_prefix = |(key, _): (&Key, _)| {
+            key.0.get(..prefix.len()).is_some_and(|first| same(first, prefix))
+        };
+        let unwrap = |(key, value): (Key, _)| (key.0, value);
+        let ends = [self.entries.first_key_value(), self.entries.last_key_value()];
+        if ends.into_iter().flatten().all(has_prefix) {
+            self.bytes = 0;
+            return std::mem::take(&mut self.entries).into_iter().map(unwrap).collect();
+        }
+        if !self.entries.range(Key(prefix.into())..).next().is_some_and(has_prefix) {
             return Vec::new();
         }
         let Scan { start, end, .. } = Scan::prefix(prefix);
-        let range = (Included(start), end.map_or(Unbounded, Excluded));
-        let taken: Vec<Entry> = self.entries.extract_if(range, |_, _| true).collect();
+        let range = (Included(Key(start)), end.map(Key).map_or(Unbounded, Excluded));
+        let taken: Vec<Entry> = self.entries.extract_if(range, |_, _| true).map(unwrap).collect();
         let size = |(key, value): &Entry| key.len() + value.len() + OVERHEAD_BYTES;
         self.bytes -= taken.iter().map(size).sum::<usize>();
         taken

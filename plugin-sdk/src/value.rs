@@ -60,8 +60,10 @@ impl<'a> Value<'a> {
         Ok(Value::parse(&serde_json::to_string(value)?)?.into_owned())
     }
 
+    /// Like [`parse`](Self::parse), for text that has been a value's.
+    #[doc(hidden)]
     #[inline]
-    pub(crate) fn from_valid_json(json: impl Into<Cow<'a, str>>) -> Self {
+    pub fn from_valid_json(json: impl Into<Cow<'a, str>>) -> Self {
         Self(json.into())
     }
 

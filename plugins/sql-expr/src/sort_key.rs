@@ -3,7 +3,11 @@
 
 use std::cmp::Ordering;
 
-use crate::datum::Datum;
+use plugin_sdk::compact::{append_bytes, find_ascii};
+use plugin_sdk::{Kind, Result};
+
+use crate::datum::{Category, Datum};
+use crate::eval::{Node, Values};
 
 // A key's first byte. Those of numbers are in their order.
 const NULL_FIRST: u8 = 0;
@@ -18,11 +22,43 @@ const NULL_LAST: u8 = u8::MAX;
 
 /// Makes the exponent of any number positive.
 const EXPONENT_BIAS: usize = 1 << 15;
+const MAX_PLAIN_BYTES: usize = 64;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct SortOrder {
     pub is_descending: bool,
     pub has_nulls_last: bool,
+}
+
+impl Node {
+    /// Appends the sort key of its value for the row, and returns whether that is NULL.
+    #[inline]
+    pub fn write_sort_key(
+        &self,
+        row: &impl Values,
+        order: SortOrder,
+        key: &mut Vec<u8>,
+    ) -> Result<bool> {
+        // Most keys are columns of plain numbers, whose digits need not be parsed and written again.
+        if let Self::Column(column) = self
+            && column.category == Category::Number
+            && let value = row.value(column)?
+            && value.kind() == Kind::Number
+            && value.json().len() <= MAX_PLAIN_BYTES
+            && value.json().bytes().all(|byte| byte <= b'9')
+        {
+            let start = key.len();
+            write_number(value.json(), key);
+            if order.is_descending {
+                invert(&mut key[start..]);
+            }
+            return Ok(false);
+        }
+        self.eval(row).map(|value| {
+            value.write_sort_key(order, key);
+            value.is_null()
+        })
+    }
 }
 
 impl Datum<'_> {
@@ -56,28 +92,37 @@ impl Datum<'_> {
 
 /// Takes plain digits. The key has the place of the first digit that is not zero, and then the digits.
 fn write_number(text: &str, key: &mut Vec<u8>) {
-    let (is_negative, text) = text.strip_prefix('-').map_or((false, text), |text| (true, text));
-    let digits = text.trim_start_matches(['0', '.']);
-    if digits.is_empty() {
+    let text = text.as_bytes();
+    let (is_negative, text) = text.strip_prefix(b"-").map_or((false, text), |text| (true, text));
+    let is_significant = |byte: &u8| *byte > b'0';
+    let Some((first, last)) =
+        text.iter().position(is_significant).zip(text.iter().rposition(is_significant))
+    else {
         return key.push(ZERO);
-    }
-    let (point, first) = (text.find('.').unwrap_or(text.len()), text.len() - digits.len());
+    };
+    let point = find_ascii(text, 0, b'.');
     key.push(if is_negative { NEGATIVE } else { POSITIVE });
     let start = key.len();
     key.extend(((EXPONENT_BIAS + point - first) as u16).to_be_bytes());
-    key.extend(digits.trim_end_matches(['0', '.']).bytes().filter(|byte| *byte != b'.'));
+    if (first..last).contains(&point) {
+        append_bytes(key, &text[first..point]);
+        append_bytes(key, &text[point + 1..=last]);
+    } else {
+        append_bytes(key, &text[first..=last]);
+    }
     key.push(0);
     if is_negative {
         invert(&mut key[start..]);
     }
 }
 
-fn write_bytes(bytes: &[u8], key: &mut Vec<u8>) {
+fn write_bytes(mut bytes: &[u8], key: &mut Vec<u8>) {
     key.push(OTHER);
-    for part in bytes.split_inclusive(|byte| *byte == 0) {
-        key.extend_from_slice(part);
-        key.extend(part.ends_with(&[0]).then_some(1));
+    while let Some(part) = bytes.split_off(..find_ascii(bytes, 0, 0) + 1) {
+        append_bytes(key, part);
+        key.push(1);
     }
+    append_bytes(key, bytes);
     key.extend([0, 0]);
 }
 
@@ -126,5 +171,23 @@ mod tests {
             key
         });
         assert!(keys[0] == keys[1] && keys[0] == keys[2]);
+    }
+
+    #[test]
+    fn a_column_has_the_key_of_its_value() {
+        let column =
+            Node::Column(crate::ColumnRef { name: "n".into(), id: 0, category: Category::Number });
+        for json in "0 -0 -0.00 7 70 70.0 70.50 -70.05 0.007 -0.10 1e2 1E-2 null \"NaN\"".split(' ')
+        {
+            let (row, order) = (
+                format!(r#"{{"n":{json}}}"#),
+                SortOrder { is_descending: true, has_nulls_last: false },
+            );
+            let (row, mut direct, mut expected) =
+                (plugin_sdk::Row::parse(&row).unwrap(), Vec::new(), Vec::new());
+            assert_eq!(column.write_sort_key(&row, order, &mut direct).unwrap(), json == "null");
+            column.eval(&row).unwrap().write_sort_key(order, &mut expected);
+            assert_eq!(direct, expected, "{json}");
+        }
     }
 }

@@ -104,7 +104,7 @@ impl Transform for Sql {
     }
 
     fn traits(&self) -> Traits {
-        let fingerprint = serde_json::json!(["sql", 1, self.query.to_string(), self.options]);
+        let fingerprint = serde_json::json!(["sql", 2, self.query.to_string(), self.options]);
         let mut traits = Traits::stateful(fingerprint.to_string())
             .follows_transactions()
             .labelled(&self.flow.output.shape.name.table)
@@ -147,7 +147,7 @@ impl Transform for Sql {
         }
         if !std::mem::replace(&mut self.is_started, true) {
             state.put(STARTED, []);
-            self.run(state).start()?;
+            self.run(state).start();
         }
         if self.emitted.is_none() {
             self.emit_shape(out)?;

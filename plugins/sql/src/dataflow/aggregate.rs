@@ -1,58 +1,25 @@
 //! Keeps groups and their aggregates.
 //!
-//! Under 0 and its key, a group has its [`Totals`] and the row that it last gave. A transaction's
-//! changes to those are pending under the same key. An aggregate that needs the values themselves
-//! has them in a [`Bucket`], under its own number and the group's key.
+//! Under 0 and its key, a group has its [`Totals`] and the row that it last gave, as the two parts of an
+//! [`Entry`]. A transaction's changes to the totals are pending under the same key. An aggregate that needs
+//! the values themselves has them in a [`Bucket`], under its own number and the group's key.
 
 use std::collections::BTreeSet;
 
-use plugin_sdk::{Context, Decimal, Result, Type, Value};
-use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
+use plugin_sdk::compact::{append_bytes, same};
+use plugin_sdk::{Context, Result, State, Type, Value};
 use sql_expr::{Datum, write_json};
 
-use super::Run;
-use super::bucket::{Bucket, Entry};
+use super::bucket::Bucket;
+use super::multiset::Entry;
 use super::sum::ExactSum;
+use super::totals::Totals;
+use super::{Registers, Run};
 use crate::plan::{Aggregate, AggregateCall, AggregateFunction, NodeId};
 
-#[derive(Default, Serialize, Deserialize)]
-struct Totals {
-    /// How many rows have each spelling of the carried columns, as `us` and `US` can be in one group. The
-    /// group shows the least, which does not depend on what came first.
-    spellings: Vec<(ByteBuf, i64)>,
-    /// The count and the sum of the values of each aggregate that needs them.
-    sums: Vec<(i64, ExactSum)>,
-}
-
-#[derive(Default, Serialize, Deserialize)]
-struct Group {
-    totals: Totals,
-    row: Option<ByteBuf>,
-}
-
-impl Totals {
-    fn add_spelling(&mut self, spelling: ByteBuf, weight: i64) {
-        match self.spellings.binary_search_by(|(other, _)| other.cmp(&spelling)) {
-            Ok(index) if self.spellings[index].1 == -weight => drop(self.spellings.remove(index)),
-            Ok(index) => self.spellings[index].1 += weight,
-            Err(index) => self.spellings.insert(index, (spelling, weight)),
-        }
-    }
-
-    fn sum(&mut self, index: usize) -> &mut (i64, ExactSum) {
-        self.sums.resize(self.sums.len().max(index + 1), Default::default());
-        &mut self.sums[index]
-    }
-}
-
 impl<'r> Run<'r, '_> {
-    pub(super) fn touch_only_group(&mut self, node: NodeId) -> Result<()> {
-        let key = self.key_of(node, 0);
-        if self.state.get_pending(&key).is_none() {
-            self.state.put_pending(key, postcard::to_stdvec(&Totals::default())?);
-        }
-        Ok(())
+    pub(super) fn touch_only_group(&mut self, node: NodeId) {
+        self.state.update_pending(self.key_of(node, 0), |_| ());
     }
 
     pub(super) fn aggregate_change(
@@ -61,91 +28,59 @@ impl<'r> Run<'r, '_> {
         aggregate: &'r Aggregate,
         weight: i64,
     ) -> Result<()> {
-        let mut key = self.key_of(node, 0);
+        let (step, mut key) = (&self.flow.steps[node], self.key_of(node, 0));
         self.row.write_key(&aggregate.grouping, &mut key)?;
-        let pending = self.state.get_pending(&key).map(|bytes| postcard::from_bytes(&bytes));
-        let mut change: Totals = pending.transpose()?.unwrap_or_default();
-        change.add_spelling(self.row.store(&self.flow.steps[node].stored[0]).into(), weight);
-        for (index, call) in self.needed_calls(node, aggregate) {
-            let added = self.add_value((index, call), &key, weight, &mut change);
-            added.with_context(|| self.flow.plan.names([&call.column]))?;
+        let (plan, row) = (&self.flow.plan, &*self.row);
+        let name = |call: &AggregateCall| plan.names([&call.column]);
+        let mut added = Vec::with_capacity(step.slots);
+        for (index, slot) in step.calls.iter().copied() {
+            let call = &aggregate.calls[index];
+            let value = add_value((index, call), (row, self.state), &key, weight);
+            added.extend(slot.zip(value.with_context(|| name(call))?).map(|value| (call, value)));
         }
-        self.state.put_pending(key, postcard::to_stdvec(&change)?);
-        Ok(())
-    }
-
-    fn add_value(
-        &mut self,
-        (index, call): (usize, &AggregateCall),
-        group: &[u8],
-        mut weight: i64,
-        change: &mut Totals,
-    ) -> Result<()> {
-        if !self.row.meets(&call.filter)? {
-            return Ok(());
-        }
-        let value = match call.value.node.as_column() {
-            Some(column) => self.row.get(column)?,
-            None => call.value.node.eval(self.row)?.to_value(call.value.column.kind)?,
-        };
-        if value.is_null() && call.function != AggregateFunction::JsonArray {
-            return Ok(());
-        }
-        let mut distinct = Vec::new();
-        self.row.write_key(&call.distinct, &mut distinct)?;
-        if !matches!(
-            call.function,
-            AggregateFunction::Count | AggregateFunction::Sum | AggregateFunction::Average
-        ) {
-            let row = postcard::to_stdvec(&(serde_bytes::Bytes::new(&distinct), value.json()))?;
-            let entry = Entry { sort_key: self.row.sort_key(&call.order)?, row, count: weight };
-            return Bucket::open(bucket_key(group, index), self.state)?
-                .add(entry, self.state)
-                .map(drop);
-        }
-        if !distinct.is_empty() {
-            let mut values = Bucket::open(bucket_key(group, index), self.state)?;
-            let count = values.add(Entry::unsorted(distinct, weight), self.state)?;
-            weight = count.signum() - (count - weight).signum();
-        }
-        let (count, sum) = change.sum(index);
-        *count += weight;
-        if call.function != AggregateFunction::Count {
-            sum.add(value.json(), weight).context("there is no sum of NaN or an infinity")?;
-        }
-        Ok(())
+        self.state.update_pending(key, |bytes| {
+            let mut change = Totals::new(bytes, step.slots);
+            change.add_spelling(&row.store(&step.stored[0]), weight)?;
+            for (call, (slot, (value, weight))) in added {
+                let add = |sum: &mut ExactSum| match call.function {
+                    AggregateFunction::Count => Ok(()),
+                    _ => sum
+                        .add(value.json(), weight)
+                        .context("there is no sum of NaN or an infinity"),
+                };
+                change.add(slot, weight, add).with_context(|| name(call))?;
+            }
+            Ok(())
+        })
     }
 
     pub(super) fn flush_groups(&mut self, node: NodeId, aggregate: &'r Aggregate) -> Result<()> {
         let step = &self.flow.steps[node];
         while let Some(page) = self.state.take_pending(&[step.prefix]) {
-            for (key, change) in page {
-                let stored = self.state.get(&key).map(|bytes| postcard::from_bytes(&bytes));
-                let Group { mut totals, row: old } = stored.transpose()?.unwrap_or_default();
-                let change: Totals = postcard::from_bytes(&change)?;
-                change
-                    .spellings
-                    .into_iter()
-                    .for_each(|(spelling, weight)| totals.add_spelling(spelling, weight));
-                for (index, (count, sum)) in change.sums.iter().enumerate() {
-                    totals.sum(index).0 += count;
-                    totals.sum(index).1.add_sum(sum)?;
+            for (key, mut change) in page {
+                let stored = self.state.get(&key);
+                let old =
+                    stored.as_deref().map(|mut stored| Entry::take(&mut stored)).transpose()?;
+                let mut bytes = Vec::with_capacity(change.len() + 32);
+                append_bytes(&mut bytes, old.map_or(&[], |old| old.sort_key));
+                let mut totals = Totals::new(&mut bytes, step.slots);
+                totals.add_all(&Totals::new(&mut change, step.slots))?;
+                let exists = aggregate.grouping.is_empty() || totals.spelling()?.is_some();
+                let row =
+                    exists.then(|| self.group_row(node, aggregate, &key, &totals)).transpose()?;
+                change.clear();
+                row.iter()
+                    .for_each(|row| Entry { sort_key: &bytes, row, count: 1 }.write(&mut change));
+                self.state.write(&key, exists.then_some(&*change));
+                if row.as_ref().zip(old).is_some_and(|(row, old)| same(row, old.row)) {
+                    continue;
                 }
-                let exists = aggregate.grouping.is_empty() || !totals.spellings.is_empty();
-                let row = exists
-                    .then(|| self.group_row(node, aggregate, &key, &mut totals))
-                    .transpose()?;
-                let group = Group { totals, row: row.map(ByteBuf::from) };
-                self.state.write(
-                    &key,
-                    exists.then(|| postcard::to_stdvec(&group)).transpose()?.as_deref(),
-                );
-                if group.row != old {
-                    group.row.map(|_| self.emit(node, 1)).transpose()?;
-                    old.map(|old| {
-                        self.row.load(&step.stored[1], &old).and_then(|()| self.emit(node, -1))
-                    })
-                    .transpose()?;
+                if exists {
+                    self.emit(node, 1)?;
+                }
+                if let Some(old) = old {
+                    self.row.load(&step.stored[1], old.row)?;
+                    self.emit(node, -1)?;
                 }
             }
         }
@@ -158,33 +93,35 @@ impl<'r> Run<'r, '_> {
         node: NodeId,
         aggregate: &'r Aggregate,
         key: &[u8],
-        totals: &mut Totals,
+        totals: &Totals,
     ) -> Result<Vec<u8>> {
         let step = &self.flow.steps[node];
-        if let Some((spelling, _)) = totals.spellings.first() {
+        if let Some(spelling) = totals.spelling()? {
             self.row.load(&step.stored[0], spelling)?;
         }
-        for (index, call) in self.needed_calls(node, aggregate) {
-            let kind = self.flow.plan.columns[call.column].column.kind;
-            let json = match call.function {
-                AggregateFunction::Count => Some(totals.sum(index).0.to_string()),
-                AggregateFunction::Sum | AggregateFunction::Average => {
-                    total(call, totals.sum(index), kind)?
+        for (index, slot) in step.calls.iter().copied() {
+            let call = &aggregate.calls[index];
+            let value = match slot {
+                Some(slot) => {
+                    total(call, totals.get(slot)?, self.flow.plan.columns[call.column].column.kind)?
                 }
-                _ => self.collected(call, bucket_key(key, index))?,
+                None => self
+                    .collected(call, &bucket_key(key, index))?
+                    .map_or(Value::NULL, Value::from_valid_json),
             };
-            self.row.set(call.column, json.as_deref().unwrap_or("null"));
+            self.row.set(call.column, value.json());
         }
         Ok(self.row.store(&step.stored[1]))
     }
 
     /// The result of an aggregate that keeps its values, as JSON.
-    fn collected(&mut self, call: &AggregateCall, key: Vec<u8>) -> Result<Option<String>> {
-        let values = Bucket::open(key, self.state)?;
-        if values.size() == 0 || call.function == AggregateFunction::First {
-            let first = values.first(self.state)?;
+    fn collected(&mut self, call: &AggregateCall, key: &[u8]) -> Result<Option<String>> {
+        let values = Bucket::open(key, self.state);
+        if call.function == AggregateFunction::First || values.size()? == 0 {
+            let mut first = values.first(self.state)?;
             return first
-                .map(|entry| Ok(postcard::from_bytes::<(&[u8], &str)>(&entry.row)?.1.into()))
+                .next(self.state)?
+                .map(|entry| Ok(read_value(entry.row)?.1.into()))
                 .transpose();
         }
         let separator = if let AggregateFunction::List { separator } = &call.function {
@@ -193,9 +130,9 @@ impl<'r> Run<'r, '_> {
             ","
         };
         let (mut entries, mut seen, mut text) =
-            (values.entries(u64::MAX), BTreeSet::new(), String::new());
+            (values.entries(u64::MAX)?, BTreeSet::new(), String::new());
         while let Some(Entry { row, count, .. }) = entries.next(self.state)? {
-            let (distinct, json): (&[u8], &str) = postcard::from_bytes(&row)?;
+            let (distinct, json) = read_value(row)?;
             for _ in
                 0..if distinct.is_empty() { count } else { seen.insert(distinct.to_vec()).into() }
             {
@@ -210,41 +147,69 @@ impl<'r> Run<'r, '_> {
             _ => Value::from(text).json().into(),
         }))
     }
+}
 
-    fn needed_calls(
-        &self,
-        node: NodeId,
-        aggregate: &'r Aggregate,
-    ) -> impl Iterator<Item = (usize, &'r AggregateCall)> + use<'r> {
-        let needed = &self.flow.steps[node].needed;
-        aggregate.calls.iter().enumerate().filter(|(_, call)| needed.contains(&call.column))
+/// Puts the row's value into the aggregate's bucket, if that has one. Returns the value and the weight
+/// that a count or a sum is to take.
+fn add_value<'v>(
+    (index, call): (usize, &AggregateCall),
+    (row, state): (&'v Registers, &mut State),
+    group: &[u8],
+    weight: i64,
+) -> Result<Option<(Value<'v>, i64)>> {
+    if !row.meets(&call.filter)? {
+        return Ok(None);
     }
+    let value = match call.value.node.as_column() {
+        Some(column) => row.get(column),
+        None => call.value.node.eval(row)?.to_value(call.value.column.kind)?,
+    };
+    if value.is_null() && call.function != AggregateFunction::JsonArray {
+        return Ok(None);
+    }
+    let mut distinct = Vec::new();
+    row.write_key(&call.distinct, &mut distinct)?;
+    if !call.function.is_total() {
+        let (sort_key, mut stored) = (row.sort_key(&call.order)?, Vec::new());
+        Entry { sort_key: &distinct, row: value.json().as_bytes(), count: 0 }.write(&mut stored);
+        let entry = Entry { sort_key: &sort_key, row: &stored, count: weight };
+        return Bucket::open(&bucket_key(group, index), state).add(entry, state).map(|_| None);
+    }
+    if distinct.is_empty() {
+        return Ok(Some((value, weight)));
+    }
+    let count = Bucket::open(&bucket_key(group, index), state)
+        .add(Entry::unsorted(&distinct, weight), state)?;
+    Ok(Some((value, count.signum() - (count - weight).signum())))
+}
+
+/// What makes a bucket's value distinct, if that counts, and its JSON.
+fn read_value(mut stored: &[u8]) -> Result<(&[u8], &str)> {
+    let Entry { sort_key: distinct, row: json, .. } = Entry::take(&mut stored)?;
+    Ok((distinct, str::from_utf8(json)?))
 }
 
 fn bucket_key(group: &[u8], index: usize) -> Vec<u8> {
-    let mut key = group.to_vec();
+    let mut key = Vec::new();
+    append_bytes(&mut key, group);
     key[1] = 1 + index as u8;
     key
 }
 
 fn total(
     call: &AggregateCall,
-    (count, sum): &(i64, ExactSum),
+    (count, sum): (i64, ExactSum),
     kind: Type,
-) -> Result<Option<String>> {
-    if *count == 0 {
-        return Ok(None);
-    }
-    let mut text = sum.text()?;
-    if call.function == AggregateFunction::Average {
-        text =
-            text.parse::<Decimal>()?.checked_div(&(*count).into()).unwrap_or_default().to_string();
-    }
-    Ok(Some(if kind == Type::Double {
-        Value::from(text.parse::<f64>()?).json().into()
-    } else {
-        text
-    }))
+) -> Result<Value<'static>> {
+    let total = match call.function {
+        AggregateFunction::Count => return Ok(count.into()),
+        _ if count == 0 => return Ok(Value::NULL),
+        AggregateFunction::Average => {
+            sum.to_decimal()?.checked_div(&count.into()).unwrap_or_default()
+        }
+        _ => sum.to_decimal()?,
+    };
+    Ok(if kind == Type::Double { total.to_string().parse::<f64>()?.into() } else { total.into() })
 }
 
 fn write_item(call: &AggregateCall, json: &str, text: &mut String) -> Result<()> {

@@ -2,10 +2,12 @@
 //! and that key. Whether a row has a match is worked out from those, and not stored.
 
 use plugin_sdk::Result;
+use plugin_sdk::compact::append_bytes;
 use sql_expr::SortOrder;
 
 use super::Run;
-use super::bucket::{Bucket, Entry};
+use super::bucket::Bucket;
+use super::multiset::Entry;
 use crate::plan::{Join, JoinKind, NodeId};
 
 type Step<'j> = (NodeId, &'j Join);
@@ -21,13 +23,13 @@ impl Run<'_, '_> {
         let Some(key) = self.join_key(step, side)? else {
             return self.emit_alone(step, side, false, weight);
         };
-        let mut other_key = key.clone();
-        other_key[1] = other_side as u8;
-        let (row, mut own) =
-            (self.row.store(&stored[side]), Bucket::open(key.clone(), self.state)?);
-        // The rows of this side and key, but for those of this change.
-        let siblings = own.size() + weight.min(0);
-        own.add(Entry::unsorted(row.clone(), weight), self.state)?;
+        let mut other_key = self.key_of(node, other_side as u8);
+        append_bytes(&mut other_key, &key[2..]);
+        let (row, own) = (self.row.store(&stored[side]), Bucket::open(&key, self.state));
+        // The rows of this side and key, but for those of this change. Only an outer join asks.
+        let siblings =
+            if join.kind.preserves(other_side) { own.size()? + weight.min(0) } else { 0 };
+        own.add(Entry::unsorted(&row, weight), self.state)?;
 
         let (is_mark, has_residual) =
             (matches!(join.kind, JoinKind::Mark(_)), !join.residual.is_empty());
@@ -35,13 +37,13 @@ impl Run<'_, '_> {
         if is_mark && side == 1 && !may_flip_others {
             return Ok(());
         }
-        let others = Bucket::open(other_key, self.state)?;
+        let others = Bucket::open(&other_key, self.state);
         if is_mark && side == 0 && !has_residual {
-            return self.emit_alone(step, side, others.size() > 0, weight);
+            return self.emit_alone(step, side, others.size()? > 0, weight);
         }
-        let (mut others, mut has_match) = (others.entries(u64::MAX), false);
+        let (mut others, mut has_match) = (others.entries(u64::MAX)?, false);
         while let Some(other) = others.next(self.state)? {
-            self.row.load(&stored[other_side], &other.row)?;
+            self.row.load(&stored[other_side], other.row)?;
             if !self.row.meets(&join.residual)? {
                 continue;
             }
@@ -71,11 +73,11 @@ impl Run<'_, '_> {
     fn join_key(&self, (node, join): Step, side: usize) -> Result<Option<Vec<u8>>> {
         let mut key = self.key_of(node, side as u8);
         for equality in &join.equalities {
-            let value = equality.sides[side].eval(self.row)?;
-            if value.is_null() && !equality.matches_nulls {
+            let is_null =
+                equality.sides[side].write_sort_key(self.row, SortOrder::default(), &mut key)?;
+            if is_null && !equality.matches_nulls {
                 return Ok(None);
             }
-            value.write_sort_key(SortOrder::default(), &mut key);
         }
         Ok(Some(key))
     }
@@ -89,9 +91,9 @@ impl Run<'_, '_> {
         key: &[u8],
         (row, added): (&[u8], i64),
     ) -> Result<bool> {
-        let mut siblings = Bucket::open(key.into(), self.state)?.entries(8);
+        let mut siblings = Bucket::open(key, self.state).entries(8)?;
         while let Some(sibling) = siblings.next(self.state)? {
-            self.row.load(&self.flow.steps[node].stored[side], &sibling.row)?;
+            self.row.load(&self.flow.steps[node].stored[side], sibling.row)?;
             if (sibling.row != row || sibling.count > added) && self.row.meets(&join.residual)? {
                 return Ok(true);
             }

@@ -31,6 +31,9 @@ pub struct Step {
     pub stored: [Vec<ColumnId>; 2],
     /// The values that it must compute.
     pub computed: Vec<(ColumnId, Expr)>,
+    /// The index of each aggregate that is needed, with its slot in a group's totals if it has one.
+    pub calls: Vec<(usize, Option<usize>)>,
+    pub slots: usize,
 }
 
 impl Dataflow {
@@ -123,8 +126,13 @@ fn lay_out(plan: &Plan, node: NodeId, step: &mut Step) -> Result<ColumnSet> {
                 (&needed & &aggregate.carried).into_iter().collect(),
                 needed.iter().copied().collect(),
             ];
-            let calls = aggregate.calls.iter().filter(|call| step.needed.contains(&call.column));
-            needed.extend(calls.flat_map(|call| call.expressions()).flat_map(Expr::columns));
+            for (index, call) in aggregate.calls.iter().enumerate() {
+                if step.needed.contains(&call.column) {
+                    step.calls.push((index, call.function.is_total().then_some(step.slots)));
+                    step.slots += usize::from(call.function.is_total());
+                    needed.extend(call.expressions().into_iter().flat_map(Expr::columns));
+                }
+            }
             needed.extend(deciding(&mut aggregate.grouping.iter())?);
         }
         Operator::Rank(rank) => {

@@ -11,11 +11,13 @@ mod aggregate;
 mod bucket;
 mod join;
 mod layout;
+mod multiset;
 mod output;
 mod rank;
 mod registers;
 mod scan;
 mod sum;
+mod totals;
 
 use plugin_sdk::{Event, Output, Result, State};
 
@@ -40,9 +42,9 @@ impl Run<'_, '_> {
     }
 
     /// Gives the groups that exist even with no rows their first ones.
-    pub fn start(&mut self) -> Result<()> {
+    pub fn start(&mut self) {
         let flow = self.flow;
-        flow.ungrouped_aggregates().try_for_each(|node| self.touch_only_group(node))
+        flow.ungrouped_aggregates().for_each(|node| self.touch_only_group(node));
     }
 
     /// Emits the net changes of the result.

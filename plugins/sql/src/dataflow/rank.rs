@@ -9,7 +9,8 @@ use std::collections::BTreeMap;
 use plugin_sdk::{Result, bail};
 
 use super::Run;
-use super::bucket::{Bucket, Entry};
+use super::bucket::Bucket;
+use super::multiset::{self, Entry};
 use crate::plan::{NodeId, Rank};
 
 impl Run<'_, '_> {
@@ -17,15 +18,15 @@ impl Run<'_, '_> {
         let mut key = self.key_of(node, 0);
         self.row.write_key(&rank.partition, &mut key)?;
         let row = self.row.store(&self.flow.steps[node].stored[0]);
-        let entry = Entry { sort_key: self.row.sort_key(&rank.order)?, row, count: weight };
+        let sort_key = self.row.sort_key(&rank.order)?;
         let last = boundary_key(rank, &key).and_then(|key| self.state.get(&key));
-        if last.is_none_or(|last| entry.sort_key <= last) && self.state.get_pending(&key).is_none()
-        {
-            let given = self.first_rows(rank, key.clone())?;
-            self.state.put_pending(given_key(&key), postcard::to_stdvec(&given)?);
+        if last.is_none_or(|last| sort_key <= last) && self.state.get_pending(&key).is_none() {
+            let given = self.first_rows(rank, &key)?;
+            self.state.put_pending(given_key(&key), given);
             self.state.put_pending(key.clone(), []);
         }
-        Bucket::open(key, self.state)?.add(entry, self.state).map(drop)
+        let entry = Entry { sort_key: &sort_key, row: &row, count: weight };
+        Bucket::open(&key, self.state).add(entry, self.state).map(drop)
     }
 
     pub(super) fn flush_partitions(&mut self, node: NodeId, rank: &Rank) -> Result<()> {
@@ -35,25 +36,27 @@ impl Run<'_, '_> {
         while let Some(page) = self.state.take_pending(&given_key(&self.key_of(node, 0))) {
             for (mut key, old) in page {
                 key[1] = 0;
-                let (old, new) = (postcard::from_bytes(&old)?, self.first_rows(rank, key.clone())?);
+                let new = self.first_rows(rank, &key)?;
+                let [old, new] =
+                    [&old, &new].map(|rows| multiset::entries(rows).collect::<Result<Vec<_>>>());
+                let (old, new) = (old?, new?);
                 if let Some(key) = boundary_key(rank, &key) {
                     let is_full = Some(new.iter().map(|entry| entry.count.unsigned_abs()).sum())
                         == rank.limit;
                     self.state
-                        .write(&key, new.last().filter(|_| is_full).map(|last| &last.sort_key[..]));
+                        .write(&key, new.last().filter(|_| is_full).map(|last| last.sort_key));
                 }
                 if rank.must_be_unique {
-                    self.check_unique(node, rank, key, &new)?;
+                    self.check_unique(node, rank, &key, &new)?;
                 }
-                let mut changes = BTreeMap::<(u64, Vec<u8>), i64>::new();
+                let mut changes = BTreeMap::<(u64, &[u8]), i64>::new();
                 for (entries, weight) in [(new, 1), (old, -1)] {
                     let rows = entries
                         .iter()
-                        .flat_map(|entry: &Entry| (0..entry.count).map(|_| &entry.row));
+                        .flat_map(|entry: &Entry| (0..entry.count).map(|_| entry.row));
                     for (number, row) in (1..).zip(rows) {
-                        *changes
-                            .entry((if is_numbered { number } else { 0 }, row.clone()))
-                            .or_default() += weight;
+                        *changes.entry((if is_numbered { number } else { 0 }, row)).or_default() +=
+                            weight;
                     }
                 }
                 for sign in [1, -1] {
@@ -70,23 +73,18 @@ impl Run<'_, '_> {
         Ok(())
     }
 
-    /// The entries up to the limit, with their counts cut to it.
-    fn first_rows(&mut self, rank: &Rank, key: Vec<u8>) -> Result<Vec<Entry>> {
-        let (bucket, mut room) = (Bucket::open(key, self.state)?, rank.limit.unwrap_or(u64::MAX));
-        if room == 1 {
-            return Ok(bucket
-                .first(self.state)?
-                .into_iter()
-                .map(|first| Entry { count: 1, ..first })
-                .collect());
-        }
-        let (mut entries, mut first) = (bucket.entries(room), Vec::new());
+    /// A multiset of the entries up to the limit, with their counts cut to it.
+    fn first_rows(&mut self, rank: &Rank, key: &[u8]) -> Result<Vec<u8>> {
+        let (bucket, mut room) = (Bucket::open(key, self.state), rank.limit.unwrap_or(u64::MAX));
+        let mut entries =
+            if room == 1 { bucket.first(self.state)? } else { bucket.entries(room)? };
+        let mut first = Vec::new();
         while room > 0
             && let Some(entry) = entries.next(self.state)?
         {
             let count = entry.count.unsigned_abs().min(room);
             room -= count;
-            first.push(Entry { count: count.try_into()?, ..entry });
+            Entry { count: count.try_into()?, ..entry }.write(&mut first);
         }
         Ok(first)
     }
@@ -95,19 +93,19 @@ impl Run<'_, '_> {
         &mut self,
         node: NodeId,
         rank: &Rank,
-        key: Vec<u8>,
+        key: &[u8],
         first: &[Entry],
     ) -> Result<()> {
-        let size = Bucket::open(key, self.state)?.size();
+        let size = Bucket::open(key, self.state).size()?;
         let Some(first) = first.first().filter(|_| size > 1) else { return Ok(()) };
-        self.row.load(&self.flow.steps[node].stored[0], &first.row)?;
+        self.row.load(&self.flow.steps[node].stored[0], first.row)?;
         let columns = rank.partition.iter().flat_map(|value| value.columns());
         let values =
-            columns.map(|id| Ok(format!("{}={}", self.flow.plan.names([&id]), self.row.get(id)?)));
+            columns.map(|id| format!("{}={}", self.flow.plan.names([&id]), self.row.get(id)));
         bail!(
             "{size} rows of the result have the key ({}), so all but one would be lost. Add columns to \
              `key`, leave `key` out, or set on_duplicate = \"keep-last\"",
-            values.collect::<Result<Vec<_>>>()?.join(", ")
+            values.collect::<Vec<_>>().join(", ")
         )
     }
 }

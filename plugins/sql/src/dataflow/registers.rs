@@ -1,12 +1,13 @@
 //! Holds the row that is passing through a query, as the JSON of each of its columns.
 
+use plugin_sdk::compact::{append, find_ascii};
 use plugin_sdk::{Column, Context, Result, Value, ensure};
 use sql_expr::{ColumnRef, Node as Expr, SortOrder, Values};
 
 use crate::plan::{ColumnId, SortKey};
 
 /// Ends each value of a stored row. No JSON on one line holds it.
-const VALUE_END: char = '\n';
+const VALUE_END: u8 = b'\n';
 
 #[derive(Default)]
 pub struct Registers(Vec<String>);
@@ -14,7 +15,7 @@ pub struct Registers(Vec<String>);
 impl Values for Registers {
     #[inline]
     fn value(&self, column: &ColumnRef) -> Result<Value<'_>> {
-        self.get(column.id)
+        Ok(self.get(column.id))
     }
 }
 
@@ -24,13 +25,14 @@ impl Registers {
     }
 
     #[inline]
-    pub fn get(&self, column: ColumnId) -> Result<Value<'_>> {
-        Value::parse(&self.0[column])
+    pub fn get(&self, column: ColumnId) -> Value<'_> {
+        Value::from_valid_json(&*self.0[column])
     }
 
     #[inline]
     pub fn set(&mut self, column: ColumnId, json: &str) {
-        json.clone_into(&mut self.0[column]);
+        self.0[column].clear();
+        append(&mut self.0[column], json);
     }
 
     pub fn set_nulls(&mut self, columns: &[ColumnId]) {
@@ -69,15 +71,15 @@ impl Registers {
 
     /// Appends bytes that are the same only for rows that are equal in the values.
     pub fn write_key(&self, values: &[Expr], key: &mut Vec<u8>) -> Result<()> {
-        values.iter().try_for_each(|value| {
-            value.eval(self).map(|datum| datum.write_sort_key(SortOrder::default(), key))
-        })
+        values
+            .iter()
+            .try_for_each(|value| value.write_sort_key(self, SortOrder::default(), key).map(drop))
     }
 
     pub fn sort_key(&self, order: &[SortKey]) -> Result<Vec<u8>> {
-        let mut key = Vec::new();
+        let mut key = Vec::with_capacity(32);
         for SortKey { value, order } in order {
-            value.eval(self)?.write_sort_key(*order, &mut key);
+            value.write_sort_key(self, *order, &mut key)?;
         }
         Ok(key)
     }
@@ -94,12 +96,16 @@ impl Registers {
 
 #[inline]
 pub fn push_value(stored: &mut String, json: &str) {
-    stored.push_str(json);
-    stored.push(VALUE_END);
+    append(stored, json);
+    stored.push(VALUE_END.into());
 }
 
 /// The JSON of each value of a stored row.
 #[inline]
 pub fn stored_values(stored: &[u8]) -> Result<impl Iterator<Item = &str>> {
-    Ok(str::from_utf8(stored)?.split_terminator(VALUE_END))
+    let (text, mut at) = (str::from_utf8(stored)?, 0);
+    Ok(std::iter::from_fn(move || {
+        let end = (at < text.len()).then(|| find_ascii(stored, at, VALUE_END))?;
+        text.get(std::mem::replace(&mut at, end + 1)..end)
+    }))
 }

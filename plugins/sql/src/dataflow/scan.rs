@@ -3,10 +3,12 @@
 //!
 //! A row's key in the state has the values of the table's key. A keyless table is one [`Bucket`].
 
+use plugin_sdk::compact::{append_bytes, same};
 use plugin_sdk::{Context, Event, Result, Row, Scan as StateScan, Value};
 
 use super::Run;
-use super::bucket::{Bucket, Entry};
+use super::bucket::Bucket;
+use super::multiset::Entry;
 use super::registers::{push_value, stored_values};
 use crate::plan::{NodeId, Scan};
 
@@ -19,14 +21,14 @@ impl Run<'_, '_> {
             for (image, weight) in [(&event.after, 1), (&event.before, -1)] {
                 let row =
                     image.as_ref().map(|image| self.project(node, image, None)).transpose()?;
-                row.map(|row| self.add_keyless(node, scan, row, weight)).transpose()?;
+                row.map(|row| self.add_keyless(node, scan, &row, weight)).transpose()?;
             }
             return Ok(());
         }
         let [old_key, new_key] = [&event.before, &event.after]
             .map(|image| image.as_ref().map(|row| self.row_key(node, scan, row)).transpose());
         let (old_key, new_key) = (old_key?, new_key?);
-        let old_key = old_key.filter(|old| Some(old) != new_key.as_ref());
+        let old_key = old_key.filter(|old| !new_key.as_ref().is_some_and(|new| same(old, new)));
         let [moved, replaced] =
             [&old_key, &new_key].map(|key| key.as_ref().and_then(|key| self.state.get(key)));
         old_key.iter().filter(|_| moved.is_some()).for_each(|key| self.state.write(key, None));
@@ -34,11 +36,12 @@ impl Run<'_, '_> {
         if let Some((key, image)) = new_key.zip(event.after.as_ref()) {
             let row =
                 self.project(node, image, gone.iter().flatten().next().map(|row| &row[..]))?;
-            if gone[1].as_ref() != Some(&row) {
+            let is_same = |old: &Option<Vec<u8>>| old.as_ref().is_some_and(|old| same(old, &row));
+            if !is_same(&gone[1]) {
                 self.state.write(&key, Some(&row));
             }
-            match gone.iter_mut().rev().find(|old| old.as_ref() == Some(&row)) {
-                Some(same) => *same = None,
+            match gone.iter_mut().rev().find(|old| is_same(old)) {
+                Some(unchanged) => *unchanged = None,
                 None => self.emit_stored(node, &row, 1)?,
             }
         }
@@ -53,11 +56,11 @@ impl Run<'_, '_> {
     pub fn truncate(&mut self, node: NodeId, scan: &Scan, scope: Option<&Row>) -> Result<()> {
         let (prefix, is_keyless) = (self.key_of(node, 0), scan.row_id.is_some());
         if is_keyless {
-            let mut entries = Bucket::open(prefix, self.state)?.entries(u64::MAX);
+            let mut entries = Bucket::open(&prefix, self.state).entries(u64::MAX)?;
             while let Some(Entry { row, count, .. }) = entries.next(self.state)? {
                 let count =
-                    if self.is_in_scope(node, scan, (&[], &row), scope)? { count } else { 0 };
-                (0..count).try_for_each(|_| self.add_keyless(node, scan, row.clone(), -1))?;
+                    if self.is_in_scope(node, scan, (&[], row), scope)? { count } else { 0 };
+                (0..count).try_for_each(|_| self.add_keyless(node, scan, row, -1))?;
             }
             return Ok(());
         }
@@ -104,10 +107,10 @@ impl Run<'_, '_> {
         Ok(true)
     }
 
-    fn add_keyless(&mut self, node: NodeId, scan: &Scan, row: Vec<u8>, weight: i64) -> Result<()> {
-        let (step, mut bucket) =
-            (&self.flow.steps[node], Bucket::open(self.key_of(node, 0), self.state)?);
-        self.row.load(&step.stored[0], &row)?;
+    fn add_keyless(&mut self, node: NodeId, scan: &Scan, row: &[u8], weight: i64) -> Result<()> {
+        let (step, key) = (&self.flow.steps[node], self.key_of(node, 0));
+        let bucket = Bucket::open(&key, self.state);
+        self.row.load(&step.stored[0], row)?;
         let Some(count) = bucket.try_add(Entry::unsorted(row, weight), self.state)? else {
             return Ok(());
         };
@@ -120,7 +123,7 @@ impl Run<'_, '_> {
     fn row_key(&self, node: NodeId, scan: &Scan, row: &Row) -> Result<Vec<u8>> {
         let mut key = self.key_of(node, 0);
         for name in &scan.table.key {
-            key.extend_from_slice(row.require(name)?.canonical().as_bytes());
+            append_bytes(&mut key, row.require(name)?.canonical().as_bytes());
             key.push(PART_END);
         }
         Ok(key)

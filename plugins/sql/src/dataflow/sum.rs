@@ -1,23 +1,22 @@
 //! Adds numbers exactly, so that a total does not depend on the order of its changes.
 
 use plugin_sdk::{Decimal, Result};
-use serde::{Deserialize, Serialize};
 
 /// The sum of both its parts. Most numbers need only the first, which is much quicker.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Default)]
 pub struct ExactSum {
     /// In units of ten to the power of minus `scale`.
-    units: i128,
-    scale: u32,
+    pub units: i128,
+    pub scale: u32,
     /// A [`Decimal`], or empty.
-    rest: String,
+    pub rest: String,
 }
 
 impl ExactSum {
     /// Takes a number as JSON has it.
     pub fn add(&mut self, number: &str, weight: i64) -> Result<()> {
         let added = parse(number)
-            .and_then(|(units, scale)| self.add_units(units.checked_mul(weight.into())?, scale));
+            .and_then(|(units, scale)| self.add_units(units.checked_mul(weight)?.into(), scale));
         if added.is_none() {
             let sum = self.rest()? + number.parse::<Decimal>()? * weight.into();
             self.rest = if sum == 0.into() { String::new() } else { sum.to_string() };
@@ -27,17 +26,14 @@ impl ExactSum {
 
     pub fn add_sum(&mut self, other: &Self) -> Result<()> {
         if self.add_units(other.units, other.scale).is_none() {
-            self.add(&other.units_text(), 1)?;
+            self.add(&Decimal::of_units(other.units, other.scale).to_string(), 1)?;
         }
         if other.rest.is_empty() { Ok(()) } else { self.add(&other.rest, 1) }
     }
 
-    /// Plain digits, with no trailing zeros after the point.
-    pub fn text(&self) -> Result<String> {
-        match self.rest.is_empty() {
-            true => Ok(self.units_text()),
-            false => Ok((self.rest()? + self.units_text().parse()?).to_string()),
-        }
+    pub fn to_decimal(&self) -> Result<Decimal> {
+        let units = Decimal::of_units(self.units, self.scale);
+        if self.rest.is_empty() { Ok(units) } else { Ok(self.rest()? + units) }
     }
 
     /// Changes nothing if the result would not fit.
@@ -47,7 +43,12 @@ impl ExactSum {
             if scale == common {
                 Some(units)
             } else {
-                units.checked_mul(10_i128.checked_pow(common - scale)?)
+                let factor = 10_i64.checked_pow(common - scale)?;
+                // A checked product of 128 bits is slow in WebAssembly.
+                match i64::try_from(units).ok().and_then(|units| units.checked_mul(factor)) {
+                    Some(product) => Some(product.into()),
+                    None => units.checked_mul(factor.into()),
+                }
             }
         };
         (self.units, self.scale) =
@@ -55,29 +56,24 @@ impl ExactSum {
         Some(())
     }
 
-    fn units_text(&self) -> String {
-        let (scale, sign) = (self.scale as usize, if self.units < 0 { "-" } else { "" });
-        let digits = format!("{:01$}", self.units.unsigned_abs(), scale + 1);
-        let (whole, fraction) = digits.split_at(digits.len() - scale);
-        let fraction = fraction.trim_end_matches('0');
-        [sign, whole, if fraction.is_empty() { "" } else { "." }, fraction].concat()
-    }
-
     fn rest(&self) -> Result<Decimal> {
         if self.rest.is_empty() { Ok(0.into()) } else { self.rest.parse() }
     }
 }
 
-/// The units and the scale of a number with at most 18 digits and no exponent.
-fn parse(number: &str) -> Option<(i128, u32)> {
-    let digits = number.strip_prefix('-').unwrap_or(number);
-    let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
-    let add_digit = |units: i64, digit: u8| {
-        digit.is_ascii_digit().then(|| units * 10 + i64::from(digit - b'0'))
-    };
-    (whole.len() + fraction.len() <= 18).then_some(())?;
-    let units = whole.bytes().chain(fraction.bytes()).try_fold(0, add_digit)?;
-    Some(((if digits.len() < number.len() { -units } else { units }).into(), fraction.len() as u32))
+/// The units and the scale of a number with at most 18 characters and no exponent.
+fn parse(number: &str) -> Option<(i64, u32)> {
+    let digits = number.strip_prefix('-').unwrap_or(number).as_bytes();
+    let (mut units, mut scale) = (0, 0);
+    (digits.len() <= 18).then_some(())?;
+    for (index, byte) in digits.iter().enumerate() {
+        match byte {
+            b'0'..=b'9' => units = units * 10 + i64::from(byte - b'0'),
+            b'.' => scale = digits.len() - index - 1,
+            _ => return None,
+        }
+    }
+    Some((if digits.len() < number.len() { -units } else { units }, scale as u32))
 }
 
 #[cfg(test)]
@@ -99,7 +95,7 @@ mod tests {
                 expected = expected + number.parse::<Decimal>().unwrap() * weight.into();
             }
             sum.add_sum(&part).unwrap();
-            assert_eq!(sum.text().unwrap(), expected.to_string());
+            assert_eq!(sum.to_decimal().unwrap(), expected);
         }
     }
 }

@@ -265,3 +265,10 @@ impl Plan {
         self.key(node).into_iter().map(sort_key).collect()
     }
 }
+
+impl AggregateFunction {
+    /// Whether it needs only a count and a sum, and not the values themselves.
+    pub fn is_total(&self) -> bool {
+        matches!(self, Self::Count | Self::Sum | Self::Average)
+    }
+}

@@ -13,6 +13,8 @@ use crate::store::HOST_STATE_PREFIX;
 use crate::{PluginState, Store, Transaction};
 
 const NAME: &str = "row-cache";
+/// For the rows that were used last.
+const MEMORY_BYTES: usize = 16 << 20;
 
 /// A sorted map. The writes of a batch are stored with that batch, in the backlog's transaction, so
 /// a restart finds the map exactly as it was at the position.
@@ -78,7 +80,9 @@ impl RowCache {
         let Some(cache) = self.0.as_mut().filter(|cache| cache.has_begun) else { return Ok(None) };
         (cache.has_begun, cache.sequence) = (false, cache.sequence + 1);
         cache.state.accept();
-        match cache.state.seal(cache.sequence)? {
+        let delta = cache.state.seal(cache.sequence)?;
+        cache.state.trim_cache(MEMORY_BYTES);
+        match delta {
             Some(delta) if cache.scratch.is_some() => {
                 cache.store.write(|transaction| store_in(transaction, &delta)).map(|()| None)
             }

@@ -26,17 +26,15 @@ pub struct PluginState {
     earlier: MapView,
     /// The runs that wait for a checkpoint, oldest first, each with the sequence of its last batch.
     sealed: VecDeque<(u64, Arc<Run>)>,
-    /// The writes of the batches accepted since the last seal.
-    accepted: Memtable,
-    /// The writes of the current batch.
-    current: Memtable,
+    /// The writes since the last seal, and a cache of earlier entries.
+    memtable: Memtable,
 }
 
 impl PluginState {
     pub fn new(store: Store, transform: &str) -> Self {
         let (transform, sequence_key) = (transform.to_owned(), CHECKPOINT_SEQUENCE.into());
-        let (earlier, sealed, accepted, current) = Default::default();
-        Self { transform, store, sequence_key, earlier, sealed, accepted, current }
+        let (earlier, sealed, memtable) = Default::default();
+        Self { transform, store, sequence_key, earlier, sealed, memtable }
     }
 
     /// State that the host keeps for itself.
@@ -46,11 +44,11 @@ impl PluginState {
 
     /// The memory that this batch's writes take.
     pub fn batch_bytes(&self) -> usize {
-        self.current.bytes()
+        self.memtable.batch_bytes()
     }
 
     pub fn undo_batch(&mut self) {
-        self.current = Memtable::default();
+        self.memtable.undo();
     }
 
     /// Starts a batch, on top of the latest checkpoint.
@@ -65,48 +63,61 @@ impl PluginState {
     /// Ends a batch, and keeps its writes.
     pub fn accept(&mut self) {
         self.earlier = MapView::default();
-        self.accepted.absorb(&mut self.current);
+        self.memtable.accept();
     }
 
     /// The memory that the accepted, unsealed writes take.
     pub fn dirty_bytes(&self) -> usize {
-        self.accepted.bytes()
+        self.memtable.dirty_bytes()
     }
 
     /// Returns the accepted batches' writes for the checkpoint; `sequence` is the last one's.
     pub fn seal(&mut self, sequence: u64) -> Result<Option<Arc<StateDelta>>> {
-        if self.accepted.bytes() == 0 {
+        // A batch that is still open has failed.
+        self.memtable.undo();
+        if self.memtable.dirty_bytes() == 0 {
             return Ok(None);
         }
-        let run = self.accepted.to_run()?;
+        let run = self.memtable.to_run()?;
         self.sealed
             .push_back((sequence, Arc::new(self.store.file.catalog.in_memory(run.clone())?)));
-        self.accepted.reset();
+        self.memtable.seal();
         Ok(Some(Arc::new(StateDelta { owner: self.transform.clone(), sequence, run })))
     }
 
-    pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
+    /// The memory that its cache takes.
+    pub fn cached_bytes(&self) -> usize {
+        self.memtable.all_bytes()
+    }
+
+    /// Must follow each [`seal`](Self::seal), as the cache grows until then.
+    pub fn trim_cache(&mut self, bytes: usize) {
+        self.memtable.trim(bytes);
+    }
+
+    pub fn get(&mut self, key: &[u8]) -> Result<Option<Vec<u8>>> {
         let key = HashedKey::new(key);
-        match self.current.get(key).or_else(|| self.accepted.get(key)) {
-            Some(value) => Ok(value.map(Vec::from)),
-            None => Ok(self.earlier.get_hashed(key)?.map(|value| value.to_vec())),
+        if let Some(value) = self.memtable.get(key) {
+            return Ok(value.map(Vec::from));
         }
+        let value = self.earlier.get_hashed(key)?;
+        value.iter().for_each(|value| self.memtable.cache(key, value));
+        Ok(value.map(|value| value.to_vec()))
     }
 
     /// With no value, it removes the key.
     pub fn set(&mut self, key: &[u8], value: Option<&[u8]>) {
-        self.current.put(HashedKey::new(key), value);
+        self.memtable.put(HashedKey::new(key), value);
     }
 
     pub fn clear(&mut self, start: &[u8], end: Option<&[u8]>) {
-        self.current.clear(start, end);
+        self.memtable.clear(start, end);
     }
 
     pub fn scan(&mut self, start: &[u8], end: Option<&[u8]>, limit: usize) -> Result<Vec<Entry>> {
         let (mut page, mut bytes) = (Vec::new(), 0);
         if limit > 0 {
-            let memtables = &mut [&mut self.current, &mut self.accepted];
-            self.earlier.scan_under(memtables, (start, end), |key, value| {
+            self.earlier.scan_under(Some(&mut self.memtable), (start, end), |key, value| {
                 page.push((key.to_vec(), value.to_vec()));
                 bytes += key.len() + value.len();
                 let is_full = page.len() == limit || bytes >= PAGE_BYTES;
@@ -143,6 +154,48 @@ mod tests {
     }
 
     #[test]
+    fn the_cache_stays_within_its_limit_and_keeps_what_is_read_often() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut state = PluginState::new(Store::open(folder.path()).unwrap(), "t");
+        state.set(b"hot", Some(b"kept"));
+        for batch in 0..40_u32 {
+            state.begin().unwrap();
+            (0..1000)
+                .for_each(|key| state.set(&(batch * 1000 + key).to_be_bytes(), Some(&[7; 1000])));
+            assert_eq!(state.memtable.get(HashedKey::new(b"hot")), Some(Some(&b"kept"[..])));
+            state.accept();
+            state.seal(1).unwrap();
+            state.trim_cache(8 << 20);
+            assert!(state.cached_bytes() <= 8 << 20);
+        }
+        assert_eq!(state.memtable.get(HashedKey::new(&[0; 4])), None);
+        state.begin().unwrap();
+        assert_eq!(state.get(&[0; 4]).unwrap(), Some(vec![7; 1000]));
+        assert!(state.memtable.get(HashedKey::new(&[0; 4])).is_some());
+    }
+
+    #[test]
+    fn keys_with_one_short_hash_stay_apart() {
+        let mut seen = BTreeMap::new();
+        let twin = |number: u32| {
+            let key = number.to_be_bytes();
+            Some([seen.insert(xxhash_rust::xxh3::xxh3_64(&key) as u32, key)?, key])
+        };
+        let (keys, folder) = ((0..).find_map(twin).unwrap(), tempfile::tempdir().unwrap());
+        let mut state = PluginState::new(Store::open(folder.path()).unwrap(), "t");
+        keys.iter().for_each(|key| state.set(key, Some(key)));
+        let expected = keys.map(|key| (key.to_vec(), key.to_vec()));
+        assert_eq!(state.scan(&[], None, 9).unwrap(), expected);
+        state.accept();
+        state.seal(1).unwrap();
+        state.begin().unwrap();
+        assert_eq!(state.scan(&[], None, 9).unwrap(), expected);
+        keys.iter().for_each(|key| state.set(key, Some(b"new")));
+        state.clear(&keys[0], Some(&keys[1]));
+        assert_eq!(keys.map(|key| state.get(&key).unwrap()), [None, Some(b"new".to_vec())]);
+    }
+
+    #[test]
     fn layers_read_like_one_map_and_a_crash_keeps_only_the_checkpoint() {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(folder.path()).unwrap();
@@ -152,8 +205,9 @@ mod tests {
         let mut state = PluginState::new(store.clone(), "t");
         let (mut model, mut saved) = (BTreeMap::<Vec<u8>, Vec<u8>>::new(), BTreeMap::new());
         let (mut random, mut unsaved) = (fastrand::Rng::with_seed(1), Vec::new());
-        for sequence in 1..600 {
+        for sequence in 1..1500 {
             state.begin().unwrap();
+            let accepted = model.clone();
             for _ in 0..20 {
                 let (key, other) = (vec![random.u8(..40)], vec![random.u8(..40)]);
                 match random.u8(..40) {
@@ -166,8 +220,9 @@ mod tests {
                         state.set(&key, None);
                     }
                     _ => {
-                        model.insert(key.clone(), other.clone());
-                        state.set(&key, Some(&other));
+                        let value = other.repeat(random.usize(..3));
+                        state.set(&key, Some(&value));
+                        model.insert(key.clone(), value);
                     }
                 }
                 assert_eq!(state.get(&other).unwrap().as_ref(), model.get(&other));
@@ -180,11 +235,22 @@ mod tests {
                     expected.take(5).collect::<Vec<_>>()
                 );
             }
-            state.accept();
-            if random.bool() {
+            let (has_failed, is_sealed) = (random.u8(..8) == 0, random.bool());
+            match (has_failed, is_sealed) {
+                (false, _) => state.accept(),
+                (true, false) => state.undo_batch(),
+                (true, true) => {}
+            }
+            if has_failed {
+                model = accepted;
+            }
+            if !is_sealed {
                 continue;
             }
             unsaved.extend(state.seal(sequence).unwrap());
+            let limit = [0, 1 << 20][random.usize(..8).min(1)];
+            state.trim_cache(limit);
+            assert!(state.cached_bytes() <= limit && state.dirty_bytes() == 0);
             match random.u8(..10) {
                 0..3 => {
                     checkpoint.batch_end = Some(BatchEnd { sequence, position: 0.into() });

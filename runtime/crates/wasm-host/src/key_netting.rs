@@ -118,7 +118,7 @@ impl KeyNetter {
             let changes = (0..events.len()).map(|index| rules.change(index));
             let NetChanges { mut rows, mut has_conflict } = net_changes(&rules, changes)?;
             let vacated = if may_continue {
-                vacated_entries(shape, &rows, &self.key_holders)?
+                vacated_entries(shape, &rows, &mut self.key_holders)?
             } else {
                 Vec::new()
             };
@@ -243,7 +243,7 @@ fn may_be_same_row(shape: &Shape, one: &Row, other: &Row) -> bool {
 fn vacated_entries(
     shape: &Shape,
     rows: &[NetRow],
-    key_holders: &PluginState,
+    key_holders: &mut PluginState,
 ) -> Result<Vec<Vec<u8>>> {
     let mut entries = Vec::new();
     for key in rows.iter().filter(|row| row.changes_key()).filter_map(NetRow::old_key) {

@@ -51,6 +51,9 @@ pub use self::partitioning::Partitioning;
 pub use self::runner::StateOutdated;
 use self::stage::{Stage, StoredTransforms};
 
+/// For all transforms together.
+const STATE_CACHE_BYTES: usize = 64 << 20;
+
 /// The pipeline's transforms, in order.
 pub struct Chain {
     stages: Vec<Stage>,
@@ -214,11 +217,17 @@ impl Chain {
 
     /// Returns the state writes accepted since the last call, which end with the batch `sequence`.
     pub fn seal(&mut self, sequence: u64) -> Result<Vec<Arc<StateDelta>>> {
-        self.stages
-            .iter_mut()
-            .flat_map(Stage::states)
-            .filter_map(|state| state.seal(sequence).transpose())
-            .collect()
+        let mut states: Vec<_> = self.stages.iter_mut().flat_map(Stage::states).collect();
+        let deltas = states.iter_mut().filter_map(|state| state.seal(sequence).transpose());
+        let deltas = deltas.collect::<Result<_>>()?;
+        // What a small state does not need goes to the larger ones.
+        states.sort_by_key(|state| state.cached_bytes());
+        let (mut room, count) = (STATE_CACHE_BYTES, states.len());
+        for (index, state) in states.into_iter().enumerate() {
+            state.trim_cache(room / (count - index));
+            room = room.saturating_sub(state.cached_bytes());
+        }
+        Ok(deltas)
     }
 
     /// Each transform's event count and processing time since the last call.

@@ -227,7 +227,7 @@ fn taking_the_first_key_again_and_again_steps_over_few_removals() {
             first = key.to_vec();
             Ok(ControlFlow::Break(()))
         };
-        map.scan_under(&mut [&mut memtable], (&[], None), visit).unwrap();
+        map.scan_under(Some(&mut memtable), (&[], None), visit).unwrap();
         assert_eq!(first, expected.to_be_bytes());
         memtable.put(HashedKey::new(&first), None);
     }

@@ -48,7 +48,7 @@ impl MapView {
         start: &[u8],
         visit: impl FnMut(&[u8], &[u8]) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
-        self.scan_under(&mut [], (start, None), visit)
+        self.scan_under(None, (start, None), visit)
     }
 
     pub fn for_each(&self, mut visit: impl FnMut(&[u8], &[u8]) -> Result<()>) -> Result<()> {
@@ -79,15 +79,15 @@ impl MapView {
         Ok(is_empty)
     }
 
-    /// Like [`scan`](Self::scan), with later writes on top. The memtables come newest first.
+    /// Like [`scan`](Self::scan), with later writes on top.
     pub(crate) fn scan_under(
         &self,
-        memtables: &mut [&mut Memtable],
+        mut memtable: Option<&mut Memtable>,
         (start, end): (&[u8], Option<&[u8]>),
         mut visit: impl FnMut(&[u8], &[u8]) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
-        memtables.iter_mut().for_each(|memtable| memtable.order());
-        let in_memory = memtables.iter().map(|memtable| Ok(memtable.layer(start)));
+        memtable.iter_mut().for_each(|memtable| memtable.order());
+        let in_memory = memtable.iter().map(|memtable| Ok(memtable.layer(start)));
         let layers = in_memory.chain(self.runs.iter().rev().map(|run| run.layer(start, end)));
         let (mut gap, mut gaps) = (Gap { start: start.into(), ..Gap::default() }, Vec::new());
         merge(layers.collect::<Result<_>>()?, end, |(key, value)| {
@@ -96,7 +96,7 @@ impl MapView {
                 set_successor(&mut gap.end, key);
                 return Ok(ControlFlow::Continue(()));
             };
-            if gap.removals >= REMOVALS_TO_CLEAR && !memtables.is_empty() {
+            if gap.removals >= REMOVALS_TO_CLEAR && memtable.is_some() {
                 gaps.push(std::mem::take(&mut gap));
             }
             gap.removals = 0;
@@ -104,8 +104,8 @@ impl MapView {
             visit(key, value)
         })?;
         gaps.extend((gap.removals >= REMOVALS_TO_CLEAR).then_some(gap));
-        if let Some(newest) = memtables.first_mut() {
-            gaps.iter().for_each(|gap| newest.clear(&gap.start, Some(&gap.end)));
+        if let Some(memtable) = memtable {
+            gaps.iter().for_each(|gap| memtable.clear(&gap.start, Some(&gap.end)));
         }
         Ok(())
     }

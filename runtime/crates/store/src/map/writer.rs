@@ -44,7 +44,7 @@ impl MapWriter<'_> {
     /// With no value, it removes the key.
     pub fn set(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<()> {
         self.memtable.put(HashedKey::new(key), value);
-        if self.memtable.bytes() > MEMTABLE_BYTES { self.flush() } else { Ok(()) }
+        if self.memtable.dirty_bytes() > MEMTABLE_BYTES { self.flush() } else { Ok(()) }
     }
 
     /// As [`MapView::scan`].
@@ -53,7 +53,7 @@ impl MapWriter<'_> {
         start: &[u8],
         visit: impl FnMut(&[u8], &[u8]) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
-        self.stored.scan_under(&mut [&mut self.memtable], (start, None), visit)
+        self.stored.scan_under(Some(&mut self.memtable), (start, None), visit)
     }
 
     /// Keeps the entries whose key and value `keeps` accepts.
@@ -64,7 +64,7 @@ impl MapWriter<'_> {
     }
 
     fn flush(&mut self) -> Result<()> {
-        if self.memtable.bytes() > 0 {
+        if self.memtable.dirty_bytes() > 0 {
             let run = std::mem::take(&mut self.memtable).to_run()?;
             self.transaction.append_run(self.name, run)?;
             self.stored = self.transaction.map(self.name)?;

@@ -13,7 +13,7 @@ use fastrand::Rng;
 use crate::support::proxy::{self, PacketAction};
 use crate::support::{
     Mysql, MysqlServer, MysqlSource, Release, Running, ShopPipeline, USER, Writers, on_releases,
-    seed, wait_until,
+    seed, setting, wait_until,
 };
 
 const SIZES: (u32, u32) = (1_500, 60);
@@ -193,7 +193,7 @@ fn inject(
 
 #[test]
 fn no_row_is_lost_doubled_or_stale() {
-    let count = std::env::var("CDC_TEST_FAULTS").map_or(FAULTS.len(), |n| n.parse().unwrap());
+    let count = setting("CDC_TEST_FAULTS", FAULTS.len());
     play(Release::Mysql84, FAULTS.into_iter().cycle().take(count).collect());
 }
 

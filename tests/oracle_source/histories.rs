@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use fastrand::Rng;
 use oracle_double::{Archive, Call, Database, Fault, Flavor};
 
-use crate::support::{Mysql, Oracle, transform};
+use crate::support::{Mysql, Oracle, setting, transform};
 
 const TABLES: [(&str, &str); 5] = [
     ("ITEMS", "ID NUMBER(9) PRIMARY KEY, V NUMBER(9), NAME VARCHAR2(20)"),
@@ -347,9 +347,6 @@ fn after_edits_too_the_targets_hold_what_the_pipeline_gives() {
 }
 
 fn play_all(count: u64, edits: bool) {
-    let setting = |name: &str, default: u64| {
-        std::env::var(name).map_or(default, |text| text.parse().unwrap())
-    };
     let first = setting("CDC_TEST_SEED", 0);
     let seeds = Mutex::new(first..first + setting("CDC_TEST_HISTORIES", count));
     let failed = Mutex::new(Vec::new());

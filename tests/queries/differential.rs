@@ -8,7 +8,7 @@ use fastrand::Rng;
 
 use super::generator::{Generator, Query};
 use super::query_into;
-use crate::support::{Mysql, MysqlSource, Release, seed};
+use crate::support::{Mysql, MysqlSource, Release, seed, setting};
 
 const QUERIES_PER_PIPELINE: u64 = 50;
 const TABLES: &str = "\
@@ -23,7 +23,7 @@ const PLAIN_PLANS: &str = "SET SESSION group_concat_max_len = 1000000, max_sort_
 
 #[test]
 fn random_queries_equal_the_same_on_the_source() {
-    let count = std::env::var("CDC_TEST_QUERIES").map_or(150, |count| count.parse().unwrap());
+    let count = setting("CDC_TEST_QUERIES", 150);
     let (source, mut wrong, mut filled) = (MysqlSource::new(Release::Mysql84), Vec::new(), 0);
     source.run(PLAIN_PLANS);
     for seed in (seed(1)..).take(u64::div_ceil(count, QUERIES_PER_PIPELINE) as usize) {

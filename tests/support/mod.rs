@@ -66,7 +66,7 @@ pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
 
 /// The limit, `CDC_TEST_WAIT` seconds, only keeps a broken test from hanging.
 fn is_overdue(began: Instant) -> bool {
-    let seconds = std::env::var("CDC_TEST_WAIT").map_or(300, |seconds| seconds.parse().unwrap());
+    let seconds = setting("CDC_TEST_WAIT", 300);
     began.elapsed() > Duration::from_secs(seconds)
 }
 
@@ -81,9 +81,16 @@ pub fn output_of(command: &mut Command) -> String {
     stdout
 }
 
+/// A number from the environment, with which a test can be made longer.
+pub fn setting<T: std::str::FromStr>(variable: &str, default: T) -> T {
+    let parse =
+        |text: String| text.parse().unwrap_or_else(|_| panic!("{variable} is not a number"));
+    std::env::var(variable).map_or(default, parse)
+}
+
 /// The random seed. Set `CDC_TEST_SEED` to try other histories and values.
 pub fn seed(default: u64) -> u64 {
-    std::env::var("CDC_TEST_SEED").map_or(default, |seed| seed.parse().unwrap())
+    setting("CDC_TEST_SEED", default)
 }
 
 fn signal(child: &Child, name: &str) {

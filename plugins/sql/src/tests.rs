@@ -1,5 +1,7 @@
 //! Tests the plugin `sql`. Random queries are compared with MySQL in the tests of the whole program.
 
+use std::collections::BTreeMap;
+
 use plugin_sdk::Type::{Decimal, Integer, Json, Text};
 use plugin_sdk::testing::{Harness, table};
 use plugin_sdk::{Column, Result, Shape, StateOutdated};
@@ -156,6 +158,43 @@ fn long_rows_and_large_groups_are_kept_in_order() {
             changes.contains(&format!(r#"{{"one":1,"m":"{}","c":{id}"#, store(id - 1))),
             "{}",
             changes.replace("xxxxx", "")
+        );
+    }
+}
+
+#[test]
+fn a_group_stays_right_as_it_grows_past_one_stored_value_and_empties_again() {
+    let mut plugin = query(
+        "SELECT MIN(total) lo, MAX(total) hi, COUNT(DISTINCT total) d, SUM(total) s, \
+         (SELECT SUM(total) FROM (SELECT total, ROW_NUMBER() OVER (ORDER BY total) r FROM o) t WHERE r <= 3) low, \
+         (SELECT COUNT(*) FROM o a JOIN o b ON a.store = b.store) pairs FROM o",
+    );
+    let (mut random, mut totals, mut latest) =
+        (fastrand::Rng::with_seed(1), BTreeMap::new(), String::new());
+    for step in 0..900 {
+        let (id, is_growing) = (random.u32(..50), step % 300 < 100);
+        let change = match totals.iter().min_by_key(|(_, total)| **total) {
+            Some((&least, _)) if !is_growing && random.u8(..4) > 0 => {
+                totals.remove(&least);
+                format!(r#"d o {{"id":{least}}}"#)
+            }
+            _ => {
+                totals.insert(id, random.i128(1..80) * [1, 10_i128.pow(20)][random.usize(..9) / 8]);
+                order(id, "us", &totals[&id].to_string())
+            }
+        };
+        latest = plugin.change(&change).unwrap().pop().unwrap_or(latest);
+        let mut sorted: Vec<i128> = totals.values().copied().collect();
+        sorted.sort_unstable();
+        let sum = |count| sorted.iter().copied().take(count).reduce(|sum, total| sum + total);
+        let [lo, hi, s, low] = [sorted.first().copied(), sorted.last().copied(), sum(50), sum(3)]
+            .map(|number| number.map_or("null".into(), |number| number.to_string()));
+        let (distinct, pairs) = (sorted.chunk_by(i128::eq).count(), sorted.len().pow(2));
+        let expected =
+            format!(r#""lo":{lo},"hi":{hi},"d":{distinct},"s":{s},"low":{low},"pairs":{pairs}"#);
+        assert!(
+            latest.rsplit(' ').next().unwrap().contains(&expected),
+            "{step}: {latest} {expected}"
         );
     }
 }

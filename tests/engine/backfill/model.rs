@@ -7,7 +7,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use crate::support::{
-    Mysql, MysqlSource, Release, Running, ShopPipeline, Writers, assert_same_rows, seed,
+    Mysql, MysqlSource, Release, Running, ShopPipeline, Writers, assert_same_rows, seed, setting,
 };
 
 const SIZES: (u32, u32) = (1_500, 60);
@@ -15,7 +15,7 @@ const STEPS_PER_ROUND: usize = 10;
 
 #[test]
 fn after_random_edits_each_target_equals_sql_over_the_source() {
-    let rounds = std::env::var("CDC_TEST_EDITS").map_or(3, |count| count.parse().unwrap());
+    let rounds = setting("CDC_TEST_EDITS", 3);
     let mut shop = ShopPipeline::new(MysqlSource::new(Release::Mysql84), Mysql::new(), SIZES);
     let (mut rng, second, mut columns) = (Rng::with_seed(seed(1)), Mysql::new(), 0..);
     let second_sink = second.sink("name = \"second\"\ntables = [\"joined\", \"visits\"]");

@@ -45,3 +45,18 @@ fn it_shows_what_an_edited_copy_would_do_beside_the_running_pipeline_and_writes_
     let log = run.until_backfilled(|| job.write("job.toml", &edited));
     assert!(log.contains("rows written: 2; removed: 1"), "{log}");
 }
+
+#[test]
+fn it_lists_five_rows_of_each_kind_and_counts_the_others() {
+    let mut people = People::start("");
+    people.add_many(9);
+    let filter = on("people", "filter", "where = 'age <> 40'");
+    people.job.write("edited.toml", people.job.pipeline() + "\n" + &filter);
+    let printed =
+        people.job.command(&["plan", "edited.toml", "--from", "job.toml"]).wait().succeeds().stdout;
+    assert_eq!(printed.lines().filter(|line| line.starts_with("  - id=")).count(), 5, "{printed}");
+    assert!(
+        printed.contains("0 changed, 9 deleted") && printed.contains("\n  and 4 more\n"),
+        "{printed}"
+    );
+}

@@ -5,12 +5,12 @@ mod types;
 
 use self::model::{JoinModel, TABLES, name};
 use self::types::TYPES;
-use crate::support::seed;
+use crate::support::{seed, setting};
 
 /// Every column moves on by the same number of types in a round, and each round has another
 /// number. So over all rounds each type is followed by each other one, in each table.
 fn change_every_type(rounds: usize, runs_between: bool) {
-    let rounds = std::env::var("CDC_TEST_ROUNDS").map_or(rounds, |count| count.parse().unwrap());
+    let rounds = setting("CDC_TEST_ROUNDS", rounds);
     let mut model = JoinModel::new(&Vec::from_iter(&TYPES), seed(1) + u64::from(runs_between));
     let (mut steps, mut offset) = (Vec::from_iter(1..TYPES.len()), 0);
     model.rng.shuffle(&mut steps);

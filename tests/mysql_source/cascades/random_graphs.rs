@@ -6,7 +6,7 @@ use std::thread;
 
 use fastrand::Rng;
 
-use crate::support::{Mysql, MysqlSource, Release, on_releases, seed};
+use crate::support::{Mysql, MysqlSource, Release, on_releases, seed, setting};
 
 const TABLES: usize = 7;
 const KEYS: u32 = 14;
@@ -128,7 +128,7 @@ fn write(session: &Mysql, tables: &[Table], rng: &mut Rng) {
 
 fn every_target_equals_its_source(release: Release) {
     let source = MysqlSource::new(release);
-    let graphs = std::env::var("CDC_TEST_GRAPHS").map_or(3, |count| count.parse().unwrap());
+    let graphs = setting("CDC_TEST_GRAPHS", 3);
     for graph in 0..graphs {
         let (mut rng, target) = (Rng::with_seed(seed(release as u64) * 1000 + graph), Mysql::new());
         source

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::support::{Job, Postgres, PostgresServer, Running, seed};
+use crate::support::{Job, Postgres, PostgresServer, Running, seed, setting};
 
 const FAULTS_PER_CHECK: usize = 7;
 const CUT_SESSIONS: &str =
@@ -133,8 +133,7 @@ impl<S: Source> Pipeline<'_, S> {
 }
 
 fn play(source: &mut impl Source, target_version: u32) {
-    let count =
-        std::env::var("CDC_TEST_FAULTS").map_or(FAULTS.len(), |count| count.parse().unwrap());
+    let count = setting("CDC_TEST_FAULTS", FAULTS.len());
     let (target_server, mut rng) = (
         PostgresServer::start(target_version),
         Rng::with_seed(seed(1) + u64::from(target_version)),

@@ -25,7 +25,7 @@ use crate::worker_filter::WorkerFilter;
 const OUTPUT_BYTES: usize = 32 << 20;
 /// Few large runs of state cost less to merge and to read than many small ones, so writes accumulate:
 /// up to this size, for this long, or until the source has been idle for that long.
-const MAX_DIRTY_BYTES: usize = 24 << 20;
+const MAX_DIRTY_BYTES: usize = 16 << 20;
 const MAX_DIRTY_TIME: Duration = Duration::from_secs(2);
 const IDLE_TIME: Duration = Duration::from_millis(20);
 

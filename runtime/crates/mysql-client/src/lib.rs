@@ -4,14 +4,13 @@ pub mod catalog;
 mod tls;
 
 use std::collections::HashMap;
-use std::future::poll_fn;
 use std::io;
 use std::pin::pin;
-use std::task::Poll;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result};
 use cdc_core::config::Secret;
+use futures_util::future::poll_immediate;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, DriverError, Opts, OptsBuilder};
 
@@ -65,8 +64,7 @@ pub async fn with_timeout<T>(
 ) -> mysql_async::Result<T> {
     // Most rows have arrived already, and need no timer.
     let mut work = pin!(work);
-    if let Poll::Ready(outcome) = poll_fn(|context| Poll::Ready(work.as_mut().poll(context))).await
-    {
+    if let Some(outcome) = poll_immediate(&mut work).await {
         return outcome;
     }
     let timed_out = |_| io::Error::new(io::ErrorKind::TimedOut, "it does not answer");

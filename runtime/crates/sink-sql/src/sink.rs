@@ -1,6 +1,6 @@
 //! Implements [`Sink`] for any dialect: connecting, opening, timeouts and errors.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use async_trait::async_trait;
@@ -31,6 +31,8 @@ use crate::{catalog, check, staging, watchdog};
 
 /// How often `open` tries again after a deadlock over the position table.
 const OPEN_RETRIES: usize = 5;
+/// After that, a connection may have been dropped unnoticed.
+const MAX_UNOPENED_TIME: Duration = Duration::from_millis(500);
 const OPEN_MAX_DELAY: Duration = Duration::from_millis(500);
 
 pub struct SqlSink<D: Dialect> {
@@ -39,6 +41,8 @@ pub struct SqlSink<D: Dialect> {
     pub settings: SinkSettings,
     /// None while it is in use and after an error, so that a failed transaction is rolled back.
     connection: Option<D>,
+    /// The connection that has asked for the server's identity, and when. It saves `open` a login.
+    unopened: Option<(D, Instant)>,
     pub second_connection: SecondConnection<D>,
     pub position: StoredPosition,
     start_state: Option<SinkStartState>,
@@ -57,6 +61,7 @@ pub fn build<D: Dialect>(server: D::Server, settings: SinkSettings, run: &RunCon
         run: run.clone(),
         server,
         connection: None,
+        unopened: None,
         second_connection: SecondConnection::Closed,
         position: StoredPosition::new(&settings.position_schema, D::POSITION_TABLE),
         start_state: None,
@@ -110,7 +115,9 @@ impl<D: Dialect> Sink for SqlSink<D> {
         let id = connection.server_identity().await.map_err(to_sink_error::<D>)?;
         let is_default = self.settings.schema_template.is_empty();
         let default_schema = is_default.then(|| connection.default_schema()).transpose()?;
-        Ok(Some(SinkServer { id, default_schema: default_schema.map(String::from) }))
+        let server = SinkServer { id, default_schema: default_schema.map(String::from) };
+        self.unopened = Some((connection, Instant::now()));
+        Ok(Some(server))
     }
 
     async fn open(&mut self, start_state: SinkStartState) -> Result<Option<BatchEnd>> {
@@ -289,10 +296,13 @@ impl<D: Dialect> SqlSink<D> {
 
     /// Also ends this sink's previous sessions, which keep their locks for hours if the server has not
     /// seen them close.
-    async fn connect(&self) -> Result<D> {
-        let (start_state, purpose) = (self.start_state()?, Purpose::Batches);
-        let connected = bulk::connect::<D>(&self.server, &purpose.lock_name(start_state)).await;
-        let mut connection = connected.map_err(to_sink_error::<D>)?;
+    async fn connect(&mut self) -> Result<D> {
+        let mut connection = match self.unopened.take() {
+            Some((connection, at)) if at.elapsed() < MAX_UNOPENED_TIME => connection,
+            _ => D::connect(&self.server).await.map_err(to_sink_error::<D>)?,
+        };
+        let start_state = self.start_state()?;
+        connection.take_over_lock(&Purpose::Batches.lock_name(start_state)).await;
         bulk::end_bulk_sessions(&mut connection, start_state).await;
         Ok(connection)
     }

@@ -175,6 +175,15 @@ mod tests {
     }
 
     #[test]
+    fn a_value_that_keeps_growing_does_not_keep_its_old_bytes() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut state = PluginState::new(Store::open(folder.path()).unwrap(), "t");
+        (1..=10_000).for_each(|length| state.set(b"k", Some(&vec![7; length])));
+        assert_eq!(state.get(b"k").unwrap(), Some(vec![7; 10_000]));
+        assert!(state.batch_bytes() < 11_000 && state.cached_bytes() < 11_000);
+    }
+
+    #[test]
     fn keys_with_one_short_hash_stay_apart() {
         let mut seen = BTreeMap::new();
         let twin = |number: u32| {
@@ -220,7 +229,7 @@ mod tests {
                         state.set(&key, None);
                     }
                     _ => {
-                        let value = other.repeat(random.usize(..3));
+                        let value = other.repeat([0, 1, 2, 20, 300][random.usize(..5)]);
                         state.set(&key, Some(&value));
                         model.insert(key.clone(), value);
                     }

@@ -52,7 +52,7 @@ pub use self::runner::StateOutdated;
 use self::stage::{Stage, StoredTransforms};
 
 /// For all transforms together.
-const STATE_CACHE_BYTES: usize = 64 << 20;
+const STATE_CACHE_BYTES: usize = 48 << 20;
 
 /// The pipeline's transforms, in order.
 pub struct Chain {

@@ -8,7 +8,7 @@ use super::{HashedKey, MapView, Memtable};
 use crate::Transaction;
 
 /// More writes than this become a run before the transaction ends.
-const MEMTABLE_BYTES: usize = 16 << 20;
+const MEMTABLE_BYTES: usize = 12 << 20;
 
 /// Its reads see its own writes.
 pub struct MapWriter<'w> {
@@ -33,7 +33,7 @@ impl Transaction<'_> {
 }
 
 impl MapWriter<'_> {
-    pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
+    pub fn get(&mut self, key: &[u8]) -> Result<Option<Vec<u8>>> {
         let key = HashedKey::new(key);
         match self.memtable.get(key) {
             Some(value) => Ok(value.map(Vec::from)),

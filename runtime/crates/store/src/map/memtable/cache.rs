@@ -1,17 +1,14 @@
-//! Adds clean entries to a memtable, and evicts those that were used longest ago.
+//! Adds clean entries to a memtable, and evicts those that have not been used for a while.
 
-use hashbrown::hash_table;
-
-use super::entry::{Entry, ShortHash};
-use super::{Memtable, rehash};
+use super::Memtable;
+use super::arena::{Arena, Header, Position};
 use crate::map::HashedKey;
 use crate::map::ranges::{End, KeyRanges};
 
 /// Reads add no more than this between two trims.
-const MAX_READ_BYTES: usize = 16 << 20;
-/// The clock ticks whenever entries of two to the power of this many bytes have been added.
-const TICK_BITS: u32 = 21;
-const AGES: usize = 1024;
+const MAX_READ_BYTES: usize = 8 << 20;
+/// An arena may grow to twice what a trim leaves in it, and this much more.
+const SPARE_BYTES: usize = 16 << 20;
 /// With more, a trim removes the stale entries, so that the ranges can be forgotten.
 const MAX_STALE_RANGES: usize = 16 << 10;
 
@@ -31,68 +28,66 @@ impl StaleKeys {
 
     /// For a clean entry. In doubt it says yes.
     #[inline]
-    pub fn has(&self, entry: &Entry) -> bool {
-        entry.batch <= self.batch && self.ranges.end_around(entry.key()).is_some()
+    pub fn has(&self, at: Position, arena: &Arena) -> bool {
+        arena.header(at).batch <= self.batch && self.ranges.end_around(arena.key(at)).is_some()
     }
 }
 
 impl Memtable {
     /// The memory that all its entries need.
     pub fn all_bytes(&self) -> usize {
-        self.all_bytes
+        self.arena.used_bytes()
     }
 
     /// Takes what the runs have under a key that [`get`](Self::get) does not know.
     pub fn cache(&mut self, key: HashedKey, value: &[u8]) {
-        if self.read_bytes >= MAX_READ_BYTES {
+        let write = (key.bytes, Some(value));
+        let header = Header::new(write, self.sealed_batch);
+        if self.read_bytes + header.size() > MAX_READ_BYTES {
             return;
         }
-        let new = Entry::new(key, Some(value), self.sealed_batch, self.clock());
-        self.added_bytes += new.size() as u64;
-        self.read_bytes += new.size();
-        self.all_bytes += new.size();
-        match self.entries.entry(ShortHash::of(key).widened(), |entry| entry.has(key), rehash) {
-            hash_table::Entry::Vacant(vacant) => drop(vacant.insert(new)),
-            hash_table::Entry::Occupied(stale) => {
-                self.all_bytes -= std::mem::replace(stale.into_mut(), new).size()
+        self.read_bytes += header.size();
+        if let Some(stale) = self.index.find(key, &self.arena) {
+            self.evict(stale);
+        }
+        self.index.insert(key, self.arena.add(header, write));
+    }
+
+    /// Evicts entries until they need no more than `limit`. None may be dirty.
+    pub fn trim(&mut self, limit: usize) {
+        debug_assert_eq!(self.dirty_bytes, 0);
+        self.read_bytes = 0;
+        // Only a new arena gives back what a huge batch has taken, or blocks of sizes that are out of use.
+        if self.arena.end() > 2 * limit + SPARE_BYTES {
+            return *self = Self::default();
+        }
+        if self.stale.ranges.iter().len() > MAX_STALE_RANGES {
+            let stale = std::mem::take(&mut self.stale);
+            self.evict_all(|table, at| stale.has(at, &table.arena));
+        }
+        // It goes round the arena, and spares an entry that has been used since the last round.
+        while self.arena.used_bytes() > limit {
+            let at = if self.evicts_from < self.arena.end() { self.evicts_from } else { 0 };
+            let header = self.arena.header(at);
+            self.evicts_from = at + header.size();
+            match header {
+                Header { is_live: false, .. } => {}
+                Header { is_used: true, .. } => {
+                    self.arena.mark(at, |header| header.is_used = false)
+                }
+                _ => self.evict(at),
             }
         }
     }
 
-    /// Evicts entries if they need more than `limit`. That takes a pass over all, so it frees a
-    /// quarter more. None may be dirty.
-    pub fn trim(&mut self, limit: usize) {
-        debug_assert_eq!(self.dirty_bytes, 0);
-        self.read_bytes = 0;
-        let is_too_large = self.all_bytes > limit;
-        if !is_too_large && self.stale.ranges.iter().len() <= MAX_STALE_RANGES {
-            return;
-        }
-        let (clock, stale) = (self.clock(), std::mem::take(&mut self.stale));
-        let age =
-            |entry: &Entry| usize::from(clock.wrapping_sub(entry.used_at.get())).min(AGES - 1);
-        let mut bytes_by_age = [0; AGES];
-        self.entries.iter().for_each(|entry| bytes_by_age[age(entry)] += entry.size());
-        let mut room = Some(if is_too_large { limit / 4 * 3 } else { limit });
-        let fits = |bytes: &&usize| {
-            room = room.and_then(|room| room.checked_sub(**bytes));
-            room.is_some()
-        };
-        let kept_ages = bytes_by_age.iter().take_while(fits).count();
-        self.all_bytes = 0;
-        self.entries.retain(|entry| {
-            let is_kept = age(entry) < kept_ages && !stale.has(entry);
-            self.all_bytes += if is_kept { entry.size() } else { 0 };
-            is_kept
-        });
-        // A large batch leaves a large table.
-        if self.entries.capacity() > self.entries.len() * 4 {
-            self.entries.shrink_to(self.entries.len() * 2, rehash);
-        }
+    pub(super) fn evict_all(&mut self, is_evicted: impl Fn(&Self, Position) -> bool) {
+        let evicted: Vec<_> = self.arena.positions().filter(|at| is_evicted(self, *at)).collect();
+        evicted.into_iter().for_each(|at| self.evict(at));
     }
 
     #[inline]
-    pub(super) fn clock(&self) -> u16 {
-        (self.added_bytes >> TICK_BITS) as u16
+    pub(super) fn evict(&mut self, at: Position) {
+        self.index.remove(at, &self.arena);
+        self.arena.free(at);
     }
 }

@@ -3,29 +3,36 @@
 //! An entry is *dirty* from its write until [`Memtable::seal`], and *clean* after that, or if it was
 //! only read. Entries are found by hash. The dirty ones are put in order only for a scan.
 
+mod arena;
 mod cache;
-mod entry;
+mod index;
 mod ordered;
+mod sort_key;
 
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use anyhow::Result;
 use bytes::Bytes;
-use hashbrown::{HashTable, hash_table};
 
+use self::arena::{Arena, HEADER_BYTES, Header, Position};
 use self::cache::StaleKeys;
-use self::entry::{Entry, OVERHEAD_BYTES, ShortHash, SortKey, head_of};
+use self::index::Index;
+use self::sort_key::{SortKey, head_of};
 use super::HashedKey;
 use super::ranges::{End, KeyRanges, is_before};
 use super::run_writer::RunWriter;
 
+/// About what a clear takes beside its bytes.
+const CLEAR_OVERHEAD_BYTES: usize = 128;
+
 #[derive(Default)]
 pub struct Memtable {
-    entries: HashTable<Entry>,
-    /// Each dirty entry is in one of these two.
-    ordered: BTreeMap<SortKey, ShortHash>,
-    unordered: Vec<ShortHash>,
+    arena: Arena,
+    index: Index,
+    /// Each dirty entry is in one of these two. Either may still have its former position too.
+    ordered: BTreeMap<SortKey, Position>,
+    unordered: Vec<Position>,
     /// What was cleared before any of the dirty entries was written: in all, and call by call.
     cleared: KeyRanges,
     clears: Vec<(Vec<u8>, Option<Vec<u8>>)>,
@@ -35,20 +42,19 @@ pub struct Memtable {
     /// The present batch is the one after this.
     accepted_batch: u32,
     undo: Undo,
-    all_bytes: usize,
     dirty_bytes: usize,
     batch_bytes: usize,
-    /// Of all entries that it has ever had. They drive the clock by which it evicts.
-    added_bytes: u64,
     /// Of the entries that reads have added since it was last trimmed.
     read_bytes: usize,
+    /// Where the next eviction begins.
+    evicts_from: Position,
 }
 
 /// What the present batch has replaced.
 #[derive(Default)]
 struct Undo {
-    /// The dirty entries of earlier batches.
-    entries: Vec<Entry>,
+    /// The dirty entries of earlier batches. They are not live, and not yet free.
+    entries: Vec<Position>,
     clear_count: usize,
     dirty_bytes: usize,
 }
@@ -66,11 +72,11 @@ impl Memtable {
 
     /// `None` if it does not know the key, and `Some(None)` if the map has no such key.
     #[inline]
-    pub fn get(&self, key: HashedKey) -> Option<Option<&[u8]>> {
-        match self.entries.find(ShortHash::of(key).widened(), |entry| entry.has(key)) {
-            Some(entry) if self.is_dirty(entry) || !self.stale.has(entry) => {
-                entry.used_at.set(self.clock());
-                Some(entry.read().1)
+    pub fn get(&mut self, key: HashedKey) -> Option<Option<&[u8]>> {
+        match self.index.find(key, &self.arena) {
+            Some(at) if self.is_dirty(at) || !self.stale.has(at, &self.arena) => {
+                self.arena.mark(at, |header| header.is_used = true);
+                Some(self.arena.read(at).1)
             }
             _ => self.cleared.end_around(key.bytes).map(|_| None),
         }
@@ -78,30 +84,27 @@ impl Memtable {
 
     /// With no value, it removes the key.
     pub fn put(&mut self, key: HashedKey, value: Option<&[u8]>) {
-        let (hash, batch, clock) = (ShortHash::of(key), self.accepted_batch + 1, self.clock());
-        let size = OVERHEAD_BYTES + key.bytes.len() + value.map_or(0, <[u8]>::len);
-        self.added_bytes += size as u64;
-        self.all_bytes += size;
-        self.dirty_bytes += size;
-        self.batch_bytes += size;
-        let old = match self.entries.entry(hash.widened(), |entry| entry.has(key), rehash) {
-            hash_table::Entry::Occupied(old) => old.into_mut(),
-            hash_table::Entry::Vacant(vacant) => {
-                vacant.insert(Entry::new(key, value, batch, clock));
-                return self.unordered.push(hash);
-            }
+        let (write, found) = ((key.bytes, value), self.index.find(key, &self.arena));
+        let mut header = Header::new(write, self.accepted_batch + 1);
+        self.add_dirty_bytes(header.size());
+        let Some(old_at) = found else {
+            let at = self.arena.add(header, write);
+            self.index.insert(key, at);
+            return self.list(at);
         };
-        let is_dirty = old.batch > self.sealed_batch;
-        let is_needed_for_undo = is_dirty && old.batch < batch;
-        self.all_bytes -= old.size();
-        self.dirty_bytes -= if is_dirty { old.size() } else { 0 };
-        self.batch_bytes -= if old.batch == batch { old.size() } else { 0 };
-        self.unordered.extend((!is_dirty).then_some(hash));
-        if !is_needed_for_undo && old.overwrite(value) {
-            (old.batch, old.used_at) = (batch, clock.into());
+        let (old, was_dirty) = (self.arena.header(old_at), self.is_dirty(old_at));
+        header.is_used = true;
+        if old.size() == header.size() && (!was_dirty || old.batch == header.batch) {
+            self.subtract_dirty_bytes(old_at);
+            self.arena.overwrite(old_at, header, value);
+            if !was_dirty {
+                self.list(old_at);
+            }
         } else {
-            let old = std::mem::replace(old, Entry::new(key, value, batch, clock));
-            self.undo.entries.extend(is_needed_for_undo.then_some(old));
+            let at = self.arena.add(header, write);
+            self.index.relocate(key, old_at, at);
+            self.discard(old_at);
+            self.list(at);
         }
     }
 
@@ -112,19 +115,13 @@ impl Memtable {
         self.order();
         let range =
             (Included(SortKey::of(start)), end.map(SortKey::of).map_or(Unbounded, Excluded));
-        for (key, hash) in self.ordered.extract_if(range, |_, _| true) {
-            let found = self.entries.find_entry(hash.widened(), |entry| key.is_of(entry.key()));
-            let Ok((old, _)) = found.map(|found| found.remove()) else { continue };
-            self.all_bytes -= old.size();
-            self.dirty_bytes -= old.size();
-            match old.batch > self.accepted_batch {
-                true => self.batch_bytes -= old.size(),
-                false => self.undo.entries.push(old),
-            }
+        let mut ordered = std::mem::take(&mut self.ordered);
+        for (_, at) in ordered.extract_if(range, |_, _| true) {
+            self.index.remove(at, &self.arena);
+            self.discard(at);
         }
-        let size = OVERHEAD_BYTES + start.len() + end.map_or(0, <[u8]>::len);
-        self.dirty_bytes += size;
-        self.batch_bytes += size;
+        self.ordered = ordered;
+        self.add_dirty_bytes(CLEAR_OVERHEAD_BYTES + start.len() + end.map_or(0, <[u8]>::len));
         self.cleared.insert(start, end);
         self.clears.push((start.into(), end.map(Vec::from)));
         self.stale.add((start, end), self.accepted_batch + 1);
@@ -133,7 +130,7 @@ impl Memtable {
     /// Ends the present batch, and keeps its writes.
     pub fn accept(&mut self) {
         self.accepted_batch += u32::from(std::mem::take(&mut self.batch_bytes) > 0);
-        self.undo.entries.clear();
+        self.undo.entries.drain(..).for_each(|at| self.arena.free(at));
         (self.undo.clear_count, self.undo.dirty_bytes) = (self.clears.len(), self.dirty_bytes);
     }
 
@@ -142,36 +139,31 @@ impl Memtable {
         if std::mem::take(&mut self.batch_bytes) == 0 {
             return;
         }
-        self.entries.retain(|entry| entry.batch <= self.accepted_batch);
-        for entry in self.undo.entries.drain(..) {
-            self.entries.insert_unique(rehash(&entry), entry, rehash);
+        self.evict_all(|table, at| table.arena.header(at).batch > table.accepted_batch);
+        for at in self.undo.entries.drain(..) {
+            self.arena.mark(at, |header| header.is_live = true);
+            self.index.insert(HashedKey::new(self.arena.key(at)), at);
         }
         self.clears.truncate(self.undo.clear_count);
         self.cleared = KeyRanges::default();
         self.clears.iter().for_each(|(start, end)| self.cleared.insert(start, end.as_deref()));
-        let dirty = self.entries.iter().filter(|entry| self.is_dirty(entry));
-        self.unordered = dirty.map(|entry| entry.hash).collect();
+        self.unordered = self.arena.positions().filter(|at| self.is_dirty(*at)).collect();
         self.ordered.clear();
-        self.all_bytes = self.entries.iter().map(Entry::size).sum();
         self.dirty_bytes = self.undo.dirty_bytes;
     }
 
     /// Encodes the dirty entries and the clears as a run.
     pub fn to_run(&self) -> Result<Bytes> {
-        let mut sorted = Vec::with_capacity(self.ordered.len() + self.unordered.len());
-        for hash in self.ordered.values().chain(&self.unordered) {
-            sorted.extend(self.dirty_with(*hash).map(|entry| ([0; 2], entry)));
-        }
-        // In a loop of its own, the reads from memory overlap.
-        sorted.iter_mut().for_each(|(head, entry)| *head = head_of(entry.key()));
+        let listed = self.ordered.values().chain(&self.unordered).filter(|at| self.is_dirty(**at));
+        let mut sorted: Vec<_> = listed.map(|at| (head_of(self.arena.key(*at)), *at)).collect();
         sorted.sort_unstable_by(|one, other| {
-            one.0.cmp(&other.0).then_with(|| one.1.key().cmp(other.1.key()))
+            one.0.cmp(&other.0).then_with(|| self.arena.key(one.1).cmp(self.arena.key(other.1)))
         });
-        sorted.dedup_by(|one, other| std::ptr::eq(one.1, other.1));
-        let room = self.dirty_bytes.saturating_sub(sorted.len() * OVERHEAD_BYTES * 3 / 4) + 256;
+        sorted.dedup_by_key(|(_, at)| *at);
+        let room = self.dirty_bytes.saturating_sub(sorted.len() * HEADER_BYTES) + 256;
         let mut writer = RunWriter::new(Vec::with_capacity(room), sorted.len() as u64);
-        for (_, entry) in sorted {
-            let (key, value) = entry.read();
+        for (_, at) in sorted {
+            let (key, value) = self.arena.read(at);
             writer.push(HashedKey::new(key), value)?;
         }
         Ok(writer.finish(self.cleared.clone())?.into())
@@ -179,12 +171,12 @@ impl Memtable {
 
     /// Makes all entries clean, once a run has them. No batch may be open.
     pub fn seal(&mut self) {
-        // Removals and the entries of an index are scanned, and hardly ever looked up.
-        let (ordered, sealed_batch) = (std::mem::take(&mut self.ordered), self.sealed_batch);
-        for hash in ordered.into_values().chain(self.unordered.drain(..)) {
-            let is_useless = |entry: &Entry| entry.batch > sealed_batch && !entry.has_value_bytes();
-            if let Ok(found) = self.entries.find_entry(hash.widened(), is_useless) {
-                self.all_bytes -= found.remove().0.size();
+        let (ordered, unordered) =
+            (std::mem::take(&mut self.ordered), std::mem::take(&mut self.unordered));
+        for at in ordered.into_values().chain(unordered) {
+            // Removals and the entries of an index are scanned, and hardly ever looked up.
+            if self.is_dirty(at) && self.arena.header(at).value_bytes() == 0 {
+                self.evict(at);
             }
         }
         (self.cleared, self.clears, self.undo, self.dirty_bytes) = Default::default();
@@ -195,20 +187,43 @@ impl Memtable {
         }
     }
 
+    /// False for a block that has no live entry.
     #[inline]
-    fn is_dirty(&self, entry: &Entry) -> bool {
-        entry.batch > self.sealed_batch
+    fn is_dirty(&self, at: Position) -> bool {
+        let header = self.arena.header(at);
+        header.is_live && header.batch > self.sealed_batch
     }
 
-    /// Nearly always there is just one.
+    /// Notes that a dirty entry lies there.
     #[inline]
-    fn dirty_with(&self, hash: ShortHash) -> impl Iterator<Item = &Entry> {
-        let candidates = self.entries.iter_hash(hash.widened());
-        candidates.filter(move |entry| entry.hash == hash && self.is_dirty(entry))
+    fn list(&mut self, at: Position) {
+        self.unordered.push(at);
+        self.add_dirty_bytes(size_of::<Position>());
     }
-}
 
-#[inline]
-fn rehash(entry: &Entry) -> u64 {
-    entry.hash.widened()
+    /// For an entry that has left the index.
+    #[inline]
+    fn discard(&mut self, at: Position) {
+        self.subtract_dirty_bytes(at);
+        if self.is_dirty(at) && self.arena.header(at).batch <= self.accepted_batch {
+            self.arena.mark(at, |header| header.is_live = false);
+            self.undo.entries.push(at);
+        } else {
+            self.arena.free(at);
+        }
+    }
+
+    #[inline]
+    fn add_dirty_bytes(&mut self, bytes: usize) {
+        self.dirty_bytes += bytes;
+        self.batch_bytes += bytes;
+    }
+
+    /// Does nothing for a clean entry.
+    #[inline]
+    fn subtract_dirty_bytes(&mut self, at: Position) {
+        let header = self.arena.header(at);
+        self.dirty_bytes -= if header.batch > self.sealed_batch { header.size() } else { 0 };
+        self.batch_bytes -= if header.batch > self.accepted_batch { header.size() } else { 0 };
+    }
 }

@@ -5,24 +5,25 @@ use std::collections::btree_map;
 use anyhow::Result;
 
 use super::Memtable;
-use super::entry::{ShortHash, SortKey};
+use super::arena::Position;
+use super::sort_key::SortKey;
 use crate::map::Write;
 use crate::map::merge::{Cursor, Layer};
 
 struct MemtableCursor<'t> {
     table: &'t Memtable,
-    rest: btree_map::Range<'t, SortKey, ShortHash>,
+    rest: btree_map::Range<'t, SortKey, Position>,
     current: Option<Write<'t>>,
 }
 
 impl Memtable {
     /// Makes the writes so far visible to [`layer`](Self::layer).
     pub fn order(&mut self) {
-        let mut ordered = std::mem::take(&mut self.ordered);
-        for hash in &self.unordered {
-            ordered.extend(self.dirty_with(*hash).map(|entry| (SortKey::of(entry.key()), *hash)));
+        for at in &self.unordered {
+            if self.is_dirty(*at) {
+                self.ordered.insert(SortKey::of(self.arena.key(*at)), *at);
+            }
         }
-        self.ordered = ordered;
         self.unordered.clear();
     }
 
@@ -37,9 +38,7 @@ impl Memtable {
 
 impl MemtableCursor<'_> {
     fn step(&mut self) {
-        self.current = self.rest.next().and_then(|(key, hash)| {
-            Some(self.table.dirty_with(*hash).find(|entry| key.is_of(entry.key()))?.read())
-        });
+        self.current = self.rest.next().map(|(_, at)| self.table.arena.read(*at));
     }
 }
 

@@ -5,6 +5,8 @@ use std::fmt;
 
 use bigdecimal::{BigDecimal, ToPrimitive};
 
+use crate::bytes::find_ascii;
+
 const MAX_DIGITS: u32 = 38;
 /// So many digits fit a `u64`.
 const WORD_DIGITS: u32 = 19;
@@ -36,31 +38,19 @@ impl ShortDecimal {
     /// Takes digits with an optional minus and an optional point between them.
     pub fn parse(text: &str) -> Option<Self> {
         let digits = text.strip_prefix('-').unwrap_or(text).as_bytes();
-        let (mut high, mut low, mut low_digits, mut point) = (0_u128, 0_u64, 0, None);
-        (1..=MAX_DIGITS as usize + 1).contains(&digits.len()).then_some(())?;
-        for (index, byte) in digits.iter().enumerate() {
-            match byte {
-                b'0'..=b'9' => {
-                    (low, low_digits) = (low * 10 + u64::from(byte - b'0'), low_digits + 1)
-                }
-                b'.' if point.is_none() && index > 0 && index + 1 < digits.len() => {
-                    point = Some(index)
-                }
-                _ => return None,
-            }
-            if low_digits == WORD_DIGITS as usize {
-                (high, low, low_digits) = (high * POWERS[low_digits] + u128::from(low), 0, 0);
-            }
+        let (whole, rest) = digits.split_at(find_ascii(digits, 0, b'.'));
+        let (fraction, mut units) = (rest.get(1..).unwrap_or_default(), 0);
+        let is_short = whole.len() + fraction.len() <= MAX_DIGITS as usize;
+        (is_short && !whole.is_empty() && rest != b".").then_some(())?;
+        let add_digit = |word: u64, byte: &u8| {
+            byte.is_ascii_digit().then(|| word * 10 + u64::from(byte - b'0'))
+        };
+        for part in
+            [whole, fraction].into_iter().flat_map(|digits| digits.chunks(WORD_DIGITS as usize))
+        {
+            units = units * POWERS[part.len()] + u128::from(part.iter().try_fold(0, add_digit)?);
         }
-        (point.is_some() || digits.len() <= MAX_DIGITS as usize).then_some(Self {
-            is_negative: digits.len() < text.len(),
-            units: if high == 0 {
-                low.into()
-            } else {
-                high.checked_mul(POWERS[low_digits])?.checked_add(low.into())?
-            },
-            scale: point.map_or(0, |point| (digits.len() - point - 1) as i64),
-        })
+        Some(Self { is_negative: digits.len() < text.len(), units, scale: fraction.len() as i64 })
     }
 
     /// To 38 significant digits, halves away from zero.

@@ -289,5 +289,10 @@ fn a_short_query_that_stands_for_a_huge_one_is_refused() {
         (1..40).map(|n| format!(", w{n} AS (SELECT a.id FROM w{0} a, w{0} b)", n - 1)).collect();
     let text = format!("WITH w0 AS (SELECT id FROM o){named} SELECT * FROM w39");
     let error = format!("{:#}", configured(json!({"query": text, "into": "q"})).err().unwrap());
-    assert!(error.contains("more than 250 steps"), "{error}");
+    assert!(error.contains("more than 1000 steps"), "{error}");
+    let union = |count| vec!["SELECT id + 1 AS n FROM o WHERE id > 0"; count].join(" UNION ALL ");
+    let mut plugin = query(&format!("SELECT SUM(n) s FROM ({}) u", union(120)));
+    assert!(plugin.change(&order(1, "us", "1")).unwrap().last().unwrap().contains(r#""s":240"#));
+    let error = configured(json!({"query": union(251), "into": "q"})).err().unwrap();
+    assert!(format!("{error:#}").contains("split it into two"), "{error:#}");
 }

@@ -1,11 +1,14 @@
 //! Works out which columns each operator of a plan must give and store.
 
-use plugin_sdk::{Event, Result, bail};
+use plugin_sdk::{Context, Event, Result, bail};
 use sql_expr::Node as Expr;
 
 use super::OUTPUT;
 use crate::plan::{Aggregate, ColumnId, ColumnSet, JoinKind, NodeId, Operator, Plan, Scan};
 use crate::planner::Output;
+
+/// Each has a byte of its own in the state's keys.
+const MAX_STATEFUL_OPERATORS: usize = 250;
 
 pub struct Dataflow {
     pub plan: Plan,
@@ -22,7 +25,7 @@ pub struct Dataflow {
 pub struct Step {
     /// The operator above it, and which of that one's inputs it is.
     pub parent: Option<(NodeId, usize)>,
-    /// The first byte of its keys in the state.
+    /// The first byte of its keys, if it keeps state.
     pub prefix: u8,
     /// Its columns that are read above it.
     pub needed: ColumnSet,
@@ -41,8 +44,13 @@ impl Dataflow {
         let (order, mut steps) =
             (plan.post_order(output.node), vec![Step::default(); plan.nodes.len()]);
         steps[output.node].needed = output.columns.iter().chain(&output.key).copied().collect();
-        for (index, node) in order.iter().copied().enumerate().rev() {
-            steps[node].prefix = OUTPUT + 1 + u8::try_from(index)?;
+        let mut prefixes = (OUTPUT + 1..).take(MAX_STATEFUL_OPERATORS);
+        for node in order.iter().filter(|node| plan.nodes[**node].keeps_state()) {
+            steps[*node].prefix = prefixes.next().with_context(|| {
+                format!("the query has more than {MAX_STATEFUL_OPERATORS} steps that store rows; split it into two transforms")
+            })?;
+        }
+        for node in order.iter().copied().rev() {
             let (inputs, needed) =
                 (plan.nodes[node].inputs(), lay_out(&plan, node, &mut steps[node])?);
             for (side, input) in inputs.into_iter().enumerate() {

@@ -62,9 +62,9 @@ impl Run<'_, '_> {
 
     /// Forgets all rows, and all pending changes.
     pub fn clear(&mut self) {
-        for prefix in
-            self.flow.order.iter().map(|node| self.flow.steps[*node].prefix).chain([OUTPUT])
-        {
+        let stateful =
+            self.flow.order.iter().filter(|node| self.flow.plan.nodes[**node].keeps_state());
+        for prefix in stateful.map(|node| self.flow.steps[*node].prefix).chain([OUTPUT]) {
             self.state.clear(&[prefix]);
             while self.state.take_pending(&[prefix]).is_some() {}
         }

@@ -16,8 +16,8 @@ pub type ColumnId = usize;
 pub type NodeId = usize;
 pub type ColumnSet = BTreeSet<ColumnId>;
 
-/// Each operator has a byte of its own in the state's keys.
-const MAX_OPERATORS: usize = 250;
+/// Each use of a named subquery repeats its operators, so a short query can stand for any number.
+const MAX_OPERATORS: usize = 1000;
 
 #[derive(Default)]
 pub struct Plan {
@@ -147,6 +147,10 @@ impl JoinKind {
 }
 
 impl Operator {
+    pub fn keeps_state(&self) -> bool {
+        matches!(self, Self::Scan(_) | Self::Join(_) | Self::Aggregate(_) | Self::Rank(_))
+    }
+
     pub fn inputs(&self) -> Vec<NodeId> {
         match self {
             Self::Scan(_) => Vec::new(),

@@ -1,22 +1,18 @@
 //! Defines a row image, whose names and values still point into the batch.
 
+mod read;
+mod write;
+
 use std::borrow::Cow;
 use std::fmt;
-use std::ops::Range;
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Context, Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::bytes::Part::{Fixed, Text};
-use crate::bytes::{after, append, append_all, is_plain, same};
-use crate::compact::{closing_quote, items_end, member, scalar_member, value_end};
-use crate::index::{Image, unpack};
+use crate::bytes::same;
 use crate::names::same_but_for_case;
-use crate::scan::{Scanner, write_string};
 use crate::{FromValue, Value};
-
-const USUAL_COLUMNS: usize = 16;
 
 type Field<'a> = (Cow<'a, str>, Value<'a>);
 
@@ -73,130 +69,10 @@ impl<'a> Row<'a> {
         Self { fields: Vec::with_capacity(columns), ..Self::new() }
     }
 
-    /// Checks and indexes a JSON object on one line.
-    pub fn parse(json: &'a str) -> Result<Self> {
-        if let Some((row, _)) = Self::compact(json, 0).filter(|(_, end)| *end == json.len()) {
-            return Ok(row);
-        }
-        let mut scanner = Scanner::new(json);
-        let row = Self::scan(&mut scanner)?;
-        scanner.end()?;
-        Ok(row)
-    }
-
-    /// Like [`parse`](Self::parse). Those of the named members that are compact objects come as rows
-    /// too, from the same scan.
-    #[doc(hidden)]
-    #[inline]
-    pub fn parse_nested<const N: usize>(
-        json: &'a str,
-        names: [&str; N],
-    ) -> Result<(Self, [Option<Self>; N])> {
-        let (bytes, mut fields) = (json.as_bytes(), Vec::<Field>::with_capacity(USUAL_COLUMNS));
-        let mut nested = [const { None }; N];
-        let member_end = |at| {
-            let name_end = closing_quote(bytes, after(bytes, at, "\"")?)?;
-            let (name, start) = (json.get(at + 1..name_end)?, after(bytes, name_end, "\":")?);
-            let is_first = |_: &usize| fields.iter().all(|(earlier, _)| !same(&**earlier, name));
-            let place = after(bytes, start, "{")
-                .and_then(|_| names.iter().position(|wanted| same(wanted, name)));
-            let end = match place
-                .filter(is_first)
-                .and_then(|place| Some((place, Self::compact(json, start)?)))
-            {
-                Some((place, (row, end))) => {
-                    nested[place] = Some(row);
-                    end
-                }
-                None => value_end(json, start)?,
-            };
-            fields.push((name.into(), Value::from_valid_json(json.get(start..end)?)));
-            Some(end)
-        };
-        match after(bytes, 0, "{").and_then(|first| items_end(bytes, first, "}", member_end)) {
-            Some(end) if end == json.len() => {
-                Ok((Self { fields, json, is_unchanged: true }, nested))
-            }
-            _ => Ok((Self::parse(json)?, [const { None }; N])),
-        }
-    }
-
-    pub(crate) fn scan(scanner: &mut Scanner<'a>) -> Result<Self> {
-        let start = scanner.position();
-        let mut fields = Vec::with_capacity(USUAL_COLUMNS);
-        scanner.object(|scanner, name| {
-            fields.push((name, Value::from_valid_json(scanner.value()?)));
-            Ok(())
-        })?;
-        Ok(Self { fields, json: scanner.since(start), is_unchanged: true })
-    }
-
-    /// The object that begins at `at`, and its end, if it is [compact](crate::compact).
-    #[inline]
-    pub(crate) fn compact(text: &'a str, at: usize) -> Option<(Self, usize)> {
-        let mut fields = Vec::with_capacity(USUAL_COLUMNS);
-        let bytes = text.as_bytes();
-        let end = items_end(bytes, after(bytes, at, "{")?, "}", |start| {
-            add_short_members(text, start, &mut fields).or_else(|| {
-                let member = member(text, start)?;
-                fields.push((member.name.into(), Value::from_valid_json(member.json)));
-                Some(member.end)
-            })
-        })?;
-        Some((Self { fields, json: text.get(at..end)?, is_unchanged: true }, end))
-    }
-
-    /// # Safety
-    ///
-    /// `image` must be from the record of `line`, and have values.
-    #[inline(always)]
-    #[allow(unsafe_code)]
-    pub(crate) unsafe fn of_image(line: &'a str, Image { range, values }: Image) -> Self {
-        // SAFETY: a record's offsets lie in its line, and a name lies between `,"` or `{"` and `":`.
-        let part = |range: Range<usize>| unsafe { line.get_unchecked(range) };
-        let (mut fields, mut previous_end) =
-            (Vec::with_capacity(USUAL_COLUMNS.max(values.len())), range.start);
-        fields.extend(values.iter().map(|word| {
-            let (start, end) = unpack(*word);
-            let name = part(std::mem::replace(&mut previous_end, end) + 2..start - 2);
-            (name.into(), Value::from_valid_json(part(start..end)))
-        }));
-        Self { fields, json: part(range), is_unchanged: true }
-    }
-
     /// The object that it was read from, unless it has been changed since.
     #[inline(always)]
     pub(crate) fn unchanged_json(&self) -> Option<&'a str> {
         self.is_unchanged.then_some(self.json)
-    }
-
-    /// The row that [`write_values`](Self::write_values) wrote, given its columns' names.
-    ///
-    /// ```
-    /// # use plugin_sdk::Row;
-    /// let (row, mut stored) = (Row::parse(r#"{"ID":7,"NAME":"pot"}"#)?, String::new());
-    /// row.write_values(&mut stored);
-    /// assert_eq!(stored, r#"[7,"pot"]"#);
-    /// assert_eq!(Row::of_values(&["ID", "NAME"], &stored)?.to_json(), row.to_json());
-    /// assert!(Row::of_values(&["ID"], &stored).is_err());
-    /// assert!(Row::of_values(&["ID", "NAME", "NOTE"], &stored).is_err());
-    /// # Ok::<(), plugin_sdk::Error>(())
-    /// ```
-    pub fn of_values(names: &'a [impl AsRef<str>], values: &'a str) -> Result<Self> {
-        let mut fields = Vec::with_capacity(USUAL_COLUMNS.max(names.len()));
-        let bytes = values.as_bytes();
-        let end = after(bytes, 0, "[").and_then(|first| {
-            names.iter().try_fold(first, |at, name| {
-                let start = if at == first { at } else { after(bytes, at, ",")? };
-                let end = value_end(values, start)?;
-                fields
-                    .push((name.as_ref().into(), Value::from_valid_json(values.get(start..end)?)));
-                Some(end)
-            })
-        });
-        let is_whole = end.and_then(|end| after(bytes, end, "]")) == Some(values.len());
-        ensure!(is_whole, "the text is not a list of {} values", names.len());
-        Ok(Self { fields, ..Self::new() })
     }
 
     /// A row with the fields of a serde struct.
@@ -342,81 +218,6 @@ impl<'a> Row<'a> {
         Row { fields: self.fields.into_iter().map(to_owned).collect(), ..Row::new() }
     }
 
-    /// The row as a JSON object.
-    pub fn to_json(&self) -> String {
-        let lengths =
-            self.iter().map(|(name, value)| name.len() + value.json().len() + r#","":"#.len());
-        let mut json = String::with_capacity(lengths.sum::<usize>() + 2);
-        self.write(&mut json);
-        json
-    }
-
-    /// Appends the row to `out` as a JSON object.
-    #[inline]
-    pub fn write(&self, out: &mut String) {
-        if self.is_unchanged {
-            return append(out, self.json);
-        }
-        self.write_changed(out);
-    }
-
-    /// Appends just the values, as a JSON array. In [`State`](crate::State) that takes half the room.
-    pub fn write_values(&self, out: &mut String) {
-        out.push('[');
-        for (_, value) in &self.fields {
-            append_all(out, [Text(value.json()), Fixed(",")]);
-        }
-        if !self.fields.is_empty() {
-            out.pop();
-        }
-        out.push(']');
-    }
-
-    /// Members that are still adjacent in `json` are copied at once.
-    fn write_changed(&self, out: &mut String) {
-        out.push('{');
-        let mut run = 0..0;
-        for (name, value) in &self.fields {
-            let member = self.range_of(name, value.json());
-            if let Some(member) =
-                member.as_ref().filter(|range| range.start == run.end + 1 && run.end > 0)
-            {
-                run.end = member.end;
-                continue;
-            }
-            if run.end > 0 {
-                append_all(out, [Text(&self.json[run]), Fixed(",")]);
-            }
-            run = member.unwrap_or(0..0);
-            if run.end == 0 && is_plain(name) {
-                append_all(
-                    out,
-                    [Fixed("\""), Text(name), Fixed("\":"), Text(value.json()), Fixed(",")],
-                );
-            } else if run.end == 0 {
-                write_string(name, out);
-                out.extend([":", value.json(), ","]);
-            }
-        }
-        if run.end > 0 {
-            append(out, &self.json[run]);
-        } else if !self.fields.is_empty() {
-            out.pop();
-        }
-        out.push('}');
-    }
-
-    /// The range of this member in `json`, if its name and value still point into that.
-    #[inline(always)]
-    fn range_of(&self, name: &str, value: &str) -> Option<Range<usize>> {
-        let offset = |part: &str| part.as_ptr().addr().wrapping_sub(self.json.as_ptr().addr());
-        let start = offset(name).wrapping_sub(1);
-        let is_member = self.json.as_bytes().get(start) == Some(&b'"')
-            && offset(value) == start + name.len() + r#""":"#.len();
-        let end = offset(value).wrapping_add(value.len());
-        (is_member && end < self.json.len()).then_some(start..end)
-    }
-
     /// As [`set_exact`](Self::set_exact), for a name that lives as long as the row and is not copied.
     pub fn set_borrowed(&mut self, name: &'a str, value: impl Into<Value<'a>>) {
         self.is_unchanged = false;
@@ -445,26 +246,6 @@ impl<'a> Row<'a> {
             alike.next().filter(|_| alike.next().is_none())
         })
     }
-}
-
-/// Adds the members from `at` on while they are short and there is room. Returns the last one's end.
-#[inline(never)]
-fn add_short_members<'a>(text: &'a str, at: usize, fields: &mut Vec<Field<'a>>) -> Option<usize> {
-    let (mut next, mut count) = (at, 0);
-    for slot in fields.spare_capacity_mut() {
-        let Some(member) = scalar_member::<true>(text, next) else { break };
-        slot.write((member.name.into(), Value::from_valid_json(member.json)));
-        (next, count) = (member.end + 1, count + 1);
-        if text.as_bytes().get(member.end) != Some(&b',') {
-            break;
-        }
-    }
-    #[allow(unsafe_code)]
-    // SAFETY: the first `count` spare slots have been written.
-    unsafe {
-        fields.set_len(fields.len() + count);
-    }
-    (count > 0).then(|| next - 1)
 }
 
 fn absent(name: &str) -> Error {

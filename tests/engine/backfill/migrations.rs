@@ -44,6 +44,7 @@ fn an_edit_may_name_a_new_column() {
         let (_source, job) = migrated(&target.sink(""), ADD_SCORE);
         add(&job, &edit);
         job.call("check", &[]).succeeds();
+        assert!(job.call("plan", &[]).succeeds().stdout.contains("until "), "{edit}");
         job.once().succeeds();
         assert_eq!(target.rows(query), rows, "{edit}");
         job.call("verify", &[]).succeeds();

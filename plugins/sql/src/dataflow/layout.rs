@@ -138,7 +138,7 @@ fn lay_out(plan: &Plan, node: NodeId, step: &mut Step) -> Result<ColumnSet> {
                 if step.needed.contains(&call.column) {
                     step.calls.push((index, call.function.is_total().then_some(step.slots)));
                     step.slots += usize::from(call.function.is_total());
-                    needed.extend(call.expressions().into_iter().flat_map(Expr::columns));
+                    needed.extend(call.expressions().flat_map(Expr::columns));
                 }
             }
             needed.extend(deciding(&mut aggregate.grouping.iter())?);

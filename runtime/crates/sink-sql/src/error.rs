@@ -1,9 +1,15 @@
 //! Turns a driver's errors into those that the engine retries or reports.
 
+use std::time::Duration;
+
 use anyhow::{Error, Result};
+use cdc_core::retry::{FIRST_DELAY, backoff};
 use cdc_sink_kit::{MustReopen, TransientError};
 
 use crate::dialect::{Dialect, ErrorClass};
+
+const CONFLICT_RETRIES: usize = 5;
+const CONFLICT_MAX_DELAY: Duration = Duration::from_millis(500);
 
 pub fn is_transient<D: Dialect>(error: &Error) -> bool {
     matches!(D::classify(error), Some(ErrorClass::Transient | ErrorClass::Conflict))
@@ -11,6 +17,21 @@ pub fn is_transient<D: Dialect>(error: &Error) -> bool {
 
 pub fn failed_with<D: Dialect, T>(result: &Result<T>, class: ErrorClass) -> bool {
     result.as_ref().is_err_and(|error| D::classify(error) == Some(class))
+}
+
+/// For what the engine does not retry in a command or a first run. It can deadlock with other
+/// pipelines, or with DDL, over a position table.
+pub async fn retry_conflicts<D: Dialect, T>(
+    mut attempt: impl AsyncFnMut() -> Result<T>,
+) -> Result<T> {
+    let mut delays = backoff(FIRST_DELAY, CONFLICT_MAX_DELAY).take(CONFLICT_RETRIES);
+    loop {
+        let outcome = attempt().await;
+        match delays.next().filter(|_| failed_with::<D, _>(&outcome, ErrorClass::Conflict)) {
+            Some(delay) => tokio::time::sleep(delay).await,
+            None => return outcome.map_err(to_sink_error::<D>),
+        }
+    }
 }
 
 /// Flattens a driver's error, and marks it if the whole transaction can be tried again.

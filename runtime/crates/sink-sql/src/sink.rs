@@ -7,7 +7,6 @@ use async_trait::async_trait;
 use cdc_core::RunContext;
 use cdc_core::event::BatchEnd;
 use cdc_core::findings::Findings;
-use cdc_core::retry::{FIRST_DELAY, backoff};
 use cdc_sink_kit::compaction::Compactor;
 use cdc_sink_kit::policy::SchemaChanges;
 use cdc_sink_kit::{
@@ -19,7 +18,7 @@ use tracing::warn;
 
 use crate::bulk::{self, Purpose, SecondConnection, TableUpserter};
 use crate::dialect::{Dialect, ErrorClass, NameKind};
-use crate::error::{failed_with, to_ddl_error, to_sink_error};
+use crate::error::{retry_conflicts, to_ddl_error, to_sink_error};
 use crate::index_builder::IndexBuilder;
 use crate::loosen::MustLoosen;
 use crate::mapping::TableMapping;
@@ -29,11 +28,8 @@ use crate::reader::TableReader;
 use crate::settings::SinkSettings;
 use crate::{catalog, check, staging, watchdog};
 
-/// How often `open` tries again after a deadlock over the position table.
-const OPEN_RETRIES: usize = 5;
 /// After that, a connection may have been dropped unnoticed.
 const MAX_UNOPENED_TIME: Duration = Duration::from_millis(500);
-const OPEN_MAX_DELAY: Duration = Duration::from_millis(500);
 
 pub struct SqlSink<D: Dialect> {
     pub run: RunContext,
@@ -91,14 +87,14 @@ impl<D: Dialect> Sink for SqlSink<D> {
         start_state: Option<&SinkStartState>,
         shapes: &[Shape],
     ) -> Result<()> {
-        let check = async {
-            let mut connection = D::connect(&self.server).await?;
+        let mut connection = D::connect(&self.server).await.map_err(to_sink_error::<D>)?;
+        retry_conflicts::<D, _>(async || {
             if let Some(start_state) = start_state {
                 self.position.verify(&mut connection, start_state).await?;
             }
             check::targets(&mut connection, &self.settings, start_state, shapes).await
-        };
-        check.await.map_err(to_sink_error::<D>)
+        })
+        .await
     }
 
     async fn check_privileges(&mut self, shapes: &[Shape], findings: &mut Findings) -> Result<()> {
@@ -123,18 +119,11 @@ impl<D: Dialect> Sink for SqlSink<D> {
     async fn open(&mut self, start_state: SinkStartState) -> Result<Option<BatchEnd>> {
         self.start_state = Some(start_state.clone());
         let mut connection = self.connect().await?;
-        let mut delays = backoff(FIRST_DELAY, OPEN_MAX_DELAY).take(OPEN_RETRIES);
-        let batch_end = loop {
-            let opened = match start_state.has_other_workers {
-                true => self.position.create_table(&mut connection).await.map(|()| None),
-                false => self.position.open(&mut connection, &start_state).await,
-            };
-            // Runs that start together can deadlock here, and the engine does not retry on a first run.
-            match delays.next().filter(|_| failed_with::<D, _>(&opened, ErrorClass::Conflict)) {
-                Some(delay) => tokio::time::sleep(delay).await,
-                None => break opened.map_err(to_sink_error::<D>)?,
-            }
-        };
+        let batch_end = retry_conflicts::<D, _>(async || match start_state.has_other_workers {
+            true => self.position.create_table(&mut connection).await.map(|()| None),
+            false => self.position.open(&mut connection, &start_state).await,
+        })
+        .await?;
         self.connection = Some(connection);
         Ok(batch_end)
     }

@@ -62,7 +62,7 @@ fn random_queries_equal_the_same_on_the_source() {
     }
     println!("{filled} of the results have rows");
     assert_eq!(wrong, []);
-    assert!(filled > count / 3);
+    assert!(filled > count / 2);
 }
 
 fn run(source: &MysqlSource, queries: &[Query], rng: &mut Rng) -> Mysql {

@@ -37,7 +37,7 @@ pub struct SqlSink<D: Dialect> {
     pub settings: SinkSettings,
     /// None while it is in use and after an error, so that a failed transaction is rolled back.
     connection: Option<D>,
-    /// The connection that has asked for the server's identity, and when. It saves `open` a login.
+    /// The connection that has asked for the server's identity, and when. It saves the next step a login.
     unopened: Option<(D, Instant)>,
     pub second_connection: SecondConnection<D>,
     pub position: StoredPosition,
@@ -87,7 +87,7 @@ impl<D: Dialect> Sink for SqlSink<D> {
         start_state: Option<&SinkStartState>,
         shapes: &[Shape],
     ) -> Result<()> {
-        let mut connection = D::connect(&self.server).await.map_err(to_sink_error::<D>)?;
+        let mut connection = self.log_in().await?;
         retry_conflicts::<D, _>(async || {
             if let Some(start_state) = start_state {
                 self.position.verify(&mut connection, start_state).await?;
@@ -98,16 +98,14 @@ impl<D: Dialect> Sink for SqlSink<D> {
     }
 
     async fn check_privileges(&mut self, shapes: &[Shape], findings: &mut Findings) -> Result<()> {
+        let mut connection = self.log_in().await?;
         let targets = shapes.iter().map(|shape| self.settings.target_name(&shape.name));
         let tables = targets.chain([self.position.table.clone()]);
-        let check = async {
-            check::privileges(&mut D::connect(&self.server).await?, tables, findings).await
-        };
-        check.await.map_err(to_sink_error::<D>)
+        check::privileges(&mut connection, tables, findings).await.map_err(to_sink_error::<D>)
     }
 
     async fn server(&mut self) -> Result<Option<SinkServer>> {
-        let mut connection = D::connect(&self.server).await.map_err(to_sink_error::<D>)?;
+        let mut connection = self.log_in().await?;
         let id = connection.server_identity().await.map_err(to_sink_error::<D>)?;
         let is_default = self.settings.schema_template.is_empty();
         let default_schema = is_default.then(|| connection.default_schema()).transpose()?;
@@ -283,13 +281,20 @@ impl<D: Dialect> SqlSink<D> {
         }
     }
 
+    /// Takes the connection that `server` has left, or closes that first: a user may be allowed only one.
+    async fn log_in(&mut self) -> Result<D> {
+        if let Some((connection, at)) = self.unopened.take()
+            && at.elapsed() < MAX_UNOPENED_TIME
+        {
+            return Ok(connection);
+        }
+        D::connect(&self.server).await.map_err(to_sink_error::<D>)
+    }
+
     /// Also ends this sink's previous sessions, which keep their locks for hours if the server has not
     /// seen them close.
     async fn connect(&mut self) -> Result<D> {
-        let mut connection = match self.unopened.take() {
-            Some((connection, at)) if at.elapsed() < MAX_UNOPENED_TIME => connection,
-            _ => D::connect(&self.server).await.map_err(to_sink_error::<D>)?,
-        };
+        let mut connection = self.log_in().await?;
         let start_state = self.start_state()?;
         connection.take_over_lock(&Purpose::Batches.lock_name(start_state)).await;
         bulk::end_bulk_sessions(&mut connection, start_state).await;

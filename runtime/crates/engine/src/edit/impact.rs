@@ -127,7 +127,7 @@ impl Impact {
 
 impl<'v> Version<'v> {
     fn shape(self, name: &TableName) -> Option<&'v Shape> {
-        self.outputs.shapes.iter().find(|shape| shape.name == *name)
+        super::shape_named(&self.outputs.shapes, name)
     }
 }
 

@@ -9,7 +9,7 @@ use cdc_store::{Backlog, ClearedColumn};
 use plugin_sdk::{Column, Shape, TableName, Type};
 
 use super::old_chain::Restored;
-use super::{Impact, Version};
+use super::{Impact, Version, shape_named};
 use crate::assembly::Assembly;
 
 impl Assembly {
@@ -147,7 +147,7 @@ impl Assembly {
     ) -> Result<()> {
         let stale = &impact.stale | &self.stored.checkpoint.stale;
         for shape in self.outputs.shapes.iter().filter(|shape| stale.contains(&shape.name)) {
-            let input = self.inputs.shapes.iter().find(|input| input.name == shape.name);
+            let input = shape_named(&self.inputs.shapes, &shape.name);
             for route in self.router.routes().iter().filter(|route| route.stores(&shape.name)) {
                 let is_filled = self.router.is_filled(route, shape)?;
                 let earlier = self.store.journal(&route.name).shape(&shape.name)?;
@@ -178,5 +178,5 @@ impl Assembly {
 }
 
 fn has_table(shapes: &[Shape], name: &TableName) -> bool {
-    shapes.iter().any(|shape| shape.name == *name)
+    shape_named(shapes, name).is_some()
 }

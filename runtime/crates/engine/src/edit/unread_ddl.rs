@@ -4,10 +4,10 @@
 use anyhow::{Result, ensure};
 use cdc_sink_kit::Route;
 use cdc_wasm_host::KnownTables;
-use plugin_sdk::{Shape, TableName};
+use plugin_sdk::Shape;
 
 use super::old_chain::Restored;
-use super::{Impact, Version};
+use super::{Impact, Version, shape_named};
 use crate::assembly::Assembly;
 
 impl Assembly {
@@ -28,13 +28,13 @@ impl Assembly {
         let is_exposed = |column: &&str| {
             let mut outputs = old.outputs.shapes.iter().filter(|shape| has_column(shape, column));
             outputs.any(|shape| {
-                let is_kept = find(&self.outputs.shapes, &shape.name)
+                let is_kept = shape_named(&self.outputs.shapes, &shape.name)
                     .is_some_and(|edited| has_column(edited, column));
                 !is_kept || (self.chain.masks(column) && !old.chain.masks(column))
             })
         };
         self.resumed_shapes.iter().find_map(|resumed| {
-            let present = find(&self.inputs.shapes, &resumed.name)?;
+            let present = shape_named(&self.inputs.shapes, &resumed.name)?;
             let mut new = present.column_names().filter(|name| !has_column(resumed, name));
             new.find(is_exposed).map(|column| format!("`{column}` of {}", present.name))
         })
@@ -72,7 +72,7 @@ impl Assembly {
         let known_sinks = &self.stored.checkpoint.sinks;
         let cleared = &mut impact.cleared_columns;
         cleared.retain(|cleared| {
-            find(&earlier.shapes, &cleared.table)
+            shape_named(&earlier.shapes, &cleared.table)
                 .is_none_or(|shape| has_column(shape, &cleared.column.name))
         });
         cleared.extend(
@@ -84,21 +84,17 @@ impl Assembly {
     }
 
     fn has_unread_ddl(&self) -> bool {
-        let present = |shape: &Shape| find(&self.inputs.shapes, &shape.name);
+        let present = |shape: &Shape| shape_named(&self.inputs.shapes, &shape.name);
         self.resumed_shapes.iter().any(|shape| present(shape) != Some(shape))
     }
 }
 
 /// The tables as they will be once the pipeline has read all DDL. None if there is none to read.
 pub fn after_ddl(tables: &KnownTables) -> Option<KnownTables> {
-    let present = |shape: &Shape| find(&tables.shapes, &shape.name).cloned();
+    let present = |shape: &Shape| shape_named(&tables.shapes, &shape.name).cloned();
     let initial_shapes: Vec<Shape> = tables.initial_shapes.iter().filter_map(present).collect();
     (initial_shapes != tables.initial_shapes)
         .then(|| KnownTables { initial_shapes, ..tables.clone() })
-}
-
-fn find<'s>(shapes: &'s [Shape], name: &TableName) -> Option<&'s Shape> {
-    shapes.iter().find(|shape| shape.name == *name)
 }
 
 fn has_column(shape: &Shape, name: &str) -> bool {

@@ -105,6 +105,11 @@ impl PluginState {
         Ok(value.map(|value| value.to_vec()))
     }
 
+    /// Makes reads and writes of these keys quicker, if they follow at once and are not too many.
+    pub fn prefetch<'k>(&self, keys: impl Iterator<Item = &'k [u8]>) {
+        self.memtable.prefetch(&Vec::from_iter(keys.map(HashedKey::new)));
+    }
+
     /// With no value, it removes the key.
     pub fn set(&mut self, key: &[u8], value: Option<&[u8]>) {
         self.memtable.put(HashedKey::new(key), value);

@@ -47,6 +47,7 @@ use self::former_columns::FormerColumns;
 use self::leaks::LeakGuard;
 pub use self::leaks::PossibleLeak;
 pub use self::limits::{Limits, THREAD_STACK_BYTES};
+use self::parallel::StageThreads;
 pub use self::partitioning::Partitioning;
 pub use self::runner::StateOutdated;
 use self::stage::{Stage, StoredTransforms};
@@ -57,6 +58,7 @@ const STATE_CACHE_BYTES: usize = 48 << 20;
 /// The pipeline's transforms, in order.
 pub struct Chain {
     stages: Vec<Stage>,
+    threads: StageThreads,
     /// The source tables of which some transform must have seen every row.
     pub preloaded: BTreeSet<TableName>,
     /// The tables that come out, as far as is known at start.
@@ -132,7 +134,8 @@ impl Chain {
             &established,
         )?);
         let former_columns = compiler.former_columns.clone();
-        Ok((Self { stages, preloaded, outputs: tables.names(), guard, former_columns }, tables))
+        let (threads, outputs) = (StageThreads::default(), tables.names());
+        Ok((Self { stages, threads, preloaded, outputs, guard, former_columns }, tables))
     }
 
     /// Tries the source's shapes against the stored state, and changes nothing.
@@ -165,7 +168,7 @@ impl Chain {
         dead_letters: &mut DeadLetters,
     ) -> Result<Spool> {
         let output = if parallel::is_worthwhile(&self.stages, &events) {
-            parallel::run(&mut self.stages, events, is_split)
+            self.threads.run(&mut self.stages, events, is_split)
         } else {
             let mut stages = self.stages.iter_mut();
             stages.try_fold(events, |events, stage| {

@@ -1,12 +1,12 @@
 //! Runs a large batch through all transforms at once: each has a thread, and passes its output on
 //! piece by piece.
 
-use std::panic::resume_unwind;
 use std::sync::mpsc::sync_channel;
-use std::thread;
 
 use anyhow::Result;
 use cdc_core::event::Spool;
+use parking_lot::Mutex;
+use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
 use crate::THREAD_STACK_BYTES;
 use crate::stage::Stage;
@@ -21,29 +21,43 @@ pub fn is_worthwhile(stages: &[Stage], events: &Spool) -> bool {
     stages.len() > 1 && events.bytes() >= MIN_BYTES && !stages.iter().any(Stage::uses_dead_letters)
 }
 
-/// Returns the same output, or the same error, as running the transforms one after the other.
-pub fn run(stages: &mut [Stage], events: Spool, is_split: bool) -> Result<Spool> {
-    let (mut output, parts) = (events.another(), events.into_parts());
-    thread::scope(|scope| {
-        let (mut inputs, mut threads): (Box<dyn Iterator<Item = _> + Send>, _) =
+/// One for each stage of a chain. They start with its first large batch.
+#[derive(Default)]
+pub struct StageThreads(Option<ThreadPool>);
+
+impl StageThreads {
+    /// Returns the same output, or the same error, as running the transforms one after the other.
+    pub fn run(&mut self, stages: &mut [Stage], events: Spool, is_split: bool) -> Result<Spool> {
+        let pool = match &self.0 {
+            Some(pool) => pool,
+            None => self.0.insert(start_pool(stages.len())?),
+        };
+        let (mut output, parts) = (events.another(), events.into_parts());
+        let (mut inputs, mut jobs): (Box<dyn Iterator<Item = _> + Send>, _) =
             (Box::new(parts.into_iter()), Vec::new());
         for stage in stages {
             let (sender, outputs) = sync_channel(QUEUED_PARTS);
             let stage_inputs = std::mem::replace(&mut inputs, Box::new(outputs.into_iter()));
-            // A stage continues after a later one fails, because its own error would come first.
-            let work = move || {
-                stage.process_parts((stage_inputs, is_split), |part| drop(sender.send(part)))
-            };
-            threads.push(
-                thread::Builder::new().stack_size(THREAD_STACK_BYTES).spawn_scoped(scope, work)?,
-            );
+            jobs.push(Mutex::new((Some((stage, stage_inputs, sender)), Ok(()))));
         }
-        let collected = inputs.into_iter().try_for_each(|part| output.absorb(part));
-        let outcomes: Vec<_> = threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
-            .collect();
-        outcomes.into_iter().chain([collected]).collect::<Result<()>>()
-    })?;
-    Ok(output)
+        let collected = pool.in_place_scope(|scope| {
+            scope.spawn_broadcast(|_, thread| {
+                let (job, outcome) = &mut *jobs[thread.index()].lock();
+                let Some((stage, inputs, sender)) = job.take() else { return };
+                // A stage continues after a later one fails, because its own error would come first.
+                *outcome = stage.process_parts((inputs, is_split), |part| drop(sender.send(part)));
+            });
+            inputs.into_iter().try_for_each(|part| output.absorb(part))
+        });
+        jobs.into_iter()
+            .map(|job| job.into_inner().1)
+            .chain([collected])
+            .collect::<Result<()>>()?;
+        Ok(output)
+    }
+}
+
+fn start_pool(stages: usize) -> Result<ThreadPool> {
+    let builder = ThreadPoolBuilder::new().num_threads(stages).stack_size(THREAD_STACK_BYTES);
+    Ok(builder.thread_name(|index| format!("transform {}", index + 1)).build()?)
 }

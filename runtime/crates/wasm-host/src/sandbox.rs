@@ -26,6 +26,8 @@ wasmtime::component::bindgen!({
 const MAX_MEMORIES: usize = 16;
 /// So much new state restarts the deadline.
 const PROGRESS_BYTES: usize = 4 << 20;
+/// As many as the SDK writes in one call.
+const PREFETCHED_KEYS: usize = 256;
 
 pub struct Sandbox {
     /// `None` drops the plugin's lines.
@@ -182,7 +184,7 @@ impl Host for Sandbox {
 
     fn state_get(&mut self, keys: Vec<Vec<u8>>) -> Result<Vec<Option<Vec<u8>>>> {
         let (limit, mut bytes) = (self.limits.memory, 0);
-        self.state()?;
+        self.state()?.prefetch(keys.iter().take(PREFETCHED_KEYS).map(Vec::as_slice));
         let get = |key: Vec<u8>| {
             let value = self.state_get_one(key)?;
             bytes += value.as_ref().map_or(0, Vec::len) as u64;
@@ -206,7 +208,9 @@ impl Host for Sandbox {
     }
 
     fn state_write_packed(&mut self, writes: Vec<u8>) -> Result<()> {
-        let mut rest = &writes[..];
+        let (mut rest, mut ahead) = (&writes[..], &writes[..]);
+        let keys = std::iter::from_fn(|| Some(packed_writes::take(&mut ahead)?.0));
+        self.state()?.prefetch(keys.take(PREFETCHED_KEYS));
         while let Some((key, value)) = packed_writes::take(&mut rest) {
             self.write_state(key, value)?;
         }

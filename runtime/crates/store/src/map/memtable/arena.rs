@@ -3,6 +3,8 @@
 //! A block is a [`Header`], the key and the value, padded to one of a few sizes. A freed block is used
 //! again for an entry of its size.
 
+use std::hint::black_box;
+
 use crate::map::Write;
 
 pub const HEADER_BYTES: usize = 16;
@@ -10,6 +12,9 @@ pub const HEADER_BYTES: usize = 16;
 pub const ALIGNMENT: usize = 8;
 /// Up to here, every multiple of the alignment is a size. Beyond it, each doubling has eight.
 const SMALL_BYTES: usize = 128;
+/// So many reads of memory are begun together. What they bring must stay in the processor's cache.
+pub const PREFETCHED: usize = 128;
+const CACHE_LINE_BYTES: usize = 64;
 const REMOVAL: u32 = u32::MAX;
 /// Growing copies all bytes, so from this size on it takes large steps. Untouched room is no memory.
 const LARGE_BYTES: usize = 4 << 20;
@@ -140,6 +145,25 @@ impl Arena {
             self.free.resize_with(class + 1, Vec::new);
         }
         self.free[class].push(at);
+    }
+
+    /// Brings the start of each block into the processor's cache. No read depends on another, so they
+    /// overlap.
+    #[inline]
+    pub fn prefetch(&self, positions: impl Iterator<Item = Position>) {
+        let byte = |at: Position| self.bytes.get(at).copied().unwrap_or_default();
+        black_box(positions.fold(0, |all, at| all ^ byte(at) ^ byte(at + CACHE_LINE_BYTES)));
+    }
+
+    /// Gives the items in order, and prefetches the block of each shortly before.
+    #[inline]
+    pub fn prefetching<'a, T>(
+        &'a self,
+        items: &'a [T],
+        position: impl Fn(&T) -> Position + Copy + 'a,
+    ) -> impl Iterator<Item = &'a T> {
+        let prefetch = move |chunk: &&[T]| self.prefetch(chunk.iter().map(position));
+        items.chunks(PREFETCHED).inspect(prefetch).flatten()
     }
 
     /// Those of the live entries.

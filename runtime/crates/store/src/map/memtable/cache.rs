@@ -1,7 +1,7 @@
 //! Adds clean entries to a memtable, and evicts those that have not been used for a while.
 
 use super::Memtable;
-use super::arena::{Arena, Header, Position};
+use super::arena::{Arena, Header, PREFETCHED, Position};
 use crate::map::HashedKey;
 use crate::map::ranges::{End, KeyRanges};
 
@@ -48,7 +48,7 @@ impl Memtable {
         }
         self.read_bytes += header.size();
         if let Some(stale) = self.index.find(key, &self.arena) {
-            self.evict(stale);
+            self.evict(&[stale]);
         }
         self.index.insert(key, self.arena.add(header, write));
     }
@@ -65,29 +65,50 @@ impl Memtable {
             let stale = std::mem::take(&mut self.stale);
             self.evict_all(|table, at| stale.has(at, &table.arena));
         }
-        // It goes round the arena, and spares an entry that has been used since the last round.
         while self.arena.used_bytes() > limit {
-            let at = if self.evicts_from < self.arena.end() { self.evicts_from } else { 0 };
-            let header = self.arena.header(at);
-            self.evicts_from = at + header.size();
+            let unused = self.next_unused(self.arena.used_bytes() - limit);
+            self.evict(&unused);
+        }
+    }
+
+    /// Goes on round the arena for entries of so many bytes, and spares those that have been used since
+    /// the last round. It may return fewer.
+    fn next_unused(&mut self, mut bytes: usize) -> Vec<Position> {
+        let mut unused = Vec::with_capacity(PREFETCHED);
+        if self.evicts_from >= self.arena.end() {
+            self.evicts_from = 0;
+        }
+        while bytes > 0 && unused.len() < PREFETCHED && self.evicts_from < self.arena.end() {
+            let (at, header) = (self.evicts_from, self.arena.header(self.evicts_from));
+            self.evicts_from += header.size();
             match header {
                 Header { is_live: false, .. } => {}
                 Header { is_used: true, .. } => {
                     self.arena.mark(at, |header| header.is_used = false)
                 }
-                _ => self.evict(at),
+                _ => {
+                    bytes = bytes.saturating_sub(header.size());
+                    unused.push(at);
+                }
             }
         }
+        unused
     }
 
     pub(super) fn evict_all(&mut self, is_evicted: impl Fn(&Self, Position) -> bool) {
         let evicted: Vec<_> = self.arena.positions().filter(|at| is_evicted(self, *at)).collect();
-        evicted.into_iter().for_each(|at| self.evict(at));
+        evicted.chunks(PREFETCHED).for_each(|chunk| self.evict(chunk));
     }
 
-    #[inline]
-    pub(super) fn evict(&mut self, at: Position) {
-        self.index.remove(at, &self.arena);
-        self.arena.free(at);
+    /// A position may come more than once.
+    pub(super) fn evict(&mut self, positions: &[Position]) {
+        let keys = Vec::from_iter(positions.iter().map(|at| HashedKey::new(self.arena.key(*at))));
+        self.index.prefetch(&keys);
+        keys.into_iter().zip(positions).for_each(|(key, at)| self.index.remove(key, *at));
+        for at in positions {
+            if self.arena.header(*at).is_live {
+                self.arena.free(*at);
+            }
+        }
     }
 }

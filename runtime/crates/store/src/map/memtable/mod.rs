@@ -15,10 +15,10 @@ use std::ops::Bound::{Excluded, Included, Unbounded};
 use anyhow::Result;
 use bytes::Bytes;
 
-use self::arena::{Arena, HEADER_BYTES, Header, Position};
+use self::arena::{Arena, HEADER_BYTES, Header, PREFETCHED, Position};
 use self::cache::StaleKeys;
 use self::index::Index;
-use self::sort_key::{SortKey, head_of};
+use self::sort_key::{SortKey, sort_by_key};
 use super::HashedKey;
 use super::ranges::{End, KeyRanges, is_before};
 use super::run_writer::RunWriter;
@@ -117,7 +117,7 @@ impl Memtable {
             (Included(SortKey::of(start)), end.map(SortKey::of).map_or(Unbounded, Excluded));
         let mut ordered = std::mem::take(&mut self.ordered);
         for (_, at) in ordered.extract_if(range, |_, _| true) {
-            self.index.remove(at, &self.arena);
+            self.index.remove(HashedKey::new(self.arena.key(at)), at);
             self.discard(at);
         }
         self.ordered = ordered;
@@ -152,18 +152,22 @@ impl Memtable {
         self.dirty_bytes = self.undo.dirty_bytes;
     }
 
+    /// Makes a later [`get`](Self::get) or [`put`](Self::put) of these keys wait less for memory.
+    pub fn prefetch(&self, keys: &[HashedKey]) {
+        self.index.prefetch(keys);
+        let found = Vec::from_iter(keys.iter().filter_map(|key| self.index.guess(*key)));
+        self.arena.prefetch(found.into_iter());
+    }
+
     /// Encodes the dirty entries and the clears as a run.
     pub fn to_run(&self) -> Result<Bytes> {
-        let listed = self.ordered.values().chain(&self.unordered).filter(|at| self.is_dirty(**at));
-        let mut sorted: Vec<_> = listed.map(|at| (head_of(self.arena.key(*at)), *at)).collect();
-        sorted.sort_unstable_by(|one, other| {
-            one.0.cmp(&other.0).then_with(|| self.arena.key(one.1).cmp(self.arena.key(other.1)))
-        });
-        sorted.dedup_by_key(|(_, at)| *at);
+        let listed = Vec::from_iter(self.ordered.values().chain(&self.unordered).copied());
+        let dirty = self.arena.prefetching(&listed, |at| *at).filter(|at| self.is_dirty(**at));
+        let sorted = sort_by_key(dirty.copied(), &self.arena);
         let room = self.dirty_bytes.saturating_sub(sorted.len() * HEADER_BYTES) + 256;
         let mut writer = RunWriter::new(Vec::with_capacity(room), sorted.len() as u64);
-        for (_, at) in sorted {
-            let (key, value) = self.arena.read(at);
+        for at in self.arena.prefetching(&sorted, |at| *at) {
+            let (key, value) = self.arena.read(*at);
             writer.push(HashedKey::new(key), value)?;
         }
         Ok(writer.finish(self.cleared.clone())?.into())
@@ -171,13 +175,14 @@ impl Memtable {
 
     /// Makes all entries clean, once a run has them. No batch may be open.
     pub fn seal(&mut self) {
-        let (ordered, unordered) =
-            (std::mem::take(&mut self.ordered), std::mem::take(&mut self.unordered));
-        for at in ordered.into_values().chain(unordered) {
-            // Removals and the entries of an index are scanned, and hardly ever looked up.
-            if self.is_dirty(at) && self.arena.header(at).value_bytes() == 0 {
-                self.evict(at);
-            }
+        let mut listed = std::mem::take(&mut self.unordered);
+        listed.extend(std::mem::take(&mut self.ordered).into_values());
+        // Removals and the entries of an index are scanned, and hardly ever looked up.
+        for chunk in listed.chunks(PREFETCHED) {
+            self.arena.prefetch(chunk.iter().copied());
+            let is_empty =
+                |at: &Position| self.is_dirty(*at) && self.arena.header(*at).value_bytes() == 0;
+            self.evict(&Vec::from_iter(chunk.iter().copied().filter(is_empty)));
         }
         (self.cleared, self.clears, self.undo, self.dirty_bytes) = Default::default();
         self.sealed_batch = self.accepted_batch;

@@ -92,7 +92,7 @@ impl<D: Dialect> SqlSink<D> {
             None if in_transaction && !is_repair => self.position.mark_committed(batch_end),
             None => {}
         }
-        self.second_connection = second.after_batch();
+        self.second_connection = second.after_batch(delivery.batch.is_loading);
         Ok(changes)
     }
 

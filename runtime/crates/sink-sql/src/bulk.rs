@@ -3,6 +3,8 @@
 //! Such writes carry no position, as repeating them does no harm. One whose `COMMIT` is still on its
 //! way holds its rows' locks, so it cannot take effect after a later write.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use cdc_sink_kit::compaction::{Compacted, Compactor, Step};
@@ -20,6 +22,8 @@ use crate::writer::TableWriter;
 
 /// With fewer rows, a second commit costs more than it saves.
 const MIN_SPLIT_ROWS: usize = 2048;
+/// A snapshot has small batches between its large ones, which are no reason to log in again.
+const MAX_UNUSED_TIME: Duration = Duration::from_secs(10);
 
 /// What a connection is for. Each holds a named lock, by which the next one finds and ends it.
 #[derive(Clone, Copy)]
@@ -60,8 +64,8 @@ impl<D: Dialect> TableMapping<D> {
 /// The connection that takes half of a snapshot's rows.
 pub enum SecondConnection<D> {
     Closed,
-    /// With whether the batch that is being written has used it.
-    Open(D, bool),
+    /// With when it was last used.
+    Open(D, Instant),
     /// It is not to be used for the next batch.
     Suspended,
     /// The server has no room for it.
@@ -69,10 +73,10 @@ pub enum SecondConnection<D> {
 }
 
 impl<D> SecondConnection<D> {
-    /// One that a batch has not used is closed, as the server would drop it unnoticed.
-    pub fn after_batch(self) -> Self {
+    /// One that is out of use is closed, as the server would drop it unnoticed.
+    pub fn after_batch(self, is_loading: bool) -> Self {
         match self {
-            Self::Open(connection, true) => Self::Open(connection, false),
+            Self::Open(_, used_at) if is_loading && used_at.elapsed() < MAX_UNUSED_TIME => self,
             Self::Refused => Self::Refused,
             _ => Self::Closed,
         }
@@ -87,11 +91,11 @@ impl<D: Dialect> SqlSink<D> {
         if matches!(second, SecondConnection::Closed) {
             let lock_name = Purpose::Snapshot.lock_name(self.start_state()?);
             let opened = connect::<D>(&self.server, &lock_name).await;
-            *second =
-                opened.map_or(SecondConnection::Refused, |new| SecondConnection::Open(new, true));
+            let open = |connection| SecondConnection::Open(connection, Instant::now());
+            *second = opened.map_or(SecondConnection::Refused, open);
         }
-        let SecondConnection::Open(connection, is_used) = second else { return Ok(None) };
-        *is_used = true;
+        let SecondConnection::Open(connection, used_at) = second else { return Ok(None) };
+        *used_at = Instant::now();
         Ok(Some(connection))
     }
 

@@ -1,7 +1,7 @@
 //! Tests the rows that a repair and a snapshot write on connections of their own.
 
 use super::{People, add, on};
-use crate::support::{Mysql, MysqlSource, Release};
+use crate::support::{Mysql, MysqlSource, PRINT, Release, USER};
 
 const WAITING: &str = "SELECT COUNT(*) FROM performance_schema.data_locks \
     WHERE OBJECT_SCHEMA = DATABASE() AND LOCK_STATUS = 'WAITING'";
@@ -40,4 +40,46 @@ fn a_crash_between_the_halves_of_a_snapshots_batch_loses_and_doubles_nothing() {
     source.run("DELETE FROM t WHERE id % 10 = 0");
     job.once().succeeds();
     source.assert_equals(&target, &["t"]);
+}
+
+#[test]
+fn a_snapshot_of_many_chunks_logs_in_as_often_as_one_of_few() {
+    let logins = [2, 10].map(|chunks| {
+        let source = copy_as_writer(chunks * 5000, "");
+        let query = "SELECT TOTAL_CONNECTIONS FROM performance_schema.users WHERE USER = 'writer'";
+        source.number(query).unwrap()
+    });
+    // A slow start costs one more.
+    assert!(logins[1] <= logins[0] + 1, "{logins:?}");
+}
+
+#[test]
+fn a_user_who_is_allowed_one_connection_gets_a_snapshot() {
+    copy_as_writer(10_000, "WITH MAX_USER_CONNECTIONS 1");
+}
+
+#[test]
+fn a_user_with_no_connection_left_is_told_the_remedy() {
+    let source = MysqlSource::new(Release::Mysql84);
+    source.run("CREATE TABLE t (id INT PRIMARY KEY); ALTER USER cdc@'127.0.0.1' WITH MAX_USER_CONNECTIONS 1");
+    let _taken = Mysql::connect(&source.server.url(USER)).unwrap();
+    source
+        .job(PRINT)
+        .once()
+        .stops(&["the source's user is allowed no further connection", "ALTER USER"]);
+}
+
+/// Copies a table into another database of its server, as a user with these limits.
+fn copy_as_writer(rows: u32, limits: &str) -> MysqlSource {
+    let source = MysqlSource::with(Release::Mysql84, &["--performance-schema=ON"]);
+    source.run(&format!(
+        "CREATE DATABASE copy; CREATE USER writer {limits}; GRANT ALL ON copy.* TO writer; \
+         CREATE TABLE t (id INT PRIMARY KEY); SET cte_max_recursion_depth = {rows}; \
+         INSERT t WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {rows}) SELECT i FROM n"
+    ));
+    let url = source.server.url("writer");
+    let sink = format!("chunk_rows = 5000\n[[sink]]\ntype = 'mysql'\nurl = '{url}/copy'");
+    source.job(&sink).once().succeeds();
+    assert_eq!(source.number("SELECT COUNT(*) FROM copy.t"), Some(rows.into()));
+    source
 }

@@ -18,6 +18,9 @@ use mysql_async::{Conn, DriverError, Opts, OptsBuilder};
 pub const POSITION_TABLE: &str = "_cdc_run_position";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const ACCESS_DENIED: u16 = 1045;
+const USER_LIMIT_REACHED: [u16; 2] = [1203, 1226];
+/// The server counts a connection for a moment after it was closed.
+const USER_LIMIT_PAUSES: [Duration; 10] = [Duration::from_millis(50); 10];
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
 /// Builds the driver's options from the settings `url`, `user` and `password`. With `ca_pem`,
@@ -44,10 +47,25 @@ pub async fn connect(options: OptsBuilder, role: &str) -> Result<Conn> {
         .prefer_socket(false)
         .tcp_keepalive(Some(KEEPALIVE))
         .into();
-    with_timeout(CONNECT_TIMEOUT, tls::connect(&options)).await.map_err(|error| {
+    let mut pauses = USER_LIMIT_PAUSES.into_iter();
+    let outcome = loop {
+        match with_timeout(CONNECT_TIMEOUT, tls::connect(&options)).await {
+            Err(error)
+                if is_over_user_limit(&error)
+                    && let Some(pause) = pauses.next() =>
+            {
+                tokio::time::sleep(pause).await
+            }
+            outcome => break outcome,
+        }
+    };
+    outcome.map_err(|error| {
         let remedy = match (&error, tls::remedy(&error)) {
             (mysql_async::Error::Server(cause), _) if cause.code == ACCESS_DENIED => format!(
                 "the {role}'s password is wrong, or its user may not log in from this host or needs TLS"
+            ),
+            _ if is_over_user_limit(&error) => format!(
+                "the {role}'s user is allowed no further connection, so raise its limit with ALTER USER"
             ),
             (_, Some(remedy)) => remedy.into(),
             (_, None) => format!("check that it runs, and the {role}'s `url`"),
@@ -55,6 +73,10 @@ pub async fn connect(options: OptsBuilder, role: &str) -> Result<Conn> {
         Error::new(error)
             .context(format!("cannot connect to MySQL at {}; {remedy}", address(&options)))
     })
+}
+
+fn is_over_user_limit(error: &mysql_async::Error) -> bool {
+    matches!(error, mysql_async::Error::Server(cause) if USER_LIMIT_REACHED.contains(&cause.code))
 }
 
 /// Fails as a broken connection would if `work` takes longer than `limit`.

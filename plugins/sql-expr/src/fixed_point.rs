@@ -1,22 +1,26 @@
-//! Parses numbers as fixed-point integers with six decimal places, to compare them without allocating.
+//! Parses short numbers as integers with a scale, to compare and add them without allocating.
 
 /// The number times a million. It is `None` if that is no exact `i64`, and for any other JSON.
 pub fn parse(json: &str) -> Option<i64> {
-    let digits = json.strip_prefix('-').unwrap_or(json);
-    let (mut number, mut places) = (0_i64, None);
-    for byte in digits.bytes() {
-        match (byte, places) {
-            (b'.', None) => places = Some(0),
-            (b'0'..=b'9', None | Some(..6)) if number < 10_i64.pow(17) => {
-                number = number * 10 + i64::from(byte - b'0');
-                places = places.map(|count: usize| count + 1);
-            }
+    let (units, scale) = units_and_scale(json)?;
+    units.checked_mul(*[1_000_000, 100_000, 10_000, 1000, 100, 10, 1].get(scale as usize)?)
+}
+
+/// The digits as one integer, and how many follow the point. It is `None` for a number with over 18
+/// characters or an exponent, and for any other JSON.
+#[inline]
+pub fn units_and_scale(json: &str) -> Option<(i64, u32)> {
+    let digits = json.strip_prefix('-').unwrap_or(json).as_bytes();
+    let (mut units, mut scale) = (0, None);
+    (1..=18).contains(&digits.len()).then_some(())?;
+    for (index, byte) in digits.iter().enumerate() {
+        match (byte, scale) {
+            (b'0'..=b'9', _) => units = units * 10 + i64::from(byte - b'0'),
+            (b'.', None) => scale = Some(digits.len() - index - 1),
             _ => return None,
         }
     }
-    let number =
-        number.checked_mul([1_000_000, 100_000, 10_000, 1000, 100, 10, 1][places.unwrap_or(0)])?;
-    (!digits.is_empty()).then_some(if digits.len() < json.len() { -number } else { number })
+    Some((if digits.len() < json.len() { -units } else { units }, scale.unwrap_or(0) as u32))
 }
 
 #[cfg(test)]

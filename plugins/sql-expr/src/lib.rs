@@ -30,6 +30,7 @@ pub use crate::conversion::Conversion;
 pub use crate::datum::{Category, Datum};
 pub use crate::digits::Digits;
 pub use crate::eval::{ColumnRef, Comparison, Node, Values};
+pub use crate::fixed_point::units_and_scale;
 pub use crate::json::write_json;
 pub use crate::sort_key::SortOrder;
 pub use crate::typed::TypedExpr;

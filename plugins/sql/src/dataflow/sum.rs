@@ -1,6 +1,7 @@
 //! Adds numbers exactly, so that a total does not depend on the order of its changes.
 
 use plugin_sdk::{Decimal, Result};
+use sql_expr::units_and_scale;
 
 /// The sum of both its parts. Most numbers need only the first, which is much quicker.
 #[derive(Default)]
@@ -15,7 +16,7 @@ pub struct ExactSum {
 impl ExactSum {
     /// Takes a number as JSON has it.
     pub fn add(&mut self, number: &str, weight: i64) -> Result<()> {
-        let added = parse(number)
+        let added = units_and_scale(number)
             .and_then(|(units, scale)| self.add_units(units.checked_mul(weight)?.into(), scale));
         if added.is_none() {
             let sum = self.rest()? + number.parse::<Decimal>()? * weight.into();
@@ -59,21 +60,6 @@ impl ExactSum {
     fn rest(&self) -> Result<Decimal> {
         if self.rest.is_empty() { Ok(0.into()) } else { self.rest.parse() }
     }
-}
-
-/// The units and the scale of a number with at most 18 characters and no exponent.
-fn parse(number: &str) -> Option<(i64, u32)> {
-    let digits = number.strip_prefix('-').unwrap_or(number).as_bytes();
-    let (mut units, mut scale) = (0, 0);
-    (digits.len() <= 18).then_some(())?;
-    for (index, byte) in digits.iter().enumerate() {
-        match byte {
-            b'0'..=b'9' => units = units * 10 + i64::from(byte - b'0'),
-            b'.' => scale = digits.len() - index - 1,
-            _ => return None,
-        }
-    }
-    Some((if digits.len() < number.len() { -units } else { units }, scale as u32))
 }
 
 #[cfg(test)]

@@ -62,19 +62,23 @@ pub struct RowSender {
 }
 
 impl RowSender {
-    /// `key` is empty in a keyless table. `row` is none for a row that was read but is left out.
+    /// `key` has as many parts for each row, and none in a keyless table. `row` is none for a row that was read but is left out.
     pub fn push<'k>(
         &mut self,
         row: Option<&str>,
-        key: impl ExactSizeIterator<Item = &'k str>,
+        key: impl Iterator<Item = &'k str>,
     ) -> Result<()> {
         let RowBuffer { text, ranges } = &mut self.rows;
         if let Some(row) = row {
             ranges.push(text.len()..text.len() + row.len());
             text.push_str(row);
         }
-        self.last_key.resize_with(key.len(), String::new);
-        key.zip(&mut self.last_key).for_each(|(part, last)| part.clone_into(last));
+        for (index, part) in key.enumerate() {
+            match self.last_key.get_mut(index) {
+                Some(last) => part.clone_into(last),
+                None => self.last_key.push(part.into()),
+            }
+        }
         (self.bytes, self.count) = (self.bytes + row.map_or(1, str::len), self.count + 1);
         let is_full = self.bytes >= MESSAGE_BYTES || ranges.len() >= self.message_rows;
         if is_full { self.flush() } else { Ok(()) }

@@ -41,8 +41,7 @@ impl ChunkReader for Chunk {
             return buffered.for_each(|values, last_key| {
                 let mut json = String::new();
                 table.write_values(&split_values(values).collect::<Vec<_>>(), &mut json)?;
-                let last_key = Vec::from_iter(split_values(last_key));
-                rows.push((!is_sent(values)).then_some(&json), last_key.into_iter())
+                rows.push((!is_sent(values)).then_some(&json), split_values(last_key))
             });
         }
         let limit = (!table.definition.key.is_empty()).then_some(self.rows);

@@ -207,9 +207,8 @@ impl ChunkReader for Chunk {
         let query = selection.chunk(self.scn, self.last_key.as_deref(), self.rows)?;
         selection.read(session.connection()?, &query, |values| {
             let value = |index: &usize| values.iter().find(|(column, _)| column == index);
-            let key = self.table.key.iter().filter_map(value).map(|(_, json)| json.clone());
-            let key: Vec<String> = key.collect();
-            rows.push(Some(&select::object(&self.table, values)), key.iter().map(String::as_str))
+            let key = self.table.key.iter().filter_map(value).map(|(_, json)| json.as_str());
+            rows.push(Some(&select::object(&self.table, values)), key)
         })
     }
 }

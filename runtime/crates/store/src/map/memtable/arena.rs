@@ -155,15 +155,11 @@ impl Arena {
         black_box(positions.fold(0, |all, at| all ^ byte(at) ^ byte(at + CACHE_LINE_BYTES)));
     }
 
-    /// Gives the items in order, and prefetches the block of each shortly before.
+    /// Gives the positions in order, and prefetches the block at each shortly before.
     #[inline]
-    pub fn prefetching<'a, T>(
-        &'a self,
-        items: &'a [T],
-        position: impl Fn(&T) -> Position + Copy + 'a,
-    ) -> impl Iterator<Item = &'a T> {
-        let prefetch = move |chunk: &&[T]| self.prefetch(chunk.iter().map(position));
-        items.chunks(PREFETCHED).inspect(prefetch).flatten()
+    pub fn prefetching(&self, positions: &[Position]) -> impl Iterator<Item = Position> {
+        let prefetch = |chunk: &&[Position]| self.prefetch(chunk.iter().copied());
+        positions.chunks(PREFETCHED).inspect(prefetch).flatten().copied()
     }
 
     /// Those of the live entries.

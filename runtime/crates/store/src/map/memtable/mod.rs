@@ -162,12 +162,12 @@ impl Memtable {
     /// Encodes the dirty entries and the clears as a run.
     pub fn to_run(&self) -> Result<Bytes> {
         let listed = Vec::from_iter(self.ordered.values().chain(&self.unordered).copied());
-        let dirty = self.arena.prefetching(&listed, |at| *at).filter(|at| self.is_dirty(**at));
-        let sorted = sort_by_key(dirty.copied(), &self.arena);
+        let dirty = self.arena.prefetching(&listed).filter(|at| self.is_dirty(*at));
+        let sorted = sort_by_key(dirty, &self.arena);
         let room = self.dirty_bytes.saturating_sub(sorted.len() * HEADER_BYTES) + 256;
         let mut writer = RunWriter::new(Vec::with_capacity(room), sorted.len() as u64);
-        for at in self.arena.prefetching(&sorted, |at| *at) {
-            let (key, value) = self.arena.read(*at);
+        for at in self.arena.prefetching(&sorted) {
+            let (key, value) = self.arena.read(at);
             writer.push(HashedKey::new(key), value)?;
         }
         Ok(writer.finish(self.cleared.clone())?.into())

@@ -62,7 +62,7 @@ pub struct RowSender {
 }
 
 impl RowSender {
-    /// `key` has as many parts for each row, and none in a keyless table. `row` is none for a row that was read but is left out.
+    /// `key` is empty in a keyless table. `row` is none for a row that was read but is left out.
     pub fn push<'k>(
         &mut self,
         row: Option<&str>,
@@ -73,12 +73,15 @@ impl RowSender {
             ranges.push(text.len()..text.len() + row.len());
             text.push_str(row);
         }
-        for (index, part) in key.enumerate() {
-            match self.last_key.get_mut(index) {
+        let mut parts = 0;
+        for part in key {
+            match self.last_key.get_mut(parts) {
                 Some(last) => part.clone_into(last),
                 None => self.last_key.push(part.into()),
             }
+            parts += 1;
         }
+        self.last_key.truncate(parts);
         (self.bytes, self.count) = (self.bytes + row.map_or(1, str::len), self.count + 1);
         let is_full = self.bytes >= MESSAGE_BYTES || ranges.len() >= self.message_rows;
         if is_full { self.flush() } else { Ok(()) }

@@ -17,6 +17,22 @@ pub fn backoff(first: Duration, max: Duration) -> ExponentialBackoff {
     ExponentialBuilder::new().with_min_delay(first).with_max_delay(max).without_max_times().build()
 }
 
+/// Tries again after each of the `delays`, for as long as the error `may_pass`. It reports nothing, so
+/// it is for short waits only.
+pub async fn retry_briefly<T, E>(
+    mut delays: impl Iterator<Item = Duration>,
+    may_pass: impl Fn(&E) -> bool,
+    mut attempt: impl AsyncFnMut() -> Result<T, E>,
+) -> Result<T, E> {
+    loop {
+        let outcome = attempt().await;
+        match delays.next().filter(|_| outcome.as_ref().is_err_and(&may_pass)) {
+            Some(delay) => tokio::time::sleep(delay).await,
+            None => return outcome,
+        }
+    }
+}
+
 /// The tries of one piece of work. Its outages show in the log and reach the observer.
 pub struct Retry {
     run: RunContext,

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Error, Result};
 use cdc_core::config::Secret;
+use cdc_core::retry::retry_briefly;
 use futures_util::future::poll_immediate;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, DriverError, Opts, OptsBuilder};
@@ -47,19 +48,8 @@ pub async fn connect(options: OptsBuilder, role: &str) -> Result<Conn> {
         .prefer_socket(false)
         .tcp_keepalive(Some(KEEPALIVE))
         .into();
-    let mut pauses = USER_LIMIT_PAUSES.into_iter();
-    let outcome = loop {
-        match with_timeout(CONNECT_TIMEOUT, tls::connect(&options)).await {
-            Err(error)
-                if is_over_user_limit(&error)
-                    && let Some(pause) = pauses.next() =>
-            {
-                tokio::time::sleep(pause).await
-            }
-            outcome => break outcome,
-        }
-    };
-    outcome.map_err(|error| {
+    let log_in = async || with_timeout(CONNECT_TIMEOUT, tls::connect(&options)).await;
+    retry_briefly(USER_LIMIT_PAUSES.into_iter(), is_over_user_limit, log_in).await.map_err(|error| {
         let remedy = match (&error, tls::remedy(&error)) {
             (mysql_async::Error::Server(cause), _) if cause.code == ACCESS_DENIED => format!(
                 "the {role}'s password is wrong, or its user may not log in from this host or needs TLS"

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Error, Result};
-use cdc_core::retry::{FIRST_DELAY, backoff};
+use cdc_core::retry::{FIRST_DELAY, backoff, retry_briefly};
 use cdc_sink_kit::{MustReopen, TransientError};
 
 use crate::dialect::{Dialect, ErrorClass};
@@ -21,17 +21,10 @@ pub fn failed_with<D: Dialect, T>(result: &Result<T>, class: ErrorClass) -> bool
 
 /// For what the engine does not retry in a command or a first run. It can deadlock with other
 /// pipelines, or with DDL, over a position table.
-pub async fn retry_conflicts<D: Dialect, T>(
-    mut attempt: impl AsyncFnMut() -> Result<T>,
-) -> Result<T> {
-    let mut delays = backoff(FIRST_DELAY, CONFLICT_MAX_DELAY).take(CONFLICT_RETRIES);
-    loop {
-        let outcome = attempt().await;
-        match delays.next().filter(|_| failed_with::<D, _>(&outcome, ErrorClass::Conflict)) {
-            Some(delay) => tokio::time::sleep(delay).await,
-            None => return outcome.map_err(to_sink_error::<D>),
-        }
-    }
+pub async fn retry_conflicts<D: Dialect, T>(attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+    let delays = backoff(FIRST_DELAY, CONFLICT_MAX_DELAY).take(CONFLICT_RETRIES);
+    let is_conflict = |error: &Error| D::classify(error) == Some(ErrorClass::Conflict);
+    retry_briefly(delays, is_conflict, attempt).await.map_err(to_sink_error::<D>)
 }
 
 /// Flattens a driver's error, and marks it if the whole transaction can be tried again.

@@ -15,6 +15,9 @@ pub struct Declarations {
     pub reads: Vec<String>,
     /// It is told where each transaction ends.
     pub transactions: bool,
+    /// Several instances of it may share the rows.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub shards: bool,
     /// What tells it from other transforms with the same plugin.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub label: String,

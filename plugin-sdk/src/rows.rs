@@ -7,7 +7,9 @@ use serde::de::DeserializeOwned;
 
 use crate::event::key_json;
 use crate::shape::NoSuchColumn;
-use crate::{Event, Level, Op, Output, Row, Setup, Shape, State, TableMap, Transform, Value, log};
+use crate::{
+    Event, Level, Op, Output, Row, Setup, Shape, State, TableMap, Traits, Transform, Value, log,
+};
 
 /// A plugin that maps each row to a row or to nothing.
 ///
@@ -118,6 +120,10 @@ impl<T: RowTransform> Transform for Rows<T> {
     fn new(config: T::Config, setup: &Setup) -> Result<Self> {
         let (transform, tables_complete) = (T::new(config, setup)?, setup.tables_complete);
         Ok(Self { transform, tables: TableMap::default(), tables_complete })
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::default().allows_shards()
     }
 
     fn event(&mut self, mut event: Event, out: &mut Output, _: &mut State) -> Result<()> {

@@ -198,6 +198,19 @@ impl Traits {
         self
     }
 
+    /// Several instances of the plugin may share its rows, so that it can use more cores. Every
+    /// [`RowTransform`](crate::RowTransform) allows that.
+    ///
+    /// Fields of `self` may then cache only what comes from shapes, truncates and the changes of
+    /// [`broadcast`](Self::broadcast) tables. The instances use one state, each for the rows of some keys.
+    /// Where rows with different keys write the same entry, or a row needs a scan, the host gives them
+    /// all to one instance. It has no effect with [`follows_transactions`](Self::follows_transactions).
+    #[must_use]
+    pub fn allows_shards(mut self) -> Self {
+        self.declarations.shards = true;
+        self
+    }
+
     /// The plugin reads these tables, and no others. Unless the transform has `tables`, the others
     /// then pass it by, so they cost less, and a backfill of the plugin's state leaves them alone.
     #[must_use]

@@ -12,6 +12,17 @@ use plugin_sdk::{
 struct Unruly {
     #[serde(default)]
     stateful: bool,
+    /// It allows shards, and counts the rows of each action.
+    #[serde(default)]
+    shards: bool,
+    /// It counts its shapes in its state.
+    #[serde(default)]
+    versions: bool,
+    #[serde(skip)]
+    version: u8,
+    /// It counts its shapes in memory, and names a new column after the count.
+    #[serde(default)]
+    remembers: bool,
 }
 
 impl Transform for Unruly {
@@ -22,7 +33,11 @@ impl Transform for Unruly {
     }
 
     fn traits(&self) -> Traits {
-        if self.stateful { Traits::stateful("1") } else { Traits::default() }
+        match (self.stateful, self.shards) {
+            (true, true) => Traits::stateful("1").allows_shards(),
+            (true, false) => Traits::stateful("1"),
+            (false, _) => Traits::default(),
+        }
     }
 
     fn event(&mut self, mut event: Event, out: &mut Output, state: &mut State) -> Result<()> {
@@ -32,15 +47,27 @@ impl Transform for Unruly {
             {
                 bail!("it takes no such event");
             }
+            if self.remembers && event.op == Op::Shape {
+                let mut shape = event.shape()?;
+                self.version += 1;
+                shape.columns.push(Column::new(&format!("V{}", self.version), Type::Integer));
+                event.set_shape(&shape)?;
+            }
+            if self.versions && event.op == Op::Shape {
+                self.version = increment(b"version", state);
+            }
             out.emit(&event);
             return Ok(());
         };
+        let action = row.get::<String>("DO")?;
         if self.stateful {
-            let count = state.get(b"count").map_or(1, |count| count[0] + 1);
-            state.put("count", [count]);
-            row.set("COUNT", i64::from(count));
+            let key = if self.shards { &action } else { "count" };
+            row.set("COUNT", i64::from(increment(key.as_bytes(), state)) + i64::from(self.version));
         }
-        match &*row.get::<String>("DO")? {
+        if self.remembers && self.version > 1 {
+            row.set(&format!("V{}", self.version), 1);
+        }
+        match &*action {
             "fail" => bail!("it was told to"),
             "panic" => panic!("it was told to"),
             "loop" => while black_box(true) {},
@@ -71,6 +98,11 @@ impl Transform for Unruly {
             "rescan" => loop {
                 state.next_page(&mut Scan::prefix(b""));
             },
+            "scan" => row.set(
+                "COUNT",
+                state.next_page(&mut Scan::prefix(b"")).map(|page| page.len() as i64),
+            ),
+            "peek" => row.set("COUNT", state.get(b"own 0").map(|count| i64::from(count[0]))),
             "big read" => {
                 state.put("big", vec![0; 1 << 20]);
                 state.get_many(&vec![b"big".to_vec(); 100_000]);
@@ -80,6 +112,12 @@ impl Transform for Unruly {
         out.emit(&event);
         Ok(())
     }
+}
+
+fn increment(key: &[u8], state: &mut State) -> u8 {
+    let count = state.get(key).map_or(1, |count| count[0].wrapping_add(1));
+    state.put(key, [count]);
+    count
 }
 
 /// It has no variable in memory, so it uses only the engine's stack.

@@ -41,5 +41,8 @@ pub fn capture(sections: &str, events: &[Value]) -> Job {
 
 pub fn append(job: &Job, events: &[Value]) {
     let text = fs::read_to_string(job.path("events.jsonl")).unwrap();
-    job.write("events.jsonl", events.iter().fold(text, |all, event| format!("{all}{event}\n")));
+    job.write(
+        "events.jsonl",
+        events.iter().fold(text, |all, event| all + &event.to_string() + "\n"),
+    );
 }

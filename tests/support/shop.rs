@@ -27,6 +27,8 @@ pub struct ShopVersion {
     hides_price: bool,
     /// Is added to the keyless table's `n`.
     visits_offset: u8,
+    /// Each transform runs as several instances, however few rows it gets.
+    has_shards: bool,
 }
 
 impl ShopVersion {
@@ -45,12 +47,13 @@ impl ShopVersion {
                 _ => next.visits_offset = rng.u8(..3),
             }
         }
-        if next == self { self.next(rng) } else { next }
+        if next == self { self.next(rng) } else { Self { has_shards: rng.bool(), ..next } }
     }
 
     fn transforms(self) -> String {
         let on = |tables: &str, plugin, config: &str| {
-            format!("{}tables = [{tables}]\n", transform(plugin, config))
+            let limits = if self.has_shards { "limits.instances = 3\n" } else { "" };
+            format!("{}tables = [{tables}]\n{limits}", transform(plugin, config))
         };
         let join = format!(
             r#"table = "orders", with = "products", on = {{ {} = "id" }}, columns = {{ name = "name" }}, into = "joined"{}"#,

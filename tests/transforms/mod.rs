@@ -5,4 +5,5 @@ mod ddl;
 mod generated_keys;
 mod masks;
 mod sandbox;
+mod shards;
 mod stock;

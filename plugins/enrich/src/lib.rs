@@ -92,7 +92,11 @@ impl Transform for Enrich {
     }
 
     fn traits(&self) -> Traits {
-        self.join.as_ref().map(|join| join.operator.traits.clone()).unwrap_or_default()
+        self.join
+            .as_ref()
+            .map(|join| join.operator.traits.clone())
+            .unwrap_or_default()
+            .allows_shards()
     }
 
     fn event(&mut self, mut event: Event, out: &mut Output, state: &mut State) -> Result<()> {

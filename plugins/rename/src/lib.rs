@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use plugin_sdk::{
     Context, Event, Op, Output, Result, Row, RowContext, RowTransform, Rows, Setup, Shape, State,
-    TableMap, TableName, Transform, ensure,
+    TableMap, TableName, Traits, Transform, ensure,
 };
 use serde::Deserialize;
 
@@ -69,6 +69,10 @@ impl Transform for Rename {
             pending: Vec::new(),
             shards: BTreeMap::new(),
         })
+    }
+
+    fn traits(&self) -> Traits {
+        self.rows.traits()
     }
 
     fn event(&mut self, event: Event, out: &mut Output, state: &mut State) -> Result<()> {

@@ -3,8 +3,8 @@
 mod router;
 
 use plugin_sdk::{
-    Context, Event, Level, Op, Output, Result, Setup, State, TableMap, TableName, Transform,
-    anyhow, ensure, log,
+    Context, Event, Level, Op, Output, Result, Setup, State, TableMap, TableName, Traits,
+    Transform, anyhow, ensure, log,
 };
 use serde::Deserialize;
 use sql_expr::Sql;
@@ -53,6 +53,10 @@ impl Transform for Route {
         let conditions = config.rules.iter().map(parse).collect::<Result<_>>()?;
         let (routers, owners) = Default::default();
         Ok(Self { config, conditions, routers, owners, tables_complete: setup.tables_complete() })
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::default().allows_shards()
     }
 
     fn event(&mut self, event: Event, out: &mut Output, _: &mut State) -> Result<()> {

@@ -6,7 +6,7 @@ mod zone;
 use jiff::tz::TimeZone;
 use plugin_sdk::{
     Absent, Context, Event, Output, Result, Row, RowContext, RowTransform, Rows, Setup, Shape,
-    State, TableMap, TableName, Transform, ensure,
+    State, TableMap, TableName, Traits, Transform, ensure,
 };
 use serde::Deserialize;
 
@@ -42,6 +42,10 @@ impl Transform for Select {
 
     fn new(config: Config, setup: &Setup) -> Result<Self> {
         Ok(Self { copies: config.copy, rows: Rows::new(config, setup)? })
+    }
+
+    fn traits(&self) -> Traits {
+        self.rows.traits()
     }
 
     fn event(&mut self, event: Event, out: &mut Output, state: &mut State) -> Result<()> {

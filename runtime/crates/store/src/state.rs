@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use cdc_core::delta::StateDelta;
+use plugin_sdk::packed_writes::Write;
 
 use crate::map::{HashedKey, Memtable, Run};
 use crate::store::{CHECKPOINT_SEQUENCE, HOST_STATE_PREFIX};
@@ -105,6 +106,15 @@ impl PluginState {
         Ok(value.map(|value| value.to_vec()))
     }
 
+    /// Like [`get`](Self::get), and leaves the cache as it is, so that threads can read together.
+    pub fn peek(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        let key = HashedKey::new(key);
+        match self.memtable.peek(key) {
+            Some(value) => Ok(value.map(Vec::from)),
+            None => Ok(self.earlier.get_hashed(key)?.map(|value| value.to_vec())),
+        }
+    }
+
     /// Makes reads and writes of these keys quicker, if they follow at once and are not too many.
     pub fn prefetch<'k>(&self, keys: impl Iterator<Item = &'k [u8]>) {
         self.memtable.prefetch(&Vec::from_iter(keys.map(HashedKey::new)));
@@ -113,6 +123,13 @@ impl PluginState {
     /// With no value, it removes the key.
     pub fn set(&mut self, key: &[u8], value: Option<&[u8]>) {
         self.memtable.put(HashedKey::new(key), value);
+    }
+
+    /// Like [`set`](Self::set) for each, after a [`prefetch`](Self::prefetch) of all.
+    pub fn set_all(&mut self, writes: &[Write]) {
+        let keys = Vec::from_iter(writes.iter().map(|(key, _)| HashedKey::new(key)));
+        self.memtable.prefetch(&keys);
+        keys.into_iter().zip(writes).for_each(|(key, (_, value))| self.memtable.put(key, *value));
     }
 
     pub fn clear(&mut self, start: &[u8], end: Option<&[u8]>) {

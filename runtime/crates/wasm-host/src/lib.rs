@@ -21,7 +21,11 @@ mod reload;
 mod row_template;
 mod runner;
 mod sandbox;
+mod shards;
+mod spec;
 mod stage;
+mod state_overlay;
+mod thread_pool;
 mod wasi;
 
 use std::collections::BTreeSet;

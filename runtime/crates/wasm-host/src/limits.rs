@@ -7,6 +7,7 @@ use bytesize::ByteSize;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize, Serializer};
 
+pub const MAX_INSTANCES: usize = 64;
 const MAX_STACK: ByteSize = ByteSize::mib(64);
 /// The stack of a thread that calls plugins: the largest that a plugin may have, and room for the host.
 pub const THREAD_STACK_BYTES: usize = MAX_STACK.0 as usize + (8 << 20);
@@ -49,6 +50,10 @@ pub struct Limits {
     #[serde(serialize_with = "exact_bytes")]
     #[schemars(schema_with = "size_schema")]
     pub module: ByteSize,
+    /// How many instances of the plugin share its rows, from 1 to 64. Default: by its speed and
+    /// the cores.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub instances: Option<usize>,
 }
 
 impl Default for Limits {
@@ -63,6 +68,7 @@ impl Default for Limits {
             state_writes: ByteSize::gib(2),
             log_rate: 100,
             module: ByteSize::mib(128),
+            instances: None,
         }
     }
 }
@@ -71,6 +77,11 @@ impl Limits {
     pub fn check(&self) -> Result<()> {
         let allowed = ByteSize::kib(16)..=MAX_STACK;
         ensure!(allowed.contains(&self.stack), "`stack` must be from 16 KiB to {MAX_STACK}");
+        let is_allowed = |count| (1..=MAX_INSTANCES).contains(&count);
+        ensure!(
+            self.instances.is_none_or(is_allowed),
+            "`instances` must be from 1 to {MAX_INSTANCES}"
+        );
         Ok(())
     }
 }

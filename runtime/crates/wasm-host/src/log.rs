@@ -1,7 +1,9 @@
 //! Writes a plugin's messages to the log, with a rate limit and without control characters.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tracing::{debug, enabled, error, info, warn};
 
 use crate::sandbox::Level;
@@ -9,28 +11,30 @@ use crate::sandbox::Level;
 const LONGEST_LINE_CHARS: usize = 2000;
 const SECOND: Duration = Duration::from_secs(1);
 
+/// Clones share the rate limit.
+#[derive(Clone)]
 pub struct PluginLog {
-    name: String,
+    pub name: String,
     rate: u32,
-    window_start: Instant,
-    /// The lines of the current second, including dropped ones.
-    lines: u32,
+    /// When the current second began, and its lines, including dropped ones.
+    window: Arc<Mutex<(Instant, u32)>>,
 }
 
 impl PluginLog {
     pub fn new(name: &str, rate: u32) -> Self {
-        Self { name: name.to_owned(), rate, window_start: Instant::now(), lines: 0 }
+        Self { name: name.to_owned(), rate, window: Arc::new(Mutex::new((Instant::now(), 0))) }
     }
 
-    pub fn write(&mut self, level: Level, message: &str) {
+    pub fn write(&self, level: Level, message: &str) {
         if self.rate == 0 || (level == Level::Debug && !enabled!(tracing::Level::DEBUG)) {
             return;
         }
-        if self.window_start.elapsed() >= SECOND {
-            (self.window_start, self.lines) = (Instant::now(), 0);
+        let (window_start, lines) = &mut *self.window.lock();
+        if window_start.elapsed() >= SECOND {
+            (*window_start, *lines) = (Instant::now(), 0);
         }
-        let (name, rate, earlier) = (&self.name, self.rate, self.lines);
-        self.lines = earlier.saturating_add(1);
+        let (name, rate, earlier) = (&self.name, self.rate, *lines);
+        *lines = earlier.saturating_add(1);
         match level {
             _ if earlier > rate => {}
             _ if earlier == rate => warn!(

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
-use cdc_core::event::{MAX_EVENT_BYTES, Spool, check_size, widen};
+use cdc_core::event::{MAX_EVENT_BYTES, Spool, TableShapes, check_size, widen};
 use plugin_sdk::edits::{Edit, EditReader, Layout, LineBuffer};
 use plugin_sdk::index::{IndexedText, Line};
 use plugin_sdk::marks::STATE_OUTDATED;
@@ -22,6 +22,8 @@ pub struct PluginOutput {
     events: Spool,
     /// The lines that each bookmark still to come stands for.
     pub bypassed: VecDeque<IndexedText>,
+    /// For each bookmark since the last [`take`](Self::take), the bytes of the events before it.
+    pub bookmark_offsets: Vec<usize>,
     /// Copied on write, so that keeping a copy for a rollback is cheap.
     pub metadata: Arc<OutputMetadata>,
     /// What the plugin has declared while it was configured.
@@ -65,12 +67,28 @@ struct Example<'e> {
     layout: Option<Layout>,
 }
 
+impl OutputMetadata {
+    /// Whether `other` has each of its tables, with the same declared columns.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        let declared = |table: &OutputTable| {
+            let mut shape = TableShapes::without_ddl_marks(&table.shape);
+            shape.columns.retain(|column| !column.inferred);
+            shape
+        };
+        self.tables.values().all(|table| {
+            let name = &table.shape.name;
+            other.tables.get(&name.schema, &name.table).map(declared) == Some(declared(table))
+        })
+    }
+}
+
 impl PluginOutput {
     pub fn new(events: Spool, inferred: &[Shape], shape_limit: ByteSize) -> Self {
         let (bypassed, metadata, hiding, declarations, endings) = Default::default();
         let mut output = Self {
             events,
             bypassed,
+            bookmark_offsets: Vec::new(),
             metadata,
             hiding,
             declarations,
@@ -96,6 +114,7 @@ impl PluginOutput {
     /// Removes and returns the events so far.
     pub fn take(&mut self) -> Spool {
         self.shape_bytes = 0;
+        self.bookmark_offsets.clear();
         self.events.take()
     }
 
@@ -175,6 +194,11 @@ impl PluginOutput {
         self.events.reserve(bytes);
     }
 
+    /// For an event that is no shape, and has been validated under the same [`metadata`](Self::metadata).
+    pub fn push_validated(&mut self, line: Line) -> Result<()> {
+        self.events.push_indexed(line)
+    }
+
     fn push_example(&mut self, line: &str) -> Result<Option<(Arc<RowTemplate>, u64)>> {
         let has_matched = self.push_line(line)?;
         let template = self.template_of(line.into()).filter(|_| has_matched);
@@ -194,6 +218,7 @@ impl PluginOutput {
     fn push_line(&mut self, line: &str) -> Result<bool> {
         if line.is_empty() {
             let lines = self.bypassed.pop_front().context("it emitted an empty line of its own")?;
+            self.bookmark_offsets.push(self.events.bytes());
             return self.push_bypassed(&lines).map(|()| false);
         }
         check_size(line).context("what it emitted is too large")?;

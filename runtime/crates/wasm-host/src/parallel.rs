@@ -6,10 +6,10 @@ use std::sync::mpsc::sync_channel;
 use anyhow::Result;
 use cdc_core::event::Spool;
 use parking_lot::Mutex;
-use rayon_core::{ThreadPool, ThreadPoolBuilder};
+use rayon_core::ThreadPool;
 
-use crate::THREAD_STACK_BYTES;
 use crate::stage::Stage;
+use crate::thread_pool::start_pool;
 
 /// With fewer bytes, the threads would cost more than they gain.
 const MIN_BYTES: usize = 768 << 10;
@@ -30,7 +30,7 @@ impl StageThreads {
     pub fn run(&mut self, stages: &mut [Stage], events: Spool, is_split: bool) -> Result<Spool> {
         let pool = match &self.0 {
             Some(pool) => pool,
-            None => self.0.insert(start_pool(stages.len())?),
+            None => self.0.insert(start_pool("transform", stages.len())?),
         };
         let (mut output, parts) = (events.another(), events.into_parts());
         let (mut inputs, mut jobs): (Box<dyn Iterator<Item = _> + Send>, _) =
@@ -55,9 +55,4 @@ impl StageThreads {
             .collect::<Result<()>>()?;
         Ok(output)
     }
-}
-
-fn start_pool(stages: usize) -> Result<ThreadPool> {
-    let builder = ThreadPoolBuilder::new().num_threads(stages).stack_size(THREAD_STACK_BYTES);
-    Ok(builder.thread_name(|index| format!("transform {}", index + 1)).build()?)
 }

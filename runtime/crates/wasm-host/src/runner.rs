@@ -1,32 +1,19 @@
 //! Feeds events to a plugin, and after a failure restarts it and finds the event that caused it.
 
-use std::borrow::Cow;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Error, Result, anyhow, bail};
-use cdc_core::config::TableSelector;
 use cdc_core::event::{Spool, TableShapes};
 use plugin_sdk::index::{self, IndexedText, Line};
 use plugin_sdk::marks::{END_OF_TRANSACTION, Transactions};
-use plugin_sdk::note::NOTE_FILE;
 use plugin_sdk::{Event, Head, Op, Shape, TableMap};
 
-use crate::compiler::CompiledPlugin;
 use crate::instance::{CallError, Instance};
-use crate::limits::Limits;
 use crate::log::PluginLog;
 use crate::output::{OutputMetadata, PluginOutput};
-use crate::sandbox::{Sandbox, Setup, Traits};
-
-/// Everything needed to start an instance.
-pub struct InstanceSpec {
-    pub plugin: CompiledPlugin,
-    pub setup: Setup,
-    pub limits: Limits,
-    pub tables: TableSelector,
-    pub folder: Arc<Path>,
-}
+use crate::sandbox::Traits;
+use crate::shards::Shards;
+use crate::spec::InstanceSpec;
 
 pub struct Runner {
     pub spec: Arc<InstanceSpec>,
@@ -38,6 +25,7 @@ pub struct Runner {
     /// Present if the plugin follows transactions: where they stand now, and stood before the batch.
     transactions: Option<[Transactions; 2]>,
     pub has_ended_within_snapshot: bool,
+    shards: Option<Shards>,
 }
 
 /// A plugin has failed on a shape that its state cannot follow.
@@ -47,26 +35,6 @@ pub struct StateOutdated(String);
 
 /// Receives a failing row event and the cause.
 pub type DeadLetterFn<'a> = dyn FnMut(&str, &str) -> Result<()> + 'a;
-
-impl InstanceSpec {
-    /// `note`, if given, replaces the note in the setup.
-    fn start(
-        &self,
-        log: Option<PluginLog>,
-        inferred: &[Shape],
-        note: Option<&str>,
-    ) -> Result<(Instance, Traits)> {
-        let output =
-            PluginOutput::new(Spool::new(self.folder.clone()), inferred, self.limits.memory);
-        let mut setup = Cow::Borrowed(&self.setup);
-        if let Some(note) = note {
-            let files = &mut setup.to_mut().files;
-            files.retain(|(name, _)| name != NOTE_FILE);
-            files.push((NOTE_FILE.into(), note.into()));
-        }
-        Instance::start(&self.plugin, Sandbox::new(self.limits, log, output), &setup)
-    }
-}
 
 impl Runner {
     pub fn start(
@@ -78,8 +46,9 @@ impl Runner {
         let follows = traits.stateful && instance.sandbox().output.declarations.transactions;
         let (shapes, takes, has_ended_within_snapshot) = Default::default();
         let transactions = follows.then(Default::default);
+        let shards = Shards::new(&spec, &traits, &instance.sandbox().output.declarations)?;
         Ok((
-            Self { spec, instance, shapes, takes, transactions, has_ended_within_snapshot },
+            Self { spec, instance, shapes, takes, transactions, has_ended_within_snapshot, shards },
             traits,
         ))
     }
@@ -93,7 +62,7 @@ impl Runner {
     pub fn run_after(&mut self, earlier: &Spool, input: &Spool) -> Result<Spool> {
         for (index, piece) in input.indexed_pieces().enumerate() {
             let (lines, records) = piece?;
-            match self.feed_indexed(&lines, records) {
+            match self.feed_piece((&lines, records), !input.shapes().is_empty()) {
                 Ok(()) => {}
                 Err(fault) if self.output().is_state_outdated => bail!(StateOutdated(fault.cause)),
                 Err(fault) if fault.line.is_some() || fault.is_host_error => {
@@ -159,7 +128,7 @@ impl Runner {
         output: &mut Spool,
     ) -> Result<Option<String>> {
         let metadata = self.output().metadata.clone();
-        let Err(mut fault) = self.feed(lines) else {
+        let Err(mut fault) = self.feed_piece((lines, &[]), has_shapes) else {
             output.append(&self.output().take())?;
             for line in lines.split_terminator('\n').filter(|_| has_shapes) {
                 if Head::parse(line)?.op == Op::Shape {
@@ -192,6 +161,7 @@ impl Runner {
         state.iter_mut().for_each(|state| state.undo_batch());
         (instance.sandbox_mut().state, instance.usage) = (state, self.instance.usage);
         self.instance = instance;
+        self.shards.iter_mut().for_each(Shards::stop);
         self.transactions.iter_mut().for_each(|[now, before]| now.clone_from(before));
         for piece in Spool::of_shapes(self.shapes.iter(), &self.spec.folder)?.pieces() {
             self.feed(&piece?).map_err(|fault| anyhow!(fault.cause))?;
@@ -234,6 +204,26 @@ impl Runner {
             Ok(format!("{count} events up to {last}, none of which fails alone: {}", fault.cause))
         };
         Error::msg(search().unwrap_or_else(|_| fault.cause.clone()))
+    }
+
+    /// Like [`Self::feed_indexed`], through the shards where they can take the piece. `is_among_shapes`
+    /// says that [`Self::shapes`] may be outdated.
+    fn feed_piece(
+        &mut self,
+        (lines, index): (&str, &[u32]),
+        is_among_shapes: bool,
+    ) -> Result<(), CallError> {
+        let Some(shards) = self.shards.as_mut().filter(|_| !is_among_shapes) else {
+            self.shards.iter_mut().for_each(Shards::stop);
+            return self.feed_indexed(lines, index);
+        };
+        let (_, earlier) = self.instance.usage;
+        if !shards.try_process((lines, index), &mut self.instance, &self.shapes)? {
+            self.feed_indexed(lines, index)?;
+        }
+        let time = self.instance.usage.1 - earlier;
+        self.shards.iter_mut().for_each(|shards| shards.load.record(lines.len(), time));
+        Ok(())
     }
 
     fn feed(&mut self, lines: &str) -> Result<(), CallError> {

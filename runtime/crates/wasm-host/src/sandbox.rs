@@ -6,7 +6,8 @@ use std::time::Instant;
 use anyhow::{Context, Error};
 use cdc_store::PluginState;
 use plugin_sdk::edits::EditReader;
-use plugin_sdk::{index, packed_writes};
+use plugin_sdk::index;
+use plugin_sdk::packed_writes::{self, Write};
 use wasmtime::{ResourceLimiter, Result, UpdateDeadline, ensure, format_err};
 
 use self::cdc_run::plugin::host::Host;
@@ -14,6 +15,7 @@ pub use self::cdc_run::plugin::host::Level;
 use crate::limits::{Limits, raise_limit_hint};
 use crate::log::PluginLog;
 use crate::output::PluginOutput;
+use crate::state_overlay::StateOverlay;
 use crate::wasi::Wasi;
 
 wasmtime::component::bindgen!({
@@ -35,9 +37,11 @@ pub struct Sandbox {
     pub limits: Limits,
     pub output: PluginOutput,
     pub state: Option<PluginState>,
+    /// What a shard has in place of the state.
+    pub overlay: Option<StateOverlay>,
     pub wasi: Wasi,
     pub call: CallState,
-    memory_used: u64,
+    pub memory_used: u64,
     table_used: u64,
 }
 
@@ -79,7 +83,17 @@ impl CallState {
 impl Sandbox {
     pub fn new(limits: Limits, log: Option<PluginLog>, output: PluginOutput) -> Self {
         let (wasi, call) = (Wasi::default(), CallState::begin(Arc::default(), Vec::new()));
-        Self { log, limits, output, state: None, wasi, call, memory_used: 0, table_used: 0 }
+        Self {
+            log,
+            limits,
+            output,
+            state: None,
+            overlay: None,
+            wasi,
+            call,
+            memory_used: 0,
+            table_used: 0,
+        }
     }
 
     pub fn check_deadline(&self) -> Result<UpdateDeadline> {
@@ -107,15 +121,25 @@ impl Sandbox {
         })
     }
 
-    fn write_state(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<()> {
-        let limit = self.limits.state_value;
-        ensure!(
-            (key.len() + value.map_or(0, <[u8]>::len)) as u64 <= limit.as_u64(),
-            "it stored a value of more than {limit}; {}",
-            raise_limit_hint("state_value")
-        );
-        self.state()?.set(key, value);
-        Ok(())
+    /// Applies the writes in order, and prefetches their keys in groups.
+    pub fn write_state<'w>(&mut self, mut writes: impl Iterator<Item = Write<'w>>) -> Result<()> {
+        if let Some(overlay) = &mut self.overlay {
+            return writes.try_for_each(|write| overlay.write(write)).map_err(trap);
+        }
+        let (limit, state) = (self.limits.state_value, self.state()?);
+        let mut group = Vec::with_capacity(PREFETCHED_KEYS);
+        while let Some(first) = writes.next() {
+            group.clear();
+            group.extend([first].into_iter().chain(writes.by_ref()).take(PREFETCHED_KEYS));
+            let size = |(key, value): &Write| key.len() + value.map_or(0, <[u8]>::len);
+            ensure!(
+                group.iter().all(|write| size(write) as u64 <= limit.as_u64()),
+                "it stored a value of more than {limit}; {}",
+                raise_limit_hint("state_value")
+            );
+            state.set_all(&group);
+        }
+        self.check_state_writes()
     }
 
     fn check_state_writes(&mut self) -> Result<()> {
@@ -139,7 +163,7 @@ fn trap(error: Error) -> wasmtime::Error {
 
 impl Host for Sandbox {
     fn log(&mut self, level: Level, message: String) -> Result<()> {
-        self.log.iter_mut().for_each(|log| log.write(level, &message));
+        self.log.iter().for_each(|log| log.write(level, &message));
         Ok(())
     }
 
@@ -184,7 +208,9 @@ impl Host for Sandbox {
 
     fn state_get(&mut self, keys: Vec<Vec<u8>>) -> Result<Vec<Option<Vec<u8>>>> {
         let (limit, mut bytes) = (self.limits.memory, 0);
-        self.state()?.prefetch(keys.iter().take(PREFETCHED_KEYS).map(Vec::as_slice));
+        if let Some(state) = &self.state {
+            state.prefetch(keys.iter().take(PREFETCHED_KEYS).map(Vec::as_slice));
+        }
         let get = |key: Vec<u8>| {
             let value = self.state_get_one(key)?;
             bytes += value.as_ref().map_or(0, Vec::len) as u64;
@@ -199,23 +225,21 @@ impl Host for Sandbox {
     }
 
     fn state_get_one(&mut self, key: Vec<u8>) -> Result<Option<Vec<u8>>> {
-        self.read_state(|state| state.get(&key))
+        match &mut self.overlay {
+            Some(overlay) => overlay.get(&key).map_err(trap),
+            None => self.read_state(|state| state.get(&key)),
+        }
     }
 
     fn state_write(&mut self, writes: Vec<(Vec<u8>, Option<Vec<u8>>)>) -> Result<()> {
-        writes.iter().try_for_each(|(key, value)| self.write_state(key, value.as_deref()))?;
-        self.check_state_writes()
+        self.write_state(writes.iter().map(|(key, value)| (&key[..], value.as_deref())))
     }
 
     fn state_write_packed(&mut self, writes: Vec<u8>) -> Result<()> {
-        let (mut rest, mut ahead) = (&writes[..], &writes[..]);
-        let keys = std::iter::from_fn(|| Some(packed_writes::take(&mut ahead)?.0));
-        self.state()?.prefetch(keys.take(PREFETCHED_KEYS));
-        while let Some((key, value)) = packed_writes::take(&mut rest) {
-            self.write_state(key, value)?;
-        }
+        let mut rest = &writes[..];
+        self.write_state(std::iter::from_fn(|| packed_writes::take(&mut rest)))?;
         ensure!(rest.is_empty(), "its packed writes to state are cut short");
-        self.check_state_writes()
+        Ok(())
     }
 
     fn state_scan(

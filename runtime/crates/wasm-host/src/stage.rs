@@ -18,8 +18,9 @@ use crate::former_columns::{ChainDigest, FormerColumns, digest_of};
 use crate::key_netting::KeyNetter;
 use crate::leaks::StageInput;
 use crate::log::PluginLog;
-use crate::runner::{InstanceSpec, Runner};
+use crate::runner::Runner;
 use crate::sandbox::Setup;
+use crate::spec::InstanceSpec;
 use crate::{Compiler, KnownTables, TransformConfig};
 
 pub struct Stage {

@@ -23,6 +23,8 @@ mod tests;
 mod view;
 mod writer;
 
+use plugin_sdk::packed_writes::Write;
+
 pub(crate) use self::catalog::{Catalog, LISTS};
 pub(crate) use self::changes::MapChanges;
 pub(crate) use self::memtable::Memtable;
@@ -31,9 +33,6 @@ pub(crate) use self::run::Run;
 pub(crate) use self::run_files::RunFiles;
 pub use self::view::MapView;
 pub use self::writer::MapWriter;
-
-/// A key with its value, or with none if it is removed.
-type Write<'w> = (&'w [u8], Option<&'w [u8]>);
 
 /// A key with its hash, so that a read hashes it once for all layers.
 #[derive(Clone, Copy)]

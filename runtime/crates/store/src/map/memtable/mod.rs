@@ -73,13 +73,15 @@ impl Memtable {
     /// `None` if it does not know the key, and `Some(None)` if the map has no such key.
     #[inline]
     pub fn get(&mut self, key: HashedKey) -> Option<Option<&[u8]>> {
-        match self.index.find(key, &self.arena) {
-            Some(at) if self.is_dirty(at) || !self.stale.has(at, &self.arena) => {
-                self.arena.mark(at, |header| header.is_used = true);
-                Some(self.arena.read(at).1)
-            }
-            _ => self.cleared.end_around(key.bytes).map(|_| None),
-        }
+        let found = self.find_valid(key);
+        found.iter().for_each(|at| self.arena.mark(*at, |header| header.is_used = true));
+        self.value_at(found, key)
+    }
+
+    /// Like [`get`](Self::get), and does not count as a use of the entry.
+    #[inline]
+    pub fn peek(&self, key: HashedKey) -> Option<Option<&[u8]>> {
+        self.value_at(self.find_valid(key), key)
     }
 
     /// With no value, it removes the key.
@@ -189,6 +191,20 @@ impl Memtable {
         // Before the batches' numbers run out.
         if self.sealed_batch > u32::MAX / 2 {
             *self = Self::default();
+        }
+    }
+
+    #[inline]
+    fn find_valid(&self, key: HashedKey) -> Option<Position> {
+        let is_valid = |at: &Position| self.is_dirty(*at) || !self.stale.has(*at, &self.arena);
+        self.index.find(key, &self.arena).filter(is_valid)
+    }
+
+    #[inline]
+    fn value_at(&self, found: Option<Position>, key: HashedKey) -> Option<Option<&[u8]>> {
+        match found {
+            Some(at) => Some(self.arena.read(at).1),
+            None => self.cleared.end_around(key.bytes).map(|_| None),
         }
     }
 

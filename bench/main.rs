@@ -26,7 +26,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 /// A name, the default size, the size for a trial, and the function to run.
 type Benchmark = (&'static str, u64, u64, fn(u64, &mut Report) -> Result<()>);
 
-const BENCHMARKS: [Benchmark; 30] = [
+const BENCHMARKS: [Benchmark; 31] = [
     ("flink", 1_000_000, 20_000, speed::flink::rate),
     ("large-join", 20_000_000, 20_000, speed::flink::large_state),
     ("queries", 1_000_000, 5000, speed::queries::rates),
@@ -34,6 +34,7 @@ const BENCHMARKS: [Benchmark; 30] = [
     ("live-join", 1_000_000, 2000, speed::live_join::run),
     ("start", 1000, 100, speed::flink::start),
     ("plugin", 200_000, 2000, speed::plugin::run),
+    ("instances", 40_000, 500, speed::instances::run),
     ("logminer", 300_000, 2000, speed::logminer::run),
     ("binlog", 500_000, 2000, speed::binlog::run),
     ("cascades", 1_000_000, 2000, |size, report| speed::cascades::run(size, report.repeats())),
@@ -45,8 +46,8 @@ const BENCHMARKS: [Benchmark; 30] = [
     ("postgres-log", 500_000, 2000, speed::postgres::log_to_events),
     ("postgres-copy", 3_000_000, 2000, speed::postgres::first_copy),
     ("postgres-backlog", 500_000, 2000, speed::postgres::backlog),
-    ("latency", 15_000, 200, speed::latency::run),
-    ("backfill", 3_000_000, 5000, |size, _| speed::backfill::run(size)),
+    ("latency", 3000, 200, speed::latency::run),
+    ("backfill", 3_000_000, 5000, |size, report| speed::backfill::run(size, report.repeats())),
     ("workers", 15_000, 500, speed::workers::run),
     ("growth", 2_000_000, 20_000, |size, _| speed::growth::run(size)),
     ("restart", 1000, 10, |size, report| speed::restart::run(size, report.repeats())),

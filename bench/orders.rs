@@ -168,3 +168,9 @@ pub const SOURCE: &str = "[source]\ntype = 'file'\npath = 'events.jsonl'\n\
 pub const DISCARD: &str = "[[sink]]\ntype = 'discard'\n";
 pub const RENAME: &str =
     "[[transform]]\nplugin = 'rename'\nconfig.columns.CUSTOMER_NAME = 'CUSTOMER'\n";
+
+/// A transform that does twenty long divisions for each order, and passes all.
+pub fn slow_filter() -> String {
+    let terms = Vec::from_iter((0..20).map(|index| format!("PRICE / (PRODUCT_ID + {index}.7)")));
+    format!("[[transform]]\nplugin = 'filter'\nconfig.where = '{} > 0'\n", terms.join(" + "))
+}

@@ -1,5 +1,5 @@
-//! Measures two backfills of one MySQL table into another under a steady load: their time beside a
-//! first snapshot's with and without that load, and the delay of the load's changes beside that with no backfill.
+//! Measures backfills of one MySQL table into another under a steady load: their time beside a first
+//! snapshot's with and without that load, and the delay of the load's changes beside that just before each.
 
 use std::fs::{self, File};
 use std::ops::Range;
@@ -18,18 +18,21 @@ use crate::process::{
 };
 
 const DATABASE: &str = "backfilled";
-/// What each edit changes, and the expression that it gives `PRICE`.
-const EDITS: [(&str, &str); 2] = [
-    ("one row in 100", "CASE WHEN PRODUCT_ID < 10 THEN 0 ELSE PRICE END"),
-    ("every row", "PRICE + 1"),
-];
+/// The expression for `PRICE` in the last edit.
+const EVERY_ROW: &str = "PRICE + 1";
 /// The rows for each second that the load runs with no backfill.
-const ROWS_PER_IDLE_SECOND: f64 = 150_000.0;
+const ROWS_PER_IDLE_SECOND: f64 = 200_000.0;
 
 /// In milliseconds of Unix time.
 type Period = Range<f64>;
 
-pub fn run(rows: u64) -> Result<()> {
+/// `repeats` edits each change another row in 100, and a last one changes every row.
+pub fn run(rows: u64, repeats: usize) -> Result<()> {
+    let few_rows = |count| {
+        ("one row in 100", format!("CASE WHEN PRODUCT_ID < {count}0 THEN 0 ELSE PRICE END"))
+    };
+    let edits =
+        Vec::from_iter((1..=repeats).map(few_rows).chain([("every row", EVERY_ROW.into())]));
     let (folder, source, target) = (folder()?, Mysql::start()?, Mysql::start()?);
     fill(&source, rows)?;
     let pipeline = |price: &str| {
@@ -53,16 +56,18 @@ pub fn run(rows: u64) -> Result<()> {
     let mut running = Background(command(folder.path(), &[]).stderr(log).spawn()?);
     wait_for_log(folder.path(), &mut running, "starts from", 1)?;
 
-    let periods = under_load(&source, || -> Result<Vec<Period>> {
-        thread::sleep(Duration::from_secs(1));
-        let mut began = now()?;
-        thread::sleep(Duration::from_secs_f64(0.5 + rows as f64 / ROWS_PER_IDLE_SECOND));
-        let mut periods = Vec::from_iter(Some(began..now()?));
-        for (count, (_, price)) in (1..).zip(EDITS) {
-            began = now()?;
+    let periods = under_load(&source, || -> Result<Vec<[Period; 2]>> {
+        let mut periods = Vec::new();
+        for (count, (_, price)) in (1..).zip(&edits) {
+            // What the start or the last backfill has left behind must not count as idle.
+            let idle_time = Duration::from_secs_f64(0.5 + rows as f64 / ROWS_PER_IDLE_SECOND);
+            thread::sleep(idle_time / 2);
+            let idle_from = now()?;
+            thread::sleep(idle_time);
+            let began = now()?;
             fs::write(folder.path().join("job.toml"), pipeline(price))?;
             wait_for_log(folder.path(), &mut running, "the backfill is done", count)?;
-            periods.push(began..now()?);
+            periods.push([idle_from..began, began..now()?]);
         }
         Ok(periods)
     })?;
@@ -71,7 +76,7 @@ pub fn run(rows: u64) -> Result<()> {
             "SELECT COUNT(*), SUM(CRC32(CONCAT(ORDER_ID, ' ', {price}))) FROM {DATABASE}.orders"
         )
     };
-    target.wait_for(&digest("PRICE"), &source.query(&digest("PRICE + 1"))?)?;
+    target.wait_for(&digest("PRICE"), &source.query(&digest(EVERY_ROW))?)?;
     println!(
         "A first snapshot of {rows} rows: {:.1} s and {:.0} MB, and {:.1} s under the load. \
          The run with the backfills: {:.0} MB",
@@ -89,9 +94,11 @@ pub fn run(rows: u64) -> Result<()> {
         let mut delays = delays.filter(|all| !all.is_empty()).context("a row is in no binlog")?;
         Ok([50, 99, 100].map(|rank| percentile(&mut delays, rank)))
     };
-    let [p50, idle_p99, longest] = delays(&periods[0])?;
-    println!("With no backfill: p50 {p50:.1} ms, p99 {idle_p99:.1} ms, longest {longest:.0} ms");
-    for ((changed, _), period) in EDITS.iter().zip(&periods[1..]) {
+    for ((changed, _), [idle, period]) in edits.iter().zip(&periods) {
+        let [p50, idle_p99, longest] = delays(idle)?;
+        println!(
+            "With no backfill: p50 {p50:.1} ms, p99 {idle_p99:.1} ms, longest {longest:.0} ms"
+        );
         let ([p50, p99, longest], seconds) = (delays(period)?, (period.end - period.start) / 1e3);
         println!(
             "A backfill that changes {changed}: {seconds:.1} s, {:.2} times the snapshot's, and {:.2} times that \

@@ -7,49 +7,65 @@ use anyhow::{Context, Result, ensure};
 use super::steady_load::{commits, load};
 use crate::mysql::Mysql;
 use crate::orders::{COLUMNS, RENAME};
-use crate::process::{Background, command, folder, fresh_command, measure, percentile};
+use crate::process::{Background, command, folder, fresh_command, measure, median, percentile};
 use crate::report::Report;
 
-pub fn run(count: u64, report: &mut Report) -> Result<()> {
-    let (folder, source, target) = (folder()?, Mysql::start()?, Mysql::start()?);
-    let create = |name| {
-        source.query(&format!("CREATE DATABASE {name}; CREATE TABLE {name}.orders {COLUMNS}"))
-    };
-    let mut theirs = None;
-    if report.has_peers {
-        create("replicated")?;
-        target.query(&format!(
-            "CHANGE REPLICATION SOURCE TO SOURCE_HOST = '127.0.0.1', SOURCE_PORT = {}, \
-             SOURCE_USER = 'root', SOURCE_AUTO_POSITION = 1; START REPLICA",
-            source.port
-        ))?;
-        theirs = Some(delays("replicated", count, &source, &target)?);
-        target.query("STOP REPLICA")?;
-    }
+/// The two sides take turns, because a shared machine's speed drifts.
+const ROUNDS: usize = 7;
 
-    create("captured")?;
+pub fn run(count: u64, report: &mut Report) -> Result<()> {
+    let (source, target) = (Mysql::start()?, Mysql::start()?);
+    if !report.has_peers {
+        return our_delays("captured", count, &source, &target).map(drop);
+    }
+    target.query(&format!(
+        "CHANGE REPLICATION SOURCE TO SOURCE_HOST = '127.0.0.1', SOURCE_PORT = {}, SOURCE_USER = 'root', \
+         SOURCE_AUTO_POSITION = 1; CHANGE REPLICATION FILTER REPLICATE_WILD_DO_TABLE = ('replicated%.%')",
+        source.port
+    ))?;
+    let (mut theirs, mut ours) = (Vec::new(), Vec::new());
+    for round in 0..ROUNDS {
+        let database = format!("replicated{round}");
+        create(&database, &source).and_then(|()| target.query("START REPLICA"))?;
+        theirs.push(delays(&database, count, &source, &target)?);
+        target.query("STOP REPLICA")?;
+        ours.push(our_delays(&format!("captured{round}"), count, &source, &target)?);
+    }
+    for (index, name, goal) in
+        [(1, "Commit to commit, p99, beside a MySQL replica", 0.67), (0, "The same, p50", 0.5)]
+    {
+        let [ours, theirs] = [&ours, &theirs]
+            .map(|rounds| Vec::from_iter(rounds.iter().map(|delays| delays[index])));
+        let rounds = format!("the rounds have {ours:.1?} and {theirs:.1?}");
+        let (ours, theirs) = (median(ours), median(theirs));
+        report.add(
+            name,
+            (theirs / ours, goal),
+            &format!("{ours:.1} ms, and the replica {theirs:.1} ms; {rounds}"),
+        );
+    }
+    Ok(())
+}
+
+fn create(database: &str, source: &Mysql) -> Result<()> {
+    source
+        .query(&format!("CREATE DATABASE {database}; CREATE TABLE {database}.orders {COLUMNS}"))
+        .map(drop)
+}
+
+fn our_delays(database: &str, count: u64, source: &Mysql, target: &Mysql) -> Result<[f64; 2]> {
+    let folder = folder()?;
+    create(database, source)?;
     let pipeline = format!(
-        "[source]\ntype = 'mysql'\nurl = '{}?require_ssl=false'\ntables = ['captured.orders']\n{RENAME}\
-         [[sink]]\ntype = 'mysql'\nurl = '{}/captured?require_ssl=false'\n",
+        "[source]\ntype = 'mysql'\nurl = '{}?require_ssl=false'\ntables = ['{database}.orders']\n{RENAME}\
+         [[sink]]\ntype = 'mysql'\nurl = '{}/{database}?require_ssl=false'\n",
         source.url(),
         target.url()
     );
     measure(&mut fresh_command(folder.path(), &pipeline)?)?;
     let log = File::create(folder.path().join("log"))?;
     let _running = Background(command(folder.path(), &[]).stderr(log).spawn()?);
-    let [p50, p99] = delays("captured", count, &source, &target)?;
-    if let Some([their_p50, their_p99]) = theirs {
-        let figures = format!(
-            "p50 {p50:.1} ms and p99 {p99:.1} ms; the replica's {their_p50:.1} and {their_p99:.1}"
-        );
-        report.add(
-            "Commit to commit, p99, beside a MySQL replica",
-            (their_p99 / p99, 0.67),
-            &figures,
-        );
-        report.add("The same, p50", (their_p50 / p50, 0.5), &figures);
-    }
-    Ok(())
+    delays(database, count, source, target)
 }
 
 /// The median and the 99th percentile in milliseconds, after a tenth as many to warm up.

@@ -6,6 +6,7 @@ pub mod cascades;
 pub mod flink;
 pub mod growth;
 pub mod idle;
+pub mod instances;
 pub mod latency;
 pub mod live_join;
 pub mod logminer;

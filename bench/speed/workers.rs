@@ -13,13 +13,12 @@ use anyhow::{Context, Result};
 use rdkafka::mocking::MockCluster;
 
 use crate::checksum::RowChecksum;
-use crate::orders::{EventFile, Mix, SOURCE, changes};
+use crate::orders::{EventFile, Mix, SOURCE, changes, slow_filter};
 use crate::process::{Background, folder, fresh_command, measure, median, percentile};
 use crate::report::Report;
 
 const PARTITIONS: i32 = 12;
 const ROUNDS: usize = 9;
-const DIVISIONS: usize = 20;
 /// Only keeps a broken run from hanging.
 const TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -41,10 +40,7 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
         &format!("{SOURCE}[[sink]]\n{access}topic = '{topic}'\npartitions = {PARTITIONS}\n"),
     )?)?;
 
-    let terms: Vec<String> =
-        (0..DIVISIONS).map(|index| format!("PRICE / (PRODUCT_ID + {index}.7)")).collect();
-    let filter =
-        format!("[[transform]]\nplugin = 'filter'\nconfig.where = '{} > 0'\n", terms.join(" + "));
+    let filter = slow_filter();
     let pipeline = |group: &str| {
         format!(
             "[source]\n{access}topics = ['{topic}']\ngroup = '{topic}-{group}'\n{filter}[[sink]]\ntype = 'print'\n"

@@ -201,10 +201,14 @@ impl Traits {
     /// Several instances of the plugin may share its rows, so that it can use more cores. Every
     /// [`RowTransform`](crate::RowTransform) allows that.
     ///
-    /// Fields of `self` may then cache only what comes from shapes, truncates and the changes of
-    /// [`broadcast`](Self::broadcast) tables. The instances use one state, each for the rows of some keys.
-    /// Where rows with different keys write the same entry, or a row needs a scan, the host gives them
-    /// all to one instance. It has no effect with [`follows_transactions`](Self::follows_transactions).
+    /// Each instance begins as after a restart, with the latest shapes, the note and the state, and then
+    /// sees only some of the rows. So [`Transform::event`] must emit all that its event gives, and no cache
+    /// in `self` may go stale through a row's change, unless that row is of a [`broadcast`](Self::broadcast)
+    /// table of a stateful plugin.
+    ///
+    /// The instances use one state, each for the rows of some keys. Where rows with different keys write the
+    /// same entry, or a row needs a scan, the host gives them all to one instance. It has no effect with
+    /// [`follows_transactions`](Self::follows_transactions).
     #[must_use]
     pub fn allows_shards(mut self) -> Self {
         self.declarations.shards = true;

@@ -23,6 +23,8 @@ struct Unruly {
     /// It counts its shapes in memory, and names a new column after the count.
     #[serde(default)]
     remembers: bool,
+    #[serde(skip)]
+    held: Vec<String>,
 }
 
 impl Transform for Unruly {
@@ -103,6 +105,11 @@ impl Transform for Unruly {
                 state.next_page(&mut Scan::prefix(b"")).map(|page| page.len() as i64),
             ),
             "peek" => row.set("COUNT", state.get(b"own 0").map(|count| i64::from(count[0]))),
+            "hold" => {
+                self.held.push(String::new());
+                self.held.last_mut().into_iter().for_each(|line| event.write_line(line));
+                return Ok(());
+            }
             "big read" => {
                 state.put("big", vec![0; 1 << 20]);
                 state.get_many(&vec![b"big".to_vec(); 100_000]);
@@ -111,6 +118,12 @@ impl Transform for Unruly {
         }
         out.emit(&event);
         Ok(())
+    }
+
+    fn end_of_call(&mut self, out: &mut Output, _: &mut State) -> Result<()> {
+        self.held
+            .drain(..)
+            .try_for_each(|line| Event::parse(line.trim_end()).map(|event| out.emit(&event)))
     }
 }
 

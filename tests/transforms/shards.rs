@@ -122,6 +122,26 @@ fn a_plugin_whose_shapes_depend_on_earlier_ones_gets_one_instance() {
 }
 
 #[test]
+fn output_that_is_held_until_the_end_of_a_call_keeps_its_place() {
+    let events = actions(|number| (number > EVENTS * 3 / 4 && number % 100 == 0).then_some("hold"));
+    assert_eq!(assert_is_as_with_one(&unruly(""), &events), ["p"]);
+}
+
+#[test]
+fn a_limit_stops_the_run_as_it_does_with_one_instance() {
+    for limit in ["state_value = '1 MiB'", "state_writes = '2 MiB'"] {
+        let events = actions(|number| (number == EVENTS - 93).then_some("big value"));
+        let plugin =
+            unruly(&format!("config = {{ stateful = true, shards = true }}\nlimits.{limit}"));
+        let [one, three] = [1, 3].map(|instances| {
+            let log = run(&plugin, instances, &events).1.stops(&["raise limits."]).stderr;
+            log.lines().last().map(String::from)
+        });
+        assert_eq!(one, three);
+    }
+}
+
+#[test]
 fn an_undeclared_column_is_announced_once() {
     let events = actions(|number| (number > EVENTS / 2 && number % 90 == 0).then_some("add"));
     assert_eq!(assert_is_as_with_one(&unruly(""), &events), ["p"]);

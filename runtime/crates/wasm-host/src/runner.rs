@@ -99,15 +99,17 @@ impl Runner {
         let has_shapes = !input.shapes().is_empty();
         for piece in input.pieces() {
             let piece = piece?;
-            if self.try_lines(&piece, has_shapes, &mut output)?.is_none() {
+            let feed_whole =
+                |runner: &mut Self, piece: &str| runner.feed_piece((piece, &[]), has_shapes);
+            if self.try_lines((&piece, feed_whole), has_shapes, &mut output)?.is_none() {
                 continue;
             }
             let mut is_reused = false;
             for line in piece.split_inclusive('\n') {
-                let mut cause = self.try_lines(line, has_shapes, &mut output)?;
+                let mut cause = self.try_lines((line, Self::feed), has_shapes, &mut output)?;
                 // Earlier events may be to blame, as when they leak memory, so retry on a new instance.
                 if cause.is_some() && is_reused {
-                    cause = self.try_lines(line, has_shapes, &mut output)?;
+                    cause = self.try_lines((line, Self::feed), has_shapes, &mut output)?;
                 }
                 is_reused = cause.is_none();
                 let Some(cause) = cause else { continue };
@@ -123,12 +125,12 @@ impl Runner {
     /// Adds the lines' output to `output`. If they fail, rolls back and returns the cause.
     fn try_lines(
         &mut self,
-        lines: &str,
+        (lines, feed): (&str, impl FnOnce(&mut Self, &str) -> Result<(), CallError>),
         has_shapes: bool,
         output: &mut Spool,
     ) -> Result<Option<String>> {
         let metadata = self.output().metadata.clone();
-        let Err(mut fault) = self.feed_piece((lines, &[]), has_shapes) else {
+        let Err(mut fault) = feed(self, lines) else {
             output.append(&self.output().take())?;
             for line in lines.split_terminator('\n').filter(|_| has_shapes) {
                 if Head::parse(line)?.op == Op::Shape {

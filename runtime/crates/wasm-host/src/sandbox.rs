@@ -123,11 +123,7 @@ impl Sandbox {
 
     /// Applies the writes in order, and prefetches their keys in groups.
     pub fn write_state<'w>(&mut self, mut writes: impl Iterator<Item = Write<'w>>) -> Result<()> {
-        if let Some(overlay) = &mut self.overlay {
-            return writes.try_for_each(|write| overlay.write(write)).map_err(trap);
-        }
-        let (limit, state) = (self.limits.state_value, self.state()?);
-        let mut group = Vec::with_capacity(PREFETCHED_KEYS);
+        let (limit, mut group) = (self.limits.state_value, Vec::with_capacity(PREFETCHED_KEYS));
         while let Some(first) = writes.next() {
             group.clear();
             group.extend([first].into_iter().chain(writes.by_ref()).take(PREFETCHED_KEYS));
@@ -137,9 +133,14 @@ impl Sandbox {
                 "it stored a value of more than {limit}; {}",
                 raise_limit_hint("state_value")
             );
-            state.set_all(&group);
+            match &mut self.overlay {
+                Some(overlay) => {
+                    group.iter().try_for_each(|write| overlay.write(*write)).map_err(trap)?
+                }
+                None => self.state()?.set_all(&group),
+            }
         }
-        self.check_state_writes()
+        if self.overlay.is_some() { Ok(()) } else { self.check_state_writes() }
     }
 
     fn check_state_writes(&mut self) -> Result<()> {

@@ -70,6 +70,11 @@ impl Accesses {
         std::iter::from_fn(move || packed_writes::take(&mut rest))
     }
 
+    /// No less than the memory that its writes will take in the state.
+    pub fn most_bytes(&self) -> usize {
+        self.writes.len() * 4
+    }
+
     /// Whether one instance may have written an entry that another has read or written.
     pub fn conflict<'a>(all: impl Iterator<Item = &'a Self> + Clone) -> bool {
         let mut is_written = HashMap::default();

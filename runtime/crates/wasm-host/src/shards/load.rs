@@ -7,6 +7,8 @@ use crate::limits::MAX_INSTANCES;
 
 /// About what the source, the sinks and the other transforms take for a byte of events.
 const OTHER_SECONDS_PER_BYTE: f64 = 20e-9;
+/// A further instance must have work for this much of a core.
+const MIN_CORE_SHARE: f64 = 0.25;
 /// With less work, a thread costs about as much as it gains.
 const MIN_SHARD_SECONDS: f64 = 500e-6;
 /// How much of its weight the past keeps at each piece.
@@ -41,7 +43,9 @@ impl Load {
     pub fn wanted_count(&self) -> usize {
         let share = self.seconds / (self.seconds + self.bytes * OTHER_SECONDS_PER_BYTE);
         match self.pause {
-            0 => self.fixed_count.unwrap_or((self.cores as f64 * share).round() as usize),
+            0 => self
+                .fixed_count
+                .unwrap_or((self.cores as f64 * share - MIN_CORE_SHARE).ceil() as usize),
             _ => 1,
         }
     }
@@ -80,7 +84,10 @@ mod tests {
     fn a_plugin_gets_cores_as_far_as_it_outweighs_the_rest_of_a_pipeline() {
         let counts =
             |time| [1, 2, 8, 16].map(|cores| after_events_of(time, cores).wanted_count().max(1));
-        assert_eq!([1, 4, 300].map(counts), [[1, 1, 1, 2], [1, 1, 3, 5], [1, 2, 8, 16]]);
+        assert_eq!(
+            [1, 4, 16, 300].map(counts),
+            [[1, 1, 1, 2], [1, 1, 3, 6], [1, 2, 6, 11], [1, 2, 8, 16]]
+        );
         assert_eq!(
             [400, 4000].map(|bytes| after_events_of(300, 8).useful_count(bytes + 1)),
             [0, 6]

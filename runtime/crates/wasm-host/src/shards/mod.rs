@@ -23,10 +23,14 @@ use self::placement::Placer;
 use self::shard::{Processed, Shard, ShardContext};
 use self::split::{Order, ShardInput, split};
 use crate::instance::Instance;
-use crate::sandbox::Traits;
+use crate::limits::Limits;
+use crate::sandbox::{Sandbox, Traits};
 use crate::spec::InstanceSpec;
 use crate::state_overlay::Accesses;
 use crate::thread_pool::start_pool;
+
+/// A shard's output waits in memory until it is merged.
+const MAX_OUTPUT: ByteSize = ByteSize::mib(16);
 
 pub struct Shards {
     spec: Arc<InstanceSpec>,
@@ -130,7 +134,7 @@ impl Shards {
             metadata: main.output.metadata.clone(),
             state: main.state.take().map(Arc::new),
             log: main.log.clone(),
-            memory_limit: ByteSize(self.spec.limits.memory.as_u64() / self.shards.len() as u64),
+            limits: share_of(self.spec.limits, self.shards.len()),
         };
         let mut outcomes = Vec::from_iter(inputs.iter().map(|_| None));
         threads.in_place_scope(|scope| {
@@ -144,13 +148,25 @@ impl Shards {
         });
         let take_back = |state| Arc::into_inner(state).context("a shard has kept the state");
         main.state = context.state.map(take_back).transpose()?;
-        Ok(outcomes.into_iter().flatten().collect::<Result<Vec<_>>>().and_then(|processed| {
-            let has_conflict =
-                Accesses::conflict(processed.iter().flat_map(|shard| &shard.accesses));
-            ensure!(!has_conflict, "rows with different keys use the same state");
-            Ok(processed)
-        }))
+        let processed = outcomes.into_iter().flatten().collect::<Result<Vec<_>>>();
+        Ok(processed.and_then(|processed| check_writes(&processed, main).map(|()| processed)))
     }
+}
+
+/// Together the shards stay within the plugin's limits.
+fn share_of(limits: Limits, count: usize) -> Limits {
+    let share = |size: ByteSize| ByteSize(size.as_u64() / count as u64);
+    Limits { memory: share(limits.memory), output: share(limits.output).min(MAX_OUTPUT), ..limits }
+}
+
+fn check_writes(processed: &[Processed], main: &Sandbox) -> Result<()> {
+    let Some(state) = &main.state else { return Ok(()) };
+    let accesses = processed.iter().flat_map(|shard| &shard.accesses);
+    let bytes = state.batch_bytes() + accesses.clone().map(Accesses::most_bytes).sum::<usize>();
+    // Only the main instance can name the event that passes the limit.
+    ensure!(bytes as u64 <= main.limits.state_writes.as_u64(), "it is near limits.state_writes");
+    ensure!(!Accesses::conflict(accesses), "rows with different keys use the same state");
+    Ok(())
 }
 
 fn commit(processed: Vec<Processed>, order: &Order, main: &mut Instance) -> Result<()> {

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use bytesize::ByteSize;
 use cdc_core::event::TableShapes;
 use cdc_store::PluginState;
 use plugin_sdk::Event;
@@ -12,13 +11,11 @@ use plugin_sdk::index::IndexedText;
 
 use super::split::{ShardInput, ShardOutput};
 use crate::instance::Instance;
+use crate::limits::Limits;
 use crate::log::PluginLog;
 use crate::output::OutputMetadata;
 use crate::spec::InstanceSpec;
 use crate::state_overlay::{Accesses, StateOverlay};
-
-/// The output waits in memory until it is merged.
-const MAX_OUTPUT: ByteSize = ByteSize::mib(16);
 
 /// What the shards have from the main instance while they process a piece.
 pub struct ShardContext<'c> {
@@ -27,7 +24,7 @@ pub struct ShardContext<'c> {
     pub metadata: Arc<OutputMetadata>,
     pub state: Option<Arc<PluginState>>,
     pub log: Option<PluginLog>,
-    pub memory_limit: ByteSize,
+    pub limits: Limits,
 }
 
 /// It starts with its first events, and again after a failure or a change of the output's shapes.
@@ -53,6 +50,10 @@ impl Shard {
             (std::mem::take(&mut instance.usage), &mut instance.sandbox_mut().output);
         let bookmark_offsets = std::mem::take(&mut output.bookmark_offsets);
         let output = ShardOutput { events: output.take(), bookmark_offsets };
+        ensure!(
+            output.bookmark_offsets.last().copied().unwrap_or(0) == output.events.bytes(),
+            "it holds its output back until the end of the call"
+        );
         self.0 = Some(instance);
         Ok(Processed { output, accesses: overlay.map(StateOverlay::into_accesses), usage })
     }
@@ -84,8 +85,7 @@ fn call(
     context: &ShardContext,
 ) -> Result<Option<StateOverlay>> {
     let sandbox = instance.sandbox_mut();
-    sandbox.limits.memory = context.memory_limit;
-    sandbox.limits.output = sandbox.limits.output.min(MAX_OUTPUT);
+    sandbox.limits = context.limits;
     sandbox.overlay = context.state.clone().map(StateOverlay::new);
     sandbox.output.bypassed.resize_with(input.bookmarks, IndexedText::default);
     if !input.lines.text.is_empty() {

@@ -1,6 +1,6 @@
 //! Divides a piece of events among shards, and puts their output back in the order of the input.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use cdc_core::event::Spool;
 use plugin_sdk::index::{self, IndexedText, Line};
 
@@ -14,7 +14,7 @@ pub enum Placement {
     ByKey(u64),
 }
 
-/// A bookmark lies between two runs of lines, where other lines come between them in the piece.
+/// Its runs of lines, which lie apart in the piece, each end with a bookmark.
 #[derive(Clone, Default)]
 pub struct ShardInput {
     pub lines: IndexedText,
@@ -48,22 +48,28 @@ pub fn split<'l>(lines: &[(Line<'l>, Placement)], count: usize) -> (Vec<ShardInp
                 order.push(Part::Bypassed(line));
                 continue;
             }
-            // Not in turns: a plugin may hold its output back until the end of the call.
             Placement::Anywhere => placed * count / events,
             Placement::ByKey(hash) => (hash % count as u64) as usize,
         };
         let input = &mut inputs[index];
         if !matches!(order.last(), Some(Part::Run(last)) if *last == index) {
             order.push(Part::Run(index));
-            if input.events > 0 {
-                input.lines.push("".into());
-                input.bookmarks += 1;
-            }
+            input.end_run();
         }
         input.lines.push(line);
         (input.events, placed) = (input.events + 1, placed + 1);
     }
+    inputs.iter_mut().for_each(ShardInput::end_run);
     (inputs, Order(order))
+}
+
+impl ShardInput {
+    fn end_run(&mut self) {
+        if self.events > 0 {
+            self.lines.push("".into());
+            self.bookmarks += 1;
+        }
+    }
 }
 
 impl Order<'_> {
@@ -84,7 +90,7 @@ impl Order<'_> {
                 Part::Bypassed(line) => push(line)?,
                 Part::Run(index) => {
                     let (lines, ends, offset) = &mut cursors[index];
-                    let end = ends.next().copied().unwrap_or(usize::MAX);
+                    let end = *ends.next().context("a shard has missed a bookmark")?;
                     while *offset < end
                         && let Some(line) = lines.next()
                     {

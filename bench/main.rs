@@ -34,7 +34,7 @@ const BENCHMARKS: [Benchmark; 31] = [
     ("live-join", 1_000_000, 2000, speed::live_join::run),
     ("start", 1000, 100, speed::flink::start),
     ("plugin", 200_000, 2000, speed::plugin::run),
-    ("instances", 40_000, 500, speed::instances::run),
+    ("instances", 200_000, 500, speed::instances::run),
     ("logminer", 300_000, 2000, speed::logminer::run),
     ("binlog", 500_000, 2000, speed::binlog::run),
     ("cascades", 1_000_000, 2000, |size, report| speed::cascades::run(size, report.repeats())),

@@ -105,7 +105,7 @@ impl Transform for Unruly {
                 state.next_page(&mut Scan::prefix(b"")).map(|page| page.len() as i64),
             ),
             "peek" => row.set("COUNT", state.get(b"own 0").map(|count| i64::from(count[0]))),
-            "hold" => {
+            _ if action.starts_with("hold") => {
                 self.held.push(String::new());
                 self.held.last_mut().into_iter().for_each(|line| event.write_line(line));
                 return Ok(());

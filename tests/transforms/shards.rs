@@ -122,9 +122,14 @@ fn a_plugin_whose_shapes_depend_on_earlier_ones_gets_one_instance() {
 }
 
 #[test]
-fn output_that_is_held_until_the_end_of_a_call_keeps_its_place() {
-    let events = actions(|number| (number > EVENTS * 3 / 4 && number % 100 == 0).then_some("hold"));
-    assert_eq!(assert_is_as_with_one(&unruly(""), &events), ["p"]);
+fn output_that_is_held_until_the_end_of_a_call_keeps_its_order() {
+    // All later rows are held, so that their order does not depend on where the calls end.
+    let mut events = actions(|_| None);
+    for event in &mut events[EVENTS * 3 / 4..] {
+        event["after"]["DO"] = format!("hold {}", event["after"]["id"]).into();
+    }
+    let plugin = unruly("config = { stateful = true, shards = true }");
+    assert_eq!(assert_is_as_with_one(&plugin, &events), ["p"]);
 }
 
 #[test]

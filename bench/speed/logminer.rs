@@ -13,6 +13,10 @@ use crate::orders::{Change, Mix, Order, changes};
 use crate::process::{folder, median};
 use crate::report::Report;
 
+/// The two sides take turns, because a shared machine's speed drifts.
+const ROUNDS: usize = 3;
+/// In each round, as many as the peer makes.
+const PASSES: usize = 9;
 const CHANGES_PER_TRANSACTION: usize = 10;
 const TYPES: [(&str, &str); 6] = [
     ("ORDER_ID", "NUMBER"),
@@ -35,20 +39,24 @@ pub fn run(count: u64, report: &mut Report) -> Result<()> {
     if !report.has_peers {
         return Ok(());
     }
-    let time =
-        |_| cdc_source_oracle::time_decoding(&capture, folder, &mut |event| _ = black_box(event));
-    let seconds = (0..9).map(time).map(|time| Ok(time?.as_secs_f64()));
-    let rate = count as f64 / median(seconds.collect::<Result<_>>()?);
-
     fs::write(
         folder.join("redo.sql"),
         statements.into_iter().map(|(_, sql)| sql + "\n").collect::<String>(),
     )?;
-    let debezium = PeerFigures::of(&mut java::command(DEBEZIUM, "DebeziumParser", folder)?)?;
+    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        let mut discard = |event: &str| _ = black_box(event);
+        for _ in 0..PASSES {
+            let time = cdc_source_oracle::time_decoding(&capture, folder, &mut discard)?;
+            ours.push(time.as_secs_f64());
+        }
+        let debezium = PeerFigures::of(&mut java::command(DEBEZIUM, "DebeziumParser", folder)?)?;
+        theirs.extend(debezium.all("seconds")?);
+    }
     RowChecksum::default()
         .with_events(File::open(folder.join("result.jsonl"))?)?
         .require(expected, "Debezium's")?;
-    let theirs = count as f64 / debezium.median("seconds")?;
+    let [rate, theirs] = [ours, theirs].map(|seconds| count as f64 / median(seconds));
     let figures = format!("{rate:.0}/s, and Debezium {theirs:.0}/s");
     report.add("LogMiner rows to events, beside Debezium's parser", (rate / theirs, 2.0), &figures);
     Ok(())

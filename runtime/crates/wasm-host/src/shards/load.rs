@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::limits::MAX_INSTANCES;
 
 /// About what the source, the sinks and the other transforms take for a byte of events.
-const OTHER_SECONDS_PER_BYTE: f64 = 20e-9;
+const OTHER_SECONDS_PER_BYTE: f64 = 15e-9;
 /// A further instance must have work for this much of a core.
 const MIN_CORE_SHARE: f64 = 0.25;
 /// With less work, a thread costs about as much as it gains.
@@ -85,8 +85,8 @@ mod tests {
         let counts =
             |time| [1, 2, 8, 16].map(|cores| after_events_of(time, cores).wanted_count().max(1));
         assert_eq!(
-            [1, 4, 16, 300].map(counts),
-            [[1, 1, 1, 2], [1, 1, 3, 6], [1, 2, 6, 11], [1, 2, 8, 16]]
+            [1, 4, 12, 300].map(counts),
+            [[1, 1, 1, 3], [1, 1, 3, 7], [1, 2, 6, 11], [1, 2, 8, 16]]
         );
         assert_eq!(
             [400, 4000].map(|bytes| after_events_of(300, 8).useful_count(bytes + 1)),

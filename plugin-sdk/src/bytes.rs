@@ -159,6 +159,7 @@ pub fn plain_end(bytes: &[u8], at: usize) -> usize {
     find(bytes, at, lanes::special, |byte| matches!(byte, 0..0x20 | b'"' | b'\\'))
 }
 
+/// The end of the digits from `at`.
 #[inline(always)]
 pub fn digits_end(bytes: &[u8], at: usize) -> usize {
     find(
@@ -303,13 +304,16 @@ pub fn append_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
     }
 }
 
+/// A text for [`append_all`].
 #[derive(Clone, Copy)]
 pub enum Part<'t> {
     /// Its length is known to the compiler.
     Fixed(&'static str),
+    /// It has any length.
     Text(&'t str),
 }
 
+/// Appends the parts, and checks only once for room.
 #[inline(always)]
 pub fn append_all<const N: usize>(out: &mut String, parts: [Part; N]) {
     let mut length = 0;

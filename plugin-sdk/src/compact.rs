@@ -15,7 +15,9 @@ use std::ops::Range;
 
 use crate::Op;
 use crate::bytes::line_end;
-pub use crate::bytes::{after, append, append_bytes, compare, find_ascii, same};
+pub use crate::bytes::{
+    Part, after, append, append_all, append_bytes, compare, digits_end, find_ascii, same,
+};
 use crate::scan::Scanner;
 use crate::token::{scalar_end, text_end};
 

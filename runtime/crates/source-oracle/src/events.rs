@@ -6,7 +6,8 @@ use anyhow::{Context, Result, ensure};
 use cdc_core::event::check_size;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
-use plugin_sdk::compact::append;
+use plugin_sdk::compact::Part::{Fixed, Text};
+use plugin_sdk::compact::{append, append_all};
 use plugin_sdk::{Bytes, Kind, Moment, Row, Type, Value};
 
 use crate::assembler::CommittedTransaction;
@@ -63,11 +64,9 @@ impl EventWriter {
         }
         let (before_scn, after_scn) = &self.around_scn;
         let mut digits = itoa::Buffer::new();
-        for part in
-            [&self.source_json, &table.source_json, before_scn, digits.format(*scn), after_scn]
-        {
-            append(&mut self.line, part);
-        }
+        let ending =
+            [&self.source_json, &table.source_json, before_scn, digits.format(*scn), after_scn];
+        append_all(&mut self.line, ending.map(Text));
         self.finish()
     }
 
@@ -131,20 +130,22 @@ impl EventWriter {
 
     fn begin(&mut self, op: &str, table: &CapturedTable) {
         self.line.clear();
-        self.line.push_str("{\"op\":\"");
-        [op, "\"", &table.routing_json].into_iter().for_each(|part| append(&mut self.line, part));
+        let parts = [Fixed("{\"op\":\""), Text(op), Fixed("\""), Text(&table.routing_json)];
+        append_all(&mut self.line, parts);
     }
 
     fn image(&mut self, table: &CapturedTable, image: &RowImage, values: &ValueBuffer) {
-        let mut before = '{';
+        let mut before = "{";
         for (index, field) in table.fields.iter().enumerate() {
             if let Some(json) = values.get(image, index) {
-                self.line.push(std::mem::replace(&mut before, ','));
-                append(&mut self.line, &field.member_json);
-                append(&mut self.line, json);
+                let separator = std::mem::replace(&mut before, ",");
+                append_all(
+                    &mut self.line,
+                    [Fixed(separator), Text(&field.member_json), Text(json)],
+                );
             }
         }
-        append(&mut self.line, if before == '{' { "{}" } else { "}" });
+        append(&mut self.line, if before == "{" { "{}" } else { "}" });
     }
 
     fn finish(&self) -> Result<&str> {

@@ -2,8 +2,9 @@
 //! order, and simple values. Any other statement is left to the full parser, which gives the same
 //! result for these.
 
-use plugin_sdk::compact::after;
+use plugin_sdk::compact::{after, digits_end};
 
+use crate::column::OracleType;
 use crate::image::{RowImage, ValueBuffer};
 use crate::mined_row::Operation;
 use crate::redo::Literal;
@@ -112,7 +113,13 @@ impl<'r> FastReader<'r> {
 
     #[inline(always)]
     fn value(&mut self, index: usize) -> Option<std::ops::Range<usize>> {
+        let kind = self.table.fields[index].kind;
         let literal = if self.take("'").is_some() {
+            if kind == OracleType::Number
+                && let Some(number) = self.canonical_number()
+            {
+                return Some(self.values.add_json(number));
+            }
             Literal::Text(self.until(b'\'')?.into())
         } else if self.take("TO_DATE('").or_else(|| self.take("TO_TIMESTAMP('")).is_some() {
             let text = self.until(b'\'')?;
@@ -123,8 +130,22 @@ impl<'r> FastReader<'r> {
         } else {
             self.take("NULL").map(|()| Literal::Null)?
         };
-        let kind = self.table.fields[index].kind;
         self.values.add(|out| value::write(kind, &literal, out)).ok()
+    }
+
+    /// Reads a number that is already spelt as in events, and skips its closing quote.
+    #[inline(always)]
+    fn canonical_number(&mut self) -> Option<&'r str> {
+        let (bytes, start) = (self.sql.as_bytes(), self.at);
+        let first = start + usize::from(bytes.get(start) == Some(&b'-'));
+        let whole = digits_end(bytes, first);
+        let end =
+            if bytes.get(whole) == Some(&b'.') { digits_end(bytes, whole + 1) } else { whole };
+        let is_significant = |at: usize| matches!(bytes.get(at), Some(b'1'..=b'9'));
+        let is_canonical = is_significant(first) && (end == whole || is_significant(end - 1));
+        let number = self.sql.get(start..end).filter(|number| is_canonical || *number == "0")?;
+        self.at = after(bytes, end, "'")?;
+        Some(number)
     }
 
     #[inline(always)]
@@ -171,7 +192,7 @@ mod tests {
             (
                 Operation::Update,
                 format!(
-                    r#"update "S"."T" set "K" = '2', "T" = 'a, b' where "K" = '1' and "D" = {date}"#
+                    r#"update "S"."T" set "K" = '-2.5', "T" = 'a, b' where "K" = '1' and "D" = {date}"#
                 ),
             ),
             (
@@ -181,7 +202,8 @@ mod tests {
         ] {
             assert!(read(&valid, operation, &table, &mut ValueBuffer::default()).is_some());
             for (at, new) in (0..valid.len()).flat_map(|at| {
-                ["", "'", "''", "\"", " ", "9", "x", "'||'", "é"].map(|new| (at, new))
+                ["", "'", "''", "\"", " ", "9", "0", "-", ".", "x", "'||'", "é"]
+                    .map(|new| (at, new))
             }) {
                 for sql in [at, at + 1].map(|kept| [&valid[..at], new, &valid[kept..]].concat()) {
                     let (mut values, mut expected) =

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use plugin_sdk::compact::append;
 use serde::{Deserialize, Serialize};
 
 use crate::mined_row::RowId;
@@ -92,8 +93,9 @@ impl ValueBuffer {
         write(&mut self.json).map(|()| start..self.json.len())
     }
 
+    #[inline]
     pub fn add_json(&mut self, json: &str) -> Range<usize> {
-        self.json.push_str(json);
+        append(&mut self.json, json);
         self.json.len() - json.len()..self.json.len()
     }
 

@@ -160,9 +160,14 @@ pub const NO_ADDRESS: &str = "0x000000.00000000.0000";
 
 impl Xid {
     pub fn parse(digits: &str) -> Result<Self> {
-        let is_whole = digits.len() == 16 && !digits.starts_with('+');
-        let number = u64::from_str_radix(digits, 16).ok().filter(|_| is_whole);
-        Ok(Self(number.context("XID must be 16 hex digits")?.to_be_bytes()))
+        // Every row has one, and `from_str_radix` branches on each digit.
+        let are_hex = |digits: &&[u8; 16]| {
+            digits.iter().fold(true, |all, digit| all & digit.is_ascii_hexdigit())
+        };
+        let digits = digits.as_bytes().try_into().ok().filter(are_hex);
+        let values =
+            digits.context("XID must be 16 hex digits")?.map(|digit| digit % 16 + digit / 64 * 9);
+        Ok(Self(std::array::from_fn(|index| values[2 * index] << 4 | values[2 * index + 1])))
     }
 
     /// The undo segment and slot, which hold one live transaction at a time.
@@ -192,5 +197,21 @@ impl MinedRow<'_> {
 
     pub fn has_address(&self) -> bool {
         text(&self.rs_id).trim() != NO_ADDRESS
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_xid_is_sixteen_hex_digits_in_either_case() {
+        for digits in ["0123456789abcdef", "FEDCBA9876543210"] {
+            assert_eq!(Xid::parse(digits).unwrap().to_hex(), digits.to_lowercase());
+        }
+        for digits in ["0123456789abcde", "+123456789abcdef", "0123456789abcdeg", "é23456789abcdef"]
+        {
+            assert!(Xid::parse(digits).is_err(), "{digits}");
+        }
     }
 }

@@ -113,6 +113,9 @@ impl Transaction {
 
     pub fn push(&mut self, change: RedoEntry) {
         self.has_changes = true;
+        if self.early_undos.is_empty() {
+            return self.entries.push(change);
+        }
         self.expire_early_undos(change.scn);
         match self.early_undos.iter().position(|undo| undo.undoes_later(&change)) {
             Some(index) => drop(self.early_undos.remove(index)),

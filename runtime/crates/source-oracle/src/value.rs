@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
-use plugin_sdk::compact::append;
+use plugin_sdk::compact::{Part, append_all};
 use plugin_sdk::{Decimal, Moment, Value, Zone};
 
 use crate::column::OracleType;
@@ -27,12 +27,10 @@ pub fn write(kind: OracleType, literal: &Literal, out: &mut String) -> Result<()
         (Text | Clob | Xml, Literal::Bytes(bytes)) => {
             Value::write_text(str::from_utf8(bytes)?, out)
         }
-        (Number, Literal::Text(text)) if is_plain_number(text) => append(out, text),
         (Number, Literal::Text(text)) => write!(out, "{}", text.trim().parse::<Decimal>()?)?,
         (Datetime, Literal::Text(text)) if is_plain_date(text) => {
-            ["\"", &text[..10], "T", &text[11..], "\""]
-                .into_iter()
-                .for_each(|part| append(out, part));
+            let (day, time) = (Part::Text(&text[..10]), Part::Text(&text[11..]));
+            append_all(out, [Part::Fixed("\""), day, Part::Fixed("T"), time, Part::Fixed("\"")]);
         }
         (BinaryFloat, Literal::Text(text)) => out.push_str(Value::from(float::<f32>(text)?).json()),
         (BinaryDouble, Literal::Text(text)) => {
@@ -58,19 +56,6 @@ pub fn write_bytes(bytes: &[u8], out: &mut String) {
     out.push('"');
     BASE64.encode_string(bytes, out);
     out.push('"');
-}
-
-/// Whether the text is already the number's canonical form.
-fn is_plain_number(text: &str) -> bool {
-    let digits = text.strip_prefix('-').unwrap_or(text).as_bytes();
-    let whole = digits.iter().take_while(|byte| byte.is_ascii_digit()).count();
-    match digits {
-        [b'1'..=b'9', ..] if whole == digits.len() => true,
-        [b'1'..=b'9', .., b'1'..=b'9'] => {
-            digits[whole] == b'.' && digits[whole + 1..].iter().all(u8::is_ascii_digit)
-        }
-        _ => text == "0",
-    }
 }
 
 /// Whether the text is a time in the form `2020-07-30 15:22:00`.

@@ -43,10 +43,11 @@ enum Fault {
     AlterSource,
 }
 
-const FAULTS: [Fault; 32] = {
+const FAULTS: [Fault; 33] = {
     use Fault::*;
     [
         CrashAt("read"),
+        CrashAt("forwarded"),
         CrashAt("backlogged"),
         CrashAt("transformed"),
         CrashAt("mysql-prepared"),

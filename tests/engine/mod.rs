@@ -1,6 +1,7 @@
 //! Tests what the engine promises with any connector: resuming, swaps, repairs and convergence.
 
 mod backfill;
+mod backlog;
 mod convergence;
 mod dead_letters;
 mod fault_suite;

@@ -55,7 +55,7 @@ fn joins_across_two_servers_stay_right_through_changes_cascades_ddl_and_kills() 
     );
     let mut random = Rng::with_seed(1);
     for round in 0..16 {
-        let point = ["read", "backlogged", "transformed", "acknowledged"][round % 4];
+        let point = ["read", "forwarded", "backlogged", "transformed", "acknowledged"][round % 5];
         let run = job.crash_at(&format!("{point}:{}", random.u8(1..12)), &["job.toml"]);
         for step in 0..60 {
             let (id, value) = (random.u8(..20), random.u8(..20));

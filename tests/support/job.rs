@@ -174,9 +174,13 @@ impl Running {
         fs::read_to_string(&self.stdout).unwrap()
     }
 
+    pub fn is_running(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
+    }
+
     #[track_caller]
     pub fn assert_is_running(&mut self) {
-        assert!(self.child.try_wait().unwrap().is_none(), "it has exited: {}", self.log());
+        assert!(self.is_running(), "it has exited: {}", self.log());
     }
 
     /// Waits until `done`, and fails at once if the process exits first.

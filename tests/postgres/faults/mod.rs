@@ -29,10 +29,11 @@ enum Fault {
     Verify,
 }
 
-const FAULTS: [Fault; 23] = {
+const FAULTS: [Fault; 24] = {
     use Fault::*;
     [
         CrashAt("read"),
+        CrashAt("forwarded"),
         CrashAt("backlogged"),
         CrashAt("transformed"),
         CrashAt("postgres-prepared"),

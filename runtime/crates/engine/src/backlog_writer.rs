@@ -1,13 +1,14 @@
-//! The backlog's thread: it stores a live source's batches on their way to the chain, while the
-//! source reads on.
+//! The backlog's thread: it stores a live source's batches, while the source reads on and the chain
+//! begins with them.
 
 use std::sync::mpsc::{Receiver, Sender};
 
 use anyhow::Result;
-use cdc_core::event::Batch;
+use cdc_core::event::{BacklogWrite, Batch};
 use cdc_core::{RunContext, Stopped};
-use cdc_store::Backlog;
+use cdc_store::{Backlog, EncodedBatch};
 
+use crate::checkpointer::Report;
 use crate::transformer::Input;
 
 pub struct BacklogWriter {
@@ -15,6 +16,7 @@ pub struct BacklogWriter {
     /// The batches up to this one have come from the backlog.
     pub stored_until: u64,
     pub chain: Sender<Input>,
+    pub reporter: Sender<Report>,
     pub run: RunContext,
 }
 
@@ -45,14 +47,23 @@ impl BacklogWriter {
 
     fn store(&self, batches: &mut Vec<Batch>) -> Result<()> {
         self.run.shutdown.check()?;
-        if !batches.is_empty() {
-            self.backlog.append(batches)?;
+        if batches.is_empty() {
+            return Ok(());
         }
-        for batch in batches.drain(..) {
-            self.run.crash_points.reach("backlogged");
-            self.forward(Input::Batch(batch))?;
+        let encoded = batches.iter().map(EncodedBatch::new).collect::<Result<Vec<_>>>()?;
+        let write = BacklogWrite::begin();
+        // If the chain has ended at one of them, the sinks still wait for those before it.
+        let forwarded = batches.drain(..).try_for_each(|batch| {
+            self.forward(Input::Batch(Batch { backlog_write: write.clone(), ..batch }))
+        });
+        self.run.crash_points.reach("forwarded");
+        if let Err(error) = self.backlog.append(&encoded) {
+            drop(self.reporter.send(Report::Aborted(error)));
+            return Err(Stopped.into());
         }
-        Ok(())
+        encoded.iter().for_each(|_| self.run.crash_points.reach("backlogged"));
+        write.mark_durable();
+        forwarded
     }
 
     fn forward(&self, input: Input) -> Result<()> {

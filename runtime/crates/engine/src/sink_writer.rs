@@ -122,7 +122,7 @@ impl SinkWriter {
             if lease.is_some_and(|lease| lease.is_lost()) {
                 return Ok(0);
             }
-            match (executor.block_on(slot.sink.write(&delivery)), lease) {
+            match (executor.block_on(write_durable(&mut *slot.sink, &delivery)), lease) {
                 (Err(error), Some(lease)) if error.is::<Fenced>() => {
                     warn!("sink {name}: {Fenced}, so it drops what it has read");
                     lease.lose();
@@ -141,4 +141,15 @@ impl SinkWriter {
         }));
         Ok(())
     }
+}
+
+/// Lets the sink finish a batch only once the backlog has it.
+async fn write_durable(sink: &mut dyn Sink, delivery: &Delivery<'_>) -> Result<u64> {
+    let backlog_write = &delivery.batch.backlog_write;
+    if !sink.can_write_early(delivery) {
+        backlog_write.durable().await;
+    }
+    let changes = sink.write(delivery).await?;
+    backlog_write.durable().await;
+    Ok(changes)
 }

@@ -58,21 +58,22 @@ impl Threads {
             let writer = SinkWriter { sink_index: index, context, sink, executor, reports };
             threads.spawn(&format!("sink {name}"), move || writer.run(&batches))?;
         }
-        let reporter = threads.reporter.clone();
+        let (reporter, executor) = (threads.reporter.clone(), threads.executor.clone());
         threads.spawn("chain", move || {
-            let outcome = transformer.run(&inputs, &sink_inputs);
+            let outcome = transformer.run(&inputs, &sink_inputs, &executor);
             drop(reporter.send(outcome.map_or_else(Report::ChainFailed, Report::Ended)));
             Ok(())
         })?;
         Ok(threads)
     }
 
-    /// Has the source's batches stored before they go on. The backlog has those up to `stored_until`.
+    /// Has the source's batches stored as they go on. The backlog has those up to `stored_until`.
     pub fn start_backlog_writer(&mut self, backlog: Backlog, stored_until: u64) -> Result<()> {
         let (input, inputs) = mpsc::channel();
         let (chain, run) =
             (mem::replace(&mut self.source_output, input), self.executor.run.clone());
-        let writer = BacklogWriter { backlog, stored_until, chain, run };
+        let reporter = self.reporter.clone();
+        let writer = BacklogWriter { backlog, stored_until, chain, reporter, run };
         self.spawn("backlog", move || writer.run(&inputs))
     }
 

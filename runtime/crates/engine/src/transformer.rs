@@ -18,6 +18,7 @@ use tracing::info;
 use crate::backfill::ShapeGuard;
 use crate::checkpointer::{PipelineLayout, Processed, Report, Seal, Swap};
 use crate::edit::Impact;
+use crate::executor::Executor;
 use crate::router::{Router, rename_in};
 use crate::worker_filter::WorkerFilter;
 
@@ -149,8 +150,9 @@ impl Transformer {
         mut self,
         inputs: &Receiver<Input>,
         sinks: &[Sender<Arc<Batch>>],
+        executor: &Executor,
     ) -> Result<Result<()>> {
-        let outcome = self.process_all(inputs, sinks);
+        let outcome = self.process_all(inputs, sinks, executor);
         let sealed = self.seal();
         outcome.and_then(|outcome| sealed.map(|()| outcome))
     }
@@ -159,11 +161,19 @@ impl Transformer {
         &mut self,
         inputs: &Receiver<Input>,
         sinks: &[Sender<Arc<Batch>>],
+        executor: &Executor,
     ) -> Result<Result<()>> {
         while let Some(input) = self.next(inputs)? {
             self.run.shutdown.check()?;
             match input {
                 Input::Batch(batch) => {
+                    // A dead letter is kept at once, so its event must come again unchanged.
+                    if self.chain.uses_dead_letters() {
+                        executor.block_on(async {
+                            batch.backlog_write.durable().await;
+                            Ok(())
+                        })?;
+                    }
                     let batch = Arc::new(self.process(batch).map_err(|error| self.explain(error))?);
                     // A sink that has failed says so itself.
                     sinks.iter().for_each(|sink| drop(sink.send(batch.clone())));
@@ -216,6 +226,7 @@ impl Transformer {
             cache_writes: _,
             outdated,
             mut worker_scope,
+            backlog_write,
             permit,
         } = batch;
         let mut renames: Vec<_> = events.shapes().iter().filter_map(rename_in).collect();
@@ -295,6 +306,7 @@ impl Transformer {
             cache_writes: None,
             outdated: Vec::new(),
             worker_scope,
+            backlog_write,
         })
     }
 

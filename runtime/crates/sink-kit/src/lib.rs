@@ -102,6 +102,12 @@ pub trait Sink: Send {
     /// effect after a later call has.
     async fn write(&mut self, delivery: &Delivery) -> Result<u64>;
 
+    /// Whether `write` may get the batch while the backlog is still storing it. It must then await
+    /// [`BacklogWrite::durable`](cdc_core::event::BacklogWrite::durable) before it commits.
+    fn can_write_early(&self, _delivery: &Delivery) -> bool {
+        false
+    }
+
     /// A way to write the table's rows beside `write`, if the sink has one for it now.
     fn upserter(&self, _table: &TableName) -> Option<Box<dyn RowUpserter>> {
         None

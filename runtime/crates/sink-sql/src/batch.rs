@@ -83,6 +83,7 @@ impl<D: Dialect> SqlSink<D> {
             write(&chunk?.changes()?, is_whole_batch).await?;
         }
         if in_transaction {
+            delivery.batch.backlog_write.durable().await;
             self.run.crash_points.reach(D::CRASH_POINTS.before_commit);
             connection.query("COMMIT", &[]).await?;
             self.run.crash_points.reach(D::CRASH_POINTS.after_commit);

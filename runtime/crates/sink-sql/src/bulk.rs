@@ -135,6 +135,7 @@ impl<D: Dialect> SqlSink<D> {
         };
         let (changes, (rest, is_written)) =
             try_join(self.apply(first, delivery, &leading), write_rest).await?;
+        delivery.batch.backlog_write.durable().await;
         match is_written {
             true => drop(second.query("COMMIT", &[]).await?),
             false => drop(self.apply(first, delivery, &rest).await?),

@@ -140,6 +140,15 @@ impl<D: Dialect> Sink for SqlSink<D> {
         Ok(changes)
     }
 
+    /// DDL, dead letters and the keys in a shared target are stored outside the transaction.
+    fn can_write_early(&self, delivery: &Delivery) -> bool {
+        !delivery.batch.is_loading
+            && delivery.batch.events.shapes().is_empty()
+            && !delivery.allows_dead_letters()
+            && !self.truncates_first
+            && !self.tables.values().any(|table| table.has_other_writers.get())
+    }
+
     fn upserter(&self, table: &TableName) -> Option<Box<dyn RowUpserter>> {
         let table = self.table(table).ok().filter(|table| table.takes_rows_in_any_order())?;
         Some(Box::new(TableUpserter::<D> {

@@ -304,6 +304,7 @@ impl Batcher {
             cache_writes,
             outdated,
             worker_scope,
+            backlog_write: Default::default(),
             permit,
         })
     }

@@ -1,11 +1,13 @@
 //! Stores the batches since the checkpoint, for a source that could not produce the same ones again.
 //!
-//! Each batch is stored before it is sent, together with the source's notes as of its end. After a
+//! Each batch is stored before a target keeps it, with the source's notes as of its end. After a
 //! crash the batches are sent again unchanged, so a sink that is ahead has each whole or not at all.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use cdc_core::delta::StateDelta;
 use cdc_core::event::{Batch, BatchEnd, SourceNotes};
 use lz4_flex::block::{compress_prepend_size, decompress_size_prepended};
 use plugin_sdk::{Head, TableName};
@@ -35,33 +37,49 @@ pub struct BacklogEntry {
 
 pub struct Backlog(pub Store);
 
+/// A batch in the form in which it is stored, so that the batch itself can go on meanwhile.
+pub struct EncodedBatch {
+    sequence: u64,
+    entry: String,
+    blocks: Vec<Vec<u8>>,
+    notes: SourceNotes,
+    cache_writes: Option<Arc<StateDelta>>,
+}
+
+impl EncodedBatch {
+    pub fn new(batch: &Batch) -> Result<Self> {
+        let Batch { batch_end, events, silent, split, notes, outdated, cache_writes, .. } = batch;
+        let entry = BacklogEntry {
+            batch_end: batch_end.clone(),
+            silent: *silent,
+            split: *split,
+            shaped: events.shapes().iter().map(|shape| shape.name.clone()).collect(),
+            outdated: outdated.clone(),
+        };
+        let blocks = events.pieces().map(|piece| Ok(compress_prepend_size(piece?.as_bytes())));
+        Ok(Self {
+            sequence: batch_end.sequence,
+            entry: serde_json::to_string(&entry)?,
+            blocks: blocks.collect::<Result<_>>()?,
+            notes: notes.clone(),
+            cache_writes: cache_writes.clone(),
+        })
+    }
+}
+
 impl Backlog {
     /// Stores the batches in one transaction.
-    pub fn append(&self, batches: &[Batch]) -> Result<()> {
-        // Compress before the transaction begins, because checkpoints wait for it.
-        let mut blocks = Vec::new();
-        for Batch { batch_end, events, .. } in batches {
-            for (number, piece) in (0..).zip(events.pieces()) {
-                blocks
-                    .push(((batch_end.sequence, number), compress_prepend_size(piece?.as_bytes())));
-            }
-        }
+    pub fn append(&self, batches: &[EncodedBatch]) -> Result<()> {
         self.0.write(|transaction| {
-            let mut pieces = transaction.open_table(PIECES)?;
-            blocks.iter().try_for_each(|(key, block)| pieces.insert(key, &**block).map(drop))?;
-            let mut cache_writes = batches.iter().flat_map(|batch| &batch.cache_writes);
-            cache_writes.try_for_each(|delta| row_cache::store_in(transaction, delta))?;
-            for Batch { batch_end, events, silent, split, notes, outdated, .. } in batches {
-                let shaped = events.shapes().iter().map(|shape| shape.name.clone()).collect();
-                let stored = BacklogEntry {
-                    batch_end: batch_end.clone(),
-                    silent: *silent,
-                    split: *split,
-                    shaped,
-                    outdated: outdated.clone(),
-                };
-                let stored = serde_json::to_string(&stored)?;
-                transaction.open_table(BATCHES)?.insert(batch_end.sequence, &*stored)?;
+            for EncodedBatch { sequence, entry, blocks, notes, cache_writes } in batches {
+                cache_writes
+                    .iter()
+                    .try_for_each(|delta| row_cache::store_in(transaction, delta))?;
+                transaction.open_table(BATCHES)?.insert(sequence, &**entry)?;
+                let mut pieces = transaction.open_table(PIECES)?;
+                for (number, block) in (0..).zip(blocks) {
+                    pieces.insert((*sequence, number), &**block)?;
+                }
                 let mut table = transaction.open_table(NOTES)?;
                 for (key, value) in notes {
                     match value.is_empty() {

@@ -20,7 +20,7 @@ mod targets;
 
 pub use self::archive::PluginArchive;
 pub use self::backfill::{BackfillRecord, ClearedColumn, RepairRecord, ResyncRequest};
-pub use self::backlog::{Backlog, BacklogEntry};
+pub use self::backlog::{Backlog, BacklogEntry, EncodedBatch};
 pub use self::checkpoint::{ChainSpec, Checkpoint, SinkRecord, TransformRecord};
 pub use self::copy::Reset;
 pub use self::database::Transaction;

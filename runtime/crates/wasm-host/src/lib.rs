@@ -192,6 +192,10 @@ impl Chain {
         self.stages.iter().any(Stage::depends_on_batch_end)
     }
 
+    pub fn uses_dead_letters(&self) -> bool {
+        self.stages.iter().any(Stage::uses_dead_letters)
+    }
+
     /// Takes the shapes that the leak guard has checked.
     fn remember_columns(&mut self) -> Result<()> {
         let mut must_save = false;

@@ -1,5 +1,6 @@
 //! What travels between the stages. Single events are read through `plugin_sdk`, as in plugins.
 
+mod backlog_write;
 mod budget;
 mod shapes;
 mod size;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::backlog_write::BacklogWrite;
 pub use self::budget::{MemoryBudget, Permit};
 pub use self::shapes::{TableShapes, unite, widen};
 pub use self::size::{MAX_EVENT_BYTES, MAX_ROW_BYTES, check_size};
@@ -52,6 +54,7 @@ pub struct Batch {
     /// The tables whose rows have changed with no events, which a backfill is to read again.
     pub outdated: Vec<plugin_sdk::TableName>,
     pub worker_scope: WorkerScope,
+    pub backlog_write: BacklogWrite,
     /// The batch's part of a queue's memory.
     pub permit: Permit,
 }

@@ -299,6 +299,7 @@ fn repair_batch(latest: Option<BatchEnd>, events: Spool) -> Result<Arc<Batch>> {
         cache_writes: None,
         outdated: Vec::new(),
         worker_scope: Default::default(),
+        backlog_write: Default::default(),
         permit: Permit::default(),
     }))
 }

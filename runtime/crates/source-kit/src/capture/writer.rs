@@ -198,6 +198,7 @@ mod tests {
                 cache_writes: None,
                 outdated,
                 worker_scope,
+                backlog_write: Default::default(),
                 permit,
             };
             writer.write(&batch).unwrap();

@@ -1,7 +1,7 @@
 //! Tests the rows that a repair and a snapshot write on connections of their own.
 
 use super::{People, add, on};
-use crate::support::{Mysql, MysqlSource, PRINT, Release, USER};
+use crate::support::{Job, Mysql, MysqlSource, PRINT, Release, USER};
 
 const WAITING: &str = "SELECT COUNT(*) FROM performance_schema.data_locks \
     WHERE OBJECT_SCHEMA = DATABASE() AND LOCK_STATUS = 'WAITING'";
@@ -45,7 +45,7 @@ fn a_crash_between_the_halves_of_a_snapshots_batch_loses_and_doubles_nothing() {
 #[test]
 fn a_snapshot_of_many_chunks_logs_in_as_often_as_one_of_few() {
     let logins = [2, 10].map(|chunks| {
-        let source = copy_as_writer(chunks * 5000, "");
+        let (source, _) = copy_as_writer(chunks * 5000, "");
         let query = "SELECT TOTAL_CONNECTIONS FROM performance_schema.users WHERE USER = 'writer'";
         source.number(query).unwrap()
     });
@@ -56,6 +56,16 @@ fn a_snapshot_of_many_chunks_logs_in_as_often_as_one_of_few() {
 #[test]
 fn a_user_who_is_allowed_one_connection_gets_a_snapshot() {
     copy_as_writer(10_000, "WITH MAX_USER_CONNECTIONS 1");
+}
+
+#[test]
+fn a_backfill_with_too_few_connections_names_the_remedy_and_ends_with_three() {
+    let (source, job) = copy_as_writer(10_000, "WITH MAX_USER_CONNECTIONS 1");
+    add(&job, &on("t", "compute", r#"columns.twice = "id * 2""#));
+    job.once().stops(&["the sink's user is allowed no further connection", "ALTER USER"]);
+    source.run("ALTER USER writer WITH MAX_USER_CONNECTIONS 3");
+    job.once().succeeds();
+    assert_eq!(source.number("SELECT COUNT(*) FROM copy.t WHERE twice = id * 2"), Some(10_000));
 }
 
 #[test]
@@ -70,7 +80,7 @@ fn a_user_with_no_connection_left_is_told_the_remedy() {
 }
 
 /// Copies a table into another database of its server, as a user with these limits.
-fn copy_as_writer(rows: u32, limits: &str) -> MysqlSource {
+fn copy_as_writer(rows: u32, limits: &str) -> (MysqlSource, Job) {
     let source = MysqlSource::with(Release::Mysql84, &["--performance-schema=ON"]);
     source.run(&format!(
         "CREATE DATABASE copy; CREATE USER writer {limits}; GRANT ALL ON copy.* TO writer; \
@@ -79,7 +89,8 @@ fn copy_as_writer(rows: u32, limits: &str) -> MysqlSource {
     ));
     let url = source.server.url("writer");
     let sink = format!("chunk_rows = 5000\n[[sink]]\ntype = 'mysql'\nurl = '{url}/copy'");
-    source.job(&sink).once().succeeds();
+    let job = source.job(&sink);
+    job.once().succeeds();
     assert_eq!(source.number("SELECT COUNT(*) FROM copy.t"), Some(rows.into()));
-    source
+    (source, job)
 }

@@ -48,7 +48,7 @@ const BENCHMARKS: [Benchmark; 31] = [
     ("postgres-backlog", 500_000, 2000, speed::postgres::backlog),
     ("latency", 3000, 200, speed::latency::run),
     ("backfill", 3_000_000, 5000, |size, report| speed::backfill::run(size, report.repeats())),
-    ("workers", 15_000, 500, speed::workers::run),
+    ("workers", 90_000, 500, speed::workers::run),
     ("growth", 2_000_000, 20_000, |size, _| speed::growth::run(size)),
     ("restart", 1000, 10, |size, report| speed::restart::run(size, report.repeats())),
     ("idle", 20, 1, |size, _| speed::idle::run(size)),

@@ -12,7 +12,7 @@ use crate::instance::{CallError, Instance};
 use crate::log::PluginLog;
 use crate::output::{OutputMetadata, PluginOutput};
 use crate::sandbox::Traits;
-use crate::shards::Shards;
+use crate::shards::{Shards, with_cpu_time};
 use crate::spec::InstanceSpec;
 
 pub struct Runner {
@@ -219,13 +219,12 @@ impl Runner {
             self.shards.iter_mut().for_each(Shards::stop);
             return self.feed_indexed(lines, index);
         };
-        let (_, earlier) = self.instance.usage;
-        if !shards.try_process((lines, index), &mut self.instance, &self.shapes)? {
-            self.feed_indexed(lines, index)?;
+        if shards.try_process((lines, index), &mut self.instance, &self.shapes)? {
+            return Ok(());
         }
-        let time = self.instance.usage.1 - earlier;
+        let (fed, time) = with_cpu_time(|| self.feed_indexed(lines, index));
         self.shards.iter_mut().for_each(|shards| shards.load.record(lines.len(), time));
-        Ok(())
+        fed
     }
 
     fn feed(&mut self, lines: &str) -> Result<(), CallError> {

@@ -1,7 +1,9 @@
-//! Chooses how many instances share a piece of events, from the time that the plugin has been taking.
+//! Chooses how many instances share a piece of events, from the plugin's recent processor time.
 
 use std::sync::LazyLock;
 use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::limits::MAX_INSTANCES;
 
@@ -70,9 +72,23 @@ impl Load {
     }
 }
 
+/// Leaves out the waits for a core. They would ask for more instances just when no core is free.
+pub fn with_cpu_time<T>(work: impl FnOnce() -> T) -> (T, Duration) {
+    let now = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+    let began = now();
+    (work(), now().saturating_sub(began))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_wait_is_no_load() {
+        let wait = Duration::from_millis(200);
+        let ((), time) = with_cpu_time(|| std::thread::sleep(wait));
+        assert!(!time.is_zero() && time < wait, "{time:?}");
+    }
 
     fn after_events_of(microseconds: u64, cores: usize) -> Load {
         let mut load = Load { cores, ..Load::new(None) };

@@ -19,6 +19,7 @@ use rayon_core::ThreadPool;
 use tracing::{debug, info};
 
 use self::load::Load;
+pub use self::load::with_cpu_time;
 use self::placement::Placer;
 use self::shard::{Processed, Shard, ShardContext};
 use self::split::{Order, ShardInput, split};
@@ -106,6 +107,7 @@ impl Shards {
                     info!("transform {name} shares its rows among {count} instances");
                     self.logged_count = count;
                 }
+                self.load.record(piece.0.len(), processed.iter().map(|shard| shard.cpu_time).sum());
                 commit(processed, &order, main).map(|()| true)
             }
             Err(cause) => {
@@ -171,7 +173,7 @@ fn check_writes(processed: &[Processed], main: &Sandbox) -> Result<()> {
 
 fn commit(processed: Vec<Processed>, order: &Order, main: &mut Instance) -> Result<()> {
     let mut outputs = Vec::new();
-    for Processed { output, accesses, usage: (events, time) } in processed {
+    for Processed { output, accesses, usage: (events, time), .. } in processed {
         main.usage = (main.usage.0 + events, main.usage.1 + time);
         if let Some(accesses) = accesses {
             main.sandbox_mut()

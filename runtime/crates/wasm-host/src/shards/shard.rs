@@ -9,6 +9,7 @@ use cdc_store::PluginState;
 use plugin_sdk::Event;
 use plugin_sdk::index::IndexedText;
 
+use super::load::with_cpu_time;
 use super::split::{ShardInput, ShardOutput};
 use crate::instance::Instance;
 use crate::limits::Limits;
@@ -35,6 +36,7 @@ pub struct Processed {
     pub output: ShardOutput,
     pub accesses: Option<Accesses>,
     pub usage: (u64, Duration),
+    pub cpu_time: Duration,
 }
 
 impl Shard {
@@ -43,7 +45,8 @@ impl Shard {
             Arc::ptr_eq(&instance.sandbox().output.metadata, &context.metadata)
         };
         let mut instance = self.0.take().filter(is_current).map_or_else(|| start(context), Ok)?;
-        let overlay = call(&mut instance, input, context)?;
+        let (overlay, cpu_time) = with_cpu_time(|| call(&mut instance, input, context));
+        let accesses = overlay?.map(StateOverlay::into_accesses);
         // Later shards would have to know of it.
         ensure!(is_current(&instance), "it has changed a table's shape");
         let (usage, output) =
@@ -55,7 +58,7 @@ impl Shard {
             "it holds its output back until the end of the call"
         );
         self.0 = Some(instance);
-        Ok(Processed { output, accesses: overlay.map(StateOverlay::into_accesses), usage })
+        Ok(Processed { output, accesses, usage, cpu_time })
     }
 }
 

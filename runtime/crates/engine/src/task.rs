@@ -1,12 +1,14 @@
 //! A thread whose outcome the supervisor takes when it is ready.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow};
 use cdc_wasm_host::THREAD_STACK_BYTES;
+
+const LOW_PRIORITY_NICENESS: i32 = 10;
 
 /// Makes the supervisor look at its tasks again.
 #[derive(Clone)]
@@ -65,4 +67,21 @@ impl<T> Drop for Task<T> {
     fn drop(&mut self) {
         drop(self.thread.take().map(JoinHandle::join));
     }
+}
+
+/// For work that is to yield the processor to the live run, and so must hold none of its locks.
+///
+/// On Linux a priority is a thread's own, and that of the threads which it starts. It cannot be
+/// raised again.
+pub fn with_low_priority<T: Send, E: From<Error> + Send>(
+    work: impl FnOnce() -> Result<T, E> + Send,
+) -> Result<T, E> {
+    thread::scope(|scope| {
+        let builder = thread::Builder::new().stack_size(THREAD_STACK_BYTES);
+        let lowered = builder.spawn_scoped(scope, || {
+            _ = rustix::process::nice(LOW_PRIORITY_NICENESS);
+            work()
+        });
+        lowered.map_err(Error::from)?.join().unwrap_or_else(|panic| resume_unwind(panic))
+    })
 }

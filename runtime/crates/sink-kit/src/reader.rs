@@ -16,7 +16,7 @@ const MAX_DEPTH: usize = 100;
 
 /// Reads one table's target. Rows leave out volatile columns and columns that only the target has.
 #[async_trait(?Send)]
-pub trait TargetReader {
+pub trait TargetReader: Send {
     /// The row as [`scan`](Self::scan) would return it after the sink had written it. If the target
     /// would reject the row, the result must equal no stored row.
     fn comparable_row(&self, row: &Row) -> ComparableRow;

@@ -14,7 +14,7 @@ use super::progress::ReadProgress;
 use super::{Generation, Scope, Work};
 use crate::Failure;
 use crate::assembler::Assembler;
-use crate::task::{Task, Waker};
+use crate::task::{Task, Waker, with_low_priority};
 
 /// A generation that catches up within this time is ready to take over.
 const QUICK_ROUND: Duration = Duration::from_millis(400);
@@ -22,8 +22,6 @@ const QUICK_ROUND: Duration = Duration::from_millis(400);
 const LONGEST_ROUND: Duration = Duration::from_secs(60);
 const FIRST_BATCH_TIME: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(2);
-/// The copy yields the processor to the live run.
-const COPY_NICENESS: i32 = 10;
 
 /// Dropping it stops the thread, and joins it.
 pub struct Builder {
@@ -127,22 +125,4 @@ fn run_round(generation: Generation, assembler: &Assembler) -> Result<CaughtUp, 
         (Instant::now(), Assembler { has_reached_source: true, ..assembler.clone() });
     generation.catch_up(generation.assemble(&assembler)?)?;
     Ok(CaughtUp { generation, round: began.elapsed() })
-}
-
-/// On Linux a priority is a thread's own, and that of the threads which it starts. It cannot be
-/// raised again.
-fn with_low_priority<T: Send>(
-    work: impl FnOnce() -> Result<T, Failure> + Send,
-) -> Result<T, Failure> {
-    std::thread::scope(|scope| {
-        let builder = std::thread::Builder::new().stack_size(cdc_wasm_host::THREAD_STACK_BYTES);
-        let lowered = builder.spawn_scoped(scope, || {
-            _ = rustix::process::nice(COPY_NICENESS);
-            work()
-        });
-        lowered
-            .map_err(anyhow::Error::from)?
-            .join()
-            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
 }

@@ -1,8 +1,8 @@
 //! Brings one sink's targets to the expected rows, beside the live run.
 
-use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
@@ -25,6 +25,7 @@ use super::write_order::{write_at_once, write_in_slices, write_keyless};
 use super::writer::{RepairWriter, WriteCounts, write_repair};
 use crate::executor::Executor;
 use crate::sink_writer::SharedSink;
+use crate::task::with_low_priority;
 
 const POLL: Duration = Duration::from_millis(2);
 
@@ -121,13 +122,13 @@ impl SinkRepair {
         let name = &shape.name;
         let (mut outcome, mut pass) =
             (TargetOutcome { table: name.clone(), ..TargetOutcome::default() }, Pass::InSlices);
-        let (mut total, steps) = (WriteCounts::default(), Cell::new(0));
+        let (mut total, steps) = (WriteCounts::default(), AtomicU64::new(0));
         let rows = self.expected.lock().snapshot(name)?.map_or(0, |table| table.estimate_rows());
-        let all_steps = rows * RepairProgress::STEPS_PER_ROW;
+        let (all_steps, progress) = (rows * RepairProgress::STEPS_PER_ROW, &self.progress);
         let advance = |count: u64, written: u64| {
-            let count = count.min(all_steps - steps.get());
-            steps.set(steps.get() + count);
-            self.progress.advance(count, written);
+            let count = count.min(all_steps - steps.load(Relaxed));
+            steps.fetch_add(count, Relaxed);
+            progress.advance(count, written);
         };
         self.repeat_while_outdated(name, |table| {
             outcome.faults.clear();
@@ -192,7 +193,7 @@ impl SinkRepair {
     fn compare<'c>(
         &'c self,
         table: &'c TableSnapshot,
-        on_row: &dyn Fn(),
+        on_row: &(dyn Fn() + Sync),
     ) -> Result<(Comparison<'c>, Differences)> {
         let take_over = self.request.as_ref().and_then(|request| request.take_over.as_deref());
         let owner = Owner {
@@ -204,7 +205,8 @@ impl SinkRepair {
         let compared = owner
             .comparison(table, (&self.route, &*self.reader), &self.executor)
             .and_then(|mut comparison| {
-                let differences = comparison.compare(&self.executor, on_row)?;
+                let executor = &self.executor;
+                let differences = with_low_priority(|| comparison.compare(executor, on_row))?;
                 Ok((comparison, differences))
             });
         // DDL may have altered or renamed the target under the reader.
@@ -240,7 +242,7 @@ impl SinkRepair {
         table: &TableSnapshot,
         (pass, total): (&mut Pass, &mut WriteCounts),
         outcome: &mut TargetOutcome,
-        advance: &dyn Fn(u64, u64),
+        advance: &(dyn Fn(u64, u64) + Sync),
     ) -> Result<()> {
         let (name, sink) = (&table.shape.name, &self.route.name);
         if table.extent == Extent::Existing && table.shape.key.is_empty() {

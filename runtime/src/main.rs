@@ -12,7 +12,8 @@ const PURGE_DELAY: mi_option_t = 15;
 const PURGE_DELAY_MS: c_long = 25;
 
 fn main() {
-    #[expect(unsafe_code, reason = "setting an option is safe while there is no other thread")]
+    #[expect(unsafe_code, reason = "the crate has no safe way to set an option")]
+    // SAFETY: options are not thread safe, and there is no other thread yet.
     unsafe {
         mi_option_set_default(PURGE_DELAY, PURGE_DELAY_MS);
     }
